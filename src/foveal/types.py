@@ -1,0 +1,69 @@
+"""The records that tokenizers, trunks, tasks and reports hand to one another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float
+    from torch import Tensor
+
+__all__ = ["Encoding", "Tokens"]
+
+
+class Tokens(NamedTuple):
+    """What a tokenizer gives a trunk."""
+
+    features: Float[Tensor, "b n d"]
+    mask: Bool[Tensor, "b n"] | None = None  # True for a real token; None when all are.
+    coords: Float[Tensor, "b n axes"] | None = None  # Where tokens lie, when a grid does not say.
+    grid: tuple[int, int] | None = None  # Rows and columns of tokens that are stored row by row.
+
+
+class Encoding(NamedTuple):
+    """What a trunk gives a head."""
+
+    summary: Float[Tensor, "b k d"]  # Vectors that stand for the whole input, such as the latents.
+    tokens: Tokens
+    layers: tuple[Tensor, ...] = ()  # Token features after each layer that was asked for.
+
+    @property
+    def pooled(self) -> Float[Tensor, "b d"]:
+        return self.summary.mean(1)
+
+
+class Batch(NamedTuple):
+    """What a task's loss reads. Targets are class indices, or class probabilities after mixing."""
+
+    inputs: Tensor
+    targets: Tensor
+
+
+class ClassScore(TypedDict):
+    """One class's scores. A ratio with nothing to count is None."""
+
+    label: str
+    count: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+class Confusion(TypedDict):
+    """A non-zero cell of the confusion matrix, off its diagonal."""
+
+    label: str
+    predicted: str
+    count: int
+
+
+class ClassificationScores(TypedDict):
+    """Scores on one split. `classes` lists every class of the model, in the model's order."""
+
+    count: int
+    accuracy: float
+    accuracy_interval: list[float]  # Wilson, 95%.
+    mean_recall: float  # Over the classes that the split holds.
+    loss: float
+    classes: list[ClassScore]
+    confusions: list[Confusion]  # Commonest first.
