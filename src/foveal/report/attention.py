@@ -1,0 +1,118 @@
+"""A contact sheet of what each latent attends to."""
+
+import math
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+__all__ = ["attention_sheet"]
+
+# Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
+# Stretching every map to its own range would make a ripple look like a sharp focus.
+MIN_FULL_SCALE = 4.0
+OPACITY = 0.62
+
+WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1200, 24, 10, 22, 40, 76
+INK, MUTED = "#1c232b", "#5c6672"
+
+Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left and right corners.
+
+
+def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Image.Image:
+    """Show `image`, the mean of `maps` over it, and then each map, numbered from 0.
+
+    `maps` is (latents, rows, columns). Each sums to 1 and covers the whole image. A single map is shown once.
+    """
+    if maps.ndim != 3 or not maps.size:
+        raise ValueError(f"maps must have the shape (latents, rows, columns), got {maps.shape}.")
+    gains = maps.astype(np.float32) * maps[0].size  # Multiples of uniform attention.
+    count = len(gains)
+
+    large = _fit(image.convert("RGB"), (WIDTH - GAP) // 2, 420)
+    name = "attention" if count == 1 else f"mean of {count} latents"
+    mean = gains.mean(0)
+    overview = [(large, "image", ""), (overlay(_backdrop(large), mean), name, f"peak {_peak(mean)}")]
+    blocks = [_grid(overview, columns=2, min_width=250)]
+    if count > 1:
+        columns = 4 if count <= 16 else 8
+        side = (WIDTH + GAP) // columns - GAP
+        if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
+            columns //= 2
+        backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
+        tiles = [(overlay(backdrop, gain), str(index), _peak(gain)) for index, gain in enumerate(gains)]
+        blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 90) + GAP), min_width=90))
+    blocks.insert(1, _legend())
+
+    title = _font(20)
+    width = max(math.ceil(title.getlength(caption)), *(block.width for block in blocks))
+    height = HEADER + sum(block.height for block in blocks)
+    sheet = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
+    ImageDraw.Draw(sheet).text((MARGIN, MARGIN), caption, INK, title)
+    top = MARGIN + HEADER
+    for block in blocks:
+        sheet.paste(block, (MARGIN, top))
+        top += block.height
+    return sheet
+
+
+def overlay(backdrop: Image.Image, gain: np.ndarray) -> Image.Image:
+    """Colour an RGB picture by a map in multiples of uniform attention. Tokens stay blocks, as the model has them."""
+    level = np.nan_to_num(gain)
+    level = level / max(level.max(), MIN_FULL_SCALE)
+    for axis, pixels in enumerate((backdrop.height, backdrop.width)):
+        # Repeats tokens that span several pixels. Where tokens share a pixel it keeps the largest, so no peak is lost.
+        level = np.maximum.reduceat(level, np.arange(pixels) * level.shape[axis] // pixels, axis)
+    colours = matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
+    return Image.blend(backdrop, Image.fromarray(colours), OPACITY)
+
+
+def _peak(gain: np.ndarray) -> str:
+    peak = float(gain.max())
+    return f"{peak:.1f}×" if peak < 100 else f"{peak:,.0f}×"
+
+
+def _fit(image: Image.Image, width: int, height: int) -> Image.Image:
+    scale = min(width / image.width, height / image.height)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.NEAREST if scale >= 3 else Image.Resampling.LANCZOS, reducing_gap=3)
+
+
+def _backdrop(image: Image.Image) -> Image.Image:
+    # Grey, so that all colour is attention; stretched, so that faint texture survives under it.
+    return ImageOps.autocontrast(image.convert("L")).convert("RGB")
+
+
+def _grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
+    width, height = tiles[0][0].size
+    width = max(width, min_width)  # Room for the words, however narrow the picture.
+    columns = min(columns, len(tiles))
+    pitch = LABEL + height + GAP
+    block = Image.new("RGB", (columns * (width + GAP) - GAP, math.ceil(len(tiles) / columns) * pitch), "white")
+    draw, font = ImageDraw.Draw(block), _font(14)
+    for index, (picture, name, peak) in enumerate(tiles):
+        left, top = index % columns * (width + GAP), index // columns * pitch
+        draw.text((left, top + 2), name, INK, font)
+        draw.text((left + width, top + 2), peak, MUTED, font, anchor="ra")
+        block.paste(picture, (left + (width - picture.width) // 2, top + LABEL))
+    return block
+
+
+def _legend() -> Image.Image:
+    block = Image.new("RGB", (820, LEGEND), "white")
+    ramp = np.linspace(0, MIN_FULL_SCALE, 200)[None]
+    block.paste(overlay(Image.new("RGB", (200, 14), "grey"), ramp), (0, 12))
+    draw, font = ImageDraw.Draw(block), _font(13)
+    draw.text((0, 30), "0", MUTED, font)
+    draw.text((200, 30), f"peak (at least {MIN_FULL_SCALE:g}×)", MUTED, font, anchor="ra")
+    draw.text(
+        (224, 10), "The figure on a tile is its peak, as a multiple of attention spread evenly (1×).", MUTED, font
+    )
+    draw.text((224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if it is lower.", MUTED, font)
+    return block
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    # matplotlib ships this font, so the sheet looks the same everywhere.
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

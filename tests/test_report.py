@@ -1,0 +1,266 @@
+import base64
+import io
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image
+
+from foveal.report.attention import attention_sheet, overlay
+from foveal.report.classification import PANELS, Picture, classification_report
+from foveal.report.confusion import confusion_rows
+from foveal.report.curves import draw_curves, plot
+from foveal.report.images import embed, thumbnail
+from foveal.report.page import percent
+
+
+class Page(HTMLParser):
+    """A page's tags, its visible text, and the cells of its tables by section."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.rows = [], "", {}
+        self.section, self.in_cell = None, False
+        self.feed(html)
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+        if tag == "section":
+            self.section = self.rows.setdefault(dict(attrs)["id"], [])
+        elif tag == "tr":
+            self.section.append([])
+        elif tag in ("td", "th"):
+            self.section[-1].append("")
+            self.in_cell = True
+
+    def handle_endtag(self, tag):
+        self.in_cell &= tag not in ("td", "th")
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.text += data
+        if self.in_cell:
+            self.section[-1][-1] += data
+
+
+def make_scores(labels, matrix):
+    matrix = np.array(matrix)
+    right, counts, predicted = matrix.diagonal().tolist(), matrix.sum(1).tolist(), matrix.sum(0).tolist()
+    classes = [
+        {
+            "label": label,
+            "count": count,
+            "precision": hits / calls if calls else None,
+            "recall": hits / count if count else None,
+            "f1": 2 * hits / (count + calls) if count + calls else None,
+        }
+        for label, hits, count, calls in zip(labels, right, counts, predicted, strict=True)
+    ]
+    confusions = [
+        {"label": labels[i], "predicted": labels[j], "count": int(matrix[i, j])}
+        for i, j in np.argwhere(matrix)
+        if i != j
+    ]
+    return {
+        "count": sum(counts),
+        "accuracy": sum(right) / sum(counts),
+        "accuracy_interval": [0.512, 0.934],
+        "mean_recall": float(np.mean([entry["recall"] for entry in classes if entry["count"]])),
+        "loss": 0.5,
+        "classes": classes,
+        "confusions": sorted(confusions, key=lambda confusion: -confusion["count"]),
+    }
+
+
+PETS = make_scores(["cat", "dog", "eel", "fox"], [[8, 2, 0, 0], [1, 3, 1, 0], [0] * 4, [0] * 4])
+HISTORY = [
+    {"step": 10, "epoch": 0.5, "lr": 1e-3, "train_loss": 2.0, "val_loss": None, "val_accuracy": 0.5},
+    {"step": 20, "epoch": 1.0, "lr": 1e-3, "train_loss": float("nan"), "val_loss": 1.5, "val_accuracy": 0.8},
+    {"step": 30, "epoch": 1.5, "lr": 0.0, "train_loss": 1.0, "val_loss": float("inf"), "val_accuracy": 0.7},
+]
+
+
+def report(**changes):
+    empty = {name: [] for name in ("notes", "history", "mistakes", "inputs", "augmented")}
+    defaults = {"title": "pets", "facts": {}, "best_step": 20, "scores": {"val": PETS}, "train_counts": {}}
+    return classification_report(**empty | defaults | changes)
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def decode(uri):
+    return Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2])))
+
+
+def test_matrix_has_true_classes_as_rows():
+    assert Page(report()).rows["confusion"] == [
+        ["", "cat", "dog", "eel", "fox"],
+        ["cat", "8", "2", "", ""],
+        ["dog", "1", "3", "1", ""],
+        ["eel", "", "", "", ""],
+        ["fox", "", "", "", ""],
+    ]
+
+
+def test_classes_are_listed_weakest_first_with_their_training_counts():
+    assert Page(report(train_counts={"cat": 1200, "eel": 1})).rows["classes"][1:] == [
+        ["dog", "0", "5", "60.0%", "60.0%", "60.0%", ""],
+        ["cat", "1,200", "10", "88.9%", "84.2%", "80.0%", ""],
+        ["eel", "1", "0", "0.0%", "0.0%", "–", ""],
+        ["fox", "0", "0", "–", "–", "–", ""],
+    ]
+
+
+def test_a_validation_score_is_called_optimistic():
+    text = Page(report()).text
+    assert "Validation accuracy 73.3% 95% interval 51.2% to 93.4% 11 of 15 right Mean recall 70.0%" in text
+    assert "a little optimistic" in text
+    assert "holds 2 of the 4 classes" in text
+    assert "no mistakes" not in text  # There are four, though no pictures of them were given.
+
+
+def test_the_test_split_leads_when_there_is_one():
+    page = Page(report(scores={"val": PETS, "test": make_scores(["cat", "dog"], [[4, 0], [0, 6]])}))
+    assert "Test accuracy 100.0%" in page.text
+    assert "no mistakes on the test split" in page.text
+    assert "optimistic" not in page.text
+    assert page.rows["confusion"][1:] == [["cat", "4", ""], ["dog", "", "6"]]
+
+
+def test_81_classes_are_shown_whole():
+    matrix = np.random.default_rng(0).integers(3, size=(81, 81))
+    rows = Page(report(scores={"val": make_scores([f"c{i}" for i in range(81)], matrix)})).rows["confusion"]
+    assert [[int(cell or 0) for cell in row[1:]] for row in rows[1:82]] == matrix.tolist()
+
+
+def test_1000_classes_give_an_excerpt_that_accounts_for_every_image():
+    matrix = 40 * np.eye(1000, dtype=int) + np.eye(1000, k=1, dtype=int)
+    matrix[900, 700] = 9
+    scores = make_scores([f"c{i}" for i in range(1000)], matrix)
+    rows = confusion_rows(scores)
+    assert (rows[-1].label, rows[-1].cells[-2:], rows[-1].elsewhere) == ("c900", [9, 40], 1)
+    html = report(scores={"val": scores})
+    assert "24 most confused of the 1,000 classes" in html
+    assert len(html) < 400_000
+
+
+def test_many_classes_and_no_confusion():
+    scores = make_scores([f"c{i}" for i in range(101)], np.eye(101, dtype=int))
+    assert "None of the 101 classes was taken for another" in report(scores={"val": scores})
+
+
+@pytest.mark.parametrize("name", ['"><script>alert(1)</script>', "$x$ {{ 7 }} &amp;", "傷 خدش"])
+def test_names_stay_text(name):
+    picture = Picture(noise(8, 8), name, name, name, 0.9)
+    page = Page(
+        report(
+            title=name,
+            facts={name: name},
+            notes=[name],
+            scores={"val": make_scores([name, "b"], [[1, 1], [1, 1]])},
+            mistakes=[picture],
+            inputs=[picture],
+        )
+    )
+    assert "script" not in dict(page.tags)
+    assert page.rows["facts"] == [[name, name]]
+    assert page.rows["confusion"][1][0].endswith(name)
+    assert f"Labelled {name} Predicted {name} (90.0%) {name}" in page.text
+    assert [attrs["alt"] for tag, attrs in page.tags if tag == "img"] == [name, name]
+
+
+def test_a_file_name_that_is_not_unicode_can_be_written():
+    assert b"caf?.png" in report(mistakes=[Picture(noise(8, 8), "caf\udce9.png", "cat")]).encode()
+
+
+def test_page_is_self_contained_and_leaves_matplotlib_alone():
+    before = matplotlib.rcParams.copy()
+    pictures = [Picture(noise(8, 8), "a.png", "cat")]
+    html = report(history=HISTORY, mistakes=pictures, inputs=pictures, augmented=pictures)
+    links = [attrs[key] for _, attrs in Page(html).tags for key in ("src", "href") if key in attrs]
+    assert len(links) == 6
+    assert all(link.startswith("data:image/") for link in links)
+    assert not re.search(r"<script|<link|@import|url\(|https?:", html)
+    assert dict.items(matplotlib.rcParams) == dict.items(before)
+
+
+def test_importing_loads_neither_torch_nor_pyplot():
+    code = "import sys, foveal.report.attention, foveal.report.classification; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "matplotlib.pyplot"} & set(modules)
+
+
+def test_curves_skip_missing_values_and_mark_the_kept_model():
+    training, validation, kept = plot(HISTORY, PANELS[0], best_step=20).axes[0].lines
+    assert training.get_xydata().tolist() == [[0.5, 2.0], [1.5, 1.0]]
+    assert validation.get_xydata().tolist() == [[1.0, 1.5]]
+    assert list(kept.get_xdata()) == [1.0, 1.0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_row_of_history_draws_the_panels_that_have_data():
+    charts = draw_curves([{"step": 0, "epoch": 0, "lr": 0.0, "val_accuracy": 1.0}], PANELS, best_step=0)
+    assert [chart.title for chart in charts] == ["Validation scores", "Learning rate"]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"), [(0, "0.0%"), (1e-5, "<0.1%"), (0.9999, ">99.9%"), (1, "100.0%"), (float("nan"), "–")]
+)
+def test_rounding_never_claims_perfection(ratio, text):
+    assert percent(ratio) == text
+
+
+def test_small_inputs_keep_their_pixels_and_are_enlarged_by_a_whole_factor():
+    embedded = embed(noise(12, 8))
+    assert decode(embedded.uri).tobytes() == noise(12, 8).tobytes()
+    assert embedded[1:] == (156, 104, True)
+
+
+def test_inputs_keep_their_resolution_and_thumbnails_their_frame():
+    image = noise(640, 320)
+    assert decode(thumbnail(image).uri).size == (320, 160)
+    assert decode(embed(image).uri).size == (640, 320)
+
+
+def brightness(gain, size):
+    return np.asarray(overlay(Image.new("RGB", size), gain).convert("L"), dtype=int)
+
+
+def test_a_nearly_uniform_map_looks_flat():
+    gain = np.ones((4, 4))
+    gain[1, 2] = 1.05
+    assert np.ptp(brightness(gain, (8, 8))) <= 3
+
+
+def test_a_peak_lands_on_its_token():
+    gain = np.zeros((2, 3))
+    gain[1, 2] = 6
+    np.testing.assert_array_equal(brightness(gain, (12, 10)) > 100, np.kron(gain > 0, np.ones((5, 4), bool)))
+
+
+def test_a_peak_survives_a_grid_finer_than_the_tile():
+    gain = np.zeros((100, 100))
+    gain[31, 78] = gain.size
+    assert np.argwhere(brightness(gain, (10, 10)) > 100).tolist() == [[3, 7]]
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "count"), [((8, 8), "L", 1), ((3000, 8), "RGB", 5), ((8, 3000), "L", 2), ((64, 48), "RGB", 128)]
+)
+def test_a_sheet_has_a_handy_size_whatever_the_image(size, mode, count):
+    sheet = attention_sheet(noise(*size).convert(mode), np.full((count, 2, 3), 1 / 6), caption="layer 1 of 2")
+    assert sheet.mode == "RGB"
+    assert 600 < sheet.width < 1300
+    assert sheet.height < 3000
+
+
+def test_maps_of_the_wrong_shape_are_refused():
+    with pytest.raises(ValueError, match=r"got \(4, 4\)"):
+        attention_sheet(noise(8, 8), np.ones((4, 4)), caption="")
