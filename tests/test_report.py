@@ -220,7 +220,7 @@ def test_rounding_never_claims_perfection(ratio, text):
 def test_small_inputs_keep_their_pixels_and_are_enlarged_by_a_whole_factor():
     embedded = embed(noise(12, 8))
     assert decode(embedded.uri).tobytes() == noise(12, 8).tobytes()
-    assert embedded[1:] == (156, 104, True)
+    assert embedded[1:] == (192, 128, True)
 
 
 def test_inputs_keep_their_resolution_and_thumbnails_their_frame():

@@ -12,9 +12,9 @@ __all__ = ["attention_sheet"]
 # Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
 # Stretching every map to its own range would make a ripple look like a sharp focus.
 MIN_FULL_SCALE = 4.0
-OPACITY = 0.62
+OPACITY = 0.55
 
-WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1200, 24, 10, 22, 40, 76
+WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1240, 24, 16, 22, 40, 76
 INK, MUTED = "#1c232b", "#5c6672"
 
 Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left and right corners.
@@ -41,8 +41,8 @@ def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Im
         if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
-        tiles = [(overlay(backdrop, gain), str(index), _peak(gain)) for index, gain in enumerate(gains)]
-        blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 90) + GAP), min_width=90))
+        tiles = [(overlay(backdrop, gain), f"#{index}", _peak(gain)) for index, gain in enumerate(gains)]
+        blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
     blocks.insert(1, _legend())
 
     title = _font(20)
@@ -105,11 +105,13 @@ def _legend() -> Image.Image:
     block.paste(overlay(Image.new("RGB", (200, 14), "grey"), ramp), (0, 12))
     draw, font = ImageDraw.Draw(block), _font(13)
     draw.text((0, 30), "0", MUTED, font)
-    draw.text((200, 30), f"peak (at least {MIN_FULL_SCALE:g}×)", MUTED, font, anchor="ra")
+    draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, font, anchor="ra")
     draw.text(
         (224, 10), "The figure on a tile is its peak, as a multiple of attention spread evenly (1×).", MUTED, font
     )
-    draw.text((224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if it is lower.", MUTED, font)
+    draw.text(
+        (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, font
+    )
     return block
 
 

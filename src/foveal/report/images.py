@@ -7,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image
 
 THUMBNAIL_SIDE = 320
-SHOWN_SIDE = 160  # Smaller pictures are enlarged towards this, by a whole factor so that pixels stay square.
+SHOWN_SIDE = 192  # Smaller pictures are enlarged towards this, by a whole factor so that pixels stay square.
 LOSSLESS_PIXELS = 128 * 128  # JPEG's artefacts show once enlarged; above this, PNG would make a page of megabytes.
 
 
