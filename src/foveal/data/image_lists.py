@@ -1,0 +1,194 @@
+"""Read lists of image paths and labels: CSV, TSV or plain text."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from foveal.data.files import is_image_name
+from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
+from foveal.data.list_rows import LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row, read_rows
+from foveal.data.text import counted, normalise, printable, some
+from foveal.errors import DatasetError
+
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
+
+
+class _Table(NamedTuple):
+    file: Path
+    header: Row | None
+    rows: list[Row]
+    path_column: int
+
+    def error(self, row: Row, message: str) -> DatasetError:
+        return DatasetError(f"{printable(self.file)}, line {row.line}: {message}")
+
+
+def read_list(path: Path) -> LabelledImages:
+    """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise DatasetError(f"{printable(path)} is a spreadsheet. Save it as CSV.")
+    if not (table := _read_table(path)):
+        raise DatasetError(
+            f"{printable(path)} names no image files. Each line should hold a path and a label, as in: cats/1.jpg,cat"
+        )
+    return _combine(path, [table])
+
+
+def read_lists_in(folder: Path) -> LabelledImages | None:
+    """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
+    tables: dict[str, _Table] = {}
+    for path in sorted(folder.iterdir()):
+        split = "train" if path.stem.lower() == "labels" else split_named(path.stem)
+        # A labels.txt often holds only the class names. It gives no table, and is a stray file like any other.
+        is_list = split and path.suffix.lower() in _LIST_SUFFIXES and path.is_file()
+        if split and is_list and (table := _read_table(path)) and tables.setdefault(split, table) is not table:
+            raise DatasetError(
+                f"{printable(folder)} has two lists for the same images: {tables[split].file.name} and {path.name}. "
+                "Give the path of the one to use, or move the other away."
+            )
+    return _combine(folder, list(tables.values())) if tables else None
+
+
+def _combine(source: Path, tables: list[_Table]) -> LabelledImages:
+    splits: dict[str, list[Sample]] = defaultdict(list)
+    notes: list[str] = []
+    for table in tables:
+        for split, samples in _read_samples(table, notes).items():
+            splits[split] += samples
+    if not any(splits.values()):
+        raise tables[0].error(tables[0].rows[0], "there is no label. Add a label to each line.")
+    layout = f"a list of paths and labels ({some(table.file.name for table in tables)})"
+    return LabelledImages(source, layout, in_split_order(splits), notes)
+
+
+def _read_table(file: Path) -> _Table | None:
+    """Find the header and the column of paths. None if no column names images."""
+    rows = read_rows(file)
+    first = next((index for index, row in enumerate(rows) if row.image_column is not None), None)
+    column = None if first is None else rows[first].image_column
+    known = (*PATH_COLUMNS, *LABEL_COLUMNS, *SPLIT_COLUMNS)
+    if first is None or column is None:
+        # Names without extensions count only under a header, and only if they lead to images.
+        for index, row in enumerate(rows[:20]):
+            if (column := row.column_named(PATH_COLUMNS)) is not None:
+                finder, below = _Finder(file, split_named(file.stem) or "train"), rows[index + 1 :]
+                if any(finder.find(other.cell(column)) for other in below[:20]):
+                    return _Table(file, row, below, column)
+        return None
+
+    # Any rows above the header are titles. A header in another language is known by its place and width.
+    above = range(first - 1, -1, -1)
+    at = max(above, key=lambda index: sum(name in known for name in rows[index].names), default=None)
+    if at is None or (rows[at].column_named(known) is None and len(rows[at].cells) < len(rows[first].cells)):
+        return _Table(file, None, rows[first:], column)
+    header = rows[at]
+    named = header.column_named(PATH_COLUMNS)
+    if named is not None and is_image_name(rows[first].cell(named)):
+        column = named
+    return _Table(file, header, [row for row in rows[at + 1 :] if row.cells != header.cells], column)
+
+
+def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | None]:
+    """The columns of labels and of splits: by name if there are names, or else by what they hold."""
+    header, rows = table.header or Row(0, []), table.rows
+    label, split = header.column_named(LABEL_COLUMNS), header.column_named(SPLIT_COLUMNS)
+    values = {
+        column: [row.cell(column) for row in rows]
+        for column in range(max(len(row.cells) for row in rows))
+        if column not in (table.path_column, label, split)
+    }
+    others = [column for column, cells in values.items() if any(cells)]
+    if split is None:
+        for column in others:
+            found = {split_named(cell) for cell in values[column]}
+            # A lone column that says "train" throughout may be the vehicle.
+            if None not in found and (label is not None or len(others) > 1 or len(found) > 1):
+                split = column
+                others.remove(column)
+                break
+    if label is not None:
+        if rivals := [header.cell(c) for c in others if c < len(header.cells) and header.names[c] in LABEL_COLUMNS]:
+            notes.append(f"Took labels from column {header.cell(label)} of {table.file.name}, not {some(rivals)}.")
+        return label, split
+    if len(others) > 1:  # Row numbers are not labels.
+        others = [c for c in others if not _counts_rows(values[c])] or others
+    if len(others) > 1:
+        choices = some(header.cell(column) or f"column {column + 1}" for column in others)
+        raise table.error(table.header or rows[0], f"the label could be any of {choices}. {_HEADER_CURE}")
+    return (others[0] if others else None), split
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    return all(cell.isdecimal() for cell in cells) and len(set(cells)) == len(cells)
+
+
+def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
+    label_column, split_column = _choose_columns(table, notes)
+    list_name = printable(table.file.name)
+    rows = defaultdict(list)
+    for row in table.rows:
+        if not row.cell(table.path_column):
+            raise table.error(row, f"{some(row.cells)} has no image path. Add it, or remove the line.")
+        if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
+            raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
+        stated = table.file.stem if split_column is None else row.cell(split_column)
+        if split_column is not None and not split_named(stated):
+            raise table.error(row, f"{stated!r} is not a split. Use one of {', '.join(SPLITS)}.")
+        rows[split_named(stated) or "train"].append(row)
+
+    splits = {}
+    for split, members in rows.items():
+        names = [row.cell(table.path_column).replace("\\", "/") for row in members]
+        if label_column is not None:
+            labels = [row.cell(label_column) for row in members]
+        elif len(set(labels := [PurePosixPath(name).parent.name for name in names])) > 1:
+            notes.append(f"{list_name} has no labels, so each {split} image takes the name of its folder.")
+        else:
+            labels = [""] * len(names)
+        if split == "test" and not any(labels):
+            notes.append(f"Left out {counted(len(names), 'test image')} in {list_name} with no labels.")
+            continue
+        finder = _Finder(table.file, split)
+        paths = [finder.find(name) for name in names]
+        for row, name, label, path in zip(members, names, labels, paths, strict=True):
+            if not path and not is_image_name(name) and is_image_name(names[0]):
+                raise table.error(row, f"{name!r} is not an image file. Correct it, or remove the line.")
+            if not label:
+                raise table.error(row, f"{name} has no label. Add one, or remove the line.")
+        # Missing files stay, so that they are all named with the other unreadable ones.
+        splits[split] = [
+            Sample(path or finder.usual / name, normalise(label))
+            for name, label, path in zip(names, labels, paths, strict=True)
+        ]
+    return splits
+
+
+class _Finder:
+    """Looks for a split's files beside the list, then in images/, then in the split's own folder."""
+
+    def __init__(self, file: Path, split: str) -> None:
+        self.usual = file.parent  # Where the last file was found.
+        beside = sorted(path for path in file.parent.iterdir() if os.path.isdir(path))
+        self.folders = [
+            file.parent,
+            *(path for path in beside if path.name.lower() == "images"),
+            *(path for path in beside if split_named(path.name.lower().removesuffix("_images")) == split),
+        ]
+
+    def find(self, name: str) -> Path | None:
+        spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+        for folder in self.folders:
+            for spelling in spellings:
+                if os.path.isfile(path := folder / spelling):
+                    self.usual = folder
+                    return path
+        return None if is_image_name(name) else self._by_stem.get(normalise(name))
+
+    @cached_property
+    def _by_stem(self) -> dict[str, Path]:
+        paths = (path for folder in self.folders[::-1] for path in sorted(folder.iterdir()))
+        return {normalise(path.stem): path for path in paths if is_image_name(path.name)}

@@ -1,0 +1,137 @@
+"""Cut a list of images into rows and cells, whatever separates them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from foveal.data.files import is_image_name
+from foveal.data.labelled import split_named
+from foveal.data.text import printable, read_text
+from foveal.errors import DatasetError
+
+# Column names, without case or punctuation, the most telling first.
+PATH_COLUMNS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "imagefile"),
+    *("fname", "photo", "paths", "filepaths", "filenames", "files", "images", "imageid", "imgid", "id", "name"),
+)
+LABEL_COLUMNS = (
+    *("label", "labels", "labelname", "classname", "class", "classes", "category", "target"),
+    *("classid", "labelid", "categoryid"),
+)
+SPLIT_COLUMNS = ("split", "subset", "set", "partition")
+
+_DELIMITERS = "\t;,|"
+_PROBE_ROWS = 200
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    @property
+    def names(self) -> list[str]:
+        """The cells as column names: "File Name" and "file_name" are both "filename"."""
+        return [re.sub(r"[\W_]", "", cell.lower()) for cell in self.cells]
+
+    @property
+    def image_column(self) -> int | None:
+        return next((column for column, cell in enumerate(self.cells) if is_image_name(cell)), None)
+
+    def column_named(self, names: Iterable[str]) -> int | None:
+        own = self.names
+        return next((own.index(name) for name in names if name in own), None)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows that hold anything, with their line numbers. Titles and the header are among them."""
+    text = read_text(path)
+    if stated := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
+        text, delimiter = text[stated.end() :], stated[1]
+    else:
+        delimiter = max(_DELIMITERS + " ", key=lambda delimiter: _fit(path, text, delimiter))
+    if delimiter == " ":
+        return _join_words(path, list(_cut(path, text, " ")))
+    rows = list(_cut(path, text, delimiter))
+    for row in rows:
+        if any("\n" in cell and any(map(is_image_name, re.split(r"[\n\t;,|]", cell))) for cell in row.cells):
+            raise DatasetError(f"{printable(path)}, line {row.line}: a quote is left open. Close it, or remove it.")
+    return rows
+
+
+def _cut(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    if delimiter == " ":
+        text = text.replace("\t", " ")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            row = Row(line, [cell.strip() for cell in cells])
+            while row.cells and not row.cells[-1]:
+                row.cells.pop()
+            if row.cells and not _is_comment(row):
+                yield row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DatasetError(f"{printable(path)}, line {line}: {error}. Look for a quote that is left open.") from error
+
+
+def _is_comment(row: Row) -> bool:
+    """A file name can start with "#", and so can a header."""
+    first = row.cells[0]
+    if row.image_column is not None:
+        return first == "#" or first.startswith("# ")
+    return first.startswith("#") and (first == "#" or row.column_named(PATH_COLUMNS) is None) and row.line > 1
+
+
+def _fit(path: Path, text: str, delimiter: str) -> tuple[bool, int]:
+    """How well a delimiter sets file names apart. Spaces also occur inside cells, so they are the last resort."""
+    try:
+        rows = list(islice(_cut(path, text[: 2**16], delimiter), _PROBE_ROWS))
+    except DatasetError:
+        return False, 0
+    divided = [row for row in rows if len(row.cells) > 1]
+    with_images = sum(row.image_column is not None for row in divided)
+    headed = any(row.column_named(PATH_COLUMNS) is not None for row in divided)
+    return delimiter != " " and (2 * with_images > len(rows) or headed), with_images
+
+
+def _join_words(path: Path, rows: list[Row]) -> list[Row]:
+    """Put back together the paths and labels that hold spaces, in a list separated by spaces."""
+    data = [(row, end) for row in rows if (end := row.image_column) is not None]
+    if not data:
+        return rows
+    above = [row for row in rows if row.line < data[0][0].line]
+    header = next((row for row in reversed(above) if row.column_named(LABEL_COLUMNS) is not None), None)
+    named = header.column_named(PATH_COLUMNS) if header else None
+    if named is not None:
+        start = named
+    elif all(end == len(row.cells) - 1 for row, end in data):
+        # Either the label comes first, or there is none and the path holds spaces.
+        whole = any(end == 0 or _is_file(path.parent, " ".join(row.cells)) for row, end in data[:_PROBE_ROWS])
+        start = 0 if whole else 1
+    else:
+        start = int(all(end > 0 and split_named(row.cells[0]) for row, end in data))
+    ends_in_split = all(len(row.cells) > end + 2 and split_named(row.cells[-1]) for row, end in data)
+    for row, end in data:
+        before, name, after = row.cells[:start], row.cells[start : end + 1], row.cells[end + 1 :]
+        if header and named is not None:
+            words = len(after) - (len(header.cells) - start - 1) + 1
+            at = (header.column_named(LABEL_COLUMNS) or 0) - start - 1
+        else:
+            words, at = len(after) - ends_in_split, 0
+        if words > 1 and at >= 0:
+            after[at : at + words] = [" ".join(after[at : at + words])]
+        row.cells[:] = [*before, " ".join(name), *after]
+    return rows
+
+
+def _is_file(folder: Path, name: str) -> bool:
+    return any(os.path.isfile(base / name.replace("\\", "/")) for base in (folder, folder / "images"))

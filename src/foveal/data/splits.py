@@ -1,0 +1,135 @@
+"""Hold a validation split out of training, and say what could mislead in the data's own splits."""
+
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import replace
+from itertools import combinations
+
+from foveal.data.duplicates import Copies, find_copies
+from foveal.data.labelled import LabelledImages, Sample, in_split_order
+from foveal.data.survey import Survey
+from foveal.data.text import counted, printable, some
+from foveal.errors import ConfigError, DatasetError
+
+
+def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> LabelledImages:
+    """The data with a "val" split: its own, or one held out of each class of "train" with copies kept together."""
+    if not 0 < val_fraction < 1:
+        raise ConfigError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
+    data = found.data
+    _check_trainable(data)
+    splits, notes = dict(data.splits), list(data.notes)
+    # From the training images alone: a test image could otherwise link two groups, and so steer the split.
+    copies = find_copies(found.facts[sample.path] for sample in splits["train"])
+    groups = _groups(found, copies, splits["train"])
+    if mixed := [group for group in groups.values() if len({sample.label for sample in group}) > 1]:
+        example = some(f"{sample.path} ({sample.label})" for sample in mixed[0])
+        notes.append(f"Found copies of {counted(len(mixed), 'training image')} under another label, as in {example}.")
+    if not splits.get("val"):
+        held = _hold_out(groups, val_fraction, seed)
+        if not held:
+            raise DatasetError(
+                f"No validation images can be held out of {printable(data.source)}: each class has only one image, "
+                "or copies of one. Add more images, or give a val split of your own."
+            )
+        splits["train"] = [sample for name, group in groups.items() if name not in held for sample in group]
+        splits["val"] = [sample for name, group in groups.items() if name in held for sample in group]
+        notes += _notes_on_holding_out(splits, len(groups), copies.lookalikes)
+    notes += _notes_on_classes(data) + _notes_on_leaks(found)
+    return replace(data, splits=in_split_order(splits), notes=notes)
+
+
+def _labels(samples: list[Sample]) -> Counter[str]:
+    return Counter(sample.label for sample in samples)
+
+
+def _check_trainable(data: LabelledImages) -> None:
+    if not data.splits.get("train"):
+        raise DatasetError(
+            f"{printable(data.source)} has no training images, only {' and '.join(data.splits)}. Add a train split."
+        )
+    if len(labels := _labels(data.splits["train"])) < 2:
+        raise DatasetError(
+            f"{printable(data.source)} has only one class to train on ({some(labels)}), and a classifier needs two. "
+            "Give the folder that holds one folder per class."
+        )
+
+
+def _groups(found: Survey, copies: Copies, samples: list[Sample]) -> dict[str, list[Sample]]:
+    """Each picture's samples, ordered by content, so that neither location nor listing order has any effect."""
+    groups = defaultdict(list)
+    for sample in sorted(samples, key=lambda sample: (sample.label, found.facts[sample.path].digest, sample.path)):
+        groups[copies.group[found.facts[sample.path].digest]].append(sample)
+    return groups
+
+
+def _hold_out(groups: dict[str, list[Sample]], fraction: float, seed: int) -> set[str]:
+    """The names of the groups to validate on."""
+    # A hash is the same shuffle in every version of Python and NumPy, and new images barely disturb it.
+    order = sorted(groups, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
+    sizes = {name: _labels(groups[name]) for name in order}
+    total = _labels([sample for group in groups.values() for sample in group])
+    # Recall over one or two images is mostly noise, so a small class gives up to a fifth, until it has given five.
+    wanted = {label: min(n - 1, max(1, round(n * fraction), min(5, n // 5))) for label, n in total.items()}
+    held: set[str] = set()
+    taken: Counter[str] = Counter()
+    for name in order:
+        if all(taken[label] + n <= wanted[label] for label, n in sizes[name].items()):
+            held.add(name)
+            taken.update(sizes[name])
+    # Where every group is larger than a class's share, take the smallest that leaves each class an image.
+    for name in sorted(order, key=lambda name: len(groups[name])):
+        size = sizes[name]
+        if any(not taken[label] for label in size) and all(
+            taken[label] + n < total[label] for label, n in size.items()
+        ):
+            held.add(name)
+            taken.update(size)
+    return held
+
+
+def _notes_on_holding_out(splits: dict[str, list[Sample]], pictures: int, lookalikes: int) -> list[str]:
+    total = len(splits["train"]) + len(splits["val"])
+    notes = [f"Held out {len(splits['val']):,} of {counted(total, 'training image')} for validation."]
+    if total > pictures:
+        notes.append(f"Kept {counted(total - pictures, 'duplicate')} on the same side of that split as the original.")
+    if lookalikes:
+        notes.append(
+            f"{lookalikes:,} images look much alike, as frames from a fixed camera do, and may be on both sides of "
+            "that split. If they show the same objects, give a val split of your own."
+        )
+    if kept := sorted(_labels(splits["train"]).keys() - _labels(splits["val"]).keys()):
+        notes.append(f"Too few distinct images to hold one out, so trained on but not validated: {some(kept)}.")
+    return notes
+
+
+def _notes_on_classes(data: LabelledImages) -> list[str]:
+    notes = []
+    trained = _labels(data.splits["train"]).keys()
+    for split, samples in data.splits.items():
+        present = _labels(samples)
+        if missing := sorted(trained - present.keys()):
+            notes.append(f"The {split} split has no images of: {some(missing)}.")
+        if unknown := sorted(present.keys() - trained):
+            count = counted(sum(present[label] for label in unknown), "image")
+            notes.append(
+                f"The {split} split has {count} of classes with no training images, which will count as mistakes: "
+                f"{some(unknown)}."
+            )
+    return notes
+
+
+def _notes_on_leaks(found: Survey) -> list[str]:
+    if len(found.data.splits) < 2:
+        return []
+    copies = find_copies(found.facts.values())
+    groups = {split: _groups(found, copies, samples) for split, samples in in_split_order(found.data.splits).items()}
+    notes = []
+    for earlier, later in combinations(groups, 2):
+        if shared := [name for name in groups[later] if name in groups[earlier]]:
+            count = counted(sum(len(groups[later][name]) for name in shared), "duplicate")
+            example = " and ".join(printable(groups[split][shared[0]][0].path) for split in (later, earlier))
+            notes.append(
+                f"The {later} split has {count} of {earlier} images, which can flatter its score, as in {example}."
+            )
+    return notes

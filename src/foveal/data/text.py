@@ -1,0 +1,76 @@
+"""Text from outside: the contents of files, and names that may hold any bytes."""
+
+import codecs
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from foveal.errors import DatasetError
+
+MAX_TEXT_BYTES = 256 * 2**20
+
+_BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+def read_text(path: Path) -> str:
+    """Decode a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" for every kind of line end."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
+    if len(raw) > MAX_TEXT_BYTES:
+        raise DatasetError(
+            f"{printable(path)} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file. Give a smaller one."
+        )
+    for encoding in _encodings(raw):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            # Files joined end to end carry byte-order marks in the middle too.
+            return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    raise DatasetError(f"{printable(path)} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
+
+
+def _encodings(raw: bytes) -> list[str]:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if raw.startswith(mark):
+            return [encoding]
+    # UTF-16 with no mark shows in the zero half of each ASCII character.
+    even, odd = raw[0:2000:2].count(0), raw[1:2000:2].count(0)
+    if max(even, odd) > len(raw[:2000]) / 8:
+        return ["utf-16-be" if even > odd else "utf-16-le"]
+    return ["utf-8", "cp1252"]
+
+
+def printable(name: object) -> str:
+    """A name or path that is safe to print and to write as JSON. An undecodable byte appears as `\\xe9`."""
+    try:
+        return str(name).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:  # Windows allows halves of surrogate pairs in names.
+        return str(name).encode("utf-8", "backslashreplace").decode()
+
+
+def normalise(name: str) -> str:
+    """One spelling for a name: macOS stores "é" as two characters, Linux and Windows usually as one."""
+    return name if name.isascii() else unicodedata.normalize("NFC", printable(name))
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few names, for a message: "a, b and 7 more"."""
+    names = list(names)
+    shown = ", ".join(printable(name) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun: "1 image", "1,200 images", "2 classes"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
