@@ -1,0 +1,66 @@
+"""Attention that stays cheap on large inputs. Names load on first use, so importing foveal does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from foveal.errors import FovealError
+
+if TYPE_CHECKING:
+    from foveal import nn, ops
+    from foveal.models.checkpoints import import_checkpoint
+    from foveal.models.registry import create_model, list_models, register_trunk
+    from foveal.ops.backend import use_backend
+    from foveal.runs.bench import bench
+    from foveal.runs.compare import compare
+    from foveal.runs.demo import demo
+    from foveal.runs.folder import save
+    from foveal.runs.info import info
+    from foveal.runs.predictor import load
+    from foveal.runs.train import train
+
+__all__ = [
+    "FovealError",
+    "bench",
+    "compare",
+    "create_model",
+    "demo",
+    "import_checkpoint",
+    "info",
+    "list_models",
+    "load",
+    "nn",
+    "ops",
+    "register_trunk",
+    "save",
+    "train",
+    "use_backend",
+]
+
+_HOMES = {
+    "bench": "runs.bench",
+    "compare": "runs.compare",
+    "create_model": "models.registry",
+    "demo": "runs.demo",
+    "import_checkpoint": "models.checkpoints",
+    "info": "runs.info",
+    "list_models": "models.registry",
+    "load": "runs.predictor",
+    "register_trunk": "models.registry",
+    "save": "runs.folder",
+    "train": "runs.train",
+    "use_backend": "ops.backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "ops", "types"):
+        return import_module(f"foveal.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("foveal")
+    if name in _HOMES:
+        return getattr(import_module(f"foveal.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

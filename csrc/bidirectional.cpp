@@ -1,0 +1,149 @@
+// Bi-directional attention, forward: both softmaxes from one tile of scores.
+#include "bidirectional_tiles.h"
+
+namespace foveal::FOVEAL_ISA {
+namespace {
+
+// While every score is within this many powers of two of zero, exp2 needs no shift, and so one exponential serves
+// both softmaxes. Past it, each softmax takes its own maximum: a shared one would underflow.
+constexpr float SAFE_SCORE = 60.f;
+
+struct Scratch {
+    const Plan& p;
+    Arena arena;
+    float* r_latents = arena.take(p.d * p.mp);
+    float* v_latents = arena.take(p.m * p.dp);
+    float* r_tokens = arena.take(TILE * p.dp);  // Then the tokens' update.
+    float* v_tokens = arena.take(TILE * p.dp);
+    float* scores = arena.take(TILE * p.mp);
+    float* weights = arena.take(TILE * p.mp);
+};
+
+// A job's share of the latents' softmax: values = sum of exp2(score - shift) * v, and total = sum of the weights.
+struct Partial {
+    float *shift, *total, *values;
+
+    Partial(const Plan& p, float* memory) : shift(memory), total(shift + p.mp), values(total + p.mp) {}
+    static Index size(const Plan& p) { return (p.d + 2) * p.mp; }
+
+    // Raises the shift of one vector of latents to at least `top`.
+    void raise(const Plan& p, Index i, Vec top) const {
+        top = max(load(shift + i), top);
+        const Vec factor = exp2(load(shift + i) - top);
+        store(shift + i, top);
+        // The total lies just before the values, as one more row.
+        for (Index c = 0; c <= p.d; ++c) store(total + c * p.mp + i, load(total + c * p.mp + i) * factor);
+    }
+};
+
+bool are_safe(const float* scores, Index count) {
+    Vec top[2] = {};
+    Index i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        top[0] = max(top[0], abs(load(scores + i)));
+        top[1] = max(top[1], abs(load(scores + i + LANES)));
+    }
+    if (i < count) top[0] = max(top[0], abs(load(scores + i)));
+    return max_lanes(max(top[0], top[1]))[0] <= SAFE_SCORE;
+}
+
+// The latents' weights for one tile, under a running maximum.
+void weigh_shifted(const Plan& p, const Scratch& s, const Partial& part, Index count) {
+    const Index mp = p.mp;
+    for (Index i = 0; i < mp; i += LANES) {
+        Vec top = load(s.scores + i), total{};
+        for (Index t = 1; t < count; ++t) top = max(top, load(s.scores + t * mp + i));
+        part.raise(p, i, top);
+        top = load(part.shift + i);
+        for (Index t = 0; t < count; ++t) {
+            const Vec weight = exp2(load(s.scores + t * mp + i) - top);
+            store(s.weights + t * mp + i, weight);
+            total += weight;
+        }
+        store(part.total + i, load(part.total + i) + total);
+    }
+}
+
+void attend(const Plan& p, Index job, const Scratch& s, float* partial) {
+    const Partial part(p, partial);
+    const Index pair = job / p.spans, mp = p.mp, dp = p.dp;
+    const Rows r_tokens = p.rows(p.op.r_tokens, pair), v_tokens = p.rows(p.op.v_tokens, pair);
+    const Rows to_tokens = p.rows(p.op.to_tokens, pair);
+    p.read_latents(p.op.r_latents, pair, s.v_latents, s.r_latents, p.scale * LOG2_E);
+    if (p.two_sided) p.read_latents(p.op.v_latents, pair, s.v_latents, nullptr);
+    fill(part.shift, mp, -HUGE_FLOAT);
+    fill(part.total, (p.d + 1) * mp, 0.f);
+
+    const Vec real = p.last_vector(1.f, 0.f), floor = p.last_vector(0.f, -HUGE_FLOAT);
+    bool shifted = false;
+    Tiles tiles(p, job);
+    while (tiles.advance([&](Index n) { if (p.two_sided) to_tokens.clear(n); })) {
+        const Index count = tiles.count;
+        tiles.read(r_tokens, s.r_tokens);
+        tiles.read(v_tokens, s.v_tokens);
+        multiply(count, mp, p.d, {s.r_tokens, dp, 1}, {s.r_latents, mp}, {s.scores, mp});
+
+        float* const scores = s.scores;
+        Vec sums[TILE];
+        shifted = shifted || !are_safe(scores, count * mp);
+        if (shifted) {
+            weigh_shifted(p, s, part, count);
+        } else {
+            for (Index t = 0; t < count; ++t) sums[t] = Vec{};
+            for (Index i = 0; i < mp; i += LANES) {
+                const Vec counted = i + LANES < mp ? splat(1.f) : real;
+                Vec total{};
+                for (Index t = 0; t < count; ++t) {
+                    const Vec weight = exp2_bounded(load(scores + t * mp + i));
+                    store(scores + t * mp + i, weight);
+                    total += weight;
+                    sums[t] += weight * counted;
+                }
+                store(part.shift + i, Vec{});
+                store(part.total + i, load(part.total + i) + total);
+            }
+        }
+
+        float inverse[TILE];
+        for (Index t = 0; t < count; ++t) {
+            tiles.prefetch_next(r_tokens, t);
+            tiles.prefetch_next(v_tokens, t);
+            if (!p.two_sided) continue;
+            to_tokens.prefetch(tiles.token[t]);
+            inverse[t] = shifted ? p.soften(scores + t * mp, floor) : 1.f / sum_lanes(sums[t])[0];
+        }
+        multiply(p.d, mp, count, {s.v_tokens, 1, dp}, {shifted ? s.weights : scores, mp}, {part.values, mp, true});
+        if (!p.two_sided) continue;
+        multiply(count, dp, p.m, {scores, mp, 1}, {s.v_latents, dp}, {s.r_tokens, dp});
+        for (Index t = 0; t < count; ++t) to_tokens.write(tiles.token[t], s.r_tokens + t * dp, inverse[t]);
+    }
+}
+
+// Joins the spans of one head, in a fixed order, and writes its latents.
+void finish(const Plan& p, Index pair, const Scratch& s, float* partials) {
+    const Partial all(p, partials);
+    for (Index span = 1; span < p.spans; ++span) {
+        const Partial part(p, partials + span * Partial::size(p));
+        for (Index i = 0; i < p.mp; i += LANES) {
+            all.raise(p, i, load(part.shift + i));
+            part.raise(p, i, load(all.shift + i));
+        }
+        for (Index i = 0; i < (p.d + 1) * p.mp; ++i) all.total[i] += part.total[i];
+    }
+    copy_transposed<true>(all.values, p.mp, p.d, p.m, s.v_latents, p.dp);
+    const Rows to_latents = p.rows(p.op.to_latents, pair);
+    for (Index i = 0; i < p.m; ++i) {
+        const bool no_tokens = all.total[i] == 0.f;
+        to_latents.write(i, s.v_latents + i * p.dp, no_tokens ? 0.f : 1.f / all.total[i]);
+        p.op.log_sum[pair * p.m + i] = no_tokens ? -HUGE_FLOAT : all.shift[i] * LN_2 + __builtin_logf(all.total[i]);
+    }
+}
+
+}  // namespace
+
+void bidirectional(const Bidirectional& op, int threads) {
+    const Plan p(op, threads);
+    run_jobs<Scratch>(p, threads, Partial::size(p), attend, finish);
+}
+
+}  // namespace foveal::FOVEAL_ISA

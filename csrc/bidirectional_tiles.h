@@ -1,0 +1,115 @@
+// How bi-directional attention cuts up its work: what the forward and backward kernels share.
+//
+// A job is one head of one sample, over one span of its tokens. It walks the span in tiles of real tokens. A tile
+// of scores is stored (token, latent) with the latents across the lanes, in units of log2.
+#pragma once
+
+#include "multiply.h"
+#include "rows.h"
+#include "runtime.h"
+
+namespace foveal::FOVEAL_ISA {
+
+constexpr Index TILE = 48;
+
+struct Plan {
+    const Bidirectional& op;
+    const Index m = op.latents, d = op.width, mp = padded(m), dp = padded(d), pairs = op.batch * op.heads;
+    const bool two_sided = op.v_latents.data;
+    const float scale = 1.f / __builtin_sqrtf(float(d));
+    Index spans = 1;
+
+    // Tokens are split until each thread has several jobs, so that one sample still fills every core.
+    Plan(const Bidirectional& op, int threads) : op(op) {
+        if (threads > 1) spans = larger(1, smaller(divide_up(8 * threads, pairs), op.tokens / (4 * TILE)));
+    }
+
+    Index jobs() const { return pairs * spans; }
+    Rows rows(const Heads& tensor, Index pair) const { return {tensor, pair / op.heads, pair % op.heads, d}; }
+
+    // Reads one head's latents as (latent, channel), and as (channel, latent) too if there is a place for that.
+    void read_latents(const Heads& tensor, Index pair, float* plain, float* transposed, float factor = 1.f) const {
+        const Rows from = rows(tensor, pair);
+        for (Index i = 0; i < m; ++i) from.read(i, plain + i * dp);
+        if (!transposed) return;
+        copy_transposed<true>(plain, dp, m, d, transposed, mp);
+        if (factor != 1.f)
+            for (Index i = 0; i < d * mp; ++i) transposed[i] *= factor;
+    }
+
+    // Turns one token's scores into exp2(score - their maximum), and returns 1 / the sum of those.
+    // `floor` is 0 in the last vector's real lanes and hugely negative in its padding.
+    FOVEAL_INLINE float soften(float* scores, Vec floor) const {
+        store(scores + mp - LANES, load(scores + mp - LANES) + floor);
+        Vec top = load(scores), sum{};
+        for (Index i = LANES; i < mp; i += LANES) top = max(top, load(scores + i));
+        top = max_lanes(top);
+        for (Index i = 0; i < mp; i += LANES) {
+            const Vec weight = exp2(load(scores + i) - top);
+            store(scores + i, weight);
+            sum += weight;
+        }
+        return 1.f / sum_lanes(sum)[0];
+    }
+
+    Vec last_vector(float real, float padding) const {
+        Vec v;
+        for (int i = 0; i < LANES; ++i) v[i] = mp - LANES + i < m ? real : padding;
+        return v;
+    }
+};
+
+// Walks a job's span. Padding is left out of the tiles, so whatever it holds is never read.
+class Tiles {
+public:
+    Index count = 0, token[TILE];
+
+    Tiles(const Plan& plan, Index job)
+        : mask_(plan.op.mask ? plan.op.mask + job / plan.spans / plan.op.heads * plan.op.tokens : nullptr),
+          next_(plan.op.tokens * (job % plan.spans) / plan.spans),
+          end_(plan.op.tokens * (job % plan.spans + 1) / plan.spans), stride_(plan.dp) {}
+
+    template <class Skip>
+    bool advance(const Skip& on_padding) {
+        for (count = 0; next_ < end_ && count < TILE; ++next_) {
+            if (!mask_ || mask_[next_]) token[count++] = next_;
+            else on_padding(next_);
+        }
+        return count > 0;
+    }
+
+    void read(const Rows& rows, float* tile) const {
+        for (Index t = 0; t < count; ++t) rows.read(token[t], tile + t * stride_);
+    }
+
+    // A head's rows lie too far apart for the processor to foresee, so ask for the next tile's, one at a time.
+    FOVEAL_INLINE void prefetch_next(const Rows& rows, Index t) const {
+        if (next_ + t < end_) rows.prefetch(next_ + t);
+    }
+
+private:
+    const bool* const mask_;
+    Index next_;
+    const Index end_, stride_;
+};
+
+// Runs work(plan, job, scratch, partial) for every job, then join(plan, pair, scratch, partials) for each head of
+// each sample. `partials` holds that head's partial results in the order of its spans, `size` floats each.
+template <class Scratch, class Work, class Join>
+void run_jobs(const Plan& p, int threads, Index size, const Work& work, const Join& join) {
+    const Index each = Scratch{p, {}}.arena.used;
+    const bool whole = p.spans == 1;  // Then a job joins at once, and its partial result stays in cache.
+    const Buffer memory(threads * each), partials((whole ? threads : p.jobs()) * size);
+    const auto scratch = [&](int worker) { return Scratch{p, {memory.data + worker * each}}; };
+    parallel_for(p.jobs(), threads, [&](Index job, int worker) {
+        float* partial = partials.data + (whole ? worker : job) * size;
+        work(p, job, scratch(worker), partial);
+        if (whole) join(p, job, scratch(worker), partial);
+    });
+    if (whole) return;
+    parallel_for(p.pairs, threads, [&](Index pair, int worker) {
+        join(p, pair, scratch(worker), partials.data + pair * p.spans * size);
+    });
+}
+
+}  // namespace foveal::FOVEAL_ISA

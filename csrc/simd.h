@@ -1,0 +1,183 @@
+// The widest float vector of the instruction set being compiled, and arithmetic on it.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "kernels.h"
+
+#define FOVEAL_INLINE inline __attribute__((always_inline))
+#define FOVEAL_UNROLL _Pragma("GCC unroll 16")
+
+namespace foveal::FOVEAL_ISA {
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(LANES * 4)));
+typedef std::uint32_t Bits __attribute__((vector_size(LANES * 4)));
+typedef std::uint16_t HalfBits __attribute__((vector_size(LANES * 2)));
+
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, HUGE_FLOAT = 1e38f;
+
+constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+constexpr Index larger(Index a, Index b) { return a > b ? a : b; }
+constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index padded(Index count) { return divide_up(count, LANES) * LANES; }
+
+FOVEAL_INLINE Vec splat(float x) { return x - Vec{}; }
+
+FOVEAL_INLINE Vec load(const float* from) {
+    Vec v;
+    std::memcpy(&v, from, sizeof v);
+    return v;
+}
+
+FOVEAL_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// These two touch only the first `count` floats, when that is less than a vector.
+FOVEAL_INLINE Vec load(const float* from, Index count) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES] = {};
+    std::memcpy(lanes, from, count * sizeof(float));
+    return load(lanes);
+}
+
+FOVEAL_INLINE void store(float* to, Vec v, Index count) {
+    if (count >= LANES) return store(to, v);
+    float lanes[LANES];
+    store(lanes, v);
+    std::memcpy(to, lanes, count * sizeof(float));
+}
+
+inline void fill(float* to, Index count, float value) {
+    for (Index i = 0; i < count; ++i) to[i] = value;
+}
+
+// Hands out consecutive pieces of a buffer, each on its own cache lines. With no buffer it only counts.
+struct Arena {
+    float* base = nullptr;
+    Index used = 0;
+
+    float* take(Index count) {
+        float* piece = base ? base + used : nullptr;
+        used += divide_up(count, 16) * 16;
+        return piece;
+    }
+};
+
+// Both return b when either is NaN, so put the data second to let NaN through.
+FOVEAL_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+FOVEAL_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+FOVEAL_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
+
+#ifdef __clang__
+#define FOVEAL_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define FOVEAL_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Bits{__VA_ARGS__})
+#endif
+
+using EachLane = std::make_integer_sequence<int, LANES>;
+
+template <int STEP, int... I>
+FOVEAL_INLINE Vec swap_blocks(Vec v, std::integer_sequence<int, I...>) {
+    return FOVEAL_SHUFFLE(v, v, (I ^ STEP)...);
+}
+
+// Every lane of the result holds the sum, or the maximum, of all lanes.
+template <int STEP = LANES / 2>
+FOVEAL_INLINE Vec sum_lanes(Vec v) {
+    if constexpr (STEP == 0) return v;
+    else return sum_lanes<STEP / 2>(v + swap_blocks<STEP>(v, EachLane{}));
+}
+
+template <int STEP = LANES / 2>
+FOVEAL_INLINE Vec max_lanes(Vec v) {
+    if constexpr (STEP == 0) return v;
+    else return max_lanes<STEP / 2>(max(v, swap_blocks<STEP>(v, EachLane{})));
+}
+
+template <int STEP, int... I>
+FOVEAL_INLINE void exchange_blocks(Vec& a, Vec& b, std::integer_sequence<int, I...>) {
+    const Vec low = FOVEAL_SHUFFLE(a, b, (I & STEP ? LANES + I - STEP : I)...);
+    b = FOVEAL_SHUFFLE(a, b, (I & STEP ? LANES + I : I + STEP)...);
+    a = low;
+}
+
+template <int STEP = LANES / 2>
+FOVEAL_INLINE void transpose(Vec (&square)[LANES]) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < LANES; ++i)
+        if (!(i & STEP)) exchange_blocks<STEP>(square[i], square[i + STEP], EachLane{});
+    if constexpr (STEP > 1) transpose<STEP / 2>(square);
+}
+
+// to[c][r] = from[r][c] (+ addend[c][r]). With PAD, each row of `to` is filled with zeros up to a whole vector.
+template <bool PAD>
+void copy_transposed(const float* from, Index from_stride, Index rows, Index columns, float* to, Index to_stride,
+                     const float* addend = nullptr) {
+    for (Index r = 0; r < rows; r += LANES)
+        for (Index c = 0; c < columns; c += LANES) {
+            const float* in = from + r * from_stride + c;
+            const Index out = c * to_stride + r;
+            const auto copy = [&](Index height, Index width) __attribute__((always_inline)) {
+                Vec square[LANES];
+                FOVEAL_UNROLL
+                for (int i = 0; i < LANES; ++i) square[i] = i < height ? load(in + i * from_stride, width) : Vec{};
+                transpose(square);
+                FOVEAL_UNROLL
+                for (int i = 0; i < LANES; ++i) {
+                    if (i >= width) continue;
+                    if (addend) square[i] += load(addend + out + i * to_stride, height);
+                    store(to + out + i * to_stride, square[i], PAD ? LANES : height);
+                }
+            };
+            if (r + LANES <= rows && c + LANES <= columns) copy(LANES, LANES);
+            else copy(rows - r, columns - c);
+        }
+}
+
+// 2^x for x in [-127, 127], to 2e-7 of its value. The ends of that range round to 0 and stay finite.
+FOVEAL_INLINE Vec exp2_bounded(Vec x) {
+    constexpr float ROUNDER = 12582912.f + 127.f;  // Adding 1.5 * 2^23 leaves round(x), biased, in the low bits.
+    const Vec biased = x + ROUNDER, f = x - (biased - ROUNDER);
+    Vec p = f * 1.326474226e-3f + 9.671517975e-3f;  // Minimax fit of 2^f on [-0.5, 0.5].
+    p = p * f + 5.550733757e-2f;
+    p = p * f + 2.402224200e-1f;
+    p = p * f + 6.931469776e-1f;
+    return (p * f + 1.f) * (Vec)((Bits)biased << 23);
+}
+
+// 2^x for any x up to 127.
+FOVEAL_INLINE Vec exp2(Vec x) { return exp2_bounded(max(splat(-127.f), x)); }
+
+// The normal distribution's mass beyond a, for a in [0, 6], to 2e-7: a minimax fit of its logarithm.
+FOVEAL_INLINE Vec normal_tail(Vec a) {
+    Vec p = a * 2.386294714e-5f - 6.893497264e-4f;
+    p = p * a + 7.823522121e-3f;
+    p = p * a - 5.302768078e-2f;
+    p = p * a - 4.590415120e-1f;
+    p = p * a - 1.151121846f;
+    return exp2_bounded(p * a - 1.f);
+}
+
+// The erf form of GELU, x * Phi(x), and its derivative.
+FOVEAL_INLINE Vec gelu(Vec x) {
+    const Vec a = min(splat(6.f), abs(x));
+    return max(Vec{}, x) - a * normal_tail(a);
+}
+
+FOVEAL_INLINE Vec gelu_slope(Vec x) {
+    const Vec a = min(splat(6.f), abs(x));
+    const Vec at_negative = normal_tail(a) - a * 0.3989422804f * exp2_bounded(a * a * (-0.5f * LOG2_E));
+    return x < 0.f ? at_negative : 1.f - at_negative;
+}
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,11 @@
+// The entry points of one instruction set.
+#include "kernels.h"
+
+#define FOVEAL_QUOTE(name) #name
+#define FOVEAL_NAME(name) FOVEAL_QUOTE(name)
+
+namespace foveal::FOVEAL_ISA {
+
+const Kernels table = {FOVEAL_NAME(FOVEAL_ISA), bidirectional, bidirectional_backward, token_map, token_map_backward};
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,87 @@
+"""The choice between the PyTorch reference and a kernel."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, get_args
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from foveal.errors import BackendError, ConfigError
+from foveal.ops import native
+
+Backend = Literal["auto", "reference", "cpu", "triton"]
+
+
+class _Choice(threading.local):
+    # Thread-local like torch's own modes, and unlike a ContextVar, readable by torch.compile.
+    def __init__(self) -> None:
+        self.backend: Backend = "auto"
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: Backend) -> Iterator[None]:
+    """Choose how ops run in this thread.
+
+    "auto" takes a kernel where one fits and the reference elsewhere. "reference" is plain eager PyTorch. "cpu" runs
+    the fused attention kernel or says why it cannot.
+    """
+    if name not in get_args(Backend):
+        raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu.")
+    if name == "triton":
+        raise BackendError('foveal has no Triton kernels. On a GPU use "auto", which runs the PyTorch reference.')
+    if name == "cpu" and native.PROBLEM:
+        raise BackendError(native.PROBLEM)
+    previous, _choice.backend = _choice.backend, name
+    try:
+        yield
+    finally:
+        _choice.backend = previous
+
+
+def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    if native.PROBLEM:
+        return native.PROBLEM
+    if x.device.type != "cpu":
+        return f"The CPU kernel cannot read tensors on {x.device}."
+    if x.dtype not in dtypes:
+        return f"The CPU kernel takes {' or '.join(map(str, dtypes))}, not {x.dtype}."
+    if torch.compiler.is_compiling():
+        return None
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing():
+        return "The CPU kernel does not run under torch.func, forward-mode differentiation or torch.jit.trace."
+    return None
+
+
+def kernel_fits(x: Tensor, *dtypes: torch.dtype) -> bool:
+    """Whether a kernel that takes `dtypes` may run on `x`. For speed-ups that fall back under any backend."""
+    return _choice.backend != "reference" and _obstacle(x, dtypes) is None
+
+
+def kernel_chosen(x: Tensor, *dtypes: torch.dtype) -> bool:
+    """The same for a public op, which must not fall back when its kernel was asked for by name."""
+    if _choice.backend == "cpu" and (obstacle := _obstacle(x, dtypes)):
+        raise BackendError(f'{obstacle} Use the backend "auto" or "reference".')
+    return kernel_fits(x, *dtypes)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of `x` would have."""
+    device = x.device.type
+    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Gradient checkpointing whose recomputation uses the backend of the forward pass."""
+    if torch.compiler.is_compiling():  # The graph has the choice built in.
+        return torch.utils.checkpoint.checkpoint(function, *arguments, use_reentrant=False)
+    chosen = use_backend(_choice.backend)
+    return torch.utils.checkpoint.checkpoint(chosen(function), *arguments, use_reentrant=False)

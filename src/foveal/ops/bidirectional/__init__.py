@@ -1,0 +1,81 @@
+"""Bi-directional attention, and its one-sided form: argument checks, autocast and the choice of backend."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from foveal.errors import ConfigError
+from foveal.ops.backend import autocast_dtype, kernel_chosen, kernel_fits
+from foveal.ops.bidirectional import cpu, reference
+from foveal.ops.bidirectional.reference import Exchange
+
+# The kernel keeps every query of a head in cache. With more than this, torch's tiled attention is faster.
+_MOST_QUERIES = 256
+
+
+def bidirectional_attention(
+    r_latents: Float[Tensor, "b h m d"],
+    v_latents: Float[Tensor, "b h m d"],
+    r_tokens: Float[Tensor, "b h n d"],
+    v_tokens: Float[Tensor, "b h n d"],
+    mask: Bool[Tensor, "b n"] | None = None,
+) -> Exchange:
+    """Let latents and tokens update each other through one similarity matrix.
+
+    With S = r_latents · r_tokensᵀ / √d, the latents get softmax(S) · v_tokens and the tokens get
+    softmax(Sᵀ) · v_latents. `mask` is true for a real token. Padding is never read and gets zeros, and so do the
+    latents of a sample with no real token.
+    """
+    inputs = [x.to(autocast_dtype(x)) for x in (r_latents, v_latents, r_tokens, v_tokens)]
+    _check(inputs, mask)
+    if kernel_chosen(inputs[0], *cpu.DTYPES) and r_latents.numel() and r_tokens.numel():
+        return Exchange(*cpu.forward(*inputs, mask)[:2])
+    return reference.bidirectional_attention(inputs[0], inputs[1], inputs[2], inputs[3], mask)
+
+
+def attention(
+    queries: Float[Tensor, "b h m d"],
+    keys: Float[Tensor, "b h n d"],
+    values: Float[Tensor, "b h n d"],
+    mask: Bool[Tensor, "b n"] | None = None,
+) -> Float[Tensor, "b h m d"]:
+    """Ordinary attention, with the same treatment of padding. Never stores the weights of many queries."""
+    few = queries.shape[2] <= _MOST_QUERIES
+    if few and kernel_fits(queries, *cpu.DTYPES) and queries.numel() and keys.numel():
+        return cpu.forward(queries, None, keys, values, mask)[0]
+    if few and queries.device.type == "cpu":
+        return reference.attention(queries, keys, values, mask)
+    if mask is None:
+        return F.scaled_dot_product_attention(queries, keys, values)
+    keys, values = reference.without_padding(keys, mask), reference.without_padding(values, mask)
+    visible = mask | ~mask.any(1, keepdim=True)  # A sample with no tokens averages zeros, on every device.
+    return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None, :])
+
+
+def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != (batch, length) or mask.device != device):
+        raise ConfigError(
+            f"mask must be boolean, true for a real token, with shape ({batch}, {length}) on {device}; "
+            f"got {mask.dtype} with shape {tuple(mask.shape)} on {mask.device}."
+        )
+
+
+def _check(inputs: list[Tensor], mask: Tensor | None) -> None:
+    r_latents, v_latents, r_tokens, v_tokens = inputs
+    if not (
+        r_latents.ndim == r_tokens.ndim == 4
+        and (r_latents.shape, r_tokens.shape) == (v_latents.shape, v_tokens.shape)
+        and r_latents.shape[:2] == r_tokens.shape[:2]
+        and r_latents.shape[3] == r_tokens.shape[3] > 0
+    ):
+        raise ConfigError(
+            "r_latents and v_latents must have shape (batch, heads, latents, width), and r_tokens and v_tokens "
+            f"(batch, heads, tokens, width); got {', '.join(str(tuple(x.shape)) for x in inputs)}."
+        )
+    if not r_latents.is_floating_point() or any((x.dtype, x.device) != (r_latents.dtype, r_latents.device) for x in inputs):
+        raise ConfigError(
+            "r_latents, v_latents, r_tokens and v_tokens must share one floating-point type and one device; "
+            f"got {', '.join(f'{x.dtype} on {x.device}' for x in inputs)}."
+        )
+    check_mask(mask, r_tokens.shape[0], r_tokens.shape[2], r_tokens.device)

@@ -1,0 +1,61 @@
+"""The compiled kernels: whether they loaded, which instruction set they use, and how tensors reach them."""
+
+import os
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from types import ModuleType
+
+import torch  # Before the kernels, so that they share its OpenMP pool.
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from foveal.errors import BackendError
+
+
+def _load() -> tuple[ModuleType | None, str | None]:
+    try:
+        return import_module("foveal._native"), None
+    except ImportError as error:
+        cure = "Install a C++ compiler (GCC or Clang), then install foveal again."
+        return None, f"foveal's CPU kernels are not built or did not load ({error}). {cure}"
+
+
+kernels, PROBLEM = _load()
+INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
+
+
+def instruction_set() -> str:
+    """The fastest that this processor has, unless FOVEAL_ISA names another."""
+    name = os.environ.get("FOVEAL_ISA") or INSTRUCTION_SETS[0]
+    if name not in INSTRUCTION_SETS:
+        raise BackendError(f"FOVEAL_ISA is {name!r}, but this machine runs only: {', '.join(INSTRUCTION_SETS)}.")
+    return name
+
+
+def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float) -> None:
+    """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
+    if kernels is None:
+        raise BackendError(PROBLEM)
+    capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+    getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
+
+
+def define(name: str, schema: str, *, kernel: Callable, fake: Callable) -> Callable:
+    """Register a CPU op. `torch.library.custom_op` costs more per call, and imports the compiler on the first."""
+    torch.library.define(f"foveal::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"foveal::{name}", "cpu", kernel)
+    torch.library.register_fake(f"foveal::{name}", fake)
+    return getattr(torch.ops.foveal, name).default
+
+
+def differentiable_gradients(
+    reference: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Gradients by way of the reference, for `create_graph=True`: the backward kernels have no derivative."""
+    # Views keep the gradients apart when one tensor is given for two arguments.
+    inputs = [None if x is None else x.view_as(x) for x in inputs]
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    pairs = [(y, g) for y, g in zip(reference(*inputs), grads, strict=True) if y is not None and y.requires_grad]
+    outputs, cotangents = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(outputs, wanted, cotangents, create_graph=True, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

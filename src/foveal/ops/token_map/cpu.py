@@ -1,0 +1,75 @@
+"""The fused CPU kernels of `token_map`, as torch ops. Backward keeps only the input, and computes the rest again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.ops import native
+from foveal.ops.token_map import reference
+
+
+def _rows(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous().view(-1, x.shape[-1])
+
+
+def _dense(weights: list[Tensor | None]) -> list[Tensor | None]:
+    return [None if weight is None else weight.contiguous() for weight in weights]
+
+
+def _output(x: Tensor, gain: Any, shift: Any, first: Tensor, first_bias: Any, second: Tensor | None, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0]))
+
+
+def _forward(*arguments: Any) -> Tensor:
+    x, *weights, residual, eps = arguments
+    y = _output(*arguments)
+    native.call("token_map", [_rows(x), *_dense(weights), _rows(residual), _rows(y)], eps)
+    return y
+
+
+def _gradients(*arguments: Any) -> list[Tensor]:
+    """One for x, and one for each parameter that is present."""
+    return [x.new_empty(x.shape) for x in arguments[:7] if x is not None]
+
+
+def _spread(grads: list[Tensor], over: Any) -> list[Tensor | None]:
+    remaining = iter(grads)
+    return [None if x is None else next(remaining) for x in over]
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    x, *weights, grad, eps = arguments
+    grads = _gradients(*arguments)
+    written = _rows(grads[0]), *_spread(grads[1:], weights)
+    native.call("token_map_backward", [_rows(x), *_dense(weights), _rows(grad), *written], eps)
+    return grads
+
+
+_INPUTS = "Tensor x, Tensor? gain, Tensor? shift, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias"
+
+forward = native.define(
+    "token_map", f"({_INPUTS}, Tensor? residual, float eps) -> Tensor", kernel=_forward, fake=_output
+)
+backward = native.define(
+    "token_map_backward", f"({_INPUTS}, Tensor grad, float eps) -> Tensor[]", kernel=_backward, fake=_gradients
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, residual, ctx.eps = inputs
+    ctx.has_residual = residual is not None
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        options: Any = {"residual": None, "eps": ctx.eps}
+        grads = native.differentiable_gradients(lambda *inputs: [reference.token_map(*inputs, **options)], saved, [grad])
+    else:
+        grads = _spread(backward(*saved, grad, ctx.eps), saved)
+    return *grads, grad if ctx.has_residual else None, None
+
+
+torch.library.register_autograd("foveal::token_map", _differentiate, setup_context=_save)

@@ -1,0 +1,25 @@
+"""What a block does to each token by itself: a norm, one or two linear maps, and a residual."""
+
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+
+def token_map(
+    x: Float[Tensor, "*rows d_in"],
+    gain: Float[Tensor, " d_in"] | None,
+    shift: Float[Tensor, " d_in"] | None,
+    first: Float[Tensor, "middle d_in"],
+    first_bias: Float[Tensor, " middle"],
+    second: Float[Tensor, "d_out middle"] | None,
+    second_bias: Float[Tensor, " d_out"] | None,
+    residual: Float[Tensor, "*rows d_out"] | None,
+    eps: float,
+) -> Float[Tensor, "*rows d_out"]:
+    """residual + second(gelu(first(norm(x)))). The norm, the second map with its GELU, and the residual are optional."""
+    if gain is not None:
+        x = F.layer_norm(x, gain.shape, gain, shift, eps)
+    x = F.linear(x, first, first_bias)
+    if second is not None:
+        x = F.linear(F.gelu(x), second, second_bias)
+    return x if residual is None else residual + x
