@@ -138,7 +138,7 @@ def _is_divided(folder: _Folder) -> bool:
 
 def _class_then_split(root: _Folder, notes: list[str]) -> dict[str, list[Sample]]:
     _note_unused(root, notes)
-    splits = defaultdict(list)
+    splits: dict[str, list[Sample]] = defaultdict(list)
     for folder in root.children:
         if outside := folder.loose + [child.path for child in folder.children if not child.split]:
             divided = next(child for child in root.children if _is_divided(child))

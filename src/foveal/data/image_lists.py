@@ -1,6 +1,7 @@
 """Read lists of image paths and labels: CSV, TSV or plain text."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
@@ -35,7 +36,9 @@ def read_list(path: Path) -> LabelledImages:
         raise DatasetError(
             f"{printable(path)} names no image files. Each line should hold a path and a label, as in: cats/1.jpg,cat"
         )
-    return _combine(path, [table])
+    if not (data := _combine(path, [table])):
+        raise table.error(table.rows[0], "there is no label. Add a label to each line.")
+    return data
 
 
 def read_lists_in(folder: Path) -> LabelledImages | None:
@@ -43,26 +46,27 @@ def read_lists_in(folder: Path) -> LabelledImages | None:
     tables: dict[str, _Table] = {}
     for path in sorted(folder.iterdir()):
         split = "train" if path.stem.lower() == "labels" else split_named(path.stem)
+        if not split or path.suffix.lower() not in _LIST_SUFFIXES or not path.is_file():
+            continue
         # A labels.txt often holds only the class names. It gives no table, and is a stray file like any other.
-        is_list = split and path.suffix.lower() in _LIST_SUFFIXES and path.is_file()
-        if split and is_list and (table := _read_table(path)) and tables.setdefault(split, table) is not table:
+        if (table := _read_table(path)) and tables.setdefault(split, table) is not table:
             raise DatasetError(
                 f"{printable(folder)} has two lists for the same images: {tables[split].file.name} and {path.name}. "
                 "Give the path of the one to use, or move the other away."
             )
-    return _combine(folder, list(tables.values())) if tables else None
+    return _combine(folder, list(tables.values()))
 
 
-def _combine(source: Path, tables: list[_Table]) -> LabelledImages:
+def _combine(source: Path, tables: list[_Table]) -> LabelledImages | None:
     splits: dict[str, list[Sample]] = defaultdict(list)
     notes: list[str] = []
     for table in tables:
         for split, samples in _read_samples(table, notes).items():
             splits[split] += samples
     if not any(splits.values()):
-        raise tables[0].error(tables[0].rows[0], "there is no label. Add a label to each line.")
+        return None
     layout = f"a list of paths and labels ({some(table.file.name for table in tables)})"
-    return LabelledImages(source, layout, in_split_order(splits), notes)
+    return LabelledImages(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
 
 
 def _read_table(file: Path) -> _Table | None:
@@ -119,6 +123,9 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
     if len(others) > 1:
         choices = some(header.cell(column) or f"column {column + 1}" for column in others)
         raise table.error(table.header or rows[0], f"the label could be any of {choices}. {_HEADER_CURE}")
+    if others and table.header:  # A guess, since the header has no familiar name for it.
+        name = header.cell(others[0]) or others[0] + 1
+        notes.append(f"Took line {header.line} of {table.file.name} as the header, and labels from column {name}.")
     return (others[0] if others else None), split
 
 
@@ -128,11 +135,14 @@ def _counts_rows(cells: list[str]) -> bool:
 
 def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
     label_column, split_column = _choose_columns(table, notes)
-    list_name = printable(table.file.name)
+    list_name = table.file.name
     rows = defaultdict(list)
+    with_suffixes = any(is_image_name(row.cell(table.path_column)) for row in table.rows)
     for row in table.rows:
-        if not row.cell(table.path_column):
-            raise table.error(row, f"{some(row.cells)} has no image path. Add it, or remove the line.")
+        name = row.cell(table.path_column)
+        if not name or (with_suffixes and not is_image_name(name) and not os.path.isfile(table.file.parent / name)):
+            found = some(filter(None, row.cells))
+            raise table.error(row, f'"{found}" has no path of an image. Correct the line, or remove it.')
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
         stated = table.file.stem if split_column is None else row.cell(split_column)
@@ -144,7 +154,7 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
     for split, members in rows.items():
         names = [row.cell(table.path_column).replace("\\", "/") for row in members]
         if label_column is not None:
-            labels = [row.cell(label_column) for row in members]
+            labels = _tidy([row.cell(label_column) for row in members])
         elif len(set(labels := [PurePosixPath(name).parent.name for name in names])) > 1:
             notes.append(f"{list_name} has no labels, so each {split} image takes the name of its folder.")
         else:
@@ -154,9 +164,7 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             continue
         finder = _Finder(table.file, split)
         paths = [finder.find(name) for name in names]
-        for row, name, label, path in zip(members, names, labels, paths, strict=True):
-            if not path and not is_image_name(name) and is_image_name(names[0]):
-                raise table.error(row, f"{name!r} is not an image file. Correct it, or remove the line.")
+        for row, name, label in zip(members, names, labels, strict=True):
             if not label:
                 raise table.error(row, f"{name} has no label. Add one, or remove the line.")
         # Missing files stay, so that they are all named with the other unreadable ones.
@@ -165,6 +173,13 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             for name, label, path in zip(names, labels, paths, strict=True)
         ]
     return splits
+
+
+def _tidy(labels: list[str]) -> list[str]:
+    """Undo what would make two classes of one: odd spaces, and whole numbers that pandas wrote as 3.0."""
+    if all(re.fullmatch(r"-?\d+(\.0)?", label) for label in labels):
+        return [label.removesuffix(".0") for label in labels]
+    return [" ".join(label.split()) for label in labels]
 
 
 class _Finder:

@@ -76,19 +76,19 @@ def _cut(path: Path, text: str, delimiter: str) -> Iterator[Row]:
             row = Row(line, [cell.strip() for cell in cells])
             while row.cells and not row.cells[-1]:
                 row.cells.pop()
-            if row.cells and not _is_comment(row):
+            if row.cells and not _is_comment(row, delimiter):
                 yield row
             line = reader.line_num + 1
     except csv.Error as error:
         raise DatasetError(f"{printable(path)}, line {line}: {error}. Look for a quote that is left open.") from error
 
 
-def _is_comment(row: Row) -> bool:
-    """A file name can start with "#", and so can a header."""
+def _is_comment(row: Row, delimiter: str) -> bool:
+    """Whether "#" starts a comment. It can also start a file name, or head a column of row numbers."""
     first = row.cells[0]
     if row.image_column is not None:
         return first == "#" or first.startswith("# ")
-    return first.startswith("#") and (first == "#" or row.column_named(PATH_COLUMNS) is None) and row.line > 1
+    return first.startswith("#") and (delimiter == " " or row.column_named(PATH_COLUMNS) is None)
 
 
 def _fit(path: Path, text: str, delimiter: str) -> tuple[bool, int]:

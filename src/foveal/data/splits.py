@@ -24,7 +24,9 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
     groups = _groups(found, copies, splits["train"])
     if mixed := [group for group in groups.values() if len({sample.label for sample in group}) > 1]:
         example = some(f"{sample.path} ({sample.label})" for sample in mixed[0])
-        notes.append(f"Found copies of {counted(len(mixed), 'training image')} under another label, as in {example}.")
+        notes.append(
+            f"Found copies or near-copies of {counted(len(mixed), 'training image')} under another label, as in {example}."
+        )
     if not splits.get("val"):
         held = _hold_out(groups, val_fraction, seed)
         if not held:
@@ -92,8 +94,9 @@ def _notes_on_holding_out(splits: dict[str, list[Sample]], pictures: int, lookal
     total = len(splits["train"]) + len(splits["val"])
     notes = [f"Held out {len(splits['val']):,} of {counted(total, 'training image')} for validation."]
     if total > pictures:
-        notes.append(f"Kept {counted(total - pictures, 'duplicate')} on the same side of that split as the original.")
-    if lookalikes:
+        count = counted(total - pictures, "duplicate")
+        notes.append(f"Kept {count} (the same or nearly the same picture) on the original's side of that split.")
+    if lookalikes > pictures / 10:  # Any large dataset has a few.
         notes.append(
             f"{lookalikes:,} images look much alike, as frames from a fixed camera do, and may be on both sides of "
             "that split. If they show the same objects, give a val split of your own."
@@ -130,6 +133,7 @@ def _notes_on_leaks(found: Survey) -> list[str]:
             count = counted(sum(len(groups[later][name]) for name in shared), "duplicate")
             example = " and ".join(printable(groups[split][shared[0]][0].path) for split in (later, earlier))
             notes.append(
-                f"The {later} split has {count} of {earlier} images, which can flatter its score, as in {example}."
+                f"The {later} split has {count} of {earlier} images (the same or nearly the same picture), "
+                f"which can flatter its score. One pair is {example}."
             )
     return notes

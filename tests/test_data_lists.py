@@ -1,0 +1,131 @@
+import csv
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal.data import text
+from foveal.data.image_folders import read_labelled_images
+from foveal.errors import DatasetError
+
+
+def write(root, files):
+    for name, contents in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(contents.encode())
+
+
+def rows(root, name=""):
+    splits = read_labelled_images(root / name).splits
+    return [(split, s.path.relative_to(root).as_posix(), s.label) for split, samples in splits.items() for s in samples]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "x/a 1.jpg,tabby cat\nb.png,dog",
+        "tabby cat\tx\\a 1.jpg\r\ndog\tb.png\r\n",
+        "x/a 1.jpg tabby cat\nb.png   dog\n",
+        "# path label\nx/a 1.jpg tabby cat\n# c.png dog\nb.png dog\n",
+        "path label width\nx/a 1.jpg tabby cat 3\nb.png dog 4\n",
+        '"tabby cat" x/a 1.jpg\ndog b.png\n',
+        "sep=;\nMy images;;\n;;\nWidth;CLASS;File Name\n1,5;tabby\u00a0cat;x/a 1.jpg\n\n2;dog;b.png\n",
+        ",file,species\n0,x/a 1.jpg,tabby cat\n1,b.png,dog\n",
+        "Datei;Klasse\nx/a 1.jpg;tabby cat\nb.png;dog\n",
+        "path, label\nx/a 1.jpg, tabby cat\npath, label\nb.png, dog\n",
+    ],
+)
+def test_lists_as_people_write_them(tmp_path, contents):
+    write(tmp_path, {"list.txt": contents})
+    assert rows(tmp_path, "list.txt") == [("train", "x/a 1.jpg", "tabby cat"), ("train", "b.png", "dog")]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "a.jpg,0,Train\nb.jpg,1,valid",
+        "split,label,path\ntrain,0.0,a.jpg\nval,1.0,b.jpg",
+        "a.jpg 0 train\nb.jpg 1 val",
+        "train a.jpg 0\nval b.jpg 1",
+    ],
+)
+def test_a_split_column(tmp_path, contents):
+    write(tmp_path, {"labels.csv": contents})
+    assert rows(tmp_path) == [("train", "a.jpg", "0"), ("val", "b.jpg", "1")]
+
+
+def test_a_label_can_be_named_like_a_split(tmp_path):
+    write(tmp_path, {"labels.csv": "a.jpg,train\nb.jpg,car"})
+    assert rows(tmp_path) == [("train", "a.jpg", "train"), ("train", "b.jpg", "car")]
+
+
+def test_a_list_per_split_with_images_beside_it(tmp_path):
+    write(tmp_path / "zip", {"train.csv": "a.jpg,x\ngone.jpg,y", "Val.txt": "b.jpg x", "test.csv": "path\nc.jpg"})
+    write(tmp_path / "zip/images", {"a.jpg": "", "b.jpg": "", "c.jpg": ""})
+    assert rows(tmp_path) == [
+        ("train", "zip/images/a.jpg", "x"),
+        ("train", "zip/images/gone.jpg", "y"),
+        ("val", "zip/images/b.jpg", "x"),
+    ]
+    assert "Left out 1 test image in test.csv with no labels." in read_labelled_images(tmp_path).notes
+
+
+def test_names_without_extensions(tmp_path):
+    write(tmp_path, {"train.csv": "id,label\n1,0\n2,1", "train/1.png": "", "train/2.jpg": ""})
+    assert rows(tmp_path) == [("train", "train/1.png", "0"), ("train", "train/2.jpg", "1")]
+
+
+def test_paths_alone_are_labelled_by_their_folders(tmp_path):
+    write(tmp_path, {"test.txt": "a/1 1.jpg\nb/1.jpg"})
+    assert rows(tmp_path) == [("test", "a/1 1.jpg", "a"), ("test", "b/1.jpg", "b")]
+
+
+def test_files_with_no_labelled_images_leave_folders_in_charge(tmp_path):
+    write(tmp_path, {"labels.txt": "a\nb", "test.csv": "1.jpg", "train/a/1.jpg": "", "test/1.jpg": ""})
+    assert rows(tmp_path) == [("train", "train/a/1.jpg", "a")]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("path,label\n\na.jpg,x\nb.jpg,", "line 4: b.jpg has no label"),
+        ("path,label,split\na.jpg,x,trian", "line 2: 'trian' is not a split"),
+        ("a.jpg,x\nTotal,1", 'line 2: "Total, 1" has no path'),
+        ("file,colour,shape\na.jpg,red,round", "line 1: the label could be any of colour, shape"),
+        ("path,label\na.jpg,nuts, salted", "line 2: there are more cells"),
+        ('path,label\na.jpg,"x\nb.jpg,y', "line 2: a quote is left open"),
+        ("path,label\n", "names no image files"),
+    ],
+)
+def test_errors_name_the_file_and_line(tmp_path, contents, message):
+    write(tmp_path, {"list.csv": contents})
+    with pytest.raises(DatasetError, match=f"list.csv,? {message}"):
+        rows(tmp_path, "list.csv")
+
+
+WORDS = st.text("ab é,;'\"猫", min_size=1, max_size=6).map(lambda word: "x" + " ".join(word.split()))
+
+
+@settings(derandomize=True, database=None, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=4), st.sampled_from(",;\t"), st.booleans())
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, pairs, delimiter, label_first):
+    root, order = tmp_path_factory.mktemp("list"), -1 if label_first else 1
+    pairs = [(f"{name}.jpg", label) for name, label in pairs]
+    with open(root / "labels.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(row[::order] for row in [("path", "label"), *pairs])
+    assert rows(root) == [("train", *pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_text_encodings(tmp_path, encoding):
+    (tmp_path / "a").write_bytes("café €\r\nb\r".encode(encoding))
+    assert text.read_text(tmp_path / "a") == "café €\nb\n"
+
+
+def test_missing_binary_and_huge_text_files_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_TEXT_BYTES", 300)
+    (tmp_path / "binary").write_bytes(bytes(range(256)))
+    (tmp_path / "huge").write_bytes(b"a" * 301)
+    for name, cause in [("missing", "Check the path"), ("binary", "not text"), ("huge", "over the limit")]:
+        with pytest.raises(DatasetError, match=f"{name}.*{cause}"):
+            text.read_text(tmp_path / name)
