@@ -70,6 +70,11 @@ def test_a_list_per_split_with_images_beside_it(tmp_path):
     assert "Left out 1 test image in test.csv with no labels." in read_labelled_images(tmp_path).notes
 
 
+def test_a_file_is_found_however_its_accents_are_spelled(tmp_path):
+    write(tmp_path, {"labels.csv": "e\u0301.jpg,x\n\u00fc.jpg,y", "\u00e9.jpg": "", "u\u0308.jpg": ""})
+    assert [(tmp_path / path).is_file() for _, path, _ in rows(tmp_path)] == [True, True]
+
+
 def test_names_without_extensions(tmp_path):
     write(tmp_path, {"train.csv": "id,label\n1,0\n2,1", "train/1.png": "", "train/2.jpg": ""})
     assert rows(tmp_path) == [("train", "train/1.png", "0"), ("train", "train/2.jpg", "1")]

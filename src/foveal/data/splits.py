@@ -24,9 +24,8 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
     groups = _groups(found, copies, splits["train"])
     if mixed := [group for group in groups.values() if len({sample.label for sample in group}) > 1]:
         example = some(f"{sample.path} ({sample.label})" for sample in mixed[0])
-        notes.append(
-            f"Found copies or near-copies of {counted(len(mixed), 'training image')} under another label, as in {example}."
-        )
+        count = counted(len(mixed), "training image")
+        notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if not splits.get("val"):
         held = _hold_out(groups, val_fraction, seed)
         if not held:
