@@ -22,6 +22,8 @@ def _load() -> tuple[ModuleType | None, str | None]:
 
 kernels, PROBLEM = _load()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
+# Without AVX2 or without OpenMP, our matrix products are no match for the platform's BLAS.
+RIVALS_BLAS = kernels is not None and "avx2" in INSTRUCTION_SETS and kernels.has_threads()
 
 
 def instruction_set() -> str:

@@ -73,7 +73,9 @@ def _check(inputs: list[Tensor], mask: Tensor | None) -> None:
             "r_latents and v_latents must have shape (batch, heads, latents, width), and r_tokens and v_tokens "
             f"(batch, heads, tokens, width); got {', '.join(str(tuple(x.shape)) for x in inputs)}."
         )
-    if not r_latents.is_floating_point() or any((x.dtype, x.device) != (r_latents.dtype, r_latents.device) for x in inputs):
+    if not r_latents.is_floating_point() or any(
+        (x.dtype, x.device) != (r_latents.dtype, r_latents.device) for x in inputs
+    ):
         raise ConfigError(
             "r_latents, v_latents, r_tokens and v_tokens must share one floating-point type and one device; "
             f"got {', '.join(f'{x.dtype} on {x.device}' for x in inputs)}."

@@ -66,7 +66,9 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     if torch.is_grad_enabled():
         options: Any = {"residual": None, "eps": ctx.eps}
-        grads = native.differentiable_gradients(lambda *inputs: [reference.token_map(*inputs, **options)], saved, [grad])
+        grads = native.differentiable_gradients(
+            lambda *inputs: [reference.token_map(*inputs, **options)], saved, [grad]
+        )
     else:
         grads = _spread(backward(*saved, grad, ctx.eps), saved)
     return *grads, grad if ctx.has_residual else None, None

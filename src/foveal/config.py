@@ -1,0 +1,222 @@
+"""The settings of a training run, shared by Python, the command line and config files. Loads without torch."""
+
+import contextlib
+import difflib
+import math
+import numbers
+import os
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from foveal.errors import ConfigError
+
+Settings = TypeVar("Settings")
+
+
+def _within(low: float, high: float = math.inf, *, default: Any, open_ends: bool = False) -> Any:
+    return field(default=default, metadata={"range": (low, high, open_ends)})
+
+
+@dataclass(frozen=True)
+class Optim:
+    """The optimiser, the schedule and the loss.
+
+    Args:
+        name: muon orthogonalises the updates of matrices, and uses AdamW for the rest. lamb caps its trust ratio at 1.
+        weight_decay: For parameters of two or more dimensions.
+        clip_norm: Limit on the norm of all gradients together; 0 for none.
+        accumulate: Cut each batch into this many parts, to save memory.
+        checkpointing: Compute each layer again in the backward pass, to save memory.
+        warmup: The share of training over which the rate rises.
+        warmup_lr: The rate at the start.
+        min_lr: The rate at the end of the cosine.
+        loss: ce is cross-entropy; bce is binary cross-entropy, averaged over classes.
+        smoothing: Label smoothing.
+    """
+
+    name: Literal["muon", "adamw", "lamb"] = "muon"
+    weight_decay: float = _within(0, default=0.05)
+    clip_norm: float = _within(0, default=1.0)
+    accumulate: int = _within(1, default=1)
+    checkpointing: bool = False
+    warmup: float = _within(0, 1, default=0.05)
+    warmup_lr: float = _within(0, default=1e-6)
+    min_lr: float = _within(0, default=1e-5)
+    loss: Literal["ce", "bce"] = "ce"
+    smoothing: float = _within(0, 1, default=0.1)
+
+
+@dataclass(frozen=True)
+class Input:
+    """How images are split, sampled and brought to the model's size.
+
+    Args:
+        fit: pad and stretch keep the whole frame; crop takes the centre, as the paper does. Default: pad.
+        channels: 1 or 3. Default: 1 if every training image is grey.
+        normalise: Take the mean and deviation from the training data or from ImageNet. Default: data.
+        val_fraction: The share of training images to hold out when the data has no validation split.
+        balance: Draw every class equally often. Default: when the largest is over 1.5 times the smallest.
+        cache_gb: Decode the images once and keep them in memory, if they fit in this much.
+        workers: Processes that decode images which are not kept in memory. Default: up to 8, by the cores.
+    """
+
+    fit: Literal["pad", "stretch", "crop"] | None = None
+    channels: Literal[1, 3] | None = None
+    normalise: Literal["data", "imagenet"] | None = None
+    val_fraction: float = _within(0, 1, default=0.1, open_ends=True)
+    balance: bool | None = None
+    cache_gb: float = _within(0, default=2.0)
+    workers: int | None = _within(0, default=None)
+
+
+@dataclass(frozen=True)
+class Augment:
+    """Random changes to training images. The defaults keep the whole frame and never mirror it.
+
+    Args:
+        shrink: Shrink half of the images by up to this share, and place them anywhere in the frame.
+        jitter: Change brightness, contrast and saturation by up to this share.
+        flip: Mirror half of the images left to right.
+        crop: Take a random resized crop of the original, as the paper does.
+        three_augment: Apply one of greyscale, solarise and blur.
+        mixup: Mixup's alpha; 0 for none.
+        cutmix: CutMix's alpha; 0 for none. With both, each batch gets one or the other.
+    """
+
+    shrink: float = _within(0, 0.9, default=0.15)
+    jitter: float = _within(0, 1, default=0.15)
+    flip: bool = False
+    crop: bool = False
+    three_augment: bool = False
+    mixup: float = _within(0, default=0.0)
+    cutmix: float = _within(0, default=0.0)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """What to train, and for how long.
+
+    Args:
+        model: A name from `foveal models`. Default: bixt.
+        init: A model folder to start from. Its head is replaced if the classes differ.
+        epochs: Passes over the training data. Default: by the size of the data.
+        minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
+        task: What to learn. Default: what the data suggests.
+        image_size: A side, or [height, width]. Default: by the images.
+        batch_size: Images in each update. Default: by the size of the data.
+        lr: The highest learning rate. Default: by the optimiser and the model.
+        seed: Decides the first weights, the held-out images, the order and the augmentation.
+        device: auto, cpu, cuda, cuda:1, mps ...
+        precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
+        skip_unreadable: Leave out files that cannot be read, and count them, rather than stop.
+        save_every: Seconds between saves of the state that --resume needs.
+        arch: Options of the model, such as --arch.stride 2 or --arch.depth 6.
+    """
+
+    model: str | None = None
+    init: str | None = None
+    epochs: int | None = _within(1, default=None)
+    minutes: float | None = _within(0, default=None, open_ends=True)
+    task: Literal["classify"] | None = None
+    image_size: int | tuple[int, int] | None = _within(1, 8192, default=None)
+    batch_size: int | None = _within(1, default=None)
+    lr: float | None = _within(0, default=None, open_ends=True)
+    seed: int = _within(0, 2**32 - 1, default=0)
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    skip_unreadable: bool = False
+    save_every: float = _within(0, default=60.0)
+    arch: dict[str, Any] = field(default_factory=dict)
+    optim: Optim = field(default_factory=Optim)
+    input: Input = field(default_factory=Input)
+    augment: Augment = field(default_factory=Augment)
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.minutes is not None:
+            raise ConfigError("Give epochs or minutes, not both.")
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay settings over others, section by section. A new length of training replaces the old, in either unit."""
+    merged = dict(base)
+    if changes.get("epochs") is not None or changes.get("minutes") is not None:
+        merged.update(epochs=None, minutes=None)
+    for key, value in changes.items():
+        section, _, rest = str(key).partition(".")
+        value = {rest: value} if rest else value
+        old = merged.get(section)
+        merged[section] = {**old, **value} if isinstance(value, Mapping) and isinstance(old, Mapping) else value
+    return merged
+
+
+def from_dict(kind: type[Settings], values: Any, prefix: str = "") -> Settings:
+    """Build settings from plain data, checking every name, type and range."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{prefix.rstrip('.')} must be a section of names and values; got {values!r}.")
+    hints, fields = get_type_hints(kind), kind.__dataclass_fields__  # type: ignore[attr-defined]
+    known = {}
+    for key, value in values.items():
+        if key not in hints:
+            raise ConfigError(unknown_name("setting", f"{prefix}{key}", [prefix + name for name in hints]))
+        known[key] = value = checked(value, hints[key], prefix + key)
+        if value is not None and "range" in fields[key].metadata:
+            _check_range(prefix + key, value, *fields[key].metadata["range"])
+    return kind(**known)
+
+
+def _check_range(name: str, value: Any, low: float, high: float, open_ends: bool) -> None:
+    for number in value if isinstance(value, tuple) else [value]:
+        if not (low < number < high if open_ends else low <= number <= high):
+            above, below = ("above", "below") if open_ends else ("at least", "at most")
+            limit = f" and {below} {high}" if high < math.inf else ""
+            raise ConfigError(f"{name} must be {above} {low}{limit}; got {value}.")
+
+
+def checked(value: Any, hint: Any, name: str) -> Any:
+    """`value` as the annotated type, or an error that names it. Types that settings never use pass unchecked."""
+    if isinstance(hint, type) and is_dataclass(hint):
+        return value if isinstance(value, hint) else from_dict(hint, value, f"{name}.")
+    choices = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
+    for choice in choices:
+        with contextlib.suppress(ValueError):
+            return _convert(value, choice)
+    wanted = " or ".join(_describe(choice) for choice in choices if choice is not types.NoneType)
+    raise ConfigError(f"{name} must be {wanted}; got {value!r}.")
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, is_flag = get_origin(hint), isinstance(value, bool)
+    if hint is float and isinstance(value, numbers.Real | str) and not is_flag and math.isfinite(float(value)):
+        return float(value)  # Text too, because YAML 1.1 reads 1e-3 as text.
+    if hint is int and isinstance(value, numbers.Integral) and not is_flag:
+        return int(value)
+    if hint is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if origin is tuple and isinstance(value, list | tuple):
+        parts = [get_args(hint)[0]] * len(value) if ... in get_args(hint) else get_args(hint)
+        return tuple(_convert(item, part) for item, part in zip(value, parts, strict=True))
+    if origin is Literal:
+        fits = value in get_args(hint) and not is_flag
+    elif hint in (bool, types.NoneType) or origin is dict:
+        fits = isinstance(value, origin or hint)
+    else:
+        fits = hint not in (int, float, str) and origin is not tuple
+    if not fits:
+        raise ValueError
+    return value
+
+
+def _describe(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(str, get_args(hint)))
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a pair of numbers"}
+    return words.get(get_origin(hint) or hint, "a section of names and values")
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], *, listed: bool = True) -> str:
+    known = list(known)
+    if near := difflib.get_close_matches(str(name), known, 3):
+        return f"There is no {kind} named {name!r}. Did you mean {' or '.join(near)}?"
+    return f"There is no {kind} named {name!r}." + (f" Choose from: {', '.join(known)}." if listed else "")

@@ -1,0 +1,53 @@
+"""The named models."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    trunk: str
+    options: Mapping[str, Any]
+    family: bool = False  # A small model, whose stride `train` fits to the data.
+    image_size: int = 224
+
+
+SMALL = {"embed_dim": 64, "tokenizer": "conv", "stride": 8}
+_SMALL = {**SMALL, "depth": 3, "num_heads": 4, "mlp_ratio": 2.0}
+_TI = {"embed_dim": 192, "num_heads": 6, "depth": 12}
+_D256 = {**_TI, "embed_dim": 256, "num_heads": 8}
+_CONV = {"tokenizer": "conv"}
+
+# In the paper's names, p16 is the patch size, and s8 or s4 a stride below it.
+_PAPER = {
+    "ti_l64_p16": {},
+    "ti_l64_p16s8": {"stride": 8},
+    "ti_l64_p16s4": {"stride": 4},
+    "ti_l64_d13_p16": {"depth": 13},
+    "ti_l64_d13_p16s8": {"depth": 13, "stride": 8},
+    "ti_l64_d13_p16s4": {"depth": 13, "stride": 4},
+    "ti_l32_p16": {"num_latents": 32},
+    "ti_l128_p16": {"num_latents": 128},
+    "ed256_l64_p16": _D256,
+    "ed256LS_l64_p16s8": {**_D256, "stride": 8, "init_values": 1e-5},
+    "ti_cnv_l64_p16": _CONV,
+    "ti_cnv_l64_d13_p16": {**_CONV, "depth": 13},
+    "ti_cnv_l64_d13_p8": {**_CONV, "depth": 13, "stride": 8},
+}
+
+
+def _paper(trunk: str, options: Mapping[str, Any]) -> Entry:
+    patches = {} if options.get("tokenizer") == "conv" else {"tokenizer": "patch", "patch_size": 16}
+    return Entry(trunk, {**_TI, "stride": 16, **patches, **options})
+
+
+MODELS = {
+    "bixt": Entry("bixt", {**_SMALL, "num_latents": 16, "refine": True}, family=True),
+    "sequential": Entry("sequential", {**_SMALL, "num_latents": 16, "refine": True}, family=True),
+    "perceiver": Entry("perceiver", {**_SMALL, "num_latents": 16, "self_depth": 2}, family=True),
+    "transformer": Entry("transformer", {**_SMALL, "refine": True}, family=True),
+    **{f"bixt_{name}": _paper("bixt", {"num_latents": 64, **options}) for name, options in _PAPER.items()},
+    "sequential_ti_l64_p16": _paper("sequential", {}),
+    "sequential_ti_l64_d11_p16": _paper("sequential", {"depth": 11}),
+    "perceiver_ti_l64_sa6_d8_p16": _paper("perceiver", {"depth": 8, "self_depth": 6}),
+    "transformer_ti_p16": _paper("transformer", {}),
+}

@@ -1,0 +1,95 @@
+"""Images to tokens, as in BiXT: an embedding of patches plus an encoding of their places."""
+
+import math
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.fused import project
+from foveal.nn.init import convolution, lecun_init
+from foveal.types import Tokens
+
+_AXIS_CHANNELS = 32
+
+
+class PatchEmbedding(nn.Module):
+    """One convolution. With a stride below the patch size the patches overlap."""
+
+    def __init__(self, in_chans: int, dim: int, size: int, stride: int) -> None:
+        super().__init__()
+        if stride > size:
+            raise ConfigError(f"stride ({stride}) would skip pixels. Make it at most patch_size ({size}).")
+        self.stride, self.odd = stride, (size - stride) % 2
+        self.proj = convolution(in_chans, dim, size, stride=stride, padding=(size - stride) // 2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Any size: pad the far edges, so that the last rows and columns of pixels get tokens too.
+        below, right = -images.shape[2] % self.stride + self.odd, -images.shape[3] % self.stride + self.odd
+        return self.proj(F.pad(images, (0, right, 0, below)) if below or right else images)
+
+
+def conv_embedding(in_chans: int, dim: int, stride: int) -> nn.Sequential:
+    """3×3 convolutions that each halve the image and double the width."""
+    stages = stride.bit_length() - 1
+    if stages < 1 or stride != 2**stages:
+        raise ConfigError(f"The conv tokenizer's stride must be 2, 4, 8, 16 ...; got {stride}. Or use tokenizer=patch.")
+    layers: list[nn.Module] = []
+    for stage in reversed(range(stages)):
+        width = max(1, dim >> stage)
+        layers += [convolution(in_chans, width, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(width), nn.GELU()]
+        in_chans = width
+    return nn.Sequential(*layers[:-1])  # The authors' code has no GELU after the last stage, though the paper does.
+
+
+def grid_positions(rows: int, columns: int, device: torch.device) -> Float[Tensor, "n 64"]:
+    """Sines and cosines of the row, then of the column. They are relative to the grid, so any size works."""
+    periods = 10000 ** (torch.arange(0, _AXIS_CHANNELS, 2, device=device, dtype=torch.float32) / _AXIS_CHANNELS)
+
+    def encode(count: int) -> Tensor:
+        places = torch.arange(1, count + 1, device=device, dtype=torch.float32) / (count + 1e-6) * (2 * math.pi)
+        angles = places[:, None] / periods
+        return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+    y, x = encode(rows)[:, None].expand(-1, columns, -1), encode(columns)[None].expand(rows, -1, -1)
+    return torch.cat([y, x], -1).flatten(0, 1)
+
+
+class ImageTokenizer(nn.Module):
+    """Gives a grid of ceil(height / stride) × ceil(width / stride) tokens."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        *,
+        in_chans: int = 3,
+        tokenizer: Literal["patch", "conv"] = "patch",
+        stride: int = 16,
+        patch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_chans = in_chans
+        self.embed: nn.Module
+        if tokenizer == "patch":
+            self.embed = PatchEmbedding(in_chans, embed_dim, patch_size or stride, stride)
+        elif patch_size is None:
+            self.embed = conv_embedding(in_chans, embed_dim, stride)
+        else:
+            raise ConfigError("patch_size applies to the patch tokenizer only. Set tokenizer=patch, or leave it out.")
+        self.position = nn.Linear(2 * _AXIS_CHANNELS, embed_dim)
+        lecun_init(self.position)
+
+    def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
+        if images.ndim != 4 or images.shape[1] != self.in_chans or not images.is_floating_point():
+            raise ConfigError(
+                f"Images must be floating-point, with shape (batch, {self.in_chans}, height, width); "
+                f"got {images.dtype} with shape {tuple(images.shape)}."
+            )
+        # With channels last, the convolution's output is already laid out as tokens.
+        planes = self.embed(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
+        grid = planes.shape[2], planes.shape[3]
+        positions = project(grid_positions(*grid, images.device).to(images.dtype), self.position)
+        return Tokens(planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous() + positions, grid=grid)

@@ -1,0 +1,99 @@
+"""Models by name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, get_type_hints
+
+from torch import nn
+
+from foveal.config import checked, unknown_name
+from foveal.errors import ConfigError
+from foveal.models.baselines import Perceiver, Transformer
+from foveal.models.bixt import BiXT, SequentialCrossAttention
+from foveal.models.catalogue import MODELS, SMALL, Entry
+from foveal.models.classifier import ImageClassifier
+from foveal.models.image_tokens import ImageTokenizer
+
+_TRUNKS: dict[str, Callable[..., nn.Module]] = {
+    "bixt": BiXT,
+    "sequential": SequentialCrossAttention,
+    "perceiver": Perceiver,
+    "transformer": Transformer,
+}
+_POSITIVE = ("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_chans", "stride", "patch_size")
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` and `train` accept."""
+    return list(MODELS)
+
+
+def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
+    """Make a trunk of your own available as the model `name`.
+
+    `trunk(embed_dim=..., **options)` must give a module that maps `foveal.types.Tokens` to `foveal.types.Encoding`.
+    `defaults` are its options, or the tokenizer's. Register it again before you load a model that was saved with it.
+    """
+    if name.lower() in map(str.lower, MODELS):
+        raise ConfigError(f"There is already a model named {name!r}. Choose another name.")
+    _TRUNKS[name] = trunk
+    MODELS[name] = Entry(name, {**SMALL, **defaults}, family=True)
+
+
+def find_model(name: str) -> Entry:
+    """Also accepts the spellings in the authors' list of weights: conv_ti for ti_cnv, and _ft384 at the end."""
+    wanted = name.lower().replace("bixt_conv_ti_", "bixt_ti_cnv_")
+    for known, entry in MODELS.items():
+        if wanted == known.lower():
+            return entry
+        if wanted == f"{known.lower()}_ft384" and not entry.family:
+            return entry._replace(image_size=384)
+    raise ConfigError(f"{unknown_name('model', name, MODELS, listed=False)} `foveal models` lists them all.")
+
+
+def create_model(name: str, *, num_classes: int = 1000, **options: Any) -> ImageClassifier:
+    """Build an untrained image classifier. `options` replace those of the named model; docs/api.md lists them."""
+    entry = find_model(name)
+    preset = dict(entry.options)
+    if options.get("tokenizer") == "conv":
+        preset.pop("patch_size", None)
+    spec = {"name": name, "trunk": entry.trunk, "image_size": entry.image_size, "options": {**preset, **options}}
+    return build({**spec, "num_classes": num_classes})
+
+
+def build(spec: Mapping[str, Any]) -> ImageClassifier:
+    """Build from `ImageClassifier.describe()`. It holds every option, so a saved model outlives changed defaults."""
+    if spec["trunk"] not in _TRUNKS:
+        raise ConfigError(f"The trunk {spec['trunk']!r} is not one of foveal's. Call foveal.register_trunk first.")
+    make_trunk, given = _TRUNKS[spec["trunk"]], spec["options"]
+    for_tokenizer, for_trunk = _options(ImageTokenizer, given), _options(make_trunk, given)
+    options = {**for_tokenizer, **for_trunk}
+    for key in given:
+        if key not in options:
+            raise ConfigError(unknown_name(f"option of {spec['name']}", key, options))
+    for key in _POSITIVE:
+        if options.get(key) is not None and options[key] <= 0:
+            raise ConfigError(f"{key} must be above 0; got {options[key]}.")
+    model = ImageClassifier(
+        ImageTokenizer(**for_tokenizer),
+        make_trunk(**for_trunk),
+        num_classes=checked(spec["num_classes"], int, "num_classes"),
+        spec={**spec, "options": options},
+    )
+    model.global_pool = spec.get("global_pool", "avg")
+    return model
+
+
+def _options(factory: Callable[..., nn.Module], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that `factory` takes: those given, checked against its annotations, and its defaults."""
+    try:
+        hints = get_type_hints(factory.__init__ if isinstance(factory, type) else factory)  # type: ignore[misc]
+    except (NameError, TypeError):  # A user's trunk may have annotations that cannot be resolved.
+        hints = {}
+    options = {}
+    for key, parameter in inspect.signature(factory).parameters.items():
+        if key in given:
+            options[key] = checked(given[key], hints.get(key, Any), key)
+        elif parameter.default is not parameter.empty:
+            options[key] = parameter.default
+    return options

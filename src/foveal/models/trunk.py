@@ -1,0 +1,81 @@
+"""The stack of layers that BiXT and its baselines share."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.bidirectional import zero_padding
+from foveal.ops.backend import checkpoint
+from foveal.ops.bidirectional import check_mask
+from foveal.types import Encoding, Tokens
+
+
+def drop_rates(most: float, depth: int) -> list[float]:
+    """Drop path grows evenly from none in the first layer."""
+    if not 0 <= most < 1:
+        raise ConfigError(f"A drop path rate must be at least 0 and below 1; got {most}.")
+    return [most * index / max(1, depth - 1) for index in range(depth)]
+
+
+class Trunk(nn.Module):
+    """Runs blocks that map (latents, tokens) to new latents and new token features.
+
+    A trunk with no latents passes None for them, and is summed up by its tokens.
+    """
+
+    def __init__(self, blocks: Iterable[nn.Module], *, embed_dim: int, num_latents: int | None) -> None:
+        super().__init__()
+        self.embed_dim = embed_dim
+        self.latents = None if num_latents is None else nn.Parameter(torch.randn(1, num_latents, embed_dim) * 0.02)
+        self.blocks = nn.ModuleList(blocks)
+        self.grad_checkpointing = False
+
+    def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
+        """`layers` names the layers whose token features to return too; -1 is the last."""
+        depth = len(self.blocks)
+        if any(not -depth <= layer < depth for layer in layers):
+            raise ConfigError(f"layers must lie between {-depth} and {depth - 1}; got {list(layers)}.")
+        wanted = [layer % depth for layer in layers]
+        kept = {}
+        latents, tokens = self._start(tokens)
+        for index, block in enumerate(self.blocks):
+            if self.grad_checkpointing and torch.is_grad_enabled():
+                latents, features = checkpoint(block, latents, tokens)
+            else:
+                latents, features = block(latents, tokens)
+            tokens = tokens._replace(features=features)
+            if index in wanted:
+                kept[index] = zero_padding(features, tokens.mask)
+        tokens = tokens._replace(features=zero_padding(tokens.features, tokens.mask))
+        return Encoding(_summary(tokens) if latents is None else latents, tokens, tuple(kept[i] for i in wanted))
+
+    def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
+        """For each layer, what each latent looks at, averaged over heads. With no latents, m is 1."""
+        maps = []
+        latents, tokens = self._start(tokens)
+        for block in self.blocks:
+            maps.append(block.attention_map(latents, tokens))  # type: ignore[operator]
+            latents, features = block(latents, tokens)
+            tokens = tokens._replace(features=features)
+        return maps
+
+    def _start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens]:
+        x = tokens.features
+        if x.ndim != 3 or x.shape[2] != self.embed_dim:
+            raise ConfigError(
+                f"Tokens.features must have shape (batch, tokens, {self.embed_dim}); got {tuple(x.shape)}."
+            )
+        check_mask(tokens.mask, x.shape[0], x.shape[1], x.device)
+        latents = None if self.latents is None else self.latents.expand(x.shape[0], -1, -1)
+        if latents is not None:
+            x = x.to(latents.dtype)  # Under autocast the residual stream stays in full precision.
+        return latents, tokens._replace(features=zero_padding(x, tokens.mask))
+
+
+def _summary(tokens: Tokens) -> Float[Tensor, "b k d"]:
+    if tokens.mask is None:
+        return tokens.features
+    return tokens.features.sum(1, keepdim=True) / tokens.mask.sum(1).clamp(min=1)[:, None, None]

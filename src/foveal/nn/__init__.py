@@ -1,0 +1,5 @@
+"""Layers that own parameters."""
+
+from foveal.nn.bidirectional import BiCrossAttention
+
+__all__ = ["BiCrossAttention"]

@@ -1,0 +1,20 @@
+"""What every attention layer does with its heads."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.errors import ConfigError
+
+
+def check_heads(width: int, num_heads: int) -> None:
+    if num_heads < 1 or width < 1 or width % num_heads:
+        raise ConfigError(f"num_heads must be positive and divide the width, {width}; got {num_heads}.")
+
+
+def split_heads(x: Float[Tensor, "b n fused"], parts: int, num_heads: int) -> tuple[Float[Tensor, "b h n d"], ...]:
+    """Views of a fused projection, whose channels run (part, head, width)."""
+    return tuple(part.transpose(1, 2) for part in x.unflatten(-1, (parts, num_heads, -1)).unbind(2))
+
+
+def join_heads(x: Float[Tensor, "b h n d"]) -> Float[Tensor, "b n c"]:
+    return x.transpose(1, 2).flatten(2)

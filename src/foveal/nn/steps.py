@@ -1,0 +1,158 @@
+"""The pre-norm residual steps that trunks are made of. Each returns its input plus an update."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.fused import is_hooked, project
+from foveal.nn.heads import check_heads, join_heads, split_heads
+from foveal.nn.init import convolution, linear
+from foveal.ops.bidirectional import attention, reference
+from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
+from foveal.types import Tokens
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the steps of one layer have in common."""
+
+    dim: int
+    num_heads: int
+    mlp_ratio: float = 4.0
+    init_values: float | None = None  # Where the layer scale starts; None for no layer scale.
+    drop_path: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_heads(self.dim, self.num_heads)
+
+    def norm(self) -> nn.LayerNorm:
+        return nn.LayerNorm(self.dim, eps=1e-6)
+
+
+def can_chunk(step: nn.Module, tokens: Tensor) -> bool:
+    """Hooks expect one call with all the tokens, and drop path one draw for each sample."""
+    return not step.training and worth_chunking(tokens) and not any(map(is_hooked, step.modules()))
+
+
+def mean_weights(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
+    """Attention weights, averaged over the heads."""
+    return reference.over_tokens(reference.similarity(queries, keys, mask), mask).mean(1)
+
+
+class Residual(nn.Module):
+    """x + DropPath(gamma * update)."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.drop_path = sizes.drop_path
+        self.gamma = None if sizes.init_values is None else nn.Parameter(torch.ones(sizes.dim) * sizes.init_values)
+
+    def forward(self, x: Tensor, update: Tensor) -> Tensor:
+        factor: Tensor | None = self.gamma
+        if self.training and self.drop_path:
+            kept = x.new_empty(x.shape[0], 1, 1).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
+            factor = kept if factor is None else kept * factor
+        return x + update if factor is None else x.addcmul(update, factor)
+
+    def add(self, x: Tensor, y: Tensor, first: nn.Module, **more: nn.Module) -> Tensor:
+        """Add `project(y, first, ...)`, inside the kernel when this is a plain sum."""
+        if self.gamma is None and not (self.training and self.drop_path):
+            return project(y, first, residual=x, **more)
+        return self(x, project(y, first, residual=None, **more))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        hidden = max(1, round(sizes.dim * sizes.mlp_ratio))
+        self.norm = sizes.norm()
+        self.fc1, self.fc2 = linear(sizes.dim, hidden, bias_std=1e-6), linear(hidden, sizes.dim, bias_std=1e-6)
+        self.residual = Residual(sizes)
+
+    def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
+        return self.residual.add(x, x, self.fc1, norm=self.norm, second=self.fc2)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.num_heads = sizes.num_heads
+        self.norm = sizes.norm()
+        self.qkv, self.proj = linear(sizes.dim, 3 * sizes.dim), linear(sizes.dim, sizes.dim)
+        self.residual = Residual(sizes)
+
+    def forward(self, x: Float[Tensor, "b n d"], mask: Bool[Tensor, "b n"] | None = None) -> Float[Tensor, "b n d"]:
+        q, k, v = self._split(x)
+        return self.residual.add(x, join_heads(attention(q, k, v, mask)), self.proj)
+
+    def attention_map(self, x: Tensor, mask: Tensor | None) -> Float[Tensor, "b 1 n"]:
+        """The attention that each token receives, averaged over the real tokens."""
+        q, k, _ = self._split(x)
+        real = x.new_ones(x.shape[:2]) if mask is None else mask.to(x.dtype)
+        shares = (real / real.sum(1, keepdim=True).clamp(min=1))[:, None]
+        parts = zip(shares.split(256, 2), q.split(256, 2), strict=True)
+        return torch.stack([share @ mean_weights(queries, k, mask) for share, queries in parts]).sum(0)
+
+    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        return split_heads(project(x, self.qkv, norm=self.norm), 3, self.num_heads)
+
+
+class CrossAttention(nn.Module):
+    """The latents read the tokens."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.num_heads = sizes.num_heads
+        self.norm_latents, self.norm_tokens = sizes.norm(), sizes.norm()
+        self.q, self.kv = linear(sizes.dim, sizes.dim), linear(sizes.dim, 2 * sizes.dim)
+        self.proj = linear(sizes.dim, sizes.dim)
+        self.residual = Residual(sizes)
+
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m d"]:
+        queries = self._queries(latents)
+        if can_chunk(self, tokens):
+            update, _ = attend_in_chunks(queries, None, tokens, mask, project=self._keys_values)
+        else:
+            keys, values = self._keys_values(tokens)
+            update = attention(queries, keys, values, mask)
+        return self.residual.add(latents, join_heads(update), self.proj)
+
+    def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
+        return mean_weights(self._queries(latents), self._keys_values(tokens)[0], mask)
+
+    def _queries(self, latents: Tensor) -> Tensor:
+        return split_heads(project(latents, self.q, norm=self.norm_latents), 1, self.num_heads)[0]
+
+    def _keys_values(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        return split_heads(project(tokens, self.kv, norm=self.norm_tokens), 2, self.num_heads)
+
+
+class LocalRefinement(nn.Module):
+    """Local patch interaction, from XCiT: two depthwise 3×3 convolutions over the grid.
+
+    BiXT's paper does not give its wiring. We make it a pre-norm residual step like the others.
+    """
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.norm, self.inner_norm = sizes.norm(), nn.LayerNorm(sizes.dim, eps=1e-5)
+        self.conv1, self.conv2 = (convolution(sizes.dim, sizes.dim, 3, padding=1, groups=sizes.dim) for _ in range(2))
+        self.residual = Residual(sizes)
+
+    def forward(self, tokens: Tokens) -> Float[Tensor, "b n d"]:
+        x, grid = tokens.features, tokens.grid
+        if grid is None:
+            raise ConfigError("Token refinement needs tokens on a grid. Set Tokens.grid, or build with refine=False.")
+
+        def convolve(conv: nn.Module, y: Tensor) -> Tensor:
+            # Masked tokens count as the zeros beyond the grid's edge do.
+            planes = zero_padding(y, tokens.mask).unflatten(1, grid).permute(0, 3, 1, 2)
+            return conv(planes).permute(0, 2, 3, 1).flatten(1, 2)
+
+        hidden = self.inner_norm(F.gelu(convolve(self.conv1, self.norm(x))))
+        return self.residual(x, convolve(self.conv2, hidden))

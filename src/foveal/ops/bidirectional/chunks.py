@@ -1,0 +1,60 @@
+"""Inference over many tokens a chunk at a time, so that nothing but the result leaves the cache."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from foveal.ops.backend import autocast_dtype, kernel_fits
+from foveal.ops.bidirectional import cpu
+
+CHUNK_NUMBERS = 640 * 1024  # Of the tokens. The projections of a chunk take about five times as much.
+
+
+def worth_chunking(tokens: Float[Tensor, "b n d"]) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    fits = kernel_fits(tokens, *cpu.DTYPES) and autocast_dtype(tokens) in cpu.DTYPES
+    return fits and tokens.numel() > _chunk_numbers()
+
+
+def _chunk_numbers() -> int:
+    return CHUNK_NUMBERS * max(1, torch.get_num_threads() // 2)
+
+
+def attend_in_chunks(
+    r_latents: Float[Tensor, "b h m d"],
+    v_latents: Float[Tensor, "b h m d"] | None,
+    tokens: Float[Tensor, "b n c"],
+    mask: Bool[Tensor, "b n"] | None,
+    *,
+    project: Callable[[Tensor], tuple[Tensor, ...]],
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> tuple[Float[Tensor, "b h m d"], Float[Tensor, "b n c"]]:
+    """Return the latents' update and the new tokens.
+
+    `project` gives a chunk's references and values. `finish` gives its new tokens from the old ones and their
+    update. Without it and `v_latents`, the tokens stay as they are.
+    """
+    batch, length, width = tokens.shape
+    rows = max(1, _chunk_numbers() // width)
+    group, span = max(1, rows // length), -(-length // -(-length // rows))  # Whole samples, or even parts of one.
+    to_latents = torch.empty_like(r_latents)
+    result = tokens if finish is None else torch.empty_like(tokens)
+    for first in range(0, batch, group):
+        samples = slice(first, first + group)
+        latents = r_latents[samples], None if v_latents is None else v_latents[samples]
+        updates, log_sums = [], []
+        for start in range(0, length, span):
+            where = samples, slice(start, start + span)
+            chunk = tokens[where]
+            update, to_tokens, log_sum = cpu.forward(*latents, *project(chunk), None if mask is None else mask[where])
+            if finish is not None:
+                result[where] = finish(chunk, to_tokens)
+            updates.append(update)
+            log_sums.append(log_sum)
+        # Each chunk's softmax was normalised by itself. Weigh it by its share of the whole denominator.
+        shares = torch.stack(log_sums).softmax(0)[..., None]
+        to_latents[samples] = (torch.stack(updates) * shares).sum(0)
+    return to_latents, result
