@@ -1,0 +1,1 @@
+"""Readers for each format, and the batches that they become."""

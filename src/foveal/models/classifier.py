@@ -20,17 +20,18 @@ class ImageClassifier(nn.Module):
         self.embed_dim = self.num_features = self.head_hidden_size = tokenizer.position.out_features
         self.fc_norm = nn.LayerNorm(self.embed_dim, eps=1e-6)
         self.global_pool = "avg"
-        self.reset_classifier(num_classes)
         self._spec = spec
         # The paper's evaluation, where timm's data functions look for it.
         colour = tokenizer.in_chans == 3
-        self.pretrained_cfg = {
+        self.pretrained_cfg: dict[str, Any] = {
             "input_size": (tokenizer.in_chans, spec["image_size"], spec["image_size"]),
             "mean": IMAGENET_MEAN if colour else (0.5,) * tokenizer.in_chans,
             "std": IMAGENET_STD if colour else (0.25,) * tokenizer.in_chans,
             "crop_pct": 0.875,
             "interpolation": "bicubic",
+            "fit": "crop",
         }
+        self.reset_classifier(num_classes)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
         return self.forward_head(self.forward_features(images))
@@ -53,6 +54,7 @@ class ImageClassifier(nn.Module):
         if global_pool not in (None, "avg", ""):
             raise ConfigError(f'global_pool must be "avg", or "" for no pooling; got {global_pool!r}.')
         self.num_classes = num_classes
+        self.pretrained_cfg.pop("label_names", None)
         self.global_pool = self.global_pool if global_pool is None else global_pool
         like = self.fc_norm.weight
         self.head: nn.Module = nn.Identity()

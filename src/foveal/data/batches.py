@@ -1,0 +1,148 @@
+"""Labelled images as batches. A training batch depends on the seed and the step alone, so a run can resume anywhere."""
+
+import os
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import InterpolationMode, v2
+
+from foveal.config import Augment
+from foveal.data.augment import augment, mix
+from foveal.data.labelled import Sample
+from foveal.data.preprocess import Preprocessing, to_pixels
+from foveal.errors import DatasetError
+from foveal.types import Batch
+
+_THREADED_PIXELS = 64 * 64  # Smaller images spend their time in Python, where threads only fight over the lock.
+
+
+def inference_batch_size(preprocessing: Preprocessing) -> int:
+    return max(1, min(256, 2**21 // (preprocessing.height * preprocessing.width)))
+
+
+def decode_all(load: Callable[[Any], Any], sources: Sequence[Any], preprocessing: Preprocessing) -> list[Any]:
+    if preprocessing.height * preprocessing.width < _THREADED_PIXELS or torch.get_num_threads() == 1:
+        return [load(source) for source in sources]
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        return list(pool.map(load, sources))
+
+
+class ImageSet:
+    """One split, at the model's size. `labels` must hold every sample's label."""
+
+    def __init__(self, samples: Sequence[Sample], labels: Sequence[str], preprocessing: Preprocessing) -> None:
+        self.samples, self.preprocessing = samples, preprocessing
+        index = {label: position for position, label in enumerate(labels)}
+        self.targets = torch.tensor([index[sample.label] for sample in samples])
+        self.cache: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), self.preprocessing.channels, self.preprocessing.height, self.preprocessing.width))
+
+    def keep_in_memory(self, advance: Callable[[int], None]) -> None:
+        cache = torch.empty(self.shape, dtype=torch.uint8)
+        for indices in self._in_order():
+            cache[indices] = self.pixels(indices)
+            advance(len(indices))
+        self.cache = cache
+
+    def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
+        if self.cache is not None:
+            return self.cache[indices]
+        paths = [self.samples[index].path for index in indices.tolist()]
+        return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
+
+    def inputs(self) -> Iterator[Tensor]:
+        """Every image once, in order, unchanged."""
+        return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order())
+
+    def _in_order(self) -> Sequence[Tensor]:
+        return torch.arange(len(self)).split(inference_batch_size(self.preprocessing))
+
+
+class TrainingBatches(Dataset[Batch | DatasetError]):
+    def __init__(self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int) -> None:
+        self.images, self.settings, self.batch_size, self.balance, self.seed = (
+            images,
+            settings,
+            batch_size,
+            balance,
+            seed,
+        )
+        self.steps_per_epoch = -(-len(images) // batch_size)
+        self._epoch: tuple[int, np.ndarray] | None = None
+
+    @cached_property
+    def _members(self) -> list[np.ndarray]:
+        targets = self.images.targets.numpy()
+        return np.split(targets.argsort(kind="stable"), np.bincount(targets).cumsum()[:-1])
+
+    def indices(self, step: int) -> Tensor:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if self._epoch is None or self._epoch[0] != epoch:
+            self._epoch = epoch, self._order(epoch).reshape(self.steps_per_epoch, self.batch_size)
+        return torch.from_numpy(self._epoch[1][position])
+
+    def _order(self, epoch: int) -> np.ndarray:
+        """A shuffle, which starts over to fill the last batch. Balanced, it takes as many of each class."""
+        random, length = np.random.default_rng([self.seed, 0, epoch]), self.steps_per_epoch * self.batch_size
+        if not self.balance:
+            return np.resize(random.permutation(len(self.images)), length)
+        each = -(-length // len(self._members))
+        drawn = [np.resize(random.permutation(members), each) for members in self._members]
+        return random.permutation(np.concatenate(drawn))[:length]
+
+    def augmented(self, indices: Tensor) -> Tensor:
+        """Pixels on a scale of 0 to 255."""
+        images, preprocessing = self.images, self.images.preprocessing
+        if self.settings.crop:
+            size = preprocessing.height, preprocessing.width
+            crop = v2.RandomResizedCrop(size, interpolation=InterpolationMode.BICUBIC)
+            pixels = torch.stack(
+                [to_pixels(crop(preprocessing.open(images.samples[i].path))) for i in indices.tolist()]
+            )
+        else:
+            pixels = images.pixels(indices)
+        return augment(pixels.float(), self.settings)
+
+    def __getitem__(self, step: int) -> Batch | DatasetError:
+        indices = self.indices(step)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(np.random.SeedSequence([self.seed, 1, step]).generate_state(1)[0]))
+            try:
+                inputs = self.images.preprocessing.normalise(self.augmented(indices))
+            except DatasetError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
+                return DatasetError(str(error))
+            return mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
+
+    def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
+        """Batches without end."""
+        steps: Iterable[int] = count(step)
+        # With its own generator, the loader leaves alone the one that drop path draws from.
+        loader = DataLoader(
+            self, None, sampler=steps, num_workers=workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
+        )
+        for batch in loader:
+            if isinstance(batch, DatasetError):
+                raise batch
+            yield batch
+
+
+def _ignore_signals(_worker: int) -> None:
+    """Ctrl-C reaches a whole process group. Workers must outlive it, for the main process to finish its step."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

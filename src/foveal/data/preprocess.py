@@ -1,0 +1,77 @@
+"""How an image becomes a model's input. A model folder records it, so prediction repeats it exactly."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from foveal.data.images import open_image
+from foveal.errors import ConfigError
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_CROP_SHARE = 0.875  # The paper's, at every resolution.
+_PADDING = "#808080"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    height: int
+    width: int
+    fit: Literal["pad", "stretch", "crop"]
+    mean: tuple[float, ...]  # One for each channel, on a scale of 0 to 1.
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if min(self.height, self.width) < 1 or len(self.mean) != len(self.std) or min(self.std, default=0) <= 0:
+            raise ConfigError(f"Preprocessing needs a size and deviations above 0, and a mean for each; got {self}.")
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def open(self, source: ImageSource) -> Image.Image:
+        """The whole upright image, in the model's colours."""
+        if self.channels not in (1, 3):
+            raise ConfigError(f"Images have 1 or 3 channels, but the model takes {self.channels}. Call it on tensors.")
+        return open_image(source, at_least=(self.height, self.width)).convert("L" if self.channels == 1 else "RGB")
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        size, method = (self.width, self.height), Image.Resampling.BICUBIC
+        if self.fit == "crop":
+            return ImageOps.fit(image, size, method, bleed=(1 - _CROP_SHARE) / 2)
+        if self.fit == "stretch" or image.size == size:
+            return image.resize(size, method)
+        scale = min(self.width / image.width, self.height / image.height)
+        width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        frame = Image.new(image.mode, size, _PADDING)
+        frame.paste(image.resize((width, height), method), ((self.width - width) // 2, (self.height - height) // 2))
+        return frame
+
+    def load(self, source: ImageSource) -> UInt8[Tensor, "c h w"]:
+        return to_pixels(self.resize(self.open(source)))
+
+    def enlarged(self, source: ImageSource, side: int) -> Image.Image:
+        """The frame that the model sees, for people to look at: up to `side` pixels, where the original has them."""
+        image = open_image(source, at_least=(side, side))
+        scale = max(1.0, min(side, max(image.size)) / max(self.height, self.width))
+        return replace(self, height=round(self.height * scale), width=round(self.width * scale)).resize(image)
+
+    def normalise(self, pixels: Float[Tensor, "b c h w"] | UInt8[Tensor, "b c h w"]) -> Float[Tensor, "b c h w"]:
+        """From pixels on a scale of 0 to 255."""
+        mean, std = (torch.tensor(x, device=pixels.device)[:, None, None] * 255 for x in (self.mean, self.std))
+        return (pixels - mean).div_(std)
+
+
+def to_pixels(image: Image.Image) -> UInt8[Tensor, "c h w"]:
+    return torch.from_numpy(np.array(image).reshape(image.height, image.width, -1)).permute(2, 0, 1)
+
+
+def to_image(pixels: Tensor) -> Image.Image:
+    array = pixels.float().round().clamp(0, 255).byte().permute(1, 2, 0).numpy()
+    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)

@@ -1,0 +1,1 @@
+"""Whole jobs: the training loop, the model folder, the predictor and the measurements."""

@@ -1,0 +1,66 @@
+"""Progress and warnings, on standard error. Users' text is never read as markup or as terminal codes."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console as RichConsole
+
+from foveal.data.text import printable
+
+_LOG_SECONDS = 15  # Between lines of progress, when they go to a file.
+
+
+def plain(text: object) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", printable(text))
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+class Console:
+    def __init__(self, quiet: bool = False) -> None:
+        self._rich = RichConsole(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def say(self, text: str) -> None:
+        self._rich.print(plain(text))
+
+    @contextmanager
+    def counting(self, title: str, total: int) -> Iterator[Callable[..., None]]:
+        """A bar for a known number of items. Call the result for each, or with how many are done."""
+        with self._bar(title, progress.MofNCompleteColumn(), progress.TimeRemainingColumn()) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda count=1: bar.advance(task, count)
+
+    @contextmanager
+    def training(self) -> Iterator[Callable[[float, str], None]]:
+        """A bar to call with the share that is done and a status. In a log it is a line now and then."""
+        logged = time.monotonic()
+        status = progress.TextColumn("{task.description}", markup=False)
+        with self._bar("Training", progress.TaskProgressColumn(), status) as bar:
+            task = bar.add_task("", total=1)
+
+            def show(done: float, text: str) -> None:
+                nonlocal logged
+                bar.update(task, completed=done, description=text)
+                if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
+                    logged = time.monotonic()
+                    self.say(f"Training {done:4.0%}  {text}")
+
+            yield show
+
+    def _bar(self, title: str, *columns: progress.ProgressColumn) -> progress.Progress:
+        return progress.Progress(
+            title,
+            progress.BarColumn(16),
+            *columns,
+            console=self._rich,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=self._rich.quiet or not (self._rich.is_terminal or self._rich.is_jupyter),
+        )

@@ -1,0 +1,143 @@
+"""The model folder: all that prediction needs, in JSON and safetensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal.config import checked, from_dict
+from foveal.data.preprocess import Preprocessing
+from foveal.errors import ConfigError, ModelError
+from foveal.models.checkpoints import load_weights
+from foveal.models.classifier import ImageClassifier
+from foveal.models.registry import build
+from foveal.runs import files
+
+FORMAT_VERSION = 1
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+METRICS, SCORES, SPLITS, REPORT, RESUME = (
+    "metrics.jsonl",
+    "scores.json",
+    "splits.json",
+    "report.html",
+    "resume.safetensors",
+)
+_OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT)
+
+
+class Saved(NamedTuple):
+    model: ImageClassifier
+    preprocessing: Preprocessing
+    classes: list[str]
+    config: dict[str, Any]
+
+
+def save(
+    model: torch.nn.Module,
+    folder: str | PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a model as a folder that `foveal.load` and the command line open.
+
+    A model that came from `foveal.load` keeps its classes and preprocessing. Any other gets the classes "0", "1" ...
+    and the preprocessing in its `pretrained_cfg`, which is the paper's unless you change it.
+    """
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    if not isinstance(model, ImageClassifier):
+        raise ConfigError(f"foveal.save takes a model that foveal made, not a {type(model).__name__}.")
+    cfg = model.pretrained_cfg
+    classes = [str(name) for name in (cfg.get("label_names", range(model.num_classes)) if classes is None else classes)]
+    if len(set(classes)) != len(classes) or len(classes) != model.num_classes:
+        raise ConfigError(f"The model needs {model.num_classes} different class names; got {len(set(classes))}.")
+    preprocessing = Preprocessing(*cfg["input_size"][1:], cfg["fit"], tuple(cfg["mean"]), tuple(cfg["std"]))  # type: ignore[call-arg]
+    if image_size is not None:
+        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+        preprocessing = replace(preprocessing, height=height, width=width)
+    with torch.device("meta"):
+        shapes = {key: value.shape for key, value in build(model.describe()).state_dict().items()}
+    if shapes != {key: value.shape for key, value in model.state_dict().items()}:
+        raise ConfigError("The model's layers were replaced, so it could not be loaded again. Save its state_dict.")
+
+    folder = Path(folder).expanduser()
+    if not overwrite:
+        require_vacant(folder, "--overwrite (overwrite=True in Python) to replace it")
+    clear(folder, keep=(CONFIG, WEIGHTS))
+    write_weights(folder, model.state_dict())
+    write_config(folder, model, preprocessing, classes)
+    return folder
+
+
+def require_vacant(folder: Path, cure: str) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ModelError(f"{folder} is a file. Give --out a folder.")
+    if any((folder / name).exists() for name in _OURS):
+        raise ModelError(f"{folder} already holds a model. Choose another --out, or pass {cure}.")
+
+
+def clear(folder: Path, keep: Sequence[str] = ()) -> None:
+    """Remove an earlier run's files, and nothing else."""
+    for name in _OURS:
+        if name not in keep:
+            with files.writing(folder / name):
+                (folder / name).unlink(missing_ok=True)
+
+
+def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
+    files.write_tensors(folder / WEIGHTS, weights)
+
+
+def write_config(
+    folder: Path, model: ImageClassifier, preprocessing: Preprocessing, classes: Sequence[str], **more: Any
+) -> None:
+    config = {"format_version": FORMAT_VERSION, "task": "classify", "model": model.describe()}
+    files.write_json(folder / CONFIG, {**config, "preprocessing": asdict(preprocessing), "classes": classes, **more})
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        found = "has no config.json" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
+        raise ModelError(f"{folder} {found}. Give a folder that `foveal train` or `foveal import` wrote.")
+    config = files.read_json(folder / CONFIG)
+    version = config.get("format_version")
+    if not isinstance(version, int):
+        raise ModelError(f"{folder / CONFIG} has no format_version, so it is not foveal's. Give a foveal model folder.")
+    if version > FORMAT_VERSION or config.get("task") != "classify":
+        raise ModelError(
+            f"{folder} has format {version} and the task {config.get('task')!r}, but this foveal reads up to format "
+            f"{FORMAT_VERSION} and the task 'classify'. Upgrade foveal."
+        )
+    return config
+
+
+def read(folder: Path) -> Saved:
+    """The model comes on the CPU, in evaluation mode."""
+    config = read_config(folder)
+    if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
+        raise ModelError(f"{folder} has no model yet: its first epoch has not ended. Wait, or train with --resume.")
+    with files.reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
+        preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
+        classes = list(checked(config["classes"], tuple[str, ...], "classes"))
+        try:
+            model = build(config["model"])
+        except ConfigError as error:
+            raise ModelError(f"Cannot build the model in {folder / CONFIG}. {error}") from error
+        if (len(classes), preprocessing.channels) != (model.num_classes, model.tokenizer.in_chans):
+            raise ValueError("its classes or channels do not match its model")
+    load_weights(model, files.read_tensors(folder / WEIGHTS), folder / WEIGHTS)
+    model.pretrained_cfg.update(
+        input_size=(preprocessing.channels, preprocessing.height, preprocessing.width),
+        mean=preprocessing.mean,
+        std=preprocessing.std,
+        fit=preprocessing.fit,
+        crop_pct=model.pretrained_cfg["crop_pct"] if preprocessing.fit == "crop" else 1.0,
+        label_names=classes,
+    )
+    return Saved(model.eval(), preprocessing, classes, config)

@@ -1,0 +1,181 @@
+"""The one training loop."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch import Tensor, nn
+
+from foveal.config import TrainConfig
+from foveal.data.batches import TrainingBatches
+from foveal.errors import ConfigError
+from foveal.runs import files, folder
+from foveal.runs.console import Console, clock
+from foveal.runs.optimizers import create_optimizer, learning_rate
+from foveal.runs.state import State
+from foveal.runs.stopping import Stopped, stop_requests
+from foveal.tasks.task import Task
+from foveal.types import Batch
+
+_REPORT_SECONDS = 2.0
+
+
+@contextmanager
+def accelerator_for(device: torch.device, precision: str) -> Iterator[Accelerator]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ConfigError("foveal trains in one process. Start it without torchrun or accelerate launch.")
+    # accelerate keeps its precision in a process-wide singleton, and refuses a second run that differs.
+    state = AcceleratorState._shared_state
+    callers = dict(state)
+    AcceleratorState._reset_state(reset_partial_state=not callers)
+    try:
+        mixed = "no" if precision == "fp32" else precision
+        yield Accelerator(cpu=device.type == "cpu", mixed_precision=mixed, device_placement=False)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=not callers)
+        state.update(callers)
+
+
+class Loop:
+    """Trains to the end of the schedule, from wherever `state` stands, and keeps the best weights in `out`.
+
+    `closing_samples` is how many samples will be scored afterwards: a time budget leaves room for them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        batches: TrainingBatches,
+        config: TrainConfig,
+        *,
+        accelerator: Accelerator,
+        device: torch.device,
+        state: State,
+        out: Path,
+        closing_samples: int,
+    ) -> None:
+        self.task, self.batches, self.config, self.accelerator = task, batches, config, accelerator
+        self.device, self.state, self.progress, self.out = device, state, state.progress, out
+        self.closing_samples = closing_samples
+        self.bare = model.to(device)
+        optimizer = create_optimizer(model, config.optim)
+        self.parts: tuple[Any, ...] = model, optimizer, accelerator.scaler, device
+        torch.manual_seed(config.seed + 1)  # However many numbers building the model has drawn.
+        state.restore(*self.parts)
+        self.model, self.optimizer = accelerator.prepare(model, optimizer)
+        # They stay on the device, so that a step never waits for it.
+        self.loss_sums = {name: torch.tensor(value, device=device) for name, value in self.progress.loss_sums.items()}
+
+    def run(self, console: Console) -> None:
+        progress = self.progress
+        # The folder may be ahead of the saved state, if the last sitting was killed.
+        files.write_bytes(self.out / folder.METRICS, "".join(map(_line, progress.history)).encode())
+        if self.state.best:
+            folder.write_weights(self.out, self.state.best)
+        self._save()
+
+        saved = time.monotonic()
+        began = saved - progress.seconds
+        stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
+        self.model.train()
+        with stop_requests() as requests, console.training() as show, closing(stream):
+            while progress.done < 1:
+                rate = self._step(next(stream))
+                progress.step += 1
+                progress.seconds = time.monotonic() - began
+                progress.done = self._share_done()
+                if progress.done >= 1 or progress.step % self.batches.steps_per_epoch == 0:
+                    self._validate(rate)
+                show(progress.done, self._status())
+                if requests or progress.done >= 1 or time.monotonic() - saved >= self.config.save_every:
+                    self._save()
+                    saved = time.monotonic()
+                if requests:
+                    where = f"Stopped at {progress.done:.0%}, and saved in {self.out}."
+                    raise Stopped(f"{where} Run the same command with --resume to go on.", requests[0])
+
+    def _step(self, batch: Batch) -> float:
+        settings, done = self.config.optim, self.progress.done
+        assert self.config.lr is not None
+        rate = learning_rate(done, self.config.lr, settings)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        size = len(batch.inputs)
+        for part in zip(*(x.to(self.device).tensor_split(min(size, settings.accumulate)) for x in batch), strict=True):
+            share = len(part[0]) / size
+            terms = {name: term * share for name, term in self.task.loss(self.model, Batch(*part), done).items()}
+            self.accelerator.backward(sum(terms.values()))
+            for name, term in terms.items():
+                self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
+        if settings.clip_norm:
+            self.accelerator.clip_grad_norm_(self.bare.parameters(), settings.clip_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return rate
+
+    def _share_done(self) -> float:
+        progress = self.progress
+        if progress.allowed is None:
+            return progress.step / ((self.config.epochs or 1) * self.batches.steps_per_epoch)
+        # Scoring a sample takes about a third as long as training on it.
+        scoring = self.closing_samples * progress.seconds / (progress.step * self.batches.batch_size) / 3
+        available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.75 * progress.allowed)
+        return min(1.0, max(progress.done, progress.seconds / available))
+
+    def _validate(self, rate: float) -> None:
+        progress = self.progress
+        steps = progress.step - (progress.history[-1]["step"] if progress.history else 0)
+        losses = {name: total / steps for name, total in self._checked_losses().items()}
+        self.loss_sums = {}
+        scores = self.task.validate(self.model.eval())
+        self.model.train()
+        best = next((row for row in progress.history if row["step"] == progress.best_step), None)
+        if best is None or self.task.rank(scores) > self.task.rank({name: best[f"val_{name}"] for name in scores}):
+            progress.best_step = progress.step
+            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.bare.state_dict().items()}
+            folder.write_weights(self.out, self.state.best)
+        row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
+        row |= {"seconds": round(progress.seconds, 2), "lr": rate, "train_loss": sum(losses.values())}
+        row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
+        progress.history.append(row | {f"val_{name}": value for name, value in scores.items()})
+        with files.writing(self.out / folder.METRICS), open(self.out / folder.METRICS, "a") as file:
+            file.write(_line(progress.history[-1]))
+
+    def _checked_losses(self) -> dict[str, float]:
+        """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
+        losses = {name: float(total) for name, total in self.loss_sums.items()}
+        largest: list[Tensor] = [parameter.detach().abs().max() for parameter in self.bare.parameters()]
+        if not all(map(math.isfinite, [*losses.values(), float(torch.stack(largest).max())])):
+            kept = f" The best model so far is in {self.out}." if self.state.best else ""
+            raise ConfigError(
+                f"Training diverged by step {self.progress.step}: the loss is not finite.{kept} "
+                f"Train again with --lr below {self.config.lr:g}."
+            )
+        return losses
+
+    def _save(self) -> None:
+        self.progress.loss_sums = self._checked_losses()
+        self.state.capture(*self.parts)
+        self.state.write(self.out / folder.RESUME)
+
+    def _status(self) -> str:
+        progress = self.progress
+        epoch = -(-progress.step // self.batches.steps_per_epoch)
+        parts = [f"{clock(progress.seconds * (1 - progress.done) / max(progress.done, 1e-9))} left"]
+        parts.append(f"epoch {epoch}" + (f"/{self.config.epochs}" if self.config.epochs else ""))
+        if progress.history:
+            parts.append(self.task.status({k.removeprefix("val_"): v for k, v in progress.history[-1].items()}))
+        return ", ".join(parts)
+
+
+def _line(row: dict[str, float]) -> str:
+    return json.dumps(row) + "\n"

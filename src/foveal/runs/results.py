@@ -1,0 +1,115 @@
+"""What a finished run leaves: its scores and its report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from foveal.config import TrainConfig
+from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.preprocess import to_image
+from foveal.report.classification import Picture, classification_report
+from foveal.runs import files, folder
+from foveal.runs.console import clock
+from foveal.runs.data import RunData
+from foveal.runs.state import Progress
+from foveal.tasks.classify import judge, score, worst_mistakes
+from foveal.types import ClassificationScores
+
+_MISTAKES, _EXAMPLES = 24, 12
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever its folder's path can, as in `foveal.load(run)`."""
+
+    folder: Path
+    scores: dict[str, ClassificationScores]  # Of the kept model, on "val" and, if the data has one, on "test".
+
+    @property
+    def report(self) -> Path:
+        return self.folder / folder.REPORT
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def headline_split(scores: Mapping[str, object]) -> str:
+    return "test" if "test" in scores else "val"
+
+
+def read_run(out: Path) -> Run:
+    with files.reading(out / folder.SCORES):
+        return Run(out, files.read_json(out / folder.SCORES)["scores"])
+
+
+def conclude(
+    out: Path,
+    data: RunData,
+    sets: Mapping[str, ImageSet],
+    batches: TrainingBatches,
+    config: TrainConfig,
+    *,
+    progress: Progress,
+    device: torch.device,
+    facts: Mapping[str, str],
+) -> Run:
+    """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
+    model = folder.read(out).model.to(device)
+    labels = data.classes + data.untrained
+    outcomes = {split: judge(model, sets[split].inputs(), sets[split].targets) for split in sets if split != "train"}
+    scores = {split: score(outcome, labels) for split, outcome in outcomes.items()}
+
+    shown, outcome = sets[headline_split(scores)], outcomes[headline_split(scores)]
+    mistakes = [
+        Picture(
+            shown.preprocessing.enlarged(shown.samples[index].path, 320),
+            data.relative(shown.samples[index]),
+            shown.samples[index].label,
+            labels[outcome.predicted[index]],
+            float(outcome.confidence[index]),
+        )
+        for index in worst_mistakes(outcome, _MISTAKES)
+    ]
+
+    train = sets["train"]
+    examples = _examples(train)
+
+    def pictures(pixels: torch.Tensor) -> list[Picture]:
+        samples = [train.samples[index] for index in examples.tolist()]
+        return [Picture(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
+
+    epochs = progress.step / batches.steps_per_epoch
+    length = f"{round(epochs, 1):g} epochs, {progress.step:,} steps, in {clock(progress.seconds)}"
+    page = classification_report(
+        title=f"{config.model} on {data.name}",
+        facts={**facts, "Trained for": length, "Seed": str(config.seed)},
+        notes=data.images.notes,
+        history=progress.history,
+        best_step=progress.best_step,
+        scores=scores,
+        train_counts=data.counts,
+        mistakes=mistakes,
+        inputs=pictures(train.pixels(examples)),
+        augmented=pictures(batches.augmented(examples)),
+    )
+    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    record = {
+        "data": {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")},
+        "skipped": len(data.found.unreadable),
+        "epochs": epochs,
+        "seconds": progress.seconds,
+        "best_step": progress.best_step,
+        "scores": scores,
+    }
+    files.write_json(out / folder.SCORES, record)
+    (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
+    return Run(out, scores)
+
+
+def _examples(images: ImageSet) -> torch.Tensor:
+    """One of each class in turn, so that a rare class shows too. The images are sorted by class."""
+    targets = images.targets
+    place_in_class = torch.arange(len(targets)) - torch.searchsorted(targets, targets)
+    return place_in_class.argsort(stable=True)[:_EXAMPLES]

@@ -1,0 +1,105 @@
+"""A run's settings, from a config file and the arguments that override it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, is_dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from foveal.config import TrainConfig, from_dict, overlay
+from foveal.data.text import read_text
+from foveal.errors import ConfigError
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+_MOST_CHARACTERS = 100_000
+
+# These change how a run is carried out, and not what it learns, so they may differ when it resumes.
+_FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
+
+
+def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Only what was asked for, checked, and without the defaults."""
+    given = {
+        key: asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+        for key, value in arguments.items()
+        if value is not None
+    }
+    asked = overlay({} if config is None else _read(Path(config).expanduser()), given)
+    from_dict(TrainConfig, asked)
+    return asked
+
+
+def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> TrainConfig:
+    """The saved settings. Asking for others is an error, since the schedule would no longer be one whole."""
+    before, after = from_dict(TrainConfig, saved), from_dict(TrainConfig, overlay(saved, asked))
+    old, new = dict(flatten(asdict(before))), dict(flatten(asdict(after)))
+    for key, _ in flatten(asked):
+        if key not in _FREE and new[key] is not None and _pair(key, new[key]) != _pair(key, old.get(key)):
+            was = f"without {key}" if old.get(key) is None else f"with {key} {old[key]}"
+            raise ConfigError(
+                f"{out} was started {was}, so it cannot resume with {key} {new[key]}. Leave that out, "
+                f"or start a new run from its model with --init {out} and another --out."
+            )
+    return from_dict(TrainConfig, overlay(saved, {key: value for key, value in flatten(asked) if key in _FREE}))
+
+
+def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(settings) if key not in _FREE}
+
+
+def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{name}", inner) for name, inner in value.items())
+        else:
+            yield key, value
+
+
+def _pair(key: str, value: Any) -> Any:
+    return (value, value) if key == "image_size" and isinstance(value, int) else value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file, or the name of a recipe that ships with foveal."""
+    if not path.is_file():
+        recipes = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
+        if str(path) not in recipes:
+            raise ConfigError(f"{path} is not a file. Give a YAML file, or one of the recipes: {', '.join(recipes)}.")
+        path = recipes[str(path)]
+    text = read_text(path).expandtabs(2).replace("\xa0", " ")  # YAML allows neither, and editors put in both.
+    if len(text) > _MOST_CHARACTERS:
+        raise ConfigError(f"{path} is over the limit of {_MOST_CHARACTERS:,} characters. Give a file of settings.")
+    try:
+        values = yaml.load(text, _Loader)
+        if not isinstance(values or {}, dict):
+            raise ConfigError("it must hold names and values, such as `epochs: 10`.")
+        settings = overlay({}, values or {})
+        from_dict(TrainConfig, settings)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {error}") from error
+    return settings
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a name given twice, which YAML would settle silently, and anything nested or aliased without need."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth > 5 or self.check_event(yaml.AliasEvent):
+            problem = "settings take no aliases, and at most 5 levels of nesting"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(node, yaml.MappingNode):
+            names = [str(key.value) for key, _ in node.value]
+            if len(set(names)) < len(names):
+                key = next(key for position, (key, _) in enumerate(node.value) if str(key.value) in names[:position])
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return node

@@ -1,0 +1,188 @@
+"""From a folder of data to a trained model."""
+
+import time
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foveal.config import TrainConfig, from_dict
+from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.preprocess import Preprocessing
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.classifier import ImageClassifier
+from foveal.models.registry import build, create_model, find_model
+from foveal.runs import files, folder, plan, settings
+from foveal.runs.console import Console
+from foveal.runs.data import RunData, data_name, read_run_data
+from foveal.runs.devices import choose_device, choose_precision
+from foveal.runs.loop import Loop, accelerator_for
+from foveal.runs.results import Run, conclude, read_run
+from foveal.runs.state import Progress, State
+from foveal.tasks.classify import Classification
+
+
+def train(
+    data: str | PathLike[str],
+    *,
+    out: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> Run:
+    """Train an image classifier, and write its model folder and report.
+
+    Args:
+        data: A folder of labelled images, or a list of paths and labels.
+        out: The model folder. Default: runs/ and the data's name.
+        config: A YAML file of settings, or the name of a recipe. `options` override it.
+        resume: Go on with the run in `out`, with its own settings.
+        overwrite: Replace the run in `out`.
+        quiet: Print nothing.
+        options: Any setting of `foveal train`: `model="bixt"`, `minutes=5`, `optim={"weight_decay": 0.1}` ...
+    """
+    started, console = time.monotonic(), Console(quiet)
+    out = Path("runs", data_name(data)) if out is None else Path(out).expanduser()
+    asked = settings.requested(config, options)
+    if resume and overwrite:
+        raise ConfigError("Give --resume or --overwrite, not both.")
+
+    state = State.read(out / folder.RESUME) if resume and (out / folder.RESUME).exists() else None
+    if resume and not state and (out / folder.SCORES).exists():
+        settings.resumed(folder.read_config(out)["training"], asked, out)
+        console.say(f"The run in {out} has already finished. To train it further, pass --init {out} and another --out.")
+        return read_run(out)
+    if not state and not overwrite:
+        cure = "--resume to go on with it, or " if (out / folder.RESUME).exists() else ""
+        folder.require_vacant(out, f"{cure}--overwrite to replace it")
+        if resume:
+            console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
+
+    chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
+    device = choose_device(chosen.device)
+    precision = choose_precision(chosen.precision, device)
+    init = folder.read(Path(chosen.init).expanduser()) if chosen.init and not state else None
+    find_model(chosen.model or "bixt")  # A misspelt name should not wait for the data to be read.
+    found = read_run_data(data, chosen, console)
+
+    # The caller's random numbers are left as they were.
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(chosen.seed)
+        if state:
+            model, preprocessing = _continued(state, found, out)
+        else:
+            samples = found.images.splits["train"]
+            chosen = plan.complete(chosen, samples, [found.found.facts[sample.path] for sample in samples], init)
+            preprocessing = plan.preprocessing_for(chosen, samples, init)
+            model = _new_model(chosen, found.classes, init)
+        if chosen.optim.checkpointing:
+            model.set_grad_checkpointing()
+
+        facts = _facts(found, model, preprocessing, chosen, f"{device}, {precision}")
+        for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {n}" for n in found.images.notes]:
+            console.say(line)
+        sets = _image_sets(found, preprocessing, chosen, console)
+        assert chosen.batch_size is not None
+        batches = TrainingBatches(
+            sets["train"],
+            chosen.augment,
+            batch_size=chosen.batch_size,
+            balance=bool(chosen.input.balance),
+            seed=chosen.seed,
+        )
+
+        if state:
+            console.say(f"Resuming {out} at {state.progress.done:.0%}.")
+        else:
+            run = {"settings": asdict(chosen), "model": model.describe(), "preprocessing": asdict(preprocessing)}
+            state = State({**run, "data": found.fingerprint("train", "val")}, _new_progress(chosen, started, console))
+            state.weights = model.state_dict()
+            folder.clear(out)
+            state.write(out / folder.RESUME)  # First, so that whatever a kill leaves in the folder can be resumed.
+        folder.write_config(out, model, preprocessing, found.classes, training=asdict(chosen))
+        splits = {"train": found.digests("train"), "val": found.digests("val"), "untrained": found.untrained}
+        files.write_json(out / folder.SPLITS, splits)
+
+        workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
+        with accelerator_for(device, precision) as accelerator:
+            Loop(
+                model,
+                Classification(chosen.optim, sets["val"], found.classes + found.untrained),
+                batches,
+                replace(chosen, input=replace(chosen.input, workers=workers)),
+                accelerator=accelerator,
+                device=device,
+                state=state,
+                out=out,
+                closing_samples=2 * len(sets["val"]) + len(sets.get("test", ())),
+            ).run(console)
+        return conclude(out, found, sets, batches, chosen, progress=state.progress, device=device, facts=facts)
+
+
+def _new_model(config: TrainConfig, classes: list[str], init: folder.Saved | None) -> ImageClassifier:
+    if init is None:
+        assert config.model is not None
+        return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
+    spec = init.model.describe()
+    model = build({**spec, "options": {**spec["options"], **config.arch}, "global_pool": "avg"})
+    weights = init.model.state_dict()
+    if {key: x.shape for key, x in weights.items()} != {key: x.shape for key, x in model.state_dict().items()}:
+        raise ConfigError(f"The weights in {config.init} do not fit the model with {config.arch}. Leave out --arch.")
+    model.load_state_dict(weights)
+    if init.classes != classes:
+        model.reset_classifier(len(classes))
+    return model
+
+
+def _continued(state: State, data: RunData, out: Path) -> tuple[ImageClassifier, Preprocessing]:
+    if state.run["data"] != data.fingerprint("train", "val"):
+        raise DatasetError(
+            f"The images or labels in {data.images.source} are not those that {out} was started on. Restore them, "
+            f"or start a new run from its model with --init {out} and another --out."
+        )
+    return build(state.run["model"]), from_dict(Preprocessing, state.run["preprocessing"])
+
+
+def _new_progress(config: TrainConfig, started: float, console: Console) -> Progress:
+    if config.minutes is None:
+        return Progress()
+    budget, spent = config.minutes * 60, time.monotonic() - started
+    if spent > budget / 2:
+        console.say(f"Note: Reading the data took {spent:.0f} s. Training still gets half of the time budget.")
+    return Progress(allowed=max(budget - spent, budget / 2))
+
+
+def _image_sets(
+    data: RunData, preprocessing: Preprocessing, config: TrainConfig, console: Console
+) -> dict[str, ImageSet]:
+    labels = data.classes + data.untrained
+    sets = {split: ImageSet(samples, labels, preprocessing) for split, samples in data.images.splits.items()}
+    room = config.input.cache_gb * 1e9
+    for split in ("val",) if config.augment.crop else ("val", "train"):  # A random crop needs the original.
+        room -= sets[split].shape.numel()
+        if room >= 0:
+            with console.counting(f"Loading {split} images", len(sets[split])) as advance:
+                sets[split].keep_in_memory(advance)
+    return sets
+
+
+def _facts(
+    data: RunData, model: ImageClassifier, preprocessing: Preprocessing, config: TrainConfig, hardware: str
+) -> dict[str, str]:
+    """What was found and chosen, in words for the terminal and the report."""
+    p, stride = preprocessing, model.describe()["options"]["stride"]
+    frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
+    origin = f"from {config.init}" if config.init else "from scratch"
+    length = f"{config.minutes:g} min in all" if config.minutes else f"{config.epochs} epochs"
+    balance = ", classes drawn equally often" if config.input.balance else ""
+    return {
+        "Data": data.describe(),
+        "Input": f"{p.width}×{p.height} {'grey' if p.channels == 1 else 'colour'}, {frame}",
+        "Model": f"{config.model} {origin}, {sum(x.numel() for x in model.parameters()):,} parameters, "
+        f"{-(-p.height // stride) * -(-p.width // stride):,} tokens at stride {stride}",
+        "Training": f"{length}, batches of {config.batch_size}{balance}, {config.optim.name} at {config.lr:g}, {hardware}",
+    }
