@@ -1,6 +1,7 @@
 """Text from outside: the contents of files, and names that may hold any bytes."""
 
 import codecs
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,6 +58,11 @@ def printable(name: object) -> str:
         return str(name).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
     except UnicodeEncodeError:  # Windows allows halves of surrogate pairs in names.
         return str(name).encode("utf-8", "backslashreplace").decode()
+
+
+def for_terminal(text: object) -> str:
+    """With control characters spelt out, but for tabs and line ends, so that a name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", printable(text))
 
 
 def normalise(name: str) -> str:

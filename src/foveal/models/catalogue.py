@@ -18,7 +18,7 @@ _D256 = {**_TI, "embed_dim": 256, "num_heads": 8}
 _CONV = {"tokenizer": "conv"}
 
 # In the paper's names, p16 is the patch size, and s8 or s4 a stride below it.
-_PAPER = {
+_PAPER: dict[str, Mapping[str, Any]] = {
     "ti_l64_p16": {},
     "ti_l64_p16s8": {"stride": 8},
     "ti_l64_p16s4": {"stride": 4},

@@ -15,7 +15,8 @@ _WIDEST, _FEWEST_ROWS = 1024, 16
 
 def is_hooked(module: nn.Module) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+    patched = "forward" in module.__dict__  # As accelerate's offloading does.
+    return bool(own or patched or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
 def _parameters(module: nn.Module | None, kind: type[nn.Module]) -> tuple[Tensor | None, Tensor | None] | None:

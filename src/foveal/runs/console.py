@@ -1,6 +1,5 @@
 """Progress and warnings, on standard error. Users' text is never read as markup or as terminal codes."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,13 +7,9 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console as RichConsole
 
-from foveal.data.text import printable
+from foveal.data.text import for_terminal
 
 _LOG_SECONDS = 15  # Between lines of progress, when they go to a file.
-
-
-def plain(text: object) -> str:
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", printable(text))
 
 
 def clock(seconds: float) -> str:
@@ -27,7 +22,7 @@ class Console:
         self._rich = RichConsole(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
     def say(self, text: str) -> None:
-        self._rich.print(plain(text))
+        self._rich.print(for_terminal(text))
 
     @contextmanager
     def counting(self, title: str, total: int) -> Iterator[Callable[..., None]]:

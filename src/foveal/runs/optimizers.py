@@ -1,20 +1,26 @@
 """The optimisers, and their schedule."""
 
 import math
+from typing import Any
 
 import torch
-from timm.optim import Lamb, Muon
+from timm.optim import Lamb
 from torch import nn
 
 from foveal.config import Optim
+from foveal.runs.muon import Muon
 
 
 def create_optimizer(model: nn.Module, settings: Optim) -> torch.optim.Optimizer:
     """As in the paper, everything with two or more dimensions decays, the latents included."""
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    # Muon is meant for maps between hidden features: not the head, the latents, or filters of a single channel.
+    hidden = {name for name, p in named if p.ndim > 1 and min(p.shape[:2]) > 3 and not name.startswith("head.")}
+    decay = settings.weight_decay
+    groups: list[dict[str, Any]] = [
+        {"params": [p for name, p in named if name in hidden], "weight_decay": decay, "orthogonal": True},
+        {"params": [p for name, p in named if name not in hidden and p.ndim > 1], "weight_decay": decay},
+        {"params": [p for _, p in named if p.ndim <= 1], "weight_decay": 0.0},
     ]
     if settings.name == "lamb":  # timm gives no trust ratio to parameters that do not decay.
         return Lamb(groups, eps=1e-8, trust_clip=True, max_grad_norm=None)

@@ -1,7 +1,7 @@
 """A run's settings, from a config file and the arguments that override it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,7 @@ _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cach
 
 def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Only what was asked for, checked, and without the defaults."""
-    given = {
-        key: asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
-        for key, value in arguments.items()
-        if value is not None
-    }
+    given = {key: value for key, value in arguments.items() if value is not None}
     asked = overlay({} if config is None else _read(Path(config).expanduser()), given)
     from_dict(TrainConfig, asked)
     return asked

@@ -184,5 +184,6 @@ def _facts(
         "Input": f"{p.width}×{p.height} {'grey' if p.channels == 1 else 'colour'}, {frame}",
         "Model": f"{config.model} {origin}, {sum(x.numel() for x in model.parameters()):,} parameters, "
         f"{-(-p.height // stride) * -(-p.width // stride):,} tokens at stride {stride}",
-        "Training": f"{length}, batches of {config.batch_size}{balance}, {config.optim.name} at {config.lr:g}, {hardware}",
+        "Training": f"{length}, batches of {config.batch_size}{balance}, "
+        f"{config.optim.name} at {config.lr:g}, {hardware}",
     }

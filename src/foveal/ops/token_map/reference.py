@@ -16,7 +16,7 @@ def token_map(
     residual: Float[Tensor, "*rows d_out"] | None,
     eps: float,
 ) -> Float[Tensor, "*rows d_out"]:
-    """residual + second(gelu(first(norm(x)))). The norm, the second map with its GELU, and the residual are optional."""
+    """residual + second(gelu(first(norm(x)))). Only the first map is required; the GELU goes with the second."""
     if gain is not None:
         x = F.layer_norm(x, gain.shape, gain, shift, eps)
     x = F.linear(x, first, first_bias)

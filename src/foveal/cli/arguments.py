@@ -1,0 +1,160 @@
+"""The commands' arguments. `train` takes its flags from the settings' dataclasses."""
+
+import argparse
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from importlib.metadata import version
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+import yaml
+
+from foveal.config import TrainConfig, unknown_name
+from foveal.errors import ConfigError
+
+_SKIP = "Leave out files that cannot be read, and count them."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The command's name, and the arguments that were given."""
+    parser, commands = _build()
+    if not argv:
+        parser.print_help()
+        parser.exit()
+    if not argv[0].startswith("-") and argv[0] not in commands:
+        raise ConfigError(unknown_name("command", argv[0], commands))
+    if argv[0] not in commands:
+        parser.parse_args(argv)  # Prints the help or the version, or fails.
+    command = commands[argv[0]]
+    # A model's options are its own, so their flags are made as they appear.
+    for flag in {word.partition("=")[0] for word in argv if word.startswith("--arch.") and argv[0] == "train"}:
+        command.add_argument(flag, type=_value, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
+    arguments, unknown = command.parse_known_intermixed_args([_dashed(word) for word in argv[1:]])
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        problem = unknown_name("flag", flags[0], command._option_string_actions, listed=False)
+        raise ConfigError(f"{problem} See `{command.prog} --help`.")
+    if unknown:
+        command.error(f"Too many arguments: {' '.join(unknown)}. Put quotes around a path that has spaces")
+    return argv[0], vars(arguments)
+
+
+def _dashed(word: str) -> str:
+    """--image_size means --image-size, since config files spell it that way."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") and not word.startswith("--arch.") else word
+
+
+def _value(text: str) -> Any:
+    """A number, true, false, null or a word, as a config file would have it. 96x128 is [96, 128]."""
+    if pair := re.fullmatch(r"\[?(\d+) *[x×,] *(\d+)\]?", text):
+        return [int(pair[1]), int(pair[2])]
+    return yaml.safe_load(text) if re.fullmatch(r"[\w.+-]+", text) and not re.match(r"0\d|\d+-", text) else text
+
+
+def _settings(kind: type, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Each setting's dotted name, its type, and its line of the docstring."""
+    described = dict(re.findall(r"^    (\w+): (.+)$", inspect.getdoc(kind) or "", re.MULTILINE))
+    hints = get_type_hints(kind)
+    for field in fields(kind):
+        hint = hints[field.name]
+        if isinstance(hint, type) and is_dataclass(hint):
+            yield from _settings(hint, f"{field.name}.")
+        elif get_origin(hint) is not dict:
+            shown = isinstance(field.default, int | float | str) and field.default is not False
+            yield prefix + field.name, hint, described[field.name] + (f" Default: {field.default}." if shown else "")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    groups: dict[str, Any] = {"": parser}
+    for name, hint, text in _settings(TrainConfig):
+        section = name.rpartition(".")[0]
+        group = groups[section] = groups.get(section) or parser.add_argument_group(section)
+        kinds = [hint, *get_args(hint)]
+        choices = [str(value) for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
+        options: dict[str, Any] = {"type": str if str in kinds else _value, "metavar": "NAME" if str in kinds else "N"}
+        if name == "skip_unreadable":
+            options = {"action": "store_true"}
+        elif bool in kinds:
+            options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif choices:
+            options["metavar"] = "|".join(choices)
+        group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
+    parser.epilog = "--arch.OPTION VALUE sets an option of the model, such as --arch.stride 2 or --arch.depth 6."
+
+
+def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser("foveal", description="Attention that stays cheap. Start with `foveal train photos/`.")
+    parser.add_argument("--version", action="version", version=f"foveal {version('foveal')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, *, model: bool = False, json: bool = False) -> Any:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        if model:
+            sub.add_argument("model", metavar="MODEL", help="A model folder.")
+            sub.add_argument("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
+        if json:
+            sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
+        return sub.add_argument
+
+    add = command("train", "Train a model on labelled images.")
+    add("data", metavar="DATA", help="A folder of images by class, or a list of paths and labels.")
+    add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
+    add(
+        "--config",
+        metavar="FILE",
+        help="A YAML file of settings, or a recipe such as bixt_imagenet. Flags override it.",
+    )
+    add("--resume", action="store_true", help="Go on with the run in --out.")
+    add("--overwrite", action="store_true", help="Replace the run in --out.")
+    add("--quiet", action="store_true", help="Print the result alone.")
+    _add_settings(commands.choices["train"])
+
+    add = command("eval", "Score a model on labelled images.", model=True, json=True)
+    add("data", metavar="DATA", help="As for train.")
+    add("--split", metavar="train|val|test|all", help="Default: test, or else the images that it was not trained on.")
+    add("--skip-unreadable", action="store_true", help=_SKIP)
+
+    add = command("predict", "Label images.", model=True, json=True)
+    add("inputs", metavar="INPUT", nargs="+", help="Images, or folders of them.")
+    add("--out", metavar="FILE", help="Write the results to a .csv file, or as JSON Lines to a .jsonl or .json file.")
+    add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")
+    add("--skip-unreadable", action="store_true", help=_SKIP)
+
+    add = command("explain", "Draw what each latent looks at, over the image.", model=True)
+    add("image", metavar="INPUT", help="An image.")
+    add("--layer", metavar="N", type=int, help="Counts from 0, and -1 is the last. Default: every layer.")
+    add("--out", metavar="DIR", help="Where the pictures go. Default: explain/.")
+
+    add = command("compare", "Put runs side by side: scores over seeds, parameters, MACs and latency.", json=True)
+    add("runs", metavar="RUN", nargs="+", help="Model folders, or a folder of them.")
+
+    add = command("import", "Turn a published checkpoint into a model folder.")
+    add("checkpoint", metavar="CHECKPOINT", help="A .pth, .pth.tar or .safetensors file in the authors' layout.")
+    add("name", metavar="NAME", help="The paper's name for the model, or bixt with --num-heads and --stride.")
+    add("--out", metavar="DIR", required=True, help="The model folder.")
+    add("--num-heads", metavar="N", type=int, help="The checkpoint does not show it.")
+    add("--stride", metavar="N", type=int, help="The checkpoint does not show a patch tokenizer's stride.")
+    add("--image-size", metavar="N", type=int, help="Default: 224, or 384 for a name that ends in _ft384.")
+    add("--classes", metavar="FILE", help="A class name on each line. Default: ImageNet's if 1,000, or else numbers.")
+    add("--overwrite", action="store_true", help="Replace the model in --out.")
+
+    add = command("demo", "Train for about a minute, on digits or on your own images.")
+    add("data", metavar="DATA", nargs="?", help="Default: scikit-learn's digits.")
+    add("--out", metavar="DIR", help="Default: runs/demo.")
+
+    command("models", "List the models.", json=True)
+    command("info", "Show versions, the kernels in use and the device.", json=True)
+
+    add = command("bench", "Time the op and a model on this CPU, beside plain PyTorch.", json=True)
+    add("--model", metavar="NAME", help="Default: bixt_ti_l64_p16s4.")
+    add("--image-size", metavar="N", type=int, help="Default: 224.")
+    add("--batch-size", metavar="N", type=int, help="Default: 1.")
+    return parser, dict(commands.choices)

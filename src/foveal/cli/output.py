@@ -1,0 +1,68 @@
+"""Tables, JSON and CSV. Users' text stays text in each."""
+
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+from foveal.data.text import for_terminal
+
+
+def to_stdout(text: object) -> None:
+    print(for_terminal(text))
+
+
+def to_stderr(text: object) -> None:
+    print(for_terminal(text), file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:
+    """Never cut or wrapped, so that a name can be copied from it. Columns after the text ones align right."""
+    cells = [[for_terminal(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(row[i] + gap if i < text_columns else gap + row[i] for i, gap in enumerate(gaps)).rstrip())
+
+
+def percent(share: float | None, spread: float | None = None) -> str:
+    return "-" if share is None else f"{share:.1%}" + ("" if spread is None else f" ± {spread * 100:.1f}")
+
+
+def accuracy_line(split: str, scores: Mapping[str, Any]) -> str:
+    name = {"test": "Test accuracy", "val": "Validation accuracy", "train": "Training accuracy"}.get(split, "Accuracy")
+    low, high = scores["accuracy_interval"]
+    return (
+        f"{name}: {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}, n = {scores['count']:,}); "
+        f"mean recall {scores['mean_recall']:.1%}"
+    )
+
+
+def json_line(data: Any) -> str:
+    return json.dumps(data) + "\n"
+
+
+def predictions_csv(results: Iterable[Mapping[str, Any]]) -> bytes:
+    """With a byte-order mark, without which Excel garbles other scripts."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for number, result in enumerate(results):
+        others = result.get("top", [])[1:]
+        if not number:
+            ranks = range(2, len(others) + 2)
+            writer.writerow(
+                ["input", "label", "score", *(f"{key}_{rank}" for rank in ranks for key in ("label", "score"))]
+            )
+        guesses = [cell for guess in (result, *others) for cell in (_inert(guess["label"]), guess["score"])]
+        writer.writerow([_inert(result["input"]), *guesses])
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. An apostrophe makes it text; a number needs none."""
+    is_number = cell[1:].replace(".", "", 1).isdecimal() and cell[0] in "+-"
+    return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell

@@ -1,0 +1,70 @@
+"""Finished runs side by side."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from foveal.errors import ModelError
+from foveal.runs import files, folder
+from foveal.runs.costs import count_macs, count_parameters, latency
+from foveal.runs.results import headline_split
+from foveal.runs.settings import what_is_learnt
+
+
+def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[dict[str, Any]]:
+    """One row for each group of runs that differ only in their seed, in the order given.
+
+    Scores are means over the seeds, with their sample standard deviation (None for one run). A folder of runs
+    stands for the runs in it.
+    """
+    groups: dict[str, list[tuple[Path, dict[str, Any], dict[str, Any]]]] = defaultdict(list)
+    for path in _run_folders([runs] if isinstance(runs, str | PathLike) else runs):
+        config = folder.read_config(path)
+        if not (path / folder.SCORES).exists():
+            cure = "Finish it with --resume." if (path / folder.RESUME).exists() else "Score it with `foveal eval`."
+            raise ModelError(f"{path} is not a finished training run, so it has no scores to compare. {cure}")
+        record = files.read_json(path / folder.SCORES)
+        with files.reading(path / folder.SCORES):
+            settings = what_is_learnt(config["training"])
+            key = json.dumps([record["data"]["fingerprint"], {**settings, "seed": None}], sort_keys=True)
+        groups[key].append((path, settings, record))
+
+    firsts = [members[0][1] for members in groups.values()]
+    differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {"seed", "model"}
+    return [_row(members, differing) for members in groups.values()]
+
+
+def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in (Path(run).expanduser() for run in runs):
+        inside = [] if (path / folder.CONFIG).exists() else sorted(p.parent for p in path.glob(f"*/{folder.SCORES}"))
+        for run in inside or [path]:
+            found.setdefault(run.resolve(), run)  # A run named twice must not count as two seeds.
+    return list(found.values())
+
+
+def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
+    path, settings, record = members[0]
+    model = folder.read(path).model
+    size, split = model.pretrained_cfg["input_size"], headline_split(record["scores"])
+    row = {
+        "model": settings["model"],
+        "settings": {key: value for key, value in settings.items() if key in differing and value is not None},
+        "runs": [str(member[0]) for member in members],
+        "seeds": [member[1]["seed"] for member in members],
+        "data": record["data"],
+        "split": split,
+    }
+    for name in ("accuracy", "mean_recall"):
+        values = [member[2]["scores"][split][name] for member in members]
+        row |= {name: fmean(values), f"{name}_std": stdev(values) if len(values) > 1 else None}
+    return row | {
+        "epochs": fmean(member[2]["epochs"] for member in members),
+        "parameters": count_parameters(model),
+        "macs": count_macs(model, size),
+        "latency_ms": latency(model, size) * 1e3,
+    }

@@ -1,0 +1,48 @@
+"""What a model costs: parameters, multiply-adds and time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from foveal.models.registry import create_model, find_model, list_models
+from foveal.ops.backend import use_backend
+from foveal.runs.timing import median_seconds
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _attention_flops(queries: Sequence[int], keys: Sequence[int], *_: Any, **__: Any) -> int:
+    batch, heads, rows, width = queries
+    return 4 * batch * heads * rows * keys[2] * width
+
+
+def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
+    """Multiply-adds of the matrix products and convolutions for one input. The paper calls them FLOPs."""
+    # torch's counter has no formula for its own attention on the CPU.
+    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    with use_backend("reference"), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        model(next(model.parameters()).new_zeros(1, *input_size))
+    return counter.get_total_flops() // 2
+
+
+def latency(model: nn.Module, input_size: Sequence[int]) -> float:
+    """Seconds for one input, on the CPU."""
+    images = torch.rand(1, *input_size, generator=torch.Generator())
+    with torch.inference_mode():
+        return median_seconds({"model": lambda: model(images)}, seconds=0.3)["model"]
+
+
+def describe_models() -> list[dict[str, Any]]:
+    """Each named model with 1,000 classes, at 224²."""
+    rows = []
+    for name in list_models():
+        with torch.device("meta"):
+            model = create_model(name).eval()
+        tokens = (224 // find_model(name).options["stride"]) ** 2
+        rows.append({"name": name, "parameters": count_parameters(model), "tokens": tokens})
+    return rows

@@ -1,0 +1,36 @@
+"""A first model in about a minute, with no download."""
+
+from itertools import count
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from foveal.runs import files
+from foveal.runs.results import Run
+from foveal.runs.train import train
+
+
+def demo(
+    data: str | PathLike[str] | None = None, *, out: str | PathLike[str] | None = None, quiet: bool = False
+) -> Run:
+    """Train briefly on `data`, or on scikit-learn's digits. `out` is runs/demo, or the next number that is free."""
+    if out is None:
+        names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
+        out = next(name for name in names if not name.exists())
+    if data is not None:
+        return train(data, out=out, minutes=1, quiet=quiet)
+    return train(write_digits(Path(out).expanduser() / "digits"), out=out, epochs=12, quiet=quiet)
+
+
+def write_digits(folder: Path) -> Path:
+    """The UCI digits of Ethem Alpaydin and Cenk Kaynak, 8×8. Every fifth image is for testing."""
+    from sklearn.datasets import load_digits  # Slow to import, and needed nowhere else.
+
+    pixels, labels = load_digits(return_X_y=True)
+    for index, (row, label) in enumerate(zip(pixels, labels, strict=True)):
+        path = folder / ("train" if index % 5 else "test") / str(label) / f"{index:04}.png"
+        with files.writing(path):
+            Image.fromarray(np.rint(row.reshape(8, 8) * 255 / 16).astype(np.uint8)).save(path)
+    return folder

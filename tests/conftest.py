@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import foveal
+from foveal.ops import native
+
+# Small enough that an epoch takes a moment.
+TINY = {"arch": {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_latents": 4}, "batch_size": 8, "device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["avx512", "avx2", "baseline"])
+def isa(request, monkeypatch):
+    """Runs a test on the kernels of each instruction set."""
+    assert native.kernels, native.PROBLEM
+    if request.param not in native.INSTRUCTION_SETS:
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setenv("FOVEAL_ISA", request.param)
+    with foveal.use_backend("cpu"):
+        yield request.param
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """golden("attn.weights") gives the tensors under that prefix."""
+    tensors = load_file(Path(__file__).parent / "golden" / "bixt.safetensors")
+    return lambda prefix: {k.removeprefix(f"{prefix}."): v for k, v in tensors.items() if k.startswith(f"{prefix}.")}
+
+
+def write_stripes(root, counts, seed=0):
+    """Noisy 16×16 images. The first class has horizontal stripes, the second vertical ones, and the third none."""
+    random = np.random.default_rng(seed)
+    stripes = np.tile((np.arange(16) // 2 % 2 * 120)[:, None], (1, 16))
+    for pattern, (label, count) in zip((stripes, stripes.T, 60), counts.items(), strict=False):
+        (root / label).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = pattern + random.integers(0, 130, (16, 16))
+            Image.fromarray(pixels.astype(np.uint8)).save(root / label / f"{seed}-{index}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def stripes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data") / "stripes"
+    write_stripes(root / "train", {"across": 25, "down": 25})
+    write_stripes(root / "test", {"across": 10, "down": 10}, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def run(stripes, tmp_path_factory):
+    return foveal.train(stripes, out=tmp_path_factory.mktemp("runs") / "a", epochs=6, quiet=True, **TINY)
+
+
+def randomised(model):
+    """A new model's head is zero, which would hide every difference behind it."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model

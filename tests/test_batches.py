@@ -1,0 +1,77 @@
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from conftest import write_stripes
+from PIL import Image
+from torch.testing import assert_close
+
+from foveal.config import Augment
+from foveal.data.augment import augment
+from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.image_folders import read_labelled_images
+from foveal.data.preprocess import Preprocessing
+from foveal.errors import DatasetError
+
+
+def grey(fit="pad", height=16, width=16):
+    return Preprocessing(height, width, fit, (0.5,), (0.25,))
+
+
+def batches(root, counts, settings=None, **options):
+    samples = read_labelled_images(write_stripes(root, counts)).splits["train"]
+    options = {"batch_size": 10, "balance": False, "seed": 0, **options}
+    return TrainingBatches(ImageSet(samples, list(counts), grey()), settings or Augment(), **options)
+
+
+@pytest.mark.parametrize(("fit", "kept"), [("pad", True), ("stretch", True), ("crop", False)])
+def test_only_a_crop_loses_a_mark_in_the_corner(fit, kept):
+    pixels = np.zeros((40, 160), np.uint8)
+    pixels[:8, -8:] = 255
+    assert (grey(fit, 32, 32).load(pixels).max() > 200) == kept
+
+
+def test_padding_keeps_the_shape():
+    pixels = grey().load(Image.new("RGB", (64, 16), "white"))[0]
+    assert pixels[:, 0].tolist() == [128] * 6 + [255] * 4 + [128] * 6
+    assert_close(grey().normalise(pixels[None, None])[0, 0, 7], torch.full((16,), 2.0))
+
+
+def test_default_augmentation_keeps_the_corners_and_their_sides():
+    pixels = torch.full((200, 1, 40, 40), 50.0)
+    pixels[..., :4, :4], pixels[..., -4:, -4:] = 250, 250
+    changed = augment(pixels, Augment())
+    assert len(changed.flatten(1).unique(dim=0)) == 200
+    assert (changed[..., :12, :12].amax((1, 2, 3)) > 150).all()
+    assert (changed[..., -12:, -12:].amax((1, 2, 3)) > 150).all()
+    assert torch.equal(augment(pixels, Augment(shrink=0, jitter=0)), pixels)
+
+
+def test_an_epoch_shows_every_image_in_a_new_order(tmp_path):
+    source = batches(tmp_path, {"a": 20, "b": 13})
+    first, second = (torch.cat([source.indices(step) for step in steps]).tolist() for steps in (range(4), range(4, 8)))
+    assert set(first) == set(second) == set(range(33))
+    assert first != second
+
+
+def test_ten_to_one_is_drawn_evenly(tmp_path):
+    source = batches(tmp_path, {"a": 100, "b": 10}, balance=True)
+    assert Counter(torch.cat([source[step].targets for step in range(11)]).tolist()) == {0: 55, 1: 55}
+
+
+def test_a_batch_depends_on_its_step_alone(tmp_path):
+    everything = Augment(flip=True, crop=True, three_augment=True, mixup=0.8, cutmix=1.0)
+    source, before = batches(tmp_path, {"a": 20, "b": 13}, everything), torch.get_rng_state()
+    expected = list(islice(source.starting_at(0, workers=0), 7))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_close(list(islice(source.starting_at(3, workers=2), 4)), expected[3:], rtol=0, atol=1e-5)
+    assert_close(expected[0].targets.sum(1), torch.ones(10))
+
+
+def test_a_file_that_vanishes_is_named_without_a_workers_traceback(tmp_path):
+    source = batches(tmp_path, {"a": 5, "b": 5})
+    (tmp_path / "a" / "0-1.png").unlink()
+    with pytest.raises(DatasetError, match=r"^Cannot read .*0-1\.png"):
+        next(source.starting_at(0, workers=1))

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from scipy.stats import binomtest
+from sklearn import metrics
+
+from foveal.config import Optim
+from foveal.tasks.classify import Classification, Outcome, judge, score, wilson_interval, worst_mistakes
+
+
+def test_scores_agree_with_scikit_learn():
+    targets, predicted = torch.randint(4, (200,)), torch.randint(4, (200,))
+    scores = score(Outcome(targets, predicted, torch.rand(200), torch.ones(200)), list("abcde"))
+    assert scores["accuracy"] == metrics.accuracy_score(targets, predicted)
+    assert scores["mean_recall"] == pytest.approx(metrics.balanced_accuracy_score(targets, predicted))
+    expected = metrics.precision_recall_fscore_support(targets, predicted)
+    for key, values in zip(("precision", "recall", "f1", "count"), expected, strict=True):
+        assert [row[key] for row in scores["classes"][:4]] == pytest.approx(values)
+    assert scores["classes"][4] == {"label": "e", "count": 0, "precision": None, "recall": None, "f1": None}
+    matrix = metrics.confusion_matrix(targets, predicted)
+    cells = {("abcd"[i], "abcd"[j]): matrix[i, j] for i in range(4) for j in range(4) if i != j}
+    assert {(cell["label"], cell["predicted"]): cell["count"] for cell in scores["confusions"]} == cells
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 1), (1, 1), (8, 10), (510, 510), (9000, 10_000)])
+def test_the_interval_is_wilsons(right, count):
+    assert wilson_interval(right, count) == pytest.approx(binomtest(right, count).proportion_ci(method="wilson"))
+
+
+def test_a_class_that_the_model_lacks_is_a_mistake_with_no_loss():
+    model = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.eye_(model.weight)
+    logits = torch.tensor([[1.0, 0], [3, 0], [0, 2]])
+    outcome = judge(model, logits.split(2), torch.tensor([0, 1, 2]))
+    assert worst_mistakes(outcome, 5) == [1, 2]
+    expected = torch.nn.functional.cross_entropy(logits[:2], torch.tensor([0, 1]))
+    assert score(outcome, list("abc"))["loss"] == pytest.approx(expected.item())
+
+
+def test_mean_recall_outranks_accuracy_and_loss():
+    rank = Classification(Optim(), None, []).rank
+    ignores_the_rare_class = {"accuracy": 0.91, "mean_recall": 0.5, "loss": 0.2}
+    assert rank({"accuracy": 0.8, "mean_recall": 0.8, "loss": 0.5}) > rank(ignores_the_rare_class)
+    assert rank({**ignores_the_rare_class, "loss": 0.1}) > rank(ignores_the_rare_class)

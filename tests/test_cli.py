@@ -1,0 +1,138 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+import foveal
+from foveal.cli import main
+from foveal.runs import bench, demo
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words, status=0):
+        found = main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return call
+
+
+def loaded_by(code):
+    script = f"import sys, contextlib\nwith contextlib.suppress(SystemExit): {code}\nprint(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
+def test_imports_stay_light():
+    assert "torch" not in loaded_by("from foveal.cli import main; main(['train', '--help'])")
+    assert not {"timm", "PIL", "matplotlib", "torchvision"} & loaded_by("import foveal; foveal.nn, foveal.ops")
+
+
+def test_every_public_name_resolves():
+    assert [getattr(foveal, name).__name__.removeprefix("foveal.") for name in foveal.__all__] == foveal.__all__
+
+
+def test_train_needs_no_flag_but_the_data(cli, stripes):
+    printed = cli("train", stripes, "--epochs", 1)
+    assert printed.out.startswith("Test accuracy: ")
+    assert printed.out.endswith("report.html\n")
+    assert "2 classes in split/class folders; images: 40 train, 10 val, 20 test" in printed.err
+    assert "runs/stripes" in cli("compare", "runs").out.replace("\\", "/")
+
+
+def test_eval_and_predict(cli, run, stripes):
+    scores = json.loads(cli("eval", run.folder, stripes, "--json").out)
+    assert (scores["count"], scores["accuracy"]) == (20, 1)
+    assert "Test accuracy: 100.0% (95% interval 83.9% to 100.0%, n = 20)" in cli("eval", run.folder, stripes).out
+    lines = cli("predict", run.folder, stripes / "test", "--json").out.splitlines()
+    assert [json.loads(line) for line in lines] == foveal.load(run).predict(stripes / "test")
+
+
+def test_one_broken_image_does_not_cost_the_other_predictions(cli, run, stripes, tmp_path):
+    shutil.copytree(stripes / "test" / "down", tmp_path / "new")
+    (tmp_path / "new" / "0-broken.png").write_text("not a picture")
+    assert "0-broken.png" in cli("predict", run.folder, "new", "--out", "a.jsonl", status=2).err
+    assert len((tmp_path / "a.jsonl").read_text().splitlines()) == 10
+    assert "Skipped 1 image of 11" in cli("predict", run.folder, "new", "--skip-unreadable").err
+
+
+def test_names_stay_text(cli, run, stripes, tmp_path):
+    foveal.save(foveal.load(run).model, "m", classes=["[bold]\x1b[2J", '=SUM("猫",1)'])
+    assert "\t[bold]\\x1b[2J\t" in cli("predict", "m", stripes / "test" / "across").out
+    cli("predict", "m", stripes / "test" / "down", "--out", "p.csv", "--top-k", 2)
+    with open(tmp_path / "p.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {(row["label"], row["label_2"]) for row in rows} == {('\'=SUM("猫",1)', "[bold]\x1b[2J")}
+
+
+def test_explain_prints_its_pictures(cli, run, stripes):
+    paths = cli("explain", run.folder, stripes / "test" / "down" / "1-0.png", "--out", "x").out.split()
+    assert [path[2:] for path in paths] == ["1-0-layer0.png", "1-0-layer1.png"]
+    with Image.open(paths[0]) as picture:
+        assert picture.width > 400
+
+
+def test_models_info_and_bench(cli, monkeypatch):
+    assert {"name": "bixt_ti_l64_p16s4", "parameters": 15_121_192, "tokens": 3136} in json.loads(
+        cli("models", "--json").out
+    )
+    monkeypatch.setenv("FOVEAL_ISA", "baseline")
+    assert json.loads(cli("info", "--json").out)["kernels"] == "baseline"
+
+    def pretend(contenders, **_):
+        for function in contenders.values():
+            function()
+        return {name: 1.0 + place for place, name in enumerate(contenders)}
+
+    monkeypatch.setattr(bench, "median_seconds", pretend)
+    rows = json.loads(cli("bench", "--model", "bixt", "--image-size", 32, "--json").out)
+    assert [(row["peer"], row["ratio"]) for row in rows] == [("plain PyTorch", 2)] * 4 + [("reference backend", 2)]
+
+
+def test_each_demo_gets_its_own_folder(cli, run, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(demo, "train", lambda data, out, **_: calls.append((str(data), out.name)) or run)
+    assert "report.html" in cli("demo").out
+    cli("demo", "photos")
+    assert calls[1] == ("photos", "demo-2")
+    assert [len(list((tmp_path / calls[0][0] / split).glob("*/*.png"))) for split in ("train", "test")] == [1437, 360]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian x", "Did you mean train"),
+        ("train", "DATA"),
+        ("train absent", "absent does not exist"),
+        ("train DATA --epoch 3", "Did you mean --epochs"),
+        ("train DATA --epochs many", "epochs must be a whole number"),
+        ("train DATA --epochs 1 --minutes 1", "not both"),
+        ("train DATA --model bixtt", "Did you mean bixt"),
+        ("train DATA --arch.dept 1", "Did you mean depth"),
+        ("train DATA --device tpu", "no device"),
+        ("train DATA --device cuda:99", "no device"),
+        ("train DATA --config absent.yaml", "bixt_imagenet"),
+        ("train DATA --resume --overwrite", "not both"),
+        ("train my photos", "quotes"),
+        ("eval DATA MODEL", "no config.json"),
+        ("eval MODEL DATA --split tset", "Did you mean test"),
+        ("predict MODEL absent.png", "absent.png does not exist"),
+        ("predict MODEL DATA --out photo.jpg", ".csv"),
+        ("explain MODEL DATA", "not a file"),
+        ("compare DATA", "no config.json"),
+        ("import absent.pth bixt --out m", "absent.pth is not a file"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_status_2(cli, run, stripes, tmp_path, command, message):
+    printed = cli(*({"DATA": stripes, "MODEL": run.folder}.get(word, word) for word in command.split()), status=2)
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])

@@ -1,0 +1,114 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from itertools import count
+
+import pytest
+from conftest import TINY, write_stripes
+
+import foveal
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.runs.loop import Loop
+
+OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3, "quiet": True}
+
+
+def outcome(out):
+    rows = [json.loads(line) | {"seconds": 0} for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return (out / "model.safetensors").read_bytes(), rows, sorted(path.name for path in out.iterdir())
+
+
+def stop_after(monkeypatch, step, number=signal.SIGINT):
+    original = Loop._step
+
+    def stepping(self, batch):
+        if self.progress.step + 1 == step:
+            signal.raise_signal(number)
+        return original(self, batch)
+
+    monkeypatch.setattr(Loop, "_step", stepping)
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "adamw", "lamb"])
+def test_stops_at_any_step_give_the_unbroken_runs_weights(stripes, tmp_path, monkeypatch, optimiser):
+    options = {**OPTIONS, "optim": {"name": optimiser}, "augment": {"mixup": 0.5}}
+    foveal.train(stripes, out=tmp_path / "whole", **options)
+    handler = signal.getsignal(signal.SIGTERM)
+    for step, number in ((2, signal.SIGINT), (5, signal.SIGTERM), (13, signal.SIGINT), (15, signal.SIGTERM)):
+        stop_after(monkeypatch, step, number)
+        with pytest.raises(KeyboardInterrupt, match="--resume") as stop:
+            foveal.train(stripes, out=tmp_path / "broken", resume=True, **options)
+        assert stop.value.exit_status == 128 + number
+    foveal.train(stripes, out=tmp_path / "broken", resume=True, quiet=True)
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_at_any_rename_can_be_resumed(stripes, tmp_path, monkeypatch):
+    options, replace, renames = {**OPTIONS, "epochs": 2, "device": "cpu"}, os.replace, []
+    monkeypatch.setattr(os, "replace", lambda *paths: renames.append(paths) or replace(*paths))
+    foveal.train(stripes, out=tmp_path / "whole", **options)
+    assert len(renames) > 8
+    for fatal in range(len(renames)):
+
+        def dying(*paths, calls=count(), fatal=fatal):  # noqa: B008
+            if next(calls) == fatal:
+                raise Killed
+            replace(*paths)
+
+        monkeypatch.setattr(os, "replace", dying)
+        with pytest.raises(Killed):
+            foveal.train(stripes, out=tmp_path / str(fatal), **options)
+        foveal.train(stripes, out=tmp_path / str(fatal), resume=True, **options)
+        assert outcome(tmp_path / str(fatal)) == outcome(tmp_path / "whole")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+def test_real_signals_to_the_command(stripes, tmp_path):
+    options = {**OPTIONS, "epochs": 30, "save_every": 0}
+    (tmp_path / "run.json").write_text(json.dumps({key: options[key] for key in options if key != "quiet"}))
+    out, metrics = tmp_path / "broken", tmp_path / "broken" / "metrics.jsonl"
+    command = [sys.executable, "-m", "foveal", "train", stripes, "--config", tmp_path / "run.json", "--out", out]
+    for epochs, number, status in ((2, signal.SIGKILL, -9), (8, signal.SIGTERM, 143), (14, signal.SIGINT, 130)):
+        flags = ["--resume", "--input.workers", "0" if number == signal.SIGKILL else "1"]
+        with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+            while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= epochs):
+                time.sleep(0.01)
+            os.killpg(process.pid, number)
+            said = process.communicate(timeout=120)[1]
+        assert process.returncode == status, said
+        assert "Traceback" not in said
+        assert foveal.load(out).classes == ["across", "down"]
+    foveal.train(stripes, out=out, resume=True, quiet=True, input={"workers": 0})
+    foveal.train(stripes, out=tmp_path / "whole", **{**options, "save_every": 60})
+    assert outcome(out)[:2] == outcome(tmp_path / "whole")[:2]
+
+
+def test_resuming_needs_the_same_data_and_settings_but_not_the_same_place(stripes, tmp_path, monkeypatch):
+    data, out = shutil.copytree(stripes, tmp_path / "moved"), tmp_path / "run"
+    stop_after(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        foveal.train(stripes, out=out, **OPTIONS)
+    with pytest.raises(ModelError, match="no model yet"):
+        foveal.load(out)
+    with pytest.raises(ModelError, match=r"--resume.*--overwrite"):
+        foveal.train(stripes, out=out)
+    for change, message in (({"epochs": 9}, "with epochs 3"), ({"minutes": 1}, "without minutes")):
+        with pytest.raises(ConfigError, match=message):
+            foveal.train(stripes, out=out, resume=True, **change)
+    write_stripes(tmp_path / "more" / "train", {"across": 25, "down": 26})
+    with pytest.raises(DatasetError, match="not those"):
+        foveal.train(tmp_path / "more", out=out, resume=True)
+
+    finished = foveal.train(data, out=out, resume=True, image_size=16)
+    before = outcome(out)
+    assert foveal.train(data, out=out, resume=True) == finished
+    assert outcome(out) == before

@@ -1,0 +1,167 @@
+import json
+import shutil
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import TINY, write_stripes
+from PIL import Image
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import foveal
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.runs import loop
+from foveal.runs import train as train_module
+from foveal.tasks.classify import Classification
+
+
+def train(data, out, **options):
+    return foveal.train(data, out=out, **{**TINY, "epochs": 1, "quiet": True, **options})
+
+
+def weights(run):
+    return load_file(run.folder / "model.safetensors")
+
+
+def history(run):
+    return [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def config(run):
+    return json.loads((run.folder / "config.json").read_text(encoding="utf-8"))
+
+
+def test_a_run_learns_and_leaves_a_whole_folder(run):
+    assert (run.scores["test"]["count"], run.scores["test"]["accuracy"]) == (20, 1)
+    names = "config.json metrics.jsonl model.safetensors report.html scores.json splits.json"
+    assert sorted(path.name for path in run.folder.iterdir()) == names.split()
+    assert [row["epoch"] for row in history(run)] == [1, 2, 3, 4, 5, 6]
+    assert config(run)["classes"] == ["across", "down"]
+    assert config(run)["preprocessing"]["fit"] == "pad"
+    assert "100.0%" in run.report.read_text(encoding="utf-8")
+
+
+def test_the_test_split_steers_nothing(run, stripes, tmp_path):
+    before = torch.get_rng_state()
+    assert_close(weights(train(stripes / "train", tmp_path, epochs=6)), weights(run), rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_best_model_is_kept_and_not_the_last(stripes, tmp_path, monkeypatch):
+    recalls, seen = iter([0.5, 0.9, 0.7]), []
+
+    def validate(self, model):
+        seen.append({key: value.clone() for key, value in model.state_dict().items()})
+        return {"loss": 1 / len(seen), "accuracy": len(seen) / 10, "mean_recall": next(recalls)}
+
+    monkeypatch.setattr(Classification, "validate", validate)
+    assert_close(weights(train(stripes, tmp_path, epochs=3)), seen[1], rtol=0, atol=0)
+
+
+def test_accumulation_gives_the_same_updates(stripes, tmp_path):
+    options = {"arch": {**TINY["arch"], "tokenizer": "patch"}, "lr": 1e-3}  # BatchNorm would see smaller batches.
+    whole, parts = (
+        train(stripes, tmp_path / str(n), optim={"name": "adamw", "accumulate": n}, **options) for n in (1, 3)
+    )
+    assert history(parts)[0]["train_loss"] == pytest.approx(history(whole)[0]["train_loss"], rel=1e-5)
+    assert_close(weights(parts)["head.weight"], weights(whole)["head.weight"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("tick", [0.5, 2.0])
+def test_the_schedule_fits_itself_to_a_time_budget(stripes, tmp_path, monkeypatch, tick):
+    steps, step = [], loop.Loop._step
+    clock = SimpleNamespace(monotonic=lambda: len(steps) * tick)
+    monkeypatch.setattr(loop.Loop, "_step", lambda self, batch: steps.append(step(self, batch)) or steps[-1])
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(train_module, "time", clock)
+    run = train(stripes, tmp_path, epochs=None, minutes=1, lr=0.01)
+    assert 50 <= len(steps) * tick <= 60
+    assert max(steps) > 0.0099
+    assert steps[-1] < 2e-4
+    assert history(run)[-1]["step"] == len(steps)
+
+
+def test_awkward_classes(tmp_path):
+    write_stripes(tmp_path / "data" / "Train", {"<b>猫": 40, "=犬": 4, "single": 1})
+    write_stripes(tmp_path / "data" / "TEST", {"<b>猫": 3, "new": 2}, seed=1)
+    run = train(tmp_path / "data", tmp_path / "run")
+    assert config(run)["classes"] == ["<b>猫", "=犬", "single"]
+    assert config(run)["training"]["input"]["balance"]
+    assert [(row["count"], row["recall"]) for row in run.scores["test"]["classes"]][1:] == [
+        (0, None),
+        (0, None),
+        (2, 0),
+    ]
+    assert foveal.load(run).evaluate(tmp_path / "data")["accuracy"] == run.scores["test"]["accuracy"]
+    assert "<b>猫" not in run.report.read_text(encoding="utf-8")
+
+
+def test_the_input_takes_the_images_shape_and_colours(tmp_path):
+    for label, colour in (("a", "red"), ("b", "grey")):
+        (tmp_path / "data" / label).mkdir(parents=True)
+        for index in range(3):
+            Image.new("RGB", (1600 + index, 400), colour).save(tmp_path / "data" / label / f"{index}.png")
+    found = config(train(tmp_path / "data", tmp_path / "run"))["preprocessing"]
+    assert (found["height"], found["width"], len(found["mean"])) == (48, 192, 3)
+
+
+def test_unreadable_files_are_all_named_before_anything_is_written(stripes, tmp_path):
+    data = shutil.copytree(stripes, tmp_path / "data")
+    (data / "train" / "down" / "cut.png").write_bytes(b"\x89PNG")
+    (data / "test" / "down" / "empty.jpg").touch()
+    with pytest.raises(DatasetError, match=r"(?s)cut\.png.*empty\.jpg.*--skip-unreadable"):
+        train(data, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    run = train(data, tmp_path / "run", skip_unreadable=True)
+    assert json.loads((run.folder / "scores.json").read_text())["skipped"] == 2
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(run, stripes, tmp_path):
+    out = shutil.copytree(run.folder, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(ModelError, match="--overwrite"):
+        train(stripes, out)
+    for data, options in ((tmp_path / "absent", {}), (stripes, {"arch": {"num_heads": 5}})):
+        with pytest.raises(foveal.FovealError):
+            train(data, out, overwrite=True, **options)
+    assert (out / "model.safetensors").read_bytes() == (run.folder / "model.safetensors").read_bytes()
+    assert len(history(train(stripes, out, overwrite=True))) == 1
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_init_keeps_the_head_only_for_the_same_classes(run, stripes, tmp_path):
+    options = {"init": run.folder, "lr": 1e-9, "arch": {}}
+    assert_close(weights(train(stripes, tmp_path / "same", **options))["head.weight"], weights(run)["head.weight"])
+    other = train(write_stripes(tmp_path / "data", {"x": 6, "y": 6}), tmp_path / "other", image_size=24, **options)
+    assert weights(other)["head.weight"].abs().max() < 1e-6
+    assert_close(weights(other)["trunk.latents"], weights(run)["trunk.latents"])
+    with pytest.raises(ConfigError, match="Leave out --model"):
+        train(stripes, tmp_path / "wrong", model="perceiver", **options)
+
+
+def test_the_papers_recipes_run(stripes, tmp_path):
+    first = train(stripes, tmp_path / "a", config="bixt_imagenet", image_size=32)
+    settings = config(first)["training"]
+    assert (settings["model"], settings["optim"]["name"], settings["lr"]) == ("bixt_ti_l64_p16", "lamb", 2.5e-3)
+    assert config(first)["preprocessing"]["mean"] == [0.485, 0.456, 0.406]
+    assert history(first)[0]["train_loss"] == pytest.approx(0.693, abs=0.02)
+    second = train(stripes, tmp_path / "b", config="bixt_imagenet_384", init=first, image_size=48)
+    assert config(second)["model"]["options"]["drop_path_rate"] == 0.05
+
+
+def test_runs_in_one_process_can_differ_in_precision(stripes, tmp_path):
+    losses = [history(train(stripes, tmp_path / name, precision=name))[0]["train_loss"] for name in ("bf16", "fp32")]
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+def test_a_run_that_diverges_says_so_and_keeps_its_best_model(stripes, tmp_path, monkeypatch):
+    steps, loss = count(), Classification.loss
+    monkeypatch.setattr(
+        Classification, "loss", lambda *given: {"ce": loss(*given)["ce"] * (torch.nan if next(steps) > 6 else 1)}
+    )
+    with pytest.raises(ConfigError, match=r"diverged.*--lr"):
+        train(stripes, tmp_path, epochs=3)
+    assert all(parameter.isfinite().all() for parameter in foveal.load(tmp_path).model.parameters())
