@@ -13,8 +13,8 @@ struct Scratch {
     Arena arena;
     float* r_latents = arena.take(p.d * p.mp);
     float* v_latents = arena.take(p.m * p.dp);
-    float* r_tokens = arena.take(TILE * p.dp);  // Then the tokens' update.
-    float* v_tokens = arena.take(TILE * p.dp);
+    float* spare = arena.take(TILE * p.dp);
+    float* totals = arena.take(p.mp);
     float* scores = arena.take(TILE * p.mp);
     float* weights = arena.take(TILE * p.mp);
 };
@@ -36,15 +36,35 @@ struct Partial {
     }
 };
 
-bool are_safe(const float* scores, Index count) {
-    Vec top[2] = {};
-    Index i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) {
-        top[0] = max(top[0], abs(load(scores + i)));
-        top[1] = max(top[1], abs(load(scores + i + LANES)));
+// Weighs a tile for both softmaxes at once, into `weights`. `inverse` gets 1 / each token's sum. If a score is not
+// safe this returns false, and `part` is as it was.
+bool weigh_shared(const Plan& p, const Scratch& s, const Partial& part, Index count, Vec real, float* inverse) {
+    const Index mp = p.mp;
+    Vec sums[TILE], top[2] = {};
+    for (Index t = 0; t < TILE; ++t) sums[t] = splat(t < count ? 0.f : 1.f);
+    for (Index i = 0; i < mp; i += LANES) {
+        const Vec counted = i + LANES < mp ? splat(1.f) : real;
+        const float* scores = s.scores + i;
+        float* weights = s.weights + i;
+        Vec total[2] = {};
+        const auto weigh = [&](Index t, int chain) __attribute__((always_inline)) {
+            const Vec score = load(scores + t * mp), weight = exp2_bounded(score);
+            store(weights + t * mp, weight);
+            top[chain] = max(top[chain], abs(score));
+            total[chain] += weight;
+            sums[t] += weight * counted;
+        };
+        for (Index t = 0; t + 1 < count; t += 2) weigh(t, 0), weigh(t + 1, 1);
+        if (count % 2) weigh(count - 1, 0);
+        store(s.totals + i, total[0] + total[1]);
     }
-    if (i < count) top[0] = max(top[0], abs(load(scores + i)));
-    return max_lanes(max(top[0], top[1]))[0] <= SAFE_SCORE;
+    if (max_lanes(max(top[0], top[1]))[0] > SAFE_SCORE) return false;
+    for (Index i = 0; i < mp; i += LANES) {
+        store(part.shift + i, Vec{});
+        store(part.total + i, load(part.total + i) + load(s.totals + i));
+    }
+    for (Index t = 0; p.two_sided && t < TILE; t += LANES) store(inverse + t, 1.f / sum_each(sums + t));
+    return true;
 }
 
 // The latents' weights for one tile, under a running maximum.
@@ -66,7 +86,7 @@ void weigh_shifted(const Plan& p, const Scratch& s, const Partial& part, Index c
 
 void attend(const Plan& p, Index job, const Scratch& s, float* partial) {
     const Partial part(p, partial);
-    const Index pair = job / p.spans, mp = p.mp, dp = p.dp;
+    const Index pair = job / p.spans, mp = p.mp;
     const Rows r_tokens = p.rows(p.op.r_tokens, pair), v_tokens = p.rows(p.op.v_tokens, pair);
     const Rows to_tokens = p.rows(p.op.to_tokens, pair);
     p.read_latents(p.op.r_latents, pair, s.v_latents, s.r_latents, p.scale * LOG2_E);
@@ -77,45 +97,24 @@ void attend(const Plan& p, Index job, const Scratch& s, float* partial) {
     const Vec real = p.last_vector(1.f, 0.f), floor = p.last_vector(0.f, -HUGE_FLOAT);
     bool shifted = false;
     Tiles tiles(p, job);
+    Wanted wanted;
     while (tiles.advance([&](Index n) { if (p.two_sided) to_tokens.clear(n); })) {
         const Index count = tiles.count;
-        tiles.read(r_tokens, s.r_tokens);
-        tiles.read(v_tokens, s.v_tokens);
-        multiply(count, mp, p.d, {s.r_tokens, dp, 1}, {s.r_latents, mp}, {s.scores, mp});
-
-        float* const scores = s.scores;
-        Vec sums[TILE];
-        shifted = shifted || !are_safe(scores, count * mp);
-        if (shifted) {
-            weigh_shifted(p, s, part, count);
-        } else {
-            for (Index t = 0; t < count; ++t) sums[t] = Vec{};
-            for (Index i = 0; i < mp; i += LANES) {
-                const Vec counted = i + LANES < mp ? splat(1.f) : real;
-                Vec total{};
-                for (Index t = 0; t < count; ++t) {
-                    const Vec weight = exp2_bounded(load(scores + t * mp + i));
-                    store(scores + t * mp + i, weight);
-                    total += weight;
-                    sums[t] += weight * counted;
-                }
-                store(part.shift + i, Vec{});
-                store(part.total + i, load(part.total + i) + total);
-            }
-        }
+        wanted.clear();
+        if (p.two_sided) tiles.want_these(wanted, to_tokens);
+        tiles.want_next(wanted, r_tokens);
+        tiles.want_next(wanted, v_tokens);
+        multiply(count, mp, p.d, tiles.read(r_tokens, s.spare), {s.r_latents, mp}, {s.scores, mp}, &wanted);
 
         float inverse[TILE];
-        for (Index t = 0; t < count; ++t) {
-            tiles.prefetch_next(r_tokens, t);
-            tiles.prefetch_next(v_tokens, t);
-            if (!p.two_sided) continue;
-            to_tokens.prefetch(tiles.token[t]);
-            inverse[t] = shifted ? p.soften(scores + t * mp, floor) : 1.f / sum_lanes(sums[t])[0];
-        }
-        multiply(p.d, mp, count, {s.v_tokens, 1, dp}, {shifted ? s.weights : scores, mp}, {part.values, mp, true});
+        shifted = shifted || !weigh_shared(p, s, part, count, real, inverse);
+        if (shifted) weigh_shifted(p, s, part, count);
+        const Left values = tiles.read(v_tokens, s.spare).transposed();
+        multiply(p.d, mp, count, values, {s.weights, mp}, {part.values, mp, true}, &wanted);
         if (!p.two_sided) continue;
-        multiply(count, dp, p.m, {scores, mp, 1}, {s.v_latents, dp}, {s.r_tokens, dp});
-        for (Index t = 0; t < count; ++t) to_tokens.write(tiles.token[t], s.r_tokens + t * dp, inverse[t]);
+
+        for (Index t = 0; shifted && t < count; ++t) inverse[t] = p.soften(s.scores + t * mp, floor);
+        tiles.write(to_tokens, {shifted ? s.scores : s.weights, mp, 1}, s.v_latents, p.m, inverse, s.spare, wanted);
     }
 }
 

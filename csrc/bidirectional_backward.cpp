@@ -16,7 +16,7 @@ struct Scratch {
     float *g_latents = arena.take(p.m * p.dp), *g_latents_t = arena.take(p.d * p.mp);
     float* v_latents_t = arena.take(p.d * p.mp);
     float *log_sum = arena.take(p.mp), *expected = arena.take(p.mp);
-    float *r_tokens = arena.take(TILE * p.dp), *v_tokens = arena.take(TILE * p.dp), *g_tokens = arena.take(TILE * p.dp);
+    float *r_tokens = arena.take(TILE * p.dp), *spare = arena.take(TILE * p.dp), *g_tokens = arena.take(TILE * p.dp);
     float *to_latents = arena.take(TILE * p.mp), *to_tokens = arena.take(TILE * p.mp);  // P, and S then Q.
     float *d_latents = arena.take(TILE * p.mp), *d_tokens = arena.take(TILE * p.mp);    // dP then dS, and dQ.
 };
@@ -57,40 +57,34 @@ FOVEAL_INLINE void differentiate_softmaxes(const Plan& p, const Scratch& s, Inde
 
 // Writes the gradients of a span's tokens. Its share of the latents' two gradients goes to `partial`.
 void differentiate(const Plan& p, const BidirectionalGrads& g, Index job, const Scratch& s, float* partial) {
-    const Index pair = job / p.spans, m = p.m, d = p.d, mp = p.mp, dp = p.dp;
+    const Index pair = job / p.spans, d = p.d, mp = p.mp;
     const Rows r_tokens = p.rows(p.op.r_tokens, pair), v_tokens = p.rows(p.op.v_tokens, pair);
     const Rows g_tokens = p.rows(g.to_tokens, pair), dr_tokens = p.rows(g.r_tokens, pair), dv_tokens = p.rows(g.v_tokens, pair);
     read_latent_side(p, g, pair, s);
     fill(partial, 2 * d * mp, 0.f);
 
     const Vec floor = p.last_vector(0.f, -HUGE_FLOAT);
+    float scale[TILE];
+    fill(scale, TILE, p.scale);
     Tiles tiles(p, job);
+    Wanted wanted;
     while (tiles.advance([&](Index n) { dr_tokens.clear(n), dv_tokens.clear(n); })) {
         const Index count = tiles.count;
-        tiles.read(r_tokens, s.r_tokens);
-        tiles.read(v_tokens, s.v_tokens);
-        multiply(count, mp, d, {s.r_tokens, dp, 1}, {s.r_latents_t, mp}, {s.to_tokens, mp});
-        multiply(count, mp, d, {s.v_tokens, dp, 1}, {s.g_latents_t, mp}, {s.d_latents, mp});
-        if (p.two_sided) {
-            tiles.read(g_tokens, s.g_tokens);
-            multiply(count, mp, d, {s.g_tokens, dp, 1}, {s.v_latents_t, mp}, {s.d_tokens, mp});
-        }
-        for (Index t = 0; t < count; ++t) {
-            tiles.prefetch_next(r_tokens, t);
-            tiles.prefetch_next(v_tokens, t);
-            tiles.prefetch_next(g_tokens, t);
-            dr_tokens.prefetch(tiles.token[t]);
-            dv_tokens.prefetch(tiles.token[t]);
-            differentiate_softmaxes(p, s, t, floor);
-        }
-        multiply(d, mp, count, {s.r_tokens, 1, dp}, {s.d_latents, mp}, {partial, mp, true});
-        if (p.two_sided) multiply(d, mp, count, {s.g_tokens, 1, dp}, {s.to_tokens, mp}, {partial + d * mp, mp, true});
-        multiply(count, dp, m, {s.d_latents, mp, 1}, {s.r_latents, dp}, {s.r_tokens, dp});
-        multiply(count, dp, m, {s.to_latents, mp, 1}, {s.g_latents, dp}, {s.v_tokens, dp});
-        for (Index t = 0; t < count; ++t) {
-            dr_tokens.write(tiles.token[t], s.r_tokens + t * dp, p.scale);
-            dv_tokens.write(tiles.token[t], s.v_tokens + t * dp);
-        }
+        wanted.clear();
+        tiles.want_these(wanted, dr_tokens);
+        tiles.want_these(wanted, dv_tokens);
+        tiles.want_next(wanted, r_tokens);
+        tiles.want_next(wanted, v_tokens);
+        tiles.want_next(wanted, g_tokens);
+        const Left r = tiles.read(r_tokens, s.r_tokens), given = p.two_sided ? tiles.read(g_tokens, s.g_tokens) : Left{};
+        multiply(count, mp, d, r, {s.r_latents_t, mp}, {s.to_tokens, mp}, &wanted);
+        multiply(count, mp, d, tiles.read(v_tokens, s.spare), {s.g_latents_t, mp}, {s.d_latents, mp}, &wanted);
+        if (p.two_sided) multiply(count, mp, d, given, {s.v_latents_t, mp}, {s.d_tokens, mp}, &wanted);
+        for (Index t = 0; t < count; ++t) differentiate_softmaxes(p, s, t, floor);
+        multiply(d, mp, count, r.transposed(), {s.d_latents, mp}, {partial, mp, true}, &wanted);
+        if (p.two_sided) multiply(d, mp, count, given.transposed(), {s.to_tokens, mp}, {partial + d * mp, mp, true});
+        tiles.write(dr_tokens, {s.d_latents, mp, 1}, s.r_latents, p.m, scale, s.spare, wanted);
+        tiles.write(dv_tokens, {s.to_latents, mp, 1}, s.g_latents, p.m, nullptr, s.spare, wanted);
     }
 }
 

@@ -78,16 +78,31 @@ public:
         return count > 0;
     }
 
-    void read(const Rows& rows, float* tile) const {
-        for (Index t = 0; t < count; ++t) rows.read(token[t], tile + t * stride_);
+    // This tile of `rows`, as a (token, channel) factor: where it lies, or else copied to `spare`.
+    Left read(const Rows& rows, float* spare) const {
+        if (in_place(rows)) return {rows.at(token[0]), rows.stride(), 1};
+        for (Index t = 0; t < count; ++t) rows.read(token[t], spare + t * stride_);
+        return {spare, stride_, 1};
     }
 
-    // A head's rows lie too far apart for the processor to foresee, so ask for the next tile's, one at a time.
-    FOVEAL_INLINE void prefetch_next(const Rows& rows, Index t) const {
-        if (next_ + t < end_) rows.prefetch(next_ + t);
+    // Writes weights (token, latent) times values (latent, channel) to this tile of `rows`, scaled token by token.
+    void write(const Rows& rows, const Left& weights, const float* values, Index latents, const float* scale,
+               float* spare, Wanted& wanted) const {
+        const bool direct = in_place(rows);
+        const Result to{direct ? rows.at(token[0]) : spare, direct ? rows.stride() : stride_, false, nullptr, scale};
+        multiply(count, stride_, latents, weights, {values, stride_}, to, &wanted);
+        for (Index t = 0; !direct && t < count; ++t) rows.write(token[t], spare + t * stride_);
     }
+
+    void want_these(Wanted& wanted, const Rows& rows) const {
+        rows.want(wanted, token[0], smaller(token[0] + TILE, next_));
+    }
+
+    void want_next(Wanted& wanted, const Rows& rows) const { rows.want(wanted, next_, smaller(next_ + TILE, end_)); }
 
 private:
+    bool in_place(const Rows& rows) const { return rows.in_place() && token[count - 1] - token[0] == count - 1; }
+
     const bool* const mask_;
     Index next_;
     const Index end_, stride_;

@@ -6,8 +6,17 @@ namespace {
 // Six rows of this many vectors, with the operands, fill the registers.
 constexpr int WIDEST = REGISTERS / 8;
 
-template <int ROWS, int VECTORS>
-FOVEAL_INLINE void tile(Index row, Index column, Index depth, const Left& a, const Right& b, const Result& c) {
+struct Product {
+    Index rows, columns, depth;
+    Left a;
+    Right b;
+    Result c;
+    Wanted* wanted;
+};
+
+template <int ROWS, int VECTORS, bool FETCH>
+FOVEAL_INLINE void tile(const Product& p, Index row, Index column) {
+    const auto& [rows, columns, depth, a, b, c, wanted] = p;
     Vec sum[ROWS][VECTORS];
     FOVEAL_UNROLL
     for (int r = 0; r < ROWS; ++r) {
@@ -20,8 +29,10 @@ FOVEAL_INLINE void tile(Index row, Index column, Index depth, const Left& a, con
     const float* right = b.data + column;
     // Weights come from far caches. When their rows are contiguous, this fetches the next tile's as we go.
     auto ahead = reinterpret_cast<std::uintptr_t>(left) + ROWS * a_row * sizeof(float);
-    _Pragma("GCC unroll 2")
-    for (Index k = 0; k < depth; ++k, left += a_column, right += b_row, ahead += ROWS * sizeof(float)) {
+    const char* const* line = FETCH ? wanted->lines + wanted->next : nullptr;
+    const char* const* const last = FETCH ? wanted->lines + wanted->count : nullptr;
+    for (Index k = depth; k > 0; --k, left += a_column, right += b_row, ahead += ROWS * sizeof(float)) {
+        if constexpr (FETCH) __builtin_prefetch(*line, 1, 2), line += line < last;
         if constexpr (VECTORS == WIDEST) __builtin_prefetch(reinterpret_cast<const void*>(ahead));
         Vec operand[VECTORS];
         FOVEAL_UNROLL
@@ -34,6 +45,15 @@ FOVEAL_INLINE void tile(Index row, Index column, Index depth, const Left& a, con
         }
     }
 
+    if constexpr (FETCH) wanted->next = line - wanted->lines;
+
+    if (c.scale) {
+        FOVEAL_UNROLL
+        for (int r = 0; r < ROWS; ++r) {
+            FOVEAL_UNROLL
+            for (int v = 0; v < VECTORS; ++v) sum[r][v] *= c.scale[row + r];
+        }
+    }
     float* out = c.data + row * c.row + column;
     const Index c_row = c.row;
     const bool accumulate = c.accumulate;
@@ -48,26 +68,28 @@ FOVEAL_INLINE void tile(Index row, Index column, Index depth, const Left& a, con
 }
 
 template <int VECTORS>
-void strip(Index rows, Index column, Index depth, const Left& a, const Right& b, const Result& c) {
+void strip(const Product& p, Index column) {
     constexpr int TALLEST = VECTORS == WIDEST ? 6 : 8;
     Index row = 0;
     // Eight rows left over go as two tiles of four: a tile of two cannot keep the multipliers busy.
-    for (; row + TALLEST <= rows && rows - row != TALLEST + 2; row += TALLEST)
-        tile<TALLEST, VECTORS>(row, column, depth, a, b, c);
-    for (; row + 4 <= rows; row += 4) tile<4, VECTORS>(row, column, depth, a, b, c);
-    for (; row < rows; ++row) tile<1, VECTORS>(row, column, depth, a, b, c);
+    for (; row + TALLEST <= p.rows && p.rows - row != TALLEST + 2; row += TALLEST) {
+        if (p.wanted && p.wanted->next < p.wanted->count) tile<TALLEST, VECTORS, true>(p, row, column);
+        else tile<TALLEST, VECTORS, false>(p, row, column);
+    }
+    for (; row + 4 <= p.rows; row += 4) tile<4, VECTORS, false>(p, row, column);
+    for (; row < p.rows; ++row) tile<1, VECTORS, false>(p, row, column);
 }
 
 template <int VECTORS>
-void strips(Index rows, Index column, Index columns, Index depth, const Left& a, const Right& b, const Result& c) {
-    for (; column + VECTORS * LANES <= columns; column += VECTORS * LANES) strip<VECTORS>(rows, column, depth, a, b, c);
-    if constexpr (VECTORS > 1) strips<VECTORS - 1>(rows, column, columns, depth, a, b, c);
+void strips(const Product& p, Index column) {
+    for (; column + VECTORS * LANES <= p.columns; column += VECTORS * LANES) strip<VECTORS>(p, column);
+    if constexpr (VECTORS > 1) strips<VECTORS - 1>(p, column);
 }
 
 }  // namespace
 
-void multiply(Index rows, Index columns, Index depth, const Left& a, const Right& b, const Result& c) {
-    strips<WIDEST>(rows, 0, padded(columns), depth, a, b, c);
+void multiply(Index rows, Index columns, Index depth, const Left& a, const Right& b, const Result& c, Wanted* wanted) {
+    strips<WIDEST>({rows, padded(columns), depth, a, b, c, wanted}, 0);
 }
 
 }  // namespace foveal::FOVEAL_ISA

@@ -9,6 +9,8 @@ namespace foveal::FOVEAL_ISA {
 struct Left {
     const float* data;
     Index row, column;
+
+    Left transposed() const { return {data, column, row}; }
 };
 
 // The right factor and the result are read a vector at a time: their rows are padded to whole vectors.
@@ -21,10 +23,30 @@ struct Result {
     float* data;
     Index row;
     bool accumulate = false;
-    const float* bias = nullptr;  // One number per row.
+    const float* bias = nullptr;   // One number per row, added to the product.
+    const float* scale = nullptr;  // One number per row, which then multiplies it.
+};
+
+// Cache lines that will be needed soon. A product asks for one at each step of its inner loop, so that waiting for
+// memory overlaps with arithmetic. Asking for many at once would stall on the first few.
+struct Wanted {
+    static constexpr Index CAPACITY = 4096;
+    Index next = 0, count = 0;
+    const char* lines[CAPACITY + 1];  // The one after the last is asked for again and again, harmlessly.
+
+    Wanted() { clear(); }
+
+    void clear() { next = count = 0, lines[0] = reinterpret_cast<const char*>(this); }
+
+    FOVEAL_INLINE void add(const void* start, Index bytes) {
+        Index end = count;
+        for (Index at = 0; at < bytes && end < CAPACITY; at += 64) lines[end++] = static_cast<const char*>(start) + at;
+        lines[count = end] = reinterpret_cast<const char*>(this);
+    }
 };
 
 // c (rows, columns) = or += a (rows, depth) times b (depth, columns).
-void multiply(Index rows, Index columns, Index depth, const Left& a, const Right& b, const Result& c);
+void multiply(Index rows, Index columns, Index depth, const Left& a, const Right& b, const Result& c,
+              Wanted* wanted = nullptr);
 
 }  // namespace foveal::FOVEAL_ISA

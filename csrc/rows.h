@@ -1,7 +1,7 @@
 // Rows of a strided float32 or bfloat16 tensor, copied to and from contiguous floats.
 #pragma once
 
-#include "simd.h"
+#include "multiply.h"
 
 namespace foveal::FOVEAL_ISA {
 
@@ -49,12 +49,20 @@ public:
         if (whole_ < width_) write_rest(to, from, scale);
     }
 
+    // Whether a product can use the rows where they lie, and if so, where that is.
+    bool in_place() const { return size_ == 4 && whole_ == width_; }
+    float* at(Index row) const { return reinterpret_cast<float*>(data_ + row * row_); }
+    Index stride() const { return row_ / size_; }
+
     void clear(Index row) const {
         for (Index c = 0; c < width_; ++c) std::memset(data_ + row * row_ + c * column_, 0, size_);
     }
 
-    FOVEAL_INLINE void prefetch(Index row) const {
-        for (Index byte = 0; byte < whole_ * size_; byte += 64) __builtin_prefetch(data_ + row * row_ + byte, 0, 2);
+    // A head's rows lie too far apart for the processor to foresee.
+    void want(Wanted& wanted, Index from, Index to) const {
+        const Index bytes = whole_ * size_;
+        if (row_ == bytes) wanted.add(data_ + from * row_, (to - from) * bytes);
+        else for (Index row = from; row < to; ++row) wanted.add(data_ + row * row_, bytes);
     }
 
 private:

@@ -3,6 +3,9 @@
 
 #include <cstring>
 #include <utility>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "kernels.h"
 
@@ -74,8 +77,16 @@ struct Arena {
 };
 
 // Both return b when either is NaN, so put the data second to let NaN through.
+#if defined(__AVX512F__)  // GCC would spend a comparison and a blend on each.
+FOVEAL_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+FOVEAL_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+FOVEAL_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+FOVEAL_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 FOVEAL_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 FOVEAL_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 FOVEAL_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 #ifdef __clang__
@@ -111,6 +122,18 @@ FOVEAL_INLINE void exchange_blocks(Vec& a, Vec& b, std::integer_sequence<int, I.
     a = low;
 }
 
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int STEP = 1>
+FOVEAL_INLINE Vec sum_each(const Vec* vectors) {
+    if constexpr (STEP == LANES) {
+        return vectors[0];
+    } else {
+        Vec a = sum_each<2 * STEP>(vectors), b = sum_each<2 * STEP>(vectors + STEP);
+        exchange_blocks<STEP>(a, b, EachLane{});
+        return a + b;
+    }
+}
+
 template <int STEP = LANES / 2>
 FOVEAL_INLINE void transpose(Vec (&square)[LANES]) {
     FOVEAL_UNROLL
@@ -119,28 +142,40 @@ FOVEAL_INLINE void transpose(Vec (&square)[LANES]) {
     if constexpr (STEP > 1) transpose<STEP / 2>(square);
 }
 
+// Inlined, its 48 addresses would each become a variable of the loops around it.
+__attribute__((noinline)) inline void copy_square(const float* from, Index from_stride, float* to, Index to_stride,
+                                                  const float* addend) {
+    Vec square[LANES];
+    FOVEAL_UNROLL
+    for (int i = 0; i < LANES; ++i, from += from_stride) square[i] = load(from);
+    transpose(square);
+    if (addend) {
+        FOVEAL_UNROLL
+        for (int i = 0; i < LANES; ++i) square[i] += load(addend + i * to_stride);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < LANES; ++i, to += to_stride) store(to, square[i]);
+}
+
 // to[c][r] = from[r][c] (+ addend[c][r]). With PAD, each row of `to` is filled with zeros up to a whole vector.
 template <bool PAD>
 void copy_transposed(const float* from, Index from_stride, Index rows, Index columns, float* to, Index to_stride,
                      const float* addend = nullptr) {
-    for (Index r = 0; r < rows; r += LANES)
-        for (Index c = 0; c < columns; c += LANES) {
+    for (Index c = 0; c < columns; c += LANES)
+        for (Index r = 0; r < rows; r += LANES) {
             const float* in = from + r * from_stride + c;
-            const Index out = c * to_stride + r;
-            const auto copy = [&](Index height, Index width) __attribute__((always_inline)) {
-                Vec square[LANES];
-                FOVEAL_UNROLL
-                for (int i = 0; i < LANES; ++i) square[i] = i < height ? load(in + i * from_stride, width) : Vec{};
-                transpose(square);
-                FOVEAL_UNROLL
-                for (int i = 0; i < LANES; ++i) {
-                    if (i >= width) continue;
-                    if (addend) square[i] += load(addend + out + i * to_stride, height);
-                    store(to + out + i * to_stride, square[i], PAD ? LANES : height);
-                }
-            };
-            if (r + LANES <= rows && c + LANES <= columns) copy(LANES, LANES);
-            else copy(rows - r, columns - c);
+            const Index out = c * to_stride + r, height = rows - r, width = columns - c;
+            if (height >= LANES && width >= LANES) {
+                copy_square(in, from_stride, to + out, to_stride, addend ? addend + out : nullptr);
+                continue;
+            }
+            Vec square[LANES];
+            for (int i = 0; i < LANES; ++i) square[i] = i < height ? load(in + i * from_stride, width) : Vec{};
+            transpose(square);
+            for (Index i = 0; i < smaller(LANES, width); ++i) {
+                if (addend) square[i] += load(addend + out + i * to_stride, height);
+                store(to + out + i * to_stride, square[i], PAD ? LANES : height);
+            }
         }
 }
 

@@ -55,9 +55,14 @@ void read_panel(const TokenMap& op, Index start, Index count, float* standard, f
 }
 
 // Channels [from, from + channels) of the first map.
-void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y) {
-    const MapWeights& w = op.weights;
-    multiply(channels, count, op.in, {w.first + from * op.in, op.in, 1}, {x, PANEL}, {y, PANEL, false, w.first_bias + from});
+void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y, Wanted* wanted) {
+    const Left weights{op.weights.first + from * op.in, op.in, 1};
+    multiply(channels, count, op.in, weights, {x, PANEL}, {y, PANEL, false, op.weights.first_bias + from}, wanted);
+}
+
+// Asks for the rows of a tensor that belong to the panel at `start`, if both exist.
+void want(Wanted& wanted, const TokenMap& op, const float* tensor, Index width, Index start) {
+    if (tensor && start < op.rows) wanted.add(tensor + start * width, smaller(PANEL, op.rows - start) * width * 4);
 }
 
 struct Forward {
@@ -66,16 +71,21 @@ struct Forward {
     float *x = arena.take(op.in * PANEL), *hidden = arena.take(SLICE * PANEL), *y = arena.take(op.out * PANEL);
     float* inverse = arena.take(PANEL);
 
-    void run(Index start, Index count, const float* residual, float* out) const {
+    void run(Index start, Index count, Index next, const float* residual, float* out) const {
         const MapWeights& w = op.weights;
+        Wanted wanted;
+        want(wanted, op, out, op.out, start);
+        want(wanted, op, residual, op.out, start);
+        want(wanted, op, op.x, op.in, next);
         read_panel(op, start, count, x, x, inverse);
-        if (!w.second) map_first(op, 0, op.middle, count, x, y);
+        if (!w.second) map_first(op, 0, op.middle, count, x, y, &wanted);
         for (Index from = 0; w.second && from < op.middle; from += SLICE) {
             const Index channels = smaller(SLICE, op.middle - from);
-            map_first(op, from, channels, count, x, hidden);
+            Wanted* soon = from + SLICE < op.middle ? nullptr : &wanted;  // Any sooner, the weights would evict them.
+            map_first(op, from, channels, count, x, hidden, soon);
             each_vector(channels, count, [h = hidden](Index, Index at) { store(h + at, gelu(load(h + at))); });
             multiply(op.out, count, channels, {w.second + from, op.middle, 1}, {hidden, PANEL},
-                     {y, PANEL, from > 0, from > 0 ? nullptr : w.second_bias});
+                     {y, PANEL, from > 0, from > 0 ? nullptr : w.second_bias}, soon);
         }
         const Index at = start * op.out;
         copy_transposed<false>(y, PANEL, op.out, count, out + at, op.out, residual ? residual + at : nullptr);
@@ -112,12 +122,17 @@ struct Backward {
             copy_transposed<true>(dy, PANEL, op.out, count, dy_rows, out_row);
             add_channels(sums.second_bias, dy, op.out, count);
         }
+        Wanted wanted;
+        want(wanted, op, grad_x, op.in, start);
+        want(wanted, op, op.x, op.in, start + count);
+        want(wanted, op, grad_y, op.out, start + count);
         for (Index from = 0; from < op.middle; from += SLICE) {
+            Wanted* soon = from + 2 * SLICE < op.middle ? nullptr : &wanted;
             const Index channels = smaller(SLICE, op.middle - from);
             const float* d = op.weights.second ? through_second(from, channels, count, sums) : dy + from * PANEL;
             add_channels(sums.first_bias + from * LANES, d, channels, count);
-            multiply(channels, op.in, count, {d, PANEL, 1}, {normed_rows, in_row}, {sums.first + from * in_row, in_row, true});
-            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PANEL}, {dx, PANEL, from > 0});
+            multiply(channels, op.in, count, {d, PANEL, 1}, {normed_rows, in_row}, {sums.first + from * in_row, in_row, true}, soon);
+            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PANEL}, {dx, PANEL, from > 0}, soon);
         }
         if (op.weights.gain) through_norm(count, sums);
         copy_transposed<false>(dx, PANEL, op.in, count, grad_x + start * op.in, op.in);
@@ -129,7 +144,7 @@ struct Backward {
 
     // Computes a slice of the hidden layer again, and returns the gradient before its GELU.
     const float* through_second(Index from, Index channels, Index count, const Sums& sums) const {
-        map_first(op, from, channels, count, normed, hidden);
+        map_first(op, from, channels, count, normed, hidden, nullptr);
         multiply(channels, count, op.out, {op.weights.second + from, 1, op.middle}, {dy, PANEL}, {d_hidden, PANEL});
         each_vector(channels, count, [h = hidden, d = d_hidden](Index, Index at) {
             const Vec x = load(h + at);
@@ -178,11 +193,17 @@ void write_gradients(const TokenMap& op, const Sums& sums, const MapWeights& gra
 }  // namespace
 
 void token_map(const TokenMap& op, const float* residual, float* y, int threads) {
-    const Index width = panel_width(op, threads), each = Forward{op, {}}.arena.used;
-    const Buffer memory(threads * each);
-    parallel_for(divide_up(op.rows, width), threads, [&](Index panel, int worker) {
-        const Index start = panel * width;
-        Forward{op, {memory.data + worker * each}}.run(start, smaller(width, op.rows - start), residual, y);
+    const Index width = panel_width(op, threads), workers = smaller(threads, divide_up(op.rows, width));
+    const Index each = Forward{op, {}}.arena.used;
+    const Buffer memory(workers * each);
+    Index unclaimed = workers * width;
+    parallel_for(workers, threads, [&](Index worker, int) {
+        const Forward forward{op, {memory.data + worker * each}};
+        // A worker claims its next panel before it starts on this one, to fetch it meanwhile.
+        for (Index start = worker * width, next; start < op.rows; start = next) {
+            next = __atomic_fetch_add(&unclaimed, width, __ATOMIC_RELAXED);
+            forward.run(start, smaller(width, op.rows - start), next, residual, y);
+        }
     });
 }
 

@@ -1,4 +1,4 @@
-"""Inference over many tokens a chunk at a time, so that nothing but the result leaves the cache."""
+"""Inference over many tokens a chunk at a time, so that only the result is ever as large as the input."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.ops.backend import autocast_dtype, kernel_fits
 from foveal.ops.bidirectional import cpu
 
-CHUNK_NUMBERS = 640 * 1024  # Of the tokens. The projections of a chunk take about five times as much.
+CHUNK_NUMBERS = 2**21  # Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
 
 
 def worth_chunking(tokens: Float[Tensor, "b n d"]) -> bool:
