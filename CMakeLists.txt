@@ -14,7 +14,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
-nanobind_add_module(_native NOSTRIP csrc/module.cpp csrc/runtime.cpp)
+nanobind_add_module(_native csrc/module.cpp csrc/runtime.cpp)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()

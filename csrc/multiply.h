@@ -38,11 +38,16 @@ struct Wanted {
 
     void clear() { next = count = 0, lines[0] = reinterpret_cast<const char*>(this); }
 
-    FOVEAL_INLINE void add(const void* start, Index bytes) {
-        Index end = count;
-        for (Index at = 0; at < bytes && end < CAPACITY; at += 64) lines[end++] = static_cast<const char*>(start) + at;
-        lines[count = end] = reinterpret_cast<const char*>(this);
+    FOVEAL_INLINE void add(const void* start, Index number, Index stride) {
+        const char** to = lines + count;
+        number = smaller(number, CAPACITY - count);
+        const char* line = static_cast<const char*>(start);
+        for (Index i = 0; i < number; ++i, line += stride) to[i] = line;
+        to[number] = reinterpret_cast<const char*>(this);
+        count += number;
     }
+
+    FOVEAL_INLINE void add(const void* start, Index bytes) { add(start, divide_up(bytes, 64), 64); }
 };
 
 // c (rows, columns) = or += a (rows, depth) times b (depth, columns).

@@ -62,7 +62,7 @@ public:
     void want(Wanted& wanted, Index from, Index to) const {
         const Index bytes = whole_ * size_;
         if (row_ == bytes) wanted.add(data_ + from * row_, (to - from) * bytes);
-        else for (Index row = from; row < to; ++row) wanted.add(data_ + row * row_, bytes);
+        else for (Index at = 0; at < bytes; at += 64) wanted.add(data_ + from * row_ + at, to - from, row_);
     }
 
 private:

@@ -9,6 +9,9 @@ namespace foveal::FOVEAL_ISA {
 namespace {
 
 constexpr Index PANEL = 64;
+// From one channel of a panel to the next. Narrower vectors read a part of each row at a time, and with a power of
+// two those parts would crowd into a quarter of the cache.
+constexpr Index PITCH = LANES == 16 ? PANEL : PANEL + 16;
 // The hidden layer goes by in slices of this many channels, so that a slice is still in cache when it is read.
 constexpr Index SLICE = 96;
 
@@ -20,14 +23,14 @@ void standardise(const TokenMap& op, float* x, Index count, float* inverse) {
     const Index in = op.in;
     for (Index t = 0; t < count; t += LANES) {
         Vec mean{}, variance{}, factor;
-        for (Index c = 0; c < in; ++c) mean += load(x + c * PANEL + t);
+        for (Index c = 0; c < in; ++c) mean += load(x + c * PITCH + t);
         mean /= float(in);
         for (Index c = 0; c < in; ++c) {
-            const Vec centred = load(x + c * PANEL + t) - mean;
+            const Vec centred = load(x + c * PITCH + t) - mean;
             variance += centred * centred;
         }
         for (int i = 0; i < LANES; ++i) factor[i] = 1.f / __builtin_sqrtf(variance[i] / float(in) + op.eps);
-        for (Index c = 0; c < in; ++c) store(x + c * PANEL + t, (load(x + c * PANEL + t) - mean) * factor);
+        for (Index c = 0; c < in; ++c) store(x + c * PITCH + t, (load(x + c * PITCH + t) - mean) * factor);
         store(inverse + t, factor);
     }
 }
@@ -38,9 +41,9 @@ FOVEAL_INLINE void each_vector(Index channels, Index count, const Visit& visit) 
     for (Index c = 0; c < channels; ++c) {
         if (count == PANEL) {
             FOVEAL_UNROLL
-            for (Index t = 0; t < PANEL; t += LANES) visit(c, c * PANEL + t);
+            for (Index t = 0; t < PANEL; t += LANES) visit(c, c * PITCH + t);
         } else {
-            for (Index t = 0; t < count; t += LANES) visit(c, c * PANEL + t);
+            for (Index t = 0; t < count; t += LANES) visit(c, c * PITCH + t);
         }
     }
 }
@@ -48,7 +51,7 @@ FOVEAL_INLINE void each_vector(Index channels, Index count, const Visit& visit) 
 // Reads a panel into `standard`, and leaves the first map's input in `normed`, which may be the same place.
 void read_panel(const TokenMap& op, Index start, Index count, float* standard, float* normed, float* inverse) {
     const float *gain = op.weights.gain, *shift = op.weights.shift;
-    copy_transposed<true>(op.x + start * op.in, op.in, count, op.in, gain ? standard : normed, PANEL);
+    copy_transposed<true>(op.x + start * op.in, op.in, count, op.in, gain ? standard : normed, PITCH);
     if (!gain) return;
     standardise(op, standard, count, inverse);
     each_vector(op.in, count, [=](Index c, Index at) { store(normed + at, load(standard + at) * gain[c] + shift[c]); });
@@ -57,7 +60,7 @@ void read_panel(const TokenMap& op, Index start, Index count, float* standard, f
 // Channels [from, from + channels) of the first map.
 void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y, Wanted* wanted) {
     const Left weights{op.weights.first + from * op.in, op.in, 1};
-    multiply(channels, count, op.in, weights, {x, PANEL}, {y, PANEL, false, op.weights.first_bias + from}, wanted);
+    multiply(channels, count, op.in, weights, {x, PITCH}, {y, PITCH, false, op.weights.first_bias + from}, wanted);
 }
 
 // Asks for the rows of a tensor that belong to the panel at `start`, if both exist.
@@ -68,7 +71,7 @@ void want(Wanted& wanted, const TokenMap& op, const float* tensor, Index width, 
 struct Forward {
     const TokenMap& op;
     Arena arena;
-    float *x = arena.take(op.in * PANEL), *hidden = arena.take(SLICE * PANEL), *y = arena.take(op.out * PANEL);
+    float *x = arena.take(op.in * PITCH), *hidden = arena.take(SLICE * PITCH), *y = arena.take(op.out * PITCH);
     float* inverse = arena.take(PANEL);
 
     void run(Index start, Index count, Index next, const float* residual, float* out) const {
@@ -84,11 +87,11 @@ struct Forward {
             Wanted* soon = from + SLICE < op.middle ? nullptr : &wanted;  // Any sooner, the weights would evict them.
             map_first(op, from, channels, count, x, hidden, soon);
             each_vector(channels, count, [h = hidden](Index, Index at) { store(h + at, gelu(load(h + at))); });
-            multiply(op.out, count, channels, {w.second + from, op.middle, 1}, {hidden, PANEL},
-                     {y, PANEL, from > 0, from > 0 ? nullptr : w.second_bias}, soon);
+            multiply(op.out, count, channels, {w.second + from, op.middle, 1}, {hidden, PITCH},
+                     {y, PITCH, from > 0, from > 0 ? nullptr : w.second_bias}, soon);
         }
         const Index at = start * op.out;
-        copy_transposed<false>(y, PANEL, op.out, count, out + at, op.out, residual ? residual + at : nullptr);
+        copy_transposed<false>(y, PITCH, op.out, count, out + at, op.out, residual ? residual + at : nullptr);
     }
 };
 
@@ -109,17 +112,17 @@ struct Backward {
     const TokenMap& op;
     Arena arena;
     const Index in_row = padded(op.in), out_row = padded(op.out);
-    float *standard = arena.take(op.in * PANEL), *normed = arena.take(op.in * PANEL), *inverse = arena.take(PANEL);
-    float *hidden = arena.take(SLICE * PANEL), *d_hidden = arena.take(SLICE * PANEL);
-    float *dy = arena.take(op.out * PANEL), *dx = arena.take(op.in * PANEL);
+    float *standard = arena.take(op.in * PITCH), *normed = arena.take(op.in * PITCH), *inverse = arena.take(PANEL);
+    float *hidden = arena.take(SLICE * PITCH), *d_hidden = arena.take(SLICE * PITCH);
+    float *dy = arena.take(op.out * PITCH), *dx = arena.take(op.in * PITCH);
     float *normed_rows = arena.take(PANEL * in_row), *dy_rows = arena.take(PANEL * out_row);
 
     void run(Index start, Index count, const float* grad_y, float* grad_x, const Sums& sums) const {
         read_panel(op, start, count, standard, normed, inverse);
-        copy_transposed<true>(normed, PANEL, op.in, count, normed_rows, in_row);
-        copy_transposed<true>(grad_y + start * op.out, op.out, count, op.out, dy, PANEL);
+        copy_transposed<true>(normed, PITCH, op.in, count, normed_rows, in_row);
+        copy_transposed<true>(grad_y + start * op.out, op.out, count, op.out, dy, PITCH);
         if (op.weights.second) {
-            copy_transposed<true>(dy, PANEL, op.out, count, dy_rows, out_row);
+            copy_transposed<true>(dy, PITCH, op.out, count, dy_rows, out_row);
             add_channels(sums.second_bias, dy, op.out, count);
         }
         Wanted wanted;
@@ -129,13 +132,13 @@ struct Backward {
         for (Index from = 0; from < op.middle; from += SLICE) {
             Wanted* soon = from + 2 * SLICE < op.middle ? nullptr : &wanted;
             const Index channels = smaller(SLICE, op.middle - from);
-            const float* d = op.weights.second ? through_second(from, channels, count, sums) : dy + from * PANEL;
+            const float* d = op.weights.second ? through_second(from, channels, count, sums) : dy + from * PITCH;
             add_channels(sums.first_bias + from * LANES, d, channels, count);
-            multiply(channels, op.in, count, {d, PANEL, 1}, {normed_rows, in_row}, {sums.first + from * in_row, in_row, true}, soon);
-            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PANEL}, {dx, PANEL, from > 0}, soon);
+            multiply(channels, op.in, count, {d, PITCH, 1}, {normed_rows, in_row}, {sums.first + from * in_row, in_row, true}, soon);
+            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PITCH}, {dx, PITCH, from > 0}, soon);
         }
         if (op.weights.gain) through_norm(count, sums);
-        copy_transposed<false>(dx, PANEL, op.in, count, grad_x + start * op.in, op.in);
+        copy_transposed<false>(dx, PITCH, op.in, count, grad_x + start * op.in, op.in);
     }
 
     static void add_channels(float* sums, const float* panel, Index channels, Index count) {
@@ -145,13 +148,13 @@ struct Backward {
     // Computes a slice of the hidden layer again, and returns the gradient before its GELU.
     const float* through_second(Index from, Index channels, Index count, const Sums& sums) const {
         map_first(op, from, channels, count, normed, hidden, nullptr);
-        multiply(channels, count, op.out, {op.weights.second + from, 1, op.middle}, {dy, PANEL}, {d_hidden, PANEL});
+        multiply(channels, count, op.out, {op.weights.second + from, 1, op.middle}, {dy, PITCH}, {d_hidden, PITCH});
         each_vector(channels, count, [h = hidden, d = d_hidden](Index, Index at) {
             const Vec x = load(h + at);
             store(h + at, gelu(x));
             store(d + at, load(d + at) * gelu_slope(x));
         });
-        multiply(channels, op.out, count, {hidden, PANEL, 1}, {dy_rows, out_row}, {sums.second_t + from * out_row, out_row, true});
+        multiply(channels, op.out, count, {hidden, PITCH, 1}, {dy_rows, out_row}, {sums.second_t + from * out_row, out_row, true});
         return d_hidden;
     }
 
@@ -161,7 +164,7 @@ struct Backward {
         float *d = dx, *d_gain = sums.gain, *d_shift = sums.shift;
         for (Index t = 0; t < count; t += LANES) {
             Vec mean{}, along{};
-            for (Index c = 0, at = t; c < in; ++c, at += PANEL) {
+            for (Index c = 0, at = t; c < in; ++c, at += PITCH) {
                 const Vec g = load(d + at), gx = g * load(x + at);
                 add(d_shift + c * LANES, g);
                 add(d_gain + c * LANES, gx);
@@ -171,7 +174,7 @@ struct Backward {
             mean /= float(in);
             along /= float(in);
             const Vec factor = load(inverse + t);
-            for (Index c = 0, at = t; c < in; ++c, at += PANEL)
+            for (Index c = 0, at = t; c < in; ++c, at += PITCH)
                 store(d + at, (load(d + at) * gain[c] - mean - load(x + at) * along) * factor);
         }
     }

@@ -91,5 +91,6 @@ class ImageTokenizer(nn.Module):
         # With channels last, the convolution's output is already laid out as tokens.
         planes = self.embed(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
         grid = planes.shape[2], planes.shape[3]
-        positions = project(grid_positions(*grid, images.device).to(images.dtype), self.position)
-        return Tokens(planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous() + positions, grid=grid)
+        features = planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
+        positions = grid_positions(*grid, images.device).to(images.dtype)[None]
+        return Tokens(project(positions, self.position, residual=features), grid=grid)

@@ -39,10 +39,13 @@ def project(
     residual: Tensor | None = None,
 ) -> Tensor:
     """residual + second(gelu(first(norm(x)))), leaving out what is not given."""
-    if _suits_kernel(x) and (residual is None or residual.dtype == x.dtype):
+    if _suits_kernel(x):
         a, b, c = _parameters(norm, nn.LayerNorm), _parameters(first, nn.Linear), _parameters(second, nn.Linear)
         if a and b and c and first.in_features == x.shape[-1]:
-            return cpu.forward(x, *a, *b, *c, residual, 0.0 if norm is None else norm.eps)
+            eps = 0.0 if norm is None else norm.eps
+            if residual is None or (residual.dtype, residual.shape[:-1]) == (x.dtype, x.shape[:-1]):
+                return cpu.forward(x, *a, *b, *c, residual, eps)
+            return residual + cpu.forward(x, *a, *b, *c, None, eps)
     x = first(x if norm is None else norm(x))
     if second is not None:
         x = second(F.gelu(x))

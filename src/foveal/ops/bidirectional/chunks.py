@@ -9,7 +9,9 @@ from torch import Tensor
 from foveal.ops.backend import autocast_dtype, kernel_fits
 from foveal.ops.bidirectional import cpu
 
-CHUNK_NUMBERS = 2**21  # Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
+CHUNK_NUMBERS = (
+    2**21
+)  # Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
 
 
 def worth_chunking(tokens: Float[Tensor, "b n d"]) -> bool:
@@ -40,21 +42,21 @@ def attend_in_chunks(
     batch, length, width = tokens.shape
     rows = max(1, _chunk_numbers() // width)
     group, span = max(1, rows // length), -(-length // -(-length // rows))  # Whole samples, or even parts of one.
-    to_latents = torch.empty_like(r_latents)
+    starts = range(0, length, span)
+    # Allocated up front: small tensors kept from chunk to chunk would pin the heap, and grow it by gigabytes.
+    updates = r_latents.new_empty((len(starts), *r_latents.shape))
+    log_sums = r_latents.new_empty((len(starts), *r_latents.shape[:3]), dtype=torch.float32)
     result = tokens if finish is None else torch.empty_like(tokens)
     for first in range(0, batch, group):
         samples = slice(first, first + group)
         latents = r_latents[samples], None if v_latents is None else v_latents[samples]
-        updates, log_sums = [], []
-        for start in range(0, length, span):
+        for index, start in enumerate(starts):
             where = samples, slice(start, start + span)
-            chunk = tokens[where]
-            update, to_tokens, log_sum = cpu.forward(*latents, *project(chunk), None if mask is None else mask[where])
+            real = None if mask is None else mask[where]
+            updates[index, samples], update, log_sums[index, samples] = cpu.forward(
+                *latents, *project(tokens[where]), real
+            )
             if finish is not None:
-                result[where] = finish(chunk, to_tokens)
-            updates.append(update)
-            log_sums.append(log_sum)
-        # Each chunk's softmax was normalised by itself. Weigh it by its share of the whole denominator.
-        shares = torch.stack(log_sums).softmax(0)[..., None]
-        to_latents[samples] = (torch.stack(updates) * shares).sum(0)
-    return to_latents, result
+                result[where] = finish(tokens[where], update)
+    # Each chunk's softmax was normalised by itself. Weigh it by its share of the whole denominator.
+    return (updates * log_sums.softmax(0)[..., None]).sum(0).to(updates.dtype), result
