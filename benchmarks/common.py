@@ -1,0 +1,47 @@
+"""What the speed scripts share: two threads, a line about the machine, and Markdown tables."""
+
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+
+import foveal
+from foveal.runs.timing import median_seconds
+
+THREADS = 2
+
+
+def start() -> None:
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    facts, cpuinfo = foveal.info(), Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = named[1] if named else platform.processor()
+    print(f"{processor}, {THREADS} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
+
+
+def best_product_rate() -> float:
+    """GFLOP/s of the faster of torch's two float32 matrix products, at 1024³."""
+    x, weight = torch.randn(1024, 1024), torch.randn(1024, 1024)
+    contenders = {"BLAS": lambda: F.linear(x, weight)}
+    if torch.backends.mkldnn.is_available():
+        blocked = x.to_mkldnn()
+        contenders["oneDNN"] = lambda: F.linear(blocked, weight)
+    return 2 * 1024**3 / min(median_seconds(contenders).values()) / 1e9
+
+
+def peer(name: str, image_size: int, stride: int) -> torch.nn.Module:
+    """A timm model as it comes, with the patch size that gives it as many tokens as BiXT has at this stride."""
+    return timm.create_model(name, img_size=image_size, patch_size=stride).eval()
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header)):
+        print("| " + " | ".join(row) + " |")
+    for cells in rows:
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print()

@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import foveal
+from foveal.cli.arguments import parse
+from foveal.runs.settings import requested
+
+ROOT = Path(__file__).parents[1]
+TEXT = "\n".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", TEXT, re.DOTALL)
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[4][:24])
+def test_python_examples_run(code):
+    names = {}
+    exec(code, names)
+    assert names["foveal"] is foveal
+
+
+@pytest.mark.parametrize("line", re.findall(r"^foveal ([^#\n]+)", "".join(blocks("sh")), re.MULTILINE))
+def test_commands_parse(line):
+    assert parse(line.split())[0] == line.split()[0]
+
+
+def test_the_config_example_is_valid(tmp_path):
+    (tmp_path / "run.yaml").write_text(blocks("yaml")[0])
+    assert requested(tmp_path / "run.yaml", {})["optim"] == {"name": "adamw", "accumulate": 2}
+
+
+def test_every_public_name_is_on_the_api_page():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in [*foveal.__all__, *foveal.nn.__all__, *foveal.ops.__all__] if f".{name}" not in page] == []
