@@ -59,7 +59,8 @@ FOVEAL_INLINE void differentiate_softmaxes(const Plan& p, const Scratch& s, Inde
 void differentiate(const Plan& p, const BidirectionalGrads& g, Index job, const Scratch& s, float* partial) {
     const Index pair = job / p.spans, d = p.d, mp = p.mp;
     const Rows r_tokens = p.rows(p.op.r_tokens, pair), v_tokens = p.rows(p.op.v_tokens, pair);
-    const Rows g_tokens = p.rows(g.to_tokens, pair), dr_tokens = p.rows(g.r_tokens, pair), dv_tokens = p.rows(g.v_tokens, pair);
+    const Rows g_tokens = p.rows(g.to_tokens, pair);
+    const Rows dr_tokens = p.rows(g.r_tokens, pair), dv_tokens = p.rows(g.v_tokens, pair);
     read_latent_side(p, g, pair, s);
     fill(partial, 2 * d * mp, 0.f);
 
@@ -76,7 +77,8 @@ void differentiate(const Plan& p, const BidirectionalGrads& g, Index job, const 
         tiles.want_next(wanted, r_tokens);
         tiles.want_next(wanted, v_tokens);
         tiles.want_next(wanted, g_tokens);
-        const Left r = tiles.read(r_tokens, s.r_tokens), given = p.two_sided ? tiles.read(g_tokens, s.g_tokens) : Left{};
+        const Left r = tiles.read(r_tokens, s.r_tokens);
+        const Left given = p.two_sided ? tiles.read(g_tokens, s.g_tokens) : Left{};
         multiply(count, mp, d, r, {s.r_latents_t, mp}, {s.to_tokens, mp}, &wanted);
         multiply(count, mp, d, tiles.read(v_tokens, s.spare), {s.g_latents_t, mp}, {s.d_latents, mp}, &wanted);
         if (p.two_sided) multiply(count, mp, d, given, {s.v_latents_t, mp}, {s.d_tokens, mp}, &wanted);

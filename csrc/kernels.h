@@ -29,7 +29,7 @@ struct BidirectionalGrads {
 
 // Contiguous parameters, or their gradients. The norm and the second map may each be null.
 struct MapWeights {
-    float *gain, *shift;      // (in)
+    float *gain, *shift;          // (in)
     float *first, *first_bias;    // (middle, in), (middle)
     float *second, *second_bias;  // (out, middle), (out)
 };

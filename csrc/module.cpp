@@ -82,8 +82,8 @@ Heads heads(const Tensor& tensor, const Bidirectional& op, Index rows, bool pres
 // `t` starts with r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, log_sum.
 Bidirectional bidirectional_arguments(const Tensors& t) {
     Bidirectional op{};
-    op.batch = size(t[0], 4, 0), op.heads = size(t[0], 4, 1), op.latents = size(t[0], 4, 2), op.width = size(t[0], 4, 3);
-    op.tokens = size(t[2], 4, 2);
+    op.batch = size(t[0], 4, 0), op.heads = size(t[0], 4, 1), op.width = size(t[0], 4, 3);
+    op.latents = size(t[0], 4, 2), op.tokens = size(t[2], 4, 2);
     op.r_latents = heads(t[0], op, op.latents);
     op.v_latents = heads(t[1], op, op.latents, t[1].has_value());
     op.r_tokens = heads(t[2], op, op.tokens);

@@ -29,7 +29,8 @@ Buffer::Buffer(Index count) : data(static_cast<float*>(::operator new(count * si
 
 Buffer::~Buffer() { ::operator delete(data, CACHE_LINE); }
 
-void run_parallel(Index items, [[maybe_unused]] int threads, void (*job)(const void*, Index, int), const void* context) {
+void run_parallel(Index items, [[maybe_unused]] int threads, void (*job)(const void*, Index, int),
+                  const void* context) {
 #ifdef _OPENMP
     // One thread never enters OpenMP, whose pool does not survive a fork.
     if (threads > 1 && items > 1) {

@@ -25,7 +25,9 @@ void run_parallel(Index items, int threads, void (*job)(const void*, Index, int)
 
 template <class Job>
 void parallel_for(Index items, int threads, const Job& job) {
-    const auto call = [](const void* context, Index item, int worker) { (*static_cast<const Job*>(context))(item, worker); };
+    const auto call = [](const void* context, Index item, int worker) {
+        (*static_cast<const Job*>(context))(item, worker);
+    };
     run_parallel(items, threads, call, &job);
 }
 

@@ -134,8 +134,10 @@ struct Backward {
             const Index channels = smaller(SLICE, op.middle - from);
             const float* d = op.weights.second ? through_second(from, channels, count, sums) : dy + from * PITCH;
             add_channels(sums.first_bias + from * LANES, d, channels, count);
-            multiply(channels, op.in, count, {d, PITCH, 1}, {normed_rows, in_row}, {sums.first + from * in_row, in_row, true}, soon);
-            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PITCH}, {dx, PITCH, from > 0}, soon);
+            multiply(channels, op.in, count, {d, PITCH, 1}, {normed_rows, in_row},
+                     {sums.first + from * in_row, in_row, true}, soon);
+            multiply(op.in, count, channels, {op.weights.first + from * op.in, 1, op.in}, {d, PITCH},
+                     {dx, PITCH, from > 0}, soon);
         }
         if (op.weights.gain) through_norm(count, sums);
         copy_transposed<false>(dx, PITCH, op.in, count, grad_x + start * op.in, op.in);
@@ -154,7 +156,8 @@ struct Backward {
             store(h + at, gelu(x));
             store(d + at, load(d + at) * gelu_slope(x));
         });
-        multiply(channels, op.out, count, {hidden, PITCH, 1}, {dy_rows, out_row}, {sums.second_t + from * out_row, out_row, true});
+        multiply(channels, op.out, count, {hidden, PITCH, 1}, {dy_rows, out_row},
+                 {sums.second_t + from * out_row, out_row, true});
         return d_hidden;
     }
 

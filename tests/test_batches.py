@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 from foveal.config import Augment
 from foveal.data.augment import augment
-from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.batches import TrainingBatches
 from foveal.data.image_folders import read_labelled_images
+from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import DatasetError
 

@@ -20,7 +20,7 @@ def settings(path=None, **arguments):
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("  ", "\t").encode(),
-        b'{"epochs": 3, "lr": 0.001, "optim": {"name": "adamw"}, "optim.accumulate": 2}',
+        b'{"epochs": 3.0, "lr": 0.001, "optim": {"name": "adamw"}, "optim.accumulate": "2"}',
     ],
 )
 def test_a_config_file_however_it_was_saved(tmp_path, content):
@@ -49,6 +49,8 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
         ("optim: lamb", "optim must be a section"),
         ("epochs: 1\nlr: 1\nepochs: 2", "line 3: epochs is given twice"),
         ("epochs: [1", "line 1"),
+        ("", "names and values"),
+        ("epochs: 2.5", "epochs must be a whole number"),
         ("- epochs", "names and values"),
         ("lr: 0,001", "lr must be a number"),
         ("lr: .nan", "lr must be a number"),

@@ -180,7 +180,7 @@ def checked(value: Any, hint: Any, name: str) -> Any:
         return value if isinstance(value, hint) else from_dict(hint, value, f"{name}.")
     choices = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
     for choice in choices:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, OverflowError):
             return _convert(value, choice)
     wanted = " or ".join(_describe(choice) for choice in choices if choice is not types.NoneType)
     raise ConfigError(f"{name} must be {wanted}; got {value!r}.")
@@ -190,8 +190,8 @@ def _convert(value: Any, hint: Any) -> Any:
     origin, is_flag = get_origin(hint), isinstance(value, bool)
     if hint is float and isinstance(value, numbers.Real | str) and not is_flag and math.isfinite(float(value)):
         return float(value)  # Text too, because YAML 1.1 reads 1e-3 as text.
-    if hint is int and isinstance(value, numbers.Integral) and not is_flag:
-        return int(value)
+    if hint is int and isinstance(value, numbers.Real | str) and not is_flag and float(value).is_integer():
+        return int(float(value))
     if hint is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if origin is tuple and isinstance(value, list | tuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from foveal.errors import FovealError
 from foveal.runs import files
 from foveal.runs.results import Run
 from foveal.runs.train import train
@@ -19,9 +20,14 @@ def demo(
     if out is None:
         names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
         out = next(name for name in names if not name.exists())
-    if data is not None:
+    if data is None:
+        return train(write_digits(Path(out).expanduser() / "digits"), out=out, epochs=12, quiet=quiet)
+    try:
         return train(data, out=out, minutes=1, quiet=quiet)
-    return train(write_digits(Path(out).expanduser() / "digits"), out=out, epochs=12, quiet=quiet)
+    except FovealError as error:
+        if "--" not in str(error):
+            raise
+        raise type(error)(f"{error}\nFor such flags, run the demo as: foveal train {data} --minutes 1") from error
 
 
 def write_digits(folder: Path) -> Path:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.batches import ImageSet, decode_all, inference_batch_size
+from foveal.data.image_set import ImageSet, decode_all, inference_batch_size
 from foveal.data.images import find_images
 from foveal.data.preprocess import ImageSource
 from foveal.data.text import counted, printable

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from foveal.config import TrainConfig
-from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.batches import TrainingBatches
+from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import to_image
 from foveal.report.classification import Picture, classification_report
 from foveal.runs import files, folder

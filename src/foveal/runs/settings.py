@@ -69,9 +69,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is over the limit of {_MOST_CHARACTERS:,} characters. Give a file of settings.")
     try:
         values = yaml.load(text, _Loader)
-        if not isinstance(values or {}, dict):
+        if not isinstance(values, dict):
             raise ConfigError("it must hold names and values, such as `epochs: 10`.")
-        settings = overlay({}, values or {})
+        settings = overlay({}, values)
         from_dict(TrainConfig, settings)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, from_dict
-from foveal.data.batches import ImageSet, TrainingBatches
+from foveal.data.batches import TrainingBatches
+from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.classifier import ImageClassifier

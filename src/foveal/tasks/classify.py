@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.config import Optim
-from foveal.data.batches import ImageSet
+from foveal.data.image_set import ImageSet
 from foveal.types import Batch, ClassificationScores, ClassScore
 
 

@@ -1,0 +1,62 @@
+"""The images of one split, decoded to the model's size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+
+from foveal.data.labelled import Sample
+from foveal.data.preprocess import Preprocessing
+
+_THREADED_PIXELS = 64 * 64  # Smaller images spend their time in Python, where threads only fight over the lock.
+
+
+def inference_batch_size(preprocessing: Preprocessing) -> int:
+    return max(1, min(256, 2**21 // (preprocessing.height * preprocessing.width)))
+
+
+def decode_all(load: Callable[[Any], Any], sources: Sequence[Any], preprocessing: Preprocessing) -> list[Any]:
+    if preprocessing.height * preprocessing.width < _THREADED_PIXELS or torch.get_num_threads() == 1:
+        return [load(source) for source in sources]
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        return list(pool.map(load, sources))
+
+
+class ImageSet:
+    """One split, at the model's size. `labels` must hold every sample's label."""
+
+    def __init__(self, samples: Sequence[Sample], labels: Sequence[str], preprocessing: Preprocessing) -> None:
+        self.samples, self.preprocessing = samples, preprocessing
+        index = {label: position for position, label in enumerate(labels)}
+        self.targets = torch.tensor([index[sample.label] for sample in samples])
+        self.cache: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), self.preprocessing.channels, self.preprocessing.height, self.preprocessing.width))
+
+    def keep_in_memory(self, advance: Callable[[int], None]) -> None:
+        cache = torch.empty(self.shape, dtype=torch.uint8)
+        for indices in self._in_order():
+            cache[indices] = self.pixels(indices)
+            advance(len(indices))
+        self.cache = cache
+
+    def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
+        if self.cache is not None:
+            return self.cache[indices]
+        paths = [self.samples[index].path for index in indices.tolist()]
+        return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
+
+    def inputs(self) -> Iterator[Tensor]:
+        """Every image once, in order, unchanged."""
+        return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order())
+
+    def _in_order(self) -> Sequence[Tensor]:
+        return torch.arange(len(self)).split(inference_batch_size(self.preprocessing))
