@@ -87,3 +87,16 @@ def test_the_current_folder_can_be_the_data(tmp_path, monkeypatch):
     read(tmp_path, "a/1.jpg b/1.jpg")
     monkeypatch.chdir(tmp_path)
     assert read_labelled_images(".").classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "names", ["seg_train/a/1.jpg seg_test/a/1.jpg seg_pred/1.jpg", "TrainSet/a/1.jpg TEST-2/b/1.jpg"]
+)
+def test_splits_by_another_name_are_not_taken_for_classes(tmp_path, names):
+    with pytest.raises(DatasetError, match="look like splits"):
+        read(tmp_path, names)
+
+
+def test_classes_with_the_same_subfolders_get_a_note(tmp_path):
+    data = read(tmp_path, "may/cat/1.jpg may/dog/1.jpg june/cat/1.jpg june/dog/1.jpg")
+    assert "The classes are june/, may/, though each holds the folders cat, dog." in data.notes[0]

@@ -134,3 +134,12 @@ def test_missing_binary_and_huge_text_files_are_refused(tmp_path, monkeypatch):
     for name, cause in [("missing", "Check the path"), ("binary", "not text"), ("huge", "over the limit")]:
         with pytest.raises(DatasetError, match=f"{name}.*{cause}"):
             text.read_text(tmp_path / name)
+
+
+def test_the_lists_that_pandas_and_fastai_write(tmp_path):
+    write(
+        tmp_path,
+        {"a.csv": ",path\n0,x/1.jpg\n1,y/1.jpg\n", "b.csv": "fname,label,is_valid\n1.jpg,x,False\n2.jpg,y,True\n"},
+    )
+    assert rows(tmp_path, "a.csv") == [("train", "x/1.jpg", "x"), ("train", "y/1.jpg", "y")]
+    assert rows(tmp_path, "b.csv") == [("train", "1.jpg", "x"), ("val", "2.jpg", "y")]

@@ -156,3 +156,9 @@ def test_a_split_loses_no_sample_or_class_and_parts_no_copies(pairs, fraction, s
     assert sorted({sample.label for sample in train}) == found.data.classes
     assert "a" in {sample.label for sample in val}
     assert not {found.facts[s.path].digest for s in train} & {found.facts[s.path].digest for s in val}
+
+
+def test_labels_that_look_like_slips_get_a_note():
+    labels = ["rolled in", "Rolled_in", "NA", "none"]
+    notes = make_splits(surveyed(train=[(labels[number % 4], number) for number in range(20)])).notes
+    assert [note.partition(": ")[2] for note in notes if note.startswith("These")] == ["Rolled_in / rolled in.", "NA."]

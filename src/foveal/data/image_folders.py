@@ -1,6 +1,7 @@
 """Recognise how a folder of labelled images is laid out."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -100,6 +101,7 @@ def _read_folders(root: _Folder, notes: list[str]) -> tuple[str, dict[str, list[
         return "split/class folders", _split_then_class(root, notes)
     if any(_is_divided(child) for child in root.children):
         return "class/split folders", _class_then_split(root, notes)
+    _check_shared_subfolders(root, notes)
     if named := [child for child in root.children if child.split]:
         _check_are_classes(root, named)
         notes.append(f"Read {_names(named)} as a class, not a split, since it is among class folders.")
@@ -164,6 +166,24 @@ def _check_are_classes(root: _Folder, named: list[_Folder]) -> None:
             f"({_names(others)}). Move the others away, or rename them to train, val or test. "
             "If they are all classes, rename the ones that read as splits."
         )
+
+
+def _check_shared_subfolders(root: _Folder, notes: list[str]) -> None:
+    """Classes that hold the same subfolders may be splits by another name, such as seg_train/ and seg_test/."""
+    nested = [child for child in root.children if child.nested]
+    hinted = [child for child in nested if any(map(split_named, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", child.path.name)))]
+    if len(hinted) > 1 and not all(child.split for child in hinted):
+        raise DatasetError(
+            f"{printable(root.path)} has folders that look like splits ({_names(hinted)}), but would be read as "
+            "classes. Rename them to train, val and test, or if they are classes, to names without those words."
+        )
+    if len(nested) == len(root.children) > 1:
+        shared = set.intersection(*({folder.path.name for folder in child.children} for child in nested))
+        if len(shared) > 1:
+            notes.append(
+                f"The classes are {_names(nested)}, though each holds the folders {some(sorted(shared))}. If those "
+                "are the classes, rename the outer folders to train, val and test, or merge them."
+            )
 
 
 def _by_split(parent: _Folder) -> dict[str, _Folder]:

@@ -15,6 +15,8 @@ from foveal.data.text import counted, normalise, printable, some
 from foveal.errors import DatasetError
 
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
+_FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
 
 
@@ -100,6 +102,8 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
     """The columns of labels and of splits: by name if there are names, or else by what they hold."""
     header, rows = table.header or Row(0, []), table.rows
     label, split = header.column_named(LABEL_COLUMNS), header.column_named(SPLIT_COLUMNS)
+    if split is None:
+        split = header.column_named(_FLAG_COLUMNS)
     values = {
         column: [row.cell(column) for row in rows]
         for column in range(max(len(row.cells) for row in rows))
@@ -118,6 +122,8 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
         if rivals := [header.cell(c) for c in others if c < len(header.cells) and header.names[c] in LABEL_COLUMNS]:
             notes.append(f"Took labels from column {header.cell(label)} of {table.file.name}, not {some(rivals)}.")
         return label, split
+    if table.header:  # pandas writes its row numbers under an empty name.
+        others = [c for c in others if header.cell(c) or not _counts_rows(values[c])]
     if len(others) > 1:  # Row numbers are not labels.
         others = [c for c in others if not _counts_rows(values[c])] or others
     if len(others) > 1:
@@ -146,6 +152,8 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
         stated = table.file.stem if split_column is None else row.cell(split_column)
+        if table.header and split_column is not None and split_column == table.header.column_named(_FLAG_COLUMNS):
+            stated = _FLAGS.get(stated.lower(), stated)
         if split_column is not None and not split_named(stated):
             raise table.error(row, f"{stated!r} is not a split. Use one of {', '.join(SPLITS)}.")
         rows[split_named(stated) or "train"].append(row)

@@ -1,6 +1,7 @@
 """Hold a validation split out of training, and say what could mislead in the data's own splits."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import combinations
@@ -10,6 +11,8 @@ from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.survey import Survey
 from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
+
+_MISSING_LABELS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled"}
 
 
 def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> LabelledImages:
@@ -105,8 +108,21 @@ def _notes_on_holding_out(splits: dict[str, list[Sample]], pictures: int, lookal
     return notes
 
 
-def _notes_on_classes(data: LabelledImages) -> list[str]:
+def _notes_on_labels(classes: list[str]) -> list[str]:
+    """Only notes, since "a" beside "A", or "NA" for a region, can be meant."""
+    spellings = defaultdict(list)
+    for label in classes:
+        spellings[re.sub(r"[\s_-]+", " ", label).strip().casefold()].append(label)
     notes = []
+    if alike := [" / ".join(group) for group in spellings.values() if len(group) > 1]:
+        notes.append(f"These count as different classes; if they are one, spell them alike: {some(alike)}.")
+    if missing := [label for label in classes if label.casefold() in _MISSING_LABELS]:
+        notes.append(f"These count as classes; if they mean that there is no label, remove them: {some(missing)}.")
+    return notes
+
+
+def _notes_on_classes(data: LabelledImages) -> list[str]:
+    notes = _notes_on_labels(data.classes)
     trained = _labels(data.splits["train"]).keys()
     for split, samples in data.splits.items():
         present = _labels(samples)

@@ -65,7 +65,7 @@ def survey(data: LabelledImages, *, skip_unreadable: bool = False, advance: Call
         lines = "".join(f"\n  {printable(path)}: {cause}" for path, cause in unreadable.items())
         cure = "pass --skip-unreadable to go on without them" if facts else "--skip-unreadable would leave nothing"
         raise DatasetError(
-            f"{len(unreadable):,} of {counted(len(uses), 'image')} cannot be read:{lines}\n"
+            f"{len(unreadable):,} of {counted(len(uses), 'image')} cannot be read, in {data.layout}:{lines}\n"
             f"Repair or replace them{', or' if facts else ':'} {cure}."
         )
     splits = in_split_order({name: [s for s in samples if s.path in facts] for name, samples in data.splits.items()})
