@@ -144,6 +144,15 @@ def test_results_repeat_exactly_even_from_several_threads(threads):
         assert_close(result, results[0], rtol=0, atol=0)
 
 
+def test_results_can_be_changed_in_place():
+    def in_place(op):
+        return lambda *arguments: [y.mul_(2) for y in op(*arguments)]
+
+    assert_matches_reference(
+        inputs(), ops=(in_place(bidirectional_attention), in_place(reference.bidirectional_attention))
+    )
+
+
 def test_the_matrix_is_not_kept_for_backward():
     sizes = []
     tensors = [x.requires_grad_() for x in inputs(1, 1, 64, 1000, 8)]

@@ -65,6 +65,22 @@ def test_one_broken_image_does_not_cost_the_other_predictions(cli, run, stripes,
     assert "Skipped 1 image of 11" in cli("predict", run.folder, "new", "--skip-unreadable").err
 
 
+def test_no_file_is_replaced_unasked(cli, run, stripes, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    assert "config.json would be lost" in cli("train", stripes, "--out", ".", status=2).err
+    command = "predict", run.folder, stripes / "test", "--out", "config.json"
+    assert "--overwrite" in cli(*command, status=2).err
+    assert (tmp_path / "config.json").read_text() == "mine"
+    cli(*command, "--overwrite")
+    assert json.loads((tmp_path / "config.json").read_text()) == foveal.load(run).predict(stripes / "test")
+
+
+def test_eval_counts_the_images_that_chose_the_model(cli, run, stripes, tmp_path):
+    grown = shutil.copytree(stripes / "train", tmp_path / "grown")
+    shutil.copy(stripes / "test" / "down" / "1-0.png", grown / "down")
+    assert "10 of the 11 images also chose the model" in cli("eval", run.folder, grown).err
+
+
 def test_names_stay_text(cli, run, stripes, tmp_path):
     foveal.save(foveal.load(run).model, "m", classes=["[bold]\x1b[2J", '=SUM("猫",1)'])
     assert "\t[bold]\\x1b[2J\t" in cli("predict", "m", stripes / "test" / "across").out
@@ -76,7 +92,7 @@ def test_names_stay_text(cli, run, stripes, tmp_path):
 
 def test_explain_prints_its_pictures(cli, run, stripes):
     paths = cli("explain", run.folder, stripes / "test" / "down" / "1-0.png", "--out", "x").out.split()
-    assert [path[2:] for path in paths] == ["1-0-layer0.png", "1-0-layer1.png"]
+    assert [path[2:] for path in paths] == ["down-1-0-layer0.png", "down-1-0-layer1.png"]
     with Image.open(paths[0]) as picture:
         assert picture.width > 400
 
@@ -130,7 +146,7 @@ def test_the_demo_names_the_command_that_has_the_flag(cli, stripes, tmp_path):
         ("train my photos", "quotes"),
         ("eval DATA MODEL", "no config.json"),
         ("eval MODEL DATA --split tset", "Did you mean test"),
-        ("predict MODEL absent.png", "absent.png does not exist"),
+        ("predict MODEL absent.png", "absent.png: there is no such file"),
         ("predict MODEL DATA --out photo.jpg", ".csv"),
         ("explain MODEL DATA", "not a file"),
         ("compare DATA", "no config.json"),
@@ -140,4 +156,4 @@ def test_the_demo_names_the_command_that_has_the_flag(cli, stripes, tmp_path):
 def test_a_mistake_gives_one_message_and_status_2(cli, run, stripes, tmp_path, command, message):
     printed = cli(*({"DATA": stripes, "MODEL": run.folder}.get(word, word) for word in command.split()), status=2)
     assert message in printed.err
-    assert (printed.out, printed.err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
+    assert (printed.out, printed.err.count("Error"), list(tmp_path.iterdir())) == ("", 1, [])

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import timm.data
+import timm.optim
 import torch
 from conftest import randomised
 from torch import nn
@@ -161,6 +162,14 @@ def test_timms_contract(name):
     assert timm.data.resolve_model_data_config(model)["crop_pct"] == 0.875
 
 
+def test_timms_layer_wise_rates():
+    model = foveal.create_model("bixt", pretrained=False)
+    groups = timm.optim.param_groups_layer_decay(model, layer_decay=0.5)
+    scale = {id(p): group["lr_scale"] for group in groups for p in group["params"]}
+    weights = model.trunk.latents, *(block.self_ffn.fc1.weight for block in model.trunk.blocks), model.head.weight
+    assert [scale[id(p)] for p in weights] == [1 / 16, 1 / 8, 1 / 4, 1 / 2, 1]
+
+
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_checkpointing_keeps_less_and_recomputes_on_the_forward_backend(backend):
     model, images, results, kept = small(drop_path_rate=0.3).train(), torch.randn(4, 3, 32, 32), [], []
@@ -207,6 +216,7 @@ def test_attention_maps_cover_the_grid(name):
     [
         ("bixt_ti_l64_p15", {}, "Did you mean bixt_ti_l64_p16"),
         ("bixt", {"dept": 2}, "Did you mean depth"),
+        ("bixt", {"pretrained": True}, "import_checkpoint"),
         ("bixt", {"depth": 0}, "depth must be above 0"),
         ("bixt", {"depth": "deep"}, "depth must be a whole number"),
         ("bixt", {"num_heads": 5}, "divide"),

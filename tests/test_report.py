@@ -121,7 +121,7 @@ def test_classes_are_listed_weakest_first_with_their_training_counts():
 def test_a_validation_score_is_called_optimistic():
     text = Page(report()).text
     assert "Validation accuracy 73.3% 95% interval 51.2% to 93.4% 11 of 15 right Mean recall 70.0%" in text
-    assert "a little optimistic" in text
+    assert "scores are optimistic" in text
     assert "holds 2 of the 4 classes" in text
     assert "no mistakes" not in text  # There are four, though no pictures of them were given.
 

@@ -86,7 +86,8 @@ def test_real_signals_to_the_command(stripes, tmp_path):
             said = process.communicate(timeout=120)[1]
         assert process.returncode == status, said
         assert "Traceback" not in said
-        assert foveal.load(out).classes == ["across", "down"]
+        with pytest.warns(UserWarning, match="has not finished"):
+            assert foveal.load(out).classes == ["across", "down"]
     foveal.train(stripes, out=out, resume=True, quiet=True, input={"workers": 0})
     foveal.train(stripes, out=tmp_path / "whole", **{**options, "save_every": 60})
     assert outcome(out)[:2] == outcome(tmp_path / "whole")[:2]

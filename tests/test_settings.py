@@ -31,7 +31,7 @@ def test_a_config_file_however_it_was_saved(tmp_path, content):
 def test_flags_override_the_file_setting_by_setting(tmp_path):
     (tmp_path / "run.yaml").write_text(CLEAN, encoding="utf-8")
     flags = (
-        "train --minutes 2 --optim.weight_decay=0 data --augment.flip --arch.stride 2 --image-size 32x48 --model 007"
+        "train --minutes 2 --optim.weight_decay=0 --augment.flip data --arch.stride 2 --image-size 32x48 --model 007"
     )
     _, arguments = parse(flags.split())
     assert arguments.pop("data") == "data"

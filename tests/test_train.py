@@ -83,6 +83,12 @@ def test_the_schedule_fits_itself_to_a_time_budget(stripes, tmp_path, monkeypatc
     assert history(run)[-1]["step"] == len(steps)
 
 
+def test_a_budget_too_short_for_one_pass_gets_a_warning(stripes, tmp_path):
+    with pytest.warns(UserWarning, match="20% of one pass"):
+        run = train(stripes, tmp_path, epochs=None, minutes=1e-7)
+    assert "Give more --minutes" in run.report.read_text(encoding="utf-8")
+
+
 def test_awkward_classes(tmp_path):
     write_stripes(tmp_path / "data" / "Train", {"<b>猫": 40, "=犬": 4, "single": 1})
     write_stripes(tmp_path / "data" / "TEST", {"<b>猫": 3, "new": 2}, seed=1)
@@ -164,4 +170,4 @@ def test_a_run_that_diverges_says_so_and_keeps_its_best_model(stripes, tmp_path,
     )
     with pytest.raises(ConfigError, match=r"diverged.*--lr"):
         train(stripes, tmp_path, epochs=3)
-    assert all(parameter.isfinite().all() for parameter in foveal.load(tmp_path).model.parameters())
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 import yaml
@@ -35,7 +36,12 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     # A model's options are its own, so their flags are made as they appear.
     for flag in {word.partition("=")[0] for word in argv if word.startswith("--arch.") and argv[0] == "train"}:
         command.add_argument(flag, type=_value, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
-    arguments, unknown = command.parse_known_intermixed_args([_dashed(word) for word in argv[1:]])
+    words = [_dashed(word) for word in argv[1:]]
+    for index, (word, following) in enumerate(pairwise(words)):
+        action = command._option_string_actions.get(word)
+        if action and action.nargs == "?" and not isinstance(_value(following), bool):
+            words[index] += "=true"  # Or the switch would swallow the path after it.
+    arguments, unknown = command.parse_known_intermixed_args(words)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         problem = unknown_name("flag", flags[0], command._option_string_actions, listed=False)
         raise ConfigError(f"{problem} See `{command.prog} --help`.")
@@ -82,6 +88,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             options = {"action": "store_true"}
         elif bool in kinds:
             options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif name == "init":
+            options["metavar"] = "MODEL"
         elif choices:
             options["metavar"] = "|".join(choices)
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
@@ -124,7 +132,8 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     add = command("predict", "Label images.", model=True, json=True)
     add("inputs", metavar="INPUT", nargs="+", help="Images, or folders of them.")
-    add("--out", metavar="FILE", help="Write the results to a .csv file, or as JSON Lines to a .jsonl or .json file.")
+    add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl or .json file.")
+    add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import foveal
 from foveal.cli.output import accuracy_line, json_line, percent, predictions_csv, print_table, to_stderr, to_stdout
+from foveal.data.text import counted
 from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 def _print_run(run: Run) -> None:
     split = "test" if "test" in run.scores else "val"
     if split == "val":
-        to_stderr("Note: There is no test split. The validation images also chose the model, so expect a little less.")
+        to_stderr(
+            "Note: There is no test split. The validation images also chose the model, so expect less on new ones."
+        )
     to_stdout(accuracy_line(split, run.scores[split]))
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
@@ -54,6 +57,7 @@ def predict(
     out: str | None = None,
     top_k: int = 1,
     skip_unreadable: bool = False,
+    overwrite: bool = False,
 ) -> None:
     from foveal.runs.console import Console
     from foveal.runs.files import write_bytes
@@ -61,6 +65,8 @@ def predict(
     suffix = Path(out or "").suffix.lower()
     if out is not None and suffix not in ((".json", ".jsonl") if as_json else (".csv", ".json", ".jsonl")):
         raise ConfigError(f"--out must end in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
+    if out is not None and Path(out).exists() and not overwrite:
+        raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
     results = foveal.load(model, device=device)._predictions(inputs, top_k, skip_unreadable, Console())
     if out is None:
         for result in results:
@@ -72,17 +78,24 @@ def predict(
         done.extend(results)
     finally:  # An unreadable image, or Ctrl-C, does not cost the results so far.
         if done:
+            # With --json, a file holds what would have been printed.
+            lines = [done] if suffix == ".json" and not as_json else done
             write_bytes(
-                Path(out), predictions_csv(done) if suffix == ".csv" else "".join(map(json_line, done)).encode()
+                Path(out), predictions_csv(done) if suffix == ".csv" else "".join(map(json_line, lines)).encode()
             )
-            to_stderr(f"Wrote {len(done):,} predictions to {out}.")
+            to_stderr(f"Wrote {counted(len(done), 'prediction')} to {out}.")
 
 
 def explain(model: str, image: str, device: str = "auto", layer: int | None = None, out: str = "explain") -> None:
     from foveal.runs.files import write_bytes
 
-    for index, picture in foveal.load(model, device=device).explain(image, layer=layer).items():
-        path, content = Path(out, f"{Path(image).stem}-layer{index}.png"), io.BytesIO()
+    predictor, source = foveal.load(model, device=device), Path(image).absolute()
+    pictures = predictor.explain(image, layer=layer)
+    for result in predictor.predict(image) if predictor.classes else ():
+        to_stderr(f"Predicted {result['label']} ({result['score']:.3f}).")
+    for index, picture in pictures.items():
+        # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
+        path, content = Path(out, f"{source.parent.name}-{source.stem}-layer{index}.png"), io.BytesIO()
         picture.save(content, "PNG")
         write_bytes(path, content.getvalue())
         to_stdout(path)
@@ -101,7 +114,7 @@ def compare(runs: list[str], as_json: bool = False) -> None:
             row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
             " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items())]),
             f"{row['data']['name']} {row['split']}",
-            len(set(row["seeds"])),
+            ",".join(map(str, row["seeds"])),
             *(percent(row[key], row[f"{key}_std"]) for key in ("accuracy", "mean_recall")),
             f"{row['parameters']:,}",
             f"{row['macs'] / 1e6:,.1f}",

@@ -40,6 +40,7 @@ class Perceiver(Trunk):
         depth: int = 8,
         num_heads: int = 6,
         num_latents: int = 64,
+        latent_std: float = 0.02,
         self_depth: int = 6,
         share: Literal["none", "all", "after_first"] = "none",
         mlp_ratio: float = 4.0,
@@ -52,7 +53,7 @@ class Perceiver(Trunk):
         for index, rate in enumerate(drop_rates(drop_path_rate, depth)):
             shared = blocks[owner] if index > owner else None
             blocks.append(PerceiverBlock(replace(sizes, drop_path=rate), self_depth, shared))
-        super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents)
+        super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents, latent_std=latent_std)
 
 
 class TransformerBlock(nn.Module):

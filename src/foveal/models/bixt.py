@@ -123,6 +123,7 @@ class BiXT(Trunk):
     """A few latents and many tokens refine each other in every layer, at a cost linear in the tokens.
 
     Args:
+        latent_std: The spread of the latents' first values.
         init_values: Where the layer scale starts; None for no layer scale.
         drop_path_rate: In the last layer's cross-attention and its FFNs.
         latent_drop_path_rate: In its latent self-attention and that FFN; `drop_path_rate` by default.
@@ -139,6 +140,7 @@ class BiXT(Trunk):
         depth: int = 12,
         num_heads: int = 6,
         num_latents: int = 64,
+        latent_std: float = 0.02,
         mlp_ratio: float = 4.0,
         init_values: float | None = None,
         drop_path_rate: float = 0.0,
@@ -158,7 +160,7 @@ class BiXT(Trunk):
             )
             for index in range(depth)
         ]
-        super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents)
+        super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents, latent_std=latent_std)
 
 
 class SequentialCrossAttention(BiXT):

@@ -13,6 +13,8 @@ class Entry(NamedTuple):
 
 SMALL = {"embed_dim": 64, "tokenizer": "conv", "stride": 8}
 _SMALL = {**SMALL, "depth": 3, "num_heads": 4, "mlp_ratio": 2.0}
+# Latents that start at the paper's 0.02 stay nearly identical through a short run.
+_LATENTS = {"num_latents": 16, "latent_std": 1.0}
 _TI = {"embed_dim": 192, "num_heads": 6, "depth": 12}
 _D256 = {**_TI, "embed_dim": 256, "num_heads": 8}
 _CONV = {"tokenizer": "conv"}
@@ -41,9 +43,9 @@ def _paper(trunk: str, options: Mapping[str, Any]) -> Entry:
 
 
 MODELS = {
-    "bixt": Entry("bixt", {**_SMALL, "num_latents": 16, "refine": True}, family=True),
-    "sequential": Entry("sequential", {**_SMALL, "num_latents": 16, "refine": True}, family=True),
-    "perceiver": Entry("perceiver", {**_SMALL, "num_latents": 16, "self_depth": 2}, family=True),
+    "bixt": Entry("bixt", {**_SMALL, **_LATENTS, "refine": True}, family=True),
+    "sequential": Entry("sequential", {**_SMALL, **_LATENTS, "refine": True}, family=True),
+    "perceiver": Entry("perceiver", {**_SMALL, **_LATENTS, "self_depth": 2}, family=True),
     "transformer": Entry("transformer", {**_SMALL, "refine": True}, family=True),
     **{f"bixt_{name}": _paper("bixt", {"num_latents": 64, **options}) for name, options in _PAPER.items()},
     "sequential_ti_l64_p16": _paper("sequential", {}),

@@ -30,6 +30,7 @@ class ImageClassifier(nn.Module):
             "crop_pct": 0.875,
             "interpolation": "bicubic",
             "fit": "crop",
+            "classifier": "head",
         }
         self.reset_classifier(num_classes)
 
@@ -71,6 +72,10 @@ class ImageClassifier(nn.Module):
     def no_weight_decay(self) -> set[str]:
         """Empty: the paper decays the latents too."""
         return set()
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, str]:
+        """For timm's layer-wise learning rates, in which `coarse` makes no difference here."""
+        return {"stem": r"^tokenizer|^trunk\.latents", "blocks": r"^trunk\.blocks\.(\d+)"}
 
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
         """For each layer, what each latent looks at, averaged over heads."""

@@ -51,8 +51,10 @@ def find_model(name: str) -> Entry:
     raise ConfigError(f"{unknown_name('model', name, MODELS, listed=False)} `foveal models` lists them all.")
 
 
-def create_model(name: str, *, num_classes: int = 1000, **options: Any) -> ImageClassifier:
+def create_model(name: str, *, num_classes: int = 1000, pretrained: bool = False, **options: Any) -> ImageClassifier:
     """Build an untrained image classifier. `options` replace those of the named model; docs/api.md lists them."""
+    if pretrained:
+        raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
     entry = find_model(name)
     preset = dict(entry.options)
     if options.get("tokenizer") == "conv":

@@ -26,10 +26,14 @@ class Trunk(nn.Module):
     A trunk with no latents passes None for them, and is summed up by its tokens.
     """
 
-    def __init__(self, blocks: Iterable[nn.Module], *, embed_dim: int, num_latents: int | None) -> None:
+    def __init__(
+        self, blocks: Iterable[nn.Module], *, embed_dim: int, num_latents: int | None, latent_std: float = 0.02
+    ) -> None:
         super().__init__()
         self.embed_dim = embed_dim
-        self.latents = None if num_latents is None else nn.Parameter(torch.randn(1, num_latents, embed_dim) * 0.02)
+        self.latents = (
+            None if num_latents is None else nn.Parameter(torch.randn(1, num_latents, embed_dim) * latent_std)
+        )
         self.blocks = nn.ModuleList(blocks)
         self.grad_checkpointing = False
 

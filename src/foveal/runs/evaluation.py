@@ -65,8 +65,10 @@ def select(
             f"The model was trained on this data, so only the {counted(len(unseen), 'image')} that it did not "
             "train on count. --split all scores every image."
         )
-    if name == "val" and held_out.intersection(digests[sample] for sample in samples):
-        notes.append("These validation images also chose the model, so the score is a little optimistic.")
+    if chose := sum(digests[sample] in held_out for sample in samples):
+        notes.append(
+            f"{chose:,} of the {counted(len(samples), 'image')} also chose the model, so the score is optimistic."
+        )
     if seen := sum(digests[sample] in trained for sample in samples):
         notes.append(f"The model was trained on {seen:,} of the {counted(len(samples), 'image')}, which flatters it.")
 

@@ -78,8 +78,13 @@ def save(
 def require_vacant(folder: Path, cure: str) -> None:
     if folder.exists() and not folder.is_dir():
         raise ModelError(f"{folder} is a file. Give --out a folder.")
-    if any((folder / name).exists() for name in _OURS):
+    present = [name for name in _OURS if (folder / name).exists()]
+    if RESUME in present or (CONFIG in present and WEIGHTS in present):
         raise ModelError(f"{folder} already holds a model. Choose another --out, or pass {cure}.")
+    if present:
+        raise ModelError(
+            f"{folder} is not a model folder, and its {', '.join(present)} would be lost. Choose another --out."
+        )
 
 
 def clear(folder: Path, keep: Sequence[str] = ()) -> None:

@@ -158,7 +158,7 @@ class Loop:
             kept = f" The best model so far is in {self.out}." if self.state.best else ""
             raise ConfigError(
                 f"Training diverged by step {self.progress.step}: the loss is not finite.{kept} "
-                f"Train again with --lr below {self.config.lr:g}."
+                f"Train again with --overwrite and an --lr well below {self.config.lr:g}."
             )
         return losses
 

@@ -27,7 +27,7 @@ def complete(config: TrainConfig, samples: list[Sample], facts: list[ImageFacts]
         raise ConfigError(f"--init holds a {init.config['model']['name']}, not a {config.model}. Leave out --model.")
     if init and config.input.channels not in (None, init.preprocessing.channels):
         raise ConfigError(f"--init takes {init.preprocessing.channels} channels. Leave out --input.channels.")
-    for key, flag in (("num_classes", "the data"), ("in_chans", "--input.channels")):
+    for key, flag in (("num_classes", "the data"), ("in_chans", "--input.channels"), ("pretrained", "--init")):
         if key in config.arch:
             raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")
 

@@ -1,6 +1,7 @@
 """A saved model, ready to use."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Predictor:
 
     def __init__(self, path: Path, device: torch.device) -> None:
         saved = folder.read(path)
+        if (path / folder.RESUME).exists():
+            warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=3)
         self.model, self.classes = saved.model.to(device), saved.classes
         self._path, self._preprocessing = path, saved.preprocessing
 
@@ -134,8 +137,16 @@ def expand(inputs: Inputs) -> list[tuple[Any, ImageSource]]:
     items: Any = [inputs] if single or (isinstance(inputs, np.ndarray) and inputs.ndim < 4) else inputs
     sources: list[tuple[Any, ImageSource]] = []
     for index, item in enumerate(items):
+        if isinstance(item, Tensor):
+            raise DatasetError("predict takes files, Pillow images or NumPy arrays. Give tensors to predictor.model.")
         if not isinstance(item, str | os.PathLike):
             sources.append((index, item))
+        elif not os.path.lexists(os.path.expanduser(item)):  # Named at the end, with the unreadable ones.
+            sources.append((printable(item), item))
+        elif Path(item).suffix.lower() in (".csv", ".tsv", ".txt"):
+            raise DatasetError(
+                f"{printable(item)} is a list. Give images or their folder, or score it with `foveal eval`."
+            )
         elif found := find_images(Path(item).expanduser()):
             sources += [(printable(path), path) for path in found]
         else:

@@ -1,5 +1,6 @@
 """What a finished run leaves: its scores and its report."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from foveal.config import TrainConfig
 from foveal.data.batches import TrainingBatches
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import to_image
+from foveal.data.text import counted
 from foveal.report.classification import Picture, classification_report
 from foveal.runs import files, folder
 from foveal.runs.console import clock
@@ -82,11 +84,15 @@ def conclude(
         return [Picture(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
 
     epochs = progress.step / batches.steps_per_epoch
-    length = f"{round(epochs, 1):g} epochs, {progress.step:,} steps, in {clock(progress.seconds)}"
+    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    notes = list(data.images.notes)
+    if epochs < 1:
+        notes.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
+        warnings.warn(notes[-1], stacklevel=3)
     page = classification_report(
         title=f"{config.model} on {data.name}",
         facts={**facts, "Trained for": length, "Seed": str(config.seed)},
-        notes=data.images.notes,
+        notes=notes,
         history=progress.history,
         best_step=progress.best_step,
         scores=scores,

@@ -12,6 +12,7 @@ from foveal.config import TrainConfig, from_dict
 from foveal.data.batches import TrainingBatches
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
+from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.classifier import ImageClassifier
 from foveal.models.registry import build, create_model, find_model
@@ -178,11 +179,12 @@ def _facts(
     p, stride = preprocessing, model.describe()["options"]["stride"]
     frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
     origin = f"from {config.init}" if config.init else "from scratch"
-    length = f"{config.minutes:g} min in all" if config.minutes else f"{config.epochs} epochs"
+    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
     balance = ", classes drawn equally often" if config.input.balance else ""
     return {
         "Data": data.describe(),
-        "Input": f"{p.width}×{p.height} {'grey' if p.channels == 1 else 'colour'}, {frame}",
+        "Classes": some(data.classes, 12),
+        "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
         "Model": f"{config.model} {origin}, {sum(x.numel() for x in model.parameters()):,} parameters, "
         f"{-(-p.height // stride) * -(-p.width // stride):,} tokens at stride {stride}",
         "Training": f"{length}, batches of {config.batch_size}{balance}, "

@@ -65,7 +65,8 @@ backward = native.define(
 def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     to_latents, _, log_sum = output
     ctx.mark_non_differentiable(log_sum)
-    ctx.save_for_backward(*inputs, to_latents, log_sum)
+    # A copy, which is small, so that the caller may change the result in place as with the reference.
+    ctx.save_for_backward(*inputs, to_latents.detach().clone(), log_sum)
 
 
 def _reference(r_latents: Tensor, v_latents: Tensor | None, *tokens: Any) -> tuple[Tensor, Tensor | None]:
