@@ -1,4 +1,4 @@
-"""BiXT-Ti/4 on a million tokens, and on a tenth of that. About five minutes; Linux and macOS."""
+"""BiXT-Ti/4 on a million tokens, and on a tenth of that. About three minutes; Linux and macOS."""
 
 import resource
 import sys
@@ -10,7 +10,7 @@ from common import start, table
 
 import foveal
 
-SMALL, LARGE, ROUNDS = 1296, 4096, 3  # 104,976 and 1,048,576 tokens.
+SMALL, LARGE, ROUNDS = 1296, 4096, 2  # 104,976 and 1,048,576 tokens.
 
 
 def peak_gb() -> float:

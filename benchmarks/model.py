@@ -1,4 +1,4 @@
-"""BiXT-Ti/4 at 384², beside its own reference backend and timm's DeiT-Ti. About three minutes."""
+"""BiXT-Ti/4 at 384², beside its own reference backend and timm's DeiT-Ti. About two minutes."""
 
 import torch
 from common import best_product_rate, peer, start, table
@@ -17,7 +17,7 @@ if __name__ == "__main__":
         "DeiT-Ti, 9,216 tokens": lambda: deit(images),
     }
     with torch.inference_mode():
-        times = median_seconds(contenders, seconds=22, rounds=11)
+        times = median_seconds(contenders, seconds=14, rounds=7)
     ours = times["BiXT-Ti/4"]
     table(["Model", "Seconds", "Ratio"], ([name, f"{t:.3f}", f"{t / ours:.2f}×"] for name, t in times.items()))
     print(f"BiXT: {2 * macs / ours / 1e9:.0f} GFLOP/s. torch's best matrix product: {best_product_rate():.0f} GFLOP/s")

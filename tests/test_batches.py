@@ -45,8 +45,8 @@ def test_default_augmentation_keeps_the_corners_and_their_sides():
     pixels[..., :4, :4], pixels[..., -4:, -4:] = 250, 250
     changed = augment(pixels, Augment())
     assert len(changed.flatten(1).unique(dim=0)) == 200
-    assert (changed[..., :12, :12].amax((1, 2, 3)) > 150).all()
-    assert (changed[..., -12:, -12:].amax((1, 2, 3)) > 150).all()
+    for corner in (changed[..., :12, :12], changed[..., -12:, -12:]):
+        assert (corner.amax((1, 2, 3)) > 2 * changed[:, 0, 20, 20]).all()
     assert torch.equal(augment(pixels, Augment(shrink=0, jitter=0)), pixels)
 
 

@@ -86,7 +86,7 @@ class Augment:
     """
 
     shrink: float = _within(0, 0.9, default=0.15)
-    jitter: float = _within(0, 1, default=0.15)
+    jitter: float = _within(0, 1, default=0.5)
     flip: bool = False
     crop: bool = False
     three_augment: bool = False
