@@ -10,7 +10,7 @@ from foveal.runs.costs import count_macs, count_parameters
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.convolution)
 
-# Millions of parameters, GFLOPs and millions of activations. Those marked * are derived from the authors' description.
+# Millions of parameters, GFLOPs and millions of activations. * is derived or second-hand.
 MODELS = [
     ("BiXT", "bixt_ti_l64_p16", 11, "not given"),
     ("BiXT", "bixt_ti_l64_p16", 12, "15.12, 1.68, 7.86"),

@@ -1,4 +1,4 @@
-"""`bidirectional_attention` beside plain PyTorch and two SDPA calls. About three minutes."""
+"""`bidirectional_attention` beside plain PyTorch and two SDPA calls. About two minutes."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -8,7 +8,7 @@ from common import best_product_rate, start, table
 
 from foveal.runs.bench import time_op
 
-REPEATS = 5
+REPEATS = 3
 CASES = [
     ("float32, forward", {"backward": False}),
     ("float32, forward + backward", {"backward": True}),
