@@ -42,12 +42,35 @@ struct TokenMap {
     float eps;
 };
 
+// A (depth, columns) matrix, stored (panel, depth, width). The last panel is padded.
+struct Packed {
+    const float* data = nullptr;
+    Index depth = 0, columns = 0, width = 0;
+};
+
+// y = residual + second(gelu(first(standardise(x)))), with weights that get no gradient. Every width is a multiple of
+// 16. For backward, `first` and `second` are the transposed maps, in the order that the gradient meets them.
+struct FrozenMap {
+    Index rows;
+    const float* x;
+    Packed first, second;  // The second may be absent.
+    bool norm;
+    float eps;
+    float* slope;  // (rows, first.columns): the GELU's derivative, which forward writes if this is not null.
+};
+
+struct Biases {
+    const float *first, *second;
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
     void (*bidirectional_backward)(const Bidirectional&, const BidirectionalGrads&, int threads);
     void (*token_map)(const TokenMap&, const float* residual, float* y, int threads);
     void (*token_map_backward)(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
+    void (*frozen_map)(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
+    void (*frozen_map_backward)(const FrozenMap&, const float* dy, float* dx, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -60,6 +83,8 @@ void bidirectional(const Bidirectional&, int threads);
 void bidirectional_backward(const Bidirectional&, const BidirectionalGrads&, int threads);
 void token_map(const TokenMap&, const float* residual, float* y, int threads);
 void token_map_backward(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
+void frozen_map(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
+void frozen_map_backward(const FrozenMap&, const float* dy, float* dx, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

@@ -153,6 +153,46 @@ void token_map_backward(const std::string& isa, int threads, const Tensors& t, f
     kernels(isa, threads).token_map_backward(op, dy, dx, grads, threads);
 }
 
+Packed packed(const Tensor& tensor, Index depth, Index columns) {
+    const Index width = size(tensor, 3, 2);
+    require(width == 16 || width == 64, "panels of 16 or 64 columns");
+    require(depth % 16 == 0 && columns % 16 == 0, "widths that are multiples of 16");
+    return {dense(tensor, {(columns + width - 1) / width, depth, width}), depth, columns, width};
+}
+
+// `t` starts with x, the two packed maps, and the slope. The maps lead from `in` channels to `out`.
+FrozenMap frozen_map_arguments(const Tensors& t, Index in, Index out, std::optional<float> eps) {
+    const Index rows = size(t[0], 2, 0), middle = t[2] ? size(t[2], 3, 1) : out;
+    require(t[2] || !t[3], "a second map for a slope");
+    return {rows, dense(t[0], {rows, size(t[0], 2, 1)}), packed(t[1], in, middle),
+            t[2] ? packed(t[2], middle, out) : Packed{}, eps.has_value(), eps.value_or(0.f),
+            dense(t[3], {rows, middle}, t[3].has_value())};
+}
+
+// Then the two biases, the residual and y.
+void frozen_map(const std::string& isa, int threads, const Tensors& t, std::optional<float> eps) {
+    require(t.size() == 8, "8 tensors");
+    const Index out = size(t[7], 2, 1);
+    const FrozenMap op = frozen_map_arguments(t, size(t[0], 2, 1), out, eps);
+    const Biases biases{dense(t[4], {op.first.columns}), dense(t[5], {out}, t[2].has_value())};
+    const float* residual = dense(t[6], {op.rows, out}, t[6].has_value());
+    float* y = dense(t[7], {op.rows, out});
+    const nb::gil_scoped_release release;
+    kernels(isa, threads).frozen_map(op, biases, residual, y, threads);
+}
+
+// Then the gradients of y and of x.
+void frozen_map_backward(const std::string& isa, int threads, const Tensors& t, std::optional<float> eps) {
+    require(t.size() == 6, "6 tensors");
+    require(t[2].has_value() == t[3].has_value(), "the slope for a second map");
+    const Index in = size(t[0], 2, 1), out = size(t[4], 2, 1);
+    const FrozenMap op = frozen_map_arguments(t, out, in, eps);
+    const float* dy = dense(t[4], {op.rows, out});
+    float* dx = dense(t[5], {op.rows, in});
+    const nb::gil_scoped_release release;
+    kernels(isa, threads).frozen_map_backward(op, dy, dx, threads);
+}
+
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Kernels* table : supported()) names.emplace_back(table->name);
@@ -169,4 +209,7 @@ NB_MODULE(_native, module) {
     module.def("bidirectional_backward", foveal::bidirectional_backward);
     module.def("token_map", foveal::token_map);
     module.def("token_map_backward", foveal::token_map_backward);
+    const auto isa = nb::arg("isa"), threads = nb::arg("threads"), tensors = nb::arg("tensors");
+    module.def("frozen_map", foveal::frozen_map, isa, threads, tensors, nb::arg("eps").none());
+    module.def("frozen_map_backward", foveal::frozen_map_backward, isa, threads, tensors, nb::arg("eps").none());
 }

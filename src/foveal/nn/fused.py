@@ -19,7 +19,7 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(own or patched or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
-def _parameters(module: nn.Module | None, kind: type[nn.Module]) -> tuple[Tensor | None, Tensor | None] | None:
+def stock_parameters(module: nn.Module | None, kind: type[nn.Module]) -> tuple[Tensor | None, Tensor | None] | None:
     """The weight and bias of an untouched stock module. Hooks, adapters and quantised layers must be called."""
     if module is None:
         return None, None
@@ -40,7 +40,8 @@ def project(
 ) -> Tensor:
     """residual + second(gelu(first(norm(x)))), leaving out what is not given."""
     if _suits_kernel(x):
-        a, b, c = _parameters(norm, nn.LayerNorm), _parameters(first, nn.Linear), _parameters(second, nn.Linear)
+        a = stock_parameters(norm, nn.LayerNorm)
+        b, c = stock_parameters(first, nn.Linear), stock_parameters(second, nn.Linear)
         if a and b and c and first.in_features == x.shape[-1]:
             eps = 0.0 if norm is None else norm.eps
             if residual is None or (residual.dtype, residual.shape[:-1]) == (x.dtype, x.shape[:-1]):

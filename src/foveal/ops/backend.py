@@ -45,6 +45,11 @@ def use_backend(name: Backend) -> Iterator[None]:
         _choice.backend = previous
 
 
+def plain_only() -> bool:
+    """Whether the caller asked for plain eager PyTorch."""
+    return _choice.backend == "reference"
+
+
 def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
     if native.PROBLEM:
         return native.PROBLEM
@@ -54,9 +59,13 @@ def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
         return f"The CPU kernel takes {' or '.join(map(str, dtypes))}, not {x.dtype}."
     if torch.compiler.is_compiling():
         return None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing():
+    if is_transformed():
         return "The CPU kernel does not run under torch.func, forward-mode differentiation or torch.jit.trace."
     return None
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def kernel_fits(x: Tensor, *dtypes: torch.dtype) -> bool:

@@ -34,7 +34,12 @@ def instruction_set() -> str:
     return name
 
 
-def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float) -> None:
+def rows(x: Tensor | None) -> Tensor | None:
+    """As a contiguous matrix, with a row for each token."""
+    return None if x is None else x.contiguous().view(-1, x.shape[-1])
+
+
+def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
     """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
     if kernels is None:
         raise BackendError(PROBLEM)

@@ -9,10 +9,6 @@ from foveal.ops import native
 from foveal.ops.token_map import reference
 
 
-def _rows(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous().view(-1, x.shape[-1])
-
-
 def _dense(weights: list[Tensor | None]) -> list[Tensor | None]:
     return [None if weight is None else weight.contiguous() for weight in weights]
 
@@ -24,7 +20,7 @@ def _output(x: Tensor, gain: Any, shift: Any, first: Tensor, first_bias: Any, se
 def _forward(*arguments: Any) -> Tensor:
     x, *weights, residual, eps = arguments
     y = _output(*arguments)
-    native.call("token_map", [_rows(x), *_dense(weights), _rows(residual), _rows(y)], eps)
+    native.call("token_map", [native.rows(x), *_dense(weights), native.rows(residual), native.rows(y)], eps)
     return y
 
 
@@ -41,8 +37,8 @@ def _spread(grads: list[Tensor], over: Any) -> list[Tensor | None]:
 def _backward(*arguments: Any) -> list[Tensor]:
     x, *weights, grad, eps = arguments
     grads = _gradients(*arguments)
-    written = _rows(grads[0]), *_spread(grads[1:], weights)
-    native.call("token_map_backward", [_rows(x), *_dense(weights), _rows(grad), *written], eps)
+    written = native.rows(grads[0]), *_spread(grads[1:], weights)
+    native.call("token_map_backward", [native.rows(x), *_dense(weights), native.rows(grad), *written], eps)
     return grads
 
 

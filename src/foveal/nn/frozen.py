@@ -1,0 +1,123 @@
+"""Runs frozen LayerNorm and Linear modules from weights that are folded, and cast or packed, only once."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.nn.fused import project, stock_parameters
+from foveal.ops import native
+from foveal.ops.backend import autocast_dtype, is_transformed, kernel_fits, plain_only
+from foveal.ops.frozen_map import cpu, reference
+
+Weights = tuple[Any, ...]  # The first map and its bias, then the second and its bias, or two Nones.
+
+
+@cache
+def has_fast_bfloat16() -> bool:
+    """Without such instructions a CPU emulates bfloat16, many times more slowly than it runs float32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _stamp(weights: Weights) -> list[tuple[int, int]]:
+    return [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights if w is not None]
+
+
+class _Prepared:
+    """The forms that one set of weights has been needed in."""
+
+    def __init__(self, source: Weights) -> None:
+        self.stamp = _stamp(source)
+        self._held = [w.detach() for w in source if w is not None]  # So that no new tensor can take their address.
+        self._forms: dict[object, Weights] = {}
+
+    def form(self, name: object, make: Callable[[], Weights]) -> Weights:
+        if name not in self._forms:
+            # A tensor made in inference mode could never serve a later backward pass.
+            with torch.inference_mode(False), torch.no_grad():
+                self._forms[name] = make()
+        return self._forms[name]
+
+
+class FrozenMap:
+    """residual + scale * second(gelu(first(norm(x)))), for one place in a model.
+
+    It notices weights that were moved, loaded or changed in place. Modules that train or have hooks are just called.
+    """
+
+    def __init__(self) -> None:
+        self._prepared = _Prepared(())
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return FrozenMap, ()  # A copy of the model starts with nothing prepared.
+
+    def __call__(
+        self,
+        x: Tensor,
+        first: nn.Module,
+        *,
+        norm: nn.LayerNorm | None = None,
+        second: nn.Module | None = None,
+        scale: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        given = _frozen_weights(norm, first, second, scale)
+        if given is None:
+            if scale is None:
+                return project(x, first, norm=norm, second=second, residual=residual)
+            y = project(x, first, norm=norm, second=second) * scale
+            return y if residual is None else residual + y
+
+        prepared = self._prepared  # Read once: DataParallel's replicas share this object between threads.
+        if prepared.stamp != _stamp(given):
+            prepared = self._prepared = _Prepared(given)
+        eps, dtype = None if norm is None else norm.eps, autocast_dtype(x)
+        if not _suits_kernel(x, dtype, given, residual):
+            cast = prepared.form(dtype, lambda: tuple(None if w is None else w.to(dtype) for w in _fold(*given)))
+            return reference.frozen_map(x, cast[0], cast[1], cast[2], cast[3], residual, eps)
+
+        packed = prepared.form("packed", lambda: tuple(_packed(w) for w in _fold(*given)))
+        back: Weights = None, None
+        if x.requires_grad and torch.is_grad_enabled():
+            back = prepared.form(
+                "back", lambda: tuple(None if w is None else cpu.pack(w.T) for w in _fold(*given)[::2])
+            )
+        return cpu.forward(x, *packed, residual, eps, *back)[0]
+
+
+def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | None) -> Weights | None:
+    if torch.compiler.is_compiling() or plain_only() or is_transformed():
+        return None
+    a = stock_parameters(norm, nn.LayerNorm)
+    b, c = stock_parameters(first, nn.Linear), stock_parameters(second, nn.Linear)
+    if not (a and b and c) or any(w is not None and w.requires_grad for w in (*a, *b, *c, scale)):
+        return None
+    return *a, *b, *c, scale
+
+
+def _fold(*given: Any) -> Weights:
+    """The norm's gain and shift go into the first map, and the scale into the last."""
+    gain, shift, *maps, scale = (w if w is None or w.dtype == torch.float64 else w.detach().float() for w in given)
+    if gain is not None:
+        maps[:2] = maps[0] * gain, maps[1] + (maps[0] * shift).sum(1)  # No matrix product, which autocast would round.
+    if scale is not None:
+        last = 0 if maps[2] is None else 2
+        maps[last : last + 2] = maps[last] * scale[:, None], maps[last + 1] * scale
+    return tuple(maps)
+
+
+def _packed(weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else cpu.pack(weight) if weight.ndim == 2 else weight.contiguous()
+
+
+def _suits_kernel(x: Tensor, dtype: torch.dtype, given: Weights, residual: Tensor | None) -> bool:
+    return (
+        kernel_fits(x, torch.float32)
+        and native.RIVALS_BLAS
+        and (dtype == torch.float32 or not has_fast_bfloat16())
+        and x.numel() > 0
+        and (residual is None or residual.dtype == torch.float32)
+        and all(w is None or w.shape[-1] % cpu.MULTIPLE == 0 for w in given)
+    )

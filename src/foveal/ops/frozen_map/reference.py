@@ -1,0 +1,21 @@
+"""The token map whose norm has no parameters: they are folded into the first map."""
+
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.ops.token_map.reference import token_map
+
+
+def frozen_map(
+    x: Float[Tensor, "*rows d_in"],
+    first: Float[Tensor, "middle d_in"],
+    first_bias: Float[Tensor, " middle"],
+    second: Float[Tensor, "d_out middle"] | None,
+    second_bias: Float[Tensor, " d_out"] | None,
+    residual: Float[Tensor, "*rows d_out"] | None,
+    eps: float | None,
+) -> Float[Tensor, "*rows d_out"]:
+    """residual + second(gelu(first(standardise(x)))). With no `eps`, x is taken as it is."""
+    x = x if eps is None else F.layer_norm(x, x.shape[-1:], eps=eps)
+    return token_map(x, None, None, first, first_bias, second, second_bias, residual, 0.0)
