@@ -143,3 +143,31 @@ def test_the_lists_that_pandas_and_fastai_write(tmp_path):
     )
     assert rows(tmp_path, "a.csv") == [("train", "x/1.jpg", "x"), ("train", "y/1.jpg", "y")]
     assert rows(tmp_path, "b.csv") == [("train", "1.jpg", "x"), ("val", "2.jpg", "y")]
+
+
+def test_fgvc_lists_share_one_numbering_though_a_split_lacks_a_class(tmp_path):
+    (tmp_path / "Images" / "a").mkdir(parents=True)
+    for name in "123":
+        (tmp_path / "Images" / "a" / f"{name}.jpg").touch()
+    (tmp_path / "train.json").write_text('{"a/1.jpg": 1, "a\\\\2.jpg": 10.0}', encoding="utf-16")
+    (tmp_path / "test.json").write_text('{\r\n "a/3.jpg": "10"\r\n}', encoding="utf-8-sig")
+    (tmp_path / "labels.json").write_text('{"1": "terrier", "10": "beagle"}')
+    expected = [("train", "1", "1"), ("train", "2", "10"), ("test", "3", "10")]
+    assert rows(tmp_path) == [(split, f"Images/a/{name}.jpg", label) for split, name, label in expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"a.jpg": 1,\n"b.jpg" 2}', "line 3: Expecting ':'"),
+        ('{"a.jpg": 1, "b.jpg": [2, 3]}', "entry 2: the label of b.jpg is not one number or name"),
+        ('{"a.jpg": 1, "b.jpg": null}', "entry 2: b.jpg has no label"),
+        ('{"images": [], "annotations": []}', "names no image files"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_json_list_is_named_with_the_place(tmp_path, text, message):
+    (tmp_path / "train.json").write_text(text)
+    with pytest.raises(DatasetError, match=f"train.json.*{message}"):
+        read_labelled_images(tmp_path / "train.json")

@@ -1,4 +1,4 @@
-"""Read lists of image paths and labels: CSV, TSV or plain text."""
+"""Read lists of image paths and labels: CSV, TSV, plain text or JSON."""
 
 import os
 import re
@@ -9,12 +9,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from foveal.data.files import is_image_name
+from foveal.data.json_lists import EXAMPLE, read_entries
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
 from foveal.data.list_rows import LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row, read_rows
 from foveal.data.text import counted, normalise, printable, some
 from foveal.errors import DatasetError
 
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
+_VTAB_SPLITS = {"train800": "train", "val200": "val"}
 _FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
 _FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
@@ -27,7 +29,16 @@ class _Table(NamedTuple):
     path_column: int
 
     def error(self, row: Row, message: str) -> DatasetError:
-        return DatasetError(f"{printable(self.file)}, line {row.line}: {message}")
+        place = "entry" if _is_json(self.file) else "line"
+        return DatasetError(f"{printable(self.file)}, {place} {row.line}: {message}")
+
+
+def _is_json(file: Path) -> bool:
+    return file.suffix.lower() == ".json"
+
+
+def _split_of(file: Path) -> str | None:
+    return split_named(_VTAB_SPLITS.get(file.stem.lower(), file.stem))
 
 
 def read_list(path: Path) -> LabelledImages:
@@ -35,9 +46,9 @@ def read_list(path: Path) -> LabelledImages:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DatasetError(f"{printable(path)} is a spreadsheet. Save it as CSV.")
     if not (table := _read_table(path)):
-        raise DatasetError(
-            f"{printable(path)} names no image files. Each line should hold a path and a label, as in: cats/1.jpg,cat"
-        )
+        lines = "Each line should hold a path and a label, as in: cats/1.jpg,cat"
+        cure = f"It should read like {EXAMPLE}" if _is_json(path) else lines
+        raise DatasetError(f"{printable(path)} names no image files. {cure}")
     if not (data := _combine(path, [table])):
         raise table.error(table.rows[0], "there is no label. Add a label to each line.")
     return data
@@ -47,7 +58,7 @@ def read_lists_in(folder: Path) -> LabelledImages | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     tables: dict[str, _Table] = {}
     for path in sorted(folder.iterdir()):
-        split = "train" if path.stem.lower() == "labels" else split_named(path.stem)
+        split = "train" if path.stem.lower() == "labels" else _split_of(path)
         if not split or path.suffix.lower() not in _LIST_SUFFIXES or not path.is_file():
             continue
         # A labels.txt often holds only the class names. It gives no table, and is a stray file like any other.
@@ -73,6 +84,9 @@ def _combine(source: Path, tables: list[_Table]) -> LabelledImages | None:
 
 def _read_table(file: Path) -> _Table | None:
     """Find the header and the column of paths. None if no column names images."""
+    if _is_json(file):
+        entries = read_entries(file)
+        return _Table(file, Row(0, ["path", "label"]), entries, 0) if entries else None
     rows = read_rows(file)
     first = next((index for index, row in enumerate(rows) if row.image_column is not None), None)
     column = None if first is None else rows[first].image_column
@@ -81,7 +95,7 @@ def _read_table(file: Path) -> _Table | None:
         # Names without extensions count only under a header, and only if they lead to images.
         for index, row in enumerate(rows[:20]):
             if (column := row.column_named(PATH_COLUMNS)) is not None:
-                finder, below = _Finder(file, split_named(file.stem) or "train"), rows[index + 1 :]
+                finder, below = _Finder(file, _split_of(file) or "train"), rows[index + 1 :]
                 if any(finder.find(other.cell(column)) for other in below[:20]):
                     return _Table(file, row, below, column)
         return None
@@ -151,7 +165,7 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             raise table.error(row, f'"{found}" has no path of an image. Correct the line, or remove it.')
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
-        stated = table.file.stem if split_column is None else row.cell(split_column)
+        stated = (_split_of(table.file) or "") if split_column is None else row.cell(split_column)
         if table.header and split_column is not None and split_column == table.header.column_named(_FLAG_COLUMNS):
             stated = _FLAGS.get(stated.lower(), stated)
         if split_column is not None and not split_named(stated):
