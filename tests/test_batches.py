@@ -34,6 +34,20 @@ def test_only_a_crop_loses_a_mark_in_the_corner(fit, kept):
     assert (grey(fit, 32, 32).load(pixels).max() > 200) == kept
 
 
+@pytest.mark.parametrize(
+    ("settings", "stride", "side"),
+    [({"window": 0.67}, 2, 10), ({"window": 0.67}, 8, 16), ({"offset_crop": True}, 1, 16)],
+)
+def test_windows_are_whole_tokens_cut_from_random_places(tmp_path, settings, stride, side):
+    source = batches(tmp_path, {"a": 2, "b": 2}, Augment(shrink=0, jitter=0, **settings), stride=stride)
+    first = torch.zeros(40, dtype=torch.long)
+    whole = (source.images.uncropped if "offset_crop" in settings else source.images.pixels)(first[:1])[0][0]
+    places = whole.unfold(0, side, 1).unfold(1, side, 1).flatten(0, 1)
+    matches = (source.augmented(first) == places).all(3).all(2)
+    assert matches.any(1).all()
+    assert matches.any(0).sum() >= min(len(places), 6)
+
+
 def test_padding_keeps_the_shape():
     pixels = grey().load(Image.new("RGB", (64, 16), "white"))[0]
     assert pixels[:, 0].tolist() == [128] * 6 + [255] * 4 + [128] * 6

@@ -125,7 +125,7 @@ def test_each_demo_gets_its_own_folder(cli, run, tmp_path, monkeypatch):
 
 def test_the_demo_names_the_command_that_has_the_flag(cli, stripes, tmp_path):
     (shutil.copytree(stripes, tmp_path / "photos") / "train" / "down" / "empty.jpg").touch()
-    assert cli("demo", "photos", status=2).err.endswith("foveal train photos --minutes 1\n")
+    assert cli("demo", "photos", status=2).err.endswith("foveal train photos --model bixt --minutes 1\n")
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_the_input_takes_the_images_shape_and_colours(tmp_path):
         (tmp_path / "data" / label).mkdir(parents=True)
         for index in range(3):
             Image.new("RGB", (1600 + index, 400), colour).save(tmp_path / "data" / label / f"{index}.png")
-    found = config(train(tmp_path / "data", tmp_path / "run"))["preprocessing"]
+    found = config(train(tmp_path / "data", tmp_path / "run", model="bixt"))["preprocessing"]
     assert (found["height"], found["width"], len(found["mean"])) == (48, 192, 3)
 
 

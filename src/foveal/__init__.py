@@ -8,6 +8,7 @@ from foveal.errors import FovealError
 if TYPE_CHECKING:
     from foveal import nn, ops
     from foveal.models.checkpoints import import_checkpoint
+    from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
     from foveal.runs.bench import bench
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FovealError",
+    "add_prompts",
     "bench",
     "compare",
     "create_model",
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "add_prompts": "models.pretrained.adapted",
     "bench": "runs.bench",
     "compare": "runs.compare",
     "create_model": "models.registry",

@@ -24,7 +24,7 @@ class Optim:
     """The optimiser, the schedule and the loss.
 
     Args:
-        name: muon orthogonalises the updates of matrices, and uses AdamW for the rest. lamb caps its trust ratio at 1.
+        name: muon is AdamW with orthogonal updates of matrices. lamb caps its trust ratio at 1. sgd has momentum 0.9.
         weight_decay: For parameters of two or more dimensions.
         clip_norm: Limit on the norm of all gradients together; 0 for none.
         accumulate: Cut each batch into this many parts, to save memory.
@@ -36,7 +36,7 @@ class Optim:
         smoothing: Label smoothing.
     """
 
-    name: Literal["muon", "adamw", "lamb"] = "muon"
+    name: Literal["muon", "adamw", "lamb", "sgd"] = "muon"
     weight_decay: float = _within(0, default=0.05)
     clip_norm: float = _within(0, default=1.0)
     accumulate: int = _within(1, default=1)
@@ -54,9 +54,10 @@ class Input:
 
     Args:
         fit: pad and stretch keep the whole frame; crop takes the centre, as the paper does. Default: pad.
-        channels: 1 or 3. Default: 1 if every training image is grey.
-        normalise: Take the mean and deviation from the training data or from ImageNet. Default: data.
+        channels: 1 or 3. Default: the backbone's, or else 1 if every training image is grey.
+        normalise: Take the mean and deviation from the data or from ImageNet. Default: data, or the backbone's.
         val_fraction: The share of training images to hold out when the data has no validation split.
+        train_on_val: Train on the validation images too, and keep the last model. For a final run with a test split.
         balance: Draw every class equally often. Default: when the largest is over 1.5 times the smallest.
         cache_gb: Decode the images once and keep them in memory, if they fit in this much.
         workers: Processes that decode images which are not kept in memory. Default: up to 8, by the cores.
@@ -66,6 +67,7 @@ class Input:
     channels: Literal[1, 3] | None = None
     normalise: Literal["data", "imagenet"] | None = None
     val_fraction: float = _within(0, 1, default=0.1, open_ends=True)
+    train_on_val: bool = False
     balance: bool | None = None
     cache_gb: float = _within(0, default=2.0)
     workers: int | None = _within(0, default=None)
@@ -76,22 +78,47 @@ class Augment:
     """Random changes to training images. The defaults keep the whole frame and never mirror it.
 
     Args:
+        window: Train on a random window with this share of each side, at the same scale. Scoring sees the whole.
         shrink: Shrink half of the images by up to this share, and place them anywhere in the frame.
         jitter: Change brightness, contrast and saturation by up to this share.
         flip: Mirror half of the images left to right.
-        crop: Take a random resized crop of the original, as the paper does.
+        crop: Take a random resized crop of the original, as BiXT's paper does.
+        offset_crop: Take the crop of --input.fit crop from a random place, as the FGVC protocol does.
         three_augment: Apply one of greyscale, solarise and blur.
         mixup: Mixup's alpha; 0 for none.
         cutmix: CutMix's alpha; 0 for none. With both, each batch gets one or the other.
     """
 
+    window: float = _within(0.1, 1, default=1.0)
     shrink: float = _within(0, 0.9, default=0.15)
     jitter: float = _within(0, 1, default=0.5)
     flip: bool = False
     crop: bool = False
+    offset_crop: bool = False
     three_augment: bool = False
     mixup: float = _within(0, default=0.0)
     cutmix: float = _within(0, default=0.0)
+
+
+@dataclass(frozen=True)
+class Adapt:
+    """How a pretrained backbone is adapted. --lr is the rate of the prompts, or of the backbone in fine-tuning.
+
+    Args:
+        paper: Leave out what foveal adds to the papers: calibrate, start_from_probe, windows and its --arch defaults.
+        calibrate: Start the prompts as patch tokens of the data, and scale them to each block.
+        start_from_probe: Start the head as a strongly penalised linear probe.
+        refit: After training, fit the head again by logistic regression, and keep it if validation prefers it.
+        head_lr: The head's highest learning rate. Default: 0.003, or --lr with sgd.
+        unit_lr: The same for LSPT's recurrent unit and GaPT's temperatures. Default: by the method, or --lr with sgd.
+    """
+
+    paper: bool = False
+    calibrate: bool = True
+    start_from_probe: bool = True
+    refit: bool = False
+    head_lr: float | None = _within(0, default=None)
+    unit_lr: float | None = _within(0, default=None)
 
 
 @dataclass(frozen=True)
@@ -99,7 +126,8 @@ class TrainConfig:
     """What to train, and for how long.
 
     Args:
-        model: A name from `foveal models`. Default: bixt.
+        model: A name from `foveal models`. Default: prompts on a backbone; bixt for images under 48 pixels.
+        backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small.
         init: A model folder to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
         minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
@@ -116,6 +144,7 @@ class TrainConfig:
     """
 
     model: str | None = None
+    backbone: str | None = None
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
@@ -129,6 +158,7 @@ class TrainConfig:
     skip_unreadable: bool = False
     save_every: float = _within(0, default=60.0)
     arch: dict[str, Any] = field(default_factory=dict)
+    adapt: Adapt = field(default_factory=Adapt)
     optim: Optim = field(default_factory=Optim)
     input: Input = field(default_factory=Input)
     augment: Augment = field(default_factory=Augment)
@@ -136,6 +166,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if self.epochs is not None and self.minutes is not None:
             raise ConfigError("Give epochs or minutes, not both.")
+        if self.augment.offset_crop and self.augment.crop:
+            raise ConfigError("Give augment.offset_crop or augment.crop, not both.")
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,3 +67,15 @@ class ClassificationScores(TypedDict):
     loss: float
     classes: list[ClassScore]
     confusions: list[Confusion]  # Commonest first.
+
+
+class Adaptation(TypedDict):
+    """What a run added to a pretrained backbone."""
+
+    method: str
+    backbone: str
+    parameters: dict[str, int]  # Of the "backbone", the "method" and the "head", and how many are "trained".
+    forgetting: float | None
+    selection: list[float] | None  # GaPT's, for each block but the last.
+    refitted: bool
+    probe: dict[str, ClassificationScores]  # The linear probe's scores, by split.

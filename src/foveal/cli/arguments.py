@@ -93,7 +93,10 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         elif choices:
             options["metavar"] = "|".join(choices)
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
-    parser.epilog = "--arch.OPTION VALUE sets an option of the model, such as --arch.stride 2 or --arch.depth 6."
+    parser.epilog = (
+        "--arch.OPTION VALUE sets an option of the model, such as --arch.stride 2 or --arch.num_prompts 20. With a "
+        "backbone, the defaults of optim and augment differ: see docs/prompts.md."
+    )
 
 
 def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -108,6 +111,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         if model:
             sub.add_argument("model", metavar="MODEL", help="A model folder.")
             sub.add_argument("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
+            sub.add_argument("--backbone", metavar="NAME", help="An adapter's backbone, if it has moved.")
         if json:
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument
@@ -137,7 +141,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
-    add = command("explain", "Draw what each latent looks at, over the image.", model=True)
+    add = command("explain", "Draw what the latents, or the class token and prompts, look at.", model=True)
     add("image", metavar="INPUT", help="An image.")
     add("--layer", metavar="N", type=int, help="Counts from 0, and -1 is the last. Default: every layer.")
     add("--out", metavar="DIR", help="Where the pictures go. Default: explain/.")

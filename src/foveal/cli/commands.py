@@ -18,12 +18,18 @@ if TYPE_CHECKING:
 
 
 def _print_run(run: Run) -> None:
-    split = "test" if "test" in run.scores else "val"
+    from foveal.runs.results import headline_split, probe_verdict
+
+    split = headline_split(run.scores)
+    if verdict := probe_verdict(run):
+        to_stderr(f"Note: {verdict}")
     if split == "val":
         to_stderr(
             "Note: There is no test split. The validation images also chose the model, so expect less on new ones."
         )
     to_stdout(accuracy_line(split, run.scores[split]))
+    if run.probe:
+        to_stdout(f"Linear probe:  {run.probe[split]['accuracy']:.1%} on the same images")
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
 
@@ -35,8 +41,10 @@ def demo(**arguments: Any) -> None:
     _print_run(foveal.demo(**arguments))
 
 
-def evaluate(model: str, device: str = "auto", as_json: bool = False, **arguments: Any) -> None:
-    scores = foveal.load(model, device=device).evaluate(**arguments)
+def evaluate(
+    model: str, device: str = "auto", backbone: str | None = None, as_json: bool = False, **arguments: Any
+) -> None:
+    scores = foveal.load(model, device=device, backbone=backbone).evaluate(**arguments)
     if as_json:
         sys.stdout.write(json_line(scores))
         return
@@ -52,12 +60,12 @@ def evaluate(model: str, device: str = "auto", as_json: bool = False, **argument
 def predict(
     model: str,
     inputs: list[str],
-    device: str = "auto",
     as_json: bool = False,
     out: str | None = None,
     top_k: int = 1,
     skip_unreadable: bool = False,
     overwrite: bool = False,
+    **place: Any,
 ) -> None:
     from foveal.runs.console import Console
     from foveal.runs.files import write_bytes
@@ -67,7 +75,7 @@ def predict(
         raise ConfigError(f"--out must end in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
     if out is not None and Path(out).exists() and not overwrite:
         raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    results = foveal.load(model, device=device)._predictions(inputs, top_k, skip_unreadable, Console())
+    results = foveal.load(model, **place)._predictions(inputs, top_k, skip_unreadable, Console())
     if out is None:
         for result in results:
             guesses = "\t".join(f"{guess['label']}\t{guess['score']:.3f}" for guess in result.get("top", [result]))
@@ -86,10 +94,10 @@ def predict(
             to_stderr(f"Wrote {counted(len(done), 'prediction')} to {out}.")
 
 
-def explain(model: str, image: str, device: str = "auto", layer: int | None = None, out: str = "explain") -> None:
+def explain(model: str, image: str, layer: int | None = None, out: str = "explain", **place: Any) -> None:
     from foveal.runs.files import write_bytes
 
-    predictor, source = foveal.load(model, device=device), Path(image).absolute()
+    predictor, source = foveal.load(model, **place), Path(image).absolute()
     pictures = predictor.explain(image, layer=layer)
     for result in predictor.predict(image) if predictor.classes else ():
         to_stderr(f"Predicted {result['label']} ({result['score']:.3f}).")
@@ -108,7 +116,7 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    header = "run", "model", "data", "seeds", "accuracy", "mean recall", "parameters", "MMACs", "latency"
+    header = "run", "model", "data", "seeds", "accuracy", "mean recall", "parameters", "trained", "MMACs", "latency"
     cells = [
         (
             row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
@@ -116,7 +124,7 @@ def compare(runs: list[str], as_json: bool = False) -> None:
             f"{row['data']['name']} {row['split']}",
             ",".join(map(str, row["seeds"])),
             *(percent(row[key], row[f"{key}_std"]) for key in ("accuracy", "mean_recall")),
-            f"{row['parameters']:,}",
+            *(f"{row[key]:,}" for key in ("parameters", "trained_parameters")),
             f"{row['macs'] / 1e6:,.1f}",
             f"{row['latency_ms']:.1f} ms",
         )
@@ -140,7 +148,10 @@ def models(as_json: bool = False) -> None:
         return
     cells = [(row["name"], f"{row['parameters']:,}", f"{row['tokens']:,}") for row in rows]
     print_table(("name", "parameters", "tokens"), cells)
-    to_stderr("Counts are for 1,000 classes at 224². The short names are small models that `train` fits to the data.")
+    to_stderr(
+        "Counts are of trained parameters, for 1,000 classes at 224². The first six adapt a pretrained --backbone, "
+        "here dinov2-small.\nThe next four are small models that `train` fits to the data."
+    )
 
 
 def info(as_json: bool = False) -> None:

@@ -21,7 +21,9 @@ from foveal.types import Batch
 
 
 class TrainingBatches(Dataset[Batch | DatasetError]):
-    def __init__(self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int) -> None:
+    def __init__(
+        self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
+    ) -> None:
         self.images, self.settings, self.batch_size, self.balance, self.seed = (
             images,
             settings,
@@ -30,6 +32,13 @@ class TrainingBatches(Dataset[Batch | DatasetError]):
             seed,
         )
         self.steps_per_epoch = -(-len(images) // batch_size)
+        # In whole tokens, and no fewer than four across, so that a tiny image stays whole.
+        sides = images.preprocessing.height, images.preprocessing.width
+        self.window = (
+            [min(side, max(4, round(side * settings.window / stride)) * stride) for side in sides]
+            if settings.window < 1
+            else None
+        )
         self._epoch: tuple[int, np.ndarray] | None = None
 
     @cached_property
@@ -55,14 +64,18 @@ class TrainingBatches(Dataset[Batch | DatasetError]):
     def augmented(self, indices: Tensor) -> Tensor:
         """Pixels on a scale of 0 to 255."""
         images, preprocessing = self.images, self.images.preprocessing
-        if self.settings.crop:
-            size = preprocessing.height, preprocessing.width
+        size = preprocessing.height, preprocessing.width
+        if self.settings.offset_crop:
+            pixels = torch.stack([v2.RandomCrop(size)(image) for image in images.uncropped(indices)])
+        elif self.settings.crop:
             crop = v2.RandomResizedCrop(size, interpolation=InterpolationMode.BICUBIC)
             pixels = torch.stack(
                 [to_pixels(crop(preprocessing.open(images.samples[i].path))) for i in indices.tolist()]
             )
         else:
             pixels = images.pixels(indices)
+        if self.window:
+            pixels = torch.stack([v2.RandomCrop(self.window)(image) for image in pixels])
         return augment(pixels.float(), self.settings)
 
     def __getitem__(self, step: int) -> Batch | DatasetError:

@@ -33,6 +33,7 @@ class ImageSet:
         index = {label: position for position, label in enumerate(labels)}
         self.targets = torch.tensor([index[sample.label] for sample in samples])
         self.cache: Tensor | None = None
+        self._uncropped: list[Tensor] = []
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -47,6 +48,22 @@ class ImageSet:
             cache[indices] = self.pixels(indices)
             advance(len(indices))
         self.cache = cache
+
+    def keep_uncropped(self, room: float, advance: Callable[[int], None]) -> None:
+        """As many as fit in `room` bytes."""
+        for indices in self._in_order():
+            images = self.uncropped(indices)
+            if (room := room - sum(image.numel() for image in images)) < 0:
+                return
+            self._uncropped += images
+            advance(len(indices))
+
+    def uncropped(self, indices: Tensor) -> list[Tensor]:
+        def load(index: int) -> Tensor:
+            kept = index < len(self._uncropped)
+            return self._uncropped[index] if kept else self.preprocessing.uncropped(self.samples[index].path)
+
+        return decode_all(load, indices.tolist(), self.preprocessing)
 
     def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
         if self.cache is not None:

@@ -1,8 +1,9 @@
 """How an image becomes a model's input. A model folder records it, so prediction repeats it exactly."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from foveal.errors import ConfigError
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
-_CROP_SHARE = 0.875  # The paper's, at every resolution.
 _PADDING = "#808080"
 
 
@@ -26,10 +26,26 @@ class Preprocessing:
     fit: Literal["pad", "stretch", "crop"]
     mean: tuple[float, ...]  # One for each channel, on a scale of 0 to 1.
     std: tuple[float, ...]
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    crop_share: float = 0.875  # Of the short side, for a crop.
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or len(self.mean) != len(self.std) or min(self.std, default=0) <= 0:
             raise ConfigError(f"Preprocessing needs a size and deviations above 0, and a mean for each; got {self}.")
+        if not 0 < self.crop_share <= 1:
+            raise ConfigError(f"The share that a crop keeps must be above 0 and at most 1; got {self.crop_share}.")
+
+    @classmethod
+    def from_timm(cls, cfg: Mapping[str, Any]) -> "Preprocessing":
+        """From a model's `pretrained_cfg`."""
+        _, height, width = cfg["input_size"]
+        share = cfg["crop_pct"] if cfg["fit"] == "crop" else cls.crop_share
+        return cls(height, width, cfg["fit"], tuple(cfg["mean"]), tuple(cfg["std"]), cfg["interpolation"], share)
+
+    def for_timm(self) -> dict[str, Any]:
+        cfg = {"input_size": (self.channels, self.height, self.width), "mean": self.mean, "std": self.std}
+        share = self.crop_share if self.fit == "crop" else 1.0
+        return {**cfg, "fit": self.fit, "interpolation": self.interpolation, "crop_pct": share}
 
     @property
     def channels(self) -> int:
@@ -42,9 +58,9 @@ class Preprocessing:
         return open_image(source, at_least=(self.height, self.width)).convert("L" if self.channels == 1 else "RGB")
 
     def resize(self, image: Image.Image) -> Image.Image:
-        size, method = (self.width, self.height), Image.Resampling.BICUBIC
+        size, method = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
         if self.fit == "crop":
-            return ImageOps.fit(image, size, method, bleed=(1 - _CROP_SHARE) / 2)
+            return ImageOps.fit(image, size, method, bleed=(1 - self.crop_share) / 2)
         if self.fit == "stretch" or image.size == size:
             return image.resize(size, method)
         scale = min(self.width / image.width, self.height / image.height)
@@ -55,6 +71,13 @@ class Preprocessing:
 
     def load(self, source: ImageSource) -> UInt8[Tensor, "c h w"]:
         return to_pixels(self.resize(self.open(source)))
+
+    def uncropped(self, source: ImageSource) -> UInt8[Tensor, "c rows columns"]:
+        """The whole image, at the scale at which a crop is taken from it."""
+        image = self.open(source)
+        scale = max(self.width / image.width, self.height / image.height) / self.crop_share
+        size = round(image.width * scale), round(image.height * scale)
+        return to_pixels(image.resize(size, Image.Resampling[self.interpolation.upper()]))
 
     def enlarged(self, source: ImageSource, side: int) -> Image.Image:
         """The frame that the model sees, for people to look at: up to `side` pixels, where the original has them."""

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.errors import ConfigError, ModelError
-from foveal.models.classifier import ImageClassifier
+from foveal.models.classifier import Classifier
 from foveal.models.registry import create_model, find_model
 
 _CROSS, _SELF = r"^(blocks\.\d+)\.cross_attention_latents_token\.", r"^(blocks\.\d+)\.self_attention_latents\."
@@ -54,7 +54,7 @@ _RENAMES = [
 
 def import_checkpoint(
     path: str | PathLike[str], name: str, *, num_heads: int | None = None, stride: int | None = None
-) -> ImageClassifier:
+) -> Classifier:
     """Load a checkpoint of the authors' code (.pth, .pth.tar or .safetensors), in evaluation mode.
 
     Sizes come from the tensors. They do not show the number of heads or a patch tokenizer's stride, and wrong values
@@ -98,13 +98,13 @@ def import_checkpoint(
 
     model = create_model(name, **options)
     if not model.num_classes:  # A backbone may have lost the head's norm along with the head.
-        weights = {**model.fc_norm.state_dict(prefix="fc_norm."), **weights}
+        weights = {**model.get_submodule("fc_norm").state_dict(prefix="fc_norm."), **weights}
     load_weights(model, weights, path)
     return model.eval()
 
 
-def load_weights(model: torch.nn.Module, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
-    expected = model.state_dict()
+def load_weights(model: Classifier, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
+    expected = model.own_state()
     faults = [f"{key} is missing" for key in expected if key not in weights]
     faults += [f"{key} is not expected" for key in weights if key not in expected]
     faults += [
@@ -115,7 +115,7 @@ def load_weights(model: torch.nn.Module, weights: dict[str, Tensor], source: str
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ModelError(f"{source} does not fit its model: {'; '.join(faults[:3])}{more}. Use a whole, unedited copy.")
-    model.load_state_dict(weights)
+    model.load_own_state(weights)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
-"""An image classifier over any trunk, with timm's contract."""
+"""timm's contract, and an image classifier over any trunk that keeps it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jaxtyping import Float
@@ -11,19 +12,67 @@ from foveal.models.image_tokens import ImageTokenizer
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class ImageClassifier(nn.Module):
+class Classifier(nn.Module):
+    """What training, saving and prediction ask of a model from images to logits."""
+
+    trunk: Any
+    global_pool: str
+
+    def __init__(self, spec: dict[str, Any], *, embed_dim: int, stride: int, pretrained_cfg: dict[str, Any]) -> None:
+        super().__init__()
+        self.embed_dim = self.num_features = self.head_hidden_size = embed_dim
+        self.in_chans, self.stride = pretrained_cfg["input_size"][0], stride
+        self._spec, self.pretrained_cfg = spec, pretrained_cfg
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def _new_head(self, num_classes: int) -> None:
+        if num_classes < 0:
+            raise ConfigError(f"num_classes must be 0 or more; got {num_classes}.")
+        self.num_classes, like = num_classes, next(self.parameters())
+        self.pretrained_cfg.pop("label_names", None)
+        self.head: nn.Module = nn.Identity()
+        if num_classes:
+            self.head = nn.Linear(self.embed_dim, num_classes, device=like.device, dtype=like.dtype)
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        raise NotImplementedError
+
+    def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
+        raise NotImplementedError
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        if not hasattr(self.trunk, "grad_checkpointing"):
+            raise ConfigError(f"The trunk {type(self.trunk).__name__} has no grad_checkpointing attribute to set.")
+        self.trunk.grad_checkpointing = enable
+
+    def no_weight_decay(self) -> set[str]:
+        """Empty: the papers decay latents and prompts too."""
+        return set()
+
+    def own_state(self) -> dict[str, Tensor]:
+        """What is saved: the `state_dict`, less any frozen backbone."""
+        return self.state_dict()
+
+    def load_own_state(self, weights: Mapping[str, Tensor]) -> None:
+        # The frozen weights are not touched, so their packed forms stay good.
+        missing, unexpected = self.load_state_dict(weights, strict=False)
+        assert not unexpected
+        assert not self.own_state().keys() & missing
+
+    def describe(self) -> dict[str, Any]:
+        """All that `registry.build` needs to make this model again, as JSON data."""
+        return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}
+
+
+class ImageClassifier(Classifier):
     """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear map. Made by `foveal.create_model`."""
 
     def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, *, num_classes: int, spec: dict[str, Any]) -> None:
-        super().__init__()
-        self.tokenizer, self.trunk = tokenizer, trunk
-        self.embed_dim = self.num_features = self.head_hidden_size = tokenizer.position.out_features
-        self.fc_norm = nn.LayerNorm(self.embed_dim, eps=1e-6)
-        self.global_pool = "avg"
-        self._spec = spec
         # The paper's evaluation, where timm's data functions look for it.
         colour = tokenizer.in_chans == 3
-        self.pretrained_cfg: dict[str, Any] = {
+        cfg = {
             "input_size": (tokenizer.in_chans, spec["image_size"], spec["image_size"]),
             "mean": IMAGENET_MEAN if colour else (0.5,) * tokenizer.in_chans,
             "std": IMAGENET_STD if colour else (0.25,) * tokenizer.in_chans,
@@ -32,6 +81,11 @@ class ImageClassifier(nn.Module):
             "fit": "crop",
             "classifier": "head",
         }
+        width = tokenizer.position.out_features
+        super().__init__(spec, embed_dim=width, stride=spec["options"]["stride"], pretrained_cfg=cfg)
+        self.tokenizer, self.trunk = tokenizer, trunk
+        self.fc_norm = nn.LayerNorm(width, eps=1e-6)
+        self.global_pool = "avg"
         self.reset_classifier(num_classes)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
@@ -45,33 +99,14 @@ class ImageClassifier(nn.Module):
         pooled = self.fc_norm(features.mean(1) if self.global_pool else features)
         return pooled if pre_logits else self.head(pooled)
 
-    def get_classifier(self) -> nn.Module:
-        return self.head
-
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Give the model a new head of zeros, as in the paper, or none for 0 classes."""
-        if num_classes < 0:
-            raise ConfigError(f"num_classes must be 0 or more; got {num_classes}.")
         if global_pool not in (None, "avg", ""):
             raise ConfigError(f'global_pool must be "avg", or "" for no pooling; got {global_pool!r}.')
-        self.num_classes = num_classes
-        self.pretrained_cfg.pop("label_names", None)
+        self._new_head(num_classes)
         self.global_pool = self.global_pool if global_pool is None else global_pool
-        like = self.fc_norm.weight
-        self.head: nn.Module = nn.Identity()
-        if num_classes:
-            self.head = nn.Linear(self.embed_dim, num_classes, device=like.device, dtype=like.dtype)
-            for parameter in self.head.parameters():
-                nn.init.zeros_(parameter)
-
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        if not hasattr(self.trunk, "grad_checkpointing"):
-            raise ConfigError(f"The trunk {type(self.trunk).__name__} has no grad_checkpointing attribute to set.")
-        self.trunk.grad_checkpointing = enable  # type: ignore[assignment]
-
-    def no_weight_decay(self) -> set[str]:
-        """Empty: the paper decays the latents too."""
-        return set()
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         """For timm's layer-wise learning rates, in which `coarse` makes no difference here."""
@@ -82,8 +117,4 @@ class ImageClassifier(nn.Module):
         if not hasattr(self.trunk, "attention_maps"):
             raise ConfigError(f"The trunk {type(self.trunk).__name__} needs an attention_maps method to be explained.")
         tokens = self.tokenizer(images)
-        return [weights.unflatten(2, tokens.grid) for weights in self.trunk.attention_maps(tokens)]  # type: ignore[operator]
-
-    def describe(self) -> dict[str, Any]:
-        """All that `registry.build` needs to make this model again, as JSON data."""
-        return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}
+        return [weights.unflatten(2, tokens.grid) for weights in self.trunk.attention_maps(tokens)]

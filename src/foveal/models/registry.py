@@ -1,9 +1,9 @@
 """Models by name."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, get_type_hints
+from typing import Any
 
+import torch
 from torch import nn
 
 from foveal.config import checked, unknown_name
@@ -11,8 +11,11 @@ from foveal.errors import ConfigError
 from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT, SequentialCrossAttention
 from foveal.models.catalogue import MODELS, SMALL, Entry
-from foveal.models.classifier import ImageClassifier
+from foveal.models.classifier import Classifier, ImageClassifier
 from foveal.models.image_tokens import ImageTokenizer
+from foveal.models.options import share_out
+from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
+from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Source
 
 _TRUNKS: dict[str, Callable[..., nn.Module]] = {
     "bixt": BiXT,
@@ -25,7 +28,7 @@ _POSITIVE = ("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
-    return list(MODELS)
+    return [*METHODS, *MODELS]
 
 
 def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
@@ -34,7 +37,7 @@ def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) 
     `trunk(embed_dim=..., **options)` must give a module that maps `foveal.types.Tokens` to `foveal.types.Encoding`.
     `defaults` are its options, or the tokenizer's. Register it again before you load a model that was saved with it.
     """
-    if name.lower() in map(str.lower, MODELS):
+    if name.lower() in map(str.lower, list_models()):
         raise ConfigError(f"There is already a model named {name!r}. Choose another name.")
     _TRUNKS[name] = trunk
     MODELS[name] = Entry(name, {**SMALL, **defaults}, family=True)
@@ -48,11 +51,13 @@ def find_model(name: str) -> Entry:
             return entry
         if wanted == f"{known.lower()}_ft384" and not entry.family:
             return entry._replace(image_size=384)
-    raise ConfigError(f"{unknown_name('model', name, MODELS, listed=False)} `foveal models` lists them all.")
+    raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
 
 
-def create_model(name: str, *, num_classes: int = 1000, pretrained: bool = False, **options: Any) -> ImageClassifier:
+def create_model(name: str, *, num_classes: int = 1000, pretrained: bool = False, **options: Any) -> Classifier:
     """Build an untrained image classifier. `options` replace those of the named model; docs/api.md lists them."""
+    if name.lower() in METHODS:  # Their backbone is pretrained in any case.
+        return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), name.lower(), num_classes=num_classes, **options)
     if pretrained:
         raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
     entry = find_model(name)
@@ -63,16 +68,17 @@ def create_model(name: str, *, num_classes: int = 1000, pretrained: bool = False
     return build({**spec, "num_classes": num_classes})
 
 
-def build(spec: Mapping[str, Any]) -> ImageClassifier:
-    """Build from `ImageClassifier.describe()`. It holds every option, so a saved model outlives changed defaults."""
+def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier:
+    """Build from `Classifier.describe()`. It holds every option, so a saved model outlives changed defaults."""
+    if "backbone" in spec:
+        return build_adapted(spec, backbone)
+    if backbone is not None:
+        raise ConfigError(f"{spec['name']} has no backbone. Leave out --backbone.")
     if spec["trunk"] not in _TRUNKS:
         raise ConfigError(f"The trunk {spec['trunk']!r} is not one of foveal's. Call foveal.register_trunk first.")
-    make_trunk, given = _TRUNKS[spec["trunk"]], spec["options"]
-    for_tokenizer, for_trunk = _options(ImageTokenizer, given), _options(make_trunk, given)
+    make_trunk = _TRUNKS[spec["trunk"]]
+    for_tokenizer, for_trunk = share_out(spec["name"], spec["options"], ImageTokenizer, make_trunk)
     options = {**for_tokenizer, **for_trunk}
-    for key in given:
-        if key not in options:
-            raise ConfigError(unknown_name(f"option of {spec['name']}", key, options))
     for key in _POSITIVE:
         if options.get(key) is not None and options[key] <= 0:
             raise ConfigError(f"{key} must be above 0; got {options[key]}.")
@@ -86,16 +92,7 @@ def build(spec: Mapping[str, Any]) -> ImageClassifier:
     return model
 
 
-def _options(factory: Callable[..., nn.Module], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that `factory` takes: those given, checked against its annotations, and its defaults."""
-    try:
-        hints = get_type_hints(factory.__init__ if isinstance(factory, type) else factory)  # type: ignore[misc]
-    except (NameError, TypeError):  # A user's trunk may have annotations that cannot be resolved.
-        hints = {}
-    options = {}
-    for key, parameter in inspect.signature(factory).parameters.items():
-        if key in given:
-            options[key] = checked(given[key], hints.get(key, Any), key)
-        elif parameter.default is not parameter.empty:
-            options[key] = parameter.default
-    return options
+def outline(spec: Mapping[str, Any]) -> Classifier:
+    """The model with shapes but no weights, for which nothing is read or downloaded."""
+    with torch.device("meta"):
+        return empty_adapted(spec) if "backbone" in spec else build(spec)

@@ -20,6 +20,12 @@ def drop_rates(most: float, depth: int) -> list[float]:
     return [most * index / max(1, depth - 1) for index in range(depth)]
 
 
+def chosen_layers(layers: Sequence[int], depth: int) -> list[int]:
+    if any(not -depth <= layer < depth for layer in layers):
+        raise ConfigError(f"layers must lie between {-depth} and {depth - 1}; got {list(layers)}.")
+    return [layer % depth for layer in layers]
+
+
 class Trunk(nn.Module):
     """Runs blocks that map (latents, tokens) to new latents and new token features.
 
@@ -39,11 +45,7 @@ class Trunk(nn.Module):
 
     def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
         """`layers` names the layers whose token features to return too; -1 is the last."""
-        depth = len(self.blocks)
-        if any(not -depth <= layer < depth for layer in layers):
-            raise ConfigError(f"layers must lie between {-depth} and {depth - 1}; got {list(layers)}.")
-        wanted = [layer % depth for layer in layers]
-        kept = {}
+        wanted, kept = chosen_layers(layers, len(self.blocks)), {}
         latents, tokens = self._start(tokens)
         for index, block in enumerate(self.blocks):
             if self.grad_checkpointing and torch.is_grad_enabled():

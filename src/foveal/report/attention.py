@@ -1,4 +1,4 @@
-"""A contact sheet of what each latent attends to."""
+"""A contact sheet of what each latent or prompt attends to."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-__all__ = ["attention_sheet"]
+__all__ = ["attention_sheet", "prompt_sheet"]
 
 # Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
 # Stretching every map to its own range would make a ripple look like a sharp focus.
@@ -27,21 +27,41 @@ def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Im
     """
     if maps.ndim != 3 or not maps.size:
         raise ValueError(f"maps must have the shape (latents, rows, columns), got {maps.shape}.")
-    gains = maps.astype(np.float32) * maps[0].size  # Multiples of uniform attention.
-    count = len(gains)
+    count = len(maps)
+    overview = {"attention" if count == 1 else f"mean of {count} latents": maps.mean(0)}
+    return _sheet(image, overview, maps if count > 1 else maps[:0], caption)
 
-    large = _fit(image.convert("RGB"), (WIDTH - GAP) // 2, 420)
-    name = "attention" if count == 1 else f"mean of {count} latents"
-    mean = gains.mean(0)
-    overview = [(large, "image", ""), (overlay(_backdrop(large), mean), name, f"peak {_peak(mean)}")]
-    blocks = [_grid(overview, columns=2, min_width=250)]
-    if count > 1:
-        columns = 4 if count <= 16 else 8
+
+def prompt_sheet(image: Image.Image, maps: np.ndarray, *, caption: str, first: str, discarded: bool) -> Image.Image:
+    """The same for a ViT: the map of `first`, which is its class token, the prompts' mean, and each prompt's.
+
+    A map sums to the share of attention that goes to the patches, and is drawn as if that were all of it.
+    """
+    shares = maps.sum((1, 2), keepdims=True)
+    maps = maps / np.maximum(shares, np.finfo(np.float32).tiny)
+    overview = {f"{first}, {shares[0].item():.0%} on patches": maps[0]}
+    if len(maps) > 1:
+        overview[f"mean of {len(maps) - 1} prompts, {shares[1:].mean():.0%} on patches"] = maps[1:].mean(0)
+    caption += "; what VPT-deep's prompts gather is discarded" if discarded and len(maps) > 1 else ""
+    return _sheet(image, overview, maps[1:], caption)
+
+
+def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
+    def gain_of(weights: np.ndarray) -> np.ndarray:
+        """In multiples of uniform attention."""
+        return weights.astype(np.float32) * weights.size
+
+    across = len(overview) + 1
+    large = _fit(image.convert("RGB"), (WIDTH + GAP) // across - GAP, 420)
+    tiles = [(overlay(_backdrop(large), gain_of(x)), name, f"peak {_peak(gain_of(x))}") for name, x in overview.items()]
+    blocks = [_grid([(large, "image", ""), *tiles], columns=across, min_width=250 if across == 2 else 380)]
+    if len(maps):
+        columns = 5 if len(maps) == 10 else 4 if len(maps) <= 16 else 8
         side = (WIDTH + GAP) // columns - GAP
         if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
-        tiles = [(overlay(backdrop, gain), f"#{index}", _peak(gain)) for index, gain in enumerate(gains)]
+        tiles = [(overlay(backdrop, gain), f"#{index}", _peak(gain)) for index, gain in enumerate(map(gain_of, maps))]
         blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
     blocks.insert(1, _legend())
 

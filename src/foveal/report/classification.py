@@ -9,7 +9,7 @@ from foveal.report.confusion import confusion_rows
 from foveal.report.curves import Panel, draw_curves
 from foveal.report.images import embed, thumbnail
 from foveal.report.page import render
-from foveal.types import ClassificationScores
+from foveal.types import Adaptation, ClassificationScores
 
 __all__ = ["Picture", "classification_report"]
 
@@ -42,6 +42,8 @@ def classification_report(
     mistakes: Sequence[Picture],
     inputs: Sequence[Picture],
     augmented: Sequence[Picture],
+    adaptation: Adaptation | None = None,
+    caution: str | None = None,
 ) -> str:
     """Return one self-contained HTML page, to be written as UTF-8.
 
@@ -66,6 +68,9 @@ def classification_report(
         matrix=confusion_rows(shown),
         ranked=ranked,
         train_counts=train_counts,
+        adaptation=adaptation,
+        probe=adaptation["probe"] if adaptation and adaptation["method"] != "linear" else None,
+        caution=caution,
         mistakes=[(picture, thumbnail(picture.image)) for picture in mistakes],
         inputs=[(picture, embed(picture.image)) for picture in inputs],
         augmented=[(picture, embed(picture.image)) for picture in augmented],

@@ -14,6 +14,8 @@ from foveal.runs.costs import count_macs, count_parameters, latency
 from foveal.runs.results import headline_split
 from foveal.runs.settings import what_is_learnt
 
+_ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
+
 
 def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[dict[str, Any]]:
     """One row for each group of runs that differ only in their seed, in the order given.
@@ -35,7 +37,13 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
 
     firsts = [members[0][1] for members in groups.values()]
     differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {"seed", "model"}
+    # Each method has a recipe of its own, which would bury the settings that tell two of its runs apart.
+    differing = {key for key in differing if key in _ALWAYS_SHOWN or _differs_within_a_model(key, firsts)}
     return [_row(members, differing) for members in groups.values()]
+
+
+def _differs_within_a_model(key: str, settings: list[dict[str, Any]]) -> bool:
+    return any(a["model"] == b["model"] and a.get(key) != b.get(key) for a in settings for b in settings)
 
 
 def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
@@ -65,6 +73,7 @@ def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: 
     return row | {
         "epochs": fmean(member[2]["epochs"] for member in members),
         "parameters": count_parameters(model),
+        "trained_parameters": count_parameters(model, trained=True),
         "macs": count_macs(model, size),
         "latency_ms": latency(model, size) * 1e3,
     }

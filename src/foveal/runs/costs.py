@@ -7,13 +7,16 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from foveal.models.registry import create_model, find_model, list_models
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.pretrained.backbones import Backbone
+from foveal.models.pretrained.vit import Architecture, ViT
+from foveal.models.registry import create_model, list_models
 from foveal.ops.backend import use_backend
 from foveal.runs.timing import median_seconds
 
 
-def count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+def count_parameters(model: nn.Module, *, trained: bool = False) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad or not trained)
 
 
 def _attention_flops(queries: Sequence[int], keys: Sequence[int], *_: Any, **__: Any) -> int:
@@ -38,11 +41,12 @@ def latency(model: nn.Module, input_size: Sequence[int]) -> float:
 
 
 def describe_models() -> list[dict[str, Any]]:
-    """Each named model with 1,000 classes, at 224²."""
+    """Each named model with 1,000 classes, at 224². A method counts what it trains on the default backbone."""
     rows = []
     for name in list_models():
         with torch.device("meta"):
-            model = create_model(name).eval()
-        tokens = (224 // find_model(name).options["stride"]) ** 2
-        rows.append({"name": name, "parameters": count_parameters(model), "tokens": tokens})
+            empty = Backbone(ViT(Architecture()), None, {"input_size": (3, 224, 224)}, False)
+            model = create_model(name, backbone=empty) if name in METHODS else create_model(name)
+        tokens = (224 // model.stride) ** 2
+        rows.append({"name": name, "parameters": count_parameters(model, trained=True), "tokens": tokens})
     return rows

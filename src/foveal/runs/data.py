@@ -76,6 +76,9 @@ def read_run_data(source: str | PathLike[str], config: TrainConfig, console: Con
     def by_content(samples: Iterable[Sample]) -> list[Sample]:
         return sorted(samples, key=lambda sample: (sample.label, found.facts[sample.path].digest))
 
+    if config.input.train_on_val:
+        images.splits["train"] = images.splits["train"] + images.splits["val"]
+        images.notes.append("The validation images are trained on too, so their scores say nothing of new images.")
     # The order of training must not depend on file names or on the order of a list's rows.
     images.splits["train"] = by_content(images.splits["train"])
     return RunData(found, images)

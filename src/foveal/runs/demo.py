@@ -21,13 +21,15 @@ def demo(
         names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
         out = next(name for name in names if not name.exists())
     if data is None:
-        return train(write_digits(Path(out).expanduser() / "digits"), out=out, epochs=12, quiet=quiet)
+        return train(write_digits(Path(out).expanduser() / "digits"), out=out, model="bixt", epochs=12, quiet=quiet)
     try:
-        return train(data, out=out, minutes=1, quiet=quiet)
+        return train(data, out=out, model="bixt", minutes=1, quiet=quiet)
     except FovealError as error:
         if "--" not in str(error):
             raise
-        raise type(error)(f"{error}\nFor such flags, run the demo as: foveal train {data} --minutes 1") from error
+        raise type(error)(
+            f"{error}\nFor such flags, run the demo as: foveal train {data} --model bixt --minutes 1"
+        ) from error
 
 
 def write_digits(folder: Path) -> Path:

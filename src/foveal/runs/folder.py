@@ -13,8 +13,10 @@ from foveal.config import checked, from_dict
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
 from foveal.models.checkpoints import load_weights
-from foveal.models.classifier import ImageClassifier
-from foveal.models.registry import build
+from foveal.models.classifier import Classifier
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.backbones import Source
+from foveal.models.registry import build, outline
 from foveal.runs import files
 
 FORMAT_VERSION = 1
@@ -31,7 +33,7 @@ _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT)
 
 
 class Saved(NamedTuple):
-    model: ImageClassifier
+    model: Classifier
     preprocessing: Preprocessing
     classes: list[str]
     config: dict[str, Any]
@@ -48,31 +50,36 @@ def save(
     """Write a model as a folder that `foveal.load` and the command line open.
 
     A model that came from `foveal.load` keeps its classes and preprocessing. Any other gets the classes "0", "1" ...
-    and the preprocessing in its `pretrained_cfg`, which is the paper's unless you change it.
+    and the preprocessing in its `pretrained_cfg`, which is the paper's or the backbone's. A frozen backbone is
+    only named.
     """
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    if not isinstance(model, ImageClassifier):
+    if not isinstance(model, Classifier):
         raise ConfigError(f"foveal.save takes a model that foveal made, not a {type(model).__name__}.")
     cfg = model.pretrained_cfg
     classes = [str(name) for name in (cfg.get("label_names", range(model.num_classes)) if classes is None else classes)]
     if len(set(classes)) != len(classes) or len(classes) != model.num_classes:
         raise ConfigError(f"The model needs {model.num_classes} different class names; got {len(set(classes))}.")
-    preprocessing = Preprocessing(*cfg["input_size"][1:], cfg["fit"], tuple(cfg["mean"]), tuple(cfg["std"]))  # type: ignore[call-arg]
+    preprocessing = Preprocessing.from_timm(cfg)
     if image_size is not None:
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
         preprocessing = replace(preprocessing, height=height, width=width)
-    with torch.device("meta"):
-        shapes = {key: value.shape for key, value in build(model.describe()).state_dict().items()}
-    if shapes != {key: value.shape for key, value in model.state_dict().items()}:
+    if shapes(outline(model.describe())) != shapes(model):
         raise ConfigError("The model's layers were replaced, so it could not be loaded again. Save its state_dict.")
+    if isinstance(model, AdaptedViT):
+        model.require_backbone_unchanged()
 
     folder = Path(folder).expanduser()
     if not overwrite:
         require_vacant(folder, "--overwrite (overwrite=True in Python) to replace it")
     clear(folder, keep=(CONFIG, WEIGHTS))
-    write_weights(folder, model.state_dict())
+    write_weights(folder, model.own_state())
     write_config(folder, model, preprocessing, classes)
     return folder
+
+
+def shapes(model: Classifier) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in model.state_dict().items()}
 
 
 def require_vacant(folder: Path, cure: str) -> None:
@@ -100,7 +107,7 @@ def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
 
 
 def write_config(
-    folder: Path, model: ImageClassifier, preprocessing: Preprocessing, classes: Sequence[str], **more: Any
+    folder: Path, model: Classifier, preprocessing: Preprocessing, classes: Sequence[str], **more: Any
 ) -> None:
     config = {"format_version": FORMAT_VERSION, "task": "classify", "model": model.describe()}
     files.write_json(folder / CONFIG, {**config, "preprocessing": asdict(preprocessing), "classes": classes, **more})
@@ -122,7 +129,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read(folder: Path) -> Saved:
+def read(folder: Path, backbone: Source | None = None) -> Saved:
     """The model comes on the CPU, in evaluation mode."""
     config = read_config(folder)
     if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
@@ -131,18 +138,11 @@ def read(folder: Path) -> Saved:
         preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
         classes = list(checked(config["classes"], tuple[str, ...], "classes"))
         try:
-            model = build(config["model"])
-        except ConfigError as error:
+            model = build(config["model"], backbone)
+        except (ConfigError, ModelError) as error:
             raise ModelError(f"Cannot build the model in {folder / CONFIG}. {error}") from error
-        if (len(classes), preprocessing.channels) != (model.num_classes, model.tokenizer.in_chans):
+        if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
             raise ValueError("its classes or channels do not match its model")
     load_weights(model, files.read_tensors(folder / WEIGHTS), folder / WEIGHTS)
-    model.pretrained_cfg.update(
-        input_size=(preprocessing.channels, preprocessing.height, preprocessing.width),
-        mean=preprocessing.mean,
-        std=preprocessing.std,
-        fit=preprocessing.fit,
-        crop_pct=model.pretrained_cfg["crop_pct"] if preprocessing.fit == "crop" else 1.0,
-        label_names=classes,
-    )
+    model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
     return Saved(model.eval(), preprocessing, classes, config)

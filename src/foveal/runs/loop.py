@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from torch import Tensor, nn
+from torch import Tensor
 
 from foveal.config import TrainConfig
 from foveal.data.batches import TrainingBatches
 from foveal.errors import ConfigError
+from foveal.models.classifier import Classifier
 from foveal.runs import files, folder
 from foveal.runs.console import Console, clock
-from foveal.runs.optimizers import create_optimizer, learning_rate
+from foveal.runs.optimizers import create_optimizer, learning_rate, own_rates
 from foveal.runs.state import State
 from foveal.runs.stopping import Stopped, stop_requests
 from foveal.tasks.task import Task
@@ -52,7 +53,7 @@ class Loop:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Classifier,
         task: Task,
         batches: TrainingBatches,
         config: TrainConfig,
@@ -67,7 +68,8 @@ class Loop:
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
         self.closing_samples = closing_samples
         self.bare = model.to(device)
-        optimizer = create_optimizer(model, config.optim)
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = create_optimizer(model, config.optim, own_rates(config))
         self.parts: tuple[Any, ...] = model, optimizer, accelerator.scaler, device
         torch.manual_seed(config.seed + 1)  # However many numbers building the model has drawn.
         state.restore(*self.parts)
@@ -78,7 +80,7 @@ class Loop:
     def run(self, console: Console) -> None:
         progress = self.progress
         # The folder may be ahead of the saved state, if the last sitting was killed.
-        files.write_bytes(self.out / folder.METRICS, "".join(map(_line, progress.history)).encode())
+        files.write_bytes(self.out / folder.METRICS, "".join(map(metrics_line, progress.history)).encode())
         if self.state.best:
             folder.write_weights(self.out, self.state.best)
         self._save()
@@ -87,7 +89,7 @@ class Loop:
         began = saved - progress.seconds
         stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
         self.model.train()
-        with stop_requests() as requests, console.training() as show, closing(stream):
+        with stop_requests() as requests, console.training() as show, closing(stream), self._unwrapping():
             while progress.done < 1:
                 rate = self._step(next(stream))
                 progress.step += 1
@@ -103,12 +105,20 @@ class Loop:
                     where = f"Stopped at {progress.done:.0%}, and saved in {self.out}."
                     raise Stopped(f"{where} Run the same command with --resume to go on.", requests[0])
 
+    @contextmanager
+    def _unwrapping(self) -> Iterator[None]:
+        """accelerate patches autocast into the model itself. What follows training must see it as it will be loaded."""
+        try:
+            yield
+        finally:
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+
     def _step(self, batch: Batch) -> float:
         settings, done = self.config.optim, self.progress.done
         assert self.config.lr is not None
         rate = learning_rate(done, self.config.lr, settings)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["share"]
         size = len(batch.inputs)
         for part in zip(*(x.to(self.device).tensor_split(min(size, settings.accumulate)) for x in batch), strict=True):
             share = len(part[0]) / size
@@ -117,7 +127,7 @@ class Loop:
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
         if settings.clip_norm:
-            self.accelerator.clip_grad_norm_(self.bare.parameters(), settings.clip_norm)
+            self.accelerator.clip_grad_norm_(self.trained, settings.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return rate
@@ -126,9 +136,11 @@ class Loop:
         progress = self.progress
         if progress.allowed is None:
             return progress.step / ((self.config.epochs or 1) * self.batches.steps_per_epoch)
-        # Scoring a sample takes about a third as long as training on it.
-        scoring = self.closing_samples * progress.seconds / (progress.step * self.batches.batch_size) / 3
-        available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.75 * progress.allowed)
+        # Scoring a sample takes about a third as long as training on it, or half where no weight needs a gradient.
+        ratio = 2.0 if self.config.backbone and self.config.model != "finetune" else 3.0
+        ratio *= self.config.augment.window**2  # Scoring sees the whole frame.
+        scoring = self.closing_samples * progress.seconds / (progress.step * self.batches.batch_size) / ratio
+        available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.5 * progress.allowed)
         return min(1.0, max(progress.done, progress.seconds / available))
 
     def _validate(self, rate: float) -> None:
@@ -138,22 +150,22 @@ class Loop:
         self.loss_sums = {}
         scores = self.task.validate(self.model.eval())
         self.model.train()
-        best = next((row for row in progress.history if row["step"] == progress.best_step), None)
-        if best is None or self.task.rank(scores) > self.task.rank({name: best[f"val_{name}"] for name in scores}):
+        best = progress.best_scores()
+        if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
             progress.best_step = progress.step
-            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.bare.state_dict().items()}
+            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.bare.own_state().items()}
             folder.write_weights(self.out, self.state.best)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
         row |= {"seconds": round(progress.seconds, 2), "lr": rate, "train_loss": sum(losses.values())}
         row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
         progress.history.append(row | {f"val_{name}": value for name, value in scores.items()})
         with files.writing(self.out / folder.METRICS), open(self.out / folder.METRICS, "a") as file:
-            file.write(_line(progress.history[-1]))
+            file.write(metrics_line(progress.history[-1]))
 
     def _checked_losses(self) -> dict[str, float]:
         """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
         losses = {name: float(total) for name, total in self.loss_sums.items()}
-        largest: list[Tensor] = [parameter.detach().abs().max() for parameter in self.bare.parameters()]
+        largest: list[Tensor] = [parameter.detach().abs().max() for parameter in self.trained if parameter.numel()]
         if not all(map(math.isfinite, [*losses.values(), float(torch.stack(largest).max())])):
             kept = f" The best model so far is in {self.out}." if self.state.best else ""
             raise ConfigError(
@@ -177,5 +189,5 @@ class Loop:
         return ", ".join(parts)
 
 
-def _line(row: dict[str, float]) -> str:
+def metrics_line(row: dict[str, float]) -> str:
     return json.dumps(row) + "\n"

@@ -1,27 +1,41 @@
 """The optimisers, and their schedule."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from timm.optim import Lamb
 from torch import nn
 
-from foveal.config import Optim
+from foveal.config import Optim, TrainConfig
 from foveal.runs.muon import Muon
 
 
-def create_optimizer(model: nn.Module, settings: Optim) -> torch.optim.Optimizer:
-    """As in the paper, everything with two or more dimensions decays, the latents included."""
-    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    # Muon is meant for maps between hidden features: not the head, the latents, or filters of a single channel.
-    hidden = {name for name, p in named if p.ndim > 1 and min(p.shape[:2]) > 3 and not name.startswith("head.")}
-    decay = settings.weight_decay
+def own_rates(config: TrainConfig) -> dict[str, float]:
+    """The parts that have a rate of their own, by the start of their names, and its ratio to the main rate."""
+    assert config.lr is not None
+    head, unit = config.adapt.head_lr, config.adapt.unit_lr
+    rates = {"head.": head, "trunk.prompts.memory.": unit, "trunk.prompts.temperatures": unit}
+    return {start: rate / config.lr for start, rate in rates.items() if rate is not None}
+
+
+def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, float] = {}) -> torch.optim.Optimizer:
+    """As in the papers, everything with two or more dimensions decays, latents and prompts included."""
+    members = defaultdict(list)
+    for name, p in model.named_parameters():
+        if p.requires_grad:
+            # Muon is meant for maps between hidden features: not the head, latents, prompts or one channel's filters.
+            hidden = p.ndim > 1 and min(p.shape[:2]) > 3 and not name.startswith(("head.", "trunk.prompts.learned"))
+            share = next((share for start, share in shares.items() if name.startswith(start)), 1.0)
+            members[hidden, p.ndim > 1, share].append(p)
     groups: list[dict[str, Any]] = [
-        {"params": [p for name, p in named if name in hidden], "weight_decay": decay, "orthogonal": True},
-        {"params": [p for name, p in named if name not in hidden and p.ndim > 1], "weight_decay": decay},
-        {"params": [p for _, p in named if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": params, "orthogonal": hidden, "weight_decay": settings.weight_decay * decays, "share": share}
+        for (hidden, decays, share), params in members.items()
     ]
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, momentum=0.9)
     if settings.name == "lamb":  # timm gives no trust ratio to parameters that do not decay.
         return Lamb(groups, eps=1e-8, trust_clip=True, max_grad_norm=None)
     if settings.name == "muon":

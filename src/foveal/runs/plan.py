@@ -14,82 +14,128 @@ from foveal.data.preprocess import Preprocessing
 from foveal.data.survey import ImageFacts
 from foveal.errors import ConfigError
 from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
 from foveal.runs.folder import Saved
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
-_RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3}
+_RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
+_FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
+_CALIBRATED_RATE, _PROMPT_RATE, _FINETUNE_RATE, _HEAD_RATE, _UNIT_RATE = 0.3, 1e-2, 2e-5, 3e-3, 1e-2
 
 
-def complete(config: TrainConfig, samples: list[Sample], facts: list[ImageFacts], init: Saved | None) -> TrainConfig:
+def inherited(init: Saved | None, backbone: Backbone | None) -> Preprocessing | None:
+    """The preprocessing that the first weights were trained with, if they were."""
+    return init.preprocessing if init else Preprocessing.from_timm(backbone.pretrained_cfg) if backbone else None
+
+
+def complete(
+    config: TrainConfig,
+    samples: list[Sample],
+    facts: list[ImageFacts],
+    *,
+    init: Saved | None,
+    backbone: Backbone | None,
+    device: torch.device,
+) -> TrainConfig:
     """Settle every open choice from the training split. The result is what the run saves, and resumes with."""
-    if init and config.model not in (None, init.config["model"]["name"]):
-        raise ConfigError(f"--init holds a {init.config['model']['name']}, not a {config.model}. Leave out --model.")
-    if init and config.input.channels not in (None, init.preprocessing.channels):
-        raise ConfigError(f"--init takes {init.preprocessing.channels} channels. Leave out --input.channels.")
-    for key, flag in (("num_classes", "the data"), ("in_chans", "--input.channels"), ("pretrained", "--init")):
+    before = inherited(init, backbone)
+    if before and config.input.channels not in (None, before.channels):
+        holder = "--init" if init else "The backbone"
+        raise ConfigError(f"{holder} takes {before.channels} channels. Leave out --input.channels.")
+    decided = {"num_classes": "the data", "in_chans": "--input.channels", "pretrained": "--init"}
+    for key, flag in {**decided, "backbone": "--backbone"}.items():
         if key in config.arch:
             raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")
 
-    name = init.config["model"]["name"] if init else config.model or "bixt"
-    entry = find_model(name)
-    size = config.image_size
-    if size is None and init:
-        size = init.preprocessing.height, init.preprocessing.width
-    elif size is None:
-        size = _natural_size(facts) if entry.family else entry.image_size
-    height, width = (size, size) if isinstance(size, int) else size
+    size = config.image_size or (init and (init.preprocessing.height, init.preprocessing.width))
+    config = replace(config, image_size=(size, size) if isinstance(size, int) else size or None)
+    if config.model in METHODS:
+        config = _for_backbone(config, len(samples), facts, backbone, device)
+    else:
+        config = _from_scratch(config, len(samples), facts, tuning=init is not None)
 
-    arch = dict(config.arch)
-    if entry.family and not init:
-        arch.setdefault("stride", _stride(math.sqrt(height * width)))
-
-    counts = Counter(sample.label for sample in samples).values()
-    inputs = config.input
-    inputs = replace(
-        inputs,
-        fit=inputs.fit or (init.preprocessing.fit if init and config.augment.crop else "pad"),
-        channels=inputs.channels
-        or (1 if (init.preprocessing.channels == 1 if init else all(f.grey for f in facts)) else 3),
-        balance=max(counts) > 1.5 * min(counts) if inputs.balance is None else inputs.balance,
-    )
-    batch_size = config.batch_size or (32 if len(samples) < 5000 or not entry.family else 128)
-    rate = _RATES[config.optim.name] * (1 if entry.family else 0.25) * (0.2 if init else 1)
+    counts, inputs = Counter(sample.label for sample in samples).values(), config.input
+    fit = "crop" if config.augment.offset_crop else before.fit if before and config.augment.crop else "pad"
+    channels = before.channels if before else 1 if all(fact.grey for fact in facts) else 3
     return replace(
         config,
-        model=name,
         task="classify",
-        epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / len(samples)))),
-        image_size=(height, width),
-        batch_size=min(batch_size, len(samples)),
-        lr=config.lr or rate,
-        arch=arch,
-        input=inputs,
+        batch_size=min(config.batch_size or 1, len(samples)),
+        input=replace(
+            inputs,
+            fit=inputs.fit or fit,
+            channels=inputs.channels or (1 if channels == 1 else 3),
+            balance=max(counts) > 1.5 * min(counts) if inputs.balance is None else inputs.balance,
+        ),
     )
 
 
-def _natural_size(facts: list[ImageFacts]) -> tuple[int, int]:
-    """The typical image's shape, so that little is lost to padding."""
+def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, tuning: bool) -> TrainConfig:
+    assert config.model is not None
+    entry, arch = find_model(config.model), dict(config.arch)
+    size = config.image_size or (_natural_size(facts, 8, _LAPTOP_SIDE) if entry.family else (entry.image_size,) * 2)
+    assert isinstance(size, tuple)
+    if entry.family and not tuning:
+        side = math.sqrt(math.prod(size))
+        arch.setdefault("stride", 2 if side < 20 else 4 if side < 64 else 8 if side < 192 else 16)
+    return replace(
+        config,
+        epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
+        image_size=(size[0], size[1]),
+        batch_size=config.batch_size or (32 if count < 5000 or not entry.family else 128),
+        lr=config.lr or _RATES[config.optim.name] * (1 if entry.family else 0.25) * (0.2 if tuning else 1),
+        arch=arch,
+    )
+
+
+def _for_backbone(
+    config: TrainConfig, count: int, facts: list[ImageFacts], backbone: Backbone | None, device: torch.device
+) -> TrainConfig:
+    size, adapt, seen = config.image_size, config.adapt, 5000 if device.type == "cpu" else 20_000
+    if backbone:
+        patch = backbone.vit.shape.patch_size
+        most = _CPU_PATCHES * patch if device.type == "cpu" else 224
+        size = size or _natural_size(facts, min(most, _FEWEST_PATCHES * patch), most)
+        assert isinstance(size, tuple)
+        height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
+        size = height, width
+    if config.optim.name == "sgd":
+        rate = 1e-3 if config.model == "finetune" else _RATES["sgd"]
+    else:
+        rate = _FINETUNE_RATE if config.model == "finetune" else _CALIBRATED_RATE if adapt.calibrate else _PROMPT_RATE
+        head = _HEAD_RATE if adapt.head_lr is None else adapt.head_lr
+        adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
+    return replace(
+        config,
+        epochs=None if config.minutes else config.epochs or max(1, min(20, round(seen / count))),
+        image_size=size,
+        batch_size=config.batch_size or (8 if count < 500 else 16),
+        lr=config.lr or rate,
+        adapt=adapt,
+    )
+
+
+def _natural_size(facts: list[ImageFacts], least: int, most: int) -> tuple[int, int]:
+    """The typical image's shape, so that little is lost to padding, with an area from `least` to `most` squared."""
     aspect = median(fact.width / fact.height for fact in facts)
-    side = min(_LAPTOP_SIDE, math.sqrt(median(fact.width * fact.height for fact in facts)))
+    side = max(least, min(most, math.sqrt(median(fact.width * fact.height for fact in facts))))
     return max(8, round(side / math.sqrt(aspect))), max(8, round(side * math.sqrt(aspect)))
 
 
-def _stride(side: float) -> int:
-    return 2 if side < 20 else 4 if side < 64 else 8 if side < 192 else 16
-
-
-def preprocessing_for(config: TrainConfig, samples: list[Sample], init: Saved | None) -> Preprocessing:
-    """`config` is complete."""
+def preprocessing_for(config: TrainConfig, samples: list[Sample], before: Preprocessing | None) -> Preprocessing:
+    """`config` is complete, and `before` is what `inherited` gives."""
     assert isinstance(config.image_size, tuple)
-    channels = config.input.channels or 3
-    plain = Preprocessing(*config.image_size, config.input.fit or "pad", (0.0,) * channels, (1.0,) * channels)
+    (height, width), fit, channels = config.image_size, config.input.fit or "pad", config.input.channels or 3
+    plain = replace(before or Preprocessing(1, 1, fit, (0.0,) * channels, (1.0,) * channels), fit=fit)
+    plain = replace(plain, height=height, width=width)
     if config.input.normalise == "imagenet":
         if channels == 1:
             raise ConfigError("ImageNet's mean and deviation are for colour. Add --input.channels 3.")
         return replace(plain, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-    if init and config.input.normalise is None:
-        return replace(plain, mean=init.preprocessing.mean, std=init.preprocessing.std)
+    if before and config.input.normalise is None:
+        return plain
 
     chosen = samples[:: -(-len(samples) // 200)]  # Spread over the classes, which come one after another.
     moments = torch.stack([_moments(plain.load(sample.path)) for sample in chosen]).mean(0)

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from foveal.data.images import find_images
 from foveal.data.preprocess import ImageSource
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.report.attention import attention_sheet
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.backbones import Source
+from foveal.report.attention import attention_sheet, prompt_sheet
 from foveal.runs import folder
 from foveal.runs.console import Console
 from foveal.runs.devices import choose_device
@@ -26,16 +29,16 @@ from foveal.tasks.classify import judge, log_probabilities, score
 Inputs = ImageSource | Iterable[ImageSource]
 
 
-def load(path: str | os.PathLike[str], *, device: str = "auto") -> "Predictor":
-    """Open a model folder."""
-    return Predictor(Path(path).expanduser(), choose_device(str(device)))
+def load(path: str | os.PathLike[str], *, device: str = "auto", backbone: Source | None = None) -> "Predictor":
+    """Open a model folder. `backbone` says where an adapter's backbone is, if not where the folder names it."""
+    return Predictor(Path(path).expanduser(), choose_device(str(device)), backbone)
 
 
 class Predictor:
     """What `foveal.load` returns. `model` is the torch module, in evaluation mode, and `classes` names its outputs."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
-        saved = folder.read(path)
+    def __init__(self, path: Path, device: torch.device, backbone: Source | None = None) -> None:
+        saved = folder.read(path, backbone)
         if (path / folder.RESUME).exists():
             warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=3)
         self.model, self.classes = saved.model.to(device), saved.classes
@@ -73,7 +76,7 @@ class Predictor:
         return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}
 
     def explain(self, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
-        """Pictures of what each latent looks at, by layer. Layers count from 0, and -1 is the last."""
+        """Pictures by layer of what the latents, or the class token and prompts, look at. -1 is the last layer."""
         inputs = self._preprocessing.normalise(self._preprocessing.load(image)[None])
         with torch.inference_mode():
             maps = self.model.attention_maps(inputs.to(next(self.model.parameters())))
@@ -81,10 +84,17 @@ class Predictor:
         if layer is not None and not -depth <= layer < depth:
             raise ConfigError(f"The model has layers 0 to {depth - 1}, and no layer {layer}.")
         shown = self._preprocessing.enlarged(image, 512)
-        return {
-            index: attention_sheet(
-                shown, maps[index][0].float().cpu().numpy(), caption=f"layer {index} (0 to {depth - 1})"
+        draw: Any = attention_sheet
+        if isinstance(self.model, AdaptedViT):
+            trunk, size = self.model.trunk, inputs.shape[2:]
+            rows, columns = (
+                cells * self.model.stride / side for cells, side in zip(maps[0].shape[2:], size, strict=True)
             )
+            shown = shown.crop((0, 0, round(shown.width * columns), round(shown.height * rows)))  # The whole patches.
+            first = "class token" if trunk.vit.shape.class_token else "mean patch"
+            draw = partial(prompt_sheet, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
+        return {
+            index: draw(shown, maps[index][0].float().cpu().numpy(), caption=f"layer {index} (0 to {depth - 1})")
             for index in (range(depth) if layer is None else [layer % depth])
         }
 

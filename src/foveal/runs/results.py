@@ -12,11 +12,13 @@ from foveal.data.batches import TrainingBatches
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import to_image
 from foveal.data.text import counted
+from foveal.models.classifier import Classifier
+from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.report.classification import Picture, classification_report
-from foveal.runs import files, folder
+from foveal.runs import adapting, files, folder
 from foveal.runs.console import clock
 from foveal.runs.data import RunData
-from foveal.runs.state import Progress
+from foveal.runs.state import State
 from foveal.tasks.classify import judge, score, worst_mistakes
 from foveal.types import ClassificationScores
 
@@ -29,6 +31,7 @@ class Run:
 
     folder: Path
     scores: dict[str, ClassificationScores]  # Of the kept model, on "val" and, if the data has one, on "test".
+    probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
 
     @property
     def report(self) -> Path:
@@ -44,23 +47,38 @@ def headline_split(scores: Mapping[str, object]) -> str:
 
 def read_run(out: Path) -> Run:
     with files.reading(out / folder.SCORES):
-        return Run(out, files.read_json(out / folder.SCORES)["scores"])
+        record = files.read_json(out / folder.SCORES)
+        adaptation = record.get("adaptation")
+        return Run(out, record["scores"], adaptation["probe"] if adaptation and record["epochs"] else None)
+
+
+def probe_verdict(run: Run) -> str | None:
+    """A caution if the linear probe does as well on the validation split, by the score that chooses models."""
+    if run.probe is None or (probe := run.probe["val"]["mean_recall"]) < (own := run.scores["val"]["mean_recall"]):
+        return None
+    return (
+        f"The linear probe {'wins' if probe > own else 'does as well'} on validation data: mean recall {probe:.1%} "
+        f"against {own:.1%}. --model linear gives that model, in less time."
+    )
 
 
 def conclude(
     out: Path,
+    model: Classifier,
     data: RunData,
     sets: Mapping[str, ImageSet],
     batches: TrainingBatches,
     config: TrainConfig,
     *,
-    progress: Progress,
-    device: torch.device,
+    state: State,
+    refitted: bool,
     facts: Mapping[str, str],
 ) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
-    model = folder.read(out).model.to(device)
-    labels = data.classes + data.untrained
+    model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
+    labels, progress, adaptation = data.classes + data.untrained, state.progress, None
+    if isinstance(model, AdaptedViT):
+        adaptation = adapting.account(model, sets["val"], state.run["probe"], refitted=refitted)
     outcomes = {split: judge(model, sets[split].inputs(), sets[split].targets) for split in sets if split != "train"}
     scores = {split: score(outcome, labels) for split, outcome in outcomes.items()}
 
@@ -86,12 +104,13 @@ def conclude(
     epochs = progress.step / batches.steps_per_epoch
     length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     notes = list(data.images.notes)
-    if epochs < 1:
+    run = Run(out, scores, state.run.get("probe") if epochs else None)
+    if 0 < epochs < 1:
         notes.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
         warnings.warn(notes[-1], stacklevel=3)
     page = classification_report(
         title=f"{config.model} on {data.name}",
-        facts={**facts, "Trained for": length, "Seed": str(config.seed)},
+        facts={**facts, **({"Trained for": length} if epochs else {}), "Seed": str(config.seed)},
         notes=notes,
         history=progress.history,
         best_step=progress.best_step,
@@ -99,7 +118,9 @@ def conclude(
         train_counts=data.counts,
         mistakes=mistakes,
         inputs=pictures(train.pixels(examples)),
-        augmented=pictures(batches.augmented(examples)),
+        augmented=pictures(batches.augmented(examples)) if epochs else [],
+        adaptation=adaptation,
+        caution=probe_verdict(run),
     )
     files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     record = {
@@ -109,10 +130,11 @@ def conclude(
         "seconds": progress.seconds,
         "best_step": progress.best_step,
         "scores": scores,
+        "adaptation": adaptation,
     }
     files.write_json(out / folder.SCORES, record)
     (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
-    return Run(out, scores)
+    return run
 
 
 def _examples(images: ImageSet) -> torch.Tensor:

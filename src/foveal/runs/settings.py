@@ -32,13 +32,20 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
     before, after = from_dict(TrainConfig, saved), from_dict(TrainConfig, overlay(saved, asked))
     old, new = dict(flatten(asdict(before))), dict(flatten(asdict(after)))
     for key, _ in flatten(asked):
-        if key not in _FREE and new[key] is not None and _pair(key, new[key]) != _pair(key, old.get(key)):
+        if (
+            key not in _FREE
+            and key != "backbone"
+            and new[key] is not None
+            and _pair(key, new[key]) != _pair(key, old.get(key))
+        ):
             was = f"without {key}" if old.get(key) is None else f"with {key} {old[key]}"
             raise ConfigError(
                 f"{out} was started {was}, so it cannot resume with {key} {new[key]}. Leave that out, "
                 f"or start a new run from its model with --init {out} and another --out."
             )
-    return from_dict(TrainConfig, overlay(saved, {key: value for key, value in flatten(asked) if key in _FREE}))
+    # The backbone may have moved. Its fingerprint shows whether it is the same.
+    changes = {key: value for key, value in flatten(asked) if key in _FREE or key == "backbone"}
+    return from_dict(TrainConfig, overlay(saved, changes))
 
 
 def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:

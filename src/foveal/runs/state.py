@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from foveal.models.classifier import Classifier
 from foveal.runs import files
 
 
@@ -21,6 +22,11 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)  # A row for each validation.
     loss_sums: dict[str, float] = field(default_factory=dict)  # Since the last row.
 
+    def best_scores(self) -> dict[str, float]:
+        """The kept model's validation scores; empty before the first."""
+        row = next((row for row in self.history if row["step"] == self.best_step), {})
+        return {name.removeprefix("val_"): value for name, value in row.items() if name.startswith("val_")}
+
 
 @dataclass
 class State:
@@ -32,10 +38,10 @@ class State:
     random: dict[str, Tensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)  # The rest of the optimiser, and the loss scaler.
 
-    def capture(self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
+    def capture(self, model: Classifier, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
         saved = optimizer.state_dict()
         entries = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
-        self.weights = model.state_dict()
+        self.weights = model.own_state()
         self.moments = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
         self.scalars = {
             "entries": {key: value for key, value in entries.items() if key not in self.moments},
@@ -47,8 +53,8 @@ class State:
         if device.type != "cpu":
             self.random[device.type] = torch.get_device_module(device).get_rng_state(device)
 
-    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
-        model.load_state_dict(self.weights)
+    def restore(self, model: Classifier, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
+        model.load_own_state(self.weights)
         if not self.scalars:  # Saved before the loop began.
             return
         saved = optimizer.state_dict()

@@ -13,11 +13,12 @@ from foveal.data.batches import TrainingBatches
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.data.text import counted, some
-from foveal.errors import ConfigError, DatasetError
-from foveal.models.classifier import ImageClassifier
-from foveal.models.registry import build, create_model, find_model
-from foveal.runs import files, folder, plan, settings
+from foveal.errors import ConfigError
+from foveal.models.classifier import Classifier
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.runs import adapting, files, folder, plan, settings, start
 from foveal.runs.console import Console
+from foveal.runs.costs import count_parameters
 from foveal.runs.data import RunData, data_name, read_run_data
 from foveal.runs.devices import choose_device, choose_precision
 from foveal.runs.loop import Loop, accelerator_for
@@ -67,20 +68,14 @@ def train(
     chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     device = choose_device(chosen.device)
     precision = choose_precision(chosen.precision, device)
-    init = folder.read(Path(chosen.init).expanduser()) if chosen.init and not state else None
-    find_model(chosen.model or "bixt")  # A misspelt name should not wait for the data to be read.
+    init = None if state else start.read_init(chosen)
     found = read_run_data(data, chosen, console)
 
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
-        if state:
-            model, preprocessing = _continued(state, found, out)
-        else:
-            samples = found.images.splits["train"]
-            chosen = plan.complete(chosen, samples, [found.found.facts[sample.path] for sample in samples], init)
-            preprocessing = plan.preprocessing_for(chosen, samples, init)
-            model = _new_model(chosen, found.classes, init)
+        first = start.resume(chosen, state, found, out) if state else start.begin(asked, found, init, device, console)
+        chosen, model, preprocessing = first.config, first.model.to(device), first.preprocessing
         if chosen.optim.checkpointing:
             model.set_grad_checkpointing()
 
@@ -88,6 +83,7 @@ def train(
         for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {n}" for n in found.images.notes]:
             console.say(line)
         sets = _image_sets(found, preprocessing, chosen, console)
+        task = Classification(chosen.optim, sets["val"], found.classes + found.untrained)
         assert chosen.batch_size is not None
         batches = TrainingBatches(
             sets["train"],
@@ -95,66 +91,53 @@ def train(
             batch_size=chosen.batch_size,
             balance=bool(chosen.input.balance),
             seed=chosen.seed,
+            stride=model.stride,
         )
 
         if state:
             console.say(f"Resuming {out} at {state.progress.done:.0%}.")
         else:
             run = {"settings": asdict(chosen), "model": model.describe(), "preprocessing": asdict(preprocessing)}
+            if isinstance(model, AdaptedViT):
+                run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
             state = State({**run, "data": found.fingerprint("train", "val")}, _new_progress(chosen, started, console))
-            state.weights = model.state_dict()
+            state.weights = model.own_state()
             folder.clear(out)
             state.write(out / folder.RESUME)  # First, so that whatever a kill leaves in the folder can be resumed.
         folder.write_config(out, model, preprocessing, found.classes, training=asdict(chosen))
         splits = {"train": found.digests("train"), "val": found.digests("val"), "untrained": found.untrained}
         files.write_json(out / folder.SPLITS, splits)
 
-        workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
-        with accelerator_for(device, precision) as accelerator:
-            Loop(
-                model,
-                Classification(chosen.optim, sets["val"], found.classes + found.untrained),
-                batches,
-                replace(chosen, input=replace(chosen.input, workers=workers)),
-                accelerator=accelerator,
-                device=device,
-                state=state,
-                out=out,
-                closing_samples=2 * len(sets["val"]) + len(sets.get("test", ())),
-            ).run(console)
-        return conclude(out, found, sets, batches, chosen, progress=state.progress, device=device, facts=facts)
-
-
-def _new_model(config: TrainConfig, classes: list[str], init: folder.Saved | None) -> ImageClassifier:
-    if init is None:
-        assert config.model is not None
-        return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
-    spec = init.model.describe()
-    model = build({**spec, "options": {**spec["options"], **config.arch}, "global_pool": "avg"})
-    weights = init.model.state_dict()
-    if {key: x.shape for key, x in weights.items()} != {key: x.shape for key, x in model.state_dict().items()}:
-        raise ConfigError(f"The weights in {config.init} do not fit the model with {config.arch}. Leave out --arch.")
-    model.load_state_dict(weights)
-    if init.classes != classes:
-        model.reset_classifier(len(classes))
-    return model
-
-
-def _continued(state: State, data: RunData, out: Path) -> tuple[ImageClassifier, Preprocessing]:
-    if state.run["data"] != data.fingerprint("train", "val"):
-        raise DatasetError(
-            f"The images or labels in {data.images.source} are not those that {out} was started on. Restore them, "
-            f"or start a new run from its model with --init {out} and another --out."
-        )
-    return build(state.run["model"]), from_dict(Preprocessing, state.run["preprocessing"])
+        refitted = False
+        if chosen.model == "linear":
+            adapting.keep_probe(state, out)
+        else:
+            refit = isinstance(model, AdaptedViT) and chosen.adapt.refit
+            closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
+            workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
+            with accelerator_for(device, precision) as accelerator:
+                Loop(
+                    model,
+                    task,
+                    batches,
+                    replace(chosen, input=replace(chosen.input, workers=workers)),
+                    accelerator=accelerator,
+                    device=device,
+                    state=state,
+                    out=out,
+                    closing_samples=closing,
+                ).run(console)
+            if refit and isinstance(model, AdaptedViT):
+                refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
+        return conclude(out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
 
 
 def _new_progress(config: TrainConfig, started: float, console: Console) -> Progress:
-    if config.minutes is None:
+    if config.minutes is None or config.model == "linear":
         return Progress()
     budget, spent = config.minutes * 60, time.monotonic() - started
     if spent > budget / 2:
-        console.say(f"Note: Reading the data took {spent:.0f} s. Training still gets half of the time budget.")
+        console.say(f"Note: Getting ready took {spent:.0f} s. Training still gets half of the time budget.")
     return Progress(allowed=max(budget - spent, budget / 2))
 
 
@@ -163,30 +146,38 @@ def _image_sets(
 ) -> dict[str, ImageSet]:
     labels = data.classes + data.untrained
     sets = {split: ImageSet(samples, labels, preprocessing) for split, samples in data.images.splits.items()}
-    room = config.input.cache_gb * 1e9
-    for split in ("val",) if config.augment.crop else ("val", "train"):  # A random crop needs the original.
-        room -= sets[split].shape.numel()
-        if room >= 0:
+    room, whole = config.input.cache_gb * 1e9, config.augment.crop or config.augment.offset_crop
+    # A random crop needs the original. With a backbone the test images are read twice, since the probe has a score too.
+    for split, wanted in (("val", True), ("train", not whole), ("test", config.backbone and not whole)):
+        if wanted and split in sets and (room := room - sets[split].shape.numel()) >= 0:
             with console.counting(f"Loading {split} images", len(sets[split])) as advance:
                 sets[split].keep_in_memory(advance)
+    if config.augment.offset_crop:
+        with console.counting("Loading train images", len(sets["train"])) as advance:
+            sets["train"].keep_uncropped(room, advance)
     return sets
 
 
 def _facts(
-    data: RunData, model: ImageClassifier, preprocessing: Preprocessing, config: TrainConfig, hardware: str
+    data: RunData, model: Classifier, preprocessing: Preprocessing, config: TrainConfig, hardware: str
 ) -> dict[str, str]:
     """What was found and chosen, in words for the terminal and the report."""
-    p, stride = preprocessing, model.describe()["options"]["stride"]
+    p, stride = preprocessing, model.stride
     frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
-    origin = f"from {config.init}" if config.init else "from scratch"
+    origin = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
+    total, trained = count_parameters(model), count_parameters(model, trained=True)
+    size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters trained"
     length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
     balance = ", classes drawn equally often" if config.input.balance else ""
+    window = f", random windows of {config.augment.window:.0%} of each side" if config.augment.window < 1 else ""
+    steps = (
+        f"{length}, batches of {config.batch_size}{balance}{window}, {config.optim.name} at {config.lr:g}, {hardware}"
+    )
     return {
         "Data": data.describe(),
         "Classes": some(data.classes, 12),
         "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
-        "Model": f"{config.model} {origin}, {sum(x.numel() for x in model.parameters()):,} parameters, "
+        "Model": f"{config.model} {origin}, {size}, "
         f"{-(-p.height // stride) * -(-p.width // stride):,} tokens at stride {stride}",
-        "Training": f"{length}, batches of {config.batch_size}{balance}, "
-        f"{config.optim.name} at {config.lr:g}, {hardware}",
+        "Training": "logistic regression on cached features" if config.model == "linear" else steps,
     }

@@ -41,8 +41,7 @@ class Classification:
         }
 
     def validate(self, model: nn.Module) -> dict[str, float]:
-        scores = score(judge(model, self.validation.inputs(), self.validation.targets), self.labels)
-        return {"loss": scores["loss"], "accuracy": scores["accuracy"], "mean_recall": scores["mean_recall"]}
+        return summary(score(judge(model, self.validation.inputs(), self.validation.targets), self.labels))
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
         """By mean recall, since accuracy rewards ignoring a rare class. Small splits often tie; then by loss."""
@@ -61,12 +60,20 @@ def judge(model: nn.Module, inputs: Iterable[Tensor], targets: Tensor) -> Outcom
     parts, start = [], 0
     for batch in inputs:
         logs = log_probabilities(model, batch)
-        truth, start = targets[start : start + len(logs)], start + len(logs)
-        known = truth < logs.shape[1]
-        loss = F.nll_loss(logs, truth.where(known, 0), reduction="none").where(known, torch.nan)
-        top, predicted = logs.max(1)
-        parts.append((predicted, top.exp(), loss))
-    return Outcome(targets, *(torch.cat(column) for column in zip(*parts, strict=True)))
+        parts.append(outcome_of(logs, targets[start : start + len(logs)]))
+        start += len(logs)
+    return Outcome(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def outcome_of(logs: Tensor, targets: Tensor) -> Outcome:
+    known = targets < logs.shape[1]
+    loss = F.nll_loss(logs, targets.where(known, 0), reduction="none").where(known, torch.nan)
+    top, predicted = logs.max(1)
+    return Outcome(targets, predicted, top.exp(), loss)
+
+
+def summary(scores: ClassificationScores) -> dict[str, float]:
+    return {"loss": scores["loss"], "accuracy": scores["accuracy"], "mean_recall": scores["mean_recall"]}
 
 
 def wilson_interval(right: int, count: int) -> list[float]:

@@ -1,0 +1,1 @@
+"""Pretrained ViTs from transformers and timm, and the methods that adapt them."""

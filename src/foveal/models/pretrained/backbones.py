@@ -1,0 +1,173 @@
+"""A backbone by its hub name or folder: the weights, and the preprocessing that they were trained with."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from foveal.errors import ConfigError, ModelError
+from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
+from foveal.models.pretrained.convert import SUPPORTED, TRANSFORMERS_TYPES, convert
+from foveal.models.pretrained.hub import fetch, hub_name
+from foveal.models.pretrained.vit import ViT
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+_PREPROCESSOR = "preprocessor_config.json"
+
+
+class Backbone(NamedTuple):
+    vit: ViT
+    name: str | None  # A hub name or an absolute path; None for a model that was never saved.
+    pretrained_cfg: dict[str, Any]  # With timm's keys, and "fit".
+    is_mae: bool
+
+
+Source = str | os.PathLike[str] | nn.Module | Backbone
+
+
+def load_backbone(source: Source) -> Backbone:
+    if isinstance(source, Backbone):
+        return source
+    with torch.random.fork_rng(devices=[]):  # Building a model draws numbers, only to overwrite them.
+        if isinstance(source, nn.Module):
+            return _describe(source, _name_of(source))
+        if not isinstance(source, str | os.PathLike):
+            raise ConfigError(f"A backbone is a hub name, a folder or a model; got a {type(source).__name__}.")
+        path = Path(source).expanduser()
+        name = str(path.absolute()) if path.is_dir() else hub_name(os.fspath(source))
+        return _describe(_open(name), name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+        if not isinstance(data, dict):
+            raise ValueError("it is not a JSON object")
+        return data
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download the backbone again.") from error
+
+
+def _open(name: str) -> nn.Module:
+    path = fetch(name, "config.json")
+    config = _read_json(path)
+    if "architecture" in config:
+        import timm
+
+        if not str(config["architecture"]).startswith(("vit_", "deit", "flexivit_", "test_vit")):
+            raise ModelError(f"Cannot add prompts to {name}: it is a {config['architecture']}. {SUPPORTED}")
+        with _loading(name):
+            return timm.create_model(f"local-dir:{_weights(name).parent}", pretrained=True)
+    if config.get("model_type") not in TRANSFORMERS_TYPES:
+        found = "a foveal model, which --init takes" if "format_version" in config else config.get("model_type")
+        raise ModelError(f"Cannot add prompts to {name}: its type is {found or 'not stated'}. {SUPPORTED}")
+
+    import transformers  # Slow to import, and needed nowhere else.
+
+    folder = _weights(name).parent
+    with suppress(FileNotFoundError):
+        fetch(name, _PREPROCESSOR, optional=True)
+    with _loading(name), _quiet(transformers.logging):
+        model, found = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key and "mask_token" not in key):
+        raise ModelError(f"The weights of {name} lack {len(missing)} tensors, such as {missing[0]}. Download it again.")
+    return model
+
+
+def _weights(name: str) -> Path:
+    """Both libraries read a .bin file with torch's `weights_only`, which runs no code."""
+    files = "model.safetensors", "pytorch_model.bin", *(["model.safetensors.index.json"] * os.path.isdir(name))
+    for offline in (True, False):
+        for file in files:
+            with suppress(FileNotFoundError):
+                return fetch(name, file, optional=True, offline=offline)
+    raise ModelError(f"{name} has no model.safetensors. Give a folder that holds the backbone's weights.")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # The libraries raise all kinds for a damaged file.
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ModelError(f"Cannot load the backbone {name}: {cause}. Download it again.") from error
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers reports the heads that it leaves out, which we have no use for."""
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _name_of(model: Any) -> str | None:
+    cfg = getattr(model, "pretrained_cfg", {})
+    name = getattr(model, "name_or_path", None) or cfg.get("hf_hub_id") or cfg.get("file")
+    return os.path.abspath(name) if name and os.path.isdir(name) else name or None
+
+
+def _describe(model: Any, name: str | None) -> Backbone:
+    vit = convert(model, name or f"this {type(model).__name__}")
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    cfg = _from_timm(model) if kind is None else _from_transformers(model.config, name)
+    channels = vit.shape.in_chans
+    for key in ("mean", "std"):
+        values = tuple(cfg[key]) if isinstance(cfg[key], list | tuple) else (cfg[key],)
+        cfg[key] = values if len(values) == channels else (sum(values) / len(values),) * channels
+    cfg |= {"input_size": (channels, *cfg["input_size"]), "classifier": "head"}
+    return Backbone(vit, name, cfg, kind == "vit_mae" or (name or "").endswith(".mae"))
+
+
+def _from_timm(model: Any) -> dict[str, Any]:
+    cfg = getattr(model, "pretrained_cfg", {})
+    return {
+        "input_size": model.patch_embed.img_size,
+        "mean": cfg.get("mean", IMAGENET_MEAN),
+        "std": cfg.get("std", IMAGENET_STD),
+        "interpolation": "bilinear" if cfg.get("interpolation") == "bilinear" else "bicubic",
+        "crop_pct": min(1.0, cfg.get("crop_pct", 0.875)),
+        "fit": "stretch" if cfg.get("crop_mode") == "squash" else "crop",
+    }
+
+
+def _from_transformers(config: Any, name: str | None) -> dict[str, Any]:
+    """The backbone's preprocessor_config.json, over that of its kind's published checkpoints."""
+    cropped = config.model_type not in ("vit", "vit_mae")
+    mean, std = ((0.5,) * 3,) * 2 if config.model_type == "vit" else (IMAGENET_MEAN, IMAGENET_STD)
+    given = {"image_mean": mean, "image_std": std, "do_center_crop": cropped, "resample": 3 if cropped else 2}
+    given |= {"size": 256 if cropped else config.image_size, "crop_size": 224}
+    with suppress(FileNotFoundError):
+        given |= _read_json(fetch(name, _PREPROCESSOR, optional=True, offline=True)) if name else {}
+    with _loading(f"{name}/{_PREPROCESSOR}"):
+        size = _sides(given["size"])
+        kept = _sides(given["crop_size"]) if given["do_center_crop"] else size
+    normalised = given.get("do_normalize", True)
+    return {
+        "input_size": kept,
+        "mean": given["image_mean"] if normalised else 0.0,
+        "std": given["image_std"] if normalised else 1.0,
+        "interpolation": "bilinear" if given["resample"] == 2 else "bicubic",
+        "crop_pct": min(1.0, min(kept) / min(size)),
+        "fit": "crop" if given["do_center_crop"] else "stretch",
+    }
+
+
+def _sides(size: Any) -> tuple[int, int]:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or (size["height"], size["width"])
+    height, width = (size, size) if isinstance(size, int) else size
+    return int(height), int(width)

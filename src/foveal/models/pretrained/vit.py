@@ -1,0 +1,129 @@
+"""One plain ViT that every supported backbone is copied into, so that all run on the same fast path."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.frozen import FrozenMap
+from foveal.nn.heads import join_heads, split_heads
+from foveal.ops.bidirectional import attention
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are dinov2-small's."""
+
+    embed_dim: int = 384
+    depth: int = 12
+    num_heads: int = 6
+    hidden_dim: int = 1536
+    patch_size: int = 14
+    in_chans: int = 3
+    grid: tuple[int, int] = (37, 37)  # Of the stored position embeddings.
+    antialias: bool = False  # When they are resized.
+    class_token: bool = True
+    num_prefix: int = 1  # The class token, then any registers or distillation token.
+    pre_norm: bool = False
+    layer_scale: bool = True
+    activation: Activation = "gelu"
+    eps: float = 1e-6
+
+
+class Block(nn.Module):
+    """A pre-norm Transformer block that updates only the tokens it is asked for."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        dim, self.num_heads, self.activation = shape.embed_dim, shape.num_heads, shape.activation
+        self.norm1, self.norm2 = nn.LayerNorm(dim, shape.eps), nn.LayerNorm(dim, shape.eps)
+        self.query, self.key_value, self.proj = nn.Linear(dim, dim), nn.Linear(dim, 2 * dim), nn.Linear(dim, dim)
+        self.fc1 = nn.Linear(dim, shape.hidden_dim * (2 if shape.activation == "swiglu" else 1))
+        self.fc2 = nn.Linear(shape.hidden_dim, dim)
+        self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if shape.layer_scale else None for _ in range(2))
+        self._maps: dict[str, FrozenMap] = defaultdict(FrozenMap)
+
+    def forward(
+        self, x: Float[Tensor, "b m d"], context: Float[Tensor, "b n d"], temperature: Tensor | None = None
+    ) -> Float[Tensor, "b m d"]:
+        """`context` is the whole sequence, and `x` the tokens in it whose outputs are wanted."""
+        queries, keys, values = self._heads(x, context, temperature)
+        # Our kernel computes in float32, so torch's own is the better one for narrower types.
+        attend = attention if queries.dtype == torch.float32 else F.scaled_dot_product_attention
+        x = self._maps["proj"](join_heads(attend(queries, keys, values)), self.proj, scale=self.scale1, residual=x)
+        if self.activation == "gelu":
+            return self._maps["mlp"](x, self.fc1, norm=self.norm2, second=self.fc2, scale=self.scale2, residual=x)
+        hidden = ACTIVATIONS[self.activation](self._maps["fc1"](x, self.fc1, norm=self.norm2))
+        return self._maps["fc2"](hidden, self.fc2, scale=self.scale2, residual=x)
+
+    def attention_map(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> Float[Tensor, "b m n"]:
+        """Averaged over heads."""
+        queries, keys, _ = self._heads(x, context, temperature)
+        return (queries @ keys.mT * queries.shape[3] ** -0.5).softmax(3).mean(1)
+
+    def _heads(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> tuple[Tensor, ...]:
+        queries = self._maps["query"](x, self.query, norm=self.norm1)
+        keys_values = self._maps["key_value"](context, self.key_value, norm=self.norm1)
+        queries = queries if temperature is None else queries / temperature
+        return *split_heads(queries, 1, self.num_heads), *split_heads(keys_values, 2, self.num_heads)
+
+
+class ViT(nn.Module):
+    """The weights and the embedding step. `PromptedViT` runs the blocks."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape, dim = shape, shape.embed_dim
+        self.patch_embed = nn.Linear(shape.in_chans * shape.patch_size**2, dim)
+        self.prefix, self.prefix_positions = (nn.Parameter(torch.zeros(shape.num_prefix, dim)) for _ in range(2))
+        self.positions = nn.Parameter(torch.zeros(*shape.grid, dim))
+        self.norm_pre = nn.LayerNorm(dim, shape.eps) if shape.pre_norm else nn.Identity()
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
+        self.norm = nn.LayerNorm(dim, shape.eps)
+
+    def grid_of(self, images: Tensor) -> tuple[int, int]:
+        """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
+        side, channels = self.shape.patch_size, self.shape.in_chans
+        if images.ndim != 4 or images.shape[1] != channels or min(images.shape[2:]) < side:
+            raise ConfigError(
+                f"images must have shape (batch, {channels}, height, width), with sides of at least {side}; "
+                f"got {tuple(images.shape)}."
+            )
+        return images.shape[2] // side, images.shape[3] // side
+
+    def embed(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b tokens d"]:
+        """The prefix, then every patch, row by row. MAE's masking and shuffling have no place here."""
+        grid, side = self.grid_of(images), self.shape.patch_size
+        patches = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(3)
+        positions: Tensor = self.positions
+        if grid != self.shape.grid:
+            planes = positions.permute(2, 0, 1)[None].to(torch.promote_types(positions.dtype, torch.float32))
+            planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
+            positions = planes[0].permute(1, 2, 0).to(positions.dtype)
+        prefix = (self.prefix + self.prefix_positions).expand(len(images), -1, -1)
+        patches = self.patch_embed(patches.to(positions.dtype)) + positions
+        return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
+
+    def fingerprint(self) -> str:
+        """Of the architecture, and of the weights rounded to bfloat16, so that a model loaded in that type matches."""
+        digest = hashlib.sha256(repr(sorted(asdict(self.shape).items())).encode())
+        for _, weight in sorted(self.state_dict().items()):
+            digest.update(weight.to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().tobytes())
+        return digest.hexdigest()[:16]

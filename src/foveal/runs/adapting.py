@@ -1,0 +1,112 @@
+"""What a run on a pretrained backbone does around the training loop."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foveal.config import TrainConfig
+from foveal.data.image_set import ImageSet
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.probe import PENALTIES, fit_heads
+from foveal.models.pretrained.prompted import PromptedViT
+from foveal.nn.prompts import GatedPrompts
+from foveal.runs import files, folder, heads
+from foveal.runs.console import Console
+from foveal.runs.costs import count_parameters
+from foveal.runs.loop import metrics_line
+from foveal.runs.state import State
+from foveal.tasks.classify import Classification, summary
+from foveal.types import Adaptation, ClassificationScores
+
+_CALIBRATION_IMAGES, _FORGETTING_IMAGES = 16, 64
+
+
+def _spread_over(images: ImageSet, most: int) -> torch.Tensor:
+    """Inputs from all along the split, whose classes come one after another."""
+    indices = torch.linspace(0, len(images) - 1, min(most, len(images))).round().long()
+    return images.preprocessing.normalise(images.pixels(indices))
+
+
+def prepare(
+    model: AdaptedViT,
+    sets: dict[str, ImageSet],
+    task: Classification,
+    config: TrainConfig,
+    console: Console,
+    *,
+    new_head: bool,
+) -> dict[str, ClassificationScores]:
+    """Fit the linear probe and return its scores, then give the head and the prompts their first values.
+
+    The probe's test score is taken now, while the backbone is surely as it came. It steers nothing.
+    """
+    trunk = model.trunk
+    plain = PromptedViT(trunk.vit, None, pool="patch_mean" if trunk.pool == "prompt_mean" else trunk.pool)
+    features = heads.extract(plain, sets, "Features for the linear probe", console)
+    balance = bool(config.input.balance)
+    probe = heads.fit(features, sets, task, balance=balance)
+    scores = probe.scores(task.labels)
+    if model.method == "linear":
+        probe.head.install(model)
+        return scores
+    console.say(f"Linear probe: validation {scores['val']['accuracy']:.1%}.")
+    if new_head and config.adapt.start_from_probe:
+        # The probe itself is already sure of every training image, which would leave the prompts nothing to learn.
+        (unsure,) = fit_heads(features["train"], model.num_classes, balance=balance, penalties=PENALTIES[:1])
+        unsure.install(model)
+    if config.adapt.calibrate and not config.init:
+        model.calibrate(_spread_over(sets["train"], _CALIBRATION_IMAGES).to(trunk.vit.prefix))
+    return scores
+
+
+def keep_probe(state: State, out: Path) -> None:
+    """The whole training of `linear`, whose head is the probe already."""
+    scores = summary(state.run["probe"]["val"])
+    files.write_bytes(
+        out / folder.METRICS, metrics_line({"step": 0} | {f"val_{k}": v for k, v in scores.items()}).encode()
+    )
+    folder.write_weights(out, state.weights)
+
+
+def refit(
+    model: AdaptedViT,
+    sets: dict[str, ImageSet],
+    task: Classification,
+    config: TrainConfig,
+    console: Console,
+    *,
+    state: State,
+    out: Path,
+) -> bool:
+    """Fit the kept model's head again, on unaugmented images, and keep that head if validation prefers it."""
+    model.load_own_state(state.best)
+    chosen = {split: sets[split] for split in ("train", "val")}
+    features = heads.extract(model.trunk, chosen, "Fitting the head again", console)
+    fitted = heads.fit(features, sets, task, balance=bool(config.input.balance))
+    scores = summary(fitted.scores(task.labels)["val"])
+    if not config.input.train_on_val and task.rank(scores) <= task.rank(state.progress.best_scores()):
+        return False
+    fitted.head.install(model)
+    folder.write_weights(out, model.own_state())
+    return True
+
+
+def account(model: AdaptedViT, validation: ImageSet, probe: Any, *, refitted: bool) -> Adaptation:
+    """What the report says of the model as it was saved."""
+    prompts = model.trunk.prompts
+    inputs = _spread_over(validation, _FORGETTING_IMAGES if model.method == "lspt" else 1)
+    return {
+        "method": model.method,
+        "backbone": model.describe()["backbone"]["name"],
+        "parameters": {
+            "backbone": count_parameters(model.trunk.vit),
+            "method": count_parameters(prompts) if prompts else 0,
+            "head": count_parameters(model.head),
+            "trained": count_parameters(model, trained=True),
+        },
+        "forgetting": model.forgetting(inputs.to(model.trunk.vit.prefix)) if prompts else None,
+        "selection": prompts.selection() if isinstance(prompts, GatedPrompts) else None,
+        "refitted": refitted,
+        "probe": probe,
+    }

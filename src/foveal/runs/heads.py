@@ -1,0 +1,59 @@
+"""Heads fitted on cached features: the linear probe before training, and the refit after it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal.data.image_set import ImageSet
+from foveal.models.pretrained.probe import PENALTIES, WHITENINGS, Features, Head, fit_heads
+from foveal.models.pretrained.prompted import PromptedViT
+from foveal.runs.console import Console
+from foveal.tasks.classify import Classification, Outcome, outcome_of, score, summary
+from foveal.types import ClassificationScores
+
+
+class Fitted(NamedTuple):
+    head: Head
+    features: dict[str, Features]  # By split.
+
+    def outcome(self, split: str) -> Outcome:
+        values, targets = self.features[split]
+        return outcome_of(self.head(values).log_softmax(1), targets)
+
+    def scores(self, labels: Sequence[str]) -> dict[str, ClassificationScores]:
+        return {split: score(self.outcome(split), labels) for split in self.features if split != "train"}
+
+
+@torch.no_grad()
+def extract(trunk: PromptedViT, sets: dict[str, ImageSet], title: str, console: Console) -> dict[str, Features]:
+    like, was_training, features = trunk.vit.prefix, trunk.training, {}
+    trunk.eval()
+    with console.counting(title, sum(map(len, sets.values()))) as advance:
+        for split, images in sets.items():
+            parts: list[Tensor] = []
+            for batch in images.inputs():
+                parts.append(trunk.pooled(batch.to(like)).float().cpu())
+                advance(len(batch))
+            features[split] = Features(torch.cat(parts), images.targets)
+    trunk.train(was_training)
+    return features
+
+
+def fit(features: dict[str, Features], sets: dict[str, ImageSet], task: Classification, *, balance: bool) -> Fitted:
+    """The validation split chooses the settings. If it is trained on too, it is left out until that choice is made."""
+    train, held_out = features["train"], set(sets["val"].samples)
+    apart = torch.tensor([sample not in held_out for sample in sets["train"].samples])
+    rest = Features(train.values[apart], train.targets[apart])
+    solve = partial(fit_heads, num_classes=int(train.targets.max()) + 1, balance=balance)
+    heads = {
+        (whitening, penalty): Fitted(head, features)
+        for whitening in WHITENINGS
+        for penalty, head in zip(PENALTIES, solve(rest, penalties=PENALTIES, whitening=whitening), strict=True)
+    }
+    whitening, penalty = max(heads, key=lambda key: task.rank(summary(score(heads[key].outcome("val"), task.labels))))
+    if apart.all():
+        return heads[whitening, penalty]
+    return Fitted(solve(train, penalties=(penalty,), whitening=whitening)[0], features)

@@ -1,0 +1,45 @@
+"""Which model `train` chooses, and the settings that suit a pretrained backbone. The user's own come on top."""
+
+import math
+from collections.abc import Mapping
+from statistics import median
+from typing import Any
+
+from foveal.config import overlay
+from foveal.data.survey import ImageFacts
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.pretrained.backbones import Backbone
+
+DEFAULT_METHOD = "vpt_deep"
+_SMALLEST_PHOTO = 48  # Below this side a small model is many times quicker than a ViT on enlarged images.
+
+_SHARED = {
+    "optim": {"name": "adamw", "weight_decay": 0.0},
+    "augment": {"jitter": 0.15, "shrink": 0.0},
+}
+_PAPER = {"adapt": {"calibrate": False, "start_from_probe": False}, "optim": {"smoothing": 0.0}}
+_OURS = {"arch": {"head_norm": True}, "augment": {"window": 0.67}}
+_BY_METHOD: dict[str, dict[str, Any]] = {
+    "lspt": {"arch.normalise": True, "arch.memory_dim": 96},
+    "gapt": {"arch.prompt_dropout": 0.0, "adapt.unit_lr": 3e-3},
+    "vpt_deep": {"arch.num_prompts": 32},
+    "linear": {"arch.head_norm": False},
+}
+
+
+def default_model(facts: list[ImageFacts], backbone: str | None) -> str:
+    tiny = math.sqrt(median(fact.width * fact.height for fact in facts)) < _SMALLEST_PHOTO
+    return "bixt" if tiny and backbone is None else DEFAULT_METHOD
+
+
+def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:
+    """Without a `backbone`, a method's model comes from --init and keeps the options that it has."""
+    if name not in METHODS:
+        return overlay(asked, {"model": name})
+    paper = asked.get("adapt", {}).get("paper")
+    defaults = overlay(_SHARED, _PAPER if paper else overlay(_OURS, _BY_METHOD.get(name, {})))
+    if backbone is None:
+        defaults.pop("arch", None)
+    elif backbone.is_mae:  # Its class token was never trained to sum up the image.
+        defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean"})
+    return overlay(overlay(defaults, asked), {"model": name})

@@ -1,0 +1,105 @@
+"""The model that a run starts with: new, on a backbone, from another run, or as it was when the run stopped."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from foveal.config import TrainConfig, from_dict
+from foveal.data.preprocess import Preprocessing
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.classifier import Classifier, ImageClassifier
+from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
+from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Backbone, load_backbone
+from foveal.models.registry import build, create_model, find_model
+from foveal.runs import folder, plan, recipes
+from foveal.runs.console import Console
+from foveal.runs.data import RunData
+from foveal.runs.state import State
+
+
+class Start(NamedTuple):
+    config: TrainConfig  # With every choice made.
+    model: Classifier
+    preprocessing: Preprocessing
+    new_head: bool = False
+
+
+def read_init(config: TrainConfig) -> folder.Saved | None:
+    """Also checks the names, which should not wait for the data to be read."""
+    name = config.model and config.model.lower()
+    if name in METHODS:
+        check_options(name, config.arch)
+    elif name and find_model(config.model or name) and config.backbone:
+        raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
+    init = folder.read(Path(config.init).expanduser(), config.backbone) if config.init else None
+    if init and name not in (None, init.config["model"]["name"].lower()):
+        raise ConfigError(f"--init holds a {init.config['model']['name']}, not a {config.model}. Leave out --model.")
+    return init
+
+
+def begin(
+    asked: Mapping[str, Any], data: RunData, init: folder.Saved | None, device: torch.device, console: Console
+) -> Start:
+    samples = data.images.splits["train"]
+    facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
+    name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given.backbone)
+    name, backbone = name.lower() if name.lower() in METHODS else name, None
+    if name in METHODS and not init:
+        _check_arch(name, given)
+        console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
+        backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
+    elif name not in METHODS and "adapt" in asked:
+        raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
+    if name == "linear" and (unused := [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]):
+        console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
+
+    config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
+    config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
+    preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
+    model = _new_model(config, data.classes, init, backbone)
+    if isinstance(model, AdaptedViT):
+        config = replace(config, backbone=model.describe()["backbone"]["name"])
+    return Start(config, model, preprocessing, not init or init.classes != data.classes)
+
+
+def _check_arch(name: str, given: TrainConfig) -> None:
+    try:
+        check_options(name, given.arch)
+    except ConfigError as error:
+        raise ConfigError(f"{error} {name} is the default for photos; --model names another.") from None
+
+
+def _new_model(
+    config: TrainConfig, classes: list[str], init: folder.Saved | None, backbone: Backbone | None
+) -> Classifier:
+    assert config.model is not None
+    if backbone:
+        return add_prompts(backbone, config.model, num_classes=len(classes), **config.arch)
+    if init is None:
+        return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
+    old, spec = init.model, init.model.describe()
+    spec["options"] = {**spec["options"], **config.arch}
+    if isinstance(old, ImageClassifier):
+        model = build({**spec, "global_pool": "avg"})
+    else:
+        model = build(spec, Backbone(old.trunk.vit, spec["backbone"]["name"], old.pretrained_cfg, False))
+    if folder.shapes(old) != folder.shapes(model):
+        raise ConfigError(f"The weights in {config.init} do not fit the model with {config.arch}. Leave out --arch.")
+    model.load_own_state(old.own_state())
+    if init.classes != classes:
+        model.reset_classifier(len(classes))
+    return model
+
+
+def resume(config: TrainConfig, state: State, data: RunData, out: Path) -> Start:
+    if state.run["data"] != data.fingerprint("train", "val"):
+        raise DatasetError(
+            f"The images or labels in {data.images.source} are not those that {out} was started on. Restore them, "
+            f"or start a new run from its model with --init {out} and another --out."
+        )
+    model = build(state.run["model"], config.backbone)
+    model.load_own_state(state.weights)
+    return Start(config, model, from_dict(Preprocessing, state.run["preprocessing"]))

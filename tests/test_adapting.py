@@ -1,0 +1,230 @@
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from conftest import write_stripes
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
+from tiny_vits import from_transformers
+from torch.testing import assert_close
+
+import foveal
+from foveal.cli import main
+from foveal.data import preprocess
+from foveal.errors import ConfigError, ModelError
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.pretrained.probe import Features, fit_heads
+from foveal.runs import loop, recipes, start
+from foveal.runs.results import Run, probe_verdict
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("backbone")
+    from_transformers("Dinov2").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def train(stripes, backbone, tmp_path):
+    def train(name="run", data=stripes, **options):
+        settings = {"backbone": backbone, "epochs": 3, "image_size": 16, "device": "cpu", "quiet": True, **options}
+        return foveal.train(data, out=tmp_path / name, **settings)
+
+    return train
+
+
+def record(run, name="scores.json"):
+    return json.loads((run.folder / name).read_text())
+
+
+def weights(run):
+    return load_file(run.folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_learns_and_opens_as_it_was_scored(train, stripes, method):
+    run = train(model=method)
+    predictor, adaptation = foveal.load(run), record(run)["adaptation"]
+    assert run.scores["test"]["accuracy"] >= 0.9
+    assert predictor.evaluate(stripes, quiet=True)["loss"] == pytest.approx(run.scores["test"]["loss"], abs=1e-5)
+    assert any(".vit." in key for key in weights(run)) == (method == "finetune")
+    assert adaptation["parameters"]["trained"] == sum(
+        p.numel() for p in predictor.model.parameters() if p.requires_grad
+    )
+    assert (adaptation["forgetting"] is None) == (METHODS[method] is None)
+    page = run.report.read_text(encoding="utf-8")
+    assert f"{adaptation['parameters']['trained']:,}" in page
+    assert ("Linear probe" in page) == (run.probe is not None) == (method != "linear")
+    assert ("Selection ratios" in page, "reconstruction" in page) == (method == "gapt", method == "lspt")
+    assert list(predictor.explain(next(stripes.glob("test/*/*")))) == [0, 1, 2]
+
+
+def test_a_time_budget_covers_the_probe_and_the_training(train):
+    run = train(epochs=None, minutes=0.03)
+    assert record(run)["epochs"] > 0
+    assert record(run, "config.json")["training"]["epochs"] is None
+
+
+def test_the_probe_beside_a_result_is_the_linear_model(train):
+    probe, linear = train("a", model="finetune", lr=1e-2).probe, train("b", model="linear").scores
+    assert [probe[split]["loss"] for split in probe] == pytest.approx([linear[s]["loss"] for s in linear], abs=1e-4)
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_heads_are_logistic_regressions(balance):
+    targets = torch.tensor([0] * 40 + [1] * 15 + [2] * 5)
+    values = torch.randn(60, 6) * 3 + targets[:, None] + 5
+    (head,) = fit_heads(Features(values, targets), 3, balance=balance, penalties=(2.0,))
+    x = ((values - values.mean(0)) / values.std(0, correction=0)).numpy()
+    peer = LogisticRegression(C=0.5, class_weight="balanced" if balance else None, tol=1e-8).fit(x, targets)
+    assert_close(head(values).softmax(1), torch.tensor(peer.predict_proba(x)).float(), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(("own", "words"), [(0.7, "probe wins"), (0.8, "does as well"), (0.9, "None")])
+def test_a_probe_that_wins_on_validation_is_said_to(tmp_path, own, words):
+    assert words in str(probe_verdict(Run(tmp_path, {"val": {"mean_recall": own}}, {"val": {"mean_recall": 0.8}})))
+
+
+def test_a_refit_mends_a_head_that_did_not_learn(train):
+    stuck = {"start_from_probe": False, "head_lr": 0.0}
+    plain, refitted = (train(str(refit), lr=1e-9, adapt={**stuck, "refit": refit}) for refit in (False, True))
+    assert [record(run)["adaptation"]["refitted"] for run in (plain, refitted)] == [False, True]
+    assert refitted.scores["val"]["loss"] < plain.scores["val"]["loss"]
+
+
+def test_whitening_sees_past_variation_that_all_classes_share():
+    targets = torch.arange(400) % 2
+    values = torch.randn(400, 1) * 30 + torch.randn(400, 8) * 0.05
+    values[:, 0] += targets
+    train = Features(values[:20], targets[:20])
+    heads = [fit_heads(train, 2, balance=False, penalties=(0.1,), whitening=w)[0] for w in (0.0, 0.999)]
+    plain, whitened = ((head(values[20:]).argmax(1) == targets[20:]).float().mean() for head in heads)
+    assert plain < 0.8 < whitened
+
+
+def test_the_test_split_steers_nothing(train, stripes, tmp_path):
+    shutil.copytree(stripes / "train", tmp_path / "alone")
+    assert_close(weights(train("a", tmp_path / "alone")), weights(train("b")), rtol=0, atol=0)
+
+
+def test_images_are_decoded_once_for_all_epochs(train, monkeypatch):
+    opened, load = [], preprocess.Preprocessing.load
+    monkeypatch.setattr(preprocess.Preprocessing, "load", lambda self, path: opened.append(path) or load(self, path))
+    train()
+    assert len(opened) == len(set(opened)) == 70
+
+
+def test_a_stopped_run_resumes_to_the_same_weights_on_a_moved_backbone(train, backbone, tmp_path, monkeypatch):
+    options = {"model": "lspt", "arch": {"prompt_dropout": 0.1}, "adapt": {"refit": True}, "image_size": 24}
+    whole, step = train("whole", **options), loop.Loop._step
+
+    def stopping(self, batch):
+        if self.progress.step == 4:
+            signal.raise_signal(signal.SIGINT)
+        return step(self, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Loop, "_step", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            train(**options)
+    torch.manual_seed(1)
+    from_transformers("Dinov2").save_pretrained(tmp_path / "other")
+    with pytest.raises(ModelError, match="other weights"):
+        train(resume=True, backbone=tmp_path / "other", **options)
+    resumed = train(resume=True, backbone=shutil.copytree(backbone, tmp_path / "copy"), **options)
+    assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    assert resumed.probe == whole.probe
+
+
+def test_init_keeps_the_prompts_and_replaces_the_head(train, tmp_path):
+    first = train("first", model="gapt")
+    data = write_stripes(tmp_path / "three", {"x": 10, "y": 10, "z": 10})
+    second = weights(train("second", data, init=first.folder, backbone=None, lr=1e-9, epochs=1))
+    assert_close(second["trunk.prompts.learned"], weights(first)["trunk.prompts.learned"])
+    assert len(second["head.bias"]) == 3
+
+
+def test_a_fine_tuned_model_needs_no_backbone(train, backbone, tmp_path):
+    run = train(model="finetune", backbone=shutil.copytree(backbone, tmp_path / "copy"))
+    shutil.rmtree(tmp_path / "copy")
+    assert foveal.load(run).classes == ["across", "down"]
+
+
+def test_photos_get_prompts_and_tiny_images_a_small_model(train, run, backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "DEFAULT_BACKBONE", str(backbone))
+    for path in write_stripes(tmp_path / "photos", {"a": 6, "b": 6}).glob("*/*"):
+        Image.open(path).resize((90, 60)).save(path)
+    config = record(train(data=tmp_path / "photos", backbone=None, image_size=None, epochs=1), "config.json")
+    assert (config["model"]["name"], config["training"]["backbone"]) == (recipes.DEFAULT_METHOD, str(backbone))
+    assert [config["preprocessing"][key] for key in ("height", "width", "mean")] == [40, 60, [0.485, 0.456, 0.406]]
+    assert record(run, "config.json")["model"]["name"] == "bixt"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "bixt"}, "bixt has no backbone"),
+        ({"model": "bixt", "backbone": None, "adapt": {"refit": False}}, "are for a backbone"),
+        ({"arch": {"stride": 4}}, "--model names another"),
+        ({"input": {"channels": 1}}, "backbone takes 3 channels"),
+    ],
+)
+def test_settings_at_odds_with_the_model_are_refused(train, options, message):
+    with pytest.raises(ConfigError, match=message):
+        train(**options)
+
+
+def listed(root, stripes, names, write):
+    """The stripes as the benchmarks lay them out: images/, and a list for each split with numbers for labels."""
+    shutil.copytree(stripes, root / "images")
+    paths = sorted((root / "images").rglob("*.png"))
+    parts = paths[20::2], paths[21::2], paths[:20]
+    for name, part in zip(names, parts, strict=True):
+        (root / name).write_text(write({path.relative_to(root): int(path.parent.name == "down") for path in part}))
+    return root
+
+
+def test_the_fgvc_protocol(train, stripes, tmp_path):
+    def write(labels):
+        return json.dumps({path.relative_to("images").as_posix(): label for path, label in labels.items()})
+
+    data = listed(tmp_path / "cub", stripes, ("train.json", "val.json", "test.json"), write)
+    run = train(data=data, config="fgvc", epochs=2)
+    assert [run.scores[split]["count"] for split in ("val", "test")] == [25, 20]
+    assert weights(run)["trunk.prompts.learned"].shape == (1, 100, 32)
+    assert weights(run)["trunk.prompts.scales"].tolist() == [1, 1, 1]
+    assert not record(run)["adaptation"]["refitted"]
+
+
+def test_the_vtab_protocol(train, stripes, tmp_path):
+    def write(labels):
+        return "".join(f"{path.as_posix()} {label}\n" for path, label in labels.items())
+
+    data = listed(tmp_path / "dtd", stripes, ("train800.txt", "val200.txt", "test.txt"), write)
+    (data / "train800val200.txt").write_text((data / "train800.txt").read_text() + (data / "val200.txt").read_text())
+    runs = [train(str(both), data, config="vtab1k", input={"train_on_val": both}) for both in (False, True)]
+    assert [len(record(run, "splits.json")["train"]) for run in runs] == [25, 50]
+    assert record(runs[1])["best_step"] == 3
+
+
+def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    image, flags = next(stripes.glob("test/down/*")), ["--backbone", backbone, "--epochs", 1, "--image-size", 16]
+    for words, expected in [
+        (
+            ["train", stripes, "--model", "lspt", "--arch.memory", "gru", "--arch.spatial", "none", *flags],
+            "Linear probe",
+        ),
+        (["train", stripes, "--model", "linear", "--out", "runs/b", *flags], "Test accuracy"),
+        (["predict", "runs/stripes", image, "--backbone", backbone], "down"),
+        (["explain", "runs/stripes", image, "--layer", -1], "layer2.png"),
+        (["compare", "runs"], "trained"),
+        (["models"], "vpt_deep"),
+    ]:
+        assert main(list(map(str, words))) == 0
+        assert expected in capsys.readouterr().out
