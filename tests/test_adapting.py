@@ -149,6 +149,20 @@ def test_init_keeps_the_prompts_and_replaces_the_head(train, tmp_path):
     assert len(second["head.bias"]) == 3
 
 
+def test_small_batches_get_a_lower_rate_and_runs_compare_without_their_backbone(train, backbone, tmp_path):
+    copy = shutil.copytree(backbone, tmp_path / "copy")
+    runs = [train(str(size), backbone=copy, batch_size=size, epochs=1) for size in (2, 8)]
+    shutil.rmtree(copy)
+    rows = foveal.compare(runs)
+    assert [row["settings"]["lr"] for row in rows] == [0.075, 0.3]
+    assert rows[0]["trained_parameters"] == record(runs[0])["adaptation"]["parameters"]["trained"]
+
+
+def test_a_rising_loss_gets_a_warning(train):
+    with pytest.warns(UserWarning, match="The training loss rose"):
+        train(adapt={"head_lr": 50.0}, optim={"warmup": 1.0}, epochs=8)
+
+
 def test_a_fine_tuned_model_needs_no_backbone(train, backbone, tmp_path):
     run = train(model="finetune", backbone=shutil.copytree(backbone, tmp_path / "copy"))
     shutil.rmtree(tmp_path / "copy")
@@ -171,6 +185,7 @@ def test_photos_get_prompts_and_tiny_images_a_small_model(train, run, backbone, 
         ({"model": "bixt"}, "bixt has no backbone"),
         ({"model": "bixt", "backbone": None, "adapt": {"refit": False}}, "are for a backbone"),
         ({"arch": {"stride": 4}}, "--model names another"),
+        ({"model": "lspt", "arch": {"spatial": "kmeans", "num_prompts": 17}}, "training sees 16, in 16 × 16"),
         ({"input": {"channels": 1}}, "backbone takes 3 channels"),
     ],
 )
@@ -209,7 +224,10 @@ def test_the_vtab_protocol(train, stripes, tmp_path):
     (data / "train800val200.txt").write_text((data / "train800.txt").read_text() + (data / "val200.txt").read_text())
     runs = [train(str(both), data, config="vtab1k", input={"train_on_val": both}) for both in (False, True)]
     assert [len(record(run, "splits.json")["train"]) for run in runs] == [25, 50]
-    assert record(runs[1])["best_step"] == 3
+    assert (record(runs[1])["best_step"], runs[1].caution) == (3, None)
+    assert train("probe", data, config="vtab1k", model="linear").scores["test"]["count"] == 20
+    with pytest.raises(ConfigError, match="only a test split"):
+        train("blind", stripes / "train", input={"train_on_val": True})
 
 
 def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):

@@ -249,6 +249,7 @@ def _describe(hint: Any) -> str:
 
 def unknown_name(kind: str, name: str, known: Iterable[str], *, listed: bool = True) -> str:
     known = list(known)
-    if near := difflib.get_close_matches(str(name), known, 3):
+    longer = [other for other in known if other.startswith(f"{name}_")]
+    if near := difflib.get_close_matches(str(name), known, 3) or longer[:3]:
         return f"There is no {kind} named {name!r}. Did you mean {' or '.join(near)}?"
     return f"There is no {kind} named {name!r}." + (f" Choose from: {', '.join(known)}." if listed else "")

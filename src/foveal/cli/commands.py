@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 def _print_run(run: Run) -> None:
-    from foveal.runs.results import headline_split, probe_verdict
+    from foveal.runs.results import headline_split
 
     split = headline_split(run.scores)
-    if verdict := probe_verdict(run):
-        to_stderr(f"Note: {verdict}")
+    if run.caution:
+        to_stderr(f"Note: {run.caution}")
     if split == "val":
         to_stderr(
             "Note: There is no test split. The validation images also chose the model, so expect less on new ones."
@@ -105,6 +105,8 @@ def explain(model: str, image: str, layer: int | None = None, out: str = "explai
         # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
         path, content = Path(out, f"{source.parent.name}-{source.stem}-layer{index}.png"), io.BytesIO()
         picture.save(content, "PNG")
+        if path.exists():
+            to_stderr(f"Replacing {path}.")
         write_bytes(path, content.getvalue())
         to_stdout(path)
 
@@ -116,7 +118,7 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    header = "run", "model", "data", "seeds", "accuracy", "mean recall", "parameters", "trained", "MMACs", "latency"
+    header = "run", "model", "data", "seed", "accuracy", "mean recall", "parameters", "trained", "MMACs", "latency"
     cells = [
         (
             row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),

@@ -15,9 +15,16 @@ from torchvision.transforms import InterpolationMode, v2
 from foveal.config import Augment
 from foveal.data.augment import augment, mix
 from foveal.data.image_set import ImageSet
-from foveal.data.preprocess import to_pixels
+from foveal.data.preprocess import Preprocessing, to_pixels
 from foveal.errors import DatasetError
 from foveal.types import Batch
+
+
+def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, int] | None:
+    """In whole tokens, and no fewer than four across. None if that is the whole frame."""
+    sides = frame.height, frame.width
+    height, width = (min(side, max(4, round(side * share / stride)) * stride) for side in sides)
+    return (height, width) if share < 1 and (height, width) != sides else None
 
 
 class TrainingBatches(Dataset[Batch | DatasetError]):
@@ -32,13 +39,7 @@ class TrainingBatches(Dataset[Batch | DatasetError]):
             seed,
         )
         self.steps_per_epoch = -(-len(images) // batch_size)
-        # In whole tokens, and no fewer than four across, so that a tiny image stays whole.
-        sides = images.preprocessing.height, images.preprocessing.width
-        self.window = (
-            [min(side, max(4, round(side * settings.window / stride)) * stride) for side in sides]
-            if settings.window < 1
-            else None
-        )
+        self.window = window_size(images.preprocessing, settings.window, stride)
         self._epoch: tuple[int, np.ndarray] | None = None
 
     @cached_property

@@ -26,7 +26,7 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
     copies = find_copies(found.facts[sample.path] for sample in splits["train"])
     groups = _groups(found, copies, splits["train"])
     if mixed := [group for group in groups.values() if len({sample.label for sample in group}) > 1]:
-        example = some(f"{sample.path} ({sample.label})" for sample in mixed[0])
+        example = some(f"{path} ({label})" for label, path in {s.label: s.path for s in mixed[0]}.items())
         count = counted(len(mixed), "training image")
         notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if not splits.get("val"):

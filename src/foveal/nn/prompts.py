@@ -163,7 +163,7 @@ class LongTermSpatialPrompts(ShallowPrompts):
         num_prompts: int = 10,
         prompt_dropout: float = 0.0,
         spatial: Literal["mean", "kmeans", "none"] = "mean",
-        memory: MemoryKind | Literal["none"] = "lstm",
+        memory: Literal[MemoryKind, "none"] = "lstm",
         memory_dim: int | None = None,
         normalise: bool = False,
         deep: bool = False,

@@ -2,6 +2,7 @@
 #   foveal train CUB_200_2011/ --config fgvc
 # The folder holds train.json, val.json and test.json. The rate and GaPT's --arch.gate_init are chosen for each set:
 # these are GaPT's for MAE on CUB. VPT-deep takes --arch.num_prompts 10, and VPT scales its rate by batch / 256.
+# --model finetune needs a far lower --lr.
 model: lspt
 backbone: facebook/vit-mae-base
 epochs: 100

@@ -44,6 +44,7 @@ def classification_report(
     augmented: Sequence[Picture],
     adaptation: Adaptation | None = None,
     caution: str | None = None,
+    trained_on_val: bool = False,
 ) -> str:
     """Return one self-contained HTML page, to be written as UTF-8.
 
@@ -71,6 +72,7 @@ def classification_report(
         adaptation=adaptation,
         probe=adaptation["probe"] if adaptation and adaptation["method"] != "linear" else None,
         caution=caution,
+        trained_on_val=trained_on_val,
         mistakes=[(picture, thumbnail(picture.image)) for picture in mistakes],
         inputs=[(picture, embed(picture.image)) for picture in inputs],
         augmented=[(picture, embed(picture.image)) for picture in augmented],

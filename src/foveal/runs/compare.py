@@ -8,7 +8,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
+
 from foveal.errors import ModelError
+from foveal.models.pretrained.adapted import empty_adapted
 from foveal.runs import files, folder
 from foveal.runs.costs import count_macs, count_parameters, latency
 from foveal.runs.results import headline_split
@@ -57,8 +60,12 @@ def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
 
 def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
     path, settings, record = members[0]
-    model = folder.read(path).model
-    size, split = model.pretrained_cfg["input_size"], headline_split(record["scores"])
+    config = folder.read_config(path)
+    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
+        # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
+        model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
+        size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
+    split = headline_split(record["scores"])
     row = {
         "model": settings["model"],
         "settings": {key: value for key, value in settings.items() if key in differing and value is not None},

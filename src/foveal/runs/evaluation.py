@@ -65,7 +65,7 @@ def select(
             f"The model was trained on this data, so only the {counted(len(unseen), 'image')} that it did not "
             "train on count. --split all scores every image."
         )
-    if chose := sum(digests[sample] in held_out for sample in samples):
+    if chose := sum(digests[sample] in held_out for sample in unseen):
         notes.append(
             f"{chose:,} of the {counted(len(samples), 'image')} also chose the model, so the score is optimistic."
         )

@@ -138,7 +138,8 @@ class Loop:
             return progress.step / ((self.config.epochs or 1) * self.batches.steps_per_epoch)
         # Scoring a sample takes about a third as long as training on it, or half where no weight needs a gradient.
         ratio = 2.0 if self.config.backbone and self.config.model != "finetune" else 3.0
-        ratio *= self.config.augment.window**2  # Scoring sees the whole frame.
+        if self.batches.window:  # Scoring sees the whole frame.
+            ratio *= math.prod(self.batches.window) / math.prod(self.batches.images.shape[2:])
         scoring = self.closing_samples * progress.seconds / (progress.step * self.batches.batch_size) / ratio
         available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.5 * progress.allowed)
         return min(1.0, max(progress.done, progress.seconds / available))

@@ -101,6 +101,7 @@ def _for_backbone(
         assert isinstance(size, tuple)
         height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
         size = height, width
+    batch_size = min(count, config.batch_size or (8 if count < 500 else 16))
     if config.optim.name == "sgd":
         rate = 1e-3 if config.model == "finetune" else _RATES["sgd"]
     else:
@@ -111,8 +112,8 @@ def _for_backbone(
         config,
         epochs=None if config.minutes else config.epochs or max(1, min(20, round(seen / count))),
         image_size=size,
-        batch_size=config.batch_size or (8 if count < 500 else 16),
-        lr=config.lr or rate,
+        batch_size=batch_size,
+        lr=config.lr or rate * min(1, batch_size / 8),  # Smaller batches diverge at the full rate.
         adapt=adapt,
     )
 

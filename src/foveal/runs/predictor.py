@@ -39,6 +39,8 @@ class Predictor:
 
     def __init__(self, path: Path, device: torch.device, backbone: Source | None = None) -> None:
         saved = folder.read(path, backbone)
+        if backbone is not None and saved.config["model"]["name"] == "finetune":
+            warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=3)
         if (path / folder.RESUME).exists():
             warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=3)
         self.model, self.classes = saved.model.to(device), saved.classes

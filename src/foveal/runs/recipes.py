@@ -41,5 +41,7 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
     if backbone is None:
         defaults.pop("arch", None)
     elif backbone.is_mae:  # Its class token was never trained to sum up the image.
-        defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean"})
+        # A mean that takes in the prompts weighs them more in a window than in the whole frame.
+        ours = {"arch.pool": "patch_mean", "adapt.refit": True}
+        defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean"} if paper else ours)
     return overlay(overlay(defaults, asked), {"model": name})

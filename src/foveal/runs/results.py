@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -32,6 +32,7 @@ class Run:
     folder: Path
     scores: dict[str, ClassificationScores]  # Of the kept model, on "val" and, if the data has one, on "test".
     probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
+    caution: str | None = None  # In words, if the probe does as well on validation data.
 
     @property
     def report(self) -> Path:
@@ -49,7 +50,8 @@ def read_run(out: Path) -> Run:
     with files.reading(out / folder.SCORES):
         record = files.read_json(out / folder.SCORES)
         adaptation = record.get("adaptation")
-        return Run(out, record["scores"], adaptation["probe"] if adaptation and record["epochs"] else None)
+        probe = adaptation["probe"] if adaptation and record["epochs"] else None
+        return Run(out, record["scores"], probe, record.get("caution"))
 
 
 def probe_verdict(run: Run) -> str | None:
@@ -58,7 +60,8 @@ def probe_verdict(run: Run) -> str | None:
         return None
     return (
         f"The linear probe {'wins' if probe > own else 'does as well'} on validation data: mean recall {probe:.1%} "
-        f"against {own:.1%}. --model linear gives that model, in less time."
+        f"against {own:.1%}. --model linear gives that model, in less time. But validation images that were taken "
+        "together with the training images can hide a difference that new ones would show."
     )
 
 
@@ -105,6 +108,11 @@ def conclude(
     length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     notes = list(data.images.notes)
     run = Run(out, scores, state.run.get("probe") if epochs else None)
+    if not config.input.train_on_val:
+        run = replace(run, caution=probe_verdict(run))
+    if (losses := [row["train_loss"] for row in progress.history]) and losses[-1] > 2 * losses[0]:
+        notes.append(f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr.")
+        warnings.warn(notes[-1], stacklevel=3)
     if 0 < epochs < 1:
         notes.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
         warnings.warn(notes[-1], stacklevel=3)
@@ -120,7 +128,8 @@ def conclude(
         inputs=pictures(train.pixels(examples)),
         augmented=pictures(batches.augmented(examples)) if epochs else [],
         adaptation=adaptation,
-        caution=probe_verdict(run),
+        caution=run.caution,
+        trained_on_val=config.input.train_on_val,
     )
     files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     record = {
@@ -131,6 +140,7 @@ def conclude(
         "best_step": progress.best_step,
         "scores": scores,
         "adaptation": adaptation,
+        "caution": run.caution,
     }
     files.write_json(out / folder.SCORES, record)
     (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.

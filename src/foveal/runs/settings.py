@@ -22,7 +22,10 @@ _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cach
 def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Only what was asked for, checked, and without the defaults."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    asked = overlay({} if config is None else _read(Path(config).expanduser()), given)
+    base = {} if config is None else _read(Path(config).expanduser())
+    if str(given.get("model")).lower() in ("linear", "finetune"):  # So that a protocol can run its baselines.
+        base.get("arch", {}).pop("num_prompts", None)
+    asked = overlay(base, given)
     from_dict(TrainConfig, asked)
     return asked
 

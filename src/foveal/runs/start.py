@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal.config import TrainConfig, from_dict
+from foveal.data.batches import window_size
 from foveal.data.preprocess import Preprocessing
-from foveal.errors import ConfigError, DatasetError
+from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.classifier import Classifier, ImageClassifier
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
 from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Backbone, load_backbone
@@ -36,7 +37,7 @@ def read_init(config: TrainConfig) -> folder.Saved | None:
         raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
     init = folder.read(Path(config.init).expanduser(), config.backbone) if config.init else None
     if init and name not in (None, init.config["model"]["name"].lower()):
-        raise ConfigError(f"--init holds a {init.config['model']['name']}, not a {config.model}. Leave out --model.")
+        raise ConfigError(f"--init holds {init.config['model']['name']}, not {config.model}. Leave out --model.")
     return init
 
 
@@ -50,7 +51,10 @@ def begin(
     if name in METHODS and not init:
         _check_arch(name, given)
         console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
-        backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
+        try:
+            backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
+        except ModelError as error:
+            raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
     elif name not in METHODS and "adapt" in asked:
         raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
     if name == "linear" and (unused := [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]):
@@ -62,6 +66,7 @@ def begin(
     model = _new_model(config, data.classes, init, backbone)
     if isinstance(model, AdaptedViT):
         config = replace(config, backbone=model.describe()["backbone"]["name"])
+        _check_clusters(model, preprocessing, config.augment.window)
     return Start(config, model, preprocessing, not init or init.classes != data.classes)
 
 
@@ -70,6 +75,17 @@ def _check_arch(name: str, given: TrainConfig) -> None:
         check_options(name, given.arch)
     except ConfigError as error:
         raise ConfigError(f"{error} {name} is the default for photos; --model names another.") from None
+
+
+def _check_clusters(model: AdaptedViT, frame: Preprocessing, share: float) -> None:
+    """Now, rather than after the probe's pass over the data."""
+    height, width = window_size(frame, share, model.stride) or (frame.height, frame.width)
+    patches, prompts = height * width // model.stride**2, model.trunk.num_prompts
+    if model.describe()["options"].get("spatial") == "kmeans" and prompts > patches:
+        raise ConfigError(
+            f"k-means needs a patch for each of {prompts} prompts, but training sees {patches}, in {height} × {width} "
+            "pixels. Lower --arch.num_prompts, or raise --image-size or --augment.window."
+        )
 
 
 def _new_model(

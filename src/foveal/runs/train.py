@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, from_dict
-from foveal.data.batches import TrainingBatches
+from foveal.data.batches import TrainingBatches, window_size
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.data.text import counted, some
@@ -169,7 +169,8 @@ def _facts(
     size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters trained"
     length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
     balance = ", classes drawn equally often" if config.input.balance else ""
-    window = f", random windows of {config.augment.window:.0%} of each side" if config.augment.window < 1 else ""
+    sides = window_size(p, config.augment.window, stride)
+    window = f", random windows of {sides[0]} × {sides[1]}" if sides else ""
     steps = (
         f"{length}, batches of {config.batch_size}{balance}{window}, {config.optim.name} at {config.lr:g}, {hardware}"
     )
@@ -178,6 +179,6 @@ def _facts(
         "Classes": some(data.classes, 12),
         "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
         "Model": f"{config.model} {origin}, {size}, "
-        f"{-(-p.height // stride) * -(-p.width // stride):,} tokens at stride {stride}",
+        f"{counted(-(-p.height // stride) * -(-p.width // stride), 'token')} at stride {stride}",
         "Training": "logistic regression on cached features" if config.model == "linear" else steps,
     }

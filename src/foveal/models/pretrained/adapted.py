@@ -174,7 +174,7 @@ def build_adapted(spec: Mapping[str, Any], source: Source | None = None) -> Adap
     if (found := backbone.vit.fingerprint()) != saved["fingerprint"]:
         raise ModelError(
             f"This adapter was trained on {saved['name'] or 'a backbone'} with the fingerprint {saved['fingerprint']}, "
-            f"but {backbone.name or 'the model given'} has other weights ({found}). Give --backbone the one that it "
-            "was trained on."
+            f"but {backbone.name or 'the model given'} has other weights ({found}). Give the one that it was trained "
+            "on, as --backbone or as foveal.load(folder, backbone=...)."
         )
     return _assemble(backbone, {**spec, "backbone": {**saved, "name": backbone.name or saved["name"]}})

@@ -63,8 +63,9 @@ def _open(name: str) -> nn.Module:
             raise ModelError(f"Cannot add prompts to {name}: it is a {config['architecture']}. {SUPPORTED}")
         with _loading(name):
             return timm.create_model(f"local-dir:{_weights(name).parent}", pretrained=True)
-    if config.get("model_type") not in TRANSFORMERS_TYPES:
-        found = "a foveal model, which --init takes" if "format_version" in config else config.get("model_type")
+    if "format_version" in config:
+        raise ModelError(f"{name} is a foveal model, not a backbone. Give it to --init.")
+    if (found := config.get("model_type")) not in TRANSFORMERS_TYPES:
         raise ModelError(f"Cannot add prompts to {name}: its type is {found or 'not stated'}. {SUPPORTED}")
 
     import transformers  # Slow to import, and needed nowhere else.

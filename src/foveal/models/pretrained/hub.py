@@ -57,6 +57,5 @@ def fetch(name: str, file: str, *, optional: bool = False, offline: bool = False
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ModelError(
             f"Cannot download the backbone {name} ({cause}). Check the name and the network. Or run `hf download "
-            f"{name} --local-dir DIR` elsewhere, copy DIR here and pass --backbone DIR. `--model bixt` trains with "
-            "no backbone."
+            f"{name} --local-dir DIR` elsewhere, copy DIR here and pass --backbone DIR."
         ) from error
