@@ -7,14 +7,13 @@ python benchmarks/accuracy.py steel DATA       5 minutes; DATA is NEU steel, as 
 """
 
 import argparse
-import csv
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import start, table
+from common import start, table, write_list
 
 import foveal
 from foveal.runs.results import read_run
@@ -32,15 +31,10 @@ RUNS = {
 
 def imbalanced(data: Path, out: Path) -> Path:
     """Alternate classes keep 1,000 and 100 training images. The test split stays whole, and so balanced."""
-    rows = [(path.resolve(), path.parent.name, "test") for path in sorted(data.glob("test/*/*.png"))]
+    images = [(path, "test") for path in sorted(data.glob("test/*/*.png"))]
     for index, folder in enumerate(sorted((data / "train").iterdir())):
-        rows += [
-            (path.resolve(), folder.name, "train") for path in sorted(folder.iterdir())[: 100 if index % 2 else 1000]
-        ]
-    out.mkdir(parents=True, exist_ok=True)
-    with open(out / "imbalanced.csv", "w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("path", "label", "split"), *rows])
-    return out / "imbalanced.csv"
+        images += [(path, "train") for path in sorted(folder.iterdir())[: 100 if index % 2 else 1000]]
+    return write_list(out / "imbalanced.csv", images)
 
 
 def rows(suite: str, data: Path, out: Path) -> Iterator[list[str]]:

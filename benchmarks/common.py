@@ -1,5 +1,6 @@
-"""What the speed scripts share: two threads, a line about the machine, and Markdown tables."""
+"""What the scripts share: two threads, a line about the machine, and Markdown tables."""
 
+import csv
 import platform
 import re
 from collections.abc import Iterable, Sequence
@@ -12,16 +13,14 @@ import torch.nn.functional as F
 import foveal
 from foveal.runs.timing import median_seconds
 
-THREADS = 2
 
-
-def start() -> None:
-    torch.set_num_threads(THREADS)
+def start(threads: int = 2) -> None:
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
     facts, cpuinfo = foveal.info(), Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     processor = named[1] if named else platform.processor()
-    print(f"{processor}, {THREADS} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
+    print(f"{processor}, {threads} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
 
 
 def best_product_rate() -> float:
@@ -37,6 +36,15 @@ def best_product_rate() -> float:
 def peer(name: str, image_size: int, stride: int) -> torch.nn.Module:
     """A timm model as it comes, with the patch size that gives it as many tokens as BiXT has at this stride."""
     return timm.create_model(name, img_size=image_size, patch_size=stride).eval()
+
+
+def write_list(file: Path, images: Iterable[tuple[Path, str]]) -> Path:
+    """A list of images and their splits, each labelled by its folder."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "w", newline="", encoding="utf-8") as stream:
+        rows = ((path.resolve(), path.parent.name, split) for path, split in images)
+        csv.writer(stream).writerows([("path", "label", "split"), *rows])
+    return file
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,0 +1,145 @@
+"""Accuracy on a pretrained backbone, through `foveal train`. Needs the `benchmark` extra.
+
+python benchmarks/adapt.py default GROCERY     the command with no flags; about 8 minutes
+python benchmarks/adapt.py methods GROCERY     every method and LoRA; about 16 minutes
+python benchmarks/adapt.py fewshot STEEL       the same on 5 images a class, 3 times; about 10 minutes
+python benchmarks/adapt.py variants GROCERY    LSPT's parts and variants, on the cartons; about 12 minutes
+python benchmarks/adapt.py backbones GROCERY   LSPT, GaPT and VPT-shallow on two ViT-B, likewise; about 12 minutes
+
+GROCERY and STEEL are laid out as {train,test}/<class>/.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+from unittest.mock import patch
+
+from common import start, table, write_list
+from lora import with_lora
+
+import foveal
+from foveal.runs import heads
+from foveal.runs import start as starting
+
+METHODS = ("linear", "vpt_shallow", "gapt", "lspt", "vpt_deep", "finetune", "lora")
+LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.
+RIVALS = {name: {"model": name} for name in ("linear", "vpt_shallow", "gapt", "lspt")}
+LSPT = {
+    "spatial coding off": {"arch.spatial": "none"},
+    "long-term coding off": {"arch.memory": "none"},
+    "k-means": {"arch.spatial": "kmeans"},
+    "two-layer LSTM": {"arch.memory": "lstm2"},
+    "GRU": {"arch.memory": "gru"},
+    "Transformer": {"arch.memory": "transformer"},
+    "full width": {"arch.memory_dim": 384, "adapt.unit_lr": 3e-3},
+    "gated, on deep prompts": {"arch.deep": True, "arch.gate": True},
+    "width 8": {"arch.memory_dim": 8},
+}
+VARIANTS = {
+    **RIVALS,
+    **{f"lspt, {name}": {"model": "lspt", **options} for name, options in LSPT.items()},
+    "vpt_deep, 10 prompts": {"model": "vpt_deep", "arch.num_prompts": 10, "arch.prompt_dropout": 0.0},
+    # As many parameters as the unit of width 8 and its 10 prompts.
+    **{f"{name}, 28 prompts": {"model": name, "arch.num_prompts": 28} for name in ("vpt_shallow", "gapt")},
+}
+BACKBONES = ("facebook/vit-mae-base", "google/vit-base-patch16-224")
+CARTONS = re.compile("Juice|Milk|ghurt|Cream|Tropicana")
+
+_extract, _add_prompts, _probe_features = heads.extract, starting.add_prompts, {}
+
+
+def extract_once(trunk: Any, sets: dict[str, Any], title: str, console: Any) -> Any:
+    """Every run of a suite begins with the same probe."""
+    if "probe" not in title:
+        return _extract(trunk, sets, title, console)
+    key = trunk.vit.fingerprint(), trunk.pool, *((x.preprocessing, *x.samples) for x in sets.values())
+    if key not in _probe_features:
+        _probe_features[key] = _extract(trunk, sets, title, console)
+    return _probe_features[key]
+
+
+def train(data: Path, out: Path, **settings: Any) -> dict[str, Any]:
+    build = _add_prompts
+    if settings["model"] == "lora":
+        settings |= {"model": "vpt_deep", "arch.num_prompts": 0, "lr": LORA_RATE}
+
+        def build(*given: Any, **options: Any) -> Any:
+            return with_lora(_add_prompts(*given, **options))
+
+    with patch.object(heads, "extract", extract_once), patch.object(starting, "add_prompts", build):
+        run = foveal.train(data, out=out, device="cpu", overwrite=True, **settings)
+    return json.loads((run.folder / "scores.json").read_text())
+
+
+def row(name: str, records: list[dict[str, Any]]) -> list[str]:
+    tests, vals = ([record["scores"][split]["accuracy"] * 100 for record in records] for split in ("test", "val"))
+    counts, shares = records[0]["adaptation"]["parameters"], [record["adaptation"]["forgetting"] for record in records]
+    return [
+        name,
+        f"{fmean(tests):.1f}" + (f" ± {stdev(tests):.1f}" if tests[1:] else ""),
+        f"{fmean(vals):.1f}",
+        f"{counts['trained'] - counts['head']:,}",
+        f"{fmean(record['seconds'] for record in records):.0f}",
+        "-" if None in shares else f"{fmean(shares):.2f}",
+    ]
+
+
+def listing(data: Path, file: Path, *, classes: re.Pattern[str] | None = None, shots: int | None = None) -> Path:
+    """Some of the classes, or a few training images of each, drawn by the file's name."""
+    rows, draw = [], random.Random(file.name)
+    for folder in sorted(data.glob("t*/*/")):
+        split, paths = folder.parent.name, sorted(folder.iterdir())
+        if classes is None or classes.search(folder.name):
+            rows += [(path, split) for path in (draw.sample(paths, shots) if shots and split == "train" else paths)]
+    return write_list(file, rows)
+
+
+def rows(suite: str, data: Path, out: Path) -> Iterator[list[str]]:
+    if suite == "methods":
+        for name in METHODS:
+            yield row(name, [train(data, out / name, model=name, epochs=3, image_size=126)])
+    elif suite == "fewshot":
+        lists = [listing(data, out / f"draw-{seed}.csv", shots=5) for seed in range(3)]
+        for name in METHODS:
+            settings = {"model": name, "epochs": 10, "image_size": 112}
+            yield row(name, [train(x, out / f"{name}-{seed}", seed=seed, **settings) for seed, x in enumerate(lists)])
+    else:
+        cartons = listing(data, out / "cartons.csv", classes=CARTONS)
+        cases = {name: {**settings, "image_size": 126} for name, settings in VARIANTS.items()}
+        if suite == "backbones":
+            cases = {f"{b}, {n}": {**s, "backbone": b, "image_size": 96} for b in BACKBONES for n, s in RIVALS.items()}
+        for index, (name, settings) in enumerate(cases.items()):
+            yield row(name, [train(cartons, out / str(index), epochs=3, **settings)])
+
+
+def default(data: Path, out: Path) -> None:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "foveal", "train", data, "--out", out, "--overwrite"], check=True)
+    size = (out / "model.safetensors").stat().st_size
+    print(f"{(time.perf_counter() - began) / 60:.1f} minutes in all; the adapter has {size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=("default", "methods", "fewshot", "variants", "backbones"))
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--threads", type=int, default=2)
+    given = parser.parse_args()
+    start(given.threads)
+    if given.suite == "default":
+        default(given.data, given.out / "default")
+    else:
+        header = ["Method", "Test %", "Validation %", "Trained, without the head", "Training, s", "Forgetting"]
+        # The two suites on the cartons are about accuracy alone, and may share the machine.
+        kept = [index for index in range(len(header)) if index != 4 or given.suite in ("methods", "fewshot")]
+        cells = rows(given.suite, given.data, given.out / given.suite)
+        table([header[index] for index in kept], ([line[index] for index in kept] for line in cells))
