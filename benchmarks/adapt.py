@@ -102,7 +102,7 @@ def listing(data: Path, file: Path, *, classes: re.Pattern[str] | None = None, s
     return write_list(file, rows)
 
 
-def rows(suite: str, data: Path, out: Path) -> Iterator[list[str]]:
+def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
     if suite == "methods":
         for name in METHODS:
             yield row(name, [train(data, out / name, model=name, epochs=3, image_size=126)])
@@ -117,7 +117,8 @@ def rows(suite: str, data: Path, out: Path) -> Iterator[list[str]]:
         if suite == "backbones":
             cases = {f"{b}, {n}": {**s, "backbone": b, "image_size": 96} for b in BACKBONES for n, s in RIVALS.items()}
         for index, (name, settings) in enumerate(cases.items()):
-            yield row(name, [train(cartons, out / str(index), epochs=3, **settings)])
+            if re.search(only, name):
+                yield row(name, [train(cartons, out / str(index), epochs=3, **settings)])
 
 
 def default(data: Path, out: Path) -> None:
@@ -133,6 +134,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--only", default="", help="Of variants or backbones, the rows that match this pattern.")
     given = parser.parse_args()
     start(given.threads)
     if given.suite == "default":
@@ -141,5 +143,5 @@ if __name__ == "__main__":
         header = ["Method", "Test %", "Validation %", "Trained, without the head", "Training, s", "Forgetting"]
         # The two suites on the cartons are about accuracy alone, and may share the machine.
         kept = [index for index in range(len(header)) if index != 4 or given.suite in ("methods", "fewshot")]
-        cells = rows(given.suite, given.data, given.out / given.suite)
+        cells = rows(given.suite, given.data, given.out / given.suite, given.only)
         table([header[index] for index in kept], ([line[index] for index in kept] for line in cells))
