@@ -1,7 +1,7 @@
 """Accuracy on a pretrained backbone, through `foveal train`. Needs the `benchmark` extra.
 
 python benchmarks/adapt.py default GROCERY     the command with no flags; about 8 minutes
-python benchmarks/adapt.py methods GROCERY     every method and LoRA; about 16 minutes
+python benchmarks/adapt.py methods GROCERY     every method and LoRA; about 13 minutes
 python benchmarks/adapt.py fewshot STEEL       the same on 5 images a class, 3 times; about 10 minutes
 python benchmarks/adapt.py variants GROCERY    LSPT's parts and variants, on the cartons; about 12 minutes
 python benchmarks/adapt.py backbones GROCERY   LSPT, GaPT and VPT-shallow on two ViT-B, likewise; about 12 minutes
@@ -105,7 +105,7 @@ def listing(data: Path, file: Path, *, classes: re.Pattern[str] | None = None, s
 def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
     if suite == "methods":
         for name in METHODS:
-            yield row(name, [train(data, out / name, model=name, epochs=3, image_size=126)])
+            yield row(name, [train(data, out / name, model=name, epochs=2, image_size=126)])
     elif suite == "fewshot":
         lists = [listing(data, out / f"draw-{seed}.csv", shots=5) for seed in range(3)]
         for name in METHODS:
