@@ -1,7 +1,5 @@
 """Cut a list of images into rows and cells, whatever separates them."""
 
-import csv
-import io
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 from foveal.data.files import is_image_name
 from foveal.data.labelled import split_named
+from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
 from foveal.data.text import printable, read_text
 from foveal.errors import DatasetError
 
@@ -25,7 +24,6 @@ LABEL_COLUMNS = (
 )
 SPLIT_COLUMNS = ("split", "subset", "set", "partition")
 
-_DELIMITERS = "\t;,|"
 _PROBE_ROWS = 200
 
 
@@ -52,11 +50,8 @@ class Row(NamedTuple):
 
 def read_rows(path: Path) -> list[Row]:
     """The rows that hold anything, with their line numbers. Titles and the header are among them."""
-    text = read_text(path)
-    if stated := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
-        text, delimiter = text[stated.end() :], stated[1]
-    else:
-        delimiter = max(_DELIMITERS + " ", key=lambda delimiter: _fit(path, text, delimiter))
+    text, delimiter = stated_delimiter(read_text(path))
+    delimiter = delimiter or max(DELIMITERS, key=lambda delimiter: _fit(path, text, delimiter))
     if delimiter == " ":
         return _join_words(path, list(_cut(path, text, " ")))
     rows = list(_cut(path, text, delimiter))
@@ -67,20 +62,11 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _cut(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    if delimiter == " ":
-        text = text.replace("\t", " ")
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            row = Row(line, [cell.strip() for cell in cells])
-            while row.cells and not row.cells[-1]:
-                row.cells.pop()
-            if row.cells and not _is_comment(row, delimiter):
-                yield row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DatasetError(f"{printable(path)}, line {line}: {error}. Look for a quote that is left open.") from error
+    for line, cells in cut(printable(path), text, delimiter):
+        while not cells[-1]:
+            cells.pop()
+        if not _is_comment(row := Row(line, cells), delimiter):
+            yield row
 
 
 def _is_comment(row: Row, delimiter: str) -> bool:

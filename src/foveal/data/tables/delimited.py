@@ -1,0 +1,82 @@
+"""Tables in text files."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from foveal.data.tables.body import drop_repeats, fit_rows, take_header, trim_ends
+from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
+from foveal.data.tables.grid import Grid, check_size
+from foveal.data.tables.header import PROBE_ROWS, find_header, usual_width
+from foveal.data.tables.numbers import looks_numeric
+from foveal.data.text import printable, read_text
+from foveal.errors import DatasetError
+
+_PROBE_CHARACTERS = 2**18
+
+
+def read_delimited(path: Path, wanted: Sequence[str]) -> Grid:
+    name = printable(path)
+    text, delimiter = stated_delimiter(read_text(path))
+    lines = text.count("\n")
+    check_size(name, rows=lines - 1)
+    delimiter = delimiter or max(DELIMITERS, key=lambda delimiter: _fit(name, text, delimiter, wanted))
+    if delimiter != " ":  # Runs of spaces say nothing of the count of cells.
+        check_size(name, cells=text.count(delimiter) + lines)
+    grid, cells = Grid(name, [], [], delimiter), 0
+    for line, row in cut(name, text, delimiter):
+        grid.lines.append(line)
+        grid.rows.append(row)
+        cells += len(row)
+        if line % 1024 == 0:
+            check_size(name, cells=cells)
+    titles = take_header(grid, wanted)
+    if '"' in text:
+        _check_quotes(grid, delimiter)
+    drop_repeats(grid, wanted, titles)
+    if _has_row_names(grid, text):
+        grid.header.insert(0, "")
+        grid.notes.append(
+            f"{name} has one more cell in each row than in its header. The first is taken for a row name."
+        )
+    trim_ends(grid, wanted)
+    fit_rows(grid)
+    return grid
+
+
+def _fit(name: str, text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, bool]:
+    """How well a delimiter sets the wanted names apart. Spaces also occur inside cells, so they are the last resort."""
+    try:
+        rows = [row for _, row in islice(cut(name, text[:_PROBE_CHARACTERS], delimiter), PROBE_ROWS)]
+    except DatasetError:
+        rows = []
+    if not rows:
+        return 0, False, False
+    index, matches = find_header(rows, wanted)
+    named, width = len(rows[index]), usual_width(rows)
+    divides = named > 1 and width > 1
+    return matches, divides and delimiter != " ", divides and abs(named - width) <= 1
+
+
+def _check_quotes(grid: Grid, delimiter: str) -> None:
+    """A cell may hold line breaks, but one that holds a row's worth of cells, with numbers, has swallowed that row."""
+    for index, row in enumerate(grid.rows):
+        if index + 1 < len(grid.rows) and grid.lines[index + 1] == grid.lines[index] + 1:
+            continue
+        for cell in row:
+            if "\n" in cell and cell.count(delimiter) >= len(grid.header) - 1:
+                later = cell.partition("\n")[2].replace("\n", delimiter).split(delimiter)
+                if any(looks_numeric(part.strip()) for part in later):
+                    raise DatasetError(f"{grid.place(index)}: a quote is left open. Close it, or remove it.")
+
+
+def _has_row_names(grid: Grid, text: str) -> bool:
+    """R's write.table starts each row with a name, quoted or counting from 1, that has no cell in the header."""
+    rows = grid.rows
+    if any(len(row) != len(grid.header) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    names = [row[0] for row in rows]
+    if text.split("\n", grid.lines[0])[grid.lines[0] - 1].startswith('"'):
+        return len(set(names)) == len(names)
+    # Between commas, the extra cell may as well come from a decimal comma.
+    return grid.delimiter != "," and names == [str(count + 1) for count in range(len(names))]

@@ -1,0 +1,54 @@
+"""Tables that are already in memory."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from foveal.data.tables.grid import Grid, as_text, check_size
+from foveal.data.text import counted
+from foveal.errors import DatasetError
+
+_NAME = "the table"
+
+
+def read_memory(source: Any) -> Grid:
+    """Read a mapping of columns, or a DataFrame, whose index counts as a column if it has a name."""
+    if isinstance(source, Mapping):
+        columns = list(source.items())
+    elif hasattr(source, "iloc") and hasattr(source, "columns"):
+        levels = [name for name in source.index.names if name is not None and name not in source.columns]
+        columns = [*((name, source.index.get_level_values(name)) for name in levels), *source.items()]
+    else:
+        raise DatasetError(
+            f"A table cannot be read from a {type(source).__name__}. "
+            "Give a path, a pandas DataFrame, or a dict from column names to values."
+        )
+    if not columns:
+        raise DatasetError("The table has no columns. Give one sequence of values for each.")
+    first, leading = columns[0]
+    for name, values in columns:
+        if isinstance(values, str | bytes | Mapping | set) or not _is_flat(values):
+            raise DatasetError(f"The table's column {name!r} is not a flat sequence. Give one value for each row.")
+        if len(values) != len(leading):
+            raise DatasetError(
+                f"The table's column {name!r} has {counted(len(values), 'value')}, but {first!r} has "
+                f"{len(leading):,}. Give one value for each row."
+            )
+    check_size(_NAME, rows=len(leading), columns=len(columns))
+    rows = list(map(list, zip(*(_texts(values) for _, values in columns), strict=True)))
+    lines = [line for line, row in enumerate(rows, 1) if any(row)]
+    grid = Grid(_NAME, list(filter(any, rows)), lines, header=[as_text(name) for name, _ in columns])
+    if len(lines) < len(rows):
+        grid.notes.append(f"Left out {counted(len(rows) - len(lines), 'empty row')} of {_NAME}.")
+    return grid
+
+
+def _is_flat(values: Any) -> bool:
+    return isinstance(values, Collection) and getattr(values, "ndim", 1) == 1
+
+
+def _texts(values: Any) -> list[str]:
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":  # tolist would turn nanoseconds into integers.
+        values = np.datetime_as_string(values)
+    return list(map(as_text, values.tolist() if hasattr(values, "tolist") else values))
