@@ -29,7 +29,7 @@ import foveal
 from foveal.runs import heads
 from foveal.runs import start as starting
 
-METHODS = ("linear", "vpt_shallow", "gapt", "lspt", "vpt_deep", "finetune", "lora")
+METHODS = ("lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
 LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.
 RIVALS = {name: {"model": name} for name in ("linear", "vpt_shallow", "gapt", "lspt")}
 LSPT = {
@@ -51,6 +51,7 @@ VARIANTS = {
     **{f"{name}, 28 prompts": {"model": name, "arch.num_prompts": 28} for name in ("vpt_shallow", "gapt")},
 }
 BACKBONES = ("facebook/vit-mae-base", "google/vit-base-patch16-224")
+UNWEIGHTED = {"arch.trained_patches": 0}  # On the cartons each prompt counts once, as in the papers.
 CARTONS = re.compile("Juice|Milk|ghurt|Cream|Tropicana")
 
 _extract, _add_prompts, _probe_features = heads.extract, starting.add_prompts, {}
@@ -118,7 +119,7 @@ def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
             cases = {f"{b}, {n}": {**s, "backbone": b, "image_size": 96} for b in BACKBONES for n, s in RIVALS.items()}
         for index, (name, settings) in enumerate(cases.items()):
             if re.search(only, name):
-                yield row(name, [train(cartons, out / str(index), epochs=3, **settings)])
+                yield row(name, [train(cartons, out / str(index), epochs=3, **settings, **UNWEIGHTED)])
 
 
 def default(data: Path, out: Path) -> None:

@@ -226,3 +226,17 @@ def test_it_compiles_whole(backbone, images):
 def test_bad_options_are_named(backbone, method, options, message):
     with pytest.raises(ConfigError, match=message):
         foveal.add_prompts(backbone, method, **options)
+
+
+@pytest.mark.parametrize("method", ["vpt_deep", "vpt_shallow", "gapt", "lspt"])
+def test_beside_twice_the_patches_each_prompt_counts_twice(backbone, images, method):
+    weighted = prompted(backbone, method, trained_patches=10)
+    doubled = prompted(backbone, method, num_prompts=6)
+    state = weighted.own_state()
+    doubled.load_own_state(state | {"trunk.prompts.learned": state["trunk.prompts.learned"].repeat(1, 2, 1)})
+    assert_close(weighted(images), doubled(images), **CLOSE)
+    assert_close(weighted.attention_maps(images)[2], doubled.attention_maps(images)[2][:, :4], **CLOSE)
+
+    plain = prompted(backbone, method)
+    plain.load_own_state(state)
+    assert torch.equal(weighted(images[:, :, :8]), plain(images[:, :, :8]))

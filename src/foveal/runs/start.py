@@ -1,5 +1,6 @@
 """The model that a run starts with: new, on a backbone, from another run, or as it was when the run stopped."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -63,6 +64,9 @@ def begin(
     config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
     config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
     preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
+    if backbone and METHODS[name] and not config.adapt.paper:
+        window = window_size(preprocessing, config.augment.window, side := backbone.vit.shape.patch_size)
+        config = replace(config, arch={"trained_patches": math.prod(window or [0]) // side**2, **config.arch})
     model = _new_model(config, data.classes, init, backbone)
     if isinstance(model, AdaptedViT):
         config = replace(config, backbone=model.describe()["backbone"]["name"])

@@ -56,12 +56,13 @@ class AdaptedViT(Classifier):
         *,
         pool: Pool = "cls",
         head_norm: bool = False,
+        trained_patches: int = 0,
     ) -> None:
         shape, cfg = backbone.vit.shape, dict(backbone.pretrained_cfg)
         super().__init__(spec, embed_dim=shape.embed_dim, stride=shape.patch_size, pretrained_cfg=cfg)
         self.method, self.global_pool = spec["name"], pool
         vit = backbone.vit.requires_grad_(self.method == "finetune")
-        self.trunk = PromptedViT(vit, prompts, pool=pool).to(vit.prefix.device)
+        self.trunk = PromptedViT(vit, prompts, pool=pool, trained_patches=trained_patches).to(vit.prefix.device)
         self.fc_norm = FeatureNorm(shape.embed_dim, vit.prefix.device) if head_norm else nn.Identity()
         self.reset_classifier(checked(spec["num_classes"], int, "num_classes"))
         self.train()

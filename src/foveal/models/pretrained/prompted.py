@@ -1,9 +1,11 @@
 """The trunk that runs a ViT with prompts."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -24,13 +26,18 @@ class PromptedViT(nn.Module):
 
     Inside, the prompts travel apart from the tokens, and join them at the end of the sequence. Attention does not
     depend on the order, and the tokens whose outputs are needed then come first.
+
+    Prompts compete with the patches for attention, so a larger image would dilute them. With `trained_patches`, each
+    prompt counts once for every that many patches.
     """
 
-    def __init__(self, vit: ViT, prompts: ShallowPrompts | None, *, pool: Pool) -> None:
+    def __init__(self, vit: ViT, prompts: ShallowPrompts | None, *, pool: Pool, trained_patches: int = 0) -> None:
         super().__init__()
         self.vit, self.prompts, self.pool = vit, prompts, pool
         self.num_prefix, self.num_prompts = vit.shape.num_prefix, prompts.num_prompts if prompts else 0
-        self.grad_checkpointing = False
+        self.trained_patches, self.grad_checkpointing = trained_patches, False
+        if trained_patches < 0:
+            raise ConfigError(f"trained_patches must be 0 or more; got {trained_patches}.")
         if (pool == "cls" and not vit.shape.class_token) or (pool == "prompt_mean" and not self.num_prompts):
             raise ConfigError(f"pool {pool} has no such token to read in this model. Use patch_mean.")
 
@@ -71,7 +78,7 @@ class PromptedViT(nn.Module):
         def look(block: int, tokens: Tensor, prompts: Tensor, _: object) -> None:
             first = tokens[:, :1] if self.vit.shape.class_token else tokens
             queries, context = torch.cat([first, prompts], 1), torch.cat([tokens, prompts], 1)
-            weights = self.vit.blocks[block].attention_map(queries, context, self._temperature(block))  # type: ignore[operator]
+            weights = self.vit.blocks[block].attention_map(queries, context, *self._scoring(block, tokens))  # type: ignore[operator]
             # With no class token, the mean patch stands in for it.
             weights = torch.cat([weights[:, : first.shape[1]].mean(1, True), weights[:, first.shape[1] :]], 1)
             maps.append(weights[..., self.num_prefix : tokens.shape[1]].unflatten(2, grid))
@@ -99,8 +106,13 @@ class PromptedViT(nn.Module):
                 inputs.append(block(inputs[-1], inputs[-1]))
             self.prompts.calibrate([tokens[:, self.num_prefix :] for tokens in inputs])
 
-    def _temperature(self, block: int) -> Tensor | None:
-        return self.prompts.temperature(block) if self.prompts else None
+    def _scoring(self, block: int, tokens: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """A block's temperature, and the bias of its scores."""
+        patches, bias = tokens.shape[1] - self.num_prefix, None
+        if self.num_prompts and self.trained_patches not in (0, patches):
+            weight = math.log(patches / self.trained_patches)
+            bias = F.pad(tokens.new_full((1, self.num_prompts), weight), (tokens.shape[1], 0))
+        return self.prompts.temperature(block) if self.prompts else None, bias
 
     def _pooled(self, first: Tensor, patches: Tensor, prompts: Tensor) -> Tensor:
         if self.pool == "patch_prompt_mean":
@@ -126,7 +138,7 @@ class PromptedViT(nn.Module):
             else:
                 x = {"cls": tokens[:, :1], "patch_mean": tokens, "prompt_mean": carry.prompts}.get(reading, context)
                 count = 0 if reading == "prompt_mean" else min(x.shape[1], tokens.shape[1])
-            arguments = x, context, self._temperature(index)
+            arguments = x, context, *self._scoring(index, tokens)
             x = checkpoint(block, *arguments) if self.grad_checkpointing and x.requires_grad else block(*arguments)
             tokens, output = (x, x[:, :0]) if count == x.shape[1] else x.split([count, x.shape[1] - count], 1)
         return tokens, output

@@ -61,22 +61,31 @@ class Block(nn.Module):
         self._maps: dict[str, FrozenMap] = defaultdict(FrozenMap)
 
     def forward(
-        self, x: Float[Tensor, "b m d"], context: Float[Tensor, "b n d"], temperature: Tensor | None = None
+        self,
+        x: Float[Tensor, "b m d"],
+        context: Float[Tensor, "b n d"],
+        temperature: Tensor | None = None,
+        bias: Float[Tensor, "1 n"] | None = None,
     ) -> Float[Tensor, "b m d"]:
-        """`context` is the whole sequence, and `x` the tokens in it whose outputs are wanted."""
+        """`context` is the whole sequence, `x` the tokens in it whose outputs are wanted, and `bias` adds to scores."""
         queries, keys, values = self._heads(x, context, temperature)
         # Our kernel computes in float32, so torch's own is the better one for narrower types.
-        attend = attention if queries.dtype == torch.float32 else F.scaled_dot_product_attention
-        x = self._maps["proj"](join_heads(attend(queries, keys, values)), self.proj, scale=self.scale1, residual=x)
+        if queries.dtype == torch.float32 and bias is None:
+            update = attention(queries, keys, values)
+        else:
+            update = F.scaled_dot_product_attention(queries, keys, values, None if bias is None else bias.to(queries))
+        x = self._maps["proj"](join_heads(update), self.proj, scale=self.scale1, residual=x)
         if self.activation == "gelu":
             return self._maps["mlp"](x, self.fc1, norm=self.norm2, second=self.fc2, scale=self.scale2, residual=x)
         hidden = ACTIVATIONS[self.activation](self._maps["fc1"](x, self.fc1, norm=self.norm2))
         return self._maps["fc2"](hidden, self.fc2, scale=self.scale2, residual=x)
 
-    def attention_map(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> Float[Tensor, "b m n"]:
+    def attention_map(
+        self, x: Tensor, context: Tensor, temperature: Tensor | None, bias: Tensor | None
+    ) -> Float[Tensor, "b m n"]:
         """Averaged over heads."""
         queries, keys, _ = self._heads(x, context, temperature)
-        return (queries @ keys.mT * queries.shape[3] ** -0.5).softmax(3).mean(1)
+        return (queries @ keys.mT * queries.shape[3] ** -0.5 + (0 if bias is None else bias)).softmax(3).mean(1)
 
     def _heads(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> tuple[Tensor, ...]:
         queries = self._maps["query"](x, self.query, norm=self.norm1)
