@@ -20,7 +20,7 @@ if(OpenMP_CXX_FOUND)
 endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
-set(kernels bidirectional.cpp bidirectional_backward.cpp frozen_map.cpp multiply.cpp table.cpp token_map.cpp)
+set(kernels bidirectional.cpp bidirectional_backward.cpp frozen_map.cpp multiply.cpp table.cpp token_map.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

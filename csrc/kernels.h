@@ -63,6 +63,33 @@ struct Biases {
     const float *first, *second;
 };
 
+// Queries (batch, count, dim) that walk down a table (batch, rows, 2 dim) of keys and values. Everything is contiguous.
+struct Tree {
+    Index batch, count, dim, heads, rows, branching, levels, axes;
+    Index sizes[64], offsets[64];  // Each level's nodes and first row, from the leaves up.
+    const float *queries, *table;
+    float* out;
+    // Each of the rest may be null.
+    const std::uint8_t* valid;             // (batch, rows)
+    const float *boxes, *points, *slopes;  // (batch, rows, 2 axes + 1), (batch, count, axes), (3, heads)
+    const float* noise;                    // (batch, levels - 1, branching, count)
+    Index* path;                           // (batch, levels - 1, count)
+    float *scores, *log_sum;               // (batch, heads, levels, branching, count), (batch, heads, count)
+};
+
+// The maps before and after the walk, (dim, dim), and the second one's bias. All three may be null.
+struct TreeMaps {
+    const float *query, *out, *bias;
+};
+
+struct TreeGrads {
+    Index batch, count, dim, heads, rows, slots;
+    const float *queries, *table;
+    const Index* met;                       // (batch, slots, count): rows of the table.
+    const float *weights, *d_out, *d_given;  // The first and the last are (batch, heads, slots, count).
+    float *d_queries, *d_table, *d_scores;   // d_table starts as zeros, and d_scores is d_given with the values' part.
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
@@ -71,6 +98,8 @@ struct Kernels {
     void (*token_map_backward)(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
     void (*frozen_map)(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
     void (*frozen_map_backward)(const FrozenMap&, const float* dy, float* dx, int threads);
+    void (*tree)(const Tree&, const TreeMaps&, int threads);
+    void (*tree_backward)(const TreeGrads&, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -85,6 +114,8 @@ void token_map(const TokenMap&, const float* residual, float* y, int threads);
 void token_map_backward(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
 void frozen_map(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
 void frozen_map_backward(const FrozenMap&, const float* dy, float* dx, int threads);
+void tree(const Tree&, const TreeMaps&, int threads);
+void tree_backward(const TreeGrads&, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

@@ -63,7 +63,7 @@ T* dense(const Tensor& tensor, Shape shape, bool present = true) {
     require(tensor.has_value() == present, "optional tensors that come together");
     if (!present) return nullptr;
     check_shape(tensor, shape);
-    require(tensor->dtype() == nb::dtype<T>(), "float32 numbers and boolean masks");
+    require(tensor->dtype() == nb::dtype<T>(), "float32 numbers, boolean masks and int64 indices");
     Index stride = 1;
     for (std::size_t axis = shape.size(); axis-- > 0; stride *= Index(tensor->shape(axis)))
         require(tensor->shape(axis) == 1 || tensor->stride(axis) == stride, "contiguous tensors");
@@ -193,6 +193,74 @@ void frozen_map_backward(const std::string& isa, int threads, const Tensors& t, 
     kernels(isa, threads).frozen_map_backward(op, dy, dx, threads);
 }
 
+// `t` starts with the queries, the table and its mask. The sizes may come from a file, so the table must fit them.
+Tree tree_arguments(const Tensors& t, Index length, Index capacity, Index branching, Index heads) {
+    Tree op{};
+    op.batch = size(t[0], 3, 0), op.count = size(t[0], 3, 1), op.dim = size(t[0], 3, 2), op.rows = size(t[1], 3, 1);
+    op.heads = heads, op.branching = branching;
+    require(heads >= 1 && op.dim % heads == 0, "a number of heads that divides the width");
+    require(branching >= 2 && branching <= op.rows && branching <= 1 << 24, "a branching factor from 2 to 2^24");
+    require(length >= 1 && length <= capacity && capacity <= op.rows, "a length within the table's capacity");
+    Index rows = 0;
+    for (Index level = 0, more = true; more; ++level) {
+        if (!level || op.sizes[level - 1] > branching) op.sizes[op.levels++] = length;
+        op.offsets[level] = rows, more = capacity > branching;
+        length = (length + branching - 1) / branching, capacity = (capacity + branching - 1) / branching;
+        rows += capacity * branching;
+    }
+    op.queries = dense(t[0], {op.batch, op.count, op.dim});
+    op.table = dense(t[1], {op.batch, rows, 2 * op.dim});
+    op.valid = reinterpret_cast<const std::uint8_t*>(dense<bool>(t[2], {op.batch, rows}, t[2].has_value()));
+    return op;
+}
+
+// Then the query map, the output map, its bias, and the result.
+void tree_answer(const std::string& isa, int threads, const Tensors& t, Index length, Index capacity, Index branching,
+                 Index heads) {
+    require(t.size() == 7, "7 tensors");
+    Tree op = tree_arguments(t, length, capacity, branching, heads);
+    const TreeMaps maps{dense(t[3], {op.dim, op.dim}), dense(t[4], {op.dim, op.dim}), dense(t[5], {op.dim})};
+    op.out = dense(t[6], {op.batch, op.count, op.dim});
+    const nb::gil_scoped_release release;
+    kernels(isa, threads).tree(op, maps, threads);
+}
+
+// Then the boxes, points, slopes, noise, path, result, scores and log_sum.
+void tree(const std::string& isa, int threads, const Tensors& t, Index length, Index capacity, Index branching,
+          Index heads) {
+    require(t.size() == 11, "11 tensors");
+    Tree op = tree_arguments(t, length, capacity, branching, heads);
+    const bool placed = t[4].has_value();
+    op.axes = placed ? size(t[4], 3, 2) : 0;
+    op.boxes = dense(t[3], {op.batch, op.rows, 2 * op.axes + 1}, placed);
+    op.points = dense(t[4], {op.batch, op.count, op.axes}, placed), op.slopes = dense(t[5], {3, heads}, placed);
+    op.noise = dense(t[6], {op.batch, op.levels - 1, branching, op.count}, t[6].has_value());
+    op.path = dense<Index>(t[7], {op.batch, op.levels - 1, op.count}, op.levels > 1);
+    op.out = dense(t[8], {op.batch, op.count, op.dim});
+    op.scores = dense(t[9], {op.batch, heads, op.levels, branching, op.count});
+    op.log_sum = dense(t[10], {op.batch, heads, op.count});
+    const nb::gil_scoped_release release;
+    kernels(isa, threads).tree(op, {}, threads);
+}
+
+// The tensors of TreeGrads, in its order.
+void tree_backward(const std::string& isa, int threads, const Tensors& t) {
+    require(t.size() == 9, "9 tensors");
+    const Index batch = size(t[0], 3, 0), count = size(t[0], 3, 1), dim = size(t[0], 3, 2), rows = size(t[1], 3, 1);
+    const Index heads = size(t[3], 5, 1), levels = size(t[3], 5, 2), branching = size(t[3], 5, 3);
+    require(dim % heads == 0, "a number of heads that divides the width");
+    const auto queries = [&](int i) { return dense(t[i], {batch, count, dim}); };
+    const auto table = [&](int i) { return dense(t[i], {batch, rows, 2 * dim}); };
+    const auto scores = [&](int i) { return dense(t[i], {batch, heads, levels, branching, count}); };
+    const Index* met = dense<Index>(t[2], {batch, levels, branching, count});
+    for (Index i = 0; i < batch * levels * branching * count; ++i)
+        require(met[i] >= 0 && met[i] < rows, "nodes within the table");
+    const TreeGrads op{batch, count, dim, heads, rows, levels * branching, queries(0), table(1), met,
+                       scores(3), queries(4), scores(5), queries(6), table(7), scores(8)};
+    const nb::gil_scoped_release release;
+    kernels(isa, threads).tree_backward(op, threads);
+}
+
 std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
     for (const Kernels* table : supported()) names.emplace_back(table->name);
@@ -209,6 +277,9 @@ NB_MODULE(_native, module) {
     module.def("bidirectional_backward", foveal::bidirectional_backward);
     module.def("token_map", foveal::token_map);
     module.def("token_map_backward", foveal::token_map_backward);
+    module.def("tree", foveal::tree);
+    module.def("tree_answer", foveal::tree_answer);
+    module.def("tree_backward", foveal::tree_backward);
     const auto isa = nb::arg("isa"), threads = nb::arg("threads"), tensors = nb::arg("tensors");
     module.def("frozen_map", foveal::frozen_map, isa, threads, tensors, nb::arg("eps").none());
     module.def("frozen_map_backward", foveal::frozen_map_backward, isa, threads, tensors, nb::arg("eps").none());

@@ -193,6 +193,15 @@ FOVEAL_INLINE Vec exp2_bounded(Vec x) {
 // 2^x for any x up to 127.
 FOVEAL_INLINE Vec exp2(Vec x) { return exp2_bounded(max(splat(-127.f), x)); }
 
+// The natural logarithm of x >= 1, to 2e-7: the exponent, and the series of artanh for a mantissa near 1.
+FOVEAL_INLINE Vec log(Vec x) {
+    const Bits exponent = ((Bits)x - 0x3f3504f3u) >> 23;  // Those are the bits of the root of 1/2.
+    const Vec m = (Vec)((Bits)x - (exponent << 23)), z = (m - 1.f) / (m + 1.f), zz = z * z;
+    const Vec series = (((zz * (2.f / 9) + 2.f / 7) * zz + 2.f / 5) * zz + 2.f / 3) * zz + 2.f;
+    const Vec whole = (Vec)(exponent | 0x4b000000u) - 8388608.f;
+    return x <= HUGE_FLOAT ? whole * LN_2 + z * series : x;
+}
+
 // The normal distribution's mass beyond a, for a in [0, 6], to 2e-7: a minimax fit of its logarithm.
 FOVEAL_INLINE Vec normal_tail(Vec a) {
     Vec p = a * 2.386294714e-5f - 6.893497264e-4f;

@@ -8,7 +8,7 @@ namespace foveal::FOVEAL_ISA {
 
 const Kernels table = {
     FOVEAL_NAME(FOVEAL_ISA), bidirectional, bidirectional_backward, token_map, token_map_backward,
-    frozen_map, frozen_map_backward,
+    frozen_map, frozen_map_backward, tree, tree_backward,
 };
 
 }  // namespace foveal::FOVEAL_ISA

@@ -1,5 +1,8 @@
 """Layers that own parameters."""
 
 from foveal.nn.bidirectional import BiCrossAttention
+from foveal.nn.tree import TreeCrossAttention
+from foveal.nn.tree_memory import TreeMemory
+from foveal.nn.tree_policy import TreeSample, policy_loss
 
-__all__ = ["BiCrossAttention"]
+__all__ = ["BiCrossAttention", "TreeCrossAttention", "TreeMemory", "TreeSample", "policy_loss"]

@@ -1,0 +1,298 @@
+"""Tree Cross Attention (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024)."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.fused import is_hooked, project
+from foveal.nn.heads import check_heads
+from foveal.nn.init import linear
+from foveal.nn.tree_levels import Aggregation, Aggregator, Level, grow
+from foveal.nn.tree_memory import Nodes, Patch, TreeMemory, blank_tree
+from foveal.nn.tree_policy import TreeSample, gumbel_factors, path_statistics
+from foveal.ops.backend import autocast_dtype, is_transformed
+from foveal.ops.bidirectional import check_mask
+from foveal.ops.tree import cpu, reference, runs_on_kernel, tree_attention
+from foveal.ops.tree.dense import attend_to_leaves, weights_over_leaves
+from foveal.ops.tree.geometry import kd_order, node_boxes
+from foveal.ops.tree.layout import Layout
+from foveal.ops.tree.reference import Nearness, Reading, Tree
+
+_WIDEST_FUSED = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
+_CHUNK = 16_384  # Nodes that are projected at a time.
+
+
+class TreeCrossAttention(nn.Module):
+    """Each query walks one path down a tree of the context, and attends to the O(log N) nodes beside that path.
+
+    There is no norm and no residual. It has to be trained as it is: it does not approximate a trained full attention.
+
+    Args:
+        dim: Width of the queries and the context.
+        num_heads: Must divide `dim`. All heads share one path.
+        branching: Children of a node. More make a shorter walk that reads more nodes.
+        aggregation: "learned" passes siblings through a Transformer layer before their mean; "mean" does not.
+        detach: Keep the gradient of a summary from the nodes below it. Default: if aggregation is learned.
+        distance_bias: Let scores fall with the distance from a query's `coords` to a node's. This is our addition.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        branching: int = 2,
+        *,
+        aggregation: Aggregation = "learned",
+        detach: bool | None = None,
+        distance_bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_heads(dim, num_heads)
+        if not isinstance(branching, int) or branching < 2:
+            raise ConfigError(f"branching must be a whole number of at least 2; got {branching!r}.")
+        if aggregation not in get_args(Aggregation):
+            raise ConfigError(f'aggregation must be "learned" or "mean"; got {aggregation!r}.')
+        self.dim, self.num_heads, self.branching, self.distance_bias = dim, num_heads, branching, distance_bias
+        self.q = nn.Linear(dim, dim, bias=False)
+        self.kv, self.proj = linear(dim, 2 * dim), linear(dim, dim)
+        nn.init.xavier_uniform_(self.q.weight)
+        detach = aggregation == "learned" if detach is None else detach
+        self.aggregator = Aggregator(dim, num_heads, branching, aggregation, detach=detach)
+        if distance_bias:
+            # The heads start as inverse-distance weightings, from a wide one to a narrow one.
+            powers = torch.linspace(1.0, 2.0, num_heads) / 2
+            self.slopes = nn.Parameter(torch.stack([-powers, -powers, torch.ones(num_heads)]))
+            self.support = nn.Linear(num_heads, dim, bias=False)
+            nn.init.normal_(self.support.weight, std=0.02)
+        self.to(device=device, dtype=dtype)
+
+    def build(
+        self,
+        context: Float[Tensor, "b n dim"],
+        mask: Bool[Tensor, "b n"] | None = None,
+        coords: Float[Tensor, "b n axes"] | None = None,
+    ) -> TreeMemory:
+        """Sum up and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
+        self._check_tokens("context", context, mask)
+        (batch, length, _), order, boxes = context.shape, None, None
+        plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
+        room = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
+        layout = Layout.fitting(length, length + room, self.branching)
+        if coords is not None or self.distance_bias:
+            coords = _checked_coords(coords, context, mask)
+            order = kd_order(coords, mask, self.branching)
+            context, mask = reference.pick(context, order), None if mask is None else mask.gather(1, order)
+            if self.distance_bias:
+                boxes = node_boxes(reference.pick(coords, order).to(_wide(context)), mask, layout)
+        levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
+        if plain:
+            tree = blank_tree(
+                layout,
+                batch,
+                2 * self.dim,
+                context.new_empty(0, dtype=autocast_dtype(context)),
+                masked=mask is not None,
+            )
+            self._fill(tree, levels)
+        else:
+            tree = self._joined(layout, levels)
+        return TreeMemory(
+            tree._replace(boxes=boxes), self.branching, order=order, waiting=waiting if order is None else ()
+        )
+
+    def forward(
+        self,
+        queries: Float[Tensor, "b m dim"],
+        memory: TreeMemory | Float[Tensor, "b n dim"],
+        *,
+        coords: Float[Tensor, "b m axes"] | None = None,
+    ) -> Float[Tensor, "b m dim"]:
+        """Take the likeliest path. A tensor for `memory` is built first, so `tree(x, x)` is self-attention."""
+        flat, tree, near = self._prepare(queries, memory, coords)
+        if near is None and (maps := self._fusable_maps(flat, tree)):
+            out = cpu.answer(flat, tree, self.num_heads, *maps)
+        else:
+            reading = tree_attention(self.q(flat), tree, self.num_heads, near)
+            out = self._finish(reading.out, reading.log_sum)
+        return out if flat is queries else out.view(queries.shape)
+
+    def full(
+        self,
+        queries: Float[Tensor, "b m dim"],
+        memory: TreeMemory | Float[Tensor, "b n dim"],
+        *,
+        coords: Float[Tensor, "b m axes"] | None = None,
+    ) -> Float[Tensor, "b m dim"]:
+        """Attend to every leaf, with the same weights, at a cost linear in the context."""
+        flat, tree, near = self._prepare(queries, memory, coords)
+        return self._finish(*attend_to_leaves(self.q(flat), tree, self.num_heads, near)).view(queries.shape)
+
+    def sample(
+        self,
+        queries: Float[Tensor, "b m dim"],
+        memory: TreeMemory | Float[Tensor, "b n dim"],
+        *,
+        coords: Float[Tensor, "b m axes"] | None = None,
+        full: bool = True,
+        gumbel: float | None = None,
+    ) -> TreeSample:
+        """Draw a path for each query from the policy, for training.
+
+        `full=False` leaves out the attention to every leaf, the one part whose cost is linear in the context.
+        `gumbel` is a temperature. With it the gradient of `out` reaches the choices, in place of `policy_loss`.
+        """
+        if gumbel is not None and not gumbel > 0:
+            raise ConfigError(f"gumbel must be a temperature above 0, or None; got {gumbel}.")
+        flat, tree, near = self._prepare(queries, memory, coords)
+        projected, noise = self.q(flat), gumbel_factors(flat, tree.layout)
+        if gumbel is None:
+            reading = tree_attention(projected, tree, self.num_heads, near, noise)
+        else:
+            reading = reference.tree_attention(projected, tree, self.num_heads, near, noise, gumbel)
+        every = self._finish(*attend_to_leaves(projected, tree, self.num_heads, near)) if full else None
+        parts = self._finish(reading.out, reading.log_sum), every, *path_statistics(reading), reading.path.mT
+        return TreeSample(*(None if x is None else x.reshape(*queries.shape[:2], *x.shape[2:]) for x in parts))  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def append(
+        self, memory: TreeMemory, tokens: Float[Tensor, "b n dim"], mask: Bool[Tensor, "b n"] | None = None
+    ) -> TreeMemory:
+        """The memory of a sequence with `tokens` after it, in amortised O(n + log N). It carries no gradient.
+
+        The old memory stays usable. The two share their table, so use them from one thread.
+        """
+        self._check_tokens("tokens", tokens, mask)
+        tree = self._checked_tree(memory, tokens)
+        if memory._order is not None:
+            raise ConfigError("A memory in k-d order has no end to append to. Build it again with all the tokens.")
+        if len(tokens) != len(tree.table):
+            raise ConfigError(f"tokens must have the memory's batch of {len(tree.table)}; got {len(tokens)}.")
+        if not tokens.shape[1]:
+            return memory
+        if mask is None and tree.valid is not None:
+            mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+        levels, waiting = grow(self.aggregator, Nodes(zero_padding(tokens, mask), mask), len(memory), memory._waiting)
+        patches = [Patch(start, self._keys_values(nodes), nodes.valid) for start, nodes in levels]
+        return memory._grown(len(memory) + tokens.shape[1], patches, waiting)
+
+    def attention_maps(
+        self,
+        queries: Float[Tensor, "b m dim"],
+        memory: TreeMemory | Float[Tensor, "b n dim"],
+        *,
+        coords: Float[Tensor, "b m axes"] | None = None,
+    ) -> Float[Tensor, "b h m n"]:
+        """Each query's weights over the tokens, in their own order. A node's is shared evenly by those below it."""
+        memory = self.build(memory) if isinstance(memory, Tensor) else memory
+        weights = weights_over_leaves(self._walk(queries, memory, coords), memory._current())
+        if memory._order is not None:
+            weights = weights.take_along_dim(memory._order.argsort(1)[:, None, None], 3)
+        return weights.transpose(1, 2).reshape(*queries.shape[:2], self.num_heads, len(memory)).transpose(1, 2)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, num_heads={self.num_heads}, branching={self.branching}"
+
+    def _walk(self, queries: Tensor, memory: TreeMemory, coords: Tensor | None) -> Reading:
+        flat, tree, near = self._prepare(queries, memory, coords)
+        return tree_attention(self.q(flat), tree, self.num_heads, near)
+
+    def _finish(self, attended: Tensor, log_sum: Tensor | None) -> Tensor:
+        """With distances, the softmax's denominator says how much lies near a query, which its weights do not."""
+        out = project(attended, self.proj)
+        return out + self.support(log_sum.mT.to(attended.dtype)) if self.distance_bias and log_sum is not None else out
+
+    def _keys_values(self, nodes: Nodes) -> Tensor:
+        return zero_padding(project(nodes.vectors, self.kv), nodes.valid)
+
+    def _fill(self, tree: Tree, levels: Sequence[Level]) -> None:
+        for offset, (_, (vectors, valid)) in zip(tree.layout.offsets, levels, strict=False):
+            for start in range(0, vectors.shape[1], _CHUNK):
+                part = slice(start, min(start + _CHUNK, vectors.shape[1]))
+                nodes = Nodes(vectors[:, part], None if valid is None else valid[:, part])
+                tree.table[:, offset + start : offset + part.stop] = self._keys_values(nodes)
+            if tree.valid is not None and valid is not None:
+                tree.valid[:, offset : offset + valid.shape[1]] = valid
+
+    def _joined(self, layout: Layout, levels: Sequence[Level]) -> Tree:
+        """The same as `_fill`, with nothing written in place."""
+        offsets, vectors, valid = layout.offsets, [], []
+        for start, end, (_, nodes) in zip(offsets, offsets[1:], levels, strict=False):
+            missing = end - start - nodes.vectors.shape[1]
+            vectors.append(F.pad(nodes.vectors, (0, 0, 0, missing)) if missing else nodes.vectors)
+            valid.append(None if nodes.valid is None else F.pad(nodes.valid, (0, missing)))
+        real = None if valid[0] is None else torch.cat(valid, 1)  # type: ignore[arg-type]
+        return Tree(layout, project(torch.cat(vectors, 1), self.kv), real)
+
+    def _fusable_maps(self, queries: Tensor, tree: Tree) -> tuple[Tensor, ...]:
+        """The weights for the kernel that runs the whole layer, or nothing if it may not."""
+        first, last = self._modules["q"], self._modules["proj"]
+        if type(first) is not nn.Linear or type(last) is not nn.Linear or is_hooked(first) or is_hooked(last):
+            return ()
+        maps = first.weight, last.weight, last.bias
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, tree.table, *maps)):
+            return ()
+        stock = all(type(x) in (nn.Parameter, Tensor) and x.dtype == torch.float32 for x in maps)
+        fits = self.dim <= _WIDEST_FUSED and not torch.is_autocast_enabled("cpu") and runs_on_kernel(queries, tree)
+        return maps if stock and fits else ()
+
+    def _prepare(self, queries: Tensor, memory: Any, coords: Tensor | None) -> tuple[Tensor, Tree, Nearness | None]:
+        """One context may serve a whole batch of queries, which then become one sample."""
+        self._check_tokens("queries", queries, None)
+        if isinstance(memory, Tensor):
+            memory = self.build(memory, coords=coords if memory is queries else None)
+            coords = coords if self.distance_bias or memory._order is None else None
+        tree, near = self._checked_tree(memory, queries), None
+        batch = tree.table.shape[0]
+        if batch not in (1, queries.shape[0]):
+            raise ConfigError(f"queries must have the memory's batch of {batch}; got {len(queries)}.")
+        if self.distance_bias:
+            points = _checked_coords(coords, queries, None)
+            if tree.boxes is None or tree.boxes.shape[2] != 2 * points.shape[2] + 1:
+                raise ConfigError(f"coords have {points.shape[2]} axes. Build the memory with this layer and as many.")
+            points = points if batch == len(queries) else points.flatten(0, 1)[None]
+            near = Nearness(points.to(tree.boxes.dtype), self.slopes.to(tree.boxes.dtype))
+        elif coords is not None:
+            raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
+        return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, near
+
+    def _checked_tree(self, memory: Any, like: Tensor) -> Tree:
+        if not isinstance(memory, TreeMemory):
+            raise ConfigError(f"memory must be what `build` or `TreeMemory.load` returns, not {type(memory).__name__}.")
+        tree = memory._current()
+        if tree.table.shape[2] != 2 * self.dim or memory._branching != self.branching:
+            raise ConfigError(f"{memory} was not built by a layer of {self.extra_repr()}. Build it with this one.")
+        if tree.table.device != like.device:
+            raise ConfigError(f"The memory is on {tree.table.device}. Move it with memory.to('{like.device}').")
+        return tree
+
+    def _check_tokens(self, name: str, x: Tensor, mask: Tensor | None) -> None:
+        if x.ndim != 3 or x.shape[2] != self.dim:
+            raise ConfigError(f"{name} must have shape (batch, count, {self.dim}); got {tuple(x.shape)}.")
+        if mask is not None:
+            if mask.ndim > 2:
+                raise ConfigError(
+                    "A summary mixes its tokens, so a mask cannot differ by query. Give one of shape (batch, tokens). "
+                    "For causal attention, query a memory and `append` to it in turn."
+                )
+            check_mask(mask, x.shape[0], x.shape[1], x.device)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) -> Tensor:
+    if coords is None:
+        raise ConfigError("With distance_bias=True, give coords to build and with the queries.")
+    if coords.ndim != 3 or coords.shape[:2] != tokens.shape[:2] or not coords.shape[2]:
+        shape = f"({tokens.shape[0]}, {tokens.shape[1]}, axes)"
+        raise ConfigError(f"coords must have shape {shape}; got {tuple(coords.shape)}.")
+    return zero_padding(coords if coords.is_floating_point() else coords.double(), mask)

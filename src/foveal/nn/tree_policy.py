@@ -1,0 +1,66 @@
+"""Training a tree's choices by REINFORCE."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from foveal.errors import ConfigError
+from foveal.ops.tree.layout import Layout
+from foveal.ops.tree.reference import Reading, head_policies
+
+
+class TreeSample(NamedTuple):
+    """What `TreeCrossAttention.sample` returns."""
+
+    out: Float[Tensor, "b m dim"]  # Attention to the nodes beside the path.
+    full: Float[Tensor, "b m dim"] | None  # Attention to every leaf, if it was asked for.
+    log_prob: Float[Tensor, "b m"]  # Of the whole path.
+    entropy: Float[Tensor, "b m"]  # Of each head's weights over the children, averaged over heads and steps.
+    path: Int[Tensor, "b m steps"]  # Which child was opened at each step, from the top.
+
+
+def gumbel_factors(queries: Tensor, layout: Layout) -> Float[Tensor, "b steps branching m"]:
+    """exp(Gumbel noise). The greatest product of it and the policy is a draw from the policy."""
+    shape = len(queries), len(layout.sizes) - 1, layout.branching, queries.shape[1]
+    return -1 / torch.rand(shape, dtype=torch.float32, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
+
+
+def path_statistics(reading: Reading) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
+    """The log-probability and the entropy. Both are 0 where there is nothing to choose."""
+    weights = head_policies(reading.scores[:, :, :-1])
+    taken = weights.mean(1).gather(2, reading.path[:, :, None])[:, :, 0]
+    entropy = -(weights * (weights + 1e-9).log()).sum((2, 3)).mean(1) / max(1, reading.path.shape[1])
+    return taken.where(taken != 0, 1).log().sum(1), entropy
+
+
+def policy_loss(
+    sample: TreeSample,
+    reward: Float[Tensor, "b m"],
+    *,
+    baseline: Literal["mean"] | float | Tensor = "mean",
+    entropy_weight: float = 0.01,
+    mask: Bool[Tensor, "b m"] | None = None,
+) -> Tensor:
+    """The loss that makes well-rewarded paths likelier. Add it to the task's losses on `out` and on `full`.
+
+    Args:
+        reward: Any score of each query's prediction from `sample.out`. It needs no gradient, and may be boolean.
+        baseline: Taken from the reward, to lower the variance: "mean" is the mean reward of the other queries. It may
+            be anything that does not depend on the query's own path. The paper's is 0.
+        entropy_weight: Of the bonus for keeping choices open.
+        mask: True for the queries that count.
+    """
+    shape, like = sample.log_prob.shape, sample.log_prob
+    for name, given in (("reward", reward), ("mask", mask), ("baseline", baseline)):
+        if isinstance(given, Tensor) and given.shape != shape and (name != "baseline" or given.ndim):
+            raise ConfigError(f"{name} must have one number for each query, {tuple(shape)}; got {tuple(given.shape)}.")
+    if not isinstance(reward, Tensor) or (isinstance(baseline, str) and baseline != "mean"):
+        raise ConfigError('reward must be a tensor, and baseline "mean", a number or a tensor.')
+    counted = torch.ones_like(like, dtype=torch.bool) if mask is None else mask
+    reward, count = reward.detach().to(like).where(counted, 0), counted.sum()
+    expected = (reward.sum() - reward) / (count - 1).clamp(min=1) if isinstance(baseline, str) else baseline
+    advantage = (reward - expected).detach().where(counted, 0)
+    gain = advantage * sample.log_prob + entropy_weight * sample.entropy
+    return -gain.where(counted, 0).sum() / count.clamp(min=1)
