@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs import loop
+from foveal.runs import job, loop
 from foveal.runs import train as train_module
 from foveal.tasks.classify import Classification
 
@@ -76,6 +76,7 @@ def test_the_schedule_fits_itself_to_a_time_budget(stripes, tmp_path, monkeypatc
     monkeypatch.setattr(loop.Loop, "_step", lambda self, batch: steps.append(step(self, batch)) or steps[-1])
     monkeypatch.setattr(loop, "time", clock)
     monkeypatch.setattr(train_module, "time", clock)
+    monkeypatch.setattr(job, "time", clock)
     run = train(stripes, tmp_path, epochs=None, minutes=1, lr=0.01)
     assert 50 <= len(steps) * tick <= 60
     assert max(steps) > 0.0099

@@ -154,6 +154,12 @@ def test_in_k_d_order_siblings_never_overlap(length, branching, axes):
             assert torch.equal(overlap, torch.eye(len(low), dtype=torch.bool))
 
 
+def test_k_d_order_loses_no_token_to_a_wild_coordinate():
+    coords = torch.randn(1, 21, 2)
+    coords[0, :3, 0] = coords[0, 2:5, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert kd_order(coords, None, 2).sort().values[0].tolist() == list(range(21))
+
+
 def test_k_d_order_cuts_a_grid_into_squares():
     grid = torch.cartesian_prod(torch.arange(8.0), torch.arange(8.0))[torch.randperm(64)][None]
     for branching in (2, 4):

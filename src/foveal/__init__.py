@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from foveal.runs.bench import bench
     from foveal.runs.compare import compare
     from foveal.runs.demo import demo
-    from foveal.runs.folder import save
     from foveal.runs.info import info
-    from foveal.runs.predictor import load
+    from foveal.runs.loading import load
+    from foveal.runs.saving import save
     from foveal.runs.train import train
 
 __all__ = [
@@ -47,9 +47,9 @@ _HOMES = {
     "import_checkpoint": "models.checkpoints",
     "info": "runs.info",
     "list_models": "models.registry",
-    "load": "runs.predictor",
+    "load": "runs.loading",
     "register_trunk": "models.registry",
-    "save": "runs.folder",
+    "save": "runs.saving",
     "train": "runs.train",
     "use_backend": "ops.backend",
 }

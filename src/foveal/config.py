@@ -56,7 +56,7 @@ class Input:
         fit: pad and stretch keep the whole frame; crop takes the centre, as the paper does. Default: pad.
         channels: 1 or 3. Default: the backbone's, or else 1 if every training image is grey.
         normalise: Take the mean and deviation from the data or from ImageNet. Default: data, or the backbone's.
-        val_fraction: The share of training images to hold out when the data has no validation split.
+        val_fraction: The share to hold out of training when the data has no validation split.
         train_on_val: Train on the validation images too, and keep the last model. For a final run with a test split.
         balance: Draw every class equally often. Default: when the largest is over 1.5 times the smallest.
         cache_gb: Decode the images once and keep them in memory, if they fit in this much.
@@ -122,20 +122,57 @@ class Adapt:
 
 
 @dataclass(frozen=True)
+class Policy:
+    """How ReTreever learns which way to go down its tree.
+
+    Args:
+        policy_weight: Of the REINFORCE loss.
+        full_weight: Of the loss from reading every leaf, which costs context times queries; 0 for none.
+        entropy_weight: Of the bonus for keeping choices open.
+        baseline: Taken from the reward: the other queries' mean, also the reward from every leaf, or nothing.
+        gumbel: A temperature, to train by Gumbel-softmax in place of REINFORCE.
+    """
+
+    policy_weight: float = _within(0, default=1.0)
+    full_weight: float = _within(0, default=1.0)
+    entropy_weight: float = _within(0, default=0.01)
+    baseline: Literal["mean", "full", "none"] = "full"
+    gumbel: float | None = _within(0, default=None, open_ends=True)
+
+
+@dataclass(frozen=True)
+class Tabular:
+    """How a table is read and sampled.
+
+    Args:
+        day_first: Whether 01/02/2024 is in February. Needed only if no date shows it.
+        rows: The most rows in one training sample. From a larger table, a sample is a neighbourhood.
+        trees: How many trees, each turned another way, a prediction is the mean of.
+    """
+
+    day_first: bool | None = None
+    rows: int = _within(4, default=4096)
+    trees: int = _within(1, 64, default=4)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
 
     Args:
-        model: A name from `foveal models`. Default: prompts on a backbone; bixt for images under 48 pixels.
+        model: A name from `foveal models`. Default: prompts on a backbone; bixt under 48 pixels; retreever for a table.
         backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small.
         init: A model folder to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
         minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
         task: What to learn. Default: what the data suggests.
+        target: A table's column to predict.
+        coords: Its columns that say where or when, with commas between them.
+        features: Other columns to predict from, which every query must then have.
         image_size: A side, or [height, width]. Default: by the images.
-        batch_size: Images in each update. Default: by the size of the data.
+        batch_size: Images, or samples of a table, in each update. Default: by the size of the data.
         lr: The highest learning rate. Default: by the optimiser and the model.
-        seed: Decides the first weights, the held-out images, the order and the augmentation.
+        seed: Decides the first weights, the held-out data, the order and the augmentation.
         device: auto, cpu, cuda, cuda:1, mps ...
         precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
         skip_unreadable: Leave out files that cannot be read, and count them, rather than stop.
@@ -148,7 +185,10 @@ class TrainConfig:
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
-    task: Literal["classify"] | None = None
+    task: Literal["classify", "regress"] | None = None
+    target: str | None = None
+    coords: tuple[str, ...] | str | None = None
+    features: tuple[str, ...] | str | None = None
     image_size: int | tuple[int, int] | None = _within(1, 8192, default=None)
     batch_size: int | None = _within(1, default=None)
     lr: float | None = _within(0, default=None, open_ends=True)
@@ -162,8 +202,13 @@ class TrainConfig:
     optim: Optim = field(default_factory=Optim)
     input: Input = field(default_factory=Input)
     augment: Augment = field(default_factory=Augment)
+    table: Tabular = field(default_factory=Tabular)
+    policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
+        for key in ("coords", "features"):
+            if isinstance(names := getattr(self, key), str):
+                object.__setattr__(self, key, tuple(filter(None, map(str.strip, names.split(",")))))
         if self.epochs is not None and self.minutes is not None:
             raise ConfigError("Give epochs or minutes, not both.")
         if self.augment.offset_crop and self.augment.crop:
@@ -243,6 +288,8 @@ def _convert(value: Any, hint: Any) -> Any:
 def _describe(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "one of " + ", ".join(map(str, get_args(hint)))
+    if get_args(hint) == (str, ...):
+        return "a list of names"
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a pair of numbers"}
     return words.get(get_origin(hint) or hint, "a section of names and values")
 

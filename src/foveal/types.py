@@ -32,8 +32,21 @@ class Encoding(NamedTuple):
         return self.summary.mean(1)
 
 
+class Points(NamedTuple):
+    """Rows of a table, in a model's units."""
+
+    coords: Float[Tensor, "b n axes"]
+    features: Float[Tensor, "b n features"]
+    values: Float[Tensor, "b n"] | None  # None for queries.
+
+    @classmethod
+    def unpacked(cls, rows: Float[Tensor, "b n columns"], axes: int) -> Points:
+        """From the three side by side."""
+        return cls(rows[..., :axes], rows[..., axes:-1], rows[..., -1])
+
+
 class Batch(NamedTuple):
-    """What a task's loss reads. Targets are class indices, or class probabilities after mixing."""
+    """What a task's loss reads. Images have class indices or probabilities as targets, and a context has queries."""
 
     inputs: Tensor
     targets: Tensor
@@ -67,6 +80,17 @@ class ClassificationScores(TypedDict):
     loss: float
     classes: list[ClassScore]
     confusions: list[Confusion]  # Commonest first.
+
+
+class RegressionScores(TypedDict):
+    """Scores on one split, in the user's units."""
+
+    count: int
+    rmse: float
+    mae: float
+    r2: float | None  # None if the values are all the same.
+    log_likelihood: float  # Of a row, on average.
+    coverage_90: float  # The share of values within their 90% intervals.
 
 
 class Adaptation(TypedDict):

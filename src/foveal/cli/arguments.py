@@ -15,6 +15,8 @@ from foveal.config import TrainConfig, unknown_name
 from foveal.errors import ConfigError
 
 _SKIP = "Leave out files that cannot be read, and count them."
+_PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,..."}
+_DAY_FIRST = "Whether 01/02/2024 is in February. Default: as in training, or as the dates show."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +65,12 @@ def _value(text: str) -> Any:
     return yaml.safe_load(text) if re.fullmatch(r"[\w.+-]+", text) and not re.match(r"0\d|\d+-", text) else text
 
 
+def _switch(text: str) -> bool:
+    if not isinstance(value := _value(text), bool):
+        raise argparse.ArgumentTypeError("give true or false")
+    return value
+
+
 def _settings(kind: type, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """Each setting's dotted name, its type, and its line of the docstring."""
     described = dict(re.findall(r"^    (\w+): (.+)$", inspect.getdoc(kind) or "", re.MULTILINE))
@@ -88,14 +96,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             options = {"action": "store_true"}
         elif bool in kinds:
             options |= {"nargs": "?", "const": True, "metavar": "true|false"}
-        elif name == "init":
-            options["metavar"] = "MODEL"
+        elif name in _PLACEHOLDERS:
+            options["metavar"] = _PLACEHOLDERS[name]
         elif choices:
             options["metavar"] = "|".join(choices)
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
     parser.epilog = (
         "--arch.OPTION VALUE sets an option of the model, such as --arch.stride 2 or --arch.num_prompts 20. With a "
-        "backbone, the defaults of optim and augment differ: see docs/prompts.md."
+        "backbone, the defaults of optim and augment differ: see docs/prompts.md. For a table, see docs/tables.md."
     )
 
 
@@ -112,12 +120,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             sub.add_argument("model", metavar="MODEL", help="A model folder.")
             sub.add_argument("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
             sub.add_argument("--backbone", metavar="NAME", help="An adapter's backbone, if it has moved.")
+            sub.add_argument(
+                "--context", metavar="FILE", help="Measurements to answer from, in place of the saved ones."
+            )
+            sub.add_argument("--table.day-first", dest="day_first", type=_switch, metavar="true|false", help=_DAY_FIRST)
         if json:
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument
 
-    add = command("train", "Train a model on labelled images.")
-    add("data", metavar="DATA", help="A folder of images by class, or a list of paths and labels.")
+    add = command("train", "Train a model on labelled images, or on a table of measurements.")
+    add("data", metavar="DATA", help="A folder of images by class, a list of paths and labels, or a table.")
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(
         "--config",
@@ -129,20 +141,23 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--quiet", action="store_true", help="Print the result alone.")
     _add_settings(commands.choices["train"])
 
-    add = command("eval", "Score a model on labelled images.", model=True, json=True)
+    add = command("eval", "Score a model on labelled images, or on a table.", model=True, json=True)
     add("data", metavar="DATA", help="As for train.")
-    add("--split", metavar="train|val|test|all", help="Default: test, or else the images that it was not trained on.")
+    add("--split", metavar="train|val|test|all", help="Default: test, or else the data that it was not trained on.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
-    add = command("predict", "Label images.", model=True, json=True)
-    add("inputs", metavar="INPUT", nargs="+", help="Images, or folders of them.")
+    add = command(
+        "predict", "Label images, or give a mean and a deviation for each row of a table.", model=True, json=True
+    )
+    add("inputs", metavar="INPUT", nargs="+", help="Images, folders of them, or tables.")
     add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl or .json file.")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
-    add = command("explain", "Draw what the latents, or the class token and prompts, look at.", model=True)
-    add("image", metavar="INPUT", help="An image.")
+    add = command("explain", "Draw what a model looks at in an image, or the path that a query takes.", model=True)
+    add("image", metavar="INPUT", help="An image; or a table of queries, or one such as x=1.5,y=2.")
+    add("--row", metavar="N", type=int, help="Which row of the table, counted from 1. Default: 1.")
     add("--layer", metavar="N", type=int, help="Counts from 0, and -1 is the last. Default: every layer.")
     add("--out", metavar="DIR", help="Where the pictures go. Default: explain/.")
 

@@ -9,28 +9,55 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli.output import accuracy_line, json_line, percent, predictions_csv, print_table, to_stderr, to_stdout
-from foveal.data.text import counted
+from foveal.cli import tables
+from foveal.cli.output import (
+    accuracy_line,
+    json_line,
+    percent,
+    predictions_csv,
+    print_table,
+    results_json,
+    to_stderr,
+    to_stdout,
+)
+from foveal.data.text import counted, figure
 from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
-    from foveal.runs.results import Run
+    from foveal.runs.run import Run
 
 
 def _print_run(run: Run) -> None:
-    from foveal.runs.results import headline_split
+    from foveal.runs.run import headline_split
 
     split = headline_split(run.scores)
     if run.caution:
         to_stderr(f"Note: {run.caution}")
     if split == "val":
+        held = "rows" if run.neighbours else "images"
         to_stderr(
-            "Note: There is no test split. The validation images also chose the model, so expect less on new ones."
+            f"Note: There is no test split. The validation {held} also chose the model, so expect less on new ones."
         )
-    to_stdout(accuracy_line(split, run.scores[split]))
+    to_stdout((tables.error_line if run.neighbours else accuracy_line)(split, run.scores[split]))
+    if run.neighbours:
+        to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
     if run.probe:
         to_stdout(f"Linear probe:  {run.probe[split]['accuracy']:.1%} on the same images")
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
+
+
+def _open(model: str, arguments: dict[str, Any]) -> tuple[Any, bool]:
+    """The predictor, and whether it is a table's. Takes its own flags out of `arguments`, and checks the others."""
+    predictor = foveal.load(model, **{key: arguments.pop(key) for key in ("device", "backbone") if key in arguments})
+    tabular = not hasattr(predictor, "classes")
+    if not hasattr(predictor, "_predictions") and not hasattr(predictor, "_answered"):
+        predictor.predict()  # It says why it cannot.
+    for key in arguments.keys() & (
+        {"top_k", "skip_unreadable", "layer"} if tabular else {"context", "row", "day_first"}
+    ):
+        kind = "a table" if tabular else "images"
+        raise ConfigError(f"{model} is a model of {kind}, so --{key.replace('_', '-')} does not apply. Leave it out.")
+    return predictor, tabular
 
 
 def train(**arguments: Any) -> None:
@@ -41,12 +68,11 @@ def demo(**arguments: Any) -> None:
     _print_run(foveal.demo(**arguments))
 
 
-def evaluate(
-    model: str, device: str = "auto", backbone: str | None = None, as_json: bool = False, **arguments: Any
-) -> None:
-    scores = foveal.load(model, device=device, backbone=backbone).evaluate(**arguments)
-    if as_json:
-        sys.stdout.write(json_line(scores))
+def evaluate(model: str, as_json: bool = False, **arguments: Any) -> None:
+    predictor, tabular = _open(model, arguments)
+    scores = predictor.evaluate(**arguments)
+    if as_json or tabular:
+        sys.stdout.write(json_line(scores) if as_json else tables.error_line(scores["split"], scores) + "\n")
         return
     rows = [
         (row["label"], f"{row['count']:,}", *(percent(row[key]) for key in ("recall", "precision", "f1")))
@@ -62,10 +88,8 @@ def predict(
     inputs: list[str],
     as_json: bool = False,
     out: str | None = None,
-    top_k: int = 1,
-    skip_unreadable: bool = False,
     overwrite: bool = False,
-    **place: Any,
+    **arguments: Any,
 ) -> None:
     from foveal.runs.console import Console
     from foveal.runs.files import write_bytes
@@ -75,7 +99,10 @@ def predict(
         raise ConfigError(f"--out must end in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
     if out is not None and Path(out).exists() and not overwrite:
         raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    results = foveal.load(model, **place)._predictions(inputs, top_k, skip_unreadable, Console())
+    predictor, tabular = _open(model, arguments)
+    if tabular:
+        return tables.predict(predictor, inputs, out, as_json, **arguments)
+    results = predictor._predictions(inputs, arguments.get("top_k", 1), "skip_unreadable" in arguments, Console())
     if out is None:
         for result in results:
             guesses = "\t".join(f"{guess['label']}\t{guess['score']:.3f}" for guess in result.get("top", [result]))
@@ -86,19 +113,17 @@ def predict(
         done.extend(results)
     finally:  # An unreadable image, or Ctrl-C, does not cost the results so far.
         if done:
-            # With --json, a file holds what would have been printed.
-            lines = [done] if suffix == ".json" and not as_json else done
-            write_bytes(
-                Path(out), predictions_csv(done) if suffix == ".csv" else "".join(map(json_line, lines)).encode()
-            )
+            write_bytes(Path(out), predictions_csv(done) if suffix == ".csv" else results_json(done, out, as_json))
             to_stderr(f"Wrote {counted(len(done), 'prediction')} to {out}.")
 
 
-def explain(model: str, image: str, layer: int | None = None, out: str = "explain", **place: Any) -> None:
+def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> None:
     from foveal.runs.files import write_bytes
 
-    predictor, source = foveal.load(model, **place), Path(image).absolute()
-    pictures = predictor.explain(image, layer=layer)
+    predictor, tabular = _open(model, arguments)
+    if tabular:
+        return tables.explain(predictor, image, out, **arguments)
+    pictures, source = predictor.explain(image, **arguments), Path(image).absolute()
     for result in predictor.predict(image) if predictor.classes else ():
         to_stderr(f"Predicted {result['label']} ({result['score']:.3f}).")
     for index, picture in pictures.items():
@@ -118,14 +143,15 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    header = "run", "model", "data", "seed", "accuracy", "mean recall", "parameters", "trained", "MMACs", "latency"
+    scores = ("RMSE", "within 90%") if "rmse" in rows[0] else ("accuracy", "mean recall")
+    header = "run", "model", "data", "seed", *scores, "parameters", "trained", "MMACs", "latency"
     cells = [
         (
             row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
             " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items())]),
             f"{row['data']['name']} {row['split']}",
             ",".join(map(str, row["seeds"])),
-            *(percent(row[key], row[f"{key}_std"]) for key in ("accuracy", "mean_recall")),
+            *(_mean_score(row, key) for key in ("accuracy", "mean_recall", "rmse", "coverage_90") if key in row),
             *(f"{row[key]:,}" for key in ("parameters", "trained_parameters")),
             f"{row['macs'] / 1e6:,.1f}",
             f"{row['latency_ms']:.1f} ms",
@@ -133,6 +159,11 @@ def compare(runs: list[str], as_json: bool = False) -> None:
         for row in rows
     ]
     print_table(header, cells, text_columns=3)
+
+
+def _mean_score(row: dict[str, Any], key: str) -> str:
+    mean, spread = row[key], row[f"{key}_std"]
+    return " ± ".join(figure(x) for x in (mean, spread) if x is not None) if key == "rmse" else percent(mean, spread)
 
 
 def import_checkpoint(**arguments: Any) -> None:
@@ -148,11 +179,12 @@ def models(as_json: bool = False) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    cells = [(row["name"], f"{row['parameters']:,}", f"{row['tokens']:,}") for row in rows]
+    cells = [(row["name"], f"{row['parameters']:,}", f"{row['tokens']:,}" if row["tokens"] else "any") for row in rows]
     print_table(("name", "parameters", "tokens"), cells)
     to_stderr(
         "Counts are of trained parameters, for 1,000 classes at 224². The first six adapt a pretrained --backbone, "
-        "here dinov2-small.\nThe next four are small models that `train` fits to the data."
+        "here dinov2-small.\nThe next four are small models that `train` fits to the data. "
+        "The last three are for tables."
     )
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -46,6 +47,11 @@ def json_line(data: Any) -> str:
     return json.dumps(data) + "\n"
 
 
+def results_json(results: Sequence[Mapping[str, Any]], out: str, as_json: bool) -> bytes:
+    """A list for .json, and otherwise lines. With --json, a file holds what would have been printed."""
+    return "".join(map(json_line, [results] if out.lower().endswith(".json") and not as_json else results)).encode()
+
+
 def predictions_csv(results: Iterable[Mapping[str, Any]]) -> bytes:
     """With a byte-order mark, without which Excel garbles other scripts."""
     text = io.StringIO()
@@ -57,12 +63,12 @@ def predictions_csv(results: Iterable[Mapping[str, Any]]) -> bytes:
             writer.writerow(
                 ["input", "label", "score", *(f"{key}_{rank}" for rank in ranks for key in ("label", "score"))]
             )
-        guesses = [cell for guess in (result, *others) for cell in (_inert(guess["label"]), guess["score"])]
-        writer.writerow([_inert(result["input"]), *guesses])
+        guesses = [cell for guess in (result, *others) for cell in (inert(guess["label"]), guess["score"])]
+        writer.writerow([inert(result["input"]), *guesses])
     return text.getvalue().encode("utf-8-sig")
 
 
-def _inert(cell: str) -> str:
+def inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula. An apostrophe makes it text; a number needs none."""
-    is_number = cell[1:].replace(".", "", 1).isdecimal() and cell[0] in "+-"
-    return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
+    risky = cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if risky and not re.fullmatch(r"[+-][.,]?\d[\d.,' ]*([eE][+-]?\d+)?", cell) else cell

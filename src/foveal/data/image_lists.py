@@ -19,6 +19,7 @@ _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 _VTAB_SPLITS = {"train800": "train", "val200": "val"}
 _FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
 _FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
+_IF_MEASUREMENTS = "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y."
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
 
 
@@ -48,7 +49,7 @@ def read_list(path: Path) -> LabelledImages:
     if not (table := _read_table(path)):
         lines = "Each line should hold a path and a label, as in: cats/1.jpg,cat"
         cure = f"It should read like {EXAMPLE}" if _is_json(path) else lines
-        raise DatasetError(f"{printable(path)} names no image files. {cure}")
+        raise DatasetError(f"{printable(path)} names no image files. {cure}{_IF_MEASUREMENTS}")
     if not (data := _combine(path, [table])):
         raise table.error(table.rows[0], "there is no label. Add a label to each line.")
     return data

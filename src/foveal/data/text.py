@@ -80,3 +80,8 @@ def some(names: Iterable[object], limit: int = 5) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun: "1 image", "1,200 images", "2 classes"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def figure(value: float) -> str:
+    """Four digits, or all before the point."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.errors import ConfigError, ModelError
+from foveal.models.base import Model
 from foveal.models.classifier import Classifier
 from foveal.models.registry import create_model, find_model
 
@@ -103,7 +104,7 @@ def import_checkpoint(
     return model.eval()
 
 
-def load_weights(model: Classifier, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
+def load_weights(model: Model, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
     expected = model.own_state()
     faults = [f"{key} is missing" for key in expected if key not in weights]
     faults += [f"{key} is not expected" for key in weights if key not in expected]

@@ -1,28 +1,28 @@
 """timm's contract, and an image classifier over any trunk that keeps it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
+from foveal.models.base import Model
 from foveal.models.image_tokens import ImageTokenizer
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class Classifier(nn.Module):
+class Classifier(Model):
     """What training, saving and prediction ask of a model from images to logits."""
 
     trunk: Any
     global_pool: str
 
     def __init__(self, spec: dict[str, Any], *, embed_dim: int, stride: int, pretrained_cfg: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__(spec)
         self.embed_dim = self.num_features = self.head_hidden_size = embed_dim
         self.in_chans, self.stride = pretrained_cfg["input_size"][0], stride
-        self._spec, self.pretrained_cfg = spec, pretrained_cfg
+        self.pretrained_cfg = pretrained_cfg
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -51,18 +51,7 @@ class Classifier(nn.Module):
         """Empty: the papers decay latents and prompts too."""
         return set()
 
-    def own_state(self) -> dict[str, Tensor]:
-        """What is saved: the `state_dict`, less any frozen backbone."""
-        return self.state_dict()
-
-    def load_own_state(self, weights: Mapping[str, Tensor]) -> None:
-        # The frozen weights are not touched, so their packed forms stay good.
-        missing, unexpected = self.load_state_dict(weights, strict=False)
-        assert not unexpected
-        assert not self.own_state().keys() & missing
-
     def describe(self) -> dict[str, Any]:
-        """All that `registry.build` needs to make this model again, as JSON data."""
         return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}
 
 

@@ -16,6 +16,7 @@ from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.options import share_out
 from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
 from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Source
+from foveal.models.retreever import QUERY_MODELS, create_query_model
 
 _TRUNKS: dict[str, Callable[..., nn.Module]] = {
     "bixt": BiXT,
@@ -28,7 +29,7 @@ _POSITIVE = ("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
-    return [*METHODS, *MODELS]
+    return [*METHODS, *MODELS, *QUERY_MODELS]
 
 
 def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
@@ -54,8 +55,14 @@ def find_model(name: str) -> Entry:
     raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
 
 
-def create_model(name: str, *, num_classes: int = 1000, pretrained: bool = False, **options: Any) -> Classifier:
-    """Build an untrained image classifier. `options` replace those of the named model; docs/api.md lists them."""
+def create_model(name: str, *, num_classes: int | None = None, pretrained: bool = False, **options: Any) -> Any:
+    """Build an untrained image classifier, of 1,000 classes by default, or a model that answers queries of a context.
+
+    `options` replace those of the named model; docs/api.md lists them.
+    """
+    if name.lower() in QUERY_MODELS and not pretrained:
+        return create_query_model(name.lower(), options if num_classes is None else {"out_dim": num_classes, **options})
+    num_classes = 1000 if num_classes is None else num_classes
     if name.lower() in METHODS:  # Their backbone is pretrained in any case.
         return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), name.lower(), num_classes=num_classes, **options)
     if pretrained:

@@ -1,10 +1,8 @@
 """Tree Cross Attention (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024)."""
 
-from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
@@ -13,10 +11,10 @@ from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import is_hooked, project
 from foveal.nn.heads import check_heads
 from foveal.nn.init import linear
-from foveal.nn.tree_levels import Aggregation, Aggregator, Level, grow
-from foveal.nn.tree_memory import Nodes, Patch, TreeMemory, blank_tree
+from foveal.nn.tree_levels import Aggregation, Aggregator, filled_table, grow, joined_table, keys_values
+from foveal.nn.tree_memory import Nodes, Patch, TreeMemory
 from foveal.nn.tree_policy import TreeSample, gumbel_factors, path_statistics
-from foveal.ops.backend import autocast_dtype, is_transformed
+from foveal.ops.backend import is_transformed
 from foveal.ops.bidirectional import check_mask
 from foveal.ops.tree import cpu, reference, runs_on_kernel, tree_attention
 from foveal.ops.tree.dense import attend_to_leaves, weights_over_leaves
@@ -25,7 +23,7 @@ from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Nearness, Reading, Tree
 
 _WIDEST_FUSED = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
-_CHUNK = 16_384  # Nodes that are projected at a time.
+_STOCK = nn.Parameter, Tensor
 
 
 class TreeCrossAttention(nn.Module):
@@ -82,7 +80,7 @@ class TreeCrossAttention(nn.Module):
     ) -> TreeMemory:
         """Sum up and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
         self._check_tokens("context", context, mask)
-        (batch, length, _), order, boxes = context.shape, None, None
+        length, order, boxes = context.shape[1], None, None
         plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
         room = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
         layout = Layout.fitting(length, length + room, self.branching)
@@ -93,17 +91,7 @@ class TreeCrossAttention(nn.Module):
             if self.distance_bias:
                 boxes = node_boxes(reference.pick(coords, order).to(_wide(context)), mask, layout)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
-        if plain:
-            tree = blank_tree(
-                layout,
-                batch,
-                2 * self.dim,
-                context.new_empty(0, dtype=autocast_dtype(context)),
-                masked=mask is not None,
-            )
-            self._fill(tree, levels)
-        else:
-            tree = self._joined(layout, levels)
+        tree = (filled_table if plain else joined_table)(layout, levels, self.kv)
         return TreeMemory(
             tree._replace(boxes=boxes), self.branching, order=order, waiting=waiting if order is None else ()
         )
@@ -180,7 +168,7 @@ class TreeCrossAttention(nn.Module):
         if mask is None and tree.valid is not None:
             mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(tokens, mask), mask), len(memory), memory._waiting)
-        patches = [Patch(start, self._keys_values(nodes), nodes.valid) for start, nodes in levels]
+        patches = [Patch(start, keys_values(nodes, self.kv), nodes.valid) for start, nodes in levels]
         return memory._grown(len(memory) + tokens.shape[1], patches, waiting)
 
     def attention_maps(
@@ -209,39 +197,18 @@ class TreeCrossAttention(nn.Module):
         out = project(attended, self.proj)
         return out + self.support(log_sum.mT.to(attended.dtype)) if self.distance_bias and log_sum is not None else out
 
-    def _keys_values(self, nodes: Nodes) -> Tensor:
-        return zero_padding(project(nodes.vectors, self.kv), nodes.valid)
-
-    def _fill(self, tree: Tree, levels: Sequence[Level]) -> None:
-        for offset, (_, (vectors, valid)) in zip(tree.layout.offsets, levels, strict=False):
-            for start in range(0, vectors.shape[1], _CHUNK):
-                part = slice(start, min(start + _CHUNK, vectors.shape[1]))
-                nodes = Nodes(vectors[:, part], None if valid is None else valid[:, part])
-                tree.table[:, offset + start : offset + part.stop] = self._keys_values(nodes)
-            if tree.valid is not None and valid is not None:
-                tree.valid[:, offset : offset + valid.shape[1]] = valid
-
-    def _joined(self, layout: Layout, levels: Sequence[Level]) -> Tree:
-        """The same as `_fill`, with nothing written in place."""
-        offsets, vectors, valid = layout.offsets, [], []
-        for start, end, (_, nodes) in zip(offsets, offsets[1:], levels, strict=False):
-            missing = end - start - nodes.vectors.shape[1]
-            vectors.append(F.pad(nodes.vectors, (0, 0, 0, missing)) if missing else nodes.vectors)
-            valid.append(None if nodes.valid is None else F.pad(nodes.valid, (0, missing)))
-        real = None if valid[0] is None else torch.cat(valid, 1)  # type: ignore[arg-type]
-        return Tree(layout, project(torch.cat(vectors, 1), self.kv), real)
-
     def _fusable_maps(self, queries: Tensor, tree: Tree) -> tuple[Tensor, ...]:
         """The weights for the kernel that runs the whole layer, or nothing if it may not."""
         first, last = self._modules["q"], self._modules["proj"]
         if type(first) is not nn.Linear or type(last) is not nn.Linear or is_hooked(first) or is_hooked(last):
             return ()
         maps = first.weight, last.weight, last.bias
+        if any(type(x) not in _STOCK or x.dtype != torch.float32 for x in maps):
+            return ()
         if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, tree.table, *maps)):
             return ()
-        stock = all(type(x) in (nn.Parameter, Tensor) and x.dtype == torch.float32 for x in maps)
         fits = self.dim <= _WIDEST_FUSED and not torch.is_autocast_enabled("cpu") and runs_on_kernel(queries, tree)
-        return maps if stock and fits else ()
+        return maps if fits else ()
 
     def _prepare(self, queries: Tensor, memory: Any, coords: Tensor | None) -> tuple[Tensor, Tree, Nearness | None]:
         """One context may serve a whole batch of queries, which then become one sample."""

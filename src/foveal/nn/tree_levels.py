@@ -1,19 +1,25 @@
-"""The nodes of a tree, from its leaves up: how siblings are summed up, and which nodes new tokens change."""
+"""The nodes of a tree, from its leaves up: the summaries, those that new tokens change, and their table."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.fused import project
 from foveal.nn.steps import FeedForward, SelfAttention, Sizes
-from foveal.nn.tree_memory import Nodes
+from foveal.nn.tree_memory import Nodes, blank_tree
+from foveal.ops.backend import autocast_dtype
 from foveal.ops.tree.geometry import in_groups
+from foveal.ops.tree.layout import Layout
+from foveal.ops.tree.reference import Tree
 
 Aggregation = Literal["learned", "mean"]
 
-_CHUNK = 4096  # Children at a time, so that the steps' results stay in cache however long the context is.
+_CHUNK = 4096  # Nodes at a time, so that the steps' results stay in cache however long the context is.
 _FIRST_SCALE = 0.1
 
 
@@ -92,3 +98,32 @@ def grow(
             # A root is read by no one, but a finished one waits to become a child.
             return levels[:-1] if after == span > 1 else levels, now_waiting
         nodes = aggregate(nodes)
+
+
+def keys_values(nodes: Nodes, kv: nn.Module) -> Float[Tensor, "b n two_dims"]:
+    return zero_padding(project(nodes.vectors, kv), nodes.valid)
+
+
+def filled_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree:
+    """Written in place, a chunk at a time, so it passes no gradient."""
+    leaves, mask = levels[0].nodes
+    like = leaves.new_empty(0, dtype=autocast_dtype(leaves))
+    tree = blank_tree(layout, len(leaves), 2 * leaves.shape[2], like, masked=mask is not None)
+    for offset, (_, (vectors, valid)) in zip(layout.offsets, levels, strict=False):
+        for start in range(0, vectors.shape[1], _CHUNK):
+            part = slice(start, min(start + _CHUNK, vectors.shape[1]))
+            nodes = Nodes(vectors[:, part], None if valid is None else valid[:, part])
+            tree.table[:, offset + start : offset + part.stop] = keys_values(nodes, kv)
+        if tree.valid is not None and valid is not None:
+            tree.valid[:, offset : offset + valid.shape[1]] = valid
+    return tree
+
+
+def joined_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree:
+    """The same with nothing written in place, for gradients and for tracing."""
+    offsets, vectors, valid = layout.offsets, [], []
+    for start, end, (_, nodes) in zip(offsets, offsets[1:], levels, strict=False):
+        missing = end - start - nodes.vectors.shape[1]
+        vectors.append(F.pad(nodes.vectors, (0, 0, 0, missing)) if missing else nodes.vectors)
+        valid += [] if nodes.valid is None else [F.pad(nodes.valid, (0, missing))]
+    return Tree(layout, project(torch.cat(vectors, 1), kv), torch.cat(valid, 1) if valid else None)

@@ -3,19 +3,24 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
 import torch
 
-from foveal.errors import ModelError
+from foveal.errors import ConfigError, ModelError
 from foveal.models.pretrained.adapted import empty_adapted
 from foveal.runs import files, folder
-from foveal.runs.costs import count_macs, count_parameters, latency
-from foveal.runs.results import headline_split
+from foveal.runs.costs import count_macs, count_parameters, latency, macs_of
+from foveal.runs.run import headline_split
 from foveal.runs.settings import what_is_learnt
+from foveal.runs.tables import saved
+from foveal.runs.timing import median_seconds
+from foveal.tasks.regress import Estimator
 
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 
@@ -39,6 +44,8 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
         groups[key].append((path, settings, record))
 
     firsts = [members[0][1] for members in groups.values()]
+    if len({settings["task"] for settings in firsts}) > 1:
+        raise ConfigError("Some of these runs are on images and some on tables. Compare each kind apart.")
     differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {"seed", "model"}
     # Each method has a recipe of its own, which would bury the settings that tell two of its runs apart.
     differing = {key for key in differing if key in _ALWAYS_SHOWN or _differs_within_a_model(key, firsts)}
@@ -60,11 +67,8 @@ def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
 
 def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
     path, settings, record = members[0]
-    config = folder.read_config(path)
-    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-        # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
-        model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
-        size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
+    tabular = settings["task"] == "regress"
+    model, macs, seconds = _table_costs(path) if tabular else _image_costs(path)
     split = headline_split(record["scores"])
     row = {
         "model": settings["model"],
@@ -74,13 +78,29 @@ def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: 
         "data": record["data"],
         "split": split,
     }
-    for name in ("accuracy", "mean_recall"):
+    for name in ("rmse", "coverage_90") if tabular else ("accuracy", "mean_recall"):
         values = [member[2]["scores"][split][name] for member in members]
         row |= {name: fmean(values), f"{name}_std": stdev(values) if len(values) > 1 else None}
     return row | {
         "epochs": fmean(member[2]["epochs"] for member in members),
         "parameters": count_parameters(model),
         "trained_parameters": count_parameters(model, trained=True),
-        "macs": count_macs(model, size),
-        "latency_ms": latency(model, size) * 1e3,
+        "macs": macs,
+        "latency_ms": seconds * 1e3,
     }
+
+
+def _image_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
+    config = folder.read_config(path)
+    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
+        # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
+        model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
+        size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
+    return model, count_macs(model, size), latency(model, size)
+
+
+def _table_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
+    """Of one query, once the context is built."""
+    found = saved.read(path)
+    ask = partial(Estimator(found.model, found.columns, found.context), found.context.take(np.arange(1)))
+    return found.model, macs_of(ask), median_seconds({"query": ask}, seconds=0.3)["query"]

@@ -1,6 +1,6 @@
 """What a model costs: parameters, multiply-adds and time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.models.registry import create_model, list_models
+from foveal.models.retreever import QUERY_MODELS
 from foveal.ops.backend import use_backend
 from foveal.runs.timing import median_seconds
 
@@ -26,10 +27,14 @@ def _attention_flops(queries: Sequence[int], keys: Sequence[int], *_: Any, **__:
 
 def count_macs(model: nn.Module, input_size: Sequence[int]) -> int:
     """Multiply-adds of the matrix products and convolutions for one input. The paper calls them FLOPs."""
+    return macs_of(lambda: model(next(model.parameters()).new_zeros(1, *input_size)))
+
+
+def macs_of(call: Callable[[], object]) -> int:
     # torch's counter has no formula for its own attention on the CPU.
     formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with use_backend("reference"), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        model(next(model.parameters()).new_zeros(1, *input_size))
+        call()
     return counter.get_total_flops() // 2
 
 
@@ -47,6 +52,6 @@ def describe_models() -> list[dict[str, Any]]:
         with torch.device("meta"):
             empty = Backbone(ViT(Architecture()), None, {"input_size": (3, 224, 224)}, False)
             model = create_model(name, backbone=empty) if name in METHODS else create_model(name)
-        tokens = (224 // model.stride) ** 2
+        tokens = None if name in QUERY_MODELS else (224 // model.stride) ** 2
         rows.append({"name": name, "parameters": count_parameters(model, trained=True), "tokens": tokens})
     return rows

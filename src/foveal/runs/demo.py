@@ -9,7 +9,7 @@ from PIL import Image
 
 from foveal.errors import FovealError
 from foveal.runs import files
-from foveal.runs.results import Run
+from foveal.runs.run import Run
 from foveal.runs.train import train
 
 

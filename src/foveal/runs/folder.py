@@ -1,8 +1,7 @@
 """The model folder: all that prediction needs, in JSON and safetensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from os import PathLike
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ from torch import Tensor
 from foveal.config import checked, from_dict
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
+from foveal.models.base import Model
 from foveal.models.checkpoints import load_weights
 from foveal.models.classifier import Classifier
-from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.backbones import Source
-from foveal.models.registry import build, outline
+from foveal.models.registry import build
 from foveal.runs import files
 
 FORMAT_VERSION = 1
@@ -29,7 +28,9 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
     "report.html",
     "resume.safetensors",
 )
-_OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT)
+CONTEXT = "context.safetensors"
+_OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
+_TASKS = "classify", "regress", "query"
 
 
 class Saved(NamedTuple):
@@ -39,46 +40,7 @@ class Saved(NamedTuple):
     config: dict[str, Any]
 
 
-def save(
-    model: torch.nn.Module,
-    folder: str | PathLike[str],
-    *,
-    classes: Sequence[str] | None = None,
-    image_size: int | tuple[int, int] | None = None,
-    overwrite: bool = False,
-) -> Path:
-    """Write a model as a folder that `foveal.load` and the command line open.
-
-    A model that came from `foveal.load` keeps its classes and preprocessing. Any other gets the classes "0", "1" ...
-    and the preprocessing in its `pretrained_cfg`, which is the paper's or the backbone's. A frozen backbone is
-    only named.
-    """
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    if not isinstance(model, Classifier):
-        raise ConfigError(f"foveal.save takes a model that foveal made, not a {type(model).__name__}.")
-    cfg = model.pretrained_cfg
-    classes = [str(name) for name in (cfg.get("label_names", range(model.num_classes)) if classes is None else classes)]
-    if len(set(classes)) != len(classes) or len(classes) != model.num_classes:
-        raise ConfigError(f"The model needs {model.num_classes} different class names; got {len(set(classes))}.")
-    preprocessing = Preprocessing.from_timm(cfg)
-    if image_size is not None:
-        height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-        preprocessing = replace(preprocessing, height=height, width=width)
-    if shapes(outline(model.describe())) != shapes(model):
-        raise ConfigError("The model's layers were replaced, so it could not be loaded again. Save its state_dict.")
-    if isinstance(model, AdaptedViT):
-        model.require_backbone_unchanged()
-
-    folder = Path(folder).expanduser()
-    if not overwrite:
-        require_vacant(folder, "--overwrite (overwrite=True in Python) to replace it")
-    clear(folder, keep=(CONFIG, WEIGHTS))
-    write_weights(folder, model.own_state())
-    write_config(folder, model, preprocessing, classes)
-    return folder
-
-
-def shapes(model: Classifier) -> dict[str, torch.Size]:
+def shapes(model: Model) -> dict[str, torch.Size]:
     return {key: value.shape for key, value in model.state_dict().items()}
 
 
@@ -109,8 +71,13 @@ def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
 def write_config(
     folder: Path, model: Classifier, preprocessing: Preprocessing, classes: Sequence[str], **more: Any
 ) -> None:
-    config = {"format_version": FORMAT_VERSION, "task": "classify", "model": model.describe()}
-    files.write_json(folder / CONFIG, {**config, "preprocessing": asdict(preprocessing), "classes": classes, **more})
+    describe(folder, "classify", model, preprocessing=asdict(preprocessing), classes=classes, **more)
+
+
+def describe(folder: Path, task: str, model: Model, **more: Any) -> None:
+    files.write_json(
+        folder / CONFIG, {"format_version": FORMAT_VERSION, "task": task, "model": model.describe(), **more}
+    )
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -121,19 +88,25 @@ def read_config(folder: Path) -> dict[str, Any]:
     version = config.get("format_version")
     if not isinstance(version, int):
         raise ModelError(f"{folder / CONFIG} has no format_version, so it is not foveal's. Give a foveal model folder.")
-    if version > FORMAT_VERSION or config.get("task") != "classify":
+    if version > FORMAT_VERSION or config.get("task") not in _TASKS:
         raise ModelError(
             f"{folder} has format {version} and the task {config.get('task')!r}, but this foveal reads up to format "
-            f"{FORMAT_VERSION} and the task 'classify'. Upgrade foveal."
+            f"{FORMAT_VERSION} and the tasks {', '.join(_TASKS)}. Upgrade foveal."
         )
     return config
+
+
+def require_weights(folder: Path) -> None:
+    if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
+        raise ModelError(f"{folder} has no model yet: its first epoch has not ended. Wait, or train with --resume.")
 
 
 def read(folder: Path, backbone: Source | None = None) -> Saved:
     """The model comes on the CPU, in evaluation mode."""
     config = read_config(folder)
-    if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
-        raise ModelError(f"{folder} has no model yet: its first epoch has not ended. Wait, or train with --resume.")
+    if config["task"] != "classify":
+        raise ModelError(f"{folder} holds {config['task']!r}, not an image classifier. Give another folder.")
+    require_weights(folder)
     with files.reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
         preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
         classes = list(checked(config["classes"], tuple[str, ...], "classes"))

@@ -8,7 +8,7 @@ from foveal.data.text import normalise, read_text
 from foveal.errors import ConfigError
 from foveal.models.checkpoints import import_checkpoint
 from foveal.runs.console import Console
-from foveal.runs.folder import save
+from foveal.runs.saving import save
 
 
 def import_as_folder(

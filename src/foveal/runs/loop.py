@@ -4,10 +4,10 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -15,9 +15,8 @@ from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.batches import TrainingBatches
 from foveal.errors import ConfigError
-from foveal.models.classifier import Classifier
+from foveal.models.base import Model
 from foveal.runs import files, folder
 from foveal.runs.console import Console, clock
 from foveal.runs.optimizers import create_optimizer, learning_rate, own_rates
@@ -27,6 +26,13 @@ from foveal.tasks.task import Task
 from foveal.types import Batch
 
 _REPORT_SECONDS = 2.0
+
+
+class Batches(Protocol):
+    steps_per_epoch: int
+
+    def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
+        """Batches without end, each of which depends on its step alone."""
 
 
 @contextmanager
@@ -48,25 +54,25 @@ def accelerator_for(device: torch.device, precision: str) -> Iterator[Accelerato
 class Loop:
     """Trains to the end of the schedule, from wherever `state` stands, and keeps the best weights in `out`.
 
-    `closing_samples` is how many samples will be scored afterwards: a time budget leaves room for them.
+    The scoring afterwards takes as long as `closing_steps` steps, for which a time budget leaves room.
     """
 
     def __init__(
         self,
-        model: Classifier,
+        model: Model,
         task: Task,
-        batches: TrainingBatches,
+        batches: Batches,
         config: TrainConfig,
         *,
         accelerator: Accelerator,
         device: torch.device,
         state: State,
         out: Path,
-        closing_samples: int,
+        closing_steps: float,
     ) -> None:
         self.task, self.batches, self.config, self.accelerator = task, batches, config, accelerator
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
-        self.closing_samples = closing_samples
+        self.closing_steps = closing_steps
         self.bare = model.to(device)
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = create_optimizer(model, config.optim, own_rates(config))
@@ -136,11 +142,7 @@ class Loop:
         progress = self.progress
         if progress.allowed is None:
             return progress.step / ((self.config.epochs or 1) * self.batches.steps_per_epoch)
-        # Scoring a sample takes about a third as long as training on it, or half where no weight needs a gradient.
-        ratio = 2.0 if self.config.backbone and self.config.model != "finetune" else 3.0
-        if self.batches.window:  # Scoring sees the whole frame.
-            ratio *= math.prod(self.batches.window) / math.prod(self.batches.images.shape[2:])
-        scoring = self.closing_samples * progress.seconds / (progress.step * self.batches.batch_size) / ratio
+        scoring = self.closing_steps * progress.seconds / progress.step
         available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.5 * progress.allowed)
         return min(1.0, max(progress.done, progress.seconds / available))
 

@@ -1,4 +1,4 @@
-"""A saved model, ready to use."""
+"""A saved image classifier, ready to use."""
 
 import os
 import warnings
@@ -22,16 +22,10 @@ from foveal.models.pretrained.backbones import Source
 from foveal.report.attention import attention_sheet, prompt_sheet
 from foveal.runs import folder
 from foveal.runs.console import Console
-from foveal.runs.devices import choose_device
 from foveal.runs.evaluation import select
 from foveal.tasks.classify import judge, log_probabilities, score
 
 Inputs = ImageSource | Iterable[ImageSource]
-
-
-def load(path: str | os.PathLike[str], *, device: str = "auto", backbone: Source | None = None) -> "Predictor":
-    """Open a model folder. `backbone` says where an adapter's backbone is, if not where the folder names it."""
-    return Predictor(Path(path).expanduser(), choose_device(str(device)), backbone)
 
 
 class Predictor:
@@ -41,8 +35,6 @@ class Predictor:
         saved = folder.read(path, backbone)
         if backbone is not None and saved.config["model"]["name"] == "finetune":
             warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=3)
-        if (path / folder.RESUME).exists():
-            warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=3)
         self.model, self.classes = saved.model.to(device), saved.classes
         self._path, self._preprocessing = path, saved.preprocessing
 

@@ -1,8 +1,8 @@
-"""What a finished run leaves: its scores and its report."""
+"""What a classifier's run leaves: its scores and its report."""
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,40 +18,11 @@ from foveal.report.classification import Picture, classification_report
 from foveal.runs import adapting, files, folder
 from foveal.runs.console import clock
 from foveal.runs.data import RunData
+from foveal.runs.run import Run, headline_split
 from foveal.runs.state import State
 from foveal.tasks.classify import judge, score, worst_mistakes
-from foveal.types import ClassificationScores
 
 _MISTAKES, _EXAMPLES = 24, 12
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run. It can stand wherever its folder's path can, as in `foveal.load(run)`."""
-
-    folder: Path
-    scores: dict[str, ClassificationScores]  # Of the kept model, on "val" and, if the data has one, on "test".
-    probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
-    caution: str | None = None  # In words, if the probe does as well on validation data.
-
-    @property
-    def report(self) -> Path:
-        return self.folder / folder.REPORT
-
-    def __fspath__(self) -> str:
-        return str(self.folder)
-
-
-def headline_split(scores: Mapping[str, object]) -> str:
-    return "test" if "test" in scores else "val"
-
-
-def read_run(out: Path) -> Run:
-    with files.reading(out / folder.SCORES):
-        record = files.read_json(out / folder.SCORES)
-        adaptation = record.get("adaptation")
-        probe = adaptation["probe"] if adaptation and record["epochs"] else None
-        return Run(out, record["scores"], probe, record.get("caution"))
 
 
 def probe_verdict(run: Run) -> str | None:

@@ -11,12 +11,30 @@ import yaml
 from foveal.config import TrainConfig, from_dict, overlay
 from foveal.data.text import read_text
 from foveal.errors import ConfigError
+from foveal.models.retreever import QUERY_MODELS
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 _MOST_CHARACTERS = 100_000
 
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
+_OWN = {
+    "classify": (
+        "images",
+        (
+            "backbone",
+            "image_size",
+            "skip_unreadable",
+            "adapt.",
+            "augment.",
+            "input.",
+            "optim.loss",
+            "optim.smoothing",
+            "optim.checkpointing",
+        ),
+    ),
+    "regress": ("a table (--target and --coords)", ("target", "coords", "features", "table.", "policy.")),
+}
 
 
 def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +67,24 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
     # The backbone may have moved. Its fingerprint shows whether it is the same.
     changes = {key: value for key, value in flatten(asked) if key in _FREE or key == "backbone"}
     return from_dict(TrainConfig, overlay(saved, changes))
+
+
+def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
+    """A setting that the task would not read is an error."""
+    path = Path(data) if isinstance(data, str | PathLike) else None
+    tabular = config.target or config.coords or (config.model or "").lower() in QUERY_MODELS
+    task = config.task or ("regress" if tabular or not path or path.suffix.lower().startswith(".xls") else "classify")
+    for key, value in flatten(asked):
+        for owner, (kind, keys) in _OWN.items():
+            if owner != task and value is not None and key.startswith(keys) and key != "input.val_fraction":
+                raise ConfigError(f"{key} is a setting for {kind}, but this run is on {_OWN[task][0]}. Leave it out.")
+    if task == "regress" and not (config.target and config.coords):
+        raise ConfigError(
+            "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y."
+        )
+    if task == "classify" and not path:
+        raise ConfigError(f"To classify, give the path of a folder or a list of images, not a {type(data).__name__}.")
+    return task
 
 
 def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:

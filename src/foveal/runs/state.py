@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.models.classifier import Classifier
+from foveal.models.base import Model
 from foveal.runs import files
 
 
@@ -38,7 +38,7 @@ class State:
     random: dict[str, Tensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)  # The rest of the optimiser, and the loss scaler.
 
-    def capture(self, model: Classifier, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
+    def capture(self, model: Model, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
         saved = optimizer.state_dict()
         entries = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
         self.weights = model.own_state()
@@ -53,7 +53,7 @@ class State:
         if device.type != "cpu":
             self.random[device.type] = torch.get_device_module(device).get_rng_state(device)
 
-    def restore(self, model: Classifier, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
+    def restore(self, model: Model, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
         model.load_own_state(self.weights)
         if not self.scalars:  # Saved before the loop began.
             return

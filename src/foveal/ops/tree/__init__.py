@@ -10,8 +10,8 @@ from foveal.ops.tree.reference import Nearness, Reading, Tree
 
 
 def runs_on_kernel(queries: Tensor, tree: Tree) -> bool:
-    fits = kernel_chosen(queries, torch.float32) and kernel_chosen(tree.table, torch.float32)
-    return fits and queries.numel() > 0 and tree.layout.length > 0
+    odd_one = queries if tree.table.dtype == torch.float32 else tree.table  # They are on one device.
+    return kernel_chosen(odd_one, torch.float32) and queries.numel() > 0 and tree.layout.length > 0
 
 
 def tree_attention(

@@ -35,7 +35,7 @@ def kd_order(coords: Float[Tensor, "b n axes"], mask: Bool[Tensor, "b n"] | None
     """
     batch, length, axes = coords.shape
     order = torch.arange(length, device=coords.device).expand(batch, -1)
-    coords = coords.to(torch.promote_types(coords.dtype, torch.float32))
+    coords = coords.to(torch.promote_types(coords.dtype, torch.float32)).nan_to_num()
     coords = coords if mask is None else coords.where(mask[..., None], torch.inf)
     if axes == 1 or not coords.numel():
         return coords[..., 0].argsort(dim=1, stable=True)

@@ -1,0 +1,133 @@
+"""Measurements at places or times: from a table's columns to numbers, and from those to a model's units."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from foveal.data.tables import Table
+from foveal.errors import DatasetError
+from foveal.types import Points
+
+MAX_AXES, MAX_FEATURES, MAX_CATEGORIES = 8, 256, 32
+_LARGEST = 1e100  # So that squares stay finite.
+_OCTAVES = 5
+_FEWEST_FOR_A_SCALE = 10
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Literal["number", "date", "text"] = "number"
+    centre: float = 0.0
+    scale: float = 1.0
+    gaps: bool = False  # Whether training saw empty cells, which then get an input of their own.
+    categories: tuple[str, ...] = ()  # Of text, the commonest.
+
+
+class Rows(NamedTuple):
+    """In the user's units, with NaN for an empty cell. A date is in seconds, and a text is its category's number."""
+
+    coords: np.ndarray  # (n, axes)
+    features: np.ndarray  # (n, columns)
+    values: np.ndarray  # (n,)
+
+    def take(self, which: np.ndarray) -> "Rows":
+        return Rows(*(part[which] for part in self))
+
+    @property
+    def placed(self) -> np.ndarray:
+        return ~np.isnan(self.coords).any(1)
+
+    @property
+    def complete(self) -> np.ndarray:
+        return self.placed & ~np.isnan(self.values)
+
+    def keys(self) -> list[bytes]:
+        """Equal for equal rows."""
+        return [row.tobytes() for row in np.nan_to_num(np.column_stack(self), nan=np.inf) + 0.0]
+
+
+class Frame(NamedTuple):
+    """The origin and the unit of value that a context gives to itself and to its queries."""
+
+    origin: np.ndarray
+    centre: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a model reads of a table. Distances are in units of the usual gap between neighbouring places."""
+
+    target: Column
+    coords: tuple[Column, ...]
+    features: tuple[Column, ...] = ()
+    gap: float = 1.0
+    absolute: bool = False  # Whether the coordinates are features too, for models that know no distances.
+    day_first: bool | None = None
+
+    @property
+    def inputs(self) -> list[str]:
+        return [column.name for column in (*self.coords, *self.features)]
+
+    @property
+    def num_features(self) -> int:
+        own = sum(len(c.categories) if c.kind == "text" else 1 + c.gaps for c in self.features)
+        return own + self.absolute * len(self.coords) * (1 + 2 * _OCTAVES)
+
+    def read(self, table: Table, *, target: bool = True) -> Rows:
+        def stacked(columns: tuple[Column, ...]) -> np.ndarray:
+            return np.array([self._cells(table, c) for c in columns]).reshape(len(columns), len(table)).T
+
+        values = self._cells(table, self.target) if target else np.full(len(table), np.nan)
+        return Rows(stacked(self.coords), stacked(self.features), values)
+
+    def _cells(self, table: Table, column: Column) -> np.ndarray:
+        if column.kind == "text":
+            codes = {text: code for code, text in enumerate(column.categories)}
+            return np.array([codes.get(text, np.nan) for text in table.texts(column.name)], dtype=float)
+        if column.kind == "date":
+            return table.dates(column.name, day_first=self.day_first)
+        numbers = table.numbers(column.name)
+        if (huge := np.abs(numbers) > _LARGEST).any():
+            raise DatasetError(
+                f"{table.name}, line {table.lines[huge.argmax()]}, column {column.name!r}: {numbers[huge][0]:g} is "
+                f"over the limit of {_LARGEST:g}. If it stands for a missing value, empty the cell."
+            )
+        return numbers
+
+    def frame(self, context: Rows) -> Frame:
+        """A context brings its own level and spread, so new measurements need not resemble the old."""
+        own = float(context.values.std()) if len(context.values) >= _FEWEST_FOR_A_SCALE else 0.0
+        centre = float(context.values.mean())
+        return Frame(context.coords.mean(0), centre, own if own > 1e-12 * abs(centre) else self.target.scale)
+
+    def encode(self, rows: Rows, frame: Frame) -> Points:
+        """One sample. The rows must all be placed."""
+        scales, parts = np.array([c.scale for c in self.coords]), [np.empty((len(rows.values), 0))]
+        for column, cells in zip(self.features, rows.features.T[..., None], strict=True):
+            if column.kind == "text":
+                parts.append(cells == np.arange(len(column.categories)))
+            else:  # The arcsinh tames long tails, and an empty cell counts as a usual one.
+                parts.append(np.nan_to_num(np.arcsinh((cells - column.centre) / column.scale)))
+                parts += [np.isnan(cells)] * column.gaps
+        if self.absolute:
+            place = (rows.coords - [c.centre for c in self.coords]) / scales
+            angles = np.concatenate([place * 2**octave for octave in range(_OCTAVES)], 1)
+            parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
+        # A wild coordinate is merely far away: its square must stay finite in float32.
+        coords = ((rows.coords - frame.origin) / (scales * self.gap)).clip(-1e12, 1e12)
+        arrays = coords, np.concatenate(parts, 1), (rows.values - frame.centre) / frame.scale
+        return Points(*(torch.from_numpy(x.astype(np.float32))[None] for x in arrays))
+
+
+def usual_gap(places: np.ndarray) -> float:
+    """The median distance from a place to the nearest other one."""
+    places = np.unique(places, axis=0)
+    if len(places) < 2:
+        return 1.0
+    distances = KDTree(places).query(places[:: max(1, len(places) // 2000)], [2])[0]
+    return max(float(np.median(distances)), 1e-9)

@@ -1,0 +1,26 @@
+"""What training and saving ask of every model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Model(nn.Module):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__()
+        self._spec = spec
+
+    def own_state(self) -> dict[str, Tensor]:
+        """What is saved: the `state_dict`, less any frozen backbone."""
+        return self.state_dict()
+
+    def load_own_state(self, weights: Mapping[str, Tensor]) -> None:
+        # The frozen weights are not touched, so their packed forms stay good.
+        missing, unexpected = self.load_state_dict(weights, strict=False)
+        assert not unexpected
+        assert not self.own_state().keys() & missing
+
+    def describe(self) -> dict[str, Any]:
+        """All that is needed to build this model again, as JSON data."""
+        return self._spec

@@ -1,0 +1,125 @@
+"""A value and its uncertainty at any place, from measurements at others."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.models.base import Model
+from foveal.models.retreever import Answers, ReTreever, create_query_model
+from foveal.nn.tree_memory import TreeMemory
+from foveal.types import Points
+
+_LEAST_STD = 0.002  # Of the context's own.
+_STRETCH = 4.0  # Lets the axes' scales move by orders of magnitude in a short run.
+_CHUNK = 4096  # Queries at a time.
+
+
+class Field(Model):
+    """A query model on a table's coordinates and features, with a Gaussian head.
+
+    A tree reads its neighbourhood unevenly, since a query may lie beside a cut. So training turns the coordinates at
+    random, and a prediction is the mean over several trees that are turned differently.
+    """
+
+    turns: Tensor
+    calibration: Tensor
+
+    def __init__(self, name: str, options: Mapping[str, Any], *, axes: int, features: int, trees: int) -> None:
+        if decided := {"context_dim", "query_dim", "out_dim"} & options.keys():
+            raise ConfigError(f"arch.{min(decided)} is decided by the table. Leave it out.")
+        if not (0 < axes <= 64 and 0 < trees <= 64):
+            raise ConfigError(f"axes and trees must be from 1 to 64; got {axes} and {trees}.")
+        core = create_query_model(
+            name, {**options, "context_dim": features + 1, "query_dim": features + 1, "out_dim": 2}
+        )
+        own = {key: x for key, x in core.describe()["options"].items() if key == "embed_dim" or "_dim" not in key}
+        super().__init__({"name": name, "options": own, "axes": axes, "features": features, "trees": trees})
+        self.core, self.axes, self.features = core, axes, features
+        self.walks = isinstance(core, ReTreever) and not core.all_leaves
+        self.log_scales = nn.Parameter(torch.zeros(axes), requires_grad=core.attn.distance_bias)
+        self.register_buffer("turns", _even_turns(axes, min(trees, 2 if axes == 1 else trees) if self.walks else 1))
+        self.register_buffer("calibration", torch.ones(()))  # Multiplies every deviation. Set on validation data.
+
+    def forward(self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None) -> Answers:
+        """Through one tree, turned at random. Each answer is a mean and a deviation."""
+        turn = torch.linalg.qr(torch.randn(len(context.coords), self.axes, self.axes)).Q.to(self.turns)
+        out, sample = self.core(
+            _inputs(context),
+            _inputs(queries._replace(values=None)),
+            coords=self._placed(context, turn),
+            query_coords=self._placed(queries, turn),
+            full=full,
+            gumbel=gumbel,
+        )
+        out = _gaussian(out)
+        return Answers(
+            out, sample and sample._replace(out=out, full=None if sample.full is None else _gaussian(sample.full))
+        )
+
+    def build(self, context: Points) -> list[TreeMemory]:
+        return [self.core.build(_inputs(context), coords=self._placed(context, turn)) for turn in self.turns]
+
+    def ask(self, queries: Points, memories: Sequence[TreeMemory]) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
+        """The mean and the calibrated deviation."""
+        inputs, trees = _inputs(queries._replace(values=None)), []
+        for turn, memory in zip(self.turns, memories, strict=True):
+            parts = zip(inputs.split(_CHUNK, 1), self._placed(queries, turn).split(_CHUNK, 1), strict=True)
+            trees.append(_gaussian(torch.cat([self.core.ask(part, memory, coords) for part, coords in parts], 1)))
+        means, deviations = torch.stack(trees).unbind(3)
+        return means.mean(0), deviations.square().mean(0).sqrt() * self.calibration
+
+    def attention(self, query: Points, memory: TreeMemory) -> Tensor:
+        """One query's weights over the context in the first tree, averaged over the heads."""
+        return self.core.attn.attention_maps(self._normed(query), memory, coords=self._where(query))[0, :, 0].mean(0)
+
+    def depths(self, query: Points, memory: TreeMemory) -> Tensor:
+        """For each row of the context, how many of one query's steps down the first tree kept it below the path."""
+        assert memory._order is not None
+        layout, path = memory._tree.layout, self.core.attn._walk(self._normed(query), memory, self._where(query)).path
+        leaves, node = memory._order[0].argsort(), 0
+        depths = torch.zeros_like(leaves)
+        for step, choice in enumerate(path[0, :, 0].tolist()):
+            node = node * layout.branching + choice
+            depths += leaves // layout.branching ** (path.shape[1] - step) == node
+        return depths
+
+    def _normed(self, query: Points) -> Tensor:
+        return self.core._embedded(_inputs(query._replace(values=None)))[1]
+
+    def _where(self, query: Points) -> Tensor | None:
+        return self._placed(query, self.turns[0]) if self.core.attn.distance_bias else None
+
+    def _placed(self, points: Points, turn: Tensor) -> Tensor:
+        # Not as a matrix product, which autocast would round to less than the gap between neighbours.
+        return ((points.coords * (self.log_scales * _STRETCH).exp())[..., None] * turn.unsqueeze(-3)).sum(2)
+
+
+def _inputs(points: Points) -> Tensor:
+    """The features, then the value; for a query, a constant in its place."""
+    return (
+        F.pad(points.features, (0, 1), value=1.0)
+        if points.values is None
+        else torch.cat([points.features, points.values[..., None]], 2)
+    )
+
+
+def _gaussian(out: Tensor) -> Tensor:
+    mean, spread = out.float().unbind(2)
+    return torch.stack([mean, _LEAST_STD + F.softplus(spread)], 2)
+
+
+def _even_turns(axes: int, count: int) -> Float[Tensor, "count axes axes"]:
+    """The first leaves the axes as they are. In a plane the others share a right angle out evenly."""
+    turns = torch.eye(axes, device="cpu").repeat(count, 1, 1)
+    for index in range(1, count):
+        cos, sin = math.cos(angle := math.pi / 2 * index / count), math.sin(angle)
+        for axis in range(axes - 1):
+            turns[index, :, axis : axis + 2] @= torch.tensor([[cos, -sin], [sin, cos]], device="cpu")
+        turns[index] *= (-1) ** index  # The tree fills from one end, so a mirror image is cut elsewhere.
+    return turns

@@ -1,0 +1,117 @@
+"""Training an image classifier."""
+
+import math
+from dataclasses import asdict, replace
+
+from foveal.config import TrainConfig
+from foveal.data.batches import TrainingBatches, window_size
+from foveal.data.image_set import ImageSet
+from foveal.data.preprocess import Preprocessing
+from foveal.data.text import counted, some
+from foveal.models.classifier import Classifier
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.runs import adapting, files, folder, plan, start
+from foveal.runs.console import Console
+from foveal.runs.costs import count_parameters
+from foveal.runs.data import RunData, read_run_data
+from foveal.runs.job import Job
+from foveal.runs.results import conclude
+from foveal.runs.run import Run
+from foveal.tasks.classify import Classification
+
+
+def train_classifier(job: Job) -> Run:
+    chosen, state, out, device, console = job.config, job.state, job.out, job.device, job.console
+    init = None if state else start.read_init(chosen)
+    found = read_run_data(job.data, chosen, console)
+
+    first = start.resume(chosen, state, found, out) if state else start.begin(job.asked, found, init, device, console)
+    chosen, model, preprocessing = first.config, first.model.to(device), first.preprocessing
+    if chosen.optim.checkpointing:
+        model.set_grad_checkpointing()
+
+    facts = _facts(found, model, preprocessing, chosen, job.hardware)
+    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {n}" for n in found.images.notes]:
+        console.say(line)
+    sets = _image_sets(found, preprocessing, chosen, console)
+    task = Classification(chosen.optim, sets["val"], found.classes + found.untrained)
+    assert chosen.batch_size is not None
+    batches = TrainingBatches(
+        sets["train"],
+        chosen.augment,
+        batch_size=chosen.batch_size,
+        balance=bool(chosen.input.balance),
+        seed=chosen.seed,
+        stride=model.stride,
+    )
+
+    if not state:
+        run = {"settings": asdict(chosen), "model": model.describe(), "preprocessing": asdict(preprocessing)}
+        if isinstance(model, AdaptedViT):
+            run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
+        state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen)
+    folder.write_config(out, model, preprocessing, found.classes, training=asdict(chosen))
+    splits = {"train": found.digests("train"), "val": found.digests("val"), "untrained": found.untrained}
+    files.write_json(out / folder.SPLITS, splits)
+
+    refitted = False
+    if chosen.model == "linear":
+        adapting.keep_probe(state, out)
+    else:
+        refit = isinstance(model, AdaptedViT) and chosen.adapt.refit
+        closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
+        workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
+        looped = replace(chosen, input=replace(chosen.input, workers=workers))
+        job.loop(model, task, batches, looped, state, closing_steps=_scoring_steps(closing, batches, chosen))
+        if refit and isinstance(model, AdaptedViT):
+            refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
+    return conclude(out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
+
+
+def _scoring_steps(samples: int, batches: TrainingBatches, config: TrainConfig) -> float:
+    """Scoring an image takes about a third as long as training on it, or half where no weight needs a gradient."""
+    steps = samples / batches.batch_size / (2 if config.backbone and config.model != "finetune" else 3)
+    return steps * math.prod(batches.images.shape[2:]) / math.prod(batches.window) if batches.window else steps
+
+
+def _image_sets(
+    data: RunData, preprocessing: Preprocessing, config: TrainConfig, console: Console
+) -> dict[str, ImageSet]:
+    labels = data.classes + data.untrained
+    sets = {split: ImageSet(samples, labels, preprocessing) for split, samples in data.images.splits.items()}
+    room, whole = config.input.cache_gb * 1e9, config.augment.crop or config.augment.offset_crop
+    # A random crop needs the original. With a backbone the test images are read twice, since the probe has a score too.
+    for split, wanted in (("val", True), ("train", not whole), ("test", config.backbone and not whole)):
+        if wanted and split in sets and (room := room - sets[split].shape.numel()) >= 0:
+            with console.counting(f"Loading {split} images", len(sets[split])) as advance:
+                sets[split].keep_in_memory(advance)
+    if config.augment.offset_crop:
+        with console.counting("Loading train images", len(sets["train"])) as advance:
+            sets["train"].keep_uncropped(room, advance)
+    return sets
+
+
+def _facts(
+    data: RunData, model: Classifier, preprocessing: Preprocessing, config: TrainConfig, hardware: str
+) -> dict[str, str]:
+    """What was found and chosen, in words for the terminal and the report."""
+    p, stride = preprocessing, model.stride
+    frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
+    origin = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
+    total, trained = count_parameters(model), count_parameters(model, trained=True)
+    size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters trained"
+    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
+    balance = ", classes drawn equally often" if config.input.balance else ""
+    sides = window_size(p, config.augment.window, stride)
+    window = f", random windows of {sides[0]} × {sides[1]}" if sides else ""
+    steps = (
+        f"{length}, batches of {config.batch_size}{balance}{window}, {config.optim.name} at {config.lr:g}, {hardware}"
+    )
+    return {
+        "Data": data.describe(),
+        "Classes": some(data.classes, 12),
+        "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
+        "Model": f"{config.model} {origin}, {size}, "
+        f"{counted(-(-p.height // stride) * -(-p.width // stride), 'token')} at stride {stride}",
+        "Training": "logistic regression on cached features" if config.model == "linear" else steps,
+    }

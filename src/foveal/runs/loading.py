@@ -1,0 +1,47 @@
+"""A model folder of any task, ready to use."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foveal.errors import ConfigError, ModelError
+from foveal.models.checkpoints import load_weights
+from foveal.models.pretrained.backbones import Source
+from foveal.models.retreever import create_query_model
+from foveal.runs import files, folder
+from foveal.runs.devices import choose_device
+from foveal.runs.predictor import Predictor
+from foveal.runs.tables.predictor import TablePredictor
+
+
+def load(path: str | os.PathLike[str], *, device: str = "auto", backbone: Source | None = None) -> Any:
+    """Open a model folder. `backbone` says where an adapter's backbone is, if not where the folder names it."""
+    path, place = Path(path).expanduser(), choose_device(str(device))
+    task = folder.read_config(path)["task"]
+    if task != "classify" and backbone is not None:
+        raise ConfigError(f"The model in {path} has no backbone. Leave out --backbone.")
+    loaded = Predictor(path, place, backbone) if task == "classify" else _KINDS[task](path, place)
+    if (path / folder.RESUME).exists():
+        warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=2)
+    return loaded
+
+
+class BareModel:
+    """A query model that `foveal.save` wrote. Only its owner knows what its inputs mean, so it has `model` alone."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
+            model = create_query_model(**folder.read_config(path)["model"])
+        load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
+        self.model, self._path = model.to(device).eval(), path
+
+    def predict(self, *_: Any, **__: Any) -> None:
+        raise ModelError(f"{self._path} holds a model of tensors, with no columns. Call foveal.load(...).model.")
+
+    evaluate = explain = predict
+
+
+_KINDS: dict[str, Any] = {"regress": TablePredictor, "query": BareModel}

@@ -1,0 +1,39 @@
+"""A finished run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foveal.runs import files, folder
+from foveal.types import ClassificationScores
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever its folder's path can, as in `foveal.load(run)`."""
+
+    folder: Path
+    scores: dict[str, Any]  # Of the kept model, on "val" and, if the data has one, on "test".
+    probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
+    caution: str | None = None  # In words, if a baseline does as well on validation data.
+    neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, beside a table's model.
+
+    @property
+    def report(self) -> Path:
+        return self.folder / folder.REPORT
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def headline_split(scores: Mapping[str, object]) -> str:
+    return "test" if "test" in scores else "val"
+
+
+def read_run(out: Path) -> Run:
+    with files.reading(out / folder.SCORES):
+        record = files.read_json(out / folder.SCORES)
+        adaptation = record.get("adaptation")
+        probe = adaptation["probe"] if adaptation and record["epochs"] else None
+        return Run(out, record["scores"], probe, record.get("caution"), record.get("neighbours"))

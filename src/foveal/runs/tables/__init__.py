@@ -1,0 +1,1 @@
+"""Runs on a table of measurements."""

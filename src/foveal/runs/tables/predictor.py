@@ -1,0 +1,173 @@
+"""A saved model of a table, ready to use."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from foveal.data.point_survey import left_out, named_splits
+from foveal.data.points import Columns, Rows
+from foveal.data.tables import Table, read_table
+from foveal.data.text import counted, some
+from foveal.errors import ConfigError, DatasetError
+from foveal.report.maps import draw_walk
+from foveal.runs.tables import saved
+from foveal.runs.tables.views import walk_of
+from foveal.tasks.regress import Estimates, Estimator, score
+
+
+class TablePredictor:
+    """What `foveal.load` returns for a table's model. A table is a path, a pandas DataFrame or a dict of columns.
+
+    Each method takes `context`, a table of measurements to answer from in place of the saved ones, and `day_first`,
+    for dates such as 01/02/2024.
+    """
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        found = saved.read(path)
+        self.model, self._columns = found.model.to(device), found.columns
+        self._context, self._trained = found.context, found.trained
+
+    def predict(self, inputs: Any, *, context: Any = None, day_first: bool | None = None) -> list[dict[str, Any]]:
+        """For each row, `input` (its file and line, or its index), and the `mean` and `std` of the target there.
+
+        Both are None for a row with an empty coordinate.
+        """
+        paths = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if all(isinstance(path, str | os.PathLike) for path in paths):
+            return [result for _, results in self._answered(paths, context, day_first) for result in results]
+        table, estimates = self._estimates(inputs, self._estimator(context, day_first), day_first)
+        # The reader leaves out empty rows, but the caller will line the results up with its own.
+        both = np.full((2, len(next(iter(inputs.values())) if isinstance(inputs, Mapping) else inputs)), np.nan)
+        both[:, np.array(table.lines) - 1] = estimates
+        return [_result(index, *pair) for index, pair in enumerate(both.T.tolist())]
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        split: str | None = None,
+        context: Any = None,
+        day_first: bool | None = None,
+        quiet: bool = False,
+    ) -> dict[str, Any]:
+        """Score rows whose target is known: by default the test split, or else those that were not trained on."""
+        if split not in (None, "train", "val", "test", "all"):
+            raise ConfigError(f"split must be train, val, test or all; got {split!r}.")
+        table, rows = self._measurements(data, day_first, quiet)
+        known = self._context if context is None else self._usable(context, day_first)
+        places = {key: index for index, key in enumerate(known.keys())}
+        place = np.array([places.get(key, -1) for key in rows.keys()])  # noqa: SIM118
+        seen, named = place >= 0, named_splits(table)
+        held_out = place >= (self._trained if context is None else len(known.values))
+        members = {"all": rows.complete, "train": seen & ~held_out, "val": held_out}
+        members["test"] = rows.complete & (~seen if named is None else named == "test")
+        if split is None:
+            own = 10 * seen.sum() > rows.complete.sum() or named is not None  # A few may match by chance.
+            split = next((name for name in ("test", "val") if own and members[name].any()), "all")
+        if not (chosen := members[split]).any():
+            raise DatasetError(f"{table.name} has no rows in the split {split!r}. Choose another --split.")
+
+        if split == "val":
+            estimator = Estimator(self.model, self._columns, known.take(np.arange(self._trained)))
+        else:
+            estimator = self._own if context is None else Estimator(self.model, self._columns, known)
+        if (leaked := int((seen & chosen).sum()) if split != "val" else 0) and not quiet:
+            _note(f"{counted(leaked, 'row')} of those scored are in the context too, and see their own target.")
+        scores = score(estimator(rows.take(chosen)), rows.values[chosen])
+        return {"split": split, "skipped": int((~rows.complete).sum()), "seen_in_training": leaked, **scores}
+
+    def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
+        """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
+        if isinstance(query, Mapping):
+            query = {name: cells if np.ndim(cells) else [cells] for name, cells in query.items()}
+        table = read_table(query, self._columns.inputs)
+        if not 1 <= row <= len(table):
+            raise ConfigError(f"{table.name} has {counted(len(table), 'row')} of data, and no row {row}. Count from 1.")
+        chosen = self._reading(day_first).read(table, target=False).take(np.array([row - 1]))
+        if not chosen.placed[0]:
+            raise DatasetError(
+                f"{table.name}, line {table.lines[row - 1]} has an empty coordinate. Choose another --row."
+            )
+        return draw_walk(walk_of(self._estimator(context, day_first), chosen))
+
+    def _answered(
+        self, sources: Sequence[Any], context: Any = None, day_first: bool | None = None
+    ) -> list[tuple[Table, list[dict[str, Any]]]]:
+        """Each table with the results for its rows."""
+        estimator, answered = self._estimator(context, day_first), []
+        for table, estimates in (self._estimates(source, estimator, day_first) for source in sources):
+            rows = zip(table.lines, *(x.tolist() for x in estimates), strict=True)
+            answered.append((table, [_result(f"{table.name}:{line}", mean, std) for line, mean, std in rows]))
+        return answered
+
+    @cached_property
+    def _own(self) -> Estimator:
+        return Estimator(self.model, self._columns, self._context)
+
+    def _estimator(self, context: Any, day_first: bool | None) -> Estimator:
+        return self._own if context is None else Estimator(self.model, self._columns, self._usable(context, day_first))
+
+    def _reading(self, day_first: bool | None) -> Columns:
+        return self._columns if day_first is None else replace(self._columns, day_first=day_first)
+
+    def _measurements(self, source: Any, day_first: bool | None, quiet: bool = False) -> tuple[Table, Rows]:
+        table = read_table(source, [self._columns.target.name, *self._columns.inputs])
+        rows = self._reading(day_first).read(table)
+        if not rows.complete.any():
+            raise DatasetError(
+                f"No row of {table.name} has every coordinate and {self._columns.target.name!r}. Fill some in."
+            )
+        for note in [] if quiet else [*table.notes, *left_out(table, rows, self._columns), *self._strangers(table)]:
+            _note(note)
+        return table, rows
+
+    def _usable(self, source: Any, day_first: bool | None) -> Rows:
+        rows = self._measurements(source, day_first)[1]
+        return rows.take(rows.complete)
+
+    def _estimates(self, source: Any, estimator: Estimator, day_first: bool | None) -> tuple[Table, Estimates]:
+        table = read_table(source, self._columns.inputs)
+        rows, notes = self._reading(day_first).read(table, target=False), [*table.notes, *self._strangers(table)]
+        if lines := [table.lines[index] for index in np.flatnonzero(~rows.placed)]:
+            notes.append(
+                f"No prediction for {counted(len(lines), 'row')} of {table.name} with an empty coordinate: "
+                f"line {some(lines)}."
+            )
+        known = estimator.context.coords
+        low, high = known.min(0), known.max(0)
+        reach = np.maximum(high - low, [column.scale for column in self._columns.coords])
+        if lines := [
+            table.lines[i] for i in np.flatnonzero(((rows.coords < low - reach) | (rows.coords > high + reach)).any(1))
+        ]:
+            notes.append(
+                f"{table.name}, line {some(lines)}: far outside the measurements. Check the units and the columns."
+            )
+        for note in notes:
+            _note(note)
+        return table, estimator(rows)
+
+    def _strangers(self, table: Table) -> list[str]:
+        notes = []
+        for column in self._columns.features:
+            if column.kind == "text" and (new := sorted(set(table.texts(column.name)) - {"", *column.categories})):
+                notes.append(
+                    f"{table.name}, column {column.name!r}: the model does not know {some(map(repr, new))}, "
+                    "which count as empty."
+                )
+        return notes
+
+
+def _result(name: object, mean: float, std: float) -> dict[str, Any]:
+    return {"input": name, **({"mean": mean, "std": std} if mean == mean else {"mean": None, "std": None})}
+
+
+def _note(text: str) -> None:
+    warnings.warn(text, stacklevel=4)

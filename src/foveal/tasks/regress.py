@@ -1,0 +1,96 @@
+"""Regression with a Gaussian uncertainty: its loss and its scores."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from foveal.config import Policy
+from foveal.data.points import Columns, Rows
+from foveal.data.text import figure
+from foveal.models.field import Field
+from foveal.tasks.retrieval import retrieval_losses
+from foveal.types import Batch, Points, RegressionScores
+
+Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many deviations.
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+_TRUST = 50  # The number of validation rows at which a calibration counts half.
+
+
+class Estimates(NamedTuple):
+    """In the user's units, and NaN for a row with no place."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+
+class Estimator:
+    """A model with a context built, once."""
+
+    @torch.inference_mode()
+    def __init__(self, model: Field, columns: Columns, context: Rows) -> None:
+        self.model, self.columns, self.context, self.frame = model, columns, context, columns.frame(context)
+        self.memories = model.build(self.encode(context))
+
+    def encode(self, rows: Rows) -> Points:
+        return Points(*(x if x is None else x.to(self.model.turns) for x in self.columns.encode(rows, self.frame)))  # type: ignore[arg-type]
+
+    @torch.inference_mode()
+    def __call__(self, rows: Rows) -> Estimates:
+        both, placed = np.full((2, len(rows.values)), np.nan), rows.placed
+        both[:, placed] = torch.cat(self.model.ask(self.encode(rows.take(placed)), self.memories)).cpu().numpy()
+        return Estimates(both[0] * self.frame.scale + self.frame.centre, both[1] * self.frame.scale)
+
+
+@dataclass(frozen=True)
+class Regression:
+    settings: Policy
+    columns: Columns
+    train: Rows
+    validation: Rows
+
+    def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
+        context, queries = (Points.unpacked(rows, len(self.columns.coords)) for rows in batch)
+        options = {"full": self.settings.full_weight > 0, "gumbel": self.settings.gumbel}
+
+        def surprise(out: Tensor) -> Tensor:
+            mean, std = out.unbind(2)
+            return ((batch.targets[..., -1] - mean) / std).square() / 2 + std.log() + _HALF_LOG_TAU
+
+        return retrieval_losses(model(context, queries._replace(values=None), **options), surprise, self.settings)
+
+    def validate(self, model: Any) -> dict[str, float]:
+        estimator = Estimator(model, self.columns, self.train)
+        scores = score(estimator(self.validation), self.validation.values)
+        loss = -scores["log_likelihood"] - math.log(estimator.frame.scale)  # In the units of the training loss.
+        return {"loss": loss, "rmse": scores["rmse"], "coverage_90": scores["coverage_90"]}
+
+    def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
+        return (-scores["loss"],)
+
+    def status(self, scores: Mapping[str, float]) -> str:
+        return f"validation RMSE {figure(scores['rmse'])}"
+
+
+def score(estimates: Estimates, values: np.ndarray) -> RegressionScores:
+    errors = values - estimates.mean
+    z = errors / estimates.std
+    return {
+        "count": len(values),
+        "rmse": float(np.sqrt(np.square(errors).mean())),
+        "mae": float(np.abs(errors).mean()),
+        "r2": float(1 - np.square(errors).mean() / values.var()) if np.ptp(values) else None,
+        "log_likelihood": float(-(z**2 / 2 + np.log(estimates.std) + _HALF_LOG_TAU).mean()),
+        "coverage_90": float((np.abs(z) <= Z90).mean()),
+    }
+
+
+def calibration(estimates: Estimates, values: np.ndarray) -> float:
+    """The factor on the deviations with which 90% intervals hold 90% of these values; nearer 1 for few of them."""
+    z = np.abs(values - estimates.mean) / estimates.std
+    exact = max(float(np.quantile(z, min(1, 0.9 * (1 + 1 / len(z))))) / Z90, 0.01)
+    return exact ** (len(z) / (len(z) + _TRUST))

@@ -1,0 +1,36 @@
+"""The three losses of a model that reads through a tree, for any loss of each query."""
+
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.config import Policy
+from foveal.models.retreever import Answers
+from foveal.nn.tree_policy import policy_loss
+
+PerQuery = Callable[[Float[Tensor, "b m out"]], Float[Tensor, "b m"]]
+
+
+def retrieval_losses(
+    answers: Answers, loss: PerQuery, settings: Policy, reward: PerQuery | None = None
+) -> dict[str, Tensor]:
+    """A model with no tree has the first alone. The reward is minus the loss, unless another is given."""
+    sample, own = answers.sample, loss(answers.out)
+    terms = {"task": own.mean()}
+    if sample is None:
+        return terms
+    with_all = None if sample.full is None else loss(sample.full)
+    if with_all is not None:
+        terms["full"] = settings.full_weight * with_all.mean()
+    if settings.gumbel is None:
+        with torch.no_grad():
+            gain = -own if reward is None else reward(answers.out).float()
+            # A query's own difficulty is most of its reward's variance, and reading every leaf shows it.
+            if settings.baseline == "full" and with_all is not None:
+                gain = gain - (-with_all if reward is None else reward(sample.full).float())  # type: ignore[arg-type]
+        baseline = 0.0 if settings.baseline == "none" else "mean"
+        policy = policy_loss(sample, gain, baseline=baseline, entropy_weight=settings.entropy_weight)  # type: ignore[arg-type]
+        terms["policy"] = settings.policy_weight * policy
+    return terms
