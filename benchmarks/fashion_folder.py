@@ -16,13 +16,17 @@ DEBIAN = Path("/usr/share/datasets/fashion-mnist")  # apt-get install dataset-fa
 CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot"]
 
 
+def read_images(prefix: str, source: Path = DEBIAN) -> np.ndarray:
+    content = gzip.decompress((source / f"{prefix}-images-idx3-ubyte.gz").read_bytes())
+    return np.frombuffer(content, np.uint8, offset=16).reshape(-1, 28, 28)
+
+
 def write_folder(out: Path, source: Path = DEBIAN) -> None:
     for split, prefix in (("train", "train"), ("test", "t10k")):
-        images = gzip.decompress((source / f"{prefix}-images-idx3-ubyte.gz").read_bytes())
         labels = gzip.decompress((source / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())[8:]
         for name in CLASSES:
             (out / split / name).mkdir(parents=True)
-        for index, pixels in enumerate(np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28)):
+        for index, pixels in enumerate(read_images(prefix, source)):
             Image.fromarray(pixels).save(out / split / CLASSES[labels[index]] / f"{index:05}.png")
 
 

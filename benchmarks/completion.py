@@ -1,0 +1,92 @@
+"""The paper's image completion, on Fashion-MNIST: from 3 to 196 random pixels, predict others. Also draws pictures."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import start, table
+from fashion_folder import DEBIAN, read_images
+from matplotlib.figure import Figure
+from querying import COSTS, Problem, answers, arguments, costs, gaussian, place_code, readings, train
+from torch import Tensor
+
+from foveal.config import Policy
+
+SIDE, MOST, LEAST_STD = 28, 196, 0.05
+PLACES = torch.cartesian_prod(*[torch.linspace(-1, 1, SIDE)] * 2)
+CODES = place_code(2 * PLACES, octaves=4)
+SIZES = {"context_dim": CODES.shape[1] + 1, "query_dim": CODES.shape[1], "out_dim": 2, "embed_dim": 32, "depth": 2}
+MODELS = {"retreever": {}, "perceiver_io": {"num_latents": 9}, "cross_attention": {}}  # The tree reads 9 nodes.
+
+
+def problem(images: Tensor, known: Tensor, asked: Tensor) -> Problem:
+    given, wanted = (images.gather(1, pixels)[..., None] / 255 - 0.5 for pixels in (known, asked))
+    return Problem(torch.cat([CODES[known], given * 4], 2), CODES[asked], wanted, PLACES[known], PLACES[asked])
+
+
+def draw(images: Tensor, generator: torch.Generator | None = None) -> Problem:
+    known = int(torch.randint(3, MOST + 1, (), generator=generator))
+    asked = int(torch.randint(3, 200 - known, (), generator=generator))
+    pixels = torch.rand(images.shape, generator=generator).argsort(1)
+    return problem(images, pixels[:, :known], pixels[:, known : known + asked])
+
+
+def loss(out: Tensor, targets: Tensor) -> Tensor:
+    return -gaussian(out, LEAST_STD).log_prob(targets).sum(2)
+
+
+@torch.inference_mode()
+def likelihood(model: Any, images: Tensor) -> float:
+    generator = torch.Generator().manual_seed(1)
+    problems = (draw(batch, generator) for batch in images.split(16))
+    return -torch.stack([loss(answers(model, p).out, p.targets).mean() for p in problems]).mean().item()
+
+
+def picture(rows: dict[str, Tensor], file: Path) -> None:
+    figure = Figure(figsize=(8, 0.85 * len(rows)), layout="constrained")
+    for plot, (name, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
+        plot.imshow(torch.cat(list(images.view(-1, SIDE, SIDE)), 1), cmap="gray", vmin=-0.5, vmax=0.5)
+        plot.set(xticks=[], yticks=[], facecolor="#2563a8")
+        plot.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=9)
+    figure.savefig(file, dpi=110)
+
+
+def rows(given: Any) -> Iterator[list[Any]]:
+    every, test = (torch.tensor(read_images(prefix, given.data)).flatten(1) for prefix in ("train", "t10k"))
+    validation, images, shown = every[:800], every[800:], test[:8]
+    known = torch.rand(shown.shape).argsort(1)[:, :MOST]
+    whole, truth = problem(shown, known, torch.arange(SIDE**2).expand(len(shown), -1)), shown / 255 - 0.5
+    pictures = {
+        "image": truth,
+        f"{MOST} pixels given": truth.where(torch.zeros_like(shown).scatter(1, known, 1) > 0, torch.nan),
+    }
+    for name in given.models:
+        model, steps, _ = train(
+            name,
+            {**SIZES, **MODELS[name]},
+            lambda: draw(images[torch.randint(len(images), (8,))]),
+            loss,
+            minutes=given.minutes,
+            rate=5e-3,
+            policy=Policy(),
+            validate=lambda model: likelihood(model, validation),
+            checks=2,
+        )
+        with torch.inference_mode():
+            answer = gaussian(answers(model, whole).out, LEAST_STD)
+        pictures[name] = answer.mean
+        if name == "retreever":
+            pictures["its deviation"] = answer.stddev * 3 - 0.5
+        for label in readings(name, model):
+            yield [label, f"{likelihood(model, test):.2f}", steps, *costs(model, whole)]
+    picture(pictures, given.picture)
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, 3, list(MODELS))
+    parser.add_argument("--data", type=Path, default=DEBIAN, help="The folder of IDX files.")
+    parser.add_argument("--picture", type=Path, default=Path("docs/completion.png"))
+    given = parser.parse_args()
+    start(given.threads)
+    table(["Model", "Log-likelihood", "Steps", *COSTS], rows(given))
