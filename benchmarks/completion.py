@@ -8,10 +8,8 @@ import torch
 from common import start, table
 from fashion_folder import DEBIAN, read_images
 from matplotlib.figure import Figure
-from querying import COSTS, Problem, answers, arguments, costs, gaussian, place_code, readings, train
+from querying import COSTS, PAPER, Problem, answers, arguments, costs, gaussian, place_code, readings, train
 from torch import Tensor
-
-from foveal.config import Policy
 
 SIDE, MOST, LEAST_STD = 28, 196, 0.05
 PLACES = torch.cartesian_prod(*[torch.linspace(-1, 1, SIDE)] * 2)
@@ -69,7 +67,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
             loss,
             minutes=given.minutes,
             rate=5e-3,
-            policy=Policy(),
+            policy=PAPER,
             validate=lambda model: likelihood(model, validation),
             checks=2,
         )

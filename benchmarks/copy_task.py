@@ -1,22 +1,21 @@
 """The paper's copy task: give back N/2 symbols in reverse. Training stops early at 99.9% on validation data."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from common import start, table
-from querying import COSTS, Problem, answers, arguments, costs, readings, train
+from querying import COSTS, PAPER, Problem, answers, arguments, costs, readings, train
 from torch import Tensor
-
-from foveal.config import Policy
 
 SYMBOLS, FIRST, LAST, CODE = 12, 10, 11, 64
 RECIPES = {
-    "tree": Policy(baseline="mean"),
-    "tree-no-baseline": Policy(baseline="none"),
-    "tree-gumbel": Policy(gumbel=1.0),
+    "tree": replace(PAPER, baseline="mean"),
+    "tree-no-baseline": replace(PAPER, baseline="none"),
+    "tree-gumbel": replace(PAPER, gumbel=1.0),
 }
 MODELS = [*RECIPES, "full", "perceiver-few", "perceiver-many"]
 
@@ -65,7 +64,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
                 reward=right,
                 minutes=given.minutes,
                 rate=given.rate,
-                policy=RECIPES.get(kind, Policy()),
+                policy=RECIPES.get(kind, PAPER),
                 validate=partial(accuracy, length=length, batches=2, seed=1),
                 enough=0.999,
                 checks=round(given.minutes * 6),

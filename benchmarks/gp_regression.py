@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from common import start, table
-from querying import COSTS, Problem, answers, arguments, costs, gaussian, place_code, readings, train
+from querying import COSTS, PAPER, Problem, answers, arguments, costs, gaussian, place_code, readings, train
 from torch import Tensor
-
-from foveal.config import Policy
 
 NOISE, LONGEST, OCTAVES = 0.02, 46, 4
 SIZES = {"context_dim": 2 * OCTAVES + 2, "query_dim": 2 * OCTAVES + 1, "embed_dim": 48, "num_heads": 3, "depth": 3}
@@ -76,7 +74,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
             loss,
             minutes=given.minutes,
             rate=2e-3,
-            policy=Policy(),
+            policy=PAPER,
             validate=lambda model: likelihoods(model, "rbf", 100, seed=1).mean().item(),
             checks=6,
         )

@@ -16,6 +16,7 @@ from foveal.runs.timing import median_seconds
 from foveal.tasks.retrieval import retrieval_losses
 
 OPTIM = Optim(weight_decay=0.0, warmup=0.02)
+PAPER = Policy(policy_weight=1.0, full_weight=1.0)
 COSTS = ["% tokens", "Memory, kB", "Build, ms", "Query, ms"]
 
 

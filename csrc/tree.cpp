@@ -13,13 +13,16 @@ constexpr Index CACHED_BYTES = 256 << 10;  // A level up to this size is not wor
 typedef std::int32_t Whole __attribute__((vector_size(LANES * 4)));
 
 struct Scratch {
+    float *has_maps, *query_map, *out_map;  // A flag, which comes first, and the maps transposed: (dim, padded(dim)).
     float *queries, *attended, *result;  // (BLOCK, padded(dim)), around the maps.
     float* scores;                       // (BLOCK / LANES, levels, branching, heads) vectors.
     float *policy, *terms;               // (branching) vectors.
     float* choices;                      // (levels, BLOCK), as whole numbers.
     Index* slots;                        // For each node that a query reads: where its value and its weights are.
 
-    Scratch(Arena& arena, const Tree& op) {
+    Scratch(Arena& arena, const Tree& op, const TreeMaps& maps) {
+        const Index matrix = maps.query ? op.dim * padded(op.dim) : 0;
+        has_maps = arena.take(1), query_map = arena.take(matrix), out_map = arena.take(matrix);
         queries = arena.take(BLOCK * padded(op.dim)), attended = arena.take(BLOCK * padded(op.dim));
         result = arena.take(BLOCK * padded(op.dim));
         scores = arena.take(BLOCK * op.levels * op.branching * op.heads);
@@ -93,7 +96,8 @@ private:
             for (Index h = 0; h < heads_; ++h, to += LANES) {
                 Vec each[LANES];
                 FOVEAL_UNROLL
-                for (int i = 0; i < LANES; ++i) each[i] = products(query[i] + h * width_, keys[i] + c * row_ + h * width_);
+                for (int i = 0; i < LANES; ++i)
+                    each[i] = products(query[i] + h * width_, keys[i] + c * row_ + h * width_);
                 Vec value = sum_each(each) * scale;
                 if (op_.boxes)
                     for (int k = 0; k < 3; ++k) value += logs[k] * op_.slopes[k * heads_ + h];
@@ -246,26 +250,27 @@ void walk(const Tree& op, const Scratch& scratch, Index sample, Index first, Arg
 void tree(const Tree& op, const TreeMaps& maps, int threads) {
     const Index blocks = divide_up(op.count, BLOCK), dim = op.dim, wide = padded(dim);
     Arena counting;
-    Scratch{counting, op};
-    const Index own = counting.used, matrix = maps.query ? divide_up(dim * wide, 16) * 16 : 0;
-    const Buffer buffer(threads * own + 2 * matrix);
-    float *const query_map = buffer.data + threads * own, *const out_map = query_map + matrix;
-    if (maps.query) {
-        copy_transposed<true>(maps.query, dim, dim, dim, query_map, wide);
-        copy_transposed<true>(maps.out, dim, dim, dim, out_map, wide);
-    }
+    Scratch{counting, op, maps};
+    const Index own = counting.used;
+    const Buffer buffer(threads * own);
+    for (int worker = 0; worker < threads; ++worker) buffer.data[worker * own] = 0.f;
 
     parallel_for(op.batch * blocks, threads, [&](Index item, int worker) {
         Arena arena{buffer.data + worker * own};
-        const Scratch s(arena, op);
+        const Scratch s(arena, op, maps);
         const Index sample = item / blocks, first = item % blocks * BLOCK, count = smaller(BLOCK, op.count - first);
         const float* queries = op.queries + (sample * op.count + first) * dim;
         float* out = op.out + (sample * op.count + first) * dim;
         if (!maps.query) return walk(op, s, sample, first, queries, dim, out, dim);
 
-        multiply(count, dim, dim, {queries, dim, 1}, {query_map, wide}, {s.queries, wide});
+        if (*s.has_maps == 0.f) {  // Each worker makes its own copy, which is quicker than reading another core's.
+            copy_transposed<true>(maps.query, dim, dim, dim, s.query_map, wide);
+            copy_transposed<true>(maps.out, dim, dim, dim, s.out_map, wide);
+            *s.has_maps = 1.f;
+        }
+        multiply(count, dim, dim, {queries, dim, 1}, {s.query_map, wide}, {s.queries, wide});
         walk(op, s, sample, first, s.queries, wide, s.attended, wide);
-        multiply(count, dim, dim, {s.attended, wide, 1}, {out_map, wide}, {s.result, wide});
+        multiply(count, dim, dim, {s.attended, wide, 1}, {s.out_map, wide}, {s.result, wide});
         for (Index i = 0; i < count; ++i)
             for (Index c = 0; c < dim; c += LANES)
                 store(out + i * dim + c, load(s.result + i * wide + c) + load(maps.bias + c, dim - c), dim - c);

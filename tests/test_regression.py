@@ -80,9 +80,9 @@ def test_it_predicts_in_the_users_units(predictor):
 
 
 def test_it_is_less_sure_far_from_the_measurements(predictor):
-    with pytest.warns(UserWarning, match="line 2, 3: far outside"):
+    with pytest.warns(UserWarning, match="line 2, 3: well outside"):
         mean, std = answers(predictor.predict({"x": [180_300, 183_000, 1e60], "y": [330_300] * 3}))
-    assert std[1] > 2 * std[0]
+    assert min(std[1:]) > 0.999 * field(300)["zinc"].std() > 2 * std[0]
     assert (np.abs(mean - 500) < 400).all()
 
 
@@ -91,6 +91,30 @@ def test_the_training_table_is_scored_on_its_held_out_rows(predictor, trained, p
     assert scores == pytest.approx({"split": "val", "skipped": 0, "seen_in_training": 0, **trained.scores["val"]})
     with pytest.warns(UserWarning, match="see their own target"):
         assert predictor.evaluate(points, split="train")["seen_in_training"] == 240
+
+
+def test_a_rounded_copy_of_the_training_table_is_recognised(predictor):
+    scores = predictor.evaluate({name: column + 0.03 for name, column in field(300).items()})
+    assert (scores["split"], scores["count"]) == ("val", 60)
+
+
+def test_a_context_with_one_value_gives_that_value(predictor):
+    mean, std = answers(predictor.predict(field(5), context=field(50) | {"zinc": np.full(50, 7.0)}))
+    np.testing.assert_allclose([mean, std], [[7] * 5, [0] * 5], atol=1e-6)
+
+
+def test_sites_with_dates(tmp_path):
+    random, sites = np.random.default_rng(0), field(12)
+    columns = {name: np.repeat(column, 25) for name, column in sites.items()}
+    columns["zinc"] += random.normal(0, 5, 300)
+    columns["day"] = [f"2024-03-{day:02}" for day in range(1, 26)] * 12
+    run = foveal.train(columns, out=tmp_path, target="zinc", coords="x,y,day", **{**QUICK, "epochs": 8})
+    page = run.report.read_text(encoding="utf-8")
+    assert ("from 12 sites" in page, "day</bdi> 2024-03-13" in page) == (True, True)
+    predictor, day = foveal.load(run, device="cpu"), {"day": ["2024-03-10"] * 12}
+    between = {name: (sites[name] + np.roll(sites[name], 1)) / 2 for name in "xy"}
+    known, new = (np.median(answers(predictor.predict(places | day))[1]) for places in (sites, between))
+    assert new > 3 * known
 
 
 def test_a_row_is_answered_alike_whatever_comes_with_it(predictor):
@@ -174,8 +198,7 @@ def test_dates_and_features(tmp_path):
     iso = predictor.predict({"day": ["2024-02-01"], **query})
     assert iso[0]["mean"] == pytest.approx(4, abs=0.7)
     assert predictor.predict({"day": ["02/01/2024"], **query}, day_first=False) == iso
-    with pytest.raises(DatasetError, match="day-first"):
-        predictor.predict({"day": ["02/01/2024"], **query})
+    assert predictor.predict({"day": ["01.02.2024"], **query}) == iso
     with pytest.warns(UserWarning, match="does not know 'peat'"):
         predictor.predict({"day": ["2024-02-01"], "kind": ["peat"], "size": [None]})
     assert predictor.explain({"day": "2024-02-01", "kind": "=sand", "size": 0}).width > 500
@@ -221,7 +244,7 @@ def test_a_stopped_run_resumes_to_the_same_model(tmp_path, points, monkeypatch):
 @pytest.mark.usefixtures("no_report")
 def test_a_run_can_start_from_another(tmp_path, trained):
     quick = {key: value for key, value in QUICK.items() if not key.startswith("arch")}
-    run = foveal.train(field(200, seed=4), out=tmp_path / "a", init=trained.folder, lr=1e-6, **ROLES, **quick)
+    run = foveal.train(field(200, seed=4), out=tmp_path / "a", init=trained.folder, lr=1e-6, **quick)
     assert run.scores["val"]["rmse"] < 45
     with pytest.raises(ConfigError, match="--init reads x, y"):
         foveal.train(field(200), out=tmp_path / "b", init=trained.folder, target="zinc", coords="x", **quick)
@@ -298,9 +321,14 @@ def test_the_other_commands(tmp_path, trained, points, run):
     assert json.loads(run("eval", trained.folder, other, "--context", points, "--json")[1])["count"] == 100
     picture = run("explain", trained.folder, "x=180300,y=330300", "--out", tmp_path)[1].strip()
     assert Image.open(picture).width > 1000
+    (tmp_path / "whole.csv").write_text("x;y\n180300;330300\n")
+    run("predict", trained.folder, tmp_path / "whole.csv", "--out", tmp_path / "out.csv")
+    written = (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[1].split(";")[2:]
+    assert written == run("predict", trained.folder, "x=180300,y=330300")[1].replace(".", ",").split()[-2:]
     assert "RMSE" in run("compare", trained.folder)[1]
     for words, message in [
         (("predict", trained.folder, points, "--top-k", 2), "--top-k does not apply"),
+        (("explain", trained.folder, "x=180,300,y=330,300"), "name each column once"),
         (("explain", trained.folder, points, "--row", 301), "no row 301"),
         (("train", points, "--out", tmp_path / "run"), "--target zinc --coords x,y"),
     ]:

@@ -35,7 +35,7 @@ def test_an_answer_depends_on_no_order_padding_or_other_query(name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), KINDS)
-@pytest.mark.parametrize("settings", [Policy(), Policy(gumbel=1.0, full_weight=0.0)])
+@pytest.mark.parametrize("settings", [Policy(full_weight=1), Policy(gumbel=1.0)])
 def test_every_trained_parameter_gets_a_gradient(name, options, settings):
     model, (context, queries, where) = foveal.create_model(name, **SMALL, **options), problem()
     answers = model(context, queries, **where, full=settings.full_weight > 0, gumbel=settings.gumbel)
@@ -83,7 +83,7 @@ def test_the_policy_does_not_stall_on_a_small_copy_task():
             (lambda out, y=wanted: out.argmax(2) == y),
         )
         optimizer.zero_grad()
-        sum(retrieval_losses(answers, loss, Policy(baseline="mean"), right).values()).backward()
+        sum(retrieval_losses(answers, loss, Policy(1, 1, baseline="mean"), right).values()).backward()
         optimizer.step()
     model.eval()
     answers, wanted = attempt()

@@ -145,7 +145,7 @@ def test_distances_lead_an_untrained_layer_to_the_nearest_token_wherever_the_ori
     maps = tree.attention_maps(queries, tree.build(context, coords=coords), coords=coords)
     assert (maps.mean(1).argmax(2) == torch.arange(500)).float().mean() > 0.97
     context = torch.randn(1, 500, 16)
-    here, there = (tree(queries, tree.build(context, coords=x), coords=x) for x in (coords, coords.double() + 100))
+    here, there = (tree(queries, tree.build(context, coords=x), coords=x) for x in (coords, coords.double() + 1.7e9))
     assert_close(here, there, rtol=1e-3, atol=1e-3)
 
 

@@ -58,6 +58,19 @@ def test_an_append_computes_and_copies_only_the_right_edge():
     assert grown._tree.table is memory._tree.table
 
 
+def test_backward_passes_through_queries_that_were_asked_between_appends():
+    tree, context, queries, grads = layer(), torch.randn(1, 12, 16), torch.randn(1, 3, 16), []
+    appended, anew = tree.build(context[:, :8]), [tree.build(context[:, :end]) for end in (9, 10, 11, 12)]
+    with torch.enable_grad():
+        outs = []
+        for token in context[:, 8:].split(1, 1):
+            appended = tree.append(appended, token)
+            outs.append(tree(queries, appended))
+        for each in (outs, [tree(queries, memory) for memory in anew]):
+            grads.append(torch.autograd.grad(torch.stack(each).square().sum(), tree.q.weight))
+    assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
 def test_a_memory_from_any_mode_can_be_appended_to_in_any_other():
     tree, context, queries = layer(), torch.randn(1, 10, 16), torch.randn(1, 3, 16)
     for first in (torch.inference_mode, torch.enable_grad):

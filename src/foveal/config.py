@@ -56,7 +56,7 @@ class Input:
         fit: pad and stretch keep the whole frame; crop takes the centre, as the paper does. Default: pad.
         channels: 1 or 3. Default: the backbone's, or else 1 if every training image is grey.
         normalise: Take the mean and deviation from the data or from ImageNet. Default: data, or the backbone's.
-        val_fraction: The share to hold out of training when the data has no validation split.
+        val_fraction: The share to hold out if the data has no validation split. Twice this default in a small table.
         train_on_val: Train on the validation images too, and keep the last model. For a final run with a test split.
         balance: Draw every class equally often. Default: when the largest is over 1.5 times the smallest.
         cache_gb: Decode the images once and keep them in memory, if they fit in this much.
@@ -126,15 +126,15 @@ class Policy:
     """How ReTreever learns which way to go down its tree.
 
     Args:
-        policy_weight: Of the REINFORCE loss.
-        full_weight: Of the loss from reading every leaf, which costs context times queries; 0 for none.
+        policy_weight: Of the REINFORCE loss. The paper's is 1.
+        full_weight: Of the loss from reading every leaf, which costs context times queries. The paper's is 1.
         entropy_weight: Of the bonus for keeping choices open.
         baseline: Taken from the reward: the other queries' mean, also the reward from every leaf, or nothing.
         gumbel: A temperature, to train by Gumbel-softmax in place of REINFORCE.
     """
 
-    policy_weight: float = _within(0, default=1.0)
-    full_weight: float = _within(0, default=1.0)
+    policy_weight: float = _within(0, default=0.1)
+    full_weight: float = _within(0, default=0.0)
     entropy_weight: float = _within(0, default=0.01)
     baseline: Literal["mean", "full", "none"] = "full"
     gumbel: float | None = _within(0, default=None, open_ends=True)
@@ -147,7 +147,7 @@ class Tabular:
     Args:
         day_first: Whether 01/02/2024 is in February. Needed only if no date shows it.
         rows: The most rows in one training sample. From a larger table, a sample is a neighbourhood.
-        trees: How many trees, each turned another way, a prediction is the mean of.
+        trees: How many trees, each turned another way, a prediction is the mean of. At most 2 on one axis.
     """
 
     day_first: bool | None = None

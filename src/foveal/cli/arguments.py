@@ -16,7 +16,7 @@ from foveal.errors import ConfigError
 
 _SKIP = "Leave out files that cannot be read, and count them."
 _PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,..."}
-_DAY_FIRST = "Whether 01/02/2024 is in February. Default: as in training, or as the dates show."
+_DAY_FIRST = "Whether 01/02/2024 is in February. Default: as the dates show, or else as in training."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -149,7 +149,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add = command(
         "predict", "Label images, or give a mean and a deviation for each row of a table.", model=True, json=True
     )
-    add("inputs", metavar="INPUT", nargs="+", help="Images, folders of them, or tables.")
+    add("inputs", metavar="INPUT", nargs="+", help="Images, folders of them, tables, or a query such as x=1.5,y=2.")
     add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl or .json file.")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")

@@ -32,7 +32,7 @@ def error_line(split: str, scores: Mapping[str, Any]) -> str:
 def predict(predictor: TablePredictor, inputs: Sequence[str], out: str | None, as_json: bool, **options: Any) -> None:
     from foveal.runs.files import write_bytes
 
-    answered = predictor._answered(inputs, **options)
+    answered = predictor._answered([_query(source) for source in inputs], **options)
     results = [result for _, own in answered for result in own]
     if out is not None:
         content = _csv(answered) if out.lower().endswith(".csv") else results_json(results, out, as_json)
@@ -48,15 +48,25 @@ def predict(predictor: TablePredictor, inputs: Sequence[str], out: str | None, a
 def explain(predictor: TablePredictor, source: str, out: str, **options: Any) -> None:
     from foveal.runs.files import write_bytes
 
-    query, name = source, f"{Path(source).stem}-row{options.get('row', 1)}"
-    if "=" in source and not Path(source).exists():
-        query, name = dict(part.partition("=")[::2] for part in source.split(",")), "query"  # type: ignore[assignment]
+    query = _query(source)
+    name = f"{Path(source).stem}-row{options.get('row', 1)}" if query is source else "query"
     path, content = Path(out, f"{name}.png"), io.BytesIO()
     predictor.explain(query, **options).save(content, "PNG")
     if path.exists():
         to_stderr(f"Replacing {path}.")
     write_bytes(path, content.getvalue())
     to_stdout(path)
+
+
+def _query(source: str) -> str | dict[str, list[str]]:
+    """A file, or the one row that x=1.5,y=2 stands for."""
+    if "=" not in source or Path(source).exists():
+        return source
+    parts = [part.partition("=") for part in source.split(",")]
+    cells = {name: [cell] for name, equals, cell in parts if equals}
+    if len(cells) < len(parts):
+        raise ConfigError(f"{source} is no file. For one query, name each column once, as in x=1500.5,y=2.")
+    return cells
 
 
 def _cells(result: Mapping[str, Any]) -> list[str]:

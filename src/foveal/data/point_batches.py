@@ -11,20 +11,24 @@ from foveal.types import Batch, Points
 
 _FEWEST_STEPS = 25  # In an epoch, or a small table would be validated after every step.
 _ASKED = 0.1, 0.4  # The least and the greatest share of a sample's rows that are asked for.
-_HOLES, _THINNED = 0.125, 0.125  # Shares of the samples.
+_HOLES, _THINNED, _NEW_SITES = 0.125, 0.125, 0.4  # Shares of the samples.
 
 
 class PointBatches:
     """Each sample cuts some rows into a context (the batch's inputs) and queries (its targets). No row is in both.
 
-    Most samples ask for rows at random. Some ask for all the rows around one place, and some are sparse, so that the
-    model learns how unsure to be away from the data. The values are shifted and scaled at random, so that it has to
-    take them from the context.
+    Most samples ask for rows at random. Some ask for all the rows around one place or of some `sites`, and some are
+    sparse, so that the model learns how unsure to be away from the data. The values are shifted and scaled at random,
+    so that it has to take them from the context.
     """
 
-    def __init__(self, points: Points, *, rows: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, points: Points, *, rows: int, batch_size: int, seed: int, sites: np.ndarray | None = None
+    ) -> None:
         # A copy of a row would give that row away, and tells nothing new.
-        self._rows = np.unique(np.column_stack([part[0].numpy() for part in points if part is not None]), axis=0)
+        table = np.column_stack([part[0].numpy() for part in points if part is not None])
+        self._rows, kept = np.unique(table, axis=0, return_index=True)
+        self._sites = None if sites is None else sites[kept]
         self._coords = self._rows[:, : points.coords.shape[2]]
         self._neighbours = KDTree(self._coords)
         self.size, self.batch_size, self.seed = min(rows, len(self._rows)), batch_size, seed
@@ -46,6 +50,8 @@ class PointBatches:
             chosen = random.choice(total, size, replace=False)
         else:
             chosen = random.permutation(self._neighbours.query(self._coords[random.integers(total)], size)[1])
+        if self._sites is not None and random.random() < _NEW_SITES:
+            return chosen[random.permutation(self._sites.max() + 1)[self._sites[chosen]].argsort(kind="stable")]
         if random.random() < _HOLES:
             return chosen[np.square(self._coords[chosen] - self._coords[chosen[0]]).sum(1).argsort(kind="stable")]
         return chosen

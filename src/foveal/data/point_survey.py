@@ -29,8 +29,9 @@ class Measurements:
     def split(self, *names: str) -> Rows:
         return self.rows.take(np.concatenate([self.splits[name] for name in names]))
 
-    def fingerprint(self, *names: str) -> str:
-        parts = (b"".join(self.split(name).keys()) for name in names if name in self.splits)
+    def fingerprint(self, *names: str, features: bool = True) -> str:
+        rows = self.rows if features else self.rows._replace(features=self.rows.features[:, :0])
+        parts = (b"".join(rows.take(self.splits[name]).keys()) for name in names if name in self.splits)
         return hashlib.sha256(b"/".join(parts)).hexdigest()[:16]
 
 
@@ -65,6 +66,12 @@ def survey(
     val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
     splits = _split(table, rows, val_fraction, seed)
     columns = _fitted(draft, rows.take(splits["train"]), table, notes)
+    columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
+    if (sites := columns.sites(rows.take(splits["train"]))) is not None:
+        notes.append(
+            f"The rows come from {sites.max() + 1:,} sites, and those held out come from the same. So the scores and "
+            "the intervals' coverage hold at these sites, and say little of a new one."
+        )
     rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
     return Measurements(
         table, columns, rows, splits, val_fraction, [*table.notes, *left_out(table, rows, columns), *notes]
@@ -91,6 +98,22 @@ def named_splits(table: Table) -> np.ndarray | None:
                 f"{table.name}, line {line}, column {_SPLIT!r}: {text!r} is no split. Use train, val or test."
             )
     return np.array([known[text] for text in texts])
+
+
+def _day_order(table: Table, columns: Columns, rows: Rows) -> bool | None:
+    """Whether the day comes first, if some date shows it. A short table of queries may not."""
+    for column, seconds in zip((*columns.coords, *columns.features), np.hstack(rows[:2]).T, strict=True):
+        if column.kind == "date":
+            days = np.nan_to_num(seconds).astype("int64").astype("datetime64[s]").astype("datetime64[D]")
+            late = np.flatnonzero((days - days.astype("datetime64[M]")).astype(int) > 13)[:1]
+            for index in late:
+                one = read_table({"date": [table.texts(column.name)[index]]}, ["date"])
+                for order in (True, False):
+                    try:
+                        one.dates("date", day_first=order)
+                    except DatasetError:
+                        return not order
+    return None
 
 
 def _check_kinds(table: Table, target: Column, coords: list[Column]) -> None:

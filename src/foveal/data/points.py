@@ -1,5 +1,6 @@
 """Measurements at places or times: from a table's columns to numbers, and from those to a model's units."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from foveal.types import Points
 MAX_AXES, MAX_FEATURES, MAX_CATEGORIES = 8, 256, 32
 _LARGEST = 1e100  # So that squares stay finite.
 _OCTAVES = 5
+_ROUNDING = 0.005  # Of the gap between neighbours, and of the target's deviation.
 _FEWEST_FOR_A_SCALE = 10
 
 
@@ -78,6 +80,14 @@ class Columns:
         own = sum(len(c.categories) if c.kind == "text" else 1 + c.gaps for c in self.features)
         return own + self.absolute * len(self.coords) * (1 + 2 * _OCTAVES)
 
+    def sites(self, rows: Rows) -> np.ndarray | None:
+        """Each row's site, if the table has a few sites that are measured again and again."""
+        plain = [column.kind == "number" for column in self.coords]
+        if all(plain) or not any(plain):
+            return None
+        places, sites = np.unique(rows.coords[:, plain], axis=0, return_inverse=True)
+        return sites.ravel() if 2 < len(places) <= len(sites) / 2 else None
+
     def read(self, table: Table, *, target: bool = True) -> Rows:
         def stacked(columns: tuple[Column, ...]) -> np.ndarray:
             return np.array([self._cells(table, c) for c in columns]).reshape(len(columns), len(table)).T
@@ -90,6 +100,8 @@ class Columns:
             codes = {text: code for code, text in enumerate(column.categories)}
             return np.array([codes.get(text, np.nan) for text in table.texts(column.name)], dtype=float)
         if column.kind == "date":
+            with suppress(DatasetError):  # A file that shows its own order of day and month is believed.
+                return table.dates(column.name)
             return table.dates(column.name, day_first=self.day_first)
         numbers = table.numbers(column.name)
         if (huge := np.abs(numbers) > _LARGEST).any():
@@ -99,11 +111,24 @@ class Columns:
             )
         return numbers
 
+    def find(self, rows: Rows, among: Rows) -> np.ndarray:
+        """Where each row is among the others, or -1. A copy that was rounded on its way through a file counts too."""
+        exact = {key: index for index, key in enumerate(among.keys())}
+        found = np.array([exact.get(key, -1) for key in rows.keys()])  # noqa: SIM118
+        slack = np.array([c.scale * self.gap for c in self.coords] + [self.target.scale]) * _ROUNDING
+        own, others = (np.column_stack([x.coords, x.values]) / slack for x in (rows, among))
+        others, firsts = np.unique(others, axis=0, return_index=True)
+        rest = (found < 0) & rows.complete
+        found[rest] = np.append(firsts, -1)[KDTree(others).query(own[rest], p=np.inf, distance_upper_bound=1)[1]]
+        return found
+
     def frame(self, context: Rows) -> Frame:
         """A context brings its own level and spread, so new measurements need not resemble the old."""
-        own = float(context.values.std()) if len(context.values) >= _FEWEST_FOR_A_SCALE else 0.0
-        centre = float(context.values.mean())
-        return Frame(context.coords.mean(0), centre, own if own > 1e-12 * abs(centre) else self.target.scale)
+        centre, spread = float(context.values.mean()), float(context.values.std())
+        scale = max(spread, 1e-12 * (abs(centre) or self.target.scale))
+        return Frame(
+            context.coords.mean(0), centre, scale if len(context.values) >= _FEWEST_FOR_A_SCALE else self.target.scale
+        )
 
     def encode(self, rows: Rows, frame: Frame) -> Points:
         """One sample. The rows must all be placed."""

@@ -1,6 +1,7 @@
 """Text from outside: the contents of files, and names that may hold any bytes."""
 
 import codecs
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -82,6 +83,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
-def figure(value: float) -> str:
-    """Four digits, or all before the point."""
+def figure(value: float, within: float | None = None) -> str:
+    """Four digits, or all before the point; and more if they are needed to show two of an uncertainty."""
+    if within and abs(value) > 100 * within and within < 10:
+        return f"{value:,.{min(15, 1 - math.floor(math.log10(within)))}f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

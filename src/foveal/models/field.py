@@ -40,6 +40,7 @@ class Field(Model):
         )
         own = {key: x for key, x in core.describe()["options"].items() if key == "embed_dim" or "_dim" not in key}
         super().__init__({"name": name, "options": own, "axes": axes, "features": features, "trees": trees})
+        nn.init.zeros_(core.head.fc2.weight)  # It starts at the mean, with a deviation near the values' own.
         self.core, self.axes, self.features = core, axes, features
         self.walks = isinstance(core, ReTreever) and not core.all_leaves
         self.log_scales = nn.Parameter(torch.zeros(axes), requires_grad=core.attn.distance_bias)

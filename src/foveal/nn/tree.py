@@ -80,7 +80,7 @@ class TreeCrossAttention(nn.Module):
     ) -> TreeMemory:
         """Sum up and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
         self._check_tokens("context", context, mask)
-        length, order, boxes = context.shape[1], None, None
+        length, order, boxes, origin = context.shape[1], None, None, None
         plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
         room = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
         layout = Layout.fitting(length, length + room, self.branching)
@@ -89,11 +89,17 @@ class TreeCrossAttention(nn.Module):
             order = kd_order(coords, mask, self.branching)
             context, mask = reference.pick(context, order), None if mask is None else mask.gather(1, order)
             if self.distance_bias:
-                boxes = node_boxes(reference.pick(coords, order).to(_wide(context)), mask, layout)
+                coords = reference.pick(coords, order)
+                origin = coords[:, :1].detach().sum(1, keepdim=True)  # float32 could not hold Unix times themselves.
+                boxes = node_boxes((coords - origin).to(_wide(context)), mask, layout)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
         tree = (filled_table if plain else joined_table)(layout, levels, self.kv)
         return TreeMemory(
-            tree._replace(boxes=boxes), self.branching, order=order, waiting=waiting if order is None else ()
+            tree._replace(boxes=boxes),
+            self.branching,
+            order=order,
+            origin=origin,
+            waiting=waiting if order is None else (),
         )
 
     def forward(
@@ -222,10 +228,10 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError(f"queries must have the memory's batch of {batch}; got {len(queries)}.")
         if self.distance_bias:
             points = _checked_coords(coords, queries, None)
-            if tree.boxes is None or tree.boxes.shape[2] != 2 * points.shape[2] + 1:
+            if tree.boxes is None or memory._origin is None or memory._origin.shape[2] != points.shape[2]:
                 raise ConfigError(f"coords have {points.shape[2]} axes. Build the memory with this layer and as many.")
             points = points if batch == len(queries) else points.flatten(0, 1)[None]
-            near = Nearness(points.to(tree.boxes.dtype), self.slopes.to(tree.boxes.dtype))
+            near = Nearness((points - memory._origin).to(tree.boxes.dtype), self.slopes.to(tree.boxes.dtype))
         elif coords is not None:
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
         return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, near
@@ -234,6 +240,7 @@ class TreeCrossAttention(nn.Module):
         if not isinstance(memory, TreeMemory):
             raise ConfigError(f"memory must be what `build` or `TreeMemory.load` returns, not {type(memory).__name__}.")
         tree = memory._current()
+        memory._in_a_graph |= torch.is_grad_enabled()
         if tree.table.shape[2] != 2 * self.dim or memory._branching != self.branching:
             raise ConfigError(f"{memory} was not built by a layer of {self.extra_repr()}. Build it with this one.")
         if tree.table.device != like.device:

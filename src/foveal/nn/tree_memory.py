@@ -78,9 +78,17 @@ class TreeMemory:
     """
 
     def __init__(
-        self, tree: Tree, branching: int, *, order: Int[Tensor, "b n"] | None = None, waiting: Sequence[Nodes] = ()
+        self,
+        tree: Tree,
+        branching: int,
+        *,
+        order: Int[Tensor, "b n"] | None = None,
+        origin: Tensor | None = None,
+        waiting: Sequence[Nodes] = (),
     ) -> None:
         self._tree, self._branching, self._order = tree, branching, order
+        self._origin = origin  # Of the boxes' coordinates.
+        self._in_a_graph = False  # Whether a backward pass may yet need the table as it is.
         # For each level, the finished nodes whose parent is not. They are all that `append` needs of the past.
         self._waiting = list(waiting)
         # Memories that grew from one another share a table. All but one know only how they differ from a neighbour.
@@ -107,7 +115,7 @@ class TreeMemory:
         layout, *tensors = self._current()
         waiting = [Nodes(*map(moved, nodes)) for nodes in self._waiting]  # type: ignore[arg-type]
         tree = Tree(layout, *map(moved, tensors))  # type: ignore[arg-type]
-        return TreeMemory(tree, self._branching, order=moved(self._order), waiting=waiting)
+        return TreeMemory(tree, self._branching, order=moved(self._order), origin=moved(self._origin), waiting=waiting)
 
     def _current(self) -> Tree:
         """The tree, after making the shared table this memory's."""
@@ -126,7 +134,7 @@ class TreeMemory:
         """A longer memory. `levels` has a patch for each level, whose start counts within that level."""
         tree, masked = self._current(), levels[0].valid is not None
         layout = tree.layout._replace(length=length)
-        shared = length <= layout.capacity and masked == (tree.valid is not None)
+        shared = length <= layout.capacity and masked == (tree.valid is not None) and not self._in_a_graph
         if not shared:  # Doubling spreads the cost of the copies to a constant for each token.
             layout = Layout.fitting(length, 2 * length, self._branching)
             tree = _copied(tree, layout, masked=masked)
@@ -144,6 +152,7 @@ class TreeMemory:
         tight = Layout.fitting(len(self), len(self), self._branching)
         tree = tree if tree.layout == tight else _copied(tree, tight, masked=tree.valid is not None)
         tensors = {"table": tree.table, "valid": tree.valid, "boxes": tree.boxes, "order": self._order}
+        tensors["origin"] = self._origin
         for level, nodes in enumerate(self._waiting):
             tensors |= {f"waiting.{level}.{name}": x for name, x in nodes._asdict().items()}
         present = {name: x.detach().cpu().contiguous() for name, x in tensors.items() if x is not None}
@@ -185,7 +194,8 @@ class TreeMemory:
             return x if x is None or mmap else x.clone()
 
         valid, order = take("valid", torch.bool, rows), take("order", torch.long, length)
-        boxes = take("boxes", None, rows, *tensors["boxes"].shape[2:3]) if "boxes" in tensors else None
+        axes = tensors["origin"].numel() // max(1, batch) if "origin" in tensors else 0
+        origin, boxes = take("origin", None, 1, axes), take("boxes", None, rows, 2 * axes + 1, needed=axes > 0)
         if rows != layout.offsets[-1] or (order is not None and ((order < 0) | (order >= length)).any()):
             raise ValueError("its table does not fit its length")
         waiting: list[Nodes] = []
@@ -196,4 +206,4 @@ class TreeMemory:
             waiting.append(Nodes(vectors, take(f"{name}.valid", torch.bool, count, needed=valid is not None)))
         if not mmap:
             table = blank_tree(layout, batch, width, table, masked=False).table.copy_(table)
-        return cls(Tree(layout, table, valid, boxes), branching, order=order, waiting=waiting)
+        return cls(Tree(layout, table, valid, boxes), branching, order=order, origin=origin, waiting=waiting)

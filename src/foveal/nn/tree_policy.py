@@ -56,7 +56,7 @@ def policy_loss(
     for name, given in (("reward", reward), ("mask", mask), ("baseline", baseline)):
         if isinstance(given, Tensor) and given.shape != shape and (name != "baseline" or given.ndim):
             raise ConfigError(f"{name} must have one number for each query, {tuple(shape)}; got {tuple(given.shape)}.")
-    if not isinstance(reward, Tensor) or (isinstance(baseline, str) and baseline != "mean"):
+    if not isinstance(reward, Tensor) or not (isinstance(baseline, Tensor | int | float) or baseline == "mean"):
         raise ConfigError('reward must be a tensor, and baseline "mean", a number or a tensor.')
     counted = torch.ones_like(like, dtype=torch.bool) if mask is None else mask
     reward, count = reward.detach().to(like).where(counted, 0), counted.sum()

@@ -35,7 +35,7 @@ class Survey(NamedTuple):
     context: np.ndarray  # Then the value.
     held_out: np.ndarray  # Then the value, the mean and the deviation.
     lines: Sequence[int]  # Of the held-out rows, in their file.
-    sliced: bool  # Whether there are more coordinates.
+    hidden: Sequence[tuple[Axis, float]]  # The other coordinates, and where the grid has them.
     featured: bool
 
 
@@ -48,6 +48,7 @@ class Walk(NamedTuple):
     weights: np.ndarray
     most_read: int
     trees: int
+    hidden: Sequence[Axis]
 
 
 def thinned(rows: np.ndarray) -> np.ndarray:
@@ -68,6 +69,10 @@ def drawable(name: str, otherwise: str) -> str:
     return name[:40].replace("$", r"\$") if all(font.get_char_index(ord(letter)) for letter in name) else otherwise
 
 
+def _tick(value: float, _: object) -> str:
+    return f"{round(value, 12) + 0:,.9g}"
+
+
 def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
     """Name and number both sides. `upright` names the vertical one, if that is no coordinate."""
     if upright is not None:
@@ -77,13 +82,14 @@ def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
         if axis:
             side.set_label_text(drawable(axis.name, f"coordinate {axis.column + 1}"))
         if axis and axis.dates:
-            days = dates.AutoDateLocator(minticks=2, maxticks=5).tick_values(dates.num2date(low), dates.num2date(high))
+            days = dates.AutoDateLocator(minticks=2, maxticks=4).tick_values(dates.num2date(low), dates.num2date(high))
             days = [day for day in days if low <= day <= high]
+            days = days[:: -(-len(days) // 3) or 1]
             pattern = "%Y-%m-%d" if high - low > 3 else "%Y-%m-%d\n%H:%M" + ":%S" * bool(high - low < 0.005)
             side.set_ticks(np.multiply(days, _DAY), [dates.num2date(day).strftime(pattern) for day in days])
         else:
             side.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-            side.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 12) + 0:,.9g}"))
+            side.set_major_formatter(FuncFormatter(_tick))
         side.label.set(color=MUTED, fontsize=9)
     if len(axes) == 2 and axes[0].scale == axes[1].scale:
         plot.set_aspect("equal")
@@ -92,9 +98,7 @@ def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
 
 
 def colour_bar(plot: Axes, drawn: Any) -> None:
-    bar = plot.figure.colorbar(
-        drawn, cax=plot.inset_axes((1.03, 0, 0.04, 1)), format=FuncFormatter(lambda x, _: number(x))
-    )
+    bar = plot.figure.colorbar(drawn, cax=plot.inset_axes((1.03, 0, 0.04, 1)), format=FuncFormatter(_tick))
     bar.ax.tick_params(length=0, labelsize=8, labelcolor=MUTED)
     bar.ax.spines[:].set_visible(False)
 
@@ -131,9 +135,12 @@ def draw_walk(walk: Walk) -> Image.Image:
         plot.set_adjustable("datalim")
         label(plot, walk.axes, walk.target if len(walk.axes) == 1 else None)
     figure.suptitle(
-        f"{drawable(walk.target, 'The value')} at the star: {number(walk.query[-2])} ± {number(walk.query[-1])}. "
+        f"{drawable(walk.target, 'The value')} at the star: {number(*walk.query[-2:])} ± {number(walk.query[-1])}. "
         f"The query reads at most {walk.most_read} nodes of this tree, the first of {walk.trees}.\n"
-        "It opens the blue rows, and reads the grey ones as summaries.",
+        "It opens the blue rows, and reads the grey ones as summaries."
+        + "".join(
+            f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in walk.hidden[:1]
+        ),
         fontsize=10,
     )
     return Image.open(io.BytesIO(as_png(figure))).convert("RGB")

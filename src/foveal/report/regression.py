@@ -12,11 +12,12 @@ from scipy.special import ndtri
 from foveal.data.text import figure as number
 from foveal.report.curves import COLOURS, MUTED, Chart, History, Panel, draw_curves
 from foveal.report.images import data_uri
-from foveal.report.maps import Survey, as_png, colour_bar, dot_size, dots, label, thinned
+from foveal.report.maps import Axis, Survey, as_png, colour_bar, dot_size, dots, label, thinned
 from foveal.report.page import render
 from foveal.types import RegressionScores
 
 _SURPRISES = 10
+_MOST_MARKED = 2000  # More dots would hide the map.
 _Z90 = float(ndtri(0.95))
 
 
@@ -52,6 +53,7 @@ def regression_report(
         neighbours=neighbours[split],
         caution=caution,
         view=view,
+        hidden=[(axis.name, _place(axis, x)) for axis, x in view.hidden],
         maps=_charts(_maps(view) if len(view.axes) == 2 else _series(view)),
         checks=_charts(_checks(view)),
         surprises=_surprises(view),
@@ -92,15 +94,8 @@ def _maps(view: Survey) -> Iterator[tuple[str, Axes]]:
             vmax=reach,
         ),
     )
-    for plot in (mean, std):
-        dots(
-            plot,
-            context,
-            s=dot_size(len(context)) / 6,
-            color="white",
-            lw=0,
-            alpha=0.7 if len(context) < 2000 else 0.25,
-        )
+    for plot in (mean, std) if len(context) <= _MOST_MARKED else ():
+        dots(plot, context, s=dot_size(len(context)) / 6, color="white", alpha=0.7)
     for (title, plot), colours in zip(plots.items(), drawn, strict=True):
         plot.set(xlim=view.ticks[0][[0, -1]], ylim=view.ticks[1][[0, -1]])
         colour_bar(plot, colours)
@@ -153,11 +148,13 @@ def _surprises(view: Survey) -> list[list[str]]:
     z, rows = (values - mean) / std, []
     for index in np.abs(z).argsort()[::-1][:_SURPRISES]:
         row = view.held_out[index]
-        place = [_date(x) if axis.dates else f"{x:.9g}" for axis, x in zip(view.axes, row, strict=False)]
-        rows.append([str(view.lines[index]), *place, *map(number, row[-3:]), f"{z[index]:+.1f}"])
+        place = [_place(axis, x) for axis, x in zip(view.axes, row, strict=False)]
+        rows.append([str(view.lines[index]), *place, *(number(x, row[-1]) for x in row[-3:]), f"{z[index]:+.1f}"])
     return rows
 
 
-def _date(seconds: float) -> str:
-    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=round(seconds))
+def _place(axis: Axis, x: float) -> str:
+    if not axis.dates:
+        return f"{x:.9g}"
+    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=round(x))
     return f"{moment:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")

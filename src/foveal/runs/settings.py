@@ -12,6 +12,7 @@ from foveal.config import TrainConfig, from_dict, overlay
 from foveal.data.text import read_text
 from foveal.errors import ConfigError
 from foveal.models.retreever import QUERY_MODELS
+from foveal.runs import folder
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 _MOST_CHARACTERS = 100_000
@@ -67,6 +68,12 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
     # The backbone may have moved. Its fingerprint shows whether it is the same.
     changes = {key: value for key, value in flatten(asked) if key in _FREE or key == "backbone"}
     return from_dict(TrainConfig, overlay(saved, changes))
+
+
+def with_columns_of(init: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that starts from a table's model reads the same columns."""
+    saved = folder.read_config(init).get("training") or {}
+    return {**{key: saved[key] for key in ("target", "coords", "features") if saved.get(key)}, **asked}
 
 
 def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:

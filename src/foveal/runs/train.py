@@ -63,6 +63,9 @@ def train(
             console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
 
     chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
+    if chosen.init and not state and not (chosen.target or chosen.coords):
+        asked = settings.with_columns_of(Path(chosen.init).expanduser(), asked)
+        chosen = from_dict(TrainConfig, asked)
     task = settings.task_of(data, chosen, asked)
     device = choose_device(chosen.device)
     job = Job(data, out, asked, chosen, state, device, choose_precision(chosen.precision, device), console, started)

@@ -18,6 +18,7 @@ from foveal.types import Batch, Points, RegressionScores
 
 Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many deviations.
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+_WHOLLY_OUTSIDE = 0.25
 _TRUST = 50  # The number of validation rows at which a calibration counts half.
 
 
@@ -35,6 +36,12 @@ class Estimator:
     def __init__(self, model: Field, columns: Columns, context: Rows) -> None:
         self.model, self.columns, self.context, self.frame = model, columns, context, columns.frame(context)
         self.memories = model.build(self.encode(context))
+        self._low, self._high = context.coords.min(0), context.coords.max(0)
+
+    def beyond(self, rows: Rows) -> np.ndarray:
+        """How far each row lies outside the context, as a share of its extent along that axis."""
+        extent = np.maximum(self._high - self._low, [column.scale for column in self.columns.coords])
+        return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
 
     def encode(self, rows: Rows) -> Points:
         return Points(*(x if x is None else x.to(self.model.turns) for x in self.columns.encode(rows, self.frame)))  # type: ignore[arg-type]
@@ -43,6 +50,8 @@ class Estimator:
     def __call__(self, rows: Rows) -> Estimates:
         both, placed = np.full((2, len(rows.values)), np.nan), rows.placed
         both[:, placed] = torch.cat(self.model.ask(self.encode(rows.take(placed)), self.memories)).cpu().numpy()
+        # Training never asks far outside, so there the deviation is raised to that of the context's values.
+        both[1] = np.maximum(both[1], np.minimum(1, self.beyond(rows) / _WHOLLY_OUTSIDE))
         return Estimates(both[0] * self.frame.scale + self.frame.centre, both[1] * self.frame.scale)
 
 

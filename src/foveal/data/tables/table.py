@@ -58,8 +58,8 @@ class Table:
         if self._grid.delimiter is None:
             return False
         # Columns that were read have the say, since others may hold codes such as 1.2.
-        read = self._marks.values()
-        return "," in read or ("." not in read and self._proven_marks == {","})
+        read, usual = self._marks.values(), {"," if self._grid.delimiter == ";" else "."}
+        return "," in read or ("." not in read and (self._proven_marks or usual) == {","})
 
     def has(self, name: str) -> bool:
         return bool(columns_named(self.header, name))

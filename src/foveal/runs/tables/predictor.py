@@ -22,6 +22,8 @@ from foveal.runs.tables import saved
 from foveal.runs.tables.views import walk_of
 from foveal.tasks.regress import Estimates, Estimator, score
 
+_MARGIN = 0.1  # Of the measurements' extent along an axis.
+
 
 class TablePredictor:
     """What `foveal.load` returns for a table's model. A table is a path, a pandas DataFrame or a dict of columns.
@@ -63,8 +65,7 @@ class TablePredictor:
             raise ConfigError(f"split must be train, val, test or all; got {split!r}.")
         table, rows = self._measurements(data, day_first, quiet)
         known = self._context if context is None else self._usable(context, day_first)
-        places = {key: index for index, key in enumerate(known.keys())}
-        place = np.array([places.get(key, -1) for key in rows.keys()])  # noqa: SIM118
+        place = self._columns.find(rows, known)
         seen, named = place >= 0, named_splits(table)
         held_out = place >= (self._trained if context is None else len(known.values))
         members = {"all": rows.complete, "train": seen & ~held_out, "val": held_out}
@@ -96,7 +97,10 @@ class TablePredictor:
             raise DatasetError(
                 f"{table.name}, line {table.lines[row - 1]} has an empty coordinate. Choose another --row."
             )
-        return draw_walk(walk_of(self._estimator(context, day_first), chosen))
+        estimator = self._estimator(context, day_first)
+        for note in [*table.notes, *self._outside(table.name, table.lines[row - 1 :], chosen, estimator)]:
+            _note(note)
+        return draw_walk(walk_of(estimator, chosen))
 
     def _answered(
         self, sources: Sequence[Any], context: Any = None, day_first: bool | None = None
@@ -141,18 +145,15 @@ class TablePredictor:
                 f"No prediction for {counted(len(lines), 'row')} of {table.name} with an empty coordinate: "
                 f"line {some(lines)}."
             )
-        known = estimator.context.coords
-        low, high = known.min(0), known.max(0)
-        reach = np.maximum(high - low, [column.scale for column in self._columns.coords])
-        if lines := [
-            table.lines[i] for i in np.flatnonzero(((rows.coords < low - reach) | (rows.coords > high + reach)).any(1))
-        ]:
-            notes.append(
-                f"{table.name}, line {some(lines)}: far outside the measurements. Check the units and the columns."
-            )
+        notes += self._outside(table.name, table.lines, rows, estimator)
         for note in notes:
             _note(note)
         return table, estimator(rows)
+
+    def _outside(self, name: str, lines: Sequence[int], rows: Rows, estimator: Estimator) -> list[str]:
+        outside = [lines[index] for index in np.flatnonzero(estimator.beyond(rows) > _MARGIN)]
+        advice = "well outside the measurements, where the mean and the deviation are guesses. Check the units."
+        return [f"{name}, line {some(outside)}: {advice}"] if outside else []
 
     def _strangers(self, table: Table) -> list[str]:
         notes = []

@@ -68,7 +68,7 @@ def conclude(
     )
     files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     record = {
-        "data": {"name": name, "fingerprint": data.fingerprint("train", "val", "test")},
+        "data": {"name": name, "fingerprint": data.fingerprint("train", "val", "test", features=False)},
         "skipped": int((~data.rows.complete).sum()),
         "epochs": epochs,
         "seconds": progress.seconds,

@@ -25,7 +25,7 @@ _ARCH: dict[str, dict[str, Any]] = {
     "cross_attention": _NEARBY,
     "perceiver_io": {"embed_dim": 32, "depth": 2, "num_latents": 32},
 }
-_DEFAULTS = {"lr": 3e-3, "policy": {"full_weight": 0.0, "policy_weight": 0.1}}
+_RATE = 3e-3
 _ROWS_A_STEP = 4096
 
 
@@ -62,7 +62,7 @@ def train_regressor(job: Job) -> Run:
     inputs = replace(config.input, val_fraction=data.val_fraction)
     config = replace(config, epochs=epochs, batch_size=batch_size, input=inputs)
     points = columns.encode(train, columns.frame(train))
-    batches = PointBatches(points, rows=size, batch_size=batch_size, seed=config.seed)
+    batches = PointBatches(points, rows=size, batch_size=batch_size, seed=config.seed, sites=columns.sites(train))
     facts = _facts(data, model, batches, config, job.hardware)
     for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.notes]:
         console.say(line)
@@ -86,7 +86,7 @@ def _with_defaults(job: Job, init: saved.SavedField | None) -> TrainConfig:
         raise ConfigError(f"--init decides the model, {init.config['model']['name']}. Leave out --model and --arch.")
     arch = init.config["model"]["options"] if init else _ARCH[name]
     return from_dict(
-        TrainConfig, overlay(overlay({**_DEFAULTS, "arch": arch}, job.asked), {"model": name, "task": "regress"})
+        TrainConfig, overlay(overlay({"lr": _RATE, "arch": arch}, job.asked), {"model": name, "task": "regress"})
     )
 
 

@@ -14,22 +14,26 @@ from foveal.tasks.regress import Estimates, Estimator
 _CELLS, _LINE = 120, 600  # Along a side of a map, and along one coordinate.
 
 
-def _axes(estimator: Estimator) -> list[Axis]:
-    """The two coordinates to draw: a plane of numbers if there is one, or else time across."""
+def _axes(estimator: Estimator) -> tuple[list[Axis], list[Axis]]:
+    """The coordinates to draw, and the others: a plane of numbers if there is one, or else time across."""
     axes = [Axis(index, c.name, c.kind == "date", c.scale) for index, c in enumerate(estimator.columns.coords)]
-    plain = [axis for axis in axes if not axis.dates]
-    return plain[:2] if len(plain) > 1 else sorted(axes, key=lambda axis: not axis.dates)[:2]
+    planar = sum(not axis.dates for axis in axes) > 1
+    axes.sort(key=lambda axis: axis.dates == planar)
+    return axes[:2], axes[2:]
 
 
 def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> Survey:
     """On the grid, any further coordinate is at its median, and the features are those of the nearest row."""
-    context, axes = estimator.context, _axes(estimator)
+    context, (axes, hidden) = estimator.context, _axes(estimator)
     shown, scales = [axis.column for axis in axes], np.array([axis.scale for axis in axes])
     low, high = context.coords.min(0)[shown], context.coords.max(0)[shown]
     margin = np.where(high > low, (high - low) * 0.03, scales / 2)
     ticks = list(np.linspace(low - margin, high + margin, _CELLS if len(axes) > 1 else _LINE).T)
     places = np.stack(np.meshgrid(*ticks), -1).reshape(-1, len(axes))
-    coords = np.tile(np.median(context.coords, 0), (len(places), 1))
+    middle = np.quantile(context.coords, 0.5, axis=0, method="lower")
+    apart = sum((np.abs(context.coords[:, a.column] - middle[a.column]) / a.scale for a in hidden), 0 * context.values)
+    context = context.take(apart <= np.quantile(apart, min(1, max(0.02, 20 / len(apart)))))
+    coords = np.tile(middle, (len(places), 1))
     coords[:, shown] = places
     nearest = KDTree(context.coords[:, shown] / scales).query(places / scales)[1]
     grid = estimator(Rows(coords, context.features[nearest], np.full(len(places), np.nan)))
@@ -41,7 +45,7 @@ def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines:
         context=np.column_stack([context.coords[:, shown], context.values]),
         held_out=np.column_stack([held_out.coords[:, shown], held_out.values, *estimates]),
         lines=lines,
-        sliced=len(estimator.columns.coords) > 2,
+        hidden=[(axis, middle[axis.column]) for axis in hidden],
         featured=bool(estimator.columns.features),
     )
 
@@ -51,7 +55,7 @@ def walk_of(estimator: Estimator, query: Rows) -> Walk:
     model, memory, context = estimator.model, estimator.memories[0], estimator.context
     if not model.walks:
         raise ModelError("This model reads no tree, so a query takes no path. Explain a retreever.")
-    points, axes = estimator.encode(query), _axes(estimator)
+    points, (axes, hidden) = estimator.encode(query), _axes(estimator)
     shown = [axis.column for axis in axes]
     return Walk(
         target=estimator.columns.target.name,
@@ -62,4 +66,5 @@ def walk_of(estimator: Estimator, query: Rows) -> Walk:
         weights=model.attention(points, memory).float().cpu().numpy(),
         most_read=memory.tokens_read,
         trees=len(estimator.memories),
+        hidden=hidden,
     )
