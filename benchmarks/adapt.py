@@ -104,12 +104,13 @@ def listing(data: Path, file: Path, *, classes: re.Pattern[str] | None = None, s
 
 
 def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
+    methods = [name for name in METHODS if re.search(only, name)]
     if suite == "methods":
-        for name in METHODS:
+        for name in methods:
             yield row(name, [train(data, out / name, model=name, epochs=2, image_size=126)])
     elif suite == "fewshot":
         lists = [listing(data, out / f"draw-{seed}.csv", shots=5) for seed in range(3)]
-        for name in METHODS:
+        for name in methods:
             settings = {"model": name, "epochs": 10, "image_size": 112}
             yield row(name, [train(x, out / f"{name}-{seed}", seed=seed, **settings) for seed, x in enumerate(lists)])
     else:
@@ -135,7 +136,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--only", default="", help="Of variants or backbones, the rows that match this pattern.")
+    parser.add_argument("--only", default="", help="Only the rows that match this pattern.")
     given = parser.parse_args()
     start(given.threads)
     if given.suite == "default":

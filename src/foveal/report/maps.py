@@ -105,7 +105,7 @@ def colour_bar(plot: Axes, drawn: Any) -> None:
 
 def as_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, facecolor="white")
+    figure.savefig(buffer, format="png", dpi=130, facecolor="white", bbox_inches="tight")
     return buffer.getvalue()
 
 
