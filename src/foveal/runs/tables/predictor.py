@@ -151,7 +151,7 @@ class TablePredictor:
         return table, estimator(rows)
 
     def _outside(self, name: str, lines: Sequence[int], rows: Rows, estimator: Estimator) -> list[str]:
-        outside = [lines[index] for index in np.flatnonzero(estimator.beyond(rows) > _MARGIN)]
+        outside = [lines[index] for index in np.flatnonzero(estimator.beyond(rows) > _MARGIN).tolist()]
         advice = "well outside the measurements, where the mean and the deviation are guesses. Check the units."
         return [f"{name}, line {some(outside)}: {advice}"] if outside else []
 
