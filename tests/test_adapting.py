@@ -246,3 +246,13 @@ def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):
     ]:
         assert main(list(map(str, words))) == 0
         assert expected in capsys.readouterr().out
+
+
+def test_with_few_images_the_head_has_their_exact_statistics(train, stripes):
+    run = train(**{"input.train_on_val": True})
+    predictor = foveal.load(run, device="cpu")
+    frame, model = predictor._preprocessing, predictor.model
+    images = frame.normalise(torch.stack([frame.load(path) for path in stripes.glob("train/*/*")]))
+    with torch.no_grad():
+        deviation, mean = torch.std_mean(model.fc_norm(model.trunk.pooled(images)), 0)
+    assert_close((mean, deviation), (torch.zeros_like(mean), torch.ones_like(mean)), rtol=0, atol=0.02)

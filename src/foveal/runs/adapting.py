@@ -1,5 +1,6 @@
 """What a run on a pretrained backbone does around the training loop."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from foveal.config import TrainConfig
 from foveal.data.image_set import ImageSet
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
 from foveal.models.pretrained.probe import PENALTIES, fit_heads
 from foveal.models.pretrained.prompted import PromptedViT
 from foveal.nn.prompts import GatedPrompts
@@ -20,6 +21,7 @@ from foveal.tasks.classify import Classification, summary
 from foveal.types import Adaptation, ClassificationScores
 
 _CALIBRATION_IMAGES, _FORGETTING_IMAGES = 16, 64
+_FEW = 64  # Training images, all of which pass through the model before each validation.
 
 
 def _spread_over(images: ImageSet, most: int) -> torch.Tensor:
@@ -58,6 +60,24 @@ def prepare(
     if config.adapt.calibrate and not config.init:
         model.calibrate(_spread_over(sets["train"], _CALIBRATION_IMAGES).to(trunk.vit.prefix))
     return scores
+
+
+@dataclass(frozen=True)
+class FewShot(Classification):
+    """In a run of few steps, the head's running statistics lag far behind the features. This takes exact ones."""
+
+    train: ImageSet
+
+    def validate(self, model: Any) -> dict[str, float]:
+        features = heads.extract(model.trunk, {"train": self.train}, "", Console(quiet=True))["train"].values
+        model.fc_norm.running_mean.copy_(features.mean(0))
+        model.fc_norm.running_var.copy_(features.var(0))
+        return super().validate(model)
+
+
+def task_for(model: object, task: Classification, train: ImageSet) -> Classification:
+    normed = isinstance(model, AdaptedViT) and isinstance(model.fc_norm, FeatureNorm)
+    return FewShot(task.settings, task.validation, task.labels, train) if normed and 1 < len(train) <= _FEW else task
 
 
 def keep_probe(state: State, out: Path) -> None:

@@ -62,6 +62,7 @@ def train_classifier(job: Job) -> Run:
         closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
         workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
         looped = replace(chosen, input=replace(chosen.input, workers=workers))
+        task = adapting.task_for(model, task, sets["train"])
         job.loop(model, task, batches, looped, state, closing_steps=_scoring_steps(closing, batches, chosen))
         if refit and isinstance(model, AdaptedViT):
             refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
