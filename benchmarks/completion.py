@@ -82,7 +82,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__, 3, list(MODELS))
+    parser = arguments(__doc__, 2, list(MODELS))
     parser.add_argument("--data", type=Path, default=DEBIAN, help="The folder of IDX files.")
     parser.add_argument("--picture", type=Path, default=Path("docs/completion.png"))
     given = parser.parse_args()

@@ -4,6 +4,8 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from copy import deepcopy
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -70,14 +72,19 @@ def train(
     enough: float = torch.inf,
     checks: int = 15,
 ) -> tuple[Any, int, float]:
-    """Train on fresh problems until the time is up or validation gives `enough`. Returns model, steps and minutes."""
+    """Train on fresh problems until the time is up or validation gives `enough`.
+
+    Returns the best model on validation, the steps and the minutes.
+    """
     torch.manual_seed(0)
     model = foveal.create_model(name, **options)
     optimizer, began, steps, checked = create_optimizer(model, OPTIM), clock(), 0, 0
+    best = -torch.inf, {}
     while (done := (clock() - began) / 60 / minutes) < 1:
         if int(done * checks) > checked:
             checked, score = int(done * checks), validate(model.eval())
             print(f"{name}: {done * minutes:.1f} minutes, {steps} steps, validation {score:.4f}", file=sys.stderr)
+            best = max(best, (score, deepcopy(model.state_dict())), key=itemgetter(0))
             if score >= enough:
                 break
         for group in optimizer.param_groups:
@@ -96,7 +103,9 @@ def train(
         )
         optimizer.step()
         optimizer.zero_grad()
-    return model.eval(), steps, (clock() - began) / 60
+    if validate(model.eval()) < best[0]:
+        model.load_state_dict(best[1])
+    return model, steps, (clock() - began) / 60
 
 
 @torch.inference_mode()
