@@ -47,7 +47,7 @@ def picture(rows: dict[str, Tensor], file: Path) -> None:
         plot.imshow(torch.cat(list(images.view(-1, SIDE, SIDE)), 1), cmap="gray", vmin=-0.5, vmax=0.5)
         plot.set(xticks=[], yticks=[], facecolor="#2563a8")
         plot.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=9)
-    figure.savefig(file, dpi=110)
+    figure.savefig(file, dpi=110, bbox_inches="tight")
 
 
 def rows(given: Any) -> Iterator[list[Any]]:
@@ -82,7 +82,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__, 2, list(MODELS))
+    parser = arguments(__doc__, 1.5, list(MODELS))
     parser.add_argument("--data", type=Path, default=DEBIAN, help="The folder of IDX files.")
     parser.add_argument("--picture", type=Path, default=Path("docs/completion.png"))
     given = parser.parse_args()
