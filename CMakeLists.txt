@@ -14,13 +14,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
-nanobind_add_module(_native csrc/module.cpp csrc/runtime.cpp)
+nanobind_add_module(_native csrc/module.cpp csrc/module_causal.cpp csrc/runtime.cpp)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
-set(kernels bidirectional.cpp bidirectional_backward.cpp frozen_map.cpp multiply.cpp table.cpp token_map.cpp tree.cpp)
+set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp frozen_map.cpp gated_norm.cpp
+            multiply.cpp scan.cpp table.cpp token_map.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

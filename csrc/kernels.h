@@ -90,6 +90,72 @@ struct TreeGrads {
     float *d_queries, *d_table, *d_scores;   // d_table starts as zeros, and d_scores is d_given with the values' part.
 };
 
+// Rows of contiguous floats that may lie apart, as one half of a projection's do. A row is a token of a sample.
+struct Matrix {
+    float* data = nullptr;
+    Index stride = 0;
+
+    float* row(Index index) const { return data + index * stride; }
+};
+
+constexpr Index SCAN_CHUNK = 32, SCAN_WIDTH = 32;  // The tokens and the channels of a tile.
+
+// h = exp(step * rates) * h + step * keys * u, and y = queries . h, for each channel.
+struct Scan {
+    Index batch, length, channels, states;
+    Matrix u, delta, keys, queries;
+    const float* rates;  // (channels, states)
+    bool softplus;       // Whether the step is scale * softplus(delta), or delta itself.
+    float scale;
+    float* borders;  // (batch, chunks, strips, states, SCAN_WIDTH): the state before each chunk. Forward may skip it.
+};
+
+// Each of `parts` jobs of a sample takes some of the channels, and has its own sum for the keys and the queries.
+struct ScanGrads {
+    Index parts;
+    Matrix y;           // Given.
+    const float* last;  // Given, or null: (batch, channels, states)
+    Matrix u, delta;
+    float *keys, *queries;  // (parts, batch, length, states)
+    float *rates, *first;   // (batch, channels, states). The second may be null.
+};
+
+// silu(bias + the last `taps` tokens, weighted), for each channel.
+struct CausalConv {
+    Index batch, length, channels, taps;
+    Matrix x;
+    const float *weights, *bias;  // (taps, channels), (channels)
+};
+
+// (y / rms(y in its group of channels) + skip * u) * silu(z). The skip term may be absent.
+struct GatedNorm {
+    Index rows, channels, group;
+    Matrix y, z, u;
+    const float* skip;
+    float eps;
+};
+
+struct GatedNormGrads {
+    Index parts;
+    Matrix out, y, z, u;  // The first is given.
+    float* skip;          // (parts, channels)
+};
+
+// softmax(exp(-|clock[t] - clock[s]|) * q[t] . k[s] / sqrt(width)) . v. The queries are those of the last tokens.
+struct Decayed {
+    Index batch, heads, queries, keys, width;
+    Heads q, k, v, out;    // float32, with contiguous rows.
+    const float* clock;    // (batch, heads, keys), or null for no decay.
+    const Index* lengths;  // (batch): how many keys are real, or null.
+    bool causal;
+    float* log_sum;  // (batch, heads, queries), in base 2.
+};
+
+struct DecayedGrads {
+    Heads out, q, k, v;  // The first is given.
+    float* clock;        // Starts as zeros.
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
@@ -100,6 +166,14 @@ struct Kernels {
     void (*frozen_map_backward)(const FrozenMap&, const float* dy, float* dx, int threads);
     void (*tree)(const Tree&, const TreeMaps&, int threads);
     void (*tree_backward)(const TreeGrads&, int threads);
+    void (*scan)(const Scan&, const float* first, Matrix y, float* last, int threads);
+    void (*scan_backward)(const Scan&, const ScanGrads&, int threads);
+    void (*causal_conv)(const CausalConv&, Matrix y, int threads);
+    void (*causal_conv_backward)(const CausalConv&, Matrix dy, Matrix dx, float* sums, Index parts, int threads);
+    void (*gated_norm)(const GatedNorm&, Matrix out, int threads);
+    void (*gated_norm_backward)(const GatedNorm&, const GatedNormGrads&, int threads);
+    void (*decayed)(const Decayed&, int threads);
+    void (*decayed_backward)(const Decayed&, const DecayedGrads&, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -116,6 +190,14 @@ void frozen_map(const FrozenMap&, const Biases&, const float* residual, float* y
 void frozen_map_backward(const FrozenMap&, const float* dy, float* dx, int threads);
 void tree(const Tree&, const TreeMaps&, int threads);
 void tree_backward(const TreeGrads&, int threads);
+void scan(const Scan&, const float* first, Matrix y, float* last, int threads);
+void scan_backward(const Scan&, const ScanGrads&, int threads);
+void causal_conv(const CausalConv&, Matrix y, int threads);
+void causal_conv_backward(const CausalConv&, Matrix dy, Matrix dx, float* sums, Index parts, int threads);
+void gated_norm(const GatedNorm&, Matrix out, int threads);
+void gated_norm_backward(const GatedNorm&, const GatedNormGrads&, int threads);
+void decayed(const Decayed&, int threads);
+void decayed_backward(const Decayed&, const DecayedGrads&, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

@@ -60,6 +60,19 @@ FOVEAL_INLINE void store(float* to, Vec v, Index count) {
     std::memcpy(to, lanes, count * sizeof(float));
 }
 
+// Calls work(start, count) along a row. For whole vectors `count` is a constant, so their loop has no branches.
+template <class Work>
+__attribute__((flatten)) FOVEAL_INLINE void each_vector(Index width, const Work& work) {
+    Index c = 0;
+    for (; c + LANES <= width; c += LANES) work(c, LANES);
+    if (c < width) work(c, width - c);
+}
+
+FOVEAL_INLINE Vec lane_numbers() {
+    static constexpr float NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(NUMBERS);
+}
+
 inline void fill(float* to, Index count, float value) {
     for (Index i = 0; i < count; ++i) to[i] = value;
 }
@@ -200,6 +213,21 @@ FOVEAL_INLINE Vec log(Vec x) {
     const Vec series = (((zz * (2.f / 9) + 2.f / 7) * zz + 2.f / 5) * zz + 2.f / 3) * zz + 2.f;
     const Vec whole = (Vec)(exponent | 0x4b000000u) - 8388608.f;
     return x <= HUGE_FLOAT ? whole * LN_2 + z * series : x;
+}
+
+// 2^x for any x, held below infinity.
+FOVEAL_INLINE Vec exp2_clamped(Vec x) { return exp2(min(splat(127.f), x)); }
+
+FOVEAL_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2_clamped(x * -LOG2_E)); }
+
+// The derivative of x * sigmoid(x), given that sigmoid.
+FOVEAL_INLINE Vec silu_slope(Vec x, Vec gate) { return gate + x * gate * (1.f - gate); }
+
+// log(1 + e^x). The series of artanh keeps the digits of a small result, which 1 + e^x would round away.
+FOVEAL_INLINE Vec softplus(Vec x) {
+    const Vec e = exp2(abs(x) * -LOG2_E), z = e / (2.f + e), zz = z * z;
+    const Vec high = ((zz * (2.f / 13) + 2.f / 11) * zz + 2.f / 9) * zz + 2.f / 7;
+    return max(Vec{}, x) + z * (((high * zz + 2.f / 5) * zz + 2.f / 3) * zz + 2.f);
 }
 
 // The normal distribution's mass beyond a, for a in [0, 6], to 2e-7: a minimax fit of its logarithm.

@@ -36,11 +36,26 @@ def threads():
     torch.set_num_threads(before)
 
 
+def golden_cases(name):
+    """The result, called with "attn.weights", gives the tensors under that prefix."""
+    tensors = load_file(Path(__file__).parent / "golden" / f"{name}.safetensors")
+    return lambda prefix: {k.removeprefix(f"{prefix}."): v for k, v in tensors.items() if k.startswith(f"{prefix}.")}
+
+
 @pytest.fixture(scope="session")
 def golden():
-    """golden("attn.weights") gives the tensors under that prefix."""
-    tensors = load_file(Path(__file__).parent / "golden" / "bixt.safetensors")
-    return lambda prefix: {k.removeprefix(f"{prefix}."): v for k, v in tensors.items() if k.startswith(f"{prefix}.")}
+    return golden_cases("bixt")
+
+
+@pytest.fixture(scope="session")
+def defocus_golden():
+    return golden_cases("defocus")
+
+
+def assert_near(found, wanted, tolerance=1e-4):
+    """On the scale of the largest value, or of 1."""
+    scale = max(1.0, float(wanted.detach().abs().max())) if wanted.numel() else 1.0
+    torch.testing.assert_close(found.double(), wanted.double(), rtol=0, atol=tolerance * scale)
 
 
 def write_stripes(root, counts, seed=0):

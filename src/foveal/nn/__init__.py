@@ -1,8 +1,19 @@
 """Layers that own parameters."""
 
 from foveal.nn.bidirectional import BiCrossAttention
+from foveal.nn.decayed import DefocusAttention, DefocusRetention
+from foveal.nn.mamba import DefocusMamba
 from foveal.nn.tree import TreeCrossAttention
 from foveal.nn.tree_memory import TreeMemory
 from foveal.nn.tree_policy import TreeSample, policy_loss
 
-__all__ = ["BiCrossAttention", "TreeCrossAttention", "TreeMemory", "TreeSample", "policy_loss"]
+__all__ = [
+    "BiCrossAttention",
+    "DefocusAttention",
+    "DefocusMamba",
+    "DefocusRetention",
+    "TreeCrossAttention",
+    "TreeMemory",
+    "TreeSample",
+    "policy_loss",
+]

@@ -1,5 +1,6 @@
 """Functions of tensors. Each has a PyTorch reference, which is its specification, and a fused CPU kernel."""
 
 from foveal.ops.bidirectional import bidirectional_attention
+from foveal.ops.scan import selective_scan
 
-__all__ = ["bidirectional_attention"]
+__all__ = ["bidirectional_attention", "selective_scan"]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, get_args
 
 import torch
@@ -30,7 +30,7 @@ def use_backend(name: Backend) -> Iterator[None]:
     """Choose how ops run in this thread.
 
     "auto" takes a kernel where one fits and the reference elsewhere. "reference" is plain eager PyTorch. "cpu" runs
-    the fused attention kernel or says why it cannot.
+    the fused attention and scan kernels, or says why it cannot.
     """
     if name not in get_args(Backend):
         raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu.")
@@ -86,6 +86,24 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
+
+
+def widened(x: Tensor) -> Tensor:
+    """At least float32."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def full_precision(x: Tensor) -> AbstractContextManager:
+    """Turns autocast off, for sums that run along a whole sequence."""
+    device = x.device.type
+    active = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A call that keeps only its arguments for the backward pass, wherever torch allows that."""
+    needed = torch.is_grad_enabled() and (torch.compiler.is_compiling() or not is_transformed())
+    return checkpoint(function, *arguments) if needed else function(*arguments)
 
 
 def checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -39,6 +39,20 @@ def rows(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous().view(-1, x.shape[-1])
 
 
+def spaced_rows(x: Tensor | None) -> Tensor | None:
+    """The same for kernels whose rows may lie apart, so that half of a projection is not copied."""
+    return None if x is None else unit_stride(x).reshape(-1, x.shape[-1])
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def jobs(most: int) -> int:
+    """How many partial sums a backward kernel gets: enough to keep the threads busy."""
+    return max(1, min(most, 4 * torch.get_num_threads()))
+
+
 def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
     """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
     if kernels is None:

@@ -14,7 +14,7 @@ from foveal.ops.bidirectional import reference
 DTYPES = (torch.float32, torch.bfloat16)
 
 
-def _empty(like: Tensor, wanted: bool = True) -> Tensor:
+def empty_heads(like: Tensor, wanted: bool = True) -> Tensor:
     """Stored (batch, rows, heads, width), so that joining the heads afterwards copies nothing."""
     batch, heads, rows, width = like.shape
     rows = rows if wanted else 0
@@ -23,7 +23,7 @@ def _empty(like: Tensor, wanted: bool = True) -> Tensor:
 
 def _outputs(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     log_sum = r_latents.new_empty(r_latents.shape[:3], dtype=torch.float32)
-    return _empty(r_latents), _empty(r_tokens, v_latents is not None), log_sum
+    return empty_heads(r_latents), empty_heads(r_tokens, v_latents is not None), log_sum
 
 
 def _forward(
@@ -36,7 +36,12 @@ def _forward(
 
 
 def _gradients(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return _empty(r_latents), _empty(r_latents, v_latents is not None), _empty(r_tokens), _empty(r_tokens)
+    return (
+        empty_heads(r_latents),
+        empty_heads(r_latents, v_latents is not None),
+        empty_heads(r_tokens),
+        empty_heads(r_tokens),
+    )
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:

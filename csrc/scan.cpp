@@ -1,0 +1,247 @@
+// The selective scan, with channels across the lanes.
+//
+// A tile of tokens and channels is packed into the first-level cache, and each state then runs through its tokens in
+// registers. Forward keeps the state before each tile. Backward runs a tile forward again from there, one state at a
+// time, so nothing of size length x channels x states ever exists.
+#include "runtime.h"
+#include "simd.h"
+
+namespace foveal::FOVEAL_ISA {
+namespace {
+
+constexpr Index CHUNK = SCAN_CHUNK, WIDTH = SCAN_WIDTH;
+constexpr int VECTORS = WIDTH / LANES;
+
+#define EACH_VECTOR FOVEAL_UNROLL for (int v = 0; v < VECTORS; ++v)
+
+FOVEAL_INLINE Vec load_or_zero(const float* from, Index count) { return count > 0 ? load(from, count) : Vec{}; }
+
+// From (channels, states) to one strip's (states, WIDTH), with zeros past the last channel or for no source.
+void read_strip(const Scan& op, const float* from, Index strip, float* to) {
+    const Index width = smaller(WIDTH, op.channels - strip * WIDTH);
+    if (!from || width < WIDTH) fill(to, op.states * WIDTH, 0.f);
+    if (from) copy_transposed<false>(from + strip * WIDTH * op.states, op.states, width, op.states, to, WIDTH);
+}
+
+void write_strip(const Scan& op, const float* from, Index strip, float* to) {
+    const Index width = smaller(WIDTH, op.channels - strip * WIDTH);
+    copy_transposed<false>(from, WIDTH, op.states, width, to + strip * WIDTH * op.states, op.states);
+}
+
+// A in base 2, strip by strip. After each strip's rates comes a row of each channel's largest magnitude.
+struct Rates {
+    const Index states, strips;
+    const Buffer memory{strips * (states + 1) * WIDTH};
+
+    explicit Rates(const Scan& op) : states(op.states), strips(divide_up(op.channels, WIDTH)) {
+        for (Index strip = 0; strip < strips; ++strip) {
+            float* rates = of(strip);
+            read_strip(op, op.rates, strip, rates);
+            for (Index c = 0; c < WIDTH; c += LANES) {
+                Vec largest{};
+                for (Index n = 0; n < states; ++n) {
+                    const Vec rate = load(rates + n * WIDTH + c) * LOG2_E;
+                    store(rates + n * WIDTH + c, rate), largest = max(abs(rate), largest);
+                }
+                store(rates + states * WIDTH + c, largest);
+            }
+        }
+    }
+
+    float* of(Index strip) const { return memory.data + strip * (states + 1) * WIDTH; }
+};
+
+struct Place {
+    Index row, count, channel, width;
+
+    Place(const Scan& op, Index sample, Index chunk, Index strip)
+        : row(sample * op.length + chunk * CHUNK), count(smaller(CHUNK, op.length - chunk * CHUNK)),
+          channel(strip * WIDTH), width(smaller(WIDTH, op.channels - channel)) {}
+
+    FOVEAL_INLINE Vec read(const Matrix& x, Index t, int v) const {
+        return load_or_zero(x.row(row + t) + channel + v * LANES, width - v * LANES);
+    }
+
+    FOVEAL_INLINE void write(const Matrix& x, Index t, int v, Vec value) const {
+        if (width > v * LANES) store(x.row(row + t) + channel + v * LANES, value, width - v * LANES);
+    }
+
+    // The rows of a tile lie too far apart for the processor to foresee. Each state's turn asks for a few.
+    template <class... Matrices>
+    FOVEAL_INLINE void prefetch(Index n, Index states, const Matrices&... x) const {
+        for (Index t = n; t < count; t += states)
+            for (Index c = 0; c < width; c += 16) (__builtin_prefetch(x.row(row + t) + channel + c, 0, 2), ...);
+    }
+};
+
+struct Tile {
+    Vec step[CHUNK][VECTORS], input[CHUNK][VECTORS];  // The second is step * u.
+    bool mild;                                        // Whether every exponent is in range without clamping.
+
+    Tile(const Scan& op, const Place& at, const float* rates) {
+        Vec reach{};
+        for (Index t = 0; t < at.count; ++t) EACH_VECTOR {
+            const Vec delta = at.read(op.delta, t, v), size = op.softplus ? softplus(delta) * op.scale : delta;
+            step[t][v] = size, input[t][v] = size * at.read(op.u, t, v);
+            reach = max(abs(size) * load(rates + op.states * WIDTH + v * LANES), reach);
+        }
+        mild = max_lanes(reach)[0] < 126.f;
+    }
+};
+
+template <bool MILD>
+FOVEAL_INLINE Vec decay(Vec exponent) {
+    return MILD ? exp2_bounded(exponent) : exp2_clamped(exponent);
+}
+
+template <bool MILD>
+void run_forward(const Scan& op, const Place& at, const Place& next, const Tile& tile, const float* rates, float* state,
+                 const Matrix& out) {
+    Vec y[CHUNK][VECTORS] = {};
+    const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
+    for (Index n = 0; n < op.states; ++n, rates += WIDTH, state += WIDTH) {
+        next.prefetch(n, op.states, op.u, op.delta, out);
+        const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
+        Vec h[VECTORS];
+        EACH_VECTOR h[v] = load(state + v * LANES);
+        for (Index t = 0; t < count; ++t, key += key_stride, query += query_stride) {
+            const Vec b = splat(*key), c = splat(*query);
+            EACH_VECTOR {
+                h[v] = decay<MILD>(tile.step[t][v] * load(rates + v * LANES)) * h[v] + b * tile.input[t][v];
+                y[t][v] += c * h[v];
+            }
+        }
+        EACH_VECTOR store(state + v * LANES, h[v]);
+    }
+    for (Index t = 0; t < count; ++t) EACH_VECTOR at.write(out, t, v, y[t][v]);
+}
+
+// Adds the sum of each token's lanes to a row of CHUNK floats.
+FOVEAL_INLINE void add_sums(const Vec* products, Index count, float* to) {
+    for (Index t = 0; t < count; t += LANES) store(to + t, load(to + t) + sum_each(products + t));
+}
+
+// What backward carries for one strip, each (states, WIDTH), and for one chunk, each (states, CHUNK).
+struct Sums {
+    float *state, *rates, *keys, *queries;
+};
+
+template <bool MILD>
+void run_backward(const Scan& op, const ScanGrads& grads, const Place& at, const Place& next, const Tile& tile,
+                  const float* rates, const float* border, Sums sums) {
+    Vec dy[CHUNK][VECTORS], d_step[CHUNK][VECTORS] = {}, d_input[CHUNK][VECTORS] = {};
+    Vec factor[CHUNK][VECTORS], kept[CHUNK][VECTORS], products[CHUNK] = {};  // kept = factor * the state before.
+    const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
+    for (Index t = 0; t < count; ++t) EACH_VECTOR dy[t][v] = at.read(grads.y, t, v);
+
+    for (Index n = 0; n < op.states; ++n, rates += WIDTH, border += WIDTH, sums.state += WIDTH, sums.rates += WIDTH) {
+        next.prefetch(n, op.states, op.u, op.delta, grads.y, grads.u, grads.delta);
+        const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
+        Vec h[VECTORS];
+        EACH_VECTOR h[v] = load(border + v * LANES);
+        for (Index t = 0; t < count; ++t) {
+            const Vec b = splat(key[t * key_stride]);
+            Vec product{};
+            EACH_VECTOR {
+                factor[t][v] = decay<MILD>(tile.step[t][v] * load(rates + v * LANES));
+                kept[t][v] = factor[t][v] * h[v];
+                h[v] = kept[t][v] + b * tile.input[t][v];
+                product += dy[t][v] * h[v];
+            }
+            products[t] = product;
+        }
+        add_sums(products, count, sums.queries + n * CHUNK);
+
+        Vec d_h[VECTORS], d_rate[VECTORS] = {};
+        EACH_VECTOR d_h[v] = load(sums.state + v * LANES);
+        for (Index t = count - 1; t >= 0; --t) {
+            const Vec b = splat(key[t * key_stride]), c = splat(query[t * query_stride]);
+            Vec product{};
+            EACH_VECTOR {
+                const Vec whole = d_h[v] + c * dy[t][v], d_exponent = whole * kept[t][v];
+                d_h[v] = whole * factor[t][v];
+                d_rate[v] += d_exponent * tile.step[t][v];
+                d_step[t][v] += d_exponent * load(rates + v * LANES);
+                d_input[t][v] += whole * b;
+                product += whole * tile.input[t][v];
+            }
+            products[t] = product;
+        }
+        add_sums(products, count, sums.keys + n * CHUNK);
+        EACH_VECTOR {
+            store(sums.state + v * LANES, d_h[v]);
+            store(sums.rates + v * LANES, load(sums.rates + v * LANES) + d_rate[v]);
+        }
+    }
+
+    for (Index t = 0; t < count; ++t) EACH_VECTOR {
+        const Vec d = d_step[t][v] * LN_2 + d_input[t][v] * at.read(op.u, t, v);
+        at.write(grads.delta, t, v, op.softplus ? d * op.scale * sigmoid(at.read(op.delta, t, v)) : d);
+        at.write(grads.u, t, v, d_input[t][v] * tile.step[t][v]);
+    }
+}
+
+}  // namespace
+
+void scan(const Scan& op, const float* first, Matrix y, float* last, int threads) {
+    const Rates rates(op);
+    const Index strips = rates.strips, chunks = divide_up(op.length, CHUNK), each = op.states * WIDTH;
+    const Index parts = smaller(strips, divide_up(4 * threads, op.batch)), most = divide_up(strips, parts);
+    const Buffer memory(threads * most * each);
+    parallel_for(op.batch * parts, threads, [&](Index job, int worker) {
+        const Index sample = job / parts, from = job % parts * strips / parts, to = (job % parts + 1) * strips / parts;
+        const Index offset = sample * op.channels * op.states;
+        const auto state = [&](Index strip) { return memory.data + (worker * most + strip - from) * each; };
+        for (Index s = from; s < to; ++s) read_strip(op, first ? first + offset : nullptr, s, state(s));
+        for (Index chunk = 0; chunk < chunks; ++chunk)
+            for (Index s = from; s < to; ++s) {
+                if (op.borders)
+                    std::memcpy(op.borders + ((sample * chunks + chunk) * strips + s) * each, state(s), each * 4);
+                const Place at(op, sample, chunk, s), next(op, sample, chunk + (s + 1 == to), s + 1 < to ? s + 1 : from);
+                const Tile tile(op, at, rates.of(s));
+                (tile.mild ? run_forward<true> : run_forward<false>)(op, at, next, tile, rates.of(s), state(s), y);
+            }
+        for (Index s = from; s < to; ++s) write_strip(op, state(s), s, last + offset);
+    });
+}
+
+void scan_backward(const Scan& op, const ScanGrads& grads, int threads) {
+    const Rates rates(op);
+    const Index strips = rates.strips, chunks = divide_up(op.length, CHUNK), each = op.states * WIDTH;
+    const Index parts = grads.parts, most = divide_up(strips, parts), room = 2 * op.states * CHUNK + 2 * most * each;
+    const Buffer memory(threads * room);
+    parallel_for(op.batch * parts, threads, [&](Index job, int worker) {
+        const Index sample = job / parts, part = job % parts, offset = sample * op.channels * op.states;
+        const Index from = part * strips / parts, to = (part + 1) * strips / parts;
+        float *keys = memory.data + worker * room, *queries = keys + op.states * CHUNK;
+        const auto sums = [&](Index strip) {
+            float* state = queries + op.states * CHUNK + 2 * (strip - from) * each;
+            return Sums{state, state + each, keys, queries};
+        };
+        for (Index s = from; s < to; ++s) {
+            read_strip(op, grads.last ? grads.last + offset : nullptr, s, sums(s).state);
+            fill(sums(s).rates, each, 0.f);
+        }
+        for (Index chunk = chunks - 1; chunk >= 0; --chunk) {
+            fill(keys, 2 * op.states * CHUNK, 0.f);
+            for (Index s = from; s < to; ++s) {
+                const Place at(op, sample, chunk, s);
+                const Place next(op, sample, larger(0, chunk - (s + 1 == to)), s + 1 < to ? s + 1 : from);
+                const Tile tile(op, at, rates.of(s));
+                const float* border = op.borders + ((sample * chunks + chunk) * strips + s) * each;
+                const auto run = tile.mild ? run_backward<true> : run_backward<false>;
+                run(op, grads, at, next, tile, rates.of(s), border, sums(s));
+            }
+            const Place at(op, sample, chunk, 0);
+            const Index start = (part * op.batch * op.length + at.row) * op.states;
+            copy_transposed<false>(keys, CHUNK, op.states, at.count, grads.keys + start, op.states);
+            copy_transposed<false>(queries, CHUNK, op.states, at.count, grads.queries + start, op.states);
+        }
+        for (Index s = from; s < to; ++s) {
+            write_strip(op, sums(s).rates, s, grads.rates + offset);
+            if (grads.first) write_strip(op, sums(s).state, s, grads.first + offset);
+        }
+    });
+}
+
+}  // namespace foveal::FOVEAL_ISA

@@ -1,0 +1,180 @@
+"""De-focus attention and retention (Tao et al., 2024). The authors released neither; these follow their formulas."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.causal import CausalMixer, Decay, Rope, plain_linear
+from foveal.nn.fused import project
+from foveal.nn.heads import check_heads, join_heads
+from foveal.ops.backend import full_precision, kernel_fits, widened
+from foveal.ops.decayed import decayed_attention, reference
+from foveal.ops.gated_norm import gated_norm
+from foveal.ops.retention import fading, retention
+
+
+class AttentionState(NamedTuple):
+    keys: Float[Tensor, "b h n d"]
+    values: Float[Tensor, "b h n d"]
+    clock: Float[Tensor, "#b h n"] | None
+    position: int
+
+
+class RetentionState(NamedTuple):
+    hidden: Float[Tensor, "b h d d"]
+    position: int
+
+
+def rotate(angles: Float[Tensor, "#b l h pairs"], *vectors: Float[Tensor, "b l h d"]) -> list[Tensor]:
+    """Turn each pair of neighbouring channels. The results are at least float32."""
+    cos, sin = angles.cos(), angles.sin()
+    pairs = [widened(x).unflatten(-1, (x.shape[-1] // 2, 2)) for x in vectors]
+    if kernel_fits(angles, torch.float32) and not torch.compiler.is_compiling() and pairs[0].numel():
+        turn = torch.complex(cos, sin)  # One pass in place of five. Compilers and exporters have no complex numbers.
+        return [torch.view_as_real(torch.view_as_complex(x) * turn).flatten(-2) for x in pairs]
+    halves = (x.unbind(-1) for x in pairs)
+    return [torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2) for even, odd in halves]
+
+
+class BandPass(CausalMixer):
+    """Heads that each have a decay, and a frequency for each pair of channels."""
+
+    decay_log: Tensor
+    freq: Tensor
+
+    def __init__(self, dim: int, num_heads: int, parts: int, options: dict[str, Any], factory: dict[str, Any]) -> None:
+        super().__init__(dim, **options)
+        check_heads(dim, num_heads)
+        self.num_heads, self.head_dim = num_heads, dim // num_heads
+        if self.rope != "none" and self.head_dim % 2:
+            raise ConfigError(
+                f"The rotation takes channels in pairs, but {num_heads} heads of {dim} have an odd width."
+            )
+        self.in_proj, self.out_proj = plain_linear(dim, parts * dim, **factory), plain_linear(dim, dim, **factory)
+        # RetNet's decays and frequencies, since the paper gives no first values.
+        if self.decay != "none":
+            rates = -(-(2.0 ** -torch.arange(5, 5 + num_heads, dtype=torch.float64))).log1p()
+            self._hold("decay_log", rates.log(), learned=self.decay != "fixed", **factory)
+        if self.decay == "data":  # Every step starts at 1.
+            self.dt_proj = nn.Linear(dim, num_heads, **factory)
+            nn.init.zeros_(self.dt_proj.weight)
+            nn.init.constant_(self.dt_proj.bias, math.log(math.e - 1))
+        if self.rope != "none":
+            freq = torch.logspace(0, -4, self.head_dim // 2, dtype=torch.float64).repeat(num_heads, 1)
+            self._hold("freq", freq, learned=self.rope == "learned", **factory)
+
+    def _project(self, x: Tensor, positions: Tensor) -> list[Tensor]:
+        """The queries and keys, rotated, then the values and any gate; each (b, h, l, d)."""
+        parts = list(project(x, self.in_proj).unflatten(-1, (-1, self.num_heads, self.head_dim)).unbind(2))
+        if self.rope != "none":
+            parts[:2] = rotate((positions / self.rope_scale)[..., None, None] * widened(self.freq), *parts[:2])
+        return [part.transpose(1, 2) for part in parts]
+
+    def _ticks(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
+        """Minus the logarithm of the decay from the token before."""
+        if self.decay == "none":
+            return None
+        gaps = positions.diff(dim=1, prepend=positions[:, :1] - 1).clamp(min=0)[:, None]
+        ticks = gaps * (widened(self.decay_log).exp() / self.delta_scale)[:, None]
+        return ticks * F.softplus(widened(self.dt_proj(x))).mT if self.decay == "data" else ticks
+
+
+class DefocusAttention(BandPass):
+    """Causal attention in which a decay multiplies each logit, and the rotation is learned. No norm, no residual.
+
+    Args:
+        dim: Width of the tokens.
+        num_heads: Must divide `dim`, into heads of even width unless `rope` is "none".
+        causal: Without it every token reads all the others, with a decay by their distance, and there is no `step`.
+        decay: One rate for each head, learned or fixed; with "data", each token also scales it.
+        rope: Whether the frequencies are learned, fixed, or there is no rotation.
+        rope_scale: Divides the positions, for another resolution.
+        delta_scale: Divides the decay rates, likewise.
+    """
+
+    state_type = AttentionState
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        causal: bool = True,
+        decay: Decay = "learned",
+        rope: Rope = "learned",
+        rope_scale: float = 1.0,
+        delta_scale: float = 1.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = {"decay": decay, "rope": rope, "rope_scale": rope_scale, "delta_scale": delta_scale}
+        super().__init__(dim, num_heads, 3, options, {"device": device, "dtype": dtype})
+        self.causal = causal
+
+    def _mix(
+        self, x: Tensor, positions: Tensor, state: AttentionState | None, *, lengths: Tensor | None, streaming: bool
+    ) -> tuple[Tensor, AttentionState]:
+        if streaming and not self.causal:
+            raise ConfigError("With causal=False a token reads later ones too, so there is no stream. Call the model.")
+        q, k, v = self._project(x, positions)
+        clock = self._clock(x, positions)
+        if state and state.position:
+            k, v = torch.cat([state.keys, k], 2), torch.cat([state.values, v], 2)
+            if clock is not None and state.clock is not None:
+                clock = torch.cat([state.clock, clock + state.clock[..., -1:]], 2)
+        y = decayed_attention(q, k, v, clock, lengths=None if self.causal else lengths, causal=self.causal)
+        return project(join_heads(y), self.out_proj), AttentionState(k, v, clock, k.shape[2])
+
+    def _clock(self, x: Tensor, positions: Tensor) -> Tensor | None:
+        ticks = self._ticks(x, positions)
+        return None if ticks is None else ticks.cumsum(2)
+
+    def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
+        (q, k, _), clock = map(widened, self._project(x, positions)), self._clock(x, positions)
+        hidden = reference.hidden_keys(start, x.shape[1] - start, k, lengths, self.causal)
+        with full_precision(x):
+            return reference.weights(q[:, :, start:], k, clock, hidden, start)
+
+
+class DefocusRetention(BandPass):
+    """Retention with learned decays and frequencies, then a norm for each head and a gate. No norm before, no residual.
+
+    The arguments are those of `DefocusAttention`, without `causal`. Time and memory are linear in the tokens.
+    """
+
+    state_type = RetentionState
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        decay: Decay = "learned",
+        rope: Rope = "learned",
+        rope_scale: float = 1.0,
+        delta_scale: float = 1.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = {"decay": decay, "rope": rope, "rope_scale": rope_scale, "delta_scale": delta_scale}
+        super().__init__(dim, num_heads, 4, options, {"device": device, "dtype": dtype})
+
+    def _mix(
+        self, x: Tensor, positions: Tensor, state: RetentionState | None, *, lengths: Tensor | None, streaming: bool
+    ) -> tuple[Tensor, RetentionState]:
+        q, k, v, gate = self._project(x, positions)
+        y, hidden = retention(q, k, v, self._ticks(x, positions), state and state.hidden)
+        y = project(gated_norm(join_heads(y), join_heads(gate), group=self.head_dim), self.out_proj)
+        return y, RetentionState(hidden, (state.position if state else 0) + x.shape[1])
+
+    def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
+        """With their signs, since there is no softmax."""
+        (q, k, *_), ticks = map(widened, self._project(x, positions)), self._ticks(x, positions)
+        with full_precision(x):
+            scores = (q[:, :, start:] @ k.mT).tril(start) * self.head_dim**-0.5
+        return scores if ticks is None else scores * fading(ticks.cumsum(2), start)

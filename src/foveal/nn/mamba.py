@@ -1,0 +1,137 @@
+"""The De-focus Mamba mixer (Tao et al., 2024). Parameters have the authors' names."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.causal import CausalMixer, Decay, Rope, plain_linear, require_positive
+from foveal.nn.fused import is_hooked, project
+from foveal.ops.backend import full_precision, widened
+from foveal.ops.causal_conv import causal_conv
+from foveal.ops.gated_norm import gated_norm
+from foveal.ops.scan import scan
+
+
+class MambaState(NamedTuple):
+    hidden: Float[Tensor, "b e n"]
+    recent: Float[Tensor, "b taps e"]  # The convolution's last inputs.
+    position: int
+
+
+class DefocusMamba(CausalMixer):
+    """Mamba with a learnable rotation of its keys and queries, and a norm after the scan. No norm before, no residual.
+
+    Args:
+        dim: Width of the tokens.
+        inner_dim: Channels of the scan; twice `dim` by default.
+        state_size: States of each channel. Even, unless `rope` is "none".
+        dt_rank: Rank of the map that gives each token's step.
+        conv_kernel: Tokens that the convolution reads.
+        group_size: Channels that are normed together. Default: the largest divisor of `inner_dim` up to 64.
+        decay: "data" is the paper's, with a step for each token. The others have one step for each channel.
+        rope: Whether the frequencies are learned, fixed, or there is no rotation.
+        rope_scale: Divides the positions, for another resolution.
+        delta_scale: Divides the steps, likewise.
+    """
+
+    state_type = MambaState
+    A_log: Tensor
+    freq: Tensor
+    dt_bias: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        inner_dim: int | None = None,
+        state_size: int = 16,
+        dt_rank: int = 48,
+        conv_kernel: int = 4,
+        group_size: int | None = None,
+        decay: Decay = "data",
+        rope: Rope = "learned",
+        rope_scale: float = 1.0,
+        delta_scale: float = 1.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, decay, rope, rope_scale, delta_scale)
+        inner = 2 * dim if inner_dim is None else inner_dim
+        require_positive(inner_dim=inner, state_size=state_size, dt_rank=dt_rank, conv_kernel=conv_kernel)
+        self.group_size = max(size for size in range(1, 65) if inner % size == 0) if group_size is None else group_size
+        if self.group_size < 1 or inner % self.group_size:
+            raise ConfigError(f"group_size must divide the inner width, {inner}; got {group_size}.")
+        if rope != "none" and state_size % 2:
+            raise ConfigError(f"The rotation takes states in pairs, so state_size must be even; got {state_size}.")
+        self.state_size, self.dt_rank = state_size, dt_rank if decay == "data" else 0
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = plain_linear(dim, 2 * inner, bias=False, **factory)
+        self.conv1d = nn.Conv1d(inner, inner, conv_kernel, padding=conv_kernel - 1, groups=inner, **factory)
+        self.x_proj = plain_linear(inner, self.dt_rank + 2 * state_size, bias=False, **factory)
+        steps = torch.logspace(-3, -1, inner, dtype=torch.float64).expm1().log()
+        if decay == "data":
+            self.dt_proj = nn.Linear(dt_rank, inner, **factory)
+            with torch.no_grad():
+                self.dt_proj.bias.copy_(steps)
+        else:
+            self._hold("dt_bias", steps, learned=decay == "learned", **factory)
+        counts = torch.arange(1, state_size + 1, dtype=torch.float64)
+        if decay != "none":
+            self._hold("A_log", counts.log().repeat(inner, 1), learned=decay != "fixed", **factory)
+        if rope != "none":
+            self._hold("freq", (100 ** (-counts / state_size) - 0.01) / 0.99, learned=rope == "learned", **factory)
+        self.D = nn.Parameter(torch.ones(inner, **factory))
+        self.out_proj = plain_linear(inner, dim, bias=False, **factory)
+
+    def _mix(
+        self, x: Tensor, positions: Tensor, state: MambaState | None, *, lengths: Tensor | None, streaming: bool
+    ) -> tuple[Tensor, MambaState | None]:
+        a, z = project(x, self.in_proj).chunk(2, -1)
+        a = a if state is None else torch.cat([state.recent, a], 1)
+        u = self._convolve(a) if state is None else self._convolve(a)[:, state.recent.shape[1] :]
+        delta, A, B, C = self._selection(u.to(z.dtype), positions)
+        y, hidden = scan(u, delta, A, B, C, state and state.hidden, 1 / self.delta_scale)
+        y = project(gated_norm(y, z, u=u, skip=self.D, group=self.group_size), self.out_proj)
+        if not streaming:
+            return y, None
+        # A copy, since a view would keep all the new tokens alive.
+        recent = a[:, max(0, a.shape[1] - self.conv1d.kernel_size[0] + 1) :].clone()
+        return y, MambaState(hidden, recent, (state.position if state else 0) + x.shape[1])
+
+    def _convolve(self, a: Tensor) -> Tensor:
+        conv = self.conv1d
+        if type(conv) is nn.Conv1d and not is_hooked(conv) and conv.bias is not None:
+            return causal_conv(a, conv.weight[:, 0], conv.bias)
+        return widened(F.silu(conv(a.mT)[..., : a.shape[1]].mT))
+
+    def _selection(self, u: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The step before its softplus, the decay rates, the keys and the queries."""
+        rank, pair = project(u, self.x_proj).split([self.dt_rank, 2 * self.state_size], -1)
+        delta = project(rank, self.dt_proj) if self.decay == "data" else self.dt_bias.expand_as(u)
+        pair = widened(pair).unflatten(-1, (2, self.state_size))
+        if self.rope != "none":
+            # The two members of a pair have different frequencies, as in the authors' code. That is no true rotation.
+            angles = (positions / self.rope_scale)[..., None, None] * widened(self.freq)
+            turned = torch.stack([-pair[..., 1::2], pair[..., ::2]], -1).flatten(-2)
+            pair = (pair * angles.cos()).addcmul(turned, angles.sin())
+        A = pair.new_zeros(len(self.D), self.state_size) if self.decay == "none" else -widened(self.A_log).exp()
+        B, C = pair.unbind(2)
+        return delta, A, B, C
+
+    def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
+        """The size of the scan's weights, averaged over each group of channels. The convolution and gate are left out."""
+        a, _ = self.in_proj(x).chunk(2, -1)
+        delta, A, B, C = self._selection(self._convolve(a).to(a.dtype), positions)
+        step, length = F.softplus(widened(delta)) / self.delta_scale, x.shape[1]
+        clock, rows = step.cumsum(1), []
+        with full_precision(x):
+            for t in range(start, length):
+                decays = ((clock[:, t, None] - clock[:, : t + 1])[..., None] * A).exp()
+                row = step[:, : t + 1] * (decays @ (C[:, t, None] * B[:, : t + 1])[..., None])[..., 0]
+                rows.append(F.pad(row.abs().unflatten(2, (-1, self.group_size)).mean(3).mT, (0, length - t - 1)))
+        return torch.stack(rows, 2) if rows else step.new_zeros(len(x), len(A) // self.group_size, 0, 0)

@@ -1,0 +1,54 @@
+"""Attention with a decay on its logits, in plain PyTorch: the specification of its kernel."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from foveal.ops.backend import recomputed
+
+TILE = 128  # Queries.
+
+
+def weights(
+    q: Float[Tensor, "b h m d"], k: Float[Tensor, "b h n d"], clock: Tensor | None, hidden: Tensor | None, start: int
+) -> Float[Tensor, "b h m n"]:
+    """Of the queries of the tokens from `start`. The decay takes a far logit to 0, and not to minus infinity."""
+    logits = q * q.shape[-1] ** -0.5 @ k.mT
+    if clock is not None:
+        logits = logits * (-(clock[..., start : start + q.shape[2], None] - clock[..., None, :]).abs()).exp()
+    return (logits if hidden is None else logits.masked_fill(hidden, -torch.inf)).softmax(-1)
+
+
+def hidden_keys(start: int, queries: int, k: Tensor, lengths: Tensor | None, causal: bool) -> Tensor | None:
+    keys = torch.arange(k.shape[2], device=k.device)
+    padding = None if lengths is None else keys >= lengths[:, None, None, None]
+    if not causal:
+        return padding
+    later = keys > torch.arange(start, start + queries, device=k.device)[:, None]
+    return later if padding is None else later | padding
+
+
+def decayed_attention(
+    q: Float[Tensor, "b h m d"],
+    k: Float[Tensor, "b h n d"],
+    v: Float[Tensor, "b h n d"],
+    clock: Float[Tensor, "b h n"] | None,
+    lengths: Int[Tensor, " b"] | None,
+    causal: bool,
+) -> Float[Tensor, "b h m d"]:
+    """softmax(exp(-|clock[t] - clock[s]|) · q[t] · k[s] / √d) · v, a tile of queries at a time.
+
+    The queries are those of the last m tokens. Only the first `lengths` keys of a sample are read; at least one.
+    """
+
+    def attend(tile: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, start: int) -> Tensor:
+        if causal:
+            end = start + tile.shape[2]
+            k, v, clock = k[:, :, :end], v[:, :, :end], None if clock is None else clock[..., :end]
+        return weights(tile, k, clock, hidden_keys(start, tile.shape[2], k, lengths, causal), start) @ v
+
+    first = k.shape[2] - q.shape[2]
+    if q.shape[2] <= TILE:
+        return attend(q, k, v, clock, first)
+    tiles = enumerate(q.split(TILE, 2))
+    return torch.cat([recomputed(attend, tile, k, v, clock, first + index * TILE) for index, tile in tiles], 2)

@@ -1,0 +1,85 @@
+"""The fused CPU kernels of the selective scan, as torch ops."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.ops import native
+from foveal.ops.scan import reference
+
+_CHUNK, _WIDTH = 32, 32  # The tokens and the channels of the kernel's tiles.
+
+
+def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, length, channels), keep = u.shape, rest[-1]
+    chunks, strips = (length + _CHUNK - 1) // _CHUNK if keep else 0, (channels + _WIDTH - 1) // _WIDTH
+    return u.new_empty(u.shape), u.new_empty(batch, *A.shape), u.new_empty(batch, chunks, strips, A.shape[1], _WIDTH)
+
+
+def _inputs(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> list[Tensor | None]:
+    return [*map(native.spaced_rows, (u, delta)), A.contiguous(), *map(native.spaced_rows, (B, C))]
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *inputs, state, scale, keep = arguments
+    y, last, borders = _outputs(*arguments)
+    first = None if state is None else state.contiguous()
+    native.call("scan", [*_inputs(*inputs), borders if keep else None, first, native.rows(y), last], len(y), scale)
+    return y, last, borders
+
+
+def _gradients(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *(x.new_empty(x.shape) for x in (u, delta, A, B, C)), u.new_empty(len(u) if rest[-1] else 0, *A.shape)
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
+    batch = len(u)
+    parts = -(-native.jobs(batch * borders.shape[2]) // batch)
+    du, d_delta, (dB, dC) = u.new_empty(u.shape), u.new_empty(u.shape), u.new_empty(2, parts, *B.shape)
+    dA, d_first = u.new_empty(batch, *A.shape), u.new_empty(batch if has_state else 0, *A.shape)
+    given = borders.contiguous(), native.spaced_rows(g_y), None if g_last is None else g_last.contiguous()
+    written = native.rows(du), native.rows(d_delta), dB, dC, dA, d_first if has_state else None
+    native.call("scan_backward", [*_inputs(u, delta, A, B, C), *given, *written], batch, scale)
+    return du, d_delta, dA.sum(0), dB.sum(0), dC.sum(0), d_first
+
+
+_INPUTS = "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C"
+
+# Returns y, the last state and, with `keep`, the states before each chunk, which backward starts from.
+forward = native.define(
+    "scan",
+    f"({_INPUTS}, Tensor? state, float? scale, bool keep) -> (Tensor, Tensor, Tensor)",
+    kernel=_forward,
+    fake=_outputs,
+)
+backward = native.define(
+    "scan_backward",
+    f"({_INPUTS}, Tensor borders, Tensor g_y, Tensor? g_last, float? scale, bool has_state)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    kernel=_backward,
+    fake=_gradients,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *tensors, ctx.scale, _ = inputs
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, output[2])
+
+
+def _differentiate(ctx: Any, g_y: Tensor | None, g_last: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *inputs, state, borders = ctx.saved_tensors
+    g_y = torch.zeros_like(inputs[0]) if g_y is None else g_y
+    if torch.is_grad_enabled():
+        given = [g_y, g_y.new_zeros(len(g_y), *inputs[2].shape) if g_last is None else g_last]
+        scan = partial(reference.selective_scan, scale=ctx.scale)
+        return *native.differentiable_gradients(scan, [*inputs, state], given), None, None
+    *grads, d_first = backward(*inputs, borders, g_y, g_last, ctx.scale, state is not None)
+    return *grads, None if state is None else d_first, None, None
+
+
+torch.library.register_autograd("foveal::scan", _differentiate, setup_context=_save)

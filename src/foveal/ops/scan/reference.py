@@ -1,0 +1,46 @@
+"""The selective scan in plain PyTorch: the specification of its kernel."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.ops.backend import recomputed
+
+CHUNK = 64
+
+
+class Scanned(NamedTuple):
+    y: Float[Tensor, "b l e"]
+    state: Float[Tensor, "b e n"]
+
+
+def selective_scan(
+    u: Float[Tensor, "b l e"],
+    delta: Float[Tensor, "b l e"],
+    A: Float[Tensor, "e n"],
+    B: Float[Tensor, "b l n"],
+    C: Float[Tensor, "b l n"],
+    state: Float[Tensor, "b e n"] | None,
+    scale: float | None = None,
+) -> Scanned:
+    """With a `scale`, the step is scale * softplus(delta). Backward keeps only the state before each chunk."""
+    delta = delta if scale is None else F.softplus(delta) * scale
+    state = u.new_zeros(u.shape[0], *A.shape) if state is None else state
+    if u.shape[1] <= CHUNK:
+        return _steps(u, delta, B, C, A, state)
+    outputs = []
+    for chunk in zip(*(x.split(CHUNK, 1) for x in (u, delta, B, C)), strict=True):
+        y, state = recomputed(_steps, *chunk, A, state)
+        outputs.append(y)
+    return Scanned(torch.cat(outputs, 1), state)
+
+
+def _steps(u: Tensor, delta: Tensor, B: Tensor, C: Tensor, A: Tensor, h: Tensor) -> Scanned:
+    decays, inputs = (delta[..., None] * A).exp(), (delta * u)[..., None] * B[:, :, None]
+    states = []
+    for decay, added in zip(decays.unbind(1), inputs.unbind(1), strict=True):
+        states.append(h := added.addcmul(decay, h))
+    return Scanned(((torch.stack(states, 1) if states else inputs) @ C[..., None])[..., 0], h)
