@@ -27,6 +27,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The folders directly inside, but for hidden ones. No file is examined, so it is quick among many images."""
+    with os.scandir(folder) as scan:
+        return sorted(folder / entry.name for entry in scan if _is_folder(entry) and not is_hidden(entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
 def list_folder(root: Path) -> Listing:
     """Everything under `root`, in the same order on every system. Links are followed, except back upwards."""
     listing = Listing([], [], [])
@@ -44,9 +58,9 @@ def list_folder(root: Path) -> Listing:
         below = []
         for entry in entries:
             path = folder / entry.name
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FOLDERS:
+            if is_hidden(entry.name):
                 listing.ignored.append(path)
-            elif not (os.path.isdir(path) if entry.is_symlink() else entry.is_dir()):
+            elif not _is_folder(entry):
                 (listing.images if is_image_name(entry.name) else listing.ignored).append(path)
             elif (real := path.resolve()) not in above:
                 listing.folders.append(path)

@@ -4,21 +4,22 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from foveal.data.files import is_image_name
+from foveal.data.files import is_image_name, subfolders
 from foveal.data.json_lists import EXAMPLE, read_entries
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
 from foveal.data.list_rows import LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row, read_rows
 from foveal.data.text import counted, normalise, printable, some
 from foveal.errors import DatasetError
 
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 _VTAB_SPLITS = {"train800": "train", "val200": "val"}
-_FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
-_FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
+FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
+FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _IF_MEASUREMENTS = "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y."
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
 
@@ -30,15 +31,15 @@ class _Table(NamedTuple):
     path_column: int
 
     def error(self, row: Row, message: str) -> DatasetError:
-        place = "entry" if _is_json(self.file) else "line"
+        place = "entry" if is_json(self.file) else "line"
         return DatasetError(f"{printable(self.file)}, {place} {row.line}: {message}")
 
 
-def _is_json(file: Path) -> bool:
+def is_json(file: Path) -> bool:
     return file.suffix.lower() == ".json"
 
 
-def _split_of(file: Path) -> str | None:
+def split_of(file: Path) -> str | None:
     return split_named(_VTAB_SPLITS.get(file.stem.lower(), file.stem))
 
 
@@ -48,7 +49,7 @@ def read_list(path: Path) -> LabelledImages:
         raise DatasetError(f"{printable(path)} is a spreadsheet. Save it as CSV.")
     if not (table := _read_table(path)):
         lines = "Each line should hold a path and a label, as in: cats/1.jpg,cat"
-        cure = f"It should read like {EXAMPLE}" if _is_json(path) else lines
+        cure = f"It should read like {EXAMPLE}" if is_json(path) else lines
         raise DatasetError(f"{printable(path)} names no image files. {cure}{_IF_MEASUREMENTS}")
     if not (data := _combine(path, [table])):
         raise table.error(table.rows[0], "there is no label. Add a label to each line.")
@@ -59,8 +60,8 @@ def read_lists_in(folder: Path) -> LabelledImages | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     tables: dict[str, _Table] = {}
     for path in sorted(folder.iterdir()):
-        split = "train" if path.stem.lower() == "labels" else _split_of(path)
-        if not split or path.suffix.lower() not in _LIST_SUFFIXES or not path.is_file():
+        split = "train" if path.stem.lower() == "labels" else split_of(path)
+        if not split or path.suffix.lower() not in LIST_SUFFIXES or not path.is_file():
             continue
         # A labels.txt often holds only the class names. It gives no table, and is a stray file like any other.
         if (table := _read_table(path)) and tables.setdefault(split, table) is not table:
@@ -85,7 +86,7 @@ def _combine(source: Path, tables: list[_Table]) -> LabelledImages | None:
 
 def _read_table(file: Path) -> _Table | None:
     """Find the header and the column of paths. None if no column names images."""
-    if _is_json(file):
+    if is_json(file):
         entries = read_entries(file)
         return _Table(file, Row(0, ["path", "label"]), entries, 0) if entries else None
     rows = read_rows(file)
@@ -96,7 +97,7 @@ def _read_table(file: Path) -> _Table | None:
         # Names without extensions count only under a header, and only if they lead to images.
         for index, row in enumerate(rows[:20]):
             if (column := row.column_named(PATH_COLUMNS)) is not None:
-                finder, below = _Finder(file, _split_of(file) or "train"), rows[index + 1 :]
+                finder, below = Finder(file, split_of(file) or "train"), rows[index + 1 :]
                 if any(finder.find(other.cell(column)) for other in below[:20]):
                     return _Table(file, row, below, column)
         return None
@@ -118,7 +119,7 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
     header, rows = table.header or Row(0, []), table.rows
     label, split = header.column_named(LABEL_COLUMNS), header.column_named(SPLIT_COLUMNS)
     if split is None:
-        split = header.column_named(_FLAG_COLUMNS)
+        split = header.column_named(FLAG_COLUMNS)
     values = {
         column: [row.cell(column) for row in rows]
         for column in range(max(len(row.cells) for row in rows))
@@ -166,9 +167,9 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             raise table.error(row, f'"{found}" has no path of an image. Correct the line, or remove it.')
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
-        stated = (_split_of(table.file) or "") if split_column is None else row.cell(split_column)
-        if table.header and split_column is not None and split_column == table.header.column_named(_FLAG_COLUMNS):
-            stated = _FLAGS.get(stated.lower(), stated)
+        stated = (split_of(table.file) or "") if split_column is None else row.cell(split_column)
+        if table.header and split_column is not None and split_column == table.header.column_named(FLAG_COLUMNS):
+            stated = FLAGS.get(stated.lower(), stated)
         if split_column is not None and not split_named(stated):
             raise table.error(row, f"{stated!r} is not a split. Use one of {', '.join(SPLITS)}.")
         rows[split_named(stated) or "train"].append(row)
@@ -185,7 +186,7 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
         if split == "test" and not any(labels):
             notes.append(f"Left out {counted(len(names), 'test image')} in {list_name} with no labels.")
             continue
-        finder = _Finder(table.file, split)
+        finder = Finder(table.file, split)
         paths = [finder.find(name) for name in names]
         for row, name, label in zip(members, names, labels, strict=True):
             if not label:
@@ -205,16 +206,17 @@ def _tidy(labels: list[str]) -> list[str]:
     return [" ".join(label.split()) for label in labels]
 
 
-class _Finder:
-    """Looks for a split's files beside the list, then in images/, then in the split's own folder."""
+class Finder:
+    """Looks for a split's files beside the list, then in images/, then in the split's own folder, then in `also`."""
 
-    def __init__(self, file: Path, split: str) -> None:
+    def __init__(self, file: Path, split: str, also: Iterable[Path] = ()) -> None:
         self.usual = file.parent  # Where the last file was found.
-        beside = sorted(path for path in file.parent.iterdir() if os.path.isdir(path))
+        beside = subfolders(file.parent)
         self.folders = [
             file.parent,
             *(path for path in beside if path.name.lower() == "images"),
             *(path for path in beside if split_named(path.name.lower().removesuffix("_images")) == split),
+            *also,
         ]
 
     def find(self, name: str) -> Path | None:

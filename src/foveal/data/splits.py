@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
 
@@ -17,9 +18,8 @@ _MISSING_LABELS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled"
 
 def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> LabelledImages:
     """The data with a "val" split: its own, or one held out of each class of "train" with copies kept together."""
-    if not 0 < val_fraction < 1:
-        raise ConfigError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
     data = found.data
+    check_splittable(data, val_fraction)
     _check_trainable(data)
     splits, notes = dict(data.splits), list(data.notes)
     # From the training images alone: a test image could otherwise link two groups, and so steer the split.
@@ -39,7 +39,7 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
         splits["train"] = [sample for name, group in groups.items() if name not in held for sample in group]
         splits["val"] = [sample for name, group in groups.items() if name in held for sample in group]
         notes += _notes_on_holding_out(splits, len(groups), copies.lookalikes)
-    notes += _notes_on_classes(data) + _notes_on_leaks(found)
+    notes += _notes_on_classes(data) + notes_on_leaks(found)
     return replace(data, splits=in_split_order(splits), notes=notes)
 
 
@@ -47,11 +47,16 @@ def _labels(samples: list[Sample]) -> Counter[str]:
     return Counter(sample.label for sample in samples)
 
 
-def _check_trainable(data: LabelledImages) -> None:
+def check_splittable(data: LabelledImages, val_fraction: float) -> None:
+    if not 0 < val_fraction < 1:
+        raise ConfigError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
     if not data.splits.get("train"):
         raise DatasetError(
             f"{printable(data.source)} has no training images, only {' and '.join(data.splits)}. Add a train split."
         )
+
+
+def _check_trainable(data: LabelledImages) -> None:
     if len(labels := _labels(data.splits["train"])) < 2:
         raise DatasetError(
             f"{printable(data.source)} has only one class to train on ({some(labels)}), and a classifier needs two. "
@@ -67,10 +72,14 @@ def _groups(found: Survey, copies: Copies, samples: list[Sample]) -> dict[str, l
     return groups
 
 
+def shuffled(names: Iterable[str], seed: int) -> list[str]:
+    # A hash is the same shuffle in every version of Python and NumPy, and new images barely disturb it.
+    return sorted(names, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
+
+
 def _hold_out(groups: dict[str, list[Sample]], fraction: float, seed: int) -> set[str]:
     """The names of the groups to validate on."""
-    # A hash is the same shuffle in every version of Python and NumPy, and new images barely disturb it.
-    order = sorted(groups, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
+    order = shuffled(groups, seed)
     sizes = {name: _labels(groups[name]) for name in order}
     total = _labels([sample for group in groups.values() for sample in group])
     # Recall over one or two images is mostly noise, so a small class gives up to a fifth, until it has given five.
@@ -137,7 +146,7 @@ def _notes_on_classes(data: LabelledImages) -> list[str]:
     return notes
 
 
-def _notes_on_leaks(found: Survey) -> list[str]:
+def notes_on_leaks(found: Survey) -> list[str]:
     if len(found.data.splits) < 2:
         return []
     copies = find_copies(found.facts.values())
