@@ -14,7 +14,14 @@ constexpr int VECTORS = WIDTH / LANES;
 
 #define EACH_VECTOR FOVEAL_UNROLL for (int v = 0; v < VECTORS; ++v)
 
-FOVEAL_INLINE Vec load_or_zero(const float* from, Index count) { return count > 0 ? load(from, count) : Vec{}; }
+// For the last strip, and kept out of the loops of the others.
+__attribute__((noinline)) Vec load_or_zero(const float* from, Index count) {
+    return count > 0 ? load(from, count) : Vec{};
+}
+
+__attribute__((noinline)) void store_any(float* to, Vec value, Index count) {
+    if (count > 0) store(to, value, count);
+}
 
 // From (channels, states) to one strip's (states, WIDTH), with zeros past the last channel or for no source.
 void read_strip(const Scan& op, const float* from, Index strip, float* to) {
@@ -59,11 +66,14 @@ struct Place {
           channel(strip * WIDTH), width(smaller(WIDTH, op.channels - channel)) {}
 
     FOVEAL_INLINE Vec read(const Matrix& x, Index t, int v) const {
-        return load_or_zero(x.row(row + t) + channel + v * LANES, width - v * LANES);
+        const float* from = x.row(row + t) + channel + v * LANES;
+        return __builtin_expect(width == WIDTH, true) ? load(from) : load_or_zero(from, width - v * LANES);
     }
 
     FOVEAL_INLINE void write(const Matrix& x, Index t, int v, Vec value) const {
-        if (width > v * LANES) store(x.row(row + t) + channel + v * LANES, value, width - v * LANES);
+        float* to = x.row(row + t) + channel + v * LANES;
+        if (__builtin_expect(width == WIDTH, true)) store(to, value);
+        else store_any(to, value, width - v * LANES);
     }
 
     // The rows of a tile lie too far apart for the processor to foresee. Each state's turn asks for a few.
@@ -78,25 +88,47 @@ struct Tile {
     Vec step[CHUNK][VECTORS], input[CHUNK][VECTORS];  // The second is step * u.
     bool mild;                                        // Whether every exponent is in range without clamping.
 
-    Tile(const Scan& op, const Place& at, const float* rates) {
-        Vec reach{};
+    Tile(const Scan op, const Place at, const float* rates) {
+        Vec longest[VECTORS] = {}, reach{};
         for (Index t = 0; t < at.count; ++t) EACH_VECTOR {
             const Vec delta = at.read(op.delta, t, v), size = op.softplus ? softplus(delta) * op.scale : delta;
             step[t][v] = size, input[t][v] = size * at.read(op.u, t, v);
-            reach = max(abs(size) * load(rates + op.states * WIDTH + v * LANES), reach);
+            longest[v] = max(abs(size), longest[v]);
         }
-        mild = max_lanes(reach)[0] < 126.f;
+        EACH_VECTOR reach = max(longest[v] * load(rates + op.states * WIDTH + v * LANES), reach);
+        mild = max_lanes(reach)[0] < 125.f;
     }
 };
 
+// Makes the compiler finish a stage for every vector before the next. It would otherwise emit one long chain after
+// another, which a processor with a short queue cannot overlap.
+#if defined(__AVX2__)
+#define STAGE(x, value) EACH_VECTOR { x[v] = value; asm volatile("" : "+v"(x[v])); }
+#else
+#define STAGE(x, value) EACH_VECTOR x[v] = value
+#endif
+
+// 2^(step * rate), as exp2_bounded has it, but with the whole part added straight to the exponent's bits.
 template <bool MILD>
-FOVEAL_INLINE Vec decay(Vec exponent) {
-    return MILD ? exp2_bounded(exponent) : exp2_clamped(exponent);
+FOVEAL_INLINE void decays(const Vec (&step)[VECTORS], const float* rates, Vec (&p)[VECTORS]) {
+    if constexpr (!MILD) {
+        EACH_VECTOR p[v] = exp2_clamped(step[v] * load(rates + v * LANES));
+        return;
+    }
+    Vec whole[VECTORS], f[VECTORS];
+    STAGE(whole, step[v] * load(rates + v * LANES) + ROUNDER);
+    STAGE(f, step[v] * load(rates + v * LANES) - (whole[v] - ROUNDER));
+    STAGE(p, f[v] * EXP2[4] + EXP2[3]);
+    STAGE(p, p[v] * f[v] + EXP2[2]);
+    STAGE(p, p[v] * f[v] + EXP2[1]);
+    STAGE(p, p[v] * f[v] + EXP2[0]);
+    STAGE(p, p[v] * f[v] + 1.f);
+    EACH_VECTOR p[v] = (Vec)((Bits)p[v] + ((Bits)whole[v] << 23));
 }
 
 template <bool MILD>
-void run_forward(const Scan& op, const Place& at, const Place& next, const Tile& tile, const float* rates, float* state,
-                 const Matrix& out) {
+void run_forward(const Scan op, const Place at, const Place next, const Tile& tile, const float* rates, float* state,
+                 const Matrix out) {
     Vec y[CHUNK][VECTORS] = {};
     const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
     for (Index n = 0; n < op.states; ++n, rates += WIDTH, state += WIDTH) {
@@ -105,11 +137,10 @@ void run_forward(const Scan& op, const Place& at, const Place& next, const Tile&
         Vec h[VECTORS];
         EACH_VECTOR h[v] = load(state + v * LANES);
         for (Index t = 0; t < count; ++t, key += key_stride, query += query_stride) {
-            const Vec b = splat(*key), c = splat(*query);
-            EACH_VECTOR {
-                h[v] = decay<MILD>(tile.step[t][v] * load(rates + v * LANES)) * h[v] + b * tile.input[t][v];
-                y[t][v] += c * h[v];
-            }
+            Vec factor[VECTORS];
+            decays<MILD>(tile.step[t], rates, factor);
+            EACH_VECTOR h[v] = factor[v] * h[v] + *key * tile.input[t][v];
+            EACH_VECTOR y[t][v] += *query * h[v];
         }
         EACH_VECTOR store(state + v * LANES, h[v]);
     }
@@ -127,7 +158,7 @@ struct Sums {
 };
 
 template <bool MILD>
-void run_backward(const Scan& op, const ScanGrads& grads, const Place& at, const Place& next, const Tile& tile,
+void run_backward(const Scan op, const ScanGrads grads, const Place at, const Place next, const Tile& tile,
                   const float* rates, const float* border, Sums sums) {
     Vec dy[CHUNK][VECTORS], d_step[CHUNK][VECTORS] = {}, d_input[CHUNK][VECTORS] = {};
     Vec factor[CHUNK][VECTORS], kept[CHUNK][VECTORS], products[CHUNK] = {};  // kept = factor * the state before.
@@ -140,11 +171,11 @@ void run_backward(const Scan& op, const ScanGrads& grads, const Place& at, const
         Vec h[VECTORS];
         EACH_VECTOR h[v] = load(border + v * LANES);
         for (Index t = 0; t < count; ++t) {
+            Vec product{}, own[VECTORS];
+            decays<MILD>(tile.step[t], rates, own);
             const Vec b = splat(key[t * key_stride]);
-            Vec product{};
             EACH_VECTOR {
-                factor[t][v] = decay<MILD>(tile.step[t][v] * load(rates + v * LANES));
-                kept[t][v] = factor[t][v] * h[v];
+                factor[t][v] = own[v], kept[t][v] = own[v] * h[v];
                 h[v] = kept[t][v] + b * tile.input[t][v];
                 product += dy[t][v] * h[v];
             }

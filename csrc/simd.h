@@ -192,14 +192,14 @@ void copy_transposed(const float* from, Index from_stride, Index rows, Index col
         }
 }
 
+constexpr float ROUNDER = 12582912.f;  // Adding 1.5 * 2^23 leaves a number, rounded, in the low bits.
+// A minimax fit of 2^f on [-0.5, 0.5]: the coefficients after the leading 1.
+constexpr float EXP2[] = {6.931469776e-1f, 2.402224200e-1f, 5.550733757e-2f, 9.671517975e-3f, 1.326474226e-3f};
+
 // 2^x for x in [-127, 127], to 2e-7 of its value. The ends of that range round to 0 and stay finite.
 FOVEAL_INLINE Vec exp2_bounded(Vec x) {
-    constexpr float ROUNDER = 12582912.f + 127.f;  // Adding 1.5 * 2^23 leaves round(x), biased, in the low bits.
-    const Vec biased = x + ROUNDER, f = x - (biased - ROUNDER);
-    Vec p = f * 1.326474226e-3f + 9.671517975e-3f;  // Minimax fit of 2^f on [-0.5, 0.5].
-    p = p * f + 5.550733757e-2f;
-    p = p * f + 2.402224200e-1f;
-    p = p * f + 6.931469776e-1f;
+    const Vec biased = x + (ROUNDER + 127.f), f = x - (biased - (ROUNDER + 127.f));
+    const Vec p = (((f * EXP2[4] + EXP2[3]) * f + EXP2[2]) * f + EXP2[1]) * f + EXP2[0];
     return (p * f + 1.f) * (Vec)((Bits)biased << 23);
 }
 

@@ -8,6 +8,7 @@ from foveal.errors import FovealError
 if TYPE_CHECKING:
     from foveal import nn, ops
     from foveal.models.checkpoints import import_checkpoint
+    from foveal.models.defocus.dense import dense_backbone
     from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
@@ -26,6 +27,7 @@ __all__ = [
     "compare",
     "create_model",
     "demo",
+    "dense_backbone",
     "import_checkpoint",
     "info",
     "list_models",
@@ -44,6 +46,7 @@ _HOMES = {
     "compare": "runs.compare",
     "create_model": "models.registry",
     "demo": "runs.demo",
+    "dense_backbone": "models.defocus.dense",
     "import_checkpoint": "models.checkpoints",
     "info": "runs.info",
     "list_models": "models.registry",

@@ -156,12 +156,24 @@ class Tabular:
 
 
 @dataclass(frozen=True)
+class Match:
+    """How images and texts are brought into one space.
+
+    Args:
+        dim: The numbers in an embedding.
+    """
+
+    dim: int = _within(2, 16384, default=512)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
 
     Args:
-        model: A name from `foveal models`. Default: prompts on a backbone; bixt under 48 pixels; retreever for a table.
+        model: A name from `foveal models`. Default: one on a backbone; bixt under 48 pixels; retreever for a table.
         backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small.
+        text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
         minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
@@ -182,10 +194,11 @@ class TrainConfig:
 
     model: str | None = None
     backbone: str | None = None
+    text_encoder: str | None = None
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
-    task: Literal["classify", "regress"] | None = None
+    task: Literal["classify", "regress", "match"] | None = None
     target: str | None = None
     coords: tuple[str, ...] | str | None = None
     features: tuple[str, ...] | str | None = None
@@ -204,6 +217,7 @@ class TrainConfig:
     augment: Augment = field(default_factory=Augment)
     table: Tabular = field(default_factory=Tabular)
     policy: Policy = field(default_factory=Policy)
+    match: Match = field(default_factory=Match)
 
     def __post_init__(self) -> None:
         for key in ("coords", "features"):

@@ -16,6 +16,7 @@ from foveal.errors import ConfigError
 
 _SKIP = "Leave out files that cannot be read, and count them."
 _PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,..."}
+_IMAGE_SIZE = "A side, or HEIGHTxWIDTH, in place of the trained size. A De-focus model follows its transfer rule."
 _DAY_FIRST = "Whether 01/02/2024 is in February. Default: as the dates show, or else as in training."
 
 
@@ -55,7 +56,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
 def _dashed(word: str) -> str:
     """--image_size means --image-size, since config files spell it that way."""
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") and not word.startswith("--arch.") else word
+    is_flag = word.startswith("--") and not word.startswith("--arch.") and " " not in flag
+    return flag.replace("_", "-") + equals + value if is_flag else word
 
 
 def _value(text: str) -> Any:
@@ -120,6 +122,8 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             sub.add_argument("model", metavar="MODEL", help="A model folder.")
             sub.add_argument("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
             sub.add_argument("--backbone", metavar="NAME", help="An adapter's backbone, if it has moved.")
+            sub.add_argument("--text-encoder", metavar="NAME", help="A matcher's text encoder, if it has moved.")
+            sub.add_argument("--image-size", metavar="N", type=_value, help=_IMAGE_SIZE)
             sub.add_argument(
                 "--context", metavar="FILE", help="Measurements to answer from, in place of the saved ones."
             )
@@ -128,8 +132,8 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument
 
-    add = command("train", "Train a model on labelled images, or on a table of measurements.")
-    add("data", metavar="DATA", help="A folder of images by class, a list of paths and labels, or a table.")
+    add = command("train", "Train a model on labelled images, on images with captions, or on a table of measurements.")
+    add("data", metavar="DATA", help="A folder of images by class, a list of paths and labels or captions, or a table.")
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(
         "--config",
@@ -141,18 +145,21 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--quiet", action="store_true", help="Print the result alone.")
     _add_settings(commands.choices["train"])
 
-    add = command("eval", "Score a model on labelled images, or on a table.", model=True, json=True)
+    add = command("eval", "Score a model on labelled or captioned images, or on a table.", model=True, json=True)
     add("data", metavar="DATA", help="As for train.")
     add("--split", metavar="train|val|test|all", help="Default: test, or else the data that it was not trained on.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
     add = command(
-        "predict", "Label images, or give a mean and a deviation for each row of a table.", model=True, json=True
+        "predict", "Label images, match them with texts, or estimate each row of a table.", model=True, json=True
     )
     add("inputs", metavar="INPUT", nargs="+", help="Images, folders of them, tables, or a query such as x=1.5,y=2.")
     add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl or .json file.")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
-    add("--top-k", metavar="N", type=int, help="Give this many labels for each image.")
+    add("--top-k", metavar="N", type=int, help="Give this many answers for each. Default: 1 label, or 10 matches.")
+    add("--text", metavar="TEXT", action="append", help="A text to rank for each image. Give it once for each.")
+    add("--texts", metavar="FILE", help="The same, from a file with a text on each line.")
+    add("--query", metavar="TEXT", action="append", help="A text for which to rank the images.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
     add = command("explain", "Draw what a model looks at in an image, or the path that a query takes.", model=True)
@@ -166,11 +173,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     add = command("import", "Turn a published checkpoint into a model folder.")
     add("checkpoint", metavar="CHECKPOINT", help="A .pth, .pth.tar or .safetensors file in the authors' layout.")
-    add("name", metavar="NAME", help="The paper's name for the model, or bixt with --num-heads and --stride.")
+    add("name", metavar="NAME", help="The paper's name for the model, or bixt or defocus_mamba with their flags below.")
     add("--out", metavar="DIR", required=True, help="The model folder.")
-    add("--num-heads", metavar="N", type=int, help="The checkpoint does not show it.")
-    add("--stride", metavar="N", type=int, help="The checkpoint does not show a patch tokenizer's stride.")
-    add("--image-size", metavar="N", type=int, help="Default: 224, or 384 for a name that ends in _ft384.")
+    add("--num-heads", metavar="N", type=int, help="BiXT's, which the checkpoint does not show.")
+    add("--stride", metavar="N", type=int, help="Likewise, the stride of BiXT's patch tokenizer.")
+    add("--group-size", metavar="N", type=int, help="Likewise, De-focus's group_norm_size.")
+    add("--rope-scale", metavar="X", type=float, help="Likewise, its rope_scale_factor.")
+    add("--delta-scale", metavar="X", type=float, help="Likewise, its delta_scale_factor.")
+    add("--tile", metavar="ROWSxCOLUMNS", type=_value, help="In patches, if it reads tile by tile and not row by row.")
+    add("--ema", action="store_true", help="Take the averaged weights of a file that has both.")
+    add("--image-size", metavar="N", type=int, help="The size that it was trained at. Default: by the name, or 224.")
     add("--classes", metavar="FILE", help="A class name on each line. Default: ImageNet's if 1,000, or else numbers.")
     add("--overwrite", action="store_true", help="Replace the model in --out.")
 

@@ -16,6 +16,7 @@ from foveal.cli.output import (
     percent,
     predictions_csv,
     print_table,
+    recall_lines,
     results_json,
     to_stderr,
     to_stdout,
@@ -25,6 +26,22 @@ from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
     from foveal.runs.run import Run
+
+_LOADING = "device", "backbone", "image_size", "text_encoder"
+_OF_TABLES, _OF_TEXTS = {"context", "row", "day_first"}, {"text", "texts", "query"}
+_FOREIGN = {
+    "classify": ("images", _OF_TABLES | _OF_TEXTS),
+    "match": ("images and texts", _OF_TABLES),
+    "regress": ("a table", {"top_k", "skip_unreadable", "layer"} | _OF_TEXTS),
+}
+_SCORE_NAMES = {
+    "accuracy": "accuracy",
+    "mean_recall": "mean recall",
+    "rmse": "RMSE",
+    "coverage_90": "within 90%",
+    "image_to_text_recall_at_10": "to text at 10",
+    "text_to_image_recall_at_10": "to image at 10",
+}
 
 
 def _print_run(run: Run) -> None:
@@ -38,7 +55,8 @@ def _print_run(run: Run) -> None:
         to_stderr(
             f"Note: There is no test split. The validation {held} also chose the model, so expect less on new ones."
         )
-    to_stdout((tables.error_line if run.neighbours else accuracy_line)(split, run.scores[split]))
+    line = tables.error_line if run.neighbours else recall_lines if "chance" in run.scores[split] else accuracy_line
+    to_stdout(line(split, run.scores[split]))
     if run.neighbours:
         to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
     if run.probe:
@@ -46,18 +64,15 @@ def _print_run(run: Run) -> None:
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
 
-def _open(model: str, arguments: dict[str, Any]) -> tuple[Any, bool]:
-    """The predictor, and whether it is a table's. Takes its own flags out of `arguments`, and checks the others."""
-    predictor = foveal.load(model, **{key: arguments.pop(key) for key in ("device", "backbone") if key in arguments})
-    tabular = not hasattr(predictor, "classes")
-    if not hasattr(predictor, "_predictions") and not hasattr(predictor, "_answered"):
+def _open(model: str, arguments: dict[str, Any]) -> Any:
+    """Takes the predictor's own flags out of `arguments`, and checks the others."""
+    predictor = foveal.load(model, **{key: arguments.pop(key) for key in _LOADING if key in arguments})
+    if predictor.task not in _FOREIGN:
         predictor.predict()  # It says why it cannot.
-    for key in arguments.keys() & (
-        {"top_k", "skip_unreadable", "layer"} if tabular else {"context", "row", "day_first"}
-    ):
-        kind = "a table" if tabular else "images"
+    kind, foreign = _FOREIGN[predictor.task]
+    for key in arguments.keys() & foreign:
         raise ConfigError(f"{model} is a model of {kind}, so --{key.replace('_', '-')} does not apply. Leave it out.")
-    return predictor, tabular
+    return predictor
 
 
 def train(**arguments: Any) -> None:
@@ -69,10 +84,11 @@ def demo(**arguments: Any) -> None:
 
 
 def evaluate(model: str, as_json: bool = False, **arguments: Any) -> None:
-    predictor, tabular = _open(model, arguments)
+    predictor = _open(model, arguments)
     scores = predictor.evaluate(**arguments)
-    if as_json or tabular:
-        sys.stdout.write(json_line(scores) if as_json else tables.error_line(scores["split"], scores) + "\n")
+    if as_json or predictor.task != "classify":
+        line = tables.error_line if predictor.task == "regress" else recall_lines
+        sys.stdout.write(json_line(scores) if as_json else line(scores["split"], scores) + "\n")
         return
     rows = [
         (row["label"], f"{row['count']:,}", *(percent(row[key]) for key in ("recall", "precision", "f1")))
@@ -99,10 +115,12 @@ def predict(
         raise ConfigError(f"--out must end in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
     if out is not None and Path(out).exists() and not overwrite:
         raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    predictor, tabular = _open(model, arguments)
-    if tabular:
+    predictor = _open(model, arguments)
+    if predictor.task == "regress":
         return tables.predict(predictor, inputs, out, as_json, **arguments)
-    results = predictor._predictions(inputs, arguments.get("top_k", 1), "skip_unreadable" in arguments, Console())
+    matching = predictor.task == "match"
+    asked = inputs, arguments.get("top_k", 10 if matching else 1), "skip_unreadable" in arguments, Console()
+    results = _matches(predictor, asked, arguments) if matching else predictor._predictions(*asked)
     if out is None:
         for result in results:
             guesses = "\t".join(f"{guess['label']}\t{guess['score']:.3f}" for guess in result.get("top", [result]))
@@ -117,14 +135,25 @@ def predict(
             to_stderr(f"Wrote {counted(len(done), 'prediction')} to {out}.")
 
 
+def _matches(predictor: Any, asked: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
+    from foveal.data.captions import read_texts
+
+    texts = arguments.get("text", []) + (read_texts(arguments["texts"]) if "texts" in arguments else [])
+    if texts and "query" in arguments:
+        raise ConfigError("--query ranks the images, and --text or --texts ranks texts. Give one or the other.")
+    return (
+        predictor._found(*asked, arguments["query"]) if "query" in arguments else predictor._predictions(*asked, texts)
+    )
+
+
 def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> None:
     from foveal.runs.files import write_bytes
 
-    predictor, tabular = _open(model, arguments)
-    if tabular:
+    predictor = _open(model, arguments)
+    if predictor.task == "regress":
         return tables.explain(predictor, image, out, **arguments)
     pictures, source = predictor.explain(image, **arguments), Path(image).absolute()
-    for result in predictor.predict(image) if predictor.classes else ():
+    for result in predictor.predict(image) if getattr(predictor, "classes", None) else ():
         to_stderr(f"Predicted {result['label']} ({result['score']:.3f}).")
     for index, picture in pictures.items():
         # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
@@ -134,6 +163,8 @@ def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> N
             to_stderr(f"Replacing {path}.")
         write_bytes(path, content.getvalue())
         to_stdout(path)
+        if scores := picture.info.get("over_focus"):
+            to_stderr("  over-focus: " + ", ".join(f"{name.replace('_', ' ')} {x:.2f}" for name, x in scores.items()))
 
 
 def compare(runs: list[str], as_json: bool = False) -> None:
@@ -143,15 +174,15 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    scores = ("RMSE", "within 90%") if "rmse" in rows[0] else ("accuracy", "mean recall")
-    header = "run", "model", "data", "seed", *scores, "parameters", "trained", "MMACs", "latency"
+    scores = {key: name for key, name in _SCORE_NAMES.items() if key in rows[0]}
+    header = "run", "model", "data", "seed", *scores.values(), "parameters", "trained", "MMACs", "latency"
     cells = [
         (
             row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
             " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items())]),
             f"{row['data']['name']} {row['split']}",
             ",".join(map(str, row["seeds"])),
-            *(_mean_score(row, key) for key in ("accuracy", "mean_recall", "rmse", "coverage_90") if key in row),
+            *(_mean_score(row, key) for key in scores),
             *(f"{row[key]:,}" for key in ("parameters", "trained_parameters")),
             f"{row['macs'] / 1e6:,.1f}",
             f"{row['latency_ms']:.1f} ms",
@@ -182,8 +213,9 @@ def models(as_json: bool = False) -> None:
     cells = [(row["name"], f"{row['parameters']:,}", f"{row['tokens']:,}" if row["tokens"] else "any") for row in rows]
     print_table(("name", "parameters", "tokens"), cells)
     to_stderr(
-        "Counts are of trained parameters, for 1,000 classes at 224². The first six adapt a pretrained --backbone, "
-        "here dinov2-small.\nThe next four are small models that `train` fits to the data. "
+        "Counts are of trained parameters, for 1,000 classes unless the name says 21k, and of tokens at 224².\n"
+        "The first six adapt a pretrained --backbone, "
+        "here dinov2-small.\nThe next seven are small models that `train` fits to the data. "
         "The last three are for tables."
     )
 

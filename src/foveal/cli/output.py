@@ -43,6 +43,16 @@ def accuracy_line(split: str, scores: Mapping[str, Any]) -> str:
     )
 
 
+def recall_lines(split: str, scores: Mapping[str, Any]) -> str:
+    name = {"test": "Test recall", "val": "Validation recall", "train": "Training recall"}.get(split, "Recall")
+    lines = [f"{name} at 1, 5 and 10, among {scores['count']:,} images and {scores['texts']:,} captions:"]
+    for way in ("image_to_text", "text_to_image"):
+        keys = [f"{way}_recall_at_{k}" for k in (1, 5, 10)]
+        own, chance = (", ".join(f"{part[key]:.1%}" for key in keys) for part in (scores, scores["chance"]))
+        lines.append(f"  {way.replace('_', ' ')}: {own} (by chance {chance})")
+    return "\n".join(lines)
+
+
 def json_line(data: Any) -> str:
     return json.dumps(data) + "\n"
 

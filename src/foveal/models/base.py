@@ -21,6 +21,13 @@ class Model(nn.Module):
         assert not unexpected
         assert not self.own_state().keys() & missing
 
+    def no_weight_decay(self) -> set[str]:
+        """Names of parameters with several dimensions that are no maps. The papers do decay latents and prompts."""
+        return set()
+
+    def set_progress(self, share: float) -> None:
+        """Say how far training has come, from 0 to 1, for any schedule of the model's own."""
+
     def describe(self) -> dict[str, Any]:
         """All that is needed to build this model again, as JSON data."""
         return self._spec

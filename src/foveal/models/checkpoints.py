@@ -1,8 +1,10 @@
-"""Reads checkpoints in the layout that BiXT's authors publish."""
+"""Reads the checkpoints that the methods' authors publish, and loads weights with a check of their fit."""
 
 import argparse
 import re
 import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,97 +13,125 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
+from foveal.models import bixt_published
 from foveal.models.base import Model
+from foveal.models.catalogue import MODELS, Entry
 from foveal.models.classifier import Classifier
+from foveal.models.defocus import published
+from foveal.models.defocus.dense import dense_backbone
 from foveal.models.registry import create_model, find_model
 
-_CROSS, _SELF = r"^(blocks\.\d+)\.cross_attention_latents_token\.", r"^(blocks\.\d+)\.self_attention_latents\."
-_POSITIONS = "fourier_pos_encode.pos"
-
-# Their names and ours. The first match wins.
-_RENAMES = [
-    (r"^latents$", "trunk.latents"),
-    (r"^fourier_pos_encode\.token_projection\.", "tokenizer.position."),
-    (r"^patch_embed\.proj\.(?=weight|bias)", "tokenizer.embed.proj."),
-    *(
-        (side + re.escape(theirs) + r"\.", rf"trunk.\1.{ours}.")
-        for side, theirs, ours in [
-            (_CROSS, "norm1_lat", "cross.norm_latents"),
-            (_CROSS, "norm1_pat", "cross.norm_tokens"),
-            (_CROSS, "attn.rv_latents", "cross.attn.rv_latents"),
-            (_CROSS, "attn.rv_patches", "cross.attn.rv_tokens"),
-            (_CROSS, "attn.proj_lat", "cross.attn.proj_latents"),
-            (_CROSS, "attn.proj_pat", "cross.attn.proj_tokens"),
-            (_CROSS, "attn.r_latents", "cross.q"),
-            (_CROSS, "ls1_lat", "cross.residual"),
-            (_CROSS, "ls1_pat", "cross.residual_tokens"),
-            (_CROSS, "norm2_lat", "cross_ffn.norm"),
-            (_CROSS, "mlp_lat", "cross_ffn"),
-            (_CROSS, "ls2_lat", "cross_ffn.residual"),
-            (_CROSS, "norm2_pat", "cross.token_ffn.norm"),
-            (_CROSS, "mlp_pat", "cross.token_ffn"),
-            (_CROSS, "ls2_pat", "cross.token_ffn.residual"),
-            (_SELF, "norm1", "self_attn.norm"),
-            (_SELF, "attn", "self_attn"),
-            (_SELF, "ls1", "self_attn.residual"),
-            (_SELF, "norm2", "self_ffn.norm"),
-            (_SELF, "mlp", "self_ffn"),
-            (_SELF, "ls2", "self_ffn.residual"),
-        ]
-    ),
-]
+_KEYWORDS = {"bixt": ("num_heads", "stride"), "defocus_mamba": ("group_size", "rope_scale", "delta_scale", "tile")}
+# BiXT's authors save their arguments, and De-focus's a yacs configuration, which is read as the dictionary that it is.
+_INERT: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.CfgNode")]
 
 
 def import_checkpoint(
-    path: str | PathLike[str], name: str, *, num_heads: int | None = None, stride: int | None = None
-) -> Classifier:
+    path: str | PathLike[str],
+    name: str,
+    *,
+    num_heads: int | None = None,
+    stride: int | None = None,
+    group_size: int | None = None,
+    rope_scale: float | None = None,
+    delta_scale: float | None = None,
+    tile: tuple[int, int] | None = None,
+    ema: bool = False,
+) -> Any:
     """Load a checkpoint of the authors' code (.pth, .pth.tar or .safetensors), in evaluation mode.
 
-    Sizes come from the tensors. They do not show the number of heads or a patch tokenizer's stride, and wrong values
-    would load silently. So give one of the paper's model names, or "bixt" with those keywords.
+    Sizes come from the tensors. Some settings do not show in them, and wrong values would load silently. So give one
+    of the paper's model names; or "bixt" with `num_heads` and `stride`; or "defocus_mamba" with `group_size`,
+    `rope_scale`, `delta_scale` and, unless it reads row by row, `tile`. `ema` takes the averaged weights of a file that
+    has both. A De-focus detector's file gives its backbone, as `dense_backbone` would with no pyramid.
     """
     entry = find_model(name)
-    if entry.trunk != "bixt":
-        raise ConfigError(f"No checkpoints are published for {name}. Give bixt, or one of the bixt_ names.")
-    theirs = _read(Path(path))
-    grid = theirs.pop(_POSITIONS, None)
+    if entry.trunk not in _KEYWORDS:
+        raise ConfigError(f"No checkpoints are published for {name}. Give one of the bixt or defocus_mamba names.")
+    given: dict[str, Any] = {"num_heads": num_heads, "stride": stride, "group_size": group_size}
+    given |= {
+        "rope_scale": rope_scale,
+        "delta_scale": delta_scale,
+        "tile": checked(tile, tuple[int, int] | None, "tile"),
+    }
+    keywords = {key: value for key, value in given.items() if value is not None}
+    for key in keywords.keys() - _KEYWORDS[entry.trunk]:
+        raise ConfigError(f"{key} is not a setting of {name}. Leave it out.")
+    theirs = _read(Path(path), ema)
+    return (_bixt if entry.trunk == "bixt" else _defocus)(theirs, path, name, entry, keywords).eval()
+
+
+def _bixt(theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keywords: dict[str, Any]) -> Classifier:
+    grid = theirs.pop(bixt_published.POSITIONS, None)
+    weights, shown = _translated(bixt_published, theirs, path, "BiXT")
+    options = _agreed(shown, keywords, path, name, entry, required=_KEYWORDS["bixt"])
+    if grid is not None and not entry.family and grid.shape[-1] * options["stride"] != entry.image_size:
+        warnings.warn(
+            f"{path} was trained on {grid.shape[-1]} tokens a side, but {name} has "
+            f"{entry.image_size // options['stride']}. Check the name: a wrong stride gives wrong results.",
+            stacklevel=3,
+        )
+    model = create_model(name, **options)
+    if not model.num_classes:  # A backbone may have lost the head's norm along with the head.
+        weights = {**model.get_submodule("fc_norm").state_dict(prefix="fc_norm."), **weights}
+    load_weights(model, weights, path)
+    return model
+
+
+def _defocus(
+    theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keywords: dict[str, Any]
+) -> torch.nn.Module:
+    weights, shown = _translated(published, theirs, path, "De-focus Mamba")
+    required = ["group_size", "delta_scale", *(["rope_scale"] if shown["rope"] != "none" else [])]
+    if detector := published.is_detector(theirs):
+        required.append("tile")
+        entry = entry._replace(options={**entry.options, **published.DETECTION.get(name.lower(), {})})
+    elif name.lower() == "defocus_mamba_large" and shown["num_classes"] == MODELS[f"{name.lower()}_21k"].num_classes:
+        raise ConfigError(f"{path} has ImageNet-21k's classes, and that stage has other scales. Give {name}_21k.")
+    options = _agreed(shown, keywords, path, name, entry, required=required)
+    model = create_model(name, **options)
+    if grid := shown.get("pos_grid"):
+        table = weights["trunk.pos_embed"]
+        weights["trunk.pos_embed"] = published.positions_on_grid(table, grid, model.trunk.order(grid))
+        Classifier.set_input_size(model, grid[0] * model.stride)  # Its own size, so the scales stay.
+    load_weights(model, weights, path)
+    if detector and len(weights) < len(theirs):
+        warnings.warn(f"Only the backbone of {path} is read, and not its neck or its detector.", stacklevel=3)
+    return dense_backbone(model, out_channels=None) if detector else model
+
+
+def _translated(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) -> tuple[dict[str, Tensor], Any]:
+    """The weights under our names, and the options that their shapes show."""
     try:
-        weights = _renamed(theirs)
-        shown = _sizes(weights)
+        weights = layout.renamed(theirs)
+        return weights, layout.sizes(weights)
     except (KeyError, IndexError, ValueError) as error:
         raise ModelError(
-            f"{path} does not have the keys of a BiXT checkpoint; it starts with {', '.join(list(theirs)[:3])}. "
+            f"{path} does not have the keys of a {kind} checkpoint; it starts with {', '.join(list(theirs)[:3])}. "
             "Give a file that the authors' code saved. A foveal model folder needs no import."
         ) from error
 
-    keywords = {key: value for key, value in (("num_heads", num_heads), ("stride", stride)) if value is not None}
+
+def _agreed(
+    shown: Mapping[str, Any], keywords: Mapping[str, Any], path: Any, name: str, entry: Entry, *, required: Any
+) -> dict[str, Any]:
     options = dict(shown)
     for source, claims in (("the keywords", keywords), (f"the name {name}", {} if entry.family else entry.options)):
         for key, value in claims.items():
             if options.setdefault(key, value) != value:
                 raise ConfigError(
                     f"{key} is {value} by {source}, but {options[key]} by {path if key in shown else 'the keywords'}. "
-                    "Give the checkpoint's own model name, or bixt with num_heads and stride."
+                    f"Give the checkpoint's own model name, or {entry.trunk} with {' and '.join(required)}."
                 )
-    if missing := [key for key in ("num_heads", "stride") if key not in options]:
+    if missing := [key for key in required if key not in options]:
         flags = " and ".join(f"--{key.replace('_', '-')}" for key in missing)
         raise ConfigError(
             f"{path} does not show {' or '.join(missing)}. Give one of the paper's model names, or {flags} "
             f"({', '.join(f'{key}=' for key in missing)} in Python)."
         )
-    if grid is not None and not entry.family and grid.shape[-1] * options["stride"] != entry.image_size:
-        warnings.warn(
-            f"{path} was trained on {grid.shape[-1]} tokens a side, but {name} has "
-            f"{entry.image_size // options['stride']}. Check the name: a wrong stride gives wrong results.",
-            stacklevel=2,
-        )
-
-    model = create_model(name, **options)
-    if not model.num_classes:  # A backbone may have lost the head's norm along with the head.
-        weights = {**model.get_submodule("fc_norm").state_dict(prefix="fc_norm."), **weights}
-    load_weights(model, weights, path)
-    return model.eval()
+    return options
 
 
 def load_weights(model: Model, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
@@ -119,7 +149,7 @@ def load_weights(model: Model, weights: dict[str, Tensor], source: str | PathLik
     model.load_own_state(weights)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, ema: bool) -> dict[str, Tensor]:
     if not path.is_file():
         raise ModelError(f"{path} is not a file. Give a .pth, .pth.tar or .safetensors checkpoint.")
     saved: Any
@@ -127,7 +157,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         if path.suffix.lower() == ".safetensors":
             saved = load_file(path)
         else:
-            with torch.serialization.safe_globals([argparse.Namespace]):  # The authors save their arguments too.
+            with torch.serialization.safe_globals(_INERT):
                 saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Damaged archives and pickles raise many kinds.
         named = re.search(r"GLOBAL (\S+)", str(error))
@@ -135,42 +165,11 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise ModelError(
             f"Cannot read {path}: {cause}. Unzip or download it again, or save its state_dict alone as safetensors."
         ) from error
-    if isinstance(saved, dict):
-        saved = saved.get("state_dict", saved)
+    keys = ("model_ema", "state_dict_ema") if ema else ("state_dict", "model")
+    inner = [saved[key] for key in keys if isinstance(saved, dict) and isinstance(saved.get(key), dict)]
+    if ema and not inner:
+        raise ModelError(f"{path} holds no averaged weights. Leave out --ema (ema= in Python).")
+    saved = inner[0] if inner else saved
     if not isinstance(saved, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in saved.items()):
         raise ModelError(f"{path} holds no state dict. Save the weights alone, or under the key 'state_dict'.")
     return {re.sub(r"^(_orig_mod\.|module\.)+", "", key): value for key, value in saved.items()}
-
-
-def _renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    def rename(key: str) -> str:
-        if stage := re.fullmatch(r"patch_embed\.proj\.(\d+)\.([01])\.(\w+)", key):
-            return f"tokenizer.embed.{int(stage[1]) // 2 * 3 + int(stage[2])}.{stage[3]}"
-        return next((re.sub(old, new, key) for old, new in _RENAMES if re.match(old, key)), key)
-
-    weights = {rename(key): value for key, value in theirs.items()}
-    weights["tokenizer.position.weight"] = weights["tokenizer.position.weight"].flatten(1)  # Theirs is a 1×1 conv.
-    for block in [key.removesuffix("q.weight") for key in weights if key.endswith(".cross.q.weight")]:
-        for part in ("weight", "bias"):  # A one-sided layer is ordinary cross-attention.
-            weights[f"{block}kv.{part}"] = weights.pop(f"{block}attn.rv_tokens.{part}")
-            weights[f"{block}proj.{part}"] = weights.pop(f"{block}attn.proj_latents.{part}")
-    return weights
-
-
-def _sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
-    _, num_latents, dim = weights["trunk.latents"].shape
-    depth = len({key.split(".")[2] for key in weights if key.startswith("trunk.blocks.")})
-    sizes = {
-        "embed_dim": dim,
-        "num_latents": num_latents,
-        "depth": depth,
-        "mlp_ratio": len(weights["trunk.blocks.0.self_ffn.fc1.weight"]) / dim,
-        "init_values": 1e-5 if "trunk.blocks.0.self_ffn.residual.gamma" in weights else None,
-        "dense": f"trunk.blocks.{depth - 1}.cross.q.weight" not in weights,
-        "refine": False,
-        "num_classes": len(weights["head.weight"]) if "head.weight" in weights else 0,
-    }
-    if (patches := weights.get("tokenizer.embed.proj.weight")) is not None:
-        return {**sizes, "tokenizer": "patch", "in_chans": patches.shape[1], "patch_size": patches.shape[2]}
-    stages = sum(key.endswith("running_mean") for key in weights)
-    return {**sizes, "tokenizer": "conv", "in_chans": weights["tokenizer.embed.0.weight"].shape[1], "stride": 2**stages}

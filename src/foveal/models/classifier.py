@@ -5,11 +5,25 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.image_tokens import ImageTokenizer
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def paper_evaluation(channels: int, side: int) -> dict[str, Any]:
+    """The papers' preprocessing, where timm's data functions look for it."""
+    return {
+        "input_size": (channels, side, side),
+        "mean": IMAGENET_MEAN if channels == 3 else (0.5,) * channels,
+        "std": IMAGENET_STD if channels == 3 else (0.25,) * channels,
+        "crop_pct": 0.875,
+        "interpolation": "bicubic",
+        "fit": "crop",
+        "classifier": "head",
+    }
 
 
 class Classifier(Model):
@@ -47,9 +61,18 @@ class Classifier(Model):
             raise ConfigError(f"The trunk {type(self.trunk).__name__} has no grad_checkpointing attribute to set.")
         self.trunk.grad_checkpointing = enable
 
-    def no_weight_decay(self) -> set[str]:
-        """Empty: the papers decay latents and prompts too."""
-        return set()
+    @property
+    def has_auxiliary(self) -> bool:
+        """Whether `forward` takes `auxiliary=True`."""
+        return False
+
+    def set_input_size(self, img_size: int | tuple[int, int]) -> None:
+        """Say at which size the model is used from now on: a side, or the height and the width."""
+        size = checked(img_size, int | tuple[int, int], "image_size")
+        size = (size, size) if isinstance(size, int) else size
+        if not 1 <= min(size) <= max(size) <= 8192:
+            raise ConfigError(f"image_size must be at least 1 and at most 8192; got {img_size}.")
+        self.pretrained_cfg["input_size"] = self.in_chans, *size
 
     def describe(self) -> dict[str, Any]:
         return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}
@@ -59,17 +82,7 @@ class ImageClassifier(Classifier):
     """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear map. Made by `foveal.create_model`."""
 
     def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, *, num_classes: int, spec: dict[str, Any]) -> None:
-        # The paper's evaluation, where timm's data functions look for it.
-        colour = tokenizer.in_chans == 3
-        cfg = {
-            "input_size": (tokenizer.in_chans, spec["image_size"], spec["image_size"]),
-            "mean": IMAGENET_MEAN if colour else (0.5,) * tokenizer.in_chans,
-            "std": IMAGENET_STD if colour else (0.25,) * tokenizer.in_chans,
-            "crop_pct": 0.875,
-            "interpolation": "bicubic",
-            "fit": "crop",
-            "classifier": "head",
-        }
+        cfg = paper_evaluation(tokenizer.in_chans, spec["image_size"])
         width = tokenizer.position.out_features
         super().__init__(spec, embed_dim=width, stride=spec["options"]["stride"], pretrained_cfg=cfg)
         self.tokenizer, self.trunk = tokenizer, trunk

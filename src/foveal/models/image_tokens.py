@@ -16,6 +16,14 @@ from foveal.types import Tokens
 _AXIS_CHANNELS = 32
 
 
+def check_images(images: Tensor, channels: int) -> None:
+    if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
+        raise ConfigError(
+            f"Images must be floating-point, with shape (batch, {channels}, height, width); "
+            f"got {images.dtype} with shape {tuple(images.shape)}."
+        )
+
+
 class PatchEmbedding(nn.Module):
     """One convolution. With a stride below the patch size the patches overlap."""
 
@@ -83,11 +91,7 @@ class ImageTokenizer(nn.Module):
         lecun_init(self.position)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
-        if images.ndim != 4 or images.shape[1] != self.in_chans or not images.is_floating_point():
-            raise ConfigError(
-                f"Images must be floating-point, with shape (batch, {self.in_chans}, height, width); "
-                f"got {images.dtype} with shape {tuple(images.shape)}."
-            )
+        check_images(images, self.in_chans)
         # With channels last, the convolution's output is already laid out as tokens.
         planes = self.embed(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
         grid = planes.shape[2], planes.shape[3]

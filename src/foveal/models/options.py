@@ -1,18 +1,18 @@
 """A model's options are the keyword arguments of its parts."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_type_hints
-
-from torch import nn
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 
 
-def share_out(name: str, given: Mapping[str, Any], *factories: Callable[..., nn.Module]) -> list[dict[str, Any]]:
+def share_out(
+    name: str, given: Mapping[str, Any], *factories: Callable[..., Any], hidden: Collection[str] = ()
+) -> list[dict[str, Any]]:
     """For each factory, the options that it takes: those given, checked against its annotations, and its defaults."""
-    shares = [_options(factory, given) for factory in factories]
+    shares = [_options(factory, given, hidden) for factory in factories]
     known = [key for share in shares for key in share]
     for key in given:
         if key not in known:
@@ -20,14 +20,14 @@ def share_out(name: str, given: Mapping[str, Any], *factories: Callable[..., nn.
     return shares
 
 
-def _options(factory: Callable[..., nn.Module], given: Mapping[str, Any]) -> dict[str, Any]:
+def _options(factory: Callable[..., Any], given: Mapping[str, Any], hidden: Collection[str]) -> dict[str, Any]:
     try:
         hints = get_type_hints(factory.__init__ if isinstance(factory, type) else factory)  # type: ignore[misc]
     except (NameError, TypeError):  # A user's trunk may have annotations that cannot be resolved.
         hints = {}
     options = {}
     for key, parameter in inspect.signature(factory).parameters.items():
-        if parameter.kind is parameter.POSITIONAL_ONLY:
+        if parameter.kind is parameter.POSITIONAL_ONLY or key in hidden:
             continue
         if key in given:
             options[key] = checked(given[key], hints.get(key, Any), key)

@@ -12,10 +12,12 @@ from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT, SequentialCrossAttention
 from foveal.models.catalogue import MODELS, SMALL, Entry
 from foveal.models.classifier import Classifier, ImageClassifier
+from foveal.models.defocus.build import FAMILIES, build_defocus
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.options import share_out
 from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
-from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Source
+from foveal.models.pretrained.backbones import Source
+from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.retreever import QUERY_MODELS, create_query_model
 
 _TRUNKS: dict[str, Callable[..., nn.Module]] = {
@@ -50,7 +52,7 @@ def find_model(name: str) -> Entry:
     for known, entry in MODELS.items():
         if wanted == known.lower():
             return entry
-        if wanted == f"{known.lower()}_ft384" and not entry.family:
+        if wanted == f"{known.lower()}_ft384" and not entry.family and entry.trunk not in FAMILIES:
             return entry._replace(image_size=384)
     raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
 
@@ -62,8 +64,8 @@ def create_model(name: str, *, num_classes: int | None = None, pretrained: bool 
     """
     if name.lower() in QUERY_MODELS and not pretrained:
         return create_query_model(name.lower(), options if num_classes is None else {"out_dim": num_classes, **options})
-    num_classes = 1000 if num_classes is None else num_classes
     if name.lower() in METHODS:  # Their backbone is pretrained in any case.
+        num_classes = 1000 if num_classes is None else num_classes
         return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), name.lower(), num_classes=num_classes, **options)
     if pretrained:
         raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
@@ -72,7 +74,7 @@ def create_model(name: str, *, num_classes: int | None = None, pretrained: bool 
     if options.get("tokenizer") == "conv":
         preset.pop("patch_size", None)
     spec = {"name": name, "trunk": entry.trunk, "image_size": entry.image_size, "options": {**preset, **options}}
-    return build({**spec, "num_classes": num_classes})
+    return build({**spec, "num_classes": entry.num_classes if num_classes is None else num_classes})
 
 
 def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier:
@@ -81,6 +83,8 @@ def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier
         return build_adapted(spec, backbone)
     if backbone is not None:
         raise ConfigError(f"{spec['name']} has no backbone. Leave out --backbone.")
+    if spec["trunk"] in FAMILIES:
+        return build_defocus(spec)
     if spec["trunk"] not in _TRUNKS:
         raise ConfigError(f"The trunk {spec['trunk']!r} is not one of foveal's. Call foveal.register_trunk first.")
     make_trunk = _TRUNKS[spec["trunk"]]

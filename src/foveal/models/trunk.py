@@ -69,19 +69,27 @@ class Trunk(nn.Module):
         return maps
 
     def _start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens]:
+        check_tokens(tokens, self.embed_dim)
         x = tokens.features
-        if x.ndim != 3 or x.shape[2] != self.embed_dim:
-            raise ConfigError(
-                f"Tokens.features must have shape (batch, tokens, {self.embed_dim}); got {tuple(x.shape)}."
-            )
-        check_mask(tokens.mask, x.shape[0], x.shape[1], x.device)
         latents = None if self.latents is None else self.latents.expand(x.shape[0], -1, -1)
         if latents is not None:
             x = x.to(latents.dtype)  # Under autocast the residual stream stays in full precision.
         return latents, tokens._replace(features=zero_padding(x, tokens.mask))
 
 
-def _summary(tokens: Tokens) -> Float[Tensor, "b k d"]:
+def check_tokens(tokens: Tokens, width: int) -> None:
+    x = tokens.features
+    if x.ndim != 3 or x.shape[2] != width:
+        raise ConfigError(f"Tokens.features must have shape (batch, tokens, {width}); got {tuple(x.shape)}.")
+    check_mask(tokens.mask, x.shape[0], x.shape[1], x.device)
+
+
+def mean_token(tokens: Tokens) -> Float[Tensor, "b 1 d"]:
+    """Of the real ones, given that the others are zeros."""
     if tokens.mask is None:
-        return tokens.features
+        return tokens.features.mean(1, keepdim=True)
     return tokens.features.sum(1, keepdim=True) / tokens.mask.sum(1).clamp(min=1)[:, None, None]
+
+
+def _summary(tokens: Tokens) -> Float[Tensor, "b k d"]:
+    return tokens.features if tokens.mask is None else mean_token(tokens)

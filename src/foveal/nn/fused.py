@@ -30,6 +30,13 @@ def stock_parameters(module: nn.Module | None, kind: type[nn.Module]) -> tuple[T
     return (weight, bias) if stock else None  # type: ignore[return-value]
 
 
+def _linear_parameters(layer: nn.Module) -> tuple[Tensor | None, Tensor | None] | None:
+    """The kernel always adds a bias."""
+    if type(layer) is nn.Linear and layer.bias is None and type(layer.weight) in (nn.Parameter, Tensor):
+        return None if is_hooked(layer) else (layer.weight, layer.weight.new_zeros(layer.out_features))
+    return stock_parameters(layer, nn.Linear)
+
+
 def project(
     x: Tensor,
     first: nn.Module,
@@ -41,7 +48,7 @@ def project(
     """residual + second(gelu(first(norm(x)))), leaving out what is not given."""
     if _suits_kernel(x):
         a = stock_parameters(norm, nn.LayerNorm)
-        b, c = stock_parameters(first, nn.Linear), stock_parameters(second, nn.Linear)
+        b, c = _linear_parameters(first), stock_parameters(second, nn.Linear)
         if a and b and c and first.in_features == x.shape[-1]:
             eps = 0.0 if norm is None else norm.eps
             if residual is None or (residual.dtype, residual.shape[:-1]) == (x.dtype, x.shape[:-1]):

@@ -124,7 +124,7 @@ class DefocusMamba(CausalMixer):
         return delta, A, B, C
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
-        """The size of the scan's weights, averaged over each group of channels. The convolution and gate are left out."""
+        """The size of the scan's weights, averaged over each group of channels, without convolution or gate."""
         a, _ = self.in_proj(x).chunk(2, -1)
         delta, A, B, C = self._selection(self._convolve(a).to(a.dtype), positions)
         step, length = F.softplus(widened(delta)) / self.delta_scale, x.shape[1]

@@ -1,13 +1,14 @@
-"""A contact sheet of what each latent or prompt attends to."""
+"""A contact sheet of what each latent, prompt or causal layer attends to."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-__all__ = ["attention_sheet", "prompt_sheet"]
+__all__ = ["attention_sheet", "focus_sheet", "prompt_sheet"]
 
 # Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
 # Stretching every map to its own range would make a ripple look like a sharp focus.
@@ -16,6 +17,15 @@ OPACITY = 0.55
 
 WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1240, 24, 16, 22, 40, 76
 INK, MUTED = "#1c232b", "#5c6672"
+
+_FOCUS_NOTES = (
+    "Attention: a row for each patch and a column for each patch that it draws on, both in the order of reading. Each "
+    "row is scaled to its peak.",
+    "Receptive field: the patches that the last token draws on in this layer. Gradient: those on which the loss of the "
+    "predicted class depends.",
+    f"Colour runs from zero to a map's peak, or to {MIN_FULL_SCALE:g}× an even spread. Over-focus is 0 for an even "
+    "spread and 1 for a single patch; bright columns are its mark.",
+)
 
 Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left and right corners.
 
@@ -46,6 +56,25 @@ def prompt_sheet(image: Image.Image, maps: np.ndarray, *, caption: str, first: s
     return _sheet(image, overview, maps[1:], caption)
 
 
+def focus_sheet(
+    image: Image.Image, maps: Mapping[str, np.ndarray], scores: Mapping[str, float], *, caption: str
+) -> Image.Image:
+    """A De-focus layer: its attention matrix, and its receptive field and any gradient map over the image."""
+    side = (WIDTH + GAP) // 4 - GAP
+    shown = _fit(image.convert("RGB"), side, side)
+    tiles = [(shown, "image", "")]
+    for name, values in maps.items():
+        if name == "attention":
+            picture = Image.fromarray(_colours(np.nan_to_num(values), side, side))
+        else:
+            picture = overlay(_backdrop(shown), values / max(values.mean(), np.finfo(np.float32).tiny))
+        score = "" if math.isnan(scores[name]) else f"over-focus {scores[name]:.2f}"
+        tiles.append((picture, name.replace("_", " "), score))
+    notes = Image.new("RGB", (WIDTH, 20 * len(_FOCUS_NOTES)), "white")
+    ImageDraw.Draw(notes).multiline_text((0, 0), "\n".join(_FOCUS_NOTES), MUTED, _font(13), spacing=7)
+    return _stacked([_grid(tiles, columns=4, min_width=side), notes], caption)
+
+
 def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
     def gain_of(weights: np.ndarray) -> np.ndarray:
         """In multiples of uniform attention."""
@@ -64,7 +93,10 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
         tiles = [(overlay(backdrop, gain), f"#{index}", _peak(gain)) for index, gain in enumerate(map(gain_of, maps))]
         blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
     blocks.insert(1, _legend())
+    return _stacked(blocks, caption)
 
+
+def _stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
     title = _font(20)
     width = max(math.ceil(title.getlength(caption)), *(block.width for block in blocks))
     height = HEADER + sum(block.height for block in blocks)
@@ -80,12 +112,15 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
 def overlay(backdrop: Image.Image, gain: np.ndarray) -> Image.Image:
     """Colour an RGB picture by a map in multiples of uniform attention. Tokens stay blocks, as the model has them."""
     level = np.nan_to_num(gain)
-    level = level / max(level.max(), MIN_FULL_SCALE)
-    for axis, pixels in enumerate((backdrop.height, backdrop.width)):
+    colours = _colours(level / max(level.max(), MIN_FULL_SCALE), backdrop.height, backdrop.width)
+    return Image.blend(backdrop, Image.fromarray(colours), OPACITY)
+
+
+def _colours(level: np.ndarray, height: int, width: int) -> np.ndarray:
+    for axis, pixels in enumerate((height, width)):
         # Repeats tokens that span several pixels. Where tokens share a pixel it keeps the largest, so no peak is lost.
         level = np.maximum.reduceat(level, np.arange(pixels) * level.shape[axis] // pixels, axis)
-    colours = matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
-    return Image.blend(backdrop, Image.fromarray(colours), OPACITY)
+    return matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
 
 
 def _peak(gain: np.ndarray) -> str:
@@ -105,7 +140,7 @@ def _backdrop(image: Image.Image) -> Image.Image:
 
 
 def _grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
-    width, height = tiles[0][0].size
+    width, height = tiles[0][0].width, max(picture.height for picture, _, _ in tiles)
     width = max(width, min_width)  # Room for the words, however narrow the picture.
     columns = min(columns, len(tiles))
     pitch = LABEL + height + GAP

@@ -58,8 +58,12 @@ def prepare(
         (unsure,) = fit_heads(features["train"], model.num_classes, balance=balance, penalties=PENALTIES[:1])
         unsure.install(model)
     if config.adapt.calibrate and not config.init:
-        model.calibrate(_spread_over(sets["train"], _CALIBRATION_IMAGES).to(trunk.vit.prefix))
+        calibrate(model, sets["train"])
     return scores
+
+
+def calibrate(model: AdaptedViT, train: ImageSet) -> None:
+    model.calibrate(_spread_over(train, _CALIBRATION_IMAGES).to(model.trunk.vit.prefix))
 
 
 @dataclass(frozen=True)

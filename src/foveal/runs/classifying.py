@@ -8,7 +8,7 @@ from foveal.data.batches import TrainingBatches, window_size
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.data.text import counted, some
-from foveal.models.classifier import Classifier
+from foveal.models.base import Model
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.runs import adapting, files, folder, plan, start
 from foveal.runs.console import Console
@@ -30,11 +30,12 @@ def train_classifier(job: Job) -> Run:
     if chosen.optim.checkpointing:
         model.set_grad_checkpointing()
 
-    facts = _facts(found, model, preprocessing, chosen, job.hardware)
+    facts = {"Data": found.describe(), "Classes": some(found.classes, 12)}
+    facts |= run_facts(chosen, model, model.stride, preprocessing, job.hardware)
     for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {n}" for n in found.images.notes]:
         console.say(line)
-    sets = _image_sets(found, preprocessing, chosen, console)
-    task = Classification(chosen.optim, sets["val"], found.classes + found.untrained)
+    sets = image_sets(found, preprocessing, chosen, console)
+    task = Classification(chosen.optim, sets["val"], found.classes + found.untrained, auxiliary=model.has_auxiliary)
     assert chosen.batch_size is not None
     batches = TrainingBatches(
         sets["train"],
@@ -63,19 +64,19 @@ def train_classifier(job: Job) -> Run:
         workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
         looped = replace(chosen, input=replace(chosen.input, workers=workers))
         task = adapting.task_for(model, task, sets["train"])
-        job.loop(model, task, batches, looped, state, closing_steps=_scoring_steps(closing, batches, chosen))
+        job.loop(model, task, batches, looped, state, closing_steps=scoring_steps(closing, batches, chosen))
         if refit and isinstance(model, AdaptedViT):
             refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
     return conclude(out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
 
 
-def _scoring_steps(samples: int, batches: TrainingBatches, config: TrainConfig) -> float:
+def scoring_steps(samples: int, batches: TrainingBatches, config: TrainConfig) -> float:
     """Scoring an image takes about a third as long as training on it, or half where no weight needs a gradient."""
     steps = samples / batches.batch_size / (2 if config.backbone and config.model != "finetune" else 3)
     return steps * math.prod(batches.images.shape[2:]) / math.prod(batches.window) if batches.window else steps
 
 
-def _image_sets(
+def image_sets(
     data: RunData, preprocessing: Preprocessing, config: TrainConfig, console: Console
 ) -> dict[str, ImageSet]:
     labels = data.classes + data.untrained
@@ -92,11 +93,8 @@ def _image_sets(
     return sets
 
 
-def _facts(
-    data: RunData, model: Classifier, preprocessing: Preprocessing, config: TrainConfig, hardware: str
-) -> dict[str, str]:
-    """What was found and chosen, in words for the terminal and the report."""
-    p, stride = preprocessing, model.stride
+def run_facts(config: TrainConfig, model: Model, stride: int, p: Preprocessing, hardware: str) -> dict[str, str]:
+    """What was chosen for a run on images, in words for the terminal and the report."""
     frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
     origin = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
     total, trained = count_parameters(model), count_parameters(model, trained=True)
@@ -108,11 +106,10 @@ def _facts(
     steps = (
         f"{length}, batches of {config.batch_size}{balance}{window}, {config.optim.name} at {config.lr:g}, {hardware}"
     )
+    probe = (config.model, config.task) == ("linear", "classify")
     return {
-        "Data": data.describe(),
-        "Classes": some(data.classes, 12),
         "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
         "Model": f"{config.model} {origin}, {size}, "
         f"{counted(-(-p.height // stride) * -(-p.width // stride), 'token')} at stride {stride}",
-        "Training": "logistic regression on cached features" if config.model == "linear" else steps,
+        "Training": "logistic regression on cached features" if probe else steps,
     }

@@ -23,6 +23,11 @@ from foveal.runs.timing import median_seconds
 from foveal.tasks.regress import Estimator
 
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
+_SCORES = {
+    "classify": ("accuracy", "mean_recall"),
+    "regress": ("rmse", "coverage_90"),
+    "match": ("image_to_text_recall_at_10", "text_to_image_recall_at_10"),
+}
 
 
 def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[dict[str, Any]]:
@@ -45,7 +50,7 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
 
     firsts = [members[0][1] for members in groups.values()]
     if len({settings["task"] for settings in firsts}) > 1:
-        raise ConfigError("Some of these runs are on images and some on tables. Compare each kind apart.")
+        raise ConfigError("These runs have different tasks, such as on images and on tables. Compare each kind apart.")
     differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {"seed", "model"}
     # Each method has a recipe of its own, which would bury the settings that tell two of its runs apart.
     differing = {key for key in differing if key in _ALWAYS_SHOWN or _differs_within_a_model(key, firsts)}
@@ -78,7 +83,7 @@ def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: 
         "data": record["data"],
         "split": split,
     }
-    for name in ("rmse", "coverage_90") if tabular else ("accuracy", "mean_recall"):
+    for name in _SCORES[settings["task"]]:
         values = [member[2]["scores"][split][name] for member in members]
         row |= {name: fmean(values), f"{name}_std": stdev(values) if len(values) > 1 else None}
     return row | {

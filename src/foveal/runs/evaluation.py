@@ -1,13 +1,11 @@
 """Which images `eval` scores, so that a figure never quietly includes training images."""
 
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import unknown_name
-from foveal.data.image_folders import read_labelled_images
-from foveal.data.labelled import SPLITS, Sample, split_named
+from foveal.data.labelled import SPLITS, LabelledImages, Sample, split_named
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs import files, folder
@@ -21,10 +19,11 @@ class Selection(NamedTuple):
     labels: list[str]  # The model's classes, then any that its own data had only outside training.
     skipped: int
     seen_in_training: int
+    digests: list[str]  # Of each sample's pixels.
 
 
 def select(
-    source: str | PathLike[str],
+    data: LabelledImages,
     model: Path,
     classes: list[str],
     split: str | None,
@@ -39,7 +38,6 @@ def select(
         record |= files.read_json(model / folder.SPLITS)
     trained, held_out = set(record["train"]), set(record["val"])
 
-    data = read_labelled_images(source)
     name = (split_named(split) or "all") if split else next((s for s in ("test", "val") if s in data.splits), "all")
     recover_val = name == "val" and "val" not in data.splits and "train" in data.splits
     if name not in (*data.splits, "all") and not recover_val:
@@ -80,4 +78,4 @@ def select(
         )
     for note in notes:
         console.say(f"Note: {note}")
-    return Selection(samples, name, labels, len(found.unreadable), seen)
+    return Selection(samples, name, labels, len(found.unreadable), seen, [digests[sample] for sample in samples])

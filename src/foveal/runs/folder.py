@@ -17,6 +17,7 @@ from foveal.models.classifier import Classifier
 from foveal.models.pretrained.backbones import Source
 from foveal.models.registry import build
 from foveal.runs import files
+from foveal.runs.state import Progress
 
 FORMAT_VERSION = 1
 
@@ -30,7 +31,7 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
 )
 CONTEXT = "context.safetensors"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
-_TASKS = "classify", "regress", "query"
+_TASKS = "classify", "regress", "query", "match"
 
 
 class Saved(NamedTuple):
@@ -68,6 +69,16 @@ def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
     files.write_tensors(folder / WEIGHTS, weights)
 
 
+def under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def finish(folder: Path, progress: Progress, epochs: float, **record: Any) -> None:
+    length = {"epochs": epochs, "seconds": progress.seconds, "best_step": progress.best_step}
+    files.write_json(folder / SCORES, length | record)
+    (folder / RESUME).unlink()  # Last, since its absence marks the run as finished.
+
+
 def write_config(
     folder: Path, model: Classifier, preprocessing: Preprocessing, classes: Sequence[str], **more: Any
 ) -> None:
@@ -102,9 +113,9 @@ def require_weights(folder: Path) -> None:
 
 
 def read(folder: Path, backbone: Source | None = None) -> Saved:
-    """The model comes on the CPU, in evaluation mode."""
+    """The model comes on the CPU, in evaluation mode. Of a matcher, this is the image tower."""
     config = read_config(folder)
-    if config["task"] != "classify":
+    if config["task"] not in ("classify", "match"):
         raise ModelError(f"{folder} holds {config['task']!r}, not an image classifier. Give another folder.")
     require_weights(folder)
     with files.reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
@@ -116,6 +127,7 @@ def read(folder: Path, backbone: Source | None = None) -> Saved:
             raise ModelError(f"Cannot build the model in {folder / CONFIG}. {error}") from error
         if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
             raise ValueError("its classes or channels do not match its model")
-    load_weights(model, files.read_tensors(folder / WEIGHTS), folder / WEIGHTS)
+    weights = under("tower." if config["task"] == "match" else "", files.read_tensors(folder / WEIGHTS))
+    load_weights(model, weights, folder / WEIGHTS)
     model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
     return Saved(model.eval(), preprocessing, classes, config)

@@ -1,12 +1,14 @@
 """A published checkpoint as a model folder."""
 
 from pathlib import Path
+from typing import Any
 
 from timm.data import ImageNetInfo
 
 from foveal.data.text import normalise, read_text
 from foveal.errors import ConfigError
 from foveal.models.checkpoints import import_checkpoint
+from foveal.models.defocus.dense import DenseBackbone
 from foveal.runs.console import Console
 from foveal.runs.saving import save
 
@@ -16,14 +18,15 @@ def import_as_folder(
     name: str,
     *,
     out: str,
-    num_heads: int | None = None,
-    stride: int | None = None,
     image_size: int | None = None,
     classes: str | None = None,
     overwrite: bool = False,
+    **settings: Any,
 ) -> Path:
-    """`classes` is a text file with a name on each line."""
-    model = import_checkpoint(checkpoint, name, num_heads=num_heads, stride=stride)
+    """`classes` is a text file with a name on each line. `settings` are those of `import_checkpoint`."""
+    model = import_checkpoint(checkpoint, name, **settings)
+    if isinstance(model, DenseBackbone):
+        raise ConfigError(f"{checkpoint} is a detector's, and has no classes. Use foveal.import_checkpoint in Python.")
     names = None
     if classes is not None:
         names = [normalise(line.strip()) for line in read_text(Path(classes)).split("\n") if line.strip()]

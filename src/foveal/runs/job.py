@@ -36,7 +36,7 @@ class Job:
     def begin(self, run: dict[str, Any], model: Model, config: TrainConfig) -> State:
         """Take the folder over. The state goes in first, so that whatever a kill leaves there can be resumed."""
         progress, spent = Progress(), time.monotonic() - self.started
-        if config.minutes is not None and config.model != "linear":
+        if config.minutes is not None and (config.model, config.task) != ("linear", "classify"):
             budget = config.minutes * 60
             if spent > budget / 2:
                 self.console.say(

@@ -13,17 +13,33 @@ from foveal.models.pretrained.backbones import Source
 from foveal.models.retreever import create_query_model
 from foveal.runs import files, folder
 from foveal.runs.devices import choose_device
+from foveal.runs.matching.predictor import MatchPredictor
 from foveal.runs.predictor import Predictor
 from foveal.runs.tables.predictor import TablePredictor
 
 
-def load(path: str | os.PathLike[str], *, device: str = "auto", backbone: Source | None = None) -> Any:
-    """Open a model folder. `backbone` says where an adapter's backbone is, if not where the folder names it."""
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    backbone: Source | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    text_encoder: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Open a model folder.
+
+    `backbone` and `text_encoder` say where those are, if not where the folder names them. With `image_size`, images
+    are read at that size in place of the trained one, and a De-focus model follows its transfer rule.
+    """
     path, place = Path(path).expanduser(), choose_device(str(device))
-    task = folder.read_config(path)["task"]
-    if task != "classify" and backbone is not None:
-        raise ConfigError(f"The model in {path} has no backbone. Leave out --backbone.")
-    loaded = Predictor(path, place, backbone) if task == "classify" else _KINDS[task](path, place)
+    kind, taken = _KINDS[folder.read_config(path)["task"]]
+    given = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
+    for key, value in given.items():
+        if value is not None and key not in taken:
+            raise ConfigError(
+                f"The model in {path} has no {key.replace('_', ' ')}. Leave out --{key.replace('_', '-')}."
+            )
+    loaded = kind(path, place, *(given[key] for key in taken))
     if (path / folder.RESUME).exists():
         warnings.warn(f"The run in {path} has not finished. This is its best model so far.", stacklevel=2)
     return loaded
@@ -31,6 +47,8 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", backbone: Source
 
 class BareModel:
     """A query model that `foveal.save` wrote. Only its owner knows what its inputs mean, so it has `model` alone."""
+
+    task = "query"
 
     def __init__(self, path: Path, device: torch.device) -> None:
         with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
@@ -44,4 +62,9 @@ class BareModel:
     evaluate = explain = predict
 
 
-_KINDS: dict[str, Any] = {"regress": TablePredictor, "query": BareModel}
+_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "classify": (Predictor, ("backbone", "image_size")),
+    "match": (MatchPredictor, ("backbone", "image_size", "text_encoder")),
+    "regress": (TablePredictor, ()),
+    "query": (BareModel, ()),
+}

@@ -125,6 +125,7 @@ class Loop:
         rate = learning_rate(done, self.config.lr, settings)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["share"]
+        self.bare.set_progress(done)
         size = len(batch.inputs)
         for part in zip(*(x.to(self.device).tensor_split(min(size, settings.accumulate)) for x in batch), strict=True):
             share = len(part[0]) / size

@@ -10,6 +10,7 @@ from timm.optim import Lamb
 from torch import nn
 
 from foveal.config import Optim, TrainConfig
+from foveal.models.base import Model
 from foveal.runs.muon import Muon
 
 
@@ -22,14 +23,15 @@ def own_rates(config: TrainConfig) -> dict[str, float]:
 
 
 def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, float] = {}) -> torch.optim.Optimizer:
-    """As in the papers, everything with two or more dimensions decays, latents and prompts included."""
-    members = defaultdict(list)
+    """As in the papers, what has two or more dimensions decays, unless the model names it."""
+    members, exempt = defaultdict(list), model.no_weight_decay() if isinstance(model, Model) else ()
     for name, p in model.named_parameters():
         if p.requires_grad:
+            decays, own = p.ndim > 1 and name not in exempt, name.removeprefix("tower.")
             # Muon is meant for maps between hidden features: not the head, latents, prompts or one channel's filters.
-            hidden = p.ndim > 1 and min(p.shape[:2]) > 3 and not name.startswith(("head.", "trunk.prompts.learned"))
-            share = next((share for start, share in shares.items() if name.startswith(start)), 1.0)
-            members[hidden, p.ndim > 1, share].append(p)
+            hidden = decays and min(p.shape[:2]) > 3 and not own.startswith(("head", "trunk.prompts.learned"))
+            share = next((share for start, share in shares.items() if own.startswith(start)), 1.0)
+            members[hidden, decays, share].append(p)
     groups: list[dict[str, Any]] = [
         {"params": params, "orthogonal": hidden, "weight_decay": settings.weight_decay * decays, "share": share}
         for (hidden, decays, share), params in members.items()

@@ -8,12 +8,13 @@ from statistics import median
 
 import torch
 
-from foveal.config import TrainConfig
+from foveal.config import TrainConfig, checked
 from foveal.data.labelled import Sample
 from foveal.data.preprocess import Preprocessing
 from foveal.data.survey import ImageFacts
 from foveal.errors import ConfigError
 from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
+from foveal.models.defocus.build import FAMILIES
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
@@ -61,7 +62,7 @@ def complete(
     channels = before.channels if before else 1 if all(fact.grey for fact in facts) else 3
     return replace(
         config,
-        task="classify",
+        task=config.task or "classify",
         batch_size=min(config.batch_size or 1, len(samples)),
         input=replace(
             inputs,
@@ -77,9 +78,13 @@ def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, t
     entry, arch = find_model(config.model), dict(config.arch)
     size = config.image_size or (_natural_size(facts, 8, _LAPTOP_SIDE) if entry.family else (entry.image_size,) * 2)
     assert isinstance(size, tuple)
-    if entry.family and not tuning:
+    causal = entry.trunk in FAMILIES
+    if entry.family and not tuning and not (causal and "patch_size" in arch):
         side = math.sqrt(math.prod(size))
         arch.setdefault("stride", 2 if side < 20 else 4 if side < 64 else 8 if side < 192 else 16)
+    if causal and not tuning and (options := {**entry.options, **arch}).get("pos_embed"):
+        patch = max(1, checked(options.get("stride", options["patch_size"]), int, "patch_size"))
+        arch.setdefault("pos_grid", [-(-side // patch) for side in size])
     return replace(
         config,
         epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
@@ -107,6 +112,8 @@ def _for_backbone(
     else:
         rate = _FINETUNE_RATE if config.model == "finetune" else _CALIBRATED_RATE if adapt.calibrate else _PROMPT_RATE
         head = _HEAD_RATE if adapt.head_lr is None else adapt.head_lr
+        if config.model == "linear" and adapt.head_lr is None and config.task == "match":
+            head = config.lr or head  # Nothing else trains.
         adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
     return replace(
         config,

@@ -1,9 +1,9 @@
-"""A saved image classifier, ready to use."""
+"""A saved model of images, ready to use."""
 
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,88 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from foveal.data.image_folders import read_labelled_images
 from foveal.data.image_set import ImageSet, decode_all, inference_batch_size
 from foveal.data.images import find_images
 from foveal.data.preprocess import ImageSource
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.backbones import Source
-from foveal.report.attention import attention_sheet, prompt_sheet
 from foveal.runs import folder
 from foveal.runs.console import Console
 from foveal.runs.evaluation import select
+from foveal.runs.explaining import explain
 from foveal.tasks.classify import judge, log_probabilities, score
 
 Inputs = ImageSource | Iterable[ImageSource]
 
 
-class Predictor:
-    """What `foveal.load` returns. `model` is the torch module, in evaluation mode, and `classes` names its outputs."""
+class ImagePredictor:
+    """What the predictors of images share: the image model, its size, reading the inputs, and `explain`."""
 
-    def __init__(self, path: Path, device: torch.device, backbone: Source | None = None) -> None:
+    def __init__(
+        self, path: Path, device: torch.device, backbone: Source | None, image_size: int | tuple[int, int] | None
+    ) -> None:
         saved = folder.read(path, backbone)
         if backbone is not None and saved.config["model"]["name"] == "finetune":
-            warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=3)
-        self.model, self.classes = saved.model.to(device), saved.classes
-        self._path, self._preprocessing = path, saved.preprocessing
+            warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=4)
+        self._path, self._config, self._tower = path, saved.config, saved.model.to(device)
+        if image_size is not None:
+            self._tower.set_input_size(image_size)
+        _, height, width = self._tower.pretrained_cfg["input_size"]
+        self._preprocessing = replace(saved.preprocessing, height=height, width=width)
+
+    def explain(self, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
+        """Pictures by layer of what the model looks at. -1 is the last layer.
+
+        Those of a De-focus model have their scores in `info["over_focus"]`.
+        """
+        return explain(self._tower, self._preprocessing, image, layer)
+
+    def _counted(self, images: ImageSet, console: Console) -> Iterator[Tensor]:
+        with console.counting("Scoring", len(images)) as advance:
+            for batch in images.inputs():
+                yield batch
+                advance(len(batch))
+
+    def _batches(self, inputs: Inputs, skip_unreadable: bool, console: Console) -> Iterator[tuple[list[Any], Tensor]]:
+        """Names and inputs. Unreadable ones are named at the end, so that one does not cost all the others."""
+        sources, preprocessing, failures = expand(inputs), self._preprocessing, []
+
+        def attempt(source: ImageSource) -> Tensor | DatasetError:
+            try:
+                return preprocessing.load(source)
+            except DatasetError as error:
+                return error
+
+        size = inference_batch_size(preprocessing)
+        for start in range(0, len(sources), size):
+            names, images = zip(*sources[start : start + size], strict=True)
+            decoded = decode_all(attempt, images, preprocessing)
+            failures += [str(result) for result in decoded if isinstance(result, DatasetError)]
+            if good := [pair for pair in zip(names, decoded, strict=True) if isinstance(pair[1], Tensor)]:
+                yield [name for name, _ in good], preprocessing.normalise(torch.stack([pixels for _, pixels in good]))
+        if failures:
+            summary = f"{counted(len(failures), 'image')} of {len(sources):,}:\n  " + "\n  ".join(failures)
+            if not skip_unreadable:
+                raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
+            console.say(f"Note: Skipped {summary}")
+
+
+class Predictor(ImagePredictor):
+    """What `foveal.load` returns. `model` is the torch module, in evaluation mode, and `classes` names its outputs."""
+
+    task = "classify"
+
+    def __init__(
+        self,
+        path: Path,
+        device: torch.device,
+        backbone: Source | None = None,
+        image_size: int | tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(path, device, backbone, image_size)
+        self.model, self.classes = self._tower, list(self._config["classes"])
 
     def predict(self, inputs: Inputs, *, top_k: int = 1, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Label files, folders, Pillow images or NumPy arrays.
@@ -57,40 +114,10 @@ class Predictor:
         """Score labelled images: by default their test split, or else those that the model was not trained on."""
         self._require_head()
         console = Console(quiet)
-        chosen = select(data, self._path, self.classes, split, skip_unreadable, console)
+        chosen = select(read_labelled_images(data), self._path, self.classes, split, skip_unreadable, console)
         images = ImageSet(chosen.samples, chosen.labels, self._preprocessing)
-        with console.counting("Scoring", len(images)) as advance:
-
-            def batches() -> Iterator[Tensor]:
-                for batch in images.inputs():
-                    yield batch
-                    advance(len(batch))
-
-            scores = score(judge(self.model, batches(), images.targets), chosen.labels)
+        scores = score(judge(self.model, self._counted(images, console), images.targets), chosen.labels)
         return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}
-
-    def explain(self, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
-        """Pictures by layer of what the latents, or the class token and prompts, look at. -1 is the last layer."""
-        inputs = self._preprocessing.normalise(self._preprocessing.load(image)[None])
-        with torch.inference_mode():
-            maps = self.model.attention_maps(inputs.to(next(self.model.parameters())))
-        depth = len(maps)
-        if layer is not None and not -depth <= layer < depth:
-            raise ConfigError(f"The model has layers 0 to {depth - 1}, and no layer {layer}.")
-        shown = self._preprocessing.enlarged(image, 512)
-        draw: Any = attention_sheet
-        if isinstance(self.model, AdaptedViT):
-            trunk, size = self.model.trunk, inputs.shape[2:]
-            rows, columns = (
-                cells * self.model.stride / side for cells, side in zip(maps[0].shape[2:], size, strict=True)
-            )
-            shown = shown.crop((0, 0, round(shown.width * columns), round(shown.height * rows)))  # The whole patches.
-            first = "class token" if trunk.vit.shape.class_token else "mean patch"
-            draw = partial(prompt_sheet, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
-        return {
-            index: draw(shown, maps[index][0].float().cpu().numpy(), caption=f"layer {index} (0 to {depth - 1})")
-            for index in (range(depth) if layer is None else [layer % depth])
-        }
 
     def _require_head(self) -> None:
         if not self.classes or not self.model.global_pool:
@@ -101,38 +128,23 @@ class Predictor:
     def _predictions(
         self, inputs: Inputs, top_k: int, skip_unreadable: bool, console: Console
     ) -> Iterator[dict[str, Any]]:
-        """Results as they come. Unreadable inputs are named at the end, so that one does not cost all the others."""
+        """Results as they come."""
         self._require_head()
-        if top_k < 1:
-            raise ConfigError(f"top_k must be at least 1; got {top_k}.")
-        sources, preprocessing, failures = expand(inputs), self._preprocessing, []
+        require_top_k(top_k)
+        for names, batch in self._batches(inputs, skip_unreadable, console):
+            yield from ranked(names, log_probabilities(self.model, batch).exp(), self.classes, top_k)
 
-        def attempt(source: ImageSource) -> Tensor | DatasetError:
-            try:
-                return preprocessing.load(source)
-            except DatasetError as error:
-                return error
 
-        size = inference_batch_size(preprocessing)
-        for start in range(0, len(sources), size):
-            names, images = zip(*sources[start : start + size], strict=True)
-            decoded = decode_all(attempt, images, preprocessing)
-            failures += [str(result) for result in decoded if isinstance(result, DatasetError)]
-            if good := [pair for pair in zip(names, decoded, strict=True) if isinstance(pair[1], Tensor)]:
-                logs = log_probabilities(
-                    self.model, preprocessing.normalise(torch.stack([pixels for _, pixels in good]))
-                )
-                best = logs.exp().topk(min(top_k, len(self.classes)))
-                for (name, _), scores, indices in zip(good, best.values.tolist(), best.indices.tolist(), strict=True):
-                    top = [
-                        {"label": self.classes[i], "score": round(p, 6)} for i, p in zip(indices, scores, strict=True)
-                    ]
-                    yield {"input": name, **top[0], **({"top": top} if top_k > 1 else {})}
-        if failures:
-            summary = f"{counted(len(failures), 'image')} of {len(sources):,}:\n  " + "\n  ".join(failures)
-            if not skip_unreadable:
-                raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
-            console.say(f"Note: Skipped {summary}")
+def require_top_k(top_k: int) -> None:
+    if top_k < 1:
+        raise ConfigError(f"top_k must be at least 1; got {top_k}.")
+
+
+def ranked(names: list[Any], scores: Tensor, labels: list[str], top_k: int) -> Iterator[dict[str, Any]]:
+    best = scores.topk(min(top_k, len(labels)))
+    for name, values, indices in zip(names, best.values.tolist(), best.indices.tolist(), strict=True):
+        top = [{"label": labels[i], "score": round(value, 6)} for i, value in zip(indices, values, strict=True)]
+        yield {"input": name, **top[0], **({"top": top} if top_k > 1 else {})}
 
 
 def expand(inputs: Inputs) -> list[tuple[Any, ImageSource]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from foveal.config import overlay
+from foveal.config import TrainConfig, overlay
 from foveal.data.survey import ImageFacts
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
@@ -25,19 +25,25 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
     "vpt_deep": {"arch.num_prompts": 32},
     "linear": {"arch.head_norm": False},
 }
+# A contrastive loss learns from the other images of a batch, and captions often name colours.
+_MATCHING = {"batch_size": 64, "augment": {"jitter": 0.15}}
+_MATCHING_LINEAR = {"arch.head_norm": True, "augment.window": 1.0, "epochs": 30, "lr": 1e-3}
 
 
-def default_model(facts: list[ImageFacts], backbone: str | None) -> str:
+def default_model(facts: list[ImageFacts], given: TrainConfig) -> str:
     tiny = math.sqrt(median(fact.width * fact.height for fact in facts)) < _SMALLEST_PHOTO
-    return "bixt" if tiny and backbone is None else DEFAULT_METHOD
+    return "bixt" if tiny and given.backbone is None else "linear" if given.task == "match" else DEFAULT_METHOD
 
 
 def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:
     """Without a `backbone`, a method's model comes from --init and keeps the options that it has."""
+    matching = asked.get("task") == "match"
     if name not in METHODS:
-        return overlay(asked, {"model": name})
+        return overlay(overlay(_MATCHING if matching else {}, asked), {"model": name})
     paper = asked.get("adapt", {}).get("paper")
     defaults = overlay(_SHARED, _PAPER if paper else overlay(_OURS, _BY_METHOD.get(name, {})))
+    if matching:
+        defaults = overlay(overlay(defaults, _MATCHING), _MATCHING_LINEAR if name == "linear" else {"batch_size": 32})
     if backbone is None:
         defaults.pop("arch", None)
     elif backbone.is_mae:  # Its class token was never trained to sum up the image.

@@ -106,15 +106,11 @@ def conclude(
     record = {
         "data": {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")},
         "skipped": len(data.found.unreadable),
-        "epochs": epochs,
-        "seconds": progress.seconds,
-        "best_step": progress.best_step,
         "scores": scores,
         "adaptation": adaptation,
         "caution": run.caution,
     }
-    files.write_json(out / folder.SCORES, record)
-    (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
+    folder.finish(out, progress, epochs, **record)
     return run
 
 

@@ -12,7 +12,9 @@ from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.classifier import Classifier
+from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.field import Field
+from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.registry import outline
 from foveal.models.retreever import QueryModel, create_query_model
@@ -42,6 +44,10 @@ def save(
             raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
         with torch.device("meta"):
             task, more, blank = "query", {}, create_query_model(**model.describe())
+    elif isinstance(model, Matcher):
+        raise ConfigError("A matcher needs its text encoder too. Copy its folder instead, or save model.tower.")
+    elif isinstance(model, DenseBackbone):
+        raise ConfigError("A detector's backbone is no model by itself. Use it in Python, and save its state_dict.")
     elif isinstance(model, Field):
         raise ConfigError("A table's model needs its columns and its context too. Copy its folder instead.")
     else:

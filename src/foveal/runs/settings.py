@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from foveal.config import TrainConfig, from_dict, overlay
+from foveal.data.captions import has_captions
 from foveal.data.text import read_text
 from foveal.errors import ConfigError
 from foveal.models.retreever import QUERY_MODELS
@@ -19,22 +20,22 @@ _MOST_CHARACTERS = 100_000
 
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
-_OWN = {
-    "classify": (
-        "images",
-        (
-            "backbone",
-            "image_size",
-            "skip_unreadable",
-            "adapt.",
-            "augment.",
-            "input.",
-            "optim.loss",
-            "optim.smoothing",
-            "optim.checkpointing",
-        ),
+_MOVABLE = "backbone", "text_encoder"  # Their fingerprints show whether they are the same.
+_KINDS = {"classify": "labelled images", "match": "images and captions", "regress": "a table (--target and --coords)"}
+# The tasks that read a setting, by the start of its name. The first match wins, and every task reads the others.
+_READERS = {
+    ("input.val_fraction",): tuple(_KINDS),
+    ("optim.accumulate",): ("classify", "regress"),
+    ("optim.loss", "optim.smoothing", "augment.mixup", "augment.cutmix", "input.balance", "input.train_on_val"): (
+        "classify",
     ),
-    "regress": ("a table (--target and --coords)", ("target", "coords", "features", "table.", "policy.")),
+    ("adapt.refit", "adapt.start_from_probe"): ("classify",),
+    ("backbone", "image_size", "skip_unreadable", "adapt.", "augment.", "input.", "optim.checkpointing"): (
+        "classify",
+        "match",
+    ),
+    ("text_encoder", "match."): ("match",),
+    ("target", "coords", "features", "table.", "policy."): ("regress",),
 }
 
 
@@ -56,7 +57,7 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
     for key, _ in flatten(asked):
         if (
             key not in _FREE
-            and key != "backbone"
+            and key not in _MOVABLE
             and new[key] is not None
             and _pair(key, new[key]) != _pair(key, old.get(key))
         ):
@@ -65,8 +66,7 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
                 f"{out} was started {was}, so it cannot resume with {key} {new[key]}. Leave that out, "
                 f"or start a new run from its model with --init {out} and another --out."
             )
-    # The backbone may have moved. Its fingerprint shows whether it is the same.
-    changes = {key: value for key, value in flatten(asked) if key in _FREE or key == "backbone"}
+    changes = {key: value for key, value in flatten(asked) if key in _FREE or key in _MOVABLE}
     return from_dict(TrainConfig, overlay(saved, changes))
 
 
@@ -80,17 +80,23 @@ def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
     """A setting that the task would not read is an error."""
     path = Path(data) if isinstance(data, str | PathLike) else None
     tabular = config.target or config.coords or (config.model or "").lower() in QUERY_MODELS
-    task = config.task or ("regress" if tabular or not path or path.suffix.lower().startswith(".xls") else "classify")
+    tabular = tabular or not path or path.suffix.lower().startswith(".xls")
+    task = config.task or ("regress" if tabular else "match" if path and has_captions(path) else "classify")
     for key, value in flatten(asked):
-        for owner, (kind, keys) in _OWN.items():
-            if owner != task and value is not None and key.startswith(keys) and key != "input.val_fraction":
-                raise ConfigError(f"{key} is a setting for {kind}, but this run is on {_OWN[task][0]}. Leave it out.")
+        readers = next((tasks for keys, tasks in _READERS.items() if key.startswith(keys)), _KINDS)
+        if value is not None and task not in readers:
+            kind = (
+                "images"
+                if task == "regress" and "classify" in readers
+                else " or ".join(map(_KINDS.__getitem__, readers))
+            )
+            raise ConfigError(f"{key} is a setting for {kind}, but this run is on {_KINDS[task]}. Leave it out.")
     if task == "regress" and not (config.target and config.coords):
         raise ConfigError(
             "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y."
         )
-    if task == "classify" and not path:
-        raise ConfigError(f"To classify, give the path of a folder or a list of images, not a {type(data).__name__}.")
+    if task != "regress" and not path:
+        raise ConfigError(f"To {task}, give the path of a folder or a list of images, not a {type(data).__name__}.")
     return task
 
 

@@ -12,9 +12,10 @@ from foveal.config import TrainConfig, from_dict
 from foveal.data.batches import window_size
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.models.classifier import Classifier, ImageClassifier
+from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
-from foveal.models.pretrained.backbones import DEFAULT_BACKBONE, Backbone, load_backbone
+from foveal.models.pretrained.backbones import Backbone, load_backbone
+from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.registry import build, create_model, find_model
 from foveal.runs import folder, plan, recipes
 from foveal.runs.console import Console
@@ -29,6 +30,11 @@ class Start(NamedTuple):
     new_head: bool = False
 
 
+def init_folder(config: TrainConfig) -> Path:
+    assert config.init
+    return Path(config.init).expanduser()
+
+
 def read_init(config: TrainConfig) -> folder.Saved | None:
     """Also checks the names, which should not wait for the data to be read."""
     name = config.model and config.model.lower()
@@ -36,7 +42,7 @@ def read_init(config: TrainConfig) -> folder.Saved | None:
         check_options(name, config.arch)
     elif name and find_model(config.model or name) and config.backbone:
         raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
-    init = folder.read(Path(config.init).expanduser(), config.backbone) if config.init else None
+    init = folder.read(init_folder(config), config.backbone) if config.init else None
     if init and name not in (None, init.config["model"]["name"].lower()):
         raise ConfigError(f"--init holds {init.config['model']['name']}, not {config.model}. Leave out --model.")
     return init
@@ -47,7 +53,7 @@ def begin(
 ) -> Start:
     samples = data.images.splits["train"]
     facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
-    name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given.backbone)
+    name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given)
     name, backbone = name.lower() if name.lower() in METHODS else name, None
     if name in METHODS and not init:
         _check_arch(name, given)
@@ -58,7 +64,8 @@ def begin(
             raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
     elif name not in METHODS and "adapt" in asked:
         raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
-    if name == "linear" and (unused := [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]):
+    unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
+    if name == "linear" and given.task != "match" and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
     config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
@@ -100,12 +107,14 @@ def _new_model(
         return add_prompts(backbone, config.model, num_classes=len(classes), **config.arch)
     if init is None:
         return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
-    old, spec = init.model, init.model.describe()
-    spec["options"] = {**spec["options"], **config.arch}
-    if isinstance(old, ImageClassifier):
-        model = build({**spec, "global_pool": "avg"})
-    else:
+    old = init.model
+    assert config.image_size is not None
+    old.set_input_size(config.image_size)
+    spec = {**old.describe(), "options": {**old.describe()["options"], **config.arch}}
+    if isinstance(old, AdaptedViT):
         model = build(spec, Backbone(old.trunk.vit, spec["backbone"]["name"], old.pretrained_cfg, False))
+    else:
+        model = build({key: value for key, value in spec.items() if key != "global_pool"})
     if folder.shapes(old) != folder.shapes(model):
         raise ConfigError(f"The weights in {config.init} do not fit the model with {config.arch}. Leave out --arch.")
     model.load_own_state(old.own_state())
@@ -114,12 +123,12 @@ def _new_model(
     return model
 
 
-def resume(config: TrainConfig, state: State, data: RunData, out: Path) -> Start:
+def resume(config: TrainConfig, state: State, data: RunData, out: Path, prefix: str = "") -> Start:
     if state.run["data"] != data.fingerprint("train", "val"):
         raise DatasetError(
             f"The images or labels in {data.images.source} are not those that {out} was started on. Restore them, "
             f"or start a new run from its model with --init {out} and another --out."
         )
     model = build(state.run["model"], config.backbone)
-    model.load_own_state(state.weights)
+    model.load_own_state(folder.under(prefix, state.weights))
     return Start(config, model, from_dict(Preprocessing, state.run["preprocessing"]))

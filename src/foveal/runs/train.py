@@ -15,6 +15,7 @@ from foveal.runs.console import Console
 from foveal.runs.data import data_name
 from foveal.runs.devices import choose_device, choose_precision
 from foveal.runs.job import Job
+from foveal.runs.matching.train import train_matcher
 from foveal.runs.run import Run, read_run
 from foveal.runs.state import State
 from foveal.runs.tables.train import train_regressor
@@ -33,7 +34,7 @@ def train(
     """Train a model, and write its model folder and report.
 
     Args:
-        data: A folder of labelled images, or a list of paths and labels. With `target` and `coords`, a table.
+        data: A folder of labelled images, a list of paths and labels, or of captions. With `target`, a table.
         out: The model folder. Default: runs/ and the data's name.
         config: A YAML file of settings, or the name of a recipe. `options` override it.
         resume: Go on with the run in `out`, with its own settings.
@@ -72,4 +73,4 @@ def train(
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
-        return train_regressor(job) if task == "regress" else train_classifier(job)
+        return {"classify": train_classifier, "regress": train_regressor, "match": train_matcher}[task](job)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from foveal.config import Optim
 from foveal.data.image_set import ImageSet
+from foveal.models.defocus.classifier import loss_terms
 from foveal.types import Batch, ClassificationScores, ClassScore
 
 
@@ -29,16 +30,21 @@ class Classification:
     settings: Optim
     validation: ImageSet
     labels: Sequence[str]  # The model's classes, then any that occur only outside training.
+    auxiliary: bool = field(default=False, kw_only=True)  # Whether the model has a second head to train.
 
     def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
-        logits, targets, smoothing = model(batch.inputs).float(), batch.targets, self.settings.smoothing
+        if not self.auxiliary:
+            return {self.settings.loss: self._criterion(model(batch.inputs), batch.targets)}
+        own, auxiliary = loss_terms(model(batch.inputs, auxiliary=True), batch.targets, self._criterion)
+        return {self.settings.loss: own, "auxiliary": auxiliary}
+
+    def _criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits, smoothing = logits.float(), self.settings.smoothing
         if self.settings.loss == "ce":
-            return {"ce": F.cross_entropy(logits, targets, label_smoothing=smoothing)}
+            return F.cross_entropy(logits, targets, label_smoothing=smoothing)
         if targets.ndim == 1:
             targets = F.one_hot(targets, logits.shape[1]).float()
-        return {
-            "bce": F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / logits.shape[1])
-        }
+        return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / logits.shape[1])
 
     def validate(self, model: nn.Module) -> dict[str, float]:
         return summary(score(judge(model, self.validation.inputs(), self.validation.targets), self.labels))

@@ -83,6 +83,12 @@ class AdaptedViT(Classifier):
             raise ConfigError(f"This model pools by {self.global_pool}. Choose another with add_prompts(pool=...).")
         self._new_head(num_classes)
 
+    def set_input_size(self, img_size: int | tuple[int, int]) -> None:
+        """To the nearest whole patches, or the last pixels would go unread."""
+        super().set_input_size(img_size)
+        sides = (max(1, round(side / self.stride)) * self.stride for side in self.pretrained_cfg["input_size"][1:])
+        self.pretrained_cfg["input_size"] = self.in_chans, *sides
+
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         return {
             "stem": r"^trunk\.vit\.(patch_embed|prefix|positions|norm_pre)",

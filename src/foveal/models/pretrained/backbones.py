@@ -1,9 +1,7 @@
 """A backbone by its hub name or folder: the weights, and the preprocessing that they were trained with."""
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +11,9 @@ from torch import nn
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from foveal.models.pretrained.convert import SUPPORTED, TRANSFORMERS_TYPES, convert
-from foveal.models.pretrained.hub import fetch, hub_name
+from foveal.models.pretrained.hub import fetch, hub_name, loading, read_json, transformers_model, weights
 from foveal.models.pretrained.vit import ViT
 
-DEFAULT_BACKBONE = "facebook/dinov2-small"
 _PREPROCESSOR = "preprocessor_config.json"
 
 
@@ -43,76 +40,25 @@ def load_backbone(source: Source) -> Backbone:
         return _describe(_open(name), name)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(path.read_bytes())
-        if not isinstance(data, dict):
-            raise ValueError("it is not a JSON object")
-        return data
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Download the backbone again.") from error
-
-
 def _open(name: str) -> nn.Module:
     path = fetch(name, "config.json")
-    config = _read_json(path)
+    config = read_json(path)
     if "architecture" in config:
         import timm
 
         if not str(config["architecture"]).startswith(("vit_", "deit", "flexivit_", "test_vit")):
             raise ModelError(f"Cannot add prompts to {name}: it is a {config['architecture']}. {SUPPORTED}")
-        with _loading(name):
-            return timm.create_model(f"local-dir:{_weights(name).parent}", pretrained=True)
+        with loading(name):
+            return timm.create_model(f"local-dir:{weights(name).parent}", pretrained=True)
     if "format_version" in config:
         raise ModelError(f"{name} is a foveal model, not a backbone. Give it to --init.")
     if (found := config.get("model_type")) not in TRANSFORMERS_TYPES:
         raise ModelError(f"Cannot add prompts to {name}: its type is {found or 'not stated'}. {SUPPORTED}")
 
-    import transformers  # Slow to import, and needed nowhere else.
-
-    folder = _weights(name).parent
+    folder = weights(name).parent
     with suppress(FileNotFoundError):
         fetch(name, _PREPROCESSOR, optional=True)
-    with _loading(name), _quiet(transformers.logging):
-        model, found = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key and "mask_token" not in key):
-        raise ModelError(f"The weights of {name} lack {len(missing)} tensors, such as {missing[0]}. Download it again.")
-    return model
-
-
-def _weights(name: str) -> Path:
-    """Both libraries read a .bin file with torch's `weights_only`, which runs no code."""
-    files = "model.safetensors", "pytorch_model.bin", *(["model.safetensors.index.json"] * os.path.isdir(name))
-    for offline in (True, False):
-        for file in files:
-            with suppress(FileNotFoundError):
-                return fetch(name, file, optional=True, offline=offline)
-    raise ModelError(f"{name} has no model.safetensors. Give a folder that holds the backbone's weights.")
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # The libraries raise all kinds for a damaged file.
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(f"Cannot load the backbone {name}: {cause}. Download it again.") from error
-
-
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """transformers reports the heads that it leaves out, which we have no use for."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
+    return transformers_model(name, folder)
 
 
 def _name_of(model: Any) -> str | None:
@@ -152,8 +98,8 @@ def _from_transformers(config: Any, name: str | None) -> dict[str, Any]:
     given = {"image_mean": mean, "image_std": std, "do_center_crop": cropped, "resample": 3 if cropped else 2}
     given |= {"size": 256 if cropped else config.image_size, "crop_size": 224}
     with suppress(FileNotFoundError):
-        given |= _read_json(fetch(name, _PREPROCESSOR, optional=True, offline=True)) if name else {}
-    with _loading(f"{name}/{_PREPROCESSOR}"):
+        given |= read_json(fetch(name, _PREPROCESSOR, optional=True, offline=True)) if name else {}
+    with loading(f"{name}/{_PREPROCESSOR}"):
         size = _sides(given["size"])
         kept = _sides(given["crop_size"]) if given["do_center_crop"] else size
     normalised = given.get("do_normalize", True)

@@ -1,10 +1,18 @@
-"""A backbone's files, from a folder or from the Hugging Face hub. What is in the cache never touches the network."""
+"""A pretrained model's files, from a folder or the Hugging Face hub. What is cached never touches the network."""
 
+import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from foveal.errors import ModelError
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 
 def hub_name(name: str) -> str:
@@ -59,3 +67,58 @@ def fetch(name: str, file: str, *, optional: bool = False, offline: bool = False
             f"Cannot download the backbone {name} ({cause}). Check the name and the network. Or run `hf download "
             f"{name} --local-dir DIR` elsewhere, copy DIR here and pass --backbone DIR."
         ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+        if not isinstance(data, dict):
+            raise ValueError("it is not a JSON object")
+        return data
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download the backbone again.") from error
+
+
+def transformers_model(name: str, folder: Path) -> Any:
+    import transformers  # Slow to import.
+
+    with loading(name), _quiet(transformers.logging):
+        model, found = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key and "mask_token" not in key):
+        raise ModelError(f"The weights of {name} lack {len(missing)} tensors, such as {missing[0]}. Download it again.")
+    return model
+
+
+def weights(name: str) -> Path:
+    """Both libraries read a .bin file with torch's `weights_only`, which runs no code."""
+    files = "model.safetensors", "pytorch_model.bin", *(["model.safetensors.index.json"] * os.path.isdir(name))
+    for offline in (True, False):
+        for file in files:
+            with suppress(FileNotFoundError):
+                return fetch(name, file, optional=True, offline=offline)
+    raise ModelError(f"{name} has no model.safetensors. Give a folder that holds the backbone's weights.")
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # The libraries raise all kinds for a damaged file.
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ModelError(f"Cannot load the backbone {name}: {cause}. Download it again.") from error
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers reports the heads that it leaves out, which we have no use for."""
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

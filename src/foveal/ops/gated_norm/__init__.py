@@ -1,5 +1,7 @@
 """The norm and gate that follow a scan or retention: precision and the choice of backend."""
 
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -18,5 +20,5 @@ def gated_norm(
 ) -> Float[Tensor, "b l e"]:
     """Computed in the type of `y`, which is at least float32. The result has the type of `z`."""
     others = (x if x is None or x.dtype == y.dtype else x.to(y.dtype) for x in (z, u, skip))
-    run = cpu.forward if kernel_fits(y, torch.float32) and y.numel() else reference.gated_norm
+    run: Any = cpu.forward if kernel_fits(y, torch.float32) and y.numel() else reference.gated_norm
     return run(y, *others, group).to(z.dtype)

@@ -32,6 +32,8 @@ class TablePredictor:
     for dates such as 01/02/2024.
     """
 
+    task = "regress"
+
     def __init__(self, path: Path, device: torch.device) -> None:
         found = saved.read(path)
         self.model, self._columns = found.model.to(device), found.columns

@@ -70,13 +70,9 @@ def conclude(
     record = {
         "data": {"name": name, "fingerprint": data.fingerprint("train", "val", "test", features=False)},
         "skipped": int((~data.rows.complete).sum()),
-        "epochs": epochs,
-        "seconds": progress.seconds,
-        "best_step": progress.best_step,
         "scores": scores,
         "neighbours": neighbours,
         "caution": caution,
     }
-    files.write_json(out / folder.SCORES, record)
-    (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
+    folder.finish(out, progress, epochs, **record)
     return Run(out, scores, caution=caution, neighbours=neighbours)

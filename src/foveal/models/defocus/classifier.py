@@ -1,0 +1,198 @@
+"""The De-focus image classifier: its two heads, its stream, and its transfer to other resolutions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.models.classifier import Classifier, paper_evaluation
+from foveal.models.defocus.focus import Focus, focus_maps, on_grid
+from foveal.models.defocus.patches import Patches
+from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
+from foveal.models.image_tokens import check_images
+from foveal.nn.causal import plain_linear
+
+
+class Stream(NamedTuple):
+    trunk: TrunkState
+    pending: Float[Tensor, "b c rows w"] | None  # Rows of pixels that do not yet fill a row of patches, or of tiles.
+
+
+def loss_terms(
+    outputs: Float[Tensor, "b rows classes"], targets: Tensor, criterion: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Half the loss of the class row, and half the mean loss of the auxiliary rows before it."""
+    repeated = targets.repeat_interleave(outputs.shape[1] - 1, 0)
+    return criterion(outputs[:, -1], targets) / 2, criterion(outputs[:, :-1].flatten(0, 1), repeated) / 2
+
+
+class DefocusClassifier(Classifier):
+    """Made by `foveal.create_model`.
+
+    Args:
+        head: One linear map, or two with a tanh between them.
+        aux_loss: A second head reads each image token, as in the authors' code, or their mean, as in their paper.
+    """
+
+    trunk: DefocusTrunk
+    head2: nn.Module | None
+
+    def __init__(
+        self,
+        tokenizer: Patches,
+        trunk: DefocusTrunk,
+        spec: dict[str, Any],
+        /,
+        *,
+        head: Literal["linear", "mlp"] = "linear",
+        aux_loss: Literal["tokens", "pooled", "none"] = "tokens",
+    ) -> None:
+        cfg = paper_evaluation(tokenizer.in_chans, spec["image_size"])
+        super().__init__(spec, embed_dim=trunk.embed_dim, stride=tokenizer.size, pretrained_cfg=cfg)
+        self.tokenizer, self.trunk, self.head_kind = tokenizer, trunk, head
+        self.aux_loss = "none" if trunk.cls_token is None else aux_loss  # The head then reads every token already.
+        self.global_pool = "avg" if trunk.cls_token is None else "token"
+        self.reset_classifier(spec["num_classes"], spec.get("global_pool"))
+
+    def forward(self, images: Float[Tensor, "b c h w"], *, auxiliary: bool = False) -> Tensor:
+        """Logits (b, classes). With `auxiliary`, (b, rows, classes): the second head's rows, and those logits last."""
+        features = self.forward_features(images)
+        return self._both_heads(features) if auxiliary else self.forward_head(features)
+
+    def forward_features(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b l d"]:
+        """The patches in the order of reading, and then the class token."""
+        return self.trunk.sequence(self.tokenizer(images))
+
+    def forward_head(self, features: Float[Tensor, "b l d"], pre_logits: bool = False) -> Tensor:
+        if self.global_pool:
+            features = features[:, -1] if self.global_pool == "token" else features.mean(1)
+        return features if pre_logits else self.head(features)
+
+    @property
+    def has_auxiliary(self) -> bool:
+        return self.head2 is not None
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        own = "avg" if self.trunk.cls_token is None else "token"
+        if global_pool not in (None, own, ""):
+            raise ConfigError(f'global_pool must be "{own}", or "" for no pooling; got {global_pool!r}.')
+        self._new_head(num_classes)
+        self.global_pool = self.global_pool if global_pool is None else global_pool
+        self.head = self._head() if num_classes else self.head
+        self.head2 = self._head() if num_classes and self.aux_loss != "none" else None
+
+    def step(self, pixels: Tensor, state: Stream | None = None) -> tuple[Float[Tensor, "b classes"], Stream]:
+        """`feed`, and then `predict`."""
+        state = self.feed(pixels, state)
+        return self.predict(state), state
+
+    def feed(self, pixels: Tensor, state: Stream | None = None) -> Stream:
+        """Read more of an image. None starts a stream, and `state` is left as it was.
+
+        `pixels` are any number of rows, (b, c, rows, width), or patches in the order of reading, (b, n, c, size, size).
+        """
+        if state is not None and not isinstance(state, Stream):
+            raise ConfigError(f"state must be None, or what feed or step returned; got a {type(state).__name__}.")
+        before, pending = state or (None, None)
+        if pixels.ndim == 5:
+            if pending is not None or pixels.shape[3:] != (self.stride, self.stride):
+                raise ConfigError(
+                    f"Patches must have shape (batch, patches, {self.in_chans}, {self.stride}, {self.stride}), and "
+                    f"follow whole rows of patches; got {tuple(pixels.shape)}."
+                )
+            return Stream(self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None)
+        check_images(pixels, self.in_chans)
+        if pending is not None:
+            if (len(pixels), pixels.shape[3]) != (len(pending), pending.shape[3]):
+                raise ConfigError(
+                    f"These rows must go on from {len(pending)} images that are {pending.shape[3]} wide; got "
+                    f"{tuple(pixels.shape)}."
+                )
+            pixels = torch.cat([pending, pixels], 2)
+        ready = pixels.shape[2] - pixels.shape[2] % (self.stride * (self.trunk.tile or (1, 1))[0])
+        trunk = self._read_rows(pixels[:, :, :ready], before) if ready or before is None else before
+        return Stream(trunk, pixels[:, :, ready:].clone() if ready < pixels.shape[2] else None)
+
+    def predict(self, state: Stream) -> Float[Tensor, "b classes"]:
+        """The logits of an image that ends here. The stream can go on."""
+        if not isinstance(state, Stream):
+            raise ConfigError(f"predict takes the state that feed or step returned; got a {type(state).__name__}.")
+        trunk = state.trunk if state.pending is None else self._read_rows(state.pending, state.trunk)
+        return self.head(self.trunk.summary(trunk)[:, 0])
+
+    def set_input_size(self, img_size: int | tuple[int, int]) -> None:
+        """Also applies the transfer rule: steps shrink by the ratio of the sides, and positions by its square."""
+        before = math.prod(self.pretrained_cfg["input_size"][1:])
+        super().set_input_size(img_size)
+        scales = self.trunk.rescale(math.sqrt(math.prod(self.pretrained_cfg["input_size"][1:]) / before))
+        self._spec = {**self._spec, "options": {**self._spec["options"], **scales}}
+
+    def set_progress(self, share: float) -> None:
+        self.trunk.dropping.progress = min(1.0, max(0.0, share))
+
+    def no_weight_decay(self) -> set[str]:
+        kinds = "A_log", "freq", "gamma", "cls_token", "pos_embed"
+        return {name for name, _ in self.named_parameters() if name.endswith(kinds)}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        blocks = [(r"^trunk\.blocks\.(\d+)", None), (r"^trunk\.norm", (99999,))]
+        return {"stem": r"^tokenizer|^trunk\.(cls_token|pos_embed)", "blocks": blocks}
+
+    def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b 1 rows columns"]]:
+        """For each layer, the shares of the last token's weights that go to each patch, averaged over heads."""
+        tokens, maps = self.tokenizer(images), []
+        sequence, places = self.trunk.start(tokens)
+        for block in self.trunk.blocks:
+            weights = block.mixer.last_weights(block.norm(sequence.x)).abs().mean(1)[:, : tokens.features.shape[1]]
+            maps.append(on_grid(F.normalize(weights, p=1), places, tokens.grid)[:, None])
+            sequence = sequence._replace(x=block(sequence))
+        return maps
+
+    def focus_maps(
+        self,
+        images: Float[Tensor, "b c h w"],
+        targets: Tensor | None = None,
+        *,
+        layers: Sequence[int] | None = None,
+        queries: int = 64,
+    ) -> dict[int, Focus]:
+        """The paper's three gradient-based maps of each layer, or of those in `layers`, with their over-focus scores.
+
+        The loss is that of `targets`, or else of the predicted classes. The attention map has at most `queries` rows,
+        evenly spread, since each costs a pass through the block.
+        """
+
+        def loss(features: Tensor) -> Tensor:
+            logits = self.forward_head(features)
+            wanted = logits.argmax(1) if targets is None else targets.clone()
+            if self.head2 is None:
+                return F.cross_entropy(logits, wanted)
+            return torch.add(*loss_terms(self._both_heads(features), wanted, F.cross_entropy))
+
+        headed = self.num_classes and self.global_pool
+        return focus_maps(self.trunk, self.tokenizer(images), loss if headed else None, layers, queries)
+
+    def _head(self) -> nn.Module:
+        like, dim = self.trunk.norm.weight, self.embed_dim
+        if self.head_kind == "linear":
+            return plain_linear(dim, self.num_classes).to(like)
+        return nn.Sequential(plain_linear(dim, 3 * dim), nn.Tanh(), plain_linear(3 * dim, self.num_classes)).to(like)
+
+    def _both_heads(self, features: Tensor) -> Float[Tensor, "b rows classes"]:
+        if self.head2 is None:
+            raise ConfigError('This model has no auxiliary head. Build it with classes, and aux_loss="tokens".')
+        patches = features[:, :-1] if self.aux_loss == "tokens" else features[:, :-1].mean(1, keepdim=True)
+        return torch.cat([self.head2(patches), self.head(features[:, -1:])], 1)
+
+    def _read_rows(self, pixels: Tensor, state: TrunkState | None) -> TrunkState:
+        tokens = self.tokenizer(pixels)
+        order = self.trunk.order(tokens.grid)
+        return self._read(tokens.features if order is None else tokens.features[:, order], state)
+
+    def _read(self, features: Tensor, state: TrunkState | None) -> TrunkState:
+        return self.trunk.step(features, state, self.tokenizer.grid(*self.pretrained_cfg["input_size"][1:]))[1]

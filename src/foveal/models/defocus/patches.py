@@ -1,0 +1,39 @@
+"""Images, or pieces of them as they arrive, to tokens."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.models.image_tokens import check_images
+from foveal.nn.causal import require_positive
+from foveal.types import Tokens
+
+
+class Patches(nn.Module):
+    """A linear map of each patch, which reads no other. The far edges are padded with zeros to whole patches."""
+
+    def __init__(self, embed_dim: int, *, in_chans: int = 3, patch_size: int = 16) -> None:
+        super().__init__()
+        require_positive(embed_dim=embed_dim, in_chans=in_chans, patch_size=patch_size)
+        self.in_chans, self.size = in_chans, patch_size
+        self.proj = nn.Conv2d(in_chans, embed_dim, patch_size, patch_size)
+
+    def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
+        check_images(images, self.in_chans)
+        images = padded(images, self.size, self.size)
+        grid = self.grid(images.shape[2], images.shape[3])
+        if not images.numel():
+            return Tokens(images.new_empty(len(images), grid[0] * grid[1], self.proj.out_channels), grid=grid)
+        # With channels last, the convolution's output is already laid out as tokens.
+        planes = self.proj(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
+        return Tokens(planes.permute(0, 2, 3, 1).flatten(1, 2), grid=grid)
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        return (height + self.size - 1) // self.size, (width + self.size - 1) // self.size
+
+
+def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int) -> Tensor:
+    """To multiples of these, at the bottom and the right."""
+    below, right = -images.shape[2] % rows, -images.shape[3] % columns
+    return F.pad(images, (0, right, 0, below)) if below or right else images

@@ -1,0 +1,179 @@
+"""The stack of causal blocks, with its order of reading, its class token and its stream."""
+
+from collections.abc import Iterable
+from collections.abc import Sequence as Several
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.models.defocus.blocks import Block, Sequence
+from foveal.models.defocus.dropping import Dropping
+from foveal.models.trunk import check_tokens, chosen_layers, mean_token
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.causal import reordered, require_positive
+from foveal.ops.backend import checkpoint
+from foveal.types import Encoding, Tokens
+
+
+def tiled_order(grid: tuple[int, int], tile: tuple[int, int], device: torch.device) -> Int[Tensor, " m"]:
+    """The raster index of each token, read tile by tile. Tiles at the far edges may be smaller."""
+    rows, columns = (torch.arange(count, device=device) // side for count, side in zip(grid, tile, strict=True))
+    return (rows[:, None] * grid[1] + columns).flatten().argsort(stable=True)
+
+
+class TrunkState(NamedTuple):
+    layers: tuple[Any, ...]
+    total: Float[Tensor, "b 1 d"] | None  # Of the outputs, when there is no class token.
+
+    @property
+    def position(self) -> int:
+        return self.layers[0].position
+
+
+class DefocusTrunk(nn.Module):
+    """
+    Args:
+        class_token: Append one, last. Without it the input is summed up by the mean of its tokens.
+        tile: Rows and columns of tokens. The grid is read tile by tile, and not row by row.
+        pos_embed: Add a learned position embedding, which is resized to other grids than `pos_grid`.
+        norm_eps: Of the last norm.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[Block],
+        dropping: Dropping,
+        /,
+        *,
+        class_token: bool = True,
+        tile: tuple[int, int] | None = None,
+        pos_embed: bool = False,
+        pos_grid: tuple[int, int] = (14, 14),
+        norm_eps: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        require_positive(tile=min(tile or [1]), pos_grid=min(pos_grid), norm_eps=norm_eps)
+        self.blocks: Any = nn.ModuleList(blocks)
+        dim: int = self.blocks[0].mixer.dim  # type: ignore[assignment]
+        self.embed_dim = dim
+        self.cls_token = nn.Parameter(torch.randn(1, 1, dim) * 0.02) if class_token else None
+        self.pos_embed = nn.Parameter(torch.randn(1, *pos_grid, dim) * 0.02) if pos_embed else None
+        self.norm = nn.LayerNorm(dim, eps=norm_eps)
+        self.dropping, self.tile, self.grad_checkpointing = dropping, tile, False
+
+    def forward(self, tokens: Tokens, layers: Several[int] = ()) -> Encoding:
+        """Token features come back in the order given. `layers` names those to return too, without the last norm."""
+        wanted, count = chosen_layers(layers, len(self.blocks)), tokens.features.shape[1]
+        last, places, kept = self._run(tokens, wanted)
+
+        def restored(x: Tensor) -> Tensor:
+            x = x[:, : x.shape[1] - (self.cls_token is not None)]
+            if places is None:
+                return x
+            return x.new_zeros(len(x), count, x.shape[2]).scatter(1, places[..., None].expand_as(x), x)
+
+        mask = tokens.mask
+        if places is not None and places.shape[1] < count:  # Dropped tokens become padding.
+            read = places.new_zeros(len(places), count, dtype=torch.bool).scatter(1, places, True)
+            mask = read if mask is None else mask & read
+        features, *inner = (zero_padding(restored(x), mask) for x in (last, *(kept[index] for index in wanted)))
+        tokens = tokens._replace(features=features, mask=mask)
+        return Encoding(mean_token(tokens) if self.cls_token is None else last[:, -1:], tokens, tuple(inner))
+
+    def sequence(self, tokens: Tokens) -> Float[Tensor, "b l d"]:
+        """The normed tokens in the order of reading, and then the class token."""
+        return self._run(tokens, ())[0]
+
+    def start(self, tokens: Tokens, *, dropping: bool = False) -> tuple[Sequence, Int[Tensor, "b m"] | None]:
+        """The first block's input, and where each of its tokens came from, unless from the same place."""
+        check_tokens(tokens, self.embed_dim)
+        x, mask, places = tokens.features.to(self.norm.weight.dtype), tokens.mask, None
+        x = zero_padding(x, mask)
+        if self.pos_embed is not None:
+            x = x + self._positions(tokens.grid)
+        if (order := self.order(tokens.grid)) is not None:
+            x, mask, places = x[:, order], None if mask is None else mask[:, order], order.expand(len(x), -1)
+        positions = None
+        if dropping and (kept := self.dropping.kept_tokens(x)) is not None:
+            counts = (x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask).cumsum(1)
+            positions = reordered(counts - 1, kept)
+            positions = positions if self.cls_token is None else torch.cat([positions, counts[:, -1:]], 1)
+            x, mask = reordered(x, kept), None if mask is None else reordered(mask, kept)
+            places = kept if places is None else reordered(places, kept)
+        if self.cls_token is not None:
+            x = torch.cat([x, self.cls_token.expand(len(x), -1, -1)], 1)
+            mask = None if mask is None else F.pad(mask, (0, 1), value=True)
+        return Sequence(x, mask, positions), places
+
+    def order(self, grid: tuple[int, int] | None) -> Tensor | None:
+        return None if self.tile is None else tiled_order(_required(grid, "tile"), self.tile, self.norm.weight.device)
+
+    def step(
+        self, x: Float[Tensor, "b n d"], state: TrunkState | None, grid: tuple[int, int] | None = None
+    ) -> tuple[Float[Tensor, "b n d"], TrunkState]:
+        """Tokens come in the order of reading. A position embedding needs the whole image's `grid`."""
+        x = x.to(self.norm.weight.dtype)
+        if self.pos_embed is not None:
+            start, table, order = state.position if state else 0, self._positions(grid), self.order(grid)
+            if start + x.shape[1] > table.shape[1]:
+                raise ConfigError(
+                    f"The position embedding ends after {table.shape[1]} tokens, and the stream has reached "
+                    f"{start + x.shape[1]}. Call set_input_size first, or start a new stream with None."
+                )
+            x = x + (table if order is None else table[:, order])[:, start : start + x.shape[1]]
+        y, layers = self._advance(x, state)
+        if self.cls_token is not None:
+            return y, TrunkState(layers, None)
+        total = y.sum(1, keepdim=True, dtype=torch.promote_types(y.dtype, torch.float32))
+        return y, TrunkState(layers, total if state is None or state.total is None else total + state.total)
+
+    def summary(self, state: TrunkState) -> Float[Tensor, "b 1 d"]:
+        """Of the tokens so far. The class token reads a fork of the stream."""
+        if self.cls_token is not None:
+            return self._advance(self.cls_token.expand(len(state.layers[0][0]), -1, -1), state)[0]
+        assert state.total is not None
+        return (state.total / max(1, state.position)).to(self.norm.weight.dtype)
+
+    def rescale(self, ratio: float) -> dict[str, float]:
+        """The transfer rule, for images `ratio` times as long on each side. Returns the new scales."""
+        first = self.blocks[0].mixer
+        scales = {"delta_scale": first.delta_scale * ratio, "rope_scale": first.rope_scale * ratio**2}
+        for block in self.blocks:
+            block.mixer.delta_scale, block.mixer.rope_scale = scales.values()
+        return scales
+
+    def _run(self, tokens: Tokens, wanted: Several[int]) -> tuple[Tensor, Tensor | None, dict[int, Tensor]]:
+        (sequence, places), kept = self.start(tokens, dropping=self.training), {}
+        order = None if places is None else places[0]
+        for index, block in enumerate(self.blocks):
+            factors, depth = None, index / max(1, len(self.blocks) - 1)
+            if self.training:
+                factors = self.dropping.factors(sequence.x, depth, block.branches, tokens.grid, order)
+            again = self.grad_checkpointing and torch.is_grad_enabled()
+            sequence = sequence._replace(x=checkpoint(block, sequence, factors) if again else block(sequence, factors))
+            if index in wanted:
+                kept[index] = sequence.x
+        return self.norm(sequence.x), places, kept
+
+    def _advance(self, x: Tensor, state: TrunkState | None) -> tuple[Tensor, tuple[Any, ...]]:
+        layers = []
+        for block, before in zip(self.blocks, state.layers if state else [None] * len(self.blocks), strict=True):
+            x, after = block.step(x, before)
+            layers.append(after)
+        return self.norm(x), tuple(layers)
+
+    def _positions(self, grid: tuple[int, int] | None) -> Float[Tensor, "1 m d"]:
+        table: Any = self.pos_embed
+        if table.shape[1:3] != _required(grid, "pos_embed"):
+            table = F.interpolate(table.permute(0, 3, 1, 2), grid, mode="bicubic").permute(0, 2, 3, 1)
+        return table.flatten(1, 2)
+
+
+def _required(grid: tuple[int, int] | None, option: str) -> tuple[int, int]:
+    if grid is None:
+        raise ConfigError(f"{option} needs tokens on a grid. Set Tokens.grid, or build without it.")
+    return grid

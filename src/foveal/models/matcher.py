@@ -1,0 +1,54 @@
+"""Images and texts in one space, as in CLIP (Radford et al., 2021), with the text encoder's features given."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.models.base import Model
+from foveal.models.classifier import Classifier
+
+
+class Projections(nn.Module):
+    text_mean: Tensor
+
+    def __init__(self, image_width: int, text_width: int, dim: int) -> None:
+        super().__init__()
+        self.image, self.text = nn.Linear(image_width, dim, bias=False), nn.Linear(text_width, dim, bias=False)
+        # Orthogonal, so that texts start with the geometry that their encoder gave them.
+        nn.init.orthogonal_(self.text.weight, gain=4)
+        self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
+        self.register_buffer("text_mean", torch.zeros(text_width))  # What all the training captions have in common.
+
+
+class Matcher(Model):
+    """`tower` is any image model, which loses its head."""
+
+    def __init__(self, tower: Classifier, *, text_width: int, dim: int) -> None:
+        super().__init__({"text_width": text_width, "dim": dim})
+        tower.reset_classifier(0)
+        self.tower, self.head = tower, Projections(tower.embed_dim, text_width, dim)
+
+    def forward(self, images: Tensor, texts: Float[Tensor, "t width"]) -> Float[Tensor, "b t"]:
+        """The scaled cosine of every pair."""
+        return self.embed_images(images) @ self.embed_texts(texts).T * self.head.log_scale.exp().clamp(max=100)
+
+    def embed_images(self, images: Tensor) -> Float[Tensor, "b dim"]:
+        """Also takes a frozen backbone's pooled features, (b, width), in place of pixels."""
+        tower: Any = self.tower
+        return F.normalize(self.head.image(tower.fc_norm(images) if images.ndim == 2 else tower(images)).float())
+
+    def embed_texts(self, texts: Float[Tensor, "t width"]) -> Float[Tensor, "t dim"]:
+        return F.normalize(self.head.text(texts - self.head.text_mean).float())
+
+    def own_state(self) -> dict[str, Tensor]:
+        return {f"tower.{key}": x for key, x in self.tower.own_state().items()} | self.head.state_dict(prefix="head.")
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"tower.{name}" for name in self.tower.no_weight_decay()}
+
+    def set_progress(self, share: float) -> None:
+        self.tower.set_progress(share)

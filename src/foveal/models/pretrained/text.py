@@ -1,0 +1,94 @@
+"""A frozen, pretrained text encoder, by its hub name or folder."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.errors import ModelError
+from foveal.models.pretrained import hub
+
+DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_POOLING = "1_Pooling/config.json"
+_VOCABULARIES = "vocab.txt", "vocab.json", "merges.txt", "tokenizer.json"
+_MOST_TOKENS, _BATCH = 256, 64
+
+
+class TextEncoder:
+    """`saved` is what `describe` gave when a model was trained. The weights must be those."""
+
+    def __init__(
+        self, source: str | os.PathLike[str], device: torch.device, saved: dict[str, Any] | None = None
+    ) -> None:
+        path = Path(source).expanduser()
+        try:
+            self.name = str(path.absolute()) if path.is_dir() else hub.hub_name(os.fspath(source))
+            with torch.random.fork_rng(devices=[]):
+                self._open(saved)
+        except ModelError as error:  # The hub's messages speak of backbones.
+            text = re.sub(r"(?<=[Tt]he )backbone\b", "text encoder", str(error)).replace("--backbone", "--text-encoder")
+            raise ModelError(text.replace(hub.DEFAULT_BACKBONE, DEFAULT_TEXT_ENCODER)) from error
+        weights = {key: value for key, value in self._model.named_parameters() if "pooler" not in key}
+        digest = hashlib.sha256()
+        for _, weight in sorted(weights.items()):
+            digest.update(weight.detach().bfloat16().contiguous().view(torch.int16).numpy().tobytes())
+        self.fingerprint = digest.hexdigest()[:16]
+        if saved and saved["fingerprint"] != self.fingerprint:
+            raise ModelError(
+                f"This model was trained with the text encoder {saved['name']}, whose fingerprint was "
+                f"{saved['fingerprint']}, but {self.name} has other weights. Give --text-encoder the right one."
+            )
+        self._model.to(device)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "fingerprint": self.fingerprint, "pooling": self.pooling}
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str], advance: Callable[[int], None] | None = None) -> Float[Tensor, "n width"]:
+        """Unit vectors, on the CPU. A text is read up to its first 256 tokens."""
+        features = torch.empty(len(texts), self.width)
+        by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        for start in range(0, len(texts), _BATCH):
+            some = by_length[start : start + _BATCH]
+            options = {"padding": True, "truncation": True, "max_length": self._length, "return_tensors": "pt"}
+            inputs = self._tokenizer([texts[index] for index in some], **options).to(self._model.device)
+            tokens = self._model(**inputs).last_hidden_state
+            pooled = tokens[:, 0] if self.pooling == "cls" else (tokens * inputs["attention_mask"][..., None]).sum(1)
+            features[some] = F.normalize(pooled).cpu()
+            if advance:
+                advance(len(some))
+        return features
+
+    def _open(self, saved: dict[str, Any] | None) -> None:
+        import transformers  # Slow to import.
+
+        name = self.name
+        if "vocab_size" not in hub.read_json(hub.fetch(name, "config.json")):
+            raise ModelError(f"{name} is not a text model. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}.")
+        folder = hub.weights(name).parent
+        cached = (folder / "tokenizer.json").exists()  # It is fetched last.
+        for file in (_POOLING, "tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES):
+            with suppress(FileNotFoundError):
+                hub.fetch(name, file, optional=True, offline=cached)
+        if not any((folder / file).exists() for file in _VOCABULARIES):  # transformers would make an empty one.
+            raise ModelError(f"The text encoder {name} has no tokenizer.json or vocab.txt. Download all its files.")
+        self._model = hub.transformers_model(name, folder).eval().requires_grad_(False)
+        with hub.loading(name):
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        config = self._model.config
+        if getattr(config, "is_encoder_decoder", False) or self._tokenizer.pad_token is None:
+            raise ModelError(
+                f"{name} is not an encoder like BERT. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}."
+            )
+        first = (folder / _POOLING).exists() and hub.read_json(folder / _POOLING).get("pooling_mode_cls_token")
+        self.pooling = saved["pooling"] if saved else "cls" if first else "mean"
+        self.width = config.hidden_size
+        self._length = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS + 2) - 2)

@@ -1,0 +1,1 @@
+"""Image-text matching: its training, its results and its predictor."""

@@ -1,0 +1,139 @@
+"""Training a model that matches images and texts."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.config import TrainConfig, overlay
+from foveal.data.batches import TrainingBatches
+from foveal.data.captions import read_captions, split_captions
+from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.text import counted
+from foveal.errors import ConfigError
+from foveal.models.matcher import Matcher
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder
+from foveal.runs import adapting, classifying, files, folder, heads, plan, start
+from foveal.runs.console import Console
+from foveal.runs.data import RunData, check_images
+from foveal.runs.job import Job
+from foveal.runs.matching.results import conclude
+from foveal.runs.run import Run
+from foveal.tasks.match import Captions, Matching
+from foveal.types import Batch
+
+
+def train_matcher(job: Job) -> Run:
+    state, out, device, console = job.state, job.out, job.device, job.console
+    init = None if state else start.read_init(job.config)
+    found = check_images(read_captions(job.data), job.config.skip_unreadable, console)
+    pairs = split_captions(found, val_fraction=job.config.input.val_fraction, seed=job.config.seed)
+    data = RunData(found, images_of(pairs))
+
+    saved = state.run["text_encoder"] if state else init.config.get("text_encoder") if init else None
+    name = job.config.text_encoder or (saved["name"] if saved else DEFAULT_TEXT_ENCODER)
+    console.say(f"Loading the text encoder {name}.")
+    encoder = TextEncoder(name, device, saved)
+    if state:
+        first = start.resume(job.config, state, data, out, prefix="tower.")
+    else:
+        first = start.begin(overlay(job.asked, {"task": "match"}), data, init, device, console)
+    config, tower = replace(first.config, text_encoder=encoder.name), first.model
+    if config.batch_size == 1:
+        raise ConfigError("Matching tells the images of a batch apart, so it needs a --batch-size of at least 2.")
+    model = Matcher(tower, text_width=encoder.width, dim=config.match.dim).to(device)
+    if config.optim.checkpointing:
+        tower.set_grad_checkpointing()
+
+    facts = _facts(data, pairs, model, first, encoder, job.hardware)
+    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in pairs.notes]:
+        console.say(line)
+    captions = {split: encoded(by_image(samples).values(), encoder, console) for split, samples in pairs.splits.items()}
+    sets = classifying.image_sets(data, first.preprocessing, config, console)
+    sets["train"].targets = torch.arange(len(sets["train"]))
+    assert config.batch_size is not None
+    options: Any = {"batch_size": config.batch_size, "balance": False, "seed": config.seed, "stride": tower.stride}
+    batches, inputs = TrainingBatches(sets["train"], config.augment, **options), {s: x.inputs for s, x in sets.items()}
+    closing = classifying.scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
+    if config.model == "linear":  # Nothing in the tower trains, so each image passes through it once.
+        features = heads.extract(tower.trunk, sets, "Features of the images", console)
+        batches = _FeatureBatches(features["train"].values, sets["train"], config.augment, **options)
+        inputs = {split: partial(found.values.split, 1024) for split, found in features.items()}
+
+    if not state:
+        if saved:
+            _keep_projections(model, config)
+        else:
+            model.head.text_mean.copy_(captions["train"].features.mean(0))
+        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and not init:
+            adapting.calibrate(tower, sets["train"])
+        run = {"settings": asdict(config), "model": tower.describe(), "preprocessing": asdict(first.preprocessing)}
+        state = job.begin(
+            {**run, "text_encoder": encoder.describe(), "data": data.fingerprint("train", "val")}, model, config
+        )
+    model.load_own_state(state.weights)
+    more = {"matcher": model.describe(), "text_encoder": encoder.describe(), "training": asdict(config)}
+    folder.describe(out, "match", tower, preprocessing=asdict(first.preprocessing), classes=[], **more)
+    files.write_json(out / folder.SPLITS, {"train": data.digests("train"), "val": data.digests("val"), "untrained": []})
+
+    workers = plan.workers_for(config, sets["train"].cache is not None, device)
+    task = Matching(captions["train"], captions["val"], inputs["val"], device)
+    looped = replace(config, input=replace(config.input, workers=workers))
+    job.loop(model, task, batches, looped, state, closing_steps=closing)
+    held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
+    return conclude(out, model, data, held, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch)
+
+
+def by_image(samples: Iterable[Sample]) -> dict[Any, list[str]]:
+    captions = defaultdict(list)
+    for sample in samples:
+        captions[sample.path].append(sample.label)
+    return captions
+
+
+def images_of(pairs: LabelledImages) -> LabelledImages:
+    """Each image once, with no label."""
+    return replace(pairs, splits={s: [Sample(path, "") for path in by_image(x)] for s, x in pairs.splits.items()})
+
+
+def encoded(captions: Iterable[Iterable[str]], encoder: TextEncoder, console: Console) -> Captions:
+    def encode(texts: Any) -> Tensor:
+        with console.counting("Encoding captions", len(texts)) as advance:
+            return encoder(texts, advance)
+
+    return Captions.of(captions, encode)
+
+
+class _FeatureBatches(TrainingBatches):
+    def __init__(self, features: Tensor, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.features = features
+
+    def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
+        return (Batch(self.features[indices], indices) for indices in map(self.indices, count(step)))
+
+
+def _keep_projections(model: Matcher, config: TrainConfig) -> None:
+    """Those of the matcher that --init names."""
+    weights = files.read_tensors(start.init_folder(config) / folder.WEIGHTS)
+    own = folder.under("head.", weights)
+    if (dim := len(own["text.weight"])) != config.match.dim:
+        raise ConfigError(f"--init has embeddings of {dim} numbers. Add --match.dim {dim}.")
+    model.head.load_state_dict(own)
+
+
+def _facts(
+    data: RunData, pairs: LabelledImages, model: Matcher, first: start.Start, encoder: TextEncoder, hardware: str
+) -> dict[str, str]:
+    facts = classifying.run_facts(first.config, model, model.tower.stride, first.preprocessing, hardware)
+    sizes = (
+        f"{split} {counted(len(data.images.splits[split]), 'image')} with {counted(len(samples), 'caption')}"
+        for split, samples in pairs.splits.items()
+    )
+    return {"Data": f"{pairs.layout}; {', '.join(sizes)}", **facts, "Texts": f"{encoder.name}, frozen"}

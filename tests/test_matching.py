@@ -1,0 +1,206 @@
+import csv
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from conftest import TINY
+from PIL import Image
+
+import foveal
+from foveal.cli import main
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.models.pretrained.text import TextEncoder
+from foveal.tasks.match import Matching, contrastive_loss, score
+
+COLOURS = {"red": (220, 0, 0), "green": (0, 220, 0), "blue": (0, 0, 220), "yellow": (220, 220, 0)}
+HOSTILE = "=SUM(A1) <script>red\x1b[2J"
+
+
+def write_encoder(folder, seed):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "square", *COLOURS]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(seed)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"), 0)
+
+
+@pytest.fixture(scope="module")
+def squares(tmp_path_factory):
+    root, random = tmp_path_factory.mktemp("squares"), np.random.default_rng(0)
+    for split, count in (("train", 10), ("test", 3)):
+        rows = [("image", "caption")]
+        for name, colour in COLOURS.items():
+            for index in range(count):
+                file = f"{split}-{name}-{index}.png"
+                Image.fromarray((colour + random.integers(0, 30, (16, 16, 3))).astype(np.uint8)).save(root / file)
+                rows += [(file, f"a {name} square"), (file, HOSTILE if name == "red" else name)]
+        with open(root / f"{split}.csv", "w", newline="") as stream:
+            csv.writer(stream).writerows(rows)
+    return root
+
+
+@pytest.fixture(scope="module")
+def settings(encoder):
+    return {**TINY, "text_encoder": encoder, "match.dim": 8, "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def matcher(squares, settings, tmp_path_factory):
+    return foveal.train(
+        squares, out=tmp_path_factory.mktemp("runs") / "m", epochs=8, input={"val_fraction": 0.3}, **settings
+    )
+
+
+def test_with_one_caption_each_the_loss_is_clips():
+    logits = torch.randn(5, 5)
+    assert float(contrastive_loss(logits, torch.eye(5).bool())) == pytest.approx(
+        float(F.cross_entropy(logits, torch.arange(5)))
+    )
+    matches = torch.tensor([[True, True, False]])
+    assert float(contrastive_loss(torch.tensor([[50.0, 50, 0]]), matches)) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_recall_is_a_match_among_the_first_k(seed, monkeypatch):
+    monkeypatch.setattr("foveal.tasks.match._QUERIES_AT_ONCE", 7)
+    torch.manual_seed(seed)
+    images, texts = torch.randn(20, 3), torch.randn(45, 3)
+    pairs = torch.tensor(sorted({(t % 20, t) for t in range(45)} | {(3, 0), (4, 0)}))
+    matches = torch.zeros(20, 45, dtype=torch.bool).index_put(tuple(pairs.T), torch.tensor(True))
+    scores, similarity = score(images, texts, pairs), images @ texts.T
+    for way, values, right in (("image_to_text", similarity, matches), ("text_to_image", similarity.T, matches.T)):
+        for k in (1, 5, 10):
+            wanted = right.gather(1, values.topk(k).indices).any(1).float().mean()
+            assert scores[f"{way}_recall_at_{k}"] == pytest.approx(float(wanted))
+
+
+@pytest.mark.parametrize("value", [1.0, torch.nan])
+def test_a_collapsed_model_gets_nothing_and_chance_is_exact(value):
+    pairs = torch.tensor([(t // 3, t) for t in range(60)])
+    scores = score(torch.full((20, 2), value), torch.ones(60, 2), pairs)
+    assert scores["mean_recall"] == 0
+    assert scores["chance"]["text_to_image_recall_at_10"] == pytest.approx(0.5)
+    assert scores["chance"]["image_to_text_recall_at_10"] == pytest.approx(1 - (50 * 49 * 48) / (60 * 59 * 58))
+
+
+def test_a_texts_features_do_not_depend_on_its_batch(encoder):
+    encode = TextEncoder(encoder, torch.device("cpu"))
+    together = encode(["a red square " * 300, "blue", "a green square"])
+    torch.testing.assert_close(together[1:], torch.cat([encode(["blue"]), encode(["a green square"])]))
+
+
+def test_it_learns_and_eval_repeats_its_scores(matcher, squares, capsys):
+    scores = matcher.scores["test"]
+    assert (scores["count"], scores["texts"]) == (12, 8)
+    assert min(scores["image_to_text_recall_at_1"], scores["text_to_image_recall_at_1"]) >= 0.75
+    assert main(["eval", str(matcher.folder), str(squares), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"split": "test", "skipped": 0, "seen_in_training": 0, **scores}
+    predictor = foveal.load(matcher)
+    assert predictor.evaluate(squares, split="val")["mean_recall"] == matcher.scores["val"]["mean_recall"]
+    assert predictor.evaluate(squares, split="all")["seen_in_training"] == 28
+    assert foveal.compare(matcher)[0]["text_to_image_recall_at_10"] == scores["text_to_image_recall_at_10"]
+
+
+def test_it_ranks_texts_for_an_image_and_images_for_a_text(matcher, squares, tmp_path, capsys):
+    predictor, images = foveal.load(matcher), sorted(squares.glob("test-*.png"))
+    (result,) = predictor.predict(squares / "test-blue-0.png", texts=["green", "blue", "yellow"])
+    assert (result["label"], len(result["top"])) == ("blue", 3)
+    found = predictor.search(["blue", "green"], images, top_k=3)
+    assert [(row["label"] in row["input"], row["rank"]) for row in found] == [(True, 1), (True, 2), (True, 3)] * 2
+    assert result["score"] == pytest.approx(next(row["score"] for row in found if "blue-0" in row["input"]), abs=1e-5)
+
+    (tmp_path / "texts.txt").write_text("green\n\nblue\n")
+    command = ["predict", str(matcher.folder), str(squares / "test-blue-0.png")]
+    assert main([*command, "--texts", str(tmp_path / "texts.txt"), "--text", "yellow", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == result
+    assert main([*command, "missing.png", "--query", "blue"]) == 2
+    printed = capsys.readouterr()
+    assert ("test-blue-0.png\tblue" in printed.out, "missing.png" in printed.err) == (True, True)
+    assert main(command) == 2
+    assert "--text or --texts" in capsys.readouterr().err
+    assert len(predictor.explain(images[0])) == 2
+
+
+def test_captions_stay_text(matcher, squares, tmp_path, capsys):
+    assert "<script>" not in matcher.report.read_text()
+    assert "&lt;script&gt;" in matcher.report.read_text()
+    command = ["predict", str(matcher.folder), str(squares / "test-red-0.png"), "--text", HOSTILE]
+    assert main(command) == main([*command, "--out", str(tmp_path / "out.csv")]) == 0
+    assert "\x1b" not in capsys.readouterr().out
+    assert ",'=SUM(A1)" in (tmp_path / "out.csv").read_text()
+
+
+def test_the_text_encoder_may_move_but_not_change(squares, settings, encoder, tmp_path):
+    shutil.copytree(encoder, tmp_path / "here")
+    run = foveal.train(squares, out=tmp_path / "run", epochs=1, **settings | {"text_encoder": tmp_path / "here"})
+    (tmp_path / "here").rename(tmp_path / "there")
+    with pytest.raises(ModelError, match="which is gone"):
+        foveal.load(run)
+    assert foveal.load(run, text_encoder=tmp_path / "there").evaluate(squares)["count"] == 12
+    with pytest.raises(ModelError, match="has other weights"):
+        foveal.load(run, text_encoder=write_encoder(tmp_path / "other", 1))
+    (tmp_path / "there" / "vocab.txt").unlink()
+    with pytest.raises(ModelError, match="has no tokenizer"):
+        foveal.load(run, text_encoder=tmp_path / "there")
+    with pytest.raises(ModelError, match=r"The text encoder .* has no config\.json"):
+        foveal.load(run, text_encoder=squares)
+
+
+def test_a_stopped_run_resumes_to_the_same_model(squares, settings, tmp_path, monkeypatch):
+    options = settings | {"model": "defocus_mamba", "arch": {"embed_dim": 8, "depth": 2, "stride": 8}, "epochs": 2}
+    whole, loss = foveal.train(squares, out=tmp_path / "whole", **options), Matching.loss
+
+    def interrupted(self, model, batch, progress):
+        if progress > 0.55:
+            signal.raise_signal(signal.SIGINT)
+        return loss(self, model, batch, progress)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Matching, "loss", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            foveal.train(squares, out=tmp_path / "cut", **options)
+    resumed = foveal.train(squares, out=tmp_path / "cut", resume=True, quiet=True)
+    assert (resumed.folder / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("method", ["linear", "vpt_deep"])
+def test_on_a_pretrained_backbone(squares, encoder, tmp_path, method):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=4, **sizes)).save_pretrained(
+        tmp_path / "vit"
+    )
+    options = {"backbone": tmp_path / "vit", "text_encoder": encoder, "image_size": 16, "batch_size": 8, "epochs": 6}
+    run = foveal.train(squares, out=tmp_path / "run", model=method, quiet=True, **options)
+    assert run.scores["test"]["image_to_text_recall_at_1"] > run.scores["test"]["chance"]["image_to_text_recall_at_1"]
+    predictor = foveal.load(run)
+    assert predictor.evaluate(squares)["mean_recall"] == run.scores["test"]["mean_recall"]
+    assert not any(".vit." in key for key in predictor.model.own_state())
+
+
+def test_a_matcher_can_start_another_run(matcher, squares, stripes, tmp_path):
+    again = foveal.train(squares, out=tmp_path / "a", init=matcher, epochs=1, lr=1e-9, match={"dim": 8}, quiet=True)
+    torch.testing.assert_close(*(foveal.load(run).model.head.text.weight for run in (again, matcher)))
+    classifier = foveal.train(stripes, out=tmp_path / "b", init=matcher, epochs=1, quiet=True)
+    assert foveal.load(classifier).classes == ["across", "down"]
+
+
+def test_settings_of_another_task_are_refused(matcher, squares, stripes, run, tmp_path, capsys):
+    with pytest.raises(ConfigError, match="mixup is a setting for labelled images, but this run is on images and capt"):
+        foveal.train(squares, out=tmp_path, augment={"mixup": 1})
+    with pytest.raises(ConfigError, match="text_encoder is a setting for images and captions"):
+        foveal.train(stripes, out=tmp_path, text_encoder="x")
+    with pytest.raises(DatasetError):
+        foveal.load(matcher).evaluate(tmp_path)
+    assert main(["predict", str(run.folder), str(squares), "--text", "red"]) == 2
+    assert "--text does not apply" in capsys.readouterr().err
