@@ -1,6 +1,7 @@
 """Training from scratch under a time budget, through the command line, with default settings.
 
 python benchmarks/accuracy.py fashion DATA     15 minutes; DATA comes from fashion_folder.py
+python benchmarks/accuracy.py mamba DATA       the same with De-focus Mamba
 python benchmarks/accuracy.py baselines DATA   5 runs of 3 minutes, on the same
 python benchmarks/accuracy.py imbalance DATA   2 short runs on a 10:1 subset of the same
 python benchmarks/accuracy.py steel DATA       5 minutes; DATA is NEU steel, as {train,test}/<class>/
@@ -16,10 +17,11 @@ from pathlib import Path
 from common import start, table, write_list
 
 import foveal
-from foveal.runs.results import read_run
+from foveal.runs.run import read_run
 
 RUNS = {
     "fashion": ["--model bixt --minutes 15"],
+    "mamba": ["--model defocus_mamba --minutes 15"],
     "baselines": [
         f"--model {model} --minutes 3"
         for model in ("bixt", "sequential", "perceiver", "transformer", "bixt --arch.stride 2")

@@ -35,27 +35,17 @@ void write_strip(const Scan& op, const float* from, Index strip, float* to) {
     copy_transposed<false>(from, WIDTH, op.states, width, to + strip * WIDTH * op.states, op.states);
 }
 
-// A in base 2, strip by strip. After each strip's rates comes a row of each channel's largest magnitude.
+// A in base 2, strip by strip.
 struct Rates {
-    const Index states, strips;
-    const Buffer memory{strips * (states + 1) * WIDTH};
+    const Index each, strips;
+    const Buffer memory{strips * each};
 
-    explicit Rates(const Scan& op) : states(op.states), strips(divide_up(op.channels, WIDTH)) {
-        for (Index strip = 0; strip < strips; ++strip) {
-            float* rates = of(strip);
-            read_strip(op, op.rates, strip, rates);
-            for (Index c = 0; c < WIDTH; c += LANES) {
-                Vec largest{};
-                for (Index n = 0; n < states; ++n) {
-                    const Vec rate = load(rates + n * WIDTH + c) * LOG2_E;
-                    store(rates + n * WIDTH + c, rate), largest = max(abs(rate), largest);
-                }
-                store(rates + states * WIDTH + c, largest);
-            }
-        }
+    explicit Rates(const Scan& op) : each(op.states * WIDTH), strips(divide_up(op.channels, WIDTH)) {
+        for (Index strip = 0; strip < strips; ++strip) read_strip(op, op.rates, strip, of(strip));
+        for (Index i = 0; i < strips * each; i += LANES) store(memory.data + i, load(memory.data + i) * LOG2_E);
     }
 
-    float* of(Index strip) const { return memory.data + strip * (states + 1) * WIDTH; }
+    float* of(Index strip) const { return memory.data + strip * each; }
 };
 
 struct Place {
@@ -84,19 +74,35 @@ struct Place {
     }
 };
 
+// How large the exponents of one state are in a tile. The smaller, the less work gives the same accuracy.
+enum Reach { TINY, SMALL, FINITE, ANY };
+
+template <Reach R>
+struct Within {
+    static constexpr Reach REACH = R;
+};
+
 struct Tile {
     Vec step[CHUNK][VECTORS], input[CHUNK][VECTORS];  // The second is step * u.
-    bool mild;                                        // Whether every exponent is in range without clamping.
+    Vec longest[VECTORS] = {};
 
-    Tile(const Scan op, const Place at, const float* rates) {
-        Vec longest[VECTORS] = {}, reach{};
+    Tile(const Scan op, const Place at) {
         for (Index t = 0; t < at.count; ++t) EACH_VECTOR {
             const Vec delta = at.read(op.delta, t, v), size = op.softplus ? softplus(delta) * op.scale : delta;
             step[t][v] = size, input[t][v] = size * at.read(op.u, t, v);
             longest[v] = max(abs(size), longest[v]);
         }
-        EACH_VECTOR reach = max(longest[v] * load(rates + op.states * WIDTH + v * LANES), reach);
-        mild = max_lanes(reach)[0] < 125.f;
+    }
+
+    template <class Work>
+    FOVEAL_INLINE void by_reach(const float* rates, const Work& work) const {
+        Vec largest{};
+        EACH_VECTOR largest = max(longest[v] * abs(load(rates + v * LANES)), largest);
+        const float reach = max_lanes(largest)[0];
+        if (reach <= 0.0625f) work(Within<TINY>{});
+        else if (reach <= 0.5f) work(Within<SMALL>{});
+        else if (reach < 125.f) work(Within<FINITE>{});
+        else work(Within<ANY>{});
     }
 };
 
@@ -108,41 +114,49 @@ struct Tile {
 #define STAGE(x, value) EACH_VECTOR x[v] = value
 #endif
 
-// 2^(step * rate), as exp2_bounded has it, but with the whole part added straight to the exponent's bits.
-template <bool MILD>
+// 2^(step * rate), to 2e-7 of its value.
+template <Reach REACH>
 FOVEAL_INLINE void decays(const Vec (&step)[VECTORS], const float* rates, Vec (&p)[VECTORS]) {
-    if constexpr (!MILD) {
+    Vec whole[VECTORS], f[VECTORS];
+    if constexpr (REACH == ANY) {
         EACH_VECTOR p[v] = exp2_clamped(step[v] * load(rates + v * LANES));
         return;
+    } else if constexpr (REACH == FINITE) {
+        STAGE(whole, step[v] * load(rates + v * LANES) + ROUNDER);
+        STAGE(f, step[v] * load(rates + v * LANES) - (whole[v] - ROUNDER));
+    } else {
+        STAGE(f, step[v] * load(rates + v * LANES));
     }
-    Vec whole[VECTORS], f[VECTORS];
-    STAGE(whole, step[v] * load(rates + v * LANES) + ROUNDER);
-    STAGE(f, step[v] * load(rates + v * LANES) - (whole[v] - ROUNDER));
-    STAGE(p, f[v] * EXP2[4] + EXP2[3]);
-    STAGE(p, p[v] * f[v] + EXP2[2]);
-    STAGE(p, p[v] * f[v] + EXP2[1]);
-    STAGE(p, p[v] * f[v] + EXP2[0]);
+    if constexpr (REACH == TINY) {  // Taylor's series.
+        STAGE(p, f[v] * (LN_2 * LN_2 * LN_2 / 6) + LN_2 * LN_2 / 2);
+        STAGE(p, p[v] * f[v] + LN_2);
+    } else {
+        STAGE(p, f[v] * EXP2[4] + EXP2[3]);
+        STAGE(p, p[v] * f[v] + EXP2[2]);
+        STAGE(p, p[v] * f[v] + EXP2[1]);
+        STAGE(p, p[v] * f[v] + EXP2[0]);
+    }
     STAGE(p, p[v] * f[v] + 1.f);
-    EACH_VECTOR p[v] = (Vec)((Bits)p[v] + ((Bits)whole[v] << 23));
+    if constexpr (REACH == FINITE) EACH_VECTOR p[v] = (Vec)((Bits)p[v] + ((Bits)whole[v] << 23));
 }
 
-template <bool MILD>
-void run_forward(const Scan op, const Place at, const Place next, const Tile& tile, const float* rates, float* state,
-                 const Matrix out) {
+void run_forward(const Scan op, const Place at, const Place next, const float* rates, float* state, const Matrix out) {
+    const Tile tile(op, at);
     Vec y[CHUNK][VECTORS] = {};
     const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
     for (Index n = 0; n < op.states; ++n, rates += WIDTH, state += WIDTH) {
         next.prefetch(n, op.states, op.u, op.delta, out);
-        const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
-        Vec h[VECTORS];
-        EACH_VECTOR h[v] = load(state + v * LANES);
-        for (Index t = 0; t < count; ++t, key += key_stride, query += query_stride) {
-            Vec factor[VECTORS];
-            decays<MILD>(tile.step[t], rates, factor);
-            EACH_VECTOR h[v] = factor[v] * h[v] + *key * tile.input[t][v];
-            EACH_VECTOR y[t][v] += *query * h[v];
-        }
-        EACH_VECTOR store(state + v * LANES, h[v]);
+        tile.by_reach(rates, [&](auto within) __attribute__((always_inline)) {
+            const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
+            Vec h[VECTORS], factor[VECTORS];
+            EACH_VECTOR h[v] = load(state + v * LANES);
+            for (Index t = 0; t < count; ++t, key += key_stride, query += query_stride) {
+                decays<decltype(within)::REACH>(tile.step[t], rates, factor);
+                EACH_VECTOR h[v] = factor[v] * h[v] + *key * tile.input[t][v];
+                EACH_VECTOR y[t][v] += *query * h[v];
+            }
+            EACH_VECTOR store(state + v * LANES, h[v]);
+        });
     }
     for (Index t = 0; t < count; ++t) EACH_VECTOR at.write(out, t, v, y[t][v]);
 }
@@ -157,9 +171,9 @@ struct Sums {
     float *state, *rates, *keys, *queries;
 };
 
-template <bool MILD>
-void run_backward(const Scan op, const ScanGrads grads, const Place at, const Place next, const Tile& tile,
-                  const float* rates, const float* border, Sums sums) {
+void run_backward(const Scan op, const ScanGrads grads, const Place at, const Place next, const float* rates,
+                  const float* border, Sums sums) {
+    const Tile tile(op, at);
     Vec dy[CHUNK][VECTORS], d_step[CHUNK][VECTORS] = {}, d_input[CHUNK][VECTORS] = {};
     Vec factor[CHUNK][VECTORS], kept[CHUNK][VECTORS], products[CHUNK] = {};  // kept = factor * the state before.
     const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
@@ -168,19 +182,21 @@ void run_backward(const Scan op, const ScanGrads grads, const Place at, const Pl
     for (Index n = 0; n < op.states; ++n, rates += WIDTH, border += WIDTH, sums.state += WIDTH, sums.rates += WIDTH) {
         next.prefetch(n, op.states, op.u, op.delta, grads.y, grads.u, grads.delta);
         const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
-        Vec h[VECTORS];
-        EACH_VECTOR h[v] = load(border + v * LANES);
-        for (Index t = 0; t < count; ++t) {
-            Vec product{}, own[VECTORS];
-            decays<MILD>(tile.step[t], rates, own);
-            const Vec b = splat(key[t * key_stride]);
-            EACH_VECTOR {
-                factor[t][v] = own[v], kept[t][v] = own[v] * h[v];
-                h[v] = kept[t][v] + b * tile.input[t][v];
-                product += dy[t][v] * h[v];
+        tile.by_reach(rates, [&](auto within) __attribute__((always_inline)) {
+            Vec h[VECTORS], own[VECTORS];
+            EACH_VECTOR h[v] = load(border + v * LANES);
+            for (Index t = 0; t < count; ++t) {
+                decays<decltype(within)::REACH>(tile.step[t], rates, own);
+                const Vec b = splat(key[t * key_stride]);
+                Vec product{};
+                EACH_VECTOR {
+                    factor[t][v] = own[v], kept[t][v] = own[v] * h[v];
+                    h[v] = kept[t][v] + b * tile.input[t][v];
+                    product += dy[t][v] * h[v];
+                }
+                products[t] = product;
             }
-            products[t] = product;
-        }
+        });
         add_sums(products, count, sums.queries + n * CHUNK);
 
         Vec d_h[VECTORS], d_rate[VECTORS] = {};
@@ -228,9 +244,8 @@ void scan(const Scan& op, const float* first, Matrix y, float* last, int threads
             for (Index s = from; s < to; ++s) {
                 if (op.borders)
                     std::memcpy(op.borders + ((sample * chunks + chunk) * strips + s) * each, state(s), each * 4);
-                const Place at(op, sample, chunk, s), next(op, sample, chunk + (s + 1 == to), s + 1 < to ? s + 1 : from);
-                const Tile tile(op, at, rates.of(s));
-                (tile.mild ? run_forward<true> : run_forward<false>)(op, at, next, tile, rates.of(s), state(s), y);
+                const Place next(op, sample, chunk + (s + 1 == to), s + 1 < to ? s + 1 : from);
+                run_forward(op, {op, sample, chunk, s}, next, rates.of(s), state(s), y);
             }
         for (Index s = from; s < to; ++s) write_strip(op, state(s), s, last + offset);
     });
@@ -256,12 +271,9 @@ void scan_backward(const Scan& op, const ScanGrads& grads, int threads) {
         for (Index chunk = chunks - 1; chunk >= 0; --chunk) {
             fill(keys, 2 * op.states * CHUNK, 0.f);
             for (Index s = from; s < to; ++s) {
-                const Place at(op, sample, chunk, s);
                 const Place next(op, sample, larger(0, chunk - (s + 1 == to)), s + 1 < to ? s + 1 : from);
-                const Tile tile(op, at, rates.of(s));
                 const float* border = op.borders + ((sample * chunks + chunk) * strips + s) * each;
-                const auto run = tile.mild ? run_backward<true> : run_backward<false>;
-                run(op, grads, at, next, tile, rates.of(s), border, sums(s));
+                run_backward(op, grads, {op, sample, chunk, s}, next, rates.of(s), border, sums(s));
             }
             const Place at(op, sample, chunk, 0);
             const Index start = (part * op.batch * op.length + at.row) * op.states;

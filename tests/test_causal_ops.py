@@ -76,6 +76,10 @@ def test_scan_with_huge_steps_and_tiny_ones(isa):
     tensors = scan_inputs(1, 40, 33, 4)
     tensors[1][:, ::7] = 500
     assert_matches(scan, tensors)
+    for exponent in (1e-4, 0.043, 0.044, 0.34, 0.35, 5.0):  # Either side of where the kernel changes its polynomial.
+        step, nothing = torch.full((1, 1, 1), exponent), torch.zeros(1, 1, 1)
+        _, state = scan(nothing, step, -torch.ones(1, 1), nothing, nothing, nothing + 1)
+        torch.testing.assert_close(state.double(), (-step.double()).exp(), rtol=5e-7, atol=0)
     one = torch.ones(1, 1, 40)
     small = torch.linspace(-30, 30, 40).view_as(one)
     y, _ = scan(one, small, -torch.ones(40, 1), one[..., :1], one[..., :1], None, 1.0)

@@ -37,7 +37,7 @@ _PAPER: dict[str, Mapping[str, Any]] = {
     "ti_cnv_l64_d13_p8": {**_CONV, "depth": 13, "stride": 8},
 }
 
-_CAUSAL = {"embed_dim": 64, "depth": 4, "patch_size": 8, "drop_path_rate": 0.2, "drop_path_start": 0.0}
+_CAUSAL = {"embed_dim": 96, "depth": 3, "patch_size": 16, "drop_path_rate": 0.2, "drop_path_start": 0.0}
 _CAUSAL_HEADS = {**_CAUSAL, "num_heads": 4, "mlp_ratio": 2.0}
 _SCHEDULED = {"patch_size": 16, "drop_path_rate": 0.75, "drop_path_start": 0.1}
 _MAMBA = {**_SCHEDULED, "depth": 24, "group_size": 64, "rope_scale": 1.0, "delta_scale": 1.0}
@@ -57,7 +57,7 @@ MODELS = {
     "sequential": Entry("sequential", {**_SMALL, **_LATENTS, "refine": True}, family=True),
     "perceiver": Entry("perceiver", {**_SMALL, **_LATENTS, "self_depth": 2}, family=True),
     "transformer": Entry("transformer", {**_SMALL, "refine": True}, family=True),
-    "defocus_mamba": Entry("defocus_mamba", {**_CAUSAL, "dt_rank": 8}, family=True),
+    "defocus_mamba": Entry("defocus_mamba", {**_CAUSAL, "dt_rank": 8, "state_size": 8}, family=True),
     "defocus_vit": Entry("defocus_vit", _CAUSAL_HEADS, family=True),
     "defocus_retnet": Entry("defocus_retnet", _CAUSAL_HEADS, family=True),
     **{f"bixt_{name}": _paper("bixt", {"num_latents": 64, **options}) for name, options in _PAPER.items()},

@@ -53,6 +53,11 @@ def jobs(most: int) -> int:
     return max(1, min(most, 4 * torch.get_num_threads()))
 
 
+def is_traced(x: Tensor) -> bool:
+    """If not, and no gradient is wanted, a call may skip the dispatcher, whose cost short ones feel."""
+    return torch.compiler.is_compiling() or type(x) is not Tensor
+
+
 def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
     """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
     if kernels is None:

@@ -78,19 +78,22 @@ def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, t
     entry, arch = find_model(config.model), dict(config.arch)
     size = config.image_size or (_natural_size(facts, 8, _LAPTOP_SIDE) if entry.family else (entry.image_size,) * 2)
     assert isinstance(size, tuple)
-    causal = entry.trunk in FAMILIES
-    if entry.family and not tuning and not (causal and "patch_size" in arch):
-        side = math.sqrt(math.prod(size))
+    causal, side = entry.trunk in FAMILIES, math.sqrt(math.prod(size))
+    if entry.family and not tuning and not causal:
         arch.setdefault("stride", 2 if side < 20 else 4 if side < 64 else 8 if side < 192 else 16)
-    if causal and not tuning and (options := {**entry.options, **arch}).get("pos_embed"):
-        patch = max(1, checked(options.get("stride", options["patch_size"]), int, "patch_size"))
-        arch.setdefault("pos_grid", [-(-side // patch) for side in size])
+    if causal and not tuning:
+        if entry.family and "patch_size" not in arch:  # With no convolutions before them, larger patches learn sooner.
+            arch.setdefault("stride", max(1, round(side / 4)) if side < 32 else 8 if side < 80 else 16)
+        if (options := {**entry.options, **arch}).get("pos_embed"):
+            patch = max(1, checked(options.get("stride", options["patch_size"]), int, "patch_size"))
+            arch.setdefault("pos_grid", [-(-length // patch) for length in size])
+    share = 0.25 if not entry.family else 2 if causal and config.optim.name == "muon" else 1
     return replace(
         config,
         epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
         image_size=(size[0], size[1]),
         batch_size=config.batch_size or (32 if count < 5000 or not entry.family else 128),
-        lr=config.lr or _RATES[config.optim.name] * (1 if entry.family else 0.25) * (0.2 if tuning else 1),
+        lr=config.lr or _RATES[config.optim.name] * share * (0.2 if tuning else 1),
         arch=arch,
     )
 

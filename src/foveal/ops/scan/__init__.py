@@ -37,8 +37,7 @@ def scan(
     dtype = torch.promote_types(u.dtype, torch.float32)
     inputs: list[Any] = [x if x is None or x.dtype == dtype else x.to(dtype) for x in (u, delta, A, B, C, state)]
     if kernel_chosen(inputs[0], torch.float32) and u.numel() and A.numel():
-        keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-        return Scanned(*cpu.forward(*inputs, scale, keep)[:2])
+        return Scanned(*cpu.scan(inputs, scale)[:2])
     with full_precision(u):
         return reference.selective_scan(*inputs, scale)  # type: ignore[call-arg]
 

@@ -64,6 +64,11 @@ backward = native.define(
 )
 
 
+def scan(inputs: list[Any], scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return (forward if keep or native.is_traced(inputs[0]) else _forward)(*inputs, scale, keep)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *tensors, ctx.scale, _ = inputs
     ctx.mark_non_differentiable(output[2])

@@ -33,9 +33,8 @@ _answer_op = native.define(
 
 def answer(queries: Tensor, tree: Tree, num_heads: int, *maps: Tensor) -> Tensor:
     """The whole layer with no gradient: the query map, a greedy descent, the attention and the output map."""
-    # The dispatcher would add a tenth to a call of a few hundred queries, and only tracing needs it.
-    traced = torch.compiler.is_compiling() or type(queries) is not Tensor
-    return (_answer_op if traced else _answer)(queries, tree.table, tree.valid, *maps, (*tree.layout, num_heads))
+    run = _answer_op if native.is_traced(queries) else _answer
+    return run(queries, tree.table, tree.valid, *maps, (*tree.layout, num_heads))
 
 
 def _outputs(queries: Tensor, *rest: Any) -> tuple[Tensor, ...]:
