@@ -15,8 +15,10 @@ constexpr Index PITCH = LANES == 16 ? PANEL : PANEL + 16;
 // The hidden layer goes by in slices of this many channels, so that a slice is still in cache when it is read.
 constexpr Index SLICE = 96;
 
-// A few tokens are shared out in narrower panels, to give each thread one.
-Index panel_width(const TokenMap& op, int threads) { return smaller(PANEL, padded(divide_up(op.rows, threads))); }
+// A few tokens are shared out in narrower panels, to give each thread as many.
+Index panel_width(const TokenMap& op, int threads) {
+    return padded(divide_up(op.rows, divide_up(op.rows, PANEL * threads) * threads));
+}
 
 // Brings each token to mean 0 and variance 1, in place. `inverse` gets 1 / its standard deviation.
 void standardise(const TokenMap& op, float* x, Index count, float* inverse) {
