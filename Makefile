@@ -8,12 +8,13 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 demo: .venv/installed
 	@$(BIN)/foveal demo $${DATA:+"$$DATA"}
 
+# Test files run side by side, on a thread each. The kernels' tests ask for more threads themselves.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("foveal needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'

@@ -174,7 +174,8 @@ def test_convolution_at_any_size(isa, threads, sizes, taps, layout, count):
     skipped=st.booleans(),
     layout=st.integers(0, 2),
 )
-def test_gated_norm_at_any_size(isa, sizes, skipped, layout):
+def test_gated_norm_at_any_size(isa, threads, sizes, skipped, layout):
+    threads(1 + layout)
     batch, length, groups, group = sizes
     y, z, u = (laid_out(x, layout) for x in torch.randn(3, batch, length, groups * group) * 3)
     tensors = [y, z, *([u, torch.randn(groups * group)] if skipped else [None, None])]
@@ -196,7 +197,8 @@ def by_the_formula(q, k, v, clock, lengths=None, causal=True):
     switches=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     layout=st.integers(0, 2),
 )
-def test_decayed_attention_at_any_size(isa, sizes, earlier, switches, layout):
+def test_decayed_attention_at_any_size(isa, threads, sizes, earlier, switches, layout):
+    threads(1 + sizes[2] % 3)
     (batch, heads, length, width), (decays, causal, padded) = sizes, switches
     k, v = (laid_out(x, layout) for x in torch.randn(2, batch, heads, length + earlier, width))
     clock = (0.01 + torch.rand(k.shape[:3]) * 0.1).cumsum(2) if decays else None

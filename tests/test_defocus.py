@@ -144,8 +144,7 @@ def test_patches_one_by_one_give_the_images_prediction(name):
 
 
 def test_mistakes_in_a_stream_are_named():
-    model = tiny(pos_embed=True)
-    model.set_input_size(8)
+    model = tiny(pos_embed=True, img_size=8)
     with pytest.raises(ConfigError, match="8 wide"):
         model.feed(torch.zeros(1, 3, 1, 9), model.feed(torch.zeros(1, 3, 1, 8)))
     with pytest.raises(ConfigError, match="ends after 4 tokens"):
@@ -272,8 +271,7 @@ def test_over_focus_runs_from_even_to_single():
 
 @each_family
 def test_a_dense_backbone_is_a_copy_at_the_new_scale(name):
-    model = tiny(name)
-    model.set_input_size(16)
+    model = tiny(name, img_size=16)
     before = model.trunk.blocks[0].mixer.rope_scale
     backbone = foveal.dense_backbone(model, image_size=32, out_channels=8)
     shapes = [tuple(x.shape[1:]) for x in backbone(torch.randn(1, 3, 20, 40)).values()]

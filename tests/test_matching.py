@@ -189,7 +189,7 @@ def test_on_a_pretrained_backbone(squares, encoder, tmp_path, method):
 
 
 def test_a_matcher_can_start_another_run(matcher, squares, stripes, tmp_path):
-    again = foveal.train(squares, out=tmp_path / "a", init=matcher, epochs=1, lr=1e-9, match={"dim": 8}, quiet=True)
+    again = foveal.train(squares, out=tmp_path / "a", init=matcher, epochs=1, lr=1e-9, quiet=True)
     torch.testing.assert_close(*(foveal.load(run).model.head.text.weight for run in (again, matcher)))
     classifier = foveal.train(stripes, out=tmp_path / "b", init=matcher, epochs=1, quiet=True)
     assert foveal.load(classifier).classes == ["across", "down"]

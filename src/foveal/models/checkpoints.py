@@ -92,10 +92,9 @@ def _defocus(
         raise ConfigError(f"{path} has ImageNet-21k's classes, and that stage has other scales. Give {name}_21k.")
     options = _agreed(shown, keywords, path, name, entry, required=required)
     model = create_model(name, **options)
-    if grid := shown.get("pos_grid"):
-        table = weights["trunk.pos_embed"]
+    if shown["pos_embed"]:
+        table, grid = weights["trunk.pos_embed"], model.trunk.pos_embed.shape[1:3]
         weights["trunk.pos_embed"] = published.positions_on_grid(table, grid, model.trunk.order(grid))
-        Classifier.set_input_size(model, grid[0] * model.stride)  # Its own size, so the scales stay.
     load_weights(model, weights, path)
     if detector and len(weights) < len(theirs):
         warnings.warn(f"Only the backbone of {path} is read, and not its neck or its detector.", stacklevel=3)

@@ -13,10 +13,18 @@ from foveal.models.image_tokens import ImageTokenizer
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def paper_evaluation(channels: int, side: int) -> dict[str, Any]:
+def sides(image_size: int | tuple[int, int]) -> tuple[int, int]:
+    size = checked(image_size, int | tuple[int, int], "image_size")
+    size = (size, size) if isinstance(size, int) else size
+    if not 1 <= min(size) <= max(size) <= 8192:
+        raise ConfigError(f"image_size must be at least 1 and at most 8192; got {image_size}.")
+    return size
+
+
+def paper_evaluation(channels: int, size: int | tuple[int, int]) -> dict[str, Any]:
     """The papers' preprocessing, where timm's data functions look for it."""
     return {
-        "input_size": (channels, side, side),
+        "input_size": (channels, *sides(size)),
         "mean": IMAGENET_MEAN if channels == 3 else (0.5,) * channels,
         "std": IMAGENET_STD if channels == 3 else (0.25,) * channels,
         "crop_pct": 0.875,
@@ -68,11 +76,7 @@ class Classifier(Model):
 
     def set_input_size(self, img_size: int | tuple[int, int]) -> None:
         """Say at which size the model is used from now on: a side, or the height and the width."""
-        size = checked(img_size, int | tuple[int, int], "image_size")
-        size = (size, size) if isinstance(size, int) else size
-        if not 1 <= min(size) <= max(size) <= 8192:
-            raise ConfigError(f"image_size must be at least 1 and at most 8192; got {img_size}.")
-        self.pretrained_cfg["input_size"] = self.in_chans, *size
+        self.pretrained_cfg["input_size"] = self.in_chans, *sides(img_size)
 
     def describe(self) -> dict[str, Any]:
         return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}

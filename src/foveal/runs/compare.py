@@ -51,7 +51,11 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
     firsts = [members[0][1] for members in groups.values()]
     if len({settings["task"] for settings in firsts}) > 1:
         raise ConfigError("These runs have different tasks, such as on images and on tables. Compare each kind apart.")
-    differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {"seed", "model"}
+    differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {
+        "seed",
+        "model",
+        "arch.img_size",
+    }
     # Each method has a recipe of its own, which would bury the settings that tell two of its runs apart.
     differing = {key for key in differing if key in _ALWAYS_SHOWN or _differs_within_a_model(key, firsts)}
     return [_row(members, differing) for members in groups.values()]

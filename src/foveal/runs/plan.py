@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from foveal.config import TrainConfig, checked
+from foveal.config import TrainConfig
 from foveal.data.labelled import Sample
 from foveal.data.preprocess import Preprocessing
 from foveal.data.survey import ImageFacts
@@ -46,7 +46,7 @@ def complete(
         holder = "--init" if init else "The backbone"
         raise ConfigError(f"{holder} takes {before.channels} channels. Leave out --input.channels.")
     decided = {"num_classes": "the data", "in_chans": "--input.channels", "pretrained": "--init"}
-    for key, flag in {**decided, "backbone": "--backbone"}.items():
+    for key, flag in {**decided, "backbone": "--backbone", "img_size": "--image-size"}.items():
         if key in config.arch:
             raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")
 
@@ -84,9 +84,7 @@ def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, t
     if causal and not tuning:
         if entry.family and "patch_size" not in arch:  # With no convolutions before them, larger patches learn sooner.
             arch.setdefault("stride", max(1, round(side / 4)) if side < 32 else 8 if side < 80 else 16)
-        if (options := {**entry.options, **arch}).get("pos_embed"):
-            patch = max(1, checked(options.get("stride", options["patch_size"]), int, "patch_size"))
-            arch.setdefault("pos_grid", [-(-length // patch) for length in size])
+        arch["img_size"] = list(size)
     share = 0.25 if not entry.family else 2 if causal and config.optim.name == "muon" else 1
     return replace(
         config,

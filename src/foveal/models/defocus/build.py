@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from foveal.config import checked
+from foveal.models.classifier import sides
 from foveal.models.defocus.blocks import Block
 from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.dropping import Dropping
@@ -42,6 +43,7 @@ def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
     (mixer, stack), given = FAMILIES[spec["trunk"]], dict(spec["options"])
     if "stride" in given:  # Patches never overlap, so the two are one.
         given["patch_size"] = given.pop("stride")
+    given.setdefault("img_size", spec["image_size"])
     parts = Patches, mixer, stack, Dropping, DefocusTrunk, DefocusClassifier
     shares = share_out(spec["name"], given, *parts, hidden=("dim", "device", "dtype"))
     for_patches, for_mixer, for_stack, for_dropping, for_trunk, for_heads = shares
@@ -49,4 +51,5 @@ def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
     blocks = stack(lambda: mixer(for_patches["embed_dim"], **for_mixer), **for_stack)
     options = {key: value for share in shares for key, value in share.items()}
     spec = {**spec, "options": options, "num_classes": checked(spec["num_classes"], int, "num_classes")}
-    return DefocusClassifier(tokenizer, DefocusTrunk(blocks, Dropping(**for_dropping), **for_trunk), spec, **for_heads)
+    trunk = DefocusTrunk(blocks, Dropping(**for_dropping), tokenizer.grid(*sides(for_heads["img_size"])), **for_trunk)
+    return DefocusClassifier(tokenizer, trunk, spec, **for_heads)

@@ -35,6 +35,7 @@ class DefocusClassifier(Classifier):
     """Made by `foveal.create_model`.
 
     Args:
+        img_size: The size that the model is made for, and from which the transfer rule starts.
         head: One linear map, or two with a tanh between them.
         aux_loss: A second head reads each image token, as in the authors' code, or their mean, as in their paper.
     """
@@ -49,10 +50,11 @@ class DefocusClassifier(Classifier):
         spec: dict[str, Any],
         /,
         *,
+        img_size: int | tuple[int, int] = 224,
         head: Literal["linear", "mlp"] = "linear",
         aux_loss: Literal["tokens", "pooled", "none"] = "tokens",
     ) -> None:
-        cfg = paper_evaluation(tokenizer.in_chans, spec["image_size"])
+        cfg = paper_evaluation(tokenizer.in_chans, img_size)
         super().__init__(spec, embed_dim=trunk.embed_dim, stride=tokenizer.size, pretrained_cfg=cfg)
         self.tokenizer, self.trunk, self.head_kind = tokenizer, trunk, head
         self.aux_loss = "none" if trunk.cls_token is None else aux_loss  # The head then reads every token already.

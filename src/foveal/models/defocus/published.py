@@ -48,7 +48,7 @@ def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
         "num_classes": 0,
     }
     if shown["pos_embed"]:
-        shown["pos_grid"] = (math.isqrt(weights["trunk.pos_embed"].shape[1]),) * 2  # Their images are square.
+        shown["img_size"] = math.isqrt(weights["trunk.pos_embed"].shape[1]) * patch  # Their images are square.
     if (last := weights.get("head.weight", weights.get("head.2.weight"))) is not None:
         shown |= {"num_classes": len(last), "head": "linear" if "head.weight" in weights else "mlp"}
         shown["aux_loss"] = "tokens" if any(key.startswith("head2.") for key in weights) else "none"

@@ -39,7 +39,7 @@ class DefocusTrunk(nn.Module):
     Args:
         class_token: Append one, last. Without it the input is summed up by the mean of its tokens.
         tile: Rows and columns of tokens. The grid is read tile by tile, and not row by row.
-        pos_embed: Add a learned position embedding, which is resized to other grids than `pos_grid`.
+        pos_embed: Add a learned position embedding, of the size of `grid`. It is resized to other grids.
         norm_eps: Of the last norm.
     """
 
@@ -47,21 +47,21 @@ class DefocusTrunk(nn.Module):
         self,
         blocks: Iterable[Block],
         dropping: Dropping,
+        grid: tuple[int, int],
         /,
         *,
         class_token: bool = True,
         tile: tuple[int, int] | None = None,
         pos_embed: bool = False,
-        pos_grid: tuple[int, int] = (14, 14),
         norm_eps: float = 1e-6,
     ) -> None:
         super().__init__()
-        require_positive(tile=min(tile or [1]), pos_grid=min(pos_grid), norm_eps=norm_eps)
+        require_positive(tile=min(tile or [1]), norm_eps=norm_eps)
         self.blocks: Any = nn.ModuleList(blocks)
         dim: int = self.blocks[0].mixer.dim  # type: ignore[assignment]
         self.embed_dim = dim
         self.cls_token = nn.Parameter(torch.randn(1, 1, dim) * 0.02) if class_token else None
-        self.pos_embed = nn.Parameter(torch.randn(1, *pos_grid, dim) * 0.02) if pos_embed else None
+        self.pos_embed = nn.Parameter(torch.randn(1, *grid, dim) * 0.02) if pos_embed else None
         self.norm = nn.LayerNorm(dim, eps=norm_eps)
         self.dropping, self.tile, self.grad_checkpointing = dropping, tile, False
 

@@ -43,7 +43,8 @@ def train_matcher(job: Job) -> Run:
     if state:
         first = start.resume(job.config, state, data, out, prefix="tower.")
     else:
-        first = start.begin(overlay(job.asked, {"task": "match"}), data, init, device, console)
+        kept = {"match": {"dim": init.config["matcher"]["dim"]}} if init and saved else {}
+        first = start.begin(overlay(overlay(kept, job.asked), {"task": "match"}), data, init, device, console)
     config, tower = replace(first.config, text_encoder=encoder.name), first.model
     if config.batch_size == 1:
         raise ConfigError("Matching tells the images of a batch apart, so it needs a --batch-size of at least 2.")
@@ -124,7 +125,7 @@ def _keep_projections(model: Matcher, config: TrainConfig) -> None:
     weights = files.read_tensors(start.init_folder(config) / folder.WEIGHTS)
     own = folder.under("head.", weights)
     if (dim := len(own["text.weight"])) != config.match.dim:
-        raise ConfigError(f"--init has embeddings of {dim} numbers. Add --match.dim {dim}.")
+        raise ConfigError(f"--init has embeddings of {dim} numbers. Leave out --match.dim.")
     model.head.load_state_dict(own)
 
 
