@@ -279,3 +279,12 @@ def test_copies_are_one_image_and_leave_training(tmp_path):
 def test_data_that_cannot_be_split(tmp_path, arguments, error, message):
     with pytest.raises(error, match=message):
         split(tmp_path, **arguments)
+
+
+def test_a_cell_that_pandas_wrote_as_a_list_gives_each_caption(tmp_path):
+    cells = {"a.jpg": str(["A dog's toy, red", 'A "pup"']), "b.jpg": "['tis] a cat", "c.jpg": '["Café one", "Two"]'}
+    text = io.StringIO()
+    csv.writer(text).writerows([("image", "captions"), *cells.items()])
+    write(tmp_path, {"list.csv": text.getvalue(), **dict.fromkeys(cells, "")})
+    wanted = ['A "pup"', "A dog's toy, red", "Café one", "Two", "['tis] a cat"]
+    assert sorted(caption for _, _, caption in rows(tmp_path, "list.csv")) == wanted

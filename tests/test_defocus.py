@@ -3,6 +3,7 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,12 @@ def published(defocus_golden, tmp_path, monkeypatch):
         patch.setitem(sys.modules, "yacs", types.ModuleType("yacs"))
         patch.setitem(sys.modules, "yacs.config", types.SimpleNamespace(CfgNode=CfgNode))
         config = CfgNode(MODEL=CfgNode(NAME="base", DEPTHS=[2, 2]), BETAS=(0.9, 0.999))
-        saved = {"model": weights, "model_ema": {key: x * 2 for key, x in weights.items()}, "config": config}
+        saved = {
+            "max_accuracy": np.float64(82),
+            "model": weights,
+            "model_ema": {key: x * 2 for key, x in weights.items()},
+            "config": config,
+        }
         torch.save(saved | {"optimizer": {"state": {0: {"step": torch.tensor(1)}}}, "epoch": 299}, tmp_path / "a.pth")
     return tmp_path / "a.pth"
 
@@ -145,8 +151,15 @@ def test_patches_one_by_one_give_the_images_prediction(name):
 
 def test_mistakes_in_a_stream_are_named():
     model = tiny(pos_embed=True, img_size=8)
-    with pytest.raises(ConfigError, match="8 wide"):
-        model.feed(torch.zeros(1, 3, 1, 9), model.feed(torch.zeros(1, 3, 1, 8)))
+    for rows in (1, 4, 8):
+        with pytest.raises(ConfigError, match="were 8 wide"):
+            model.feed(torch.zeros(1, 3, rows, 12), model.feed(torch.zeros(1, 3, 8 if rows > 1 else 1, 8)))
+    with pytest.raises(ConfigError, match="set for rows 8 wide, not 4"):
+        model.feed(torch.zeros(1, 3, 8, 4))
+    with pytest.raises(ConfigError, match="another model"):
+        model.predict(tiny(depth=1).feed(torch.zeros(1, 3, 4, 8)))
+    with pytest.raises(ConfigError, match="a class below 5"):
+        model.focus_maps(torch.zeros(1, 3, 8, 8), [5], layers=0)
     with pytest.raises(ConfigError, match="ends after 4 tokens"):
         model.feed(torch.zeros(1, 3, 12, 8))
     with pytest.raises(ConfigError, match=r"\(batch, patches, 3, 4, 4\)"):
@@ -315,6 +328,11 @@ def test_training_moves_the_schedule_on(stripes, tmp_path, monkeypatch):
     run = foveal.train(stripes, out=tmp_path, epochs=1, augment={"mixup": 1.0}, **TINY | {"arch": arch})
     assert rates[::2] == pytest.approx([0.1, 0.22, 0.34, 0.46, 0.58])
     assert foveal.load(run).model.trunk.pos_embed.shape == (1, 4, 4, 16)
+
+
+def test_a_run_of_one_step_takes_it_at_the_full_rate(stripes, tmp_path):
+    run = foveal.train(stripes, out=tmp_path, epochs=1, lr=0.003, **TINY | {"batch_size": 64})
+    assert json.loads((run.folder / "metrics.jsonl").read_text())["lr"] == 0.003
 
 
 def test_another_resolution_applies_the_transfer_rule(trained, stripes, tmp_path, capsys):

@@ -109,7 +109,9 @@ def test_it_learns_and_eval_repeats_its_scores(matcher, squares, capsys):
     predictor = foveal.load(matcher)
     assert predictor.evaluate(squares, split="val")["mean_recall"] == matcher.scores["val"]["mean_recall"]
     assert predictor.evaluate(squares, split="all")["seen_in_training"] == 28
-    assert foveal.compare(matcher)[0]["text_to_image_recall_at_10"] == scores["text_to_image_recall_at_10"]
+    (row,) = foveal.compare(matcher)
+    assert row["text_to_image_recall_at_10"] == scores["text_to_image_recall_at_10"]
+    assert row["parameters"] == sum(parameter.numel() for parameter in predictor.model.parameters())
 
 
 def test_it_ranks_texts_for_an_image_and_images_for_a_text(matcher, squares, tmp_path, capsys):
@@ -127,6 +129,10 @@ def test_it_ranks_texts_for_an_image_and_images_for_a_text(matcher, squares, tmp
     assert main([*command, "missing.png", "--query", "blue"]) == 2
     printed = capsys.readouterr()
     assert ("test-blue-0.png\tblue" in printed.out, "missing.png" in printed.err) == (True, True)
+    assert main([*command, "--texts", str(squares / "test.csv"), "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["top"]) == 8
+    assert main([*command, "--query", "blue", "--out", str(tmp_path / "found.csv")]) == 0
+    assert (tmp_path / "found.csv").read_text("utf-8-sig").startswith("input,label,score,rank")
     assert main(command) == 2
     assert "--text or --texts" in capsys.readouterr().err
     assert len(predictor.explain(images[0])) == 2
@@ -200,6 +206,8 @@ def test_settings_of_another_task_are_refused(matcher, squares, stripes, run, tm
         foveal.train(squares, out=tmp_path, augment={"mixup": 1})
     with pytest.raises(ConfigError, match="text_encoder is a setting for images and captions"):
         foveal.train(stripes, out=tmp_path, text_encoder="x")
+    with pytest.raises(DatasetError, match="holds captions"):
+        foveal.load(run).evaluate(squares)
     with pytest.raises(DatasetError):
         foveal.load(matcher).evaluate(tmp_path)
     assert main(["predict", str(run.folder), str(squares), "--text", "red"]) == 2

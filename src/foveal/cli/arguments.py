@@ -158,7 +158,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many answers for each. Default: 1 label, or 10 matches.")
     add("--text", metavar="TEXT", action="append", help="A text to rank for each image. Give it once for each.")
-    add("--texts", metavar="FILE", help="The same, from a file with a text on each line.")
+    add("--texts", metavar="FILE", help="The same, from a caption file or one with a text on each line.")
     add("--query", metavar="TEXT", action="append", help="A text for which to rank the images.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
@@ -182,7 +182,12 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--delta-scale", metavar="X", type=float, help="Likewise, its delta_scale_factor.")
     add("--tile", metavar="ROWSxCOLUMNS", type=_value, help="In patches, if it reads tile by tile and not row by row.")
     add("--ema", action="store_true", help="Take the averaged weights of a file that has both.")
-    add("--image-size", metavar="N", type=int, help="The size that it was trained at. Default: by the name, or 224.")
+    add(
+        "--image-size",
+        metavar="N",
+        type=int,
+        help="The size that it was trained at. Default: by the name or the file, or 224.",
+    )
     add("--classes", metavar="FILE", help="A class name on each line. Default: ImageNet's if 1,000, or else numbers.")
     add("--overwrite", action="store_true", help="Replace the model in --out.")
 
@@ -193,7 +198,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     command("models", "List the models.", json=True)
     command("info", "Show versions, the kernels in use and the device.", json=True)
 
-    add = command("bench", "Time the op and a model on this CPU, beside plain PyTorch.", json=True)
+    add = command("bench", "Time BiXT's op, or Mamba's scan, and a model on this CPU, beside plain PyTorch.", json=True)
     add("--model", metavar="NAME", help="Default: bixt_ti_l64_p16s4.")
     add("--image-size", metavar="N", type=int, help="Default: 224.")
     add("--batch-size", metavar="N", type=int, help="Default: 1.")

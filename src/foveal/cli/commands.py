@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -39,8 +40,8 @@ _SCORE_NAMES = {
     "mean_recall": "mean recall",
     "rmse": "RMSE",
     "coverage_90": "within 90%",
-    "image_to_text_recall_at_10": "to text at 10",
-    "text_to_image_recall_at_10": "to image at 10",
+    "image_to_text_recall_at_10": "image→text R@10",
+    "text_to_image_recall_at_10": "text→image R@10",
 }
 
 
@@ -136,9 +137,13 @@ def predict(
 
 
 def _matches(predictor: Any, asked: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
-    from foveal.data.captions import read_texts
+    from foveal.data.captions import has_captions, read_captions, read_texts
 
-    texts = arguments.get("text", []) + (read_texts(arguments["texts"]) if "texts" in arguments else [])
+    texts, file = arguments.get("text", []), arguments.get("texts")
+    if file and has_captions(file):
+        texts += [sample.label for samples in read_captions(file).splits.values() for sample in samples]
+    elif file:
+        texts += read_texts(file)
     if texts and "query" in arguments:
         raise ConfigError("--query ranks the images, and --text or --texts ranks texts. Give one or the other.")
     return (
@@ -164,7 +169,8 @@ def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> N
         write_bytes(path, content.getvalue())
         to_stdout(path)
         if scores := picture.info.get("over_focus"):
-            to_stderr("  over-focus: " + ", ".join(f"{name.replace('_', ' ')} {x:.2f}" for name, x in scores.items()))
+            known = (f"{name.replace('_', ' ')} {x:.2f}" for name, x in scores.items() if not math.isnan(x))
+            to_stderr(f"  over-focus: {', '.join(known) or 'too few patches to say'}")
 
 
 def compare(runs: list[str], as_json: bool = False) -> None:

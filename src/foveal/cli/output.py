@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from foveal.data.text import for_terminal
+from foveal.data.text import counted, for_terminal
 
 
 def to_stdout(text: object) -> None:
@@ -45,7 +45,8 @@ def accuracy_line(split: str, scores: Mapping[str, Any]) -> str:
 
 def recall_lines(split: str, scores: Mapping[str, Any]) -> str:
     name = {"test": "Test recall", "val": "Validation recall", "train": "Training recall"}.get(split, "Recall")
-    lines = [f"{name} at 1, 5 and 10, among {scores['count']:,} images and {scores['texts']:,} captions:"]
+    texts = counted(scores["texts"], "caption")
+    lines = [f"{name} at 1, 5 and 10, among {counted(scores['count'], 'image')} and {texts}:"]
     for way in ("image_to_text", "text_to_image"):
         keys = [f"{way}_recall_at_{k}" for k in (1, 5, 10)]
         own, chance = (", ".join(f"{part[key]:.1%}" for key in keys) for part in (scores, scores["chance"]))
@@ -68,13 +69,12 @@ def predictions_csv(results: Iterable[Mapping[str, Any]]) -> bytes:
     writer = csv.writer(text)
     for number, result in enumerate(results):
         others = result.get("top", [])[1:]
+        placed = ["rank"] if "rank" in result else []
         if not number:
-            ranks = range(2, len(others) + 2)
-            writer.writerow(
-                ["input", "label", "score", *(f"{key}_{rank}" for rank in ranks for key in ("label", "score"))]
-            )
+            more = (f"{key}_{rank}" for rank in range(2, len(others) + 2) for key in ("label", "score"))
+            writer.writerow(["input", "label", "score", *more, *placed])
         guesses = [cell for guess in (result, *others) for cell in (inert(guess["label"]), guess["score"])]
-        writer.writerow([inert(result["input"]), *guesses])
+        writer.writerow([inert(result["input"]), *guesses, *(result[key] for key in placed)])
     return text.getvalue().encode("utf-8-sig")
 
 

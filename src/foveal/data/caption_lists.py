@@ -1,7 +1,9 @@
 """Lists of images and captions: delimited text under a header, and Flickr's token files."""
 
+import ast
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,6 +30,8 @@ _HEADER_ROWS = 50
 _CAPTION_WORDS = ("caption", "sentence", "text", "description", "comment", "alt", "prompt", "title")
 _CAPTION_COLUMN = re.compile(rf"(?:image|img)?({'|'.join(_CAPTION_WORDS)})s?(?:text)?\d*")
 _TOKEN = re.compile(r'"?([^\t]+?)#\d++"?(?: *+[\t,;]| |$)(.*)')
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_LIST = re.compile(rf"\[(?:{_STRING},?\s*+)++\]")
 
 
 class Header(NamedTuple):
@@ -131,7 +135,7 @@ def read_pairs(file: Path, text: str, header: Header, notes: list[str]) -> Itera
             if not (split := split_named(FLAGS.get(stated.lower(), stated) if flagged else stated)):
                 raise error_at(file, place, f"{stated[:60]!r} is not a split. Use one of {', '.join(SPLITS)}.")
         # Under caption_1 to caption_5, an image may well have only three.
-        for caption in list(filter(None, captions)) or [""]:
+        for caption in [each for cell in captions if cell for each in _listed(cell)] or [""]:
             yield Pair(place, name, caption, split)
     if header.rivals:
         taken, left = (some(map(top.cell, columns)) for columns in (header.captions, header.rivals))
@@ -141,6 +145,14 @@ def read_pairs(file: Path, text: str, header: Header, notes: list[str]) -> Itera
             f"Read to the end of the line for {counted(len(joined), 'caption')} in {file.name} with "
             f"{header.delimiter!r} outside quotes, first on line {joined[0]}."
         )
+
+
+def _listed(cell: str) -> list[str]:
+    """pandas writes a column of lists as ['one', 'two']."""
+    if cell.startswith(("['", '["')) and len(cell) <= 100_000 and _LIST.fullmatch(cell):
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return [ast.literal_eval(text) for text in re.findall(_STRING, cell)]
+    return [cell]
 
 
 def _is_comment(row: Row, header: Header) -> bool:

@@ -34,7 +34,7 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
         if not held:
             raise DatasetError(
                 f"No validation images can be held out of {printable(data.source)}: each class has only one image, "
-                "or copies of one. Add more images, or give a val split of your own."
+                "or copies of one. Add more images, or give a val split of your own. For captions, add --task match."
             )
         splits["train"] = [sample for name, group in groups.items() if name not in held for sample in group]
         splits["val"] = [sample for name, group in groups.items() if name in held for sample in group]

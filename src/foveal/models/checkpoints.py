@@ -24,8 +24,22 @@ from foveal.models.defocus.dense import dense_backbone
 from foveal.models.registry import create_model, find_model
 
 _KEYWORDS = {"bixt": ("num_heads", "stride"), "defocus_mamba": ("group_size", "rope_scale", "delta_scale", "tile")}
+
+
+class _Unread:
+    """Stands in for a NumPy number, such as the best accuracy so far."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
 # BiXT's authors save their arguments, and De-focus's a yacs configuration, which is read as the dictionary that it is.
-_INERT: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.CfgNode")]
+_INERT: list[Any] = [
+    argparse.Namespace,
+    (OrderedDict, "yacs.config.CfgNode"),
+    *((_Unread, f"numpy.{name}") for name in ("dtype", "core.multiarray.scalar", "_core.multiarray.scalar")),
+]
 
 
 def import_checkpoint(
@@ -161,9 +175,8 @@ def _read(path: Path, ema: bool) -> dict[str, Tensor]:
     except Exception as error:  # Damaged archives and pickles raise many kinds.
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"it holds a pickled {named[1]}, which could run code" if named else "it is damaged or not a checkpoint"
-        raise ModelError(
-            f"Cannot read {path}: {cause}. Unzip or download it again, or save its state_dict alone as safetensors."
-        ) from error
+        cure = "Where it was made, save" if named else "Unzip or download it again, or save"
+        raise ModelError(f"Cannot read {path}: {cause}. {cure} its state_dict alone as safetensors.") from error
     keys = ("model_ema", "state_dict_ema") if ema else ("state_dict", "model")
     inner = [saved[key] for key in keys if isinstance(saved, dict) and isinstance(saved.get(key), dict)]
     if ema and not inner:

@@ -53,7 +53,7 @@ class BandPass(CausalMixer):
         self.num_heads, self.head_dim = num_heads, dim // num_heads
         if self.rope != "none" and self.head_dim % 2:
             raise ConfigError(
-                f"The rotation takes channels in pairs, but {num_heads} heads of {dim} have an odd width."
+                f"The rotation takes channels in pairs, but dim / num_heads is {self.head_dim}, an odd width."
             )
         self.in_proj, self.out_proj = plain_linear(dim, parts * dim, **factory), plain_linear(dim, dim, **factory)
         # RetNet's decays and frequencies, since the paper gives no first values.

@@ -21,8 +21,8 @@ INK, MUTED = "#1c232b", "#5c6672"
 _FOCUS_NOTES = (
     "Attention: a row for each patch and a column for each patch that it draws on, both in the order of reading. Each "
     "row is scaled to its peak.",
-    "Receptive field: the patches that the last token draws on in this layer. Gradient: those on which the loss of the "
-    "predicted class depends.",
+    "Receptive field: the patches that the last token draws on in this layer. Gradient, of a classifier: those on "
+    "which the loss of the predicted class depends.",
     f"Colour runs from zero to a map's peak, or to {MIN_FULL_SCALE:g}× an even spread. Over-focus is 0 for an even "
     "spread and 1 for a single patch; bright columns are its mark.",
 )

@@ -12,6 +12,7 @@ from foveal.errors import ConfigError
 from foveal.models.registry import create_model
 from foveal.ops.backend import use_backend
 from foveal.ops.bidirectional import bidirectional_attention
+from foveal.ops.scan import selective_scan
 from foveal.runs.timing import median_seconds
 
 
@@ -47,17 +48,32 @@ def time_op(
     return median_seconds({name: partial(run, op) for name, op in ops.items()}, seconds=seconds, rounds=10)
 
 
+def time_scan(tokens: int, *, backward: bool, seconds: float) -> dict[str, float]:
+    """Likewise at De-focus Mamba-Small's size, 768 channels of 16 states, beside the reference."""
+    random = torch.Generator().manual_seed(0)
+    u, delta, B, C = (torch.rand(1, tokens, width, generator=random) for width in (768, 768, 16, 16))
+    inputs = [x.requires_grad_(backward) for x in (u, delta / 10, -torch.arange(1.0, 17).repeat(768, 1), B, C)]
+
+    def run() -> object:
+        y, _ = selective_scan(*inputs)
+        return torch.autograd.grad(y, inputs, u) if backward else y
+
+    return median_seconds({"foveal": run, "reference backend": use_backend("reference")(run)}, seconds=seconds)
+
+
 def bench(*, model: str = "bixt_ti_l64_p16s4", image_size: int = 224, batch_size: int = 1) -> list[dict[str, Any]]:
-    """Time the op and a model's inference on the CPU, in float32, with torch's number of threads."""
+    """Time BiXT's op, or for Mamba the scan, and a model's inference, on the CPU and in float32."""
     if min(image_size, batch_size) < 1:
         raise ConfigError(f"image_size and batch_size must be at least 1; got {image_size} and {batch_size}.")
     network, images = create_model(model).eval(), torch.randn(batch_size, 3, image_size, image_size)
+    timer: Any
+    timer, name, lengths = (time_scan, "scan", [197]) if "mamba" in model.lower() else (time_op, "op", [3136, 9216])
     cases = {
-        f"op {'forward + backward' if backward else 'forward'}, {tokens:,} tokens": time_op(
+        f"{name} {'forward + backward' if backward else 'forward'}, {tokens:,} tokens": timer(
             tokens, backward=backward, seconds=0.4
         )
         for backward in (False, True)
-        for tokens in (3136, 9216)
+        for tokens in lengths
     }
     with torch.inference_mode():
         contenders = {

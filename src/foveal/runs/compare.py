@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from foveal.errors import ConfigError, ModelError
+from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import empty_adapted
 from foveal.runs import files, folder
 from foveal.runs.costs import count_macs, count_parameters, latency, macs_of
@@ -26,7 +27,7 @@ _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 _SCORES = {
     "classify": ("accuracy", "mean_recall"),
     "regress": ("rmse", "coverage_90"),
-    "match": ("image_to_text_recall_at_10", "text_to_image_recall_at_10"),
+    "match": ("mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"),
 }
 
 
@@ -49,8 +50,8 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
         groups[key].append((path, settings, record))
 
     firsts = [members[0][1] for members in groups.values()]
-    if len({settings["task"] for settings in firsts}) > 1:
-        raise ConfigError("These runs have different tasks, such as on images and on tables. Compare each kind apart.")
+    if len(tasks := {settings["task"] for settings in firsts}) > 1:
+        raise ConfigError(f"These runs have different tasks: {', '.join(sorted(tasks))}. Compare each kind apart.")
     differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)} - {
         "seed",
         "model",
@@ -105,7 +106,8 @@ def _image_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
         # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
         model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
         size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
-    return model, count_macs(model, size), latency(model, size)
+        whole = Matcher(model, **config["matcher"]) if config["task"] == "match" else model
+    return whole, count_macs(model, size), latency(model, size)
 
 
 def _table_costs(path: Path) -> tuple[torch.nn.Module, int, float]:

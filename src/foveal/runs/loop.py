@@ -122,7 +122,8 @@ class Loop:
     def _step(self, batch: Batch) -> float:
         settings, done = self.config.optim, self.progress.done
         assert self.config.lr is not None
-        rate = learning_rate(done, self.config.lr, settings)
+        alone = self.config.epochs == self.batches.steps_per_epoch == 1  # It would stay at the foot of the warm-up.
+        rate = self.config.lr if alone else learning_rate(done, self.config.lr, settings)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["share"]
         self.bare.set_progress(done)

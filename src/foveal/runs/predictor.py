@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from foveal.data.captions import has_captions
 from foveal.data.image_folders import read_labelled_images
 from foveal.data.image_set import ImageSet, decode_all, inference_batch_size
 from foveal.data.images import find_images
@@ -114,7 +115,14 @@ class Predictor(ImagePredictor):
         """Score labelled images: by default their test split, or else those that the model was not trained on."""
         self._require_head()
         console = Console(quiet)
-        chosen = select(read_labelled_images(data), self._path, self.classes, split, skip_unreadable, console)
+        try:
+            chosen = select(read_labelled_images(data), self._path, self.classes, split, skip_unreadable, console)
+        except DatasetError as error:
+            if not has_captions(data):
+                raise
+            raise DatasetError(
+                f"{printable(data)} holds captions, and {self._path} is a classifier. Give it labelled images."
+            ) from error
         images = ImageSet(chosen.samples, chosen.labels, self._preprocessing)
         scores = score(judge(self.model, self._counted(images, console), images.targets), chosen.labels)
         return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from foveal.config import checked
+from foveal.errors import ConfigError
 from foveal.models.classifier import sides
 from foveal.models.defocus.blocks import Block
 from foveal.models.defocus.classifier import DefocusClassifier
@@ -43,6 +44,8 @@ def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
     (mixer, stack), given = FAMILIES[spec["trunk"]], dict(spec["options"])
     if "stride" in given:  # Patches never overlap, so the two are one.
         given["patch_size"] = given.pop("stride")
+    for key in given.keys() & {"num_heads", "mlp_ratio", "init_values"} if mixer is DefocusMamba else ():
+        raise ConfigError(f"{key} is for the ViT and RetNet, since Mamba has no heads and no MLP. Leave it out.")
     given.setdefault("img_size", spec["image_size"])
     parts = Patches, mixer, stack, Dropping, DefocusTrunk, DefocusClassifier
     shares = share_out(spec["name"], given, *parts, hidden=("dim", "device", "dtype"))

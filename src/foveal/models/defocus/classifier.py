@@ -21,6 +21,7 @@ from foveal.nn.causal import plain_linear
 class Stream(NamedTuple):
     trunk: TrunkState
     pending: Float[Tensor, "b c rows w"] | None  # Rows of pixels that do not yet fill a row of patches, or of tiles.
+    width: int | None  # Of the rows so far.
 
 
 def loss_terms(
@@ -100,25 +101,27 @@ class DefocusClassifier(Classifier):
         """
         if state is not None and not isinstance(state, Stream):
             raise ConfigError(f"state must be None, or what feed or step returned; got a {type(state).__name__}.")
-        before, pending = state or (None, None)
+        before, pending, width = state or (None, None, None)
         if pixels.ndim == 5:
             if pending is not None or pixels.shape[3:] != (self.stride, self.stride):
                 raise ConfigError(
                     f"Patches must have shape (batch, patches, {self.in_chans}, {self.stride}, {self.stride}), and "
                     f"follow whole rows of patches; got {tuple(pixels.shape)}."
                 )
-            return Stream(self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None)
+            return Stream(
+                self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None, width
+            )
         check_images(pixels, self.in_chans)
+        # Patches side by side are read alike whether or not they fill a row.
+        if width or self.trunk.tile or pixels.shape[2] != self.stride or pixels.shape[3] % self.stride:
+            width = self._row_width(pixels.shape[3], width)
         if pending is not None:
-            if (len(pixels), pixels.shape[3]) != (len(pending), pending.shape[3]):
-                raise ConfigError(
-                    f"These rows must go on from {len(pending)} images that are {pending.shape[3]} wide; got "
-                    f"{tuple(pixels.shape)}."
-                )
+            if len(pixels) != len(pending):
+                raise ConfigError(f"This stream is of a batch of {len(pending)}; got {len(pixels)}.")
             pixels = torch.cat([pending, pixels], 2)
         ready = pixels.shape[2] - pixels.shape[2] % (self.stride * (self.trunk.tile or (1, 1))[0])
         trunk = self._read_rows(pixels[:, :, :ready], before) if ready or before is None else before
-        return Stream(trunk, pixels[:, :, ready:].clone() if ready < pixels.shape[2] else None)
+        return Stream(trunk, pixels[:, :, ready:].clone() if ready < pixels.shape[2] else None, width)
 
     def predict(self, state: Stream) -> Float[Tensor, "b classes"]:
         """The logits of an image that ends here. The stream can go on."""
@@ -160,7 +163,7 @@ class DefocusClassifier(Classifier):
         images: Float[Tensor, "b c h w"],
         targets: Tensor | None = None,
         *,
-        layers: Sequence[int] | None = None,
+        layers: Sequence[int] | int | None = None,
         queries: int = 64,
     ) -> dict[int, Focus]:
         """The paper's three gradient-based maps of each layer, or of those in `layers`, with their over-focus scores.
@@ -168,6 +171,10 @@ class DefocusClassifier(Classifier):
         The loss is that of `targets`, or else of the predicted classes. The attention map has at most `queries` rows,
         evenly spread, since each costs a pass through the block.
         """
+        if targets is not None:
+            targets = torch.as_tensor(targets, device=images.device)
+            if targets.shape != (len(images),) or not ((targets >= 0) & (targets < self.num_classes)).all():
+                raise ConfigError(f"targets must be a class below {self.num_classes} for each image; got {targets}.")
 
         def loss(features: Tensor) -> Tensor:
             logits = self.forward_head(features)
@@ -176,6 +183,7 @@ class DefocusClassifier(Classifier):
                 return F.cross_entropy(logits, wanted)
             return torch.add(*loss_terms(self._both_heads(features), wanted, F.cross_entropy))
 
+        layers = [layers] if isinstance(layers, int) else layers
         headed = self.num_classes and self.global_pool
         return focus_maps(self.trunk, self.tokenizer(images), loss if headed else None, layers, queries)
 
@@ -187,9 +195,16 @@ class DefocusClassifier(Classifier):
 
     def _both_heads(self, features: Tensor) -> Float[Tensor, "b rows classes"]:
         if self.head2 is None:
-            raise ConfigError('This model has no auxiliary head. Build it with classes, and aux_loss="tokens".')
+            raise ConfigError("This model has no auxiliary head. That needs classes, a class token and an aux_loss.")
         patches = features[:, :-1] if self.aux_loss == "tokens" else features[:, :-1].mean(1, keepdim=True)
         return torch.cat([self.head2(patches), self.head(features[:, -1:])], 1)
+
+    def _row_width(self, width: int, before: int | None) -> int:
+        if before not in (None, width):
+            raise ConfigError(f"The rows so far were {before} wide, and these are {width}. None starts a new stream.")
+        if self.trunk.pos_embed is not None and width != (own := self.pretrained_cfg["input_size"][2]):
+            raise ConfigError(f"The position embedding is set for rows {own} wide, not {width}. Call set_input_size.")
+        return width
 
     def _read_rows(self, pixels: Tensor, state: TrunkState | None) -> TrunkState:
         tokens = self.tokenizer(pixels)

@@ -49,7 +49,10 @@ def dense_backbone(
         out_channels: Of each level of the pyramid. None for no pyramid.
     """
     if not isinstance(model, DefocusClassifier | DenseBackbone):
-        raise ConfigError(f"dense_backbone takes one of the defocus_ models, not a {type(model).__name__}.")
+        raise ConfigError(
+            f"dense_backbone takes one of the defocus_ models; got {type(model).__name__}. Of what foveal.load "
+            "returns, give .model, or a matcher's .model.tower."
+        )
     tile = checked(tile, tuple[int, int] | None, "tile") or model.trunk.tile
     require_positive(tile=min(tile or [1]), out_channels=1 if out_channels is None else out_channels)
     model = copy.deepcopy(model)

@@ -160,6 +160,8 @@ class DefocusTrunk(nn.Module):
         return self.norm(sequence.x), places, kept
 
     def _advance(self, x: Tensor, state: TrunkState | None) -> tuple[Tensor, tuple[Any, ...]]:
+        if state and len(state.layers) != len(self.blocks):
+            raise ConfigError("This state comes from another model. Start a new stream with None.")
         layers = []
         for block, before in zip(self.blocks, state.layers if state else [None] * len(self.blocks), strict=True):
             x, after = block.step(x, before)

@@ -35,7 +35,9 @@ class TextEncoder:
                 self._open(saved)
         except ModelError as error:  # The hub's messages speak of backbones.
             text = re.sub(r"(?<=[Tt]he )backbone\b", "text encoder", str(error)).replace("--backbone", "--text-encoder")
-            raise ModelError(text.replace(hub.DEFAULT_BACKBONE, DEFAULT_TEXT_ENCODER)) from error
+            raise ModelError(
+                text.replace(f"such as {hub.DEFAULT_BACKBONE}", f"such as {DEFAULT_TEXT_ENCODER}")
+            ) from error
         weights = {key: value for key, value in self._model.named_parameters() if "pooler" not in key}
         digest = hashlib.sha256()
         for _, weight in sorted(weights.items()):
