@@ -17,7 +17,7 @@ from torchvision.ops import remove_small_boxes
 
 import foveal
 
-STEPS = 40
+STEPS = 200
 
 
 def read(root: Path) -> tuple[list, int]:
@@ -46,9 +46,9 @@ def rows(root: Path) -> Iterator[list[str]]:
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-        yield [name, f"{fmean(losses[:5]):.2f}", f"{fmean(losses[-5:]):.2f}"]
+        yield [name, f"{fmean(losses[:20]):.2f}", f"{fmean(losses[-20:]):.2f}"]
 
 
 if __name__ == "__main__":
-    start()
-    table(["Trunk", "Loss, first 5 steps", "Last 5"], rows(Path(sys.argv[1])))
+    start(threads=1)
+    table(["Trunk", "Loss, first 20 steps", "Last 20"], rows(Path(sys.argv[1])))
