@@ -1,6 +1,6 @@
 """Plain causal models beside De-focus ones, and drop path beside its alternatives, at equal steps.
 
-python benchmarks/defocus.py FASHION     about 4 minutes a row on one thread; FASHION comes from fashion_folder.py
+python benchmarks/defocus.py FASHION     about 3 minutes a row on one thread; FASHION comes from fashion_folder.py
 """
 
 import argparse
