@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from conftest import TINY
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 
 import foveal
@@ -98,6 +100,20 @@ def test_a_texts_features_do_not_depend_on_its_batch(encoder):
     encode = TextEncoder(encoder, torch.device("cpu"))
     together = encode(["a red square " * 300, "blue", "a green square"])
     torch.testing.assert_close(together[1:], torch.cat([encode(["blue"]), encode(["a green square"])]))
+
+
+def test_a_download_takes_a_mirrors_bare_404_as_an_absent_file(encoder, tmp_path, monkeypatch):
+    def download(name, file):
+        if (encoder / file).exists():
+            return shutil.copy(encoder / file, tmp_path / file)
+        cause = OSError("404")
+        cause.response = SimpleNamespace(status_code=404)
+        raise LocalEntryNotFoundError("Check your connection.") from cause
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    fetched, local = (TextEncoder(source, torch.device("cpu")) for source in ("some/encoder", encoder))
+    torch.testing.assert_close(fetched(["a red square"]), local(["a red square"]))
 
 
 def test_it_learns_and_eval_repeats_its_scores(matcher, squares, capsys):

@@ -57,6 +57,8 @@ def fetch(name: str, file: str, *, optional: bool = False, offline: bool = False
         return Path(hub.hf_hub_download(name, file))
     except Exception as error:  # The HTTP client, and so what it raises, differs between releases.
         absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError)
+        # A mirror may answer with a bare 404, which the client takes for a failed connection.
+        absent = absent or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
         if absent and optional:
             raise FileNotFoundError(file) from error
         if absent or isinstance(error, errors.RepositoryNotFoundError):

@@ -18,7 +18,7 @@ from foveal.models.pretrained import hub
 
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _POOLING = "1_Pooling/config.json"
-_VOCABULARIES = "vocab.txt", "vocab.json", "merges.txt", "tokenizer.json"
+_VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json"  # Any one will do, the last with merges.txt.
 _MOST_TOKENS, _BATCH = 256, 64
 
 
@@ -76,11 +76,16 @@ class TextEncoder:
         if "vocab_size" not in hub.read_json(hub.fetch(name, "config.json")):
             raise ModelError(f"{name} is not a text model. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}.")
         folder = hub.weights(name).parent
-        cached = (folder / "tokenizer.json").exists()  # It is fetched last.
-        for file in (_POOLING, "tokenizer_config.json", "special_tokens_map.json", *_VOCABULARIES):
-            with suppress(FileNotFoundError):
-                hub.fetch(name, file, optional=True, offline=cached)
-        if not any((folder / file).exists() for file in _VOCABULARIES):  # transformers would make an empty one.
+
+        def complete() -> bool:
+            return any((folder / file).exists() for file in _VOCABULARIES)
+
+        settings = _POOLING, "tokenizer_config.json", "special_tokens_map.json"
+        for file in (*settings, *_VOCABULARIES[:2], "merges.txt", _VOCABULARIES[2]):
+            if not complete():
+                with suppress(FileNotFoundError):
+                    hub.fetch(name, file, optional=True)
+        if not complete():  # transformers would make an empty vocabulary.
             raise ModelError(f"The text encoder {name} has no tokenizer.json or vocab.txt. Download all its files.")
         self._model = hub.transformers_model(name, folder).eval().requires_grad_(False)
         with hub.loading(name):
