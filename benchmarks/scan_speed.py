@@ -72,7 +72,7 @@ def peak_memory(name: str, length: int) -> float:
 def scan_rows() -> Iterator[list[str]]:
     for length in (197, 3137):
         for backward in (False, True):
-            # The backward of transformers' loop is quadratic in the length, and takes many minutes at 3,137.
+            # The backward of transformers' loop is quadratic in the length, so it is left out at 3,137.
             names = ["foveal", "mambapy", *(["transformers"] if length < 1000 or not backward else [])]
             calls = {name: scan_call(name, length, backward) for name in names}
             for name in names[1:]:
