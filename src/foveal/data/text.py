@@ -20,16 +20,17 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it
 }
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, limit: int | None = None) -> str:
     """Decode a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" for every kind of line end."""
+    limit = MAX_TEXT_BYTES if limit is None else limit
     try:
         with open(path, "rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
+            raw = file.read(limit + 1)
     except OSError as error:
         raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
-    if len(raw) > MAX_TEXT_BYTES:
+    if len(raw) > limit:
         raise DatasetError(
-            f"{printable(path)} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file. Give a smaller one."
+            f"{printable(path)} is over the limit of {limit // 2**20} MiB for a text file. Give a smaller one."
         )
     for encoding in _encodings(raw):
         try:

@@ -1,0 +1,70 @@
+"""Numbers, flags and names, as annotation files spell them."""
+
+import re
+from collections.abc import Sequence
+
+from foveal.data.boxes.places import Place
+from foveal.data.boxes.records import Corners
+from foveal.data.text import normalise
+
+MAX_LABEL_CHARACTERS = 1000
+_LARGEST = 1e12
+
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_FLAGS = {
+    **dict.fromkeys(("", "0", "0.0", "false", "no", "none", "nan", "unspecified"), False),
+    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
+}
+
+
+def shown(value: object) -> str:
+    """A value in quotes, cut short for a message."""
+    text = str(value)
+    return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
+
+
+def to_number(value: object, what: str, place: Place, *, small: bool = False) -> float:
+    """With `small`, the number is known to be under a thousand, so a comma can only be a decimal one."""
+    number = value
+    if isinstance(value, str):
+        text = value.strip().replace("−", "-")
+        if not small and _GROUPED.fullmatch(text):
+            raise place.error(
+                f"{what} is {shown(text)}, which could be {text.replace(',', '')} or {text.replace(',', '.')}. "
+                "Write the one that is meant."
+            )
+        if _NUMBER.fullmatch(text):
+            number = float(text.replace(",", "."))
+    if isinstance(number, int | float) and not isinstance(number, bool) and abs(number) < _LARGEST:
+        return float(number)
+    found = "empty" if value in (None, "") else shown(value)
+    raise place.error(f"{what} is {found}. Write a number, such as {0.25 if small else 120}.")
+
+
+def to_size(width: object, height: object, place: Place) -> tuple[float, float] | None:
+    """Tools write 0, -1 or nothing when they do not know."""
+    if width in (None, "") or height in (None, ""):
+        return None
+    size = to_number(width, "the width", place), to_number(height, "the height", place)
+    return size if min(size) >= 1 else None
+
+
+def to_flag(value: object, what: str, place: Place) -> bool:
+    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+        raise place.error(f"{what} is {shown(value)}. Write 0 or 1.")
+    return flag
+
+
+def to_label(text: str, place: Place) -> str:
+    if not (label := normalise(" ".join(text.split()))):
+        raise place.error("the class has no name. Give it one.")
+    if len(label) > MAX_LABEL_CHARACTERS:
+        raise place.error(f"the class's name is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
+    return label
+
+
+def around(points: Sequence[float]) -> Corners:
+    """The box around x, y, x, y and so on."""
+    xs, ys = points[0::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
