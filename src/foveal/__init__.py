@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from foveal.runs.bench import bench
     from foveal.runs.compare import compare
     from foveal.runs.demo import demo
+    from foveal.runs.finding.find import Example, find
     from foveal.runs.info import info
     from foveal.runs.loading import load
     from foveal.runs.saving import save
     from foveal.runs.train import train
 
 __all__ = [
+    "Example",
     "FovealError",
     "add_prompts",
     "bench",
@@ -28,6 +30,7 @@ __all__ = [
     "create_model",
     "demo",
     "dense_backbone",
+    "find",
     "import_checkpoint",
     "info",
     "list_models",
@@ -41,12 +44,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Example": "runs.finding.find",
     "add_prompts": "models.pretrained.adapted",
     "bench": "runs.bench",
     "compare": "runs.compare",
     "create_model": "models.registry",
     "demo": "runs.demo",
     "dense_backbone": "models.defocus.dense",
+    "find": "runs.finding.find",
     "import_checkpoint": "models.checkpoints",
     "info": "runs.info",
     "list_models": "models.registry",

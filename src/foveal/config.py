@@ -32,6 +32,7 @@ class Optim:
         warmup: The share of training over which the rate rises.
         warmup_lr: The rate at the start.
         min_lr: The rate at the end of the cosine.
+        drop_at: In place of the cosine, hold the rate for this share of training, and then take a tenth of it.
         loss: ce is cross-entropy; bce is binary cross-entropy, averaged over classes.
         smoothing: Label smoothing.
     """
@@ -44,6 +45,7 @@ class Optim:
     warmup: float = _within(0, 1, default=0.05)
     warmup_lr: float = _within(0, default=1e-6)
     min_lr: float = _within(0, default=1e-5)
+    drop_at: float | None = _within(0, 1, default=None)
     loss: Literal["ce", "bce"] = "ce"
     smoothing: float = _within(0, 1, default=0.1)
 
@@ -167,12 +169,43 @@ class Match:
 
 
 @dataclass(frozen=True)
+class Detect:
+    """How a detector is trained and scored. An episode is an image, and an example of a class to find in it.
+
+    Args:
+        episodes: Of each image in an epoch. Default: 4 on a frozen backbone, and otherwise 1.
+        absent_share: The share of training episodes that ask for a class which is not there.
+        examples: On a frozen backbone, the most boxes of a class that serve as examples in training.
+        pretrain: The paper's first stage: find a random part of the image itself, with a contrastive loss.
+        backbone_share: The share of training for which the backbone learns too. Default: 0, or 1 if it is untrained.
+        backbone_lr: Its highest learning rate. Default: --lr.
+        draws: In scoring, how many examples of each class are tried. The score is their mean.
+        absent: In scoring, how many seen classes, and how many unseen ones, are asked of an image that lacks them.
+        own_examples: In scoring, draw the examples anew for each image, as the paper does.
+        drop_hard: Leave out crowds and VOC's difficult objects, as the paper does.
+        tile: The smallest tile, in pixels, in which a large image is searched. 0 for no tiles.
+    """
+
+    episodes: int | None = _within(1, default=None)
+    absent_share: float = _within(0, 0.9, default=0.5)
+    examples: int = _within(1, default=200)
+    pretrain: bool = False
+    backbone_share: float | None = _within(0, 1, default=None)
+    backbone_lr: float | None = _within(0, default=None)
+    draws: int = _within(1, 100, default=5)
+    absent: int = _within(0, default=8)
+    own_examples: bool = False
+    drop_hard: bool = False
+    tile: int = _within(0, default=640)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
 
     Args:
-        model: A name from `foveal models`. Default: one on a backbone; bixt under 48 pixels; retreever for a table.
-        backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small.
+        model: A name from `foveal models`. Default: one that suits the data.
+        backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
@@ -181,6 +214,7 @@ class TrainConfig:
         target: A table's column to predict.
         coords: Its columns that say where or when, with commas between them.
         features: Other columns to predict from, which every query must then have.
+        unseen: For boxes: classes to keep out of training and score apart, with commas between them.
         image_size: A side, or [height, width]. Default: by the images.
         batch_size: Images, or samples of a table, in each update. Default: by the size of the data.
         lr: The highest learning rate. Default: by the optimiser and the model.
@@ -198,10 +232,11 @@ class TrainConfig:
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
-    task: Literal["classify", "regress", "match"] | None = None
+    task: Literal["classify", "regress", "match", "detect"] | None = None
     target: str | None = None
     coords: tuple[str, ...] | str | None = None
     features: tuple[str, ...] | str | None = None
+    unseen: tuple[str, ...] | str | None = None
     image_size: int | tuple[int, int] | None = _within(1, 8192, default=None)
     batch_size: int | None = _within(1, default=None)
     lr: float | None = _within(0, default=None, open_ends=True)
@@ -218,9 +253,10 @@ class TrainConfig:
     table: Tabular = field(default_factory=Tabular)
     policy: Policy = field(default_factory=Policy)
     match: Match = field(default_factory=Match)
+    detect: Detect = field(default_factory=Detect)
 
     def __post_init__(self) -> None:
-        for key in ("coords", "features"):
+        for key in ("coords", "features", "unseen"):
             if isinstance(names := getattr(self, key), str):
                 object.__setattr__(self, key, tuple(filter(None, map(str.strip, names.split(",")))))
         if self.epochs is not None and self.minutes is not None:

@@ -15,8 +15,12 @@ from foveal.config import TrainConfig, unknown_name
 from foveal.errors import ConfigError
 
 _SKIP = "Leave out files that cannot be read, and count them."
-_PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,..."}
+_PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,...", "unseen": "CLASS,..."}
 _IMAGE_SIZE = "A side, or HEIGHTxWIDTH, in place of the trained size. A De-focus model follows its transfer rule."
+_EXAMPLE = (
+    "A picture of the thing, best with a box round it in pixels. Give the flag once for each example. Those with one "
+    "label, or with none, are of one kind of thing."
+)
 _DAY_FIRST = "Whether 01/02/2024 is in February. Default: as the dates show, or else as in training."
 
 
@@ -132,8 +136,12 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument
 
-    add = command("train", "Train a model on labelled images, on images with captions, or on a table of measurements.")
-    add("data", metavar="DATA", help="A folder of images by class, a list of paths and labels or captions, or a table.")
+    add = command("train", "Train a model on images with labels, captions or boxes, or on a table of measurements.")
+    add(
+        "data",
+        metavar="DATA",
+        help="Images by class, a list of labels or captions, COCO, VOC or YOLO boxes, or a table.",
+    )
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(
         "--config",
@@ -145,9 +153,17 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--quiet", action="store_true", help="Print the result alone.")
     _add_settings(commands.choices["train"])
 
-    add = command("eval", "Score a model on labelled or captioned images, or on a table.", model=True, json=True)
+    add = command(
+        "eval", "Score a model on images with labels, captions or boxes, or on a table.", model=True, json=True
+    )
     add("data", metavar="DATA", help="As for train.")
     add("--split", metavar="train|val|test|all", help="Default: test, or else the data that it was not trained on.")
+    add("--unseen", metavar="CLASS,...", help="For boxes: classes that the model must not have been trained on.")
+    add(
+        "--detect.draws", dest="draws", metavar="N", type=int, help="Examples to try of each class. Default: the run's."
+    )
+    add("--detect.absent", dest="absent", metavar="N", type=int, help="Absent classes to ask of an image, likewise.")
+    add("--detect.tile", dest="tile", metavar="N", type=int, help="The smallest tile of a large image, likewise.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
     add = command(
@@ -160,6 +176,21 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--text", metavar="TEXT", action="append", help="A text to rank for each image. Give it once for each.")
     add("--texts", metavar="FILE", help="The same, from a caption file or one with a text on each line.")
     add("--query", metavar="TEXT", action="append", help="A text for which to rank the images.")
+    add("--skip-unreadable", action="store_true", help=_SKIP)
+
+    add = command("find", "Find things in images from an example of them. No training is needed.", json=True)
+    add("images", metavar="IMAGE", nargs="+", help="Images to search, or folders of them.")
+    add("--example", metavar="[LABEL=]FILE[:X1,Y1,X2,Y2]", action="append", required=True, help=_EXAMPLE)
+    add("--model", metavar="DIR", help="A detector that `train` made. Default: OWL-ViT's image tower, untrained.")
+    add("--threshold", metavar="X", type=float, help="The least score, from 0 to 1. Default: the model's own.")
+    add("--draw", metavar="DIR", help="Write each image with its boxes into this folder.")
+    add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl, .json or .coco.json file.")
+    add("--overwrite", action="store_true", help="Replace the files of --out and --draw.")
+    add(
+        "--tile", metavar="N", type=int, help="The smallest tile of a large image, in pixels; 0 for none. Default: 640."
+    )
+    add("--backbone", metavar="NAME", help="Another OWL-ViT, or the model's backbone if it has moved.")
+    add("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
     add = command("explain", "Draw what a model looks at in an image, or the path that a query takes.", model=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import tables
+from foveal.cli import finding, tables
 from foveal.cli.output import (
     accuracy_line,
     json_line,
@@ -30,10 +30,12 @@ if TYPE_CHECKING:
 
 _LOADING = "device", "backbone", "image_size", "text_encoder"
 _OF_TABLES, _OF_TEXTS = {"context", "row", "day_first"}, {"text", "texts", "query"}
+_OF_BOXES = {"unseen", "draws", "absent", "tile"}
 _FOREIGN = {
-    "classify": ("images", _OF_TABLES | _OF_TEXTS),
-    "match": ("images and texts", _OF_TABLES),
-    "regress": ("a table", {"top_k", "skip_unreadable", "layer"} | _OF_TEXTS),
+    "classify": ("images", _OF_TABLES | _OF_TEXTS | _OF_BOXES),
+    "match": ("images and texts", _OF_TABLES | _OF_BOXES),
+    "detect": ("boxes", _OF_TABLES | _OF_TEXTS),
+    "regress": ("a table", {"top_k", "skip_unreadable", "layer"} | _OF_TEXTS | _OF_BOXES),
 }
 _SCORE_NAMES = {
     "accuracy": "accuracy",
@@ -42,7 +44,14 @@ _SCORE_NAMES = {
     "coverage_90": "within 90%",
     "image_to_text_recall_at_10": "image→text R@10",
     "text_to_image_recall_at_10": "text→image R@10",
+    "seen_ap50": "seen AP50",
+    "unseen_ap50": "unseen AP50",
 }
+
+
+def _score_lines(split: str, scores: dict[str, Any]) -> str:
+    by_key = {"rmse": tables.error_line, "chance": recall_lines, "ap50": finding.ap_lines, "accuracy": accuracy_line}
+    return next(lines for key, lines in by_key.items() if key in scores)(split, scores)
 
 
 def _print_run(run: Run) -> None:
@@ -56,8 +65,7 @@ def _print_run(run: Run) -> None:
         to_stderr(
             f"Note: There is no test split. The validation {held} also chose the model, so expect less on new ones."
         )
-    line = tables.error_line if run.neighbours else recall_lines if "chance" in run.scores[split] else accuracy_line
-    to_stdout(line(split, run.scores[split]))
+    to_stdout(_score_lines(split, run.scores[split]))
     if run.neighbours:
         to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
     if run.probe:
@@ -87,9 +95,10 @@ def demo(**arguments: Any) -> None:
 def evaluate(model: str, as_json: bool = False, **arguments: Any) -> None:
     predictor = _open(model, arguments)
     scores = predictor.evaluate(**arguments)
+    if predictor.task == "detect" and not as_json:
+        finding.print_classes(scores)
     if as_json or predictor.task != "classify":
-        line = tables.error_line if predictor.task == "regress" else recall_lines
-        sys.stdout.write(json_line(scores) if as_json else line(scores["split"], scores) + "\n")
+        sys.stdout.write(json_line(scores) if as_json else _score_lines(scores["split"], scores) + "\n")
         return
     rows = [
         (row["label"], f"{row['count']:,}", *(percent(row[key]) for key in ("recall", "precision", "f1")))
@@ -119,6 +128,8 @@ def predict(
     predictor = _open(model, arguments)
     if predictor.task == "regress":
         return tables.predict(predictor, inputs, out, as_json, **arguments)
+    if predictor.task == "detect":
+        predictor.predict()  # It names the command to use.
     matching = predictor.task == "match"
     asked = inputs, arguments.get("top_k", 10 if matching else 1), "skip_unreadable" in arguments, Console()
     results = _matches(predictor, asked, arguments) if matching else predictor._predictions(*asked)
@@ -222,7 +233,7 @@ def models(as_json: bool = False) -> None:
         "Counts are of trained parameters, for 1,000 classes unless the name says 21k, and of tokens at 224².\n"
         "The first six adapt a pretrained --backbone, "
         "here dinov2-small.\nThe next seven are small models that `train` fits to the data. "
-        "The last three are for tables."
+        "The last six are for tables and, from iadetr on, for boxes."
     )
 
 
@@ -251,6 +262,7 @@ RUN: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "find": finding.find,
     "explain": explain,
     "compare": compare,
     "import": import_checkpoint,

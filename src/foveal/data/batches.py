@@ -5,6 +5,7 @@ import signal
 from collections.abc import Generator, Iterable
 from functools import cached_property
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,35 @@ def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, i
     return (height, width) if share < 1 and (height, width) != sides else None
 
 
-class TrainingBatches(Dataset[Batch | DatasetError]):
+class SeededBatches(Dataset[Any]):
+    seed: int
+
+    def make(self, step: int) -> Any:
+        """A named tuple of tensors. torch's generator has been seeded for this step."""
+        raise NotImplementedError
+
+    def __getitem__(self, step: int) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(np.random.SeedSequence([self.seed, 1, step]).generate_state(1)[0]))
+            try:
+                return self.make(step)
+            except DatasetError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
+                return DatasetError(str(error))
+
+    def starting_at(self, step: int, workers: int) -> Generator[Any, None, None]:
+        """Batches without end."""
+        steps: Iterable[int] = count(step)
+        # With its own generator, the loader leaves alone the one that drop path draws from.
+        loader = DataLoader(
+            self, None, sampler=steps, num_workers=workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
+        )
+        for batch in loader:
+            if isinstance(batch, DatasetError):
+                raise batch
+            yield batch
+
+
+class TrainingBatches(SeededBatches):
     def __init__(
         self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
     ) -> None:
@@ -79,27 +108,10 @@ class TrainingBatches(Dataset[Batch | DatasetError]):
             pixels = torch.stack([v2.RandomCrop(self.window)(image) for image in pixels])
         return augment(pixels.float(), self.settings)
 
-    def __getitem__(self, step: int) -> Batch | DatasetError:
+    def make(self, step: int) -> Batch:
         indices = self.indices(step)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(np.random.SeedSequence([self.seed, 1, step]).generate_state(1)[0]))
-            try:
-                inputs = self.images.preprocessing.normalise(self.augmented(indices))
-            except DatasetError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
-                return DatasetError(str(error))
-            return mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
-
-    def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
-        """Batches without end."""
-        steps: Iterable[int] = count(step)
-        # With its own generator, the loader leaves alone the one that drop path draws from.
-        loader = DataLoader(
-            self, None, sampler=steps, num_workers=workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
-        )
-        for batch in loader:
-            if isinstance(batch, DatasetError):
-                raise batch
-            yield batch
+        inputs = self.images.preprocessing.normalise(self.augmented(indices))
+        return mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
 
 
 def _ignore_signals(_worker: int) -> None:

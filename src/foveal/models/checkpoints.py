@@ -73,7 +73,7 @@ def import_checkpoint(
     keywords = {key: value for key, value in given.items() if value is not None}
     for key in keywords.keys() - _KEYWORDS[entry.trunk]:
         raise ConfigError(f"{key} is not a setting of {name}. Leave it out.")
-    theirs = _read(Path(path), ema)
+    theirs = read_weights(Path(path), ema)
     return (_bixt if entry.trunk == "bixt" else _defocus)(theirs, path, name, entry, keywords).eval()
 
 
@@ -162,7 +162,7 @@ def load_weights(model: Model, weights: dict[str, Tensor], source: str | PathLik
     model.load_own_state(weights)
 
 
-def _read(path: Path, ema: bool) -> dict[str, Tensor]:
+def read_weights(path: Path, ema: bool = False) -> dict[str, Tensor]:
     if not path.is_file():
         raise ModelError(f"{path} is not a file. Give a .pth, .pth.tar or .safetensors checkpoint.")
     saved: Any

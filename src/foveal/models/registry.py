@@ -13,6 +13,7 @@ from foveal.models.bixt import BiXT, SequentialCrossAttention
 from foveal.models.catalogue import MODELS, SMALL, Entry
 from foveal.models.classifier import Classifier, ImageClassifier
 from foveal.models.defocus.build import FAMILIES, build_defocus
+from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.options import share_out
 from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
@@ -31,7 +32,7 @@ _POSITIVE = ("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
-    return [*METHODS, *MODELS, *QUERY_MODELS]
+    return [*METHODS, *MODELS, *QUERY_MODELS, *DETECTORS]
 
 
 def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
@@ -58,12 +59,18 @@ def find_model(name: str) -> Entry:
 
 
 def create_model(name: str, *, num_classes: int | None = None, pretrained: bool = False, **options: Any) -> Any:
-    """Build an untrained image classifier, of 1,000 classes by default, or a model that answers queries of a context.
+    """Build an untrained image classifier, of 1,000 classes by default, a model that answers queries, or a detector.
 
     `options` replace those of the named model; docs/api.md lists them.
     """
     if name.lower() in QUERY_MODELS and not pretrained:
         return create_query_model(name.lower(), options if num_classes is None else {"out_dim": num_classes, **options})
+    if name.lower() in DETECTORS:  # Its backbone is pretrained in any case.
+        from foveal.models.finder.build import create_detector  # It takes the models here as backbones.
+
+        if num_classes is not None:
+            raise ConfigError(f"{name} finds whatever its example shows, so it has no classes. Leave out num_classes.")
+        return create_detector(name.lower(), **options)
     if name.lower() in METHODS:  # Their backbone is pretrained in any case.
         num_classes = 1000 if num_classes is None else num_classes
         return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), name.lower(), num_classes=num_classes, **options)

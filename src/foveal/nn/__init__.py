@@ -2,6 +2,8 @@
 
 from foveal.nn.bidirectional import BiCrossAttention
 from foveal.nn.decayed import DefocusAttention, DefocusRetention
+from foveal.nn.indirect import IndirectAttention
+from foveal.nn.indirect_decoder import IndirectDecoder
 from foveal.nn.mamba import DefocusMamba
 from foveal.nn.tree import TreeCrossAttention
 from foveal.nn.tree_memory import TreeMemory
@@ -12,6 +14,8 @@ __all__ = [
     "DefocusAttention",
     "DefocusMamba",
     "DefocusRetention",
+    "IndirectAttention",
+    "IndirectDecoder",
     "TreeCrossAttention",
     "TreeMemory",
     "TreeSample",

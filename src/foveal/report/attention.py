@@ -71,7 +71,7 @@ def focus_sheet(
         score = "" if math.isnan(scores[name]) else f"over-focus {scores[name]:.2f}"
         tiles.append((picture, name.replace("_", " "), score))
     notes = Image.new("RGB", (WIDTH, 20 * len(_FOCUS_NOTES)), "white")
-    ImageDraw.Draw(notes).multiline_text((0, 0), "\n".join(_FOCUS_NOTES), MUTED, _font(13), spacing=7)
+    ImageDraw.Draw(notes).multiline_text((0, 0), "\n".join(_FOCUS_NOTES), MUTED, font(13), spacing=7)
     return _stacked([_grid(tiles, columns=4, min_width=side), notes], caption)
 
 
@@ -97,7 +97,7 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
 
 
 def _stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
-    title = _font(20)
+    title = font(20)
     width = max(math.ceil(title.getlength(caption)), *(block.width for block in blocks))
     height = HEADER + sum(block.height for block in blocks)
     sheet = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
@@ -145,11 +145,11 @@ def _grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
     columns = min(columns, len(tiles))
     pitch = LABEL + height + GAP
     block = Image.new("RGB", (columns * (width + GAP) - GAP, math.ceil(len(tiles) / columns) * pitch), "white")
-    draw, font = ImageDraw.Draw(block), _font(14)
+    draw, letters = ImageDraw.Draw(block), font(14)
     for index, (picture, name, peak) in enumerate(tiles):
         left, top = index % columns * (width + GAP), index // columns * pitch
-        draw.text((left, top + 2), name, INK, font)
-        draw.text((left + width, top + 2), peak, MUTED, font, anchor="ra")
+        draw.text((left, top + 2), name, INK, letters)
+        draw.text((left + width, top + 2), peak, MUTED, letters, anchor="ra")
         block.paste(picture, (left + (width - picture.width) // 2, top + LABEL))
     return block
 
@@ -158,18 +158,18 @@ def _legend() -> Image.Image:
     block = Image.new("RGB", (820, LEGEND), "white")
     ramp = np.linspace(0, MIN_FULL_SCALE, 200)[None]
     block.paste(overlay(Image.new("RGB", (200, 14), "grey"), ramp), (0, 12))
-    draw, font = ImageDraw.Draw(block), _font(13)
-    draw.text((0, 30), "0", MUTED, font)
-    draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, font, anchor="ra")
+    draw, letters = ImageDraw.Draw(block), font(13)
+    draw.text((0, 30), "0", MUTED, letters)
+    draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
     draw.text(
-        (224, 10), "The figure on a tile is its peak, as a multiple of attention spread evenly (1×).", MUTED, font
+        (224, 10), "The figure on a tile is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
     )
     draw.text(
-        (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, font
+        (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
     )
     return block
 
 
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def font(size: int) -> ImageFont.FreeTypeFont:
     # matplotlib ships this font, so the sheet looks the same everywhere.
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

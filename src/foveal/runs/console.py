@@ -29,15 +29,15 @@ class Console:
         """A bar for a known number of items. Call the result for each, or with how many are done."""
         with self._bar(title, progress.MofNCompleteColumn(), progress.TimeRemainingColumn()) as bar:
             task = bar.add_task("", total=total)
-            logged, done = time.monotonic(), 0
+            logged, done = time.monotonic(), 0.0
 
-            def advance(count: int = 1) -> None:
+            def advance(count: float = 1) -> None:
                 nonlocal logged, done
                 bar.advance(task, count)
                 done += count
                 if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
                     logged = time.monotonic()
-                    self.say(f"{title}  {done:,}/{total:,}")
+                    self.say(f"{title}  {round(done, 2):,.10g}/{total:,}")
 
             yield advance
 

@@ -31,7 +31,7 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
 )
 CONTEXT = "context.safetensors"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
-_TASKS = "classify", "regress", "query", "match"
+_TASKS = "classify", "regress", "query", "match", "detect"
 
 
 class Saved(NamedTuple):

@@ -13,6 +13,7 @@ from foveal.models.pretrained.backbones import Source
 from foveal.models.retreever import create_query_model
 from foveal.runs import files, folder
 from foveal.runs.devices import choose_device
+from foveal.runs.finding.predictor import DetectPredictor
 from foveal.runs.matching.predictor import MatchPredictor
 from foveal.runs.predictor import Predictor
 from foveal.runs.tables.predictor import TablePredictor
@@ -65,6 +66,7 @@ class BareModel:
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "classify": (Predictor, ("backbone", "image_size")),
     "match": (MatchPredictor, ("backbone", "image_size", "text_encoder")),
+    "detect": (DetectPredictor, ("backbone", "image_size")),
     "regress": (TablePredictor, ()),
     "query": (BareModel, ()),
 }

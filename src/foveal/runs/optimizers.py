@@ -19,6 +19,7 @@ def own_rates(config: TrainConfig) -> dict[str, float]:
     assert config.lr is not None
     head, unit = config.adapt.head_lr, config.adapt.unit_lr
     rates = {"head.": head, "trunk.prompts.memory.": unit, "trunk.prompts.temperatures": unit}
+    rates["eye."] = config.detect.backbone_lr
     return {start: rate / config.lr for start, rate in rates.items() if rate is not None}
 
 
@@ -46,9 +47,11 @@ def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, flo
 
 
 def learning_rate(progress: float, peak: float, settings: Optim) -> float:
-    """A straight rise, then half a cosine. `progress` runs from 0 to 1, in steps or in time."""
+    """A straight rise, then half a cosine or a step. `progress` runs from 0 to 1, in steps or in time."""
     first, last = min(settings.warmup_lr, peak), min(settings.min_lr, peak)
     if progress < settings.warmup:
         return first + (peak - first) * progress / settings.warmup
+    if settings.drop_at is not None:
+        return peak if progress < settings.drop_at else peak / 10
     after = (progress - settings.warmup) / max(1 - settings.warmup, 1e-12)
     return last + (peak - last) * (1 + math.cos(math.pi * min(after, 1))) / 2

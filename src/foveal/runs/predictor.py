@@ -74,11 +74,15 @@ class ImagePredictor:
             failures += [str(result) for result in decoded if isinstance(result, DatasetError)]
             if good := [pair for pair in zip(names, decoded, strict=True) if isinstance(pair[1], Tensor)]:
                 yield [name for name, _ in good], preprocessing.normalise(torch.stack([pixels for _, pixels in good]))
-        if failures:
-            summary = f"{counted(len(failures), 'image')} of {len(sources):,}:\n  " + "\n  ".join(failures)
-            if not skip_unreadable:
-                raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
-            console.say(f"Note: Skipped {summary}")
+        report_unreadable(failures, len(sources), skip_unreadable, console)
+
+
+def report_unreadable(failures: list[str], count: int, skip_unreadable: bool, console: Console) -> None:
+    if failures:
+        summary = f"{counted(len(failures), 'image')} of {count:,}:\n  " + "\n  ".join(failures)
+        if not skip_unreadable:
+            raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
+        console.say(f"Note: Skipped {summary}")
 
 
 class Predictor(ImagePredictor):
@@ -162,7 +166,7 @@ def expand(inputs: Inputs) -> list[tuple[Any, ImageSource]]:
     sources: list[tuple[Any, ImageSource]] = []
     for index, item in enumerate(items):
         if isinstance(item, Tensor):
-            raise DatasetError("predict takes files, Pillow images or NumPy arrays. Give tensors to predictor.model.")
+            raise DatasetError("Give files, Pillow images or NumPy arrays. Tensors go to predictor.model.")
         if not isinstance(item, str | os.PathLike):
             sources.append((index, item))
         elif not os.path.lexists(os.path.expanduser(item)):  # Named at the end, with the unreadable ones.

@@ -9,9 +9,11 @@ from typing import Any
 import yaml
 
 from foveal.config import TrainConfig, from_dict, overlay
+from foveal.data.boxes import has_boxes
 from foveal.data.captions import has_captions
-from foveal.data.text import read_text
+from foveal.data.text import printable, read_text
 from foveal.errors import ConfigError
+from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs import folder
 
@@ -21,20 +23,23 @@ _MOST_CHARACTERS = 100_000
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
 _MOVABLE = "backbone", "text_encoder"  # Their fingerprints show whether they are the same.
-_KINDS = {"classify": "labelled images", "match": "images and captions", "regress": "a table (--target and --coords)"}
+_KINDS = {
+    "classify": "labelled images",
+    "match": "images and captions",
+    "detect": "images with boxes",
+    "regress": "a table (--target and --coords)",
+}
 # The tasks that read a setting, by the start of its name. The first match wins, and every task reads the others.
 _READERS = {
     ("input.val_fraction",): tuple(_KINDS),
-    ("optim.accumulate",): ("classify", "regress"),
-    ("optim.loss", "optim.smoothing", "augment.mixup", "augment.cutmix", "input.balance", "input.train_on_val"): (
-        "classify",
-    ),
+    ("optim.accumulate",): ("classify", "detect", "regress"),
+    ("input.train_on_val",): ("classify", "detect"),
+    ("optim.loss", "optim.smoothing", "augment.mixup", "augment.cutmix", "input.balance"): ("classify",),
     ("adapt.refit", "adapt.start_from_probe"): ("classify",),
-    ("backbone", "image_size", "skip_unreadable", "adapt.", "augment.", "input.", "optim.checkpointing"): (
-        "classify",
-        "match",
-    ),
+    ("backbone", "image_size", "skip_unreadable", "input.cache_gb", "input.workers"): ("classify", "match", "detect"),
+    ("adapt.", "augment.", "input.", "optim.checkpointing"): ("classify", "match"),
     ("text_encoder", "match."): ("match",),
+    ("unseen", "detect."): ("detect",),
     ("target", "coords", "features", "table.", "policy."): ("regress",),
 }
 
@@ -81,7 +86,7 @@ def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
     path = Path(data) if isinstance(data, str | PathLike) else None
     tabular = config.target or config.coords or (config.model or "").lower() in QUERY_MODELS
     tabular = tabular or not path or path.suffix.lower().startswith(".xls")
-    task = config.task or ("regress" if tabular else "match" if path and has_captions(path) else "classify")
+    task = config.task or ("regress" if tabular or not path else _task_of_images(path, config, asked))
     for key, value in flatten(asked):
         readers = next((tasks for keys, tasks in _READERS.items() if key.startswith(keys)), _KINDS)
         if value is not None and task not in readers:
@@ -98,6 +103,19 @@ def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
     if task != "regress" and not path:
         raise ConfigError(f"To {task}, give the path of a folder or a list of images, not a {type(data).__name__}.")
     return task
+
+
+def _task_of_images(path: Path, config: TrainConfig, asked: Mapping[str, Any]) -> str:
+    if config.unseen or "detect" in asked or (config.model or "").lower() in DETECTORS:
+        return "detect"
+    captions = has_captions(path)
+    if config.text_encoder or "match" in asked or not has_boxes(path):
+        return "match" if captions else "classify"
+    if captions:
+        raise ConfigError(
+            f"{printable(path)} holds both boxes and captions. Choose with --task detect or --task match."
+        )
+    return "detect"
 
 
 def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,11 +14,14 @@ from foveal.runs.classifying import train_classifier
 from foveal.runs.console import Console
 from foveal.runs.data import data_name
 from foveal.runs.devices import choose_device, choose_precision
+from foveal.runs.finding.train import train_detector
 from foveal.runs.job import Job
 from foveal.runs.matching.train import train_matcher
 from foveal.runs.run import Run, read_run
 from foveal.runs.state import State
 from foveal.runs.tables.train import train_regressor
+
+_TRAINERS = {"classify": train_classifier, "regress": train_regressor, "match": train_matcher, "detect": train_detector}
 
 
 def train(
@@ -34,7 +37,7 @@ def train(
     """Train a model, and write its model folder and report.
 
     Args:
-        data: A folder of labelled images, a list of paths and labels, or of captions. With `target`, a table.
+        data: A folder of labelled images, a list of labels or captions, or annotated boxes. With `target`, a table.
         out: The model folder. Default: runs/ and the data's name.
         config: A YAML file of settings, or the name of a recipe. `options` override it.
         resume: Go on with the run in `out`, with its own settings.
@@ -73,4 +76,4 @@ def train(
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
-        return {"classify": train_classifier, "regress": train_regressor, "match": train_matcher}[task](job)
+        return _TRAINERS[task](job)

@@ -117,12 +117,17 @@ class ViT(nn.Module):
             )
         return images.shape[2] // side, images.shape[3] // side
 
-    def embed(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b tokens d"]:
-        """The prefix, then every patch, row by row. MAE's masking and shuffling have no place here."""
+    def embed(self, images: Float[Tensor, "b c h w"], *, corner: bool = False) -> Float[Tensor, "b tokens d"]:
+        """The prefix, then every patch, row by row. MAE's masking and shuffling have no place here.
+
+        With `corner`, a smaller grid takes the top left of the stored positions, which are otherwise resized.
+        """
         grid, side = self.grid_of(images), self.shape.patch_size
         patches = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(3)
         positions: Tensor = self.positions
-        if grid != self.shape.grid:
+        if corner:
+            positions = positions[: grid[0], : grid[1]]
+        elif grid != self.shape.grid:
             planes = positions.permute(2, 0, 1)[None].to(torch.promote_types(positions.dtype, torch.float32))
             planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
             positions = planes[0].permute(1, 2, 0).to(positions.dtype)

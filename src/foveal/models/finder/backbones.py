@@ -1,0 +1,193 @@
+"""What a detector looks with: OWL-ViT, a pretrained ViT, a timm model or a foveal one. Each gives a grid of cells."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int, UInt8
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError, ModelError
+from foveal.models.catalogue import MODELS
+from foveal.models.classifier import Classifier
+from foveal.models.defocus.classifier import DefocusClassifier
+from foveal.models.defocus.dense import dense_backbone
+from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
+from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
+from foveal.models.pretrained.backbones import load_backbone
+from foveal.models.pretrained.convert import TRANSFORMERS_TYPES
+from foveal.models.pretrained.hub import fetch, hub_name, loading, read_json, weights
+from foveal.models.registry import build, create_model
+
+_BATCH_CELLS = 1600  # On a CPU, enough rows for a matrix product to run at its best.
+
+
+class Pictures(NamedTuple):
+    """Images of unlike sizes, each in the top left corner: as pixels, or as the cells that a backbone made of them."""
+
+    data: UInt8[Tensor, "b height width 3"] | Float[Tensor, "b rows columns channels"]
+    cells: Int[Tensor, "b 2"]  # The rows and columns that each image fills.
+
+    @classmethod
+    def of(cls, images: Sequence[Tensor], stride: int = 1) -> "Pictures":
+        sizes = torch.tensor([image.shape[:2] for image in images])
+        data = images[0].new_zeros(len(images), *sizes.amax(0).tolist(), images[0].shape[2])
+        for place, image in zip(data, images, strict=True):
+            place[: image.shape[0], : image.shape[1]] = image
+        return cls(data, (sizes // stride).to(data.device))
+
+    def to(self, device: torch.device) -> "Pictures":
+        return Pictures(self.data.to(device), self.cells.to(device))
+
+    def filled(self, rows: int | None = None, columns: int | None = None) -> Tensor:
+        """(b, rows, columns): true where a grid of cells holds its image."""
+        sizes = rows or self.data.shape[1], columns or self.data.shape[2]
+        down, across = (torch.arange(n, device=self.cells.device) < self.cells[:, [i]] for i, n in enumerate(sizes))
+        return down[:, :, None] & across[:, None]
+
+
+class Eye(nn.Module):
+    """Maps images, (height, width, 3), to their cells, (rows, columns, channels). It starts frozen."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, spec: dict[str, Any], stride: int, channels: int, cfg: Mapping[str, Any]):
+        super().__init__()
+        self.net, self.spec, self.stride, self.channels = net.requires_grad_(False).eval(), spec, stride, channels
+        for key in ("mean", "std"):
+            self.register_buffer(key, 255 * torch.tensor(cfg[key])[:, None, None], persistent=False)
+
+    def train(self, mode: bool = True) -> "Eye":
+        """Never in training mode: detectors' batches are too small for BatchNorm, and cached cells must stay true."""
+        return super().train(False)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        x = pixels.permute(2, 0, 1).to(self.mean.dtype)
+        if len(self.mean) == 1:
+            x = (x * x.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(0, keepdim=True)
+        return (x - self.mean) / self.std
+
+    def cells(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b rows columns channels"]:
+        net: Any = self.net
+        if isinstance(net, OwlTower):
+            seen = net(images)
+            packed = torch.cat([seen.embeddings, seen.boxes, seen.shift[..., None], seen.scale[..., None]], 2)
+            return packed.unflatten(1, net.vit.grid_of(images))
+        if isinstance(net, Classifier):
+            tokens = net.trunk(images if isinstance(net, AdaptedViT) else net.tokenizer(images)).tokens  # type: ignore[operator]
+            return tokens.features.unflatten(1, tokens.grid)
+        maps = net(images)
+        if isinstance(maps, Tensor):
+            return maps.permute(0, 2, 3, 1)
+        return maps[-1] if str(getattr(net, "output_fmt", "")).endswith("NHWC") else maps[-1].permute(0, 2, 3, 1)
+
+    def forward(self, images: Sequence[UInt8[Tensor, "height width 3"]], canvases: Sequence[int]) -> list[Tensor]:
+        """Each lies on a square of zeros with at least its canvas's side, so its cells do not depend on the batch."""
+        by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, (image, canvas) in enumerate(zip(images, canvases, strict=True)):
+            by_size[tuple(max(side, round(canvas / self.stride) * self.stride) for side in image.shape[:2])].append(
+                index
+            )
+        found = {}
+        for (height, width), members in by_size.items():
+            count = max(1, _BATCH_CELLS * self.stride**2 // (height * width)) if self.mean.is_cpu else len(members)
+            for part in (members[start : start + count] for start in range(0, len(members), count)):
+                own = [self.normalised(images[index].to(self.mean.device)) for index in part]
+                cells = self.cells(
+                    torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in own])
+                )
+                for index, x, grid in zip(part, own, cells, strict=True):
+                    found[index] = grid[: x.shape[1] // self.stride, : x.shape[2] // self.stride]
+        return [found[index] for index in range(len(images))]
+
+    def fingerprint(self) -> str:
+        """Of a sample of every tensor: reading 90 million weights would delay each search by seconds."""
+        digest = hashlib.sha256(
+            json.dumps(
+                [self.stride, self.mean.tolist(), self.std.tolist(), self.spec.get("model")], sort_keys=True
+            ).encode()
+        )
+        for _, weight in sorted(self.net.state_dict().items()):
+            sample = weight.flatten()[:: max(1, weight.numel() // 1009)]
+            digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @property
+    def largest(self) -> int | None:
+        """The most cells along a side."""
+        return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
+
+
+def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[str], Classifier] | None = None) -> Eye:
+    """From a hub name or folder, a foveal classifier, or the name of one, which then starts untrained."""
+    if isinstance(source, Classifier):
+        return _of_classifier(source, {"kind": "foveal", "name": source.describe()["name"], "model": source.describe()})
+    if isinstance(source, nn.Module):
+        raise ConfigError(
+            f"A detector's backbone is a name, a folder or foveal's own model; got {type(source).__name__}."
+        )
+    name = os.path.expanduser(source)
+    if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
+        return open_eye(create_model(name, num_classes=0))
+    name = os.path.abspath(name) if os.path.isdir(name) else hub_name(name)
+    config = read_json(fetch(name, "config.json"))
+    spec = {"kind": "pretrained", "name": name}
+    if "format_version" in config:
+        if read_model is None:
+            raise ConfigError(f"{name} is a foveal model folder. Give foveal.load({name!r}).model as the backbone.")
+        return open_eye(read_model(name))
+    with torch.random.fork_rng(devices=[]):
+        if config.get("model_type") == "owlvit":
+            tower = open_owl(name, config)
+            cfg = {"mean": OWL_MEAN, "std": OWL_STD}
+            return Eye(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
+        if config.get("model_type") in TRANSFORMERS_TYPES or str(config.get("architecture")).startswith(
+            ("vit_", "deit")
+        ):
+            return _of_classifier(add_prompts(load_backbone(name), "linear", num_classes=0), spec)
+        if "architecture" in config:
+            return _of_timm(name, spec)
+    raise ModelError(
+        f"{name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. Use OWL-ViT, "
+        f"a timm model, or a transformers model of type {', '.join(TRANSFORMERS_TYPES)}."
+    )
+
+
+def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
+    """From `Eye.spec`. `source` says where a pretrained backbone now is."""
+    if spec["kind"] == "foveal":
+        return open_eye(build(spec["model"], source))
+    if source is None and os.path.isabs(spec["name"]) and not os.path.isdir(spec["name"]):
+        raise ModelError(f"Its backbone was in {spec['name']}, which is gone. Give --backbone the new folder.")
+    eye = open_eye(spec["name"] if source is None else source)
+    if (found := eye.fingerprint()) != spec["fingerprint"]:
+        raise ModelError(
+            f"This detector was trained on {spec['name']} with the fingerprint {spec['fingerprint']}, but "
+            f"{eye.spec['name']} has other weights ({found}). Give the one that it was trained on, as --backbone."
+        )
+    return eye
+
+
+def _of_classifier(model: Classifier, spec: dict[str, Any]) -> Eye:
+    net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
+    return Eye(net, spec, model.stride, model.embed_dim, model.pretrained_cfg)
+
+
+def _of_timm(name: str, spec: dict[str, Any]) -> Eye:
+    import timm
+
+    with loading(name):
+        where, net = f"local-dir:{weights(name).parent}", None
+        options: dict[str, Any] = {"pretrained": True, "features_only": True, "out_indices": (-1,)}
+        with suppress(TypeError):  # Swin is otherwise tied to one size, and most other models lack the option.
+            net = timm.create_model(where, strict_img_size=False, **options)
+        found: Any = net or timm.create_model(where, **options)
+        facts = found.feature_info
+        return Eye(found, spec, facts.reduction()[-1], facts.channels()[-1], found.pretrained_cfg)

@@ -1,0 +1,48 @@
+"""A detector by its name, or from its description."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from foveal.config import checked, unknown_name
+from foveal.errors import ConfigError
+from foveal.models.finder.backbones import Eye, open_eye, reopen_eye
+from foveal.models.finder.catalogue import DEFAULT_OWL, DETECTORS, ON_OWL
+from foveal.models.finder.detector import IADETR
+from foveal.models.finder.owl import OwlTower
+from foveal.models.options import share_out
+
+
+def check_detector(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if name not in DETECTORS:
+        raise ConfigError(unknown_name("detector", name, DETECTORS))
+    return share_out(name, {**DETECTORS[name][1], **options}, IADETR)[0]
+
+
+def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:
+    check_detector(name, options)  # Before a download.
+    eye = backbone if isinstance(backbone, Eye) else open_eye(DETECTORS[name][0] if backbone is None else backbone)
+    if "fingerprint" not in eye.spec:
+        eye.spec["fingerprint"] = None if next(eye.parameters()).is_meta else eye.fingerprint()
+    suited = ON_OWL if name == "iadetr" and isinstance(eye.net, OwlTower) else {}
+    options = check_detector(name, {**suited, **options})
+    return IADETR(eye, {"name": name, "options": options}, **options)
+
+
+def untrained(backbone: Any = None, **options: Any) -> IADETR:
+    """OWL-ViT's proposals alone, which is what a new decoder gives too, but for its limit on their number."""
+    eye = backbone if isinstance(backbone, Eye) else open_eye(DEFAULT_OWL if backbone is None else backbone)
+    if not isinstance(eye.net, OwlTower):
+        raise ConfigError(
+            f"Only OWL-ViT can search without training, and {eye.spec['name']} is not one. Leave out --backbone, or "
+            "train on it first and give --model."
+        )
+    return create_detector("iadetr", eye, **{**options, "depth": 0})
+
+
+def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
+    """From `IADETR.describe()`. Its own weights are yet to be loaded."""
+    eye = backbone if isinstance(backbone, Eye) else reopen_eye(spec["backbone"], backbone)
+    eye.spec = {**spec["backbone"], "name": eye.spec["name"]}
+    model = create_detector(spec["name"], eye, **spec["options"])
+    model.threshold = checked(spec["threshold"], float, "threshold")
+    return model

@@ -1,0 +1,161 @@
+"""IA-DETR's decoder, in which a box stands for the offsets and its refinement for their update, and two baselines."""
+
+import math
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.models.finder.backbones import Pictures
+from foveal.nn.indirect import IndirectAttention
+from foveal.nn.indirect_decoder import SelfAttention, sine_code
+
+Fusion = Literal["indirect", "double", "misaligned"]
+RARE = -math.log(99)  # The logit of a probability of 0.01.
+
+
+class Stage(NamedTuple):
+    """What the proposals or one layer say. The first logit is for "matches the example", a second for "other object"."""
+
+    logits: Float[Tensor, "b k kinds"]
+    boxes: Float[Tensor, "b k 4"]  # Centre and size, as shares of the image.
+    states: Float[Tensor, "b k d"] | None = None
+
+
+class Opening(NamedTuple):
+    """What the decoder starts from."""
+
+    keys: Pictures  # The example's tokens.
+    values: Pictures  # The target's.
+    queries: Float[Tensor, "b k d"]
+    boxes: Float[Tensor, "b k 4"]  # Logits of the centre and size.
+    prior: Float[Tensor, "b k"] | None  # Logits of a match, to which each layer adds its own.
+    proposals: Stage | None
+
+
+def mlp(*widths: int, zero: bool = False) -> nn.Sequential:
+    """With `zero`, it starts by adding nothing."""
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())][:-1]
+    for parameter in layers[-1].parameters() if zero else ():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(*layers)
+
+
+class BoxBias(nn.Module):
+    """Plain-DETR's box-relative bias (Lin et al., 2023): one MLP for each row and each column, and not each cell."""
+
+    def __init__(self, num_heads: int, width: int, unit: float) -> None:
+        super().__init__()
+        self.unit = unit
+        self.across, self.down = (
+            nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, num_heads, bias=False)) for _ in range(2)
+        )
+
+    def forward(self, boxes: Float[Tensor, "b k 4"], cells: Tensor, grid: tuple[int, int]) -> Float[Tensor, "b h k n"]:
+        parts = []
+        for axis, (net, count) in enumerate(zip((self.across, self.down), grid[::-1], strict=True)):
+            centre, size = boxes[..., axis, None], boxes[..., axis + 2, None]
+            edges = torch.cat([centre - size / 2, centre + size / 2], 2) * cells[:, 1 - axis, None, None]
+            offsets = edges[:, :, None] - (torch.arange(count, device=boxes.device)[:, None] + 0.5)
+            parts.append(net(offsets * self.unit).permute(0, 3, 1, 2).contiguous())
+        return (parts[1][..., None] + parts[0][..., None, :]).flatten(3)
+
+
+class Reading(nn.Module):
+    """Attention and an MLP, each with a norm before it and a residual round it."""
+
+    def __init__(self, dim: int, num_heads: int, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.attention = IndirectAttention(dim, num_heads, offset_bias="none", learned_padding=False)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), mlp(dim, hidden, dim))
+
+    def forward(
+        self, z: Tensor, position: Tensor | float, keys: Tensor, values: Tensor, mask: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        z = z + self.attention(self.norm(z) + position, keys, values, mask, mask, bias=bias)
+        return z + self.mlp(z)
+
+
+class Layer(nn.Module):
+    def __init__(self, dim: int, num_heads: int, hidden: int, bias: BoxBias | None, first_logit: float) -> None:
+        super().__init__()
+        self.among, self.reading, self.bias = SelfAttention(dim, num_heads), Reading(dim, num_heads, hidden), bias
+        self.head_score, self.head_box = nn.Linear(dim, 2), mlp(dim, dim, dim, 4, zero=True)
+        with torch.no_grad():
+            self.head_score.weight.zero_()
+            self.head_score.bias.copy_(torch.tensor([first_logit, RARE]))
+
+
+class Decoder(nn.Module):
+    """With `corrects`, scores start at the opening's prior. Boxes always start at the opening's."""
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        depth: int,
+        *,
+        hidden: int,
+        bias_dim: int,
+        bias_unit: float,
+        fusion: Fusion,
+        corrects: bool,
+    ) -> None:
+        super().__init__()
+        self.fusion = fusion
+        self.position = nn.Sequential(nn.Linear(2 * dim, dim), nn.LayerNorm(dim))
+        self.padding = None if fusion == "double" else nn.Parameter(torch.randn(2, dim))
+        self.fusing = nn.ModuleList(Reading(dim, num_heads, hidden) for _ in range(depth if fusion == "double" else 0))
+        biases = (None if fusion == "misaligned" else BoxBias(num_heads, bias_dim, bias_unit) for _ in range(depth))
+        self.layers = nn.ModuleList(Layer(dim, num_heads, hidden, bias, 0 if corrects else RARE) for bias in biases)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, opening: Opening, groups: list[int] | None = None) -> list[Stage]:
+        """`groups` are the sizes of runs of queries that do not see one another."""
+        keys, values, mask, grid = self._slots(opening.keys, opening.values)
+        z, stages = opening.queries, []
+        reference, carried = opening.boxes.detach(), opening.boxes
+        position = self.position(sine_code(2 * math.pi * carried.sigmoid(), z.shape[2] // 2))
+        layer: Layer
+        for layer in self.layers:  # type: ignore[assignment]
+            bias = layer.bias and layer.bias(reference.sigmoid(), opening.values.cells, grid)
+            z = layer.reading(layer.among(z, position, groups), position, keys, values, mask, bias)
+            state = self.norm(z)
+            logits, step = layer.head_score(state).float(), layer.head_box(state).float()
+            if opening.prior is not None:
+                logits = logits + F.pad(opening.prior[..., None], (0, 1))
+            stages.append(Stage(logits, (carried + step).sigmoid(), state))
+            carried = reference + step  # A layer's box loss reaches the layer before it, and no further.
+            reference = carried.detach()
+        return stages
+
+    def _slots(self, example: Pictures, target: Pictures) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
+        """Keys, values, their mask and their grid. The example lies in its top left corner, and is never stretched."""
+        if self.padding is None:
+            asked, x = (_placed(side.data, side.cells).flatten(1, 2) for side in (example, target))
+            for layer in self.fusing:
+                x = layer(x, 0.0, asked, asked, example.filled().flatten(1), None)
+            return x, x, target.filled().flatten(1), (target.data.shape[1], target.data.shape[2])
+        rows, columns = (max(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2))
+        sides, real = [], [side.filled(rows, columns) for side in (example, target)]
+        for side, own, padding in zip((example, target), real, self.padding, strict=True):
+            x = F.pad(side.data, (0, 0, 0, columns - side.data.shape[2], 0, rows - side.data.shape[1]))
+            sides.append(_placed(x.where(own[..., None], padding.to(x.dtype)), target.cells).flatten(1, 2))
+        return sides[0], sides[1], (real[0] | real[1]).flatten(1), (rows, columns)
+
+
+def centres(rows: int, columns: int, cells: Tensor) -> Float[Tensor, "b rows columns 2"]:
+    """Each cell's x and y, as shares of an image that fills `cells`."""
+    down, across = (torch.arange(count, device=cells.device) + 0.5 for count in (rows, columns))
+    return torch.stack(torch.meshgrid(across, down, indexing="xy"), 2) / cells.flip(1)[:, None, None]
+
+
+def _placed(x: Float[Tensor, "b rows columns d"], cells: Tensor) -> Tensor:
+    """With 2-D sine positions, worked out once for each row and each column."""
+    across = sine_code(2 * math.pi * centres(1, x.shape[2], cells)[..., :1], x.shape[3] // 2)
+    down = sine_code(2 * math.pi * centres(x.shape[1], 1, cells)[..., 1:], x.shape[3] // 2)
+    return x + torch.cat(torch.broadcast_tensors(across, down), 3).to(x.dtype)

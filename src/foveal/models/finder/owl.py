@@ -1,0 +1,126 @@
+"""OWL-ViT's image tower and its two heads (Minderer et al., 2022), on our ViT. The text tower is never read."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.errors import ModelError
+from foveal.models.checkpoints import read_weights
+from foveal.models.finder.catalogue import DEFAULT_OWL
+from foveal.models.pretrained.hub import loading, weights
+from foveal.models.pretrained.vit import Architecture, ViT
+from foveal.nn.frozen import FrozenMap
+
+OWL_MEAN, OWL_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_TOWER = "owlvit.vision_model."
+
+
+class Guesses(NamedTuple):
+    """What OWL-ViT says of each cell. Its logit for a query q is (cos(embedding, q) + shift) * scale."""
+
+    embeddings: Float[Tensor, "b n e"]
+    boxes: Float[Tensor, "b n 4"]  # Centre and size, as shares of the image.
+    shift: Float[Tensor, "b n"]
+    scale: Float[Tensor, "b n"]
+
+
+class OwlTower(nn.Module):
+    def __init__(self, shape: Architecture, class_dim: int) -> None:
+        super().__init__()
+        dim = shape.embed_dim
+        self.vit, self.merged_norm = ViT(shape), nn.LayerNorm(dim, shape.eps)
+        self.embedding, self.shift_scale = nn.Linear(dim, class_dim), nn.Linear(dim, 2)
+        self.box1, self.box2, self.box3 = nn.Linear(dim, dim), nn.Linear(dim, dim), nn.Linear(dim, 4)
+        self._maps: dict[str, FrozenMap] = defaultdict(FrozenMap)
+
+    def forward(self, images: Float[Tensor, "b 3 h w"]) -> Guesses:
+        """An image smaller than the trained size is read as its top left corner, with no tokens for the rest.
+
+        OWL-ViT was trained on padded images and mosaics, so its boxes stay sharp that way. Resized positions blur them.
+        """
+        (rows, columns), full = self.vit.grid_of(images), self.vit.shape.grid
+        x = self.vit.embed(images, corner=True)
+        for block in self.vit.blocks:
+            x = block(x, x)
+        x = self.vit.norm(x)
+        x = self.merged_norm(x[:, 1:] * x[:, :1])
+        shift, scale = self.shift_scale(x).unbind(2)
+        boxes = self.box3(F.gelu(self._maps["box"](x, self.box1, second=self.box2)))
+        boxes = (boxes + _cell_boxes(full, x.device).unflatten(0, full)[:rows, :columns].flatten(0, 1)).sigmoid()
+        boxes = boxes * boxes.new_tensor([full[1] / columns, full[0] / rows] * 2)
+        return Guesses(self._maps["embedding"](x, self.embedding), boxes, shift, F.elu(scale) + 1)
+
+
+def _cell_boxes(grid: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
+    """The logits of the box that each cell starts from: a cell's size, about its lower right corner."""
+    rows, columns = (torch.arange(1, count + 1, device=device) / count for count in grid)
+    centres = torch.cartesian_prod(rows, columns).flip(1)
+    boxes = torch.cat([centres, centres[:1].expand_as(centres)], 1)
+    return (boxes + 1e-4).log() - (1e-4 - boxes).log1p()
+
+
+def open_owl(name: str, config: dict[str, Any]) -> OwlTower:
+    """Frozen, in float32. The file is read by its key names, which spares the import of transformers."""
+    stored = read_weights(weights(name))
+    if "box_head.dense0.weight" not in stored:
+        raise ModelError(f"{name} has no box head. Give an OwlViTForObjectDetection, such as {DEFAULT_OWL}.")
+    with loading(name):
+        vision, found = config.get("vision_config") or {}, _renamed(stored)
+        dim, _, side, _ = stored[f"{_TOWER}embeddings.patch_embedding.weight"].shape
+        shape = Architecture(
+            embed_dim=dim,
+            depth=sum(key.endswith("fc1.weight") for key in found),
+            num_heads=vision.get("num_attention_heads", 12),
+            hidden_dim=len(found["vit.blocks.0.fc1.weight"]),
+            patch_size=side,
+            grid=(len(found["vit.positions"]),) * 2,
+            pre_norm=True,
+            layer_scale=False,
+            activation={"quick_gelu": "quick_gelu", "gelu": "gelu"}[vision.get("hidden_act", "quick_gelu")],  # type: ignore[arg-type]
+            eps=vision.get("layer_norm_eps", 1e-5),
+        )
+        with torch.device("meta"):
+            tower = OwlTower(shape, len(found["embedding.weight"]))
+        tower.load_state_dict({key: weight.float() for key, weight in found.items()}, assign=True)
+    return tower.requires_grad_(False).eval()
+
+
+def _renamed(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    layers = {
+        "vit.norm_pre": [f"{_TOWER}pre_layernorm"],
+        "vit.norm": [f"{_TOWER}post_layernorm"],
+        "merged_norm": ["layer_norm"],
+        "embedding": ["class_head.dense0"],
+        "shift_scale": ["class_head.logit_shift", "class_head.logit_scale"],
+        **{f"box{index + 1}": [f"box_head.dense{index}"] for index in range(3)},
+    }
+    parts = {
+        "norm1": ["layer_norm1"],
+        "norm2": ["layer_norm2"],
+        "query": ["self_attn.q_proj"],
+        "key_value": ["self_attn.k_proj", "self_attn.v_proj"],
+        "proj": ["self_attn.out_proj"],
+        "fc1": ["mlp.fc1"],
+        "fc2": ["mlp.fc2"],
+    }
+    for index in range(sum(key.startswith(_TOWER) and key.endswith("fc1.weight") for key in stored)):
+        at = f"{_TOWER}encoder.layers.{index}."
+        layers |= {f"vit.blocks.{index}.{ours}": [at + part for part in theirs] for ours, theirs in parts.items()}
+    found = {}
+    for ours, theirs in layers.items():
+        for kind in ("weight", "bias"):
+            pieces = [stored[f"{name}.{kind}"] for name in theirs]
+            found[f"{ours}.{kind}"] = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    patches, positions = (stored[f"{_TOWER}embeddings.{kind}_embedding.weight"] for kind in ("patch", "position"))
+    side = round((len(positions) - 1) ** 0.5)
+    return found | {
+        "vit.patch_embed.weight": patches.flatten(1),
+        "vit.patch_embed.bias": patches.new_zeros(len(patches)),
+        "vit.prefix": stored[f"{_TOWER}embeddings.class_embedding"][None],
+        "vit.prefix_positions": positions[:1],
+        "vit.positions": positions[1:].unflatten(0, (side, side)),
+    }

@@ -1,0 +1,137 @@
+"""Our opening for OWL-ViT: its proposals, a metric fitted to the user's classes, and corrections that start at zero."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from foveal.models.finder.backbones import Pictures
+from foveal.models.finder.decoder import Opening, Stage, centres, mlp
+from foveal.models.finder.owl_proposals import Cells, centred, dots, overlaps
+from foveal.models.finder.proposals import NEVER, Clue
+
+_RANK, _SHRINKAGE, _FOCUS, _TOKENS = 192, 2.0, 5.0, 4
+_FACTS, _SIMILARITIES = 8, 5
+
+
+class Metric(nn.Module):
+    """Compares things in three ways: by a cell, by the region round its box, and by the whole image.
+
+    The cell that speaks for a box says what kind of thing it is, and the cells round it say more of how it looks. The
+    map plays down what varies within a class. It is fitted once: trained by gradient, it forgot unseen classes.
+    """
+
+    means: Tensor
+    map: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("means", torch.zeros(3, width))
+        self.register_buffer("map", torch.eye(width)[:, :_RANK].contiguous())
+
+    @staticmethod
+    def regions(cells: Cells, boxes: Float[Tensor, "b m 4"]) -> Float[Tensor, "b m n"]:
+        """Each box's weights over the cells."""
+        return (_FOCUS * overlaps(boxes, cells.boxes)).where(cells.real[:, None], -torch.inf).softmax(2)
+
+    def raw(self, cells: Cells, boxes: Float[Tensor, "b 4"]) -> Float[Tensor, "b 3 e"]:
+        units = F.normalize(cells.embeddings, dim=2)
+        speaker = F.normalize(cells.speaker(boxes))[:, None]
+        return torch.cat([speaker, self.regions(cells, boxes[:, None]) @ units, cells.mean(units)], 1)
+
+    def describe(self, cells: Cells, boxes: Float[Tensor, "b 4"]) -> Float[Tensor, "b 3 rank"]:
+        return F.normalize((self.raw(cells, boxes) - self.means) @ self.map, dim=2)
+
+    def describe_all(self, cells: Cells) -> tuple[Tensor, Tensor, Tensor]:
+        """The same for every cell and its own box. The map is linear, so it may come before the means over cells."""
+        x, means = F.normalize(cells.embeddings, dim=2) @ self.map, self.means @ self.map
+        own, region, whole = x, self.regions(cells, cells.boxes) @ x, cells.mean(x)
+        return (
+            F.normalize(own - means[0], dim=2),
+            F.normalize(region - means[1], dim=2),
+            F.normalize(whole - means[2], dim=2),
+        )
+
+    @torch.no_grad()
+    def fit(self, things: Iterable[tuple[Pictures, Tensor]], classes: Int[Tensor, " n"]) -> None:
+        """From batches of images with a box in each, and the class of every box."""
+        found = torch.cat([self.raw(Cells.of(images), boxes).cpu() for images, boxes in things]).double()
+        self.means.copy_(found.mean(0))
+        regions = found[:, 1] - found[:, 1].mean(0)
+        axes = torch.linalg.eigh(regions.T @ regions).eigenvectors[:, -self.map.shape[1] :]
+        members = F.one_hot(classes).double()
+        within = (regions - members @ (members.T @ regions / members.sum(0).clamp(min=1)[:, None])) @ axes
+        spread, turned = torch.linalg.eigh(within.T @ within / len(within))
+        floor = _SHRINKAGE * spread.sum() / len(axes) + 1e-12
+        self.map.copy_(axes @ turned * (floor / (spread.clamp(min=0) + floor)).sqrt())
+
+
+class OwlOpening(nn.Module):
+    """Without `similarity`, only OWL-ViT's logit and the decoder's attention compare the target with the example."""
+
+    def __init__(self, width: int, dim: int, *, similarity: bool) -> None:
+        super().__init__()
+        self.metric, self.similarity = Metric(width), similarity
+        rank = self.metric.map.shape[1]
+        self.content, self.dropout = nn.Linear(rank, dim), nn.Dropout(0.5)
+        self.facts = mlp(_FACTS + _SIMILARITIES * similarity, dim, dim)
+        self.head_score = mlp(dim, dim, 1, zero=True)
+        # The prior and the similarities get a straight way to the score, which they would be slow to find.
+        self.head_weights = nn.Parameter(torch.zeros(1 + _SIMILARITIES * similarity))
+
+    def clue(self, example: Pictures, boxes: Float[Tensor, "b 4"]) -> Clue:
+        """The tokens are the cells under an even grid of points in the box."""
+        cells, steps = Cells.of(example), centres(_TOKENS, _TOKENS, torch.full_like(example.cells, _TOKENS))
+        points = boxes[:, None, None, :2].lerp(boxes[:, None, None, 2:], steps) * example.cells.flip(1)[:, None, None]
+        column, row = points.long().minimum(example.cells.flip(1)[:, None, None] - 1).unbind(3)
+        under = example.data[torch.arange(len(boxes), device=boxes.device)[:, None, None], row, column, :-6]
+        tokens = F.normalize((F.normalize(under, dim=3) - self.metric.means[0]) @ self.metric.map, dim=3)
+        vector = torch.cat([cells.query(boxes), self.metric.describe(cells, boxes).flatten(1)], 1)
+        return Clue(Pictures(tokens, torch.full_like(example.cells, _TOKENS)), vector)
+
+    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: int) -> Opening:
+        cells, width = Cells.of(target), len(self.metric.map)
+        prior, described, boxes = (
+            cells.logits(clue.vector[:, :width]),
+            self.metric.describe_all(cells),
+            centred(cells.boxes),
+        )
+        compared = [(prior.where(cells.real, 0) + 4) / 2]
+        if self.similarity:
+            wanted = F.normalize(clue.vector[:, width:].unflatten(1, (3, -1)), dim=2)
+            compared += [4 * dots(x, wanted[:, [way]])[:, 0].expand_as(prior) for way, x in enumerate(described)]
+            near = dots(described[0], F.normalize(clue.tokens.data.flatten(1, 2), dim=2))
+            compared += [4 * near.amax(1), 4 * near.mean(1)]
+        likeness, own = torch.stack(compared, 2), _own_facts(target, cells, boxes)
+        values = self.facts(torch.cat([own.expand(len(prior), -1, -1), likeness], 2)) + self._content(described[0])
+        logits = (prior + 4 * likeness @ self.head_weights + self.head_score(values)[..., 0]).where(cells.real, NEVER)
+
+        # A grid may have fewer cells than there are queries. The rest are empty, and the same in any batch.
+        first, count, size = page * groups[0], sum(groups), len(prior)
+        boxes = boxes.expand(size, -1, -1)
+        offered = torch.cat([values, boxes.logit(1e-4)], 2) * cells.real[..., None]
+        lacking = max(0, first + count - logits.shape[1])
+        offered, ranked = F.pad(offered, (0, 0, 0, lacking)), F.pad(logits, (0, lacking), value=NEVER)
+        best = ranked.detach().argsort(dim=1, descending=True, stable=True)[:, first : first + count]
+        chosen = offered[torch.arange(size, device=best.device)[:, None], best]
+        return Opening(
+            keys=clue.tokens._replace(data=self._content(clue.tokens.data)),
+            values=Pictures(values.unflatten(1, target.data.shape[1:3]), target.cells.expand(size, -1)),
+            queries=chosen[..., :-4],
+            boxes=chosen[..., -4:].detach(),
+            prior=ranked.gather(1, best),
+            proposals=Stage(logits[..., None], boxes),
+        )
+
+    def _content(self, described: Tensor) -> Tensor:
+        return self.content(self.dropout(described) * 4)
+
+
+def _own_facts(target: Pictures, cells: Cells, boxes: Tensor) -> Float[Tensor, "b n 7"]:
+    """What a cell says whatever the example: where its box lies, and signs of being an object. Each is of order 1."""
+    offsets = 4 * (boxes[..., :2] - centres(*target.data.shape[1:3], target.cells).flatten(1, 2))
+    plain = dots(cells.embeddings, F.normalize(cells.mean(cells.embeddings), dim=2))[:, 0]
+    signs = torch.stack([20 * cells.shift + 11, cells.scale / 1.5 - 8, plain - 1], 2)
+    return torch.cat([offsets, (boxes[..., 2:] + 0.01).log() + 1.5, signs], 2) * cells.real[..., None]

@@ -1,0 +1,114 @@
+"""The paper's opening: a neck on any backbone's cells, and proposals learned from anchors at four scales."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.models.finder.backbones import Pictures
+from foveal.models.finder.decoder import RARE, Opening, Stage, centres, mlp
+from foveal.nn.pyramid import ChannelNorm
+
+NEVER = -1e4  # The logit of a box that does not exist.
+
+
+class Clue(NamedTuple):
+    """What is kept of an example."""
+
+    tokens: Pictures
+    vector: Float[Tensor, "b channels"]
+
+    def repeated(self, places: Tensor) -> "Clue":
+        return Clue(Pictures(*(part[places] for part in self.tokens)), self.vector[places])
+
+    def mean(self) -> "Clue":
+        """Of examples whose tokens have one shape."""
+        return Clue(Pictures(self.tokens.data.mean(0, True), self.tokens.cells[:1]), self.vector.mean(0, True))
+
+
+class Neck(nn.Module):
+    """To the decoder's width, and from a stride of 32 to 16. GroupNorm leaves the padding out, so batches do not show."""
+
+    def __init__(self, channels: int, dim: int, doubles: bool) -> None:
+        super().__init__()
+        self.doubling = nn.ConvTranspose2d(channels, channels, 2, 2) if doubles else None
+        self.map, self.groups = nn.Linear(channels, dim), math.gcd(32, dim // 4)
+        self.gain, self.shift = nn.Parameter(torch.ones(dim)), nn.Parameter(torch.zeros(dim))
+
+    def forward(self, image: Pictures) -> Pictures:
+        if self.doubling is not None:
+            image = Pictures(self.doubling(image.data.permute(0, 3, 1, 2)).permute(0, 2, 3, 1), 2 * image.cells)
+        x, real = self.map(image.data).float().unflatten(3, (self.groups, -1)), image.filled()[..., None, None]
+        count = real.sum((1, 2), keepdim=True) * x.shape[4]
+        x = (x - (x * real).sum((1, 2, 4), keepdim=True) / count) * real
+        x = x * (x.square().sum((1, 2, 4), keepdim=True) / count + 1e-5).rsqrt()
+        return Pictures((x.flatten(3) * self.gain + self.shift) * real[..., 0], image.cells)
+
+
+class LearnedProposals(nn.Module):
+    """With `similarity`, which is our addition, each cell and each proposal also learns how like the example it is."""
+
+    def __init__(self, channels: int, dim: int, count: int, *, doubles: bool, similarity: bool, anchors: bool) -> None:
+        super().__init__()
+        self.neck, self.likeness = Neck(channels, dim, doubles), nn.Linear(2, dim) if similarity else None
+        halving = [nn.Conv2d(dim, dim, 2, 2) for _ in range(3)]
+        quartering = nn.Sequential(halving[1], ChannelNorm(dim), nn.GELU(), halving[2])
+        self.levels = nn.ModuleList([nn.ConvTranspose2d(dim, dim, 2, 2), nn.Identity(), halving[0], quartering])
+        self.state = nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim))
+        self.head_score, self.head_box = nn.Linear(dim, 1), mlp(dim, dim, dim, 4, zero=True)
+        nn.init.constant_(self.head_score.bias, RARE)
+        # Both ways of starting keep their weights, so that a run with proposals can follow one without.
+        for part in (self.levels, self.state, self.head_score, self.head_box):
+            part.requires_grad_(anchors)
+        self.anchors, self.queries = anchors, nn.Parameter(torch.randn(count, dim))
+        self.first_boxes = nn.Parameter(torch.rand(count, 4).clamp(0.05, 0.95).logit(), requires_grad=not anchors)
+
+    def clue(self, example: Pictures, boxes: Tensor) -> Clue:
+        """The example is a crop, so its box is the whole."""
+        real = example.filled()[..., None]
+        return Clue(example, (example.data * real).sum((1, 2)) / real.sum((1, 2)))
+
+    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: int) -> Opening:
+        values = self.neck(target)
+        if self.likeness is not None:
+            likeness = self.likeness(4 * _likeness(target, clue))
+            if self.neck.doubling is not None:
+                likeness = likeness.repeat_interleave(2, 1).repeat_interleave(2, 2)
+            values = values._replace(data=values.data + likeness * values.filled()[..., None])
+        queries = self.queries[: sum(groups)].expand(len(values.data), -1, -1)
+        if not self.anchors:
+            boxes = self.first_boxes[: sum(groups)].expand(len(queries), -1, -1)
+            return Opening(self.neck(clue.tokens), values, queries, boxes, None, None)
+
+        states, logits, boxes = self._propose(values, page * groups[0] + sum(groups))
+        best = logits.detach().argsort(dim=1, descending=True, stable=True)[:, page * groups[0] :][:, : sum(groups)]
+        rows = torch.arange(len(best), device=best.device)[:, None]
+        if self.likeness is not None:
+            queries = queries + states[rows, best]
+        proposals = Stage(logits[..., None], boxes.sigmoid())
+        return Opening(self.neck(clue.tokens), values, queries, boxes[rows, best].detach(), None, proposals)
+
+    def _propose(self, values: Pictures, least: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The state, objectness and box logits of every anchor, with empty ones up to `least`."""
+        x = values.data.permute(0, 3, 1, 2)
+        x = F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4))
+        maps, anchors = [level(x) for level in self.levels], []
+        for level, found in enumerate(maps):
+            middle = centres(found.shape[2], found.shape[3], values.cells * 2.0 ** (1 - level)).flatten(1, 2)
+            anchors.append(F.pad(middle, (0, 2), value=0.05 * 2**level))
+        states, anchor = torch.cat([found.flatten(2).mT for found in maps], 1), torch.cat(anchors, 1)
+        states, anchor = (F.pad(part, (0, 0, 0, max(0, least - part.shape[1]))) for part in (states, anchor))
+        valid = ((anchor > 0.01) & (anchor < 0.99)).all(2, keepdim=True)
+        states = self.state(states) * valid
+        boxes = (anchor.logit(1e-4) + self.head_box(states).float()) * valid
+        return states, self.head_score(states).float().where(valid, NEVER)[..., 0], boxes
+
+
+def _likeness(target: Pictures, clue: Clue) -> Float[Tensor, "b rows columns 2"]:
+    """Each cell's cosine to the example's mean token, and to the nearest of its tokens."""
+    cells, tokens = (F.normalize(side.data.flatten(1, 2), dim=2) for side in (target, clue.tokens))
+    nearest = (cells @ tokens.mT).where(clue.tokens.filled().flatten(1)[:, None], -1).amax(2, keepdim=True)
+    return torch.cat([cells @ F.normalize(clue.vector)[..., None], nearest], 2).unflatten(1, target.data.shape[1:3])

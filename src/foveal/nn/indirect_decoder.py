@@ -1,0 +1,181 @@
+"""Layers of indirect attention, which move their offsets as they go."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.nn.fused import project
+from foveal.nn.heads import join_heads, split_heads
+from foveal.nn.indirect import BiasKind, IndirectAttention, pair_up
+
+
+def sine_code(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
+    """For each axis, `width` sines and cosines with periods from 2π to 2π × `longest`."""
+    angles = places[..., None] * longest ** -torch.linspace(0, 1, -(-width // 2), device=places.device)
+    return torch.cat([angles.sin(), angles.cos()], -1)[..., :width].flatten(-2)
+
+
+class SelfAttention(nn.Module):
+    """`position` joins the queries and the keys, and not the values."""
+
+    def __init__(self, dim: int, num_heads: int) -> None:
+        super().__init__()
+        self.num_heads, self.norm = num_heads, nn.LayerNorm(dim)
+        self.query_key, self.value, self.proj = nn.Linear(dim, 2 * dim), nn.Linear(dim, dim), nn.Linear(dim, dim)
+
+    def forward(self, z: Tensor, position: Tensor | float = 0.0, groups: list[int] | None = None) -> Tensor:
+        """`groups` are the sizes of runs of queries, none of which sees another."""
+        x = self.norm(z)
+        heads = split_heads(self.query_key(x + position), 2, self.num_heads)
+        heads += split_heads(self.value(x), 1, self.num_heads)
+        parts = zip(*(part.split(groups or [z.shape[1]], 2) for part in heads), strict=True)
+        return z + self.proj(join_heads(torch.cat([F.scaled_dot_product_attention(*part) for part in parts], 2)))
+
+
+class _Layer(nn.Module):
+    def __init__(self, attention: IndirectAttention, hidden: int, self_attention: bool) -> None:
+        super().__init__()
+        dim = attention.widths[0]
+        self.among = SelfAttention(dim, attention.num_heads) if self_attention else nn.Identity()
+        self.norm1, self.attention = nn.LayerNorm(dim), attention
+        self.norm2, self.fc1, self.fc2 = nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+
+
+class IndirectDecoder(nn.Module):
+    """Pre-norm layers that read a content sequence (the values) under the guidance of another (the keys).
+
+    Args:
+        dim: Width of both sequences and of the result.
+        num_heads: Must divide `dim`.
+        num_queries: Each is a learned vector, plus the content at its place.
+        depth: The number of layers.
+        length: The most slots, each with a learned position. Default: any number, with sines as positions.
+        update: How a layer's output moves the next one's offsets. "shift" moves each query's by one number; "row"
+            predicts them all, and needs `length`; "static" leaves them.
+        offset_bias: As for `IndirectAttention`. With "none" there are no offsets to update.
+        bias_dim: As for `IndirectAttention`.
+        bias_depth: As for `IndirectAttention`.
+        content: Whether a query starts with the content at its place.
+        self_attention: Whether the queries also attend to one another.
+        mlp_ratio: The hidden width of each layer's MLP, in units of `dim`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        num_queries: int,
+        depth: int = 6,
+        length: int | None = None,
+        update: Literal["shift", "row", "static"] = "shift",
+        offset_bias: BiasKind = "mlp",
+        bias_dim: int = 32,
+        bias_depth: int = 1,
+        content: bool = True,
+        self_attention: bool = False,
+        mlp_ratio: float = 2.0,
+    ) -> None:
+        super().__init__()
+        if update not in ("shift", "row", "static"):
+            raise ConfigError(f"update must be shift, row or static; got {update!r}.")
+        if update == "row" and length is None:
+            raise ConfigError('update="row" predicts an offset for each slot, so it needs length.')
+        if min(num_queries, depth, 1 if length is None else length) < 1 or mlp_ratio * dim < 1:
+            raise ConfigError("num_queries, depth, length and mlp_ratio must be above 0.")
+        self.update, self.content = "static" if offset_bias == "none" else update, content
+        self.queries = nn.Parameter(torch.randn(num_queries, dim))
+        self.positions = None if length is None else nn.Parameter(torch.randn(length, dim))
+        self.key_padding, self.value_padding = (nn.Parameter(torch.randn(dim)) for _ in range(2))
+        attentions = (
+            IndirectAttention(
+                dim, num_heads, offset_bias=offset_bias, bias_dim=bias_dim, bias_depth=bias_depth, learned_padding=False
+            )
+            for _ in range(depth)
+        )
+        self.layers = nn.ModuleList(_Layer(layer, int(dim * mlp_ratio), self_attention) for layer in attentions)
+        moving = 0 if self.update == "static" else depth - 1
+        self.movers = nn.ModuleList(nn.Linear(dim, length if length and update == "row" else 1) for _ in range(moving))
+        for parameter in self.movers.parameters() if update == "shift" else ():
+            nn.init.zeros_(parameter)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(
+        self,
+        keys: Float[Tensor, "b nk dim"],
+        values: Float[Tensor, "b nv dim"],
+        key_mask: Bool[Tensor, "b nk"] | None = None,
+        value_mask: Bool[Tensor, "b nv"] | None = None,
+        places: Int[Tensor, "*b m"] | None = None,
+    ) -> Float[Tensor, "b m dim"]:
+        """`places` are the slots at which the queries start, (m,) or (b, m). By default query i starts at slot i."""
+        return self._run(keys, values, key_mask, value_mask, places, None)
+
+    def attention_maps(
+        self,
+        keys: Float[Tensor, "b nk dim"],
+        values: Float[Tensor, "b nv dim"],
+        key_mask: Bool[Tensor, "b nk"] | None = None,
+        value_mask: Bool[Tensor, "b nv"] | None = None,
+        places: Int[Tensor, "*b m"] | None = None,
+    ) -> list[Float[Tensor, "b h m n"]]:
+        """For each layer, each query's weights over the slots."""
+        maps: list[Tensor] = []
+        self._run(keys, values, key_mask, value_mask, places, maps)
+        return maps
+
+    def _run(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        key_mask: Tensor | None,
+        value_mask: Tensor | None,
+        places: Tensor | None,
+        maps: list[Tensor] | None,
+    ) -> Tensor:
+        self._check(keys, values, places)
+        keys, values, mask = pair_up(keys, values, key_mask, value_mask, self.key_padding, self.value_padding)
+        slots = torch.arange(keys.shape[1], device=keys.device)
+        code = sine_code(slots[:, None].float(), keys.shape[2]) if self.positions is None else self.positions[slots]
+        keys, values = keys + code.to(keys.dtype), values + code.to(keys.dtype)
+        starts = torch.arange(len(self.queries), device=keys.device) if places is None else places
+        z = self.queries.expand(len(keys), -1, -1)
+        if self.content:
+            z = z + values.gather(1, starts.long()[..., None].expand_as(z))
+        first = slots - starts[..., None]
+        offsets = None if places is None or self.layers[0].attention.offset_bias is None else first  # type: ignore[union-attr]
+        layer: _Layer
+        for index, layer in enumerate(self.layers):  # type: ignore[assignment]
+            z = layer.among(z)
+            inputs = layer.norm1(z), keys, values, mask, mask, offsets
+            if maps is not None:
+                maps.append(layer.attention.attention_maps(*inputs))
+            read = layer.attention(*inputs)
+            z = project(z + read, layer.fc1, norm=layer.norm2, second=layer.fc2, residual=z + read)
+            if index < len(self.movers):
+                moved = self.movers[index](read).to(self.queries.dtype)
+                before = first if offsets is None else offsets
+                offsets = before - moved if self.update == "shift" else moved[..., : len(slots)]
+        return self.norm(z)
+
+    def _check(self, keys: Tensor, values: Tensor, places: Tensor | None) -> None:
+        rows, dim = self.queries.shape
+        if not (keys.ndim == values.ndim == 3 and keys.shape[::2] == values.shape[::2] == (len(keys), dim)):
+            raise ConfigError(
+                f"keys and values must have shape (batch, any, {dim}); got {tuple(keys.shape)} and "
+                f"{tuple(values.shape)}."
+            )
+        slots = max(keys.shape[1], values.shape[1])
+        if self.positions is not None and slots > len(self.positions):
+            raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
+        if places is None and self.content and rows > slots:
+            raise ConfigError(f"{rows} queries cannot start at {slots} slots. Give places, or longer sequences.")
+        if places is not None and (places.is_floating_point() or places.shape not in ((rows,), (len(keys), rows))):
+            raise ConfigError(
+                f"places must be whole numbers with shape ({rows},) or ({len(keys)}, {rows}); got {places.dtype} with "
+                f"shape {tuple(places.shape)}."
+            )

@@ -1,0 +1,1 @@
+"""Finding objects from an example: the search, its training, its scores and its predictor."""

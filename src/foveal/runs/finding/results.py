@@ -1,0 +1,137 @@
+"""What a detection run leaves: its threshold, its scores beside the untrained ones, and its report."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from foveal.config import Detect, TrainConfig
+from foveal.data.boxes import Scene
+from foveal.data.episodes import Question, questions
+from foveal.data.images import open_image
+from foveal.data.text import counted
+from foveal.models.finder.build import untrained
+from foveal.models.finder.detector import IADETR
+from foveal.report.finding import Search, finding_report
+from foveal.runs import files, folder
+from foveal.runs.console import Console, clock
+from foveal.runs.finding.data import BoxData
+from foveal.runs.finding.scoring import (
+    Answer,
+    Tallies,
+    answers_of,
+    best_threshold,
+    examples_in,
+    summary,
+    tally,
+    true_boxes,
+)
+from foveal.runs.finding.search import probabilities
+from foveal.runs.finding.sights import Sights
+from foveal.runs.run import Run, headline_split
+from foveal.runs.state import State
+from foveal.tasks.average_precision import judge
+
+_SHOWN = 6  # Of each kind of class.
+
+
+def asked_of(
+    scenes: Sequence[Scene], seen: Sequence[str], settings: Detect, spare: Sequence[Scene] = ()
+) -> list[list[Question]]:
+    groups = seen, {box.label for scene in scenes for box in scene.boxes}.difference(seen)
+    options: Any = {"draws": settings.draws, "absent": settings.absent, "own_examples": settings.own_examples}
+    return questions(scenes, groups, spare=spare, **options)
+
+
+def scored(
+    model: IADETR,
+    sights: Sights,
+    scenes: Sequence[Scene],
+    asked: list[list[Question]],
+    seen: Sequence[str],
+    console: Console,
+) -> tuple[dict[str, Any], Tallies]:
+    """On OWL-ViT, each score has that of the same backbone with no training beside it."""
+    sights.prepare("Encoding images to score", scenes, examples_in(asked), console)
+    tallies = tally(answers_of(model, sights), scenes, asked, console, control=True)
+    scores = {"count": len(scenes), **summary(tallies, seen)}
+    if model.on_owl and model.decoder is not None:
+        plain = untrained(model.eye, image_size=model.image_size, example_size=model.example_size).eval()
+        scores["untrained"] = summary(tally(answers_of(plain, sights), scenes, asked, console, control=True), seen)
+    return scores, tallies
+
+
+def conclude(
+    out: Path,
+    model: IADETR,
+    data: BoxData,
+    sights: Sights,
+    config: TrainConfig,
+    console: Console,
+    *,
+    state: State,
+    facts: Mapping[str, str],
+    epoch: int,
+) -> Run:
+    """Score the model as it was saved. This is the only use of the test split, and of the unseen classes."""
+    model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
+    scores, asked, progress = {}, {}, state.progress
+    for split, scenes in data.splits.items():
+        if split != "train":
+            asked[split] = asked_of(scenes, data.seen, config.detect, data.splits["train"] if split == "val" else ())
+            scores[split], tallies = scored(model, sights, scenes, asked[split], data.seen, console)
+        if split == "val":
+            model.threshold = best_threshold(tallies, data.seen) or model.threshold
+    folder.describe(out, "detect", model, classes=data.seen, training=asdict(config))
+
+    caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")
+    if plain is not None and own <= plain:
+        caution = (
+            f"On the validation images, training did not help: AP50 is {own:.1%}, and {plain:.1%} without it. "
+            "Use `foveal find` with no --model, or add images."
+        )
+    shown, epochs = headline_split(scores), progress.step / epoch
+    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    page = finding_report(
+        title=f"{config.model} on {data.name}",
+        facts={**facts, "Trained for": length, "Threshold": f"{model.threshold:g}", "Seed": str(config.seed)},
+        notes=data.notes,
+        history=progress.history,
+        best_step=progress.best_step,
+        scores=scores,
+        caution=caution,
+        settings=config.detect,
+        searches=_searches(answers_of(model, sights), data, data.splits[shown], asked[shown], model.threshold),
+    )
+    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    source = {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")}
+    skipped = data.source.skipped + len(data.found.unreadable)
+    folder.finish(out, progress, epochs, data=source, skipped=skipped, scores=scores, caution=caution)
+    return Run(out, scores, caution=caution)
+
+
+def _searches(
+    answer: Answer, data: BoxData, scenes: Sequence[Scene], asked: list[list[Question]], threshold: float
+) -> list[Search]:
+    """For classes from across the list: the first images that hold one, and one that does not. Not chosen by how they went."""
+    searches = []
+    for labels in (data.unseen, data.seen):
+        for label in labels[:: max(1, math.ceil(len(labels) / _SHOWN))]:
+            pairs = [
+                (s, x) for s, own in zip(scenes, asked, strict=True) for x in own if (x.label, x.draw) == (label, 0)
+            ]
+            holding = [pair for pair in pairs if len(true_boxes(pair[0], label))][:3]
+            lacking = [pair for pair in pairs if not len(true_boxes(pair[0], label))]
+            if not holding:
+                continue
+            example, results = holding[0][1].example, []
+            for scene, _ in holding + lacking[len(searches) * 7 % max(1, len(lacking)) :][:1]:
+                found, true = answer(scene, [example])[0], true_boxes(scene, label)
+                kept = (chances := probabilities(found.logits)) >= threshold
+                right = judge(found.corners[kept], true, true_boxes(scene, label, crowds=True))[0]
+                results.append((open_image(scene.path), true, found.corners[kept], chances[kept], right))
+            searches.append(
+                Search.of(label, label in data.seen, open_image(example.scene.path), example.box.corners, results)
+            )
+    return searches

@@ -1,0 +1,78 @@
+"""What a detector sees of annotated images and of their boxes: pixels, or a frozen backbone's cached cells."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from foveal.data.boxes import Scene
+from foveal.data.episodes import Instance
+from foveal.data.framing import Corners, Framing
+from foveal.data.images import open_image
+from foveal.data.tiles import View, views
+from foveal.models.finder.backbones import Pictures
+from foveal.models.finder.detector import IADETR
+from foveal.runs.console import Console
+from foveal.runs.finding.cache import CellCache
+
+_AT_ONCE = 8
+
+_Key = tuple[Path, Sequence[float], bool]  # An image, a window or a box, and whether it is an example's.
+
+
+def framing_of(model: IADETR) -> Framing:
+    return Framing(model.eye.stride, model.image_size, model.example_size, model.on_owl, model.eye.largest)
+
+
+class Sights:
+    """With `crops`, an example is shown as if the user had only a crop of it."""
+
+    def __init__(self, model: IADETR, tile: int, cache: CellCache | None, *, crops: bool = False) -> None:
+        self.model, self.framing, self.tile, self.cache, self.crops = model, framing_of(model), tile, cache, crops
+        self._names: dict[_Key, tuple[str, Corners]] = {}
+        self.open = lru_cache(2)(open_image)
+
+    def views(self, scene: Scene) -> list[View]:
+        return views(scene.width, scene.height, self.tile)
+
+    def prepare(self, title: str, scenes: Iterable[Scene], examples: Iterable[Instance], console: Console) -> None:
+        """Fill the cache in batches, which is quicker than on demand, and shows its progress."""
+        keys: set[_Key] = {(scene.path, view.window, False) for scene in scenes for view in self.views(scene)}
+        keys |= {(example.scene.path, example.box.corners, True) for example in examples}
+        if self.cache and (new := sorted(keys - self._names.keys())):
+            with console.counting(title, len(new)) as advance:
+                for start in range(0, len(new), _AT_ONCE):
+                    advance(len(self._add(new[start : start + _AT_ONCE])))
+
+    def target(self, scene: Scene, view: View) -> Tensor:
+        return self._get((scene.path, view.window, False))[0]
+
+    def examples(self, instances: Iterable[Instance]) -> tuple[Pictures, Tensor]:
+        images, boxes = zip(*(self._get((x.scene.path, x.box.corners, True)) for x in instances), strict=True)
+        return self.stacked(images), torch.tensor(boxes)
+
+    def stacked(self, images: Sequence[Tensor]) -> Pictures:
+        return Pictures.of(images, 1 if self.cache else self.framing.stride)
+
+    def _pixels(self, key: _Key) -> tuple[Tensor, Corners]:
+        image: Image.Image = self.open(key[0])
+        if not key[2]:
+            return self.framing.target(image, key[1]), (0.0, 0.0, 1.0, 1.0)
+        return self.framing.example(image, key[1], alone=self.crops)
+
+    def _add(self, keys: Sequence[_Key]) -> list[str]:
+        assert self.cache
+        images, boxes = zip(*map(self._pixels, keys), strict=True)
+        names = self.cache.add(images, [self.model.canvas(example) for *_, example in keys])
+        self._names |= zip(keys, zip(names, boxes, strict=True), strict=True)
+        return names
+
+    def _get(self, key: _Key) -> tuple[Tensor, Corners]:
+        if self.cache is None:
+            return self._pixels(key)
+        while key not in self._names or (cells := self.cache.get(self._names[key][0])) is None:
+            self._add([key])
+        return cells, self._names[key][1]

@@ -1,0 +1,101 @@
+"""Training a detector that finds objects from one example."""
+
+from dataclasses import asdict, replace
+from itertools import chain
+
+from foveal.config import TrainConfig
+from foveal.data.episodes import questions
+from foveal.data.text import counted, some
+from foveal.data.tiles import check_tile
+from foveal.errors import DatasetError
+from foveal.models.finder.build import build_detector
+from foveal.models.finder.detector import IADETR
+from foveal.runs import files, folder, plan
+from foveal.runs.console import Console
+from foveal.runs.costs import count_parameters
+from foveal.runs.finding import start
+from foveal.runs.finding.batches import EpisodeBatches
+from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.data import BoxData, read_box_data
+from foveal.runs.finding.results import conclude
+from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
+from foveal.runs.finding.sights import Sights
+from foveal.runs.job import Job
+from foveal.runs.run import Run
+from foveal.tasks.detect import Detection
+
+_CHOOSING_IMAGES, _CHOOSING_DRAWS = 500, 2
+
+
+def train_detector(job: Job) -> Run:
+    config, state, out, console = job.config, job.state, job.out, job.console
+    check_tile(config.detect.tile)
+    data = read_box_data(job.data, config, console)
+    if state and state.run["data"] != data.fingerprint("train", "val"):
+        raise DatasetError(
+            f"The images or boxes in {data.source.source} are not those that {out} was started on. Restore them, or "
+            f"start a new run from its model with --init {out} and another --out."
+        )
+    if state:
+        spec = state.run["model"]
+        model = build_detector(spec, config.backbone if spec["backbone"]["kind"] == "pretrained" else None)
+        model.load_own_state(state.weights)
+    else:
+        config, model = start.first_model(job.asked, console)
+    settings = config.detect
+    model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
+    frozen = Sights(
+        model, settings.tile, None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
+    )
+    # Pre-training's examples are new at every step, so nothing can be kept.
+    sights = Sights(model, settings.tile, None) if settings.pretrain else frozen
+    if not state:
+        config = start.completed(config, model, sum(len(sights.views(scene)) for scene in data.splits["train"]))
+    batches = EpisodeBatches(data.splits["train"], sights, config)
+
+    facts = _facts(data, model, config, job.hardware, frozen.cache)
+    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.notes]:
+        console.say(line)
+    choosing = data.choosing[:: -(-len(data.choosing) // _CHOOSING_IMAGES)]
+    draws = min(settings.draws, _CHOOSING_DRAWS)
+    asked = questions(choosing, [data.seen], draws=draws, absent=settings.absent, spare=data.splits["train"])
+    sights.prepare("Encoding training images", data.splits["train"], chain(*batches.pool.values()), console)
+    frozen.prepare("Encoding validation images", choosing, examples_in(asked), console)
+
+    def validate(_: object) -> dict[str, float]:
+        tallies = tally(answers_of(model, frozen), choosing, asked, Console(quiet=True), control=False)
+        return {"ap50": summary(tallies, data.seen)["ap50"] or 0.0}
+
+    if not state:
+        if not config.init:
+            start.fit_metric(model, frozen, batches.pool)
+        run = {"settings": asdict(config), "model": model.describe(), "data": data.fingerprint("train", "val")}
+        state = job.begin(run, model, config)
+    folder.describe(out, "detect", model, classes=data.seen, training=asdict(config))
+    record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.choosing), "untrained": []}
+    files.write_json(out / folder.SPLITS, record)
+
+    workers = 0 if sights.cache else plan.workers_for(config, False, job.device)  # A worker cannot run the backbone.
+    looped = replace(config, input=replace(config.input, workers=workers))
+    # Scoring asks each image about 2 × absent questions in each draw, and one costs about a quarter of an episode.
+    scored = sum(len(scenes) for split, scenes in data.splits.items() if split != "train")
+    closing = (
+        scored * settings.draws * min(len(data.seen + data.unseen), 2 * settings.absent + 2) / 4 / batches.batch_size
+    )
+    job.loop(model, Detection(validate, contrast=settings.pretrain), batches, looped, state, closing_steps=closing)
+    return conclude(out, model, data, frozen, config, console, state=state, facts=facts, epoch=batches.steps_per_epoch)
+
+
+def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str, cache: CellCache | None) -> dict[str, str]:
+    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
+    origin = f"from {config.init}" if config.init else f"on {config.backbone}"
+    stage = "contrastive pre-training, " if config.detect.pretrain else ""
+    facts = {"Data": data.describe(), "Seen classes": some(data.seen, 12)}
+    facts |= {"Unseen classes": some(data.unseen, 12)} if data.unseen else {}
+    facts["Model"] = (
+        f"{config.model} {origin}, {count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
+    )
+    facts["Training"] = (
+        f"{stage}{length}, batches of {config.batch_size}, {config.optim.name} at {config.lr:g}, {hardware}"
+    )
+    return facts | ({"Features": f"kept in {cache.folder}"} if cache else {})

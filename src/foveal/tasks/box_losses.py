@@ -1,0 +1,80 @@
+"""IA-DETR's matching and losses. Boxes are centres and sizes, as shares of the image."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+ALPHA, FOCAL, L1, GIOU, CONTRAST, TEMPERATURE = 0.25, 2.0, 5.0, 2.0, 2.0, 0.5
+
+
+class Truth(NamedTuple):
+    boxes: Float[Tensor, "b t 4"]
+    kinds: Int[Tensor, "b t"]  # 0 matches the example, 1 is another object, and -1 is padding.
+    classes: Int[Tensor, "b t"]  # -1 for a box with no class.
+
+    def repeated(self, times: int) -> "Truth":
+        return Truth(*(part.repeat_interleave(times, 1) for part in self))
+
+
+def generalised_iou(a: Float[Tensor, "*#batch 4"], b: Float[Tensor, "*#batch 4"]) -> Float[Tensor, " *batch"]:
+    """With broadcasting, which torchvision's lacks."""
+    (low_a, high_a), (low_b, high_b) = ((x[..., :2] - x[..., 2:] / 2, x[..., :2] + x[..., 2:] / 2) for x in (a, b))
+    shared = _area((torch.minimum(high_a, high_b) - torch.maximum(low_a, low_b)).clamp(min=0))
+    union = (_area(a[..., 2:]) + _area(b[..., 2:]) - shared).clamp(min=1e-12)
+    hull = _area(torch.maximum(high_a, high_b) - torch.minimum(low_a, low_b)).clamp(min=1e-12)
+    return shared / union - (hull - union) / hull
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def _focal(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of each logit if it is a positive, and if it is a negative."""
+    p = logits.sigmoid()
+    return ALPHA * (1 - p) ** 2 * F.softplus(-logits), (1 - ALPHA) * p**2 * F.softplus(logits)
+
+
+@torch.no_grad()
+def match(logits: Float[Tensor, "b k kinds"], boxes: Float[Tensor, "b k 4"], truth: Truth) -> Int[Tensor, "3 pairs"]:
+    """The sample, the query and the true box of each pair in the cheapest one-to-one matching."""
+    positive, negative = _focal(logits)
+    kinds = truth.kinds.clamp(0, logits.shape[2] - 1)[:, None].expand(-1, logits.shape[1], -1)
+    found, true = boxes[:, :, None], truth.boxes[:, None]
+    cost = FOCAL * (positive - negative).gather(2, kinds) + L1 * (found - true).abs().sum(3)
+    costs = (cost - GIOU * generalised_iou(found, true)).nan_to_num(0, 0, 0).cpu().numpy()
+    pairs = []
+    for sample, real in enumerate((truth.kinds >= 0).cpu().numpy()):
+        places = real.nonzero()[0]
+        queries, chosen = linear_sum_assignment(costs[sample][:, places])
+        pairs += [
+            (sample, query, place) for query, place in zip(queries.tolist(), places[chosen].tolist(), strict=True)
+        ]
+    return torch.tensor(pairs, dtype=torch.long, device=logits.device).view(-1, 3).T
+
+
+def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> dict[str, Tensor]:
+    """Weighted, and divided by the number of true boxes. Proposals have one logit, which stands for every kind."""
+    sample, query, place = pairs
+    wanted = torch.zeros_like(logits, dtype=torch.bool)
+    wanted[sample, query, truth.kinds[sample, place].clamp(max=logits.shape[2] - 1)] = True
+    found, true, count = boxes[sample, query], truth.boxes[sample, place], (truth.kinds >= 0).sum().clamp(min=1)
+    return {
+        "focal": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
+        "l1": L1 * (found - true).abs().sum() / count,
+        "giou": GIOU * (1 - generalised_iou(found, true)).sum() / count,
+    }
+
+
+def contrastive_loss(vectors: Float[Tensor, "n d"], classes: Int[Tensor, " n"]) -> Tensor:
+    """Each ordered pair of one class against all the other vectors, which are detached. Class -1 is never a pair."""
+    vectors, same = F.normalize(vectors.float()), classes[:, None] == classes
+    against = (vectors @ vectors.detach().T / TEMPERATURE).masked_fill(same, -1e4).logsumexp(1, keepdim=True)
+    pairs = same & (classes >= 0)[:, None]
+    sizes = pairs.sum(1).clamp(min=1)
+    by_class = F.softplus(against - vectors @ vectors.T / TEMPERATURE) * pairs / sizes[:, None] ** 2
+    return CONTRAST * by_class.sum() / ((classes >= 0) / sizes).sum().clamp(min=1)
