@@ -127,7 +127,7 @@ class Tree:
         for child in children:
             if in_labels or _is_known(child) or len(children) == 1:
                 yield from self.walk(child, depth - 1, in_labels)
-            elif few and (with_images == 1 or not self[child].images):
+            elif few and not self[child].folders and (with_images == 1 or not self[child].images):
                 yield child
 
     def image_folders(self, folder: Path, split: str | None) -> list[Path]:

@@ -9,6 +9,7 @@ from foveal.data.boxes.checks import Checker
 from foveal.data.boxes.coco import coco_file, find_coco, has_coco_boxes
 from foveal.data.boxes.folders import Tree
 from foveal.data.boxes.headers import read_header
+from foveal.data.boxes.places import Place
 from foveal.data.boxes.records import Found, Scene, Scenes, Sheet
 from foveal.data.boxes.voc import find_voc
 from foveal.data.boxes.yolo import find_yolo, yolo_config
@@ -90,7 +91,7 @@ def _measure(sheets: Iterable[Sheet], notes: list[str]) -> tuple[dict[str, list[
     checker = Checker()
     splits: dict[str, list[Scene]] = defaultdict(list)
     unreadable: dict[Path, str] = {}
-    places = {}
+    places: dict[tuple[str, Path], Place] = {}
     for sheet in sheets:
         try:
             header = read_header(sheet.image)

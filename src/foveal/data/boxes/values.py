@@ -38,7 +38,7 @@ def to_number(value: object, what: str, place: Place, *, small: bool = False) ->
             number = float(text.replace(",", "."))
     if isinstance(number, int | float) and not isinstance(number, bool) and abs(number) < _LARGEST:
         return float(number)
-    found = "empty" if value in (None, "") else shown(value)
+    found = "empty or not finite" if value in (None, "") else shown(value)
     raise place.error(f"{what} is {found}. Write a number, such as {0.25 if small else 120}.")
 
 
@@ -57,10 +57,12 @@ def to_flag(value: object, what: str, place: Place) -> bool:
 
 
 def to_label(text: str, place: Place) -> str:
-    if not (label := normalise(" ".join(text.split()))):
+    if not (label := normalise(" ".join(text.rstrip("\0").split()))):
         raise place.error("the class has no name. Give it one.")
     if len(label) > MAX_LABEL_CHARACTERS:
         raise place.error(f"the class's name is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", label):
+        raise place.error(f"the class's name {shown(ascii(label)[1:-1])} has a control character. Remove it.")
     return label
 
 

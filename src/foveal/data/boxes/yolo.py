@@ -3,8 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -182,6 +182,7 @@ def _sheets(
     for pair in dict.fromkeys(pairs):
         splits[pair.split].append(pair)
     known: dict[Path, Classes] = {}
+    named_in = cache(partial(classes_in, tree))
     bare = []
     for split, members in splits.items():
         if not any(pair.labels for pair in members) and any(os.path.exists(pair.image) for pair in members):
@@ -194,7 +195,7 @@ def _sheets(
             continue
         for _, image, labels in members:
             if labels and labels.parent not in known:
-                known[labels.parent] = classes or _classes_for(tree, root, labels.parent)
+                known[labels.parent] = classes or _classes_for(tree, root, labels.parent, named_in)
             marks = read_rows(labels, known[labels.parent]) if labels else []
             bare += [image.name] if not labels and os.path.exists(image) else []
             yield Sheet(Place(labels or image, 1), image, split, marks, in_shares=True)
@@ -209,12 +210,12 @@ def _sheets(
         notes.append("Found no data.yaml, obj.names or classes.txt with names, so the classes are named by number.")
 
 
-def _classes_for(tree: Tree, root: Path, folder: Path) -> Classes:
+def _classes_for(tree: Tree, root: Path, folder: Path, named_in: Callable[[Path], Classes | None]) -> Classes:
     """The nearest names: beside the labels, or above them as far as the top of the dataset."""
     for above in (folder, *folder.parents):
-        if classes := classes_in(tree, above):
+        if classes := named_in(above):
             return classes
         inner = above != root and above.is_relative_to(root)
         if not (inner or is_for_labels(above) or split_in(above.name) or (above == folder and not tree[above].images)):
             break
-    return classes_in(tree, root) or Classes({})
+    return named_in(root) or Classes({})

@@ -68,7 +68,7 @@ def read_config(file: Path) -> Config:
     """Only the syntax is parsed: no object is built, no alias is expanded, and a class named no or 007 stays so."""
     text = read_text(file, limit=MAX_CONFIG_BYTES)
     try:
-        root = yaml.compose(text.expandtabs(2), Loader=yaml.BaseLoader)
+        root = yaml.compose(text.expandtabs(2).replace("\xa0", " "), Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
@@ -99,7 +99,7 @@ def read_config(file: Path) -> Config:
         and "nc" in fields
         and (count := _path(file, fields["nc"])) not in ("", str(len(names)), f"{len(names)}.0")
     ):
-        raise _place(file, fields["nc"]).error(f"nc is {shown(count)}, but there are {len(names)} names. Correct one.")
+        raise _place(file, fields["nc"]).error(f"nc is {shown(count)}, but names has {len(names)}. Correct one.")
     base = _path(file, fields["path"]) if "path" in fields else ""
     return Config(Classes(names, file, "kpt_shape" in fields), base, splits)
 
