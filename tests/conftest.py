@@ -89,3 +89,26 @@ def randomised(model):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
     return model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOVEAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def owl(tmp_path_factory):
+    """The folder of a tiny OWL-ViT."""
+    from tiny_scenes import tiny_owl  # transformers is slow to import.
+
+    tiny_owl(folder := tmp_path_factory.mktemp("owl"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    from tiny_scenes import write_scenes
+
+    return write_scenes(tmp_path_factory.mktemp("data") / "rectangles")

@@ -177,6 +177,7 @@ class Detect:
         absent_share: The share of training episodes that ask for a class which is not there.
         examples: On a frozen backbone, the most boxes of a class that serve as examples in training.
         pretrain: The paper's first stage: find a random part of the image itself, with a contrastive loss.
+        loss: matched is the paper's; graded scores every box by its overlap. Default: graded on OWL-ViT.
         backbone_share: The share of training for which the backbone learns too. Default: 0, or 1 if it is untrained.
         backbone_lr: Its highest learning rate. Default: --lr.
         draws: In scoring, how many examples of each class are tried. The score is their mean.
@@ -190,6 +191,7 @@ class Detect:
     absent_share: float = _within(0, 0.9, default=0.5)
     examples: int = _within(1, default=200)
     pretrain: bool = False
+    loss: Literal["matched", "graded"] | None = None
     backbone_share: float | None = _within(0, 1, default=None)
     backbone_lr: float | None = _within(0, default=None)
     draws: int = _within(1, 100, default=5)

@@ -12,6 +12,7 @@ from foveal.data.boxes import Box, Scene
 from foveal.data.framing import whole_pixels
 
 CLEAR_SIDE = 48  # In pixels. A smaller box makes a poor example.
+_NEARLY = 0.7
 
 
 class Instance(NamedTuple):
@@ -35,13 +36,13 @@ def _key(*parts: object) -> int:
 
 
 def clear_instances(scenes: Iterable[Scene]) -> dict[str, list[Instance]]:
-    """By class, the boxes that can serve as examples: the clear ones, or else the largest."""
+    """By class, the boxes that can serve as examples: the clear ones, or of a small class the larger."""
     by_class = defaultdict(list)
     for instance in (Instance(scene, box) for scene in scenes for box in scene.boxes if not box.crowd):
         left, top, right, bottom = instance.pixels
-        by_class[instance.box.label].append((min(right - left, bottom - top, CLEAR_SIDE), instance))
-    least = {label: max(side for side, _ in found) for label, found in by_class.items()}
-    return {label: [x for side, x in by_class[label] if side == least[label]] for label in sorted(by_class)}
+        by_class[instance.box.label].append((min(right - left, bottom - top), instance))
+    least = {label: min(CLEAR_SIDE, _NEARLY * max(side for side, _ in found)) for label, found in by_class.items()}
+    return {label: [x for side, x in by_class[label] if side >= least[label]] for label in sorted(by_class)}
 
 
 def in_drawn_order(instances: Iterable[Instance], draw: object) -> list[Instance]:

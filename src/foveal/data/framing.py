@@ -66,7 +66,7 @@ class Framing:
         return Shown(self.target(image, window), (x1, y1, x2, y2))
 
     def _mounted(self, crop: Image.Image) -> Shown:
-        """On a grey margin. OWL-ViT is poor at a thing that fills its frame, since it has no background to stand out of."""
+        """On a grey margin. OWL-ViT is poor at a thing that fills its frame, with no background to stand out of."""
         margin = self.stride if (self.largest or 3) >= 3 else 0
         most = (self.largest or math.inf) * self.stride - 2 * margin
         width, height = (int(min(side, most)) for side in self.size(*crop.size, self.example_side))

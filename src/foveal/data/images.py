@@ -32,7 +32,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
+SIDEWAYS = (5, 6, 7, 8)
 
 
 class UnreadableImage(DatasetError):
@@ -68,26 +68,26 @@ def open_image(
         source = _from_array(source)
     if not isinstance(source, Image.Image):
         raise DatasetError(f"A {type(source).__name__} is not an image. Give a path, a Pillow image or a NumPy array.")
-    with _reading(getattr(source, "filename", "") or "the image"):
+    with reading(getattr(source, "filename", "") or "the image"):
         source.load()
-        return _finish(source.copy(), _orientation(source))[0]
+        return _finish(source.copy(), orientation_of(source))[0]
 
 
 def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Decoded:
     """As `open_image`, with the facts that decoding would otherwise lose."""
-    with _reading(path):
+    with reading(path):
         if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
             raise DatasetError("it is not a file. Give the path of an image.")
         with open(path, "rb") as file:
-            image = _identify(file, os.fspath(path).lower())
+            image = identify(file, os.fspath(path).lower())
             stored = image.size
             if at_least and image.format == "JPEG":
-                height, width = at_least[::-1] if _orientation(image) in _SIDEWAYS else at_least
+                height, width = at_least[::-1] if orientation_of(image) in SIDEWAYS else at_least
                 image.draft(None, (2 * width, 2 * height))
             image.load()
-            orientation = _orientation(image)  # Only now: Pillow turns a TIFF itself, and drops the tag.
+            orientation = orientation_of(image)  # Only now: Pillow turns a TIFF itself, and drops the tag.
         width, height = stored if image.format == "JPEG" else image.size
-        if orientation in _SIDEWAYS:
+        if orientation in SIDEWAYS:
             width, height = height, width
         # The copy leaves behind the reader, its closed file and any further frames.
         upright, scale = _finish(image.copy(), orientation)
@@ -95,7 +95,7 @@ def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | Non
 
 
 @contextmanager
-def _reading(name: object) -> Iterator[None]:
+def reading(name: object) -> Iterator[None]:
     """Turn any failure into one that names the image. Pillow's warnings about metadata are dropped."""
     try:
         with warnings.catch_warnings():
@@ -125,7 +125,7 @@ def _cause(error: Exception) -> str:
     return f"it is damaged or cut short ({error}). Copy or export it again."
 
 
-def _identify(file: BinaryIO, name: str) -> Image.Image:
+def identify(file: BinaryIO, name: str) -> Image.Image:
     """Read the header alone. The contents decide the format, whatever the name says."""
     start = file.read(12)
     file.seek(0)
@@ -154,7 +154,7 @@ def _identify(file: BinaryIO, name: str) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Corrupt metadata is no reason to lose a good picture.

@@ -45,6 +45,8 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
 
 def held_out(found: Survey, samples: list[Sample], fraction: float, seed: int) -> list[Sample]:
     """A share of each class of `samples`, with copies kept together."""
+    if not samples:
+        return []
     groups = _groups(found, find_copies(found.facts[sample.path] for sample in samples), samples)
     return [sample for name in _hold_out(groups, fraction, seed) for sample in groups[name]]
 

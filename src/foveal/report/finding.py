@@ -12,7 +12,7 @@ from foveal.report.images import THUMBNAIL_SIDE, Embedded, embed
 from foveal.report.page import render
 
 PANELS = (
-    Panel("Training loss", {"train_loss": "all terms", "train_focal": "scores alone"}),
+    Panel("Training loss", {"train_loss": "all terms", "train_score": "scores alone"}),
     Panel("Validation AP50", {"val_ap50": "seen classes"}, percent=True),
     Panel("Learning rate", {"lr": "learning rate"}),
 )
@@ -41,7 +41,7 @@ class Search(NamedTuple):
 
 
 def finding_report(*, history: History, best_step: int, scores: Mapping[str, Mapping[str, Any]], **rest: object) -> str:
-    """`rest` has the title, facts, notes, caution, settings and searches. The page is about the test split if there is one."""
+    """The page is about the test split if there is one. `rest` is what the template shows as it is."""
     own = scores.get("test", scores["val"])
     return render(
         "finding.html",

@@ -17,6 +17,8 @@ from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import empty_adapted
 from foveal.runs import files, folder
 from foveal.runs.costs import count_macs, count_parameters, latency, macs_of
+from foveal.runs.finding.saved import read_detector
+from foveal.runs.finding.search import one_search
 from foveal.runs.run import headline_split
 from foveal.runs.settings import what_is_learnt
 from foveal.runs.tables import saved
@@ -26,6 +28,7 @@ from foveal.tasks.regress import Estimator
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 _SCORES = {
     "classify": ("accuracy", "mean_recall"),
+    "detect": ("seen_ap50", "unseen_ap50"),
     "regress": ("rmse", "coverage_90"),
     "match": ("mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"),
 }
@@ -77,8 +80,7 @@ def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
 
 def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
     path, settings, record = members[0]
-    tabular = settings["task"] == "regress"
-    model, macs, seconds = _table_costs(path) if tabular else _image_costs(path)
+    model, macs, seconds = {"regress": _table_costs, "detect": _search_costs}.get(settings["task"], _image_costs)(path)
     split = headline_split(record["scores"])
     row = {
         "model": settings["model"],
@@ -90,7 +92,8 @@ def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: 
     }
     for name in _SCORES[settings["task"]]:
         values = [member[2]["scores"][split][name] for member in members]
-        row |= {name: fmean(values), f"{name}_std": stdev(values) if len(values) > 1 else None}
+        values = [value for value in values if value is not None]  # There may be no unseen classes.
+        row |= {name: fmean(values) if values else None, f"{name}_std": stdev(values) if len(values) > 1 else None}
     return row | {
         "epochs": fmean(member[2]["epochs"] for member in members),
         "parameters": count_parameters(model),
@@ -108,6 +111,13 @@ def _image_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
         size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
         whole = Matcher(model, **config["matcher"]) if config["task"] == "match" else model
     return whole, count_macs(model, size), latency(model, size)
+
+
+def _search_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
+    """Of one square image, once the example is encoded."""
+    model = read_detector(path)[0]
+    search = one_search(model, model.image_size)
+    return model, macs_of(search), median_seconds({"search": search}, seconds=0.3)["search"]
 
 
 def _table_costs(path: Path) -> tuple[torch.nn.Module, int, float]:

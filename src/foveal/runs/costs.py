@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from foveal.models.finder.build import outline_detector
+from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.vit import Architecture, ViT
@@ -49,6 +51,11 @@ def describe_models() -> list[dict[str, Any]]:
     """Each named model with 1,000 classes, at 224². A method counts what it trains on the default backbone."""
     rows = []
     for name in list_models():
+        if name in DETECTORS:
+            rows.append(
+                {"name": name, "parameters": count_parameters(outline_detector(name), trained=True), "tokens": None}
+            )
+            continue
         with torch.device("meta"):
             empty = Backbone(ViT(Architecture()), None, {"input_size": (3, 224, 224)}, False)
             model = create_model(name, backbone=empty) if name in METHODS else create_model(name)

@@ -14,6 +14,8 @@ from foveal.models.base import Model
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.field import Field
+from foveal.models.finder.build import build_detector
+from foveal.models.finder.detector import IADETR
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.registry import outline
@@ -39,9 +41,13 @@ def save(
     blank: Model
     if isinstance(model, Classifier):
         task, more, blank = "classify", _image_facts(model, classes, image_size), outline(model.describe())
+    elif isinstance(model, QueryModel | IADETR) and (classes is not None or image_size is not None):
+        raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
+    elif isinstance(model, IADETR):
+        task, more, blank = "detect", {"classes": model.classes}, build_detector(model.describe(), model.eye)
+        if model.eye.fingerprint() != model.eye.spec["fingerprint"]:
+            model.eye.spec["tuned"] = True  # So the folder holds the backbone too.
     elif isinstance(model, QueryModel):
-        if classes is not None or image_size is not None:
-            raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
         with torch.device("meta"):
             task, more, blank = "query", {}, create_query_model(**model.describe())
     elif isinstance(model, Matcher):

@@ -8,7 +8,10 @@ from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from foveal.models.finder.owl_proposals import corners, overlaps
+
 ALPHA, FOCAL, L1, GIOU, CONTRAST, TEMPERATURE = 0.25, 2.0, 5.0, 2.0, 2.0, 0.5
+_POOR, _GOOD = 0.4, 0.8
 
 
 class Truth(NamedTuple):
@@ -64,9 +67,28 @@ def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> di
     wanted[sample, query, truth.kinds[sample, place].clamp(max=logits.shape[2] - 1)] = True
     found, true, count = boxes[sample, query], truth.boxes[sample, place], (truth.kinds >= 0).sum().clamp(min=1)
     return {
-        "focal": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
+        "score": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
         "l1": L1 * (found - true).abs().sum() / count,
         "giou": GIOU * (1 - generalised_iou(found, true)).sum() / count,
+    }
+
+
+def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"], truth: Truth) -> dict[str, Tensor]:
+    """Ours, for proposals that are good already. There is no matching: a box is the more right the better it fits.
+
+    The first logit learns from the boxes that match the example. The second, and the boxes, learn from all of them.
+    """
+    true, kinds = F.pad(truth.boxes, (0, 0, 0, 1)), F.pad(truth.kinds, (0, 1), value=-1)[:, None]  # There may be none.
+    fits = overlaps(corners(boxes.detach()), corners(true))
+    grades = ((fits - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
+    wanted = torch.stack([(grades * (kinds == 0)).amax(2), (grades * (kinds >= 0)).amax(2)], 2)
+    nearest, weights = true.gather(1, fits.argmax(2)[..., None].expand_as(boxes)), fits.amax(2) * (fits.amax(2) > _POOR)
+    weights = weights / weights.sum().clamp(min=1)
+    return {
+        "score": F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+        / wanted[..., 1].sum().clamp(min=1),
+        "l1": L1 * ((boxes - nearest).abs().sum(2) * weights).sum(),
+        "giou": GIOU * ((1 - generalised_iou(boxes, nearest)) * weights).sum(),
     }
 
 

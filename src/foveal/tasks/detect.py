@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.decoder import Stage
 from foveal.models.finder.detector import Detections
-from foveal.tasks.box_losses import Truth, contrastive_loss, match, set_losses
+from foveal.tasks.box_losses import Truth, contrastive_loss, graded_losses, match, set_losses
 
 REPEATS = 6  # Of the truth, for the extra queries.
 
@@ -28,12 +28,12 @@ class Episodes(NamedTuple):
 
 
 class Detection:
-    def __init__(self, validate: Callable[[nn.Module], dict[str, float]], *, contrast: bool) -> None:
-        self.validate, self.contrast = validate, contrast
+    def __init__(self, validate: Callable[[nn.Module], dict[str, float]], *, contrast: bool, graded: bool) -> None:
+        self.validate, self.contrast, self.graded = validate, contrast, graded
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
         found = model(Pictures(*batch[:2]), Pictures(*batch[2:4]), batch.example_boxes, contrast=self.contrast)
-        return detection_losses(found, Truth(*batch[5:]), contrast=self.contrast)
+        return detection_losses(found, Truth(*batch[5:]), contrast=self.contrast, graded=self.graded)
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
         return (scores["ap50"],)
@@ -42,24 +42,24 @@ class Detection:
         return f"val AP50 {scores['ap50']:.1%}"
 
 
-def detection_losses(found: Detections, truth: Truth, *, contrast: bool = False) -> dict[str, Tensor]:
-    """Summed over the proposals and every layer, each with its own matching."""
+def detection_losses(
+    found: Detections, truth: Truth, *, contrast: bool = False, graded: bool = False
+) -> dict[str, Tensor]:
+    """Summed over the proposals and every layer, each with its own matching unless the losses are `graded`."""
     terms: dict[str, Any] = defaultdict(float)
 
-    def add(stage: Stage, own: Truth) -> Tensor:
-        pairs = match(stage.logits, stage.boxes, own)
-        for name, term in set_losses(stage.logits, stage.boxes, own, pairs).items():
+    def add(stage: Stage, own: Truth) -> None:
+        pairs = match(*stage[:2], own) if contrast or not graded else None
+        losses = graded_losses(*stage[:2], own) if graded or pairs is None else set_losses(*stage[:2], own, pairs)
+        if contrast and pairs is not None and stage.states is not None:
+            losses["contrast"] = contrastive_loss(stage.states[pairs[0], pairs[1]], own.classes[pairs[0], pairs[2]])
+        for name, term in losses.items():
             terms[name] = terms[name] + term
-        return pairs
 
     if found.proposals is not None:
         add(found.proposals, truth)
-    for logits, boxes, states in found.layers:
-        sample, query, place = add(Stage(logits[:, : found.ordinary], boxes[:, : found.ordinary]), truth)
-        if logits.shape[1] > found.ordinary:
-            add(Stage(logits[:, found.ordinary :], boxes[:, found.ordinary :]), truth.repeated(REPEATS))
-        if contrast and states is not None:
-            terms["contrast"] = terms["contrast"] + contrastive_loss(
-                states[sample, query], truth.classes[sample, place]
-            )
+    for layer in found.layers:
+        add(Stage(*(part if part is None else part[:, : found.ordinary] for part in layer)), truth)  # type: ignore[arg-type]
+        if layer.logits.shape[1] > found.ordinary:
+            add(Stage(*(part[:, found.ordinary :] for part in layer[:2])), truth.repeated(REPEATS))
     return dict(terms)

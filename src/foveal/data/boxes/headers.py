@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, TiffImagePlugin
 
-from foveal.data.images import _SIDEWAYS, _identify, _orientation, _reading
+from foveal.data.images import SIDEWAYS, identify, orientation_of, reading
 from foveal.errors import DatasetError
 
 
@@ -18,22 +18,22 @@ class Header(NamedTuple):
 
     @property
     def sideways(self) -> bool:
-        return self.orientation in _SIDEWAYS
+        return self.orientation in SIDEWAYS
 
 
 def read_header(path: Path) -> Header:
     """Raises `UnreadableImage`. Damage that lies past the header goes unseen."""
-    with _reading(path):
+    with reading(path):
         if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
             raise DatasetError("it is not a file. Give the path of an image.")
         with open(path, "rb") as file:
-            image = _identify(file, path.name.lower())
+            image = identify(file, path.name.lower())
             width, height = image.size
             if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow reports a TIFF's size already turned.
                 width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
             # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
-            orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else _orientation(image)
-    if orientation in _SIDEWAYS:
+            orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
+    if orientation in SIDEWAYS:
         width, height = height, width
     return Header(width, height, orientation if 1 <= orientation <= 8 else 1)
 

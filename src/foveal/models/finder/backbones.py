@@ -37,9 +37,8 @@ class Pictures(NamedTuple):
     @classmethod
     def of(cls, images: Sequence[Tensor], stride: int = 1) -> "Pictures":
         sizes = torch.tensor([image.shape[:2] for image in images])
-        data = images[0].new_zeros(len(images), *sizes.amax(0).tolist(), images[0].shape[2])
-        for place, image in zip(data, images, strict=True):
-            place[: image.shape[0], : image.shape[1]] = image
+        rows, columns = sizes.amax(0).tolist()
+        data = torch.stack([F.pad(x, (0, 0, 0, columns - x.shape[1], 0, rows - x.shape[0])) for x in images])
         return cls(data, (sizes // stride).to(data.device))
 
     def to(self, device: torch.device) -> "Pictures":
@@ -120,6 +119,10 @@ class Eye(nn.Module):
         return digest.hexdigest()[:16]
 
     @property
+    def is_owl(self) -> bool:
+        return self.spec["kind"] == "owl"
+
+    @property
     def largest(self) -> int | None:
         """The most cells along a side."""
         return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
@@ -147,7 +150,9 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
         if config.get("model_type") == "owlvit":
             tower = open_owl(name, config)
             cfg = {"mean": OWL_MEAN, "std": OWL_STD}
-            return Eye(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
+            return Eye(
+                tower, {**spec, "kind": "owl"}, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg
+            )
         if config.get("model_type") in TRANSFORMERS_TYPES or str(config.get("architecture")).startswith(
             ("vit_", "deit")
         ):

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import nn
+
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 from foveal.models.finder.backbones import Eye, open_eye, reopen_eye
-from foveal.models.finder.catalogue import DEFAULT_OWL, DETECTORS, ON_OWL
+from foveal.models.finder.catalogue import CHANNELS, DEFAULT_OWL, DETECTORS, ON_OWL
 from foveal.models.finder.detector import IADETR
-from foveal.models.finder.owl import OwlTower
 from foveal.models.options import share_out
 
 
@@ -22,16 +24,23 @@ def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:
     check_detector(name, options)  # Before a download.
     eye = backbone if isinstance(backbone, Eye) else open_eye(DETECTORS[name][0] if backbone is None else backbone)
     if "fingerprint" not in eye.spec:
-        eye.spec["fingerprint"] = None if next(eye.parameters()).is_meta else eye.fingerprint()
-    suited = ON_OWL if name == "iadetr" and isinstance(eye.net, OwlTower) else {}
+        eye.spec["fingerprint"] = eye.fingerprint()
+    suited = ON_OWL if name == "iadetr" and eye.is_owl else {}
     options = check_detector(name, {**suited, **options})
     return IADETR(eye, {"name": name, "options": options}, **options)
+
+
+def outline_detector(name: str) -> IADETR:
+    """The parts that train, with shapes but no weights. Nothing is downloaded."""
+    with torch.device("meta"):
+        facts = {"kind": "owl" if name == "iadetr" else "pretrained", "fingerprint": None}
+        return create_detector(name, Eye(nn.Identity(), facts, 32, CHANNELS[name], {"mean": [0], "std": [1]}))
 
 
 def untrained(backbone: Any = None, **options: Any) -> IADETR:
     """OWL-ViT's proposals alone, which is what a new decoder gives too, but for its limit on their number."""
     eye = backbone if isinstance(backbone, Eye) else open_eye(DEFAULT_OWL if backbone is None else backbone)
-    if not isinstance(eye.net, OwlTower):
+    if not eye.is_owl:
         raise ConfigError(
             f"Only OWL-ViT can search without training, and {eye.spec['name']} is not one. Leave out --backbone, or "
             "train on it first and give --model."

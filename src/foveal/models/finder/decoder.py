@@ -18,7 +18,7 @@ RARE = -math.log(99)  # The logit of a probability of 0.01.
 
 
 class Stage(NamedTuple):
-    """What the proposals or one layer say. The first logit is for "matches the example", a second for "other object"."""
+    """The proposals, or one layer's answer. The first logit is for "matches the example", a second for an object."""
 
     logits: Float[Tensor, "b k kinds"]
     boxes: Float[Tensor, "b k 4"]  # Centre and size, as shares of the image.
@@ -32,7 +32,7 @@ class Opening(NamedTuple):
     values: Pictures  # The target's.
     queries: Float[Tensor, "b k d"]
     boxes: Float[Tensor, "b k 4"]  # Logits of the centre and size.
-    prior: Float[Tensor, "b k"] | None  # Logits of a match, to which each layer adds its own.
+    prior: Float[Tensor, "b k 2"] | None  # Logits, to which each layer adds its own.
     proposals: Stage | None
 
 
@@ -85,9 +85,8 @@ class Layer(nn.Module):
         super().__init__()
         self.among, self.reading, self.bias = SelfAttention(dim, num_heads), Reading(dim, num_heads, hidden), bias
         self.head_score, self.head_box = nn.Linear(dim, 2), mlp(dim, dim, dim, 4, zero=True)
-        with torch.no_grad():
-            self.head_score.weight.zero_()
-            self.head_score.bias.copy_(torch.tensor([first_logit, RARE]))
+        nn.init.zeros_(self.head_score.weight)
+        nn.init.constant_(self.head_score.bias, first_logit)
 
 
 class Decoder(nn.Module):
@@ -127,7 +126,7 @@ class Decoder(nn.Module):
             state = self.norm(z)
             logits, step = layer.head_score(state).float(), layer.head_box(state).float()
             if opening.prior is not None:
-                logits = logits + F.pad(opening.prior[..., None], (0, 1))
+                logits = logits + opening.prior
             stages.append(Stage(logits, (carried + step).sigmoid(), state))
             carried = reference + step  # A layer's box loss reaches the layer before it, and no further.
             reference = carried.detach()

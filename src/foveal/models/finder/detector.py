@@ -12,11 +12,12 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.finder.backbones import Eye, Pictures
 from foveal.models.finder.decoder import Decoder, Fusion, Stage, mlp
-from foveal.models.finder.owl import OwlTower
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.finder.owl_proposals import OwlProposals
 from foveal.models.finder.proposals import Clue, LearnedProposals
 from foveal.nn.heads import check_heads
+
+_UNTRAINED_THRESHOLD = 0.4  # Near the best F1 on some of COCO's training images, with half of the boxes right.
 
 
 class Detections(NamedTuple):
@@ -52,10 +53,10 @@ class IADETR(Model):
         nms: float,
     ) -> None:
         super().__init__(spec)
-        self.eye, self.on_owl, self.nms = eye, isinstance(eye.net, OwlTower), nms
+        self.eye, self.on_owl, self.nms = eye, eye.is_owl, nms
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
-        self.threshold = 0.3  # Training sets its own.
+        self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
         check_heads(embed_dim, num_heads)
         positive = image_size, example_size, num_queries, bias_dim, mlp_ratio * embed_dim, depth + self.on_owl
         if min(positive) < 1 or min(extra_queries, depth) < 0 or embed_dim % 4 or not 0 < nms <= 1:
@@ -85,7 +86,7 @@ class IADETR(Model):
     def forward(
         self, targets: Pictures, examples: Pictures, boxes: Float[Tensor, "b 4"], *, contrast: bool = False
     ) -> Detections:
-        """`boxes` are the things' corners in `examples`, as shares. With `contrast`, states are pre-training's vectors."""
+        """`boxes` are corners in `examples`, as shares. With `contrast`, the states are pre-training's vectors."""
         found = self.search(self.see(targets), self.clue(examples, boxes))
         if contrast and self.head_contrast:
             return found._replace(layers=[x._replace(states=self.head_contrast(x.states)) for x in found.layers])
@@ -117,7 +118,10 @@ class IADETR(Model):
             targets = Pictures(*(part.expand(len(clue.vector), *part.shape[1:]) for part in targets))
         groups = self.groups if self.training and self.groups[1] else self.groups[:1]
         opening = self.opening(targets, clue, groups, page)
-        return Detections(self.decoder(opening, groups), opening.proposals, groups[0])
+        layers = self.decoder(opening, groups)
+        return Detections(
+            list(map(self.opening.weighed, layers)) if self.on_owl else layers, opening.proposals, groups[0]
+        )
 
     @contextmanager
     def searching(self) -> Iterator[None]:

@@ -8,12 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.decoder import Opening, Stage, centres, mlp
+from foveal.models.finder.decoder import Opening, Stage, centres
 from foveal.models.finder.owl_proposals import Cells, centred, dots, overlaps
 from foveal.models.finder.proposals import NEVER, Clue
 
-_RANK, _SHRINKAGE, _FOCUS, _TOKENS = 192, 2.0, 5.0, 4
-_FACTS, _SIMILARITIES = 8, 5
+_RANK, _SHRINKAGE, _FOCUS, _TOKENS = 192, 4.0, 5.0, 4
+_FACTS, _SIMILARITIES = 7, 6
+_QUICKER = 8.0  # The few weights of the score have far to go from zero.
 
 
 class Metric(nn.Module):
@@ -75,11 +76,11 @@ class OwlOpening(nn.Module):
         super().__init__()
         self.metric, self.similarity = Metric(width), similarity
         rank = self.metric.map.shape[1]
-        self.content, self.dropout = nn.Linear(rank, dim), nn.Dropout(0.5)
-        self.facts = mlp(_FACTS + _SIMILARITIES * similarity, dim, dim)
-        self.head_score = mlp(dim, dim, 1, zero=True)
-        # The prior and the similarities get a straight way to the score, which they would be slow to find.
-        self.head_weights = nn.Parameter(torch.zeros(1 + _SIMILARITIES * similarity))
+        self.content, self.dropout = nn.Linear(rank, dim), nn.Dropout(0.2)
+        self.facts, self.likeness = nn.Linear(_FACTS, dim), nn.Linear(1 + _SIMILARITIES * similarity, dim)
+        self.head_object = nn.Sequential(nn.ReLU(), nn.Linear(dim, 1))
+        # A constant, and how much the prior, each similarity and being an object count towards a match.
+        self.head_weights = nn.Parameter(torch.zeros(3 + _SIMILARITIES * similarity))
 
     def clue(self, example: Pictures, boxes: Float[Tensor, "b 4"]) -> Clue:
         """The tokens are the cells under an even grid of points in the box."""
@@ -88,7 +89,8 @@ class OwlOpening(nn.Module):
         column, row = points.long().minimum(example.cells.flip(1)[:, None, None] - 1).unbind(3)
         under = example.data[torch.arange(len(boxes), device=boxes.device)[:, None, None], row, column, :-6]
         tokens = F.normalize((F.normalize(under, dim=3) - self.metric.means[0]) @ self.metric.map, dim=3)
-        vector = torch.cat([cells.query(boxes), self.metric.describe(cells, boxes).flatten(1)], 1)
+        shape = _slenderness(centred(boxes)[:, None], example)
+        vector = torch.cat([cells.query(boxes), self.metric.describe(cells, boxes).flatten(1), shape], 1)
         return Clue(Pictures(tokens, torch.full_like(example.cells, _TOKENS)), vector)
 
     def forward(self, target: Pictures, clue: Clue, groups: list[int], page: int) -> Opening:
@@ -100,33 +102,51 @@ class OwlOpening(nn.Module):
         )
         compared = [(prior.where(cells.real, 0) + 4) / 2]
         if self.similarity:
-            wanted = F.normalize(clue.vector[:, width:].unflatten(1, (3, -1)), dim=2)
+            wanted = F.normalize(clue.vector[:, width:-1].unflatten(1, (3, -1)), dim=2)
             compared += [4 * dots(x, wanted[:, [way]])[:, 0].expand_as(prior) for way, x in enumerate(described)]
             near = dots(described[0], F.normalize(clue.tokens.data.flatten(1, 2), dim=2))
-            compared += [4 * near.amax(1), 4 * near.mean(1)]
-        likeness, own = torch.stack(compared, 2), _own_facts(target, cells, boxes)
-        values = self.facts(torch.cat([own.expand(len(prior), -1, -1), likeness], 2)) + self._content(described[0])
-        logits = (prior + 4 * likeness @ self.head_weights + self.head_score(values)[..., 0]).where(cells.real, NEVER)
+            compared += [
+                4 * near.amax(1),
+                4 * near.mean(1),
+                2 * (_slenderness(boxes, target) - clue.vector[:, -1:]).abs(),
+            ]
+        likeness = torch.stack(compared, 2)
+        own = self.facts(_own_facts(target, cells, boxes)) + self._content(described[0])
+        matching = prior + _QUICKER * (2 * self.head_weights[0] + (likeness * self.head_weights[1:-1]).sum(2))
+        logits = torch.stack([matching, self.head_object(own)[..., 0].float().expand_as(prior) - 2], 2)
+        logits, values = logits.where(cells.real[..., None], NEVER), own + self.likeness(likeness)
+        proposals = self.weighed(Stage(logits, boxes.expand(len(prior), -1, -1)))
 
         # A grid may have fewer cells than there are queries. The rest are empty, and the same in any batch.
         first, count, size = page * groups[0], sum(groups), len(prior)
-        boxes = boxes.expand(size, -1, -1)
-        offered = torch.cat([values, boxes.logit(1e-4)], 2) * cells.real[..., None]
+        offered = torch.cat([values, proposals.boxes.logit(1e-4)], 2) * cells.real[..., None]
         lacking = max(0, first + count - logits.shape[1])
-        offered, ranked = F.pad(offered, (0, 0, 0, lacking)), F.pad(logits, (0, lacking), value=NEVER)
-        best = ranked.detach().argsort(dim=1, descending=True, stable=True)[:, first : first + count]
-        chosen = offered[torch.arange(size, device=best.device)[:, None], best]
+        ranked = F.pad(proposals.logits[..., 0].detach(), (0, lacking), value=NEVER)
+        best = ranked.argsort(dim=1, descending=True, stable=True)[:, first : first + count]
+        places = torch.arange(size, device=best.device)[:, None], best
+        chosen = F.pad(offered, (0, 0, 0, lacking))[places]
         return Opening(
             keys=clue.tokens._replace(data=self._content(clue.tokens.data)),
             values=Pictures(values.unflatten(1, target.data.shape[1:3]), target.cells.expand(size, -1)),
             queries=chosen[..., :-4],
             boxes=chosen[..., -4:].detach(),
-            prior=ranked.gather(1, best),
-            proposals=Stage(logits[..., None], boxes),
+            prior=F.pad(logits, (0, 0, 0, lacking), value=NEVER)[places],
+            proposals=proposals,
         )
+
+    def weighed(self, stage: Stage) -> Stage:
+        """A match must also be an object. The second logit says if it is, and is trained on the boxes of every class."""
+        unlikely = F.logsigmoid(stage.logits[..., 1:].detach()).where(stage.logits[..., 1:] > NEVER / 2, 0)
+        return stage._replace(logits=stage.logits + F.pad(2 * _QUICKER * self.head_weights[-1] * unlikely, (0, 1)))
 
     def _content(self, described: Tensor) -> Tensor:
         return self.content(self.dropout(described) * 4)
+
+
+def _slenderness(boxes: Float[Tensor, "b n 4"], image: Pictures) -> Float[Tensor, "b n"]:
+    """The logarithm of height over width, from centres and sizes."""
+    sides = ((boxes[..., 2:] + 0.01) * image.cells.flip(1)[:, None]).log()
+    return sides[..., 1] - sides[..., 0]
 
 
 def _own_facts(target: Pictures, cells: Cells, boxes: Tensor) -> Float[Tensor, "b n 7"]:

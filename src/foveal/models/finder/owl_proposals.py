@@ -12,8 +12,6 @@ from foveal.models.finder.decoder import Stage
 from foveal.models.finder.proposals import NEVER, Clue
 
 _NEAR, _CENTRING = 0.8, 0.3
-# OWL-ViT's logits are made for text, and saturate for an image. This line, fitted on COCO, makes them probabilities.
-_SLOPE, _INTERCEPT = 1.0, -4.0
 
 
 def corners(boxes: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch 4"]:
@@ -67,7 +65,7 @@ class Cells(NamedTuple):
 
     def logits(self, queries: Float[Tensor, "b e"]) -> Float[Tensor, "b n"]:
         cosines = dots(F.normalize(self.embeddings, dim=2), F.normalize(queries)[:, None])[:, 0]
-        return ((cosines + self.shift) * self.scale * _SLOPE + _INTERCEPT).where(self.real, NEVER)
+        return ((cosines + self.shift) * self.scale).where(self.real, NEVER)
 
 
 class OwlProposals(nn.Module):

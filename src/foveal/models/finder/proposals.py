@@ -30,7 +30,7 @@ class Clue(NamedTuple):
 
 
 class Neck(nn.Module):
-    """To the decoder's width, and from a stride of 32 to 16. GroupNorm leaves the padding out, so batches do not show."""
+    """To the decoder's width, and from a stride of 32 to 16. GroupNorm leaves out the batch's padding."""
 
     def __init__(self, channels: int, dim: int, doubles: bool) -> None:
         super().__init__()

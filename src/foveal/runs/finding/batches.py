@@ -55,18 +55,15 @@ class EpisodeBatches(SeededBatches):
         if self.settings.pretrain:
             rectangles = [_rectangle(view, random) for _, view in chosen]
             instances = [Instance(scene, box) for (scene, _), box in zip(chosen, rectangles, strict=True)]
-            truths = [[box, *self._within(*place)] for box, place in zip(rectangles, chosen, strict=True)]
         else:
             instances = [self._example(*place, random) for place in chosen]
-            pairs = zip(instances, chosen, strict=True)
-            truths = [[box for box in self._within(*place) if box.label == x.box.label] for x, place in pairs]
         examples, example_boxes = self.sights.examples(instances)
         if self.settings.pretrain:
             for image, (height, width) in zip(
                 examples.data, (examples.cells * self.sights.framing.stride).tolist(), strict=True
             ):
                 image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
-        rows = [self._truth(boxes, view) for boxes, (_, view) in zip(truths, chosen, strict=True)]
+        rows = [self._truth(*place, x.box) for place, x in zip(chosen, instances, strict=True)]
         boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*rows, strict=True))
         return Episodes(*targets, *examples, example_boxes, boxes.clamp(min=0), kinds, classes)
 
@@ -81,7 +78,7 @@ class EpisodeBatches(SeededBatches):
         return [box for box in scene.boxes if not box.crowd and held(box) >= _MOSTLY]
 
     def _example(self, scene: Scene, view: View, random: np.random.Generator) -> Instance:
-        """Of a class in the view, the rarer the likelier, or of one that the scene lacks. From another image if there is one."""
+        """Of a class in the view, the rarer the likelier, or of an absent one. From another image, if one has it."""
         labels, held = sorted({box.label for box in self._within(scene, view)}), {box.label for box in scene.boxes}
         absent = [label for label in self.pool if label not in held]
         if not labels or (absent and random.random() < self.settings.absent_share):
@@ -94,12 +91,16 @@ class EpisodeBatches(SeededBatches):
         turned = (found[(start + step) % len(found)] for step in range(len(found)))
         return next((instance for instance in turned if instance.scene.path != scene.path), found[start])
 
-    def _truth(self, boxes: list[Box], view: View) -> tuple[Tensor, Tensor, Tensor]:
+    def _truth(self, scene: Scene, view: View, example: Box) -> tuple[Tensor, Tensor, Tensor]:
+        """The paper's second stage knows of no other objects than those that match."""
+        boxes = [example] * self.settings.pretrain + self._within(scene, view)
+        if not (self.settings.pretrain or self.settings.loss == "graded"):
+            boxes = [box for box in boxes if box.label == example.label]
         window = torch.tensor(view.window, dtype=torch.float32)
         found = torch.tensor([box.corners for box in boxes], dtype=torch.float32).view(-1, 4)
         shares = ((found - window[:2].repeat(2)) / (window[2:] - window[:2]).repeat(2)).clamp(0, 1)
         classes = torch.tensor([self.classes.get(box.label, -1) for box in boxes], dtype=torch.long)
-        return centred(shares), (classes >= 0).long() * self.settings.pretrain, classes
+        return centred(shares), (classes != self.classes.get(example.label, -1)).long(), classes
 
 
 def _rectangle(view: View, random: np.random.Generator) -> Box:

@@ -31,9 +31,8 @@ class DetectPredictor:
         sized = {} if image_size is None else {"image_size": checked(image_size, int, "A detector's image_size")}
         model, config = read_detector(path, backbone, **sized)
         with files.reading(path / folder.CONFIG):
-            self.classes = list(checked(config["classes"], tuple[str, ...], "classes"))
             self.settings = from_dict(Detect, config.get("training", {}).get("detect", {}))
-        self.model, self._path = model.to(device), path
+        self.model, self.classes, self._path = model.to(device), model.classes, path
 
     def evaluate(
         self,

@@ -83,7 +83,7 @@ def conclude(
             scores[split], tallies = scored(model, sights, scenes, asked[split], data.seen, console)
         if split == "val":
             model.threshold = best_threshold(tallies, data.seen) or model.threshold
-    folder.describe(out, "detect", model, classes=data.seen, training=asdict(config))
+    folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
 
     caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")
     if plain is not None and own <= plain:
@@ -114,7 +114,7 @@ def conclude(
 def _searches(
     answer: Answer, data: BoxData, scenes: Sequence[Scene], asked: list[list[Question]], threshold: float
 ) -> list[Search]:
-    """For classes from across the list: the first images that hold one, and one that does not. Not chosen by how they went."""
+    """For classes from across the list, the first images that hold one and one that does not, however they went."""
     searches = []
     for labels in (data.unseen, data.seen):
         for label in labels[:: max(1, math.ceil(len(labels) / _SHOWN))]:

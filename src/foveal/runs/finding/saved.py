@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models.checkpoints import load_weights
 from foveal.models.finder.build import build_detector
@@ -19,10 +20,12 @@ def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IAD
         raise ModelError(f"{path} holds a model for {config['task']!r}, not a detector. Train one on boxes.")
     folder.require_weights(path)
     with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
+        classes = list(checked(config["classes"], tuple[str, ...], "classes"))
         spec = {**config["model"], "options": {**config["model"]["options"], **options}}
         try:
             model = build_detector(spec, backbone)
         except (ConfigError, ModelError) as error:
             raise ModelError(f"Cannot build the model in {path / folder.CONFIG}. {error}") from error
     load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
+    model.classes = classes
     return model.eval(), config

@@ -1,6 +1,6 @@
 """From a target's cells and the examples' clues to boxes in the image's own pixels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torchvision.ops import nms
 
+from foveal.data.framing import WHOLE
 from foveal.data.tiles import View
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
@@ -76,6 +77,15 @@ def merged(parts: Iterable[Boxes], overlap: float) -> Boxes:
 def one_label_each(boxes: np.ndarray, logits: np.ndarray, labels: int) -> np.ndarray:
     """The places of the boxes to keep, the surest first. A box that suits several labels goes to its best."""
     return nms(torch.from_numpy(boxes), torch.from_numpy(logits), _SAME_THING if labels > 1 else 1.0).numpy()
+
+
+def one_search(model: IADETR, side: int, *, backbone: bool = True) -> Callable[[], object]:
+    """For measuring costs: a search of a blank square image, with or without its pass through the backbone."""
+    sides = (max(1, round(length / model.eye.stride)) * model.eye.stride for length in (side, model.example_size))
+    target, example = (Pictures.of([torch.zeros(n, n, 3, dtype=torch.uint8)], model.eye.stride) for n in sides)
+    with model.searching():
+        clue, target = model.clue(example, torch.tensor([WHOLE])), target if backbone else model.see(target)
+    return torch.no_grad()(lambda: model.search(model.see(target), clue))
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from foveal.runs.console import Console
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.sights import Sights
 
-_STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 1000, 3000, 8000
+_STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
 
 def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig, IADETR]:
@@ -54,7 +54,8 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
     settings = replace(
         settings, backbone_share=share, episodes=settings.episodes or (1 if share or settings.pretrain else 4)
     )
-    where = eye["name"] if eye["kind"] == "pretrained" else backbone
+    settings = replace(settings, loss=settings.loss or ("graded" if model.on_owl else "matched"))
+    where = backbone if eye["kind"] == "foveal" else eye["name"]
     return replace(config, model=model.describe()["name"], backbone=where, detect=settings), model
 
 

@@ -38,11 +38,14 @@ def train_detector(job: Job) -> Run:
         )
     if state:
         spec = state.run["model"]
-        model = build_detector(spec, config.backbone if spec["backbone"]["kind"] == "pretrained" else None)
+        model = build_detector(spec, None if spec["backbone"]["kind"] == "foveal" else config.backbone)
         model.load_own_state(state.weights)
+        model.classes = state.run["classes"]
     else:
         config, model = start.first_model(job.asked, console)
-    settings = config.detect
+    settings, model.classes = config.detect, sorted({*model.classes, *data.seen})
+    if known := [label for label in data.unseen if label in model.classes]:
+        data.notes.append(f"These count as unseen here, but --init was trained on them: {some(known)}.")
     model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
     frozen = Sights(
         model, settings.tile, None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
@@ -70,8 +73,8 @@ def train_detector(job: Job) -> Run:
         if not config.init:
             start.fit_metric(model, frozen, batches.pool)
         run = {"settings": asdict(config), "model": model.describe(), "data": data.fingerprint("train", "val")}
-        state = job.begin(run, model, config)
-    folder.describe(out, "detect", model, classes=data.seen, training=asdict(config))
+        state = job.begin({**run, "classes": model.classes}, model, config)
+    folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
     record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.choosing), "untrained": []}
     files.write_json(out / folder.SPLITS, record)
 
@@ -82,7 +85,8 @@ def train_detector(job: Job) -> Run:
     closing = (
         scored * settings.draws * min(len(data.seen + data.unseen), 2 * settings.absent + 2) / 4 / batches.batch_size
     )
-    job.loop(model, Detection(validate, contrast=settings.pretrain), batches, looped, state, closing_steps=closing)
+    task = Detection(validate, contrast=settings.pretrain, graded=settings.loss == "graded")
+    job.loop(model, task, batches, looped, state, closing_steps=closing)
     return conclude(out, model, data, frozen, config, console, state=state, facts=facts, epoch=batches.steps_per_epoch)
 
 
@@ -92,9 +96,8 @@ def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str, cac
     stage = "contrastive pre-training, " if config.detect.pretrain else ""
     facts = {"Data": data.describe(), "Seen classes": some(data.seen, 12)}
     facts |= {"Unseen classes": some(data.unseen, 12)} if data.unseen else {}
-    facts["Model"] = (
-        f"{config.model} {origin}, {count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
-    )
+    sizes = f"{count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
+    facts["Model"] = f"{config.model} {origin}, {sizes}"
     facts["Training"] = (
         f"{stage}{length}, batches of {config.batch_size}, {config.optim.name} at {config.lr:g}, {hardware}"
     )

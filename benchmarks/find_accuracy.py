@@ -1,0 +1,64 @@
+"""Untrained `find` beside transformers' image-guided OWL-ViT, on the same episodes and with the same NMS.
+
+python benchmarks/find_accuracy.py ANNOTATIONS [--split val]     about 15 minutes for 100 images, the first time
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import stdev
+
+import numpy as np
+import torch
+from common import start, table
+from owl_peer import Peer
+
+from foveal.data.boxes import Scene, read_boxes
+from foveal.data.episodes import Instance, questions
+from foveal.models.finder.build import untrained
+from foveal.models.finder.owl_proposals import corners
+from foveal.runs.console import Console
+from foveal.runs.finding.cache import CellCache, default_folder
+from foveal.runs.finding.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
+from foveal.runs.finding.search import Boxes, merged
+from foveal.runs.finding.sights import Sights
+
+
+def peer_answers(peer: Peer, overlap: float) -> Answer:
+    def answer(scene: Scene, examples: list[Instance]) -> list[Boxes]:
+        target = peer.target(scene.path)
+        queries = torch.cat([peer.query(x.scene.path, x.pixels) for x in examples], 1)
+        boxes = corners(target["boxes"]).numpy() * np.float32([scene.width, scene.height] * 2)
+        best = peer.logits(target, queries).topk(MOST_IN_A_VIEW)
+        return [merged([Boxes(boxes[i.numpy()], x.numpy())], overlap) for x, i in zip(*best, strict=True)]
+
+    return answer
+
+
+def rows(given: argparse.Namespace) -> Iterator[list[str]]:
+    data, model, console = read_boxes(given.data), untrained(image_size=given.image_size).eval(), Console()
+    scenes = data.splits[given.split or next(iter(data.splits))]
+    protocols = [questions(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
+    answers = {}
+    for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
+        sights = Sights(model, 0, CellCache(model.eye), crops=crops)
+        sights.prepare("Encoding", scenes, examples_in(protocols[1]), console)
+        answers[name] = answers_of(model, sights)
+    answers["transformers, crop"] = peer_answers(Peer(given.peer_cache), model.nms)
+    for name, answer in answers.items():
+        usual, every = (summary(tally(answer, scenes, x, console, control=x is protocols[0]), ()) for x in protocols)
+        spread = stdev(usual["ap50_by_draw"])
+        others = (f"{100 * score:.1f}" for score in (usual["wrong_example_ap50"], every["ap50"]))
+        yield [name, f"{100 * usual['ap50']:.1f} ± {100 * spread:.1f}", *others]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--split")
+    parser.add_argument("--image-size", type=int, default=640)
+    parser.add_argument("--peer-cache", type=Path, default=default_folder() / "peer")
+    parser.add_argument("--threads", type=int, default=2)
+    given = parser.parse_args()
+    start(given.threads)
+    table(["Example", "AP50", "Wrong example", "Every class asked"], rows(given))

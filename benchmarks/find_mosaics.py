@@ -1,0 +1,66 @@
+"""A large mosaic searched in tiles, beside its images searched one by one. Nothing is trained.
+
+python benchmarks/find_mosaics.py GROCERIES25     about 5 minutes for each mosaic, the first time
+
+The images keep their size. Every class is asked of every image, with five examples that come from outside the mosaics.
+"""
+
+import argparse
+import random
+from pathlib import Path
+
+from common import start, table
+from PIL import Image
+
+from foveal.data.boxes import Scene, read_boxes
+from foveal.data.episodes import Question, clear_instances, in_drawn_order
+from foveal.data.tiles import DEFAULT_TILE
+from foveal.models.finder.build import untrained
+from foveal.runs.console import Console
+from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
+from foveal.runs.finding.sights import Sights
+
+
+def mosaic(scenes: list[Scene], across: int, file: Path) -> Scene:
+    side, boxes = scenes[0].width, []
+    picture = Image.new("RGB", (across * side,) * 2)
+    for index, scene in enumerate(scenes):
+        corner = index % across * side, index // across * side
+        picture.paste(Image.open(scene.path), corner)
+        boxes += [x._replace(corners=tuple(v + corner[i % 2] for i, v in enumerate(x.corners))) for x in scene.boxes]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(file)
+    return Scene(file, *picture.size, tuple(boxes))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--across", type=int, default=18)
+    parser.add_argument("--mosaics", type=int, default=2)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/mosaics"))
+    parser.add_argument("--threads", type=int, default=2)
+    given = parser.parse_args()
+    start(given.threads)
+    model, console, scenes, rows = untrained().eval(), Console(), read_boxes(given.data).splits[given.split], []
+    cache, count = CellCache(model.eye), given.across**2
+    for seed in range(given.mosaics):
+        order = random.Random(seed).sample(scenes, len(scenes))
+        whole, pool = mosaic(order[:count], given.across, given.out / f"{seed}.png"), clear_instances(order[count:])
+        asked = [Question(n, label, in_drawn_order(own, n)[0], None) for label, own in pool.items() for n in range(5)]
+        rows.append([f"{whole.width:,} px, {len(whole.boxes):,} things"])
+        for own, tile in ((order[:count], 0), ([whole], DEFAULT_TILE), ([whole], 0)):
+            sights = Sights(model, tile, cache)
+            sights.prepare("Encoding", own, examples_in([asked]), console)
+            answer, anything = (
+                answers_of(model, sights),
+                [x._replace(boxes=tuple(box._replace(label="any") for box in x.boxes)) for x in own],
+            )
+            alike = [Question(n, "any", x.example, None) for n, x in enumerate(asked[::5])]
+            tallies = tally(answer, own, [asked] * len(own), console, control=False)
+            loose = tally(answer, anything, [alike] * len(own), console, control=False)
+            rows[-1].append(" / ".join(f"{100 * summary(x, ())['ap50']:.1f}" for x in (tallies, loose)))
+    print("AP50 by class / with any product counted as right\n")
+    table(["Mosaic", "One by one", "In tiles", "Whole, with no tiles"], rows)

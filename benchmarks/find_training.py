@@ -1,0 +1,91 @@
+"""What training adds on unseen classes, and indirect attention beside its two baselines.
+
+python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 25 minutes the first time
+python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
+python benchmarks/find_training.py costs                  their parameters, MACs and time
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import start, table
+
+import foveal
+from foveal.data.boxes import read_boxes
+from foveal.models.finder.backbones import Eye
+from foveal.models.finder.catalogue import CHANNELS
+from foveal.runs.costs import count_parameters, macs_of
+from foveal.runs.finding.search import one_search
+from foveal.runs.timing import median_seconds
+
+UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
+FUSIONS = "indirect", "double", "misaligned"
+KEYS = [f"{kind}_{score}" for kind in ("unseen", "seen") for score in ("ap50", "wrong_example_ap50")]
+COLUMNS = "Unseen", "Wrong example", "Seen", "Wrong example"
+
+
+def cells(scores: dict[str, Any]) -> list[str]:
+    return [f"{100 * scores[key]:.1f}" for key in KEYS]
+
+
+def trained(given: argparse.Namespace, name: str, **settings: Any) -> tuple[dict[str, Any], str]:
+    began = time.perf_counter()
+    run = foveal.train(given.data, unseen=UNSEEN, out=given.out / name, device="cpu", overwrite=True, **settings)
+    return run.scores["test"], f"{(time.perf_counter() - began) / 60:.1f}"
+
+
+def default(given: argparse.Namespace) -> Iterator[list[str]]:
+    assert set(UNSEEN) < set(read_boxes(given.data).classes)
+    scores, minutes = trained(given, "default", backbone=given.backbone, minutes=given.minutes, seed=given.seed)
+    if "untrained" in scores:
+        yield ["Untrained", *cells(scores["untrained"]), "-"]
+    yield ["Trained", *cells(scores), minutes]
+
+
+def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
+    for similarity, kind in product((False, True), FUSIONS):
+        arch = {"fusion": kind, "similarity": similarity}
+        scores, minutes = trained(given, f"{kind}-{similarity}", arch=arch, epochs=2, detect={"draws": 2})
+        yield [f"{kind}, {'with' if similarity else 'without'} similarities", *cells(scores), minutes]
+
+
+class Blank(Eye):
+    """The backbone is the same under every fusion, so it is left out of the costs."""
+
+    def cells(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.rand(len(images), images.shape[2] // 32, images.shape[3] // 32, self.channels)
+
+
+def costs() -> Iterator[list[str]]:
+    for name, kind, sides in (("iadetr", "owl", (448, 768)), ("iadetr_swin_s", "pretrained", (512, 1024))):
+        eye = Blank(torch.nn.Identity(), {"kind": kind}, 32, CHANNELS[name], {"mean": [0], "std": [1]})
+        models = {x: foveal.create_model(name, backbone=eye, fusion=x).eval() for x in FUSIONS}
+        searches = {f"{x} {n}": one_search(model, n, backbone=False) for x, model in models.items() for n in sides}
+        seconds = median_seconds(searches)
+        for x, model in models.items():
+            macs = (f"{macs_of(searches[f'{x} {side}']) / 1e6:,.0f}" for side in sides)
+            times = (f"{seconds[f'{x} {side}'] * 1e3:.1f}" for side in sides)
+            size = f"{count_parameters(model, trained=True):,}"
+            yield [f"{name}, {x}", " / ".join(map(str, sides)), size, " / ".join(macs), " / ".join(times)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=("default", "fusion", "costs"))
+    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("--backbone", help="For the default suite.")
+    parser.add_argument("--minutes", type=float, help="Likewise.")
+    parser.add_argument("--seed", type=int, default=0, help="Likewise.")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/finding"))
+    parser.add_argument("--threads", type=int, default=2)
+    given = parser.parse_args()
+    start(given.threads)
+    if given.suite == "costs":
+        table(["Model", "Pixels", "Parameters", "MMACs", "ms"], costs())
+    else:
+        table(["Model", *COLUMNS, "Minutes"], {"default": default, "fusion": fusion}[given.suite](given))

@@ -1,0 +1,187 @@
+import json
+import os
+import shutil
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from tiny_scenes import SMALL
+
+import foveal
+from foveal.cli import main
+from foveal.config import Detect, TrainConfig
+from foveal.data.boxes import read_boxes
+from foveal.data.episodes import questions
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.finder.backbones import Eye
+from foveal.runs.finding.batches import EpisodeBatches
+from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.sights import Sights
+from foveal.runs.loop import Loop
+from foveal.runs.settings import RECIPES, requested
+
+QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
+
+
+@pytest.fixture(scope="module")
+def train(scenes, owl):
+    def run(out, data=scenes, **options):
+        return foveal.train(data, out=out, **{"backbone": owl, "unseen": "Blue", "epochs": 2, **QUICK, **options})
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(train, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("runs") / "a")
+
+
+def same_weights(*runs):
+    torch.testing.assert_close(*(load_file(run.folder / "model.safetensors") for run in runs), rtol=0, atol=0)
+
+
+def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
+    scores, page = run.scores["test"], run.report.read_text()
+    assert {row["label"]: row["seen"] for row in scores["classes"]} == {
+        "<b>=yellow": True,
+        "blue": False,
+        "green": True,
+        "red": True,
+    }
+    assert all(0 <= x[key] <= 1 for x in (scores, scores["untrained"]) for key in ("unseen_ap50", "wrong_example_ap50"))
+    assert ("&lt;b&gt;=yellow" in page, "<b>" in page) == (True, False)
+    assert foveal.load(run).evaluate(scenes, quiet=True) == {
+        "split": "test",
+        "skipped": 0,
+        "seen_in_training": 0,
+        **scores,
+    }
+    image = scenes / "JPEGImages" / "0.png"
+    assert len(foveal.find(foveal.Example(image), image, run, 0.0)[0]) > 0
+    assert foveal.compare(run)[0]["unseen_ap50"] == scores["unseen_ap50"]
+    assert main(["eval", str(run.folder), str(scenes), "--detect.absent", "0"]) == 0
+    assert "unseen classes" in capsys.readouterr().out
+    assert main(["predict", str(run.folder), str(image)]) == 2
+    assert "foveal find" in capsys.readouterr().err
+
+
+def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train, scenes, tmp_path, monkeypatch):
+    data = read_boxes(scenes)
+    for split, own in data.splits.items():
+        for kind in ("images", "labels"):
+            (tmp_path / "yolo" / kind / split).mkdir(parents=True)
+        for path, width, height, boxes in own:
+            shutil.copy(path, tmp_path / "yolo/images" / split)
+            lines = (
+                f"{data.classes.index(label)} {(a + c) / 2 / width:f} {(b + d) / 2 / height:f} {(c - a) / width:f} {(d - b) / height:f}"
+                for label, (a, b, c, d), *_ in boxes[::-1]
+            )
+            (tmp_path / "yolo/labels" / split / f"{path.stem}.txt").write_text("\n".join(lines))
+    (tmp_path / "yolo/classes.txt").write_text("\n".join(data.classes))
+    monkeypatch.setattr(Eye, "cells", None)
+    again = train(tmp_path / "run", tmp_path / "yolo")
+    same_weights(run, again)
+    assert again.scores == run.scores
+
+
+def test_unseen_boxes_and_the_test_split_never_steer_training(run, train, scenes, tmp_path):
+    shutil.copytree(scenes, changed := tmp_path / "changed")
+    for file in (changed / "Annotations").iterdir():
+        file.write_text(file.read_text().replace("blue</name>\n<bndbox><xmin>", "blue</name>\n<bndbox><xmin>0."))
+    for scene in read_boxes(changed).splits["test"]:
+        Image.open(scene.path).transpose(Image.FLIP_TOP_BOTTOM).save(scene.path)
+    again = train(tmp_path / "run", changed)
+    same_weights(run, again)
+    assert again.scores["test"] != run.scores["test"]
+
+
+def test_a_stopped_run_resumes_to_the_same_model(run, train, tmp_path, monkeypatch):
+    step = Loop._step
+
+    def interrupted(self, batch):
+        if self.progress.step == 6:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(self, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path)
+    same_weights(run, train(tmp_path, resume=True))
+
+
+def test_a_damaged_cache_is_made_again(owl, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CACHE", str(tmp_path))
+    eye, pixels = foveal.create_model("iadetr", backbone=owl).eye, [torch.randint(256, (16, 24, 3), dtype=torch.uint8)]
+    first, second = CellCache(eye), CellCache(eye)
+    (name,) = first.add(pixels, [0])
+    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut")
+    assert second.add(pixels, [0]) == [name]
+    assert second.encoded == 1
+    assert torch.equal(first.get(name), second.get(name))
+
+
+def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):
+    options = {"backbone": "bixt", "unseen": None, "epochs": 3, "detect.episodes": 30, "lr": 5e-3}
+    scores = train(tmp_path, **options, arch={**SMALL, "embed_dim": 32, "depth": 1, "num_queries": 12}).scores["test"]
+    assert scores["ap50"] > 0.3 + scores["wrong_example_ap50"]
+
+
+def test_the_papers_two_stages_run(train, tmp_path):
+    options = {"backbone": "bixt", "epochs": 1, "arch": {**SMALL, "extra_queries": 6}, "detect.draws": 1}
+    first = train(tmp_path / "1", config="iadetr_voc_pretrain", **options)
+    second = train(tmp_path / "2", config="iadetr_voc", init=first, **options | {"backbone": None})
+    assert json.loads((first.folder / "metrics.jsonl").read_text())["train_contrast"] > 0
+    before, after = (load_file(run.folder / "model.safetensors") for run in (first, second))
+    assert any(not torch.equal(before[key], after[key]) for key in before if key.startswith("eye."))
+    assert torch.equal(before["opening.first_boxes"], after["opening.first_boxes"])
+
+
+def test_cocos_four_splits_part_its_classes():
+    splits = [requested(path, {})["unseen"] for path in sorted(RECIPES.glob("iadetr_coco*"))]
+    assert [split[0] for split in splits] == ["person", "bicycle", "car", "motorcycle"]
+    assert ([len(split) for split in splits], len(set().union(*splits))) == ([20] * 4, 80)
+
+
+def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(scenes, owl):
+    own, model = read_boxes(scenes).splits["train"], foveal.create_model("iadetr", backbone=owl, **SMALL)
+    config = TrainConfig(batch_size=64, detect=Detect(loss="matched", absent_share=0.5))
+    batch = EpisodeBatches(own, Sights(model, 0, None), config)[0]
+    assert 16 < (batch.kinds == 0).any(1).sum() < 48
+    assert not any(torch.equal(*pair) for pair in zip(batch.targets, batch.examples, strict=True))
+    always = replace(config, detect=replace(config.detect, absent_share=0.0))
+    assert (EpisodeBatches(own, Sights(model, 0, None), always)[0].kinds == 0).any(1).all()
+
+
+@pytest.mark.parametrize("own_examples", [False, True])
+@pytest.mark.parametrize("absent", [0, 1, 9])
+def test_scoring_asks_an_image_for_its_classes_and_some_others(scenes, absent, own_examples):
+    data = read_boxes(scenes)
+    own, options = data.splits["train"], {"draws": 2, "absent": absent, "own_examples": own_examples}
+    asked = questions(own, [data.classes], **options)
+    assert asked == questions(own[::-1], [data.classes], **options)[::-1]
+    for scene, found in zip(own, asked, strict=True):
+        held, first = {box.label for box in scene.boxes}, {x.label for x in found if x.draw == 0}
+        assert len(first - held) == min(absent, 4 - len(held))
+        assert first >= held or not own_examples
+        assert all(x.example.scene != scene and x.example.box.label == x.label != x.wrong.box.label for x in found)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"unseen": "gren"}, ConfigError, "Did you mean green"),
+        ({"unseen": "red,green,blue,<b>=yellow"}, DatasetError, "too few boxes outside --unseen"),
+        ({"model": "bixt"}, ConfigError, "named by --backbone"),
+        ({"augment.flip": True}, ConfigError, "images with boxes"),
+        ({"detect.backbone_share": 1}, ConfigError, "stays frozen"),
+        ({"image_size": (48, 64)}, ConfigError, "one side"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(train, tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        train(tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
