@@ -75,10 +75,10 @@ def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train
             (tmp_path / "yolo" / kind / split).mkdir(parents=True)
         for path, width, height, boxes in own:
             shutil.copy(path, tmp_path / "yolo/images" / split)
-            lines = (
-                f"{data.classes.index(label)} {(a + c) / 2 / width:f} {(b + d) / 2 / height:f} {(c - a) / width:f} {(d - b) / height:f}"
-                for label, (a, b, c, d), *_ in boxes[::-1]
-            )
+            lines = []
+            for label, (a, b, c, d), *_ in boxes[::-1]:
+                shares = (a + c) / 2 / width, (b + d) / 2 / height, (c - a) / width, (d - b) / height
+                lines.append(" ".join([str(data.classes.index(label)), *(f"{x:f}" for x in shares)]))
             (tmp_path / "yolo/labels" / split / f"{path.stem}.txt").write_text("\n".join(lines))
     (tmp_path / "yolo/classes.txt").write_text("\n".join(data.classes))
     monkeypatch.setattr(Eye, "cells", None)

@@ -130,7 +130,7 @@ class Loop:
         size = len(batch[0])
         for part in zip(*(x.to(self.device).tensor_split(min(size, settings.accumulate)) for x in batch), strict=True):
             share = len(part[0]) / size
-            terms = {name: term * share for name, term in self.task.loss(self.model, batch._make(part), done).items()}
+            terms = {name: term * share for name, term in self.task.loss(self.model, type(batch)(*part), done).items()}
             self.accelerator.backward(sum(terms.values()))
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()

@@ -18,7 +18,7 @@ _SMALL = {
     "image_size": 224,
     "example_size": 112,
 }
-ON_OWL = {"embed_dim": 64, "depth": 2, "num_queries": 32, "bias_dim": 32, "image_size": 640, "example_size": 192}
+ON_OWL = {"embed_dim": 64, "depth": 2, "num_queries": 32, "bias_dim": 32, "image_size": 640, "example_size": 128}
 _PAPER = {
     **_SMALL,
     "embed_dim": 256,

@@ -135,7 +135,7 @@ class OwlOpening(nn.Module):
         )
 
     def weighed(self, stage: Stage) -> Stage:
-        """A match must also be an object. The second logit says if it is, and is trained on the boxes of every class."""
+        """A match must also be an object. The second logit says if it is, and learns from every class."""
         unlikely = F.logsigmoid(stage.logits[..., 1:].detach()).where(stage.logits[..., 1:] > NEVER / 2, 0)
         return stage._replace(logits=stage.logits + F.pad(2 * _QUICKER * self.head_weights[-1] * unlikely, (0, 1)))
 
@@ -151,7 +151,7 @@ def _slenderness(boxes: Float[Tensor, "b n 4"], image: Pictures) -> Float[Tensor
 
 def _own_facts(target: Pictures, cells: Cells, boxes: Tensor) -> Float[Tensor, "b n 7"]:
     """What a cell says whatever the example: where its box lies, and signs of being an object. Each is of order 1."""
-    offsets = 4 * (boxes[..., :2] - centres(*target.data.shape[1:3], target.cells).flatten(1, 2))
+    offsets = 4 * (boxes[..., :2] - centres(target.data.shape[1], target.data.shape[2], target.cells).flatten(1, 2))
     plain = dots(cells.embeddings, F.normalize(cells.mean(cells.embeddings), dim=2))[:, 0]
     signs = torch.stack([20 * cells.shift + 11, cells.scale / 1.5 - 8, plain - 1], 2)
     return torch.cat([offsets, (boxes[..., 2:] + 0.01).log() + 1.5, signs], 2) * cells.real[..., None]

@@ -56,14 +56,14 @@ class EpisodeBatches(SeededBatches):
             rectangles = [_rectangle(view, random) for _, view in chosen]
             instances = [Instance(scene, box) for (scene, _), box in zip(chosen, rectangles, strict=True)]
         else:
-            instances = [self._example(*place, random) for place in chosen]
+            instances = [self._example(scene, view, random) for scene, view in chosen]
         examples, example_boxes = self.sights.examples(instances)
         if self.settings.pretrain:
             for image, (height, width) in zip(
                 examples.data, (examples.cells * self.sights.framing.stride).tolist(), strict=True
             ):
                 image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
-        rows = [self._truth(*place, x.box) for place, x in zip(chosen, instances, strict=True)]
+        rows = [self._truth(scene, view, x.box) for (scene, view), x in zip(chosen, instances, strict=True)]
         boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*rows, strict=True))
         return Episodes(*targets, *examples, example_boxes, boxes.clamp(min=0), kinds, classes)
 

@@ -115,7 +115,7 @@ def _searches(
     answer: Answer, data: BoxData, scenes: Sequence[Scene], asked: list[list[Question]], threshold: float
 ) -> list[Search]:
     """For classes from across the list, the first images that hold one and one that does not, however they went."""
-    searches = []
+    searches: list[Search] = []
     for labels in (data.unseen, data.seen):
         for label in labels[:: max(1, math.ceil(len(labels) / _SHOWN))]:
             pairs = [
