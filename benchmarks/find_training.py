@@ -17,10 +17,15 @@ from common import start, table
 
 import foveal
 from foveal.data.boxes import read_boxes
+from foveal.data.episodes import questions
 from foveal.models.finder.backbones import Eye
 from foveal.models.finder.catalogue import CHANNELS
+from foveal.runs.console import Console
 from foveal.runs.costs import count_parameters, macs_of
+from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.scoring import answers_of, summary, tally
 from foveal.runs.finding.search import one_search
+from foveal.runs.finding.sights import Sights
 from foveal.runs.timing import median_seconds
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
@@ -40,7 +45,6 @@ def trained(given: argparse.Namespace, name: str, **settings: Any) -> tuple[dict
 
 
 def default(given: argparse.Namespace) -> Iterator[list[str]]:
-    assert set(UNSEEN) < set(read_boxes(given.data).classes)
     scores, minutes = trained(given, "default", backbone=given.backbone, minutes=given.minutes, seed=given.seed)
     if "untrained" in scores:
         yield ["Untrained", *cells(scores["untrained"]), "-"]
@@ -48,10 +52,16 @@ def default(given: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
+    """The runs' own scoring is cut short, and the unseen classes are then scored as in the default suite."""
+    scenes, console = read_boxes(given.data).splits["test"], Console()
+    asked = questions(scenes, [UNSEEN], draws=5, absent=len(UNSEEN))
     for similarity, kind in product((False, True), FUSIONS):
-        arch = {"fusion": kind, "similarity": similarity}
-        scores, minutes = trained(given, f"{kind}-{similarity}", arch=arch, epochs=2, detect={"draws": 2})
-        yield [f"{kind}, {'with' if similarity else 'without'} similarities", *cells(scores), minutes]
+        name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}
+        trained(given, name, arch=arch, epochs=1, detect={"episodes": 8, "draws": 1, "absent": 0})
+        model = foveal.load(given.out / name, device="cpu").model
+        answer = answers_of(model, Sights(model, 0, CellCache(model.eye)))
+        scores = summary(tally(answer, scenes, asked, console, control=True), ())
+        yield [kind, "yes" if similarity else "no", *(f"{100 * scores[key]:.1f}" for key in KEYS[:2])]
 
 
 class Blank(Eye):
@@ -87,5 +97,7 @@ if __name__ == "__main__":
     start(given.threads)
     if given.suite == "costs":
         table(["Model", "Pixels", "Parameters", "MMACs", "ms"], costs())
+    elif given.suite == "fusion":
+        table(["Fusion", "Similarities", *COLUMNS[:2]], fusion(given))
     else:
-        table(["Model", *COLUMNS, "Minutes"], {"default": default, "fusion": fusion}[given.suite](given))
+        table(["Model", *COLUMNS, "Minutes"], default(given))

@@ -51,7 +51,7 @@ def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
         "green": True,
         "red": True,
     }
-    assert all(0 <= x[key] <= 1 for x in (scores, scores["untrained"]) for key in ("unseen_ap50", "wrong_example_ap50"))
+    assert all(0 < x[key] < 1 for x in (scores, scores["untrained"]) for key in ("unseen_ap50", "wrong_example_ap50"))
     assert ("&lt;b&gt;=yellow" in page, "<b>" in page) == (True, False)
     assert foveal.load(run).evaluate(scenes, quiet=True) == {
         "split": "test",
@@ -185,3 +185,18 @@ def test_mistakes_are_named_before_anything_is_written(train, tmp_path, options,
     with pytest.raises(error, match=message):
         train(tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_init_keeps_its_shape_and_knows_what_it_has_seen(run, train, tmp_path):
+    with pytest.raises(ConfigError, match="was trained on red"):
+        train(tmp_path, init=run, unseen="red")
+    with pytest.raises(ConfigError, match="Leave out --arch"):
+        train(tmp_path, init=run, arch={"depth": 1})
+
+
+def test_eval_recovers_the_validation_split_of_data_that_has_none(train, scenes, tmp_path):
+    shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("ImageSets"))
+    run = train(tmp_path / "run", tmp_path / "data", unseen="blue,red", epochs=1, arch={"depth": 1})
+    scores = foveal.load(run).evaluate(tmp_path / "data", quiet=True)
+    assert (scores["split"], scores["count"]) == ("val", run.scores["val"]["count"])
+    assert foveal.compare(run)[0]["macs"] > 0

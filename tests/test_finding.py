@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tiny_scenes import SMALL
 
 import foveal
 from foveal.cli import main
+from foveal.cli.arguments import parse
 from foveal.cli.finding import example_from
 from foveal.data.boxes import read_boxes
 from foveal.data.framing import Framing
@@ -87,7 +89,7 @@ def test_examples_are_encoded_once_and_an_absent_thing_gives_nothing(model):
         painted((1, 1)),
     ]
     results = foveal.find([RED, BLUE, RED], images, model)
-    assert model.eye.calls == 6
+    assert model.eye.calls == 7  # A crop is shown in two ways.
     assert [(x.input, x.counts) for x in results] == [
         (0, {"red": 1, "=blue": 1}),
         (1, {"red": 1, "=blue": 0}),
@@ -127,7 +129,7 @@ def test_some_view_believes_any_box(width, height, shares):
 @given(st.integers(1, 3000), st.integers(1, 3000), st.booleans())
 def test_any_shape_becomes_whole_cells_that_the_backbone_has_places_for(width, height, context):
     framing, image = Framing(32, 640, 192, context, 24), Image.new("L", (width, height))
-    shown = [framing.example(image), framing.example(image, (0, 0, width / 9, height / 9))]
+    shown = [*framing.example(image), *framing.example(image, (0, 0, width / 9, height / 9))]
     for pixels in (framing.target(image), *(x.pixels for x in shown)):
         assert all(side % 32 == 0 and 32 <= side <= 768 for side in pixels.shape[:2])
     assert all(0 <= x.box[0] < x.box[2] <= 1 and 0 <= x.box[1] < x.box[3] <= 1 for x in shown)
@@ -189,7 +191,7 @@ def test_every_output_has_the_same_boxes_and_counts(command, capsys):
         ("'@red", "2", "96.0"),
         ("'@red", "0", ""),
     ]
-    assert sorted(path.name for path in Path("drawn").iterdir()) == ["1-2-found.jpg", "1-found.jpg"]
+    assert sorted(path.name for path in Path("drawn").iterdir()) == ["1-found.jpg", "b-1-found.jpg"]
 
     assert (command("--out", "found.json"), command("--out", "found.coco.json")) == (0, 0)
     assert json.loads(Path("found.json").read_text()) == [first, second]
@@ -197,7 +199,7 @@ def test_every_output_has_the_same_boxes_and_counts(command, capsys):
         sorted(first["boxes"]),
         [],
     ]
-    assert (command("--out", "found.json"), command("--draw", "drawn"), command("--out", "a.xml")) == (2, 2, 2)
+    assert (command("--out", "found.json"), command("--draw", "photos/x"), command("--out", "a.xml")) == (2, 2, 2)
 
 
 def test_an_unreadable_image_does_not_cost_the_others(command, model, capsys):
@@ -208,3 +210,25 @@ def test_an_unreadable_image_does_not_cost_the_others(command, model, capsys):
     assert command("--skip-unreadable") == 0
     with pytest.raises(DatasetError, match=r"0\.jpg"):
         foveal.find(foveal.Example("photos/a/0.jpg"), "photos", model)
+
+
+def test_any_file_name_is_drawn_and_no_picture_is_replaced(command):
+    shutil.copy("red.png", os.fsdecode(b"photos/caf\xe9.png"))
+    assert (command("--draw", "drawn"), command("--draw", "drawn"), command("--draw", "drawn", "--overwrite")) == (
+        0,
+        0,
+        0,
+    )
+    assert len(list(Path("drawn").iterdir())) == 6
+
+
+def test_a_folder_of_crops_is_several_examples_and_no_readable_image_is_an_error(model, tmp_path):
+    for index in range(3):
+        BLUE.image.save(tmp_path / f"{index}.png")
+    assert len(foveal.find(foveal.Example(tmp_path), painted((99, 80), blue=[(50, 40, 90, 70)]), model)[0]) == 1
+    with pytest.raises(DatasetError, match="No image can be searched"):
+        foveal.find(RED, tmp_path / "absent.png", model, skip_unreadable=True)
+
+
+def test_a_list_grows_when_its_flag_is_repeated():
+    assert parse(["train", "data", "--unseen", "a,b", "--unseen", "c"])[1]["unseen"] == "a,b,c"

@@ -162,6 +162,7 @@ X = torch.zeros(1, 3, 8)
         (lambda: IndirectAttention(8, 2)(X, X, X, bias=torch.ones(1, 3, 3)), "bias must"),
         (lambda: IndirectAttention(8, 2, offset_bias="none")(X, X, X, offsets=torch.ones(3, 3)), "no offsets"),
         (lambda: IndirectDecoder(8, 2, num_queries=2, update="row"), "needs length"),
+        (lambda: IndirectDecoder(8, 2, num_queries=1)(X, X, places=torch.tensor([3])), "0 to 2"),
         (lambda: IndirectDecoder(8, 2, num_queries=4)(X, X), "Give places"),
         (lambda: IndirectDecoder(8, 2, num_queries=1, length=2)(X, X), "length=2"),
     ],

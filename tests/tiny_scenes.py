@@ -21,6 +21,7 @@ def tiny_owl(folder):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(float("norm.weight" in name or "norm1.weight" in name or "norm2.weight" in name), 0.1)
+        model.box_head.dense2.bias[2:] = 1.1  # Its boxes are then about as large as the rectangles.
     model.save_pretrained(folder)
     return model
 

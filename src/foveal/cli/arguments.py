@@ -18,8 +18,8 @@ _SKIP = "Leave out files that cannot be read, and count them."
 _PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,...", "unseen": "CLASS,..."}
 _IMAGE_SIZE = "A side, or HEIGHTxWIDTH, in place of the trained size. A De-focus model follows its transfer rule."
 _EXAMPLE = (
-    "A picture of the thing, best with a box round it in pixels. Give the flag once for each example. Those with one "
-    "label, or with none, are of one kind of thing."
+    "A picture of the thing, best with a box round it in pixels, or a folder of crops. Repeat the flag for more. "
+    "Those with one label, or with none, are of one kind of thing."
 )
 _DAY_FIRST = "Whether 01/02/2024 is in February. Default: as the dates show, or else as in training."
 
@@ -27,6 +27,13 @@ _DAY_FIRST = "Whether 01/02/2024 is in February. Default: as the dates show, or 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Joined(argparse.Action):
+    """A list with commas grows when its flag is given again."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, ",".join(filter(None, [getattr(namespace, self.dest, None), values])))
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -103,7 +110,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         elif bool in kinds:
             options |= {"nargs": "?", "const": True, "metavar": "true|false"}
         elif name in _PLACEHOLDERS:
-            options["metavar"] = _PLACEHOLDERS[name]
+            options |= {"metavar": _PLACEHOLDERS[name], "action": _Joined if "..." in _PLACEHOLDERS[name] else "store"}
         elif choices:
             options["metavar"] = "|".join(choices)
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
@@ -158,7 +165,12 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     )
     add("data", metavar="DATA", help="As for train.")
     add("--split", metavar="train|val|test|all", help="Default: test, or else the data that it was not trained on.")
-    add("--unseen", metavar="CLASS,...", help="For boxes: classes that the model must not have been trained on.")
+    add(
+        "--unseen",
+        metavar="CLASS,...",
+        action=_Joined,
+        help="For boxes: classes that the model must not have been trained on.",
+    )
     add(
         "--detect.draws", dest="draws", metavar="N", type=int, help="Examples to try of each class. Default: the run's."
     )
@@ -185,7 +197,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--threshold", metavar="X", type=float, help="The least score, from 0 to 1. Default: the model's own.")
     add("--draw", metavar="DIR", help="Write each image with its boxes into this folder.")
     add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl, .json or .coco.json file.")
-    add("--overwrite", action="store_true", help="Replace the files of --out and --draw.")
+    add("--overwrite", action="store_true", help="Replace the file of --out, and pictures of the same names.")
     add(
         "--tile", metavar="N", type=int, help="The smallest tile of a large image, in pixels; 0 for none. Default: 640."
     )

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
     from foveal.runs.finding.find import Example, Found
+
+_FEW = 5
 
 
 def example_from(text: str) -> Example:
@@ -56,6 +59,10 @@ def find(
         raise ConfigError(f"--out must end in .csv, .jsonl, .json or .coco.json; got {out}.")
     if out is not None and os.path.lexists(out) and not overwrite:
         raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
+    if draw is not None and any(Path(draw).resolve().is_relative_to(Path(x).resolve()) for x in images):
+        raise ConfigError(
+            f"--draw {draw} lies among the images to search, where a later search would find it. Choose another."
+        )
     pictures = _Pictures(Path(draw).expanduser(), overwrite) if draw is not None else None
     done: list[Found] = []
     try:
@@ -71,28 +78,26 @@ def find(
         if done:
             saved = [f" Wrote {out}."] * (out is not None) + [f" The pictures are in {draw}."] * (draw is not None)
             holding = sum(len(found) > 0 for found in done)
+            saved += [" A lower --threshold finds more."] * ("threshold" not in arguments)
             to_stderr(f"Found {sum(map(len, done)):,} in {holding:,} of {counted(len(done), 'image')}.{''.join(saved)}")
 
 
 class _Pictures:
-    """Names never collide, and never replace a file unasked."""
+    """Never replaces a file unasked. Like names get the name of their folder, and then a number."""
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
         if folder.exists() and not folder.is_dir():
             raise ConfigError(f"{folder} is a file. Give --draw a folder.")
-        if not overwrite and any(folder.glob("*-found.jpg")):
-            raise ConfigError(f"{folder} already holds drawn pictures. Choose another --draw, or pass --overwrite.")
-        self.folder, self.used = folder, set[str]()
+        self.folder, self.used = folder, {path.name.casefold() for path in folder.glob("*") if not overwrite}
 
     def of(self, found: Found) -> tuple[Path, bytes]:
-        name = stem = Path(found.input).stem[:100]
-        for number in range(2, len(self.used) + 3):
-            if name.casefold() not in self.used:
-                break
-            name = f"{stem}-{number}"
+        source = Path(found.input.replace("\\x", "%") if os.sep == "/" else found.input).absolute()
+        longer = f"{source.parent.name[:40]}-{source.stem[:60]}"
+        stems = chain([source.stem[:60], longer], (f"{longer}-{number}" for number in count(2)))
+        name = next(name for name in map("{}-found.jpg".format, stems) if name.casefold() not in self.used)
         self.used.add(name.casefold())
         found.draw().save(content := io.BytesIO(), "JPEG", quality=90, subsampling=0)
-        return self.folder / f"{name}-found.jpg", content.getvalue()
+        return self.folder / name, content.getvalue()
 
 
 def _rows(found: Found) -> list[tuple[str, float, list[float]]]:
@@ -158,6 +163,8 @@ def ap_lines(split: str, scores: Mapping[str, Any]) -> str:
             }
             beside = "; ".join(f"{value:.1%} {words}" for words, value in others.items() if value is not None)
             lines.append(f"  {kind} classes: {own:.1%}" + f" ({beside})" * bool(beside))
+    if few := sum(row["boxes"] < _FEW for row in scores["classes"]):
+        lines.append(f"  Of the classes, {few} of {len(scores['classes'])} have under {_FEW} boxes, so this is rough.")
     return "\n".join(lines)
 
 

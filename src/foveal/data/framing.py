@@ -49,12 +49,13 @@ class Framing:
             image = image.crop(whole_pixels(window, image.size))
         return _tensor(image.resize(self.size(*image.size, side), Image.Resampling.BICUBIC, reducing_gap=3))
 
-    def example(self, image: Image.Image, box: Sequence[float] | None = None, *, alone: bool = False) -> Shown:
-        """With no box, the image is a crop of the thing. With `alone`, nothing outside the box is shown."""
+    def example(self, image: Image.Image, box: Sequence[float] | None = None) -> list[Shown]:
+        """The ways in which it is shown. With no box, the image is a crop of the thing."""
         if not self.context:
-            return Shown(self.target(image, box, self.example_side), WHOLE)
-        if box is None or alone:
-            return self._mounted(image if box is None else image.crop(whole_pixels(box, image.size)))
+            return [Shown(self.target(image, box, self.example_side), WHOLE)]
+        if box is None:  # A small crop does better on a margin, and a large one when it fills OWL-ViT's whole frame.
+            frame = self.largest * self.stride if self.largest else self.side
+            return [self._mounted(image), Shown(_tensor(image.resize((frame, frame), Image.Resampling.BICUBIC)), WHOLE)]
         # In a large photo a small thing would fall between the cells, so only its surroundings are shown.
         reach = max(self.side, 4 * max(box[2] - box[0], box[3] - box[1]))
         window = [0.0, 0.0, *image.size]
@@ -63,10 +64,9 @@ class Framing:
                 window[axis] = round(min(max((box[axis] + box[axis + 2] - reach) / 2, 0), length - reach))
                 window[axis + 2] = window[axis] + round(reach)
         x1, y1, x2, y2 = ((box[i] - window[i % 2]) / (window[i % 2 + 2] - window[i % 2]) for i in range(4))
-        return Shown(self.target(image, window), (x1, y1, x2, y2))
+        return [Shown(self.target(image, window), (x1, y1, x2, y2))]
 
     def _mounted(self, crop: Image.Image) -> Shown:
-        """On a grey margin. OWL-ViT is poor at a thing that fills its frame, with no background to stand out of."""
         margin = self.stride if (self.largest or 3) >= 3 else 0
         most = (self.largest or math.inf) * self.stride - 2 * margin
         width, height = (int(min(side, most)) for side in self.size(*crop.size, self.example_side))

@@ -24,12 +24,13 @@ def with_boxes(image: Image.Image, boxes: Iterable[Drawn], side: int | None = No
     picture = image.convert("RGB").resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     draw, line = ImageDraw.Draw(picture), max(2, round(max(size) / 700))
     letters = font(max(12, round(max(size) / 130)))
-    for corners, colour, caption in boxes:
-        x1, y1, x2, y2 = (float(value) * scale for value in corners)
+    scaled = [([float(value) * scale for value in box.corners], *box[1:]) for box in boxes]
+    for (x1, y1, x2, y2), colour, _ in scaled:
         draw.rectangle(
             (x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="white", width=line + 2
         )  # So that it shows on any ground.
         draw.rectangle((x1, y1, x2, y2), outline=colour, width=line)
+    for (x1, y1, _, _), colour, caption in scaled:
         if text := " ".join(caption.split())[:40]:
             wide, high = letters.getlength(text) + 6, letters.size + 5
             left, top = max(0, min(x1, size[0] - wide)), y1 - high if y1 >= high else y1

@@ -35,7 +35,7 @@ class Search(NamedTuple):
                 Drawn(x, PALETTE[0 if ok else 1], f"{p:.2f}") for x, p, ok in zip(found, scores, right, strict=True)
             ]
             words = f"{right.sum()} of {len(true)} found" if len(true) else "Not there"
-            drawn = with_boxes(image, [*(Drawn(x, "#8a939e") for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
+            drawn = with_boxes(image, [*(Drawn(x, "#22272e") for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
             pictures.append((drawn, f"{words}, {(~right).sum()} wrong"))
         return cls(label, seen, [(embed(picture), words) for picture, words in pictures])
 

@@ -166,7 +166,9 @@ def expand(inputs: Inputs) -> list[tuple[Any, ImageSource]]:
     sources: list[tuple[Any, ImageSource]] = []
     for index, item in enumerate(items):
         if isinstance(item, Tensor):
-            raise DatasetError("Give files, Pillow images or NumPy arrays. Tensors go to predictor.model.")
+            raise DatasetError(
+                "Give files, Pillow images or NumPy arrays. Only a classifier's predictor.model takes tensors."
+            )
         if not isinstance(item, str | os.PathLike):
             sources.append((index, item))
         elif not os.path.lexists(os.path.expanduser(item)):  # Named at the end, with the unreadable ones.

@@ -18,6 +18,7 @@ from foveal.models.catalogue import MODELS
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.dense import dense_backbone
+from foveal.models.finder.catalogue import DEFAULT_OWL
 from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
 from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
 from foveal.models.pretrained.backbones import load_backbone
@@ -139,6 +140,8 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
     name = os.path.expanduser(source)
     if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
         return open_eye(create_model(name, num_classes=0))
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise ModelError(f"The backbone {name} is not a folder. Give one, or a name on the hub such as {DEFAULT_OWL}.")
     name = os.path.abspath(name) if os.path.isdir(name) else hub_name(name)
     config = read_json(fetch(name, "config.json"))
     spec = {"kind": "pretrained", "name": name}

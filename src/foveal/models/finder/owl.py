@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.errors import ModelError
+from foveal.errors import ConfigError, ModelError
 from foveal.models.checkpoints import read_weights
 from foveal.models.finder.catalogue import DEFAULT_OWL
 from foveal.models.pretrained.hub import loading, weights
@@ -43,6 +43,8 @@ class OwlTower(nn.Module):
         OWL-ViT was trained on padded images and mosaics, so its boxes stay sharp that way. Resized positions blur them.
         """
         (rows, columns), full = self.vit.grid_of(images), self.vit.shape.grid
+        if rows > full[0] or columns > full[1]:
+            raise ConfigError(f"This OWL-ViT has places for {full[0]} × {full[1]} cells; got {rows} × {columns}.")
         x = self.vit.embed(images, corner=True)
         for block in self.vit.blocks:
             x = block(x, x)

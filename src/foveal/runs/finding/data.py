@@ -42,7 +42,7 @@ class BoxData:
 
     def describe(self) -> str:
         sizes = (
-            f"{split} {counted(len(scenes), 'image')} with {sum(len(x.boxes) for x in scenes):,} boxes"
+            f"{split} {counted(len(scenes), 'image')} with {counted(sum(len(x.boxes) for x in scenes), 'box')}"
             for split, scenes in self.splits.items()
         )
         return f"{self.source.layout}; {', '.join(sizes)}"
@@ -99,6 +99,8 @@ def read_box_data(source: str | PathLike[str], config: TrainConfig, console: Con
         notes.append(f"Held out {len(held):,} of {counted(len(usable), 'training image')} for validation.")
         # With no test split, the images that training cannot use are where the unseen classes get their score.
         splits["val"] = [x for x in splits["train"] if x.path in held or not (x.path in usable or splits.get("test"))]
+        if more := len(splits["val"]) - len(held):
+            notes.append(f"The validation split also has {counted(more, 'image')} of unseen classes alone.")
         splits["train"] = [x for x in splits["train"] if x.path not in held]
     if config.input.train_on_val:
         if not splits.get("test"):
@@ -110,7 +112,7 @@ def read_box_data(source: str | PathLike[str], config: TrainConfig, console: Con
     if not any(box.label in seen and not box.crowd for x in choosing for box in x.boxes):
         raise DatasetError(
             f"{printable(source)} has too few boxes{' outside --unseen' if unseen else ''} to train and validate on. "
-            "At least one class must be in two different images. `foveal find` works with no training."
+            "A class must be in two images that are not copies of each other. `foveal find` needs no training."
         )
     splits = {"train": train, "val": splits["val"]} | ({"test": splits["test"]} if splits.get("test") else {})
     unseen = [label for label in data.classes if label not in seen]

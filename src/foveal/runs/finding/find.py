@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -40,7 +40,7 @@ _VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this sha
 class Example:
     """A picture of the thing to find. Without a `box` (x1, y1, x2, y2), the whole picture is the thing.
 
-    Examples with the same `label` are of one kind of thing.
+    A folder stands for the crops in it. Examples with the same `label` are of one kind of thing.
     """
 
     image: ImageSource
@@ -60,20 +60,21 @@ class Found:
     scores: Float[Tensor, " n"]
     labels: list[str]
     counts: dict[str, int]  # For every label that was asked for.
+    _file: Any = field(default=None, repr=False)  # `input` is only for show: it spells out bytes that are no text.
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def draw(self, image: ImageSource | None = None) -> Image.Image:
         """The image with its boxes. Give it again if it was not a file."""
-        if image is None and not isinstance(self.input, str):
+        if image is None and self._file is None:
             raise ConfigError("This image was not a file, so it was not kept. Give it again: found.draw(image).")
         colours = {label: PALETTE[index % len(PALETTE)] for index, label in enumerate(self.counts)}
         boxes = [
             Drawn(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
             for box, score, label in zip(self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
-        return with_boxes(open_image(self.input if image is None else image), boxes[::-1])
+        return with_boxes(open_image(self._file if image is None else image), boxes[::-1])
 
 
 def find(
@@ -136,7 +137,8 @@ def finds(
                 failures.append(str(error))
                 continue
             own = views(*image.size, tile)
-            yield from ((name, image.size, view, framing.target(image, view.window), len(own)) for view in own)
+            origin = name, source if isinstance(source, str | os.PathLike) else None
+            yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
 
     stream, parts = pieces(), []
     with console.counting("Searching", len(sources)) as advance:
@@ -149,12 +151,14 @@ def finds(
                     look(detector, Pictures.of([x]), piece[2], clues, least)
                     for piece, x in zip(batch, cells, strict=True)
                 ]
-            for (name, size, _, _, count), boxes in zip(batch, looked, strict=True):
+            for (origin, size, _, _, count), boxes in zip(batch, looked, strict=True):
                 parts.append(boxes)
                 advance(1 / count)
                 if len(parts) == count:
-                    yield _result(name, size, parts, labels, detector.nms)
+                    yield _result(origin, size, parts, labels, detector.nms)
                     parts = []
+    if failures and len(failures) == len(sources):
+        raise DatasetError("No image can be searched:\n  " + "\n  ".join(failures))
     report_unreadable(failures, len(sources), skip_unreadable, Console())
 
 
@@ -164,12 +168,13 @@ def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Imag
         raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
     opened = []
     for number, example in enumerate(given, 1):
-        is_file = isinstance(example.image, str | os.PathLike)
-        image = open_image(os.path.expanduser(example.image) if is_file else example.image)  # type: ignore[arg-type]
-        name = printable(example.image) if is_file else f"example {number}"
-        opened.append(
-            (example.label, image, None if example.box is None else _checked_box(example.box, image.size, name))
-        )
+        if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
+            raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
+        for name, source in expand([example.image]):
+            image, name = open_image(source), name if isinstance(name, str) else f"example {number}"
+            opened.append(
+                (example.label, image, None if example.box is None else _checked_box(example.box, image.size, name))
+            )
     return opened
 
 
@@ -203,7 +208,7 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
     if isinstance(model, DetectPredictor):
         return model.model, model.settings.tile
     if not isinstance(model, IADETR):
-        kind = f"a model for {model.task!r}" if hasattr(model, "task") else f"a {type(model).__name__}"
+        kind = f"a model for {model.task!r}" if hasattr(model, "task") else f"of type {type(model).__name__}"
         raise ConfigError(f"find needs a detector, and this is {kind}. Leave out --model, or train one on boxes.")
     return model, DEFAULT_TILE
 
@@ -212,15 +217,19 @@ def _clues(model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None
     """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
     by_label, framing, device = defaultdict(list), framing_of(model), model.eye.mean.device
     for label, image, box in shown:
-        pixels, corners = framing.example(image, box)
-        picture = Pictures.of([pixels], framing.stride).to(device)
-        by_label[label].append(model.clue(picture, torch.tensor([corners], device=device)))
+        ways = [
+            model.clue(Pictures.of([pixels], framing.stride).to(device), torch.tensor([corners], device=device))
+            for pixels, corners in framing.example(image, box)
+        ]
+        by_label[label].append(joined(ways).mean())
     pairs = [(label, x) for label, own in by_label.items() for x in ([joined(own).mean()] if model.on_owl else own)]
     return [label for label, _ in pairs], joined([clue for _, clue in pairs])
 
 
-def _result(name: Any, size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], overlap: float) -> Found:
-    """`parts` has, for each view, the boxes of each clue."""
+def _result(
+    origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], overlap: float
+) -> Found:
+    """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each clue."""
     by_label = {
         label: merged(
             (boxes for view in parts for boxes, own in zip(view, labels, strict=True) if own == label), overlap
@@ -232,6 +241,5 @@ def _result(name: Any, size: tuple[int, int], parts: list[list[Boxes]], labels: 
     order = one_label_each(boxes, logits, len(by_label))
     kept = [names[index] for index in order]
     counts = {label: kept.count(label) for label in by_label}
-    return Found(
-        name, *size, torch.from_numpy(boxes[order]), torch.from_numpy(probabilities(logits[order])), kept, counts
-    )
+    scores = torch.from_numpy(probabilities(logits[order]))
+    return Found(origin[0], *size, torch.from_numpy(boxes[order]), scores, kept, counts, origin[1])

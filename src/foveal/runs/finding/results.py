@@ -79,8 +79,10 @@ def conclude(
     scores, asked, progress = {}, {}, state.progress
     for split, scenes in data.splits.items():
         if split != "train":
-            asked[split] = asked_of(scenes, data.seen, config.detect, data.splits["train"] if split == "val" else ())
-            scores[split], tallies = scored(model, sights, scenes, asked[split], data.seen, console)
+            asked[split] = asked_of(
+                scenes, model.classes, config.detect, data.splits["train"] if split == "val" else ()
+            )
+            scores[split], tallies = scored(model, sights, scenes, asked[split], model.classes, console)
         if split == "val":
             model.threshold = best_threshold(tallies, data.seen) or model.threshold
     folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
@@ -88,8 +90,8 @@ def conclude(
     caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")
     if plain is not None and own <= plain:
         caution = (
-            f"On the validation images, training did not help: AP50 is {own:.1%}, and {plain:.1%} without it. "
-            "Use `foveal find` with no --model, or add images."
+            f"Training did not help on the seen classes: validation AP50 is {own:.1%}, and {plain:.1%} without it. "
+            "More images may help, and `foveal find` also works with no --model."
         )
     shown, epochs = headline_split(scores), progress.step / epoch
     length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"

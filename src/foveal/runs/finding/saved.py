@@ -26,6 +26,9 @@ def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IAD
             model = build_detector(spec, backbone)
         except (ConfigError, ModelError) as error:
             raise ModelError(f"Cannot build the model in {path / folder.CONFIG}. {error}") from error
-    load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
+    weights, changed = files.read_tensors(path / folder.WEIGHTS), spec["options"] != config["model"]["options"]
+    if changed and {key: x.shape for key, x in weights.items()} != {k: x.shape for k, x in model.own_state().items()}:
+        raise ConfigError(f"The weights in {path} do not fit the model with {options}. Leave out --arch.")
+    load_weights(model, weights, path / folder.WEIGHTS)
     model.classes = classes
     return model.eval(), config

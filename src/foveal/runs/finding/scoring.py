@@ -31,8 +31,8 @@ def answers_of(model: IADETR, sights: Sights) -> Answer:
 
     @lru_cache(4096)
     def clue(example: Instance) -> Clue:
-        images, boxes = sights.examples([example])
-        return model.clue(images.to(device), boxes.to(device))
+        shown = (sights.examples([example], way) for way in sights.ways)
+        return joined([model.clue(images.to(device), boxes.to(device)) for images, boxes in shown]).mean()
 
     @torch.no_grad()
     def answer(scene: Scene, examples: list[Instance]) -> list[Boxes]:

@@ -81,7 +81,8 @@ def one_label_each(boxes: np.ndarray, logits: np.ndarray, labels: int) -> np.nda
 
 def one_search(model: IADETR, side: int, *, backbone: bool = True) -> Callable[[], object]:
     """For measuring costs: a search of a blank square image, with or without its pass through the backbone."""
-    sides = (max(1, round(length / model.eye.stride)) * model.eye.stride for length in (side, model.example_size))
+    cells = (max(1, round(length / model.eye.stride)) for length in (side, model.example_size))
+    sides = (min(count, model.eye.largest or count) * model.eye.stride for count in cells)
     target, example = (Pictures.of([torch.zeros(n, n, 3, dtype=torch.uint8)], model.eye.stride) for n in sides)
     with model.searching():
         clue, target = model.clue(example, torch.tensor([WHOLE])), target if backbone else model.see(target)

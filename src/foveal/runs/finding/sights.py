@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal.data.boxes import Scene
 from foveal.data.episodes import Instance
-from foveal.data.framing import Corners, Framing
+from foveal.data.framing import WHOLE, Corners, Framing, whole_pixels
 from foveal.data.images import open_image
 from foveal.data.tiles import View, views
 from foveal.models.finder.backbones import Pictures
@@ -20,7 +20,7 @@ from foveal.runs.finding.cache import CellCache
 
 _AT_ONCE = 8
 
-_Key = tuple[Path, Sequence[float], bool]  # An image, a window or a box, and whether it is an example's.
+_Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a box and the way that it is shown.
 
 
 def framing_of(model: IADETR) -> Framing:
@@ -33,6 +33,7 @@ class Sights:
     def __init__(self, model: IADETR, tile: int, cache: CellCache | None, *, crops: bool = False) -> None:
         self.model, self.framing, self.tile, self.cache, self.crops = model, framing_of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}
+        self.ways = range(2 if crops and model.on_owl else 1)
         self.open = lru_cache(2)(open_image)
 
     def views(self, scene: Scene) -> list[View]:
@@ -40,18 +41,18 @@ class Sights:
 
     def prepare(self, title: str, scenes: Iterable[Scene], examples: Iterable[Instance], console: Console) -> None:
         """Fill the cache in batches, which is quicker than on demand, and shows its progress."""
-        keys: set[_Key] = {(scene.path, view.window, False) for scene in scenes for view in self.views(scene)}
-        keys |= {(example.scene.path, example.box.corners, True) for example in examples}
-        if self.cache and (new := sorted(keys - self._names.keys())):
+        keys: set[_Key] = {(scene.path, view.window, None) for scene in scenes for view in self.views(scene)}
+        keys |= {(example.scene.path, example.box.corners, way) for example in examples for way in self.ways}
+        if self.cache and (new := sorted(keys - self._names.keys(), key=lambda key: key[:2])):
             with console.counting(title, len(new)) as advance:
                 for start in range(0, len(new), _AT_ONCE):
                     advance(len(self._add(new[start : start + _AT_ONCE])))
 
     def target(self, scene: Scene, view: View) -> Tensor:
-        return self._get((scene.path, view.window, False))[0]
+        return self._get((scene.path, view.window, None))[0]
 
-    def examples(self, instances: Iterable[Instance]) -> tuple[Pictures, Tensor]:
-        images, boxes = zip(*(self._get((x.scene.path, x.box.corners, True)) for x in instances), strict=True)
+    def examples(self, instances: Iterable[Instance], way: int = 0) -> tuple[Pictures, Tensor]:
+        images, boxes = zip(*(self._get((x.scene.path, x.box.corners, way)) for x in instances), strict=True)
         return self.stacked(images), torch.tensor(boxes)
 
     def stacked(self, images: Sequence[Tensor]) -> Pictures:
@@ -59,14 +60,15 @@ class Sights:
 
     def _pixels(self, key: _Key) -> tuple[Tensor, Corners]:
         image: Image.Image = self.open(key[0])
-        if not key[2]:
-            return self.framing.target(image, key[1]), (0.0, 0.0, 1.0, 1.0)
-        return self.framing.example(image, key[1], alone=self.crops)
+        if key[2] is None:
+            return self.framing.target(image, key[1]), WHOLE
+        given = (image.crop(whole_pixels(key[1], image.size)), None) if self.crops else (image, key[1])
+        return self.framing.example(*given)[key[2]]
 
     def _add(self, keys: Sequence[_Key]) -> list[str]:
         assert self.cache
         images, boxes = zip(*map(self._pixels, keys), strict=True)
-        names = self.cache.add(images, [self.model.canvas(example) for *_, example in keys])
+        names = self.cache.add(images, [self.model.canvas(way is not None) for *_, way in keys])
         self._names |= zip(keys, zip(names, boxes, strict=True), strict=True)
         return names
 

@@ -7,7 +7,7 @@ from foveal.config import TrainConfig
 from foveal.data.episodes import questions
 from foveal.data.text import counted, some
 from foveal.data.tiles import check_tile
-from foveal.errors import DatasetError
+from foveal.errors import ConfigError, DatasetError
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
 from foveal.runs import files, folder, plan
@@ -16,7 +16,7 @@ from foveal.runs.costs import count_parameters
 from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
-from foveal.runs.finding.data import BoxData, read_box_data
+from foveal.runs.finding.data import BoxData, named, read_box_data
 from foveal.runs.finding.results import conclude
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
 from foveal.runs.finding.sights import Sights
@@ -44,8 +44,8 @@ def train_detector(job: Job) -> Run:
     else:
         config, model = start.first_model(job.asked, console)
     settings, model.classes = config.detect, sorted({*model.classes, *data.seen})
-    if known := [label for label in data.unseen if label in model.classes]:
-        data.notes.append(f"These count as unseen here, but --init was trained on them: {some(known)}.")
+    if known := [label for label in named(config.unseen or (), data.unseen, "--unseen") if label in model.classes]:
+        raise ConfigError(f"--init was trained on {some(known)}, so that cannot be unseen. Leave it out of --unseen.")
     model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
     frozen = Sights(
         model, settings.tile, None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
@@ -75,7 +75,7 @@ def train_detector(job: Job) -> Run:
         run = {"settings": asdict(config), "model": model.describe(), "data": data.fingerprint("train", "val")}
         state = job.begin({**run, "classes": model.classes}, model, config)
     folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
-    record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.choosing), "untrained": []}
+    record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.splits["val"]), "untrained": []}
     files.write_json(out / folder.SPLITS, record)
 
     workers = 0 if sights.cache else plan.workers_for(config, False, job.device)  # A worker cannot run the backbone.
