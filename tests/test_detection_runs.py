@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from box_files import build, coco
 from PIL import Image
 from safetensors.torch import load_file
-from tiny_scenes import SMALL
+from tiny_scenes import COLOURS, SMALL
 
 import foveal
 from foveal.cli import main
@@ -21,7 +22,7 @@ from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.sights import Sights
 from foveal.runs.loop import Loop
-from foveal.runs.settings import RECIPES, requested
+from foveal.runs.settings import RECIPES, requested, task_of
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 
@@ -51,7 +52,7 @@ def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
         "green": True,
         "red": True,
     }
-    assert all(0 < x[key] < 1 for x in (scores, scores["untrained"]) for key in ("unseen_ap50", "wrong_example_ap50"))
+    assert all(0 < x[key] < 1 for x in (scores, scores["untrained"]) for key in ("ap50", "wrong_example_ap50"))
     assert ("&lt;b&gt;=yellow" in page, "<b>" in page) == (True, False)
     assert foveal.load(run).evaluate(scenes, quiet=True) == {
         "split": "test",
@@ -200,3 +201,29 @@ def test_eval_recovers_the_validation_split_of_data_that_has_none(train, scenes,
     scores = foveal.load(run).evaluate(tmp_path / "data", quiet=True)
     assert (scores["split"], scores["count"]) == ("val", run.scores["val"]["count"])
     assert foveal.compare(run)[0]["macs"] > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"backbone": "bixt"}, {"detect.pretrain": True}], ids=str)
+def test_mixed_precision_accumulation_and_a_time_budget(train, tmp_path, options):
+    run = train(tmp_path, precision="bf16", optim={"accumulate": 2}, epochs=None, minutes=0.01, **options)
+    assert all(x.isfinite().all() for x in load_file(run.folder / "model.safetensors").values())
+
+
+def test_a_large_image_is_trained_on_and_scored_in_tiles(scenes, owl):
+    model, scene = foveal.create_model("iadetr", backbone=owl, **SMALL), read_boxes(scenes).splits["train"][0]
+    batches = EpisodeBatches([scene], Sights(model, 32, None), TrainConfig(batch_size=14, detect=Detect(loss="graded")))
+    batch = batches[0]
+    assert len(batches.views) == 7
+    for pixels, (rows, columns), boxes, kinds in zip(*batch[:2], batch.boxes, batch.kinds, strict=True):
+        for x, y, *_ in boxes[kinds >= 0].tolist():
+            assert tuple(pixels[int(y * rows * 8), int(x * columns * 8)].tolist()) in COLOURS.values()
+
+
+def test_boxes_beside_captions_need_the_task_named(tmp_path):
+    captions = {"images": [{"id": 0, "file_name": "a.jpg"}], "annotations": [{"image_id": 0, "caption": "A dog."}]}
+    files = {"annotations/instances_train.json": coco(), "annotations/captions_train.json": json.dumps(captions)}
+    build(tmp_path, {**files, "train/a.jpg": None})
+    with pytest.raises(ConfigError, match="--task detect or --task match"):
+        task_of(tmp_path, TrainConfig(), {})
+    assert task_of(tmp_path, TrainConfig(unseen="dog"), {}) == "detect"
+    assert [task_of(tmp_path / name, TrainConfig(), {}) for name in files] == ["detect", "match"]
