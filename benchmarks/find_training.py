@@ -76,7 +76,8 @@ def costs() -> Iterator[list[str]]:
         eye = Blank(torch.nn.Identity(), {"kind": kind}, 32, CHANNELS[name], {"mean": [0], "std": [1]})
         models = {x: foveal.create_model(name, backbone=eye, fusion=x).eval() for x in FUSIONS}
         searches = {f"{x} {n}": one_search(model, n, backbone=False) for x, model in models.items() for n in sides}
-        seconds = median_seconds(searches)
+        with torch.no_grad():
+            seconds = median_seconds(searches)
         for x, model in models.items():
             macs = (f"{macs_of(searches[f'{x} {side}']) / 1e6:,.0f}" for side in sides)
             times = (f"{seconds[f'{x} {side}'] * 1e3:.1f}" for side in sides)

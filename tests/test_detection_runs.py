@@ -136,6 +136,7 @@ def test_the_papers_two_stages_run(train, tmp_path):
     first = train(tmp_path / "1", config="iadetr_voc_pretrain", **options)
     second = train(tmp_path / "2", config="iadetr_voc", init=first, **options | {"backbone": None})
     assert json.loads((first.folder / "metrics.jsonl").read_text())["train_contrast"] > 0
+    assert foveal.compare(second)[0]["macs"] > 0
     before, after = (load_file(run.folder / "model.safetensors") for run in (first, second))
     assert any(not torch.equal(before[key], after[key]) for key in before if key.startswith("eye."))
     assert torch.equal(before["opening.first_boxes"], after["opening.first_boxes"])

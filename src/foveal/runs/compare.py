@@ -117,7 +117,9 @@ def _search_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
     """Of one square image, once the example is encoded."""
     model = read_detector(path)[0]
     search = one_search(model, model.image_size)
-    return model, macs_of(search), median_seconds({"search": search}, seconds=0.3)["search"]
+    with torch.no_grad():
+        seconds = median_seconds({"search": search}, seconds=0.3)["search"]
+    return model, macs_of(search), seconds  # torch's counter fails on a view of a parameter made without gradients.
 
 
 def _table_costs(path: Path) -> tuple[torch.nn.Module, int, float]:

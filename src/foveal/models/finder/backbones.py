@@ -62,7 +62,7 @@ class Eye(nn.Module):
         super().__init__()
         self.net, self.spec, self.stride, self.channels = net.requires_grad_(False).eval(), spec, stride, channels
         for key in ("mean", "std"):
-            self.register_buffer(key, 255 * torch.tensor(cfg[key])[:, None, None], persistent=False)
+            self.register_buffer(key, 255.0 * torch.tensor(cfg[key])[:, None, None], persistent=False)
 
     def train(self, mode: bool = True) -> "Eye":
         """Never in training mode: detectors' batches are too small for BatchNorm, and cached cells must stay true."""

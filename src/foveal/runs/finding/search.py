@@ -86,7 +86,7 @@ def one_search(model: IADETR, side: int, *, backbone: bool = True) -> Callable[[
     target, example = (Pictures.of([torch.zeros(n, n, 3, dtype=torch.uint8)], model.eye.stride) for n in sides)
     with model.searching():
         clue, target = model.clue(example, torch.tensor([WHOLE])), target if backbone else model.see(target)
-    return torch.no_grad()(lambda: model.search(model.see(target), clue))
+    return lambda: model.search(model.see(target), clue)
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
