@@ -1,6 +1,6 @@
 """What training adds on unseen classes, and indirect attention beside its two baselines.
 
-python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 25 minutes the first time
+python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 20 minutes the first time
 python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
 python benchmarks/find_training.py costs                  their parameters, MACs and time
 """
