@@ -172,8 +172,8 @@ class IndirectDecoder(nn.Module):
         slots = max(keys.shape[1], values.shape[1])
         if self.positions is not None and slots > len(self.positions):
             raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
-        checkable = places is not None and places.is_cpu and not torch.compiler.is_compiling()  # Without waiting.
-        if checkable and self.content and ((places < 0) | (places >= slots)).any():  # type: ignore[operator]
+        read = places is not None and self.content and not torch.compiler.is_compiling()
+        if read and places is not None and places.is_cpu and ((places < 0) | (places >= slots)).any():
             raise ConfigError(f"places must be slots, from 0 to {slots - 1}.")
         if places is None and self.content and rows > slots:
             raise ConfigError(f"{rows} queries cannot start at {slots} slots. Give places, or longer sequences.")
