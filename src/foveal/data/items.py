@@ -1,0 +1,39 @@
+"""Point clouds, series and texts: inputs of any length, as every reader of them gives them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Kind = Literal["clouds", "series", "text"]
+NOUNS: dict[str, str] = {"clouds": "shape", "series": "series", "text": "text"}
+
+
+class Item(NamedTuple):
+    """One input, with n elements: points, time points, or bytes or symbols."""
+
+    name: str  # For people: a file's path, or the file and the place in it.
+    values: (
+        np.ndarray
+    )  # A cloud's (n, 3) or with normals (n, 6); a series' (n, channels), NaN for a gap; a text's (n,).
+    label: str | None = None  # Of the whole.
+    labels: np.ndarray | None = None  # Of each element, (n,): indices into `Items.parts`, and -1 for none.
+    times: np.ndarray | None = None  # A series' own, (n,) float64 and rising. None if it has only an order.
+    second: np.ndarray | None = None  # The other text of a pair.
+    group: str | None = None  # Items of one group, such as a person's recordings, stay on one side of a split.
+
+
+@dataclass(frozen=True)
+class Items:
+    source: Path
+    kind: Kind
+    layout: str  # Words for the user, such as "class/split folders".
+    splits: dict[str, list[Item]]  # Keys are among train, val and test. None is empty; data with no splits is "train".
+    notes: list[str] = field(default_factory=list)
+    channels: list[str] = field(default_factory=list)  # A series' names, or the symbols that a text's values index.
+    parts: list[str] = field(default_factory=list)  # The names of the labels of elements.
+    columns: dict[str, str | list[str] | None] = field(
+        default_factory=dict
+    )  # The reader's arguments, as it chose them.
+    skipped: int = 0  # Unreadable files that were left out.
