@@ -1,0 +1,219 @@
+"""Causal BiXT: each group of tokens has its own latents, which see only the past.
+
+The authors sketched this and never trained it, so the details are ours. Their sketch is causal between groups.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.models.bixt import BidirectionalExchange
+from foveal.models.trunk import Trunk, check_tokens, drop_rates
+from foveal.nn.causal import reordered, require_positive
+from foveal.nn.causal_bixt import CausalRefinement, GroupCausalSelfAttention, group_causal_attention, rotated
+from foveal.nn.fused import project
+from foveal.nn.heads import join_heads
+from foveal.nn.steps import CrossAttention, FeedForward, Sizes
+from foveal.ops.bidirectional import attention, bidirectional_attention
+from foveal.types import Encoding, Tokens
+
+Causal = Literal["group", "token"]
+
+
+def _fold(x: Tensor, groups: int) -> Tensor:
+    """(b, groups × n, ...) as (b × groups, n, ...), so that an op sees each group as a sample."""
+    return x.unflatten(1, (groups, -1)).flatten(0, 1)
+
+
+def _unfold(x: Tensor, groups: int) -> Tensor:
+    return x.unflatten(0, (x.shape[0] // groups, groups)).flatten(1, 2)
+
+
+def _fold_heads(groups: int, *parts: Float[Tensor, "b h n d"]) -> list[Tensor]:
+    return [_fold(part.transpose(1, 2), groups).transpose(1, 2) for part in parts]
+
+
+def _unfold_heads(x: Float[Tensor, "folded h n d"], groups: int) -> Tensor:
+    return _unfold(x.transpose(1, 2), groups).transpose(1, 2)
+
+
+def _fold_mask(mask: Tensor | None, groups: int) -> Tensor | None:
+    return None if mask is None else _fold(mask, groups)
+
+
+def _read_own_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, groups: int) -> Tensor:
+    queries, keys, values = _fold_heads(groups, queries, keys, values)
+    return join_heads(_unfold_heads(attention(queries, keys, values, _fold_mask(mask, groups)), groups))
+
+
+# These three fold the groups for the attention alone, so that drop path still draws once for each sample.
+
+
+class GroupExchange(BidirectionalExchange):
+    """Each group's latents and tokens update each other."""
+
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> tuple[Tensor, Tensor]:
+        r_latents, v_latents = _fold_heads(groups, *self._split_latents(latents))
+        r_tokens, v_tokens = _fold_heads(groups, *self._split_tokens(tokens))
+        updates = bidirectional_attention(r_latents, v_latents, r_tokens, v_tokens, _fold_mask(mask, groups))
+        to_latents, to_tokens = (_unfold_heads(update, groups) for update in updates)
+        latents = self.residual.add(latents, join_heads(to_latents), self.attn.proj_latents)
+        return latents, self._finish_tokens(tokens, to_tokens)
+
+
+class TokenExchange(BidirectionalExchange):
+    """Latents read the tokens of their own group, and tokens the latents of all earlier groups."""
+
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> tuple[Tensor, Tensor]:
+        (r_latents, v_latents), (r_tokens, v_tokens) = self._split_latents(latents), self._split_tokens(tokens)
+        to_latents = _read_own_group(r_latents, r_tokens, v_tokens, mask, groups)
+
+        # Without the first group's tokens and the last one's latents, "earlier" becomes "the same or earlier".
+        size, count = tokens.shape[1] // groups, latents.shape[1] // groups
+        queries, keys = rotated(r_tokens, groups)[:, :, size:], rotated(r_latents, groups)[:, :, :-count]
+        read = group_causal_attention(queries, keys, v_latents[:, :, :-count], groups - 1)
+        to_tokens = F.pad(project(join_heads(read), self.attn.proj_tokens), (0, 0, size, 0))
+
+        latents = self.residual.add(latents, to_latents, self.attn.proj_latents)
+        return latents, self.token_ffn(self.residual_tokens(tokens, to_tokens))
+
+
+class GroupRead(CrossAttention):
+    """Latents read the tokens of their own group."""
+
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> Tensor:
+        keys, values = self._keys_values(tokens)
+        update = _read_own_group(self._queries(latents), keys, values, mask, groups)
+        return self.residual.add(latents, update, self.proj)
+
+
+class CausalBlock(nn.Module):
+    """BiXT's layer, on whole groups whose padding is at the end. With no `exchange` it is one-sided."""
+
+    def __init__(
+        self, sizes: Sizes, exchange: type[GroupExchange | TokenExchange] | None, *, num_latents: int, refine: bool
+    ) -> None:
+        super().__init__()
+        self.two_sided, self.num_latents = exchange is not None, num_latents
+        self.cross = (exchange or GroupRead)(sizes)
+        self.cross_ffn = FeedForward(sizes)
+        self.self_attn, self.self_ffn = GroupCausalSelfAttention(sizes), FeedForward(sizes)
+        self.refine = CausalRefinement(sizes) if refine and self.two_sided else None
+
+    def forward(self, latents: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        groups = latents.shape[1] // self.num_latents
+        if self.two_sided:
+            latents, features = self.cross(latents, tokens.features, tokens.mask, groups)
+        else:
+            latents, features = self.cross(latents, tokens.features, tokens.mask, groups), tokens.features
+        # The steps that look back need no mask, since nothing real comes after padding.
+        latents = self.self_ffn(self.self_attn(self.cross_ffn(latents), groups))
+        return latents, features if self.refine is None else self.refine(features)
+
+    def attention_map(self, latents: Tensor, tokens: Tokens) -> Float[Tensor, "b m n"]:
+        groups = latents.shape[1] // self.num_latents
+        x, mask = _fold(tokens.features, groups), _fold_mask(tokens.mask, groups)
+        weights = self.cross.attention_map(_fold(latents, groups), x, mask)
+        # Each group counts by its real tokens, so that even attention gives an even map.
+        weights = weights * (x.shape[1] if mask is None else mask.sum(1)[:, None, None])
+        weights = _unfold(weights.mT, groups).mT
+        return weights / weights.sum(2, keepdim=True).clamp(min=0.5)
+
+
+class CausalBiXT(Trunk):
+    """BiXT for sequences, in which nothing depends on what comes later.
+
+    A masked token counts as deleted, wherever it is. The summary is the latents of the last group with a real token.
+
+    Args:
+        num_latents: For each group. All groups start from the same ones.
+        latent_std: The spread of the latents' first values.
+        init_values: Where the layer scale starts; None for no layer scale.
+        drop_path_rate: In the last layer.
+        group_size: Tokens in a group.
+        causal: With "group" a token sees all of its own group, later tokens too, and the earlier groups. With
+            "token" it sees itself and the earlier groups, as predicting the next token requires.
+        refine: End each two-sided layer with convolutions over a token and the four before it. With "token",
+            nothing else shows a token the earlier ones of its own group.
+        dense: Update the tokens in the last layer too, for heads that read them.
+    """
+
+    def __init__(
+        self,
+        *,
+        embed_dim: int = 192,
+        depth: int = 12,
+        num_heads: int = 6,
+        num_latents: int = 8,
+        latent_std: float = 0.02,
+        mlp_ratio: float = 4.0,
+        init_values: float | None = None,
+        drop_path_rate: float = 0.0,
+        group_size: int = 64,
+        causal: Causal = "group",
+        refine: bool = False,
+        dense: bool = False,
+    ) -> None:
+        if causal not in get_args(Causal):
+            raise ConfigError(f"causal must be 'group' or 'token'; got {causal!r}.")
+        require_positive(depth=depth, num_latents=num_latents, group_size=group_size)
+        sizes = Sizes(embed_dim, num_heads, mlp_ratio, init_values)
+        exchange = GroupExchange if causal == "group" else TokenExchange
+        blocks = [
+            CausalBlock(
+                replace(sizes, drop_path=rate),
+                exchange if dense or index < depth - 1 else None,
+                num_latents=num_latents,
+                refine=refine,
+            )
+            for index, rate in enumerate(drop_rates(drop_path_rate, depth))
+        ]
+        super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents, latent_std=latent_std)
+        self.num_latents, self.group_size, self.causal = num_latents, group_size, causal
+
+    def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
+        """`layers` names the layers whose token features to return too; -1 is the last."""
+        packed, places = self._packed(tokens)
+        latents, result, kept = super().forward(packed, layers)
+        features, *others = (_unpacked(x, tokens, places) for x in (result.features, *kept))
+        return Encoding(self._last_group(latents, tokens.mask), tokens._replace(features=features), tuple(others))
+
+    def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
+        """For each layer, what latent m of each group looks at there, with the groups side by side. Rows sum to 1."""
+        packed, places = self._packed(tokens)
+        return [_unpacked(weights.mT, tokens, places).mT for weights in super().attention_maps(packed)]
+
+    def _packed(self, tokens: Tokens) -> tuple[Tokens, Int[Tensor, "b n"] | None]:
+        """The real tokens first, in whole groups, and the place that each token went to."""
+        check_tokens(tokens, self.embed_dim)
+        x, mask, places = tokens.features, tokens.mask, None
+        if mask is not None:
+            order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+            x, mask, places = reordered(x, order), mask.gather(1, order), order.argsort(dim=1)
+        length = x.shape[1]
+        # A lone group may have any size but 0.
+        if missing := -length % self.group_size if length > self.group_size else int(length == 0):
+            mask = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+            x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(mask, (0, missing))
+        return Tokens(x, mask), places
+
+    def _start(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
+        latents, tokens = super()._start(tokens)
+        assert latents is not None
+        return latents.repeat(1, -(-tokens.features.shape[1] // self.group_size), 1), tokens
+
+    def _last_group(self, latents: Tensor, mask: Tensor | None) -> Float[Tensor, "b k d"]:
+        if mask is None:
+            return latents[:, -self.num_latents :]
+        last = (mask.sum(1, keepdim=True) - 1).clamp(min=0) // self.group_size
+        return reordered(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
+
+
+def _unpacked(x: Tensor, tokens: Tokens, places: Tensor | None) -> Tensor:
+    return x[:, : tokens.features.shape[1]] if places is None else reordered(x, places)

@@ -1,0 +1,87 @@
+"""The steps of causal BiXT that look back along the sequence. Rows lie group after group, in groups of one size."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from foveal.nn.fused import project
+from foveal.nn.heads import join_heads, split_heads
+from foveal.nn.init import lecun_init, linear
+from foveal.nn.steps import Residual, Sizes
+from foveal.ops.backend import recomputed, widened
+
+_CHUNK_ROWS = 1024  # Of queries. A chunk's mask is this many rows by all the keys so far.
+_TAPS = 3
+
+
+def rotated(x: Float[Tensor, "b h n d"], groups: int) -> Float[Tensor, "b h n d"]:
+    """Rotary positions that count groups. A product of two rows then depends on how many groups lie between them.
+
+    Within a group the rotations cancel. Channel c pairs with c + d // 2, and an odd one out stays as it is.
+    """
+    wide, half = widened(x).unflatten(2, (groups, -1)), x.shape[3] // 2
+    speeds = 10000 ** -(torch.arange(half, device=x.device, dtype=wide.dtype) / max(1, half))
+    angles = torch.arange(groups, device=x.device, dtype=wide.dtype)[:, None, None] * speeds
+    cos, sin = angles.cos(), angles.sin()
+    first, second, rest = wide.split([half, half, x.shape[3] % 2], -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1).flatten(2, 3).to(x.dtype)
+
+
+def group_causal_attention(
+    queries: Float[Tensor, "b h m d"], keys: Float[Tensor, "b h n d"], values: Float[Tensor, "b h n d"], groups: int
+) -> Float[Tensor, "b h m d"]:
+    """Each group of queries reads the keys of the same group and of those before it."""
+    if not queries.numel():
+        return queries
+    asking, held = queries.shape[2] // groups, keys.shape[2] // groups
+
+    def attend(chunk: Tensor, first: int) -> Tensor:
+        own = torch.arange(chunk.shape[2], device=chunk.device) // asking + first
+        end = (first + chunk.shape[2] // asking) * held
+        visible = torch.arange(end, device=chunk.device) // held <= own[:, None]
+        return F.scaled_dot_product_attention(chunk, keys[:, :, :end], values[:, :, :end], visible)
+
+    span = max(1, _CHUNK_ROWS // asking)
+    if groups <= span:
+        return attend(queries, 0)
+    # Recomputed, because the masks that the backward pass would keep add up to a quadratic size.
+    chunks = queries.split(span * asking, 2)
+    return torch.cat([recomputed(attend, chunk, index * span) for index, chunk in enumerate(chunks)], 2)
+
+
+class GroupCausalSelfAttention(nn.Module):
+    """Latents attend to those of their own group and of earlier ones."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.num_heads = sizes.num_heads
+        self.norm = sizes.norm()
+        self.qkv, self.proj = linear(sizes.dim, 3 * sizes.dim), linear(sizes.dim, sizes.dim)
+        self.residual = Residual(sizes)
+
+    def forward(self, x: Float[Tensor, "b m d"], groups: int) -> Float[Tensor, "b m d"]:
+        q, k, v = split_heads(project(x, self.qkv, norm=self.norm), 3, self.num_heads)
+        update = group_causal_attention(rotated(q, groups), rotated(k, groups), v, groups)
+        return self.residual.add(x, join_heads(update), self.proj)
+
+
+class CausalRefinement(nn.Module):
+    """`LocalRefinement` along a sequence: a token reads itself and the four before it, whatever their group."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.norm, self.inner_norm = sizes.norm(), nn.LayerNorm(sizes.dim, eps=1e-5)
+        # Two-dimensional, as only those take channels last without a copy.
+        self.conv1, self.conv2 = (nn.Conv2d(sizes.dim, sizes.dim, (1, _TAPS), groups=sizes.dim) for _ in range(2))
+        lecun_init(self.conv1)
+        lecun_init(self.conv2)
+        self.residual = Residual(sizes)
+
+    def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
+        def convolve(conv: nn.Module, y: Tensor) -> Tensor:
+            row = F.pad(y, (0, 0, _TAPS - 1, 0))[:, None].permute(0, 3, 1, 2)
+            return conv(row).permute(0, 2, 3, 1).flatten(1, 2)
+
+        hidden = self.inner_norm(F.gelu(convolve(self.conv1, self.norm(x))))
+        return self.residual(x, convolve(self.conv2, hidden))
