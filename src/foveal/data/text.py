@@ -80,8 +80,9 @@ def some(names: Iterable[object], limit: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """A count with its noun: "1 image", "1,200 images", "2 classes"."""
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "x")) else "s")
+    """A count with its noun: "1 image", "1,200 images", "2 classes", "3 series"."""
+    unchanged = count == 1 or noun.endswith("series")
+    return f"{count:,} {noun}" + ("" if unchanged else "es" if noun.endswith(("s", "x")) else "s")
 
 
 def figure(value: float, within: float | None = None) -> str:

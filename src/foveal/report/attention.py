@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+
+from foveal.report.lettering import INK, MUTED, font, length, shortened, write
 
 __all__ = ["attention_sheet", "focus_sheet", "prompt_sheet"]
 
@@ -16,7 +17,6 @@ MIN_FULL_SCALE = 4.0
 OPACITY = 0.55
 
 WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1240, 24, 16, 22, 40, 76
-INK, MUTED = "#1c232b", "#5c6672"
 
 _FOCUS_NOTES = (
     "Attention: a row for each patch and a column for each patch that it draws on, both in the order of reading. Each "
@@ -72,7 +72,7 @@ def focus_sheet(
         tiles.append((picture, name.replace("_", " "), score))
     notes = Image.new("RGB", (WIDTH, 20 * len(_FOCUS_NOTES)), "white")
     ImageDraw.Draw(notes).multiline_text((0, 0), "\n".join(_FOCUS_NOTES), MUTED, font(13), spacing=7)
-    return _stacked([_grid(tiles, columns=4, min_width=side), notes], caption)
+    return stacked([grid(tiles, columns=4, min_width=side), notes], caption)
 
 
 def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
@@ -82,26 +82,30 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
 
     across = len(overview) + 1
     large = _fit(image.convert("RGB"), (WIDTH + GAP) // across - GAP, 420)
-    tiles = [(overlay(_backdrop(large), gain_of(x)), name, f"peak {_peak(gain_of(x))}") for name, x in overview.items()]
-    blocks = [_grid([(large, "image", ""), *tiles], columns=across, min_width=250 if across == 2 else 380)]
+    tiles = [
+        (overlay(_backdrop(large), gain_of(x)), name, f"peak {peak_text(gain_of(x))}") for name, x in overview.items()
+    ]
+    blocks = [grid([(large, "image", ""), *tiles], columns=across, min_width=250 if across == 2 else 380)]
     if len(maps):
         columns = 5 if len(maps) == 10 else 4 if len(maps) <= 16 else 8
         side = (WIDTH + GAP) // columns - GAP
         if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
-        tiles = [(overlay(backdrop, gain), f"#{index}", _peak(gain)) for index, gain in enumerate(map(gain_of, maps))]
-        blocks.append(_grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
-    blocks.insert(1, _legend())
-    return _stacked(blocks, caption)
+        tiles = [
+            (overlay(backdrop, gain), f"#{index}", peak_text(gain)) for index, gain in enumerate(map(gain_of, maps))
+        ]
+        blocks.append(grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
+    blocks.insert(1, legend())
+    return stacked(blocks, caption)
 
 
-def _stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
-    title = font(20)
-    width = max(math.ceil(title.getlength(caption)), *(block.width for block in blocks))
+def stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
+    caption = shortened(caption, 20, 3 * WIDTH)
+    width = max(math.ceil(length(caption, 20)), *(block.width for block in blocks))
     height = HEADER + sum(block.height for block in blocks)
     sheet = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
-    ImageDraw.Draw(sheet).text((MARGIN, MARGIN), caption, INK, title)
+    write(ImageDraw.Draw(sheet), (MARGIN, MARGIN), caption, INK, 20)
     top = MARGIN + HEADER
     for block in blocks:
         sheet.paste(block, (MARGIN, top))
@@ -123,7 +127,7 @@ def _colours(level: np.ndarray, height: int, width: int) -> np.ndarray:
     return matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
 
 
-def _peak(gain: np.ndarray) -> str:
+def peak_text(gain: np.ndarray) -> str:
     peak = float(gain.max())
     return f"{peak:.1f}×" if peak < 100 else f"{peak:,.0f}×"
 
@@ -139,7 +143,7 @@ def _backdrop(image: Image.Image) -> Image.Image:
     return ImageOps.autocontrast(image.convert("L")).convert("RGB")
 
 
-def _grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
+def grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
     width, height = tiles[0][0].width, max(picture.height for picture, _, _ in tiles)
     width = max(width, min_width)  # Room for the words, however narrow the picture.
     columns = min(columns, len(tiles))
@@ -154,22 +158,17 @@ def _grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
     return block
 
 
-def _legend() -> Image.Image:
+def legend(opacity: float = OPACITY, where: str = "on a tile") -> Image.Image:
     block = Image.new("RGB", (820, LEGEND), "white")
-    ramp = np.linspace(0, MIN_FULL_SCALE, 200)[None]
-    block.paste(overlay(Image.new("RGB", (200, 14), "grey"), ramp), (0, 12))
+    ramp = Image.fromarray(_colours(np.linspace(0, 1, 200)[None], 14, 200))
+    block.paste(Image.blend(Image.new("RGB", ramp.size, "grey"), ramp, opacity), (0, 12))
     draw, letters = ImageDraw.Draw(block), font(13)
     draw.text((0, 30), "0", MUTED, letters)
     draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
     draw.text(
-        (224, 10), "The figure on a tile is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
+        (224, 10), f"The figure {where} is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
     )
     draw.text(
         (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
     )
     return block
-
-
-def font(size: int) -> ImageFont.FreeTypeFont:
-    # matplotlib ships this font, so the sheet looks the same everywhere.
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

@@ -1,18 +1,20 @@
-"""The report of an image classification run."""
+"""The report of a classification run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from PIL import Image
 
+from foveal.data.text import for_terminal
 from foveal.report.confusion import confusion_rows
 from foveal.report.curves import Panel, draw_curves
-from foveal.report.images import embed, thumbnail
+from foveal.report.images import Embedded, embed, thumbnail
 from foveal.report.page import render
 from foveal.types import Adaptation, ClassificationScores
 
 __all__ = ["Picture", "classification_report"]
 
+EXCERPT = 400  # The most characters of a text that are shown.
 PANELS = (
     Panel("Loss", {"train_loss": "training", "val_loss": "validation"}),
     Panel("Validation scores", {"val_accuracy": "accuracy", "val_mean_recall": "mean recall"}, percent=True),
@@ -21,9 +23,9 @@ PANELS = (
 
 
 class Picture(NamedTuple):
-    """An image and its caption."""
+    """A picture of an input, or an excerpt of a text, and its caption."""
 
-    image: Image.Image
+    image: Image.Image | str
     name: str  # The file's path, relative to the data.
     label: str
     predicted: str | None = None
@@ -45,11 +47,13 @@ def classification_report(
     adaptation: Adaptation | None = None,
     caution: str | None = None,
     trained_on_val: bool = False,
+    noun: str = "image",
 ) -> str:
     """Return one self-contained HTML page, to be written as UTF-8.
 
     `scores` holds "val" and perhaps "test". The page is about the test split if there is one, and `mistakes`
     should come from the same split, worst first. `inputs` and `augmented` are at the model's resolution.
+    `noun` is what an input is: "image", "shape", "series" or "text".
     """
     tested = "test" in scores
     shown = scores["test" if tested else "val"]
@@ -73,7 +77,15 @@ def classification_report(
         probe=adaptation["probe"] if adaptation and adaptation["method"] != "linear" else None,
         caution=caution,
         trained_on_val=trained_on_val,
-        mistakes=[(picture, thumbnail(picture.image)) for picture in mistakes],
-        inputs=[(picture, embed(picture.image)) for picture in inputs],
-        augmented=[(picture, embed(picture.image)) for picture in augmented],
+        noun=noun,
+        mistakes=[(picture, _shown(picture, thumbnail)) for picture in mistakes],
+        inputs=[(picture, _shown(picture, embed)) for picture in inputs],
+        augmented=[(picture, _shown(picture, embed)) for picture in augmented],
     )
+
+
+def _shown(picture: Picture, embedder: Callable[[Image.Image], Embedded]) -> Embedded | str:
+    if not isinstance(picture.image, str):
+        return embedder(picture.image)
+    # A browser would drop control characters, or draw boxes for them.
+    return for_terminal(picture.image[:EXCERPT].replace("\r\n", "\n")) + "…" * (len(picture.image) > EXCERPT)

@@ -4,6 +4,12 @@ import math
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from foveal.data.text import counted
+
+
+def plural(noun: str) -> str:
+    return counted(2, noun).removeprefix("2 ")
+
 
 def percent(ratio: float | None) -> str:
     """Format a ratio, keeping 0% and 100% for the values that are exactly so."""
@@ -25,7 +31,7 @@ def render(template: str, **context: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, thousands="{:,}".format)
+    environment.filters.update(percent=percent, thousands="{:,}".format, counted=counted, plural=plural)
     page = environment.get_template(template).render(context)
     # A file name that is not valid UTF-8 reaches Python with lone surrogates in it.
     return page.encode("utf-8", "replace").decode("utf-8")
