@@ -1,0 +1,174 @@
+"""The class and the split of each cloud, from its folders and from lists."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from foveal.data.clouds.finding import Found, is_label_folder
+from foveal.data.clouds.load import CLOUD_SUFFIXES
+from foveal.data.labelled import split_named
+from foveal.data.text import counted, normalise, printable, read_text, some
+from foveal.errors import DatasetError
+
+_POINT_FOLDERS = {"points", "clouds", "pointclouds", "point_clouds", "meshes", "data"}
+_SPLIT_FOLDER = re.compile(r"(train|val|test)_(?:data|points|labels?)", re.IGNORECASE)
+_LIST = re.compile(r"(.*?)[_-]?(train|val|test)(?:[_-](?:files|list|file_list))?\.(?:txt|json)", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    path: Path
+    split: str | None
+    label: str | None
+
+
+def pairing_key(relative: Path) -> tuple[str, ...]:
+    """The same for a cloud and for its file of labels."""
+    folders = (_plain(name).lower() for name in relative.parts[:-1])
+    kept = (name for name in folders if name not in _POINT_FOLDERS and not is_label_folder(name))
+    return (*kept, normalise(relative.stem))
+
+
+def _plain(folder: str) -> str:
+    return found[1] if (found := _SPLIT_FOLDER.fullmatch(folder)) else normalise(folder)
+
+
+def named_file(found: Found, name: str) -> Path | None:
+    """The one nearest to the top."""
+    return min((path for path in found.others if path.name.lower() == name), key=lambda p: len(p.parts), default=None)
+
+
+def arrange(root: Path, found: Found, notes: list[str]) -> tuple[str, list[Entry]]:
+    """The layout in words, and the clouds that belong to it."""
+    folders, wrapper = _telling_folders(root, found.clouds)
+    depth = _split_depth(folders)
+    entries, outside = [], []
+    for path, names in folders.items():
+        split = split_named(names[depth]) if depth is not None and depth < len(names) else None
+        if depth is not None and split:
+            names = names[:depth] + names[depth + 1 :]
+        elif depth is not None:
+            outside.append(path)
+            if depth == 0:
+                continue
+        entries.append(Entry(path, split, names[0] if names else None))
+    if outside:
+        done = "Left out" if depth == 0 else "Took for training"
+        notes.append(f"{done} {counted(len(outside), 'file')} in no split folder: {some(outside, 3)}.")
+    if depth is None and (lists := _lists(found, notes)):
+        entries = _apply_lists(entries, lists, notes)
+    entries = _settle_classes(entries, wrapper, notes)
+    if categories := named_file(found, "synsetoffset2category.txt"):
+        rows = (line.rsplit(None, 1) for line in read_text(categories).split("\n"))
+        words = {row[1]: normalise(row[0].strip()) for row in rows if len(row) == 2}
+        entries = [entry._replace(label=words.get(entry.label or "", entry.label)) for entry in entries]
+    classed = entries[0].label is not None
+    if depth is None:
+        layout = "class folders" if classed else "a folder of clouds"
+        return layout + (" with split lists" if entries[0].split else ""), entries
+    return ("split folders" if not classed else "class/split folders" if depth else "split/class folders"), entries
+
+
+def _telling_folders(root: Path, clouds: list[Path]) -> tuple[dict[Path, tuple[str, ...]], str | None]:
+    """Each cloud's folders that can be a class or a split, and the last of those that all clouds share."""
+    folders = {path: tuple(map(_plain, path.relative_to(root).parts[:-1])) for path in clouds}
+    children = defaultdict(set)
+    for names in set(folders.values()):
+        for at, name in enumerate(names):
+            children[names[:at]].add(name)
+    for path, names in folders.items():  # Among other classes, "points" is a class.
+        folders[path] = tuple(
+            name for at, name in enumerate(names) if name.lower() not in _POINT_FOLDERS or len(children[names[:at]]) > 1
+        )
+    wrapper = None
+    while len(tops := {names[:1] for names in folders.values()}) == 1 and (top := tops.pop()):
+        if split_named(top[0]):
+            break
+        wrapper, folders = top[0], {path: names[1:] for path, names in folders.items()}
+    return folders, wrapper
+
+
+def _split_depth(folders: dict[Path, tuple[str, ...]]) -> int | None:
+    votes = Counter(at for names in folders.values() for at, name in enumerate(names) if split_named(name))
+    if not votes:
+        return None
+    depth = max(sorted(votes), key=votes.__getitem__)
+    tops = {names[0] for names in folders.values() if names}
+    splits = set(filter(split_named, tops))
+    # A train may be a vehicle: one such folder, among others, with no classes of its own.
+    flat = all(len(names) == 1 for names in folders.values() if names and names[0] in splits)
+    return None if depth == 0 and len(splits) == 1 < len(tops) and flat else depth
+
+
+def _settle_classes(entries: list[Entry], wrapper: str | None, notes: list[str]) -> list[Entry]:
+    """Either every cloud has a class or none has."""
+    loose = [entry.path for entry in entries if entry.label is None]
+    if len(loose) == len(entries):
+        return [entry._replace(label=wrapper) for entry in entries]
+    training = [entry for entry in entries if entry.split in (None, "train")] or entries
+    if 2 * sum(entry.label is None for entry in training) > len(training):
+        notes.append("Took no classes from the folders, since most clouds are outside them.")
+        return [entry._replace(label=None) for entry in entries]
+    if loose:
+        notes.append(f"Left out {counted(len(loose), 'file')} in no class folder: {some(loose, 3)}.")
+    return [entry for entry in entries if entry.label is not None]
+
+
+def _lists(found: Found, notes: list[str]) -> dict[Path, tuple[str, list[str]]]:
+    """Each list's split and lines. Of several sets, such as ModelNet10's and ModelNet40's, the longest."""
+    sets: dict[tuple[Path, str], dict[Path, tuple[str, list[str]]]] = defaultdict(dict)
+    for path in found.others:
+        if named := _LIST.fullmatch(path.name):
+            sets[path.parent, named[1].lower()][path] = (named[2].lower(), _list_lines(path))
+    chosen = max(sets.values(), key=lambda lists: sum(len(lines) for _, lines in lists.values()), default={})
+    if len(sets) > 1:
+        notes.append(f"Took the splits from {some(path.name for path in chosen)}, the longest of the lists.")
+    return chosen
+
+
+def _list_lines(path: Path) -> list[str]:
+    if not path.is_file():
+        raise DatasetError(f"{printable(path)} is not a file, or is a link to nothing. Restore it, or remove it.")
+    text = read_text(path)
+    try:
+        lines = json.loads(text) if path.suffix.lower() == ".json" else text.split("\n")
+    except (ValueError, RecursionError):
+        lines = None
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise DatasetError(f'{printable(path)} is not a JSON list of names, such as ["chair/1"]. Correct or remove it.')
+    return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+
+
+def _apply_lists(entries: list[Entry], lists: dict[Path, tuple[str, list[str]]], notes: list[str]) -> list[Entry]:
+    by_stem = defaultdict(list)
+    for entry in entries:
+        by_stem[normalise(entry.path.stem).lower()].append(entry)
+    splits: dict[Path, str] = {}
+    missing = []
+    for source, (split, lines) in lists.items():
+        for line in lines:
+            listed = PurePosixPath(normalise(line).lower().replace("\\", "/"))
+            matches = by_stem.get(listed.stem if listed.suffix in CLOUD_SUFFIXES else listed.name, [])
+            if len(matches) > 1:
+                matches = [e for e in matches if (e.label or "").lower() in listed.parts[:-1]] or matches
+            if len(matches) > 1:
+                raise DatasetError(
+                    f"{printable(source)}: {line!r} could be {some((e.path for e in matches), 3)}. "
+                    "Write it as class/name, and keep one file of that name."
+                )
+            if not matches:
+                missing.append(line)
+            elif splits.setdefault(matches[0].path, split) != split:
+                raise DatasetError(
+                    f"{printable(source)}: {line!r} is also listed for {splits[matches[0].path]}. Keep it in one list."
+                )
+    if not splits:
+        raise DatasetError(
+            f"No line of {some(lists)} names a cloud that is there. Write one name on each line, or remove the lists."
+        )
+    if missing:
+        notes.append(f"Found no file for {counted(len(missing), 'name')} in the split lists: {some(missing, 3)}.")
+    if unlisted := [entry.path for entry in entries if entry.path not in splits]:
+        notes.append(f"Left out {counted(len(unlisted), 'file')} in no split list: {some(unlisted, 3)}.")
+    return [entry._replace(split=splits[entry.path]) for entry in entries if entry.path in splits]
