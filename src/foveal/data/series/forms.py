@@ -11,6 +11,7 @@ from foveal.data.series.activity import ROW_START
 from foveal.data.series.ts import COMMENTS
 from foveal.data.series.ucr import rows_of
 from foveal.data.series.values import is_fraction
+from foveal.data.tables.dates import looks_like_date
 from foveal.data.tables.grid import is_absent
 from foveal.data.tables.numbers import looks_numeric
 
@@ -23,6 +24,7 @@ _TAG = re.compile(
     re.IGNORECASE,
 )
 _ARCHIVE_NAME = re.compile(r".+_(TRAIN|TEST|VAL)")
+_UNIT_RANGE = re.compile(r"0\b|1\.?0*$")
 _SHORTEST = 12  # A row of a point cloud, with colours, normals and a part, or of a box has fewer numbers.
 
 
@@ -60,8 +62,8 @@ def is_series_file(path: Path) -> bool:
     if archived:
         return True
     # YOLO's polygons also follow a class, but lie between 0 and 1 and are set apart by spaces.
-    polygons = "\t" not in first and all(len(row) % 2 and re.match(r"0\b|1\.?0*$", c) for row in rows for c in row[1:])
-    return max(map(len, rows)) > _SHORTEST and not (polygons and "," not in first)
+    polygons = not {"\t", ","} & set(first) and all(_UNIT_RANGE.match(cell) for row in rows for cell in row[1:])
+    return max(map(len, rows)) > _SHORTEST and not polygons
 
 
 def _first_line(start: str) -> str:
@@ -83,6 +85,6 @@ def _has_no_header(rows: list[list[str]]) -> bool:
     # Columns may be named by numbers, as in "label,1,2,3" or pandas' "0,1,2,3".
     if looks_numeric(label):
         return len(rows[0]) < 4 or rows[0] != [str(column) for column in range(len(rows[0]))]
-    if label.lower() in ("", "label", "class", "target", "id", "name", "y"):
+    if label.lower() in ("", "label", "class", "target", "id", "name", "y") or looks_like_date(label):
         return False
     return not any(looks_numeric(row[0]) for row in rows[1:])

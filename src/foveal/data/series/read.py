@@ -8,6 +8,8 @@ from foveal.data.items import Items
 from foveal.data.series.activity import read_activity
 from foveal.data.series.forms import Form, form_of
 from foveal.data.series.layouts import find_files
+from foveal.data.series.long_form import read_long_form
+from foveal.data.series.roles import FLAGS, Request
 from foveal.data.series.ts import read_ts
 from foveal.data.series.ucr import read_ucr
 from foveal.data.text import counted, printable, some
@@ -43,10 +45,12 @@ def read_series(
             raise ConfigError(f"--features must name at least one channel, and each once, but is {features}.")
     files, notes = find_files(path)
     forms = {split: form_of(file) for split, file in files.items()}
-    # TABLES
+    given = {"target": target, "id": id, "time": time, "group": group}
+    named = {role: column for role, column in given.items() if column is not None}
+    if set(forms.values()) == {"table"}:
+        return read_long_form(path, files, Request(named, features, day_first, labelled), notes)
     parts = {split: _read_file(file, forms[split], day_first, labelled) for split, file in files.items()}
-    flags = {"--target": target, "--series.id": id, "--series.time": time, "--series.group": group}
-    if labelled and (unused := [flag for flag, value in flags.items() if value is not None]):
+    if labelled and (unused := [FLAGS[role] for role in named]):
         notes.append(f"{printable(path)} has no named columns, so {some(unused)} had no effect.")
     return _join(path, parts, features, notes)
 

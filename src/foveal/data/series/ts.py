@@ -156,10 +156,8 @@ def _read_pairs(place: str, fields: list[str], day_first: bool | None) -> tuple[
             )
         stamps += [stamp.strip() for stamp, _, _ in pairs]
         columns.append(parse_numbers([value.strip() for _, _, value in pairs], "."))
-    if stamps and looks_like_date(stamps[0]):
-        times = parse_dates(stamps, day_first)
-    else:
-        times = parse_numbers(stamps, ".")
+    dated = stamps and looks_like_date(stamps[0])
+    times = parse_dates(stamps, day_first) if dated else parse_numbers(stamps, ".")
     if np.isnan(times).any():
         raise DatasetError(f"{place} has a value with no time. Write each as (time,value).")
     return times, columns

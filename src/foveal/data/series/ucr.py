@@ -13,16 +13,22 @@ from foveal.errors import DatasetError
 
 
 def rows_of(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The number and cells of each line that has any. Commas come last, since they may be decimal ones."""
+    """The number and cells of each line that has any."""
     text, delimiter = stated_delimiter(text)
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip(" \t,;") and not line.lstrip().startswith("#"):
-            if delimiter is None:
-                spaced = len(line.split()) > 2 and ", " not in line and "," not in line.split()[0]
-                delimiter = next((mark for mark in "\t;|" if mark in line.strip()), "," if "," in line else " ")
-                delimiter = " " if delimiter == "," and spaced and line.count(",") < len(line.split()) else delimiter
+            delimiter = delimiter or _delimiter(line.strip())
             cells = line.split() if delimiter == " " else line.split(delimiter)
             yield number, [cell.strip().strip('"') for cell in cells]
+
+
+def _delimiter(line: str) -> str:
+    """Commas come late, since they may be decimal ones, as in "1 0,5 0,7"."""
+    if mark := next((mark for mark in "\t;|" if mark in line), None):
+        return mark
+    words = line.split()
+    spaced = len(words) > 2 and all(word.count(",") <= 1 and word.strip(",") == word for word in words)
+    return "," if "," in line and not spaced else " "
 
 
 def read_ucr(path: Path, *, labelled: bool) -> Items:

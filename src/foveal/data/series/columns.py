@@ -1,0 +1,171 @@
+"""The columns of a table with a row per time point, or per reading, as arrays."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from foveal.data.labelled import split_named
+from foveal.data.series.probe import top_rows
+from foveal.data.series.roles import FLAGS, Request, choose_roles, is_bookkeeping, split_columns, tidy_columns
+from foveal.data.series.values import in_natural_order, is_fraction, label_of, reading, single
+from foveal.data.tables import Table, read_table
+from foveal.data.tables.dates import parse_dates
+from foveal.data.tables.grid import filled, quoted
+from foveal.data.tables.header import columns_named, key
+from foveal.data.text import printable, some
+from foveal.errors import DatasetError
+
+
+class Readings(NamedTuple):
+    names: list[str]
+    channels: np.ndarray  # (rows, k): indices into `names`. A row has every channel or, in the tidy form, one.
+    values: np.ndarray  # (rows, k).
+
+
+def open_table(path: Path, request: Request) -> tuple[Table, dict[str, str]]:
+    """The table, and the column of each role."""
+    name = printable(path)
+    rows = top_rows(path, list(request.named.values()))
+    header = rows[0] if rows else read_table(path, []).header
+    if header[0] == "#" and rows[1:] and len(header) > len(rows[1]):  # As NumPy starts a header.
+        header = header[1:]
+    roles, guessed = choose_roles(name, header, request)
+    # A row of units or totals shows in the columns of values.
+    values = [column for column in request.features or filled(header) if len(columns_named(header, column)) == 1]
+    table = read_table(path, list(dict.fromkeys([*roles.values(), *values])))
+    if guessed:
+        choices = ", ".join(f"{FLAGS[role]} {quoted(roles[role])}" for role in guessed)
+        table.notes.append(f"Chose columns of {name} by their names: {choices}. Pass these flags to choose others.")
+    return table, roles
+
+
+def place(table: Table, row: int) -> str:
+    return f"{table.name}, line {table.lines[row]}"
+
+
+def read_names(table: Table, column: str, *, blank: bool = False) -> list[str]:
+    """Ids, labels and the like, with one spelling for 1 and 1.0, and "" for a blank."""
+    texts = table.texts(column)
+    if not blank and "" in texts:
+        raise DatasetError(f"{place(table, texts.index(''))} has no {column!r}. Fill it in on every row.")
+    spellings = {text: label_of(text) or "" for text in set(texts)}
+    return [spellings[text] for text in texts]
+
+
+def read_labels(table: Table, column: str, labelled: bool) -> list[str]:
+    labels = read_names(table, column, blank=True)
+    fractions = set(filter(is_fraction, set(labels)))
+    if labelled and fractions:
+        row = next(row for row, label in enumerate(labels) if label in fractions)
+        raise DatasetError(
+            f"{place(table, row)}, column {column!r}: {quoted(labels[row])} is not a class, and series can only be "
+            "classified. Pass --target with a column of names or whole numbers."
+        )
+    return labels
+
+
+def read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray:
+    kind = table.kind(column)
+    if kind == "text" and any(":" in text for text in table.texts(column)[:100]):
+        times = _read_clocks(table, column, day_first)
+    else:
+        times = table.dates(column, day_first=day_first) if kind == "date" else table.numbers(column)
+    if (blank := np.isnan(times)).any():
+        raise DatasetError(f"{place(table, int(blank.argmax()))} has no time. Fill it in, or remove the row.")
+    return times
+
+
+def _read_clocks(table: Table, column: str, day_first: bool | None) -> np.ndarray:
+    """Times of day, with their days if another column has them."""
+    with reading(f"{table.name}, column {column!r}"):
+        times = parse_dates([text and f"1 Jan 1970 {text}" for text in table.texts(column)], None)
+    if days := [name for name in table.header if key(name) in ("date", "day") and table.kind(name) == "date"]:
+        table.notes.append(f"The times in {table.name} are those of {column!r} on the days of {days[0]!r}.")
+        return times + table.dates(days[0], day_first=day_first)
+    table.notes.append(f"{table.name} has times of day and no dates, so no series is taken to pass midnight.")
+    return times
+
+
+def read_splits(table: Table, free: Sequence[str]) -> tuple[str, list[str]] | None:
+    """The column of splits, if there is one, and the split of each row."""
+    for column in split_columns(free):
+        texts = table.texts(column)
+        splits = {text: split_named(text) or "" for text in dict.fromkeys(texts)}
+        if all(splits.values()):
+            return column, [splits[text] for text in texts]
+        if any(splits.values()) or key(column) == "split":
+            text = next(text for text, split in splits.items() if not split)
+            raise DatasetError(
+                f"{place(table, texts.index(text))}, column {column!r}: {quoted(text)} is not a split. "
+                "Write train, val or test, or rename the column."
+            )
+    return None
+
+
+def read_channels(table: Table, free: list[str], features: list[str] | None, target: str | None) -> Readings:
+    """From the columns `free`, which have no other role."""
+    namers, holders = tidy_columns(free)
+    namers = [name for name in namers if table.kind(name) == "text" or key(name) in ("channel", "dimid", "dimension")]
+    if namers and holders and not (features and all(map(table.has, features))):
+        if len(namers) > 1 or len(holders) > 1:
+            raise DatasetError(
+                f"{table.name} has several columns that could name a channel or hold its value: "
+                f"{some(map(quoted, namers + holders))}. Keep one of each."
+            )
+        if others := [name for name in free if name and name not in namers + holders]:
+            table.notes.append(f"Left out these columns of {table.name}: {some(map(quoted, others))}.")
+        return _read_tidy(table, namers[0], holders[0], features)
+    if features is None:
+        features = _choose_features(table, free, target)
+    for name in features:
+        if table.spelling(name) not in free:
+            raise DatasetError(f"{name!r} has another role in {table.name}. Leave it out of --features.")
+    values = np.stack([single(table.numbers(name), f"{table.name}, column {name!r}") for name in features], 1)
+    return Readings(features, np.broadcast_to(np.arange(len(features)), values.shape), values)
+
+
+def _choose_features(table: Table, free: list[str], target: str | None) -> list[str]:
+    left_out: dict[str, list[str]] = {}
+    features = []
+    for name in free:
+        if is_bookkeeping(name, target):
+            left_out.setdefault("as counts or codes, going by their names", []).append(name)
+        elif table.kind(name) != "number":
+            left_out.setdefault("as texts or dates", []).append(name)
+        elif not any(table.texts(name)):
+            left_out.setdefault("as empty", []).append(name)
+        else:
+            features.append(name)
+    if not features:
+        raise DatasetError(
+            f"{table.name} has no column of numbers to take for a channel. Its columns are "
+            f"{some(map(quoted, table.header), 30)}. Pass --features with the channels."
+        )
+    for reason, names in left_out.items():
+        table.notes.append(f"Left out columns of {table.name}, {reason}: {some(map(quoted, names))}.")
+    table.notes.append(f"The channels of {table.name} are {some(features, 12)}. Pass --features to choose others.")
+    return features
+
+
+def _read_tidy(table: Table, namer: str, holder: str, features: list[str] | None) -> Readings:
+    owners = read_names(table, namer)
+    present = in_natural_order(set(owners))
+    names = features or present
+    indices = {key(name): index for index, name in enumerate(names)} | {name: index for index, name in enumerate(names)}
+    found = {name: indices.get(name, indices.get(key(name), -1)) for name in present}
+    used = set(found.values())
+    absent = [name for index, name in enumerate(names) if index not in used]
+    if absent == names:
+        raise DatasetError(
+            f"{table.name} has no channel named {some(absent)}. Its channels, for --features, are {some(present, 12)}."
+        )
+    table.notes.append(f"In {table.name}, {namer!r} names the channel of each {holder!r}: {some(names, 12)}.")
+    if absent:
+        table.notes.append(f"{table.name} has no readings of {some(absent)}, which count as gaps.")
+    if others := [name for name in present if found[name] < 0]:
+        table.notes.append(f"Left out these channels of {table.name}: {some(others)}.")
+    channels = np.array([found[owner] for owner in owners])
+    values = np.where(channels < 0, np.nan, single(table.numbers(holder), f"{table.name}, column {holder!r}"))
+    return Readings(names, channels[:, None], values[:, None])
