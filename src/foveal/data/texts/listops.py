@@ -9,7 +9,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from itertools import islice
-from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +52,7 @@ def write_listops(
     """
     folder, counts = Path(folder), {"test": test, "val": val, "train": train}
     for name, value in {**counts, "min_length": min_length, "max_length": max_length, "seed": seed}.items():
-        if not isinstance(value, Integral) or value < 0:
+        if not isinstance(value, int | np.integer) or value < 0:
             raise ConfigError(f"{name} must be a whole number, 0 or more, not {value!r}.")
     if not any(counts.values()):
         raise ConfigError("train, val and test are all 0. Ask for at least one tree.")
