@@ -1,0 +1,114 @@
+"""Cut a text file of classes into names, values and colours, with a header or without."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from foveal.data.boxes.places import Place
+from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
+from foveal.data.text import printable
+
+# Column names, without case or punctuation, the most telling first.
+_NAME_COLUMNS = ("name", "names", "classname", "classnames", "labelname", "class", "classes", "label", "category")
+_VALUE_COLUMNS = ("pixelvalue", "value", "id", "idx", "index", "classid", "labelid", "classindex")
+_COLOUR_COLUMNS = (("r", "g", "b"), ("red", "green", "blue"), ("rgb",), ("color",), ("colour",), ("hex",))
+_HEADER_ROWS = 20
+_LONGEST_LINE = 2000  # A longer one holds no valid name, and would be slow to match.
+
+_GAP, _VALUE, _NAME = r"[\s,;:=|]+", r"(?P<value>-?\d+)", r"(?P<name>.*[^\s,;:=|])"
+_COLOUR = r"[(\[\"]?(?P<colour>#[0-9a-fA-F]{6}|\d+[\s,;]+\d+[\s,;]+\d+)[)\]\"]?"
+_FORMS = [
+    re.compile(form)
+    for form in (
+        rf"(?P<name>[^:]+):{_COLOUR}:[^:]*:?[^:]*",  # CVAT's name:r,g,b:parts:actions.
+        _GAP.join((_VALUE, _COLOUR, _NAME)),
+        _GAP.join((_VALUE, _NAME, _COLOUR)),
+        _GAP.join((_NAME, _VALUE, _COLOUR)),
+        _GAP.join((_COLOUR, _NAME)),
+        _GAP.join((_NAME, _COLOUR)),
+        _GAP.join((_VALUE, _NAME)),
+        _GAP.join((_NAME, _VALUE)),
+    )
+]
+
+
+class Row(NamedTuple):
+    line: int
+    name: str
+    value: str | None = None
+    colour: str | None = None
+
+
+def read_rows(path: Path, text: str) -> list[Row]:
+    text, stated = stated_delimiter(text)
+    for delimiter in stated or DELIMITERS:
+        if (rows := _under_header(path, text, delimiter)) is not None:
+            return rows
+    lines = [(number, line.strip().rstrip(",;").strip()) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+    if lines and path.suffix.lower() == ".csv" and _key(lines[0][1]) in _NAME_COLUMNS:
+        lines = lines[1:]
+    if len(lines) == 1 and not any(form.fullmatch(lines[0][1][:_LONGEST_LINE]) for form in _FORMS):
+        return [Row(lines[0][0], _unquoted(name)) for name in re.split("[,;\t]", lines[0][1])]
+    return _by_form(path, lines)
+
+
+def _key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def _unquoted(name: str) -> str:
+    name = name.strip()
+    return name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "\"'" else name
+
+
+def _under_header(path: Path, text: str, delimiter: str) -> list[Row] | None:
+    rows = cut(printable(path), text, delimiter)
+    for _, (_, header) in zip(range(_HEADER_ROWS), rows, strict=False):
+        keys = list(map(_key, header))
+        name = next((keys.index(key) for key in _NAME_COLUMNS if key in keys), None)
+        value = next((keys.index(key) for key in _VALUE_COLUMNS if key in keys), None)
+        colour = next(([*map(keys.index, group)] for group in _COLOUR_COLUMNS if set(group) <= set(keys)), None)
+        if name is not None and (value is not None or colour) and not header[0].startswith("# "):
+            break
+    else:
+        return None
+    found = []
+    for line, cells in rows:
+        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+            continue
+        if name == len(header) - 1:  # The last column may hold the delimiter unquoted.
+            cells[name:] = [delimiter.join(filter(None, cells[name:]))]
+        elif colour == [len(header) - 1]:
+            cells[colour[0] :] = [" ".join(cells[colour[0] :])]
+        elif any(cells[len(header) :]):
+            raise Place(path, line).error("there are more cells than in the header. Put quotes around the name.")
+        cells += [""] * len(header)
+        channels = " ".join(cells[column] for column in colour) if colour else None
+        found.append(Row(line, cells[name], None if value is None else cells[value], channels))
+    return found
+
+
+def _by_form(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
+    """The first form that most lines have must be that of all. With none, each line is a name."""
+    for form in _FORMS:
+        found = {number: form.fullmatch(" ".join(line.split())[:_LONGEST_LINE]) for number, line in lines}
+        parts = {number: match.groupdict() for number, match in found.items() if match}
+        if 2 * len(parts) <= len(lines):
+            continue
+        if form is _FORMS[-1] and not _ends_in_values(lines, parts):
+            break
+        if odd := next((number for number in found if number not in parts), None):
+            example = next(line for number, line in lines if number in parts)
+            raise Place(path, odd).error(
+                f'it is not written like the others, such as "{example}". Correct or remove it.'
+            )
+        return [Row(n, _unquoted(part["name"]), part.get("value"), part.get("colour")) for n, part in parts.items()]
+    return [Row(number, _unquoted(line)) for number, line in lines]
+
+
+def _ends_in_values(lines: list[tuple[int, str]], parts: dict[int, dict[str, str]]) -> bool:
+    """The numbers of "grade 1" and "grade 2" belong to the names."""
+    if all(re.search(r"[\t,;:=|]\s*-?\d+$", line) for number, line in lines if number in parts):
+        return True
+    return len({part["name"] for part in parts.values()}) == len(lines)
