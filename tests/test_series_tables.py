@@ -88,7 +88,8 @@ def test_labels_of_time_points(read):
     first, second = data.splits["train"]
     assert (data.parts, first.label, second.label) == (["2", "10"], None, None)
     assert_array_equal(first.labels, [1, -1, 0])
-    assert "no labels: c" in data.notes[-1]
+    assert "no labels: c" in data.notes[-2]
+    assert "changes within 1 of 2 series" in data.notes[-1]
 
 
 def test_repeated_times_are_averaged(read):
@@ -150,6 +151,7 @@ def test_folder_of_splits(tmp_path):
     ("text", "message"),
     [
         ("", "empty"),
+        ("My series\n1,0.5,0.7,0.9\n2,0.1,0.2,0.3\n", "Remove any text above"),
         ("id,time,x,label\n", "no rows"),
         (LONG.replace("id,", "who,"), "Its columns are 'who', 'time'.*--series.id"),
         (LONG.replace("time,", "when,"), "--series.time"),

@@ -14,6 +14,7 @@ from foveal.data.tables import Table, read_table
 from foveal.data.tables.dates import parse_dates
 from foveal.data.tables.grid import filled, quoted
 from foveal.data.tables.header import columns_named, key
+from foveal.data.tables.numbers import looks_numeric
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
 
@@ -31,6 +32,11 @@ def open_table(path: Path, request: Request) -> tuple[Table, dict[str, str]]:
     header = rows[0] if rows else read_table(path, []).header
     if header[0] == "#" and rows[1:] and len(header) > len(rows[1]):  # As NumPy starts a header.
         header = header[1:]
+    if all(map(looks_numeric, filled(header))) and not any(columns_named(header, c) for c in request.named.values()):
+        raise DatasetError(
+            f"{name} has no header, and does not start with a label and a series. "
+            "Remove any text above the series, or add a first row that names the columns."
+        )
     roles, guessed = choose_roles(name, header, request)
     # A row of units or totals shows in the columns of values.
     values = [column for column in request.features or filled(header) if len(columns_named(header, column)) == 1]

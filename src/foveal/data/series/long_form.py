@@ -12,6 +12,7 @@ from foveal.data.series.probe import top_rows
 from foveal.data.series.roles import NONE, Request
 from foveal.data.series.values import averaged, check_values, in_natural_order, lay_out
 from foveal.data.tables import Table
+from foveal.data.tables.grid import quoted
 from foveal.data.tables.header import columns_named
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
@@ -37,6 +38,7 @@ def read_long_form(path: Path, files: dict[str, Path], request: Request, notes: 
         notes += table.notes
     parts = in_natural_order(set(classes))
     splits = _with_labels({split: splits[split] for split in SPLITS if split in splits}, classes, parts)
+    notes += _note_changes([item for items in splits.values() for item in items], parts) if request.labelled else []
     columns: dict[str, str | list[str] | None] = {"target": None, **request.named, "features": request.features}
     if columns["group"] == NONE and group is None:
         columns["group"] = None
@@ -147,3 +149,14 @@ def _with_labels(splits: dict[str, list[Item]], classes: dict[str, int], parts: 
         ]
         for split, items in splits.items()
     }
+
+
+def _note_changes(items: list[Item], parts: list[str]) -> list[str]:
+    """One mistyped label turns the task into that of labelling time points, so say where labels change."""
+    found = ((item.name, np.unique(item.labels[item.labels != _BLANK])) for item in items if item.labels is not None)
+    changing = [(name, labels) for name, labels in found if len(labels) > 1]
+    return [
+        f"The label changes within {len(changing):,} of {len(items):,} series, so each time point has its own. "
+        f"For one, {quoted(name)} has {some(quoted(parts[label]) for label in labels)}."
+        for name, labels in changing[:1]
+    ]

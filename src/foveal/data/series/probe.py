@@ -15,7 +15,7 @@ from foveal.data.series.values import is_fraction
 from foveal.data.tables import TABLE_SUFFIXES
 from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
 from foveal.data.tables.grid import as_text
-from foveal.data.tables.header import PROBE_ROWS, find_header
+from foveal.data.tables.header import PROBE_ROWS, find_header, usual_width
 from foveal.data.tables.workbook import MAX_UNPACKED_BYTES
 from foveal.data.text import read_text
 from foveal.errors import DatasetError, FovealError
@@ -49,10 +49,10 @@ def top_rows(path: Path, named: Sequence[str], *, quick: bool = False) -> _Rows:
     else:
         text, stated = stated_delimiter(start_of(path) if quick else read_text(path)[:START_BYTES])
         readings = [_cut(text, delimiter) for delimiter in stated or DELIMITERS]
-    best, best_score = [], (-1, -1, False)
+    best, best_score = [], (-1, False, -1)
     for rows in filter(None, readings):
         index, matches = find_header(rows, [*named, *USUAL_NAMES])
-        score = (find_header(rows[index : index + 1], named)[1], matches, len(rows[index]) > 1)
+        score = (find_header(rows[index : index + 1], named)[1], usual_width(rows) > 1, matches)
         if score > best_score:
             best, best_score = rows[index:], score
     return best
