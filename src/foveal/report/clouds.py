@@ -17,7 +17,7 @@ MOST_POINTS, MOST_LATENTS = 30_000, 16
 _PLAIN = 0x4C8FD6
 _TURN, _TILT = np.radians(35), np.radians(25)
 _FINE = 2  # A picture is drawn this much larger and then shrunk, for round dots.
-_OPACITY = 0.8
+_OPACITY = 0.7
 
 Up = Literal["x", "y", "z"]
 
@@ -48,7 +48,7 @@ def cloud_attention(points: np.ndarray, weights: np.ndarray, *, caption: str, up
     each = gain[: MOST_LATENTS if count > 1 else 0]
     chosen = _drawn(points, strength=np.vstack([mean, each]).max(0))
     view = _view(points[chosen], up)
-    grey = 60 + 195 * view.nearness[:, None]
+    grey = 170 + 85 * view.nearness[:, None]
 
     def tile(values: np.ndarray, side: int) -> Image.Image:
         level = levels(values)[chosen]
@@ -96,7 +96,7 @@ def _view(points: np.ndarray, up: Up) -> _View:
 def _render(view: _View, paint: np.ndarray, side: int, ground: str, lift: np.ndarray | float = 0) -> Image.Image:
     """Each point is a small lit ball. Nearer ones hide farther ones, unless those have more `lift`."""
     size, count = side * _FINE, len(paint)
-    radius = max(1, round(size * min(0.015, 0.42 / max(count, 1) ** 0.5)))
+    radius = max(1, round(size * min(0.013, 0.9 / max(count, 1) ** 0.5)))
     down, across = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1)
     inside = down**2 + across**2 <= radius * (radius + 0.8)
     down, across = down[inside], across[inside]
