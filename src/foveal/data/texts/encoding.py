@@ -16,7 +16,7 @@ from foveal.errors import ConfigError, DatasetError
 Unit = Literal["bytes", "symbols"]
 
 _LISTOPS = (*OPERATORS, "]", *"0123456789")
-_LISTOPS_START = re.compile(r"(\([( ]*+)?\[[A-Z]++ ")
+_LISTOPS_START = re.compile(r"(\([(\s]*+)?\[[A-Z]++\s")
 _MARKS = b"\x80\x81\x82\x83"  # For the operators. No ASCII text has them.
 _LISTOPS_CODES = bytes((_MARKS + b"]0123456789").find(byte) % 256 for byte in range(256))  # 255 for any other byte.
 
@@ -88,6 +88,11 @@ class Encoder:
 def is_listops(text: str) -> bool:
     start = _LISTOPS_START.match(text := text.strip())
     return start is not None and (bool(start[1]) or _listops_codes(text) is not None)
+
+
+def is_expression(text: str) -> bool:
+    """Whether a text starts and ends as one of ListOps does. It is quick enough to ask of every row."""
+    return (bool(_LISTOPS_START.match(text)) and text[-1] in "])") or (len(text) == 1 and text.isdigit())
 
 
 def _listops_codes(text: str) -> bytes | None:

@@ -38,7 +38,7 @@ def _rows(path: Path, encoding: str) -> Iterator[Row]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise DatasetError(f"{name} is over the limit of {MAX_FILE_BYTES // 2**30} GiB. Give a part of it.")
-        with open(path, encoding=encoding) as file:
+        with open(path, buffering=2**20, encoding=encoding) as file:
             for line, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(text) > MAX_LINE:
                     raise DatasetError(f"{name}, line {line} is over the limit of {MAX_LINE // 2**20} MiB. Shorten it.")

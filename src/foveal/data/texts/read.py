@@ -14,7 +14,7 @@ from foveal.data.tables.grid import is_missing, quoted
 from foveal.data.tables.header import key
 from foveal.data.text import counted, normalise, printable, read_text, some
 from foveal.data.texts.columns import Wanted, label_column, split_of, text_columns
-from foveal.data.texts.encoding import Encoder, Unit, is_listops
+from foveal.data.texts.encoding import Encoder, Unit, is_expression, is_listops
 from foveal.data.texts.folders import TextFile, is_plain, split_tables, text_files, unwrapped
 from foveal.data.texts.formats import NESTED, open_sheet
 from foveal.data.texts.sheet import PROBE_ROWS, Row, Sheet
@@ -55,7 +55,7 @@ def read_texts(
     for reason, names in reader.left_out.items():
         notes.append(f"Left out {counted(len(names), 'item')} with {reason}: {some(names, 3)}.")
     if not splits:
-        raise DatasetError(" ".join([f"{printable(path)} has no {'labelled ' * labelled}texts.", *notes, "Add some."]))
+        raise DatasetError(" ".join([f"{printable(path)} has no usable texts.", *notes[-1:], "Add some."]))
     symbols = reader.encoder.finish(splits, notes)
     used = reader.wanted
     chosen = {"target": used.target, "columns": list(used.columns or []) or None, "unit": reader.encoder.unit}
@@ -133,6 +133,11 @@ class _Reader:
             for column in used:
                 if cells[column] == NESTED or (line, column) in sheet.uncalculated:
                     raise _unusable(sheet, line, column, cells[column])
+            if self.labelled and sheet.layout == "ListOps" and cells[0] and not is_expression(cells[0]):
+                raise DatasetError(
+                    f"{sheet.name}, line {line}: {quoted(cells[0])} is not a whole ListOps expression, such as "
+                    "[MAX 2 9 ]. Correct the line, or remove it."
+                )
             label = None if target is None else _label(cells[target])
             own = split if by is None else split_of(cells[by])
             if by is not None and own is None and label and all(cells[column] for column in texts):
