@@ -15,6 +15,7 @@ from foveal.errors import DatasetError
 MAX_COLUMNS = 32
 _MAX_PREAMBLE = 50
 _COMMENTS = ("#", "//", "%")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)")
 
 
 class Rows(NamedTuple):
@@ -22,19 +23,21 @@ class Rows(NamedTuple):
     delimiter: str | None
     width: int
     header: list[str] | None
-    count: str | None  # From a line of its own above the rows, as in PTS.
+    stated: str | None  # The count, on a line of its own above the rows, as in PTS.
 
 
 def read_columns(path: Path) -> Shape:
-    name = printable(path)
-    rows = find_rows(read_text(path), name)
-    if rows.count is not None:
+    name, text = printable(path), read_text(path)
+    if (values := _bare_numbers(text)) is not None:
+        return from_array(values, name)
+    rows = find_rows(text, name)
+    if rows.stated is not None:
         rows = _without_counts(rows, name)
     if rows.header is None:
         values = numbers(rows.lines, name, width=rows.width, delimiter=rows.delimiter)
         shape = from_array(values, name)
         # What follows x y z in a scanner's PTS file is an intensity and a colour.
-        scanned = rows.count is not None and path.suffix.lower() == ".pts" and shape.normals is None
+        scanned = rows.stated is not None and path.suffix.lower() == ".pts" and shape.normals is None
         return shape._replace(labels=None, guessed=False) if scanned else shape
     fields = list(roles(rows.header).values())
     columns = [rows.header.index(field) for field in fields]
@@ -42,17 +45,31 @@ def read_columns(path: Path) -> Shape:
     return from_fields(dict(zip(fields, values.T, strict=True)), name)
 
 
+def _bare_numbers(text: str) -> np.ndarray | None:
+    """Most files are nothing but numbers, and NumPy alone reads those several times quicker."""
+    lines = text.split("\n")
+    if not _is_row(lines[0]):
+        return None
+    try:
+        values = np.loadtxt(lines, delimiter="," if "," in lines[0] else None, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return None if values[0, :3].tolist() == [0, 1, 2] else values  # Perhaps a header from pandas.
+
+
 def find_rows(text: str, name: str) -> Rows:
     """Tell the rows of points from the titles, header and count above them, and spell them as NumPy reads them."""
     text = text.replace("\u2212", "-").replace("\xa0", " ").replace("\x1a", "")
+    text = _SPREADSHEET_ERROR.sub("nan", text) if "#" in text else text  # Or its row would pass for a comment.
     lines = [Line(n, line.strip(" ")) for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
     start = next((at for at, line in enumerate(lines[:_MAX_PREAMBLE]) if _is_row(line.text)), None)
     if start is None:
         raise DatasetError(f"{name} has no rows of three or more numbers. Write a point on each line, as x y z.")
     above, body = lines[:start], [line for line in lines[start:] if not line.text.startswith(_COMMENTS)]
     delimiter = _delimiter(body[-1].text if _is_row(body[-1].text) else body[0].text)
-    body = _plain(body, delimiter, name)
-    width = len(body[0].text.split(delimiter))
+    body, spare = _plain(body, delimiter, name)
+    full = len(body[0].text.split(delimiter))
+    width = full - spare
     header, count = None, None
     for line in above:
         cells = _cells(line.text.lstrip("#/% "), delimiter)
@@ -64,10 +81,13 @@ def find_rows(text: str, name: str) -> Rows:
             continue
         elif len(cells) == 1 and cells[0].isdigit():
             count = cells[0]
-        elif 2 * sum(is_number(cell.replace(",", ".")) for cell in cells) > len(cells):
+        elif header or 2 * sum(is_number(cell.replace(",", ".")) for cell in cells) > len(cells):
             raise bad_line(name, line, "is not a row of three or more numbers")
         elif line is above[-1] and header is None and len(cells) == width and delimiter:
             raise DatasetError(f"{name} has the columns {some(cells, 8)}. Name the coordinates x, y and z.")
+    width = len(header) if header else width
+    if full - spare <= width < full:
+        body = [Line(n, text.rsplit(delimiter, full - width)[0]) for n, text in body]
     if header is None and len(body) > 1 and "." in body[1].text:
         # pandas numbers the columns that have no names, and leaves a gap above its index.
         first = _cells(body[0].text, delimiter)
@@ -75,7 +95,7 @@ def find_rows(text: str, name: str) -> Rows:
             body = body[1:]
         elif first == ["nan", *map(str, range(width - 1))]:
             body, width = [Line(n, text.partition(delimiter or " ")[2]) for n, text in body[1:]], width - 1
-    return Rows(body, delimiter, len(header) if header else width, header, count)
+    return Rows(body, delimiter, width, header, count)
 
 
 def _delimiter(text: str) -> str | None:
@@ -100,8 +120,8 @@ def _is_row(text: str) -> bool:
     return sum(numeric) >= 3 and any(numeric[:2])  # A name may come first, but a title has more words.
 
 
-def _plain(lines: list[Line], delimiter: str | None, name: str) -> list[Line]:
-    """With decimal points, no quotes, no delimiter at the end, and nan in empty cells."""
+def _plain(lines: list[Line], delimiter: str | None, name: str) -> tuple[list[Line], int]:
+    """With decimal points, no quotes and nan in empty cells; and how many empty cells end every line."""
     text = "\n".join(line.text for line in lines)
     if delimiter == "," and '"' in text:
         text = re.sub(r'"(-?\d+),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", text)
@@ -110,13 +130,15 @@ def _plain(lines: list[Line], delimiter: str | None, name: str) -> list[Line]:
             line = next(line for line in lines if "," in line.text)
             raise bad_line(name, line, "has a comma in a file with decimal points, so it could be read in two ways")
         text = text.replace(",", ".")
-    texts = text.replace('"', "").split("\n")
+    texts, spare = text.replace('"', "").split("\n"), 0
     if delimiter:
         if delimiter == "\t" and all(text.startswith("\t") for text in texts):
             texts = [text[1:] for text in texts]
         spare = min(len(text) - len(text.rstrip(delimiter)) for text in texts)
-        texts = [_filled(text[: len(text) - spare], delimiter) for text in texts]
-    return [Line(line.number, text) for line, text in zip(lines, texts, strict=True)]
+        texts = [_filled(text, delimiter) for text in texts]
+    return [
+        line if text == line.text else Line(line.number, text) for line, text in zip(lines, texts, strict=True)
+    ], spare
 
 
 def _filled(text: str, delimiter: str) -> str:
@@ -127,7 +149,7 @@ def _filled(text: str, delimiter: str) -> str:
 
 def _without_counts(rows: Rows, name: str) -> Rows:
     """A PTS file may hold several scans, each under its own count."""
-    counts = [rows.count or "", *(line.text for line in rows.lines if line.text.isdigit())]
+    counts = [rows.stated or "", *(line.text for line in rows.lines if line.text.isdigit())]
     lines = [line for line in rows.lines if not line.text.isdigit()]
     if (stated := sum(stated_count(count, name, "points") for count in counts)) != len(lines):
         raise wrong_length(name, stated, len(lines), "points")
@@ -188,7 +210,7 @@ def from_array(array: np.ndarray, name: str) -> Shape:
         )
     if array.ndim != 2 or not 3 <= array.shape[1] <= MAX_COLUMNS:
         raise DatasetError(
-            f"{name} has the shape {array.shape}. Give a row for each point, of 3 to {MAX_COLUMNS} columns, x y z first."
+            f"{name} has the shape {array.shape}. Give each point a row of 3 to {MAX_COLUMNS} columns, x y z first."
         )
     width = array.shape[1]
     at = next((at for at in (3, 6, width - 3) if 3 <= at <= width - 3 and are_normals(array[:, at : at + 3])), None)

@@ -14,7 +14,7 @@ from foveal.errors import DatasetError
 
 _POINT_FOLDERS = {"points", "clouds", "pointclouds", "point_clouds", "meshes", "data"}
 _SPLIT_FOLDER = re.compile(r"(train|val|test)_(?:data|points|labels?)", re.IGNORECASE)
-_LIST = re.compile(r"(.*?)[_-]?(train|val|test)(?:[_-](?:files|list|file_list))?\.(?:txt|json)", re.IGNORECASE)
+_LIST = re.compile(r"(|.*[_-])(train|val|test)(?:[_-](?:files|list|file_list))?\.(?:txt|json)", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -23,8 +23,20 @@ class Entry(NamedTuple):
     label: str | None
 
 
-def pairing_key(relative: Path) -> tuple[str, ...]:
-    """The same for a cloud and for its file of labels."""
+def pair_sidecars(root: Path, clouds: list[Path], sidecars: list[Path]) -> dict[Path, list[Path]]:
+    """Each cloud's files of labels: those of its class, split and stem, or else of its stem if that is unique."""
+    by_place, by_stem = defaultdict(list), defaultdict(list)
+    for sidecar in sidecars:
+        place = _place(sidecar.relative_to(root))
+        by_place[place].append(sidecar)
+        by_stem[place[-1]].append(sidecar)
+    places = {cloud: _place(cloud.relative_to(root)) for cloud in clouds}
+    stems = Counter(place[-1] for place in places.values())
+    alone = {stem: paths for stem, paths in by_stem.items() if stems[stem] == len(paths) == 1}
+    return {cloud: paths for cloud, place in places.items() if (paths := by_place.get(place) or alone.get(place[-1]))}
+
+
+def _place(relative: Path) -> tuple[str, ...]:
     folders = (_plain(name).lower() for name in relative.parts[:-1])
     kept = (name for name in folders if name not in _POINT_FOLDERS and not is_label_folder(name))
     return (*kept, normalise(relative.stem))

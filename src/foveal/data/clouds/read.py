@@ -1,7 +1,6 @@
 """A data set of clouds, with the labels of shapes, of points, or of both."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.data.clouds.finding import Found, find_files
-from foveal.data.clouds.layouts import Entry, arrange, named_file, pairing_key
+from foveal.data.clouds.layouts import Entry, arrange, named_file, pair_sidecars
 from foveal.data.clouds.load import check_mesh_points, cloud_values, read_shape
 from foveal.data.clouds.parts import MAX_GUESSED_PARTS, MAX_PARTS, part_ids, part_names, with_sidecar
 from foveal.data.items import Item, Items
@@ -75,16 +74,13 @@ def _load_all(
     advance: Callable[[int, int], None] | None,
     notes: list[str],
 ) -> list[_Cloud]:
-    paired = defaultdict(list)
-    for sidecar in sidecars:
-        paired[pairing_key(sidecar.relative_to(root))].append(sidecar)
-    keys = [pairing_key(entry.path.relative_to(root)) for entry in entries]
-    if sidecars and paired.keys().isdisjoint(keys):
+    paired = pair_sidecars(root, [entry.path for entry in entries], sidecars)
+    if sidecars and not paired:
         notes.append(f"Ignored files of labels that match no cloud by folder and name: {some(sidecars, 3)}.")
     clouds, unreadable, points = [], {}, 0
-    for done, (entry, key) in enumerate(zip(entries, keys, strict=True), 1):
+    for done, entry in enumerate(entries, 1):
         try:
-            clouds.append(_load(entry, paired.get(key), mesh_points))
+            clouds.append(_load(entry, paired.get(entry.path), mesh_points))
             points += len(clouds[-1].values)
         except DatasetError as error:
             unreadable[entry.path] = str(error)
@@ -98,12 +94,11 @@ def _load_all(
         raise DatasetError(*unreadable.values())
     if unreadable and not (skip_unreadable and clouds):
         causes = "".join(f"\n  {cause}" for cause in unreadable.values())
+        share = f"{len(unreadable):,} of {counted(len(entries), 'file')}"
         cure = (
             ", or pass --skip-unreadable to go on without them" if clouds else ": --skip-unreadable would leave nothing"
         )
-        raise DatasetError(
-            f"{len(unreadable):,} of {counted(len(entries), 'file')} cannot be read:{causes}\nRepair or replace them{cure}."
-        )
+        raise DatasetError(f"{share} cannot be read:{causes}\nRepair or replace them{cure}.")
     if unreadable:
         notes.append(f"Skipped {counted(len(unreadable), 'unreadable file')}: {some(unreadable, 3)}.")
         if lost := {entry.label for entry in entries} - {cloud.entry.label for cloud in clouds}:
