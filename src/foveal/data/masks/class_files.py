@@ -1,6 +1,7 @@
 """Files that name the classes: plain lists, tables of values or colours, and JSON."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from foveal.data.boxes.folders import Tree
 from foveal.data.boxes.places import Place
-from foveal.data.boxes.values import shown, to_label
+from foveal.data.boxes.values import shown, to_label, to_number
 from foveal.data.masks.class_rows import Row, read_rows
 from foveal.data.masks.decoding import MAX_VALUE
 from foveal.data.masks.records import MAX_CLASSES, ClassList, Entry
@@ -23,6 +24,7 @@ _FILE_NAMES = (
     *("labelmap.txt", "label_colors.txt", "label_colours.txt", "objectinfo150.txt", "classes.csv", "classes.json"),
     *("classes.txt", "class_names.txt", "labels.txt"),
 )
+_NUMERAL = re.compile(r"[-+]?\d{1,9}(?:[.,]\d*)?(?:[eE][-+]?0?\d)?")  # Spreadsheets write 128.0 and 1.28E+02.
 _JSON_EXAMPLE = '{"0": "background", "1": "road"}'
 
 
@@ -84,10 +86,10 @@ def _entry(row: Row, place: Place) -> Entry:
 
 
 def _whole(text: str, low: int, high: int, what: str, place: Place) -> int:
-    number = re.fullmatch(r"([-+]?\d{1,9})(?:[.,]0{1,2})?", text.strip())
-    if not number or not low <= int(number[1]) <= high:
+    number = to_number(text, f"the {what}", place) if _NUMERAL.fullmatch(text.strip()) else math.nan
+    if not (number.is_integer() and low <= number <= high):
         raise place.error(f"the {what} is {shown(text)}. Write a whole number from 0 to {high:,}.")
-    return int(number[1])
+    return int(number)
 
 
 def _json_rows(path: Path, text: str) -> list[Row]:

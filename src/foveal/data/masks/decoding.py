@@ -46,12 +46,12 @@ def _from_image(image: Image.Image) -> Stored:
     is_jpeg, packing = image.format == "JPEG", getattr(image, "tile", None)
     if not is_jpeg and getattr(image, "n_frames", 1) > 1:
         raise DatasetError("it has several pages or frames. Save one mask for each image.")
-    if packing and len(image.getbands()) > 1 and ";16" in str(packing[0].args):  # Pillow keeps only the high byte.
+    if packing and len(image.getbands()) > 1 and ";16" in str(packing[0][3]):  # Pillow keeps only the high byte.
         raise DatasetError("it has several channels of 16 bits. Save it with one channel, or with 8 bits.")
-    if packing and image.format == "PPM" and image.mode != "1" and packing[0].codec_name != "raw":
-        # Pillow would stretch the values to fill their bits.
-        if packing[0].args[-1] not in (255, MAX_VALUE):
-            raise DatasetError(f"its values run up to a stated {packing[0].args[-1]}, not 255. Save it as PNG.")
+    if packing and image.format == "PPM" and image.mode != "1" and packing[0][0] != "raw":
+        top = packing[0][3][-1]
+        if top not in (255, MAX_VALUE):  # Pillow would stretch the values to fill their bits.
+            raise DatasetError(f"its values run up to a stated {top}, not 255. Save it as PNG.")
     image.load()
     if orientation_of(image) != 1:
         image = ImageOps.exif_transpose(image)
@@ -104,12 +104,12 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
 
 def _load_array(path: Path) -> np.ndarray:
     try:
-        array = np.lib.format.open_memmap(path, mode="r")  # It refuses pickles, and reads no pixel yet.
+        mapped = np.lib.format.open_memmap(path, mode="r")  # It refuses pickles, and reads no pixel yet.
     except ValueError as error:
         raise DatasetError(f"it is not a whole NumPy array of numbers ({error}). Save it with numpy.save.") from error
-    if array.size > MAX_PIXELS:
+    if mapped.size > MAX_PIXELS:
         raise DatasetError(f"it is over the limit of {MAX_PIXELS:,} values. Shrink it, or cut it into tiles.")
-    array = np.array(array[0] if array.ndim == 3 and len(array) == 1 else array)
+    array = np.array(mapped[0] if mapped.ndim == 3 and len(mapped) == 1 else mapped)
     return array.astype(np.uint8) if array.dtype.kind == "b" else array
 
 

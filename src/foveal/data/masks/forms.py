@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.masks.records import GREY, WHITE, MaskFacts
+from foveal.data.masks.records import GREY, GREYS, WHITE, MaskFacts
 from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
 
@@ -55,7 +55,7 @@ def common_form(masks: dict[Path, Examined], listed_colours: Collection[int], no
                 "Save all the masks with one palette, or as plain indices."
             )
     if all(colour % GREY == 0 for colour in colours):  # Plain indices, which an optimiser has put in palettes.
-        palette = {level: level * GREY for level in range(256)}
+        palette = GREYS
     else:
         _check_greys_are_colours(grey, {*colours, *listed_colours, 0, WHITE}, next(iter(rgb or paletted)))
     if paletted:
@@ -93,21 +93,20 @@ def _shared_palette(masks: dict[Path, Examined]) -> tuple[dict[int, int], list[P
 
 def _check_not_greyed(grey: dict[Path, Examined], paletted: dict[Path, Examined], palette: dict[int, int]) -> None:
     """Converting a palette image to grey stores the brightness of each colour in place of its index."""
-    used = {value for mask in paletted.values() for value in mask.facts.counts}
-    lights = {
-        round(0.299 * (c >> 16) + 0.587 * (c >> 8 & 255) + 0.114 * (c & 255)) for v, c in palette.items() if v in used
-    }
+    used = {value for mask in paletted.values() for value in mask.facts.counts} - {255}
+    lights = {_brightness(palette[value]) + slip for value in used & palette.keys() for slip in (-1, 0, 1)}
     for path, mask in grey.items():
         new = mask.facts.counts.keys() - used - {255}
-        if (
-            new
-            and all(lights & {value - 1, value, value + 1} for value in new)
-            and min(new) > max(used - {255}, default=0) + 1
-        ):
+        if new and new <= lights and min(new) > max(used, default=0) + 1:
             raise DatasetError(
                 f"{printable(path)} holds {some(sorted(new))}: the brightness of the other masks' colours, not their "
                 "indices. It was converted to grey. Export it again with its palette."
             )
+
+
+def _brightness(colour: int) -> int:
+    red, green, blue = colour.to_bytes(3)
+    return round(0.299 * red + 0.587 * green + 0.114 * blue)
 
 
 def _check_greys_are_colours(grey: dict[Path, Examined], colours: set[int], example: Path) -> None:

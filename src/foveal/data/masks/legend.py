@@ -183,7 +183,7 @@ def _with_unlisted(
     """Lists often leave out the background. Any other value that they lack is a mistake."""
     first: dict[int, Path] = {}
     for path, counts in masks.items():
-        first |= {value: path for value in counts.keys() - named.keys() - excused - first.keys()}
+        first |= dict.fromkeys(counts.keys() - named.keys() - excused - first.keys(), path)
     if first.pop(0, None):
         notes.append(f"{class_list.source} has no class for {spelt(0, by_colour)}, so it is called background.")
         named = {0: Entry("background"), **named}

@@ -9,6 +9,7 @@ MAX_CLASSES = 1000
 
 GREY = 0x010101  # Times a level, the colour of that grey.
 WHITE = 255 * GREY
+GREYS = {level: level * GREY for level in range(256)}
 
 
 class Pair(NamedTuple):

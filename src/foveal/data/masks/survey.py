@@ -64,7 +64,7 @@ def survey_masks(
         notes.append(f"Skipped {counted(len(faults), 'unusable mask')}: {some(faults, 3)}.")
     if scaled:
         notes.append(
-            f"At another scale than the image, and so resized: {counted(len(scaled), 'mask')}, {some(scaled, 3)}."
+            f"Scaled {counted(len(scaled), 'mask')} of another size but the image's proportions: {some(scaled, 3)}."
         )
     splits = {
         name: [pair for pair in pairs if pair.mask in masks and pair.image in image_sizes]
@@ -72,11 +72,8 @@ def survey_masks(
     }
     entries = data.class_list.entries if data.class_list else ()
     void = {entry.value for entry in entries if entry.void}
-    if (
-        splits.get("test")
-        and len(splits) > 1
-        and all(masks[pair.mask].facts.counts.keys() <= void for pair in splits["test"])
-    ):
+    tested = {value for pair in splits.get("test", []) for value in masks[pair.mask].facts.counts}
+    if tested and tested <= void and splits.get("train"):
         notes.append("Left out the test split, since its masks label nothing.")  # As Cityscapes' do not.
         del splits["test"]
     splits = {name: pairs for name, pairs in splits.items() if pairs}
@@ -182,7 +179,7 @@ def _sharpened(masks: dict[Path, Examined], listed: int, notes: list[str]) -> di
                 changed.append(path)
     if changed:
         notes.append(
-            f"Rounded the greys of {counted(len(changed), 'JPEG or anti-aliased mask')} to 0 and 255: {some(changed, 3)}."
+            f"Rounded greys to 0 and 255 in {counted(len(changed), 'JPEG or anti-aliased mask')}: {some(changed, 3)}."
         )
     return masks
 
