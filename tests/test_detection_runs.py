@@ -22,7 +22,8 @@ from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.sights import Sights
 from foveal.runs.loop import Loop
-from foveal.runs.settings import RECIPES, requested, task_of
+from foveal.runs.recognising import subject_of
+from foveal.runs.settings import RECIPES, requested
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 
@@ -225,6 +226,6 @@ def test_boxes_beside_captions_need_the_task_named(tmp_path):
     files = {"annotations/instances_train.json": coco(), "annotations/captions_train.json": json.dumps(captions)}
     build(tmp_path, {**files, "train/a.jpg": None})
     with pytest.raises(ConfigError, match="--task detect or --task match"):
-        task_of(tmp_path, TrainConfig(), {})
-    assert task_of(tmp_path, TrainConfig(unseen="dog"), {}) == "detect"
-    assert [task_of(tmp_path / name, TrainConfig(), {}) for name in files] == ["detect", "match"]
+        subject_of(tmp_path, TrainConfig(), {})
+    assert subject_of(tmp_path, TrainConfig(unseen="dog"), {}) == "detect"
+    assert [subject_of(tmp_path / name, TrainConfig(), {}) for name in files] == ["detect", "match"]

@@ -248,6 +248,6 @@ def test_a_registered_trunk_trains_and_loads(stripes, tmp_path):
         run = foveal.train(stripes, model="mixer", out=tmp_path, epochs=1, quiet=True)
         assert foveal.load(run).model.trunk.gain == 2
     finally:
-        del catalogue.MODELS["mixer"], registry._TRUNKS["mixer"]
+        del catalogue.MODELS["mixer"], registry.TRUNKS["mixer"]
     with pytest.raises(foveal.FovealError, match="register_trunk"):
         foveal.load(run)

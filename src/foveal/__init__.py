@@ -7,6 +7,7 @@ from foveal.errors import FovealError
 
 if TYPE_CHECKING:
     from foveal import nn, ops
+    from foveal.data.texts import write_listops
     from foveal.models.checkpoints import import_checkpoint
     from foveal.models.defocus.dense import dense_backbone
     from foveal.models.pretrained.adapted import add_prompts
@@ -41,6 +42,7 @@ __all__ = [
     "save",
     "train",
     "use_backend",
+    "write_listops",
 ]
 
 _HOMES = {
@@ -60,6 +62,7 @@ _HOMES = {
     "save": "runs.saving",
     "train": "runs.train",
     "use_backend": "ops.backend",
+    "write_listops": "data.texts",
 }
 
 

@@ -52,19 +52,21 @@ class Optim:
 
 @dataclass(frozen=True)
 class Input:
-    """How images are split, sampled and brought to the model's size.
+    """What the inputs are, how they are split and sampled, and how images are brought to the model's size.
 
     Args:
+        kind: Needed only if the data could be read in two ways.
         fit: pad and stretch keep the whole frame; crop takes the centre, as the paper does. Default: pad.
         channels: 1 or 3. Default: the backbone's, or else 1 if every training image is grey.
         normalise: Take the mean and deviation from the data or from ImageNet. Default: data, or the backbone's.
         val_fraction: The share to hold out if the data has no validation split. Twice this default in a small table.
-        train_on_val: Train on the validation images too, and keep the last model. For a final run with a test split.
+        train_on_val: Train on the validation data too, and keep the last model. For a final run with a test split.
         balance: Draw every class equally often. Default: when the largest is over 1.5 times the smallest.
         cache_gb: Decode the images once and keep them in memory, if they fit in this much.
         workers: Processes that decode images which are not kept in memory. Default: up to 8, by the cores.
     """
 
+    kind: Literal["images", "clouds", "series", "text"] | None = None
     fit: Literal["pad", "stretch", "crop"] | None = None
     channels: Literal[1, 3] | None = None
     normalise: Literal["data", "imagenet"] | None = None
@@ -80,7 +82,7 @@ class Augment:
     """Random changes to training images. The defaults keep the whole frame and never mirror it.
 
     Args:
-        window: Train on a random window with this share of each side, at the same scale. Scoring sees the whole.
+        window: Train on a random window with this share of each side, or of a series. Scoring sees the whole.
         shrink: Shrink half of the images by up to this share, and place them anywhere in the frame.
         jitter: Change brightness, contrast and saturation by up to this share.
         flip: Mirror half of the images left to right.
@@ -202,6 +204,98 @@ class Detect:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """How each pixel, point or time point gets a label.
+
+    Args:
+        head: Default: fpn for images, linear for clouds, and tree for series.
+        ignore: Mask values, colours or classes to leave out, or none. Default: 255, void, and any with no name.
+        overlap: The weight of a soft IoU loss beside cross-entropy, which rare classes gain from. The paper's is 0.
+        zoom: Enlarge training images by up to this factor, or shrink them by its root.
+        width: The fpn head's channels. Default: 48 to 256, by the classes.
+        detail: Let the fpn head see the pixels too, which the paper's does not. Default: true.
+    """
+
+    head: Literal["linear", "fpn", "tree"] | None = None
+    ignore: tuple[str, ...] | str | None = None
+    overlap: float = _within(0, default=1.0)
+    zoom: float = _within(1, 8, default=1.4)
+    width: int | None = _within(1, 4096, default=None)
+    detail: bool | None = None
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """How point clouds are sampled, and changed at random in training.
+
+    Args:
+        points: How many of a cloud's points training sees. A model with grouping also predicts that many at a time.
+        mesh_points: How many are sampled from a mesh.
+        normals: Read normals too. Default: if every training file has them.
+        rotate: Turn shapes about one axis, by right angles about all axes, or in any way.
+        stretch: Stretch each axis by up to this share.
+        noise: The deviation of noise on each point, as a share of the shape's radius.
+    """
+
+    points: int = _within(2, 2**20, default=512)
+    mesh_points: int = _within(2, 2**20, default=2048)
+    normals: bool | None = None
+    rotate: Literal["none", "x", "y", "z", "right", "any"] = "none"
+    stretch: float = _within(0, 0.9, default=0.2)
+    noise: float = _within(0, 1, default=0.005)
+
+
+@dataclass(frozen=True)
+class Series:
+    """How series are read, and changed at random in training. --target and --features name a table's other columns.
+
+    Args:
+        id: A table's column that says which series a row belongs to.
+        time: Its column of times.
+        group: A column such as the person. A group is never on both sides of the validation split.
+        normalise: Scale each channel by the training data's mean and deviation, by each series' own, or not at all.
+        fill: What stands in a gap. The model is told where the gaps are. Default: linear, or previous if it is causal.
+        span: With a label for each time point, the most that are read at once.
+        random_spans: Split half-overlapping spans 64/16/20 at random, as the Human Activity protocol does.
+        gain: Multiply each channel by up to this share more or less.
+        shift: Add to each channel a constant of this deviation, as a share of the channel's own.
+        warp: Speed a series up or slow it down by up to this share.
+    """
+
+    id: str | None = None
+    time: str | None = None
+    group: str | None = None
+    normalise: Literal["data", "each", "none"] = "data"
+    fill: Literal["linear", "previous", "zero"] | None = None
+    span: int = _within(2, 2**20, default=256)
+    random_spans: bool = False
+    gain: float = _within(0, 1, default=0.0)
+    shift: float = _within(0, default=0.0)
+    warp: float = _within(0, 0.9, default=0.0)
+
+
+@dataclass(frozen=True)
+class Text:
+    """How long texts are read. --target names a table's column of labels.
+
+    Args:
+        columns: A table's column of texts, or two for pairs, with a comma between them.
+        unit: Read UTF-8 bytes, or symbols with white space between them. Default: symbols for ListOps, or else bytes.
+        length: A text is cut after this many.
+    """
+
+    columns: tuple[str, ...] | str | None = None
+    unit: Literal["bytes", "symbols"] | None = None
+    length: int = _within(1, 2**20, default=4096)
+
+
+def _split_lists(settings: Any, *keys: str) -> None:
+    for key in keys:
+        if isinstance(names := getattr(settings, key), str):
+            object.__setattr__(settings, key, tuple(filter(None, map(str.strip, names.split(",")))))
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
 
@@ -212,13 +306,13 @@ class TrainConfig:
         init: A model folder to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
         minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
-        task: What to learn. Default: what the data suggests.
+        task: What to learn; segment labels each pixel, point or time point. Default: what the data suggests.
         target: A table's column to predict.
         coords: Its columns that say where or when, with commas between them.
-        features: Other columns to predict from, which every query must then have.
+        features: Other columns to predict from, which every query must then have. For series, the channels.
         unseen: For boxes: classes to keep out of training and score apart, with commas between them.
         image_size: A side, or [height, width]. Default: by the images.
-        batch_size: Images, or samples of a table, in each update. Default: by the size of the data.
+        batch_size: Inputs, or samples of a table, in each update. Default: by the size of the data.
         lr: The highest learning rate. Default: by the optimiser and the model.
         seed: Decides the first weights, the held-out data, the order and the augmentation.
         device: auto, cpu, cuda, cuda:1, mps ...
@@ -234,7 +328,7 @@ class TrainConfig:
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
-    task: Literal["classify", "regress", "match", "detect"] | None = None
+    task: Literal["classify", "segment", "regress", "match", "detect"] | None = None
     target: str | None = None
     coords: tuple[str, ...] | str | None = None
     features: tuple[str, ...] | str | None = None
@@ -256,11 +350,15 @@ class TrainConfig:
     policy: Policy = field(default_factory=Policy)
     match: Match = field(default_factory=Match)
     detect: Detect = field(default_factory=Detect)
+    segment: Segment = field(default_factory=Segment)
+    cloud: Cloud = field(default_factory=Cloud)
+    series: Series = field(default_factory=Series)
+    text: Text = field(default_factory=Text)
 
     def __post_init__(self) -> None:
-        for key in ("coords", "features", "unseen"):
-            if isinstance(names := getattr(self, key), str):
-                object.__setattr__(self, key, tuple(filter(None, map(str.strip, names.split(",")))))
+        _split_lists(self, "coords", "features", "unseen")
+        _split_lists(self.segment, "ignore")
+        _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:
             raise ConfigError("Give epochs or minutes, not both.")
         if self.augment.offset_crop and self.augment.crop:

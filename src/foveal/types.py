@@ -82,6 +82,31 @@ class ClassificationScores(TypedDict):
     confusions: list[Confusion]  # Commonest first.
 
 
+class PartScore(TypedDict):
+    """One class's scores, counted in pixels, points or time points. A ratio with nothing to count is None."""
+
+    label: str
+    count: int
+    precision: float | None
+    recall: float | None
+    iou: float | None
+
+
+class SegmentationScores(TypedDict):
+    """Scores on one split, from one confusion matrix over all its labelled elements."""
+
+    count: int  # Of inputs.
+    elements: int
+    miou: float  # Over the classes that are present or predicted.
+    accuracy: float
+    mean_recall: float
+    loss: float
+    instance_miou: float | None  # ShapeNetPart's: the mean over shapes of the mean IoU of their category's parts.
+    category_miou: float | None  # The same, averaged within each category first.
+    classes: list[PartScore]
+    confusions: list[Confusion]  # Commonest first.
+
+
 class RegressionScores(TypedDict):
     """Scores on one split, in the user's units."""
 

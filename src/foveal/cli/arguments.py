@@ -16,6 +16,8 @@ from foveal.errors import ConfigError
 
 _SKIP = "Leave out files that cannot be read, and count them."
 _PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,...", "unseen": "CLASS,..."}
+_PLACEHOLDERS |= {"segment.ignore": "VALUE,...", "text.columns": "COL,...", "series.id": "COL", "series.time": "COL"}
+_PLACEHOLDERS |= {"series.group": "COL"}
 _IMAGE_SIZE = "A side, or HEIGHTxWIDTH, in place of the trained size. A De-focus model follows its transfer rule."
 _EXAMPLE = (
     "A picture of the thing, best with a box round it in pixels, or a folder of crops. Repeat the flag for more. "
@@ -143,11 +145,11 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument
 
-    add = command("train", "Train a model on images with labels, captions or boxes, or on a table of measurements.")
+    add = command("train", "Train a model on images, point clouds, series, texts or a table of measurements.")
     add(
         "data",
         metavar="DATA",
-        help="Images by class, a list of labels or captions, COCO, VOC or YOLO boxes, or a table.",
+        help="Images by class or with masks, captions or boxes; point clouds; series; texts; or a table.",
     )
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(
@@ -160,9 +162,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--quiet", action="store_true", help="Print the result alone.")
     _add_settings(commands.choices["train"])
 
-    add = command(
-        "eval", "Score a model on images with labels, captions or boxes, or on a table.", model=True, json=True
-    )
+    add = command("eval", "Score a model on labelled data.", model=True, json=True)
     add("data", metavar="DATA", help="As for train.")
     add("--split", metavar="train|val|test|all", help="Default: test, or else the data that it was not trained on.")
     add(
@@ -179,13 +179,21 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
     add = command(
-        "predict", "Label images, match them with texts, or estimate each row of a table.", model=True, json=True
+        "predict",
+        "Label or segment inputs, match images with texts, or estimate each row of a table.",
+        model=True,
+        json=True,
     )
-    add("inputs", metavar="INPUT", nargs="+", help="Images, folders of them, tables, or a query such as x=1.5,y=2.")
-    add("--out", metavar="FILE", help="Write the results to a .csv, .jsonl or .json file.")
+    add("inputs", metavar="INPUT", nargs="*", help="Files, folders of them, or for a table a query such as x=1.5,y=2.")
+    add("--out", metavar="FILE", help="A .csv, .jsonl or .json file for the results, or a folder for masks (masks/).")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many answers for each. Default: 1 label, or 10 matches.")
-    add("--text", metavar="TEXT", action="append", help="A text to rank for each image. Give it once for each.")
+    add(
+        "--text",
+        metavar="TEXT",
+        action="append",
+        help="A text to label, or to rank for each image. Give it once for each.",
+    )
     add("--texts", metavar="FILE", help="The same, from a caption file or one with a text on each line.")
     add("--query", metavar="TEXT", action="append", help="A text for which to rank the images.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
@@ -205,9 +213,13 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 
-    add = command("explain", "Draw what a model looks at in an image, or the path that a query takes.", model=True)
-    add("image", metavar="INPUT", help="An image; or a table of queries, or one such as x=1.5,y=2.")
-    add("--row", metavar="N", type=int, help="Which row of the table, counted from 1. Default: 1.")
+    add = command("explain", "Draw what a model looks at in an input, or the path that a query takes.", model=True)
+    add(
+        "image",
+        metavar="INPUT",
+        help="An image, a cloud, a file of series or texts, a table, or a query such as x=1.5,y=2.",
+    )
+    add("--row", metavar="N", type=int, help="Which series, text or row of the file, counted from 1. Default: 1.")
     add("--layer", metavar="N", type=int, help="Counts from 0, and -1 is the last. Default: every layer.")
     add("--out", metavar="DIR", help="Where the pictures go. Default: explain/.")
 
@@ -237,6 +249,15 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add = command("demo", "Train for about a minute, on digits or on your own images.")
     add("data", metavar="DATA", nargs="?", help="Default: scikit-learn's digits.")
     add("--out", metavar="DIR", help="Default: runs/demo.")
+
+    add = command("listops", "Generate the ListOps task, in the files of the Long Range Arena.")
+    add("out", metavar="DIR", help="The folder for them.")
+    for flag, default in (("train", 96_000), ("val", 2000), ("test", 2000)):
+        add(f"--{flag}", metavar="N", type=int, help=f"Expressions in this split. Default: {default}.")
+    add("--min-length", metavar="N", type=int, help="Each has more symbols than this. Default: 500.")
+    add("--max-length", metavar="N", type=int, help="Each has fewer symbols than this. Default: 2000.")
+    add("--seed", metavar="N", type=int, help="Default: 0.")
+    add("--overwrite", action="store_true", help="Replace the files in DIR.")
 
     command("models", "List the models.", json=True)
     command("info", "Show versions, the kernels in use and the device.", json=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import finding, tables
+from foveal.cli import finding, items, segments, tables
 from foveal.cli.output import (
     accuracy_line,
     json_line,
@@ -31,13 +31,20 @@ if TYPE_CHECKING:
 _LOADING = "device", "backbone", "image_size", "text_encoder"
 _OF_TABLES, _OF_TEXTS = {"context", "row", "day_first"}, {"text", "texts", "query"}
 _OF_BOXES = {"unseen", "draws", "absent", "tile"}
+_OF_OTHERS = {"context", "day_first", "texts", "query"} | _OF_BOXES
+# By a predictor's kind of input if it says, and otherwise by its task.
 _FOREIGN = {
     "classify": ("images", _OF_TABLES | _OF_TEXTS | _OF_BOXES),
     "match": ("images and texts", _OF_TABLES | _OF_BOXES),
     "detect": ("boxes", _OF_TABLES | _OF_TEXTS),
     "regress": ("a table", {"top_k", "skip_unreadable", "layer"} | _OF_TEXTS | _OF_BOXES),
+    "images": ("images with masks", _OF_OTHERS | {"top_k", "row", "text"}),
+    "clouds": ("point clouds", _OF_OTHERS | {"text"}),
+    "series": ("series", _OF_OTHERS | {"skip_unreadable", "text"}),
+    "text": ("texts", _OF_OTHERS | {"skip_unreadable"}),
 }
 _SCORE_NAMES = {
+    "miou": "mIoU",
     "accuracy": "accuracy",
     "mean_recall": "mean recall",
     "rmse": "RMSE",
@@ -50,7 +57,8 @@ _SCORE_NAMES = {
 
 
 def _score_lines(split: str, scores: dict[str, Any]) -> str:
-    by_key = {"rmse": tables.error_line, "chance": recall_lines, "ap50": finding.ap_lines, "accuracy": accuracy_line}
+    by_key = {"rmse": tables.error_line, "chance": recall_lines, "ap50": finding.ap_lines}
+    by_key |= {"miou": segments.miou_line, "accuracy": accuracy_line}
     return next(lines for key, lines in by_key.items() if key in scores)(split, scores)
 
 
@@ -61,10 +69,7 @@ def _print_run(run: Run) -> None:
     if run.caution:
         to_stderr(f"Note: {run.caution}")
     if split == "val":
-        held = "rows" if run.neighbours else "images"
-        to_stderr(
-            f"Note: There is no test split. The validation {held} also chose the model, so expect less on new ones."
-        )
+        to_stderr("Note: There is no test split. The validation data also chose the model, so expect less on new data.")
     to_stdout(_score_lines(split, run.scores[split]))
     if run.neighbours:
         to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
@@ -76,9 +81,9 @@ def _print_run(run: Run) -> None:
 def _open(model: str, arguments: dict[str, Any]) -> Any:
     """Takes the predictor's own flags out of `arguments`, and checks the others."""
     predictor = foveal.load(model, **{key: arguments.pop(key) for key in _LOADING if key in arguments})
-    if predictor.task not in _FOREIGN:
+    if predictor.task == "query":
         predictor.predict()  # It says why it cannot.
-    kind, foreign = _FOREIGN[predictor.task]
+    kind, foreign = _FOREIGN[getattr(predictor, "kind", predictor.task)]
     for key in arguments.keys() & foreign:
         raise ConfigError(f"{model} is a model of {kind}, so --{key.replace('_', '-')} does not apply. Leave it out.")
     return predictor
@@ -97,6 +102,8 @@ def evaluate(model: str, as_json: bool = False, **arguments: Any) -> None:
     scores = predictor.evaluate(**arguments)
     if predictor.task == "detect" and not as_json:
         finding.print_classes(scores)
+    if predictor.task == "segment" and not as_json:
+        segments.print_classes(scores)
     if as_json or predictor.task != "classify":
         sys.stdout.write(json_line(scores) if as_json else _score_lines(scores["split"], scores) + "\n")
         return
@@ -105,13 +112,13 @@ def evaluate(model: str, as_json: bool = False, **arguments: Any) -> None:
         for row in scores["classes"]
         if row["count"] or row["precision"] is not None
     ]
-    print_table(("class", "images", "recall", "precision", "F1"), rows)
+    print_table(("class", "count" if hasattr(predictor, "kind") else "images", "recall", "precision", "F1"), rows)
     to_stdout(f"\n{accuracy_line(scores['split'], scores)}")
 
 
 def predict(
     model: str,
-    inputs: list[str],
+    inputs: Sequence[str] = (),
     as_json: bool = False,
     out: str | None = None,
     overwrite: bool = False,
@@ -120,12 +127,27 @@ def predict(
     from foveal.runs.console import Console
     from foveal.runs.files import write_bytes
 
-    suffix = Path(out or "").suffix.lower()
-    if out is not None and suffix not in ((".json", ".jsonl") if as_json else (".csv", ".json", ".jsonl")):
-        raise ConfigError(f"--out must end in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
-    if out is not None and Path(out).exists() and not overwrite:
-        raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    predictor = _open(model, arguments)
+    predictor, suffix = _open(model, arguments), Path(out or "").suffix.lower()
+    kind = getattr(predictor, "kind", None)
+    to_folder = predictor.task == "segment" and kind != "series" and suffix not in segments.RESULT_SUFFIXES
+    if out is not None and not (to_folder and not suffix.startswith((".png", ".jp", ".ply"))):
+        if suffix not in ((".json", ".jsonl") if as_json else (".csv", ".json", ".jsonl")):
+            wanted = "be a folder, or end" if to_folder else "end"
+            raise ConfigError(f"--out must {wanted} in {'' if as_json else '.csv, '}.jsonl or .json; got {out}.")
+        if Path(out).exists() and not overwrite:
+            raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
+    if not inputs and not (kind == "text" and "text" in arguments):
+        raise ConfigError(
+            f"Give the files or folders to predict on{', or --text' * (kind == 'text')}. See `foveal predict --help`."
+        )
+    if predictor.task == "segment":
+        if "top_k" in arguments:
+            raise ConfigError("--top-k is for one label of the whole input. Leave it out.")
+        return segments.predict(
+            predictor, inputs, out, as_json, overwrite=overwrite, skip="skip_unreadable" in arguments
+        )
+    if kind:
+        inputs = items.sources(predictor, inputs, arguments.get("text", ()))
     if predictor.task == "regress":
         return tables.predict(predictor, inputs, out, as_json, **arguments)
     if predictor.task == "detect":
@@ -133,6 +155,7 @@ def predict(
     matching = predictor.task == "match"
     asked = inputs, arguments.get("top_k", 10 if matching else 1), "skip_unreadable" in arguments, Console()
     results = _matches(predictor, asked, arguments) if matching else predictor._predictions(*asked)
+    results = (result for _, result in results) if kind else results
     if out is None:
         for result in results:
             guesses = "\t".join(f"{guess['label']}\t{guess['score']:.3f}" for guess in result.get("top", [result]))
@@ -168,12 +191,22 @@ def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> N
     predictor = _open(model, arguments)
     if predictor.task == "regress":
         return tables.explain(predictor, image, out, **arguments)
-    pictures, source = predictor.explain(image, **arguments), Path(image).absolute()
-    for result in predictor.predict(image) if getattr(predictor, "classes", None) else ():
-        to_stderr(f"Predicted {result['label']} ({result['score']:.3f}).")
+    source = Path(image).absolute()
+    # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
+    name, results = f"{source.parent.name}-{source.stem}", []
+    if getattr(predictor, "kind", "images") == "images":
+        pictures = predictor.explain(image, **arguments)
+        results = predictor.predict(image) if predictor.task == "classify" and predictor.classes else []
+    else:
+        pictures = predictor.explain(items.sources(predictor, [image], ()), **arguments)
+        results = [next(iter(pictures.values())).info["result"]]
+        name += f"-row{arguments.get('row', 1)}" * (predictor.kind != "clouds" or source.is_dir())
+    for result in results:
+        if "label" in result:
+            which = f" for {result['input']}" if hasattr(predictor, "kind") else ""
+            to_stderr(f"Predicted {result['label']} ({result['score']:.3f}){which}.")
     for index, picture in pictures.items():
-        # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
-        path, content = Path(out, f"{source.parent.name}-{source.stem}-layer{index}.png"), io.BytesIO()
+        path, content = Path(out, f"{name}-layer{index}.png"), io.BytesIO()
         picture.save(content, "PNG")
         if path.exists():
             to_stderr(f"Replacing {path}.")
@@ -211,6 +244,8 @@ def compare(runs: list[str], as_json: bool = False) -> None:
 
 def _mean_score(row: dict[str, Any], key: str) -> str:
     mean, spread = row[key], row[f"{key}_std"]
+    if key == "miou":
+        return " ± ".join(f"{x:.3f}" for x in (mean, spread) if x is not None)
     return " ± ".join(figure(x) for x in (mean, spread) if x is not None) if key == "rmse" else percent(mean, spread)
 
 
@@ -218,6 +253,11 @@ def import_checkpoint(**arguments: Any) -> None:
     from foveal.runs.importing import import_as_folder
 
     to_stdout(f"Model: {import_as_folder(**arguments)}")
+
+
+def listops(out: str, **arguments: Any) -> None:
+    to_stderr("Writing ListOps. The full set takes 700 MB.")
+    to_stdout(f"Data: {foveal.write_listops(out, **arguments)}")
 
 
 def models(as_json: bool = False) -> None:
@@ -233,7 +273,8 @@ def models(as_json: bool = False) -> None:
         "Counts are of trained parameters, for 1,000 classes unless the name says 21k, and of tokens at 224².\n"
         "The first six adapt a pretrained --backbone, "
         "here dinov2-small.\nThe next seven are small models that `train` fits to the data. "
-        "The last six are for tables and, from iadetr on, for boxes."
+        "\nFrom bixt_causal on they are for series, texts and clouds; "
+        "the last six for tables and, from iadetr on, boxes."
     )
 
 
@@ -267,6 +308,7 @@ RUN: dict[str, Callable[..., None]] = {
     "compare": compare,
     "import": import_checkpoint,
     "demo": demo,
+    "listops": listops,
     "models": models,
     "info": info,
     "bench": bench,

@@ -18,6 +18,11 @@ def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor
         pixels = torch.where(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(3), pixels)
     if settings.shrink:
         pixels = _shrink(pixels, settings.shrink)
+    return recoloured(pixels, settings)
+
+
+def recoloured(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
+    """The changes that leave everything in its place."""
     if settings.three_augment:
         pixels = torch.stack([_one_of_three(image) for image in pixels])
     return _jitter(pixels, settings.jitter) if settings.jitter else pixels

@@ -56,25 +56,17 @@ class SeededBatches(Dataset[Any]):
             yield batch
 
 
-class TrainingBatches(SeededBatches):
-    def __init__(
-        self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
-    ) -> None:
-        self.images, self.settings, self.batch_size, self.balance, self.seed = (
-            images,
-            settings,
-            batch_size,
-            balance,
-            seed,
-        )
-        self.steps_per_epoch = -(-len(images) // batch_size)
-        self.window = window_size(images.preprocessing, settings.window, stride)
+class ShuffledBatches(SeededBatches):
+    """Passes over samples whose classes are `targets`."""
+
+    def __init__(self, targets: np.ndarray, *, batch_size: int, balance: bool, seed: int) -> None:
+        self.batch_size, self.balance, self.seed, self._targets = batch_size, balance, seed, targets
+        self.steps_per_epoch = -(-len(targets) // batch_size)
         self._epoch: tuple[int, np.ndarray] | None = None
 
     @cached_property
     def _members(self) -> list[np.ndarray]:
-        targets = self.images.targets.numpy()
-        return np.split(targets.argsort(kind="stable"), np.bincount(targets).cumsum()[:-1])
+        return np.split(self._targets.argsort(kind="stable"), np.bincount(self._targets).cumsum()[:-1])
 
     def indices(self, step: int) -> Tensor:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -86,10 +78,19 @@ class TrainingBatches(SeededBatches):
         """A shuffle, which starts over to fill the last batch. Balanced, it takes as many of each class."""
         random, length = np.random.default_rng([self.seed, 0, epoch]), self.steps_per_epoch * self.batch_size
         if not self.balance:
-            return np.resize(random.permutation(len(self.images)), length)
+            return np.resize(random.permutation(len(self._targets)), length)
         each = -(-length // len(self._members))
         drawn = [np.resize(random.permutation(members), each) for members in self._members]
         return random.permutation(np.concatenate(drawn))[:length]
+
+
+class TrainingBatches(ShuffledBatches):
+    def __init__(
+        self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
+    ) -> None:
+        super().__init__(images.targets.numpy(), batch_size=batch_size, balance=balance, seed=seed)
+        self.images, self.settings = images, settings
+        self.window = window_size(images.preprocessing, settings.window, stride)
 
     def augmented(self, indices: Tensor) -> Tensor:
         """Pixels on a scale of 0 to 255."""

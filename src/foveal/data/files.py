@@ -37,6 +37,15 @@ def subfolders(folder: Path) -> list[Path]:
         return sorted(folder / entry.name for entry in scan if _is_folder(entry) and not is_hidden(entry.name))
 
 
+def holds_images(root: Path) -> bool:
+    """Whether any of the first few hundred folders has an image."""
+    for _, (_, folders, names) in zip(range(300), os.walk(root), strict=False):
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        if any(is_image_name(name) and not is_hidden(name) for name in names):
+            return True
+    return False
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 

@@ -63,11 +63,18 @@ class Preprocessing:
             return ImageOps.fit(image, size, method, bleed=(1 - self.crop_share) / 2)
         if self.fit == "stretch" or image.size == size:
             return image.resize(size, method)
-        scale = min(self.width / image.width, self.height / image.height)
-        width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        top, left, height, width = self.placement(image.height, image.width)
         frame = Image.new(image.mode, size, _PADDING)
-        frame.paste(image.resize((width, height), method), ((self.width - width) // 2, (self.height - height) // 2))
+        frame.paste(image.resize((width, height), method), (left, top))
         return frame
+
+    def placement(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The top, left, height and width that an image of this size takes in the frame, unless it is cropped."""
+        if self.fit != "pad":
+            return 0, 0, self.height, self.width
+        scale = min(self.width / width, self.height / height)
+        height, width = max(1, round(height * scale)), max(1, round(width * scale))
+        return (self.height - height) // 2, (self.width - width) // 2, height, width
 
     def load(self, source: ImageSource) -> UInt8[Tensor, "c h w"]:
         return to_pixels(self.resize(self.open(source)))

@@ -3,15 +3,20 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import Any, TypeVar
 
+from foveal.config import TrainConfig
 from foveal.data.duplicates import Copies, find_copies
+from foveal.data.items import Items
 from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.survey import Survey
 from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
+
+Split = TypeVar("Split", LabelledImages, Items)
 
 _MISSING_LABELS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled"}
 
@@ -30,7 +35,7 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
         count = counted(len(mixed), "training image")
         notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if not splits.get("val"):
-        held = _hold_out(groups, val_fraction, seed)
+        held = hold_out(groups, val_fraction, seed)
         if not held:
             raise DatasetError(
                 f"No validation images can be held out of {printable(data.source)}: each class has only one image, "
@@ -43,15 +48,29 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
     return replace(data, splits=in_split_order(splits), notes=notes)
 
 
+def with_val_trained(data: Split, config: TrainConfig) -> Split:
+    """With --input.train-on-val, the training split takes in the validation split."""
+    if not config.input.train_on_val:
+        return data
+    if "test" not in data.splits:
+        raise ConfigError(
+            f"With --input.train-on-val only a test split can score the model, and {printable(data.source)} has none. "
+            "Add one, or leave out the flag."
+        )
+    splits: Any = {**data.splits, "train": [*data.splits["train"], *data.splits["val"]]}
+    note = "The validation split is trained on too, so its scores say nothing of new data."
+    return replace(data, splits=splits, notes=[*data.notes, note])
+
+
 def held_out(found: Survey, samples: list[Sample], fraction: float, seed: int) -> list[Sample]:
     """A share of each class of `samples`, with copies kept together."""
     if not samples:
         return []
     groups = _groups(found, find_copies(found.facts[sample.path] for sample in samples), samples)
-    return [sample for name in _hold_out(groups, fraction, seed) for sample in groups[name]]
+    return [sample for name in hold_out(groups, fraction, seed) for sample in groups[name]]
 
 
-def _labels(samples: list[Sample]) -> Counter[str]:
+def _labels(samples: Iterable[Any]) -> Counter[str]:
     return Counter(sample.label for sample in samples)
 
 
@@ -85,7 +104,7 @@ def shuffled(names: Iterable[str], seed: int) -> list[str]:
     return sorted(names, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
 
 
-def _hold_out(groups: dict[str, list[Sample]], fraction: float, seed: int) -> set[str]:
+def hold_out(groups: Mapping[str, Sequence[Any]], fraction: float, seed: int) -> set[str]:
     """The names of the groups to validate on."""
     order = shuffled(groups, seed)
     sizes = {name: _labels(groups[name]) for name in order}
@@ -125,7 +144,7 @@ def _notes_on_holding_out(splits: dict[str, list[Sample]], pictures: int, lookal
     return notes
 
 
-def _notes_on_labels(classes: list[str]) -> list[str]:
+def notes_on_labels(classes: list[str]) -> list[str]:
     """Only notes, since "a" beside "A", or "NA" for a region, can be meant."""
     spellings = defaultdict(list)
     for label in classes:
@@ -139,7 +158,7 @@ def _notes_on_labels(classes: list[str]) -> list[str]:
 
 
 def _notes_on_classes(data: LabelledImages) -> list[str]:
-    notes = _notes_on_labels(data.classes)
+    notes = notes_on_labels(data.classes)
     trained = _labels(data.splits["train"]).keys()
     for split, samples in data.splits.items():
         present = _labels(samples)

@@ -13,7 +13,7 @@ from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_init
 from foveal.types import Tokens
 
-_AXIS_CHANNELS = 32
+AXIS_CHANNELS = 32
 
 
 def check_images(images: Tensor, channels: int) -> None:
@@ -53,14 +53,20 @@ def conv_embedding(in_chans: int, dim: int, stride: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])  # The authors' code has no GELU after the last stage, though the paper does.
 
 
+def sinusoids(places: Float[Tensor, "..."]) -> Float[Tensor, "... 32"]:
+    """The paper's φ: sines and cosines in turn, at ever longer periods."""
+    steps = torch.arange(0, AXIS_CHANNELS, 2, device=places.device, dtype=torch.float32)
+    angles = places[..., None] / 10000 ** (steps / AXIS_CHANNELS)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2).to(places.dtype)
+
+
 def grid_positions(rows: int, columns: int, device: torch.device) -> Float[Tensor, "n 64"]:
-    """Sines and cosines of the row, then of the column. They are relative to the grid, so any size works."""
-    periods = 10000 ** (torch.arange(0, _AXIS_CHANNELS, 2, device=device, dtype=torch.float32) / _AXIS_CHANNELS)
+    """Those of the row, then of the column. They are relative to the grid, so any size works."""
 
     def encode(count: int) -> Tensor:
-        places = torch.arange(1, count + 1, device=device, dtype=torch.float32) / (count + 1e-6) * (2 * math.pi)
-        angles = places[:, None] / periods
-        return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+        return sinusoids(
+            torch.arange(1, count + 1, device=device, dtype=torch.float32) / (count + 1e-6) * (2 * math.pi)
+        )
 
     y, x = encode(rows)[:, None].expand(-1, columns, -1), encode(columns)[None].expand(rows, -1, -1)
     return torch.cat([y, x], -1).flatten(0, 1)
@@ -87,7 +93,7 @@ class ImageTokenizer(nn.Module):
             self.embed = conv_embedding(in_chans, embed_dim, stride)
         else:
             raise ConfigError("patch_size applies to the patch tokenizer only. Set tokenizer=patch, or leave it out.")
-        self.position = nn.Linear(2 * _AXIS_CHANNELS, embed_dim)
+        self.position = nn.Linear(2 * AXIS_CHANNELS, embed_dim)
         lecun_init(self.position)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.base import Model
 from foveal.models.classifier import Classifier
+from foveal.models.towered import Towered
 
 
 class Projections(nn.Module):
@@ -24,13 +24,12 @@ class Projections(nn.Module):
         self.register_buffer("text_mean", torch.zeros(text_width))  # What all the training captions have in common.
 
 
-class Matcher(Model):
+class Matcher(Towered):
     """`tower` is any image model, which loses its head."""
 
     def __init__(self, tower: Classifier, *, text_width: int, dim: int) -> None:
-        super().__init__({"text_width": text_width, "dim": dim})
-        tower.reset_classifier(0)
-        self.tower, self.head = tower, Projections(tower.embed_dim, text_width, dim)
+        super().__init__(tower, {"text_width": text_width, "dim": dim})
+        self.head = Projections(tower.embed_dim, text_width, dim)
 
     def forward(self, images: Tensor, texts: Float[Tensor, "t width"]) -> Float[Tensor, "b t"]:
         """The scaled cosine of every pair."""
@@ -43,12 +42,3 @@ class Matcher(Model):
 
     def embed_texts(self, texts: Float[Tensor, "t width"]) -> Float[Tensor, "t dim"]:
         return F.normalize(self.head.text(texts - self.head.text_mean).float())
-
-    def own_state(self) -> dict[str, Tensor]:
-        return {f"tower.{key}": x for key, x in self.tower.own_state().items()} | self.head.state_dict(prefix="head.")
-
-    def no_weight_decay(self) -> set[str]:
-        return {f"tower.{name}" for name in self.tower.no_weight_decay()}
-
-    def set_progress(self, share: float) -> None:
-        self.tower.set_progress(share)

@@ -7,6 +7,17 @@ from typing import Any, get_type_hints
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 
+_POSITIVE = (
+    *("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_chans", "stride", "patch_size"),
+    *("num_classes", "vocab_size", "length", "filters", "octaves", "head_width"),
+)
+
+
+def check_positive(options: Mapping[str, Any]) -> None:
+    for key in _POSITIVE:
+        if options.get(key) is not None and options[key] <= 0:
+            raise ConfigError(f"{key} must be above 0; got {options[key]}.")
+
 
 def share_out(
     name: str, given: Mapping[str, Any], *factories: Callable[..., Any], hidden: Collection[str] = ()

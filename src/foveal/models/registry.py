@@ -1,38 +1,31 @@
 """Models by name."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
-from foveal.models.baselines import Perceiver, Transformer
-from foveal.models.bixt import BiXT, SequentialCrossAttention
 from foveal.models.catalogue import MODELS, SMALL, Entry
 from foveal.models.classifier import Classifier, ImageClassifier
 from foveal.models.defocus.build import FAMILIES, build_defocus
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.image_tokens import ImageTokenizer
-from foveal.models.options import share_out
+from foveal.models.items.build import create_item_model
+from foveal.models.items.catalogue import ITEM_MODELS
+from foveal.models.options import check_positive, share_out
 from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.retreever import QUERY_MODELS, create_query_model
-
-_TRUNKS: dict[str, Callable[..., nn.Module]] = {
-    "bixt": BiXT,
-    "sequential": SequentialCrossAttention,
-    "perceiver": Perceiver,
-    "transformer": Transformer,
-}
-_POSITIVE = ("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_chans", "stride", "patch_size")
+from foveal.models.trunks import TRUNKS, trunk_named
 
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
-    return [*METHODS, *MODELS, *QUERY_MODELS, *DETECTORS]
+    return [*METHODS, *MODELS, *ITEM_MODELS, *QUERY_MODELS, *DETECTORS]
 
 
 def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
@@ -43,7 +36,7 @@ def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) 
     """
     if name.lower() in map(str.lower, list_models()):
         raise ConfigError(f"There is already a model named {name!r}. Choose another name.")
-    _TRUNKS[name] = trunk
+    TRUNKS[name] = trunk
     MODELS[name] = Entry(name, {**SMALL, **defaults}, family=True)
 
 
@@ -55,14 +48,50 @@ def find_model(name: str) -> Entry:
             return entry
         if wanted == f"{known.lower()}_ft384" and not entry.family and entry.trunk not in FAMILIES:
             return entry._replace(image_size=384)
+    if wanted in ITEM_MODELS:
+        raise ConfigError(f"{name} reads {' or '.join(ITEM_MODELS[wanted].kinds)}, not images. Use --model bixt.")
     raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
 
 
-def create_model(name: str, *, num_classes: int | None = None, pretrained: bool = False, **options: Any) -> Any:
-    """Build an untrained image classifier, of 1,000 classes by default, a model that answers queries, or a detector.
+def item_entry(name: str, kind: str) -> Entry:
+    """The model of this name, if it can read clouds, series or text."""
+    if named := ITEM_MODELS.get(name.lower()):
+        if kind in named.kinds:
+            return named.entry
+        raise ConfigError(f"{name} reads {' or '.join(named.kinds)}, not {kind}. Use --model bixt.")
+    if name.lower() in (*METHODS, *QUERY_MODELS, *DETECTORS):
+        own = "a table" if name.lower() in QUERY_MODELS else "images"
+        raise ConfigError(f"{name} is a model of {own}, not of {kind}. Use --model bixt.")
+    return find_model(name)
 
-    `options` replace those of the named model; docs/api.md lists them.
+
+def create_model(
+    name: str,
+    *,
+    num_classes: int | None = None,
+    pretrained: bool = False,
+    kind: Literal["images", "clouds", "series", "text"] | None = None,
+    task: Literal["classify", "segment"] = "classify",
+    **options: Any,
+) -> Any:
+    """Build an untrained model, of 1,000 classes by default, or a model that answers queries, or a detector.
+
+    `kind` is what it reads: images, unless the name says otherwise. With the `task` segment it labels each pixel,
+    point or time point. `options` replace those of the named model; docs/api.md lists them.
     """
+    checked(kind, Literal["images", "clouds", "series", "text"] | None, "kind")
+    checked(task, Literal["classify", "segment"], "task")
+    named = ITEM_MODELS.get(name.lower())
+    if (kind := kind or (named.kinds[0] if named else "images")) != "images" and not pretrained:  # type: ignore[assignment]
+        classes = 1000 if num_classes is None else num_classes
+        entry = item_entry(name, kind)
+        return create_item_model(
+            name, entry, kind=kind, task=task, num_classes=classes, own=bool(named), options=options
+        )
+    if task == "segment":
+        from foveal.models.segmenter import create_segmenter  # It is built on the classifiers here.
+
+        return create_segmenter(name, 1000 if num_classes is None else num_classes, pretrained=pretrained, **options)
     if name.lower() in QUERY_MODELS and not pretrained:
         return create_query_model(name.lower(), options if num_classes is None else {"out_dim": num_classes, **options})
     if name.lower() in DETECTORS:  # Its backbone is pretrained in any case.
@@ -92,14 +121,10 @@ def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier
         raise ConfigError(f"{spec['name']} has no backbone. Leave out --backbone.")
     if spec["trunk"] in FAMILIES:
         return build_defocus(spec)
-    if spec["trunk"] not in _TRUNKS:
-        raise ConfigError(f"The trunk {spec['trunk']!r} is not one of foveal's. Call foveal.register_trunk first.")
-    make_trunk = _TRUNKS[spec["trunk"]]
+    make_trunk = trunk_named(spec["trunk"])
     for_tokenizer, for_trunk = share_out(spec["name"], spec["options"], ImageTokenizer, make_trunk)
     options = {**for_tokenizer, **for_trunk}
-    for key in _POSITIVE:
-        if options.get(key) is not None and options[key] <= 0:
-            raise ConfigError(f"{key} must be above 0; got {options[key]}.")
+    check_positive(options)
     model = ImageClassifier(
         ImageTokenizer(**for_tokenizer),
         make_trunk(**for_trunk),

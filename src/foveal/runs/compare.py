@@ -15,10 +15,12 @@ import torch
 from foveal.errors import ConfigError, ModelError
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import empty_adapted
+from foveal.models.segmenter import build_segmenter
 from foveal.runs import files, folder
 from foveal.runs.costs import count_macs, count_parameters, latency, macs_of
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.search import one_search
+from foveal.runs.items import saved as items
 from foveal.runs.run import headline_split
 from foveal.runs.settings import what_is_learnt
 from foveal.runs.tables import saved
@@ -28,6 +30,7 @@ from foveal.tasks.regress import Estimator
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 _SCORES = {
     "classify": ("accuracy", "mean_recall"),
+    "segment": ("miou", "accuracy"),
     "detect": ("seen_ap50", "unseen_ap50"),
     "regress": ("rmse", "coverage_90"),
     "match": ("mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"),
@@ -80,7 +83,8 @@ def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
 
 def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
     path, settings, record = members[0]
-    model, macs, seconds = {"regress": _table_costs, "detect": _search_costs}.get(settings["task"], _image_costs)(path)
+    costs = {"regress": _table_costs, "detect": _search_costs}.get(settings["task"], _image_costs)
+    model, macs, seconds = _item_costs(path, record["length"]) if "length" in record else costs(path)
     split = headline_split(record["scores"])
     row = {
         "model": settings["model"],
@@ -109,8 +113,23 @@ def _image_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
         # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
         model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
         size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
-        whole = Matcher(model, **config["matcher"]) if config["task"] == "match" else model
+        whole: torch.nn.Module = Matcher(model, **config["matcher"]) if config["task"] == "match" else model
+        if config["task"] == "segment":
+            model = whole = build_segmenter(model, config["segmenter"]).eval()  # type: ignore[assignment]
     return whole, count_macs(model, size), latency(model, size)
+
+
+def _item_costs(path: Path, length: int) -> tuple[torch.nn.Module, int, float]:
+    """Of one input of the typical length, or as much of one as the model reads at once."""
+    found = items.read(path)
+    model, options, length = found.model, found.coding.model_options, max(1, min(length, found.coding.span or length))
+    if model.kind == "text":
+        inputs = torch.zeros(1, *[2] * model.pair, length, dtype=torch.long)
+    else:
+        inputs = torch.rand(1, length, options["in_chans"], generator=torch.Generator())
+    with torch.no_grad():
+        seconds = median_seconds({"model": partial(model, inputs)}, seconds=0.3)["model"]
+    return model, macs_of(partial(model, inputs)), seconds
 
 
 def _search_costs(path: Path) -> tuple[torch.nn.Module, int, float]:

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from foveal.models.finder.build import outline_detector
 from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.vit import Architecture, ViT
@@ -59,6 +60,6 @@ def describe_models() -> list[dict[str, Any]]:
         with torch.device("meta"):
             empty = Backbone(ViT(Architecture()), None, {"input_size": (3, 224, 224)}, False)
             model = create_model(name, backbone=empty) if name in METHODS else create_model(name)
-        tokens = None if name in QUERY_MODELS else (224 // model.stride) ** 2
+        tokens = None if name in QUERY_MODELS or name in ITEM_MODELS else (224 // model.stride) ** 2
         rows.append({"name": name, "parameters": count_parameters(model, trained=True), "tokens": tokens})
     return rows

@@ -11,10 +11,9 @@ from pathlib import Path
 from foveal.config import TrainConfig
 from foveal.data.image_folders import read_labelled_images
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.data.splits import make_splits
+from foveal.data.splits import make_splits, with_val_trained
 from foveal.data.survey import Survey, survey
 from foveal.data.text import counted, printable
-from foveal.errors import ConfigError
 from foveal.runs.console import Console
 
 
@@ -77,14 +76,7 @@ def read_run_data(source: str | PathLike[str], config: TrainConfig, console: Con
     def by_content(samples: Iterable[Sample]) -> list[Sample]:
         return sorted(samples, key=lambda sample: (sample.label, found.facts[sample.path].digest))
 
-    if config.input.train_on_val:
-        if "test" not in images.splits:
-            raise ConfigError(
-                f"With --input.train-on-val only a test split can score the model, and {printable(source)} has none. "
-                "Add one, or leave out the flag."
-            )
-        images.splits["train"] = images.splits["train"] + images.splits["val"]
-        images.notes.append("The validation images are trained on too, so their scores say nothing of new images.")
+    images = with_val_trained(images, config)
     # The order of training must not depend on file names or on the order of a list's rows.
     images.splits["train"] = by_content(images.splits["train"])
     return RunData(found, images)

@@ -1,11 +1,13 @@
 """Which images `eval` scores, so that a figure never quietly includes training images."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import unknown_name
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, split_named
+from foveal.data.survey import ImageFacts
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs import files, folder
@@ -20,6 +22,7 @@ class Selection(NamedTuple):
     skipped: int
     seen_in_training: int
     digests: list[str]  # Of each sample's pixels.
+    facts: dict[Path, ImageFacts]
 
 
 def select(
@@ -31,14 +34,10 @@ def select(
     console: Console,
 ) -> Selection:
     """The test split, or else the validation split, or else every image that the model was not trained on."""
-    if split is not None and split != "all" and not split_named(split):
-        raise ConfigError(unknown_name("split", split, [*SPLITS, "all"]))
-    record: dict[str, Any] = {"train": [], "val": [], "untrained": []}
-    if (model / folder.SPLITS).exists():
-        record |= files.read_json(model / folder.SPLITS)
+    asked, record = split_asked(split), read_record(model)
     trained, held_out = set(record["train"]), set(record["val"])
 
-    name = (split_named(split) or "all") if split else next((s for s in ("test", "val") if s in data.splits), "all")
+    name = asked or next((s for s in ("test", "val") if s in data.splits), "all")
     recover_val = name == "val" and "val" not in data.splits and "train" in data.splits
     if name not in (*data.splits, "all") and not recover_val:
         raise DatasetError(f"{data.source} has no {name} split. Choose from: {', '.join(data.splits)}, all.")
@@ -63,19 +62,39 @@ def select(
             f"The model was trained on this data, so only the {counted(len(unseen), 'image')} that it did not "
             "train on count. --split all scores every image."
         )
-    if chose := sum(digests[sample] in held_out for sample in unseen):
-        notes.append(
-            f"{chose:,} of the {counted(len(samples), 'image')} also chose the model, so the score is optimistic."
-        )
-    if seen := sum(digests[sample] in trained for sample in samples):
-        notes.append(f"The model was trained on {seen:,} of the {counted(len(samples), 'image')}, which flatters it.")
-
+    used = [digests[sample] for sample in samples]
+    notes += notes_on_use(used, record, "image")
     labels = classes + record["untrained"]
-    if unknown := sorted({sample.label for sample in samples} - set(labels)):
-        raise DatasetError(
-            f"{data.source} has classes that the model was not trained on: {some(unknown, 10)}. "
-            f"Remove them, or rename them to one of: {some(classes, 20)}."
-        )
+    require_trained((sample.label for sample in samples), labels, classes, data.source)
     for note in notes:
         console.say(f"Note: {note}")
-    return Selection(samples, name, labels, len(found.unreadable), seen, [digests[sample] for sample in samples])
+    return Selection(samples, name, labels, len(found.unreadable), sum(x in trained for x in used), used, found.facts)
+
+
+def split_asked(split: str | None) -> str | None:
+    if split is not None and split != "all" and not split_named(split):
+        raise ConfigError(unknown_name("split", split, [*SPLITS, "all"]))
+    return split and (split_named(split) or "all")
+
+
+def read_record(model: Path) -> dict[str, Any]:
+    """The digests of what a model was trained and validated on, and the classes that it was not trained on."""
+    saved = files.read_json(model / folder.SPLITS) if (model / folder.SPLITS).exists() else {}
+    return {"train": [], "val": [], "untrained": []} | saved
+
+
+def notes_on_use(digests: list[str], record: Mapping[str, Any], noun: str) -> list[str]:
+    trained, held_out, notes, count = set(record["train"]), set(record["val"]), [], counted(len(digests), noun)
+    if chose := sum(digest in held_out and digest not in trained for digest in digests):
+        notes.append(f"{chose:,} of the {count} also chose the model, so the score is optimistic.")
+    if seen := sum(digest in trained for digest in digests):
+        notes.append(f"The model was trained on {seen:,} of the {count}, which flatters it.")
+    return notes
+
+
+def require_trained(present: Iterable[str], labels: list[str], classes: list[str], source: object) -> None:
+    if unknown := sorted(set(present) - set(labels)):
+        raise DatasetError(
+            f"{source} has classes that the model was not trained on: {some(unknown, 10)}. "
+            f"Remove them, or rename them to one of: {some(classes, 20)}."
+        )

@@ -18,7 +18,7 @@ from foveal.report.attention import attention_sheet, focus_sheet, prompt_sheet
 def explain(model: Classifier, frame: Preprocessing, image: ImageSource, layer: int | None) -> dict[int, Image.Image]:
     inputs, shown = frame.normalise(frame.load(image)[None]).to(next(model.parameters())), frame.enlarged(image, 512)
     if isinstance(model, DefocusClassifier):
-        captions = _captions(len(model.trunk.blocks), layer)
+        captions = captions_of(len(model.trunk.blocks), layer)
         pictures = {}
         for index, focus in model.focus_maps(inputs, layers=list(captions)).items():
             maps = {name: getattr(focus, name)[0].cpu().numpy() for name in focus.over_focus}
@@ -34,11 +34,11 @@ def explain(model: Classifier, frame: Preprocessing, image: ImageSource, layer: 
         shown, trunk = _whole_patches(shown, frame, weights[0].shape[2:], model.stride), model.trunk
         first = "class token" if trunk.vit.shape.class_token else "mean patch"
         draw = partial(prompt_sheet, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
-    captions = _captions(len(weights), layer)
+    captions = captions_of(len(weights), layer)
     return {i: draw(shown, weights[i][0].float().cpu().numpy(), caption=caption) for i, caption in captions.items()}
 
 
-def _captions(depth: int, layer: int | None) -> dict[int, str]:
+def captions_of(depth: int, layer: int | None) -> dict[int, str]:
     if layer is not None and not -depth <= layer < depth:
         raise ConfigError(f"The model has layers 0 to {depth - 1}, and no layer {layer}.")
     return {i: f"layer {i} (0 to {depth - 1})" for i in (range(depth) if layer is None else [layer % depth])}

@@ -31,7 +31,7 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
 )
 CONTEXT = "context.safetensors"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
-_TASKS = "classify", "regress", "query", "match", "detect"
+_TASKS = "classify", "segment", "regress", "query", "match", "detect"
 
 
 class Saved(NamedTuple):
@@ -113,21 +113,24 @@ def require_weights(folder: Path) -> None:
 
 
 def read(folder: Path, backbone: Source | None = None) -> Saved:
-    """The model comes on the CPU, in evaluation mode. Of a matcher, this is the image tower."""
+    """The model comes on the CPU, in evaluation mode. Of a matcher or a segmenter, this is the image tower."""
     config = read_config(folder)
-    if config["task"] not in ("classify", "match"):
-        raise ModelError(f"{folder} holds {config['task']!r}, not an image classifier. Give another folder.")
+    if config["task"] not in ("classify", "match", "segment") or "kind" in config:
+        raise ModelError(
+            f"{folder} holds {config.get('kind', config['task'])!r}, not an image classifier. Give another folder."
+        )
     require_weights(folder)
+    towered = config["task"] != "classify"
     with files.reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
         preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
-        classes = list(checked(config["classes"], tuple[str, ...], "classes"))
+        classes = [] if towered else list(checked(config["classes"], tuple[str, ...], "classes"))
         try:
             model = build(config["model"], backbone)
         except (ConfigError, ModelError) as error:
             raise ModelError(f"Cannot build the model in {folder / CONFIG}. {error}") from error
         if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
             raise ValueError("its classes or channels do not match its model")
-    weights = under("tower." if config["task"] == "match" else "", files.read_tensors(folder / WEIGHTS))
+    weights = under("tower." if towered else "", files.read_tensors(folder / WEIGHTS))
     load_weights(model, weights, folder / WEIGHTS)
     model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
     return Saved(model.eval(), preprocessing, classes, config)

@@ -49,10 +49,11 @@ class Job:
         return state
 
     def loop(
-        self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, *, closing_steps: float
+        self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, **pacing: Any
     ) -> None:
+        """`pacing` is `closing_steps`, and perhaps `fewest_steps`, as in `Loop`."""
         if self.state:
             self.console.say(f"Resuming {self.out} at {state.progress.done:.0%}.")
         with accelerator_for(self.device, self.precision) as accelerator:
             where: Any = {"accelerator": accelerator, "device": self.device, "state": state, "out": self.out}
-            Loop(model, task, batches, config, closing_steps=closing_steps, **where).run(self.console)
+            Loop(model, task, batches, config, **pacing, **where).run(self.console)

@@ -14,8 +14,10 @@ from foveal.models.retreever import create_query_model
 from foveal.runs import files, folder
 from foveal.runs.devices import choose_device
 from foveal.runs.finding.predictor import DetectPredictor
+from foveal.runs.items.predictor import ItemPredictor
 from foveal.runs.matching.predictor import MatchPredictor
 from foveal.runs.predictor import Predictor
+from foveal.runs.segmenting.predictor import SegmentPredictor
 from foveal.runs.tables.predictor import TablePredictor
 
 
@@ -33,7 +35,8 @@ def load(
     are read at that size in place of the trained one, and a De-focus model follows its transfer rule.
     """
     path, place = Path(path).expanduser(), choose_device(str(device))
-    kind, taken = _KINDS[folder.read_config(path)["task"]]
+    config = folder.read_config(path)
+    kind, taken = (ItemPredictor, ()) if "kind" in config else _KINDS[config["task"]]
     given = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
     for key, value in given.items():
         if value is not None and key not in taken:
@@ -65,6 +68,7 @@ class BareModel:
 
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "classify": (Predictor, ("backbone", "image_size")),
+    "segment": (SegmentPredictor, ("backbone", "image_size")),
     "match": (MatchPredictor, ("backbone", "image_size", "text_encoder")),
     "detect": (DetectPredictor, ("backbone", "image_size")),
     "regress": (TablePredictor, ()),

@@ -54,7 +54,8 @@ def accelerator_for(device: torch.device, precision: str) -> Iterator[Accelerato
 class Loop:
     """Trains to the end of the schedule, from wherever `state` stands, and keeps the best weights in `out`.
 
-    The scoring afterwards takes as long as `closing_steps` steps, for which a time budget leaves room.
+    The scoring afterwards takes as long as `closing_steps` steps, for which a time budget leaves room. Validation
+    follows every epoch, or as few epochs as have `fewest_steps` steps.
     """
 
     def __init__(
@@ -69,10 +70,12 @@ class Loop:
         state: State,
         out: Path,
         closing_steps: float,
+        fewest_steps: int = 1,
     ) -> None:
         self.task, self.batches, self.config, self.accelerator = task, batches, config, accelerator
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
         self.closing_steps = closing_steps
+        self.period = -(-fewest_steps // batches.steps_per_epoch) * batches.steps_per_epoch
         self.bare = model.to(device)
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = create_optimizer(model, config.optim, own_rates(config))
@@ -101,7 +104,7 @@ class Loop:
                 progress.step += 1
                 progress.seconds = time.monotonic() - began
                 progress.done = self._share_done()
-                if progress.done >= 1 or progress.step % self.batches.steps_per_epoch == 0:
+                if progress.done >= 1 or progress.step % self.period == 0:
                     self._validate(rate)
                 show(progress.done, self._status())
                 if requests or progress.done >= 1 or time.monotonic() - saved >= self.config.save_every:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -21,7 +22,9 @@ from foveal.models.registry import find_model
 from foveal.runs.folder import Saved
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
-_RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
+RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
+_DENSE_SIDE, _GPU_DENSE_SIDE = 320, 512  # Likewise for masks, where the detail is what is wanted.
+_DENSE_IMAGES = 6000  # Seen in a run on masks whose length is left open.
 _FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
 _CALIBRATED_RATE, _PROMPT_RATE, _FINETUNE_RATE, _HEAD_RATE, _UNIT_RATE = 0.3, 1e-2, 2e-5, 3e-3, 1e-2
 
@@ -52,6 +55,8 @@ def complete(
 
     size = config.image_size or (init and (init.preprocessing.height, init.preprocessing.width))
     config = replace(config, image_size=(size, size) if isinstance(size, int) else size or None)
+    if config.task == "segment":
+        config = _for_masks(config, len(samples), facts, device, tuning=init is not None)
     if config.model in METHODS:
         config = _for_backbone(config, len(samples), facts, backbone, device)
     else:
@@ -73,6 +78,18 @@ def complete(
     )
 
 
+def _for_masks(
+    config: TrainConfig, count: int, facts: list[ImageFacts], device: torch.device, *, tuning: bool
+) -> TrainConfig:
+    size: Any = config.image_size or _natural_size(facts, 8, _DENSE_SIDE if device.type == "cpu" else _GPU_DENSE_SIDE)
+    arch, name = dict(config.arch), str(config.model)
+    if name not in METHODS and find_model(name).family and not tuning and "patch_size" not in arch:
+        arch.setdefault("stride", 4 if math.prod(size) < 128**2 else 8 if math.prod(size) < 640**2 else 16)
+    slow = name in METHODS and name != "linear" and device.type == "cpu"  # Each step passes through the backbone twice.
+    epochs = max(1, min(100, round(_DENSE_IMAGES / count / (5 if slow else 1))))
+    return replace(config, image_size=size, arch=arch, epochs=None if config.minutes else config.epochs or epochs)
+
+
 def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, tuning: bool) -> TrainConfig:
     assert config.model is not None
     entry, arch = find_model(config.model), dict(config.arch)
@@ -91,7 +108,7 @@ def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, t
         epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
         image_size=(size[0], size[1]),
         batch_size=config.batch_size or (32 if count < 5000 or not entry.family else 128),
-        lr=config.lr or _RATES[config.optim.name] * share * (0.2 if tuning else 1),
+        lr=config.lr or RATES[config.optim.name] * share * (0.2 if tuning else 1),
         arch=arch,
     )
 
@@ -109,11 +126,11 @@ def _for_backbone(
         size = height, width
     batch_size = min(count, config.batch_size or (8 if count < 500 else 16))
     if config.optim.name == "sgd":
-        rate = 1e-3 if config.model == "finetune" else _RATES["sgd"]
+        rate = 1e-3 if config.model == "finetune" else RATES["sgd"]
     else:
         rate = _FINETUNE_RATE if config.model == "finetune" else _CALIBRATED_RATE if adapt.calibrate else _PROMPT_RATE
         head = _HEAD_RATE if adapt.head_lr is None else adapt.head_lr
-        if config.model == "linear" and adapt.head_lr is None and config.task == "match":
+        if config.model == "linear" and adapt.head_lr is None and config.task in ("match", "segment"):
             head = config.lr or head  # Nothing else trains.
         adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
     return replace(

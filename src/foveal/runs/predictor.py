@@ -77,9 +77,11 @@ class ImagePredictor:
         report_unreadable(failures, len(sources), skip_unreadable, console)
 
 
-def report_unreadable(failures: list[str], count: int, skip_unreadable: bool, console: Console) -> None:
+def report_unreadable(
+    failures: list[str], count: int, skip_unreadable: bool, console: Console, noun: str = "image"
+) -> None:
     if failures:
-        summary = f"{counted(len(failures), 'image')} of {count:,}:\n  " + "\n  ".join(failures)
+        summary = f"{counted(len(failures), noun)} of {count:,}:\n  " + "\n  ".join(failures)
         if not skip_unreadable:
             raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
         console.say(f"Note: Skipped {summary}")

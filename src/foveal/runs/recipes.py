@@ -28,25 +28,44 @@ _BY_METHOD: dict[str, dict[str, Any]] = {
 # A contrastive loss learns from the other images of a batch, and captions often name colours.
 _MATCHING = {"batch_size": 64, "augment": {"jitter": 0.15}}
 _MATCHING_LINEAR = {"arch.head_norm": True, "augment.window": 1.0, "epochs": 30, "lr": 1e-3}
+# A frozen backbone that sees each image as it is need encode it only once.
+_SEGMENTING = {"batch_size": 4, "augment": {"jitter": 0.3, "shrink": 0.0, "window": 1.0}}
+_SEGMENTING_LINEAR = {
+    "augment.jitter": 0.0,
+    "segment.zoom": 1.0,
+    "optim.name": "muon",
+    "optim.weight_decay": 0.05,
+    "lr": 5e-3,
+}
 
 
 def default_model(facts: list[ImageFacts], given: TrainConfig) -> str:
     tiny = math.sqrt(median(fact.width * fact.height for fact in facts)) < _SMALLEST_PHOTO
-    return "bixt" if tiny and given.backbone is None else "linear" if given.task == "match" else DEFAULT_METHOD
+    return (
+        "bixt"
+        if tiny and given.backbone is None
+        else "linear"
+        if given.task in ("match", "segment")
+        else DEFAULT_METHOD
+    )
 
 
 def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:
     """Without a `backbone`, a method's model comes from --init and keeps the options that it has."""
     matching = asked.get("task") == "match"
+    segmenting = asked.get("task") == "segment"
     if name not in METHODS:
-        return overlay(overlay(_MATCHING if matching else {}, asked), {"model": name})
+        return overlay(overlay(_MATCHING if matching else _SEGMENTING if segmenting else {}, asked), {"model": name})
     paper = asked.get("adapt", {}).get("paper")
     defaults = overlay(_SHARED, _PAPER if paper else overlay(_OURS, _BY_METHOD.get(name, {})))
     if matching:
         defaults = overlay(overlay(defaults, _MATCHING), _MATCHING_LINEAR if name == "linear" else {"batch_size": 32})
+    if segmenting:  # Nothing reads the pooled feature.
+        defaults = overlay(overlay(defaults, _SEGMENTING), {"arch.head_norm": False})
+        defaults = overlay(defaults, _SEGMENTING_LINEAR if name == "linear" else {})
     if backbone is None:
         defaults.pop("arch", None)
-    elif backbone.is_mae:  # Its class token was never trained to sum up the image.
+    elif backbone.is_mae and not segmenting:  # Its class token was never trained to sum up the image.
         # A mean that takes in the prompts weighs them more in a window than in the whole frame.
         ours = {"arch.pool": "patch_mean", "adapt.refit": True}
         defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean"} if paper else ours)

@@ -1,9 +1,10 @@
 """What a classifier's run leaves: its scores and its report."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,8 +20,8 @@ from foveal.runs import adapting, files, folder
 from foveal.runs.console import clock
 from foveal.runs.data import RunData
 from foveal.runs.run import Run, headline_split
-from foveal.runs.state import State
-from foveal.tasks.classify import judge, score, worst_mistakes
+from foveal.runs.state import Progress, State
+from foveal.tasks.classify import judge, one_of_each, score, worst_mistakes
 
 _MISTAKES, _EXAMPLES = 24, 12
 
@@ -69,30 +70,18 @@ def conclude(
     ]
 
     train = sets["train"]
-    examples = _examples(train)
+    examples = one_of_each(train.targets, _EXAMPLES)
 
     def pictures(pixels: torch.Tensor) -> list[Picture]:
         samples = [train.samples[index] for index in examples.tolist()]
         return [Picture(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
 
     epochs = progress.step / batches.steps_per_epoch
-    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
-    notes = list(data.images.notes)
     run = Run(out, scores, state.run.get("probe") if epochs else None)
     if not config.input.train_on_val:
         run = replace(run, caution=probe_verdict(run))
-    if (losses := [row["train_loss"] for row in progress.history]) and losses[-1] > 2 * losses[0]:
-        notes.append(f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr.")
-        warnings.warn(notes[-1], stacklevel=3)
-    if 0 < epochs < 1:
-        notes.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
-        warnings.warn(notes[-1], stacklevel=3)
     page = classification_report(
-        title=f"{config.model} on {data.name}",
-        facts={**facts, **({"Trained for": length} if epochs else {}), "Seed": str(config.seed)},
-        notes=notes,
-        history=progress.history,
-        best_step=progress.best_step,
+        **page_facts(config, data.name, progress, epochs, facts, data.images.notes),
         scores=scores,
         train_counts=data.counts,
         mistakes=mistakes,
@@ -100,7 +89,6 @@ def conclude(
         augmented=pictures(batches.augmented(examples)) if epochs else [],
         adaptation=adaptation,
         caution=run.caution,
-        trained_on_val=config.input.train_on_val,
     )
     files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     record = {
@@ -114,8 +102,25 @@ def conclude(
     return run
 
 
-def _examples(images: ImageSet) -> torch.Tensor:
-    """One of each class in turn, so that a rare class shows too. The images are sorted by class."""
-    targets = images.targets
-    place_in_class = torch.arange(len(targets)) - torch.searchsorted(targets, targets)
-    return place_in_class.argsort(stable=True)[:_EXAMPLES]
+def page_facts(
+    config: TrainConfig, name: str, progress: Progress, epochs: float, facts: Mapping[str, str], notes: Sequence[str]
+) -> dict[str, Any]:
+    """What the reports of labels have in common. Warns of a run that went badly."""
+    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    warned = []
+    if (losses := [row["train_loss"] for row in progress.history]) and losses[-1] > 2 * losses[0] > 0:
+        warned.append(
+            f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr."
+        )
+    if 0 < epochs < 1:
+        warned.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
+    for warning in warned:
+        warnings.warn(warning, stacklevel=4)
+    return {
+        "title": f"{config.model} on {name}",
+        "facts": {**facts, **({"Trained for": length} if epochs else {}), "Seed": str(config.seed)},
+        "notes": [*notes, *warned],
+        "history": progress.history,
+        "best_step": progress.best_step,
+        "trained_on_val": config.input.train_on_val,
+    }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from foveal.data.masks import Legend
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.base import Model
@@ -16,11 +17,16 @@ from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.field import Field
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
+from foveal.models.items.build import build_item_model
+from foveal.models.items.model import ItemModel
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.registry import outline
 from foveal.models.retreever import QueryModel, create_query_model
+from foveal.models.segmenter import Segmenter, build_segmenter
+from foveal.report.colours import distinct_colours
 from foveal.runs.folder import CONFIG, WEIGHTS, clear, describe, require_vacant, shapes, write_weights
+from foveal.runs.items import saved
 
 
 def save(
@@ -41,6 +47,16 @@ def save(
     blank: Model
     if isinstance(model, Classifier):
         task, more, blank = "classify", _image_facts(model, classes, image_size), outline(model.describe())
+    elif isinstance(model, Segmenter):
+        task, more = "segment", _mask_facts(model, classes, image_size)
+        blank = build_segmenter(outline(model.tower.describe()), model.describe())
+    elif isinstance(model, ItemModel):
+        if image_size is not None:
+            raise ConfigError("image_size is for a model of images. Leave it out.")
+        around = saved.around(model, classes)
+        task, more = model.task, saved.facts(around._replace(classes=_names(around.classes, model.num_classes)))
+        with torch.device("meta"):
+            blank = build_item_model(model.describe())
     elif isinstance(model, QueryModel | IADETR) and (classes is not None or image_size is not None):
         raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
     elif isinstance(model, IADETR):
@@ -60,24 +76,44 @@ def save(
         raise ConfigError(f"foveal.save takes a model that foveal made, not a {type(model).__name__}.")
     if shapes(blank) != shapes(model):
         raise ConfigError("The model's layers were replaced, so it could not be loaded again. Save its state_dict.")
-    if isinstance(model, AdaptedViT):
-        model.require_backbone_unchanged()
+    described: Any = model.tower if isinstance(model, Segmenter) else model
+    if isinstance(described, AdaptedViT):
+        described.require_backbone_unchanged()
 
     if not overwrite:
         require_vacant(path, "--overwrite (overwrite=True in Python) to replace it")
     clear(path, keep=(CONFIG, WEIGHTS))
     write_weights(path, model.own_state())
-    describe(path, task, model, **more)
+    describe(path, task, described, **more)
     return path
+
+
+def _names(classes: Sequence[str] | None, count: int) -> list[str]:
+    names = [str(name) for name in (range(count) if classes is None else classes)]
+    if len(set(names)) != len(names) or len(names) != count:
+        raise ConfigError(f"The model needs {count} different class names; got {len(set(names))}.")
+    return names
+
+
+def _mask_facts(
+    model: Segmenter, classes: Sequence[str] | None, image_size: int | tuple[int, int] | None
+) -> dict[str, Any]:
+    count, facts = model.num_classes, _image_facts(model.tower, [], image_size)
+    ignored = (255,) if count < 256 else ()
+    legend = model.legend or asdict(
+        Legend(tuple(_names(None, count)), tuple(range(count)), tuple(distinct_colours(count)), ignored, False)
+    )
+    names = _names(legend["classes"] if classes is None else classes, count)
+    if facts["preprocessing"]["fit"] == "crop":  # Every pixel needs a class.
+        facts["preprocessing"]["fit"] = "pad"
+    return facts | {"classes": names, "legend": legend | {"classes": names}, "segmenter": model.describe()}
 
 
 def _image_facts(
     model: Classifier, classes: Sequence[str] | None, image_size: int | tuple[int, int] | None
 ) -> dict[str, Any]:
     cfg = model.pretrained_cfg
-    classes = [str(name) for name in (cfg.get("label_names", range(model.num_classes)) if classes is None else classes)]
-    if len(set(classes)) != len(classes) or len(classes) != model.num_classes:
-        raise ConfigError(f"The model needs {model.num_classes} different class names; got {len(set(classes))}.")
+    classes = _names(cfg.get("label_names") if classes is None else classes, model.num_classes)
     preprocessing = Preprocessing.from_timm(cfg)
     if image_size is not None:
         height, width = (image_size, image_size) if isinstance(image_size, int) else image_size

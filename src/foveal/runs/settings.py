@@ -9,12 +9,8 @@ from typing import Any
 import yaml
 
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.boxes import has_boxes
-from foveal.data.captions import has_captions
-from foveal.data.text import printable, read_text
+from foveal.data.text import read_text
 from foveal.errors import ConfigError
-from foveal.models.finder.catalogue import DETECTORS
-from foveal.models.retreever import QUERY_MODELS
 from foveal.runs import folder
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -23,24 +19,45 @@ _MOST_CHARACTERS = 100_000
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
 _MOVABLE = "backbone", "text_encoder"  # Their fingerprints show whether they are the same.
-_KINDS = {
+SUBJECTS = {
     "classify": "labelled images",
+    "segment": "images with masks",
     "match": "images and captions",
     "detect": "images with boxes",
     "regress": "a table (--target and --coords)",
+    "clouds": "point clouds",
+    "series": "series",
+    "text": "texts",
 }
-# The tasks that read a setting, by the start of its name. The first match wins, and every task reads the others.
+_LABELS = {"classify": " with one label each", "segment": " labelled point by point"}
+_WHOLES = "classify", "clouds classify", "series classify", "text classify"
+# The subjects that read a setting, by the start of its name. The first match wins, and all read the others.
 _READERS = {
-    ("input.val_fraction",): tuple(_KINDS),
-    ("optim.accumulate",): ("classify", "detect", "regress"),
-    ("input.train_on_val",): ("classify", "detect"),
-    ("optim.loss", "optim.smoothing", "augment.mixup", "augment.cutmix", "input.balance"): ("classify",),
-    ("adapt.refit", "adapt.start_from_probe"): ("classify",),
-    ("backbone", "image_size", "skip_unreadable", "input.cache_gb", "input.workers"): ("classify", "match", "detect"),
-    ("adapt.", "augment.", "input.", "optim.checkpointing"): ("classify", "match"),
+    ("input.val_fraction", "input.kind"): tuple(SUBJECTS),
+    ("optim.accumulate",): tuple(SUBJECTS.keys() - {"match"}),
+    ("input.train_on_val",): ("classify", "segment", "detect", "clouds", "series", "text"),
+    ("optim.loss", "optim.smoothing", "input.balance"): _WHOLES,
+    ("augment.mixup", "augment.cutmix", "adapt.refit", "adapt.start_from_probe"): ("classify",),
+    ("augment.crop", "augment.offset_crop", "augment.shrink"): ("classify", "match"),
+    ("augment.window",): ("classify", "segment", "match", "series"),
+    ("skip_unreadable",): ("classify", "segment", "match", "detect", "clouds"),
+    ("input.workers",): tuple(SUBJECTS.keys() - {"regress"}),
+    ("backbone", "image_size", "input.cache_gb"): ("classify", "segment", "match", "detect"),
+    ("optim.checkpointing",): ("classify", "segment", "match", "clouds", "series", "text"),
+    ("adapt.", "augment.", "input."): ("classify", "segment", "match"),
     ("text_encoder", "match."): ("match",),
     ("unseen", "detect."): ("detect",),
-    ("target", "coords", "features", "table.", "policy."): ("regress",),
+    ("segment.ignore", "segment.zoom", "segment.width", "segment.detail"): ("segment",),
+    ("segment.",): ("segment", "clouds segment", "series segment"),
+    ("cloud.",): ("clouds",),
+    ("series.span", "series.random_spans"): ("series segment",),
+    ("series.warp",): ("series classify",),
+    ("series.",): ("series",),
+    ("text.",): ("text",),
+    ("target",): ("regress", "series", "text"),
+    ("features", "table.day_first"): ("regress", "series"),
+    ("policy.",): ("regress", "series segment"),
+    ("coords", "table."): ("regress",),
 }
 
 
@@ -77,45 +94,26 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
 
 def with_columns_of(init: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A run that starts from a table's model reads the same columns."""
-    saved = folder.read_config(init).get("training") or {}
+    config = folder.read_config(init)
+    saved = config.get("training") or {}
+    if "kind" in config:
+        return dict(asked)
     return {**{key: saved[key] for key in ("target", "coords", "features") if saved.get(key)}, **asked}
 
 
-def task_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
-    """A setting that the task would not read is an error."""
-    path = Path(data) if isinstance(data, str | PathLike) else None
-    tabular = config.target or config.coords or (config.model or "").lower() in QUERY_MODELS
-    tabular = tabular or not path or path.suffix.lower().startswith(".xls")
-    task = config.task or ("regress" if tabular or not path else _task_of_images(path, config, asked))
+def require_read(asked: Mapping[str, Any], subject: str) -> None:
+    """A setting that would have no effect is an error. A kind of item is followed by its task, once that is known."""
+
+    def words(name: str) -> str:
+        kind, _, task = name.partition(" ")
+        return SUBJECTS[kind] + _LABELS.get(task, "")
+
     for key, value in flatten(asked):
-        readers = next((tasks for keys, tasks in _READERS.items() if key.startswith(keys)), _KINDS)
-        if value is not None and task not in readers:
-            kind = (
-                "images"
-                if task == "regress" and "classify" in readers
-                else " or ".join(map(_KINDS.__getitem__, readers))
-            )
-            raise ConfigError(f"{key} is a setting for {kind}, but this run is on {_KINDS[task]}. Leave it out.")
-    if task == "regress" and not (config.target and config.coords):
-        raise ConfigError(
-            "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y."
-        )
-    if task != "regress" and not path:
-        raise ConfigError(f"To {task}, give the path of a folder or a list of images, not a {type(data).__name__}.")
-    return task
-
-
-def _task_of_images(path: Path, config: TrainConfig, asked: Mapping[str, Any]) -> str:
-    if config.unseen or "detect" in asked or (config.model or "").lower() in DETECTORS:
-        return "detect"
-    captions = has_captions(path)
-    if config.text_encoder or "match" in asked or not has_boxes(path):
-        return "match" if captions else "classify"
-    if captions:
-        raise ConfigError(
-            f"{printable(path)} holds both boxes and captions. Choose with --task detect or --task match."
-        )
-    return "detect"
+        readers = next((names for keys, names in _READERS.items() if key.startswith(keys)), SUBJECTS)
+        if value is not None and not any(x.startswith(subject) or subject.startswith(x) for x in readers):
+            first = sorted(readers, key=lambda name: list(SUBJECTS).index(name.split()[0]))
+            kinds = "images" if subject == "regress" and "classify" in readers else " or ".join(map(words, first))
+            raise ConfigError(f"{key} is a setting for {kinds}, but this run is on {words(subject)}. Leave it out.")
 
 
 def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, c
 from foveal.models.pretrained.backbones import Backbone, load_backbone
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.registry import build, create_model, find_model
+from foveal.models.segmenter import dense_options
 from foveal.runs import folder, plan, recipes
 from foveal.runs.console import Console
 from foveal.runs.data import RunData
@@ -65,10 +66,12 @@ def begin(
     elif name not in METHODS and "adapt" in asked:
         raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
     unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
-    if name == "linear" and given.task != "match" and unused:
+    if name == "linear" and given.task not in ("match", "segment") and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
     config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
+    if config.task == "segment" and not init:
+        config = replace(config, arch=dense_options(name) | config.arch)
     config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
     preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
     if backbone and METHODS[name] and not config.adapt.paper:
@@ -123,12 +126,16 @@ def _new_model(
     return model
 
 
+def changed_data(what: str, source: Path, out: Path) -> DatasetError:
+    return DatasetError(
+        f"The {what} in {source} are not those that {out} was started on. Restore them, "
+        f"or start a new run from its model with --init {out} and another --out."
+    )
+
+
 def resume(config: TrainConfig, state: State, data: RunData, out: Path, prefix: str = "") -> Start:
     if state.run["data"] != data.fingerprint("train", "val"):
-        raise DatasetError(
-            f"The images or labels in {data.images.source} are not those that {out} was started on. Restore them, "
-            f"or start a new run from its model with --init {out} and another --out."
-        )
+        raise changed_data("images or labels", data.images.source, out)
     model = build(state.run["model"], config.backbone)
     model.load_own_state(folder.under(prefix, state.weights))
     return Start(config, model, from_dict(Preprocessing, state.run["preprocessing"]))

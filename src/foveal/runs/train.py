@@ -1,6 +1,7 @@
 """From data to a trained model."""
 
 import time
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, from_dict
+from foveal.data.items import NOUNS
 from foveal.errors import ConfigError
 from foveal.runs import folder, settings
 from foveal.runs.classifying import train_classifier
@@ -15,13 +17,23 @@ from foveal.runs.console import Console
 from foveal.runs.data import data_name
 from foveal.runs.devices import choose_device, choose_precision
 from foveal.runs.finding.train import train_detector
+from foveal.runs.items.train import train_items
 from foveal.runs.job import Job
 from foveal.runs.matching.train import train_matcher
+from foveal.runs.recognising import subject_of
 from foveal.runs.run import Run, read_run
+from foveal.runs.segmenting.train import train_segmenter
 from foveal.runs.state import State
 from foveal.runs.tables.train import train_regressor
 
-_TRAINERS = {"classify": train_classifier, "regress": train_regressor, "match": train_matcher, "detect": train_detector}
+_TRAINERS = {
+    **dict.fromkeys(("clouds", "series", "text"), train_items),
+    "classify": train_classifier,
+    "segment": train_segmenter,
+    "regress": train_regressor,
+    "match": train_matcher,
+    "detect": train_detector,
+}
 
 
 def train(
@@ -37,7 +49,7 @@ def train(
     """Train a model, and write its model folder and report.
 
     Args:
-        data: A folder of labelled images, a list of labels or captions, or annotated boxes. With `target`, a table.
+        data: Images with labels, masks, captions or boxes; point clouds, series or texts; or with `coords`, a table.
         out: The model folder. Default: runs/ and the data's name.
         config: A YAML file of settings, or the name of a recipe. `options` override it.
         resume: Go on with the run in `out`, with its own settings.
@@ -70,10 +82,12 @@ def train(
     if chosen.init and not state and not (chosen.target or chosen.coords):
         asked = settings.with_columns_of(Path(chosen.init).expanduser(), asked)
         chosen = from_dict(TrainConfig, asked)
-    task = settings.task_of(data, chosen, asked)
+    subject = subject_of(data, chosen, asked)
+    if subject in NOUNS:
+        chosen = replace(chosen, input=replace(chosen.input, kind=subject))  # type: ignore[arg-type]
     device = choose_device(chosen.device)
     job = Job(data, out, asked, chosen, state, device, choose_precision(chosen.precision, device), console, started)
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
-        return _TRAINERS[task](job)
+        return _TRAINERS[subject](job)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,29 +26,17 @@ class Outcome(NamedTuple):
     loss: Tensor  # Cross-entropy; NaN where the model does not have the sample's class.
 
 
-@dataclass(frozen=True)
-class Classification:
-    settings: Optim
-    validation: ImageSet
-    labels: Sequence[str]  # The model's classes, then any that occur only outside training.
-    auxiliary: bool = field(default=False, kw_only=True)  # Whether the model has a second head to train.
+def criterion(settings: Optim, logits: Tensor, targets: Tensor) -> Tensor:
+    logits, smoothing = logits.float(), settings.smoothing
+    if settings.loss == "ce":
+        return F.cross_entropy(logits, targets, label_smoothing=smoothing)
+    if targets.ndim == 1:
+        targets = F.one_hot(targets, logits.shape[1]).float()
+    return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / logits.shape[1])
 
-    def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
-        if not self.auxiliary:
-            return {self.settings.loss: self._criterion(model(batch.inputs), batch.targets)}
-        own, auxiliary = loss_terms(model(batch.inputs, auxiliary=True), batch.targets, self._criterion)
-        return {self.settings.loss: own, "auxiliary": auxiliary}
 
-    def _criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        logits, smoothing = logits.float(), self.settings.smoothing
-        if self.settings.loss == "ce":
-            return F.cross_entropy(logits, targets, label_smoothing=smoothing)
-        if targets.ndim == 1:
-            targets = F.one_hot(targets, logits.shape[1]).float()
-        return F.binary_cross_entropy_with_logits(logits, targets * (1 - smoothing) + smoothing / logits.shape[1])
-
-    def validate(self, model: nn.Module) -> dict[str, float]:
-        return summary(score(judge(model, self.validation.inputs(), self.validation.targets), self.labels))
+class RankedByRecall:
+    """What the tasks that give one label have in common."""
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
         """By mean recall, since accuracy rewards ignoring a rare class. Small splits often tie; then by loss."""
@@ -55,6 +44,25 @@ class Classification:
 
     def status(self, scores: Mapping[str, float]) -> str:
         return f"validation {scores['accuracy']:.1%}"
+
+
+@dataclass(frozen=True)
+class Classification(RankedByRecall):
+    settings: Optim
+    validation: ImageSet
+    labels: Sequence[str]  # The model's classes, then any that occur only outside training.
+    auxiliary: bool = field(default=False, kw_only=True)  # Whether the model has a second head to train.
+
+    def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
+        if not self.auxiliary:
+            return {self.settings.loss: criterion(self.settings, model(batch.inputs), batch.targets)}
+        own, auxiliary = loss_terms(
+            model(batch.inputs, auxiliary=True), batch.targets, partial(criterion, self.settings)
+        )
+        return {self.settings.loss: own, "auxiliary": auxiliary}
+
+    def validate(self, model: nn.Module) -> dict[str, float]:
+        return summary(score(judge(model, self.validation.inputs(), self.validation.targets), self.labels))
 
 
 @torch.inference_mode()
@@ -120,6 +128,11 @@ def score(outcome: Outcome, labels: Sequence[str]) -> ClassificationScores:
             if i != j
         ],
     }
+
+
+def one_of_each(targets: Tensor, most: int) -> Tensor:
+    """Of sorted targets, the indices of one of each class in turn, so that a rare class shows too."""
+    return (torch.arange(len(targets)) - torch.searchsorted(targets, targets)).argsort(stable=True)[:most]
 
 
 def worst_mistakes(outcome: Outcome, most: int) -> list[int]:

@@ -14,16 +14,23 @@ PerQuery = Callable[[Float[Tensor, "b m out"]], Float[Tensor, "b m"]]
 
 
 def retrieval_losses(
-    answers: Answers, loss: PerQuery, settings: Policy, reward: PerQuery | None = None
+    answers: Answers, loss: PerQuery, settings: Policy, reward: PerQuery | None = None, mask: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """A model with no tree has the first alone. The reward is minus the loss, unless another is given."""
+    """A model with no tree has the first alone. The reward is minus the loss, unless another is given.
+
+    `mask` is true for the queries that count.
+    """
+
+    def mean(losses: Tensor) -> Tensor:
+        return losses.mean() if mask is None else losses.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
     sample, own = answers.sample, loss(answers.out)
-    terms = {"task": own.mean()}
+    terms = {"task": mean(own)}
     if sample is None:
         return terms
     with_all = None if sample.full is None else loss(sample.full)
     if with_all is not None:
-        terms["full"] = settings.full_weight * with_all.mean()
+        terms["full"] = settings.full_weight * mean(with_all)
     if settings.gumbel is None:
         with torch.no_grad():
             gain = -own if reward is None else reward(answers.out).float()
@@ -31,6 +38,6 @@ def retrieval_losses(
             if settings.baseline == "full" and with_all is not None:
                 gain = gain - (-with_all if reward is None else reward(sample.full).float())  # type: ignore[arg-type]
         baseline = 0.0 if settings.baseline == "none" else "mean"
-        policy = policy_loss(sample, gain, baseline=baseline, entropy_weight=settings.entropy_weight)  # type: ignore[arg-type]
+        policy = policy_loss(sample, gain, baseline=baseline, entropy_weight=settings.entropy_weight, mask=mask)  # type: ignore[arg-type]
         terms["policy"] = settings.policy_weight * policy
     return terms

@@ -1,15 +1,13 @@
 """What the training loop needs from a task."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from foveal.types import Batch
-
 
 class Task(Protocol):
-    def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
         """Named terms, each a mean over the batch, which the loop adds up. `progress` runs from 0 to 1."""
 
     def validate(self, model: nn.Module) -> dict[str, float]:

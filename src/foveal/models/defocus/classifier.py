@@ -141,8 +141,7 @@ class DefocusClassifier(Classifier):
         self.trunk.dropping.progress = min(1.0, max(0.0, share))
 
     def no_weight_decay(self) -> set[str]:
-        kinds = "A_log", "freq", "gamma", "cls_token", "pos_embed"
-        return {name for name, _ in self.named_parameters() if name.endswith(kinds)}
+        return {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.UNDECAYED)}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         blocks = [(r"^trunk\.blocks\.(\d+)", None), (r"^trunk\.norm", (99999,))]

@@ -43,6 +43,8 @@ class DefocusTrunk(nn.Module):
         norm_eps: Of the last norm.
     """
 
+    UNDECAYED = "A_log", "freq", "gamma", "cls_token", "pos_embed"
+
     def __init__(
         self,
         blocks: Iterable[Block],

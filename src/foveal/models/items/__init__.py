@@ -1,0 +1,1 @@
+"""Models of point clouds, series and texts."""

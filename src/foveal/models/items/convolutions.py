@@ -1,0 +1,100 @@
+"""Convolutions along sequences of unequal lengths. Padding reads as the zeros beyond a sequence's end do."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.fused import project
+from foveal.nn.init import lecun_init, linear
+
+Mask = Bool[Tensor, "b n"] | None
+
+
+class MaskedBatchNorm(nn.BatchNorm1d):
+    """Over the last axis, with statistics from the real elements alone. Prediction uses the running ones."""
+
+    def forward(self, x: Float[Tensor, "b n c"], mask: Mask = None) -> Float[Tensor, "b n c"]:
+        rows, kept = x.flatten(0, 1), (self.running_mean, self.running_var)
+        if not self.training or len(rows) < 2:
+            return F.batch_norm(rows, *kept, self.weight, self.bias, eps=self.eps).view_as(x)
+        if mask is None:
+            return super().forward(rows).view_as(x)
+        rows, shares = rows.float(), (mask / mask.sum().clamp(min=1)).reshape(-1, 1)
+        mean = (rows * shares).sum(0)
+        variance = ((rows - mean).square() * shares).sum(0)
+        with torch.no_grad():
+            for running, now in zip(kept, (mean, variance), strict=True):
+                running.lerp_(now, self.momentum)  # type: ignore[union-attr, arg-type]
+        return torch.addcmul(self.bias, rows - mean, self.weight * (variance + self.eps).rsqrt()).view_as(x)
+
+
+class Convolution(nn.Conv2d):
+    """Keeps the length. A causal one ends at each element, and any other is centred on it."""
+
+    def __init__(self, in_chans: int, out_chans: int, size: int, *, dilation: int = 1, causal: bool) -> None:
+        reach = (size - 1) * dilation
+        padding = 0, reach if causal else reach // 2
+        super().__init__(in_chans, out_chans, (1, size), padding=padding, dilation=(1, dilation), bias=False)
+        lecun_init(self)
+
+    def forward(self, x: Float[Tensor, "b n c"]) -> Float[Tensor, "b n out"]:
+        # As an image of one row with its channels last, which is the layout that the tokens already have.
+        return super().forward(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0, : x.shape[1]]
+
+
+def pooled(x: Float[Tensor, "b n c"], mask: Mask, stride: int) -> tuple[Float[Tensor, "b m c"], Mask]:
+    """The mean of the real elements in each run of `stride`."""
+    if stride == 1:
+        return zero_padding(x, mask), mask
+    short = -x.shape[1] % stride
+    if mask is None and not short:
+        return x.unflatten(1, (-1, stride)).mean(2), None
+    real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+    counts = F.pad(real, (0, short)).unflatten(1, (-1, stride)).sum(2)
+    sums = F.pad(zero_padding(x, mask), (0, 0, 0, short)).unflatten(1, (-1, stride)).sum(2)
+    return sums / counts.clamp(min=1)[..., None], None if mask is None else counts > 0
+
+
+class FilterBank(nn.Module):
+    """Filters at dilations 1, 2, 4 ..., whose rectified responses are averaged into tokens. This is our addition."""
+
+    def __init__(
+        self,
+        in_chans: int,
+        dim: int,
+        *,
+        filters: int,
+        size: int,
+        octaves: int,
+        stride: int,
+        causal: bool,
+        compress: float = 0.0,
+        layers: int = 1,
+    ) -> None:
+        super().__init__()
+        self.stride, self.compress, each = stride, compress, -(-filters // octaves)
+        self.filters = nn.ModuleList(
+            Convolution(in_chans, each, size, dilation=2**octave, causal=causal) for octave in range(octaves)
+        )
+        self.norm, self.token_norm = MaskedBatchNorm(each * octaves), MaskedBatchNorm(dim)
+        self.mix = linear(each * octaves, dim)
+        self.more = nn.ModuleList(Convolution(dim, dim, 3, dilation=2**i, causal=causal) for i in range(layers - 1))
+        self.more_norms = nn.ModuleList(MaskedBatchNorm(dim) for _ in range(layers - 1))
+
+    def forward(self, x: Float[Tensor, "b n c"], mask: Mask) -> tuple[Float[Tensor, "b m d"], Mask]:
+        x = zero_padding(x, mask)
+        responses = torch.cat([convolution(x) for convolution in self.filters], 2)
+        if self.compress:
+            responses = responses * (responses.square() + self.compress**2).rsqrt().sqrt()
+        x = F.relu(self.norm(responses, mask))
+        if getattr(self, "highest", False):
+            x = F.max_pool2d(zero_padding(x, mask)[:, None].permute(0, 3, 1, 2), (1, self.stride), ceil_mode=True)
+            x, mask = x.permute(0, 2, 3, 1)[:, 0], None if mask is None else mask[:, :: self.stride]
+        else:
+            x, mask = pooled(x, mask, self.stride)
+        x = self.token_norm(project(x, self.mix), mask)
+        for convolution, norm in zip(self.more, self.more_norms, strict=True):
+            x = x + norm(convolution(zero_padding(F.relu(x), mask)), mask)
+        return x, mask

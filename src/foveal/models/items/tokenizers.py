@@ -1,0 +1,193 @@
+"""Point clouds, series and texts to tokens. Padding comes after the real elements, and may hold anything."""
+
+import math
+from typing import Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
+from foveal.models.items.convolutions import FilterBank, Mask, pooled
+from foveal.nn.bidirectional import zero_padding
+from foveal.nn.fused import project
+from foveal.nn.init import lecun_init
+from foveal.types import Tokens
+
+_EXACT, _BUCKETS = 16, 64  # Distances from an end of a text: exact at first, and then four buckets to a doubling.
+
+
+def _check_channels(values: Tensor, channels: int, elements: str) -> None:
+    if values.ndim != 3 or values.shape[2] != channels or not values.is_floating_point() or not values.shape[1]:
+        raise ConfigError(
+            f"The input must be floating-point, with shape (batch, {elements}, {channels}) and at least one of the "
+            f"{elements}; got {values.dtype} with shape {tuple(values.shape)}."
+        )
+
+
+def _mapping(in_features: int, dim: int) -> nn.Linear:
+    lecun_init(layer := nn.Linear(in_features, dim))
+    return layer
+
+
+class CloudTokenizer(nn.Module):
+    """A token for each point: a linear map of sinusoids of its coordinates, as in the paper, or of the coordinates.
+
+    They should lie within -1 and 1. Channels after the first three, such as normals, are treated alike.
+    """
+
+    stride = 1
+
+    def __init__(self, embed_dim: int, *, in_chans: int = 3, tokenizer: Literal["sine", "linear"] = "sine") -> None:
+        super().__init__()
+        if in_chans < 3:
+            raise ConfigError(f"A cloud has x, y and z, so in_chans must be at least 3; got {in_chans}.")
+        self.in_chans, self.sine = in_chans, tokenizer == "sine"
+        self.embed = _mapping(in_chans * (AXIS_CHANNELS if self.sine else 1), embed_dim)
+
+    def forward(self, points: Float[Tensor, "b n c"], mask: Mask, times: None) -> Tokens:
+        _check_channels(points, self.in_chans, "points")
+        points = zero_padding(points, mask)
+        code = sinusoids(math.pi * (points + 1)).flatten(2) if self.sine else points
+        return Tokens(project(code, self.embed), mask, points[..., :3])
+
+
+class SeriesTokenizer(nn.Module):
+    """A token for each `stride` time points. Times count in typical steps, and are 0, 1, 2 ... by default.
+
+    Args:
+        tokenizer: conv is a bank of `filters` dilated filters; linear maps each time point by itself.
+        position: Add sinusoids of the time.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        causal: bool,
+        /,
+        *,
+        in_chans: int = 1,
+        tokenizer: Literal["conv", "linear"] = "conv",
+        stride: int = 4,
+        filters: int = 128,
+        octaves: int = 4,
+        position: bool = True,
+        size: int = 9,
+        compress: float = 0.0,
+        layers: int = 1,
+    ) -> None:
+        super().__init__()
+        self.in_chans, self.stride = in_chans, stride
+        self.embed: nn.Module = _mapping(in_chans, embed_dim)
+        if tokenizer == "conv":
+            self.embed = FilterBank(
+                in_chans,
+                embed_dim,
+                filters=filters,
+                size=size,
+                octaves=octaves,
+                stride=stride,
+                causal=causal,
+                compress=compress,
+                layers=layers,
+            )
+        self.position = _mapping(AXIS_CHANNELS, embed_dim) if position else None
+
+    def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Float[Tensor, "b n"] | None) -> Tokens:
+        _check_channels(values, self.in_chans, "time points")
+        if times is None:
+            times = torch.arange(values.shape[1], device=values.device).expand(len(values), -1)
+        elif times.shape != values.shape[:2]:
+            raise ConfigError(f"times must have shape {tuple(values.shape[:2])}; got {tuple(times.shape)}.")
+        coords = zero_padding(times[..., None].float(), mask)[:, :: self.stride]
+        if isinstance(self.embed, FilterBank):
+            x, mask = self.embed(values, mask)
+        else:
+            x, mask = pooled(project(zero_padding(values, mask), self.embed), mask, self.stride)
+        if self.position is not None:
+            x = project(sinusoids(coords[..., 0]).to(values.dtype), self.position, residual=x)
+        return Tokens(x, mask, coords, (1, x.shape[1]))
+
+
+class TextTokenizer(nn.Module):
+    """A token for each `stride` bytes or symbols.
+
+    Args:
+        tokenizer: conv passes narrow embeddings through a bank of filters; embedding takes them as they are.
+        position: ends embeds the distances from both ends, ever more coarsely. learned has a vector for each place up
+            to `length`, as in the Long Range Arena.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        causal: bool,
+        /,
+        *,
+        vocab_size: int = 256,
+        tokenizer: Literal["conv", "embedding"] = "conv",
+        stride: int = 4,
+        filters: int = 64,
+        position: Literal["ends", "learned"] = "ends",
+        length: int = 4096,
+        size: int = 5,
+        octaves: int = 1,
+        layers: int = 1,
+        narrow: int = 16,
+        lift: float = 3.0,
+        highest: bool = False,
+    ) -> None:
+        super().__init__()
+        self.stride, self.ends = stride, position == "ends"
+        width = narrow if tokenizer == "conv" else embed_dim
+        self.embed = nn.Embedding(vocab_size, width)
+        self.position = nn.Embedding(_BUCKETS if self.ends else length, width)
+        self.remaining = nn.Embedding(_BUCKETS, width) if self.ends and not causal else None
+        if not self.ends:
+            for table in (self.embed, self.position):
+                nn.init.normal_(table.weight, std=0.02)
+        for table in (self.position, self.remaining) if self.ends and lift else ():
+            if table is not None:  # The ends stand out from the start, or attention takes long to find them.
+                table.weight.data *= lift / (1 + torch.arange(_BUCKETS)[:, None] / 4) ** 2
+        self.bank = None
+        if tokenizer == "conv":
+            self.bank = FilterBank(
+                width,
+                embed_dim,
+                filters=filters,
+                size=size,
+                octaves=octaves,
+                stride=stride,
+                causal=causal,
+                layers=layers,
+            )
+
+        if self.bank is not None:
+            self.bank.highest = highest
+
+    def forward(self, ids: Int[Tensor, "b n"], mask: Mask, times: None) -> Tokens:
+        if ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
+            raise ConfigError(
+                f"Texts must be integers with shape (batch, length), and a length of at least 1; got {ids.dtype} "
+                f"with shape {tuple(ids.shape)}."
+            )
+        count = ids.shape[1]
+        if not self.ends and count > (most := self.position.num_embeddings):
+            raise ConfigError(f"The model has positions for {most:,} symbols; got {count:,}. Cut the texts.")
+        places = torch.arange(count, device=ids.device)
+        x = self.embed(ids.long() if mask is None else ids.long().where(mask, 0))
+        x += self.position(_buckets(places)) if self.ends else self.position.weight[:count]
+        if self.remaining is not None:
+            lengths = count if mask is None else mask.sum(1, keepdim=True)
+            x += self.remaining(_buckets(places)[(lengths - 1 - places).clamp(min=0)])
+        if self.bank is not None:
+            x, mask = self.bank(x, mask)
+        elif self.stride > 1:
+            x, mask = pooled(x, mask, self.stride)
+        return Tokens(x, mask, grid=(1, x.shape[1]))
+
+
+def _buckets(distances: Tensor) -> Tensor:
+    coarse = _EXACT + (4 * (distances.clamp(min=_EXACT) / _EXACT).log2() + 1e-4).long()
+    return distances.where(distances < _EXACT, coarse).clamp(max=_BUCKETS - 1)

@@ -1,0 +1,129 @@
+"""A class for each pixel, from the tokens of any image model."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from foveal.errors import ConfigError
+from foveal.models.classifier import Classifier
+from foveal.models.defocus.patches import padded
+from foveal.models.image_tokens import check_images
+from foveal.models.options import check_positive, share_out
+from foveal.models.pretrained.adapted import METHODS, AdaptedViT
+from foveal.models.registry import build, create_model, find_model
+from foveal.models.towered import Towered
+from foveal.models.trunks import TRUNKS
+from foveal.nn.decoders import LinearDecoder, PyramidDecoder
+
+
+class Segmenter(Towered):
+    """Made by `foveal.create_model` with the task segment.
+
+    Args:
+        head: One linear map of the last tokens, or a feature pyramid.
+        head_width: The pyramid's channels. Default: 48 to 256, by the classes.
+        detail: Let the pyramid see the pixels too.
+    """
+
+    def __init__(
+        self,
+        tower: Classifier,
+        num_classes: int,
+        /,
+        *,
+        head: Literal["linear", "fpn"] = "fpn",
+        head_width: int | None = None,
+        detail: bool = True,
+    ) -> None:
+        width = min(256, max(48, 16 * -(-num_classes // 8))) if head_width is None else head_width
+        check_positive({"num_classes": num_classes, "head_width": width})
+        super().__init__(tower, {"num_classes": num_classes, "head": head, "head_width": width, "detail": detail})
+        self.num_classes, self.stride = num_classes, tower.stride
+        self.legend: dict[str, Any] | None = None  # Of the folder that it came from, for `foveal.save`.
+        self.head: Any = LinearDecoder(tower.embed_dim, num_classes)
+        if head == "fpn":
+            sizes = {"stride": tower.stride, "width": width, "detail_chans": tower.in_chans * detail}
+            self.head = PyramidDecoder(tower.embed_dim, num_classes, **sizes)
+        self.head.to(next(tower.parameters()))
+
+    def forward(
+        self,
+        images: Float[Tensor, "b c h w"],
+        *,
+        places: Float[Tensor, "b p 2"] | None = None,
+        layers: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """Logits (b, classes, h, w); or (b, p, classes) at `places`, whose x and y run from -1 to 1 over the image.
+
+        `layers` are what `encode` gave for these images, to save a frozen backbone the work.
+        """
+        coarse = self.coarse(images, layers)
+        if places is not None:
+            return self.sampled(coarse, places, images.shape[2:])
+        whole = [-(-side // self.stride) * self.stride for side in images.shape[2:]]
+        return F.interpolate(coarse, whole, mode="bilinear")[..., : images.shape[2], : images.shape[3]]
+
+    def encode(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b n d"]]:
+        """The tokens of evenly spaced layers, the last one last."""
+        tower: Any = self.tower
+        images = padded(images, self.stride, self.stride)
+        blocks = tower.trunk.vit.blocks if isinstance(tower, AdaptedViT) else getattr(tower.trunk, "blocks", ())
+        earlier = [max(0, len(blocks) * tap // self.head.taps - 1) for tap in range(1, self.head.taps)]
+        inputs = images if isinstance(tower, AdaptedViT) else tower.tokenizer(images)
+        encoding = tower.trunk(inputs, earlier) if earlier and len(blocks) else tower.trunk(inputs)
+        last = encoding.tokens.features
+        return [*(encoding.layers or [last] * len(earlier)), last]
+
+    def coarse(self, images: Tensor, layers: Sequence[Tensor] | None = None) -> Float[Tensor, "b classes rows columns"]:
+        """Logits at the head's own stride. They cover the image, padded to whole tokens."""
+        check_images(images, self.tower.in_chans)
+        images = padded(images, self.stride, self.stride)
+        grid = images.shape[2] // self.stride, images.shape[3] // self.stride
+        return self.head(self.encode(images) if layers is None else layers, grid, images)
+
+    def sampled(
+        self, coarse: Tensor, places: Float[Tensor, "b p 2"], size: Sequence[int]
+    ) -> Float[Tensor, "b p classes"]:
+        shares = [side / (-(-side // self.stride) * self.stride) for side in size]
+        x, y = ((places[..., axis] + 1) * shares[1 - axis] - 1 for axis in range(2))
+        grid = torch.stack([x, y], 2)[:, None].float()
+        return F.grid_sample(coarse.float(), grid, padding_mode="border", align_corners=False)[:, :, 0].mT
+
+
+def dense_options(name: str) -> dict[str, Any]:
+    """What the model of this name needs for its last layer to update the tokens."""
+    if name.lower() in METHODS:
+        return {}
+    trunk = find_model(name).trunk
+    if trunk == "perceiver":
+        raise ConfigError(f"{name} never updates its tokens, so it cannot label each pixel. Use --model bixt.")
+    return {"dense": True} if trunk in TRUNKS and "dense" in inspect.signature(TRUNKS[trunk]).parameters else {}
+
+
+def made_dense(tower: Classifier) -> Classifier:
+    """A BiXT classifier loses its one-sided last layer, as in the paper."""
+    spec = tower.describe()
+    if not dense_options(spec["name"]) or spec["options"]["dense"]:
+        return tower
+    if (depth := spec["options"]["depth"]) < 2:
+        raise ConfigError("A classifier of one layer has never updated its tokens. Leave out --init.")
+    dense = build({**spec, "options": {**spec["options"], "depth": depth - 1, "dense": True}})
+    dense.load_state_dict(tower.state_dict(), strict=False)
+    dense.pretrained_cfg = tower.pretrained_cfg
+    return dense
+
+
+def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
+    options = {key: value for key, value in spec.items() if key != "num_classes"}
+    return Segmenter(tower, spec["num_classes"], **share_out("the segmenter", options, Segmenter)[0])
+
+
+def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:
+    own = {key: options.pop(key) for key in ("head", "head_width", "detail") if key in options}
+    tower = create_model(name, num_classes=0, **dense_options(name) | options)
+    return build_segmenter(tower, {"num_classes": num_classes, **own})

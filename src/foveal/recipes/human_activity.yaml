@@ -1,0 +1,14 @@
+# Tree Cross Attention on UCI's "Localization Data for Person Activity" (Feng et al., 2024), for which 88.9% is quoted.
+# Not reproduced. The spans and their split are the usual protocol, which lets test spans overlap training ones. The
+# paper's settings for this task are unpublished, so these are those of its other tasks; the length is our choice.
+model: transformer
+task: segment
+epochs: 200
+batch_size: 64
+lr: 5.0e-4
+arch: {tokenizer: linear, position: true, depth: 6, refine: false, queries: time}
+optim: {name: adamw, weight_decay: 0, warmup: 0, min_lr: 0}
+input: {kind: series}
+series: {span: 50, random_spans: true, fill: zero, normalise: none}
+segment: {head: tree, overlap: 0}
+policy: {policy_weight: 1, full_weight: 1, baseline: none}

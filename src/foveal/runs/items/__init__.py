@@ -1,0 +1,1 @@
+"""Runs on point clouds, series and texts."""

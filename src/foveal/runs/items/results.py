@@ -1,0 +1,125 @@
+"""What a run on clouds, series or texts leaves: its scores and its report."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from foveal.config import TrainConfig
+from foveal.data.items import NOUNS, Item
+from foveal.data.sets.batches import ItemBatches
+from foveal.data.sets.coding import Coded
+from foveal.data.sets.item_set import ItemSet
+from foveal.data.text import printable
+from foveal.models.items.model import ItemModel
+from foveal.report.classification import Picture, classification_report
+from foveal.report.colours import distinct_colours
+from foveal.report.segmentation import Triple, segmentation_report
+from foveal.runs import files, folder
+from foveal.runs.data import data_name
+from foveal.runs.items.data import UNITS, ItemData
+from foveal.runs.items.pictures import picture
+from foveal.runs.results import page_facts
+from foveal.runs.run import Run, headline_split
+from foveal.runs.state import State
+from foveal.tasks import classify
+from foveal.tasks.items import judge, log_probabilities, tally
+
+_MISTAKES, _EXAMPLES, _TRIPLES = 24, 12, 4
+
+
+def conclude(
+    out: Path,
+    model: ItemModel,
+    data: ItemData,
+    sets: Mapping[str, ItemSet],
+    batches: ItemBatches,
+    config: TrainConfig,
+    *,
+    state: State,
+    facts: Mapping[str, str],
+) -> Run:
+    """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
+    model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
+    name, epochs = data_name(data.items.source), state.progress.step / batches.steps_per_epoch
+    shared = page_facts(config, name, state.progress, epochs, facts, data.items.notes)
+    shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind]}
+    held = {split: items for split, items in sets.items() if split != "train"}
+    scores, page = (_of_elements if data.each else _of_wholes)(model, data, held, batches, shared)
+    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    described = {"name": name, "fingerprint": data.fingerprint("train", "val", "test")}
+    typical = int(np.median([coded.length for coded in sets["train"].coded]))
+    folder.finish(
+        out, state.progress, epochs, data=described, skipped=data.items.skipped, scores=scores, length=typical
+    )
+    return Run(out, scores)
+
+
+def _name(item: Item, data: ItemData) -> str:
+    path, root = Path(item.name), data.items.source
+    return printable(path.relative_to(root) if path != root and path.is_relative_to(root) else item.name)
+
+
+def _augmented(batches: ItemBatches, indices: list[int]) -> list[tuple[Coded, np.ndarray]]:
+    singles = (batches.augmented([index]) for index in indices)
+    return [
+        (Coded(x.values[0].numpy(), x.times[0].numpy() if x.times.numel() else None), x.targets[0].numpy())
+        for x in singles
+    ]
+
+
+def _of_wholes(
+    model: ItemModel, data: ItemData, held: Mapping[str, ItemSet], batches: ItemBatches, shared: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    outcomes = {split: judge(model, items) for split, items in held.items()}
+    scores = {split: classify.score(outcome, data.labels) for split, outcome in outcomes.items()}
+    shown, outcome, train = held[headline_split(scores)], outcomes[headline_split(scores)], batches.items
+
+    def card(items: ItemSet, index: int, sample: Coded, *more: Any) -> Picture:
+        item = items.items[index]
+        return Picture(picture(sample, items.coding), _name(item, data), str(item.label), *more)
+
+    mistakes = [
+        card(shown, i, shown.coded[i], data.labels[outcome.predicted[i]], float(outcome.confidence[i]))
+        for i in classify.worst_mistakes(outcome, _MISTAKES)
+    ]
+    targets = torch.tensor(train.targets)
+    order = targets.argsort(stable=True)
+    examples = order[classify.one_of_each(targets[order], _EXAMPLES)].tolist()
+    changed = [] if model.kind == "text" else _augmented(batches, examples)
+    return scores, classification_report(
+        **shared,
+        scores=scores,
+        mistakes=mistakes,
+        inputs=[card(train, i, train.coded[i]) for i in examples],
+        augmented=[card(train, i, sample) for i, (sample, _) in zip(examples, changed, strict=False)],
+    )
+
+
+def _of_elements(
+    model: ItemModel, data: ItemData, held: Mapping[str, ItemSet], batches: ItemBatches, shared: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    tallies = {split: tally(model, items, data.labels) for split, items in held.items()}
+    scores = {split: found.scores() for split, found in tallies.items()}
+    shown, found, colours = (
+        held[headline_split(scores)],
+        tallies[headline_split(scores)],
+        distinct_colours(len(data.labels)),
+    )
+
+    def drawn(sample: Coded, labels: np.ndarray) -> Any:
+        return picture(sample, shown.coding, labels, colours)
+
+    def triple(index: int) -> Triple:
+        item, sample = shown.items[index], shown.coded[index]
+        ((_, logs),) = log_probabilities(model, ItemSet([item], data.items, shown.coding, None, each=True))
+        truth, predicted = drawn(sample, shown.targets[index]), drawn(sample, logs.argmax(1).numpy())
+        return Triple(_name(item, data), None, truth, predicted, found.accuracies[index])
+
+    worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
+    examples = batches.owners[np.linspace(0, len(batches.owners) - 1, min(8, len(batches.owners))).astype(int)].tolist()
+    augmented = [drawn(*pair) for pair in _augmented(batches, examples)]
+    more: dict[str, Any] = {"worst": worst, "typical": typical, "augmented": augmented, "unit": UNITS[model.kind]}
+    return scores, segmentation_report(**shared, scores=scores, colours=colours, **more)

@@ -1,0 +1,95 @@
+"""Training on point clouds, series or texts."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from foveal.data.sets.batches import ItemBatches
+from foveal.data.sets.item_set import ItemSet
+from foveal.data.text import counted, some
+from foveal.runs import files, folder, settings
+from foveal.runs.costs import count_parameters
+from foveal.runs.items import saved, start
+from foveal.runs.items.data import UNITS, ItemData, labelled_for, read_items, split_items
+from foveal.runs.items.results import conclude
+from foveal.runs.job import Job
+from foveal.runs.run import Run
+from foveal.tasks.items import ItemClassification, ItemSegmentation
+
+_FEWEST_STEPS = 50  # Between validations. An epoch of a hundred series has four.
+
+
+def train_items(job: Job) -> Run:
+    state, out, console, config = job.state, job.out, job.console, job.config
+    init = None if state else start.read_init(config)
+    if init:  # Its texts must be cut and split alike.
+        config = replace(
+            config, text=replace(init.settings.text, columns=config.text.columns, unit=init.columns.get("unit"))
+        )
+    found, task = labelled_for(read_items(job.data, config, console), config.task)
+    settings.require_read(job.asked, f"{found.kind} {task}")
+    if not state:
+        config = replace(start.with_defaults(job.asked, found.kind, task, init), text=config.text)
+    data = split_items(found, config)
+    first = start.resume(job, data) if state else start.begin(config, data, init)
+    config, model, coding = first
+    if config.optim.checkpointing:
+        model.set_grad_checkpointing()
+
+    sets = data.sets(coding)
+    facts = _facts(data, first, sets["train"], job.hardware)
+    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.items.notes]:
+        console.say(line)
+    batches = ItemBatches(sets["train"], config)
+    state = state or job.begin(start.record(first, data), model, config)
+    folder.describe(
+        out, task, model, **saved.facts(saved.Saved(model, coding, list(data.counts), config, found.columns))
+    )
+    record: dict[str, Any] = {
+        split: [data.digests(item) for item in data.items.splits[split]] for split in ("train", "val")
+    }
+    record |= {"untrained": data.labels[len(data.counts) :], "data": data.fingerprint("train", "val")}
+    files.write_json(out / folder.SPLITS, record)
+
+    held = sets["val"], data.labels
+    objective = (
+        ItemSegmentation(config, *held)
+        if data.each
+        else ItemClassification(config.optim, *held, bool(config.input.balance))
+    )
+    closing = _steps(sets["val"], batches) * 2 + (_steps(sets["test"], batches) if "test" in sets else 0)
+    job.loop(model, objective, batches, config, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
+    return conclude(out, model, data, sets, batches, config, state=state, facts=facts)
+
+
+def _steps(items: ItemSet, batches: ItemBatches) -> float:
+    """Scoring an element takes about a third as long as training on it."""
+    elements = sum(view.part.stop - view.part.start for index in range(len(items)) for view in items.views(index))
+    return elements / 3 / (batches.batch_size * max(1, batches.lengths.mean() * batches.config.augment.window))
+
+
+def _facts(data: ItemData, first: start.Start, train: ItemSet, hardware: str) -> dict[str, str]:
+    config, model, coding = first
+    lengths, options = [coded.length for coded in train.coded], model.describe()["options"]
+    span = (
+        f"{min(lengths):,} to {max(lengths):,}, typically {median(lengths):,.0f}"
+        if min(lengths) < max(lengths)
+        else f"{lengths[0]:,}"
+    )
+    parts = [
+        f"{config.model} {f'from {config.init}' if config.init else 'from scratch'}",
+        f"{count_parameters(model):,} parameters",
+    ]
+    parts += [f"a token for every {model.stride}"] * (model.stride > 1) + [f"{options['head']} head"] * data.each
+    parts += [f"{options['grouping']} grouping"] if options.get("grouping", "none") != "none" else []
+    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
+    steps = [length, f"batches of {config.batch_size}", *["classes drawn equally often"] * bool(config.input.balance)]
+    if model.kind == "clouds" and max(lengths) > config.cloud.points:
+        steps.append(f"{config.cloud.points:,} points of each")
+    return {
+        "Data": data.describe(),
+        "Classes": some(data.counts, 12),
+        "Input": f"{coding.describe()}; {UNITS.get(model.kind, 'length')}s: {span}",
+        "Model": ", ".join(parts),
+        "Training": ", ".join([*steps, f"{config.optim.name} at {config.lr:g}", hardware]),
+    }

@@ -1,0 +1,81 @@
+"""What a run on masks leaves: its scores and its report."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+from foveal.config import TrainConfig
+from foveal.data.images import open_image
+from foveal.data.mask_batches import MaskBatches, MaskSet
+from foveal.data.preprocess import to_image
+from foveal.models.segmenter import Segmenter
+from foveal.report.masks import overlay
+from foveal.report.segmentation import Triple, segmentation_report
+from foveal.runs import files, folder
+from foveal.runs.results import page_facts
+from foveal.runs.run import Run, headline_split
+from foveal.runs.segmenting.data import MaskData
+from foveal.runs.state import State
+from foveal.tasks.pixels import each_coarse, mask_of, tally
+
+_TRIPLES, _EXAMPLES, _SIDE = 4, 8, 480
+
+
+def conclude(
+    out: Path,
+    model: Segmenter,
+    data: MaskData,
+    sets: Mapping[str, MaskSet],
+    batches: MaskBatches,
+    config: TrainConfig,
+    *,
+    state: State,
+    facts: Mapping[str, str],
+) -> Run:
+    """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
+    model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
+    tallies = {split: tally(model, images) for split, images in sets.items() if split != "train"}
+    scores = {split: found.scores() for split, found in tallies.items()}
+    shown, found, colours = sets[headline_split(scores)], tallies[headline_split(scores)], data.legend.colours
+
+    def triple(index: int) -> Triple:
+        image = open_image(shown.pairs[index].image, at_least=(_SIDE, _SIDE))
+        image = ImageOps.contain(image, (_SIDE, _SIDE)) if max(image.size) > _SIDE else image
+        truth = Image.fromarray(shown.mask(index).astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
+        ((_, coarse),) = each_coarse(model, shown, torch.tensor([index]))
+        masks = np.asarray(truth), mask_of(model, coarse, shown.preprocessing, image.size[::-1])
+        name = data.run.relative(shown.samples[index])
+        return Triple(
+            name, image, overlay(image, masks[0], colours), overlay(image, masks[1], colours), found.accuracies[index]
+        )
+
+    worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
+    epochs = state.progress.step / batches.steps_per_epoch
+    page = segmentation_report(
+        **page_facts(config, data.run.name, state.progress, epochs, facts, data.run.images.notes),
+        scores=scores,
+        colours=colours,
+        train_counts=data.counts,
+        worst=worst,
+        typical=typical,
+        augmented=[_augmented(batches, index) for index in range(min(_EXAMPLES, len(batches.images)))],
+        noun="image",
+        unit="pixel",
+    )
+    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    described = {"name": data.run.name, "fingerprint": data.fingerprint("train", "val", "test")}
+    folder.finish(out, state.progress, epochs, data=described, skipped=len(data.run.found.unreadable), scores=scores)
+    return Run(out, scores)
+
+
+def _augmented(batches: MaskBatches, index: int) -> Image.Image:
+    height, width = (max(1, round(side * min(1, _SIDE / max(batches.size)))) for side in batches.size)
+    places = F.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=False).flatten(1, 2)
+    pixels, targets = batches.augmented(torch.tensor([index]), places)
+    return overlay(
+        to_image(pixels[0]).resize((width, height)), targets.view(height, width).numpy(), batches.images.legend.colours
+    )

@@ -1,0 +1,308 @@
+import csv
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny_items import SMALL, write_activity, write_clouds, write_series, write_table, write_texts
+
+import foveal
+from foveal.cli import main
+from foveal.config import TrainConfig, from_dict
+from foveal.data.clouds import read_clouds
+from foveal.data.items import Item, Items
+from foveal.data.sets.batches import ItemBatches, moved
+from foveal.data.sets.coding import CloudCoding, SeriesCoding, TextCoding
+from foveal.data.sets.item_set import ItemSet
+from foveal.data.sets.splits import Digests, make_splits
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.runs.loop import Loop
+
+QUICK = {**SMALL, "batch_size": 8, "epochs": 12}
+CASES = {
+    "clouds": (write_clouds, {"cloud.points": 32}),
+    "parts": (lambda path: write_clouds(path, parts=True), {"cloud.points": 32, "task": "segment", "epochs": 30}),
+    "series": (write_series, {"epochs": 20}),
+    "activity": (lambda path: write_activity(path.with_suffix(".csv")), {"series.span": 32}),
+    "texts": (lambda path: write_texts(path.with_suffix(".csv")), {}),
+    "pairs": (lambda path: write_texts(path.with_suffix(".csv"), pairs=True), {"text.unit": "symbols"}),
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Called with a case's name, it gives its data and its run."""
+    root, done = tmp_path_factory.mktemp("items"), {}
+
+    def get(case):
+        if case not in done:
+            data = CASES[case][0](root / case)
+            done[case] = data, foveal.train(data, out=root / f"{case}-run", **QUICK | CASES[case][1])
+        return done[case]
+
+    return get
+
+
+def output(capsys, *words, status=0):
+    assert main(list(map(str, words))) == status
+    captured = capsys.readouterr()
+    return captured.err if status else captured.out
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_command_learns_each_kind_and_eval_gives_the_same_scores(case, trained, capsys):
+    data, run = trained(case)
+    scores = json.loads(output(capsys, "eval", run.folder, data, "--json"))
+    assert scores["split"] == ("val" if case == "activity" else "test")
+    assert scores["accuracy"] >= 0.85
+    assert scores["seen_in_training"] == 0
+    assert scores == {"split": scores["split"], "skipped": 0, "seen_in_training": 0, **run.scores[scores["split"]]}
+    assert ("mIoU" if case in ("parts", "activity") else "accuracy") in output(capsys, "eval", run.folder, data)
+    assert "<script>" not in run.report.read_text(encoding="utf-8")
+    assert foveal.compare(run)[0]["accuracy"] == scores["accuracy"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_explain_draws_each_layer(case, trained, capsys, tmp_path):
+    data, run = trained(case)
+    paths = output(capsys, "explain", run.folder, data, "--row", 2, "--out", tmp_path).splitlines()
+    assert len(paths) == 2 + (case == "activity")  # Its tree head too.
+    assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in paths)
+    assert "row must be from 1 to" in output(capsys, "explain", run.folder, data, "--row", 999, status=2)
+
+
+@pytest.mark.parametrize("case", ["parts", "activity", "pairs"])
+def test_a_stopped_run_resumes_to_the_same_model(case, trained, tmp_path, monkeypatch):
+    data, options, step = trained(case)[0], QUICK | CASES[case][1] | {"epochs": 3}, Loop._step
+    whole = foveal.train(data, out=tmp_path / "whole", **options)
+
+    def stopping(self, batch):
+        if self.progress.step == 2:
+            signal.raise_signal(signal.SIGINT)
+        return step(self, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            foveal.train(data, out=tmp_path / "cut", **options)
+    resumed = foveal.train(data, out=tmp_path / "cut", resume=True, quiet=True)
+    assert (resumed.folder / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("series", {"model": "defocus_mamba"}),
+        ("series", {"model": "perceiver", "series.warp": 0.2, "series.normalise": "each", "input.train_on_val": True}),
+        ("activity", {"model": "bixt_causal"}),
+        ("activity", {"config": "human_activity"}),
+        ("texts", {"model": "transformer_lra", "text.length": 50, "optim.accumulate": 2}),
+        ("pairs", {"config": "lra_retrieval"}),
+        ("clouds", {"config": "modelnet40", "cloud.rotate": "any"}),
+        ("parts", {"config": "shapenetpart", "precision": "bf16"}),
+    ],
+)
+def test_other_models_and_recipes_train_load_and_explain(case, options, trained, tmp_path):
+    data = trained(case)[0]
+    heads = {} if "mamba" in str(options) else {"arch.num_heads": 2}
+    run = foveal.train(data, out=tmp_path, **QUICK | heads | options | {"epochs": 1})
+    predictor = foveal.load(run, device="cpu")
+    scores = predictor.evaluate(data, quiet=True)
+    assert scores["loss"] == pytest.approx(run.scores[scores["split"]]["loss"], rel=1e-5)
+    assert predictor.explain(data, layer=-1)
+
+
+@pytest.mark.parametrize("case", ["clouds", "series", "texts"])
+def test_a_prediction_is_the_same_alone_and_among_others(case, trained):
+    predictor, random = foveal.load(trained(case)[1], device="cpu"), np.random.default_rng(0)
+    lengths = 1, 300, 7, 45
+    inputs = [random.normal(100, 1, (n, 3 if case == "clouds" else 2)) for n in lengths]
+    inputs = [*("apple 22 ü"[: n % 11] * n for n in lengths), ""] if case == "texts" else inputs
+    together = predictor.predict(inputs, top_k=2)
+    assert [result["input"] for result in together] == list(range(len(inputs)))
+    for one, result in zip(inputs, together, strict=True):
+        (alone,) = predictor.predict(one)
+        assert (alone["label"], alone["score"]) == (result["label"], pytest.approx(result["score"], abs=1e-4))
+
+
+def test_points_keep_their_labels_in_any_order_units_or_number(trained):
+    predictor, random = foveal.load(trained("parts")[1], device="cpu"), np.random.default_rng(0)
+    points, order = random.uniform(-1, 1, (1000, 3)) * [0.1, 1, 0.1] * 40 + 4e6, random.permutation(1000)
+    points[5] = np.nan
+    mask, shuffled = (result["mask"] for result in predictor.predict([points, points[order]]))
+    assert (shuffled == mask[order]).all()
+    assert mask[5] == -1
+    assert (mask == (points[:, 1] > 4e6)).mean() > 0.85
+
+
+def test_predict_writes_labelled_clouds_that_read_back(trained, capsys, tmp_path):
+    data, run = trained("parts")
+    lines = output(capsys, "predict", run.folder, data / "test", "--out", tmp_path / "out", "--json").splitlines()
+    first = json.loads(lines[0])
+    assert Path(first["mask"]) == tmp_path / "out" / "disc" / "1.ply"
+    written = read_clouds(tmp_path / "out").splits["train"][0]
+    assert (written.labels == foveal.load(run).predict(first["input"])[0]["mask"]).all()
+    assert "--overwrite" in output(capsys, "predict", run.folder, data / "test", "--out", tmp_path / "out", status=2)
+    assert "mixed up" in output(capsys, "predict", run.folder, data, "--out", data / "test", "--overwrite", status=2)
+
+
+def test_an_unreadable_cloud_does_not_cost_the_others(trained, capsys, tmp_path):
+    data, run = trained("clouds")
+    (shutil.copytree(data / "test", tmp_path / "in") / "bad.ply").write_text("ply\nnonsense")
+    assert "bad.ply" in output(capsys, "predict", run.folder, tmp_path / "in", "--out", tmp_path / "a.jsonl", status=2)
+    assert len((tmp_path / "a.jsonl").read_text().splitlines()) == 8
+
+
+def test_a_table_of_time_points_is_labelled_whatever_the_order_of_its_columns(trained, capsys, tmp_path):
+    data, run = trained("activity")
+    with open(data) as file:
+        rows = list(csv.reader(file))
+    unlabelled = write_table(tmp_path / "new.csv", [row[3::-1] for row in rows])
+    output(capsys, "predict", run.folder, unlabelled, "--out", tmp_path / "out.csv")
+    with open(tmp_path / "out.csv", encoding="utf-8-sig") as file:
+        found = list(csv.reader(file))
+    assert [(row[0], float(row[1])) for row in found[1:]] == [(row[0], float(row[1])) for row in rows[1:]]
+    assert np.mean([a[2] == b[4].replace("=", "'=") for a, b in zip(found[1:], rows[1:], strict=True)]) > 0.9
+    assert output(capsys, "predict", run.folder, unlabelled).startswith(f"r0\t{float(rows[1][1])}\t")
+
+
+def test_texts_come_from_flags_or_files(trained, capsys, tmp_path):
+    single, pair = trained("texts")[1].folder, trained("pairs")[1].folder
+    (tmp_path / "a.txt").write_text("1 22 333 " * 5, encoding="utf-16")
+    lines = output(capsys, "predict", single, tmp_path / "a.txt", "--text", "apple pear " * 5).splitlines()
+    assert [line.split("\t")[1] for line in lines] == ["count", "fruit"]
+    assert "\tcount\t" in output(
+        capsys, "predict", pair, "--text", "is it so", "--text", "unheard 22 333 1 4040 22 1 1"
+    )
+    assert "twice for each pair" in output(capsys, "predict", pair, "--text", "one", status=2)
+    assert "--text" in output(capsys, "predict", single, "apple pear", status=2)
+    assert "reads pairs" in output(capsys, "predict", pair, tmp_path / "a.txt", status=2)
+
+
+def test_listops_is_generated_and_trained_on(capsys, tmp_path):
+    sizes = "--train", 60, "--val", 20, "--test", 20, "--min-length", 4, "--max-length", 30
+    output(capsys, "listops", tmp_path / "data", *sizes)
+    run = foveal.train(tmp_path / "data", out=tmp_path / "run", config="lra_listops", **QUICK | {"epochs": 1})
+    assert len(json.loads((run.folder / "config.json").read_text())["preprocessing"]["symbols"]) == 15
+    a, b = foveal.load(run).predict(["[MAX 2 9 ]", "( ( ( [MAX 2 ) 9 ) ] )"])
+    assert a["score"] == b["score"]
+
+
+def test_a_run_starts_from_another_with_new_classes(trained, tmp_path):
+    data, run = trained("clouds")
+    renamed = shutil.copytree(data, tmp_path / "data")
+    for folder in list(renamed.glob("*/rod")):
+        folder.rename(folder.with_name("stick"))
+    again = foveal.train(renamed, out=tmp_path / "a", init=run, epochs=1, lr=1e-9, quiet=True)
+    before, after = foveal.load(run), foveal.load(again)
+    assert after.classes == ["disc", "stick"]
+    torch.testing.assert_close(after.model.trunk.state_dict(), before.model.trunk.state_dict())
+    with pytest.raises(DatasetError, match="not trained on: stick"):
+        before.evaluate(renamed)
+    with pytest.raises(ConfigError, match="holds a model of clouds"):
+        foveal.train(trained("series")[0], out=tmp_path / "b", init=run)
+
+
+def test_a_loaded_model_is_saved_with_its_preprocessing(trained, tmp_path):
+    data, run = trained("series")
+    predictor = foveal.load(run)
+    assert foveal.load(foveal.save(predictor.model, tmp_path)).predict(data) == predictor.predict(data)
+
+
+def test_the_test_split_steers_nothing(trained, tmp_path):
+    data, run = trained("series")
+    changed = shutil.copytree(data, tmp_path / "data") / "waves_TEST.ts"
+    changed.write_text(changed.read_text().replace("100.", "900."))
+    again = foveal.train(changed.parent, out=tmp_path / "run", **QUICK | CASES["series"][1])
+    assert (again.folder / "model.safetensors").read_bytes() == (run.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "message"),
+    [
+        ("parts", {}, "Choose with --task classify or --task segment"),
+        ("clouds", {"task": "segment"}, "no label for each point. Use --task classify"),
+        ("activity", {"task": "classify"}, "no label for each whole series. Use --task segment"),
+        ("texts", {"task": "segment"}, "The task on texts is classify"),
+        ("clouds", {"image_size": 32}, "image_size is a setting for"),
+        ("clouds", {"cloud.normals": True}, "has no normals"),
+        ("series", {"cloud.points": 9}, "cloud.points is a setting for point clouds"),
+        ("series", {"segment.head": "tree"}, "this run is on series with one label each"),
+        ("series", {"model": "vpt_deep"}, "a model of images"),
+        ("texts", {"arch.vocab_size": 3}, "decided by the data"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(case, options, message, trained, tmp_path):
+    with pytest.raises(foveal.FovealError, match=message):
+        foveal.train(trained(case)[0], out=tmp_path / "run", **QUICK | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_data_of_two_kinds_names_the_flag_that_decides(trained, stripes, tmp_path):
+    both = shutil.copytree(stripes, shutil.copytree(trained("clouds")[0], tmp_path / "both"), dirs_exist_ok=True)
+    with pytest.raises(ConfigError, match=r"--input\.kind images or --input\.kind clouds"):
+        foveal.train(both, out=tmp_path / "run")
+
+
+def test_an_edited_folder_is_refused(trained, tmp_path):
+    config = shutil.copytree(trained("series")[1].folder, tmp_path / "run") / "config.json"
+    config.write_text(config.read_text().replace('"gaps": true', '"gaps": false'))
+    with pytest.raises(ModelError, match="do not match its model"):
+        foveal.load(config.parent)
+
+
+def series_of(items, **settings):
+    data = Items(Path("x"), "series", "", {"train": items}, channels=["a"], parts=["p", "q"])
+    return data, from_dict(TrainConfig, {"batch_size": 8, **settings})
+
+
+@pytest.mark.parametrize(
+    ("fill", "wanted"), [("linear", [2, 2, 5, 6]), ("previous", [0, 2, 2, 6]), ("zero", [0, 2, 0, 6])]
+)
+def test_gaps_are_marked_and_filled_by_the_true_times(fill, wanted):
+    item = Item("s", np.array([[np.nan], [2], [np.nan], [6]], np.float32), times=1.7e9 + np.array([0, 2, 8, 10]))
+    data, config = series_of([item], series={"fill": fill, "normalise": "none"})
+    (coded,) = SeriesCoding.fit(data, config).code([item], ["a"])
+    np.testing.assert_allclose(coded.values.T, [wanted, [1, 0, 1, 0], [0, 0, np.log(2), 0]], atol=1e-6)
+    assert coded.times.tolist() == [0, 1, 4, 5]
+
+
+def test_a_group_stays_on_one_side_and_a_lone_recording_is_cut_in_time():
+    items = [Item(str(i), np.full((9, 1), i, np.float32), "ab"[i % 2], group=f"person {i // 10}") for i in range(50)]
+    data, config = series_of(items)
+    splits = make_splits(data, config, Digests(data)).splits
+    assert len({item.group for item in splits["val"]}) == 1
+    assert len(splits["val"]) == 10
+    data, config = series_of([Item("s", np.arange(100.0)[:, None], labels=np.arange(100) % 2)], task="segment")
+    splits = make_splits(data, config, Digests(data)).splits
+    assert [splits[name][0].values[[0, -1], 0].tolist() for name in ("train", "val")] == [[0, 89], [90, 99]]
+
+
+def test_batches_group_similar_lengths_and_an_epoch_holds_each_item_once():
+    lengths = np.random.default_rng(0).integers(10, 1000, 512)
+    items = [Item(str(i), np.zeros(n, np.uint8), "ab"[i % 2]) for i, n in enumerate(lengths)]
+    data, config = series_of(items)
+    texts = ItemSet(items, data, TextCoding("bytes", (), 4096, False), ["a", "b"], each=False)
+    batches = ItemBatches(texts, config)
+    epoch = [batches.indices(step).numpy() for step in range(batches.steps_per_epoch)]
+    assert sorted(np.concatenate(epoch)) == list(range(512))
+    assert sum(8 * lengths[batch].max() for batch in epoch) < 1.15 * lengths.sum()
+    assert sum(batch.values.numel() for _, batch in texts.batches()) < 1.15 * lengths.sum()
+
+
+@pytest.mark.parametrize("rotate", ["none", "x", "y", "z", "right", "any"])
+def test_normals_stay_normal_and_nothing_is_mirrored(rotate):
+    corners = torch.cat([torch.eye(3), torch.ones(3, 3) / 3**0.5], 1).expand(20, -1, -1)
+    changed = moved(corners, from_dict(TrainConfig, {"cloud": {"rotate": rotate, "noise": 0, "stretch": 0.5}}).cloud)
+    edges = changed[:, 1:, :3] - changed[:, :1, :3]
+    torch.testing.assert_close(changed[:, 0, 3:], torch.nn.functional.normalize(torch.linalg.cross(*edges.unbind(1))))
+
+
+def test_any_start_of_a_coded_cloud_is_spread_over_it():
+    grid = np.stack(np.meshgrid(*[np.arange(16.0)] * 3), -1).reshape(-1, 3)
+    (coded,) = CloudCoding(False).code([Item("grid", grid)], [])
+    counts = np.bincount((coded.values[:512] > 0) @ [1, 2, 4])
+    assert counts.min() > 40
