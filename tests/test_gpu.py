@@ -4,10 +4,13 @@ import copy
 import signal
 
 import pytest
+import test_item_models
+import test_item_runs
 import torch
 from conftest import TINY, assert_near, randomised
 from test_matching import encoder, squares  # noqa: F401
 from test_regression import ROLES, field
+from tiny_items import write_masks
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
 
@@ -140,3 +143,26 @@ def test_a_detector_trains_and_opens_on_either_device(scenes, owl, tmp_path):
     for device in ("cpu", "cuda"):
         scores = foveal.load(run, device=device).evaluate(scenes)
         assert scores["ap50"] == pytest.approx(run.scores[scores["split"]]["ap50"], abs=0.05)
+
+
+@pytest.mark.parametrize(("name", "kind", "task", "options"), test_item_models.CASES)
+def test_a_model_of_items_matches_the_cpu(name, kind, task, options):
+    model, (values, mask, times) = test_item_models.small(name, kind, task, **options), test_item_models.ragged(kind)
+    assert_same_on_both(randomised(model).eval(), values, mask, *[] if times is None else [times])
+
+
+@pytest.mark.parametrize("case", [*test_item_runs.CASES, "bixt", "linear", "vpt_deep"])
+def test_items_and_masks_train_and_open_on_either_device(case, backbone, tmp_path):
+    if case in test_item_runs.CASES:
+        write, options = test_item_runs.CASES[case]
+        options = test_item_runs.QUICK | options
+    else:
+        write, options = write_masks, {"model": case, "epochs": 8, **({} if case == "bixt" else {"backbone": backbone})}
+    data = write(tmp_path / "data")
+    run = foveal.train(data, out=tmp_path / "run", **options | ON_GPU)
+    for device in ("cpu", "cuda"):
+        predictor = foveal.load(run, device=device)
+        scores = predictor.evaluate(data, quiet=True)
+        assert scores["loss"] == pytest.approx(run.scores[scores["split"]]["loss"], abs=2e-3)
+        assert scores["accuracy"] >= 0.8
+        assert predictor.explain(data if case in test_item_runs.CASES else data / "test" / "images" / "0.png")

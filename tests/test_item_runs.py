@@ -175,7 +175,7 @@ def test_texts_come_from_flags_or_files(trained, capsys, tmp_path):
     lines = output(capsys, "predict", single, tmp_path / "a.txt", "--text", "apple pear " * 5).splitlines()
     assert [line.split("\t")[1] for line in lines] == ["count", "fruit"]
     assert "\tcount\t" in output(
-        capsys, "predict", pair, "--text", "is it so", "--text", "unheard 22 333 1 4040 22 1 1"
+        capsys, "predict", pair, "--text", "is it so", "--text", "unheard 22 333 1 4o4o 22 1 1"
     )
     assert "twice for each pair" in output(capsys, "predict", pair, "--text", "one", status=2)
     assert "--text" in output(capsys, "predict", single, "apple pear", status=2)

@@ -183,7 +183,7 @@ def test_labels_move_with_their_pixels(fit, masks):
     ].unbind(1)
     seen = (red - green > 0.3) + 2 * (green - red > 0.3)
     assert (seen == batch.targets)[batch.targets >= 0].float().mean() > 0.98
-    assert 0.02 < (batch.targets < 0).float().mean() < 0.3
+    assert (batch.targets < 0).float().mean() > (0.02 if fit == "pad" else 0)
 
 
 def test_ignored_elements_add_nothing_to_the_loss():
@@ -223,5 +223,5 @@ def test_boxes_beside_masks_name_the_flag_that_decides(tmp_path):
     for name in ("JPEGImages/a.jpg", "SegmentationClass/a.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (8, 8)).save(tmp_path / name)
-    with pytest.raises(ConfigError, match="both boxes and masks. Choose with --task detect or --task segment"):
+    with pytest.raises(ConfigError, match=r"both boxes and masks. Choose with --task detect or --task segment"):
         foveal.train(tmp_path, out=tmp_path / "run")

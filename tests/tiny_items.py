@@ -80,7 +80,7 @@ def write_activity(path, recordings=6, length=90):
 def write_texts(path, *, pairs=False):
     """Texts in two vocabularies. A pair takes the label of its second text."""
     random = np.random.default_rng(0)
-    words = {"fruit": ["apple", "äpfel", "<script>", "pear"], "count": ["1", "22", "333", "4040"]}
+    words = {"fruit": ["apple", "äpfel", "<script>", "pear"], "count": ["1", "22", "333", "4o4o"]}
     rows = [("premise", "hypothesis", "label", "split") if pairs else ("text", "label", "split")]
     for split, count in SIZES.items():
         for index in range(count):
