@@ -193,7 +193,7 @@ def explain(model: str, image: str, out: str = "explain", **arguments: Any) -> N
         return tables.explain(predictor, image, out, **arguments)
     source = Path(image).absolute()
     # With the folder's name, since cats/1.jpg and dogs/1.jpg are both common.
-    name, results = f"{source.parent.name}-{source.stem}", []
+    name = f"{source.parent.name}-{source.stem}"
     if getattr(predictor, "kind", "images") == "images":
         pictures = predictor.explain(image, **arguments)
         results = predictor.predict(image) if predictor.task == "classify" and predictor.classes else []

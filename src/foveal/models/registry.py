@@ -82,7 +82,8 @@ def create_model(
     checked(kind, Literal["images", "clouds", "series", "text"] | None, "kind")
     checked(task, Literal["classify", "segment"], "task")
     named = ITEM_MODELS.get(name.lower())
-    if (kind := kind or (named.kinds[0] if named else "images")) != "images" and not pretrained:  # type: ignore[assignment]
+    kind = kind or (named.kinds[0] if named else "images")  # type: ignore[assignment]
+    if kind and kind != "images" and not pretrained:
         classes = 1000 if num_classes is None else num_classes
         entry = item_entry(name, kind)
         return create_item_model(

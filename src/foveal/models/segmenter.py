@@ -124,6 +124,6 @@ def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
 
 
 def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:
-    own = {key: options.pop(key) for key in ("head", "head_width", "detail") if key in options}
+    own: dict[str, Any] = {key: options.pop(key) for key in ("head", "head_width", "detail") if key in options}
     tower = create_model(name, num_classes=0, **dense_options(name) | options)
     return build_segmenter(tower, {"num_classes": num_classes, **own})

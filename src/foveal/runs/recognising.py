@@ -27,7 +27,7 @@ def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> s
     """One of `SUBJECTS`. A setting that it would not read is an error."""
     path = Path(data).expanduser() if isinstance(data, str | PathLike) else None
     tabular = config.coords or config.task == "regress" or (config.model or "").lower() in QUERY_MODELS
-    kind = config.input.kind or (None if tabular else _kind(path, config, asked))
+    kind: Any = config.input.kind or (None if tabular else _kind(path, config, asked))
     if kind not in (None, "images"):
         subject = kind
         if config.task not in (None, "classify", "segment") or (kind, config.task) == ("text", "segment"):

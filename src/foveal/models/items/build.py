@@ -26,7 +26,7 @@ _SET_HERE = "dim", "device", "dtype", "tile", "pos_embed", "dense"
 
 
 def create_item_model(
-    name: str, entry: Entry, *, kind: str, task: str, num_classes: int, own: bool, options: Mapping[str, Any]
+    name: str, entry: Entry, *, kind: str, task: str, num_classes: int, own: bool, options: dict[str, Any]
 ) -> ItemModel:
     """`own` says that `entry` was made for this kind of input. One for images gives the sizes of its trunk alone."""
     if (kind, task) not in FAMILY_OPTIONS:

@@ -12,7 +12,7 @@ class Named(NamedTuple):
 
 # What follows the Nyströmformer's set-up is our reading.
 _ARENA = {"embed_dim": 64, "depth": 2, "num_heads": 2, "mlp_ratio": 2.0, "head": "mlp"}
-_ARENA |= {"tokenizer": "embedding", "position": "learned", "stride": 1}
+_ARENA |= {"tokenizer": "embedding", "position": "learned", "stride": 1, "edges": 0}
 _POINTS = {"embed_dim": 192, "num_heads": 6, "depth": 12, "num_latents": 64}
 
 ITEM_MODELS = {
@@ -31,7 +31,7 @@ ITEM_MODELS = {
 FAMILY_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("clouds", "classify"): {"refine": False, "grouping": "hierarchical", "neighbours": 16, "pool": "max"},
     ("clouds", "segment"): {"refine": False, "grouping": "hierarchical", "neighbours": 16},
-    ("series", "classify"): {"depth": 2, "pool": "mean"},
+    ("series", "classify"): {"depth": 1, "pool": "mean", "position": False},
     ("series", "segment"): {"depth": 2, "stride": 1},
     ("text", "classify"): {"depth": 2},
 }

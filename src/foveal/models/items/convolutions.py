@@ -88,12 +88,7 @@ class FilterBank(nn.Module):
         responses = torch.cat([convolution(x) for convolution in self.filters], 2)
         if self.compress:
             responses = responses * (responses.square() + self.compress**2).rsqrt().sqrt()
-        x = F.relu(self.norm(responses, mask))
-        if getattr(self, "highest", False):
-            x = F.max_pool2d(zero_padding(x, mask)[:, None].permute(0, 3, 1, 2), (1, self.stride), ceil_mode=True)
-            x, mask = x.permute(0, 2, 3, 1)[:, 0], None if mask is None else mask[:, :: self.stride]
-        else:
-            x, mask = pooled(x, mask, self.stride)
+        x, mask = pooled(F.relu(self.norm(responses, mask)), mask, self.stride)
         x = self.token_norm(project(x, self.mix), mask)
         for convolution, norm in zip(self.more, self.more_norms, strict=True):
             x = x + norm(convolution(zero_padding(F.relu(x), mask)), mask)

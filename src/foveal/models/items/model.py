@@ -24,7 +24,7 @@ class ItemModel(Model):
         self.trunk: Any = trunk
         self.head: Any = head
         self.kind, self.task, self.num_classes = spec["kind"], spec["task"], spec["num_classes"]
-        self.stride: int = self.tokenizer.stride
+        self.stride = int(spec["options"].get("stride", 1))
         self.origin: Any = None  # What its folder held besides, for `foveal.save`.
         self.pair = isinstance(head, WholeHead) and head.pair
 

@@ -15,7 +15,9 @@ from foveal.nn.fused import project
 from foveal.nn.init import lecun_init
 from foveal.types import Tokens
 
-_EXACT, _BUCKETS = 16, 64  # Distances from an end of a text: exact at first, and then four buckets to a doubling.
+_EXACT, _BUCKETS = 16, 64  # Places in a text: exact at first, and then four buckets to a doubling.
+_NARROW = 16  # The width of the embeddings that filters read.
+_EDGE_GAIN = 3.0  # So that the edges stand out from the start, or attention takes long to find them.
 
 
 def _check_channels(values: Tensor, channels: int, elements: str) -> None:
@@ -36,8 +38,6 @@ class CloudTokenizer(nn.Module):
 
     They should lie within -1 and 1. Channels after the first three, such as normals, are treated alike.
     """
-
-    stride = 1
 
     def __init__(self, embed_dim: int, *, in_chans: int = 3, tokenizer: Literal["sine", "linear"] = "sine") -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class SeriesTokenizer(nn.Module):
         position: bool = True,
         size: int = 9,
         compress: float = 0.0,
-        layers: int = 1,
+        layers: int = 3,
     ) -> None:
         super().__init__()
         self.in_chans, self.stride = in_chans, stride
@@ -115,8 +115,10 @@ class TextTokenizer(nn.Module):
 
     Args:
         tokenizer: conv passes narrow embeddings through a bank of filters; embedding takes them as they are.
-        position: ends embeds the distances from both ends, ever more coarsely. learned has a vector for each place up
-            to `length`, as in the Long Range Arena.
+        position: coarse embeds a token's place ever more roughly, so that any length works. learned has a vector for
+            each place up to `length`, as in the Long Range Arena.
+        edges: Averaging blurs how a text opens and closes. So this many symbols at each end are also mapped as they
+            stand, and added to the first and the last token. This is our addition, and a causal model leaves it out.
     """
 
     def __init__(
@@ -129,42 +131,27 @@ class TextTokenizer(nn.Module):
         tokenizer: Literal["conv", "embedding"] = "conv",
         stride: int = 4,
         filters: int = 64,
-        position: Literal["ends", "learned"] = "ends",
-        length: int = 4096,
-        size: int = 5,
         octaves: int = 1,
-        layers: int = 1,
-        narrow: int = 16,
-        lift: float = 3.0,
-        highest: bool = False,
+        position: Literal["coarse", "learned"] = "coarse",
+        length: int = 4096,
+        edges: int = 8,
     ) -> None:
         super().__init__()
-        self.stride, self.ends = stride, position == "ends"
-        width = narrow if tokenizer == "conv" else embed_dim
+        if edges < 0:
+            raise ConfigError(f"edges must be 0 or more; got {edges}.")
+        self.stride, self.coarse, self.edges = stride, position == "coarse", 0 if causal else edges
+        width = _NARROW if tokenizer == "conv" else embed_dim
         self.embed = nn.Embedding(vocab_size, width)
-        self.position = nn.Embedding(_BUCKETS if self.ends else length, width)
-        self.remaining = nn.Embedding(_BUCKETS, width) if self.ends and not causal else None
-        if not self.ends:
-            for table in (self.embed, self.position):
-                nn.init.normal_(table.weight, std=0.02)
-        for table in (self.position, self.remaining) if self.ends and lift else ():
-            if table is not None:  # The ends stand out from the start, or attention takes long to find them.
-                table.weight.data *= lift / (1 + torch.arange(_BUCKETS)[:, None] / 4) ** 2
+        self.position = nn.Embedding(_BUCKETS if self.coarse else -(-length // stride), embed_dim)
+        nn.init.normal_(self.position.weight, std=0.02)
         self.bank = None
         if tokenizer == "conv":
             self.bank = FilterBank(
-                width,
-                embed_dim,
-                filters=filters,
-                size=size,
-                octaves=octaves,
-                stride=stride,
-                causal=causal,
-                layers=layers,
+                width, embed_dim, filters=filters, size=5, octaves=octaves, stride=stride, causal=causal
             )
-
-        if self.bank is not None:
-            self.bank.highest = highest
+        else:
+            nn.init.normal_(self.embed.weight, std=0.02)
+        self.ends = nn.ModuleList(_mapping(self.edges * width, embed_dim) for _ in range(2 * bool(self.edges)))
 
     def forward(self, ids: Int[Tensor, "b n"], mask: Mask, times: None) -> Tokens:
         if ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
@@ -172,20 +159,24 @@ class TextTokenizer(nn.Module):
                 f"Texts must be integers with shape (batch, length), and a length of at least 1; got {ids.dtype} "
                 f"with shape {tuple(ids.shape)}."
             )
-        count = ids.shape[1]
-        if not self.ends and count > (most := self.position.num_embeddings):
-            raise ConfigError(f"The model has positions for {most:,} symbols; got {count:,}. Cut the texts.")
-        places = torch.arange(count, device=ids.device)
-        x = self.embed(ids.long() if mask is None else ids.long().where(mask, 0))
-        x += self.position(_buckets(places)) if self.ends else self.position.weight[:count]
-        if self.remaining is not None:
-            lengths = count if mask is None else mask.sum(1, keepdim=True)
-            x += self.remaining(_buckets(places)[(lengths - 1 - places).clamp(min=0)])
-        if self.bank is not None:
-            x, mask = self.bank(x, mask)
-        elif self.stride > 1:
-            x, mask = pooled(x, mask, self.stride)
-        return Tokens(x, mask, grid=(1, x.shape[1]))
+        if not self.coarse and ids.shape[1] > (most := self.position.num_embeddings * self.stride):
+            raise ConfigError(f"The model has positions for {most:,} symbols; got {ids.shape[1]:,}. Cut the texts.")
+        ids = ids.long() if mask is None else ids.long().where(mask, 0)
+        x, kept = self.bank(self.embed(ids), mask) if self.bank else pooled(self.embed(ids), mask, self.stride)
+        places = torch.arange(x.shape[1], device=ids.device)
+        x = x + (self.position(_buckets(places)) if self.coarse else self.position.weight[: x.shape[1]])
+        return Tokens(self._with_edges(x, ids, mask) if self.edges else x, kept, grid=(1, x.shape[1]))
+
+    def _with_edges(self, x: Tensor, ids: Tensor, mask: Mask) -> Tensor:
+        lengths = torch.full_like(ids[:, :1], ids.shape[1]) if mask is None else mask.sum(1, keepdim=True)
+        steps = torch.arange(self.edges, device=ids.device).expand(len(ids), -1)
+        for end, places in zip(self.ends, (steps, lengths - 1 - steps), strict=True):
+            places = places.clamp(0, ids.shape[1] - 1)
+            update = end(zero_padding(self.embed(ids.gather(1, places)), steps < lengths).flatten(1))[:, None]
+            x = x.scatter_add(
+                1, (places[:, :1, None] // self.stride).expand_as(update), _EDGE_GAIN * update.to(x.dtype)
+            )
+        return x
 
 
 def _buckets(distances: Tensor) -> Tensor:

@@ -21,13 +21,13 @@ from foveal.runs.start import changed_data, init_folder
 _RECIPES: dict[tuple[Any, Any], dict[str, Any]] = {
     ("clouds", "classify"): {"batch_size": 16},
     ("clouds", "segment"): {"batch_size": 16},
-    ("series", "classify"): {"batch_size": 32, "augment.window": 0.75},
+    ("series", "classify"): {"batch_size": 16, "augment.window": 0.75},
     ("series", "segment"): {"batch_size": 16, "policy.full_weight": 1.0},
     ("text", "classify"): {"batch_size": 32, "optim.smoothing": 0.0},
 }
 _STEPS = 1500  # Of a run whose length is left open, within these epochs:
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 400
-_TOKENS = {"series": 64, "text": 256}  # A small model's stride brings a typical input to at most about this many.
+_TOKENS = {"series": 32, "text": 64}  # A small model's stride brings a typical input to at most about this many.
 _DECIDED = {"num_classes": "the data", "in_chans": "the data", "vocab_size": "the data", "pair": "--text.columns"}
 _DECIDED |= {"length": "--text.length", "kind": "--input.kind", "task": "--task", "pretrained": "--init"}
 
