@@ -35,7 +35,8 @@ SUITES = {
         "PointNet": {**WHOLE, "minutes": 3, "model": "pointnet", "arch.width": 256},
     },
     "series": {"bixt": WHOLE, "MiniRocket": {}},
-    "listops": {name: {**LISTOPS, "model": name} for name in ("bixt", "transformer")} | {"first operator": {}},
+    "listops": {name: {**LISTOPS, "model": name, "arch.filters": 32} for name in ("bixt", "transformer")}
+    | {"first operator": {}},
     "listops_lra": {name: {**LISTOPS, "model": name} for name in ("bixt_lra", "transformer_lra")},
 }
 

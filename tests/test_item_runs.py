@@ -166,7 +166,42 @@ def test_a_table_of_time_points_is_labelled_whatever_the_order_of_its_columns(tr
         found = list(csv.reader(file))
     assert [(row[0], float(row[1])) for row in found[1:]] == [(row[0], float(row[1])) for row in rows[1:]]
     assert np.mean([a[2] == b[4].replace("=", "'=") for a, b in zip(found[1:], rows[1:], strict=True)]) > 0.9
-    assert output(capsys, "predict", run.folder, unlabelled).startswith(f"r0\t{float(rows[1][1])}\t")
+    assert output(capsys, "predict", run.folder, unlabelled).startswith(f"r0\t{rows[1][1].rstrip('0')}\t")
+
+
+def test_dates_keep_their_order_and_unlike_files_get_a_note(capsys, tmp_path):
+    def rows(month, days, name="walk", step=1):
+        return [(name, "time", "level", "label")] + [
+            (day, f"{day:02}/{month:02}/2024 09:{step * i:02}", i // 5 % 2, "ab"[i // 5 % 2])
+            for day in days
+            for i in range(12)
+        ]
+
+    run = foveal.train(
+        write_table(tmp_path / "a.csv", rows(3, range(10, 16))),
+        out=tmp_path / "run",
+        **QUICK | {"epochs": 1, "series.id": "walk"},
+    )
+    new = write_table(tmp_path / "b.csv", rows(3, [1, 2], "trial", 5))
+    assert main(["predict", str(run.folder), str(new)]) == 0
+    captured = capsys.readouterr()
+    assert captured.out.startswith("b.csv\t2024-03-01T09:00:00\t")
+    assert "is read as one series" in captured.err
+    assert "typically 300 apart, and were 60" in captured.err
+    flags = "--series.id", "trial", "--table.day-first", "false"
+    assert output(capsys, "predict", run.folder, new, *flags).startswith("1\t2024-01-03T09:00:00\t")
+    assert "--text.columns does not apply" in output(
+        capsys, "predict", run.folder, new, "--text.columns", "x", status=2
+    )
+
+
+def test_what_flatters_a_score_is_said(trained, capsys, tmp_path):
+    data, run = trained("series")
+    foveal.train(data, out=tmp_path / "a", init=run, epochs=1, seed=5)
+    assert "--init was trained on" in capsys.readouterr().err
+    lone = write_activity(tmp_path / "lone.csv", recordings=1)
+    foveal.load(foveal.train(lone, out=tmp_path / "b", **QUICK | {"epochs": 1})).evaluate(lone, split="all")
+    assert "trained on most of this data" in capsys.readouterr().err
 
 
 def test_texts_come_from_flags_or_files(trained, capsys, tmp_path):

@@ -209,6 +209,14 @@ def test_a_strange_value_in_a_test_mask_is_named_before_training(masks, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_a_data_sets_masks_are_not_segmented_and_its_class_list_must_agree(masks, segmenter, tmp_path):
+    changed, predictor = shutil.copytree(masks, tmp_path / "data"), foveal.load(segmenter)
+    assert len(predictor.predict(changed / "test")) == 8
+    (changed / "classes.txt").write_text("floor\n=green\n<b>red\n")
+    with pytest.raises(DatasetError, match=r"classes\.txt gives other values"):
+        predictor.evaluate(changed)
+
+
 def test_with_no_splits_eval_scores_what_was_held_out(masks, tmp_path):
     data = shutil.copytree(masks / "train", tmp_path / "data")
     run = foveal.train(data, out=tmp_path / "run", **QUICK | {"epochs": 1, "segment.ignore": "0,255"})

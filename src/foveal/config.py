@@ -229,7 +229,7 @@ class Cloud:
     """How point clouds are sampled, and changed at random in training.
 
     Args:
-        points: How many of a cloud's points training sees. A model with grouping also predicts that many at a time.
+        points: How many of a cloud's points training sees, and grouping ever. Default: 256, or 1024 for parts.
         mesh_points: How many are sampled from a mesh.
         normals: Read normals too. Default: if every training file has them.
         rotate: Turn shapes about one axis, by right angles about all axes, or in any way.
@@ -237,7 +237,7 @@ class Cloud:
         noise: The deviation of noise on each point, as a share of the shape's radius.
     """
 
-    points: int = _within(2, 2**20, default=512)
+    points: int | None = _within(2, 2**20, default=None)
     mesh_points: int = _within(2, 2**20, default=2048)
     normals: bool | None = None
     rotate: Literal["none", "x", "y", "z", "right", "any"] = "none"

@@ -141,6 +141,9 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
                 "--context", metavar="FILE", help="Measurements to answer from, in place of the saved ones."
             )
             sub.add_argument("--table.day-first", dest="day_first", type=_switch, metavar="true|false", help=_DAY_FIRST)
+            for flag in ("target", "series.id", "series.time", "text.columns"):
+                words = "For series or texts: this file's column, if it has another name than in training."
+                sub.add_argument(f"--{flag}", dest=flag.replace(".", "_"), metavar="COL", help=words)
         if json:
             sub.add_argument("--json", action="store_true", dest="as_json", help="Print JSON.")
         return sub.add_argument

@@ -31,7 +31,14 @@ if TYPE_CHECKING:
 _LOADING = "device", "backbone", "image_size", "text_encoder"
 _OF_TABLES, _OF_TEXTS = {"context", "row", "day_first"}, {"text", "texts", "query"}
 _OF_BOXES = {"unseen", "draws", "absent", "tile"}
-_OF_OTHERS = {"context", "day_first", "texts", "query"} | _OF_BOXES
+_OF_OTHERS = {"context", "texts", "query"} | _OF_BOXES
+_READING = {"series": {"target", "series_id", "series_time", "day_first"}, "text": {"target", "text_columns"}}
+_FLAGS = {
+    "day_first": "table.day-first",
+    "series_id": "series.id",
+    "series_time": "series.time",
+    "text_columns": "text.columns",
+}
 # By a predictor's kind of input if it says, and otherwise by its task.
 _FOREIGN = {
     "classify": ("images", _OF_TABLES | _OF_TEXTS | _OF_BOXES),
@@ -83,9 +90,14 @@ def _open(model: str, arguments: dict[str, Any]) -> Any:
     predictor = foveal.load(model, **{key: arguments.pop(key) for key in _LOADING if key in arguments})
     if predictor.task == "query":
         predictor.predict()  # It says why it cannot.
-    kind, foreign = _FOREIGN[getattr(predictor, "kind", predictor.task)]
-    for key in arguments.keys() & foreign:
-        raise ConfigError(f"{model} is a model of {kind}, so --{key.replace('_', '-')} does not apply. Leave it out.")
+    reads = getattr(predictor, "kind", predictor.task)
+    if own := {key: arguments.pop(key) for key in _READING.get(reads, ()) if key in arguments}:
+        predictor._read_with(**own)
+    kind, foreign = _FOREIGN[reads]
+    others = _READING["series"] | _READING["text"]
+    for key in arguments.keys() & (foreign | others - {"day_first"} if reads == "regress" else foreign | others):
+        flag = _FLAGS.get(key, key.replace("_", "-"))
+        raise ConfigError(f"{model} is a model of {kind}, so --{flag} does not apply. Leave it out.")
     return predictor
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,9 @@ def predict(
         if done and listing:
             table = listing.lower().endswith(".csv")
             write_bytes(Path(listing), _csv(done, predictor) if table else results_json(done, listing, as_json))
-            to_stderr(f"Wrote {counted(len(done), 'prediction')} to {listing}.")
+            to_stderr(
+                f"Wrote {counted(len(done), 'series' if predictor.kind == 'series' else 'prediction')} to {listing}."
+            )
         if done and predictor.kind != "series":
             to_stderr(f"Wrote {counted(len(done), 'mask')} and their pictures to {folder}.")
 
@@ -139,6 +142,10 @@ def _clouds(predictor: Any, inputs: Sequence[str], skip: bool, names: _Names) ->
 def _series(predictor: Any, predictions: Iterable[tuple[Any, dict[str, Any]]]) -> Iterator[dict[str, Any]]:
     for _, result in predictions:
         times = result["times"].tolist() if "times" in result else list(range(len(result["mask"])))
+        # A float's repr is exact, and a date has ISO's form.
+        times = [
+            time.isoformat() if isinstance(time, datetime) else int(time) if time % 1 == 0 else time for time in times
+        ]
         yield {**result, "mask": [predictor.classes[index] for index in result["mask"].tolist()], "times": times}
 
 
@@ -153,7 +160,7 @@ def _runs(result: Mapping[str, Any]) -> str:
         (label, [time for time, _ in run])
         for label, run in groupby(zip(result["times"], result["mask"], strict=True), lambda pair: pair[1])
     )
-    return "\n".join(f"{result['input']}\t{times[0]:.15g}\t{times[-1]:.15g}\t{label}" for label, times in stretches)
+    return "\n".join(f"{result['input']}\t{times[0]}\t{times[-1]}\t{label}" for label, times in stretches)
 
 
 def _csv(results: Sequence[Mapping[str, Any]], predictor: Any) -> bytes:
@@ -164,8 +171,7 @@ def _csv(results: Sequence[Mapping[str, Any]], predictor: Any) -> bytes:
         for result in results:
             name = inert(result["input"])
             writer.writerows(
-                (name, f"{time:.15g}", inert(label))
-                for time, label in zip(result["times"], result["mask"], strict=True)
+                (name, time, inert(label)) for time, label in zip(result["times"], result["mask"], strict=True)
             )
     else:
         writer.writerow(["input", "mask", *map(inert, predictor.classes)])

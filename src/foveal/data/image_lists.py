@@ -22,7 +22,7 @@ FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
 FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _IF_MEASUREMENTS = (
     "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y. "
-    "For series give --series.id, for texts --text.columns, and for clouds --input.kind clouds."
+    "For series give --series.id (none for a single one), for texts --text.columns, and for clouds --input.kind clouds."
 )
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
 

@@ -36,4 +36,6 @@ class Items:
     columns: dict[str, str | list[str] | None] = field(
         default_factory=dict
     )  # The reader's arguments, as it chose them.
+    dated: bool = False  # Whether a series' times are dates, as seconds since 1970 in UTC.
+    day_first: bool | None = None  # As those dates show, if they do.
     skipped: int = 0  # Unreadable files that were left out.

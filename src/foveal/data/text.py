@@ -32,7 +32,7 @@ def read_text(path: Path, *, limit: int | None = None) -> str:
         raise DatasetError(
             f"{printable(path)} is over the limit of {limit // 2**20} MiB for a text file. Give a smaller one."
         )
-    for encoding in _encodings(raw):
+    for encoding in likely_encodings(raw):
         try:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
@@ -43,7 +43,7 @@ def read_text(path: Path, *, limit: int | None = None) -> str:
     raise DatasetError(f"{printable(path)} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
 
 
-def _encodings(raw: bytes) -> list[str]:
+def likely_encodings(raw: bytes) -> list[str]:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if raw.startswith(mark):
             return [encoding]

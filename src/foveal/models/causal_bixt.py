@@ -203,8 +203,8 @@ class CausalBiXT(Trunk):
             x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(mask, (0, missing))
         return Tokens(x, mask), places
 
-    def _start(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
-        latents, tokens = super()._start(tokens)
+    def start(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
+        latents, tokens = super().start(tokens)
         assert latents is not None
         return latents.repeat(1, -(-tokens.features.shape[1] // self.group_size), 1), tokens
 

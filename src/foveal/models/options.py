@@ -9,7 +9,7 @@ from foveal.errors import ConfigError
 
 _POSITIVE = (
     *("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_chans", "stride", "patch_size"),
-    *("num_classes", "vocab_size", "length", "filters", "octaves", "head_width"),
+    *("num_classes", "vocab_size", "length", "filters", "octaves", "conv_depth", "head_width"),
 )
 
 

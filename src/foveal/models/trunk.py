@@ -46,7 +46,7 @@ class Trunk(nn.Module):
     def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
         """`layers` names the layers whose token features to return too; -1 is the last."""
         wanted, kept = chosen_layers(layers, len(self.blocks)), {}
-        latents, tokens = self._start(tokens)
+        latents, tokens = self.start(tokens)
         for index, block in enumerate(self.blocks):
             if self.grad_checkpointing and torch.is_grad_enabled():
                 latents, features = checkpoint(block, latents, tokens)
@@ -61,14 +61,14 @@ class Trunk(nn.Module):
     def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
         """For each layer, what each latent looks at, averaged over heads. With no latents, m is 1."""
         maps = []
-        latents, tokens = self._start(tokens)
+        latents, tokens = self.start(tokens)
         for block in self.blocks:
             maps.append(block.attention_map(latents, tokens))  # type: ignore[operator]
             latents, features = block(latents, tokens)
             tokens = tokens._replace(features=features)
         return maps
 
-    def _start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens]:
+    def start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens]:
         check_tokens(tokens, self.embed_dim)
         x = tokens.features
         latents = None if self.latents is None else self.latents.expand(x.shape[0], -1, -1)

@@ -18,6 +18,7 @@ from foveal.errors import ConfigError
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
+from foveal.runs import folder
 from foveal.runs.settings import SUBJECTS, require_read
 
 _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
@@ -58,6 +59,8 @@ def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> A
         return None
     found = _kinds_in(path) if path else []
     named = [kind for section, kind in _SECTIONS.items() if any(x is not None for x in asked.get(section, {}).values())]
+    if config.init and (saved := folder.read_config(Path(config.init).expanduser()).get("kind")) and not found:
+        named.append(saved)
     if model := ITEM_MODELS.get((config.model or "").lower()):
         named += model.kinds
     if path and path.is_dir() and holds_images(path):

@@ -1,6 +1,8 @@
 """The columns of a table with a row per time point, or per reading, as arrays."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +83,18 @@ def read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray:
     if (blank := np.isnan(times)).any():
         raise DatasetError(f"{place(table, int(blank.argmax()))} has no time. Fill it in, or remove the row.")
     return times
+
+
+def day_order(table: Table, column: str) -> bool | None:
+    """Whether the day comes first, if the dates can be read in one order only."""
+    if not re.match(r"\d\d?[/.-]\d\d?[/.-]", table.texts(column)[0]):
+        return None
+    possible = []
+    for order in (True, False):
+        with suppress(DatasetError):
+            table.dates(column, day_first=order)
+            possible.append(order)
+    return possible[0] if len(possible) == 1 else None
 
 
 def _read_clocks(table: Table, column: str, day_first: bool | None) -> np.ndarray:

@@ -7,7 +7,15 @@ import numpy as np
 
 from foveal.data.items import Item, Items
 from foveal.data.labelled import SPLITS
-from foveal.data.series.columns import open_table, read_channels, read_labels, read_names, read_splits, read_times
+from foveal.data.series.columns import (
+    day_order,
+    open_table,
+    read_channels,
+    read_labels,
+    read_names,
+    read_splits,
+    read_times,
+)
 from foveal.data.series.probe import top_rows
 from foveal.data.series.roles import NONE, Request
 from foveal.data.series.values import averaged, check_values, in_natural_order, lay_out
@@ -24,7 +32,7 @@ def read_long_form(path: Path, files: dict[str, Path], request: Request, notes: 
     """The first file settles the columns of the others."""
     splits: dict[str, list[Item]] = {}
     classes: dict[str, int] = {}
-    group = request.named.get("group")
+    group, dated, day_first = request.named.get("group"), False, request.day_first
     for split, file in files.items():
         if splits and split == "test" and request.labelled and _lacks_labels(file, request):
             notes.append(f"Left out {printable(file)}, which has no column {request.named['target']!r} of labels.")
@@ -32,6 +40,13 @@ def read_long_form(path: Path, files: dict[str, Path], request: Request, notes: 
         table, roles = open_table(file, request)
         fixed = None if list(files) == ["train"] else split  # Only a table by itself is divided by its split column.
         found, channels = _read_table(table, roles, request, classes, fixed, file)
+        if "time" in roles and (dated := table.kind(roles["time"]) == "date") and day_first is None:
+            day_first = day_order(table, roles["time"])
+        if request.named.get("id", NONE) != NONE and "id" not in roles:
+            notes.append(
+                f"{table.name} has no column {request.named['id']!r}, so it is read as one series. If it holds "
+                "several, pass --series.id with their column."
+            )
         named = {"id": NONE, "time": NONE, "group": NONE} | request.named | roles
         request = replace(request, named=named, features=channels)
         splits |= found
@@ -43,7 +58,7 @@ def read_long_form(path: Path, files: dict[str, Path], request: Request, notes: 
     if columns["group"] == NONE and group is None:
         columns["group"] = None
     layout = "long-form table" + "s" * (len(files) > 1)
-    return Items(path, "series", layout, splits, notes, request.features or [], parts, columns)
+    return Items(path, "series", layout, splits, notes, request.features or [], parts, columns, dated, day_first)
 
 
 def _lacks_labels(path: Path, request: Request) -> bool:

@@ -19,7 +19,7 @@ _SORTED_BATCHES = 32  # Lengths are sorted among this many batches, so that a ba
 class ItemBatches(ShuffledBatches):
     def __init__(self, items: ItemSet, config: TrainConfig) -> None:
         self.items, self.config, coding = items, config, items.coding
-        self.most = config.cloud.points if isinstance(coding, CloudCoding) else coding.span or math.inf
+        self.most = (config.cloud.points if isinstance(coding, CloudCoding) else coding.span) or math.inf
         lengths = np.array([coded.length for coded in items.coded])
         # A long series is drawn once for each span that it holds.
         repeats = np.ceil(lengths / self.most).astype(int) if coding.overlap and coding.span else 1
@@ -54,7 +54,7 @@ class ItemBatches(ShuffledBatches):
         coded, target, coding = self.items.coded[index], self.items.targets[index], self.items.coding
         chosen: Any
         if isinstance(coding, CloudCoding):
-            chosen = torch.randperm(coded.length)[: int(self.most)].numpy()
+            chosen = torch.randperm(coded.length)[: int(min(self.most, coded.length))].numpy()
         elif isinstance(coding, SeriesCoding):
             count = int(min(self.most, max(min(coded.length, 32), round(coded.length * self.config.augment.window))))
             start = int(torch.randint(coded.length - count + 1, ()))

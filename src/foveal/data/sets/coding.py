@@ -52,6 +52,15 @@ class CloudCoding:
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
         return [self._code(item) for item in items]
 
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        """Notes on items that can be read, but are unlike those of training."""
+        few = [item.name for item in items if len(item.values) < (self.span or 0) / 2]
+        return (
+            [f"The model trained on {self.span:,} points of a cloud, and these have far fewer: {some(few, 3)}."]
+            if few
+            else []
+        )
+
     def check(self, item: Item) -> None:
         if self.normals and item.values.shape[1] < 6:
             raise DatasetError(
@@ -88,7 +97,8 @@ class SeriesCoding:
     each: bool  # Scale each series by its own mean and deviation first.
     fill: Literal["linear", "previous", "zero"]
     gaps: bool
-    step: float | None  # The typical one, if times are uneven.
+    step: float | None  # The typical one, if the series have times.
+    uneven: bool
     span: int | None = None
     overlap: ClassVar[bool] = True
 
@@ -110,16 +120,17 @@ class SeriesCoding:
             each=settings.normalise == "each",
             fill=settings.fill or ("previous" if config.model == "bixt_causal" else "linear"),
             gaps=bool(np.isnan(values).any()),
-            step=step if step > 0 and np.abs(steps / step - 1).max() > _UNEVEN else None,
+            step=step or None,
+            uneven=bool(step and np.abs(steps / step - 1).max() > _UNEVEN),
             span=settings.span if config.task == "segment" else None,
         )
 
     @property
     def model_options(self) -> dict[str, Any]:
-        return {"in_chans": len(self.channels) * (1 + self.gaps) + (self.step is not None)}
+        return {"in_chans": len(self.channels) * (1 + self.gaps) + self.uneven}
 
     def describe(self) -> str:
-        more = [f"gaps marked and filled ({self.fill})"] * self.gaps + ["uneven times"] * (self.step is not None)
+        more = [f"gaps marked and filled ({self.fill})"] * self.gaps + ["uneven times"] * self.uneven
         return ", ".join([f"{counted(len(self.channels), 'channel')} ({some(self.channels, 8)})", *more])
 
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
@@ -127,22 +138,36 @@ class SeriesCoding:
         order = [list(channels).index(name) for name in self.channels] if named else slice(None)
         return [self._code(item, order) for item in items]
 
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        notes = []
+        if blank := [item.name for item in items if not np.isfinite(item.values).any(0).all()]:
+            notes.append(f"A channel has no value at all in: {some(blank, 3)}.")
+        steps = [np.median(np.diff(item.times)) for item in items if item.times is not None and len(item.times) > 1]
+        if self.step and steps and not 0.5 < (step := np.median(steps)) / self.step < 2:
+            notes.append(
+                f"Time points are typically {step:g} apart, and were {self.step:g} in training. "
+                "Check the unit and the rate."
+            )
+        elif self.uneven and all(item.times is None for item in items):
+            notes.append(f"The model reads times, and these series have none. A step is taken to be {self.step:g}.")
+        return notes
+
     def _code(self, item: Item, order: Any) -> Coded:
         if (count := item.values.shape[1]) != len(self.channels):
             raise DatasetError(
-                f"{printable(item.name)} has {counted(count, 'channel')}, and the model reads {len(self.channels)}: "
-                f"{some(self.channels, 12)}. Give series like those that it was trained on."
+                f"The series {printable(item.name)} has {counted(count, 'channel')}, and the model reads "
+                f"{len(self.channels)}: {some(self.channels, 12)}. Give series like those that it was trained on."
             )
         values = item.values[:, order].astype(np.float64)
         mean, std = _moments(values) if self.each else (np.array(self.mean), np.array(self.std))
         values, seen = (values - mean) / std, np.isfinite(values)
         times = np.arange(len(values), dtype=np.float64)
-        if item.times is not None and self.step is not None:
+        if item.times is not None and self.step and self.uneven:
             times = (item.times - item.times[0]) / self.step
         for channel in np.flatnonzero(~seen.all(0)):
             values[:, channel] = self._filled(values[:, channel], seen[:, channel], times)
         columns = [values, *[~seen] * self.gaps]
-        if self.step is not None:
+        if self.uneven:
             columns.append(np.log1p(np.diff(times, prepend=-1))[:, None] - np.log(2))
         return Coded(np.concatenate(columns, 1).astype(np.float32), times)
 
@@ -193,6 +218,16 @@ class TextCoding:
     def describe(self) -> str:
         kinds = "" if self.unit == "bytes" else f" of {len(self.symbols):,} kinds"
         return f"{'pairs of texts' if self.pair else 'texts'} of up to {self.length:,} {self.unit}{kinds}"
+
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        empty, unknown = (
+            [item.name for item in items if not len(item.values)],
+            sorted(set(channels) - set(self.symbols)),
+        )
+        notes = [f"These texts are empty, so their labels mean nothing: {some(empty, 3)}."] * bool(empty)
+        return notes + [f"The model does not know these symbols, and reads them all alike: {some(unknown)}."] * bool(
+            unknown
+        )
 
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
         known = {symbol: index for index, symbol in enumerate(self.symbols, 1)}

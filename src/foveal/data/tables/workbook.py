@@ -23,7 +23,7 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Grid:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which do not matter.
-            grid = _read(name, file, wanted)
+            grid = sheet_grid(name, file, wanted)
     except DatasetError:
         raise
     except Exception as error:  # openpyxl passes on whatever the zip and XML parsers raise.
@@ -36,7 +36,7 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Grid:
     return grid
 
 
-def _read(name: str, file: IO[bytes], wanted: Sequence[str]) -> Grid:
+def sheet_grid(name: str, file: IO[bytes], wanted: Sequence[str]) -> Grid:
     from openpyxl import load_workbook
 
     with zipfile.ZipFile(file) as archive:
@@ -51,12 +51,12 @@ def _read(name: str, file: IO[bytes], wanted: Sequence[str]) -> Grid:
         stale = has_formulas and re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
 
     with closing(load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-        sheet = _choose_sheet(name, book.worksheets, wanted)
+        sheet = choose_sheet(name, book.worksheets, wanted)
         grid = Grid(name if len(book.worksheets) == 1 else f"{name} (sheet {sheet.title!r})", [], [])
         if len(book.worksheets) > 1:
             grid.notes.append(f"Read the sheet {sheet.title!r} of {name}, and none of the others.")
         doubtful = set()
-        for line, cells in _rows(name, sheet):
+        for line, cells in sheet_rows(name, sheet):
             row = [as_text(cell.value) for cell in cells]
             if has_formulas:
                 doubtful |= {(line, column) for column, cell in enumerate(cells) if _lacks_result(cell, bool(stale))}
@@ -65,7 +65,7 @@ def _read(name: str, file: IO[bytes], wanted: Sequence[str]) -> Grid:
                 grid.lines.append(line)
     if doubtful:
         with closing(load_workbook(file, read_only=True, keep_links=False)) as book:
-            for line, cells in _rows(name, book[sheet.title]):
+            for line, cells in sheet_rows(name, book[sheet.title]):
                 formulas = {(line, column) for column, cell in enumerate(cells) if cell.data_type == "f"}
                 grid.uncalculated |= formulas & doubtful
     # A sheet has no delimiters to miscount, so a cell past the end of the header is in a column with no name.
@@ -76,7 +76,7 @@ def _read(name: str, file: IO[bytes], wanted: Sequence[str]) -> Grid:
     return grid
 
 
-def _rows(name: str, sheet: Any) -> Iterator[tuple[int, Any]]:
+def sheet_rows(name: str, sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # Some programs state the wrong size.
     count = 0
     for line, cells in enumerate(sheet.iter_rows(), 1):
@@ -89,13 +89,13 @@ def _lacks_result(cell: Any, stale: bool) -> bool:
     return cell.data_type == "n" and (cell.value is None or (stale and cell.value == 0))
 
 
-def _choose_sheet(name: str, sheets: list[Any], wanted: Sequence[str]) -> Any:
+def choose_sheet(name: str, sheets: list[Any], wanted: Sequence[str]) -> Any:
     """The sheet with most of the wanted columns. A hidden one loses a tie."""
     if len(sheets) == 1:
         return sheets[0]
     scores = []
     for sheet in sheets:
-        top = ([as_text(cell.value) for cell in cells] for _, cells in islice(_rows(name, sheet), PROBE_ROWS))
+        top = ([as_text(cell.value) for cell in cells] for _, cells in islice(sheet_rows(name, sheet), PROBE_ROWS))
         rows = list(filter(any, top))
         scores.append((find_header(rows, wanted)[1] if rows else -1, len(rows) > 1, sheet.sheet_state == "visible"))
     top_score = max(scores)

@@ -12,7 +12,7 @@ from foveal.data.files import is_hidden, is_image_name
 from foveal.data.tables.grid import is_missing
 from foveal.data.tables.header import key
 from foveal.data.tables.numbers import looks_numeric
-from foveal.data.text import _encodings
+from foveal.data.text import likely_encodings
 from foveal.data.texts.columns import Wanted, likely_labels, likely_texts, split_of
 from foveal.data.texts.encoding import is_listops
 from foveal.data.texts.folders import is_txt, split_tables, unwrapped
@@ -76,7 +76,7 @@ def _has_class_folders(root: Path) -> bool:
 def _starts_with_words(path: Path) -> bool:
     with open(path, "rb") as file:
         raw = file.read(2048)
-    text = codecs.decode(raw, _encodings(raw)[0], "replace")
+    text = codecs.decode(raw, likely_encodings(raw)[0], "replace")
     return sum(map(str.isalpha, text)) > 2 * sum(map(str.isdigit, text)) or is_listops(text)
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from foveal.data.tables import workbook
 from foveal.data.tables.grid import Grid, as_text, check_size
-from foveal.data.text import _encodings, printable, read_text
+from foveal.data.text import likely_encodings, printable, read_text
 from foveal.data.texts.columns import Wanted
 from foveal.data.texts.delimited import read_delimited
 from foveal.data.texts.lra import lra_sheet
@@ -45,7 +45,7 @@ def open_sheet(path: Path, wanted: Wanted, *, probe: bool = False) -> Sheet:
         raise DatasetError(f"{name} is an old .xls workbook, or has a password. Save it as .csv, or .xlsx with none.")
     if raw.startswith(b"PK\x03\x04"):
         return _read_workbook(path, wanted, probe)
-    encoding = _encodings(raw)[0]
+    encoding = likely_encodings(raw)[0]
     top = codecs.decode(raw, encoding, "replace").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     if sheet := lra_sheet(path, top, encoding):
         return sheet
@@ -92,7 +92,7 @@ def _read_workbook(path: Path, wanted: Wanted, probe: bool) -> Sheet:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which do not matter.
-            grid = _top_of_workbook(name, file, wanted) if probe else workbook._read(name, file, wanted.likely)
+            grid = _top_of_workbook(name, file, wanted) if probe else workbook.sheet_grid(name, file, wanted.likely)
     except DatasetError:
         raise
     except Exception as error:  # openpyxl passes on whatever the zip and XML parsers raise.
@@ -112,6 +112,8 @@ def _top_of_workbook(name: str, file: IO[bytes], wanted: Wanted) -> Grid:
         size = sum(member.file_size for member in archive.infolist())
     if size <= workbook.MAX_UNPACKED_BYTES:
         with closing(load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-            top = islice(workbook._rows(name, workbook._choose_sheet(name, book.worksheets, wanted.likely)), PROBE_ROWS)
+            top = islice(
+                workbook.sheet_rows(name, workbook.choose_sheet(name, book.worksheets, wanted.likely)), PROBE_ROWS
+            )
             rows = [[as_text(cell.value) for cell in cells] for _, cells in top]
     return Grid(name, rows, list(range(1, len(rows) + 1)))

@@ -33,5 +33,5 @@ FAMILY_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("clouds", "segment"): {"refine": False, "grouping": "hierarchical", "neighbours": 16},
     ("series", "classify"): {"depth": 1, "pool": "mean", "position": False},
     ("series", "segment"): {"depth": 2, "stride": 1},
-    ("text", "classify"): {"depth": 2},
+    ("text", "classify"): {"depth": 2, "pool": "ends"},
 }

@@ -58,7 +58,10 @@ def pooled(x: Float[Tensor, "b n c"], mask: Mask, stride: int) -> tuple[Float[Te
 
 
 class FilterBank(nn.Module):
-    """Filters at dilations 1, 2, 4 ..., whose rectified responses are averaged into tokens. This is our addition."""
+    """Filters at dilations 1, 2, 4 ..., whose rectified responses are averaged into tokens. This is our addition.
+
+    Each of the `layers` after the first is a residual convolution over those tokens.
+    """
 
     def __init__(
         self,
@@ -70,11 +73,10 @@ class FilterBank(nn.Module):
         octaves: int,
         stride: int,
         causal: bool,
-        compress: float = 0.0,
         layers: int = 1,
     ) -> None:
         super().__init__()
-        self.stride, self.compress, each = stride, compress, -(-filters // octaves)
+        self.stride, each = stride, -(-filters // octaves)
         self.filters = nn.ModuleList(
             Convolution(in_chans, each, size, dilation=2**octave, causal=causal) for octave in range(octaves)
         )
@@ -86,8 +88,6 @@ class FilterBank(nn.Module):
     def forward(self, x: Float[Tensor, "b n c"], mask: Mask) -> tuple[Float[Tensor, "b m d"], Mask]:
         x = zero_padding(x, mask)
         responses = torch.cat([convolution(x) for convolution in self.filters], 2)
-        if self.compress:
-            responses = responses * (responses.square() + self.compress**2).rsqrt().sqrt()
         x, mask = pooled(F.relu(self.norm(responses, mask)), mask, self.stride)
         x = self.token_norm(project(x, self.mix), mask)
         for convolution, norm in zip(self.more, self.more_norms, strict=True):

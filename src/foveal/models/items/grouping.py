@@ -128,7 +128,7 @@ class GroupedTrunk(nn.Module):
 
     def _start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens, Tensor | None]:
         """For thinning, the points are put in an order in which each level is the start of the one before."""
-        latents, tokens = self.inner._start(tokens)
+        latents, tokens = self.inner.start(tokens)
         if tokens.coords is None:
             raise ConfigError("Grouping needs the points' places. Set Tokens.coords.")
         if not self.thin:

@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
 from foveal.models.retreever import Answers, GatedFeedForward, Mlp
 from foveal.models.trunk import mean_token
@@ -20,8 +21,10 @@ class WholeHead(nn.Module):
     """
     Args:
         head: One linear map, or two with a ReLU between them. A pair (a, b) is read as [a, b, a b, a - b], by two.
-        pool: summary is the mean of the latents, as in the paper. mean and max add that of the tokens.
+        pool: summary is the mean of the latents, as in the paper. mean and max add that of the tokens, and ends the
+            first and the last token.
         pair: Whether each input is two texts.
+        drop_rate: Of the dropout before the last map.
     """
 
     def __init__(
@@ -36,6 +39,8 @@ class WholeHead(nn.Module):
         drop_rate: float = 0.0,
     ) -> None:
         super().__init__()
+        if not 0 <= drop_rate < 1:
+            raise ConfigError(f"drop_rate must be at least 0 and below 1; got {drop_rate}.")
         self.pool, self.pair = pool, pair
         self.norm = nn.LayerNorm(dim, eps=1e-6)
         self.token_norm = None if pool == "summary" else nn.LayerNorm(dim, eps=1e-6)

@@ -57,7 +57,8 @@ class SeriesTokenizer(nn.Module):
     """A token for each `stride` time points. Times count in typical steps, and are 0, 1, 2 ... by default.
 
     Args:
-        tokenizer: conv is a bank of `filters` dilated filters; linear maps each time point by itself.
+        tokenizer: conv is a bank of `filters` dilated filters, and then convolutions up to `conv_depth` in all. linear
+            maps each time point by itself.
         position: Add sinusoids of the time.
     """
 
@@ -73,25 +74,14 @@ class SeriesTokenizer(nn.Module):
         filters: int = 128,
         octaves: int = 4,
         position: bool = True,
-        size: int = 9,
-        compress: float = 0.0,
-        layers: int = 3,
+        conv_depth: int = 3,
     ) -> None:
         super().__init__()
         self.in_chans, self.stride = in_chans, stride
         self.embed: nn.Module = _mapping(in_chans, embed_dim)
         if tokenizer == "conv":
-            self.embed = FilterBank(
-                in_chans,
-                embed_dim,
-                filters=filters,
-                size=size,
-                octaves=octaves,
-                stride=stride,
-                causal=causal,
-                compress=compress,
-                layers=layers,
-            )
+            sizes = {"filters": filters, "size": 9, "octaves": octaves, "stride": stride, "layers": conv_depth}
+            self.embed = FilterBank(in_chans, embed_dim, **sizes, causal=causal)
         self.position = _mapping(AXIS_CHANNELS, embed_dim) if position else None
 
     def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Float[Tensor, "b n"] | None) -> Tokens:

@@ -54,8 +54,11 @@ def read_items(
     return read_texts(path, **given, length=config.text.length, labelled=labelled)
 
 
-def labelled_for(data: Items, task: str | None) -> tuple[Items, Any]:
-    """The task that the labels allow, and the data without the items that have no label for it."""
+def labelled_for(data: Items, task: str | None, *, fixed: bool = False) -> tuple[Items, Any]:
+    """The task that the labels allow, and the data without the items that have no label for it.
+
+    The task is `fixed` if a trained model has it.
+    """
     items, noun, source = (
         [item for split in data.splits.values() for item in split],
         NOUNS[data.kind],
@@ -77,6 +80,7 @@ def labelled_for(data: Items, task: str | None) -> tuple[Items, Any]:
         wanted = UNITS.get(data.kind, "part") if task == "segment" else f"whole {noun}"
         other = "classify" if task == "segment" else "segment"
         cure = f"Use --task {other}." if whole or each else "Put the files in a folder for each class."
+        cure = "The model is scored on those. Give data like its own." if fixed else cure
         raise DatasetError(f"{source} has no label for each {wanted}. {cure}")
 
     def usable(item: Item) -> bool:

@@ -29,9 +29,10 @@ def select(
     """The test split, or else the validation split, or else all that the model was not trained on."""
     name, record = split_asked(split), read_record(model)
     settings = replace(saved.settings, skip_unreadable=skip_unreadable)
-    data, _ = labelled_for(read_items(source, settings, console, saved.columns), saved.model.task)
+    data, _ = labelled_for(read_items(source, settings, console, saved.columns), saved.model.task, fixed=True)
     digests, notes, noun = Digests(data), list(data.notes), NOUNS[data.kind]
-    if name != "all" and digests.fingerprint(data, "train", "val") == record.get("data"):
+    same = digests.fingerprint(data, "train", "val") == record.get("data")
+    if same and name != "all":
         data = make_splits(data, settings, digests)  # As in training, which may have cut series.
     name = name or next((own for own in ("test", "val") if own in data.splits), "all")
     if name not in (*data.splits, "all"):
@@ -47,6 +48,9 @@ def select(
             "count. --split all scores them all."
         )
     notes += notes_on_use([digests(item) for item in items], record, noun)
+    if same and name == "all" and len(unseen) == len(items):  # Training cut its series, so no digest shows it.
+        notes.append("The model was trained on most of this data, which flatters it.")
+    notes += saved.coding.doubts(items, data.channels)
     labels = saved.classes + record["untrained"]
     present = label_counts(replace(data, splits={"all": items}), "all", each=saved.model.task == "segment")
     require_trained(present, labels, saved.classes, source)

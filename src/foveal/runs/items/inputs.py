@@ -37,6 +37,8 @@ def read_inputs(inputs: Any, saved: Saved, console: Console, failures: list[str]
         places, members = zip(*run, strict=True)
         if is_path:
             for data in (read_items(path, saved.settings, console, saved.columns, labelled=False) for path in members):
+                if kind == "text" and data.source.suffix.lower() == ".txt" and sum(map(len, data.splits.values())) == 1:
+                    data.notes.append(f"{printable(data.source)} is read as one text. For several, give a .csv table.")
                 for note in data.notes:
                     console.say(f"Note: {note}")
                 yield data, [(item.name, item) for split in data.splits.values() for item in split]
@@ -77,9 +79,9 @@ def _series(place: int, array: Any) -> Item:
             f"{array.dtype} of shape {array.shape}" if isinstance(array, np.ndarray) else f"a {type(array).__name__}"
         )
         raise DatasetError(
-            f"Input {place} is {found}. Give a file, or an array of numbers of shape (time points, channels)."
+            f"Input {place} is {found}. Give a file, or a NumPy array of numbers of shape (time points, channels)."
         )
-    return Item(f"Input {place}, of shape {array.shape},", array.reshape(len(array), -1).astype(np.float32))
+    return Item(f"{place}, of shape {array.shape},", array.reshape(len(array), -1).astype(np.float32))
 
 
 def _clouds(sources: list[tuple[int, Any]], saved: Saved, failures: list[str]) -> Iterator[tuple[Items, Named]]:

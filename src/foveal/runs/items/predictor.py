@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from foveal.config import TrainConfig, from_dict, overlay
 from foveal.data.items import Item, Items
 from foveal.data.sets.item_set import ItemSet
 from foveal.data.text import printable
@@ -23,6 +24,13 @@ from foveal.runs.predictor import ranked, report_unreadable, require_top_k
 from foveal.tasks import classify
 from foveal.tasks.items import judge, log_probabilities, tally
 from foveal.tasks.segment import shares_of
+
+_COLUMN_FLAGS = {
+    "target": "target",
+    "series_id": "series.id",
+    "series_time": "series.time",
+    "text_columns": "text.columns",
+}
 
 
 class ItemPredictor:
@@ -70,10 +78,18 @@ class ItemPredictor:
             raise ConfigError(f"row must be from 1 to {len(found):,}, the number of inputs there; got {row}.")
         data, name, item = found[row - 1]
         items = self._set(data, [item])
-        pictures, (result,) = explain(self.model, items, layer), self._results(items, [name], 1)
+        pictures, (result,) = explain(self.model, items, layer), self._results(items, [name], 1, dated=data.dated)
         for picture in pictures.values():
             picture.info["result"] = result
         return pictures
+
+    def _read_with(self, *, day_first: bool | None = None, **columns: Any) -> None:
+        """For files whose columns or dates differ from those of training."""
+        given = {"table.day_first": day_first} | {_COLUMN_FLAGS[role]: name for role, name in columns.items()}
+        changes = {key: value for key, value in given.items() if value is not None}
+        self._saved = self._saved._replace(
+            settings=from_dict(TrainConfig, overlay(asdict(self._saved.settings), changes))
+        )
 
     def _predictions(
         self, inputs: Any, top_k: int, skip_unreadable: bool, console: Console
@@ -84,7 +100,9 @@ class ItemPredictor:
             raise ConfigError("top_k is for one label of the whole input. Leave it out.")
         for data, named in self._read(inputs, skip_unreadable, console):
             names, items = zip(*named, strict=True)
-            yield from zip(items, self._results(self._set(data, list(items)), list(names), top_k), strict=True)
+            yield from zip(
+                items, self._results(self._set(data, list(items)), list(names), top_k, dated=data.dated), strict=True
+            )
 
     def _read(
         self, inputs: Any, skip_unreadable: bool, console: Console
@@ -93,13 +111,15 @@ class ItemPredictor:
         count, settings = 0, replace(self._saved.settings, skip_unreadable=skip_unreadable)
         for data, named in read_inputs(inputs, self._saved._replace(settings=settings), console, failures):
             count += len(named)
+            for note in self._saved.coding.doubts([item for _, item in named], data.channels):
+                console.say(f"Note: {note}")
             yield data, named
-        report_unreadable(failures, count + len(failures), skip_unreadable, console, "file")
+        report_unreadable(failures, count + len(failures), skip_unreadable, console, "cloud")
 
     def _set(self, data: Items, items: list[Item]) -> ItemSet:
         return ItemSet(items, data, self._saved.coding, None, each=self.task == "segment")
 
-    def _results(self, items: ItemSet, names: list[Any], top_k: int) -> Iterator[dict[str, Any]]:
+    def _results(self, items: ItemSet, names: list[Any], top_k: int, *, dated: bool) -> Iterator[dict[str, Any]]:
         names = [printable(name) if isinstance(name, str) else name for name in names]
         if not items.each:
             logs = dict(log_probabilities(self.model, items))
@@ -108,5 +128,7 @@ class ItemPredictor:
         masks = {index: logs.argmax(1).numpy().astype(np.int16) for index, logs in log_probabilities(self.model, items)}
         for index, name in enumerate(names):
             mask, times = items.in_file_order(index, masks[index], -1), items.items[index].times
+            if times is not None and dated:
+                times = (times * 1e6).round().astype("datetime64[us]")
             timed = {} if times is None else {"times": times}
             yield {"input": name, "mask": mask, **timed, "shares": shares_of(mask, self.classes)}

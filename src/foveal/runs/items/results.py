@@ -18,6 +18,7 @@ from foveal.report.classification import Picture, classification_report
 from foveal.report.colours import distinct_colours
 from foveal.report.segmentation import Triple, segmentation_report
 from foveal.runs import files, folder
+from foveal.runs.console import Console
 from foveal.runs.data import data_name
 from foveal.runs.items.data import UNITS, ItemData
 from foveal.runs.items.pictures import picture
@@ -26,6 +27,7 @@ from foveal.runs.run import Run, headline_split
 from foveal.runs.state import State
 from foveal.tasks import classify
 from foveal.tasks.items import judge, log_probabilities, tally
+from foveal.tasks.segment import Tally
 
 _MISTAKES, _EXAMPLES, _TRIPLES = 24, 12, 4
 
@@ -40,6 +42,7 @@ def conclude(
     *,
     state: State,
     facts: Mapping[str, str],
+    console: Console,
 ) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
@@ -47,7 +50,17 @@ def conclude(
     shared = page_facts(config, name, state.progress, epochs, facts, data.items.notes)
     shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind]}
     held = {split: items for split, items in sets.items() if split != "train"}
-    scores, page = (_of_elements if data.each else _of_wholes)(model, data, held, batches, shared)
+    with console.counting("Scoring", sum(map(len, held.values()))) as advance:
+        found: dict[str, Any] = {
+            split: tally(model, items, data.labels, advance) if data.each else judge(model, items, advance)
+            for split, items in held.items()
+        }
+    scores = {split: x.scores() if data.each else classify.score(x, data.labels) for split, x in found.items()}
+    shown, shared["scores"] = headline_split(scores), scores
+    if data.each:
+        page = _page_of_elements(model, data, held[shown], found[shown], batches, shared)
+    else:
+        page = _page_of_wholes(data, held[shown], found[shown], batches, shared)
     files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     described = {"name": name, "fingerprint": data.fingerprint("train", "val", "test")}
     typical = int(np.median([coded.length for coded in sets["train"].coded]))
@@ -70,12 +83,10 @@ def _augmented(batches: ItemBatches, indices: list[int]) -> list[tuple[Coded, np
     ]
 
 
-def _of_wholes(
-    model: ItemModel, data: ItemData, held: Mapping[str, ItemSet], batches: ItemBatches, shared: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    outcomes = {split: judge(model, items) for split, items in held.items()}
-    scores = {split: classify.score(outcome, data.labels) for split, outcome in outcomes.items()}
-    shown, outcome, train = held[headline_split(scores)], outcomes[headline_split(scores)], batches.items
+def _page_of_wholes(
+    data: ItemData, shown: ItemSet, outcome: classify.Outcome, batches: ItemBatches, shared: dict[str, Any]
+) -> str:
+    train = batches.items
 
     def card(items: ItemSet, index: int, sample: Coded, *more: Any) -> Picture:
         item = items.items[index]
@@ -88,26 +99,19 @@ def _of_wholes(
     targets = torch.tensor(train.targets)
     order = targets.argsort(stable=True)
     examples = order[classify.one_of_each(targets[order], _EXAMPLES)].tolist()
-    changed = [] if model.kind == "text" else _augmented(batches, examples)
-    return scores, classification_report(
+    changed = [] if data.items.kind == "text" else _augmented(batches, examples)
+    return classification_report(
         **shared,
-        scores=scores,
         mistakes=mistakes,
         inputs=[card(train, i, train.coded[i]) for i in examples],
         augmented=[card(train, i, sample) for i, (sample, _) in zip(examples, changed, strict=False)],
     )
 
 
-def _of_elements(
-    model: ItemModel, data: ItemData, held: Mapping[str, ItemSet], batches: ItemBatches, shared: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    tallies = {split: tally(model, items, data.labels) for split, items in held.items()}
-    scores = {split: found.scores() for split, found in tallies.items()}
-    shown, found, colours = (
-        held[headline_split(scores)],
-        tallies[headline_split(scores)],
-        distinct_colours(len(data.labels)),
-    )
+def _page_of_elements(
+    model: ItemModel, data: ItemData, shown: ItemSet, found: Tally, batches: ItemBatches, shared: dict[str, Any]
+) -> str:
+    colours = distinct_colours(len(data.labels))
 
     def drawn(sample: Coded, labels: np.ndarray) -> Any:
         return picture(sample, shown.coding, labels, colours)
@@ -122,4 +126,4 @@ def _of_elements(
     examples = batches.owners[np.linspace(0, len(batches.owners) - 1, min(8, len(batches.owners))).astype(int)].tolist()
     augmented = [drawn(*pair) for pair in _augmented(batches, examples)]
     more: dict[str, Any] = {"worst": worst, "typical": typical, "augmented": augmented, "unit": UNITS[model.kind]}
-    return scores, segmentation_report(**shared, scores=scores, colours=colours, **more)
+    return segmentation_report(**shared, colours=colours, **more)

@@ -64,7 +64,7 @@ def around(model: ItemModel, classes: Sequence[str] | None) -> Saved:
     elif model.kind == "series":
         count = options["in_chans"]
         coding = SeriesCoding(
-            tuple(map(str, range(count))), (0.0,) * count, (1.0,) * count, False, "previous", False, None
+            tuple(map(str, range(count))), (0.0,) * count, (1.0,) * count, False, "previous", False, None, False
         )
     else:
         coding = TextCoding("bytes", (), options["length"], options["pair"])

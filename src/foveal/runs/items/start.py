@@ -13,14 +13,15 @@ from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
 from foveal.models.registry import create_model, item_entry
 from foveal.runs import folder, plan
+from foveal.runs.evaluation import read_record
 from foveal.runs.items import saved
 from foveal.runs.items.data import ItemData
 from foveal.runs.job import Job
 from foveal.runs.start import changed_data, init_folder
 
 _RECIPES: dict[tuple[Any, Any], dict[str, Any]] = {
-    ("clouds", "classify"): {"batch_size": 16},
-    ("clouds", "segment"): {"batch_size": 16},
+    ("clouds", "classify"): {"batch_size": 16, "cloud.points": 256},
+    ("clouds", "segment"): {"batch_size": 8, "cloud.points": 1024},
     ("series", "classify"): {"batch_size": 16, "augment.window": 0.75},
     ("series", "segment"): {"batch_size": 16, "policy.full_weight": 1.0},
     ("text", "classify"): {"batch_size": 32, "optim.smoothing": 0.0},
@@ -115,6 +116,19 @@ def _inherited(config: TrainConfig, classes: list[str], init: saved.Saved) -> It
         raise ConfigError(f"The weights in {config.init} do not fit the model with {changes}. Leave those out.")
     model.load_own_state(weights)
     return model
+
+
+def notes_on_init(config: TrainConfig, data: ItemData, coding: Coding) -> list[str]:
+    trained, notes = (
+        set(read_record(init_folder(config))["train"]),
+        coding.doubts(data.items.splits["train"], data.items.channels),
+    )
+    for split, items in list(data.items.splits.items())[1:]:
+        if seen := sum(data.digests(item) in trained for item in items):
+            notes.append(
+                f"--init was trained on {seen:,} of the {len(items):,} in the {split} split, which flatters its score."
+            )
+    return notes
 
 
 def resume(job: Job, data: ItemData) -> Start:

@@ -7,6 +7,7 @@ from typing import Any
 from foveal.data.sets.batches import ItemBatches
 from foveal.data.sets.item_set import ItemSet
 from foveal.data.text import counted, some
+from foveal.errors import DatasetError
 from foveal.runs import files, folder, settings
 from foveal.runs.costs import count_parameters
 from foveal.runs.items import saved, start
@@ -30,13 +31,19 @@ def train_items(job: Job) -> Run:
     settings.require_read(job.asked, f"{found.kind} {task}")
     if not state:
         config = replace(start.with_defaults(job.asked, found.kind, task, init), text=config.text)
+    config = replace(config, table=replace(config.table, day_first=found.day_first)) if found.dated else config
     data = split_items(found, config)
     first = start.resume(job, data) if state else start.begin(config, data, init)
     config, model, coding = first
     if config.optim.checkpointing:
         model.set_grad_checkpointing()
 
-    sets = data.sets(coding)
+    try:
+        sets = data.sets(coding)
+    except DatasetError as error:
+        raise DatasetError(f"{error}{' Or leave out --init, which decides what is read.' * bool(init)}") from error
+    if init:
+        data.items.notes.extend(start.notes_on_init(config, data, coding))
     facts = _facts(data, first, sets["train"], job.hardware)
     for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.items.notes]:
         console.say(line)
@@ -59,7 +66,7 @@ def train_items(job: Job) -> Run:
     )
     closing = _steps(sets["val"], batches) * 2 + (_steps(sets["test"], batches) if "test" in sets else 0)
     job.loop(model, objective, batches, config, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
-    return conclude(out, model, data, sets, batches, config, state=state, facts=facts)
+    return conclude(out, model, data, sets, batches, config, state=state, facts=facts, console=console)
 
 
 def _steps(items: ItemSet, batches: ItemBatches) -> float:
@@ -84,7 +91,7 @@ def _facts(data: ItemData, first: start.Start, train: ItemSet, hardware: str) ->
     parts += [f"{options['grouping']} grouping"] if options.get("grouping", "none") != "none" else []
     length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
     steps = [length, f"batches of {config.batch_size}", *["classes drawn equally often"] * bool(config.input.balance)]
-    if model.kind == "clouds" and max(lengths) > config.cloud.points:
+    if config.cloud.points and max(lengths) > config.cloud.points:
         steps.append(f"{config.cloud.points:,} points of each")
     return {
         "Data": data.describe(),

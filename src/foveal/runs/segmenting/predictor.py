@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from PIL import Image
 from foveal.config import from_dict
 from foveal.data.images import decode_file, open_image
 from foveal.data.mask_batches import MaskSet
-from foveal.data.masks import Legend, encode_mask, read_masked_images
+from foveal.data.masks import Legend, MaskedImages, MaskFacts, encode_mask, has_masks, make_legend, read_masked_images
 from foveal.data.preprocess import ImageSource, to_pixels
+from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.checkpoints import load_weights
 from foveal.models.pretrained.backbones import Source
@@ -87,6 +89,7 @@ class SegmentPredictor(ImagePredictor):
         part, facts = check_masks(part, {path: chosen.facts[path] for path in wanted}, skip_unreadable, console)
         for note in part.notes:
             console.say(f"Note: {note}")
+        _require_same_names(part, facts, self._legend)
         images = MaskSet(part.splits["train"], self._legend, self._preprocessing)
         require_known((pair.mask for pair in images.pairs), facts, self._legend)
         with console.counting("Scoring", len(images)) as advance:
@@ -97,7 +100,7 @@ class SegmentPredictor(ImagePredictor):
     def _predictions(
         self, inputs: Inputs, skip_unreadable: bool, console: Console
     ) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
-        sources, frame, failures = expand(inputs), self._preprocessing, []
+        sources, frame, failures = _without_masks(inputs, console), self._preprocessing, []
         for name, source in sources:
             try:
                 image, size = self._opened(source)
@@ -119,3 +122,33 @@ class SegmentPredictor(ImagePredictor):
 
     def _encoded(self, mask: np.ndarray) -> bytes:
         return encode_mask(mask, self._legend)
+
+
+def _without_masks(inputs: Inputs, console: Console) -> list[tuple[Any, ImageSource]]:
+    """A data set's folder holds its masks as images too."""
+    given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    masks = set()
+    for path in (Path(x).expanduser() for x in given if isinstance(x, str | os.PathLike)):
+        with suppress(DatasetError):
+            if path.is_dir() and has_masks(path):
+                masks |= {pair.mask for pairs in read_masked_images(path).splits.values() for pair in pairs}
+    if masks:
+        console.say(f"Note: Left out {counted(len(masks), 'mask')} among the images.")
+    return [(name, source) for name, source in expand(inputs) if not (isinstance(source, Path) and source in masks)]
+
+
+def _require_same_names(data: MaskedImages, facts: dict[Path, MaskFacts], legend: Legend) -> None:
+    """Masks are read by the model's legend, so the data's own list must not give its classes other values."""
+    if data.class_list is None:
+        return
+    try:
+        theirs = make_legend(data, facts, ignore=None)[0]
+    except DatasetError:  # One split may hold too few of the classes to say.
+        return
+    values = dict(zip(legend.classes, legend.values, strict=True))
+    pairs = zip(theirs.classes, theirs.values, strict=True)
+    if theirs.coloured == legend.coloured and (moved := [name for name, x in pairs if values.get(name, x) != x]):
+        raise DatasetError(
+            f"{printable(data.class_list.source)} gives other values than the model's training masks had to: "
+            f"{some(moved)}. Save the masks with the values in the model's config.json."
+        )

@@ -16,6 +16,7 @@ from foveal.models.segmenter import Segmenter
 from foveal.report.masks import overlay
 from foveal.report.segmentation import Triple, segmentation_report
 from foveal.runs import files, folder
+from foveal.runs.console import Console
 from foveal.runs.results import page_facts
 from foveal.runs.run import Run, headline_split
 from foveal.runs.segmenting.data import MaskData
@@ -35,10 +36,13 @@ def conclude(
     *,
     state: State,
     facts: Mapping[str, str],
+    console: Console,
 ) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
-    tallies = {split: tally(model, images) for split, images in sets.items() if split != "train"}
+    held = {split: images for split, images in sets.items() if split != "train"}
+    with console.counting("Scoring", sum(map(len, held.values()))) as advance:
+        tallies = {split: tally(model, images, advance) for split, images in held.items()}
     scores = {split: found.scores() for split, found in tallies.items()}
     shown, found, colours = sets[headline_split(scores)], tallies[headline_split(scores)], data.legend.colours
 
