@@ -30,6 +30,7 @@ SEEDS = 0, 1, 2
 WHOLE = {"input.train_on_val": True}
 LISTOPS = {"minutes": 15, "input.balance": False, "text.length": 2048}
 SUITES = {
+    # Of widths 256 and 1,024, PointNet validated better at 256 in the same time.
     "shapes": {
         "bixt": {**WHOLE, "minutes": 3},
         "PointNet": {**WHOLE, "minutes": 3, "model": "pointnet", "arch.width": 256},

@@ -305,6 +305,16 @@ def test_gaps_are_marked_and_filled_by_the_true_times(fill, wanted):
     assert coded.times.tolist() == [0, 1, 4, 5]
 
 
+def test_series_are_shifted_only_if_their_levels_differ(tmp_path):
+    rows = [f"{i % 2}\t" + "\t".join(str(i + step % 2) for step in range(20)) for i in range(12)]
+    (tmp_path / "levels_TRAIN.tsv").write_text("\n".join(rows))
+    levels = foveal.train(tmp_path / "levels_TRAIN.tsv", out=tmp_path / "run", **QUICK | {"epochs": 1})
+    assert json.loads((levels.folder / "config.json").read_text())["training"]["series"]["shift"] == 0.5
+    (tmp_path / "levels_TRAIN.tsv").write_text("\n".join(f"{i % 2}" + f"\t{i}\t{-i}" * 10 for i in range(12)))
+    centred = foveal.train(tmp_path / "levels_TRAIN.tsv", out=tmp_path / "other", **QUICK | {"epochs": 1})
+    assert json.loads((centred.folder / "config.json").read_text())["training"]["series"]["shift"] == 0
+
+
 def test_a_group_stays_on_one_side_and_a_lone_recording_is_cut_in_time():
     items = [Item(str(i), np.full((9, 1), i, np.float32), "ab"[i % 2], group=f"person {i // 10}") for i in range(50)]
     data, config = series_of(items)

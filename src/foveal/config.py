@@ -258,7 +258,7 @@ class Series:
         span: With a label for each time point, the most that are read at once.
         random_spans: Split half-overlapping spans 64/16/20 at random, as the Human Activity protocol does.
         gain: Multiply each channel by up to this share more or less.
-        shift: Add to each channel a constant of this deviation, as a share of the channel's own.
+        shift: Move each scaled channel by a constant of this deviation. Default: 0.5, or 0 if all levels are alike.
         warp: Speed a series up or slow it down by up to this share.
     """
 
@@ -270,7 +270,7 @@ class Series:
     span: int = _within(2, 2**20, default=256)
     random_spans: bool = False
     gain: float = _within(0, 1, default=0.0)
-    shift: float = _within(0, default=0.0)
+    shift: float | None = _within(0, default=None)
     warp: float = _within(0, 0.9, default=0.0)
 
 

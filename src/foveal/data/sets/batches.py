@@ -81,7 +81,7 @@ def rescaled(values: Tensor, channels: int, settings: Series) -> Tensor:
     """Changes the measured channels, and not those that mark gaps and steps."""
     shape = len(values), 1, channels
     values[..., :channels] *= 1 + settings.gain * (2 * torch.rand(shape) - 1)
-    values[..., :channels] += settings.shift * torch.randn(shape)
+    values[..., :channels] += (settings.shift or 0) * torch.randn(shape)
     return values
 
 

@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.sets.coding import CODINGS, CloudCoding, Coding
+from foveal.data.sets.coding import CODINGS, CloudCoding, Coding, SeriesCoding
 from foveal.errors import ConfigError
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
@@ -26,8 +28,10 @@ _RECIPES: dict[tuple[Any, Any], dict[str, Any]] = {
     ("series", "segment"): {"batch_size": 16, "policy.full_weight": 1.0},
     ("text", "classify"): {"batch_size": 32, "optim.smoothing": 0.0},
 }
-_STEPS = 1500  # Of a run whose length is left open, within these epochs:
-_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 400
+# Of a run whose length is left open. A few hundred series are soon learnt by heart.
+_STEPS = {("series", "classify"): 400}
+_USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 1500, 3, 400
+_SHIFT = 0.5
 _TOKENS = {"series": 32, "text": 64}  # A small model's stride brings a typical input to at most about this many.
 _DECIDED = {"num_classes": "the data", "in_chans": "the data", "vocab_size": "the data", "pair": "--text.columns"}
 _DECIDED |= {"length": "--text.length", "kind": "--input.kind", "task": "--task", "pretrained": "--init"}
@@ -78,7 +82,8 @@ def begin(config: TrainConfig, data: ItemData, init: saved.Saved | None) -> Star
     samples = (
         sum(math.ceil(len(x.values) / coding.span) for x in train) if coding.overlap and coding.span else len(train)
     )
-    epochs = max(_FEWEST_EPOCHS, min(_MOST_EPOCHS, round(_STEPS * config.batch_size / samples)))
+    steps = _STEPS.get((kind, str(config.task)), _USUAL_STEPS)
+    epochs = max(_FEWEST_EPOCHS, min(_MOST_EPOCHS, round(steps * config.batch_size / samples)))
     share = (1 if item_entry(config.model, kind).family else 0.25) * (0.2 if init else 1)
     uneven = not data.each and max(counts) > 1.5 * min(counts)
     config = replace(
@@ -89,7 +94,19 @@ def begin(config: TrainConfig, data: ItemData, init: saved.Saved | None) -> Star
         input=replace(config.input, balance=uneven if config.input.balance is None else config.input.balance),
         segment=replace(config.segment, head=options["head"] if data.each else None),
     )
+    if isinstance(coding, SeriesCoding) and config.series.shift is None:
+        config = replace(config, series=replace(config.series, shift=_shift(data, coding, config)))
     return Start(config, model, coding)
+
+
+def _shift(data: ItemData, coding: SeriesCoding, config: TrainConfig) -> float:
+    """Levels are what a model most easily learns by heart. Series that were centred have none, and shifts only hurt."""
+    if data.each or config.series.normalise != "data":
+        return 0.0
+    train = data.items.splits["train"]
+    coded = coding.code(train[:: max(1, len(train) // 200)], data.items.channels)
+    levels = np.array([series.values[:, : len(coding.channels)].mean(0) for series in coded])
+    return _SHIFT if levels.std(0).max() > _SHIFT / 5 else 0.0
 
 
 def _new(config: TrainConfig, data: ItemData, coding: Coding) -> ItemModel:
