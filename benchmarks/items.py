@@ -28,12 +28,13 @@ from foveal.runs.files import read_json
 SEEDS = 0, 1, 2
 # As MiniRocket does, these use all the training data. They keep their last weights.
 WHOLE = {"input.train_on_val": True}
+# In the same time, this validated better than a width of 1,024, the input transform, or Muon.
+POINTNET = {"model": "pointnet", "arch.width": 256, "optim.name": "adamw"}
 LISTOPS = {"minutes": 15, "input.balance": False, "text.length": 2048}
 SUITES = {
-    # Of widths 256 and 1,024, PointNet validated better at 256 in the same time.
     "shapes": {
         "bixt": {**WHOLE, "minutes": 3},
-        "PointNet": {**WHOLE, "minutes": 3, "model": "pointnet", "arch.width": 256},
+        "PointNet": {**WHOLE, "minutes": 3, **POINTNET},
     },
     "series": {"bixt": WHOLE, "MiniRocket": {}},
     "listops": {name: {**LISTOPS, "model": name, "arch.filters": 32} for name in ("bixt", "transformer")}

@@ -182,13 +182,13 @@ def test_dates_keep_their_order_and_unlike_files_get_a_note(capsys, tmp_path):
         out=tmp_path / "run",
         **QUICK | {"epochs": 1, "series.id": "walk"},
     )
-    new = write_table(tmp_path / "b.csv", rows(3, [1, 2], "trial", 5))
+    new = write_table(tmp_path / "b.csv", rows(3, [1, 2], "lap", 5))
     assert main(["predict", str(run.folder), str(new)]) == 0
     captured = capsys.readouterr()
     assert captured.out.startswith("b.csv\t2024-03-01T09:00:00\t")
     assert "is read as one series" in captured.err
     assert "typically 300 apart, and were 60" in captured.err
-    flags = "--series.id", "trial", "--table.day-first", "false"
+    flags = "--series.id", "lap", "--table.day-first", "false"
     assert output(capsys, "predict", run.folder, new, *flags).startswith("1\t2024-01-03T09:00:00\t")
     assert "--text.columns does not apply" in output(
         capsys, "predict", run.folder, new, "--text.columns", "x", status=2
@@ -214,7 +214,7 @@ def test_texts_come_from_flags_or_files(trained, capsys, tmp_path):
     )
     assert "twice for each pair" in output(capsys, "predict", pair, "--text", "one", status=2)
     assert "--text" in output(capsys, "predict", single, "apple pear", status=2)
-    assert "reads pairs" in output(capsys, "predict", pair, tmp_path / "a.txt", status=2)
+    assert "is one text" in output(capsys, "predict", pair, tmp_path / "a.txt", status=2)
 
 
 def test_listops_is_generated_and_trained_on(capsys, tmp_path):
