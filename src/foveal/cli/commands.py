@@ -284,7 +284,7 @@ def models(as_json: bool = False) -> None:
     to_stderr(
         "Counts are of trained parameters, for 1,000 classes unless the name says 21k, and of tokens at 224².\n"
         "The first six adapt a pretrained --backbone, "
-        "here dinov2-small.\nThe next seven are small models that `train` fits to the data. "
+        "here dinov2-small.\nThe next seven are small models that `train` fits to the data."
         "\nFrom bixt_causal on they are for series, texts and clouds; "
         "the last six for tables and, from iadetr on, boxes."
     )

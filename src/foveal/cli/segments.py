@@ -72,7 +72,7 @@ def predict(
                 f"Wrote {counted(len(done), 'series' if predictor.kind == 'series' else 'prediction')} to {listing}."
             )
         if done and predictor.kind != "series":
-            to_stderr(f"Wrote {counted(len(done), 'mask')} and their pictures to {folder}.")
+            to_stderr(f"Wrote {counted(len(done), 'mask')} to {folder}, each with a picture.")
 
 
 class _Names:

@@ -48,6 +48,7 @@ def _sheet(sample: Coded, coding: Coding, maps: Tensor, caption: str, rows: str)
     if isinstance(coding, CloudCoding):
         return cloud_attention(sample.values[:, :3], weights[0], caption=caption)
     if isinstance(coding, SeriesCoding):
+        caption += "; channels as scaled for the model"
         return series_attention(
             measured(sample, coding), sample.times, coding.channels, weights[0], caption=caption, rows=rows
         )
