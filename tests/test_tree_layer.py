@@ -223,7 +223,7 @@ def test_a_reward_with_no_gradient_teaches_the_way():
     tree, context, queries = TreeCrossAttention(16, 2), torch.randn(1, 8, 16), torch.randn(1, 4, 16).repeat(1, 16, 1)
     wanted, optimizer = (
         torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).repeat(16, 1),
-        torch.optim.Adam(tree.parameters(), 0.02),
+        torch.optim.Adam(tree.parameters(), 0.003),
     )
     for _ in range(100):
         sample = tree.sample(queries, context, full=False)
