@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from foveal.runs.bench import bench
     from foveal.runs.compare import compare
     from foveal.runs.demo import demo
+    from foveal.runs.exporting.export import export
     from foveal.runs.finding.find import Example, find
     from foveal.runs.info import info
     from foveal.runs.loading import load
@@ -31,6 +32,7 @@ __all__ = [
     "create_model",
     "demo",
     "dense_backbone",
+    "export",
     "find",
     "import_checkpoint",
     "info",
@@ -53,6 +55,7 @@ _HOMES = {
     "create_model": "models.registry",
     "demo": "runs.demo",
     "dense_backbone": "models.defocus.dense",
+    "export": "runs.exporting.export",
     "find": "runs.finding.find",
     "import_checkpoint": "models.checkpoints",
     "info": "runs.info",

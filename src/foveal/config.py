@@ -289,6 +289,25 @@ class Text:
     length: int = _within(1, 2**20, default=4096)
 
 
+@dataclass(frozen=True)
+class Shards:
+    """How WebDataset shards are streamed.
+
+    Args:
+        val: The validation shards. Default: those that the data names so, or else some training shards.
+        test: The test shards, likewise.
+        samples: How many the training shards hold, which is an epoch. Default: as their index says, or an estimate.
+        classes: A file with a class name on each line, for labels that are numbers.
+        shuffle: How many samples each process keeps in memory, to draw from at random.
+    """
+
+    val: str | None = None
+    test: str | None = None
+    samples: int | None = _within(1, default=None)
+    classes: str | None = None
+    shuffle: int = _within(1, 10**6, default=2000)
+
+
 def _split_lists(settings: Any, *keys: str) -> None:
     for key in keys:
         if isinstance(names := getattr(settings, key), str):
@@ -319,6 +338,8 @@ class TrainConfig:
         precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
         skip_unreadable: Leave out files that cannot be read, and count them, rather than stop.
         save_every: Seconds between saves of the state that --resume needs.
+        shard: Among several processes, give each only a part of the weights. Default: from 500 million that train.
+        trackers: Also log to tensorboard, wandb, mlflow ..., with commas between them.
         arch: Options of the model, such as --arch.stride 2 or --arch.depth 6.
     """
 
@@ -341,6 +362,8 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     skip_unreadable: bool = False
     save_every: float = _within(0, default=60.0)
+    shard: bool | None = None
+    trackers: tuple[str, ...] | str | None = None
     arch: dict[str, Any] = field(default_factory=dict)
     adapt: Adapt = field(default_factory=Adapt)
     optim: Optim = field(default_factory=Optim)
@@ -354,9 +377,10 @@ class TrainConfig:
     cloud: Cloud = field(default_factory=Cloud)
     series: Series = field(default_factory=Series)
     text: Text = field(default_factory=Text)
+    shards: Shards = field(default_factory=Shards)
 
     def __post_init__(self) -> None:
-        _split_lists(self, "coords", "features", "unseen")
+        _split_lists(self, "coords", "features", "unseen", "trackers")
         _split_lists(self.segment, "ignore")
         _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from foveal.cli import commands
 from foveal.cli.arguments import parse
-from foveal.cli.output import to_stderr
+from foveal.cli.output import process_number, to_stderr
 from foveal.errors import FovealError
 
 
@@ -22,10 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.RUN[name](**arguments)
         sys.stdout.flush()
     except FovealError as error:
-        to_stderr(f"Error: {error}")
+        to_stderr(f"Error in process {number}: {error}" if (number := process_number()) else f"Error: {error}")
         return 2
     except KeyboardInterrupt as stop:
-        to_stderr(str(stop) or "Stopped.")
+        if not process_number():
+            to_stderr(str(stop) or "Stopped.")
         return getattr(stop, "exit_status", 130)
     except BrokenPipeError:  # Such as `| head`. Python flushes once more on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -17,7 +17,7 @@ from foveal.errors import ConfigError
 _SKIP = "Leave out files that cannot be read, and count them."
 _PLACEHOLDERS = {"init": "MODEL", "target": "COL", "coords": "COL,...", "features": "COL,...", "unseen": "CLASS,..."}
 _PLACEHOLDERS |= {"segment.ignore": "VALUE,...", "text.columns": "COL,...", "series.id": "COL", "series.time": "COL"}
-_PLACEHOLDERS |= {"series.group": "COL"}
+_PLACEHOLDERS |= {"series.group": "COL", "trackers": "NAME,..."}
 _IMAGE_SIZE = "A side, or HEIGHTxWIDTH, in place of the trained size. A De-focus model follows its transfer rule."
 _EXAMPLE = (
     "A picture of the thing, best with a box round it in pixels, or a folder of crops. Repeat the flag for more. "
@@ -132,7 +132,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         if model:
-            sub.add_argument("model", metavar="MODEL", help="A model folder.")
+            sub.add_argument("model", metavar="MODEL", help="A model folder, or its name on the Hugging Face hub.")
             sub.add_argument("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps ...")
             sub.add_argument("--backbone", metavar="NAME", help="An adapter's backbone, if it has moved.")
             sub.add_argument("--text-encoder", metavar="NAME", help="A matcher's text encoder, if it has moved.")
@@ -249,6 +249,11 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--classes", metavar="FILE", help="A class name on each line. Default: ImageNet's if 1,000, or else numbers.")
     add("--overwrite", action="store_true", help="Replace the model in --out.")
 
+    add = command("export", "Write a model for ONNX Runtime or torch.export, and check the result.", model=True)
+    add("--format", metavar="onnx|pt2", help="Default: by the ending of --out, or onnx.")
+    add("--out", metavar="FILE", help="Default: model.onnx or model.pt2, in the model folder.")
+    add("--overwrite", action="store_true", help="Replace the file in --out.")
+
     add = command("demo", "Train for about a minute, on digits or on your own images.")
     add("data", metavar="DATA", nargs="?", help="Default: scikit-learn's digits.")
     add("--out", metavar="DIR", help="Default: runs/demo.")
@@ -265,8 +270,9 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     command("models", "List the models.", json=True)
     command("info", "Show versions, the kernels in use and the device.", json=True)
 
-    add = command("bench", "Time BiXT's op, or Mamba's scan, and a model on this CPU, beside plain PyTorch.", json=True)
+    add = command("bench", "Time BiXT's op, or Mamba's scan, and a model, beside plain PyTorch.", json=True)
     add("--model", metavar="NAME", help="Default: bixt_ti_l64_p16s4.")
     add("--image-size", metavar="N", type=int, help="Default: 224.")
-    add("--batch-size", metavar="N", type=int, help="Default: 1.")
+    add("--batch-size", metavar="N", type=int, help="Default: 1, or 64 on a GPU.")
+    add("--device", metavar="NAME", help="cpu or cuda. Default: cpu.")
     return parser, dict(commands.choices)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import finding, items, segments, tables
+from foveal.cli import exporting, finding, items, segments, tables
 from foveal.cli.output import (
     accuracy_line,
     json_line,
     percent,
     predictions_csv,
     print_table,
+    process_number,
     recall_lines,
     results_json,
     to_stderr,
@@ -102,7 +103,9 @@ def _open(model: str, arguments: dict[str, Any]) -> Any:
 
 
 def train(**arguments: Any) -> None:
-    _print_run(foveal.train(**arguments))
+    run = foveal.train(**arguments)
+    if process_number() in (None, 0):
+        _print_run(run)
 
 
 def demo(**arguments: Any) -> None:
@@ -319,6 +322,7 @@ RUN: dict[str, Callable[..., None]] = {
     "explain": explain,
     "compare": compare,
     "import": import_checkpoint,
+    "export": exporting.export,
     "demo": demo,
     "listops": listops,
     "models": models,

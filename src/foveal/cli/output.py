@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +20,12 @@ def to_stdout(text: object) -> None:
 
 def to_stderr(text: object) -> None:
     print(for_terminal(text), file=sys.stderr)
+
+
+def process_number() -> int | None:
+    """Among those that a launcher started."""
+    several, rank = os.environ.get("WORLD_SIZE", "1") != "1", os.environ.get("RANK", "")
+    return int(rank) if several and rank.isdecimal() else None
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:

@@ -1,21 +1,28 @@
 """Random changes to a batch of training images, each image with its own draw from torch's generator.
 
-Pixels are floats on a scale of 0 to 255.
+Pixels are floats on a scale of 0 to 255. Draws come from `rows.rand`, so that a process which holds only some rows of
+the batch changes them as one with all of it would.
 """
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 
 from foveal.config import Augment
+from foveal.data.image_set import decode_all
+from foveal.data.preprocess import ImageSource, Preprocessing, to_pixels
+from foveal.parallel import rows
 from foveal.types import Batch
 
 
 def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
     if settings.flip:
-        pixels = torch.where(torch.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(3), pixels)
+        pixels = torch.where(rows.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(3), pixels)
     if settings.shrink:
         pixels = _shrink(pixels, settings.shrink)
     return recoloured(pixels, settings)
@@ -24,12 +31,45 @@ def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor
 def recoloured(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
     """The changes that leave everything in its place."""
     if settings.three_augment:
-        pixels = torch.stack([_one_of_three(image) for image in pixels])
+        pixels = torch.stack(
+            [_one_of_three(x, *draws) for x, draws in zip(pixels, rows.rand(len(pixels), 2).tolist(), strict=True)]
+        )
     return _jitter(pixels, settings.jitter) if settings.jitter else pixels
 
 
+def windows(images: Sequence[Tensor] | Tensor, size: Sequence[int]) -> Tensor:
+    """A part of this size from a random place in each."""
+    parts = []
+    for image, (down, across) in zip(images, rows.rand(len(images), 2).tolist(), strict=True):
+        top, left = int(down * (image.shape[1] - size[0] + 1)), int(across * (image.shape[2] - size[1] + 1))
+        parts.append(image[:, top : top + size[0], left : left + size[1]])
+    return torch.stack(parts)
+
+
+def resized_crops(sources: Sequence[ImageSource], frame: Preprocessing) -> UInt8[Tensor, "b c h w"]:
+    """Inception's random resized crop: 8% to all of the area, at an aspect of 3/4 to 4/3, in up to ten tries."""
+
+    def cropped(job: tuple[ImageSource, list[list[float]]]) -> Tensor:
+        image = frame.open(job[0])
+        for area, aspect, across, down in job[1]:
+            area, aspect = image.width * image.height * (0.08 + 0.92 * area), (4 / 3) ** (2 * aspect - 1)
+            width, height = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
+            if 0 < width <= image.width and 0 < height <= image.height:
+                left, top = int(across * (image.width - width + 1)), int(down * (image.height - height + 1))
+                break
+        else:
+            width, height = min(image.width, round(image.height * 4 / 3)), min(image.height, round(image.width * 4 / 3))
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+        box = left, top, left + width, top + height
+        return to_pixels(image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box))
+
+    return torch.stack(
+        decode_all(cropped, list(zip(sources, rows.rand(len(sources), 10, 4).tolist(), strict=True)), frame)
+    )
+
+
 def mix(batch: Batch, settings: Augment, num_classes: int) -> Batch:
-    """Mixup or CutMix, which turn class indices into probabilities."""
+    """Mixup or CutMix of each row with the one before it. They turn class indices into probabilities."""
     kinds = [(v2.MixUp, settings.mixup), (v2.CutMix, settings.cutmix)]
     mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
     return Batch(*v2.RandomChoice(mixers)(*batch)) if mixers else batch
@@ -37,12 +77,13 @@ def mix(batch: Batch, settings: Augment, num_classes: int) -> Batch:
 
 def _shrink(pixels: Tensor, most: float) -> Tensor:
     """Varies size and place as a random crop does, but nothing ever leaves the frame."""
-    chosen = (torch.rand(len(pixels)) < 0.5).nonzero()[:, 0]
+    draws = rows.rand(len(pixels), 5)
+    chosen = (draws[:, 0] < 0.5).nonzero()[:, 0]
     if not len(chosen):
         return pixels
     images = pixels[chosen]
-    scale = 1 - most * torch.rand(len(images), 2)
-    shift = (1 - scale) * (2 * torch.rand(len(images), 2) - 1)
+    scale = 1 - most * draws[chosen, 1:3]
+    shift = (1 - scale) * (2 * draws[chosen, 3:] - 1)
     inverse = torch.cat([torch.diag_embed(1 / scale), (-shift / scale)[..., None]], 2)
     edges = torch.cat([images[:, :, [0, -1]].flatten(2), images[..., [0, -1]].flatten(2)], 2)
     background = edges.median(2).values[..., None, None]  # Stretched or mirrored edges could pass for a defect.
@@ -55,19 +96,19 @@ def _grey(pixels: Tensor) -> Tensor:
 
 
 def _jitter(pixels: Tensor, most: float) -> Tensor:
-    brightness, contrast, saturation = 1 + most * (2 * torch.rand(3, len(pixels), 1, 1, 1) - 1)
+    brightness, contrast, saturation = 1 + most * (2 * rows.rand(3, len(pixels), 1, 1, 1, axis=1) - 1)
     grey = _grey(pixels)
     if pixels.shape[1] == 3:
         pixels = grey.lerp(pixels, saturation)
     return grey.mean((2, 3), keepdim=True).lerp(pixels, contrast).mul_(brightness).clamp_(0, 255)
 
 
-def _one_of_three(image: Tensor) -> Tensor:
+def _one_of_three(image: Tensor, which: float, blur: float) -> Tensor:
     """3-Augment, from DeiT III."""
-    choice = int(torch.randint(3, ()))
+    choice = int(3 * which)
     if choice == 0:
         return _grey(image).expand_as(image)
     if choice == 1:
         return torch.where(image >= 128, 255 - image, image)
     reach = min(6, min(image.shape[1:]) - 1)
-    return v2.GaussianBlur(2 * reach + 1, sigma=(0.1, 2.0))(image)
+    return v2.functional.gaussian_blur(image, [2 * reach + 1] * 2, [0.1 + 1.9 * blur] * 2)

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Generator, Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -11,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import InterpolationMode, v2
 
 from foveal.config import Augment
-from foveal.data.augment import augment, mix
+from foveal.data.augment import augment, mix, resized_crops, windows
 from foveal.data.image_set import ImageSet
-from foveal.data.preprocess import Preprocessing, to_pixels
+from foveal.data.preprocess import Preprocessing
 from foveal.errors import DatasetError
+from foveal.parallel.rows import Deal, Hand, holding
 from foveal.types import Batch
 
 
@@ -26,6 +27,19 @@ def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, i
     sides = frame.height, frame.width
     height, width = (min(side, max(4, round(side * share / stride)) * stride) for side in sides)
     return (height, width) if share < 1 and (height, width) != sides else None
+
+
+class DealtBatches:
+    """Batches of `batch_size` rows, of which this process makes only those that are dealt to it.
+
+    Of any other batches each process makes the whole, and the loop takes its rows.
+    """
+
+    batch_size: int
+    deal = Deal()
+
+    def holding(self, rows: Tensor) -> AbstractContextManager:
+        return holding(Hand(rows, self.batch_size) if self.deal.size > 1 else None)
 
 
 class SeededBatches(Dataset[Any]):
@@ -47,10 +61,9 @@ class SeededBatches(Dataset[Any]):
         """Batches without end."""
         steps: Iterable[int] = count(step)
         # With its own generator, the loader leaves alone the one that drop path draws from.
-        loader = DataLoader(
-            self, None, sampler=steps, num_workers=workers, worker_init_fn=_ignore_signals, generator=torch.Generator()
-        )
-        for batch in loader:
+        options: Any = {"worker_init_fn": ignore_signals, "generator": torch.Generator()}
+        pinned = workers > 0 and torch.cuda.is_initialized()
+        for batch in DataLoader(self, None, sampler=steps, num_workers=workers, pin_memory=pinned, **options):
             if isinstance(batch, DatasetError):
                 raise batch
             yield batch
@@ -84,7 +97,7 @@ class ShuffledBatches(SeededBatches):
         return random.permutation(np.concatenate(drawn))[:length]
 
 
-class TrainingBatches(ShuffledBatches):
+class TrainingBatches(ShuffledBatches, DealtBatches):
     def __init__(
         self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
     ) -> None:
@@ -95,27 +108,26 @@ class TrainingBatches(ShuffledBatches):
     def augmented(self, indices: Tensor) -> Tensor:
         """Pixels on a scale of 0 to 255."""
         images, preprocessing = self.images, self.images.preprocessing
-        size = preprocessing.height, preprocessing.width
         if self.settings.offset_crop:
-            pixels = torch.stack([v2.RandomCrop(size)(image) for image in images.uncropped(indices)])
+            pixels = windows(images.uncropped(indices), (preprocessing.height, preprocessing.width))
         elif self.settings.crop:
-            crop = v2.RandomResizedCrop(size, interpolation=InterpolationMode.BICUBIC)
-            pixels = torch.stack(
-                [to_pixels(crop(preprocessing.open(images.samples[i].path))) for i in indices.tolist()]
-            )
+            pixels = resized_crops([images.samples[i].path for i in indices.tolist()], preprocessing)
         else:
             pixels = images.pixels(indices)
-        if self.window:
-            pixels = torch.stack([v2.RandomCrop(self.window)(image) for image in pixels])
-        return augment(pixels.float(), self.settings)
+        return augment((windows(pixels, self.window) if self.window else pixels).float(), self.settings)
 
     def make(self, step: int) -> Batch:
-        indices = self.indices(step)
-        inputs = self.images.preprocessing.normalise(self.augmented(indices))
-        return mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
+        own = rows = self.deal.rows(self.batch_size)
+        if self.settings.mixup or self.settings.cutmix:  # They need the row before each.
+            rows = torch.cat([own, (own - 1) % self.batch_size]).unique()
+        indices = self.indices(step)[rows]
+        with self.holding(rows):
+            inputs = self.images.preprocessing.normalise(self.augmented(indices))
+        batch = mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
+        return batch if len(rows) == len(own) else Batch(*(x[torch.searchsorted(rows, own)] for x in batch))
 
 
-def _ignore_signals(_worker: int) -> None:
+def ignore_signals(_worker: int) -> None:
     """Ctrl-C reaches a whole process group. Workers must outlive it, for the main process to finish its step."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgrp"):

@@ -71,9 +71,10 @@ class ImageSet:
         paths = [self.samples[index].path for index in indices.tolist()]
         return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
 
-    def inputs(self) -> Iterator[Tensor]:
-        """Every image once, in order, unchanged."""
-        return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order())
+    def inputs(self, part: slice = slice(None)) -> Iterator[Tensor]:
+        """Every image of this part once, in order, unchanged."""
+        return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order(part))
 
-    def _in_order(self) -> Sequence[Tensor]:
-        return torch.arange(len(self)).split(inference_batch_size(self.preprocessing))
+    def _in_order(self, part: slice = slice(None)) -> Sequence[Tensor]:
+        indices = torch.arange(len(self))[part]
+        return indices.split(inference_batch_size(self.preprocessing)) if len(indices) else ()

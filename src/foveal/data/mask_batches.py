@@ -12,11 +12,12 @@ from torch import Tensor
 
 from foveal.config import TrainConfig
 from foveal.data.augment import recoloured
-from foveal.data.batches import ShuffledBatches, window_size
+from foveal.data.batches import DealtBatches, ShuffledBatches, window_size
 from foveal.data.image_set import ImageSet
 from foveal.data.labelled import Sample
 from foveal.data.masks import IGNORED, Legend, Pair, load_mask
 from foveal.data.preprocess import Preprocessing
+from foveal.parallel import rows
 
 _PLACES = 4096  # In each image, at which the loss is taken. All of its pixels would cost more than the model.
 _GREY = 128
@@ -66,7 +67,7 @@ def is_still(config: TrainConfig) -> bool:
     return config.segment.zoom == 1 and a.window == 1 and not (a.flip or a.jitter or a.three_augment)
 
 
-class MaskBatches(ShuffledBatches):
+class MaskBatches(ShuffledBatches, DealtBatches):
     def __init__(self, images: MaskSet, config: TrainConfig, stride: int) -> None:
         assert config.batch_size is not None
         super().__init__(images.targets.numpy(), batch_size=config.batch_size, balance=False, seed=config.seed)
@@ -75,9 +76,11 @@ class MaskBatches(ShuffledBatches):
         self.size = self.window or images.shape[2:]
 
     def make(self, step: int) -> MaskBatch:
-        indices, layers = self.indices(step), self.images.layers
-        places = 2 * torch.rand(len(indices), min(_PLACES, self.size[0] * self.size[1]), 2) - 1
-        pixels, targets = self.augmented(indices, places)
+        own = self.deal.rows(self.batch_size)
+        indices, layers = self.indices(step)[own], self.images.layers
+        with self.holding(own):
+            places = 2 * rows.rand(len(indices), min(_PLACES, self.size[0] * self.size[1]), 2) - 1
+            pixels, targets = self.augmented(indices, places)
         cached = torch.empty(len(indices), 0, 0, 0) if layers is None else layers[indices].float()
         return MaskBatch(self.images.preprocessing.normalise(pixels), places, targets, cached)
 
@@ -86,11 +89,11 @@ class MaskBatches(ShuffledBatches):
         pixels, masks, count = self.images.pixels(indices).float(), self.images.framed_masks(indices), len(indices)
         sides = torch.tensor(masks.shape[:0:-1])
         if not is_still(self.config):
-            zoom = self.config.segment.zoom ** (1.5 * torch.rand(count, 1) - 0.5)
+            zoom = self.config.segment.zoom ** (1.5 * rows.rand(count, 1) - 0.5)
             scale = torch.tensor(tuple(self.size)[::-1]) / sides / zoom
-            shift = (1 - scale) * (2 * torch.rand(count, 2) - 1)
+            shift = (1 - scale) * (2 * rows.rand(count, 2) - 1)
             if self.config.augment.flip:
-                scale[:, 0] *= 2 * torch.randint(2, (count,)) - 1
+                scale[:, 0] *= 2 * (rows.rand(count) < 0.5) - 1
             moves = torch.cat([torch.diag_embed(scale), shift[..., None]], 2)
             grid = F.affine_grid(moves, [count, 1, *self.size], align_corners=False)
             pixels = recoloured(F.grid_sample(pixels - _GREY, grid, align_corners=False) + _GREY, self.config.augment)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from foveal.data.images import UnreadableImage, decode_file
 from foveal.data.labelled import LabelledImages, in_split_order
 from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
+from foveal.parallel import world
 
 THUMBNAIL_SIDE = 16
 _DRAFT_SIZE = (128, 128)
@@ -51,7 +53,7 @@ def survey(data: LabelledImages, *, skip_unreadable: bool = False, advance: Call
     # Threads can undo one another's warning filters, so this one outlasts them all.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        for path, result in _examine_all(list(uses)):
+        for path, result in _examine_together(list(uses)):
             if isinstance(result, str):
                 unreadable[path] = result
             else:
@@ -79,6 +81,21 @@ def survey(data: LabelledImages, *, skip_unreadable: bool = False, advance: Call
             "), so their brightness is not comparable. If that matters, convert them to 8 bits on one scale."
         )
     return Survey(replace(data, splits=splits, notes=notes), facts, unreadable)
+
+
+def _examine_together(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
+    """Each of a run's processes decodes a share."""
+    if (everyone := world.current()).size == 1:
+        yield from _examine_all(paths)
+        return
+    if len(set(counts := everyone.everyones(len(paths)))) > 1:
+        raise DatasetError(f"The processes find {min(counts):,} to {max(counts):,} images. Give each the same data.")
+    for start in range(0, len(paths), 4 * _BATCH * everyone.size):
+        batch = paths[start : start + 4 * _BATCH * everyone.size]
+        found = (result for _, result in _examine_all(batch[everyone.part(len(batch))]))
+        own = [x if isinstance(x, str) else x._asdict() | {"thumbnail": x.thumbnail.hex()} for x in found]
+        for path, x in zip(batch, chain(*everyone.everyones(own)), strict=True):
+            yield path, x if isinstance(x, str) else ImageFacts(**x | {"thumbnail": bytes.fromhex(x["thumbnail"])})
 
 
 def _examine_all(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:

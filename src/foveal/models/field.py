@@ -13,6 +13,7 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.retreever import Answers, ReTreever, create_query_model
 from foveal.nn.tree_memory import TreeMemory
+from foveal.parallel import rows
 from foveal.types import Points
 
 _LEAST_STD = 0.002  # Of the context's own.
@@ -49,7 +50,7 @@ class Field(Model):
 
     def forward(self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None) -> Answers:
         """Through one tree, turned at random. Each answer is a mean and a deviation."""
-        turn = torch.linalg.qr(torch.randn(len(context.coords), self.axes, self.axes)).Q.to(self.turns)
+        turn = torch.linalg.qr(rows.rand(len(context.coords), self.axes, self.axes, draw=torch.randn)).Q.to(self.turns)
         out, sample = self.core(
             _inputs(context),
             _inputs(queries._replace(values=None)),

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
+from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_init
 from foveal.types import Tokens
@@ -48,7 +49,7 @@ def conv_embedding(in_chans: int, dim: int, stride: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for stage in reversed(range(stages)):
         width = max(1, dim >> stage)
-        layers += [convolution(in_chans, width, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(width), nn.GELU()]
+        layers += [convolution(in_chans, width, 3, stride=2, padding=1, bias=False), BatchNorm2d(width), nn.GELU()]
         in_chans = width
     return nn.Sequential(*layers[:-1])  # The authors' code has no GELU after the last stage, though the paper does.
 

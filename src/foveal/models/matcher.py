@@ -31,9 +31,10 @@ class Matcher(Towered):
         super().__init__(tower, {"text_width": text_width, "dim": dim})
         self.head = Projections(tower.embed_dim, text_width, dim)
 
-    def forward(self, images: Tensor, texts: Float[Tensor, "t width"]) -> Float[Tensor, "b t"]:
-        """The scaled cosine of every pair."""
-        return self.embed_images(images) @ self.embed_texts(texts).T * self.head.log_scale.exp().clamp(max=100)
+    def forward(self, images: Tensor, texts: Float[Tensor, "t width"], *, factors: bool = False) -> Any:
+        """The scaled cosine of every pair, (b, t). With `factors`, the two embeddings whose product that is."""
+        left, right = self.embed_images(images) * self.head.log_scale.exp().clamp(max=100), self.embed_texts(texts)
+        return (left, right) if factors else left @ right.T
 
     def embed_images(self, images: Tensor) -> Float[Tensor, "b dim"]:
         """Also takes a frozen backbone's pooled features, (b, width), in place of pixels."""

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 
 _FINEST = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
@@ -23,7 +24,7 @@ def _resized(planes: Tensor, size: Sequence[int]) -> Tensor:
 def _convolution(in_chans: int, out_chans: int, stride: int = 1) -> nn.Sequential:
     # An even kernel keeps a halved map centred where bilinear resizing takes it to be.
     conv = nn.Conv2d(in_chans, out_chans, 2 + stride, stride, 1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(out_chans), nn.ReLU(inplace=True))
+    return nn.Sequential(conv, BatchNorm2d(out_chans), nn.ReLU(inplace=True))
 
 
 class LinearDecoder(nn.Module):

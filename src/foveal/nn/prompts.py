@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
+from foveal.nn.batchwise import Dropout
 from foveal.nn.prompt_coding import Memory, MemoryKind, centroids
 
 
@@ -47,7 +48,7 @@ class ShallowPrompts(nn.Module):
                 f"num_prompts must be 0 or more, and prompt_dropout from 0 to below 1; got {num_prompts} and "
                 f"{prompt_dropout}."
             )
-        self.host, self.num_prompts, self.dropout = host, num_prompts, nn.Dropout(prompt_dropout)
+        self.host, self.num_prompts, self.dropout = host, num_prompts, Dropout(prompt_dropout)
         self.learned = self._random(1)
         self.register_buffer("scales", torch.ones(host.depth))
 

@@ -14,6 +14,7 @@ from foveal.nn.heads import check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
 from foveal.ops.bidirectional import attention, reference
 from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
+from foveal.parallel import rows
 from foveal.types import Tokens
 
 
@@ -55,7 +56,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, update: Tensor) -> Tensor:
         factor: Tensor | None = self.gamma
         if self.training and self.drop_path:
-            kept = x.new_empty(x.shape[0], 1, 1).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
+            kept = (rows.rand(x.shape[0], 1, 1, device=x.device) >= self.drop_path).to(x.dtype) / (1 - self.drop_path)
             factor = kept if factor is None else kept * factor
         return x + update if factor is None else x.addcmul(update, factor)
 

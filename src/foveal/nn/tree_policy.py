@@ -9,6 +9,7 @@ from torch import Tensor
 from foveal.errors import ConfigError
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Reading, head_policies
+from foveal.parallel import rows
 
 
 class TreeSample(NamedTuple):
@@ -24,7 +25,7 @@ class TreeSample(NamedTuple):
 def gumbel_factors(queries: Tensor, layout: Layout) -> Float[Tensor, "b steps branching m"]:
     """exp(Gumbel noise). The greatest product of it and the policy is a draw from the policy."""
     shape = len(queries), len(layout.sizes) - 1, layout.branching, queries.shape[1]
-    return -1 / torch.rand(shape, dtype=torch.float32, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
+    return -1 / rows.rand(*shape, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
 
 
 def path_statistics(reading: Reading) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
@@ -60,7 +61,8 @@ def policy_loss(
         raise ConfigError('reward must be a tensor, and baseline "mean", a number or a tensor.')
     counted = torch.ones_like(like, dtype=torch.bool) if mask is None else mask
     reward, count = reward.detach().to(like).where(counted, 0), counted.sum()
-    expected = (reward.sum() - reward) / (count - 1).clamp(min=1) if isinstance(baseline, str) else baseline
+    if isinstance(expected := baseline, str):
+        expected = (rows.total(reward.sum()) - reward) / (rows.total(count) - 1).clamp(min=1)
     advantage = (reward - expected).detach().where(counted, 0)
     gain = advantage * sample.log_prob + entropy_weight * sample.entropy
-    return -gain.where(counted, 0).sum() / count.clamp(min=1)
+    return -gain.where(counted, 0).sum() / rows.divisor(count)

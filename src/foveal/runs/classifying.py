@@ -67,7 +67,7 @@ def train_classifier(job: Job) -> Run:
         job.loop(model, task, batches, looped, state, closing_steps=scoring_steps(closing, batches, chosen))
         if refit and isinstance(model, AdaptedViT):
             refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
-    return conclude(out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
+    return job.conclude(conclude, out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
 
 
 def scoring_steps(samples: int, batches: TrainingBatches, config: TrainConfig) -> float:

@@ -1,5 +1,7 @@
 """Where a model runs, and in what precision."""
 
+import os
+
 import torch
 
 from foveal.errors import ConfigError
@@ -19,6 +21,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
+    if name == "auto" and (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        name = str(launched)
     if name == "fp16" and device.type == "cpu":
         raise ConfigError("Training in fp16 needs a GPU. On a CPU use --precision fp32 or bf16.")
     if name != "auto":

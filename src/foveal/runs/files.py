@@ -1,4 +1,7 @@
-"""Files that are either whole or absent: written aside, flushed, and renamed into place."""
+"""Files that are either whole or absent: written aside, flushed, and renamed into place.
+
+Of the processes of a run, only the leader writes.
+"""
 
 import json
 import os
@@ -12,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from foveal.errors import ModelError
+from foveal.parallel import world
 
 
 @contextmanager
@@ -24,6 +28,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    if not world.current().leads:
+        return
     aside = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -42,6 +48,8 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    if not world.current().leads:
+        return
     # Copies, because safetensors refuses tensors that share memory.
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
     write_bytes(path, safetensors.torch.save(copies))

@@ -29,7 +29,7 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
     "report.html",
     "resume.safetensors",
 )
-CONTEXT = "context.safetensors"
+CONTEXT, LOGS = "context.safetensors", "logs"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
 _TASKS = "classify", "segment", "regress", "query", "match", "detect"
 
@@ -74,7 +74,7 @@ def under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def finish(folder: Path, progress: Progress, epochs: float, **record: Any) -> None:
-    length = {"epochs": epochs, "seconds": progress.seconds, "best_step": progress.best_step}
+    length = {"epochs": epochs, "seconds": progress.seconds, "waited": progress.waited, "best_step": progress.best_step}
     files.write_json(folder / SCORES, length | record)
     (folder / RESUME).unlink()  # Last, since its absence marks the run as finished.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from foveal.data.image_set import ImageSet
 from foveal.models.pretrained.probe import PENALTIES, WHITENINGS, Features, Head, fit_heads
 from foveal.models.pretrained.prompted import PromptedViT
+from foveal.parallel import world
 from foveal.runs.console import Console
 from foveal.tasks.classify import Classification, Outcome, outcome_of, score, summary
 from foveal.types import ClassificationScores
@@ -31,13 +32,14 @@ class Fitted(NamedTuple):
 def extract(trunk: PromptedViT, sets: dict[str, ImageSet], title: str, console: Console) -> dict[str, Features]:
     like, was_training, features = trunk.vit.prefix, trunk.training, {}
     trunk.eval()
+    everyone = world.current()
     with console.counting(title, sum(map(len, sets.values()))) as advance:
         for split, images in sets.items():
             parts: list[Tensor] = []
-            for batch in images.inputs():
+            for batch in images.inputs(everyone.part(len(images))):
                 parts.append(trunk.pooled(batch.to(like)).float().cpu())
-                advance(len(batch))
-            features[split] = Features(torch.cat(parts), images.targets)
+                advance(len(batch) * everyone.size)
+            features[split] = Features(everyone.joined(parts), images.targets)
     trunk.train(was_training)
     return features
 

@@ -1,18 +1,24 @@
 """A call of `train`, checked, as each task's training gets it."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from foveal.config import TrainConfig
+from foveal.errors import DatasetError
 from foveal.models.base import Model
-from foveal.runs import folder
+from foveal.parallel import world
+from foveal.runs import files, folder, trackers
 from foveal.runs.console import Console
+from foveal.runs.costs import count_parameters
 from foveal.runs.loop import Batches, Loop, accelerator_for
+from foveal.runs.processes import launcher_asks
+from foveal.runs.replicas import LARGE, Replica, ShardedReplica
+from foveal.runs.run import Run
 from foveal.runs.state import Progress, State
 from foveal.tasks.task import Task
 
@@ -31,11 +37,15 @@ class Job:
 
     @property
     def hardware(self) -> str:
-        return f"{self.device}, {self.precision}"
+        size = world.current().size
+        return f"{self.device if size == 1 else f'{size} processes on {self.device.type}'}, {self.precision}"
 
     def begin(self, run: dict[str, Any], model: Model, config: TrainConfig) -> State:
         """Take the folder over. The state goes in first, so that whatever a kill leaves there can be resumed."""
-        progress, spent = Progress(), time.monotonic() - self.started
+        found = world.current().everyones([run["data"], time.monotonic() - self.started])
+        if any(data != found[0][0] for data, _ in found):
+            raise DatasetError(f"The processes find different data in {self.data}. Give every machine the same files.")
+        progress, spent = Progress(), max(seconds for _, seconds in found)
         if config.minutes is not None and (config.model, config.task) != ("linear", "classify"):
             budget = config.minutes * 60
             if spent > budget / 2:
@@ -44,9 +54,15 @@ class Job:
                 )
             progress.allowed = max(budget - spent, budget / 2)
         state = State(run, progress, weights=model.own_state())
-        folder.clear(self.out)
+        world.current().led(self._clear)
         state.write(self.out / folder.RESUME)
         return state
+
+    def _clear(self) -> None:
+        folder.clear(self.out)
+        for path in trackers.old_events(self.out / folder.LOGS):
+            with files.writing(path):
+                path.unlink()
 
     def loop(
         self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, **pacing: Any
@@ -54,6 +70,26 @@ class Job:
         """`pacing` is `closing_steps`, and perhaps `fewest_steps`, as in `Loop`."""
         if self.state:
             self.console.say(f"Resuming {self.out} at {state.progress.done:.0%}.")
-        with accelerator_for(self.device, self.precision) as accelerator:
+        size, replica = world.current().size, Replica
+        large = launcher_asks("USE_FSDP") or count_parameters(model, trained=True) >= LARGE
+        if size > 1 and (large if config.shard is None else config.shard):
+            replica = ShardedReplica
+            self.console.say(f"The trained matrices are sharded over {size} processes.")
+        elif config.shard:
+            self.console.say("Note: --shard needs several processes, from torchrun or accelerate launch.")
+        if (rows := -(-(config.batch_size or 1) // config.optim.accumulate)) < size:
+            self.console.say(f"Note: {size} processes share {rows} at a time, so some are idle. Raise --batch-size.")
+        logs = config.trackers or (), self.out / folder.LOGS
+        with accelerator_for(self.device, self.precision, *logs) as accelerator, trackers.tracking(accelerator, config):
             where: Any = {"accelerator": accelerator, "device": self.device, "state": state, "out": self.out}
-            Loop(model, task, batches, config, **pacing, **where).run(self.console)
+            Loop(model, task, batches, config, replica=replica, **pacing, **where).run(self.console)
+
+    def conclude(self, finish: Callable[..., Run], *arguments: Any, **options: Any) -> Run:
+        """The leader alone scores the saved model and writes the report. Every process gets the result."""
+        if world.current().size == 1:
+            return finish(*arguments, **options)
+        return led_run(self.out, lambda: finish(*arguments, **options))
+
+
+def led_run(out: Path, work: Callable[[], Run]) -> Run:
+    return Run(**world.current().led(lambda: asdict(work()) | {"folder": None}) | {"folder": out})

@@ -14,6 +14,7 @@ from foveal.models.retreever import create_query_model
 from foveal.runs import files, folder
 from foveal.runs.devices import choose_device
 from foveal.runs.finding.predictor import DetectPredictor
+from foveal.runs.hub import model_folder
 from foveal.runs.items.predictor import ItemPredictor
 from foveal.runs.matching.predictor import MatchPredictor
 from foveal.runs.predictor import Predictor
@@ -29,12 +30,12 @@ def load(
     image_size: int | tuple[int, int] | None = None,
     text_encoder: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Open a model folder.
+    """Open a model folder, or one on the Hugging Face hub by its name, such as "owner/model".
 
     `backbone` and `text_encoder` say where those are, if not where the folder names them. With `image_size`, images
     are read at that size in place of the trained one, and a De-focus model follows its transfer rule.
     """
-    path, place = Path(path).expanduser(), choose_device(str(device))
+    path, place = model_folder(path), choose_device(str(device))
     config = folder.read_config(path)
     kind, taken = (ItemPredictor, ()) if "kind" in config else _KINDS[config["task"]]
     given = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}

@@ -4,8 +4,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,17 +15,22 @@ from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from foveal.config import TrainConfig
+from foveal.data.batches import DealtBatches
 from foveal.errors import ConfigError
 from foveal.models.base import Model
-from foveal.runs import files, folder
+from foveal.parallel import rows, shards, world
+from foveal.runs import files, folder, trackers
 from foveal.runs.console import Console, clock
 from foveal.runs.optimizers import create_optimizer, learning_rate, own_rates
+from foveal.runs.replicas import Replica
 from foveal.runs.state import State
 from foveal.runs.stopping import Stopped, stop_requests
 from foveal.tasks.task import Task
 from foveal.types import Batch
 
 _REPORT_SECONDS = 2.0
+# accelerate's FSDP is plain DDP on a CPU, and its accumulation would scale the loss a second time.
+_OURS_TO_DO = "ACCELERATE_USE_FSDP", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 
 
 class Batches(Protocol):
@@ -36,19 +41,18 @@ class Batches(Protocol):
 
 
 @contextmanager
-def accelerator_for(device: torch.device, precision: str) -> Iterator[Accelerator]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ConfigError("foveal trains in one process. Start it without torchrun or accelerate launch.")
+def accelerator_for(device: torch.device, precision: str, trackers: Sequence[str], logs: Path) -> Iterator[Accelerator]:
     # accelerate keeps its precision in a process-wide singleton, and refuses a second run that differs.
     state = AcceleratorState._shared_state
-    callers = dict(state)
+    callers, hidden = dict(state), {name: os.environ.pop(name) for name in _OURS_TO_DO if name in os.environ}
     AcceleratorState._reset_state(reset_partial_state=not callers)
     try:
-        mixed = "no" if precision == "fp32" else precision
-        yield Accelerator(cpu=device.type == "cpu", mixed_precision=mixed, device_placement=False)
+        options: Any = {"mixed_precision": "no" if precision == "fp32" else precision, "device_placement": False}
+        yield Accelerator(cpu=device.type == "cpu", log_with=list(trackers) or None, project_dir=logs, **options)
     finally:
         AcceleratorState._reset_state(reset_partial_state=not callers)
         state.update(callers)
+        os.environ.update(hidden)
 
 
 class Loop:
@@ -65,6 +69,7 @@ class Loop:
         batches: Batches,
         config: TrainConfig,
         *,
+        replica: type[Replica],
         accelerator: Accelerator,
         device: torch.device,
         state: State,
@@ -76,15 +81,20 @@ class Loop:
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
         self.closing_steps = closing_steps
         self.period = -(-fewest_steps // batches.steps_per_epoch) * batches.steps_per_epoch
-        self.bare = model.to(device)
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = create_optimizer(model, config.optim, own_rates(config))
-        self.parts: tuple[Any, ...] = model, optimizer, accelerator.scaler, device
+        self.world = world.current()
+        self.deal = rows.Deal(self.world.rank, self.world.size, config.optim.accumulate)
+        if isinstance(batches, DealtBatches):
+            batches.deal = self.deal
+        model.load_own_state(state.weights)
+        self.model, self.replica = model, replica(model, accelerator, device, self.world)
+        optimizer = create_optimizer(self.replica.learner, config.optim, own_rates(config))
+        self.parts: tuple[Any, ...] = optimizer, accelerator.scaler, device
         torch.manual_seed(config.seed + 1)  # However many numbers building the model has drawn.
         state.restore(*self.parts)
-        self.model, self.optimizer = accelerator.prepare(model, optimizer)
+        self.optimizer = accelerator.prepare_optimizer(optimizer)
         # They stay on the device, so that a step never waits for it.
-        self.loss_sums = {name: torch.tensor(value, device=device) for name, value in self.progress.loss_sums.items()}
+        sums = self.progress.loss_sums.items()
+        self.loss_sums = {name: torch.tensor(value * self.world.leads, device=device) for name, value in sums}
 
     def run(self, console: Console) -> None:
         progress = self.progress
@@ -94,54 +104,61 @@ class Loop:
             folder.write_weights(self.out, self.state.best)
         self._save()
 
-        saved = time.monotonic()
-        began = saved - progress.seconds
+        saved, began = progress.seconds, time.monotonic() - progress.seconds
         stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
-        self.model.train()
-        with stop_requests() as requests, console.training() as show, closing(stream), self._unwrapping():
+        self.replica.stepping.train()
+        with stop_requests() as requests, console.training() as show, closing(stream), closing(self.replica):
             while progress.done < 1:
-                rate = self._step(next(stream))
+                asked = time.monotonic()
+                batch = next(stream)
+                progress.waited += time.monotonic() - asked
+                rate = self._step(batch)
                 progress.step += 1
-                progress.seconds = time.monotonic() - began
+                # One clock and one request to stop, or the processes would take different branches.
+                own = [time.monotonic() - began, requests[0] if requests else 0]
+                progress.seconds, stop = self.world.greatest(torch.tensor(own, dtype=torch.float64)).tolist()
                 progress.done = self._share_done()
                 if progress.done >= 1 or progress.step % self.period == 0:
                     self._validate(rate)
                 show(progress.done, self._status())
-                if requests or progress.done >= 1 or time.monotonic() - saved >= self.config.save_every:
+                if stop or progress.done >= 1 or progress.seconds - saved >= self.config.save_every:
                     self._save()
-                    saved = time.monotonic()
-                if requests:
+                    saved = float(self.world.greatest(torch.tensor(time.monotonic() - began, dtype=torch.float64)))
+                if stop:
                     where = f"Stopped at {progress.done:.0%}, and saved in {self.out}."
-                    raise Stopped(f"{where} Run the same command with --resume to go on.", requests[0])
-
-    @contextmanager
-    def _unwrapping(self) -> Iterator[None]:
-        """accelerate patches autocast into the model itself. What follows training must see it as it will be loaded."""
-        try:
-            yield
-        finally:
-            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+                    raise Stopped(f"{where} Run the same command with --resume to go on.", int(stop))
 
     def _step(self, batch: Batch) -> float:
-        settings, done = self.config.optim, self.progress.done
+        settings, done, replica = self.config.optim, self.progress.done, self.replica
         assert self.config.lr is not None
         alone = self.config.epochs == self.batches.steps_per_epoch == 1  # It would stay at the foot of the warm-up.
         rate = self.config.lr if alone else learning_rate(done, self.config.lr, settings)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["share"]
-        self.bare.set_progress(done)
-        size = len(batch[0])
-        for part in zip(*(x.to(self.device).tensor_split(min(size, settings.accumulate)) for x in batch), strict=True):
-            share = len(part[0]) / size
-            terms = {name: term * share for name, term in self.task.loss(self.model, type(batch)(*part), done).items()}
-            self.accelerator.backward(sum(terms.values()))
+        replica.learner.set_progress(done)
+        self.model.set_progress(done)
+        size, own = self._own_rows(batch)
+        hands = self.deal.hands(size)
+        parts = zip(*(_sent(x, self.device).split([len(hand.rows) for hand in hands]) for x in own), strict=True)
+        for hand, part in zip(hands, parts, strict=True):
+            held = rows.holding(hand if self.world.size > 1 else None)
+            with held, nullcontext() if hand is hands[-1] else replica.accumulating():
+                terms = self.task.loss(replica.stepping, type(batch)(*part), done)
+                terms = {name: term * (hand.counted / size) for name, term in terms.items()}
+                self.accelerator.backward(sum(terms.values()) * self.world.size)  # The gradients are averaged.
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
-        if settings.clip_norm:
-            self.accelerator.clip_grad_norm_(self.trained, settings.clip_norm)
+        replica.finish_gradients(settings.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return rate
+
+    def _own_rows(self, batch: Batch) -> tuple[int, Sequence[Tensor]]:
+        """How many rows the whole batch has, and this process's."""
+        if isinstance(self.batches, DealtBatches):
+            return self.batches.batch_size, batch
+        size = len(batch[0])
+        return size, batch if self.world.size == 1 else [x[self.deal.rows(size)] for x in batch]
 
     def _share_done(self) -> float:
         progress = self.progress
@@ -156,25 +173,28 @@ class Loop:
         steps = progress.step - (progress.history[-1]["step"] if progress.history else 0)
         losses = {name: total / steps for name, total in self._checked_losses().items()}
         self.loss_sums = {}
-        scores = self.task.validate(self.model.eval())
-        self.model.train()
+        with self.replica.scoring():
+            scores = self.task.validate(self.model.eval())
+        self.replica.stepping.train()
         best = progress.best_scores()
         if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
             progress.best_step = progress.step
-            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.bare.own_state().items()}
+            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.model.own_state().items()}
             folder.write_weights(self.out, self.state.best)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
         row |= {"seconds": round(progress.seconds, 2), "lr": rate, "train_loss": sum(losses.values())}
         row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
         progress.history.append(row | {f"val_{name}": value for name, value in scores.items()})
-        with files.writing(self.out / folder.METRICS), open(self.out / folder.METRICS, "a") as file:
-            file.write(metrics_line(progress.history[-1]))
+        if self.world.leads:
+            with files.writing(self.out / folder.METRICS), open(self.out / folder.METRICS, "a") as file:
+                file.write(metrics_line(progress.history[-1]))
+            trackers.log(self.accelerator, progress.history[-1])
 
     def _checked_losses(self) -> dict[str, float]:
         """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
-        losses = {name: float(total) for name, total in self.loss_sums.items()}
-        largest: list[Tensor] = [parameter.detach().abs().max() for parameter in self.trained if parameter.numel()]
-        if not all(map(math.isfinite, [*losses.values(), float(torch.stack(largest).max())])):
+        losses = {name: float(self.world.summed(total)) for name, total in self.loss_sums.items()}
+        sums = [shards.whole(parameter.detach().sum()) for parameter in self.replica.trained]  # A NaN survives a sum.
+        if not all(map(math.isfinite, [*losses.values(), float(torch.stack(sums).sum())])):
             kept = f" The best model so far is in {self.out}." if self.state.best else ""
             raise ConfigError(
                 f"Training diverged by step {self.progress.step}: the loss is not finite.{kept} "
@@ -184,7 +204,8 @@ class Loop:
 
     def _save(self) -> None:
         self.progress.loss_sums = self._checked_losses()
-        self.state.capture(*self.parts)
+        self.replica.catch_up()
+        self.state.capture(self.model, *self.parts)
         self.state.write(self.out / folder.RESUME)
 
     def _status(self) -> str:
@@ -195,6 +216,11 @@ class Loop:
         if progress.history:
             parts.append(self.task.status({k.removeprefix("val_"): v for k, v in progress.history[-1].items()}))
         return ", ".join(parts)
+
+
+def _sent(x: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for the steps before it."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.is_cpu else x.to(device)
 
 
 def metrics_line(row: dict[str, float]) -> str:

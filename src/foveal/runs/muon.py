@@ -12,6 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from foveal.parallel import shards
+
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315
 
@@ -50,11 +52,14 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for p, momentum in zip(parameters, self._moments(parameters, "momentum"), strict=True):
             momentum.lerp_(p.grad, 1 - _MOMENTUM)
-            by_shape[p.flatten(1).shape].append((p, p.grad.lerp(momentum, _MOMENTUM).flatten(1)))
+            direction = shards.whole(p.grad.lerp(momentum, _MOMENTUM)).flatten(1)
+            by_shape[direction.shape].append((p, direction))
         for shape, pairs in by_shape.items():
             updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
             for (p, _), update in zip(pairs, updates, strict=True):
-                p.mul_(1 - lr * decay).add_(update.reshape(p.shape), alpha=-lr * 0.2 * max(shape) ** 0.5)
+                p.mul_(1 - lr * decay).add_(
+                    shards.cut_like(update.reshape(p.shape), p), alpha=-lr * 0.2 * max(shape) ** 0.5
+                )
 
     def _adamw(self, parameters: list[Any], lr: float, decay: float) -> None:
         means, squares, counts = (self._moments(parameters, name) for name in ("mean", "square", "count"))

@@ -23,12 +23,17 @@ def own_rates(config: TrainConfig) -> dict[str, float]:
     return {start: rate / config.lr for start, rate in rates.items() if rate is not None}
 
 
-def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, float] = {}) -> torch.optim.Optimizer:
+def decayed(model: nn.Module) -> set[str]:
     """As in the papers, what has two or more dimensions decays, unless the model names it."""
-    members, exempt = defaultdict(list), model.no_weight_decay() if isinstance(model, Model) else ()
+    exempt = model.no_weight_decay() if isinstance(model, Model) else set()
+    return {name for name, p in model.named_parameters() if p.ndim > 1} - exempt
+
+
+def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, float] = {}) -> torch.optim.Optimizer:
+    members, matrices = defaultdict(list), decayed(model)
     for name, p in model.named_parameters():
         if p.requires_grad:
-            decays, own = p.ndim > 1 and name not in exempt, name.removeprefix("tower.")
+            decays, own = name in matrices, name.removeprefix("tower.")
             # Muon is meant for maps between hidden features: not the head, latents, prompts or one channel's filters.
             hidden = decays and min(p.shape[:2]) > 3 and not own.startswith(("head", "trunk.prompts.learned"))
             share = next((share for start, share in shares.items() if own.startswith(start)), 1.0)

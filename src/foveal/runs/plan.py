@@ -1,7 +1,6 @@
 """The choices that `train` makes from the data, wherever the settings leave one open."""
 
 import math
-import os
 from collections import Counter
 from dataclasses import replace
 from statistics import median
@@ -20,6 +19,7 @@ from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
 from foveal.runs.folder import Saved
+from foveal.runs.processes import own_cores
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
 RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
@@ -178,7 +178,7 @@ def workers_for(config: TrainConfig, cached: bool, device: torch.device) -> int:
     """On a CPU, images in memory are quicker to augment in place than to hand between processes."""
     if config.input.workers is not None:
         return config.input.workers
-    cores = os.cpu_count() or 1
+    cores = own_cores()
     if device.type == "cpu":
         return 0 if cached else min(8, cores // 4)
     return min(8, cores - 1)

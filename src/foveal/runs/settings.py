@@ -18,6 +18,7 @@ _MOST_CHARACTERS = 100_000
 
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
+_FREE |= {"shard", "trackers"}
 _MOVABLE = "backbone", "text_encoder"  # Their fingerprints show whether they are the same.
 SUBJECTS = {
     "classify": "labelled images",
@@ -45,6 +46,7 @@ _READERS = {
     ("backbone", "image_size", "input.cache_gb"): ("classify", "segment", "match", "detect"),
     ("optim.checkpointing",): ("classify", "segment", "match", "clouds", "series", "text"),
     ("adapt.", "augment.", "input."): ("classify", "segment", "match"),
+    ("shards.",): ("classify", "match"),
     ("text_encoder", "match."): ("match",),
     ("unseen", "detect."): ("detect",),
     ("segment.ignore", "segment.zoom", "segment.width", "segment.detail"): ("segment",),

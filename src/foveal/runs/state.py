@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal.models.base import Model
+from foveal.parallel import shards, world
 from foveal.runs import files
 
 
@@ -17,6 +18,7 @@ class Progress:
     step: int = 0
     done: float = 0.0  # From 0 to 1.
     seconds: float = 0.0  # Spent in the loop, over all sittings.
+    waited: float = 0.0  # Of those, for the next batch.
     allowed: float | None = None  # Seconds that the loop and the final scoring may take, under a time budget.
     best_step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)  # A row for each validation.
@@ -42,7 +44,7 @@ class State:
         saved = optimizer.state_dict()
         entries = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
         self.weights = model.own_state()
-        self.moments = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+        self.moments = {key: shards.whole(x).cpu() for key, x in entries.items() if isinstance(x, Tensor)}
         self.scalars = {
             "entries": {key: value for key, value in entries.items() if key not in self.moments},
             # Some optimisers count their steps in the group, as a number or as a tensor.
@@ -53,14 +55,16 @@ class State:
         if device.type != "cpu":
             self.random[device.type] = torch.get_device_module(device).get_rng_state(device)
 
-    def restore(self, model: Model, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
-        model.load_own_state(self.weights)
+    def restore(self, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
+        """All but the weights, which the model needs before it is sharded."""
         if not self.scalars:  # Saved before the loop began.
             return
-        saved = optimizer.state_dict()
+        saved, parameters = optimizer.state_dict(), [p for group in optimizer.param_groups for p in group["params"]]
         for key, value in {**self.moments, **self.scalars["entries"]}.items():
             index, name = key.split(".", 1)
-            saved["state"].setdefault(int(index), {})[name] = value
+            saved["state"].setdefault(int(index), {})[name] = (
+                shards.cut_like(value, parameters[int(index)]) if key in self.moments else value
+            )
         for group, step in zip(saved["param_groups"], self.scalars["steps"], strict=True):
             if step is not None:
                 group["step"] = step
@@ -80,7 +84,10 @@ class State:
 
     @classmethod
     def read(cls, path: Path) -> "State":
-        tensors = files.read_tensors(path)
+        """Only the leader needs the file."""
+        tensors: dict[str, Tensor] = {}
+        world.current().led(lambda: tensors.update(files.read_tensors(path)))
+        tensors = world.current().leaders(tensors)
         with files.reading(path):
             rest = json.loads(tensors.pop("json").numpy().tobytes())
             parts: dict[str, Any] = {part: {} for part in _TENSORS}

@@ -1,7 +1,10 @@
 """From data to a trained model."""
 
 import time
+import warnings
+from contextlib import nullcontext
 from dataclasses import replace
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,29 +13,28 @@ import torch
 
 from foveal.config import TrainConfig, from_dict
 from foveal.data.items import NOUNS
+from foveal.data.shards import is_shards
 from foveal.errors import ConfigError
 from foveal.runs import folder, settings
-from foveal.runs.classifying import train_classifier
 from foveal.runs.console import Console
 from foveal.runs.data import data_name
-from foveal.runs.devices import choose_device, choose_precision
-from foveal.runs.finding.train import train_detector
-from foveal.runs.items.train import train_items
-from foveal.runs.job import Job
-from foveal.runs.matching.train import train_matcher
+from foveal.runs.devices import choose_precision
+from foveal.runs.job import Job, led_run
+from foveal.runs.processes import may_restart, own_device, processes
 from foveal.runs.recognising import subject_of
 from foveal.runs.run import Run, read_run
-from foveal.runs.segmenting.train import train_segmenter
 from foveal.runs.state import State
-from foveal.runs.tables.train import train_regressor
+from foveal.runs.trackers import check_trackers
 
 _TRAINERS = {
-    **dict.fromkeys(("clouds", "series", "text"), train_items),
-    "classify": train_classifier,
-    "segment": train_segmenter,
-    "regress": train_regressor,
-    "match": train_matcher,
-    "detect": train_detector,
+    **dict.fromkeys(("clouds", "series", "text"), "items.train.train_items"),
+    "classify": "classifying.train_classifier",
+    "segment": "segmenting.train.train_segmenter",
+    "regress": "tables.train.train_regressor",
+    "match": "matching.train.train_matcher",
+    "detect": "finding.train.train_detector",
+    "complete": "completing.train.train_completer",
+    "shards": "streaming.train.train_on_shards",
 }
 
 
@@ -57,7 +59,7 @@ def train(
         quiet: Print nothing.
         options: Any setting of `foveal train`: `model="bixt"`, `minutes=5`, `optim={"weight_decay": 0.1}` ...
     """
-    started, console = time.monotonic(), Console(quiet)
+    started = time.monotonic()
     out = (
         Path("runs", data_name(data) if isinstance(data, str | PathLike) else "table")
         if out is None
@@ -66,28 +68,50 @@ def train(
     asked = settings.requested(config, options)
     if resume and overwrite:
         raise ConfigError("Give --resume or --overwrite, not both.")
+    if overwrite and may_restart():
+        raise ConfigError("With --max-restarts, --overwrite would wipe the run at each restart. Use --resume.")
 
-    state = State.read(out / folder.RESUME) if resume and (out / folder.RESUME).exists() else None
-    if resume and not state and (out / folder.SCORES).exists():
+    with processes() as world, warnings.catch_warnings() if not world.leads else nullcontext():
+        if not world.leads:
+            warnings.simplefilter("ignore")
+        console = Console(quiet or not world.leads)
+        found = world.led(lambda: _look_at(out, asked, console, resume=resume, overwrite=overwrite))
+        if found == "finished":
+            return led_run(out, lambda: read_run(out))
+        state = State.read(out / folder.RESUME) if found == "stopped" else None
+        return _start(data, out, asked, state, console, started)
+
+
+def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool, overwrite: bool) -> str:
+    """Whether to take the run in `out` as stopped or finished, or to begin a new one."""
+    stopped = (out / folder.RESUME).exists()
+    if resume and stopped:
+        return "stopped"
+    if resume and (out / folder.SCORES).exists():
         settings.resumed(folder.read_config(out)["training"], asked, out)
         console.say(f"The run in {out} has already finished. To train it further, pass --init {out} and another --out.")
-        return read_run(out)
-    if not state and not overwrite:
-        cure = "--resume to go on with it, or " if (out / folder.RESUME).exists() else ""
-        folder.require_vacant(out, f"{cure}--overwrite to replace it")
+        return "finished"
+    if not overwrite:
+        folder.require_vacant(out, f"{'--resume to go on with it, or ' * stopped}--overwrite to replace it")
         if resume:
             console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
+    return "new"
 
+
+def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float) -> Run:
     chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     if chosen.init and not state and not (chosen.target or chosen.coords):
         asked = settings.with_columns_of(Path(chosen.init).expanduser(), asked)
         chosen = from_dict(TrainConfig, asked)
-    subject = subject_of(data, chosen, asked)
+    check_trackers(chosen.trackers or ())
+    subject = "shards" if is_shards(data) else subject_of(data, chosen, asked)
     if subject in NOUNS:
         chosen = replace(chosen, input=replace(chosen.input, kind=subject))  # type: ignore[arg-type]
-    device = choose_device(chosen.device)
+    device = own_device(chosen.device)
     job = Job(data, out, asked, chosen, state, device, choose_precision(chosen.precision, device), console, started)
+    module, _, name = _TRAINERS[subject].rpartition(".")
+    trainer = getattr(import_module(f"foveal.runs.{module}"), name)
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
-        return _TRAINERS[subject](job)
+        return trainer(job)

@@ -1,6 +1,7 @@
 """Average precision at an overlap of 0.5, with the detections of a class pooled over all images."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -52,6 +53,14 @@ class Tally:
         self.true += len(true)
         self._scores.append(scores[counts])
         self._right.append(right[counts])
+
+    def to_json(self) -> list[Any]:
+        return [self.true, np.concatenate(self._scores).tolist(), np.concatenate(self._right).tolist()]
+
+    def add_json(self, true: int, scores: list[float], right: list[bool]) -> None:
+        self.true += true
+        self._scores.append(np.array(scores, np.float32))
+        self._right.append(np.array(right, bool))
 
     def curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each distinct score, falling, with the precision and recall down to it. Ties never depend on their order."""

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from foveal.models.finder.owl_proposals import corners, overlaps
+from foveal.parallel import rows
 
 ALPHA, FOCAL, L1, GIOU, CONTRAST, TEMPERATURE = 0.25, 2.0, 5.0, 2.0, 2.0, 0.5
 _POOR, _GOOD = 0.4, 0.8
@@ -65,7 +66,7 @@ def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> di
     sample, query, place = pairs
     wanted = torch.zeros_like(logits, dtype=torch.bool)
     wanted[sample, query, truth.kinds[sample, place].clamp(max=logits.shape[2] - 1)] = True
-    found, true, count = boxes[sample, query], truth.boxes[sample, place], (truth.kinds >= 0).sum().clamp(min=1)
+    found, true, count = boxes[sample, query], truth.boxes[sample, place], rows.divisor((truth.kinds >= 0).sum())
     return {
         "score": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
         "l1": L1 * (found - true).abs().sum() / count,
@@ -83,10 +84,10 @@ def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"],
     grades = ((fits - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
     wanted = torch.stack([(grades * (kinds == 0)).amax(2), (grades * (kinds >= 0)).amax(2)], 2)
     nearest, weights = true.gather(1, fits.argmax(2)[..., None].expand_as(boxes)), fits.amax(2) * (fits.amax(2) > _POOR)
-    weights = weights / weights.sum().clamp(min=1)
+    weights = weights / rows.divisor(weights.sum())
     return {
         "score": F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
-        / wanted[..., 1].sum().clamp(min=1),
+        / rows.divisor(wanted[..., 1].sum()),
         "l1": L1 * ((boxes - nearest).abs().sum(2) * weights).sum(),
         "giou": GIOU * ((1 - generalised_iou(boxes, nearest)) * weights).sum(),
     }
@@ -94,7 +95,8 @@ def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"],
 
 def contrastive_loss(vectors: Float[Tensor, "n d"], classes: Int[Tensor, " n"]) -> Tensor:
     """Each ordered pair of one class against all the other vectors, which are detached. Class -1 is never a pair."""
-    vectors, same = F.normalize(vectors.float()), classes[:, None] == classes
+    vectors, classes = rows.gathered_unevenly(F.normalize(vectors.float())), rows.gathered_unevenly(classes)
+    same = classes[:, None] == classes
     against = (vectors @ vectors.detach().T / TEMPERATURE).masked_fill(same, -1e4).logsumexp(1, keepdim=True)
     pairs = same & (classes >= 0)[:, None]
     sizes = pairs.sum(1).clamp(min=1)

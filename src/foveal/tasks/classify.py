@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from foveal.config import Optim
 from foveal.data.image_set import ImageSet
 from foveal.models.defocus.classifier import loss_terms
+from foveal.parallel import world
 from foveal.types import Batch, ClassificationScores, ClassScore
 
 
@@ -62,7 +63,8 @@ class Classification(RankedByRecall):
         return {self.settings.loss: own, "auxiliary": auxiliary}
 
     def validate(self, model: nn.Module) -> dict[str, float]:
-        return summary(score(judge(model, self.validation.inputs(), self.validation.targets), self.labels))
+        own = world.current().part(len(self.validation))
+        return summary(score(judge(model, self.validation.inputs(own), self.validation.targets[own]), self.labels))
 
 
 @torch.inference_mode()
@@ -71,12 +73,18 @@ def log_probabilities(model: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def judge(model: nn.Module, inputs: Iterable[Tensor], targets: Tensor) -> Outcome:
+    """Among several processes, each gives its own part, and all get the outcome of the whole."""
     parts, start = [], 0
     for batch in inputs:
         logs = log_probabilities(model, batch)
         parts.append(outcome_of(logs, targets[start : start + len(logs)]))
         start += len(logs)
-    return Outcome(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    return joined(parts)
+
+
+def joined(parts: Sequence[Outcome]) -> Outcome:
+    """Those of every process."""
+    return Outcome(*(world.current().joined([part[i] for part in parts]) for i in range(len(Outcome._fields))))
 
 
 def outcome_of(logs: Tensor, targets: Tensor) -> Outcome:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from foveal.config import Optim, TrainConfig
 from foveal.data.sets.item_set import ItemSet, Padded, View
+from foveal.parallel import world
 from foveal.tasks import classify, segment
 from foveal.tasks.retrieval import retrieval_losses
 
 
-def log_probabilities(model: nn.Module, items: ItemSet) -> Iterator[tuple[int, Tensor]]:
+def log_probabilities(model: nn.Module, items: ItemSet, part: slice = slice(None)) -> Iterator[tuple[int, Tensor]]:
     """Each item's index and its (classes,), or (n, classes) for its coded elements, in no set order."""
-    for index, parts in groupby(_by_view(model, items), key=lambda pair: pair[0].item):
+    for index, parts in groupby(_by_view(model, items, part), key=lambda pair: pair[0].item):
         if not items.each:
             yield index, torch.stack([logits for _, logits in parts]).mean(0).log_softmax(0)
             continue
@@ -33,9 +34,9 @@ def log_probabilities(model: nn.Module, items: ItemSet) -> Iterator[tuple[int, T
         yield index, (total / weights).log_softmax(1)
 
 
-def _by_view(model: nn.Module, items: ItemSet) -> Iterator[tuple[View, Tensor]]:
+def _by_view(model: nn.Module, items: ItemSet, part: slice) -> Iterator[tuple[View, Tensor]]:
     device = next(model.parameters()).device
-    for views, batch in items.batches():
+    for views, batch in items.batches(part):
         with torch.no_grad():
             logits = model(*(x if x is None else x.to(device) for x in batch.inputs)).float().cpu()
         yield from zip(views, logits, strict=True)
@@ -43,22 +44,23 @@ def _by_view(model: nn.Module, items: ItemSet) -> Iterator[tuple[View, Tensor]]:
 
 def judge(model: nn.Module, items: ItemSet, advance: Callable[[], None] = lambda: None) -> classify.Outcome:
     logs = {}
-    for index, row in log_probabilities(model, items):
+    for index, row in log_probabilities(model, items, world.current().part(len(items))):
         logs[index] = row
         advance()
-    return classify.outcome_of(torch.stack([logs[index] for index in range(len(items))]), torch.tensor(items.targets))
+    whole = world.current().joined([logs[index][None] for index in sorted(logs)])
+    return classify.outcome_of(whole, torch.tensor(items.targets))
 
 
 def tally(
     model: nn.Module, items: ItemSet, labels: Sequence[str], advance: Callable[[], None] = lambda: None
 ) -> segment.Tally:
     found = segment.Tally(labels)
-    for index, logs in log_probabilities(model, items):
+    for index, logs in log_probabilities(model, items, world.current().part(len(items))):
         targets, category = torch.from_numpy(items.targets[index]), items.items[index].label
         found.add(index, logs.argmax(1), targets, None if items.coding.overlap else category)
         found.add_loss(logs, targets)
         advance()
-    return found
+    return found.pooled()
 
 
 @dataclass(frozen=True)

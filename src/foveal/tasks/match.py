@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from foveal.parallel import rows, world
 from foveal.types import Batch
 
 RANKS = 1, 5, 10
@@ -37,13 +38,19 @@ def contrastive_loss(logits: Float[Tensor, "q c"], matches: Bool[Tensor, "q c"])
     return (-logits.log_softmax(1).where(matches, 0).sum(1) / count - count.log()).mean()
 
 
+def _matches(images: Tensor, texts: Tensor, other_images: Tensor, other_texts: Tensor) -> Bool[Tensor, "images texts"]:
+    """Which of the other images' texts each image has too. Both come as numbers: (b, 1) and (b, each)."""
+    same_image = images == other_images.repeat_interleave(other_texts.shape[1])
+    return (texts[..., None] == other_texts.flatten()).any(1) | same_image
+
+
 @dataclass
 class Matching:
     """A batch's targets are the numbers of its images."""
 
     train: Captions
     validation: Captions
-    validation_inputs: Callable[[], Iterable[Tensor]]
+    validation_inputs: Callable[[slice], Iterable[Tensor]]
     device: torch.device
 
     def __post_init__(self) -> None:
@@ -54,15 +61,22 @@ class Matching:
 
     def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
         images = batch.targets[:, None]
-        turn = torch.randint(2**31, images.shape, device=self.device) + torch.arange(self._each, device=self.device)
-        texts = self._texts[self._starts[images] + turn % self._counts[images]]
-        matches = (texts[..., None] == texts.flatten()).any(1) | (images == images.repeat_interleave(self._each))
-        logits = model(batch.inputs, self._features[texts.flatten()]).float()
-        losses = contrastive_loss(logits, matches), contrastive_loss(logits.T, matches.T)
+        turn = (rows.rand(*images.shape, device=self.device) * self._counts[images]).long()
+        texts = self._texts[
+            self._starts[images] + (turn + torch.arange(self._each, device=self.device)) % self._counts[images]
+        ]
+        left, right = model(batch.inputs, self._features[texts.flatten()], factors=True)
+        # Each process asks its own rows, against the candidates of all of them.
+        own, everyones = (images, texts), (rows.gathered(images), rows.gathered(texts))
+        losses = (
+            contrastive_loss(left @ rows.gathered(right).T, _matches(*own, *everyones)),
+            contrastive_loss(right @ rows.gathered(left).T, _matches(*everyones, *own).T),
+        )
         return {way: loss / 2 for way, loss in zip(WAYS, losses, strict=True)}
 
     def validate(self, model: nn.Module) -> dict[str, float]:
-        scores = score(*embed(model, self.validation_inputs(), self.validation), self.validation.pairs)
+        inputs = self.validation_inputs(world.current().part(int(self.validation.pairs[-1, 0]) + 1))
+        scores = score(*embed(model, inputs, self.validation), self.validation.pairs)
         return {key: value for key, value in scores.items() if "recall" in key}
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
@@ -74,8 +88,9 @@ class Matching:
 
 @torch.inference_mode()
 def embed(model: Any, inputs: Iterable[Tensor], captions: Captions) -> tuple[Tensor, Tensor]:
+    """Among several processes, each gives its own part of the inputs."""
     like = model.head.text_mean
-    images = torch.cat([model.embed_images(batch.to(like)).cpu() for batch in inputs])
+    images = world.current().joined([model.embed_images(batch.to(like)).cpu() for batch in inputs])
     return images, model.embed_texts(captions.features.to(like)).cpu()
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from foveal.data.mask_batches import MaskBatch, MaskSet
 from foveal.data.preprocess import Preprocessing
 from foveal.models.segmenter import Segmenter
+from foveal.parallel import world
 from foveal.tasks import segment
 
 _BAND_LOGITS = 2**22  # At a time. All those of a 4K image in 150 classes would take 5 GB.
@@ -49,7 +50,7 @@ def mask_of(model: Segmenter, coarse: Tensor, frame: Preprocessing, size: Sequen
 
 def each_coarse(model: Segmenter, images: MaskSet, indices: Tensor) -> Iterator[tuple[int, Tensor]]:
     frame = images.preprocessing
-    for some in indices.split(max(1, _BATCH_PIXELS // (frame.height * frame.width))):
+    for some in indices.split(max(1, _BATCH_PIXELS // (frame.height * frame.width))) if len(indices) else ():
         layers = None if images.layers is None else images.layers[some]
         yield from zip(some.tolist(), coarse_logits(model, frame.normalise(images.pixels(some)), layers), strict=True)
 
@@ -57,7 +58,7 @@ def each_coarse(model: Segmenter, images: MaskSet, indices: Tensor) -> Iterator[
 def tally(model: Segmenter, images: MaskSet, advance: Callable[[], None] = lambda: None) -> segment.Tally:
     """Against each mask at its own size."""
     found = segment.Tally(images.legend.classes)
-    for index, coarse in each_coarse(model, images, torch.arange(len(images))):
+    for index, coarse in each_coarse(model, images, torch.arange(len(images))[world.current().part(len(images))]):
         targets = torch.from_numpy(images.mask(index)).to(coarse.device)
         predicted = torch.empty_like(targets)
         for rows, logits in bands(model, coarse, images.preprocessing, targets.shape):
@@ -65,7 +66,7 @@ def tally(model: Segmenter, images: MaskSet, advance: Callable[[], None] = lambd
             found.add_loss(logits, targets[rows].flatten())
         found.add(index, predicted.cpu(), targets.cpu())
         advance()
-    return found
+    return found.pooled()
 
 
 @dataclass(frozen=True)

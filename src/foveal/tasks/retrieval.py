@@ -9,6 +9,7 @@ from torch import Tensor
 from foveal.config import Policy
 from foveal.models.retreever import Answers
 from foveal.nn.tree_policy import policy_loss
+from foveal.parallel import rows
 
 PerQuery = Callable[[Float[Tensor, "b m out"]], Float[Tensor, "b m"]]
 
@@ -22,7 +23,7 @@ def retrieval_losses(
     """
 
     def mean(losses: Tensor) -> Tensor:
-        return losses.mean() if mask is None else losses.where(mask, 0).sum() / mask.sum().clamp(min=1)
+        return losses.mean() if mask is None else losses.where(mask, 0).sum() / rows.divisor(mask.sum())
 
     sample, own = answers.sample, loss(answers.out)
     terms = {"task": mean(own)}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from foveal.parallel import rows, world
 from foveal.types import PartScore, SegmentationScores
 
 _MOST_CONFUSIONS = 200
@@ -27,12 +28,13 @@ def overlap_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n
     shares = logits.float().flatten(0, 1).softmax(1) * real[:, None]
     zeros = shares.new_zeros(shares.shape[1])
     both, true = zeros.index_add(0, flat, shares.gather(1, flat[:, None])[:, 0]), zeros.index_add(0, flat, real.float())
-    missed = 1 - both / (shares.sum(0) + true - both).clamp(min=1)
+    both, true, claimed = rows.total(torch.stack([both, true, shares.sum(0)]))
+    missed = 1 - both / (claimed + true - both).clamp(min=1)
     return (missed * (true > 0)).sum() / (true > 0).sum().clamp(min=1)
 
 
 def losses(logits: Tensor, targets: Tensor, overlap: float) -> dict[str, Tensor]:
-    terms = {"ce": cross_entropy(logits, targets).sum() / (targets >= 0).sum().clamp(min=1)}
+    terms = {"ce": cross_entropy(logits, targets).sum() / rows.divisor((targets >= 0).sum())}
     return terms | ({"overlap": overlap * overlap_loss(logits, targets)} if overlap else {})
 
 
@@ -70,6 +72,28 @@ class Tally:
         targets = targets.long().where(targets < logits.shape[1], -1)
         self._loss += float(cross_entropy(logits[None], targets[None]).sum())
         self._losses += int((targets >= 0).sum())
+
+    def pooled(self) -> "Tally":
+        """With what the other processes found."""
+        if (everyone := world.current()).size == 1:
+            return self
+        whole, shapes = (
+            Tally(self.labels),
+            {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()},
+        )
+        whole.cells = everyone.summed(self.cells)
+        for sums, accuracies, by_category in everyone.everyones(
+            [(self._count, self._loss, self._losses), self.accuracies, shapes]
+        ):
+            whole._count, whole._loss, whole._losses = (
+                whole._count + sums[0],
+                whole._loss + sums[1],
+                whole._losses + sums[2],
+            )
+            whole.accuracies |= {int(index): share for index, share in accuracies.items()}
+            for category, own in by_category.items():
+                whole._shapes[category] += [tuple(torch.tensor(x)) for x in own]  # type: ignore[misc]
+        return whole
 
     def scores(self) -> SegmentationScores:
         cells, labels = self.cells, self.labels

@@ -91,9 +91,9 @@ class ItemSet:
     def sample(self, view: View) -> Coded:
         return from_zero(self.coded[view.item].part(view.part))
 
-    def batches(self) -> Iterator[tuple[list[View], Padded]]:
+    def batches(self, part: slice = slice(None)) -> Iterator[tuple[list[View], Padded]]:
         """Every view once, longest first. An item's views follow one another."""
-        views = [view for index in range(len(self)) for view in self.views(index)]
+        views = [view for index in range(len(self))[part] for view in self.views(index)]
         views.sort(key=lambda view: view.part.start - view.part.stop)
         start = 0
         while start < len(views):

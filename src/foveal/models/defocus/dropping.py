@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from foveal.errors import ConfigError
+from foveal.parallel import rows
 
 _BLOCK = 3  # Tokens along the side of DropBlock's squares.
 
@@ -42,7 +42,7 @@ class Dropping:
         if self.drop != "tokens" or not self.rate:
             return None
         count = max(1, round(x.shape[1] * (1 - self.rate)))
-        return torch.rand(x.shape[:2], device=x.device).argsort(1)[:, :count].sort(1).values
+        return rows.rand(*x.shape[:2], device=x.device).argsort(1)[:, :count].sort(1).values
 
     def factors(
         self, x: Float[Tensor, "b l d"], depth: float, branches: int, grid: tuple[int, int] | None, order: Tensor | None
@@ -52,12 +52,12 @@ class Dropping:
         if self.drop == "tokens" or not rate:
             return None
         if self.drop != "block":
-            draws = torch.rand(branches, len(x), 1 if self.drop == "path" else x.shape[1], 1, device=x.device)
+            draws = rows.rand(branches, len(x), 1 if self.drop == "path" else x.shape[1], 1, axis=1, device=x.device)
             return (draws >= rate).to(x.dtype) / (1 - rate)
         if grid is None:
             raise ConfigError('DropBlock needs tokens on a grid. Set Tokens.grid, or build with drop="spatial".')
         # Centres beyond the edge too, so that every token is dropped equally often.
-        draws = torch.rand(branches, len(x), grid[0] + _BLOCK - 1, grid[1] + _BLOCK - 1, device=x.device)
+        draws = rows.rand(branches, len(x), grid[0] + _BLOCK - 1, grid[1] + _BLOCK - 1, axis=1, device=x.device)
         kept = (F.max_pool2d(draws, _BLOCK, 1) < (1 - rate) ** _BLOCK**-2).flatten(2).to(x.dtype) / (1 - rate)
         kept = kept if order is None else kept[..., order]
         return F.pad(kept, (0, x.shape[1] - kept.shape[2]), value=1.0)[..., None]  # The class token has no place.

@@ -11,6 +11,7 @@ from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.decoder import Opening, Stage, centres
 from foveal.models.finder.owl_proposals import Cells, centred, dots, overlaps
 from foveal.models.finder.proposals import NEVER, Clue
+from foveal.nn.batchwise import Dropout
 
 _RANK, _SHRINKAGE, _FOCUS, _TOKENS = 192, 4.0, 5.0, 4
 _FACTS, _SIMILARITIES = 7, 6
@@ -76,7 +77,7 @@ class OwlOpening(nn.Module):
         super().__init__()
         self.metric, self.similarity = Metric(width), similarity
         rank = self.metric.map.shape[1]
-        self.content, self.dropout = nn.Linear(rank, dim), nn.Dropout(0.2)
+        self.content, self.dropout = nn.Linear(rank, dim), Dropout(0.2)
         self.facts, self.likeness = nn.Linear(_FACTS, dim), nn.Linear(1 + _SIMILARITIES * similarity, dim)
         self.head_object = nn.Sequential(nn.ReLU(), nn.Linear(dim, 1))
         # A constant, and how much the prior, each similarity and being an object count towards a match.

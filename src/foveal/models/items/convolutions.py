@@ -5,29 +5,23 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from foveal.nn.batchwise import BatchNorm1d, normalised
 from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
 from foveal.nn.init import lecun_init, linear
+from foveal.parallel import rows
 
 Mask = Bool[Tensor, "b n"] | None
 
 
-class MaskedBatchNorm(nn.BatchNorm1d):
+class MaskedBatchNorm(BatchNorm1d):
     """Over the last axis, with statistics from the real elements alone. Prediction uses the running ones."""
 
     def forward(self, x: Float[Tensor, "b n c"], mask: Mask = None) -> Float[Tensor, "b n c"]:
-        rows, kept = x.flatten(0, 1), (self.running_mean, self.running_var)
-        if not self.training or len(rows) < 2:
-            return F.batch_norm(rows, *kept, self.weight, self.bias, eps=self.eps).view_as(x)
-        if mask is None:
-            return super().forward(rows).view_as(x)
-        rows, shares = rows.float(), (mask / mask.sum().clamp(min=1)).reshape(-1, 1)
-        mean = (rows * shares).sum(0)
-        variance = ((rows - mean).square() * shares).sum(0)
-        with torch.no_grad():
-            for running, now in zip(kept, (mean, variance), strict=True):
-                running.lerp_(now, self.momentum)  # type: ignore[union-attr, arg-type]
-        return torch.addcmul(self.bias, rows - mean, self.weight * (variance + self.eps).rsqrt()).view_as(x)
+        flat, kept = x.flatten(0, 1), (self.running_mean, self.running_var)
+        if not self.training or rows.whole(len(flat)) < 2:
+            return F.batch_norm(flat, *kept, self.weight, self.bias, eps=self.eps).view_as(x)
+        return (super().forward(flat) if mask is None else normalised(self, flat, mask.reshape(-1, 1))).view_as(x)
 
 
 class Convolution(nn.Conv2d):

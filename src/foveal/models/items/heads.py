@@ -10,6 +10,7 @@ from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
 from foveal.models.retreever import Answers, GatedFeedForward, Mlp
 from foveal.models.trunk import mean_token
+from foveal.nn.batchwise import Dropout
 from foveal.nn.fused import project
 from foveal.nn.tree import TreeCrossAttention
 from foveal.types import Encoding, Tokens
@@ -46,7 +47,7 @@ class WholeHead(nn.Module):
         self.token_norm = None if pool == "summary" else nn.LayerNorm(dim, eps=1e-6)
         width = dim * {"summary": 1, "ends": 3}.get(pool, 2) * (4 if pair else 1)
         hidden = [nn.Linear(width, _MLP_WIDTH), nn.ReLU()] if head == "mlp" or pair else []
-        self.hidden = nn.Sequential(*hidden, nn.Dropout(drop_rate))
+        self.hidden = nn.Sequential(*hidden, Dropout(drop_rate))
         self.fc = nn.Linear(_MLP_WIDTH if hidden else width, num_classes)
 
     def forward(self, encoding: Encoding) -> Answers:

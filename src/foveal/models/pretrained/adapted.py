@@ -17,7 +17,9 @@ from foveal.models.options import share_out
 from foveal.models.pretrained.backbones import Backbone, Source, load_backbone
 from foveal.models.pretrained.prompted import Pool, PromptedViT
 from foveal.models.pretrained.vit import Architecture, ViT
+from foveal.nn.batchwise import BatchNorm1d
 from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
+from foveal.parallel import rows
 
 METHODS: dict[str, type[ShallowPrompts] | None] = {
     "lspt": LongTermSpatialPrompts,
@@ -30,14 +32,14 @@ METHODS: dict[str, type[ShallowPrompts] | None] = {
 _FEWEST_FOR_STATISTICS = 4
 
 
-class FeatureNorm(nn.BatchNorm1d):
+class FeatureNorm(BatchNorm1d):
     """Takes away what prompts add to every image alike, which the head would otherwise have to chase."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         super().__init__(width, affine=False, device=device)
 
     def forward(self, x: Float[Tensor, "b d"]) -> Float[Tensor, "b d"]:
-        if len(x) >= _FEWEST_FOR_STATISTICS:
+        if not self.training or rows.whole(len(x)) >= _FEWEST_FOR_STATISTICS:
             return super().forward(x)
         return F.batch_norm(x, self.running_mean, self.running_var, eps=self.eps)
 

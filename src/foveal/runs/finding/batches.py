@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.transforms import v2
 
 from foveal.config import TrainConfig
-from foveal.data.batches import SeededBatches
+from foveal.data.batches import DealtBatches, SeededBatches
 from foveal.data.boxes import Box, Scene
 from foveal.data.episodes import Instance, clear_instances, in_drawn_order
 from foveal.data.tiles import View
@@ -28,7 +28,7 @@ _DISTORT = v2.Compose(
 )
 
 
-class EpisodeBatches(SeededBatches):
+class EpisodeBatches(SeededBatches, DealtBatches):
     """`scenes` hold the boxes of seen classes alone. An episode is one view of a scene, with an example to find."""
 
     def __init__(self, scenes: Sequence[Scene], sights: Sights, config: TrainConfig) -> None:
@@ -51,17 +51,20 @@ class EpisodeBatches(SeededBatches):
             self._epoch = epoch, np.resize(order, (self.steps_per_epoch, self.batch_size))
         chosen = [self.views[index] for index in self._epoch[1][position]]
         random = np.random.default_rng([self.seed, 2, step])
-        targets = self.sights.stacked([self.sights.target(*place) for place in chosen])
         if self.settings.pretrain:
             rectangles = [_rectangle(view, random) for _, view in chosen]
             instances = [Instance(scene, box) for (scene, _), box in zip(chosen, rectangles, strict=True)]
         else:
             instances = [self._example(scene, view, random) for scene, view in chosen]
+        own = self.deal.rows(self.batch_size).tolist()
+        seeds = torch.randint(2**62, (self.batch_size,))[own].tolist()
+        chosen, instances = [chosen[row] for row in own], [instances[row] for row in own]
+        targets = self.sights.stacked([self.sights.target(*place) for place in chosen])
         examples, example_boxes = self.sights.examples(instances)
         if self.settings.pretrain:
-            for image, (height, width) in zip(
-                examples.data, (examples.cells * self.sights.framing.stride).tolist(), strict=True
-            ):
+            sizes = (examples.cells * self.sights.framing.stride).tolist()
+            for image, (height, width), seed in zip(examples.data, sizes, seeds, strict=True):
+                torch.default_generator.manual_seed(seed)
                 image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
         rows = [self._truth(scene, view, x.box) for (scene, view), x in zip(chosen, instances, strict=True)]
         boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*rows, strict=True))

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,7 @@ from foveal.data.boxes import Scene
 from foveal.data.episodes import Instance, Question
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.proposals import Clue
+from foveal.parallel import world
 from foveal.runs.console import Console
 from foveal.runs.finding.search import Boxes, joined, look, merged
 from foveal.runs.finding.sights import Sights
@@ -58,8 +60,9 @@ def tally(
     answer: Answer, scenes: Sequence[Scene], asked: Sequence[Sequence[Question]], console: Console, *, control: bool
 ) -> Tallies:
     tallies: Tallies = defaultdict(Tally)
-    with console.counting("Scoring", len(scenes)) as advance:
-        for scene, own in zip(scenes, asked, strict=True):
+    part = world.current().part(len(scenes))
+    with console.counting("Scoring", len(scenes[part])) as advance:
+        for scene, own in zip(scenes[part], asked[part], strict=True):
             shown = [
                 (x, example, example is x.example)
                 for x in own
@@ -72,7 +75,15 @@ def tally(
             for question, example, right in shown:
                 tallies[question.label, question.draw, right].add(*found[example], *truth[question.label])
             advance()
-    return tallies
+    return tallies if world.current().size == 1 else _pooled(tallies)
+
+
+def _pooled(tallies: Tallies) -> Tallies:
+    """With what the other processes found."""
+    whole: Tallies = defaultdict(Tally)
+    for key, found in chain(*world.current().everyones([(key, own.to_json()) for key, own in tallies.items()])):
+        whole[tuple(key)].add_json(*found)
+    return whole
 
 
 def summary(tallies: Tallies, seen: Collection[str]) -> dict[str, Any]:

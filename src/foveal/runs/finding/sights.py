@@ -15,6 +15,7 @@ from foveal.data.images import open_image
 from foveal.data.tiles import View, views
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
+from foveal.parallel import world
 from foveal.runs.console import Console
 from foveal.runs.finding.cache import CellCache
 
@@ -45,7 +46,10 @@ class Sights:
         keys |= {(example.scene.path, example.box.corners, way) for example in examples for way in self.ways}
         if self.cache and (new := sorted(keys - self._names.keys(), key=lambda key: key[:2])):
             with console.counting(title, len(new)) as advance:
-                for start in range(0, len(new), _AT_ONCE):
+                # Each process begins at another place, and finds the others' work in the cache.
+                starts = list(range(0, len(new), _AT_ONCE))
+                first = world.current().part(len(starts)).start
+                for start in starts[first:] + starts[:first]:
                     advance(len(self._add(new[start : start + _AT_ONCE])))
 
     def target(self, scene: Scene, view: View) -> Tensor:

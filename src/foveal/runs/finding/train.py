@@ -87,7 +87,9 @@ def train_detector(job: Job) -> Run:
     )
     task = Detection(validate, contrast=settings.pretrain, graded=settings.loss == "graded")
     job.loop(model, task, batches, looped, state, closing_steps=closing)
-    return conclude(out, model, data, frozen, config, console, state=state, facts=facts, epoch=batches.steps_per_epoch)
+    return job.conclude(
+        conclude, out, model, data, frozen, config, console, state=state, facts=facts, epoch=batches.steps_per_epoch
+    )
 
 
 def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str, cache: CellCache | None) -> dict[str, str]:

@@ -66,7 +66,7 @@ def train_items(job: Job) -> Run:
     )
     closing = _steps(sets["val"], batches) * 2 + (_steps(sets["test"], batches) if "test" in sets else 0)
     job.loop(model, objective, batches, config, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
-    return conclude(out, model, data, sets, batches, config, state=state, facts=facts, console=console)
+    return job.conclude(conclude, out, model, data, sets, batches, config, state=state, facts=facts, console=console)
 
 
 def _steps(items: ItemSet, batches: ItemBatches) -> float:

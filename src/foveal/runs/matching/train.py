@@ -65,7 +65,7 @@ def train_matcher(job: Job) -> Run:
     if config.model == "linear":  # Nothing in the tower trains, so each image passes through it once.
         features = heads.extract(tower.trunk, sets, "Features of the images", console)
         batches = _FeatureBatches(features["train"].values, sets["train"], config.augment, **options)
-        inputs = {split: partial(found.values.split, 1024) for split, found in features.items()}
+        inputs = {split: partial(_in_batches, found.values) for split, found in features.items()}
 
     if not state:
         if saved:
@@ -88,7 +88,9 @@ def train_matcher(job: Job) -> Run:
     looped = replace(config, input=replace(config.input, workers=workers))
     job.loop(model, task, batches, looped, state, closing_steps=closing)
     held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
-    return conclude(out, model, data, held, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch)
+    return job.conclude(
+        conclude, out, model, data, held, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
+    )
 
 
 def by_image(samples: Iterable[Sample]) -> dict[Any, list[str]]:
@@ -111,13 +113,18 @@ def encoded(captions: Iterable[Iterable[str]], encoder: TextEncoder, console: Co
     return Captions.of(captions, encode)
 
 
+def _in_batches(features: Tensor, part: slice = slice(None)) -> Iterable[Tensor]:
+    return features[part].split(1024) if len(features[part]) else ()
+
+
 class _FeatureBatches(TrainingBatches):
     def __init__(self, features: Tensor, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.features = features
 
     def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
-        return (Batch(self.features[indices], indices) for indices in map(self.indices, count(step)))
+        own = self.deal.rows(self.batch_size)
+        return (Batch(self.features[indices[own]], indices[own]) for indices in map(self.indices, count(step)))
 
 
 def _keep_projections(model: Matcher, config: TrainConfig) -> None:

@@ -82,7 +82,7 @@ def train_segmenter(job: Job) -> Run:
     looped = replace(config, input=replace(config.input, workers=workers))
     task = Segmentation(config.segment.overlap, sets["val"])
     job.loop(model, task, batches, looped, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
-    return conclude(out, model, data, sets, batches, config, state=state, facts=facts, console=console)
+    return job.conclude(conclude, out, model, data, sets, batches, config, state=state, facts=facts, console=console)
 
 
 def _begun(job: Job, data: MaskData, init: folder.Saved | None) -> tuple[start.Start, Segmenter]:

@@ -75,7 +75,9 @@ def train_regressor(job: Job) -> Run:
     # Four passes of the rows through every tree, at a third of a step's cost, and then the report's pictures.
     closing = 4 * len(model.turns) * len(data.table) / (3 * batch_size * size) + 40
     job.loop(model, task, batches, config, state, closing_steps=closing)
-    return conclude(job, model, data, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch)
+    return job.conclude(
+        conclude, job, model, data, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
+    )
 
 
 def _with_defaults(job: Job, init: saved.SavedField | None) -> TrainConfig:

@@ -1,0 +1,5 @@
+"""WebDataset shards."""
+
+
+def is_shards(data: object) -> bool:
+    return isinstance(data, str) and data.endswith(".tar")

@@ -1,0 +1,107 @@
+"""The processes of a run, and what they tell one another on the CPU. Only JSON and safetensors travel."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from foveal import errors
+
+
+@dataclass(frozen=True)
+class World:
+    """Every process must make the same calls in the same order. The first one leads: it alone writes and prints."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # Of gloo, so that nothing here waits for a GPU.
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def part(self, count: int) -> slice:
+        """This process's share of `count` things. The shares are in order, hold each thing once, and may be empty."""
+        return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+
+    def summed(self, x: Tensor) -> Tensor:
+        return self._reduced(x, "SUM")
+
+    def greatest(self, x: Tensor) -> Tensor:
+        return self._reduced(x, "MAX")
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """Every process's parts, one after another along the first axis."""
+        if self.size == 1:
+            return torch.cat(list(parts))
+        own = safetensors.torch.save({"x": torch.cat(list(parts)).cpu()} if parts else {})
+        return torch.cat([x for data in self._exchanged(own) for x in safetensors.torch.load(data).values()])
+
+    def everyones(self, data: Any) -> list[Any]:
+        """Each process's JSON data."""
+        return [data] if self.size == 1 else [json.loads(x) for x in self._exchanged(json.dumps(data).encode())]
+
+    def leaders(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The leader's tensors. The others' are ignored."""
+        if self.size == 1:
+            return dict(tensors)
+        own = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items() if self.leads}
+        data = _as_tensor(safetensors.torch.save(own))
+        length = int(self.greatest(torch.tensor(len(data))))
+        data = data if self.leads else torch.empty(length, dtype=torch.uint8)
+        dist.broadcast(data, 0, self.group)
+        return safetensors.torch.load(data.numpy().tobytes())
+
+    def led(self, work: Callable[[], Any]) -> Any:
+        """The leader does this alone while the others wait. All get its result, which is JSON data, or its error."""
+        if self.size == 1:
+            return work()
+        try:
+            with working_in(ALONE):
+                result = work() if self.leads else None
+        except errors.FovealError as error:
+            self.everyones({"error": type(error).__name__, "message": str(error)})
+            raise
+        said = self.everyones({"result": result})[0]
+        if "error" in said:
+            raise getattr(errors, said["error"], errors.FovealError)(said["message"])
+        return said["result"]
+
+    def _reduced(self, x: Tensor, how: str) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x := x.to("cpu", copy=True), getattr(dist.ReduceOp, how), self.group)
+        return x
+
+    def _exchanged(self, data: bytes) -> list[bytes]:
+        lengths = self.summed(len(data) * (torch.arange(self.size) == self.rank)).tolist()
+        found = [torch.empty(max(lengths), dtype=torch.uint8) for _ in lengths]
+        dist.all_gather(found, _as_tensor(data.ljust(max(lengths))), self.group)
+        return [x[:length].numpy().tobytes() for x, length in zip(found, lengths, strict=True)]
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+ALONE = _current = World()
+
+
+def current() -> World:
+    """`ALONE`, except inside a call of `train` that a launcher started in several processes."""
+    return _current
+
+
+@contextmanager
+def working_in(world: World) -> Iterator[None]:
+    global _current
+    previous, _current = _current, world
+    try:
+        yield
+    finally:
+        _current = previous

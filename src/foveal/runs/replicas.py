@@ -1,0 +1,131 @@
+"""How a run's processes hold the model: each a whole copy, or each a shard of the weights that train."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from foveal.errors import ConfigError
+from foveal.models.base import Model
+from foveal.parallel import shards
+from foveal.parallel.world import World
+from foveal.runs.optimizers import decayed
+
+LARGE = 500_000_000  # Trained parameters. With their gradients and two moments they take 8 GB in each process.
+
+
+class Replica:
+    """`model` is saved and scored. `learner` has the optimiser's parameters, and steps call `stepping`."""
+
+    def __init__(self, model: Model, accelerator: Accelerator, device: torch.device, world: World) -> None:
+        self.model, self.accelerator, self.device, self.world = model.to(device), accelerator, device, world
+        self.learner, self.stepping = self._wrapped()
+        self.trained = [p for p in self.learner.parameters() if p.requires_grad]
+
+    def _wrapped(self) -> tuple[Model, Any]:
+        stepping = self._with_autocast(self.model)
+        if self.world.size > 1:
+            # What trains varies: a dense BiXT's last latents feed nothing, and a detector's backbone stops learning.
+            stepping = DistributedDataParallel(stepping, broadcast_buffers=False, find_unused_parameters=True)
+        return self.model, stepping
+
+    def _with_autocast(self, model: nn.Module) -> nn.Module:
+        return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def accumulating(self) -> AbstractContextManager:
+        """Around every part of a batch but the last."""
+        return self.stepping.no_sync() if self.world.size > 1 else nullcontext()
+
+    def finish_gradients(self, limit: float) -> None:
+        """Clips them to this norm, unless it is 0."""
+        if limit:
+            self.accelerator.clip_grad_norm_(self.trained, limit)
+
+    def catch_up(self) -> None:
+        """Give `model` the weights as they now are. Every process must ask."""
+
+    def scoring(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def close(self) -> None:
+        """accelerate patches autocast into the model itself. What follows training must see it as it will be loaded."""
+        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+
+
+class ShardedReplica(Replica):
+    """`fully_shard` cuts up a copy's matrices, and so their gradients and moments. It gathers a block at a time.
+
+    Vectors, scalars and frozen weights stay whole. Between validations the trained part of `model` waits on the CPU.
+    """
+
+    def _wrapped(self) -> tuple[Model, Any]:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        if self.accelerator.scaler:
+            raise ConfigError("A sharded model cannot train in fp16. Use --precision bf16 or fp32, or --shard false.")
+        model, matrices = self.model, decayed(self.model)
+        with torch.no_grad():
+            for x in model.own_state().values():
+                dist.broadcast(x, 0)
+        self._cut = {name: p for name, p in model.named_parameters() if name in matrices and p.requires_grad}
+        common = [x for x in (*model.parameters(), *model.buffers()) if not x.requires_grad]
+        common += [p for name, p in model.named_parameters() if p.requires_grad and name not in self._cut]
+        self._move("cpu")
+        learner = copy.deepcopy(model, {id(x): x for x in common})
+        self._with_autocast(model)
+        mesh = init_device_mesh(self.device.type, (self.world.size,))
+        options: Any = {"mesh": mesh, "ignored_params": {x for x in common if isinstance(x, nn.Parameter)}}
+        for name, block in learner.named_modules():
+            # A detector's backbone runs once for each size of image, which differs between the processes.
+            is_block = name.rpartition(".")[0].endswith("blocks") and not name.startswith("eye.")
+            if is_block and any(key.startswith(f"{name}.") for key in self._cut):
+                fully_shard(block, **options)
+        fully_shard(learner, reshard_after_forward=True, **options)
+        assert all(shards.is_sharded(learner.get_parameter(name)) for name in self._cut)
+        return learner, self._with_autocast(learner)
+
+    def _move(self, device: torch.device | str) -> None:
+        for p in self._cut.values():
+            p.data = p.data.to(device)
+
+    def accumulating(self) -> AbstractContextManager:
+        return nullcontext()  # Keeping whole gradients from part to part would undo the saving.
+
+    def finish_gradients(self, limit: float) -> None:
+        cut, whole = (
+            [p for p in self.trained if p.grad is not None and shards.is_sharded(p) == kind] for kind in (True, False)
+        )
+        if grads := [p.grad for p in whole if p.grad is not None]:
+            dist.all_reduce(flat := torch.cat([grad.flatten() for grad in grads]) / self.world.size)
+            for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                grad.copy_(mean.view_as(grad))
+        if limit:
+            parts: list[Any] = [part for part in (cut, whole) if part]
+            norms: list[Tensor] = [shards.whole(nn.utils.get_total_norm([p.grad for p in part])) for part in parts]
+            for part in parts:
+                nn.utils.clip_grads_with_norm_(part, limit, torch.stack(norms).norm())
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        for name, p in self._cut.items():
+            p.copy_(shards.whole(self.learner.get_parameter(name)))
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        self.catch_up()
+        self._move(self.device)
+        try:
+            yield
+        finally:
+            self._move("cpu")
+
+    def close(self) -> None:
+        self._move(self.device)
+        super().close()
