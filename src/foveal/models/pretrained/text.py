@@ -22,6 +22,10 @@ _VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json"  # Any one will do, 
 _MOST_TOKENS, _BATCH = 256, 64
 
 
+def pooled(tokens: Float[Tensor, "n l width"], mask: Tensor, pooling: str) -> Float[Tensor, "n width"]:
+    return F.normalize(tokens[:, 0] if pooling == "cls" else (tokens * mask[..., None]).sum(1))
+
+
 class TextEncoder:
     """`saved` is what `describe` gave when a model was trained. The weights must be those."""
 
@@ -38,7 +42,7 @@ class TextEncoder:
             raise ModelError(
                 text.replace(f"such as {hub.DEFAULT_BACKBONE}", f"such as {DEFAULT_TEXT_ENCODER}")
             ) from error
-        weights = {key: value for key, value in self._model.named_parameters() if "pooler" not in key}
+        weights = {key: value for key, value in self.model.named_parameters() if "pooler" not in key}
         digest = hashlib.sha256()
         for _, weight in sorted(weights.items()):
             digest.update(weight.detach().bfloat16().contiguous().view(torch.int16).numpy().tobytes())
@@ -48,7 +52,7 @@ class TextEncoder:
                 f"This model was trained with the text encoder {saved['name']}, whose fingerprint was "
                 f"{saved['fingerprint']}, but {self.name} has other weights. Give --text-encoder the right one."
             )
-        self._model.to(device)
+        self.model.to(device)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "fingerprint": self.fingerprint, "pooling": self.pooling}
@@ -60,11 +64,10 @@ class TextEncoder:
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         for start in range(0, len(texts), _BATCH):
             some = by_length[start : start + _BATCH]
-            options = {"padding": True, "truncation": True, "max_length": self._length, "return_tensors": "pt"}
-            inputs = self._tokenizer([texts[index] for index in some], **options).to(self._model.device)
-            tokens = self._model(**inputs).last_hidden_state
-            pooled = tokens[:, 0] if self.pooling == "cls" else (tokens * inputs["attention_mask"][..., None]).sum(1)
-            features[some] = F.normalize(pooled).cpu()
+            options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
+            inputs = self.tokenizer([texts[index] for index in some], **options).to(self.model.device)
+            tokens = self.model(**inputs).last_hidden_state
+            features[some] = pooled(tokens, inputs["attention_mask"], self.pooling).cpu()
             if advance:
                 advance(len(some))
         return features
@@ -87,15 +90,15 @@ class TextEncoder:
                     hub.fetch(name, file, optional=True)
         if not complete():  # transformers would make an empty vocabulary.
             raise ModelError(f"The text encoder {name} has no tokenizer.json or vocab.txt. Download all its files.")
-        self._model = hub.transformers_model(name, folder).eval().requires_grad_(False)
+        self.model = hub.transformers_model(name, folder).eval().requires_grad_(False)
         with hub.loading(name):
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        config = self._model.config
-        if getattr(config, "is_encoder_decoder", False) or self._tokenizer.pad_token is None:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        config = self.model.config
+        if getattr(config, "is_encoder_decoder", False) or self.tokenizer.pad_token is None:
             raise ModelError(
                 f"{name} is not an encoder like BERT. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}."
             )
         first = (folder / _POOLING).exists() and hub.read_json(folder / _POOLING).get("pooling_mode_cls_token")
         self.pooling = saved["pooling"] if saved else "cls" if first else "mean"
         self.width = config.hidden_size
-        self._length = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS + 2) - 2)
+        self.max_length = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS + 2) - 2)
