@@ -2,38 +2,46 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from foveal.errors import ModelError
-from foveal.runs import folder
+from foveal.runs import files, folder
 
 _NAME = re.compile(r"(?P<prefix>hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_WANTED = folder.WEIGHTS, folder.CONTEXT, folder.SPLITS, folder.SCORES
 
 
 def model_folder(source: str | os.PathLike[str]) -> Path:
-    """Text of the form owner/name is the hub's, unless a folder `owner` is here: then it is a mistyped path.
+    """Text of the form owner/name is the hub's, unless `owner` is a folder here, or runs: that is a mistyped path.
 
     hf-hub: before it always means the hub, and @ after it names a branch, tag or commit.
     """
     match = _NAME.fullmatch(source) if isinstance(source, str) else None
-    if not match or (not match["prefix"] and os.path.lexists(match["name"].partition("/")[0])):
+    owner = str(source).partition("/")[0]
+    if not match or (not match["prefix"] and (owner == "runs" or os.path.lexists(owner))):
         return Path(source).expanduser()
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-
     try:
-        # Its settings first, so that the weights of a model which is not ours are never fetched.
-        path = Path(hf_hub_download(match["name"], folder.CONFIG, revision=match["revision"])).parent
-        if "format_version" not in folder.files.read_json(path / folder.CONFIG):
-            raise ModelError(f"{source} on the hub is not a foveal model. A pretrained ViT goes in `train --backbone`.")
-        return Path(snapshot_download(match["name"], revision=path.name, allow_patterns=list(_WANTED)))
+        return _downloaded(match["name"], match["revision"])
     except ModelError:
         raise
     except Exception as error:  # The HTTP client, and so what it raises, differs between releases.
-        absent = errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError
-        cause = "the hub has no such model" if isinstance(error, absent) else "the hub did not give it"
-        detail = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ModelError(
-            f"{source} does not exist here, and {cause} ({detail}). Check the name and the network, and for a "
-            "private model run `hf auth login`."
+            f"{source} does not exist here, and the hub did not give a model of that name ({cause}). Check the name "
+            "and the network, and for a private model run `hf auth login`."
         ) from error
+
+
+def _downloaded(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    # Its settings come first, so that the weights of a model which is not ours are never fetched.
+    path = Path(hf_hub_download(name, folder.CONFIG, revision=revision)).parent
+    if "format_version" not in (config := files.read_json(path / folder.CONFIG)):
+        raise ModelError(f"{name} on the hub is not a foveal model. A pretrained ViT goes in `train --backbone`.")
+    commit = path.name  # So that all the files are of one version.
+    for file in (folder.WEIGHTS, *[folder.CONTEXT] * (config.get("task") == "regress")):
+        hf_hub_download(name, file, revision=commit)
+    with suppress(errors.EntryNotFoundError):  # With it, `eval` knows what the model was trained on.
+        hf_hub_download(name, folder.SPLITS, revision=commit)
+    return path

@@ -106,8 +106,7 @@ class Loop:
 
         saved, began = progress.seconds, time.monotonic() - progress.seconds
         stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
-        self.replica.stepping.train()
-        with stop_requests() as requests, console.training() as show, closing(stream), closing(self.replica):
+        with stop_requests() as requests, console.training() as show, closing(stream), self.replica.training():
             while progress.done < 1:
                 asked = time.monotonic()
                 batch = next(stream)

@@ -1,8 +1,10 @@
 """How a run's processes hold the model: each a whole copy, or each a shard of the weights that train."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import signature
 from typing import Any
 
 import torch
@@ -32,7 +34,11 @@ class Replica:
         stepping = self._with_autocast(self.model)
         if self.world.size > 1:
             # What trains varies: a dense BiXT's last latents feed nothing, and a detector's backbone stops learning.
-            stepping = DistributedDataParallel(stepping, broadcast_buffers=False, find_unused_parameters=True)
+            options: Any = {"find_unused_parameters": True}
+            # Buffers stay alike by themselves. torch has renamed the switch.
+            renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+            stepping = DistributedDataParallel(stepping, **options)
         return self.model, stepping
 
     def _with_autocast(self, model: nn.Module) -> nn.Module:
@@ -53,9 +59,14 @@ class Replica:
     def scoring(self) -> AbstractContextManager:
         return nullcontext()
 
-    def close(self) -> None:
+    @contextmanager
+    def training(self) -> Iterator[None]:
         """accelerate patches autocast into the model itself. What follows training must see it as it will be loaded."""
-        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        self.stepping.train()
+        try:
+            yield
+        finally:
+            self.accelerator.unwrap_model(self.model.to(self.device), keep_fp32_wrapper=False)
 
 
 class ShardedReplica(Replica):
@@ -126,6 +137,8 @@ class ShardedReplica(Replica):
         finally:
             self._move("cpu")
 
-    def close(self) -> None:
-        self._move(self.device)
-        super().close()
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with super().training(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # No block's result is changed in place.
+            yield

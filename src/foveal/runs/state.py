@@ -42,7 +42,8 @@ class State:
 
     def capture(self, model: Model, optimizer: torch.optim.Optimizer, scaler: Any, device: torch.device) -> None:
         saved = optimizer.state_dict()
-        entries = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
+        found = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
+        entries = {key: found[key] for key in sorted(found)}  # The processes must gather them in one order.
         self.weights = model.own_state()
         self.moments = {key: shards.whole(x).cpu() for key, x in entries.items() if isinstance(x, Tensor)}
         self.scalars = {
