@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from foveal.models.trunk import Trunk, drop_rates
 from foveal.nn.bidirectional import BiCrossAttention
 from foveal.nn.fused import is_hooked, project
-from foveal.nn.heads import join_heads, split_heads
+from foveal.nn.heads import attend, join_heads, split_heads
 from foveal.nn.init import linear
 from foveal.nn.steps import (
     CrossAttention,
@@ -21,7 +21,7 @@ from foveal.nn.steps import (
     can_chunk,
     mean_weights,
 )
-from foveal.ops.bidirectional import attention, bidirectional_attention
+from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.bidirectional.chunks import attend_in_chunks
 from foveal.types import Tokens
 
@@ -85,7 +85,7 @@ class SequentialExchange(nn.Module):
         latents = read(latents, tokens, mask)
         (queries,) = split_heads(project(tokens, self.q, norm=read.norm_tokens), 1, read.num_heads)
         keys, values = split_heads(project(latents, self.kv, norm=read.norm_latents), 2, read.num_heads)
-        tokens = self.residual_tokens.add(tokens, join_heads(attention(queries, keys, values)), self.proj)
+        tokens = self.residual_tokens.add(tokens, join_heads(attend(queries, keys, values)), self.proj)
         return latents, self.token_ffn(tokens)
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:

@@ -9,6 +9,8 @@ from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.image_tokens import ImageTokenizer
+from foveal.models.intermediates import Intermediates
+from foveal.types import Encoding
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -82,7 +84,7 @@ class Classifier(Model):
         return {**self._spec, "num_classes": self.num_classes, "global_pool": self.global_pool}
 
 
-class ImageClassifier(Classifier):
+class ImageClassifier(Classifier, Intermediates):
     """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear map. Made by `foveal.create_model`."""
 
     def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, *, num_classes: int, spec: dict[str, Any]) -> None:
@@ -124,3 +126,10 @@ class ImageClassifier(Classifier):
             raise ConfigError(f"The trunk {type(self.trunk).__name__} needs an attention_maps method to be explained.")
         tokens = self.tokenizer(images)
         return [weights.unflatten(2, tokens.grid) for weights in self.trunk.attention_maps(tokens)]
+
+    def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:
+        encoding = self.trunk(self.tokenizer(images), layers)
+        return encoding.summary, encoding
+
+    def _token_norm(self) -> nn.Module:
+        return nn.Identity()  # The only final norm comes after pooling.

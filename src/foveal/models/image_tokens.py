@@ -12,6 +12,7 @@ from foveal.errors import ConfigError
 from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_init
+from foveal.ops.exported import is_exporting, surely_equal
 from foveal.types import Tokens
 
 AXIS_CHANNELS = 32
@@ -23,6 +24,22 @@ def check_images(images: Tensor, channels: int) -> None:
             f"Images must be floating-point, with shape (batch, {channels}, height, width); "
             f"got {images.dtype} with shape {tuple(images.shape)}."
         )
+
+
+def rounded_up(length: int, step: int) -> int:
+    return (length + step - 1) // step * step  # ONNX would round a negative quotient the other way.
+
+
+def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int, extra: int = 0) -> Tensor:
+    """To multiples of these, and `extra` more, at the bottom and the right."""
+    height, width = images.shape[2:]
+    below, right = rounded_up(height, rows) - height + extra, rounded_up(width, columns) - width + extra
+    return images if surely_equal((below, right), (0, 0)) else F.pad(images, (0, right, 0, below))
+
+
+def channels_last(images: Float[Tensor, "b c h w"]) -> Tensor:
+    """A convolution's output is then already laid out as tokens. Another runtime chooses its own layout."""
+    return images if is_exporting() else torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
 
 
 class PatchEmbedding(nn.Module):
@@ -37,8 +54,7 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Any size: pad the far edges, so that the last rows and columns of pixels get tokens too.
-        below, right = -images.shape[2] % self.stride + self.odd, -images.shape[3] % self.stride + self.odd
-        return self.proj(F.pad(images, (0, right, 0, below)) if below or right else images)
+        return self.proj(padded(images, self.stride, self.stride, self.odd))
 
 
 def conv_embedding(in_chans: int, dim: int, stride: int) -> nn.Sequential:
@@ -99,8 +115,7 @@ class ImageTokenizer(nn.Module):
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
         check_images(images, self.in_chans)
-        # With channels last, the convolution's output is already laid out as tokens.
-        planes = self.embed(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
+        planes = self.embed(channels_last(images))
         grid = planes.shape[2], planes.shape[3]
         features = planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
         positions = grid_positions(*grid, images.device).to(images.dtype)[None]

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
-from foveal.models.defocus.patches import padded
-from foveal.models.image_tokens import check_images
+from foveal.models.image_tokens import check_images, padded, rounded_up
 from foveal.models.options import check_positive, share_out
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT
 from foveal.models.registry import build, create_model, find_model
@@ -65,8 +64,8 @@ class Segmenter(Towered):
         coarse = self.coarse(images, layers)
         if places is not None:
             return self.sampled(coarse, places, images.shape[2:])
-        whole = [-(-side // self.stride) * self.stride for side in images.shape[2:]]
-        return F.interpolate(coarse, whole, mode="bilinear")[..., : images.shape[2], : images.shape[3]]
+        whole = [rounded_up(side, self.stride) for side in images.shape[2:]]
+        return F.interpolate(coarse, whole, mode="bilinear").narrow(2, 0, images.shape[2]).narrow(3, 0, images.shape[3])
 
     def encode(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b n d"]]:
         """The tokens of evenly spaced layers, the last one last."""
@@ -89,7 +88,7 @@ class Segmenter(Towered):
     def sampled(
         self, coarse: Tensor, places: Float[Tensor, "b p 2"], size: Sequence[int]
     ) -> Float[Tensor, "b p classes"]:
-        shares = [side / (-(-side // self.stride) * self.stride) for side in size]
+        shares = [side / rounded_up(side, self.stride) for side in size]
         x, y = ((places[..., axis] + 1) * shares[1 - axis] - 1 for axis in range(2))
         grid = torch.stack([x, y], 2)[:, None].float()
         return F.grid_sample(coarse.float(), grid, padding_mode="border", align_corners=False)[:, :, 0].mT

@@ -113,7 +113,8 @@ class CausalMixer(nn.Module):
         """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
         self._check(x)
         check_mask(mask, x.shape[0], x.shape[1], x.device)
-        order = None if mask is None else (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+        # Keys that all differ, since ONNX has no stable sort.
+        order = None if mask is None else (~mask * x.shape[1] + torch.arange(x.shape[1], device=x.device)).argsort(1)
         if positions is None:
             positions = self._counted(x, 0)
         elif positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
+from foveal.ops.exported import surely_equal
 
 _FINEST = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
 
@@ -18,7 +19,7 @@ def _planes(tokens: Float[Tensor, "b n c"], grid: tuple[int, int]) -> Float[Tens
 
 
 def _resized(planes: Tensor, size: Sequence[int]) -> Tensor:
-    return planes if planes.shape[2:] == tuple(size) else F.interpolate(planes, tuple(size), mode="bilinear")
+    return planes if surely_equal(planes.shape[2:], size) else F.interpolate(planes, tuple(size), mode="bilinear")
 
 
 def _convolution(in_chans: int, out_chans: int, stride: int = 1) -> nn.Sequential:
@@ -48,7 +49,7 @@ class Lateral(nn.Module):
         self.cells, self.norm, self.fc = cells, nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, width * cells**2)
 
     def forward(self, tokens: Float[Tensor, "b n d"], grid: tuple[int, int]) -> Float[Tensor, "b width h w"]:
-        x = project(tokens, self.fc, norm=self.norm).view(len(tokens), *grid, self.cells, self.cells, -1)
+        x = project(tokens, self.fc, norm=self.norm).unflatten(2, (self.cells, self.cells, -1)).unflatten(1, grid)
         return x.transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
@@ -79,9 +80,9 @@ class PyramidDecoder(nn.Module):
         for name, level in self.levels.items():
             factor = int(name)
             size, parts = (grid[0] * factor, grid[1] * factor), []
-            if self.detail is not None and factor == self.factors[0] and min(images.shape[2:]) >= 4:
+            if self.detail is not None and factor == self.factors[0] and all(side >= 4 for side in images.shape[2:]):
                 parts.append(self.detail(images.contiguous(memory_format=torch.channels_last)))
-                size = max(size, parts[0].shape[2:]) if factor < 4 else parts[0].shape[2:]
+                size = tuple(map(torch.sym_max, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]
             members = zip(self.laterals, layers, self.factors, strict=True)
             parts += [lateral(tokens, grid) for lateral, tokens, own in members if own == factor]
             above = None if above is None else _resized(above, size)

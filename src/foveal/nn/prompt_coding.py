@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.heads import check_heads
+from foveal.ops.backend import full_precision
 
 MemoryKind = Literal["lstm", "lstm2", "gru", "transformer"]
 Cells = tuple[Tensor, ...]
@@ -21,12 +22,13 @@ def centroids(patches: Float[Tensor, "b n d"], count: int) -> Float[Tensor, "b c
     length = patches.shape[1]
     if count > length:
         raise ConfigError(f"k-means needs a patch for each of {count} prompts, but has {length}. Lower num_prompts.")
-    with torch.autocast(patches.device.type, enabled=False):
-        means = patches[:, (2 * torch.arange(count, device=patches.device) + 1) * length // (2 * count)]
+    with full_precision(patches):
+        clusters = torch.arange(count, device=patches.device)
+        means = patches[:, (2 * clusters + 1) * length // (2 * count)]
         for step in range(_LLOYD_STEPS):
             with torch.no_grad():
                 distances = means.square().sum(2)[:, None] - 2 * patches @ means.mT
-                members = F.one_hot(distances.argmin(2), count).mT.to(patches)
+                members = (distances.argmin(2)[:, None] == clusters[:, None]).to(patches)
                 members += members.sum(2, keepdim=True) == 0  # An empty cluster takes the mean of all.
             means = members / members.sum(2, keepdim=True) @ (patches if step == _LLOYD_STEPS - 1 else patches.detach())
     return means

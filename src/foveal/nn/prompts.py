@@ -100,7 +100,7 @@ class DeepPrompts(ShallowPrompts):
         self.learned = self._random(host.depth)
 
     def forward(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Carry:
-        return Carry(self._own(block, len(patches)))
+        return Carry(self._own(block, patches.shape[0]))
 
 
 class GatedPrompts(ShallowPrompts):
@@ -200,7 +200,7 @@ class LongTermSpatialPrompts(ShallowPrompts):
             prompts = hidden.to(output.dtype) * self.scales[block]
         if self.gates is not None:
             prompts = prompts * self.gates[block - 1]
-        return Carry(prompts + self._own(block, len(patches)) if self.deep else prompts, cells)
+        return Carry(prompts + self._own(block, patches.shape[0]) if self.deep else prompts, cells)
 
     def forgetting(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Tensor | None:
         if self.memory is None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import is_hooked, project
-from foveal.nn.heads import check_heads, join_heads, split_heads
+from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
-from foveal.ops.bidirectional import attention, reference
+from foveal.ops.bidirectional import reference
 from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
 from foveal.parallel import rows
 from foveal.types import Tokens
@@ -89,7 +89,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Float[Tensor, "b n d"], mask: Bool[Tensor, "b n"] | None = None) -> Float[Tensor, "b n d"]:
         q, k, v = self._split(x)
-        return self.residual.add(x, join_heads(attention(q, k, v, mask)), self.proj)
+        return self.residual.add(x, join_heads(attend(q, k, v, mask)), self.proj)
 
     def attention_map(self, x: Tensor, mask: Tensor | None) -> Float[Tensor, "b 1 n"]:
         """The attention that each token receives, averaged over the real tokens."""
@@ -120,7 +120,7 @@ class CrossAttention(nn.Module):
             update, _ = attend_in_chunks(queries, None, tokens, mask, project=self._keys_values)
         else:
             keys, values = self._keys_values(tokens)
-            update = attention(queries, keys, values, mask)
+            update = attend(queries, keys, values, mask)
         return self.residual.add(latents, join_heads(update), self.proj)
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:

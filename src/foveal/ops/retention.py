@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.ops.backend import full_precision, widened
+from foveal.ops.exported import is_exporting, recur
 
 CHUNK = 64
 
@@ -24,6 +25,8 @@ def retention(
     state: Float[Tensor, "b h d d"] | None = None,
 ) -> tuple[Float[Tensor, "b h l d"], Float[Tensor, "b h d d"]]:
     """Z = exp(-ticks[t]) · Z + k[t] v[t]ᵀ / √d, and y[t] = Zᵀ q[t]. Returns y and the last Z, in at least float32."""
+    if is_exporting():
+        return _of_any_length(q, k, v, q.new_zeros(1, *q.shape[1:3]) if ticks is None else ticks, state)
     length, width = q.shape[2:]
     count = max(1, (length + CHUNK - 1) // CHUNK)
     size = max(1, (length + count - 1) // count)
@@ -51,3 +54,19 @@ def retention(
         earlier = q @ torch.stack(states[:-1], 2)
         y = y + earlier if kept is None else y.addcmul(earlier, kept)
         return y.flatten(2, 3)[:, :, :length], states[-1]
+
+
+def _of_any_length(q: Tensor, k: Tensor, v: Tensor, ticks: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The same with chunks of one size, and the loop over them as an operator."""
+    batch, heads, length, width = q.shape
+    count = (length + CHUNK - 1) // CHUNK
+
+    def chunked(x: Tensor) -> Float[Tensor, "count b h size d"]:
+        return F.pad(widened(x), (0, 0, 0, count * CHUNK - length)).unflatten(2, (count, CHUNK)).movedim(2, 0)
+
+    q, k, v, clock = chunked(q), chunked(k * width**-0.5), chunked(v), chunked(ticks[..., None]).cumsum(3)
+    kept, sums = (-clock).exp(), (k * (clock - clock[..., -1:, :]).exp()).mT @ v
+    state = q.new_zeros(batch, heads, width, width) if state is None else state
+    state, earlier = recur(lambda Z, q, added, share: [added + Z * share, q @ Z], state, [q, sums, kept[..., -1:, :]])
+    y = (q @ k.mT * fading(clock[..., 0])) @ v + earlier * kept
+    return y.movedim(0, 2).flatten(2, 3).index_select(2, torch.arange(length, device=y.device)), state

@@ -15,7 +15,9 @@ from foveal.models.defocus.focus import Focus, focus_maps, on_grid
 from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
 from foveal.models.image_tokens import check_images
+from foveal.models.intermediates import Intermediates
 from foveal.nn.causal import plain_linear
+from foveal.types import Encoding
 
 
 class Stream(NamedTuple):
@@ -32,7 +34,7 @@ def loss_terms(
     return criterion(outputs[:, -1], targets) / 2, criterion(outputs[:, :-1].flatten(0, 1), repeated) / 2
 
 
-class DefocusClassifier(Classifier):
+class DefocusClassifier(Classifier, Intermediates):
     """Made by `foveal.create_model`.
 
     Args:
@@ -185,6 +187,12 @@ class DefocusClassifier(Classifier):
         layers = [layers] if isinstance(layers, int) else layers
         headed = self.num_classes and self.global_pool
         return focus_maps(self.trunk, self.tokenizer(images), loss if headed else None, layers, queries)
+
+    def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:
+        return self.trunk.encode(self.tokenizer(images), layers)
+
+    def _token_norm(self) -> nn.Module:
+        return self.trunk.norm
 
     def _head(self) -> nn.Module:
         like, dim = self.trunk.norm.weight, self.embed_dim

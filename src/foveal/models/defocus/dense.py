@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.defocus.classifier import DefocusClassifier
-from foveal.models.defocus.patches import Patches, padded
+from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk
-from foveal.models.image_tokens import check_images
+from foveal.models.image_tokens import check_images, padded
 from foveal.nn.causal import require_positive
 from foveal.nn.pyramid import FeaturePyramid
 
@@ -30,7 +30,9 @@ class DenseBackbone(nn.Module):
         # Whole tiles. Their padding is read like any other token, as the authors have it.
         whole = padded(images, *(side * self.tokenizer.size for side in self.trunk.tile or (1, 1)))
         tokens = self.trunk(self.tokenizer(whole)).tokens
-        return self.pyramid(tokens.features.unflatten(1, tokens.grid)[:, :rows, :columns].permute(0, 3, 1, 2))
+        return self.pyramid(
+            tokens.features.unflatten(1, tokens.grid).narrow(1, 0, rows).narrow(2, 0, columns).permute(0, 3, 1, 2)
+        )
 
 
 def dense_backbone(

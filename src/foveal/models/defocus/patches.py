@@ -1,12 +1,11 @@
 """Images, or pieces of them as they arrive, to tokens."""
 
-import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.image_tokens import check_images
+from foveal.models.image_tokens import channels_last, check_images, padded
 from foveal.nn.causal import require_positive
+from foveal.ops.exported import is_exporting
 from foveal.types import Tokens
 
 
@@ -23,17 +22,10 @@ class Patches(nn.Module):
         check_images(images, self.in_chans)
         images = padded(images, self.size, self.size)
         grid = self.grid(images.shape[2], images.shape[3])
-        if not images.numel():
+        if not is_exporting() and not images.numel():
             return Tokens(images.new_empty(len(images), grid[0] * grid[1], self.proj.out_channels), grid=grid)
-        # With channels last, the convolution's output is already laid out as tokens.
-        planes = self.proj(torch.empty_like(images, memory_format=torch.channels_last).copy_(images))
+        planes = self.proj(channels_last(images))
         return Tokens(planes.permute(0, 2, 3, 1).flatten(1, 2), grid=grid)
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         return (height + self.size - 1) // self.size, (width + self.size - 1) // self.size
-
-
-def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int) -> Tensor:
-    """To multiples of these, at the bottom and the right."""
-    below, right = -images.shape[2] % rows, -images.shape[3] % columns
-    return F.pad(images, (0, right, 0, below)) if below or right else images

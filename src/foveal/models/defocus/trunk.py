@@ -16,13 +16,15 @@ from foveal.models.trunk import check_tokens, chosen_layers, mean_token
 from foveal.nn.bidirectional import zero_padding
 from foveal.nn.causal import reordered, require_positive
 from foveal.ops.backend import checkpoint
+from foveal.ops.exported import surely_equal
 from foveal.types import Encoding, Tokens
 
 
 def tiled_order(grid: tuple[int, int], tile: tuple[int, int], device: torch.device) -> Int[Tensor, " m"]:
     """The raster index of each token, read tile by tile. Tiles at the far edges may be smaller."""
     rows, columns = (torch.arange(count, device=device) // side for count, side in zip(grid, tile, strict=True))
-    return (rows[:, None] * grid[1] + columns).flatten().argsort(stable=True)
+    tiles, count = (rows[:, None] * grid[1] + columns).flatten(), grid[0] * grid[1]
+    return (tiles * count + torch.arange(count, device=device)).argsort()  # ONNX has no stable sort.
 
 
 class TrunkState(NamedTuple):
@@ -69,6 +71,10 @@ class DefocusTrunk(nn.Module):
 
     def forward(self, tokens: Tokens, layers: Several[int] = ()) -> Encoding:
         """Token features come back in the order given. `layers` names those to return too, without the last norm."""
+        return self.encode(tokens, layers)[1]
+
+    def encode(self, tokens: Tokens, layers: Several[int]) -> tuple[Float[Tensor, "b l d"], Encoding]:
+        """What `sequence` and `forward` give, from one pass."""
         wanted, count = chosen_layers(layers, len(self.blocks)), tokens.features.shape[1]
         last, places, kept = self._run(tokens, wanted)
 
@@ -76,15 +82,15 @@ class DefocusTrunk(nn.Module):
             x = x[:, : x.shape[1] - (self.cls_token is not None)]
             if places is None:
                 return x
-            return x.new_zeros(len(x), count, x.shape[2]).scatter(1, places[..., None].expand_as(x), x)
+            return x.new_zeros(x.shape[0], count, x.shape[2]).scatter(1, places[..., None].expand_as(x), x)
 
         mask = tokens.mask
         if places is not None and places.shape[1] < count:  # Dropped tokens become padding.
-            read = places.new_zeros(len(places), count, dtype=torch.bool).scatter(1, places, True)
+            read = places.new_zeros(places.shape[0], count, dtype=torch.bool).scatter(1, places, True)
             mask = read if mask is None else mask & read
         features, *inner = (zero_padding(restored(x), mask) for x in (last, *(kept[index] for index in wanted)))
         tokens = tokens._replace(features=features, mask=mask)
-        return Encoding(mean_token(tokens) if self.cls_token is None else last[:, -1:], tokens, tuple(inner))
+        return last, Encoding(mean_token(tokens) if self.cls_token is None else last[:, -1:], tokens, tuple(inner))
 
     def sequence(self, tokens: Tokens) -> Float[Tensor, "b l d"]:
         """The normed tokens in the order of reading, and then the class token."""
@@ -98,7 +104,7 @@ class DefocusTrunk(nn.Module):
         if self.pos_embed is not None:
             x = x + self._positions(tokens.grid)
         if (order := self.order(tokens.grid)) is not None:
-            x, mask, places = x[:, order], None if mask is None else mask[:, order], order.expand(len(x), -1)
+            x, mask, places = x[:, order], None if mask is None else mask[:, order], order.expand(x.shape[0], -1)
         positions = None
         if dropping and (kept := self.dropping.kept_tokens(x)) is not None:
             counts = (x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask).cumsum(1)
@@ -107,7 +113,7 @@ class DefocusTrunk(nn.Module):
             x, mask = reordered(x, kept), None if mask is None else reordered(mask, kept)
             places = kept if places is None else reordered(places, kept)
         if self.cls_token is not None:
-            x = torch.cat([x, self.cls_token.expand(len(x), -1, -1)], 1)
+            x = torch.cat([x, self.cls_token.expand(x.shape[0], -1, -1)], 1)
             mask = None if mask is None else F.pad(mask, (0, 1), value=True)
         return Sequence(x, mask, positions), places
 
@@ -172,7 +178,7 @@ class DefocusTrunk(nn.Module):
 
     def _positions(self, grid: tuple[int, int] | None) -> Float[Tensor, "1 m d"]:
         table: Any = self.pos_embed
-        if table.shape[1:3] != _required(grid, "pos_embed"):
+        if not surely_equal(table.shape[1:3], _required(grid, "pos_embed")):
             table = F.interpolate(table.permute(0, 3, 1, 2), grid, mode="bicubic").permute(0, 2, 3, 1)
         return table.flatten(1, 2)
 

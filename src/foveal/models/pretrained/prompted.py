@@ -1,6 +1,5 @@
 """The trunk that runs a ViT with prompts."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -14,6 +13,7 @@ from foveal.models.pretrained.vit import ViT
 from foveal.models.trunk import chosen_layers
 from foveal.nn.prompts import Carry, ShallowPrompts
 from foveal.ops.backend import checkpoint
+from foveal.ops.exported import surely_equal
 from foveal.types import Encoding, Tokens
 
 Pool = Literal["cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]
@@ -109,9 +109,9 @@ class PromptedViT(nn.Module):
     def _scoring(self, block: int, tokens: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """A block's temperature, and the bias of its scores."""
         patches, bias = tokens.shape[1] - self.num_prefix, None
-        if self.num_prompts and self.trained_patches not in (0, patches):
-            weight = math.log(patches / self.trained_patches)
-            bias = F.pad(tokens.new_full((1, self.num_prompts), weight), (tokens.shape[1], 0))
+        if self.num_prompts and self.trained_patches and not surely_equal([self.trained_patches], [patches]):
+            counts = tokens.new_full((1, self.num_prompts), patches, dtype=torch.float32)
+            bias = F.pad((counts / self.trained_patches).log(), (tokens.shape[1], 0))
         return self.prompts.temperature(block) if self.prompts else None, bias
 
     def _pooled(self, first: Tensor, patches: Tensor, prompts: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class PromptedViT(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The last block's raw tokens and prompts. It leaves out those that `reading` does not need."""
         method, depth = self.prompts if self.num_prompts else None, len(self.vit.blocks)
-        carry = method.start(len(tokens)) if method else Carry(tokens[:, :0])
+        carry = method.start(tokens.shape[0]) if method else Carry(tokens[:, :0])
         output, source = carry.prompts, None
         for index, block in enumerate(self.vit.blocks):
             if index and method:
@@ -137,7 +137,7 @@ class PromptedViT(nn.Module):
                 x, count = context if method and method.reads_output else tokens, tokens.shape[1]
             else:
                 x = {"cls": tokens[:, :1], "patch_mean": tokens, "prompt_mean": carry.prompts}.get(reading, context)
-                count = 0 if reading == "prompt_mean" else min(x.shape[1], tokens.shape[1])
+                count = {"cls": 1, "prompt_mean": 0}.get(reading, tokens.shape[1])
             arguments = x, context, *self._scoring(index, tokens)
             x = checkpoint(block, *arguments) if self.grad_checkpointing and x.requires_grad else block(*arguments)
             tokens, output = (x, x[:, :0]) if count == x.shape[1] else x.split([count, x.shape[1] - count], 1)

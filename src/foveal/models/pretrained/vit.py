@@ -1,7 +1,6 @@
 """One plain ViT that every supported backbone is copied into, so that all run on the same fast path."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.frozen import FrozenMap
-from foveal.nn.heads import join_heads, split_heads
-from foveal.ops.bidirectional import attention
+from foveal.nn.heads import attend, join_heads, split_heads
+from foveal.ops.exported import surely_equal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 
@@ -58,7 +57,7 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(dim, shape.hidden_dim * (2 if shape.activation == "swiglu" else 1))
         self.fc2 = nn.Linear(shape.hidden_dim, dim)
         self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if shape.layer_scale else None for _ in range(2))
-        self._maps: dict[str, FrozenMap] = defaultdict(FrozenMap)
+        self._maps = {name: FrozenMap() for name in ("query", "key_value", "proj", "mlp", "fc1", "fc2")}
 
     def forward(
         self,
@@ -71,7 +70,7 @@ class Block(nn.Module):
         queries, keys, values = self._heads(x, context, temperature)
         # Our kernel computes in float32, so torch's own is the better one for narrower types.
         if queries.dtype == torch.float32 and bias is None:
-            update = attention(queries, keys, values)
+            update = attend(queries, keys, values)
         else:
             update = F.scaled_dot_product_attention(queries, keys, values, None if bias is None else bias.to(queries))
         x = self._maps["proj"](join_heads(update), self.proj, scale=self.scale1, residual=x)
@@ -110,7 +109,7 @@ class ViT(nn.Module):
     def grid_of(self, images: Tensor) -> tuple[int, int]:
         """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
         side, channels = self.shape.patch_size, self.shape.in_chans
-        if images.ndim != 4 or images.shape[1] != channels or min(images.shape[2:]) < side:
+        if images.ndim != 4 or images.shape[1] != channels or any(length < side for length in images.shape[2:]):
             raise ConfigError(
                 f"images must have shape (batch, {channels}, height, width), with sides of at least {side}; "
                 f"got {tuple(images.shape)}."
@@ -123,15 +122,16 @@ class ViT(nn.Module):
         With `corner`, a smaller grid takes the top left of the stored positions, which are otherwise resized.
         """
         grid, side = self.grid_of(images), self.shape.patch_size
-        patches = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(3)
+        whole = images.narrow(2, 0, grid[0] * side).narrow(3, 0, grid[1] * side)
+        patches = whole.unflatten(3, (grid[1], side)).unflatten(2, (grid[0], side)).permute(0, 2, 4, 1, 3, 5).flatten(3)
         positions: Tensor = self.positions
         if corner:
             positions = positions[: grid[0], : grid[1]]
-        elif grid != self.shape.grid:
+        elif not surely_equal(grid, self.shape.grid):
             planes = positions.permute(2, 0, 1)[None].to(torch.promote_types(positions.dtype, torch.float32))
             planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
             positions = planes[0].permute(1, 2, 0).to(positions.dtype)
-        prefix = (self.prefix + self.prefix_positions).expand(len(images), -1, -1)
+        prefix = (self.prefix + self.prefix_positions).expand(images.shape[0], -1, -1)
         patches = self.patch_embed(patches.to(positions.dtype)) + positions
         return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
 

@@ -5,6 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from foveal.ops.backend import recomputed
+from foveal.ops.exported import is_exporting
 
 TILE = 128  # Queries.
 
@@ -42,13 +43,13 @@ def decayed_attention(
     """
 
     def attend(tile: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, start: int) -> Tensor:
-        if causal:
+        if causal and tile is not q:
             end = start + tile.shape[2]
             k, v, clock = k[:, :, :end], v[:, :, :end], None if clock is None else clock[..., :end]
         return weights(tile, k, clock, hidden_keys(start, tile.shape[2], k, lengths, causal), start) @ v
 
     first = k.shape[2] - q.shape[2]
-    if q.shape[2] <= TILE:
+    if is_exporting() or q.shape[2] <= TILE:
         return attend(q, k, v, clock, first)
     tiles = enumerate(q.split(TILE, 2))
     return torch.cat([recomputed(attend, tile, k, v, clock, first + index * TILE) for index, tile in tiles], 2)

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.ops.backend import recomputed
+from foveal.ops.exported import is_exporting, recur
 
 CHUNK = 64
 
@@ -29,6 +30,9 @@ def selective_scan(
     """With a `scale`, the step is scale * softplus(delta). Backward keeps only the state before each chunk."""
     delta = delta if scale is None else F.softplus(delta) * scale
     state = u.new_zeros(u.shape[0], *A.shape) if state is None else state
+    if is_exporting():
+        state, y = recur(_step, state.mT, [x.transpose(0, 1) for x in _spread(u, delta, B, C)], A.T)
+        return Scanned(y[:, :, 0].transpose(0, 1), state.mT)
     if u.shape[1] <= CHUNK:
         return _steps(u, delta, B, C, A, state)
     outputs = []
@@ -44,3 +48,13 @@ def _steps(u: Tensor, delta: Tensor, B: Tensor, C: Tensor, A: Tensor, h: Tensor)
     for decay, added in zip(decays.unbind(1), inputs.unbind(1), strict=True):
         states.append(h := added.addcmul(decay, h))
     return Scanned(((torch.stack(states, 1) if states else inputs) @ C[..., None])[..., 0], h)
+
+
+def _spread(u: Tensor, delta: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, ...]:
+    """For a state of (b, n, e): a runtime broadcasts much faster along long rows."""
+    return (delta * u)[:, :, None], delta[:, :, None], B[..., None], C[:, :, None]
+
+
+def _step(h: Tensor, added: Tensor, delta: Tensor, B: Tensor, C: Tensor, A: Tensor) -> list[Tensor]:
+    h = (delta * A).exp() * h + B * added
+    return [h, C @ h]

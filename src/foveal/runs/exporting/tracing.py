@@ -1,6 +1,7 @@
 """A graph as a program of torch's standard operators."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,6 +86,8 @@ def trace(graph: Graph) -> ExportedProgram:
             f"The model calls {', '.join(sorted(foreign))}, which other runtimes lack. Use torch's own operators "
             "where torch.compiler.is_exporting()."
         )
+    # The tracer asks whether lengths are 1 only to work out strides, but the program would insist on its answers.
+    program._guards_code = [guard for guard in program._guards_code if not re.search(r" != \d+$| > 1$", guard)]
     # The examples are saved with the program, which needs only their shapes.
     program.example_inputs = tuple(x.new_zeros(()).expand_as(x) for x in inputs), {}
     return program

@@ -1,0 +1,34 @@
+"""What the ops' forms for export share. There a length is a symbol, which no Python loop or test may read."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_exporting() -> bool:
+    """Never under torch.compile, for which older releases of torch also answer yes."""
+    return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
+
+
+def surely_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
+    """For skipping a step that would change nothing. In export, sizes must be equal for every input."""
+    if not is_exporting():
+        return tuple(sizes) == tuple(others)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy.
+
+    return all(statically_known_true(size == other) for size, other in zip(sizes, others, strict=True))
+
+
+def recur(
+    step: Callable[..., list[Tensor]], state: Tensor, sequences: Sequence[Tensor], *constants: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`state, y = step(state, *elements, *constants)` along the first axis. Returns the last state and every y.
+
+    This is torch's scan operator, which becomes ONNX's Scan. `step` may read only its arguments, and return none.
+    No gradient passes.
+    """
+    # The operator itself, since its public wrapper compiles `step` anew in every layer.
+    # Detached, or the converter to ONNX would try to derive its backward pass.
+    state, *inputs = (x.detach().contiguous() for x in (state, *sequences, *constants))
+    return torch.ops.higher_order.scan(step, [state], inputs[: len(sequences)], tuple(inputs[len(sequences) :]))
