@@ -3,7 +3,8 @@
 import csv
 import platform
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import timm
@@ -23,14 +24,31 @@ def start(threads: int = 2) -> None:
     print(f"{processor}, {threads} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
 
 
-def best_product_rate() -> float:
-    """GFLOP/s of the faster of torch's two float32 matrix products, at 1024³."""
+def products() -> dict[str, Callable[[], object]]:
+    """torch's two float32 matrix products, at 1024³."""
     x, weight = torch.randn(1024, 1024), torch.randn(1024, 1024)
     contenders = {"BLAS": lambda: F.linear(x, weight)}
     if torch.backends.mkldnn.is_available():
         blocked = x.to_mkldnn()
         contenders["oneDNN"] = lambda: F.linear(blocked, weight)
-    return 2 * 1024**3 / min(median_seconds(contenders).values()) / 1e9
+    return contenders
+
+
+def best_product_rate() -> float:
+    """GFLOP/s of the faster."""
+    return 2 * 1024**3 / min(median_seconds(products()).values()) / 1e9
+
+
+def costliest(call: Callable[[], object], count: int = 10) -> str:
+    """The operations that take most of a call's time, by torch's profiler. The rest is mostly Python."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        began = time.perf_counter()
+        call()
+        microseconds = (time.perf_counter() - began) * 1e6
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_cpu_time_total)[:count]
+    return ", ".join(
+        f"{x.key.rpartition('::')[2]} ×{x.count} {x.self_cpu_time_total / microseconds:.0%}" for x in events
+    )
 
 
 def peer(name: str, image_size: int, stride: int) -> torch.nn.Module:

@@ -64,7 +64,10 @@ class Replica:
         """accelerate patches autocast into the model itself. What follows training must see it as it will be loaded."""
         self.stepping.train()
         try:
-            yield
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # No block's result is changed in place.
+                warnings.filterwarnings("ignore", "Grad strides do not match")  # Filters' gradients are channels-last.
+                yield
         finally:
             self.accelerator.unwrap_model(self.model.to(self.device), keep_fp32_wrapper=False)
 
@@ -136,9 +139,3 @@ class ShardedReplica(Replica):
             yield
         finally:
             self._move("cpu")
-
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        with super().training(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # No block's result is changed in place.
-            yield
