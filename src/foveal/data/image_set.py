@@ -9,6 +9,7 @@ from jaxtyping import UInt8
 from torch import Tensor
 
 from foveal.data.labelled import Sample
+from foveal.data.members import fetched
 from foveal.data.preprocess import Preprocessing
 
 _THREADED_PIXELS = 64 * 64  # Smaller images spend their time in Python, where threads only fight over the lock.
@@ -68,7 +69,7 @@ class ImageSet:
     def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
         if self.cache is not None:
             return self.cache[indices]
-        paths = [self.samples[index].path for index in indices.tolist()]
+        paths = [fetched(self.samples[index].path) for index in indices.tolist()]
         return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
 
     def inputs(self, part: slice = slice(None)) -> Iterator[Tensor]:

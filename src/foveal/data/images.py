@@ -1,6 +1,7 @@
 """Find and decode images. Whatever was stored, the result is upright 8-bit grey or RGB."""
 
 import importlib.util
+import io
 import os
 import stat
 import warnings
@@ -13,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from foveal.data.files import HEIC_SUFFIXES, RAW_SUFFIXES, list_folder
+from foveal.data.members import Member
 from foveal.data.pixels import to_8_bits, to_grey_or_rgb
 from foveal.data.text import printable
 from foveal.errors import DatasetError
@@ -75,11 +77,12 @@ def open_image(
 
 def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Decoded:
     """As `open_image`, with the facts that decoding would otherwise lose."""
+    packed = io.BytesIO(path.read()) if isinstance(path, Member) else None
     with reading(path):
-        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+        if not packed and not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
             raise DatasetError("it is not a file. Give the path of an image.")
-        with open(path, "rb") as file:
-            image = identify(file, os.fspath(path).lower())
+        with packed or open(path, "rb") as file:
+            image = identify(file, (path.name if isinstance(path, Member) else os.fspath(path)).lower())
             stored = image.size
             if at_least and image.format == "JPEG":
                 height, width = at_least[::-1] if orientation_of(image) in SIDEWAYS else at_least

@@ -15,6 +15,7 @@ from PIL import Image
 
 from foveal.data.images import UnreadableImage, decode_file
 from foveal.data.labelled import LabelledImages, in_split_order
+from foveal.data.members import Member
 from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
 from foveal.parallel import world
@@ -86,19 +87,19 @@ def survey(data: LabelledImages, *, skip_unreadable: bool = False, advance: Call
 def _examine_together(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
     """Each of a run's processes decodes a share."""
     if (everyone := world.current()).size == 1:
-        yield from _examine_all(paths)
+        yield from examine_all(paths)
         return
     if len(set(counts := everyone.everyones(len(paths)))) > 1:
         raise DatasetError(f"The processes find {min(counts):,} to {max(counts):,} images. Give each the same data.")
     for start in range(0, len(paths), 4 * _BATCH * everyone.size):
         batch = paths[start : start + 4 * _BATCH * everyone.size]
-        found = (result for _, result in _examine_all(batch[everyone.part(len(batch))]))
+        found = (result for _, result in examine_all(batch[everyone.part(len(batch))]))
         own = [x if isinstance(x, str) else x._asdict() | {"thumbnail": x.thumbnail.hex()} for x in found]
         for path, x in zip(batch, chain(*everyone.everyones(own)), strict=True):
             yield path, x if isinstance(x, str) else ImageFacts(**x | {"thumbnail": bytes.fromhex(x["thumbnail"])})
 
 
-def _examine_all(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
+def examine_all(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
     try:
         for start in range(0, len(paths), _BATCH):
@@ -110,9 +111,9 @@ def _examine_all(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
         pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the rest of the batch.
 
 
-def _is_large(path: Path) -> bool:
+def _is_large(path: Path | Member) -> bool:
     try:
-        return os.path.getsize(path) > _THREADED_BYTES
+        return (len(path.read()) if isinstance(path, Member) else os.path.getsize(path)) > _THREADED_BYTES
     except (OSError, ValueError):
         return False
 

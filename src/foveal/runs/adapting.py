@@ -47,7 +47,7 @@ def prepare(
     plain = PromptedViT(trunk.vit, None, pool="patch_mean" if trunk.pool == "prompt_mean" else trunk.pool)
     features = heads.extract(plain, sets, "Features for the linear probe", console)
     balance = bool(config.input.balance)
-    probe = heads.fit(features, sets, task, balance=balance)
+    probe = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
     scores = probe.scores(task.labels)
     if model.method == "linear":
         probe.head.install(model)
@@ -107,7 +107,7 @@ def refit(
     model.load_own_state(state.best)
     chosen = {split: sets[split] for split in ("train", "val")}
     features = heads.extract(model.trunk, chosen, "Fitting the head again", console)
-    fitted = heads.fit(features, sets, task, balance=bool(config.input.balance))
+    fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=bool(config.input.balance))
     scores = summary(fitted.scores(task.labels)["val"])
     if not config.input.train_on_val and task.rank(scores) <= task.rank(state.progress.best_scores()):
         return False

@@ -1,6 +1,7 @@
 """Training an image classifier."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from foveal.config import TrainConfig
@@ -20,12 +21,15 @@ from foveal.runs.run import Run
 from foveal.tasks.classify import Classification
 
 
-def train_classifier(job: Job) -> Run:
+def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     chosen, state, out, device, console = job.config, job.state, job.out, job.device, job.console
     init = None if state else start.read_init(chosen)
-    found = read_run_data(job.data, chosen, console)
+    found = read() if read else read_run_data(job.data, chosen, console)
 
-    first = start.resume(chosen, state, found, out) if state else start.begin(job.asked, found, init, device, console)
+    if state:
+        first = start.resume(chosen, state, found, out)
+    else:
+        first = start.begin(job.asked, found.for_the_plan(), init, device, console)
     chosen, model, preprocessing = first.config, first.model.to(device), first.preprocessing
     if chosen.optim.checkpointing:
         model.set_grad_checkpointing()
@@ -36,15 +40,6 @@ def train_classifier(job: Job) -> Run:
         console.say(line)
     sets = image_sets(found, preprocessing, chosen, console)
     task = Classification(chosen.optim, sets["val"], found.classes + found.untrained, auxiliary=model.has_auxiliary)
-    assert chosen.batch_size is not None
-    batches = TrainingBatches(
-        sets["train"],
-        chosen.augment,
-        batch_size=chosen.batch_size,
-        balance=bool(chosen.input.balance),
-        seed=chosen.seed,
-        stride=model.stride,
-    )
 
     if not state:
         run = {"settings": asdict(chosen), "model": model.describe(), "preprocessing": asdict(preprocessing)}
@@ -52,21 +47,21 @@ def train_classifier(job: Job) -> Run:
             run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
         state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen)
     folder.write_config(out, model, preprocessing, found.classes, training=asdict(chosen))
-    splits = {"train": found.digests("train"), "val": found.digests("val"), "untrained": found.untrained}
-    files.write_json(out / folder.SPLITS, splits)
+    files.write_json(out / folder.SPLITS, found.record())
 
-    refitted = False
+    batches, refitted = found.batches(sets["train"], chosen, model.stride, state.run), False
     if chosen.model == "linear":
         adapting.keep_probe(state, out)
     else:
         refit = isinstance(model, AdaptedViT) and chosen.adapt.refit
         closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
-        workers = plan.workers_for(chosen, sets["train"].cache is not None, device)
+        workers = plan.workers_for(chosen, sets["train"].cache is not None and not found.streamed, device)
         looped = replace(chosen, input=replace(chosen.input, workers=workers))
         task = adapting.task_for(model, task, sets["train"])
         job.loop(model, task, batches, looped, state, closing_steps=scoring_steps(closing, batches, chosen))
         if refit and isinstance(model, AdaptedViT):
             refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
+    found = found.after(state.run, console)
     return job.conclude(conclude, out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
 
 

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from typing import Any, ClassVar, Self
 
-from foveal.config import TrainConfig
+from foveal.config import Shards, TrainConfig
+from foveal.data.batches import TrainingBatches
 from foveal.data.image_folders import read_labelled_images
+from foveal.data.image_set import ImageSet
 from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.shards.finding import is_shards, shards_name
 from foveal.data.splits import make_splits, with_val_trained
 from foveal.data.survey import Survey, survey
 from foveal.data.text import counted, printable
+from foveal.errors import ConfigError
 from foveal.runs.console import Console
 
 
@@ -21,6 +26,8 @@ from foveal.runs.console import Console
 class RunData:
     found: Survey
     images: LabelledImages  # With a validation split.
+
+    streamed: ClassVar[bool] = False
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -39,6 +46,28 @@ class RunData:
     @property
     def name(self) -> str:
         return data_name(self.images.source)
+
+    @property
+    def whole(self) -> bool:
+        """Whether `images` has all of the training split."""
+        return True
+
+    def for_the_plan(self) -> Self:
+        return self
+
+    def batches(self, images: ImageSet, config: TrainConfig, stride: int, run: dict[str, Any]) -> TrainingBatches:
+        """`run` is what the run's state carries along."""
+        assert config.batch_size is not None
+        options: Any = {"batch_size": config.batch_size, "balance": bool(config.input.balance), "seed": config.seed}
+        return TrainingBatches(images, config.augment, stride=stride, **options)
+
+    def after(self, run: dict[str, Any], console: Console) -> Self:
+        """With whatever training has found out about it."""
+        return self
+
+    def record(self) -> dict[str, Any]:
+        """What `eval` needs in order to know this data again."""
+        return {"train": self.digests("train"), "val": self.digests("val"), "untrained": self.untrained}
 
     def digests(self, split: str) -> list[str]:
         return [self.found.facts[sample.path].digest for sample in self.images.splits[split]]
@@ -59,6 +88,8 @@ class RunData:
 
 
 def data_name(source: str | PathLike[str]) -> str:
+    if is_shards(source) and not Path(source).expanduser().is_dir():
+        return shards_name(source)
     path = Path(source).expanduser().absolute()
     path = path.resolve() if path.name == ".." else path
     return printable(path.stem if path.is_file() else path.name) or "data"
@@ -69,7 +100,15 @@ def check_images(data: LabelledImages, skip_unreadable: bool, console: Console) 
         return survey(data, skip_unreadable=skip_unreadable, advance=advance)
 
 
+def require_no_shard_settings(source: str | PathLike[str], config: TrainConfig) -> None:
+    if config.shards != Shards():
+        raise ConfigError(
+            f"The shards settings are for WebDataset shards, and {printable(source)} is not. Leave them out."
+        )
+
+
 def read_run_data(source: str | PathLike[str], config: TrainConfig, console: Console) -> RunData:
+    require_no_shard_settings(source, config)
     found = check_images(read_labelled_images(source), config.skip_unreadable, console)
     images = make_splits(found, val_fraction=config.input.val_fraction, seed=config.seed)
 

@@ -44,12 +44,14 @@ def extract(trunk: PromptedViT, sets: dict[str, ImageSet], title: str, console: 
     return features
 
 
-def fit(features: dict[str, Features], sets: dict[str, ImageSet], task: Classification, *, balance: bool) -> Fitted:
+def fit(
+    features: dict[str, Features], sets: dict[str, ImageSet], task: Classification, *, classes: int, balance: bool
+) -> Fitted:
     """The validation split chooses the settings. If it is trained on too, it is left out until that choice is made."""
     train, held_out = features["train"], set(sets["val"].samples)
     apart = torch.tensor([sample not in held_out for sample in sets["train"].samples])
     rest = Features(train.values[apart], train.targets[apart])
-    solve = partial(fit_heads, num_classes=int(train.targets.max()) + 1, balance=balance)
+    solve = partial(fit_heads, num_classes=classes, balance=balance)
     heads = {
         (whitening, penalty): Fitted(head, features)
         for whitening in WHITENINGS

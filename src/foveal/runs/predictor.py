@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,16 @@ from foveal.data.image_folders import read_labelled_images
 from foveal.data.image_set import ImageSet, decode_all, inference_batch_size
 from foveal.data.images import find_images
 from foveal.data.preprocess import ImageSource
+from foveal.data.shards import is_shards
+from foveal.data.shards.streams import Fetcher
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.backbones import Source
 from foveal.runs import folder
 from foveal.runs.console import Console
-from foveal.runs.evaluation import select
+from foveal.runs.evaluation import Selection, select
 from foveal.runs.explaining import explain
+from foveal.runs.streaming.evaluation import select_shards
 from foveal.tasks.classify import judge, log_probabilities, score
 
 Inputs = ImageSource | Iterable[ImageSource]
@@ -121,6 +125,10 @@ class Predictor(ImagePredictor):
         """Score labelled images: by default their test split, or else those that the model was not trained on."""
         self._require_head()
         console = Console(quiet)
+        if is_shards(data):
+            with closing(Fetcher()) as fetcher:
+                asked = split, skip_unreadable, console
+                return self._scores(select_shards(data, self._path, self.classes, fetcher, *asked), console)
         try:
             chosen = select(read_labelled_images(data), self._path, self.classes, split, skip_unreadable, console)
         except DatasetError as error:
@@ -129,6 +137,9 @@ class Predictor(ImagePredictor):
             raise DatasetError(
                 f"{printable(data)} holds captions, and {self._path} is a classifier. Give it labelled images."
             ) from error
+        return self._scores(chosen, console)
+
+    def _scores(self, chosen: Selection, console: Console) -> dict[str, Any]:
         images = ImageSet(chosen.samples, chosen.labels, self._preprocessing)
         scores = score(judge(self.model, self._counted(images, console), images.targets), chosen.labels)
         return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}
@@ -175,6 +186,8 @@ def expand(inputs: Inputs) -> list[tuple[Any, ImageSource]]:
             sources.append((index, item))
         elif not os.path.lexists(os.path.expanduser(item)):  # Named at the end, with the unreadable ones.
             sources.append((printable(item), item))
+        elif is_shards(item):
+            raise DatasetError(f"{printable(item)} holds shards. Give images, or score the shards with `foveal eval`.")
         elif Path(item).suffix.lower() in (".csv", ".tsv", ".txt"):
             raise DatasetError(
                 f"{printable(item)} is a list. Give images or their folder, or score it with `foveal eval`."

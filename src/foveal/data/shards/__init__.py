@@ -1,5 +1,5 @@
-"""WebDataset shards."""
+"""WebDataset shards: tar files of images with labels or captions, read as streams from a disk or a web server."""
 
+from foveal.data.shards.finding import is_shards
 
-def is_shards(data: object) -> bool:
-    return isinstance(data, str) and data.endswith(".tar")
+__all__ = ["is_shards"]

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from foveal.data.captions import clean, read_captions
 from foveal.data.image_set import ImageSet
+from foveal.data.labelled import Sample
+from foveal.data.shards import is_shards
+from foveal.data.shards.streams import Fetcher
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.checkpoints import load_weights
 from foveal.models.matcher import Matcher
@@ -19,9 +23,10 @@ from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.text import TextEncoder
 from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.evaluation import select
+from foveal.runs.evaluation import Selection, select
 from foveal.runs.matching.train import by_image, encoded, images_of
 from foveal.runs.predictor import ImagePredictor, Inputs, ranked, require_top_k
+from foveal.runs.streaming.evaluation import select_shards
 from foveal.tasks.match import embed, score
 
 
@@ -76,7 +81,13 @@ class MatchPredictor(ImagePredictor):
         quiet: bool = False,
     ) -> dict[str, Any]:
         """Recall at 1, 5 and 10 both ways: by default on the test split, or else on images it was not trained on."""
-        console, pairs = Console(quiet), read_captions(data)
+        console = Console(quiet)
+        if is_shards(data):
+            with closing(Fetcher()) as fetcher:
+                chosen = select_shards(data, self._path, None, fetcher, split, skip_unreadable, console)
+                captions = by_image(chosen.samples)
+                return self._scores([Sample(path, "") for path in captions], captions.values(), chosen, console)
+        pairs = read_captions(data)
         chosen = select(images_of(pairs), self._path, [""], split, skip_unreadable, console)
         own = pairs.splits.get(chosen.split) or chain(*pairs.splits.values())
         captions, samples = by_image(own), {}
@@ -84,8 +95,12 @@ class MatchPredictor(ImagePredictor):
         for digest, sample in sorted(zip(chosen.digests, chosen.samples, strict=True)):  # Copies are one image.
             samples[digest] = sample
             merged[digest] += captions[sample.path]
-        images = ImageSet(list(samples.values()), [""], self._preprocessing)
-        texts = encoded(merged.values(), self._encoder, console)
+        return self._scores(list(samples.values()), merged.values(), chosen, console)
+
+    def _scores(
+        self, samples: list[Sample], captions: Iterable[list[str]], chosen: Selection, console: Console
+    ) -> dict[str, Any]:
+        images, texts = ImageSet(samples, [""], self._preprocessing), encoded(captions, self._encoder, console)
         scores = score(*embed(self.model, self._counted(images, console), texts), texts.pairs)
         return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}
 

@@ -1,7 +1,7 @@
 """Training a model that matches images and texts."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import count
@@ -14,6 +14,7 @@ from foveal.config import TrainConfig, overlay
 from foveal.data.batches import TrainingBatches
 from foveal.data.captions import read_captions, split_captions
 from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.shards.batches import StreamedBatches
 from foveal.data.text import counted
 from foveal.errors import ConfigError
 from foveal.models.matcher import Matcher
@@ -21,20 +22,21 @@ from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder
 from foveal.runs import adapting, classifying, files, folder, heads, plan, start
 from foveal.runs.console import Console
-from foveal.runs.data import RunData, check_images
+from foveal.runs.data import RunData, check_images, require_no_shard_settings
 from foveal.runs.job import Job
 from foveal.runs.matching.results import conclude
 from foveal.runs.run import Run
 from foveal.tasks.match import Captions, Matching
+from foveal.tasks.match_stream import StreamedMatching
 from foveal.types import Batch
 
 
-def train_matcher(job: Job) -> Run:
+def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
+    """`read` gives other data than that of a caption file, with a sample for each caption."""
     state, out, device, console = job.state, job.out, job.device, job.console
     init = None if state else start.read_init(job.config)
-    found = check_images(read_captions(job.data), job.config.skip_unreadable, console)
-    pairs = split_captions(found, val_fraction=job.config.input.val_fraction, seed=job.config.seed)
-    data = RunData(found, images_of(pairs))
+    paired = read() if read else _read_pairs(job)
+    pairs, data = paired.images, replace(paired, images=images_of(paired.images))
 
     saved = state.run["text_encoder"] if state else init.config.get("text_encoder") if init else None
     name = job.config.text_encoder or (saved["name"] if saved else DEFAULT_TEXT_ENCODER)
@@ -44,7 +46,9 @@ def train_matcher(job: Job) -> Run:
         first = start.resume(job.config, state, data, out, prefix="tower.")
     else:
         kept = {"match": {"dim": init.config["matcher"]["dim"]}} if init and saved else {}
-        first = start.begin(overlay(overlay(kept, job.asked), {"task": "match"}), data, init, device, console)
+        first = start.begin(
+            overlay(overlay(kept, job.asked), {"task": "match"}), data.for_the_plan(), init, device, console
+        )
     config, tower = replace(first.config, text_encoder=encoder.name), first.model
     if config.batch_size == 1:
         raise ConfigError("Matching tells the images of a batch apart, so it needs a --batch-size of at least 2.")
@@ -58,13 +62,10 @@ def train_matcher(job: Job) -> Run:
     captions = {split: encoded(by_image(samples).values(), encoder, console) for split, samples in pairs.splits.items()}
     sets = classifying.image_sets(data, first.preprocessing, config, console)
     sets["train"].targets = torch.arange(len(sets["train"]))
-    assert config.batch_size is not None
-    options: Any = {"batch_size": config.batch_size, "balance": False, "seed": config.seed, "stride": tower.stride}
-    batches, inputs = TrainingBatches(sets["train"], config.augment, **options), {s: x.inputs for s, x in sets.items()}
-    closing = classifying.scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
+    inputs, features = {split: images.inputs for split, images in sets.items()}, {}
     if config.model == "linear":  # Nothing in the tower trains, so each image passes through it once.
-        features = heads.extract(tower.trunk, sets, "Features of the images", console)
-        batches = _FeatureBatches(features["train"].values, sets["train"], config.augment, **options)
+        known = {split: images for split, images in sets.items() if split != "train" or data.whole}
+        features = heads.extract(tower.trunk, known, "Features of the images", console)
         inputs = {split: partial(_in_batches, found.values) for split, found in features.items()}
 
     if not state:
@@ -81,16 +82,30 @@ def train_matcher(job: Job) -> Run:
     model.load_own_state(state.weights)
     more = {"matcher": model.describe(), "text_encoder": encoder.describe(), "training": asdict(config)}
     folder.describe(out, "match", tower, preprocessing=asdict(first.preprocessing), classes=[], **more)
-    files.write_json(out / folder.SPLITS, {"train": data.digests("train"), "val": data.digests("val"), "untrained": []})
+    files.write_json(out / folder.SPLITS, data.record())
 
-    workers = plan.workers_for(config, sets["train"].cache is not None, device)
-    task = Matching(captions["train"], captions["val"], inputs["val"], device)
+    batches, kind = data.batches(sets["train"], config, tower.stride, state.run), Matching
+    closing = classifying.scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
+    if "train" in features:
+        options = {"batch_size": config.batch_size, "balance": False, "seed": config.seed}
+        batches = _FeatureBatches(features["train"].values, sets["train"], config.augment, **options)
+    elif isinstance(batches, StreamedBatches):
+        batches.encode, kind = encoder, StreamedMatching
+    task = kind(captions["train"], captions["val"], inputs["val"], device)
+    workers = plan.workers_for(config, sets["train"].cache is not None and not data.streamed, device)
     looped = replace(config, input=replace(config.input, workers=workers))
     job.loop(model, task, batches, looped, state, closing_steps=closing)
     held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
+    data = data.after(state.run, console)
     return job.conclude(
         conclude, out, model, data, held, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
     )
+
+
+def _read_pairs(job: Job) -> RunData:
+    require_no_shard_settings(job.data, job.config)
+    found = check_images(read_captions(job.data), job.config.skip_unreadable, job.console)
+    return RunData(found, split_captions(found, val_fraction=job.config.input.val_fraction, seed=job.config.seed))
 
 
 def by_image(samples: Iterable[Sample]) -> dict[Any, list[str]]:
@@ -144,4 +159,5 @@ def _facts(
         f"{split} {counted(len(data.images.splits[split]), 'image')} with {counted(len(samples), 'caption')}"
         for split, samples in pairs.splits.items()
     )
-    return {"Data": f"{pairs.layout}; {', '.join(sizes)}", **facts, "Texts": f"{encoder.name}, frozen"}
+    described = data.describe() if data.streamed else f"{pairs.layout}; {', '.join(sizes)}"
+    return {"Data": described, **facts, "Texts": f"{encoder.name}, frozen"}

@@ -1,0 +1,149 @@
+"""Which shards a path, a pattern or a web address stands for, and which split each belongs to."""
+
+import glob
+import math
+import os
+import re
+from collections import defaultdict
+from contextlib import closing
+from itertools import islice, product
+from pathlib import Path
+
+from foveal.data.files import holds_images, is_hidden, subfolders
+from foveal.data.labelled import SPLITS, split_named
+from foveal.data.shards.archive import read_shard
+from foveal.data.shards.streams import base_name, is_url, shown
+from foveal.data.text import some
+from foveal.errors import DatasetError
+
+MAX_SHARDS = 1_000_000
+_SUFFIXES = ".tar", ".tar.gz", ".tgz"
+_BESIDE = "", ".json", ".parquet", ".txt", ".md", ".idx", ".index", ".yaml", ".yml", ".log", ".py", ".sh", ".sha256"
+_MOST_FOLDERS = 64
+
+
+def is_shards(data: object) -> bool:
+    """A folder counts only if it holds no other data, and its first tar file begins with a labelled image."""
+    try:
+        if not isinstance(data, str | os.PathLike):
+            return False
+        text = os.path.expanduser(data)
+        if not os.path.isdir(text):
+            patterned = not os.path.exists(text) and re.search(r"^pipe:|[{*]", text) and re.search(r"\.t(ar|gz)", text)
+            return bool(patterned) or _is_tar(shown(text))
+        found = _in_folder(Path(text))
+        if not found or holds_images(Path(text)) or not all(map(_may_lie_beside, Path(text).iterdir())):
+            return False
+        with closing(read_shard(found[0])) as samples:
+            return any(record.image and record.fields for record in islice(samples, 3))
+    except (OSError, ValueError, TypeError):  # DatasetError is a ValueError.
+        return False
+
+
+def _is_tar(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _may_lie_beside(path: Path) -> bool:
+    return _is_tar(path.name) or path.suffix.lower() in _BESIDE or is_hidden(path.name) or path.is_dir()
+
+
+def _in_folder(folder: Path) -> list[str]:
+    """Those in it, and one level down. Below many folders, as of classes, only those named for splits are searched."""
+    below = subfolders(folder)
+    below = below if len(below) <= _MOST_FOLDERS else [child for child in below if _split_in(child.name)]
+    return [
+        str(place / name)
+        for place in (folder, *below)
+        for name in sorted(filter(_is_tar, os.listdir(place)))
+        if not is_hidden(name) and os.path.isfile(place / name)
+    ]
+
+
+def find_shards(source: str | os.PathLike[str]) -> list[str]:
+    """Each once, in the order given. `::` joins several sources, as in WebDataset."""
+    text = os.fspath(source)
+    literal = os.path.exists(os.path.expanduser(text))
+    parts = [text] if literal else [x for part in re.split(r"::(?![^\[/]*\])", text) for x in _expanded(part)]
+    return list(dict.fromkeys(address for part in parts for address in _matching(part)))
+
+
+def _expanded(pattern: str) -> list[str]:
+    """Of {000..127} and {train,val}."""
+    choices: list[list[str]] = []
+    for index, piece in enumerate(re.split(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}", pattern)):
+        if index % 2 and (ends := re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", piece)):
+            low, high = sorted(map(int, ends.groups()))
+            width = max(map(len, ends.groups())) if any(re.match(r"0\d", end) for end in ends.groups()) else 0
+            choices.append([str(number).zfill(width) for number in range(low, high + 1)[: MAX_SHARDS + 1]])
+        else:
+            choices.append(piece.split(",") if index % 2 else [piece])
+        if math.prod(map(len, choices)) > MAX_SHARDS:
+            raise DatasetError(f"{shown(pattern)} stands for over {MAX_SHARDS:,} shards. Check its braces.")
+    return ["".join(parts) for parts in product(*choices)]
+
+
+def _matching(part: str) -> list[str]:
+    if is_url(part):
+        if "*" in shown(part):
+            raise DatasetError(f"A server cannot be searched for {shown(part)}. Use braces, as in {{000..127}}.tar.")
+        return [part]
+    if not os.path.exists(path := os.path.expanduser(part)) and (scheme := re.match(r"pipe:|\w{2,}://", part)):
+        raise DatasetError(
+            f"foveal runs no command to fetch shards, and cannot read {scheme[0]} addresses. "
+            "Give files, such as those of a mounted bucket, or http(s) addresses."
+        )
+    if os.path.isfile(path):
+        return [path]
+    try:
+        matches = _in_folder(Path(path)) if os.path.isdir(path) else sorted(glob.glob(path))
+    except OSError as error:
+        raise DatasetError(f"Cannot list {shown(path)}: {error.strerror}. Check its permissions.") from error
+    if not (found := [match for match in matches if _is_tar(match) and os.path.isfile(match)]):
+        problem = (
+            "has no .tar files" if os.path.isdir(path) else "matches no shard" if "*" in path else "does not exist"
+        )
+        raise DatasetError(f"{shown(path)} {problem}. Check the path, and any numbers in braces.")
+    return found
+
+
+def _split_in(name: str) -> str | None:
+    """The last word that names one, as in imagenet1k-validation-03.tar."""
+    return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
+
+
+def split_shards(
+    source: str | os.PathLike[str], *, val: str | None = None, test: str | None = None
+) -> dict[str, list[str]]:
+    """By the names of the files, or of their folders if those differ. Shards with no such name are for training."""
+    given = {split: find_shards(pattern) for split, pattern in (("val", val), ("test", test)) if pattern}
+    taken = {_identity(address) for shards in given.values() for address in shards}
+    found = find_shards(source)
+    by_folder = len({os.path.dirname(shown(address)) for address in found}) > 1
+    named: dict[str | None, list[str]] = defaultdict(list)
+    for address in found:
+        if _identity(address) not in taken:
+            folder = _split_in(os.path.basename(os.path.dirname(shown(address)))) if by_folder else None
+            named[folder or _split_in(base_name(address))].append(address)
+    if None in named and "train" in named:
+        raise DatasetError(
+            f"{shown(os.fspath(source))} has shards that are named for training, and others of no split: "
+            f"{some(map(shown, named[None]), 3)}. Name those train, val or test, or give a pattern without them."
+        )
+    splits = {split or "train": shards for split, shards in named.items()} | given
+    return {split: splits[split] for split in SPLITS if split in splits}
+
+
+def _identity(address: str) -> str:
+    return address if is_url(address) else os.path.abspath(address)
+
+
+def shards_name(source: str | os.PathLike[str]) -> str:
+    """The last part of the path that says more than a split and a number: "birds" for birds/train-{00..31}.tar."""
+    text = shown(os.fspath(source).partition("::")[0])
+    path = text.partition("://")[2].partition("/")[2] if is_url(text) else os.path.abspath(os.path.expanduser(text))
+    for part in reversed(Path(path).parts):
+        words = re.findall(r"[^\W_]+", re.sub(r"(?i)\{.*\}|\[.*\]|\.(tar|tgz).*", "", part))
+        if telling := [word for word in words if not (split_named(word) or word.isdigit() or word == "shard")]:
+            return "-".join(telling)
+    return "shards"

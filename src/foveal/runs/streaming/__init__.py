@@ -1,0 +1,1 @@
+"""Training and scoring on WebDataset shards, with the trainers of images and of captions."""

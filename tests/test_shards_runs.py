@@ -1,0 +1,192 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import TINY
+from PIL import Image
+from test_matching import write_encoder
+from test_resume import outcome, stop_after
+from tiny_shards import COLOURS, captioned, classed, serving, square, write_shard, write_shards
+from tiny_vits import from_transformers
+
+import foveal
+from foveal.cli import main
+from foveal.data.shards import glance
+from foveal.data.shards.batches import Pairs
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.matcher import Matcher
+from foveal.tasks.match import Captions, Matching
+from foveal.tasks.match_stream import StreamedMatching
+from foveal.types import Batch
+
+QUICK = {**TINY, "quiet": True, "epochs": 1}
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes the tests' data more than a glance can take in."""
+    monkeypatch.setattr(glance, "SEEN", 24)
+    monkeypatch.setattr(glance, "KEPT", 16)
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data") / "colours"
+    write_shards(root, "train", [20, 24, 20])
+    write_shards(root, "val", [5, 7], first=100)
+    write_shards(root, "test", [8, 8], first=200, suffix=".tar.gz")
+    (root / "classnames.txt").write_text("\n".join(COLOURS))
+    return root
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data") / "pairs"
+    write_shards(root, "part", [32, 32], captioned)
+    return root
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"), 0)
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    from_transformers("Dinov2").save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
+    return folder
+
+
+def test_shards_give_the_usual_folder_and_eval_agrees(colours, tmp_path, capsys):
+    run = foveal.train(colours, out=tmp_path / "run", **QUICK | {"epochs": 5})
+    assert (run.scores["val"]["count"], run.scores["test"]["count"], run.scores["test"]["accuracy"]) == (12, 16, 1)
+    assert "4 classes in 7 WebDataset shards, with labels from .cls; images: 64 train" in run.report.read_text()
+    predictor = foveal.load(run)
+    assert predictor.predict(Image.new("RGB", (16, 16), COLOURS["blue"]))[0]["label"] == "blue"
+    assert main(["eval", str(run.folder), str(colours), "--json"]) == 0
+    assert (
+        json.loads(capsys.readouterr().out)
+        == {"split": "test", "skipped": 0, "seen_in_training": 0} | run.scores["test"]
+    )
+    assert predictor.evaluate(colours, split="all", quiet=True)["seen_in_training"] == 64
+    # With no names beside them, numbers mean what they did in training.
+    assert predictor.evaluate(write_shard(tmp_path / "new.tar", range(300, 309)), quiet=True)["accuracy"] == 1
+    with pytest.raises(DatasetError, match="not trained on: pink"):
+        predictor.evaluate(write_shard(tmp_path / "pink.tar", [0], lambda n: {"cls": "pink"}), quiet=True)
+
+
+def test_a_model_of_folders_is_scored_on_numbered_shards(run, stripes, tmp_path):
+    files = sorted((stripes / "test").glob("*/*.png"))
+    shard = write_shard(tmp_path / "a.tar", range(20), lambda n: {"png": files[n].read_bytes(), "cls": n // 10})
+    assert foveal.load(run).evaluate(shard, quiet=True)["classes"] == run.scores["test"]["classes"]
+
+
+def test_from_a_server_a_stopped_run_ends_as_an_unbroken_one(colours, tmp_path, monkeypatch, large):
+    options = QUICK | {"epochs": 2, "shards": {"shuffle": 24, "samples": 64}, "augment": {"crop": True, "mixup": 0.5}}
+    with serving(colours) as server:
+        url = f"{server.url}/train-{{00..02}}.tar"
+        whole = foveal.train(url, out=tmp_path / "whole", input={"workers": 2, "val_fraction": 0.2}, **options)
+        for step, workers in ((1, 2), (5, 0), (6, 1), (11, 0)):
+            stop_after(monkeypatch, step)
+            own = {"workers": workers, "val_fraction": 0.2}
+            with pytest.raises(KeyboardInterrupt):
+                foveal.train(url, out=tmp_path / "broken", resume=True, input=own, **options)
+        with pytest.raises(DatasetError, match="not those that"):
+            foveal.train(url.replace("02", "01"), out=tmp_path / "broken", resume=True, quiet=True)
+    foveal.train(colours / "train-*.tar", out=tmp_path / "broken", resume=True, quiet=True)
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    scores = foveal.load(whole).evaluate(colours / "train-*.tar", quiet=True)
+    assert scores == {"split": "val", "skipped": 0, "seen_in_training": 0} | whole.scores["val"]
+
+
+@pytest.mark.parametrize("model", ["linear", "lspt"])
+def test_a_backbone_is_probed_on_a_sample_and_says_so(colours, backbone, tmp_path, large, model):
+    options = {"model": model, "backbone": backbone, "image_size": 32, "epochs": 1, "device": "cpu", "quiet": True}
+    run = foveal.train(colours, out=tmp_path / "run", **options)
+    assert (run.probe or run.scores)["test"]["count"] == 16
+    assert "sample of 16 training images, as do a backbone" in run.report.read_text()
+
+
+def test_captions_stream_and_eval_finds_what_was_held_out(pairs, encoder, tmp_path, large):
+    options = {"text_encoder": encoder, "match.dim": 8, "input.val_fraction": 0.3, "shards.samples": 64}
+    run = foveal.train(pairs, out=tmp_path / "run", **QUICK | options | {"epochs": 8})
+    assert run.scores["val"]["texts"] == 8
+    assert run.scores["val"]["text_to_image_recall_at_1"] > 0.7
+    scores = foveal.load(run).evaluate(pairs, quiet=True)
+    assert scores == {"split": "val", "skipped": 0, "seen_in_training": 0} | run.scores["val"]
+
+
+@pytest.mark.parametrize("kept", [16, 64])
+def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
+    pairs, encoder, backbone, tmp_path, monkeypatch, kept
+):
+    monkeypatch.setattr(glance, "KEPT", kept)
+    options = {"text_encoder": encoder, "backbone": backbone, "image_size": 32, "batch_size": 16, "epochs": 3}
+    run = foveal.train(pairs, out=tmp_path / "run", device="cpu", quiet=True, lr=0.02, **options)
+    losses = [row["train_loss"] for row in outcome(run.folder)[1]]
+    assert losses[-1] < losses[0]
+    assert ("The plan goes by a sample" in run.report.read_text()) == (kept == 16)
+
+
+def test_the_streamed_loss_is_the_usual_one():
+    model = Matcher(foveal.create_model("bixt", num_classes=0, **TINY["arch"]), text_width=5, dim=4).eval()
+    captions = Captions.of([["a"], ["b"], ["a"], ["c"]], lambda texts: torch.randn(len(texts), 5))
+    parts, images = (captions, captions, None, torch.device("cpu")), torch.tensor([0, 1, 2, 3, 1])
+    inputs, texts = torch.randn(5, 3, 16, 16), captions.pairs[images, 1]
+    streamed = StreamedMatching(*parts).loss(model, Pairs(inputs, images, texts, captions.features[texts]), 0)
+    torch.testing.assert_close(streamed, Matching(*parts).loss(model, Batch(inputs, images), 0))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"png": square(0)[:200]}, r"00040\.png in \S+train-00\.tar: it is damaged"),
+        ({"cls": None}, r"00040\.png in \S+train-00\.tar: it has no \.cls"),
+        (None, r"train-00\.tar: it is cut short, at or after 00047"),
+    ],
+)
+def test_a_fault_met_in_training_stops_the_run_or_is_skipped_and_counted(tmp_path, large, fault, message):
+    (shard,) = write_shards(tmp_path / "x", "train", [48], lambda n: classed(n) | ((fault or {}) if n == 40 else {}))
+    write_shards(tmp_path / "x", "val", [4], first=100)
+    if not fault:
+        Path(shard).write_bytes(Path(shard).read_bytes().rstrip(b"\0")[:-100])
+    options = QUICK | {"out": tmp_path / "run", "shards.samples": 48}
+    with pytest.raises(DatasetError, match=message):
+        foveal.train(tmp_path / "x", **options)
+    run = foveal.train(tmp_path / "x", resume=True, skip_unreadable=True, **options)
+    assert json.loads((run.folder / "scores.json").read_text())["skipped"] == 1
+    assert "Training met and skipped 1 unreadable sample" in run.report.read_text()
+
+
+def test_a_class_first_met_late_is_an_error_with_a_cure(tmp_path, large):
+    write_shards(tmp_path / "x", "train", [48], lambda n: {"json": {"label": "late" if n == 40 else "ab"[n % 2]}})
+    write_shards(tmp_path / "x", "val", [4], lambda n: {"json": {"label": "a"}}, first=100)
+    write_shards(tmp_path / "x", "test", [4], lambda n: {"json": {"label": -1}}, first=200)
+    options = QUICK | {"out": tmp_path / "run", "shards.samples": 48}
+    with pytest.raises(DatasetError, match=r"00040\.png in .* has the class late.*--shards\.classes"):
+        foveal.train(tmp_path / "x", **options)
+    (names := tmp_path / "names.txt").write_text("b\nlate\na")
+    run = foveal.train(tmp_path / "x", overwrite=True, **options | {"shards.classes": names})
+    assert (foveal.load(run).classes, list(run.scores)) == (["b", "late", "a"], ["val"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"input.balance": True}, "equally often"),
+        ({"input.train_on_val": True}, "train-on-val"),
+        ({"task": "segment"}, "--task"),
+        ({"cloud.points": 8}, "point clouds"),
+        ({"task": "match"}, "needs a caption"),
+    ],
+)
+def test_what_a_stream_cannot_honour_is_an_error(colours, tmp_path, options, message):
+    with pytest.raises((ConfigError, DatasetError), match=message):
+        foveal.train(colours, out=tmp_path / "run", **QUICK | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_shard_settings_are_not_ignored_on_a_folder_of_images(stripes, tmp_path):
+    with pytest.raises(ConfigError, match="WebDataset"):
+        foveal.train(stripes, out=tmp_path / "run", **QUICK | {"shards.samples": 5})
