@@ -59,7 +59,7 @@ def retention(
 def _of_any_length(q: Tensor, k: Tensor, v: Tensor, ticks: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """The same with chunks of one size, and the loop over them as an operator."""
     batch, heads, length, width = q.shape
-    count = (length + CHUNK - 1) // CHUNK
+    count = torch.sym_max(2, (length + CHUNK - 1) // CHUNK)  # Traced with one chunk, the graph would never have more.
 
     def chunked(x: Tensor) -> Float[Tensor, "count b h size d"]:
         return F.pad(widened(x), (0, 0, 0, count * CHUNK - length)).unflatten(2, (count, CHUNK)).movedim(2, 0)

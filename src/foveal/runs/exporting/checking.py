@@ -44,9 +44,11 @@ def convert(graph: Graph, format: str) -> Converted:
             "other --format, or a newer torch."
         ) from error
     worst = 0.0
-    for inputs, outputs, natives in zip(trials, found, wanted, strict=True):
-        for name, output, expected in zip(graph.outputs, outputs, natives, strict=True):
-            worst = max(worst, relative_error(output, expected, graph.share))
+    for index, name in enumerate(graph.outputs):
+        # Over all trials, since a single row may happen to be near zero.
+        scale = max(_largest(outputs[index]) for outputs in wanted) or 1.0
+        for inputs, outputs, expected in zip(trials, found, wanted, strict=True):
+            worst = max(worst, difference(outputs[index], expected[index], graph.share) / scale)
             if worst > TOLERANCE:
                 shapes = ", ".join(f"{key} {tuple(x.shape)}" for key, x in inputs.items())
                 raise ModelError(
@@ -62,16 +64,19 @@ def native(graph: Graph, inputs: dict[str, Tensor]) -> list[Tensor]:
         return listed(graph.module(*inputs.values()))
 
 
-def relative_error(found: Tensor, wanted: Tensor, share: float = 1.0) -> float:
-    """That within which `share` of the rows lie. NaN, or another shape, is an infinite error."""
+def difference(found: Tensor, wanted: Tensor, share: float = 1.0) -> float:
+    """That within which `share` of the rows lie. NaN, or another shape, is an infinite one."""
     if found.shape != wanted.shape:
         return math.inf
     if not wanted.numel():
         return 0.0
-    found, wanted = torch.atleast_2d(found.double(), wanted.double())
-    gaps = (found - wanted).abs().where(found != wanted, 0).nan_to_num(math.inf, math.inf).amax(-1).flatten()
-    gap = float(gaps.kthvalue(math.ceil(share * len(gaps))).values)
-    return gap / (float(wanted.nan_to_num(0, 0, 0).abs().max()) or 1.0)
+    gaps = (found.double() - wanted.double()).abs().where(found != wanted, 0).nan_to_num(math.inf, math.inf)
+    rows = (gaps.amax(-1) if gaps.ndim > 1 else gaps).flatten()
+    return float(rows.kthvalue(math.ceil(share * len(rows))).values)
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 
 
 def _trials(graph: Graph) -> Iterator[dict[str, Tensor]]:

@@ -24,7 +24,7 @@ from foveal.runs import files
 from foveal.runs.exporting.checking import convert
 from foveal.runs.exporting.formats import FORMATS, require_onnx
 from foveal.runs.exporting.graph import Graph
-from foveal.runs.loading import BareModel, load
+from foveal.runs.loading import load
 
 _FAMILIES: dict[str, tuple[type, ...]] = {
     "items": (ItemModel,),
@@ -46,6 +46,7 @@ def export(
     format: Literal["onnx", "pt2"] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    length: int | None = None,
     backbone: Source | None = None,
     image_size: int | tuple[int, int] | None = None,
     text_encoder: str | os.PathLike[str] | None = None,
@@ -58,6 +59,7 @@ def export(
         model: A model folder, a hub name, a run, what `foveal.load` returned, or a module that foveal made.
         format: By default the ending of `out`, or onnx.
         out: A file, or a folder that exists. Default: the model's folder if it has one, or else the current folder.
+        length: The most tokens that a tree's context may have, which fixes its height.
         backbone, image_size, text_encoder: As for `foveal.load`.
     """
     target = None if out is None else Path(out).expanduser()
@@ -70,15 +72,16 @@ def export(
     elif given := [key for key, value in loading.items() if value is not None]:
         raise ConfigError(f"{given[0]} applies to a model folder, and this model is open already. Leave it out.")
     target = _home(model) if target is None else target
-    return write(graphs_of(model), target / f"model.{chosen}" if target.is_dir() else target, overwrite=overwrite)
+    target = target / f"model.{chosen}" if target.is_dir() else target
+    return write(graphs_of(model, length), target, overwrite=overwrite)
 
 
-def graphs_of(model: Any) -> dict[str, Graph]:
+def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
     """Of a predictor or a module, which is left as it was."""
-    bare = isinstance(model, nn.Module | BareModel)
     module = model if isinstance(model, nn.Module) else getattr(model, "model", None)
     module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
     family = next((name for name, kinds in _FAMILIES.items() if isinstance(module, kinds)), None)
+    bare = isinstance(model, nn.Module) or isinstance(module, QueryModel)
     if family is None or module is None or not (bare or hasattr(model, "predict")):
         raise ConfigError(
             f"foveal.export takes a model folder or a model that foveal made, not a {type(model).__name__}."
@@ -89,7 +92,11 @@ def graphs_of(model: Any) -> dict[str, Graph]:
     maker = import_module(f"{__package__}.{family}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # For the inputs of the check.
-        return maker.graphs_of_model(source) if bare else maker.graphs(source)
+        options = {"length": length} if family in ("items", "tables") else {}
+        graphs = maker.graphs_of_model(source, **options) if bare else maker.graphs(source)
+    if length is not None and all(graph.facts.get("fixed_length") != length for graph in graphs.values()):
+        raise ConfigError("length is for a tree whose data did not fix one, and this model has none. Leave it out.")
+    return graphs
 
 
 def write(graphs: Mapping[str, Graph], out: Path, *, overwrite: bool = False) -> list[Exported]:

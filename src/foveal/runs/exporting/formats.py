@@ -82,6 +82,7 @@ def _open_onnx(content: bytes) -> Runner:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Idle threads would slow torch's.
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return lambda inputs: list(map(torch.from_numpy, session.run(None, {k: x.numpy() for k, x in inputs.items()})))
 

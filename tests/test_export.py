@@ -1,0 +1,240 @@
+import json
+import math
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from conftest import assert_near
+from image_models import adapted, model_named
+from PIL import Image
+from torch import nn
+
+import foveal
+from foveal.cli import main
+from foveal.data.preprocess import Preprocessing
+from foveal.errors import ConfigError, ModelError
+from foveal.models.pretrained.backbones import Backbone
+from foveal.models.pretrained.text import TextEncoder
+from foveal.ops.exported import is_exporting
+from foveal.runs.exporting import images
+from foveal.runs.exporting.checking import convert, difference, native
+from foveal.runs.exporting.export import graphs_of, write
+from foveal.runs.exporting.graph import Graph
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def recipe():
+    """The functions that the docs give for predicting without foveal."""
+    names = {}
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "export.md").read_text("utf-8"), re.DOTALL)[1], names)
+    return names
+
+
+def photo(path, height=30, width=41):
+    smooth = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)).resize((width, height))
+    smooth.save(path)
+    return path
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        return self.function(x * self.weight)
+
+
+def graph_of(function):
+    sizes = {"inputs": {"x": torch.randn(2, 3)}, "checks": {"x": torch.randn(5, 3)}}
+    return Graph(module=Function(function), **sizes, axes={"x": {0: "batch"}}, outputs=("y",))
+
+
+@pytest.fixture
+def trivial(monkeypatch):
+    """For tests of where the files go."""
+    monkeypatch.setattr(images, "graphs", lambda _: {"": graph_of(torch.sin)})
+
+
+def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd, monkeypatch):
+    model, image = model_named("lspt"), photo(tmp_path / "photo.png")
+    folder = foveal.save(model, tmp_path / "model", classes=["a", "b", "é"])
+    monkeypatch.setattr("foveal.models.pretrained.adapted.load_backbone", lambda _: model_backbone(model))
+    assert main(["export", str(folder), "--backbone", "tiny"]) == 0
+    out, err = capfd.readouterr()
+    assert re.fullmatch(r"Wrote .*model.onnx \(0.\d MB\) and model.onnx.json. Relative error: \d.\de-0[5-9]\n", out)
+    assert err.count("\n") == 1
+
+    (wanted,) = foveal.load(folder, device="cpu", backbone="tiny").predict(image)
+    assert recipe["predict"](folder / "model.onnx", image) == (
+        wanted["label"],
+        pytest.approx(wanted["score"], abs=1e-4),
+    )
+    facts, proto = json.loads((folder / "model.onnx.json").read_bytes()), onnx.load(folder / "model.onnx")
+    assert [x["shape"] for x in (*facts["inputs"], *facts["outputs"])] == [
+        ["batch", 3, "height", "width"],
+        ["batch", 3],
+    ]
+    assert [x.dim_param for x in proto.graph.input[0].type.tensor_type.shape.dim] == ["batch", "", "height", "width"]
+    onnx.checker.check_model(proto)
+    assert str(ROOT).encode() not in (folder / "model.onnx").read_bytes()
+
+
+def model_backbone(model):
+    return Backbone(model.trunk.vit, None, model.describe()["backbone"]["pretrained_cfg"], False)
+
+
+def test_a_segmenter_as_onnx_gives_foveals_mask(tmp_path, recipe):
+    model, image = model_named("pyramid").eval(), photo(tmp_path / "photo.png", 70, 100)
+    with torch.no_grad():  # So that no class wins everywhere.
+        model.head.fc.bias -= model(torch.randn(4, 3, 48, 48)).mean((0, 2, 3))
+    predictor = foveal.load(foveal.save(model, tmp_path / "model", image_size=48), device="cpu")
+    (file,) = foveal.export(predictor)
+    wanted = predictor.predict(image)[0]["mask"]
+    assert len(np.unique(wanted)) > 1
+    assert (recipe["predict"](file.path, image) == wanted).mean() > 0.98
+    assert json.loads(file.description.read_bytes())["outputs"][0]["shape"] == ["batch", 3, "height", "width"]
+
+
+@pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
+def test_the_docs_fit_an_image_as_foveal_does(fit, recipe, tmp_path):
+    frame, image = Preprocessing(20, 16, fit, (0.5,) * 3, (0.5,) * 3), Image.open(photo(tmp_path / "photo.png"))
+    assert recipe["fitted"](image, vars(frame))[0] == frame.resize(image)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("bixt", "pt2"), ("mamba", "onnx"), ("retnet", "pt2"), ("vit", "pt2"), ("dense", "pt2")],
+)
+def test_no_size_is_built_in(name, format):
+    model = model_named(name)
+    if name in ("mamba", "vit"):
+        model.trunk.blocks = model.trunk.blocks[:1]
+    graph = graphs_of(model)[""]
+    converted = convert(graph, format)
+    assert model.training
+    # The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
+    for size in [(1, 3, 9, 12), (2, 3, 70, 65)]:
+        inputs = {"pixels": torch.randn(size)}
+        for found, wanted in zip(converted.run(inputs), native(graph, inputs), strict=True):
+            assert_near(found, wanted)
+    if format == "onnx":
+        assert [node.op_type for node in onnx.load_from_string(converted.content).graph.node].count("Scan") == 1
+
+
+def test_a_matchers_two_files_give_its_scores(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "red", "square"]
+    sizes = {"hidden_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    model, encoder = model_named("matcher").eval(), TextEncoder(tmp_path, torch.device("cpu"))
+    frame = Preprocessing.from_timm(model.tower.pretrained_cfg)
+    graphs = images.graphs(SimpleNamespace(model=model, _encoder=encoder, _preprocessing=frame))
+    files = write(graphs, tmp_path / "pair.pt2")
+    assert [file.path.name for file in files] == ["pair.image.pt2", "pair.text.pt2"]
+
+    see, read = (torch.export.load(file.path).module() for file in files)
+    texts, pixels = ["red", "a red square"], torch.randn(1, 3, 16, 16)
+    tokens = encoder.tokenizer(texts, padding=True, return_tensors="pt")
+    wanted = model.embed_images(pixels) @ model.embed_texts(encoder(texts)).T
+    assert_near(see(pixels) @ read(tokens["input_ids"], tokens["attention_mask"]).T, wanted)
+    with zipfile.ZipFile(files[0].path) as archive:
+        assert not any(str(ROOT).encode() in archive.read(name) for name in archive.namelist())
+
+
+def test_a_module_in_another_type_is_copied():
+    model = adapted("linear").bfloat16()
+    assert {x.dtype for x in graphs_of(torch.compile(model))[""].module.parameters()} == {torch.float32}
+    assert model.head.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x + 0.01 * is_exporting(), lambda x: x * math.nan, lambda x: x[:, : 2 + is_exporting()]],
+    ids=["values", "nan", "shape"],
+)
+def test_a_file_that_disagrees_is_not_written(function, tmp_path):
+    with pytest.raises(ModelError, match=r"the output y differs .* on x \(5, 3\)"):
+        write({"good": graph_of(torch.sin), "bad": graph_of(function)}, tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_share_of_rows_may_differ():
+    wanted, found = torch.zeros(1000, 2), torch.zeros(1000, 2)
+    found[0] = 1
+    assert (difference(found, wanted), difference(found, wanted, 0.999)) == (1, 0)
+    found[1, 0] = 0.5
+    assert difference(found, wanted, 0.999) == difference(found[:, 0], wanted[:, 0], 0.999) == 0.5
+
+
+def test_only_standard_operators_pass():
+    with torch.library._scoped_library("elsewhere", "DEF") as library:
+        library.define("copy(Tensor x) -> Tensor")
+        library.impl("copy", torch.clone, "CompositeExplicitAutograd")
+        with pytest.raises(ModelError, match=r"elsewhere.copy"):
+            convert(graph_of(torch.ops.elsewhere.copy), "pt2")
+
+
+def test_a_model_that_cannot_be_traced_is_a_clear_error():
+    with pytest.raises(ModelError, match=r"Cannot export this model as pt2 \(.*Nothing was written"):
+        convert(graph_of(lambda x: x.view(len(x), 3)), "pt2")
+
+
+def test_files_are_replaced_only_when_asked(run, trivial, tmp_path):
+    (tmp_path / "model.pt2.json").write_text("mine")
+    with pytest.raises(ModelError, match=r"model.pt2.json exists already.*--overwrite"):
+        foveal.export(run, format="pt2", out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    (file,) = foveal.export(run, out=tmp_path / "model.pt2", overwrite=True)
+    assert json.loads(file.description.read_bytes())["format"] == "pt2"
+
+
+def test_the_hubs_cache_is_left_alone(run, trivial, tmp_path, monkeypatch):
+    cached = shutil.copytree(run.folder, tmp_path / "models--owner--model" / "snapshots" / "abc")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("foveal.runs.loading.model_folder", lambda _: cached)
+    assert foveal.export("owner/model", format="pt2")[0].path.resolve() == tmp_path.resolve() / "model.pt2"
+    assert not list(cached.glob("*.pt2*"))
+
+
+def test_onnx_names_what_it_lacks(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("foveal.runs.exporting.formats.LARGEST_ONNX", 100)
+    with pytest.raises(ModelError, match=r"holds 2 GB. Use --format pt2"):
+        foveal.export(run, out=tmp_path)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ConfigError, match=r"needs onnxruntime. Run `pip install"):
+        foveal.export(run, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format", "tflite"], "onnx or pt2"),
+        (["--out", "model.safetensors", "--overwrite"], "must end in .onnx or .pt2"),
+        (["--format", "pt2", "--out", "model.onnx"], "must end in .pt2"),
+        (["--device", "cuda"], "Leave out --device"),
+        (["--series.id", "id"], "--series.id does not apply"),
+    ],
+)
+def test_mistaken_flags(flags, message, run, capsys):
+    assert main(["export", str(run.folder), *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"image_size": 32}, "is open already"), ({"length": 8}, "length is for a tree"), (None, "not a Linear")],
+)
+def test_mistaken_arguments(options, message):
+    with pytest.raises(ConfigError, match=message):
+        foveal.export(model_named("linear") if options else nn.Linear(1, 1), **options or {})
