@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.bixt import BidirectionalExchange
 from foveal.models.trunk import Trunk, check_tokens, drop_rates
-from foveal.nn.causal import reordered, require_positive
+from foveal.nn.causal import require_positive
 from foveal.nn.causal_bixt import CausalRefinement, GroupCausalSelfAttention, group_causal_attention, rotated
 from foveal.nn.fused import project
-from foveal.nn.heads import join_heads
+from foveal.nn.heads import attend, join_heads
 from foveal.nn.steps import CrossAttention, FeedForward, Sizes
-from foveal.ops.bidirectional import attention, bidirectional_attention
+from foveal.ops.bidirectional import bidirectional_attention
+from foveal.ops.exported import is_exporting
+from foveal.ops.sorting import stable_order
 from foveal.types import Encoding, Tokens
 
 Causal = Literal["group", "token"]
@@ -49,7 +51,7 @@ def _fold_mask(mask: Tensor | None, groups: int) -> Tensor | None:
 
 def _read_own_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, groups: int) -> Tensor:
     queries, keys, values = _fold_heads(groups, queries, keys, values)
-    return join_heads(_unfold_heads(attention(queries, keys, values, _fold_mask(mask, groups)), groups))
+    return join_heads(_unfold_heads(attend(queries, keys, values, _fold_mask(mask, groups)), groups))
 
 
 # These three fold the groups for the attention alone, so that drop path still draws once for each sample.
@@ -194,26 +196,36 @@ class CausalBiXT(Trunk):
         check_tokens(tokens, self.embed_dim)
         x, mask, places = tokens.features, tokens.mask, None
         if mask is not None:
-            order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
-            x, mask, places = reordered(x, order), mask.gather(1, order), order.argsort(dim=1)
-        length = x.shape[1]
-        # A lone group may have any size but 0.
-        if missing := -length % self.group_size if length > self.group_size else int(length == 0):
+            order = stable_order((~mask).int())
+            x, mask, places = _taken(x, order), mask.gather(1, order), order.argsort(dim=1)
+        missing = self._missing(x.shape[1])
+        if is_exporting() or missing:
             mask = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
             x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(mask, (0, missing))
         return Tokens(x, mask), places
 
+    def _missing(self, length: int) -> int:
+        size = self.group_size
+        if is_exporting():
+            # One rule for every length. With "token" an empty group follows, so that there is always an earlier one.
+            return ((length + size - 1) // size + (self.causal == "token")) * size - length
+        return -length % size if length > size else int(length == 0)  # A lone group may have any size but 0.
+
     def start(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
         latents, tokens = super().start(tokens)
         assert latents is not None
-        return latents.repeat(1, -(-tokens.features.shape[1] // self.group_size), 1), tokens
+        return latents.repeat(1, (tokens.features.shape[1] + self.group_size - 1) // self.group_size, 1), tokens
 
     def _last_group(self, latents: Tensor, mask: Tensor | None) -> Float[Tensor, "b k d"]:
         if mask is None:
             return latents[:, -self.num_latents :]
         last = (mask.sum(1, keepdim=True) - 1).clamp(min=0) // self.group_size
-        return reordered(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
+        return _taken(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
+
+
+def _taken(x: Float[Tensor, "b n d"], places: Int[Tensor, "b m"]) -> Float[Tensor, "b m d"]:
+    return x.gather(1, places[..., None].expand(-1, -1, x.shape[2]))
 
 
 def _unpacked(x: Tensor, tokens: Tokens, places: Tensor | None) -> Tensor:
-    return x[:, : tokens.features.shape[1]] if places is None else reordered(x, places)
+    return x[:, : tokens.features.shape[1]] if places is None else _taken(x, places)

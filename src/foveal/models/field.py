@@ -50,7 +50,8 @@ class Field(Model):
 
     def forward(self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None) -> Answers:
         """Through one tree, turned at random. Each answer is a mean and a deviation."""
-        turn = torch.linalg.qr(rows.rand(len(context.coords), self.axes, self.axes, draw=torch.randn)).Q.to(self.turns)
+        draws = rows.rand(len(context.coords), self.axes, self.axes, device=self.turns.device, draw=torch.randn)
+        turn = _orthogonal(draws).to(self.turns.dtype)
         out, sample = self.core(
             _inputs(context),
             _inputs(queries._replace(values=None)),
@@ -73,8 +74,12 @@ class Field(Model):
         for turn, memory in zip(self.turns, memories, strict=True):
             parts = zip(inputs.split(_CHUNK, 1), self._placed(queries, turn).split(_CHUNK, 1), strict=True)
             trees.append(_gaussian(torch.cat([self.core.ask(part, memory, coords) for part, coords in parts], 1)))
-        means, deviations = torch.stack(trees).unbind(3)
-        return means.mean(0), deviations.square().mean(0).sqrt() * self.calibration
+        return self._pooled(torch.stack(trees))
+
+    def ask_at_once(self, queries: Points, trees: TreeMemory) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
+        """The same for one sample, from a memory whose batch is the trees. This is the form that is exported."""
+        inputs = _inputs(queries._replace(values=None)).expand(len(self.turns), -1, -1)
+        return self._pooled(_gaussian(self.core.ask(inputs, trees, self._placed(queries, self.turns)))[:, None])
 
     def attention(self, query: Points, memory: TreeMemory) -> Tensor:
         """One query's weights over the context in the first tree, averaged over the heads."""
@@ -90,6 +95,10 @@ class Field(Model):
             node = node * layout.branching + choice
             depths += leaves // layout.branching ** (path.shape[1] - step) == node
         return depths
+
+    def _pooled(self, answers: Float[Tensor, "trees b m 2"]) -> tuple[Tensor, Tensor]:
+        means, deviations = answers.unbind(3)
+        return means.mean(0), deviations.square().mean(0).sqrt() * self.calibration
 
     def _normed(self, query: Points) -> Tensor:
         return self.core._embedded(_inputs(query._replace(values=None)))[1]
@@ -114,6 +123,19 @@ def _inputs(points: Points) -> Tensor:
 def _gaussian(out: Tensor) -> Tensor:
     mean, spread = out.float().unbind(2)
     return torch.stack([mean, _LEAST_STD + F.softplus(spread)], 2)
+
+
+def _orthogonal(x: Float[Tensor, "b n n"]) -> Float[Tensor, "b n n"]:
+    """The Q of a QR factorisation, by Householder's reflections. torch's own needs a solver library on the device."""
+    identity = torch.eye(x.shape[1], device=x.device)
+    q = identity.expand_as(x)
+    for axis in range(x.shape[1] - 1):
+        column = F.pad(x[:, axis:, axis], (axis, 0))
+        length = column.norm(dim=1, keepdim=True).copysign(column[:, axis, None])
+        normal = F.normalize(column + length * identity[axis])[:, None]
+        x = x - 2 * normal.mT * (normal.mT * x).sum(1, keepdim=True)
+        q = q - 2 * (q * normal).sum(2, keepdim=True) * normal
+    return q
 
 
 def _even_turns(axes: int, count: int) -> Float[Tensor, "count axes axes"]:

@@ -92,10 +92,7 @@ class QueryModel(Model):
         coords: Float[Tensor, "b n axes"] | None = None,
     ) -> TreeMemory:
         """Encode a context, once."""
-        _check_width("context", context, self.context_dim)
-        check_mask(mask, context.shape[0], context.shape[1], context.device)
-        tokens = self._encoded(Tokens(self.embed_context(zero_padding(context, mask)), mask, coords))
-        return self.attn.build(self.norm_context(tokens.features), tokens.mask, tokens.coords)
+        return self.attn.build(*self._leaves(context, mask, coords))
 
     def ask(
         self,
@@ -127,6 +124,14 @@ class QueryModel(Model):
         drawn = self.attn.sample(normed, memory, coords=where, full=full, gumbel=gumbel)
         out = self._finish(x, drawn.out)
         return Answers(out, drawn._replace(out=out, full=None if drawn.full is None else self._finish(x, drawn.full)))
+
+    def _leaves(
+        self, context: Tensor, mask: Tensor | None, coords: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        _check_width("context", context, self.context_dim)
+        check_mask(mask, context.shape[0], context.shape[1], context.device)
+        tokens = self._encoded(Tokens(self.embed_context(zero_padding(context, mask)), mask, coords))
+        return self.norm_context(tokens.features), tokens.mask, tokens.coords
 
     def _encoded(self, tokens: Tokens) -> Tokens:
         return tokens if self.encoder is None else self.encoder(tokens).tokens

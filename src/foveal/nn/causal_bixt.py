@@ -10,6 +10,7 @@ from foveal.nn.heads import join_heads, split_heads
 from foveal.nn.init import lecun_init, linear
 from foveal.nn.steps import Residual, Sizes
 from foveal.ops.backend import recomputed, widened
+from foveal.ops.exported import is_exporting
 
 _CHUNK_ROWS = 1024  # Of queries. A chunk's mask is this many rows by all the keys so far.
 _TAPS = 3
@@ -43,7 +44,7 @@ def group_causal_attention(
         return F.scaled_dot_product_attention(chunk, keys[:, :, :end], values[:, :, :end], visible)
 
     span = max(1, _CHUNK_ROWS // asking)
-    if groups <= span:
+    if is_exporting() or groups <= span:  # A number of chunks would fix the length.
         return attend(queries, 0)
     # Recomputed, because the masks that the backward pass would keep add up to a quadratic size.
     chunks = queries.split(span * asking, 2)

@@ -11,6 +11,7 @@ from foveal.errors import ConfigError
 from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, split_heads
 from foveal.ops.bidirectional import check_mask
+from foveal.ops.exported import is_exporting
 
 BiasKind = Literal["mlp", "identity", "none"]
 
@@ -27,6 +28,10 @@ class OffsetBias(nn.Module):
         self.mlp = nn.Sequential(*layers, *([nn.Linear(width, num_heads, bias=False, **where)] if depth else []))
 
     def forward(self, offsets: Tensor | None, rows: int, slots: int, like: Tensor) -> Float[Tensor, "#b #h m n"]:
+        if offsets is None and is_exporting():  # The width of a window below would be fixed.
+            places = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
+            distinct = torch.arange(1 - rows, slots, device=like.device).to(like.dtype)
+            return F.embedding(places + (rows - 1), self.mlp(distinct[:, None])).permute(2, 0, 1)[None]
         if offsets is None:  # j - i takes only m + n - 1 values, and each row is a window on them.
             distinct = torch.arange(1 - rows, slots, device=like.device).to(like.dtype)
             return self.mlp(distinct[:, None]).T.unfold(1, slots, 1).flip(1)[None]
@@ -149,21 +154,21 @@ class IndirectAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor | None, bias: Tensor | None
     ) -> None:
         inputs = queries, keys, values
-        if any(x.ndim != 3 or x.shape[::2] != (len(queries), n) for x, n in zip(inputs, self.widths, strict=True)):
+        if any(x.ndim != 3 or x.shape[::2] != (queries.shape[0], n) for x, n in zip(inputs, self.widths, strict=True)):
             wanted = ", ".join(f"(batch, any, {width})" for width in self.widths)
             got = ", ".join(str(tuple(x.shape)) for x in inputs)
             raise ConfigError(f"queries, keys and values must have the shapes {wanted}; got {got}.")
-        full = len(queries), self.num_heads, queries.shape[1], max(keys.shape[1], values.shape[1])
+        full = queries.shape[0], self.num_heads, queries.shape[1], torch.sym_max(keys.shape[1], values.shape[1])
         if offsets is not None and self.offset_bias is None:
             raise ConfigError('This layer has offset_bias="none", so it reads no offsets. Leave them out.')
-        if offsets is not None and offsets.shape not in (full[2:], (full[0], *full[2:])):
+        if offsets is not None and offsets.shape != (full[2:] if offsets.ndim == 2 else (full[0], *full[2:])):
             raise ConfigError(
                 f"offsets must have shape {full[2:]} or {(full[0], *full[2:])}; got {tuple(offsets.shape)}."
             )
         if bias is not None and not (
             bias.is_floating_point()
             and bias.ndim in (2, 4)
-            and all(size in (1, wanted) for size, wanted in zip(bias.shape, full[-bias.ndim :], strict=True))
+            and all(size in (wanted, 1) for size, wanted in zip(bias.shape, full[-bias.ndim :], strict=True))
         ):
             raise ConfigError(
                 f"bias must be floating-point, with shape {full} or {full[2:]}, in which any size may be 1; "
@@ -185,7 +190,7 @@ def pair_up(
     value_padding: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
-    slots, padded, real = max(keys.shape[1], values.shape[1]), [], []
+    slots, padded, real = torch.sym_max(keys.shape[1], values.shape[1]), [], []
     for x, mask, padding in ((keys, key_mask, key_padding), (values, value_mask, value_padding)):
         check_mask(mask, x.shape[0], x.shape[1], x.device)
         mask = F.pad(x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask, (0, slots - x.shape[1]))

@@ -143,7 +143,7 @@ class IndirectDecoder(nn.Module):
         code = sine_code(slots[:, None].float(), keys.shape[2]) if self.positions is None else self.positions[slots]
         keys, values = keys + code.to(keys.dtype), values + code.to(keys.dtype)
         starts = torch.arange(len(self.queries), device=keys.device) if places is None else places
-        z = self.queries.expand(len(keys), -1, -1)
+        z = self.queries.expand(keys.shape[0], -1, -1)
         if self.content:
             z = z + values.gather(1, starts.long()[..., None].expand_as(z))
         first = slots - starts[..., None]
@@ -159,17 +159,17 @@ class IndirectDecoder(nn.Module):
             if index < len(self.movers):
                 moved = self.movers[index](read).to(self.queries.dtype)
                 before = first if offsets is None else offsets
-                offsets = before - moved if self.update == "shift" else moved[..., : len(slots)]
+                offsets = before - moved if self.update == "shift" else moved[..., : slots.shape[0]]
         return self.norm(z)
 
     def _check(self, keys: Tensor, values: Tensor, places: Tensor | None) -> None:
         rows, dim = self.queries.shape
-        if not (keys.ndim == values.ndim == 3 and keys.shape[::2] == values.shape[::2] == (len(keys), dim)):
+        if not (keys.ndim == values.ndim == 3 and keys.shape[::2] == values.shape[::2] == (keys.shape[0], dim)):
             raise ConfigError(
                 f"keys and values must have shape (batch, any, {dim}); got {tuple(keys.shape)} and "
                 f"{tuple(values.shape)}."
             )
-        slots = max(keys.shape[1], values.shape[1])
+        slots = torch.sym_max(keys.shape[1], values.shape[1])
         if self.positions is not None and slots > len(self.positions):
             raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
         read = places is not None and self.content and not torch.compiler.is_compiling()
@@ -177,8 +177,9 @@ class IndirectDecoder(nn.Module):
             raise ConfigError(f"places must be slots, from 0 to {slots - 1}.")
         if places is None and self.content and rows > slots:
             raise ConfigError(f"{rows} queries cannot start at {slots} slots. Give places, or longer sequences.")
-        if places is not None and (places.is_floating_point() or places.shape not in ((rows,), (len(keys), rows))):
+        batch = keys.shape[0]
+        if places is not None and (places.is_floating_point() or places.shape != (batch, rows)[-places.ndim :]):
             raise ConfigError(
-                f"places must be whole numbers with shape ({rows},) or ({len(keys)}, {rows}); got {places.dtype} with "
+                f"places must be whole numbers with shape ({rows},) or ({batch}, {rows}); got {places.dtype} with "
                 f"shape {tuple(places.shape)}."
             )

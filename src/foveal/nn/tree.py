@@ -224,13 +224,13 @@ class TreeCrossAttention(nn.Module):
             coords = coords if self.distance_bias or memory._order is None else None
         tree, near = self._checked_tree(memory, queries), None
         batch = tree.table.shape[0]
-        if batch not in (1, queries.shape[0]):
+        if batch != queries.shape[0] and batch != 1:
             raise ConfigError(f"queries must have the memory's batch of {batch}; got {len(queries)}.")
         if self.distance_bias:
             points = _checked_coords(coords, queries, None)
             if tree.boxes is None or memory._origin is None or memory._origin.shape[2] != points.shape[2]:
                 raise ConfigError(f"coords have {points.shape[2]} axes. Build the memory with this layer and as many.")
-            points = points if batch == len(queries) else points.flatten(0, 1)[None]
+            points = points if batch == queries.shape[0] else points.flatten(0, 1)[None]
             near = Nearness((points - memory._origin).to(tree.boxes.dtype), self.slopes.to(tree.boxes.dtype))
         elif coords is not None:
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")

@@ -47,9 +47,12 @@ class Aggregator(nn.Module):
             valid = vectors.new_ones(batch, count, dtype=torch.bool)
         groups = in_groups(vectors.detach() if self.detach else vectors, size).flatten(0, 1)
         real = None if valid is None else in_groups(valid, size).flatten(0, 1)
-        parts = groups.split(max(1, _CHUNK // size) if groups.device.type == "cpu" else max(1, len(groups)))
-        masks = [None] * len(parts) if real is None else real.split([len(part) for part in parts])
-        parents = torch.cat([self._parents(*pair) for pair in zip(parts, masks, strict=True)])
+        if groups.device.type == "cpu" and not torch.compiler.is_compiling():
+            parts = groups.split(max(1, _CHUNK // size))
+            masks = [None] * len(parts) if real is None else real.split([len(part) for part in parts])
+            parents = torch.cat([self._parents(*pair) for pair in zip(parts, masks, strict=True)])
+        else:
+            parents = self._parents(groups, real)
         shape = batch, -(-count // size)
         return Nodes(parents.view(*shape, dim), None if children.valid is None else real.any(1).view(shape))  # type: ignore[union-attr]
 

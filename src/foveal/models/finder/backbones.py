@@ -47,8 +47,8 @@ class Pictures(NamedTuple):
 
     def filled(self, rows: int | None = None, columns: int | None = None) -> Tensor:
         """(b, rows, columns): true where a grid of cells holds its image."""
-        sizes = rows or self.data.shape[1], columns or self.data.shape[2]
-        down, across = (torch.arange(n, device=self.cells.device) < self.cells[:, [i]] for i, n in enumerate(sizes))
+        sizes = self.data.shape[1:3] if rows is None or columns is None else (rows, columns)
+        down, across = (torch.arange(n, device=self.cells.device) < self.cells[:, i, None] for i, n in enumerate(sizes))
         return down[:, :, None] & across[:, None]
 
 
@@ -69,15 +69,18 @@ class Eye(nn.Module):
         return super().train(False)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        x = pixels.permute(2, 0, 1).to(self.mean.dtype)
+        """Of one image or of a batch, with the channels first."""
+        x = pixels.movedim(-1, -3).to(self.mean.dtype)
         if len(self.mean) == 1:
-            x = (x * x.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(0, keepdim=True)
+            red, green, blue = x.split(1, -3)
+            x = 0.299 * red + 0.587 * green + 0.114 * blue
         return (x - self.mean) / self.std
 
-    def cells(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b rows columns channels"]:
+    def cells(self, images: Float[Tensor, "b c h w"], real: Tensor | None = None) -> Float[Tensor, "b rows columns d"]:
+        """`real` (b, rows, columns) says which cells OWL-ViT reads. Other backbones read the whole canvas."""
         net: Any = self.net
         if isinstance(net, OwlTower):
-            seen = net(images)
+            seen = net(images, real)
             packed = torch.cat([seen.embeddings, seen.boxes, seen.shift[..., None], seen.scale[..., None]], 2)
             return packed.unflatten(1, net.vit.grid_of(images))
         if isinstance(net, Classifier):
@@ -92,9 +95,7 @@ class Eye(nn.Module):
         """Each lies on a square of zeros with at least its canvas's side, so its cells do not depend on the batch."""
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for index, (image, canvas) in enumerate(zip(images, canvases, strict=True)):
-            by_size[tuple(max(side, round(canvas / self.stride) * self.stride) for side in image.shape[:2])].append(
-                index
-            )
+            by_size[tuple(max(side, self.in_whole_cells(canvas)) for side in image.shape[:2])].append(index)
         found = {}
         for (height, width), members in by_size.items():
             count = max(1, _BATCH_CELLS * self.stride**2 // (height * width)) if self.mean.is_cpu else len(members)
@@ -106,6 +107,23 @@ class Eye(nn.Module):
                 for index, x, grid in zip(part, own, cells, strict=True):
                     found[index] = grid[: x.shape[1] // self.stride, : x.shape[2] // self.stride]
         return [found[index] for index in range(len(images))]
+
+    def together(self, images: Pictures, canvas: int) -> Pictures:
+        """The same cells from one pass over a padded batch, whose sizes are never read back from the device.
+
+        Unless this is OWL-ViT, the batch must fit on the canvas.
+        """
+        rows, columns = (side // self.stride for side in images.data.shape[1:3])
+        real, x = images.filled(rows, columns), self.normalised(images.data)
+        if self.is_owl:
+            return images._replace(data=self.cells(x, real).where(real[..., None], 0))
+        inside = images._replace(cells=images.cells * self.stride).filled()
+        side = self.in_whole_cells(canvas)
+        x = F.pad(x.where(inside[:, None], 0), (0, side - x.shape[3], 0, side - x.shape[2]))
+        return images._replace(data=self.cells(x)[:, :rows, :columns].where(real[..., None], 0))
+
+    def in_whole_cells(self, side: int) -> int:
+        return round(side / self.stride) * self.stride
 
     def fingerprint(self) -> str:
         """Of a sample of every tensor: reading 90 million weights would delay each search by seconds."""

@@ -14,7 +14,7 @@ from foveal.models.finder.backbones import Eye, Pictures
 from foveal.models.finder.decoder import Decoder, Fusion, Stage, mlp
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.finder.owl_proposals import OwlProposals
-from foveal.models.finder.proposals import Clue, LearnedProposals
+from foveal.models.finder.proposals import Clue, LearnedProposals, Page
 from foveal.nn.heads import check_heads
 
 _UNTRAINED_THRESHOLD = 0.4  # Near the best F1 on some of COCO's training images, with half of the boxes right.
@@ -56,6 +56,9 @@ class IADETR(Model):
         self.eye, self.on_owl, self.nms = eye, eye.is_owl, nms
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
+        self._tuning = (
+            False  # Kept apart from the progress, so that a compiled model is not compiled again at each step.
+        )
         self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
         check_heads(embed_dim, num_heads)
         positive = image_size, example_size, num_queries, bias_dim, mlp_ratio * embed_dim, depth + self.on_owl
@@ -100,22 +103,26 @@ class IADETR(Model):
         """Cells, from pixels or from cached cells."""
         if images.data.dtype != torch.uint8:
             return images._replace(data=images.data.to(self.eye.mean.dtype))
-        sizes = (images.cells * self.eye.stride).tolist()
-        own = [image[:height, :width] for image, (height, width) in zip(images.data, sizes, strict=True)]
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self._progress < self.backbone_share):
-            return Pictures.of(self.eye(own, [self.canvas(example)] * len(own)))
+        canvas = self.canvas(example)
+        fits = self.on_owl or max(images.data.shape[1:3]) <= self.eye.in_whole_cells(canvas)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self._tuning):
+            if fits and (torch.compiler.is_compiling() or not images.cells.is_cpu):
+                return self.eye.together(images, canvas)
+            sizes = (images.cells * self.eye.stride).tolist()  # On a CPU this is free, and spares work on padding.
+            own = [image[:height, :width] for image, (height, width) in zip(images.data, sizes, strict=True)]
+            return Pictures.of(self.eye(own, [canvas] * len(own)))
 
     def clue(self, examples: Pictures, boxes: Float[Tensor, "b 4"]) -> Clue:
         """All that a search needs of the examples, so that each is read once."""
         return self.opening.clue(self.see(examples, example=True), boxes)
 
-    def search(self, targets: Pictures, clue: Clue, page: int = 0) -> Detections:
+    def search(self, targets: Pictures, clue: Clue, page: Page = 0) -> Detections:
         """Of cells: one target for each clue, or one for all. A later `page` takes the next best proposals."""
         if self.decoder is None:
             every = self.opening(targets, clue)
             return Detections([every], None, every.logits.shape[1])
         if not self.on_owl:
-            targets = Pictures(*(part.expand(len(clue.vector), *part.shape[1:]) for part in targets))
+            targets = Pictures(*(part.expand(clue.vector.shape[0], *part.shape[1:]) for part in targets))
         groups = self.groups if self.training and self.groups[1] else self.groups[:1]
         opening = self.opening(targets, clue, groups, page)
         layers = self.decoder(opening, groups)
@@ -142,12 +149,12 @@ class IADETR(Model):
             raise ConfigError(
                 "OWL-ViT's tower stays frozen. Leave out --detect.backbone-share, or use another backbone."
             )
-        self.backbone_share = share
+        self.backbone_share, self._tuning = share, self._progress < share
         self.eye.requires_grad_(share > 0)
         self.eye.spec["tuned"] = self.eye.spec.get("tuned", False) or share > 0
 
     def set_progress(self, share: float) -> None:
-        self._progress = share
+        self._progress, self._tuning = share, share < self.backbone_share
 
     def own_state(self) -> dict[str, Tensor]:
         net, spec = self.eye.net, self.eye.spec

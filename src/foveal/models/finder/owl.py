@@ -1,11 +1,10 @@
 """OWL-ViT's image tower and its two heads (Minderer et al., 2022), on our ViT. The text tower is never read."""
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError, ModelError
@@ -35,33 +34,39 @@ class OwlTower(nn.Module):
         self.vit, self.merged_norm = ViT(shape), nn.LayerNorm(dim, shape.eps)
         self.embedding, self.shift_scale = nn.Linear(dim, class_dim), nn.Linear(dim, 2)
         self.box1, self.box2, self.box3 = nn.Linear(dim, dim), nn.Linear(dim, dim), nn.Linear(dim, 4)
-        self._maps: dict[str, FrozenMap] = defaultdict(FrozenMap)
+        self._maps = {"box": FrozenMap(), "embedding": FrozenMap()}
 
-    def forward(self, images: Float[Tensor, "b 3 h w"]) -> Guesses:
+    def forward(self, images: Float[Tensor, "b 3 h w"], real: Bool[Tensor, "b rows columns"] | None = None) -> Guesses:
         """An image smaller than the trained size is read as its top left corner, with no tokens for the rest.
 
         OWL-ViT was trained on padded images and mosaics, so its boxes stay sharp that way. Resized positions blur them.
+        In a padded batch, `real` marks the cells that each image fills.
         """
         (rows, columns), full = self.vit.grid_of(images), self.vit.shape.grid
         if rows > full[0] or columns > full[1]:
             raise ConfigError(f"This OWL-ViT has places for {full[0]} × {full[1]} cells; got {rows} × {columns}.")
         x = self.vit.embed(images, corner=True)
+        bias: Tensor | None = None
+        sizes: Any = rows, columns
+        if real is not None:
+            bias = F.pad(torch.where(real.flatten(1), 0.0, -torch.inf), (len(self.vit.prefix), 0))[:, None, None]
+            sizes = real[:, :, 0].sum(1, keepdim=True), real[:, 0].sum(1, keepdim=True)
         for block in self.vit.blocks:
-            x = block(x, x)
+            x = block(x, x, bias=bias)
         x = self.vit.norm(x)
         x = self.merged_norm(x[:, 1:] * x[:, :1])
         shift, scale = self.shift_scale(x).unbind(2)
         boxes = self.box3(F.gelu(self._maps["box"](x, self.box1, second=self.box2)))
-        boxes = (boxes + _cell_boxes(full, x.device).unflatten(0, full)[:rows, :columns].flatten(0, 1)).sigmoid()
-        boxes = boxes * boxes.new_tensor([full[1] / columns, full[0] / rows] * 2)
+        boxes = (boxes + _cell_boxes(rows, columns, full, x.device)).sigmoid()
+        boxes = torch.stack([side * (full[1 - i % 2] / sizes[1 - i % 2]) for i, side in enumerate(boxes.unbind(2))], 2)
         return Guesses(self._maps["embedding"](x, self.embedding), boxes, shift, F.elu(scale) + 1)
 
 
-def _cell_boxes(grid: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
+def _cell_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
     """The logits of the box that each cell starts from: a cell's size, about its lower right corner."""
-    rows, columns = (torch.arange(1, count + 1, device=device) / count for count in grid)
-    centres = torch.cartesian_prod(rows, columns).flip(1)
-    boxes = torch.cat([centres, centres[:1].expand_as(centres)], 1)
+    down, across = (torch.arange(1, count + 1, device=device) for count in (rows, columns))
+    x, y = (side.flatten() for side in torch.meshgrid(across / full[1], down / full[0], indexing="xy"))
+    boxes = torch.stack([x, y, torch.full_like(x, 1 / full[1]), torch.full_like(y, 1 / full[0])], 1)
     return (boxes + 1e-4).log() - (1e-4 - boxes).log1p()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.decoder import Opening, Stage, centres
 from foveal.models.finder.owl_proposals import Cells, centred, dots, overlaps
-from foveal.models.finder.proposals import NEVER, Clue
+from foveal.models.finder.proposals import NEVER, Clue, Page, on_page
 from foveal.nn.batchwise import Dropout
 
 _RANK, _SHRINKAGE, _FOCUS, _TOKENS = 192, 4.0, 5.0, 4
@@ -88,13 +88,13 @@ class OwlOpening(nn.Module):
         cells, steps = Cells.of(example), centres(_TOKENS, _TOKENS, torch.full_like(example.cells, _TOKENS))
         points = boxes[:, None, None, :2].lerp(boxes[:, None, None, 2:], steps) * example.cells.flip(1)[:, None, None]
         column, row = points.long().minimum(example.cells.flip(1)[:, None, None] - 1).unbind(3)
-        under = example.data[torch.arange(len(boxes), device=boxes.device)[:, None, None], row, column, :-6]
+        under = example.data[torch.arange(boxes.shape[0], device=boxes.device)[:, None, None], row, column, :-6]
         tokens = F.normalize((F.normalize(under, dim=3) - self.metric.means[0]) @ self.metric.map, dim=3)
         shape = _slenderness(centred(boxes)[:, None], example)
         vector = torch.cat([cells.query(boxes), self.metric.describe(cells, boxes).flatten(1), shape], 1)
         return Clue(Pictures(tokens, torch.full_like(example.cells, _TOKENS)), vector)
 
-    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: int) -> Opening:
+    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: Page) -> Opening:
         cells, width = Cells.of(target), len(self.metric.map)
         prior, described, boxes = (
             cells.logits(clue.vector[:, :width]),
@@ -104,7 +104,7 @@ class OwlOpening(nn.Module):
         compared = [(prior.where(cells.real, 0) + 4) / 2]
         if self.similarity:
             wanted = F.normalize(clue.vector[:, width:-1].unflatten(1, (3, -1)), dim=2)
-            compared += [4 * dots(x, wanted[:, [way]])[:, 0].expand_as(prior) for way, x in enumerate(described)]
+            compared += [4 * dots(x, wanted[:, way, None])[:, 0].expand_as(prior) for way, x in enumerate(described)]
             near = dots(described[0], F.normalize(clue.tokens.data.flatten(1, 2), dim=2))
             compared += [
                 4 * near.amax(1),
@@ -116,22 +116,18 @@ class OwlOpening(nn.Module):
         matching = prior + _QUICKER * (2 * self.head_weights[0] + (likeness * self.head_weights[1:-1]).sum(2))
         logits = torch.stack([matching, self.head_object(own)[..., 0].float().expand_as(prior) - 2], 2)
         logits, values = logits.where(cells.real[..., None], NEVER), own + self.likeness(likeness)
-        proposals = self.weighed(Stage(logits, boxes.expand(len(prior), -1, -1)))
+        proposals = self.weighed(Stage(logits, boxes.expand(prior.shape[0], -1, -1)))
 
         # A grid may have fewer cells than there are queries. The rest are empty, and the same in any batch.
-        first, count, size = page * groups[0], sum(groups), len(prior)
         offered = torch.cat([values, proposals.boxes.logit(1e-4)], 2) * cells.real[..., None]
-        lacking = max(0, first + count - logits.shape[1])
-        ranked = F.pad(proposals.logits[..., 0].detach(), (0, lacking), value=NEVER)
-        best = ranked.argsort(dim=1, descending=True, stable=True)[:, first : first + count]
-        places = torch.arange(size, device=best.device)[:, None], best
-        chosen = F.pad(offered, (0, 0, 0, lacking))[places]
+        places = on_page(proposals.logits[..., 0], page, groups)
+        chosen = F.pad(offered, (0, 0, 0, 1))[places]
         return Opening(
             keys=clue.tokens._replace(data=self._content(clue.tokens.data)),
-            values=Pictures(values.unflatten(1, target.data.shape[1:3]), target.cells.expand(size, -1)),
+            values=Pictures(values.unflatten(1, target.data.shape[1:3]), target.cells.expand(prior.shape[0], -1)),
             queries=chosen[..., :-4],
             boxes=chosen[..., -4:].detach(),
-            prior=F.pad(logits, (0, 0, 0, lacking), value=NEVER)[places],
+            prior=F.pad(logits, (0, 0, 0, 1), value=NEVER)[places],
             proposals=proposals,
         )
 

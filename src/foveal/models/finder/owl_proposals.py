@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.decoder import Stage
 from foveal.models.finder.proposals import NEVER, Clue
+from foveal.ops.exported import is_exporting
 
 _NEAR, _CENTRING = 0.8, 0.3
 
@@ -34,7 +35,7 @@ def overlaps(a: Float[Tensor, "b m 4"], b: Float[Tensor, "b n 4"]) -> Float[Tens
 
 def dots(cells: Float[Tensor, "#b n e"], vectors: Float[Tensor, "b k e"]) -> Float[Tensor, "b k n"]:
     """One target may serve every example."""
-    return vectors @ (cells[0] if len(cells) == 1 else cells).mT
+    return vectors @ (cells[0] if not is_exporting() and len(cells) == 1 else cells).mT
 
 
 class Cells(NamedTuple):
@@ -58,7 +59,7 @@ class Cells(NamedTuple):
         fit = (overlaps(boxes[:, None], self.boxes)[:, 0] + 1e-6 * nearness).where(self.real, -1)
         plain = dots(self.embeddings, self.mean(self.embeddings))[:, 0]
         chosen = plain.where(fit >= _NEAR * fit.amax(1, keepdim=True), torch.inf).argmin(1)
-        return self.embeddings[torch.arange(len(boxes), device=boxes.device), chosen]
+        return self.embeddings[torch.arange(boxes.shape[0], device=boxes.device), chosen]
 
     def query(self, boxes: Float[Tensor, "b 4"]) -> Float[Tensor, "b e"]:
         return F.normalize(self.speaker(boxes) - _CENTRING * self.mean(self.embeddings)[:, 0])
@@ -78,4 +79,4 @@ class OwlProposals(nn.Module):
     def forward(self, target: Pictures, clue: Clue) -> Stage:
         cells = Cells.of(target)
         logits = cells.logits(clue.vector)
-        return Stage(logits[..., None], centred(cells.boxes).expand(len(logits), -1, -1))
+        return Stage(logits[..., None], centred(cells.boxes).expand(logits.shape[0], -1, -1))

@@ -5,14 +5,26 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.decoder import RARE, Opening, Stage, centres, mlp
 from foveal.nn.pyramid import ChannelNorm
+from foveal.ops.sorting import stable_order
 
 NEVER = -1e4  # The logit of a box that does not exist.
+
+Page = int | Int[Tensor, " b"]  # Which run of proposals the decoder reads, from 0 for the best.
+
+
+def on_page(logits: Float[Tensor, "b n"], page: Page, groups: list[int]) -> tuple[Tensor, Int[Tensor, "b k"]]:
+    """An index of the proposals on a page, the best first. Beyond the last one it gives n, for an empty proposal."""
+    order = stable_order(F.pad(logits.detach(), (0, 1), value=NEVER), descending=True)
+    first = page * groups[0] if isinstance(page, int) else page[:, None] * groups[0]
+    ranks = (first + torch.arange(sum(groups), device=logits.device)).clamp(max=logits.shape[1])
+    rows = torch.arange(logits.shape[0], device=logits.device)[:, None]
+    return rows, order[rows, ranks]
 
 
 class Clue(NamedTuple):
@@ -71,25 +83,24 @@ class LearnedProposals(nn.Module):
         real = example.filled()[..., None]
         return Clue(example, (example.data * real).sum((1, 2)) / real.sum((1, 2)))
 
-    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: int) -> Opening:
+    def forward(self, target: Pictures, clue: Clue, groups: list[int], page: Page) -> Opening:
         values = self.neck(target)
         if self.likeness is not None:
             likeness = self.likeness(4 * _likeness(target, clue))
             if self.neck.doubling is not None:
                 likeness = likeness.repeat_interleave(2, 1).repeat_interleave(2, 2)
             values = values._replace(data=values.data + likeness * values.filled()[..., None])
-        queries = self.queries[: sum(groups)].expand(len(values.data), -1, -1)
+        queries = self.queries[: sum(groups)].expand(values.data.shape[0], -1, -1)
         if not self.anchors:
-            boxes = self.first_boxes[: sum(groups)].expand(len(queries), -1, -1)
+            boxes = self.first_boxes[: sum(groups)].expand(queries.shape[0], -1, -1)
             return Opening(self.neck(clue.tokens), values, queries, boxes, None, None)
 
-        states, logits, boxes = self._propose(values, page * groups[0] + sum(groups))
-        best = logits.detach().argsort(dim=1, descending=True, stable=True)[:, page * groups[0] :][:, : sum(groups)]
-        rows = torch.arange(len(best), device=best.device)[:, None]
+        states, logits, boxes = self._propose(values, sum(groups))
+        places = on_page(logits, page, groups)
         if self.likeness is not None:
-            queries = queries + states[rows, best]
-        proposals = Stage(logits[..., None], boxes.sigmoid())
-        return Opening(self.neck(clue.tokens), values, queries, boxes[rows, best].detach(), None, proposals)
+            queries = queries + F.pad(states, (0, 0, 0, 1))[places]
+        proposals, chosen = Stage(logits[..., None], boxes.sigmoid()), F.pad(boxes.detach(), (0, 0, 0, 1))[places]
+        return Opening(self.neck(clue.tokens), values, queries, chosen, None, proposals)
 
     def _propose(self, values: Pictures, least: int) -> tuple[Tensor, Tensor, Tensor]:
         """The state, objectness and box logits of every anchor, with empty ones up to `least`."""

@@ -9,6 +9,7 @@ from foveal.nn.batchwise import BatchNorm1d, normalised
 from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
 from foveal.nn.init import lecun_init, linear
+from foveal.ops.exported import is_exporting
 from foveal.parallel import rows
 
 Mask = Bool[Tensor, "b n"] | None
@@ -42,12 +43,13 @@ def pooled(x: Float[Tensor, "b n c"], mask: Mask, stride: int) -> tuple[Float[Te
     """The mean of the real elements in each run of `stride`."""
     if stride == 1:
         return zero_padding(x, mask), mask
-    short = -x.shape[1] % stride
-    if mask is None and not short:
+    count = (x.shape[1] + stride - 1) // stride  # ONNX would round a negative quotient the other way.
+    short = count * stride - x.shape[1]
+    if mask is None and not is_exporting() and not short:
         return x.unflatten(1, (-1, stride)).mean(2), None
     real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
-    counts = F.pad(real, (0, short)).unflatten(1, (-1, stride)).sum(2)
-    sums = F.pad(zero_padding(x, mask), (0, 0, 0, short)).unflatten(1, (-1, stride)).sum(2)
+    counts = F.pad(real, (0, short)).unflatten(1, (count, stride)).sum(2)
+    sums = F.pad(zero_padding(x, mask), (0, 0, 0, short)).unflatten(1, (count, stride)).sum(2)
     return sums / counts.clamp(min=1)[..., None], None if mask is None else counts > 0
 
 

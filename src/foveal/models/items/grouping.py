@@ -9,12 +9,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.models.items.neighbours import farthest, flat, nearest, taken
+from foveal.models.items.neighbours import farthest, flat, gathered, nearest, taken
 from foveal.models.trunk import Trunk, mean_token
 from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
 from foveal.nn.init import linear
 from foveal.ops.backend import checkpoint
+from foveal.ops.sorting import stable_order
 from foveal.types import Encoding, Tokens
 
 
@@ -36,23 +37,23 @@ class AffineGrouping(nn.Module):
     def forward(self, points: Tokens, centres: Tokens, neighbours: Tensor, distances: Tensor) -> Float[Tensor, "b m d"]:
         """The centres are the first of the points."""
         f, count = self.norm(points.features), centres.features.shape[1]
-        bags = flat(neighbours, f.shape[1]).flatten(0, 1)
         mapped = project(f * self.alpha, self.differences).float()
-        highest = F.embedding_bag(bags, mapped.flatten(0, 1), mode="max").unflatten(0, (len(f), count))
-        own = project(f[:, :count], self.centre) + self.differences(self.beta)
-        hidden = torch.addcdiv(own, highest - mapped[:, :count], _spread(f, centres, bags, distances) + 1e-5)
+        highest = gathered(mapped, neighbours, None)
+        own = project(f.narrow(1, 0, count), self.centre) + self.differences(self.beta)
+        spread = _spread(f, centres, neighbours, distances)
+        hidden = torch.addcdiv(own, highest - mapped.narrow(1, 0, count), spread + 1e-5)
         return project(F.relu(hidden).to(f.dtype), self.proj, residual=centres.features)
 
 
-def _spread(f: Tensor, centres: Tokens, bags: Tensor, distances: Tensor) -> Float[Tensor, "b 1 1"]:
+def _spread(f: Tensor, centres: Tokens, neighbours: Tensor, distances: Tensor) -> Float[Tensor, "b 1 1"]:
     """σ: the root mean square of all the differences in a cloud, whose mean is next to nothing. From sums of f."""
     f, count, counted = f.float(), centres.features.shape[1], distances.isfinite()
     counted = (counted if centres.mask is None else counted & centres.mask[..., None]).float()
-    f = f - f[:, :1].detach()  # Sums of squares about a far origin would cancel badly.
-    squares, weights = f.square().sum(2), counted.flatten(0, 1)
-    sums = F.embedding_bag(bags, f.flatten(0, 1), mode="sum", per_sample_weights=weights).unflatten(0, (len(f), count))
-    theirs = (squares.flatten()[bags] * weights).view(len(f), -1).sum(1)
-    total = theirs + (squares[:, :count] * counted.sum(2)).sum(1) - 2 * (sums * f[:, :count]).sum((1, 2))
+    f = f - f[:, 0, None].detach()  # Sums of squares about a far origin would cancel badly.
+    squares, sums = f.square().sum(2), gathered(f, neighbours, counted)
+    theirs = (squares.flatten()[flat(neighbours, f.shape[1])] * counted).sum((1, 2))
+    own = (squares.narrow(1, 0, count) * counted.sum(2)).sum(1)
+    total = theirs + own - 2 * (sums * f.narrow(1, 0, count)).sum((1, 2))
     return (total / (counted.sum((1, 2)).clamp(min=1) * f.shape[2])).clamp(min=1e-8).sqrt()[:, None, None]
 
 
@@ -71,10 +72,8 @@ class Propagation(nn.Module):
 
 def interpolated(coarse: Tokens, fine: Any, *, stable: bool) -> Float[Tensor, "b n d"]:
     indices, distances = nearest(fine.coords, coarse.coords, coarse.mask, 3, stable=stable)  # type: ignore[arg-type]
-    weights = F.normalize(1 / (distances + 1e-8), 1, 2).flatten(0, 1)
-    bags, table = flat(indices, coarse.features.shape[1]).flatten(0, 1), coarse.features.flatten(0, 1)
-    mixed = F.embedding_bag(bags, table, mode="sum", per_sample_weights=weights.to(table.dtype))
-    return mixed.unflatten(0, indices.shape[:2])
+    # 1 / (d + 1e-8), in a form that ONNX's optimiser does not take for adding zero.
+    return gathered(coarse.features, indices, F.normalize(1e8 / (1e8 * distances + 1), 1, 2))
 
 
 class GroupedTrunk(nn.Module):
@@ -134,13 +133,13 @@ class GroupedTrunk(nn.Module):
         if not self.thin:
             return latents, tokens, None
         length, device = tokens.coords.shape[1], tokens.coords.device
-        chosen = farthest(tokens.coords, tokens.mask, -(-length // 2))
-        places = torch.arange(length, device=device).expand(len(chosen), -1)
-        turns = places[:, : chosen.shape[1]]
+        chosen = farthest(tokens.coords, tokens.mask, (length + 1) // 2)
+        places = torch.arange(length, device=device).expand(chosen.shape[0], -1)
+        turns = places.narrow(1, 0, chosen.shape[1])
         if tokens.mask is not None:  # A short cloud's turns end sooner.
             turns = turns.where(2 * turns < tokens.mask.sum(1, keepdim=True), 2 * length)
         rank = (places + length).scatter_reduce(1, chosen, turns, "amin")
-        order = (rank if tokens.mask is None else rank.where(tokens.mask, 3 * length)).argsort(dim=1, stable=True)
+        order = stable_order(rank if tokens.mask is None else rank.where(tokens.mask, 3 * length))
         mask = None if tokens.mask is None else tokens.mask.gather(1, order)
         return latents, Tokens(taken(tokens.features, order), mask, taken(tokens.coords, order)), order
 
@@ -160,6 +159,6 @@ class GroupedTrunk(nn.Module):
 
 
 def _first_half(points: Any) -> Any:
-    count = -(-points.features.shape[1] // 2)
+    count = (points.features.shape[1] + 1) // 2
     mask = None if points.mask is None else points.mask[:, ::2]  # The real points come first.
-    return Tokens(points.features[:, :count], mask, points.coords[:, :count])
+    return Tokens(points.features.narrow(1, 0, count), mask, points.coords.narrow(1, 0, count))

@@ -69,9 +69,10 @@ def _highest(tokens: Tokens) -> Float[Tensor, "b d"]:
 
 def _ends(tokens: Tokens) -> Float[Tensor, "b 2 d"]:
     if tokens.mask is None:
-        return tokens.features[:, [0, -1]]
+        return torch.stack([tokens.features[:, 0], tokens.features[:, -1]], 1)
     last = (tokens.mask.sum(1) - 1).clamp(min=0)
-    return tokens.features.take_along_dim(torch.stack([torch.zeros_like(last), last], 1)[..., None], 1)
+    places = torch.stack([torch.zeros_like(last), last], 1)
+    return tokens.features.gather(1, places[..., None].expand(-1, -1, tokens.features.shape[2]))
 
 
 _POOLS = {"mean": mean_token, "max": _highest, "ends": _ends}

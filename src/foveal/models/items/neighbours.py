@@ -1,8 +1,13 @@
 """Nearest and farthest points. Neither padding nor the rest of the batch changes a result."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+
+from foveal.ops.exported import is_exporting
 
 _MOST_DISTANCES = 2**22  # At a time.
 
@@ -31,6 +36,8 @@ def nearest(
     across, (batch, length) = points.float().mT.contiguous(), points.shape[:2]
     if mask is not None:
         across = across.where(mask[:, None], torch.inf)
+    if is_exporting():
+        return _nearest_exported(centres.float().mT, across, count)
     found = []
     for some in centres.float().mT.split(max(1, _MOST_DISTANCES // max(1, batch * length)), 2):
         keys = distances = _squared_distances(some, across)
@@ -42,19 +49,62 @@ def nearest(
     return indices if mask is None else indices.where(distances.isfinite(), indices[..., :1]), distances
 
 
+def _nearest_exported(centres: Tensor, across: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """In one part and with a fixed `count`, so that the lengths stay free. ONNX cannot read a float's bits."""
+    distances = F.pad(_squared_distances(centres, across), (0, count), value=torch.inf)
+    # A point's place goes into the bits that float64 has beyond float32.
+    places = torch.arange(distances.shape[2], device=across.device).double()
+    keys = distances.clamp(2.0**-120, 2.0**120).double() * (places + 2.0**52)
+    indices = keys.topk(count, largest=False).indices
+    distances = distances.gather(2, indices)
+    return indices.where(distances < torch.inf, indices[..., :1]), distances
+
+
 @torch.no_grad()
 def farthest(points: Float[Tensor, "b n 3"], mask: Bool[Tensor, "b n"] | None, count: int) -> Int[Tensor, "b count"]:
     """Farthest-point sampling from the point farthest from the origin. Every start of the result is such a sample."""
     across = points.float().mT.contiguous()
     gaps = across.square().sum(1)
     gaps = gaps if mask is None else gaps.where(mask, -1)
-    chosen = [gaps.argmax(1, keepdim=True)]
-    gaps = gaps.where(gaps < 0, torch.inf)
+    start = across, gaps.where(gaps < 0, torch.inf), gaps.argmax(1, keepdim=True), count
+    if is_exporting():
+        return _sample_exported(*start)
+    return torch.ops.foveal.farthest(*start) if torch.compiler.is_compiling() else _sample(*start)
+
+
+def _narrowed(gaps: Tensor, across: Tensor, last: Int[Tensor, "b 1"]) -> Float[Tensor, "b n"]:
+    """Each point's squared distance from the sample, once `last` has joined that."""
+    return gaps.minimum((across - across.gather(2, last[:, None].expand(-1, 3, -1))).square().sum(1))
+
+
+def _sample(across: Tensor, gaps: Tensor, first: Tensor, count: int) -> Tensor:
+    chosen = [first]
     for _ in range(count - 1):
-        last = across.gather(2, chosen[-1][:, None].expand(-1, 3, -1))
-        gaps = gaps.minimum((across - last).square_().sum(1))
+        gaps = _narrowed(gaps, across, chosen[-1])
         chosen.append(gaps.argmax(1, keepdim=True))
     return torch.cat(chosen, 1)
+
+
+# One op to the compiler, which would otherwise unroll a step for every other point.
+torch.library.define("foveal::farthest", "(Tensor across, Tensor gaps, Tensor first, SymInt count) -> Tensor")
+torch.library.impl("foveal::farthest", "default", _sample)
+torch.library.register_fake("foveal::farthest", lambda _, __, first, count: first.new_empty(first.shape[0], count))
+
+
+def _sample_exported(across: Tensor, gaps: Tensor, first: Tensor, count: int) -> Tensor:
+    """As a loop in the graph, so that the number of points stays free."""
+
+    def unfinished(turn: Tensor, *others: Tensor) -> Tensor:
+        return turn < others[-1].amax(0)
+
+    def step(turn: Tensor, gaps: Tensor, last: Tensor, chosen: Tensor, across: Tensor, turns: Tensor) -> Any:
+        gaps = _narrowed(gaps, across, last)
+        last = gaps.argmax(1, keepdim=True)
+        return turn + 1, gaps, last, chosen.where(turns <= turn, last)
+
+    turns = torch.arange(count, device=across.device)
+    state = turns.new_zeros(()), gaps, first, first + torch.zeros_like(turns)
+    return torch.ops.higher_order.while_loop(unfinished, step, state, (across, turns))[3]
 
 
 def taken(x: Float[Tensor, "b n d"], indices: Int[Tensor, "b m"]) -> Float[Tensor, "b m d"]:
@@ -63,4 +113,16 @@ def taken(x: Float[Tensor, "b n d"], indices: Int[Tensor, "b m"]) -> Float[Tenso
 
 def flat(indices: Int[Tensor, "b ..."], length: int) -> Int[Tensor, "b ..."]:
     """Indices into the batch's clouds laid end to end."""
-    return indices + torch.arange(len(indices), device=indices.device).view(-1, *[1] * (indices.ndim - 1)) * length
+    return indices + torch.arange(indices.shape[0], device=indices.device).view(-1, *[1] * (indices.ndim - 1)) * length
+
+
+def gathered(
+    x: Float[Tensor, "b n d"], indices: Int[Tensor, "b m k"], weights: Tensor | None
+) -> Float[Tensor, "b m d"]:
+    """The weighted sum of each group of k points, or with no `weights` their maximum."""
+    bags, table = flat(indices, x.shape[1]), x.flatten(0, 1)
+    if is_exporting():  # ONNX would run embedding_bag as a loop over the groups.
+        members = F.embedding(bags, table)
+        return members.amax(2) if weights is None else (members * weights[..., None]).sum(2)
+    mode, each = ("max", None) if weights is None else ("sum", weights.flatten(0, 1).to(x.dtype))
+    return F.embedding_bag(bags.flatten(0, 1), table, mode=mode, per_sample_weights=each).unflatten(0, bags.shape[:2])

@@ -87,7 +87,7 @@ class SeriesTokenizer(nn.Module):
     def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Float[Tensor, "b n"] | None) -> Tokens:
         _check_channels(values, self.in_chans, "time points")
         if times is None:
-            times = torch.arange(values.shape[1], device=values.device).expand(len(values), -1)
+            times = torch.arange(values.shape[1], device=values.device).expand(values.shape[0], -1)
         elif times.shape != values.shape[:2]:
             raise ConfigError(f"times must have shape {tuple(values.shape[:2])}; got {tuple(times.shape)}.")
         coords = zero_padding(times[..., None].float(), mask)[:, :: self.stride]
@@ -159,7 +159,7 @@ class TextTokenizer(nn.Module):
 
     def _with_edges(self, x: Tensor, ids: Tensor, mask: Mask) -> Tensor:
         lengths = torch.full_like(ids[:, :1], ids.shape[1]) if mask is None else mask.sum(1, keepdim=True)
-        steps = torch.arange(self.edges, device=ids.device).expand(len(ids), -1)
+        steps = torch.arange(self.edges, device=ids.device).expand(ids.shape[0], -1)
         for end, places in zip(self.ends, (steps, lengths - 1 - steps), strict=True):
             places = places.clamp(0, ids.shape[1] - 1)
             update = end(zero_padding(self.embed(ids.gather(1, places)), steps < lengths).flatten(1))[:, None]

@@ -4,7 +4,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from foveal.ops.bidirectional import attention
+from foveal.ops.bidirectional import attention, reference
+from foveal.ops.exported import is_exporting
 from foveal.ops.tree.geometry import in_groups
 from foveal.ops.tree.reference import ABSENT, Nearness, Reading, Tree, distance_bias, final_weights
 
@@ -16,20 +17,25 @@ def attend_to_leaves(
 ) -> tuple[Float[Tensor, "b m dim"], Float[Tensor, "b h m"] | None]:
     """The attention, and with distances also the log of its denominator."""
     length = tree.layout.length
-    mask = None if tree.valid is None else tree.valid[:, :length]
+    mask = None if tree.valid is None else tree.valid.narrow(1, 0, length)
     heads = queries.unflatten(2, (num_heads, -1)).transpose(1, 2)
-    keys, values = tree.table[:, :length].to(queries.dtype).unflatten(2, (2, num_heads, -1)).permute(2, 0, 3, 1, 4)
+    leaves = tree.table.narrow(1, 0, length).to(queries.dtype)
+    keys, values = leaves.unflatten(2, (2, num_heads, -1)).permute(2, 0, 3, 1, 4)
     if near is None or tree.boxes is None:
-        return attention(heads, keys, values, mask).transpose(1, 2).flatten(2), None
+        attend = reference.attention if is_exporting() else attention
+        return attend(heads, keys, values, mask).transpose(1, 2).flatten(2), None
     if not length:
         return torch.zeros_like(queries), heads.new_zeros(heads.shape[:3])
 
-    outs, sums, size = [], [], max(1, _MOST_SCORES // max(1, len(queries) * length))
-    for part, points in zip(heads.split(size, 2), near.points.split(size, 1), strict=True):
+    outs, sums, parts = [], [], [(heads, near.points)]
+    if not is_exporting():  # A number of parts would fix the number of queries.
+        size = max(1, _MOST_SCORES // max(1, len(queries) * length))
+        parts = list(zip(heads.split(size, 2), near.points.split(size, 1), strict=True))
+    for part, points in parts:
         scores = keys @ part.mT * keys.shape[3] ** -0.5
-        scores = scores + distance_bias(tree.boxes[:, :length, None], Nearness(points, near.slopes))
+        scores = scores + distance_bias(tree.boxes.narrow(1, 0, length)[:, :, None], Nearness(points, near.slopes))
         scores = scores if mask is None else scores.where(mask[:, None, :, None], ABSENT)
-        weights, log_sum = final_weights(scores[:, :, None], points.new_zeros(len(points), 0, points.shape[1]).long())
+        weights, log_sum = final_weights(scores[:, :, None], None)
         outs.append(weights[:, :, 0].mT.to(values.dtype) @ values)
         sums.append(log_sum)
     return torch.cat(outs, 2).transpose(1, 2).flatten(2), torch.cat(sums, 2)

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from foveal.ops.exported import is_exporting
+from foveal.ops.sorting import stable_order
 from foveal.ops.tree.layout import Layout, level_sizes
 from foveal.ops.tree.reference import pick
 
@@ -37,8 +39,8 @@ def kd_order(coords: Float[Tensor, "b n axes"], mask: Bool[Tensor, "b n"] | None
     order = torch.arange(length, device=coords.device).expand(batch, -1)
     coords = coords.to(torch.promote_types(coords.dtype, torch.float32)).nan_to_num()
     coords = coords if mask is None else coords.where(mask[..., None], torch.inf)
-    if axes == 1 or not coords.numel():
-        return coords[..., 0].argsort(dim=1, stable=True)
+    if not is_exporting() and (axes == 1 or not coords.numel()):
+        return stable_order(coords[..., 0])
     levels = len(level_sizes(length, branching))
     span = branching**levels
     for factor in _prime_factors(branching) * (levels - 1) or [length]:
@@ -47,8 +49,8 @@ def kd_order(coords: Float[Tensor, "b n axes"], mask: Bool[Tensor, "b n"] | None
             continue
         points = in_groups(pick(coords, order), min(whole, length), torch.inf).mT.contiguous()
         extent = points.nan_to_num(posinf=-torch.inf).amax(3) - points.amin(3)
-        along = points.take_along_dim(extent.argmax(2)[..., None, None], 2)[:, :, 0]
-        order = in_groups(order, min(whole, length)).gather(2, along.argsort(dim=2, stable=True)).flatten(1)[:, :length]
+        along = points.gather(2, extent.argmax(2)[..., None, None].expand(-1, -1, 1, points.shape[3]))[:, :, 0]
+        order = in_groups(order, min(whole, length)).gather(2, stable_order(along)).flatten(1)[:, :length]
     return order
 
 
@@ -58,7 +60,7 @@ def node_boxes(coords: Float[Tensor, "b n axes"], mask: Tensor | None, layout: L
     corners, levels = torch.cat([coords, -coords], 2).where(count > 0, torch.inf), []
     for _ in layout.sizes:
         corners, count = in_groups(corners, layout.branching, torch.inf), in_groups(count, layout.branching)
-        low, high = corners.where(count > 0, 0).chunk(2, 3)
+        low, high = corners.where(count > 0, 0).unflatten(3, (2, coords.shape[2])).unbind(3)
         levels.append(torch.cat([low, -high, count.clamp(min=1).log()], 3).flatten(1, 2))
         corners, count = corners.amin(2), count.sum(2)
     boxes = torch.cat(levels, 1)

@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 
     def children(self, path: Int[Tensor, "b steps m"]) -> Int[Tensor, "b levels branching m"]:
         """The nodes that each query meets, from the top down, numbered within their levels."""
-        parents = [path.new_zeros(len(path), path.shape[2])]
+        parents = [path.new_zeros(path.shape[0], path.shape[2])]
         for choice in path.unbind(1):
             parents.append(parents[-1] * self.branching + choice)
         each = torch.arange(self.branching, device=path.device)[:, None]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from foveal.ops.exported import is_exporting
 from foveal.ops.tree.layout import Layout
 
 ABSENT = -1e38  # The score of a node with no real token below it. Finite, so that a softmax over none is no NaN.
@@ -39,14 +40,19 @@ class Reading(NamedTuple):
 
 def pick(table: Tensor, rows: Int[Tensor, "b ..."]) -> Tensor:
     """table[i, rows[i]] for each sample i."""
-    return table[torch.arange(len(rows), device=rows.device).view(-1, *[1] * (rows.ndim - 1)), rows]
+    return table[torch.arange(rows.shape[0], device=rows.device).view(-1, *[1] * (rows.ndim - 1)), rows]
+
+
+def _pick_columns(table: Tensor, rows: Tensor, columns: slice) -> Tensor:
+    """An exported graph has no views, so there a slice would copy the whole table."""
+    return pick(table, rows)[..., columns] if is_exporting() else pick(table[..., columns], rows)
 
 
 def distance_bias(boxes: Float[Tensor, "b ... m box"], near: Nearness) -> Float[Tensor, "b h ... m"]:
     """Linear in the logs of 1 + the least and the greatest squared distance to a box, and of its count."""
     axes = near.points.shape[2]
-    points = near.points.view(len(boxes), *[1] * (boxes.ndim - 3), *near.points.shape[1:])
-    below, above = boxes[..., :axes] - points, points - boxes[..., axes:-1]
+    points = near.points.view(boxes.shape[0], *[1] * (boxes.ndim - 3), *near.points.shape[1:])
+    below, above = boxes.narrow(-1, 0, axes) - points, points - boxes.narrow(-1, axes, axes)
     least, greatest = torch.maximum(below, above).relu(), torch.minimum(below, above)
     logs = least.square().sum(-1).log1p(), greatest.square().sum(-1).log1p(), boxes[..., -1]
     slopes = near.slopes.view(3, -1, *[1] * (boxes.ndim - 2))
@@ -70,7 +76,7 @@ def descend(
     for step, (level, size) in enumerate(reversed(list(enumerate(layout.sizes)))):
         children = node[:, None] * layout.branching + each
         rows = children + offsets[level]
-        keys = pick(tree.table[..., :dim], rows).unflatten(3, (num_heads, -1))
+        keys = _pick_columns(tree.table, rows, slice(dim)).unflatten(3, (num_heads, -1))
         scores = (heads * keys).sum(4).permute(0, 3, 1, 2)
         if near is not None and tree.boxes is not None:
             scores = scores + distance_bias(pick(tree.boxes, rows), near)
@@ -89,12 +95,16 @@ def opened(path: Int[Tensor, "b steps m"], branching: int) -> Bool[Tensor, "b le
     return F.pad(path, (0, 0, 0, 1), value=-1)[:, :, None] == each
 
 
-def final_weights(scores: Scores, path: Tensor, gates: Tensor | None = None) -> tuple[Scores, Float[Tensor, "b h m"]]:
+def final_weights(
+    scores: Scores, path: Tensor | None, gates: Tensor | None = None
+) -> tuple[Scores, Float[Tensor, "b h m"]]:
     """One softmax over the nodes that were met and not opened, and the log of its denominator.
 
-    `gates` (b, levels, branching, m) must equal that selection in value. It is there to carry a gradient.
+    With no `path`, none was opened. `gates` (b, levels, branching, m) must equal that selection in value. It is there
+    to carry a gradient.
     """
-    real, kept = scores > ABSENT, ~opened(path, scores.shape[3])[:, None]
+    real = scores > ABSENT
+    kept = real if path is None else ~opened(path, scores.shape[3])[:, None]
     top = scores.detach().where(kept, ABSENT).amax((2, 3), keepdim=True)
     top = top.where(top != ABSENT, 0)
     # An opened node may score far above the others, and its gate of zero must not meet an infinity.
@@ -127,6 +137,7 @@ def tree_attention(
     scores, path = descend(queries, tree, num_heads, near, noise)
     gates = None if temperature is None or noise is None else straight_through(scores, path, noise, temperature)
     weights, log_sum = final_weights(scores, path, gates)
-    values = pick(tree.table[..., queries.shape[2] :], tree.layout.rows(path)).unflatten(4, (num_heads, -1))
+    values = _pick_columns(tree.table, tree.layout.rows(path), slice(queries.shape[2], None))
+    values = values.unflatten(4, (num_heads, -1))
     out = (weights.permute(0, 2, 3, 4, 1)[..., None] * values).sum((1, 2))
     return Reading(out.flatten(2).to(queries.dtype), scores, path, log_sum)
