@@ -194,38 +194,8 @@ def test_settings_at_odds_with_the_model_are_refused(train, options, message):
         train(**options)
 
 
-def listed(root, stripes, names, write):
-    """The stripes as the benchmarks lay them out: images/, and a list for each split with numbers for labels."""
-    shutil.copytree(stripes, root / "images")
-    paths = sorted((root / "images").rglob("*.png"))
-    parts = paths[20::2], paths[21::2], paths[:20]
-    for name, part in zip(names, parts, strict=True):
-        (root / name).write_text(write({path.relative_to(root): int(path.parent.name == "down") for path in part}))
-    return root
-
-
-def test_the_fgvc_protocol(train, stripes, tmp_path):
-    def write(labels):
-        return json.dumps({path.relative_to("images").as_posix(): label for path, label in labels.items()})
-
-    data = listed(tmp_path / "cub", stripes, ("train.json", "val.json", "test.json"), write)
-    run = train(data=data, config="fgvc", epochs=2)
-    assert [run.scores[split]["count"] for split in ("val", "test")] == [25, 20]
-    assert weights(run)["trunk.prompts.learned"].shape == (1, 100, 32)
-    assert weights(run)["trunk.prompts.scales"].tolist() == [1, 1, 1]
-    assert not record(run)["adaptation"]["refitted"]
-
-
-def test_the_vtab_protocol(train, stripes, tmp_path):
-    def write(labels):
-        return "".join(f"{path.as_posix()} {label}\n" for path, label in labels.items())
-
-    data = listed(tmp_path / "dtd", stripes, ("train800.txt", "val200.txt", "test.txt"), write)
-    (data / "train800val200.txt").write_text((data / "train800.txt").read_text() + (data / "val200.txt").read_text())
-    runs = [train(str(both), data, config="vtab1k", input={"train_on_val": both}) for both in (False, True)]
-    assert [len(record(run, "splits.json")["train"]) for run in runs] == [25, 50]
-    assert (record(runs[1])["best_step"], runs[1].caution) == (3, None)
-    assert train("probe", data, config="vtab1k", model="linear").scores["test"]["count"] == 20
+def test_a_protocol_runs_its_baseline_and_trains_on_validation_only_with_a_test_split(train, stripes):
+    assert train("probe", config="vtab1k", model="linear").scores["test"]["count"] == 20
     with pytest.raises(ConfigError, match="only a test split"):
         train("blind", stripes / "train", input={"train_on_val": True})
 

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from itertools import islice
 
@@ -15,6 +16,7 @@ from foveal.data.image_folders import read_labelled_images
 from foveal.data.image_set import ImageSet
 from foveal.data.preprocess import Preprocessing
 from foveal.errors import DatasetError
+from foveal.parallel.rows import Deal
 
 
 def grey(fit="pad", height=16, width=16):
@@ -90,3 +92,24 @@ def test_a_file_that_vanishes_is_named_without_a_workers_traceback(tmp_path):
     (tmp_path / "a" / "0-1.png").unlink()
     with pytest.raises(DatasetError, match=r"^Cannot read .*0-1\.png"):
         next(source.starting_at(0, workers=1))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("setting", "share"), [({"rand_augment": 9}, 0.7), ({"erase": 0.25}, 0.25)])
+def test_timms_changes_reach_their_share_and_leave_the_global_generators(setting, share, channels):
+    pixels, before = torch.randint(40, 200, (200, channels, 16, 16)).float(), (random.getstate(), np.random.get_state())
+    changed = augment(pixels, Augment(shrink=0, jitter=0, **setting))
+    assert (changed - pixels).abs().amax((1, 2, 3)).gt(0.5).float().mean() == pytest.approx(share, abs=0.1)
+    np.testing.assert_equal((random.getstate(), np.random.get_state()), before)
+
+
+def test_defocuss_batches_repeat_images_and_are_the_same_in_any_number_of_processes(tmp_path):
+    settings = Augment(crop=True, rand_augment=9, erase=0.5, repeat=3, mixup=0.8, mix_share=0.5)
+    source = batches(tmp_path, {"a": 20, "b": 13}, settings, batch_size=9)
+    indices, whole = source.indices(0), [source[step] for step in range(6)]
+    assert list(Counter(indices.tolist()).values()) == [3, 3, 3]
+    assert (indices != indices.roll(1)).all()
+    assert {batch.targets.ndim for batch in whole} == {1, 2}
+    source.deal = Deal(rank=1, size=2, parts=2)
+    for step, batch in enumerate(whole):
+        assert_close(tuple(source[step]), tuple(x[source.deal.rows(9)] for x in batch))

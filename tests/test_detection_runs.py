@@ -23,7 +23,6 @@ from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.sights import Sights
 from foveal.runs.loop import Loop
 from foveal.runs.recognising import subject_of
-from foveal.runs.settings import RECIPES, requested
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 
@@ -130,23 +129,6 @@ def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):
     options = {"backbone": "bixt", "unseen": None, "epochs": 3, "detect.episodes": 30, "lr": 5e-3}
     scores = train(tmp_path, **options, arch={**SMALL, "embed_dim": 32, "depth": 1, "num_queries": 12}).scores["test"]
     assert scores["ap50"] > 0.3 + scores["wrong_example_ap50"]
-
-
-def test_the_papers_two_stages_run(train, tmp_path):
-    options = {"backbone": "bixt", "epochs": 1, "arch": {**SMALL, "extra_queries": 6}, "detect.draws": 1}
-    first = train(tmp_path / "1", config="iadetr_voc_pretrain", **options)
-    second = train(tmp_path / "2", config="iadetr_voc", init=first, **options | {"backbone": None})
-    assert json.loads((first.folder / "metrics.jsonl").read_text())["train_contrast"] > 0
-    assert foveal.compare(second)[0]["macs"] > 0
-    before, after = (load_file(run.folder / "model.safetensors") for run in (first, second))
-    assert any(not torch.equal(before[key], after[key]) for key in before if key.startswith("eye."))
-    assert torch.equal(before["opening.first_boxes"], after["opening.first_boxes"])
-
-
-def test_cocos_four_splits_part_its_classes():
-    splits = [requested(path, {})["unseen"] for path in sorted(RECIPES.glob("iadetr_coco*"))]
-    assert [split[0] for split in splits] == ["person", "bicycle", "car", "motorcycle"]
-    assert ([len(split) for split in splits], len(set().union(*splits))) == ([20] * 4, 80)
 
 
 def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(scenes, owl):

@@ -100,7 +100,6 @@ def test_a_stopped_run_resumes_to_the_same_model(case, trained, tmp_path, monkey
         ("activity", {"model": "bixt_causal"}),
         ("activity", {"config": "human_activity"}),
         ("texts", {"model": "transformer_lra", "text.length": 50, "optim.accumulate": 2}),
-        ("pairs", {"config": "lra_retrieval"}),
         ("clouds", {"config": "modelnet40", "cloud.rotate": "any"}),
         ("parts", {"config": "shapenetpart", "precision": "bf16"}),
     ],

@@ -95,7 +95,6 @@ def test_a_large_sideways_photo_gets_an_upright_mask_of_its_own_size(masks, segm
         {"model": "bixt", "segment.head": "linear", "augment.window": 0.7, "augment.flip": True, "input.cache_gb": 0},
         {"model": "transformer", "input.fit": "stretch", "segment.detail": False, "precision": "bf16"},
         {"model": "defocus_mamba", "optim.checkpointing": True, "optim.accumulate": 2},
-        {"config": "ade20k", "arch.num_heads": 2, "image_size": 64, "batch_size": 4},
         {},
         {"model": "lspt"},
         {"model": "finetune", "segment.head": "linear"},

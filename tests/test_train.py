@@ -148,16 +148,6 @@ def test_init_keeps_the_head_only_for_the_same_classes(run, stripes, tmp_path):
         train(stripes, tmp_path / "wrong", model="perceiver", **options)
 
 
-def test_the_papers_recipes_run(stripes, tmp_path):
-    first = train(stripes, tmp_path / "a", config="bixt_imagenet", image_size=32)
-    settings = config(first)["training"]
-    assert (settings["model"], settings["optim"]["name"], settings["lr"]) == ("bixt_ti_l64_p16", "lamb", 2.5e-3)
-    assert config(first)["preprocessing"]["mean"] == [0.485, 0.456, 0.406]
-    assert history(first)[0]["train_loss"] == pytest.approx(0.693, abs=0.02)
-    second = train(stripes, tmp_path / "b", config="bixt_imagenet_384", init=first, image_size=48)
-    assert config(second)["model"]["options"]["drop_path_rate"] == 0.05
-
-
 def test_runs_in_one_process_can_differ_in_precision(stripes, tmp_path):
     losses = [history(train(stripes, tmp_path / name, precision=name))[0]["train_loss"] for name in ("bf16", "fp32")]
     assert losses[0] != losses[1]

@@ -89,8 +89,12 @@ class Augment:
         crop: Take a random resized crop of the original, as BiXT's paper does.
         offset_crop: Take the crop of --input.fit crop from a random place, as the FGVC protocol does.
         three_augment: Apply one of greyscale, solarise and blur.
+        rand_augment: The magnitude of timm's RandAugment, up to 10; 0 for none.
+        erase: The share of images in which a random rectangle becomes noise.
+        repeat: A batch holds each of its images this many times, changed in different ways. An epoch is no longer.
         mixup: Mixup's alpha; 0 for none.
         cutmix: CutMix's alpha; 0 for none. With both, each batch gets one or the other.
+        mix_share: The share of batches that get mixup or CutMix.
     """
 
     window: float = _within(0.1, 1, default=1.0)
@@ -100,8 +104,12 @@ class Augment:
     crop: bool = False
     offset_crop: bool = False
     three_augment: bool = False
+    rand_augment: int = _within(0, 10, default=0)
+    erase: float = _within(0, 1, default=0.0)
+    repeat: int = _within(1, default=1)
     mixup: float = _within(0, default=0.0)
     cutmix: float = _within(0, default=0.0)
+    mix_share: float = _within(0, 1, default=1.0)
 
 
 @dataclass(frozen=True)
@@ -157,6 +165,23 @@ class Tabular:
     day_first: bool | None = None
     rows: int = _within(4, default=4096)
     trees: int = _within(1, 64, default=4)
+
+
+@dataclass(frozen=True)
+class Complete:
+    """How an image is completed from some of its pixels.
+
+    Args:
+        pixels: The most that are given. Default: 196, or half of a smaller image.
+        least_std: The floor of a pixel's deviation, where black to white is 1. With 0 the deviation is an exponential.
+        leaves: The order of the tree's leaves: a k-d order, or one sort as in the authors' code.
+        paper: The paper's model and inputs, in place of foveal's small model with its distance bias and sinusoids.
+    """
+
+    pixels: int | None = _within(3, default=None)
+    least_std: float = _within(0, 0.5, default=0.05)
+    leaves: Literal["kd", "rows", "columns"] = "kd"
+    paper: bool = False
 
 
 @dataclass(frozen=True)
@@ -329,7 +354,7 @@ class TrainConfig:
         target: A table's column to predict.
         coords: Its columns that say where or when, with commas between them.
         features: Other columns to predict from, which every query must then have. For series, the channels.
-        unseen: For boxes: classes to keep out of training and score apart, with commas between them.
+        unseen: For boxes and completion: classes to keep out of training and score apart, with commas between them.
         image_size: A side, or [height, width]. Default: by the images.
         batch_size: Inputs, or samples of a table, in each update. Default: by the size of the data.
         lr: The highest learning rate. Default: by the optimiser and the model.
@@ -349,7 +374,7 @@ class TrainConfig:
     init: str | None = None
     epochs: int | None = _within(1, default=None)
     minutes: float | None = _within(0, default=None, open_ends=True)
-    task: Literal["classify", "segment", "regress", "match", "detect"] | None = None
+    task: Literal["classify", "segment", "regress", "match", "detect", "complete"] | None = None
     target: str | None = None
     coords: tuple[str, ...] | str | None = None
     features: tuple[str, ...] | str | None = None
@@ -371,6 +396,7 @@ class TrainConfig:
     augment: Augment = field(default_factory=Augment)
     table: Tabular = field(default_factory=Tabular)
     policy: Policy = field(default_factory=Policy)
+    complete: Complete = field(default_factory=Complete)
     match: Match = field(default_factory=Match)
     detect: Detect = field(default_factory=Detect)
     segment: Segment = field(default_factory=Segment)

@@ -183,12 +183,12 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
 
     add = command(
         "predict",
-        "Label or segment inputs, match images with texts, or estimate each row of a table.",
+        "Label, segment or complete inputs, match images with texts, or estimate each row of a table.",
         model=True,
         json=True,
     )
     add("inputs", metavar="INPUT", nargs="*", help="Files, folders of them, or for a table a query such as x=1.5,y=2.")
-    add("--out", metavar="FILE", help="A .csv, .jsonl or .json file for the results, or a folder for masks (masks/).")
+    add("--out", metavar="FILE", help="A .csv, .jsonl or .json file for the results, or a folder (masks/, completed/).")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
     add("--top-k", metavar="N", type=int, help="Give this many answers for each. Default: 1 label, or 10 matches.")
     add(
@@ -198,6 +198,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         help="A text to label, or to rank for each image. Give it once for each.",
     )
     add("--texts", metavar="FILE", help="The same, from a caption file or one with a text on each line.")
+    add("--share", metavar="X", type=float, help="Complete each image from this random share of its pixels.")
     add("--query", metavar="TEXT", action="append", help="A text for which to rank the images.")
     add("--skip-unreadable", action="store_true", help=_SKIP)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import exporting, finding, items, segments, tables
+from foveal.cli import completing, exporting, finding, items, segments, tables
 from foveal.cli.output import (
     accuracy_line,
     json_line,
@@ -46,6 +46,7 @@ _FOREIGN = {
     "match": ("images and texts", _OF_TABLES | _OF_BOXES),
     "detect": ("boxes", _OF_TABLES | _OF_TEXTS),
     "regress": ("a table", {"top_k", "skip_unreadable", "layer"} | _OF_TEXTS | _OF_BOXES),
+    "complete": ("image completion", _OF_TABLES | _OF_TEXTS | _OF_BOXES | {"top_k"}),
     "images": ("images with masks", _OF_OTHERS | {"top_k", "row", "text"}),
     "clouds": ("point clouds", _OF_OTHERS | {"text"}),
     "series": ("series", _OF_OTHERS | {"skip_unreadable", "text"}),
@@ -56,6 +57,8 @@ _SCORE_NAMES = {
     "accuracy": "accuracy",
     "mean_recall": "mean recall",
     "rmse": "RMSE",
+    "log_likelihood": "log-likelihood",
+    "unseen_log_likelihood": "on unseen classes",
     "coverage_90": "within 90%",
     "image_to_text_recall_at_10": "image→text R@10",
     "text_to_image_recall_at_10": "text→image R@10",
@@ -65,8 +68,8 @@ _SCORE_NAMES = {
 
 
 def _score_lines(split: str, scores: dict[str, Any]) -> str:
-    by_key = {"rmse": tables.error_line, "chance": recall_lines, "ap50": finding.ap_lines}
-    by_key |= {"miou": segments.miou_line, "accuracy": accuracy_line}
+    by_key = {"baseline_log_likelihood": completing.likelihood_lines, "rmse": tables.error_line, "chance": recall_lines}
+    by_key |= {"ap50": finding.ap_lines, "miou": segments.miou_line, "accuracy": accuracy_line}
     return next(lines for key, lines in by_key.items() if key in scores)(split, scores)
 
 
@@ -95,7 +98,7 @@ def _open(model: str, arguments: dict[str, Any]) -> Any:
     if own := {key: arguments.pop(key) for key in _READING.get(reads, ()) if key in arguments}:
         predictor._read_with(**own)
     kind, foreign = _FOREIGN[reads]
-    others = _READING["series"] | _READING["text"]
+    others = _READING["series"] | _READING["text"] | (set() if reads == "complete" else {"share"})
     for key in arguments.keys() & (foreign | others - {"day_first"} if reads == "regress" else foreign | others):
         flag = _FLAGS.get(key, key.replace("_", "-"))
         raise ConfigError(f"{model} is a model of {kind}, so --{flag} does not apply. Leave it out.")
@@ -144,7 +147,9 @@ def predict(
 
     predictor, suffix = _open(model, arguments), Path(out or "").suffix.lower()
     kind = getattr(predictor, "kind", None)
-    to_folder = predictor.task == "segment" and kind != "series" and suffix not in segments.RESULT_SUFFIXES
+    to_folder = (
+        predictor.task in ("segment", "complete") and kind != "series" and suffix not in segments.RESULT_SUFFIXES
+    )
     if out is not None and not (to_folder and not suffix.startswith((".png", ".jp", ".ply"))):
         if suffix not in ((".json", ".jsonl") if as_json else (".csv", ".json", ".jsonl")):
             wanted = "be a folder, or end" if to_folder else "end"
@@ -155,6 +160,8 @@ def predict(
         raise ConfigError(
             f"Give the files or folders to predict on{', or --text' * (kind == 'text')}. See `foveal predict --help`."
         )
+    if predictor.task == "complete":
+        return completing.predict(predictor, inputs, out, as_json, overwrite, **arguments)
     if predictor.task == "segment":
         if "top_k" in arguments:
             raise ConfigError("--top-k is for one label of the whole input. Leave it out.")
@@ -259,8 +266,8 @@ def compare(runs: list[str], as_json: bool = False) -> None:
 
 def _mean_score(row: dict[str, Any], key: str) -> str:
     mean, spread = row[key], row[f"{key}_std"]
-    if key == "miou":
-        return " ± ".join(f"{x:.3f}" for x in (mean, spread) if x is not None)
+    if key.endswith(("miou", "log_likelihood")):
+        return " ± ".join(f"{x:.3f}" for x in (mean, spread) if x is not None) or "-"
     return " ± ".join(figure(x) for x in (mean, spread) if x is not None) if key == "rmse" else percent(mean, spread)
 
 
@@ -289,7 +296,7 @@ def models(as_json: bool = False) -> None:
         "The first six adapt a pretrained --backbone, "
         "here dinov2-small.\nThe next seven are small models that `train` fits to the data."
         "\nFrom bixt_causal on they are for series, texts and clouds; "
-        "the last six for tables and, from iadetr on, boxes."
+        "the last six for tables or completion and, from iadetr on, boxes."
     )
 
 

@@ -4,8 +4,10 @@ Pixels are floats on a scale of 0 to 255. Draws come from `rows.rand`, so that a
 the batch changes them as one with all of it would.
 """
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, UInt8
@@ -15,9 +17,11 @@ from torchvision.transforms import v2
 
 from foveal.config import Augment
 from foveal.data.image_set import decode_all
-from foveal.data.preprocess import ImageSource, Preprocessing, to_pixels
+from foveal.data.preprocess import ImageSource, Preprocessing, to_image, to_pixels
 from foveal.parallel import rows
 from foveal.types import Batch
+
+_LEVEL, _SPREAD = 114, 58  # ImageNet's mean and deviation.
 
 
 def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
@@ -25,7 +29,10 @@ def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor
         pixels = torch.where(rows.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(3), pixels)
     if settings.shrink:
         pixels = _shrink(pixels, settings.shrink)
-    return recoloured(pixels, settings)
+    if settings.rand_augment:
+        pixels = _rand_augment(pixels, settings.rand_augment)
+    pixels = recoloured(pixels, settings)
+    return _erased(pixels, settings.erase) if settings.erase else pixels
 
 
 def recoloured(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
@@ -72,7 +79,44 @@ def mix(batch: Batch, settings: Augment, num_classes: int) -> Batch:
     """Mixup or CutMix of each row with the one before it. They turn class indices into probabilities."""
     kinds = [(v2.MixUp, settings.mixup), (v2.CutMix, settings.cutmix)]
     mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
-    return Batch(*v2.RandomChoice(mixers)(*batch)) if mixers else batch
+    if not mixers or (settings.mix_share < 1 and torch.rand(()) >= settings.mix_share):
+        return batch
+    return Batch(*v2.RandomChoice(mixers)(*batch))
+
+
+def _each_seeded(pixels: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """timm draws from the global generators of Python, NumPy and torch. Each image seeds them for itself."""
+    seeds, changed = (rows.rand(len(pixels)) * 2**24).long().tolist(), []
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            for image, seed in zip(pixels, seeds, strict=True):
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)
+                changed.append(change(image))
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+    return torch.stack(changed)
+
+
+def _rand_augment(pixels: Tensor, magnitude: int) -> Tensor:
+    """In DeiT's form: two of fifteen changes, each at even odds, with noise on the magnitude."""
+    from timm.data.auto_augment import rand_augment_transform
+
+    options = {"img_mean": (_LEVEL,) * pixels.shape[1], "interpolation": Image.Resampling.BICUBIC}
+    transform = rand_augment_transform(f"rand-m{magnitude}-mstd0.5-inc1", options)
+    return _each_seeded(pixels, lambda image: to_pixels(transform(to_image(image)))).to(pixels.dtype)
+
+
+def _erased(pixels: Tensor, share: float) -> Tensor:
+    """The noise has a deviation of 1 once it is normalised, so it may leave the scale."""
+    from timm.data.random_erasing import RandomErasing
+
+    return (
+        _each_seeded((pixels - _LEVEL) / _SPREAD, RandomErasing(share, mode="pixel", device="cpu")) * _SPREAD + _LEVEL
+    )
 
 
 def _shrink(pixels: Tensor, most: float) -> Tensor:

@@ -105,6 +105,11 @@ class TrainingBatches(ShuffledBatches, DealtBatches):
         self.images, self.settings = images, settings
         self.window = window_size(images.preprocessing, settings.window, stride)
 
+    def _order(self, epoch: int) -> np.ndarray:
+        """An image's repeats lie apart, since mixup pairs neighbours."""
+        distinct = -(-self.batch_size // self.settings.repeat)
+        return super()._order(epoch).reshape(-1, self.batch_size)[:, np.arange(self.batch_size) % distinct]
+
     def augmented(self, indices: Tensor) -> Tensor:
         """Pixels on a scale of 0 to 255."""
         images, preprocessing = self.images, self.images.preprocessing

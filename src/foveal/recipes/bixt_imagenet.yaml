@@ -1,5 +1,8 @@
-# BiXT's ImageNet-1k recipe, as in the authors' training scripts. We have not run it at full scale.
-#   foveal train imagenet/ --config bixt_imagenet
+# BiXT-Ti/16 on ImageNet-1k, as in the authors' training scripts. Not reproduced at full scale.
+# Global batch: 1,024. Published: 80.10% top-1; with --model bixt_ti_l64_p16s8 81.88%, and bixt_ti_l64_p16s4 82.70%.
+# Departures:
+# - The best epoch is chosen on ImageNet's validation images, which also give the score.
+# - Colour jitter changes saturation, contrast and brightness in one fixed order.
 model: bixt_ti_l64_p16
 epochs: 800
 image_size: 224

@@ -1,12 +1,12 @@
-# BiXT's fine-tuning at 384², from a model trained at 224². We have not run it at full scale.
-#   foveal train imagenet/ --config bixt_imagenet_384 --init runs/imagenet --out runs/imagenet-384
+# BiXT's fine-tuning at 384², from a model trained at 224², which --init names. Not reproduced at full scale.
+# Global batch: 512. Published: 81.85% top-1 for Ti/16, 82.77% for Ti/8 and 83.15% for Ti/4.
+# Departures: those of bixt_imagenet, whose settings we also take wherever the fine-tuning's are not stated.
 epochs: 30
 image_size: 384
 batch_size: 512
 lr: 2.5e-5
 arch:
   drop_path_rate: 0.05 # As in the authors' scripts. The paper says 0.2.
-# But for the warm-up and the accumulation, we take the rest from the recipe at 224².
 optim:
   name: lamb
   weight_decay: 0.05

@@ -1,6 +1,10 @@
-# Tree Cross Attention on UCI's "Localization Data for Person Activity" (Feng et al., 2024), for which 88.9% is quoted.
-# Not reproduced. The spans and their split are the usual protocol, which lets test spans overlap training ones. The
-# paper's settings for this task are unpublished, so these are those of its other tasks; the length is our choice.
+# Tree Cross Attention on UCI's "Localization Data for Person Activity". Not reproduced at full scale.
+# Global batch: 64. Published: 88.9 ± 0.4%, second-hand.
+# Departures:
+# - The paper's settings for this task are unpublished, so these are those of its other tasks. The batch, the length
+#   and the clipping are ours.
+# - The spans and their split are the usual protocol, which lets test spans overlap training ones.
+# - The model's own are in docs/tree.md.
 model: transformer
 task: segment
 epochs: 200

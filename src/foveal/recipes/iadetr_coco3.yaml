@@ -1,7 +1,9 @@
-# IA-DETR's two stages on COCO 2017, split 3 of 4. We have not run it at full scale.
-#   foveal train coco/ --config iadetr_coco3 --out runs/stage1 --epochs 30 --detect.pretrain --detect.backbone-share 0
-#   foveal train coco/ --config iadetr_coco3 --init runs/stage1
-# Published AP50, seen / unseen, as the mean of the splits: 55.8 / 27.3. The authors' examples come from CoAE's list.
+# IA-DETR's second stage on COCO 2017, split 3 of 4. Not reproduced at full scale.
+# The first is this with --epochs 30 --detect.pretrain --detect.backbone-share 0, whose schedule is our guess.
+# Global batch: 16. Published: AP50 55.8 on seen classes and 27.3 on unseen ones, as the mean of the four splits.
+# Departures:
+# - Those in docs/indirect.md. With them the scores are not comparable with the paper's.
+# - The best epoch is chosen on val2017, which also gives the score.
 model: iadetr_swin_s # Swin V2 Small. The authors' was pre-trained by masked-image modelling; --backbone takes a copy.
 batch_size: 16
 lr: 2.0e-4

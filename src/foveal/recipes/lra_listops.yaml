@@ -1,5 +1,10 @@
-# BiXT on the Long Range Arena's ListOps (Hiller, Ehinger and Drummond, 2024). Not reproduced at full length.
-# The paper has 39.4%, and 39.1% with --model transformer_lra. `foveal listops DIR` generates the data.
+# BiXT on the Long Range Arena's ListOps. Not reproduced at full scale.
+# Global batch: 32. Published: 39.42 ± 0.24% over 5 runs, and 39.10 ± 0.57% with --model transformer_lra.
+# Departures:
+# - No code is published. The embeddings and the head follow the Nyströmformer's, which is our reading, and the weight
+#   decay and the clipping are ours.
+# - A batch holds texts of similar lengths.
+# - `foveal listops DIR` draws new trees by the Arena's rules, if you lack its files.
 model: bixt_lra
 epochs: 40
 batch_size: 32

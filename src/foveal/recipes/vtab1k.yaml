@@ -1,8 +1,11 @@
-# The VTAB-1K protocol of VPT and GaPT, for one task. We have not run it at full scale.
-# The folder holds train800.txt, val200.txt and test.txt. Choose the settings by the validation score:
-#   foveal train vtab/dtd/ --config vtab1k --lr 0.25 --out runs/dtd-0.25
-# Then train on all 1,000 images, and take that run's test score:
-#   foveal train vtab/dtd/ --config vtab1k --lr 0.25 --input.train-on-val
+# The protocol of VPT and GaPT for one task of VTAB-1K. Not reproduced at full scale.
+# Global batch: 128. Published, on MAE ViT-B/16 with --model gapt: 49.22% over the 19 tasks; by group, 47.61% natural,
+# 76.86% specialized and 36.80% structured. We could confirm no figure of LSPT's.
+# Departures:
+# - The papers tune the rate and the prompts for each task, and these are a start. Choose them by the validation score,
+#   and then train on all 1,000 images with --input.train-on-val.
+# - LSPT's wiring is our reconstruction.
+# - It reads the extracted images and lists, where VPT reads TensorFlow Datasets.
 model: lspt
 backbone: facebook/vit-mae-base
 epochs: 100

@@ -17,6 +17,7 @@ from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import empty_adapted
 from foveal.models.segmenter import build_segmenter
 from foveal.runs import files, folder
+from foveal.runs.completing import saved as completers
 from foveal.runs.costs import count_macs, count_parameters, latency, macs_of
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.search import one_search
@@ -25,6 +26,7 @@ from foveal.runs.run import headline_split
 from foveal.runs.settings import what_is_learnt
 from foveal.runs.tables import saved
 from foveal.runs.timing import median_seconds
+from foveal.tasks.complete import complete
 from foveal.tasks.regress import Estimator
 
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
@@ -32,6 +34,7 @@ _SCORES = {
     "classify": ("accuracy", "mean_recall"),
     "segment": ("miou", "accuracy"),
     "detect": ("seen_ap50", "unseen_ap50"),
+    "complete": ("log_likelihood", "unseen_log_likelihood"),
     "regress": ("rmse", "coverage_90"),
     "match": ("mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"),
 }
@@ -83,7 +86,8 @@ def _run_folders(runs: Iterable[str | PathLike[str]]) -> list[Path]:
 
 def _row(members: list[tuple[Path, dict[str, Any], dict[str, Any]]], differing: set[str]) -> dict[str, Any]:
     path, settings, record = members[0]
-    costs = {"regress": _table_costs, "detect": _search_costs}.get(settings["task"], _image_costs)
+    own = {"regress": _table_costs, "detect": _search_costs, "complete": _completion_costs}
+    costs = own.get(settings["task"], _image_costs)
     model, macs, seconds = _item_costs(path, record["length"]) if "length" in record else costs(path)
     split = headline_split(record["scores"])
     row = {
@@ -139,6 +143,14 @@ def _search_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
     with torch.no_grad():
         seconds = median_seconds({"search": search}, seconds=0.3)["search"]
     return model, macs_of(search), seconds  # torch's counter fails on a view of a parameter made without gradients.
+
+
+def _completion_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
+    """Of a whole image, from the most pixels that training gave."""
+    model, canvas, *_ = completers.read(path)
+    image = torch.zeros(canvas.channels, canvas.height, canvas.width, dtype=torch.uint8)
+    fill = partial(complete, model, canvas, image, torch.arange(canvas.pixels) * canvas.area // canvas.pixels)
+    return model, macs_of(fill), median_seconds({"fill": fill}, seconds=0.3)["fill"]
 
 
 def _table_costs(path: Path) -> tuple[torch.nn.Module, int, float]:

@@ -31,7 +31,7 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
 )
 CONTEXT, LOGS = "context.safetensors", "logs"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
-_TASKS = "classify", "segment", "regress", "query", "match", "detect"
+_TASKS = "classify", "segment", "regress", "query", "match", "detect", "complete"
 
 
 class Saved(NamedTuple):

@@ -12,6 +12,7 @@ from foveal.models.checkpoints import load_weights
 from foveal.models.pretrained.backbones import Source
 from foveal.models.retreever import create_query_model
 from foveal.runs import files, folder
+from foveal.runs.completing.predictor import CompletePredictor
 from foveal.runs.devices import choose_device
 from foveal.runs.finding.predictor import DetectPredictor
 from foveal.runs.hub import model_folder
@@ -73,5 +74,6 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "match": (MatchPredictor, ("backbone", "image_size", "text_encoder")),
     "detect": (DetectPredictor, ("backbone", "image_size")),
     "regress": (TablePredictor, ()),
+    "complete": (CompletePredictor, ()),
     "query": (BareModel, ()),
 }

@@ -1,6 +1,7 @@
 """What a run is on, from its settings and its data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from foveal.data.boxes import has_boxes
 from foveal.data.captions import has_captions
 from foveal.data.clouds import has_clouds
 from foveal.data.files import holds_images
+from foveal.data.galleries.idx import idx_sets
 from foveal.data.masks import has_masks
 from foveal.data.series import has_series, series_columns
 from foveal.data.text import printable
@@ -27,6 +29,8 @@ _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
 def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
     """One of `SUBJECTS`. A setting that it would not read is an error."""
     path = Path(data).expanduser() if isinstance(data, str | PathLike) else None
+    if not config.task and _completes(path, config, asked):
+        config = replace(config, task="complete")
     tabular = config.coords or config.task == "regress" or (config.model or "").lower() in QUERY_MODELS
     kind: Any = config.input.kind or (None if tabular else _kind(path, config, asked))
     if kind not in (None, "images"):
@@ -53,9 +57,19 @@ def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> s
     return subject
 
 
+def _completes(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> bool:
+    if config.target or config.coords or not path:
+        return False
+    if "complete" in asked:
+        return True
+    if (config.model or "").lower() in QUERY_MODELS:
+        return bool(idx_sets(path)) or holds_images(path)
+    return bool(config.init) and folder.read_config(Path(str(config.init)).expanduser())["task"] == "complete"
+
+
 def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> Any:
     """None for images and for a table of measurements."""
-    if config.task in ("match", "detect") or config.unseen or config.text_encoder:
+    if config.task in ("match", "detect", "complete") or config.unseen or config.text_encoder:
         return None
     found = _kinds_in(path) if path else []
     named = [kind for section, kind in _SECTIONS.items() if any(x is not None for x in asked.get(section, {}).values())]
@@ -91,6 +105,10 @@ def _kinds_in(path: Path) -> list[str]:
 
 
 def _task_of_images(path: Path, config: TrainConfig, asked: Mapping[str, Any]) -> str:
+    if idx_sets(path) and not holds_images(path):
+        raise ConfigError(
+            f"{printable(path)} holds IDX files, which are read for completion alone. Add --task complete."
+        )
     if config.unseen or "detect" in asked or (config.model or "").lower() in DETECTORS:
         return "detect"
     if config.text_encoder or "match" in asked:

@@ -1,0 +1,1 @@
+"""Images that need no labels: any folder, CelebA with its partition list, or IDX files."""

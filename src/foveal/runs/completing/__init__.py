@@ -1,0 +1,1 @@
+"""Image completion: its data, its training, its results and its predictor."""
