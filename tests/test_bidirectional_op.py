@@ -221,9 +221,8 @@ def test_auto_falls_back_and_a_named_backend_says_why_not(monkeypatch):
     assert_close(bidirectional_attention(*doubles), reference.bidirectional_attention(*doubles))
     with foveal.use_backend("cpu"), pytest.raises(BackendError, match=r"not torch\.float64"):
         bidirectional_attention(*doubles)
-    for name, error in (("triton", BackendError), ("fast", ConfigError)):
-        with pytest.raises(error, match="auto"), foveal.use_backend(name):
-            pass
+    with pytest.raises(ConfigError, match="auto"), foveal.use_backend("fast"):
+        pass
 
     monkeypatch.setenv("FOVEAL_ISA", "sse9")
     with pytest.raises(BackendError, match=r"FOVEAL_ISA.*baseline"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from foveal.errors import BackendError, ConfigError
-from foveal.ops import native
+from foveal.ops import gpu, native
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
 
@@ -29,13 +29,13 @@ _choice = _Choice()
 def use_backend(name: Backend) -> Iterator[None]:
     """Choose how ops run in this thread.
 
-    "auto" takes a kernel where one fits and the reference elsewhere. "reference" is plain eager PyTorch. "cpu" runs
-    the fused attention and scan kernels, or says why it cannot.
+    "auto" takes a kernel where one fits and the reference elsewhere. "reference" is plain eager PyTorch. "cpu" and
+    "triton" run their fused attention and scan kernels, or say why they cannot.
     """
     if name not in get_args(Backend):
-        raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu.")
-    if name == "triton":
-        raise BackendError('foveal has no Triton kernels. On a GPU use "auto", which runs the PyTorch reference.')
+        raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu, triton.")
+    if name == "triton" and (absent := gpu.missing()):
+        raise BackendError(f'{absent} Use the backend "auto" or "reference".')
     if name == "cpu" and native.PROBLEM:
         raise BackendError(native.PROBLEM)
     previous, _choice.backend = _choice.backend, name
@@ -43,6 +43,10 @@ def use_backend(name: Backend) -> Iterator[None]:
         yield
     finally:
         _choice.backend = previous
+
+
+def chosen_backend() -> Backend:
+    return _choice.backend
 
 
 def plain_only() -> bool:
@@ -69,7 +73,7 @@ def is_transformed() -> bool:
 
 
 def kernel_fits(x: Tensor, *dtypes: torch.dtype) -> bool:
-    """Whether a kernel that takes `dtypes` may run on `x`. For speed-ups that fall back under any backend."""
+    """Whether a CPU kernel that takes `dtypes` may run on `x`. For speed-ups that fall back under any backend."""
     return _choice.backend != "reference" and _obstacle(x, dtypes) is None
 
 

@@ -66,10 +66,10 @@ def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) 
     getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
 
 
-def define(name: str, schema: str, *, kernel: Callable, fake: Callable) -> Callable:
-    """Register a CPU op. `torch.library.custom_op` costs more per call, and imports the compiler on the first."""
+def define(name: str, schema: str, *, kernel: Callable, fake: Callable, devices: Sequence[str] = ("cpu",)) -> Callable:
+    """Register an op. `torch.library.custom_op` costs more per call, and imports the compiler on the first."""
     torch.library.define(f"foveal::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(f"foveal::{name}", "cpu", kernel)
+    torch.library.impl(f"foveal::{name}", devices, kernel)
     torch.library.register_fake(f"foveal::{name}", fake)
     return getattr(torch.ops.foveal, name).default
 

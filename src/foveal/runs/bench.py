@@ -1,6 +1,7 @@
 """How fast foveal is on this machine, beside plain PyTorch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,11 @@ from foveal.models.registry import create_model
 from foveal.ops.backend import use_backend
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.scan import selective_scan
+from foveal.runs.devices import choose_device, choose_precision
 from foveal.runs.timing import median_seconds
+
+_CPU = torch.device("cpu")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def plain_pytorch(r_latents: Tensor, v_latents: Tensor, r_tokens: Tensor, v_tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,12 +32,19 @@ def two_sdpa_calls(r_latents: Tensor, v_latents: Tensor, r_tokens: Tensor, v_tok
 
 
 def time_op(
-    tokens: int, *, backward: bool, dtype: torch.dtype = torch.float32, scale: float = 1.0, seconds: float = 1.0
+    tokens: int,
+    *,
+    backward: bool,
+    dtype: torch.dtype = torch.float32,
+    scale: float = 1.0,
+    seconds: float = 1.0,
+    batch: int = 1,
+    device: torch.device = _CPU,
 ) -> dict[str, float]:
-    """Seconds for the op and for its peers, at BiXT-Ti's size: batch 1, 64 latents, 6 heads of 32."""
-    random = torch.Generator().manual_seed(0)
+    """Seconds for the op and for its peers, at BiXT-Ti's size: 64 latents, 6 heads of 32."""
+    random = torch.Generator(device).manual_seed(0)
     *inputs, g_latents, g_tokens = (
-        (torch.randn(1, 6, rows, 32, generator=random) * scale).to(dtype)
+        (torch.randn(batch, 6, rows, 32, generator=random, device=device) * scale).to(dtype)
         for rows in (64, 64, tokens, tokens, 64, tokens)
     )
     inputs = [x.requires_grad_(backward) for x in inputs]
@@ -45,42 +57,46 @@ def time_op(
         "plain PyTorch": plain_pytorch,
         "two SDPA calls": two_sdpa_calls,
     }
-    return median_seconds({name: partial(run, op) for name, op in ops.items()}, seconds=seconds, rounds=10)
+    return median_seconds(
+        {name: partial(run, op) for name, op in ops.items()}, seconds=seconds, rounds=10, device=device
+    )
 
 
-def time_scan(tokens: int, *, backward: bool, seconds: float) -> dict[str, float]:
+def time_scan(
+    tokens: int, *, backward: bool, seconds: float, batch: int = 1, device: torch.device = _CPU
+) -> dict[str, float]:
     """Likewise at De-focus Mamba-Small's size, 768 channels of 16 states, beside the reference."""
-    random = torch.Generator().manual_seed(0)
-    u, delta, B, C = (torch.rand(1, tokens, width, generator=random) for width in (768, 768, 16, 16))
-    inputs = [x.requires_grad_(backward) for x in (u, delta / 10, -torch.arange(1.0, 17).repeat(768, 1), B, C)]
+    random = torch.Generator(device).manual_seed(0)
+    u, delta, B, C = (torch.rand(batch, tokens, width, generator=random, device=device) for width in (768, 768, 16, 16))
+    inputs = [
+        x.requires_grad_(backward) for x in (u, delta / 10, -torch.arange(1.0, 17, device=device).repeat(768, 1), B, C)
+    ]
 
     def run() -> object:
         y, _ = selective_scan(*inputs)
         return torch.autograd.grad(y, inputs, u) if backward else y
 
-    return median_seconds({"foveal": run, "reference backend": use_backend("reference")(run)}, seconds=seconds)
+    return median_seconds(
+        {"foveal": run, "reference backend": use_backend("reference")(run)}, seconds=seconds, device=device
+    )
 
 
-def bench(*, model: str = "bixt_ti_l64_p16s4", image_size: int = 224, batch_size: int = 1) -> list[dict[str, Any]]:
-    """Time BiXT's op, or for Mamba the scan, and a model's inference, on the CPU and in float32."""
+def bench(
+    *, model: str = "bixt_ti_l64_p16s4", image_size: int = 224, batch_size: int | None = None, device: str = "cpu"
+) -> list[dict[str, Any]]:
+    """Time BiXT's op, or for Mamba the scan, and a model's inference.
+
+    On a CPU, in float32, with a batch of 1 by default. On a GPU, in the precision that `train` would choose, with a
+    batch of 64 by default, which the op takes too.
+    """
+    where = choose_device(device)
+    batch_size = (1 if where.type == "cpu" else 64) if batch_size is None else batch_size
     if min(image_size, batch_size) < 1:
         raise ConfigError(f"image_size and batch_size must be at least 1; got {image_size} and {batch_size}.")
-    network, images = create_model(model).eval(), torch.randn(batch_size, 3, image_size, image_size)
-    timer: Any
-    timer, name, lengths = (time_scan, "scan", [197]) if "mamba" in model.lower() else (time_op, "op", [3136, 9216])
-    cases = {
-        f"{name} {'forward + backward' if backward else 'forward'}, {tokens:,} tokens": timer(
-            tokens, backward=backward, seconds=0.4
-        )
-        for backward in (False, True)
-        for tokens in lengths
-    }
-    with torch.inference_mode():
-        contenders = {
-            "foveal": lambda: network(images),
-            "reference backend": use_backend("reference")(lambda: network(images)),
-        }
-        cases[f"{model}, {batch_size} × {image_size}²"] = median_seconds(contenders)
+    try:
+        cases = _cases(model, image_size, batch_size, where)
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"A batch of {batch_size} does not fit on {where}. Choose a smaller batch_size.") from None
 
     rows = []
     for case, times in cases.items():
@@ -90,3 +106,28 @@ def bench(*, model: str = "bixt_ti_l64_p16s4", image_size: int = 224, batch_size
             {"case": case, "ms": ours * 1e3, "peer": peer, "peer_ms": times[peer] * 1e3, "ratio": times[peer] / ours}
         )
     return rows
+
+
+def _cases(model: str, image_size: int, batch_size: int, device: torch.device) -> dict[str, dict[str, float]]:
+    on_cpu = device.type == "cpu"
+    dtype = torch.float32 if on_cpu else _DTYPES[choose_precision("auto", device)]
+    network, images = (
+        create_model(model).to(device).eval(),
+        torch.randn(batch_size, 3, image_size, image_size).to(device),
+    )
+    timer: Any = time_scan if "mamba" in model.lower() else partial(time_op, dtype=dtype)
+    name, lengths = ("scan", [197]) if timer is time_scan else ("op", [3136, 9216])
+    cases = {
+        f"{name} {'forward + backward' if backward else 'forward'}, {tokens:,} tokens": timer(
+            tokens, backward=backward, seconds=0.4, batch=1 if on_cpu else batch_size, device=device
+        )
+        for backward in (False, True)
+        for tokens in lengths
+    }
+    with torch.inference_mode(), nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
+        contenders = {
+            "foveal": lambda: network(images),
+            "reference backend": use_backend("reference")(lambda: network(images)),
+        }
+        cases[f"{model}, {batch_size} × {image_size}²"] = median_seconds(contenders, device=device)
+    return cases

@@ -6,18 +6,21 @@ from typing import Any
 
 import torch
 
-from foveal.ops import native
+from foveal.ops import gpu, gpu_choice, native
 from foveal.runs.devices import choose_device, choose_precision
 
 
 def info() -> dict[str, Any]:
-    """Versions, the state of the CPU kernels, and the device and precision that `train` would choose."""
+    """Versions, the CPU kernels, what a GPU would run, and the device and precision that `train` would choose."""
     device = choose_device("auto")
     warning = None
     if native.kernels is None:
         warning = f"{native.PROBLEM} Everything still works on the reference, but slower and in more memory."
     elif not native.kernels.has_threads():
         warning = "The CPU kernels were built without OpenMP, so they use one core. Install it, then foveal again."
+    on_gpu = device if device.type == "cuda" else None
+    if on_gpu and (problem := gpu.problem(on_gpu)):
+        warning = f"{warning or ''} {problem} The GPU runs plain PyTorch, which is slower.".strip()
     return {
         "foveal": version("foveal"),
         "python": platform.python_version(),
@@ -26,6 +29,9 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "kernels": native.instruction_set() if native.kernels else None,
         "instruction_sets": list(native.INSTRUCTION_SETS),
+        "triton": gpu.version(),
+        "gpu": torch.cuda.get_device_name(on_gpu) if on_gpu else None,
+        "on_a_gpu": [f"{op}: {way}" for op, way in gpu_choice.plan(on_gpu).items()],
         "device": str(device),
         "precision": choose_precision("auto", device),
         "warning": warning,

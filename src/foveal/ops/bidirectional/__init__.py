@@ -7,8 +7,9 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.ops.backend import autocast_dtype, kernel_chosen, kernel_fits
-from foveal.ops.bidirectional import cpu, reference
+from foveal.ops.bidirectional import cpu, reference, triton
 from foveal.ops.bidirectional.reference import Exchange
+from foveal.ops.gpu_choice import fused_attention_runs, triton_wanted
 
 # The kernel keeps every query of a head in cache. With more than this, torch's tiled attention is faster.
 _MOST_QUERIES = 256
@@ -29,8 +30,12 @@ def bidirectional_attention(
     """
     inputs = [x.to(autocast_dtype(x)) for x in (r_latents, v_latents, r_tokens, v_tokens)]
     _check(inputs, mask)
+    if triton.chosen(inputs[0], inputs[1], inputs[2], mask):
+        return Exchange(*triton.exchange(*inputs, mask))
     if kernel_chosen(inputs[0], *cpu.DTYPES) and r_latents.numel() and r_tokens.numel():
         return Exchange(*cpu.forward(*inputs, mask)[:2])
+    if fused_attention_runs(inputs[0]) and r_latents.numel() and r_tokens.numel():
+        return two_attentions(inputs[0], inputs[1], inputs[2], inputs[3], mask)
     return reference.bidirectional_attention(inputs[0], inputs[1], inputs[2], inputs[3], mask)
 
 
@@ -41,16 +46,35 @@ def attention(
     mask: Bool[Tensor, "b n"] | None = None,
 ) -> Float[Tensor, "b h m d"]:
     """Ordinary attention, with the same treatment of padding. Never stores the weights of many queries."""
+    if triton_wanted("one-sided", queries):
+        queries, keys, values = (x.to(autocast_dtype(values)) for x in (queries, keys, values))
+        if triton.chosen(queries, None, keys, mask):
+            return triton.exchange(queries, None, keys, values, mask)[0]
     few = queries.shape[2] <= _MOST_QUERIES
     if few and kernel_fits(queries, *cpu.DTYPES) and queries.numel() and keys.numel():
         return cpu.forward(queries, None, keys, values, mask)[0]
     if few and queries.device.type == "cpu":
         return reference.attention(queries, keys, values, mask)
+    return _fused(queries, reference.without_padding(keys, mask), values, mask)
+
+
+def two_attentions(
+    r_latents: Tensor, v_latents: Tensor, r_tokens: Tensor, v_tokens: Tensor, mask: Tensor | None
+) -> Exchange:
+    """The op by way of torch's fused attention."""
+    r_tokens = reference.without_padding(r_tokens, mask)
+    to_tokens = F.scaled_dot_product_attention(r_tokens, r_latents, v_latents)
+    return Exchange(_fused(r_latents, r_tokens, v_tokens, mask), reference.without_padding(to_tokens, mask))
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """The keys' padding must be zeros already."""
     if mask is None:
         return F.scaled_dot_product_attention(queries, keys, values)
-    keys, values = reference.without_padding(keys, mask), reference.without_padding(values, mask)
     visible = mask | ~mask.any(1, keepdim=True)  # A sample with no tokens averages zeros, on every device.
-    return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None, :])
+    return F.scaled_dot_product_attention(
+        queries, keys, reference.without_padding(values, mask), visible[:, None, None, :]
+    )
 
 
 def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:

@@ -6,7 +6,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from foveal.ops.backend import full_precision, kernel_chosen, widened
-from foveal.ops.decayed import cpu, reference
+from foveal.ops.decayed import cpu, reference, triton
+from foveal.ops.gpu_choice import fused_attention_runs
 
 
 def decayed_attention(
@@ -18,11 +19,26 @@ def decayed_attention(
     lengths: Int[Tensor, " b"] | None = None,
     causal: bool = True,
 ) -> Float[Tensor, "b h m d"]:
-    """See the reference. Computed in at least float32, and returned in the type of `v`."""
-    if clock is None and lengths is None and q.shape == k.shape and q.device.type != "cpu":
-        return F.scaled_dot_product_attention(q.to(v.dtype), k.to(v.dtype), v, is_causal=causal)
+    """See the reference. Returned in the type of `v`.
+
+    Computed in at least float32, except that on a GPU the matrix products read their inputs in the type of `v`.
+    """
+    if triton.chosen(q, v, clock, lengths):
+        return triton.attend(q, k, v, clock, lengths, causal)
+    if clock is None and fused_attention_runs(q) and q.numel():
+        return without_decay(q, k, v, lengths, causal)
     inputs = widened(q), widened(k), widened(v), None if clock is None else clock.expand(k.shape[:3])
     if kernel_chosen(inputs[0], torch.float32) and q.numel():
         return cpu.forward(*inputs, lengths, causal)[0].to(v.dtype)
     with full_precision(q):
         return reference.decayed_attention(*inputs, lengths, causal).to(v.dtype)
+
+
+def without_decay(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, causal: bool) -> Tensor:
+    """The op by way of torch's fused attention."""
+    q, k, earlier = q.to(v.dtype), k.to(v.dtype), k.shape[2] - q.shape[2]
+    with full_precision(q):
+        if lengths is None and earlier == 0:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        hidden = reference.hidden_keys(earlier, q.shape[2], k, lengths, causal)
+        return F.scaled_dot_product_attention(q, k, v, None if hidden is None else ~hidden)

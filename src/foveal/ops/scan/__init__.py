@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.ops.backend import full_precision, kernel_chosen
-from foveal.ops.scan import cpu, reference
+from foveal.ops.scan import cpu, reference, triton
 from foveal.ops.scan.reference import Scanned
 
 
@@ -34,6 +34,8 @@ def scan(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None, scale: float | None = None
 ) -> Scanned:
     """Unchecked, and y stays in full precision. With a `scale`, the step is scale * softplus(delta)."""
+    if triton.chosen(u, delta, A, scale):
+        return Scanned(*triton.scan(u, delta, A, B, C, state, scale=scale))
     dtype = torch.promote_types(u.dtype, torch.float32)
     inputs: list[Any] = [x if x is None or x.dtype == dtype else x.to(dtype) for x in (u, delta, A, B, C, state)]
     if kernel_chosen(inputs[0], torch.float32) and u.numel() and A.numel():

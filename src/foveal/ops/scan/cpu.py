@@ -1,13 +1,12 @@
 """The fused CPU kernels of the selective scan, as torch ops."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal.ops import native
-from foveal.ops.scan import reference
+from foveal.ops.scan import op
 
 _CHUNK, _WIDTH = 32, 32  # The tokens and the channels of the kernel's tiles.
 
@@ -30,10 +29,6 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return y, last, borders
 
 
-def _gradients(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return *(x.new_empty(x.shape) for x in (u, delta, A, B, C)), u.new_empty(len(u) if rest[-1] else 0, *A.shape)
-
-
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
     batch = len(u)
@@ -46,45 +41,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return du, d_delta, dA.sum(0), dB.sum(0), dC.sum(0), d_first
 
 
-_INPUTS = "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C"
-
-# Returns y, the last state and, with `keep`, the states before each chunk, which backward starts from.
-forward = native.define(
-    "scan",
-    f"({_INPUTS}, Tensor? state, float? scale, bool keep) -> (Tensor, Tensor, Tensor)",
-    kernel=_forward,
-    fake=_outputs,
-)
-backward = native.define(
-    "scan_backward",
-    f"({_INPUTS}, Tensor borders, Tensor g_y, Tensor? g_last, float? scale, bool has_state)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    kernel=_backward,
-    fake=_gradients,
-)
+forward, backward = op.define("scan", _forward, _backward, _outputs, ["cpu"])
 
 
 def scan(inputs: list[Any], scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
     keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     return (forward if keep or native.is_traced(inputs[0]) else _forward)(*inputs, scale, keep)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, _ = inputs
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, output[2])
-
-
-def _differentiate(ctx: Any, g_y: Tensor | None, g_last: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    *inputs, state, borders = ctx.saved_tensors
-    g_y = torch.zeros_like(inputs[0]) if g_y is None else g_y
-    if torch.is_grad_enabled():
-        given = [g_y, g_y.new_zeros(len(g_y), *inputs[2].shape) if g_last is None else g_last]
-        scan = partial(reference.selective_scan, scale=ctx.scale)
-        return *native.differentiable_gradients(scan, [*inputs, state], given), None, None
-    *grads, d_first = backward(*inputs, borders, g_y, g_last, ctx.scale, state is not None)
-    return *grads, None if state is None else d_first, None, None
-
-
-torch.library.register_autograd("foveal::scan", _differentiate, setup_context=_save)

@@ -1,0 +1,118 @@
+"""The Triton kernels of bi-directional attention and its one-sided form, as torch ops."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.ops import gpu, trial
+from foveal.ops.bidirectional import op
+from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
+
+# A head's latents stay in shared memory, float32 ones as two TF32 halves. Widths count as at least 32.
+_MOST_NUMBERS, _MOST_IN_FLOAT32, _MOST_WIDTH = 8192, 2048, 128
+_BUSY = 1536  # Programs that fill a large GPU a few times over.
+_FEWEST_TILES = 4  # Of a part. Fewer do not repay the joining.
+_JOINED_ROWS = 16
+
+
+def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: Tensor | None) -> bool:
+    form: Form = "one-sided" if v_latents is None else "bidirectional"
+    if not (triton_wanted(form, r_latents) and r_latents.numel() and r_tokens.numel()):
+        return False
+    latents, width, too_large = gpu.padded(r_latents.shape[2]), gpu.padded(r_latents.shape[3]), None
+    most = _MOST_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MOST_NUMBERS
+    if width > _MOST_WIDTH or latents * max(width, 32) > most:
+        too_large = (
+            "The Triton kernel takes up to 256 latents in heads of width 32, 128 of width 64 or 64 of width 128, "
+            "and a quarter as many in float32."
+        )
+    return triton_runs(form, r_latents, too_large, (r_latents.dtype, latents, width, mask is not None))
+
+
+def exchange(*inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    arguments: Any = inputs
+    return (forward if gpu.needs_dispatcher(inputs) else _forward)(*arguments)[:2]
+
+
+def _plan(r_latents: Tensor, r_tokens: Tensor, *, backward: bool) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    """The number of parts, then the sizes and the options that both kernels end with."""
+    (batch, heads, latents, width), tokens = r_latents.shape, r_tokens.shape[2]
+    rows, columns, wide = gpu.padded(latents), gpu.padded(width), r_latents.dtype == torch.float32
+    small = rows * max(columns, 32) <= 2048
+    tile = 64 if small and not (wide and (backward or columns > 32)) else 32
+    tile = 16 if rows > 128 or (wide and columns > 64) else tile
+    parts = max(1, min(_BUSY // (batch * heads), gpu.blocks(tokens, tile) // _FEWEST_TILES))
+    span = gpu.blocks(tokens, tile * parts) * tile
+    options = {"LATENTS": rows, "TILE": tile, "WIDTH": columns, "PRECISION": gpu.precision(r_latents.dtype)}
+    options |= {"num_warps": 4 if small else 8, "num_stages": 1 if wide and backward else 2 if wide else 3}
+    return gpu.blocks(tokens, span), (width**-0.5, heads, latents, tokens, span, width), options
+
+
+def _parts(like: Tensor, count: int) -> Tensor:
+    """With one part they stay unwritten, and are there only to spare a second compilation."""
+    batch, heads, latents, width = like.shape
+    return like.new_empty(batch * heads if count > 1 else 1, count, latents, width, dtype=torch.float32)
+
+
+def _inputs(*inputs: Any) -> list[Any]:
+    *tensors, mask = inputs
+    return [*map(gpu.strided, tensors), None if mask is None else mask.contiguous().view(torch.uint8)]
+
+
+def _forward(
+    r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, v_tokens: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    from foveal.ops.bidirectional import triton_kernels
+
+    (batch, heads, latents, width), device = r_latents.shape, r_latents.device
+    to_latents, to_tokens, log_sum = op.outputs(r_latents, v_latents, r_tokens)
+    count, sizes, options = _plan(r_latents, r_tokens, backward=False)
+    parts = gpu.strided(_parts(r_latents, count))
+    log_sums = log_sum if count == 1 else log_sum.new_empty(batch * heads, count, latents)
+    written = gpu.strided(to_latents), None if v_latents is None else gpu.strided(to_tokens), log_sums, parts
+    inputs = _inputs(r_latents, v_latents, r_tokens, v_tokens, mask)
+    gpu.launch(triton_kernels.forward, (batch * heads, count), device, *inputs, *written, *sizes, **options)
+    if count > 1:
+        grid = batch * heads, gpu.blocks(latents, _JOINED_ROWS)
+        joined = parts, log_sums, written[0], log_sum, heads, latents, count, width
+        gpu.launch(triton_kernels.join, grid, device, *joined, ROWS=_JOINED_ROWS, WIDTH=options["WIDTH"])
+    return to_latents, to_tokens, log_sum
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    from foveal.ops.bidirectional import triton_kernels
+
+    r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, log_sum, g_latents, g_tokens = arguments
+    grads, both, (batch, heads) = op.gradients(*arguments), v_latents is not None, r_latents.shape[:2]
+    count, sizes, options = _plan(r_latents, r_tokens, backward=True)
+    parts = _parts(r_latents, count), _parts(r_latents, count) if both else None
+    saved = *_inputs(r_latents, v_latents, r_tokens, v_tokens, mask), gpu.strided(to_latents), log_sum.contiguous()
+    rest = g_latents, g_tokens if both else None, grads[0], grads[1] if both else None, *grads[2:], *parts
+    grid = batch * heads, count
+    gpu.launch(triton_kernels.backward, grid, r_latents.device, *saved, *map(gpu.strided, rest), *sizes, **options)
+    for grad, part in zip(grads, parts, strict=False):
+        if count > 1 and part is not None:
+            grad.copy_(part.sum(1).view(grad.shape))
+    return grads
+
+
+forward, backward = op.define("triton_bidirectional", _forward, _backward, gpu.DEVICES)
+
+
+def _case(
+    both: bool, random: torch.Generator, dtype: torch.dtype, latents: int, width: int, masked: bool
+) -> trial.Case:
+    """Several parts, of which the last ends within a tile. With a mask, one sample is empty and padding is NaN."""
+    tokens = 2 * 64 * _FEWEST_TILES - 5
+    r_latents, v_latents = torch.randn(2, 2, 2, latents - 1, width, generator=random).to(dtype)
+    pair, mask = torch.randn(2, 2, 2, tokens, width, generator=random).to(dtype), None
+    if masked:
+        mask = torch.rand(2, tokens, generator=random) < torch.tensor([[0.7], [0.0]])
+        pair = pair.where(mask[:, None, :, None], torch.nan)
+    inputs = r_latents, v_latents if both else None, *pair, mask
+    return trial.Case(lambda *x: exchange(*x)[: 1 + both], op.plain, inputs)
+
+
+trial.CASES["bidirectional"], trial.CASES["one-sided"] = partial(_case, True), partial(_case, False)

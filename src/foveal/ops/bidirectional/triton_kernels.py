@@ -1,0 +1,140 @@
+"""The Triton kernels of bi-directional attention.
+
+A program holds all the latents of one head, and walks one part of the tokens, reading each once for both directions.
+With a single part it writes the latents' results itself; otherwise they go to float32 parts, joined in a fixed order.
+Without `v_latents` only the latents are updated.
+"""
+
+# mypy: ignore-errors
+import triton
+import triton.language as tl
+
+from foveal.ops.triton_tiles import LOG2E, load_rows, product, store_rows
+
+FLOOR = tl.constexpr(-1e38)  # A finite first maximum, because -inf would turn a run of padding into NaN.
+_SIZES = ["heads", "latents", "tokens", "span"]
+
+
+@triton.jit
+def _real(mask, sample, n, tokens):
+    real = n < tokens
+    if mask is not None:
+        real &= tl.load(mask + sample * tokens + n, mask=real, other=0) != 0
+    return real
+
+
+@triton.jit
+def _over_latents(scores, live):
+    """Each token's weights before they are normalised, and the factor that does so."""
+    scores = tl.where(live[None, :], scores, float("-inf"))
+    weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
+    return weights, 1 / tl.sum(weights, 1)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward(
+    r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, to_tokens, log_sums, parts,
+    scale, heads, latents, tokens, span, width,
+    LATENTS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    sample, head, m = index // heads, index % heads, tl.arange(0, LATENTS)
+    live = m < latents
+    r_lat = load_rows(r_latents, sample, head, m, live, width, WIDTH)
+    if v_latents is not None:
+        v_lat = load_rows(v_latents, sample, head, m, live, width, WIDTH)
+    most, total = tl.full([LATENTS], FLOOR, tl.float32), tl.full([LATENTS], 0, tl.float32)
+    update = tl.full([LATENTS, WIDTH], 0, tl.float32)
+
+    first = tl.program_id(1) * span
+    for start in range(first, tl.minimum(first + span, tokens), TILE):
+        n = start + tl.arange(0, TILE)
+        real = _real(mask, sample, n, tokens)
+        r_tok = load_rows(r_tokens, sample, head, n, real, width, WIDTH)
+        v_tok = load_rows(v_tokens, sample, head, n, real, width, WIDTH)
+        scores = product(r_lat, tl.trans(r_tok), None, PRECISION) * (scale * LOG2E)
+        scores = tl.where(real[None, :], scores, float("-inf"))
+        higher = tl.maximum(most, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(most - higher)
+        update = product(weights, v_tok, update * kept[:, None], PRECISION)
+        most, total = higher, total * kept + tl.sum(weights, 1)
+        if v_latents is not None:
+            # A second product is cheaper than a transpose, or than a softmax across warps.
+            shares, factor = _over_latents(product(r_tok, tl.trans(r_lat), None, PRECISION) * (scale * LOG2E), live)
+            read = product(shares, v_lat, None, PRECISION) * tl.where(real, factor, 0.0)[:, None]
+            store_rows(to_tokens, sample, head, n, n < tokens, width, read)
+
+    total = tl.where(total == 0, 1.0, total)
+    update /= total[:, None]
+    tl.store(log_sums + (index * tl.num_programs(1) + part) * latents + m, most + tl.log2(total), mask=live)
+    if tl.num_programs(1) == 1:
+        store_rows(to_latents, sample, head, m, live, width, update)
+    else:
+        store_rows(parts, index, part, m, live, width, update)
+
+
+@triton.jit(do_not_specialize=["heads", "latents", "count"])
+def join(parts, log_sums, to_latents, log_sum, heads, latents, count, width, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Each part's softmax was normalised by itself. Weigh it by its share of the whole denominator."""
+    index, m = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    live = m < latents
+    most, total = tl.full([ROWS], FLOOR, tl.float32), tl.full([ROWS], 0, tl.float32)
+    update = tl.full([ROWS, WIDTH], 0, tl.float32)
+    for part in tl.range(count, num_stages=4):
+        own = tl.load(log_sums + (index * count + part) * latents + m, mask=live, other=0.0)
+        higher = tl.maximum(most, own)
+        weight, kept = tl.exp2(own - higher), tl.exp2(most - higher)
+        update = update * kept[:, None] + load_rows(parts, index, part, m, live, width, WIDTH) * weight[:, None]
+        most, total = higher, total * kept + weight
+    store_rows(to_latents, index // heads, index % heads, m, live, width, update / total[:, None])
+    tl.store(log_sum + index * latents + m, most + tl.log2(total), mask=live)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward(
+    r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, log_sum, g_latents, g_tokens,
+    dr_latents, dv_latents, dr_tokens, dv_tokens, dr_parts, dv_parts, scale, heads, latents, tokens, span, width,
+    LATENTS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Every matrix here has a row for each token."""
+    index, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    sample, head, m = index // heads, index % heads, tl.arange(0, LATENTS)
+    live = m < latents
+    r_lat = load_rows(r_latents, sample, head, m, live, width, WIDTH)
+    g_lat = load_rows(g_latents, sample, head, m, live, width, WIDTH)
+    mean = tl.sum(g_lat.to(tl.float32) * load_rows(to_latents, sample, head, m, live, width, WIDTH).to(tl.float32), 1)
+    shift = tl.load(log_sum + index * latents + m, mask=live, other=float("inf"))
+    dr_lat = tl.full([LATENTS, WIDTH], 0, tl.float32)
+    if v_latents is not None:
+        v_lat = load_rows(v_latents, sample, head, m, live, width, WIDTH)
+        dv_lat = tl.full([LATENTS, WIDTH], 0, tl.float32)
+
+    first = tl.program_id(1) * span
+    for start in range(first, tl.minimum(first + span, tokens), TILE):
+        n = start + tl.arange(0, TILE)
+        real = _real(mask, sample, n, tokens)
+        r_tok = load_rows(r_tokens, sample, head, n, real, width, WIDTH)
+        v_tok = load_rows(v_tokens, sample, head, n, real, width, WIDTH)
+        scores = product(r_tok, tl.trans(r_lat), None, PRECISION) * (scale * LOG2E)
+        weights = tl.exp2(tl.where(real[:, None], scores - shift[None, :], float("-inf")))
+        store_rows(dv_tokens, sample, head, n, n < tokens, width, product(weights, g_lat, None, PRECISION))
+        d_scores = weights * (product(v_tok, tl.trans(g_lat), None, PRECISION) - mean[None, :])
+        if v_latents is not None:
+            g_tok = load_rows(g_tokens, sample, head, n, real, width, WIDTH)
+            shares, factor = _over_latents(scores, live)
+            shares *= factor[:, None]
+            d_shares = product(g_tok, tl.trans(v_lat), None, PRECISION)
+            d_scores += shares * (d_shares - tl.sum(shares * d_shares, 1)[:, None])
+            dv_lat = product(tl.trans(shares.to(g_tok.dtype)), g_tok, dv_lat, PRECISION)
+        rounded = d_scores.to(r_tok.dtype)
+        store_rows(dr_tokens, sample, head, n, n < tokens, width, product(rounded, r_lat, None, PRECISION) * scale)
+        dr_lat = product(tl.trans(rounded), r_tok, dr_lat, PRECISION)
+
+    if tl.num_programs(1) == 1:
+        store_rows(dr_latents, sample, head, m, live, width, dr_lat * scale)
+        if v_latents is not None:
+            store_rows(dv_latents, sample, head, m, live, width, dv_lat)
+    else:
+        store_rows(dr_parts, index, part, m, live, width, dr_lat * scale)
+        if v_latents is not None:
+            store_rows(dv_parts, index, part, m, live, width, dv_lat)

@@ -1,0 +1,113 @@
+"""Triton: whether it can run here, and how tensors reach its kernels. It is imported on first need."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from foveal.ops import native
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DEVICES = ("cuda", "cpu")  # The CPU is for Triton's interpreter.
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler: it runs the call, and keeps the result."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@cache
+def _triton() -> ModuleType | str:
+    try:
+        return import_module("triton")
+    except ImportError as error:
+        return f"Triton is not installed or did not load ({error}). On Linux it comes with torch's CUDA build."
+
+
+@untraced
+def missing() -> str | None:
+    found = _triton()
+    return found if isinstance(found, str) else None
+
+
+def version() -> str | None:
+    return getattr(_triton(), "__version__", None)
+
+
+def interpreted() -> bool:
+    found = _triton()
+    return not isinstance(found, str) and found.knobs.runtime.interpret
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@untraced
+def is_present(device: torch.device) -> bool:
+    """Fake tensors can name a GPU on a machine that has none."""
+    return device.type != "cuda" or torch.cuda.is_available()
+
+
+@untraced
+def problem(device: torch.device) -> str | None:
+    """Why no Triton kernel can take tensors on this device."""
+    if absent := missing():
+        return absent
+    if device.type == "meta" or not is_present(device) or (device.type == "cpu" and interpreted()):
+        return None
+    if device.type != "cuda":
+        return f"Triton cannot read tensors on {device}. Move them to a GPU, or start Python with TRITON_INTERPRET=1."
+    return _too_old(device)
+
+
+@cache
+def _too_old(device: torch.device) -> str | None:
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if major >= 8 else f"The Triton kernels need compute capability 8.0, and {device} has {major}.{minor}."
+
+
+def precision(dtype: torch.dtype) -> str:
+    """For `tl.dot`. Three TF32 products are as accurate as one in float32, and still run on the tensor cores."""
+    if interpreted():
+        return "ieee"
+    return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+
+
+def padded(size: int, least: int = 16) -> int:
+    """The power of two that holds `size`. By comparisons, so that a symbolic size gives a plain number."""
+    while least < size:
+        least *= 2
+    return least
+
+
+def blocks(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def strided(x: Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor as the kernels take it. It is copied only if its last axis is not dense."""
+    return None if x is None else (x := native.unit_stride(x), *x.stride()[:-1])
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with torch.cuda.device(device) if elsewhere else nullcontext():  # Triton launches on the current one.
+        kernel[grid](*arguments, **options)
+
+
+def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def needs_dispatcher(tensors: Sequence[Any]) -> bool:
+    """If not, a call skips it, since at small sizes Python takes longer than the kernel."""
+    return native.is_traced(tensors[0]) or tensors[0].is_meta or wants_gradient(tensors)

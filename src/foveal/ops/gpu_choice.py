@@ -1,0 +1,57 @@
+"""What runs on a GPU: a Triton kernel, torch's fused attention, or the reference."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from foveal.errors import BackendError
+from foveal.ops import gpu, trial
+from foveal.ops.backend import chosen_backend, is_transformed
+from foveal.ops.exported import is_exporting
+
+Form = Literal["scan", "bidirectional", "one-sided", "decayed", "decayed without a clock"]
+
+# Where "auto" prefers torch's fused attention to our kernel. A form leaves this set once benchmarks/gpu.py has shown
+# its kernel to be the faster. The other two forms cannot join it, since fused attention cannot express them.
+TORCH_FIRST: frozenset[Form] = frozenset({"bidirectional", "one-sided", "decayed without a clock"})
+
+
+def _transformed() -> bool:
+    return not torch.compiler.is_compiling() and is_transformed()
+
+
+def triton_wanted(form: Form, x: Tensor) -> bool:
+    """The quick first question, which looks at no size."""
+    backend = chosen_backend()
+    if backend != "auto":
+        return backend == "triton"
+    return gpu.is_gpu(x.device) and form not in TORCH_FIRST and not is_exporting()
+
+
+def triton_runs(form: Form, x: Tensor, too_large: str | None, variant: tuple[Any, ...]) -> bool:
+    """The second. `variant` is what selects the compiled kernel, and is passed to the form's trial."""
+    obstacle = too_large
+    if x.dtype not in gpu.DTYPES:
+        obstacle = f"The Triton kernels take {' or '.join(map(str, gpu.DTYPES))}, not {x.dtype}."
+    elif _transformed():
+        obstacle = "The Triton kernels do not run under torch.func, forward-mode differentiation or torch.jit.trace."
+    if chosen_backend() == "auto":
+        return obstacle is None and gpu.is_present(x.device) and trial.passed(form, x.device, variant)
+    obstacle = obstacle or gpu.problem(x.device)
+    if obstacle and form != "one-sided":  # That is ordinary attention, which falls back under any backend.
+        raise BackendError(f'{obstacle} Use the backend "auto" or "reference".')
+    return obstacle is None
+
+
+def fused_attention_runs(x: Tensor) -> bool:
+    """Whether torch's fused attention stands in for a kernel that did not run."""
+    return chosen_backend() == "auto" and x.device.type != "cpu" and not _transformed()
+
+
+def plan(device: torch.device | None) -> dict[str, str]:
+    """What "auto" would run on a GPU for each public op, if the kernels pass their trials."""
+    usable = (gpu.missing() if device is None else gpu.problem(device)) is None
+    fused = usable and "bidirectional" not in TORCH_FIRST
+    ours = "Triton" if usable else "reference"
+    return {"scan": ours, "bi-directional attention": "Triton" if fused else "torch SDPA", "decayed attention": ours}

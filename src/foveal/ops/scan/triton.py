@@ -1,0 +1,112 @@
+"""The Triton kernels of the selective scan, as torch ops. u and delta may be half precision; the rest is float32."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.ops import gpu, trial
+from foveal.ops.gpu_choice import triton_runs, triton_wanted
+from foveal.ops.scan import op
+
+_GROUP = 8  # The kernels' GROUP of tokens. Forward keeps the state before each group.
+_STRIP = 16  # Channels of a program.
+_MOST_STATES = 64
+_BUSY = 1536  # Programs, of one warp each, that fill a large GPU.
+_SHORTEST = 128  # Tokens of a segment. Fewer do not repay the extra launch.
+
+
+def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
+    if not (triton_wanted("scan", u) and u.numel() and A.numel()):
+        return False
+    states = gpu.padded(A.shape[1], 4)
+    too_large = f"The Triton scan takes up to {_MOST_STATES} states." if states > _MOST_STATES else None
+    return triton_runs("scan", u, too_large, (u.dtype, _readable(delta.dtype), states, scale is not None))
+
+
+def scan(u: Tensor, delta: Tensor, *rest: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
+    inputs: list[Any] = [u, delta.to(_readable(delta.dtype)), *(x if x is None else x.float() for x in rest)]
+    return (forward if gpu.needs_dispatcher(inputs) else _forward)(*inputs, scale, gpu.wants_gradient(inputs))[:2]
+
+
+def _readable(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in gpu.DTYPES else torch.float32
+
+
+class _Plan:
+    """How one call is cut into programs, and the arguments that all three kernels end with."""
+
+    def __init__(self, u: Tensor, A: Tensor, scale: float | None) -> None:
+        (self.batch, length, channels), states = u.shape, A.shape[1]
+        self.strips, width = gpu.blocks(channels, _STRIP), gpu.padded(states, 4)
+        wanted = _BUSY // (self.batch * self.strips)
+        # Segments are each walked twice, so two would gain nothing.
+        span = length if wanted < 3 else max(_SHORTEST, gpu.blocks(length, wanted))
+        span = gpu.blocks(length if 2 * span >= length else span, _GROUP) * _GROUP
+        self.segments, self.A = gpu.blocks(length, span), A.contiguous()
+        self.sizes = 1.0 if scale is None else float(scale), length, span, channels
+        self.options = {"STATES": states, "PADDED": width, "STRIP": _STRIP}
+        self.options |= {"SOFTPLUS": scale is not None, "num_warps": max(1, width // 16), "num_stages": 1}
+
+    def launch(self, kernel: Any, *arguments: Any, **options: Any) -> None:
+        grid = self.batch * self.strips, self.segments
+        gpu.launch(kernel, grid, self.A.device, *arguments, *self.sizes, **self.options, **options)
+
+    def summaries(self, x: Any, delta: Any, keys: Any, *, backward: bool) -> tuple[Tensor, Tensor]:
+        from foveal.ops.scan import triton_kernels
+
+        if self.segments == 1:
+            return self.A, self.A  # Never read. None in their place would compile the kernels a second time.
+        added = self.A.new_empty(self.batch, self.segments, *self.A.shape)
+        elapsed = self.A.new_empty(added.shape[:3])
+        self.launch(triton_kernels.summarise, x, delta, self.A, keys, added, elapsed, BACKWARD=backward)
+        return added, elapsed
+
+
+def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, groups = u.shape[0], gpu.blocks(u.shape[1], _GROUP) if rest[-1] else 0
+    return A.new_empty(u.shape), A.new_empty(batch, *A.shape), A.new_empty(batch, groups, *A.shape)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    from foveal.ops.scan import triton_kernels
+
+    u, delta, A, B, C, state, scale, keep = arguments
+    (y, last, borders), plan = _outputs(*arguments), _Plan(u, A, scale)
+    u, delta, B, C = map(gpu.strided, (u, delta, B, C))
+    given = last if state is None else state.contiguous(), *plan.summaries(u, delta, B, backward=False)
+    written = y, last, borders if keep else last
+    plan.launch(triton_kernels.forward, u, delta, plan.A, B, C, *given, *written, int(state is not None), int(keep))
+    return y, last, borders
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    from foveal.ops.scan import triton_kernels
+
+    u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
+    plan = _Plan(u, A, scale)
+    du, d_delta = u.new_empty(u.shape), delta.new_empty(u.shape)
+    dA, d_first = (A.new_empty(rows, *A.shape) for rows in (plan.batch * plan.segments, plan.batch * has_state))
+    dB, dC = (A.new_empty(plan.batch, plan.strips, *B.shape[1:]) for _ in range(2))
+    u, delta, B, C, g_y = map(gpu.strided, (u, delta, B, C, g_y))
+    given = borders.contiguous(), g_y, dA if g_last is None else g_last.contiguous()
+    summaries = plan.summaries(g_y, delta, C, backward=True)
+    written = du, d_delta, dA, dB, dC, d_first if has_state else dA
+    flags = int(has_state), int(g_last is not None)
+    plan.launch(triton_kernels.backward, u, delta, plan.A, B, C, *given, *summaries, *written, *flags)
+    return du, d_delta, dA.sum(0), dB.sum(1), dC.sum(1), d_first
+
+
+forward, backward = op.define("triton_scan", _forward, _backward, _outputs, gpu.DEVICES)
+
+
+def _case(random: torch.Generator, dtype: torch.dtype, step_dtype: torch.dtype, states: int, soft: bool) -> trial.Case:
+    """Three segments, of which the last ends within a group."""
+    draw, tokens, scale = partial(torch.randn, generator=random), (2, 2 * _SHORTEST + 3), 0.5 if soft else None
+    u, delta, A = draw(*tokens, 2 * _STRIP), draw(*tokens, 2 * _STRIP) - 4, -draw(2 * _STRIP, states).exp()
+    inputs = u.to(dtype), (delta if soft else delta.exp()).to(step_dtype), A, *draw(2, *tokens, states)
+    return trial.Case(partial(scan, scale=scale), partial(op.plain, scale=scale), [*inputs, draw(2, *A.shape)])
+
+
+trial.CASES["scan"] = _case
