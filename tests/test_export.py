@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -167,6 +168,11 @@ def test_a_file_that_disagrees_is_not_written(function, tmp_path):
     with pytest.raises(ModelError, match=r"the output y differs .* on x \(5, 3\)"):
         write({"good": graph_of(torch.sin), "bad": graph_of(function)}, tmp_path / "model.pt2")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_output_may_have_an_operators_name():
+    graph = replace(graph_of(lambda x: x.sin().cos()), outputs=("sin",))
+    assert convert(graph, "onnx").error < 1e-6
 
 
 def test_a_share_of_rows_may_differ():

@@ -93,14 +93,14 @@ def _entry_point(name: str, registered: str, home: str) -> Callable[..., nn.Modu
 
 def _register() -> None:
     # timm files a model under the last name of its function's module, and reads `default_cfgs` from that module.
-    home: Any = ModuleType(f"{__name__}.foveal")
+    home = ModuleType(f"{__name__}.foveal")
     if sys.modules.setdefault(home.__name__, home) is not home:  # This module was reloaded.
         return
-    home.default_cfgs = {}
+    cfgs = vars(home)["default_cfgs"] = {}
     for name, entry in MODELS.items():
         registered = f"foveal_{name}" if timm.models.is_model(name) else name  # Never replace a model of timm's.
         cfg = {key: value for key, value in paper_evaluation(3, entry.image_size).items() if key != "fit"}
-        home.default_cfgs[registered] = cfg | {"num_classes": entry.num_classes}
+        cfgs[registered] = cfg | {"num_classes": entry.num_classes}
         timm.models.register_model(_entry_point(name, registered, home.__name__))
 
 

@@ -1,6 +1,7 @@
 """From maps of tokens to a map of class logits."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -79,7 +80,8 @@ class PyramidDecoder(nn.Module):
         above: Tensor | None = None
         for name, level in self.levels.items():
             factor = int(name)
-            size, parts = (grid[0] * factor, grid[1] * factor), []
+            size: Any = grid[0] * factor, grid[1] * factor
+            parts = []
             if self.detail is not None and factor == self.factors[0] and all(side >= 4 for side in images.shape[2:]):
                 parts.append(self.detail(images.contiguous(memory_format=torch.channels_last)))
                 size = tuple(map(torch.sym_max, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]

@@ -137,7 +137,7 @@ class GatedPrompts(ShallowPrompts):
         if self.temperatures is None:
             return None
         value = self.temperatures[block]  # The gradient passes the clamp, or a temperature past it could never return.
-        return value.detach().clamp(0.01, 10) + (value - value.detach())
+        return value.detach().clamp(0.01, 10.0) + (value - value.detach())
 
     def forgetting(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Tensor | None:
         return self._gate(self.gates[block - 1])

@@ -1,5 +1,7 @@
 """Retention in chunks. It is batched matrix products on any device, so it has no kernel of its own."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -59,7 +61,8 @@ def retention(
 def _of_any_length(q: Tensor, k: Tensor, v: Tensor, ticks: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """The same with chunks of one size, and the loop over them as an operator."""
     batch, heads, length, width = q.shape
-    count = torch.sym_max(2, (length + CHUNK - 1) // CHUNK)  # Traced with one chunk, the graph would never have more.
+    # If it were traced with one chunk, the graph would never have more.
+    count: Any = torch.sym_max(2, (length + CHUNK - 1) // CHUNK)
 
     def chunked(x: Tensor) -> Float[Tensor, "count b h size d"]:
         return F.pad(widened(x), (0, 0, 0, count * CHUNK - length)).unflatten(2, (count, CHUNK)).movedim(2, 0)

@@ -43,6 +43,7 @@ def _write_onnx(graph: Graph) -> bytes:
     names: dict[str, Any] = {"input_names": list(graph.inputs), "output_names": list(graph.outputs)}
     program = torch.onnx.export(trace(graph), dynamo=True, opset_version=OPSET, verbose=False, **names)
     assert program is not None
+    _free_names(program.model.graph)
     model = program.model_proto
     _name_axes(model.graph, graph)
     foreign = set()
@@ -53,6 +54,14 @@ def _write_onnx(graph: Graph) -> bytes:
     if foreign:
         raise ModelError(f"The model needs {', '.join(sorted(foreign))}, which ONNX lacks. Use --format pt2.")
     return model.SerializeToString()
+
+
+def _free_names(graph: Any) -> None:
+    """The converter names values after their operators, even if an output has that name, such as "embedding"."""
+    ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    for value in [*graph.initializers.values(), *chain.from_iterable(node.outputs for node in graph.all_nodes())]:
+        if ends.get(value.name, value) is not value:
+            value.name = f"{value.name}.inner"
 
 
 def _parts(proto: Any) -> Iterator[Any]:
