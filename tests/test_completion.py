@@ -235,6 +235,7 @@ def test_mnist_is_not_transposed_and_needs_no_labels(tmp_path):
         ({"list_eval_partition.txt": "1.jpg 0\n2.jpg 3\n"}, "line 2"),
         ({"list_eval_partition.txt": "1.jpg 0\n1.jpg 2\n"}, "second split"),
         ({"list_eval_partition.txt": "1.jpg 0\n"}, "Unpack img_align_celeba.zip"),
+        ({"list_eval_partition.csv": "image_id,partition\n"}, "names no image"),
         ({"notes.txt": ""}, "has no images"),
         ({"a.png": None, "b.png": None}, "copies of one"),
     ],
@@ -245,7 +246,7 @@ def test_bad_data_gets_its_cause(files, message, tmp_path):
 
 
 def test_celeba_as_kaggle_has_it_and_with_its_wild_images(tmp_path):
-    rows = "\ufeffimage_id,partition\r\n1.jpg,0\r\n2.jpg,0\r\n3.jpg,1\r\n4.jpg,2\r\n5.jpg,2\r\n"
+    rows = ",image_id,partition,Bald\r\n" + "".join(f"{n},{n + 1}.jpg,{x},1\r\n" for n, x in enumerate("00122"))
     aligned = dict.fromkeys(f"img_align_celeba/img_align_celeba/{n}.png" for n in (1, 2, 3, 4, 6))
     found = gallery(build(tmp_path, {"list_eval_partition.csv": rows, "img_celeba/5.jpg": None, **aligned}))
     assert (found.layout, counts(found)) == ("CelebA", {"train": 2, "val": 1, "test": 1})

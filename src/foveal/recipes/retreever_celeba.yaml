@@ -3,7 +3,7 @@
 # perceiver_io 3.20 ± 0.01.
 # Departures:
 # - The model's own are in docs/tree.md. Empty nodes took weight in the code that presumably gave those figures.
-# - The test pixels are our own random draw.
+# - The head's last map starts at zero, and the test pixels are our own random draw.
 task: complete
 model: retreever
 epochs: 200

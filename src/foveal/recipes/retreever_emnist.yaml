@@ -4,7 +4,7 @@
 # --model cross_attention 1.41, and perceiver_io 1.25.
 # Departures:
 # - The model's own are in docs/tree.md. Empty nodes took weight in the code that presumably gave those figures.
-# - The test pixels are our own random draw.
+# - The head's last map starts at zero, and the test pixels are our own random draw.
 task: complete
 model: retreever
 epochs: 200

@@ -42,18 +42,20 @@ def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> LabelledIma
 
 def _partition(path: Path) -> dict[str, str]:
     parts: dict[str, str] = {}
+    column = None  # Under a header such as Kaggle's, there may be others.
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        cells = re.findall(r"""[^\s,;|"']+""", line)
-        if not cells or line.lstrip().startswith("#") or not (parts or any(map(is_image_name, cells))):
-            continue  # Kaggle's has a header.
-        split = _PARTS.get(cells[-1].removesuffix(".0"))
-        if len(cells) != 2 or not split or not is_image_name(cells[0]):
-            raise DatasetError(
-                f"{printable(path)}, line {number} is not an image's name and then 0, 1 or 2, as in `000001.jpg 0`. "
-                "Correct it."
-            )
-        if parts.setdefault(Path(cells[0].replace("\\", "/")).stem, split) != split:
-            raise DatasetError(
-                f"{printable(path)}, line {number} puts {printable(cells[0])} in a second split. Remove it."
-            )
+        cells = [cell.strip("\"'") for cell in re.split(r" *[,;|\t] *| +", line.strip(" "))]
+        name, place = next(filter(is_image_name, cells), ""), f"{printable(path)}, line {number}"
+        if not any(cells) or cells[0].startswith("#"):
+            continue
+        if not (parts or name):
+            column = next((index for index, cell in enumerate(cells) if cell.lower() == "partition"), column)
+            continue
+        own = [cell for cell in cells if cell and cell != name] if column is None else cells[column : column + 1]
+        if not name or len(own) != 1 or not (split := _PARTS.get(own[0].removesuffix(".0"))):
+            raise DatasetError(f"{place} is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
+        if parts.setdefault(Path(name.replace("\\", "/")).stem, split) != split:
+            raise DatasetError(f"{place} puts {printable(name)} in a second split. Remove it.")
+    if not parts:
+        raise DatasetError(f"{printable(path)} names no image. Fetch it again.")
     return parts

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from foveal.config import TrainConfig, from_dict, overlay, unknown_name
 from foveal.data.canvas import FEWEST, Canvas
 from foveal.data.galleries.gallery import Gallery
@@ -45,7 +47,7 @@ def begin(job: Job, data: CompletionData, init: saved.SavedCompleter | None) -> 
     config = _inherited(job, init) if init else job.config
     name, canvas = (config.model or "retreever").lower(), _canvas(config, data.seen)
     arch = (_PAPER if canvas.plain else _SMALL).get(name, {}) | config.arch
-    model = init.model if init else create_query_model(name, arch | canvas.model_options)
+    model = init.model if init else _new_model(name, arch | canvas.model_options)
     count = len(data.seen.splits["train"])
     size = min(count, config.batch_size or _BATCH)
     config = replace(
@@ -68,6 +70,13 @@ def resume(job: Job, data: CompletionData) -> Start:
     if run["data"] != data.fingerprint("train", "val"):
         raise changed_data("images", data.whole.source, job.out)
     return Start(job.config, create_query_model(**run["model"]), from_dict(Canvas, run["canvas"]))
+
+
+def _new_model(name: str, options: dict[str, Any]) -> QueryModel:
+    """It starts by answering mid-grey. From random answers it would learn to widen its deviations, not to be right."""
+    model = create_query_model(name, options)
+    nn.init.zeros_(model.head.fc2.weight)
+    return model
 
 
 def _inherited(job: Job, init: saved.SavedCompleter) -> TrainConfig:
