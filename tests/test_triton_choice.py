@@ -1,6 +1,5 @@
 """What runs on a GPU, and how "auto" falls back. The CPU, `meta` and fake CUDA tensors stand in for the GPU."""
 
-import subprocess
 import sys
 import warnings
 from functools import partial
@@ -66,6 +65,13 @@ def test_without_triton_one_warning_serves_every_op(launches, monkeypatch):
     with pytest.raises(BackendError, match=r"not installed.*auto"), foveal.use_backend("triton"):
         pass
     assert foveal.info()["on_a_gpu"][0] == "scan: reference"
+
+
+@needs_triton
+def test_a_trial_that_fails_during_compilation_leaves_the_kernel_out_of_the_graph(launches):
+    with pytest.warns(RuntimeWarning, match="differs from the reference"):
+        _, code = traced(*cases.small_call("scan", CPU))
+    assert "triton" not in code
 
 
 def test_no_trial_runs_during_graph_capture(launches, monkeypatch):
@@ -152,11 +158,6 @@ def test_ordinary_attention_falls_back_under_any_backend():
     inputs = cases.exchange_inputs((1, 1, 300, 4, 8))[1:]
     with foveal.use_backend("triton"):
         torch.testing.assert_close(attention(*inputs), reference.attention(*inputs))
-
-
-def test_an_op_on_the_cpu_does_not_import_triton():
-    code = "import sys, torch, foveal; foveal.ops.bidirectional_attention(*torch.ones(4, 1, 1, 1, 1))"
-    subprocess.run([sys.executable, "-c", f"{code}; sys.exit('triton' in sys.modules)"], check=True)
 
 
 @needs_triton

@@ -26,13 +26,18 @@ def start():
     scan_kernels._SHORTEST, exchange_kernels._FEWEST_TILES = 8, 1
 
 
+def a_cpu_op_imports_triton():
+    foveal.ops.bidirectional_attention(*torch.ones(4, 1, 1, 1, 1))
+    return "triton" in sys.modules
+
+
 @pytest.fixture(scope="module")
 def interpret():
     """Triton reads the variable when it is imported, and so the kernels run in a process of their own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as pool:
         with pytest.MonkeyPatch.context() as environment:
             environment.setenv("TRITON_INTERPRET", "1")
-            pool.submit(int).result()
+            assert not pool.submit(a_cpu_op_imports_triton).result()
         yield lambda *arguments, **options: pool.submit(call, *arguments, **options).result()
 
 

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable)
 
 
 def untraced(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without importing the compiler: it runs the call, and keeps the result."""
+    """`torch.compiler.assume_constant_result`, without importing the compiler, which keeps the call's result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

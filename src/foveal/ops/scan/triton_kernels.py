@@ -6,6 +6,7 @@ there are several segments, and `summarise` first finds what each does to a stat
 """
 
 # mypy: ignore-errors
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 import triton
 import triton.language as tl
 
