@@ -109,7 +109,9 @@ def test_patterns_and_folders_give_splits(tmp_path):
     assert split_shards(tmp_path, test=train[1]) == {"train": train[::2], "val": val, "test": [train[1]]}
     assert find_shards(f"{tmp_path}/birds-{{train,validation}}-00.tar") == [train[0], *val]
     assert find_shards("https://host/{9..10}.tar?a=1") == ["https://host/9.tar?a=1", "https://host/10.tar?a=1"]
-    nested = {split: [write_shard(tmp_path / "test" / "x" / split / "0.tar", [0])] for split in ("train", "test")}
+    nested = {
+        split: [write_shard(tmp_path / "test" / "x" / split / "part" / "0.tar", [0])] for split in ("train", "test")
+    }
     assert split_shards(tmp_path / "test" / "x") == nested
     assert split_shards(nested["test"][0]) == {"train": nested["test"]}
     assert shards_name("https://host/birds/train-{00..31}.tar?a=1") == shards_name(train[0]) == "birds"
@@ -190,12 +192,23 @@ def test_the_task_and_the_labels_are_recognised(tmp_path, fields, task, wanted):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"{", "not valid"), (b"{}", "missing"), (b'{"label": [1, 2]}', "2 labels"), (b'{"label": -1}', "from 0 to 1")],
+    [
+        (b"{", "not valid"),
+        (b'{"label": NaN}', "missing"),
+        (b'{"label": [1, 2]}', "2 labels"),
+        (b'{"label": -1}', "from 0 to 1"),
+    ],
 )
 def test_a_bad_label_says_what_is_wrong(tmp_path, content, message):
     (record,) = read_shard(write_shard(tmp_path / "a.tar", [0], lambda n: {"json": content}, encoder=False))
     with pytest.raises(Unusable, match=message):
         Labels("classify", "json", "label", ("a", "b")).of(record)
+
+
+def test_captions_are_not_taken_for_classes(tmp_path):
+    shard = write_shard(tmp_path / "a.tar", range(4), lambda n: {"txt": f"a dog and {n} balls lie on the grass"})
+    with pytest.raises(DatasetError, match=r"have captions \(\.txt\), and this needs a label"):
+        recognise(list(read_shard(shard)), "classify", "a.tar")
 
 
 def test_class_names_keep_their_numbers(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,16 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli import main
+from foveal.config import TrainConfig, from_dict
+from foveal.data.image_set import ImageSet
+from foveal.data.labelled import Sample
+from foveal.data.preprocess import Preprocessing
 from foveal.data.shards import glance
-from foveal.data.shards.batches import Pairs
+from foveal.data.shards.batches import Pairs, Source, StreamedBatches
+from foveal.data.shards.labels import Labels
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.matcher import Matcher
+from foveal.parallel.rows import Deal
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
 from foveal.types import Batch
@@ -127,6 +134,23 @@ def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
     losses = [row["train_loss"] for row in outcome(run.folder)[1]]
     assert losses[-1] < losses[0]
     assert ("The plan goes by a sample" in run.report.read_text()) == (kept == 16)
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_processes_and_their_workers_make_their_own_rows_of_different_samples(tmp_path, repeat):
+    shards = write_shards(tmp_path, "a", [16, 16, 16], lambda n: {"cls": n})
+    source = Source(shards, glance.HoldOut(), Labels("classify", "cls"), list(map(str, range(48))), 48, [])
+    images = ImageSet([Sample(tmp_path, "")], [""], Preprocessing(8, 8, "pad", (0,), (1,)))
+    config, met = from_dict(TrainConfig, {"batch_size": 8 * repeat, "augment": {"repeat": repeat}}), []
+    for rank in range(2):
+        batches = StreamedBatches(source, images, config, stride=1, saved={"places": [[[0, 0, []]] * 2] * 2})
+        batches.deal = Deal(rank, 2)
+        for worker in range(2):
+            own = pickle.loads(pickle.dumps(batches))
+            made = [own[step] for step in range(worker, 6, 2)]
+            assert {x.inputs.shape for x in made} == {(4 * repeat, 1, 8, 8)}
+            met += torch.cat([x.targets for x in made]).tolist()
+    assert sorted(met) == sorted([*range(48)] * repeat)
 
 
 def test_the_streamed_loss_is_the_usual_one():

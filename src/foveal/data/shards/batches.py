@@ -37,7 +37,7 @@ class Source:
     labels: Labels
     classes: Sequence[str]
     count: int
-    spares: Sequence[Sample]  # Sound ones that are in memory.
+    spares: Sequence[Sample]  # A few sound ones, in memory.
 
 
 class Pairs(NamedTuple):
@@ -63,6 +63,10 @@ class _Made(NamedTuple):
     place: str | None  # With a window's last batch. JSON, which the loader leaves as it is.
 
 
+def _cycled(items: list[Any], count: int) -> list[Any]:
+    return [items[index % len(items)] for index in range(count)]
+
+
 class StreamedBatches(TrainingBatches):
     """A process has a reader for each worker that the run began with, and they take turns step by step.
 
@@ -84,7 +88,8 @@ class StreamedBatches(TrainingBatches):
         self._windows: dict[int, Windows] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"encode": None}  # Where workers are spawned, they need no text encoder.
+        """Workers that are spawned need neither the text encoder nor the images in memory."""
+        return self.__dict__ | {"encode": None, "images": ImageSet([], [], self.images.preprocessing)}
 
     def starting_at(self, step: int, workers: int) -> Generator[Any, None, None]:
         everyone, places = world.current(), self.saved.get("places")
@@ -117,6 +122,7 @@ class StreamedBatches(TrainingBatches):
 
     def make(self, step: int) -> Any:
         records, place = self._windows_for(step).take()
+        records = _cycled(records, len(self.deal.rows(self.batch_size)))
         faults: dict[str, str] = {}
         try:
             rows = [_Row(record.image, record.checksum, self.source.labels.of(record)) for record in records]
@@ -124,13 +130,13 @@ class StreamedBatches(TrainingBatches):
         except (Unusable, UnreadableImage):
             rows = self._usable(records, faults)
             inputs = self._inputs(rows)
-        rest = list(faults), place and json.dumps(place)
+        rest = list(faults), json.dumps(place) if place else None
         if self.source.labels.task == "match":
             turn = int(torch.randint(2**31, ()))
             captions = [row.labels[int(draw(turn, row.number) * len(row.labels))] for row in rows]
-            return _Made(inputs, torch.tensor([row.number for row in rows]), captions, *rest)  # type: ignore[arg-type]
+            return _Made(inputs, torch.tensor([row.number for row in rows]), captions, *rest)
         batch = mix(Batch(inputs, torch.tensor(list(map(self._class_of, rows)))), self.settings, len(self._index))
-        return _Made(*batch, [], *rest)  # type: ignore[arg-type]
+        return _Made(batch.inputs, batch.targets, [], *rest)
 
     def _windows_for(self, step: int) -> Windows:
         deal, places = self.deal, self.saved["places"][self.deal.rank]
@@ -139,9 +145,9 @@ class StreamedBatches(TrainingBatches):
             number, source = deal.rank * len(places) + own, self.source
             where = {"reader": number, "readers": deal.size * len(places), "seed": self.seed}
             reader = Reader(source.shards, source.held, place=places[own], **where)
-            length = -(-self.config.shards.shuffle * deal.size // self.batch_size)
-            length = min(length, -(-self.steps_per_epoch // len(places)))
-            rows = len(deal.rows(self.batch_size))
+            length = -(-self.config.shards.shuffle * deal.size * self.settings.repeat // self.batch_size)
+            length = min(length, -(-self.steps_per_epoch * self.settings.repeat // len(places)))  # Or a pass.
+            rows = -(-len(deal.rows(self.batch_size)) // self.settings.repeat)
             self._windows[own] = Windows(reader, rows=rows, length=length, key=(self.seed, 3, number), turn=turn)
         return self._windows[own]
 
@@ -165,8 +171,7 @@ class StreamedBatches(TrainingBatches):
             require_usable(faults, skip_unreadable=self.config.skip_unreadable)
         except DatasetError as error:
             raise DatasetError(f"{error} With that and --resume, this run goes on.") from None
-        rows = rows or [self._stand_in()]
-        return [rows[index % len(rows)] for index in range(len(records))]
+        return _cycled(rows or [self._stand_in()], len(records))
 
     def _stand_in(self) -> _Row:
         sample = self.source.spares[int(torch.randint(len(self.source.spares), ()))]

@@ -5,14 +5,15 @@ import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice, product
+from itertools import islice, product, takewhile
 from pathlib import Path
 
-from foveal.data.files import holds_images, is_hidden, subfolders
+from foveal.data.files import holds_images, is_hidden
 from foveal.data.labelled import SPLITS, split_named
 from foveal.data.shards.archive import read_shard
-from foveal.data.shards.streams import base_name, is_url, shown
+from foveal.data.shards.streams import is_url, shown
 from foveal.data.text import some
 from foveal.errors import DatasetError
 
@@ -31,10 +32,11 @@ def is_shards(data: object) -> bool:
         if not os.path.isdir(text):
             patterned = not os.path.exists(text) and re.search(r"^pipe:|[{*]", text) and re.search(r"\.t(ar|gz)", text)
             return bool(patterned) or _is_tar(shown(text))
-        found = _in_folder(Path(text))
-        if not found or holds_images(Path(text)) or not all(map(_may_lie_beside, Path(text).iterdir())):
+        if not all(map(_may_lie_beside, Path(text).iterdir())) or holds_images(Path(text)):
             return False
-        with closing(read_shard(found[0])) as samples:
+        if not (first := next(filter(os.path.isfile, _under(text, _MOST_FOLDERS)), None)):
+            return False
+        with closing(read_shard(first)) as samples:
             return any(record.image and record.fields for record in islice(samples, 3))
     except (OSError, ValueError, TypeError):  # DatasetError is a ValueError.
         return False
@@ -48,16 +50,18 @@ def _may_lie_beside(path: Path) -> bool:
     return _is_tar(path.name) or path.suffix.lower() in _BESIDE or is_hidden(path.name) or path.is_dir()
 
 
-def _in_folder(folder: Path) -> list[str]:
-    """Those in it, and one level down. Below many folders, as of classes, only those named for splits are searched."""
-    below = subfolders(folder)
-    below = below if len(below) <= _MOST_FOLDERS else [child for child in below if _split_in(child.name)]
-    return [
-        str(place / name)
-        for place in (folder, *below)
-        for name in sorted(filter(_is_tar, os.listdir(place)))
-        if not is_hidden(name) and os.path.isfile(place / name)
-    ]
+def _under(root: str, most_folders: int | None = None) -> Iterator[str]:
+    """Links are followed, as to another disk, but to each folder only once."""
+    met = {os.path.realpath(root)}
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for folder, below, names in islice(os.walk(root, onerror=fail, followlinks=True), most_folders):
+        real = {os.path.realpath(os.path.join(folder, name)): name for name in sorted(below) if not is_hidden(name)}
+        below[:] = [name for path, name in real.items() if path not in met]
+        met.update(real)
+        yield from (os.path.join(folder, name) for name in sorted(filter(_is_tar, names)) if not is_hidden(name))
 
 
 def find_shards(source: str | os.PathLike[str]) -> list[str]:
@@ -96,10 +100,13 @@ def _matching(part: str) -> list[str]:
     if os.path.isfile(path):
         return [path]
     try:
-        matches = _in_folder(Path(path)) if os.path.isdir(path) else sorted(glob.glob(path))
+        matches = list(_under(path)) if os.path.isdir(path) else sorted(glob.glob(path))
     except OSError as error:
         raise DatasetError(f"Cannot list {shown(path)}: {error.strerror}. Check its permissions.") from error
-    if not (found := [match for match in matches if _is_tar(match) and os.path.isfile(match)]):
+    found = list(filter(_is_tar, matches))
+    if broken := [match for match in found if not os.path.isfile(match)]:
+        raise DatasetError(f"{shown(broken[0])} is a broken link, or no plain file. Restore it, or remove it.")
+    if not found:
         problem = (
             "has no .tar files" if os.path.isdir(path) else "matches no shard" if "*" in path else "does not exist"
         )
@@ -115,16 +122,16 @@ def _split_in(name: str) -> str | None:
 def split_shards(
     source: str | os.PathLike[str], *, val: str | None = None, test: str | None = None
 ) -> dict[str, list[str]]:
-    """By the names of the files, or of their folders if those differ. Shards with no such name are for training."""
+    """By the names below the folder that they all share. Shards with no such name are for training."""
     given = {split: find_shards(pattern) for split, pattern in (("val", val), ("test", test)) if pattern}
     taken = {_identity(address) for shards in given.values() for address in shards}
     found = find_shards(source)
-    by_folder = len({os.path.dirname(shown(address)) for address in found}) > 1
+    levels = zip(*{Path(shown(address)).parent.parts for address in found}, strict=False)
+    common = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     named: dict[str | None, list[str]] = defaultdict(list)
     for address in found:
         if _identity(address) not in taken:
-            folder = _split_in(os.path.basename(os.path.dirname(shown(address)))) if by_folder else None
-            named[folder or _split_in(base_name(address))].append(address)
+            named[next(filter(None, map(_split_in, Path(shown(address)).parts[common:])), None)].append(address)
     if None in named and "train" in named:
         raise DatasetError(
             f"{shown(os.fspath(source))} has shards that are named for training, and others of no split: "

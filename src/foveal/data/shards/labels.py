@@ -17,6 +17,7 @@ from foveal.errors import DatasetError
 _CLASS_KEYS = "label", "class", "cls", "class_name", "category", "class_id", "target"
 _CAPTION_KEYS = "caption", "captions", "text", "txt"
 _MOST_NAMED = 20
+_MOST_WORDS = 3  # In the typical name of a class.
 _IF_UNSORTED = "A sample's files must follow one another, as `tar --sort=name` puts them."
 
 
@@ -52,7 +53,7 @@ class Labels:
             value = _parsed(record).get(self.key)
         else:
             value = re.split(r"[\r\n]", _decoded(record.fields[self.suffix], self.suffix))
-        values = [x for x in (value if isinstance(value, list) else [value]) if x is not None]
+        values = [x for x in (value if isinstance(value, list) else [value]) if x is not None and x == x]  # NaN too.
         if any(isinstance(x, list | dict) for x in values):
             raise Unusable(f"its {self} is neither text nor a number. Write it as one.")
         if not (texts := list(dict.fromkeys(filter(None, (clean(str(x)) for x in values))))):
@@ -114,13 +115,18 @@ def recognise(seen: Sequence[Record], task: str | None, source: str) -> tuple[La
         first("match", TEXT_FIELDS, (*_CAPTION_KEYS, None)),
     )
     as_classes = first("classify", TEXT_FIELDS, [None])
+    texts = _texts(seen, as_classes) if as_classes else []
+    words, repeats = median([len(text.split()) for text in texts] or [0]), 2 * len(set(texts)) <= len(texts)
+    if words > 2 * _MOST_WORDS and not repeats:
+        as_classes = None
     if task is None and classes and captions:
         return classes, [f"The shards have captions too ({captions}). --task match trains on those."]
     if (
         task is None
         and as_classes
         and not first("match", ["caption"], _CAPTION_KEYS)
-        and _like_classes(seen, as_classes)
+        and repeats
+        and words <= _MOST_WORDS
     ):
         return as_classes, [
             f"The texts in {as_classes} are short and repeat, so they count as classes, not --task match."
@@ -147,12 +153,12 @@ def _places(record: Record) -> Iterable[tuple[str, str | None]]:
             yield from (("json", key) for key, x in _parsed(record).items() if key in known and x is not None)
 
 
-def _like_classes(seen: Sequence[Record], labels: Labels) -> bool:
+def _texts(seen: Sequence[Record], labels: Labels) -> list[str]:
     texts = []
     for record in seen:
         with suppress(Unusable, KeyError):
             texts.append(" ".join(labels.texts(record)))
-    return bool(texts) and 2 * len(set(texts)) <= len(texts) and median(len(text.split()) for text in texts) <= 3
+    return texts
 
 
 def require_usable(faults: Mapping[str, str], *, skip_unreadable: bool, skippable: bool = True) -> None:

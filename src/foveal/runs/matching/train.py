@@ -62,7 +62,8 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     captions = {split: encoded(by_image(samples).values(), encoder, console) for split, samples in pairs.splits.items()}
     sets = classifying.image_sets(data, first.preprocessing, config, console)
     sets["train"].targets = torch.arange(len(sets["train"]))
-    inputs, features = {split: images.inputs for split, images in sets.items()}, {}
+    inputs: dict[str, Any] = {split: images.inputs for split, images in sets.items()}
+    features = {}
     if config.model == "linear":  # Nothing in the tower trains, so each image passes through it once.
         known = {split: images for split, images in sets.items() if split != "train" or data.whole}
         features = heads.extract(tower.trunk, known, "Features of the images", console)

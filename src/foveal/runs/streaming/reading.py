@@ -12,7 +12,7 @@ from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.shards.archive import Record
 from foveal.data.shards.batches import Source
 from foveal.data.shards.finding import split_shards
-from foveal.data.shards.glance import Glance, HoldOut, glance_at
+from foveal.data.shards.glance import Glance, HoldOut, glance_at, spread
 from foveal.data.shards.indexes import class_names_beside, indexed_count, read_class_names
 from foveal.data.shards.labels import Labels, Unusable, number_of, recognise, require_usable
 from foveal.data.shards.listing import Listing, checked, list_shards, with_copies_merged
@@ -27,7 +27,7 @@ from foveal.runs.data import data_name
 from foveal.runs.streaming.data import ShardData
 
 _MOST_HELD = 50_000  # Unless --input.val-fraction asks for more.
-_PEEK = 20
+_PEEK, _SPARES = 20, 32
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,12 @@ def read_shards(look: Look, config: TrainConfig, fetcher: Fetcher, console: Cons
     source: Any = shown(look.source)
     images = LabelledImages(source, layout, splits, notes)
     trained = [shard for shard in shards if held.share < 1 or shard not in held.shards]
+    spares = [splits["train"][index] for index in spread(len(splits["train"]), _SPARES)]
     known_by = {**identity(shards, look.glance.seen), "fraction": fraction, "seed": config.seed, "names": labels.names}
     return ShardData(
         Survey(images, facts, faults),
         images,
-        Source(trained, held, labels, list(counts), count, splits["train"]),
+        Source(trained, held, labels, list(counts), count, spares),
         data_name(look.source),
         counts,
         look.exact,
