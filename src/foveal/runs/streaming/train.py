@@ -8,6 +8,8 @@ from typing import Any
 from foveal.config import TrainConfig, overlay
 from foveal.data.shards.streams import Fetcher
 from foveal.errors import ConfigError
+from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.retreever import QUERY_MODELS
 from foveal.parallel import world
 from foveal.runs import settings
 from foveal.runs.classifying import train_classifier
@@ -38,6 +40,8 @@ def _require_streamable(config: TrainConfig) -> None:
     if config.task not in (None, "classify", "match") or config.input.kind not in (None, "images"):
         flag = "--task" if config.input.kind in (None, "images") else "--input.kind"
         raise ConfigError(f"Shards are read as images with classes or captions. Leave out {flag}, or unpack them.")
+    if (config.model or "").lower() in (*QUERY_MODELS, *DETECTORS):
+        raise ConfigError(f"{config.model} does not classify or match images, as shards need. Choose another --model.")
     if config.input.balance:
         raise ConfigError(
             "A stream cannot draw every class equally often. Leave out --input.balance, or unpack the shards."
