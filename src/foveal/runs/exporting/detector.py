@@ -22,7 +22,8 @@ _NOTES = {
     "box": "The thing in its example: x1, y1, x2, y2, as shares of `example_size`.",
     "page": "0 for the best proposals, 1 for the next best, and so on.",
     "boxes": "x1, y1, x2, y2, as shares of the target. Multiply them by the original's width and height.",
-    "scores": "For each box, from 0 to 1.",
+    "scores": "For each box, from 0 to 1. A row with 0 holds no box.",
+    "logits": "The scores before the sigmoid. Rank by these, since scores tie near 1.",
 }
 _CHECKED_CELLS = 9  # Along a side.
 
@@ -35,14 +36,14 @@ class _Search(nn.Module):
 
     def forward(
         self, target: Tensor, target_size: Tensor, example: Tensor, example_size: Tensor, *more: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`more` is the box on OWL-ViT, and then the page if there are any. Other backbones read no box."""
         model, stride = self.model, self.model.eye.stride
         box: Any = more[0] if model.on_owl else None
         clue = model.clue(Pictures(example, example_size // stride), box)
         cells = model.see(Pictures(target, target_size // stride))
         found = model.search(cells, clue, more[-1] if self.paged else 0).layers[-1]
-        return corners(found.boxes), found.logits[..., 0].sigmoid()
+        return corners(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
 
 
 def graphs(predictor: Any) -> dict[str, Graph]:
@@ -64,7 +65,7 @@ def graphs_of_model(model: IADETR) -> dict[str, Graph]:
         axes[name] |= {1: f"{name}_height", 2: f"{name}_width"}
     facts = {"task": "detect", "framing": asdict(framing), "threshold": model.threshold, "nms": model.nms}
     facts |= {"classes": list(model.classes), "steps": _steps(framing, paged=module.paged)}
-    outputs = "boxes", "scores"
+    outputs = "boxes", "scores", "logits"
     return {
         "": Graph(module=module, inputs=inputs, checks=checks, axes=axes, outputs=outputs, facts=facts, notes=notes)
     }
@@ -101,7 +102,7 @@ def _steps(framing: Framing, *, paged: bool) -> list[str]:
             "For the upright target, f is `side` over its longer side.",
             "Crop the example to its box. Its f is `example_side` over its longer side.",
         ]
-    paging = "Start with page 0. While a score in the last quarter of a page reaches `threshold`, add the next page."
+    paging = "Start with page 0. While the last quarter of a page has a box that reaches `threshold`, add the next."
     return [
         resizing,
         *before,

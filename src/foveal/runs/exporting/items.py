@@ -68,7 +68,7 @@ def _graph(model: ItemModel, coding: Coding | None, classes: Sequence[str], leng
         facts["fixed_length"] = length
         notes["mask"] += f" The tree's height is fixed, so pad every series to {length}."
     else:
-        group = model.stride * options.get("group_size", 1)
+        group = model.stride * getattr(model.trunk, "group_size", 1)
         longest = 5 * group + 94
         if options.get("position") == "learned":
             facts["max_length"] = options["length"]

@@ -91,12 +91,13 @@ def graphs_of_model(model: QueryModel | TreeCrossAttention, *, length: int | Non
     widths = (model.dim,) * 2 if isinstance(model, TreeCrossAttention) else (model.context_dim, model.query_dim)
     near = build.attn.distance_bias
 
+    @torch.no_grad()
     def samples(batch: int, count: int, asked: int, axes: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         mask = torch.ones(batch, count, dtype=torch.bool)
         mask[1, 1 + count // 3 :] = False
         context = {"context": torch.randn(batch, count, widths[0]), "mask": mask}
         context |= {"coords": 9 * torch.rand(batch, count, axes)} if walks or near else {}
-        memory = dict(zip(build.parts, map(Tensor.detach, build(*context.values())), strict=True))
+        memory = dict(zip(build.parts, build(*context.values()), strict=True))
         places = {"query_coords": 9 * torch.rand(batch, asked, axes)} if near else {}
         return context, {"queries": torch.randn(batch, asked, widths[1]), **memory, **places}
 

@@ -84,11 +84,11 @@ class _Estimates(nn.Module):
 
     def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         empty = coords.isnan()
-        coords, unplaced = coords.where(~empty, self.low), empty.any(1, keepdim=True)
+        coords, unplaced = coords.where(~empty, self.low), empty.any(1)
         tree = Tree(self.layout, self.table, None, self.boxes)
         trees = TreeMemory(tree, self.model.core.attn.branching, origin=self.origin)
-        mean, std = (x.mT for x in self.model.ask_at_once(self.encoding(coords, features), trees))
-        beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1, keepdim=True)
+        mean, std = (x[0] for x in self.model.ask_at_once(self.encoding(coords, features), trees))
+        beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
         mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))
         return mean * self.scale + self.centre, std * self.scale
 

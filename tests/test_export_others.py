@@ -1,0 +1,218 @@
+"""Models of items, tables, queries and boxes as files. Conversion to ONNX is slow, so most are only traced here."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from conftest import assert_near, randomised
+from other_models import MODELS, THOROUGH, case, item, mask_of, query_model, some
+from PIL import Image
+from torch import nn
+from torchvision.ops import nms
+
+import foveal
+from foveal.data.framing import Framing
+from foveal.data.items import Item
+from foveal.data.points import Column, Columns, Rows
+from foveal.data.sets.coding import SeriesCoding
+from foveal.errors import ConfigError
+from foveal.models.field import Field
+from foveal.models.finder.backbones import Pictures
+from foveal.models.items.grouping import interpolated
+from foveal.models.items.neighbours import farthest, gathered, nearest
+from foveal.nn import IndirectDecoder
+from foveal.ops.sorting import stable_order
+from foveal.runs.exporting import items, queries, tables
+from foveal.runs.exporting.checking import convert, difference, native
+from foveal.runs.exporting.export import export, graphs_of
+from foveal.runs.exporting.graph import Graph
+from foveal.runs.exporting.tracing import trace
+from foveal.tasks.regress import Estimator
+from foveal.types import Tokens
+
+
+def table_graphs(model):
+    columns = Columns(Column("z"), (Column("x"), Column("y")), (Column("a"),), gap=0.2)
+    context = Rows(*(torch.randn(40, *shape).double().numpy() for shape in ([2], [1], [])))
+    return tables.graphs(SimpleNamespace(model=model.eval(), _columns=columns, _context=context))
+
+
+def decoder_graphs(decoder):
+    def inputs(batch, keys, values):
+        tokens = {"keys": torch.randn(batch, keys, 16), "values": torch.randn(batch, values, 16)}
+        return tokens | {f"{name}_mask": torch.rand(x.shape[:2]) < 0.8 for name, x in tokens.items()}
+
+    axes = {name: {0: "batch", 1: name.removesuffix("_mask")} for name in inputs(1, 1, 1)}
+    return {"": Graph(module=decoder, inputs=inputs(2, 5, 7), checks=inputs(3, 11, 6), axes=axes, outputs=("out",))}
+
+
+def small_graphs(name):
+    model = case(name)[0]
+    if name in ("tree_head", "retreever"):
+        return (items if name == "tree_head" else queries).graphs_of_model(model, length=14)
+    return {Field: table_graphs, IndirectDecoder: decoder_graphs}.get(type(model), graphs_of)(model)
+
+
+def first_of(graph, **lengths):
+    """The inputs for checking, with some axes cut short."""
+
+    def cut(name, x):
+        return x[tuple(slice(lengths.get(graph.axes[name].get(axis))) for axis in range(x.ndim))]
+
+    return {name: cut(name, x).contiguous() for name, x in graph.checks.items()}
+
+
+@pytest.mark.parametrize("name", some("hierarchy", "tree_head", "causal_pairs", "retreever", "indirect", "owl"))
+@torch.no_grad()
+def test_a_graph_agrees_with_its_model_at_other_sizes(name):
+    for graph in small_graphs(name).values():
+        run = convert(graph, "onnx").run if THOROUGH else None
+        program = None if run else trace(graph).module()
+        for inputs in (graph.checks, first_of(graph, batch=1, length=1, tokens=1, queries=1)):
+            found = run(inputs) if run else program(*inputs.values())
+            for x, wanted in zip([found] if torch.is_tensor(found) else found, native(graph, inputs), strict=True):
+                assert difference(x, wanted, graph.share) <= 1e-4 * wanted.double().abs().max()
+
+
+class Geometry(nn.Module):
+    def forward(self, points, mask):
+        indices, distances = nearest(points, points, mask, 4, stable=True)
+        coarse = Tokens(points.square(), mask, points)
+        chosen = farthest(points, mask, (points.shape[1] + 1) // 2)
+        order = stable_order(points[..., 0], descending=True)
+        mixed = interpolated(coarse, coarse, stable=True)
+        return indices, distances.clamp(max=99), chosen, order, mixed, gathered(points, indices, None)
+
+
+def test_onnx_breaks_ties_between_points_as_the_model_does():
+    """Points on a small grid, some of them in one place, and in the end fewer than a group."""
+    traced, checked = ({"points": torch.randint(3, (2, n, 3)).float(), "mask": mask_of(n)} for n in (9, 60))
+    axes, outputs = {name: {1: "length"} for name in traced}, tuple(f"out_{index}" for index in range(6))
+    graph = Graph(module=Geometry(), inputs=traced, checks=checked, axes=axes, outputs=outputs)
+    run, few = convert(graph, "onnx").run, first_of(graph, length=4)
+    for found, wanted in zip(run(few), native(graph, few), strict=True):
+        assert_near(found, wanted)
+
+
+def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monkeypatch):
+    def table(count, reach):
+        days, x = random.uniform(0, reach, (2, count))
+        depth = np.where(random.random(count) < 0.2, np.nan, random.normal(size=count))
+        when = pd.Timestamp("2024-01-01") + pd.to_timedelta((days * 86400).round(), "s")
+        soil = random.choice(["clay", "sand", "peat"][: 2 + (reach > 6)], count)
+        return pd.DataFrame({"x": 5e6 + x, "when": when, "depth": depth, "soil": soil, "zinc": np.sin(x) + days})
+
+    monkeypatch.setattr("foveal.runs.tables.results.regression_report", lambda **_: "")
+    random, quick = np.random.default_rng(0), {"batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
+    roles = {"target": "zinc", "coords": "x,when", "features": "depth,soil"}
+    run = foveal.train(table(60, 6), out=tmp_path / "run", device="cpu", quiet=True, **roles, **quick)
+    predictor, asked = foveal.load(run, device="cpu"), table(2000, 8)
+    randomised(predictor.model).calibration.fill_(1.3)
+    asked.loc[3, "x"] = np.nan
+    (written,) = export(predictor, out=tmp_path / "zinc.onnx")
+    facts = json.loads(written.description.read_text())
+
+    def numbers(column):
+        cells = asked[column["name"]]
+        if column["kind"] == "text":
+            return cells.map({text: code for code, text in enumerate(column["categories"])}).astype(float)
+        return (cells - pd.Timestamp(0)).dt.total_seconds() if column["kind"] == "date" else cells
+
+    inputs = {name: np.column_stack(list(map(numbers, facts[name]))) for name in ("coords", "features")}
+    found = onnxruntime.InferenceSession(written.path).run(None, inputs)
+    with pytest.warns(UserWarning, match="empty coordinate|does not know|outside"):
+        wanted = pd.DataFrame(predictor.predict(asked))
+    for name, x in zip(("mean", "std"), found, strict=True):
+        assert np.flatnonzero(np.isnan(x)).tolist() == [3]
+        assert np.nanquantile(np.abs(x - wanted[name]), 0.999) < 1e-4 * wanted[name].abs().max()
+
+
+def test_a_tables_graph_gives_a_model_without_distances_its_coordinates():
+    columns = Columns(Column("z"), (Column("x", centre=3, scale=2),), absolute=True)
+    model = randomised(Field("perceiver_io", {"embed_dim": 16, "depth": 1}, axes=1, features=11, trees=1)).eval()
+    rows = Rows(torch.randn(20, 1).double().numpy(), np.empty((20, 0)), torch.randn(20).double().numpy())
+    graph = tables.graphs(SimpleNamespace(model=model, _columns=columns, _context=rows))[""]
+    found = native(graph, {"coords": torch.from_numpy(rows.coords)})
+    assert_near(torch.stack(found), torch.tensor(np.array(Estimator(model, columns, rows)(rows))))
+
+
+@pytest.mark.parametrize("near", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"), [("retreever", {}), ("retreever", {"all_leaves": True}), ("cross_attention", {})]
+)
+@torch.no_grad()
+def test_build_and_query_answer_a_padded_context_as_the_model_answers_it_unpadded(name, options, near):
+    model = randomised(query_model(name, distance_bias=near, **options)[0]).eval()
+    build, query = queries.graphs_of_model(model, length=40).values()
+    context = {key: x[1:2] for key, x in build.checks.items()}
+    asked, where, real = torch.randn(1, 50, 1), 9 * torch.rand(1, 50, 2), context["mask"][0]
+    found = query.module(asked, *build.module(*context.values()), *[where] * near)
+    coords = context["coords"][:, real] if "coords" in context else None
+    assert_near(found, model(context["context"][:, real], asked, coords=coords, query_coords=where).out)
+    assert build.facts.get("fixed_length") == (40 if name == "retreever" and not options else None)
+
+
+def test_a_series_description_holds_its_coding():
+    coding = SeriesCoding(("a",), (5.0,), (2.0,), False, "linear", gaps=True, step=0.5, uneven=True, span=32)
+    model = item("bixt", "series", "segment", in_chans=3)[0]
+    model.origin = coding, ["rest", "walk", "run"]
+    graph = graphs_of(model)[""]
+    facts = json.loads(json.dumps(graph.facts))
+    assert (list(graph.inputs), facts["fixed_length"]) == (["values", "mask", "times"], 32)
+    assert (facts["classes"], len(facts["steps"])) == (["rest", "walk", "run"], 6)
+    assert graph.checks["mask"].sum() >= 2000
+
+    values, times, told = np.array([1, np.nan, 9.0]), np.array([7, 7.5, 9]), SimpleNamespace(**facts["preprocessing"])
+    values, steps = (values - told.mean) / told.std, (times - times[0]) / told.step
+    empty = np.isnan(values)
+    rows = np.c_[np.interp(steps, steps[~empty], values[~empty]), empty, np.log((1 + np.diff(steps, prepend=-1)) / 2)]
+    (coded,) = coding.code([Item("", np.array([[1], [np.nan], [9.0]]), times=times)], ["a"])
+    np.testing.assert_allclose(rows, coded.values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["owl_alone", "owl", "iadetr", "double"])
+@torch.no_grad()
+def test_a_detectors_graph_and_its_description_give_what_find_does(name):
+    model, box = case(name)[0].eval(), (10, 5, 40, 30)
+    target, example = (Image.fromarray(torch.randint(256, (45, n, 3), dtype=torch.uint8).numpy()) for n in (70, 50))
+    graph = graphs_of(model)[""]
+    framing = Framing(**graph.facts["framing"])
+    (shown,) = framing.example(example, box)
+    inputs = [*Pictures.of([framing.target(target)]), *Pictures.of([shown.pixels])]
+    inputs += [torch.tensor([shown.box])] * ("box" in graph.inputs)
+    threshold, pages = 1e-6, []
+    for page in range(30 if "page" in graph.inputs else 1):
+        pages.append(graph.module(*inputs, torch.tensor([page])))
+        if not (pages[-1][1][0, 6 * 3 // 4 :] >= threshold).any():
+            break
+    boxes, scores, logits = (torch.cat(parts, 1)[0] for parts in zip(*pages, strict=True))
+    kept = (scores >= threshold) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+    boxes, scores = boxes[kept] * torch.tensor(target.size).repeat(2), scores[kept]
+    kept = nms(boxes, logits[kept], graph.facts["nms"])
+    (found,) = foveal.find(foveal.Example(example, box), [target], model, threshold, tile=0)
+    assert len(found)
+    assert_near(boxes[kept], found.boxes)
+    assert_near(scores[kept], found.scores)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_models_graph_runs_on_the_inputs_that_it_comes_with(name):
+    for graph in small_graphs(name).values():
+        json.dumps(graph.facts)
+        assert [x.isfinite().all() for x in native(graph, graph.inputs)] == [True] * len(graph.outputs)
+        assert all(
+            graph.inputs[key].shape[axis] != graph.checks[key].shape[axis]
+            for key, own in graph.axes.items()
+            for axis in own
+        )
+
+
+def test_what_cannot_be_exported_says_why():
+    with pytest.raises(ConfigError, match="Export its folder"):
+        graphs_of(case("field")[0])
+    with pytest.raises(ConfigError, match="length must be at least 2"):
+        queries.graphs_of_model(case("retreever")[0], length=1)
