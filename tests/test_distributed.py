@@ -51,6 +51,7 @@ CASES = {
     "a row for one process": ("table", {**ROLES, "batch_size": 1, "epochs": 1, "table.trees": 1}),
     "parts": ("clouds", {**ITEMS, "cloud.points": 32, "task": "segment"}),
     "series": ("series", ITEMS),
+    "completion": ("stripes", {"task": "complete", "arch.embed_dim": 16, "epochs": 1}),
     "activity": ("activity", {**ITEMS, "series.span": 32}),
     "pairs": ("pairs", {**ITEMS, "arch.drop_rate": 0.2}),
 }

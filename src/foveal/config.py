@@ -323,7 +323,7 @@ class Shards:
         test: The test shards, likewise.
         samples: How many the training shards hold, which is an epoch. Default: as their index says, or an estimate.
         classes: A file with a class name on each line, for labels that are numbers.
-        shuffle: How many samples each process keeps in memory, to draw from at random.
+        shuffle: How many samples each reader keeps in memory, to draw from at random.
     """
 
     val: str | None = None

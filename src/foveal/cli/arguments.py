@@ -152,7 +152,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add(
         "data",
         metavar="DATA",
-        help="Images by class or with masks, captions or boxes; point clouds; series; texts; or a table.",
+        help="Images by class or with masks, captions or boxes; WebDataset shards; point clouds; series; texts; or a table.",
     )
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(
@@ -254,6 +254,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add("--format", metavar="onnx|pt2", help="Default: by the ending of --out, or onnx.")
     add("--out", metavar="FILE", help="Default: model.onnx or model.pt2, in the model folder.")
     add("--overwrite", action="store_true", help="Replace the file in --out.")
+    add("--length", metavar="N", type=int, help="For a model whose tree fixes it: the most elements of an input.")
 
     add = command("demo", "Train for about a minute, on digits or on your own images.")
     add("data", metavar="DATA", nargs="?", help="Default: scikit-learn's digits.")

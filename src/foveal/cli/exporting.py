@@ -6,7 +6,7 @@ import foveal
 from foveal.cli.output import to_stderr, to_stdout
 from foveal.errors import ConfigError
 
-_TAKEN = "format", "out", "overwrite", "backbone", "image_size", "text_encoder"
+_TAKEN = "format", "out", "overwrite", "length", "backbone", "image_size", "text_encoder"
 _SECTIONS = {"day_first": "table.day-first", "series_id": "series.id", "series_time": "series.time"}
 _SECTIONS |= {"text_columns": "text.columns"}
 

@@ -84,7 +84,7 @@ class _Names:
         for path in (Path(name).expanduser().resolve() for name in inputs):
             if folder.resolve().is_relative_to(path) or folder.resolve() == path.parent:
                 raise ConfigError(
-                    f"The masks in {folder} would be mixed up with the inputs in {path}. Choose another --out."
+                    f"The results in {folder} would be mixed up with the inputs in {path}. Choose another --out."
                 )
 
     def __call__(self, source: str, *endings: str) -> list[Path]:

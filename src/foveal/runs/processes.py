@@ -66,6 +66,11 @@ def processes() -> Iterator[World]:
         raise
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @cache
 def _joined() -> World:
     """Once, since a group that is made again may find the last one's addresses."""
@@ -78,5 +83,5 @@ def _joined() -> World:
         both = torch.cuda.is_available() and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if both else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
     return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
