@@ -190,7 +190,8 @@ def pair_up(
     value_padding: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
-    slots, padded, real = torch.sym_max(keys.shape[1], values.shape[1]), [], []
+    slots: Any = torch.sym_max(keys.shape[1], values.shape[1])
+    padded, real = [], []
     for x, mask, padding in ((keys, key_mask, key_padding), (values, value_mask, value_padding)):
         check_mask(mask, x.shape[0], x.shape[1], x.device)
         mask = F.pad(x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask, (0, slots - x.shape[1]))

@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -139,7 +139,8 @@ class Decoder(nn.Module):
             for layer in self.fusing:
                 x = layer(x, 0.0, asked, asked, example.filled().flatten(1), None)
             return x, x, target.filled().flatten(1), (target.data.shape[1], target.data.shape[2])
-        rows, columns = (torch.sym_max(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2))
+        grid: list[Any] = [torch.sym_max(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2)]
+        rows, columns = grid
         sides, real = [], [side.filled(rows, columns) for side in (example, target)]
         for side, own, padding in zip((example, target), real, self.padding, strict=True):
             x = F.pad(side.data, (0, 0, 0, columns - side.data.shape[2], 0, rows - side.data.shape[1]))

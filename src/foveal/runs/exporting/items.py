@@ -63,7 +63,7 @@ def _graph(model: ItemModel, coding: Coding | None, classes: Sequence[str], leng
 
     notes, elements = dict(_NOTES), {1 + model.pair: "length"}
     if tree:
-        length = tree_length(length or (coding and coding.span))
+        length = tree_length(coding.span if coding and length is None else length)
         sizes, elements = ((2, length), (3 + CHECKED_QUERIES // length, length)), {}
         facts["fixed_length"] = length
         notes["mask"] += f" The tree's height is fixed, so pad every series to {length}."
