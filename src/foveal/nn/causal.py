@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.nn.bidirectional import zero_padding
 from foveal.ops.bidirectional import check_mask
+from foveal.ops.sorting import stable_order
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
@@ -30,7 +31,7 @@ def require_positive(**values: float) -> None:
 
 def reordered(x: Tensor, order: Int[Tensor, "b n"]) -> Tensor:
     """Each sample's tokens in its own order."""
-    return x.take_along_dim(order.view(*order.shape, *[1] * (x.ndim - 2)), 1)
+    return x.gather(1, order.view(*order.shape, *[1] * (x.ndim - 2)).expand(x.shape[0], -1, *x.shape[2:]))
 
 
 class CausalMixer(nn.Module):
@@ -113,8 +114,7 @@ class CausalMixer(nn.Module):
         """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
         self._check(x)
         check_mask(mask, x.shape[0], x.shape[1], x.device)
-        # Keys that all differ, since ONNX has no stable sort.
-        order = None if mask is None else (~mask * x.shape[1] + torch.arange(x.shape[1], device=x.device)).argsort(1)
+        order = None if mask is None else stable_order((~mask).int())
         if positions is None:
             positions = self._counted(x, 0)
         elif positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):
