@@ -21,7 +21,7 @@ endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
 set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp frozen_map.cpp gated_norm.cpp
-            multiply.cpp scan.cpp table.cpp token_map.cpp tree.cpp)
+            multiply.cpp scan.cpp table.cpp token_map.cpp token_map_backward.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

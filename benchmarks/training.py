@@ -1,9 +1,10 @@
-"""Where the time of real training goes: each task's step, and the share of the loop that waits for data. Ten minutes.
+"""Where the time of real training goes: each task's step, and the share of the loop that waits for data. Four minutes.
 
 DATA holds the public sets that docs/benchmarks.md names. Each run is stopped after its timed steps.
 """
 
 import argparse
+import resource
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 from common import costliest, start, table
 
 import foveal
+from foveal.cli.heap import keep_heap
 from foveal.runs.loop import Loop
 
 STEEL, GROCERIES = "classification/neu_steel", "classification/grocery81"
@@ -24,6 +26,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "bixt at 28²": (STEEL, {"model": "bixt", "image_size": 28, "batch_size": 128}),
     "bixt, colour": (GROCERIES, {"model": "bixt"}),
     "bixt, from files": (GROCERIES, {"model": "bixt", **UNCACHED}),
+    "bixt, from files, with a worker": (GROCERIES, {"model": "bixt", **UNCACHED, "input.workers": 1}),
     "ImageNet recipe": (GROCERIES, {"config": "bixt_imagenet", "batch_size": 16, "optim.accumulate": 1}),
     "vpt_deep": (STEEL, {"image_size": 56}),
     "masks": (CAMVID, {"model": "bixt"}),
@@ -42,11 +45,12 @@ class Enough(Exception):
 
 
 def measure(data: Path, options: dict[str, Any], seconds: float, profile: bool) -> list[str]:
-    steps, waits, step = [], [], Loop._step
+    steps, waits, faults, step = [], [], [], Loop._step
 
     def timed(self: Loop, batch: Any) -> float:
         began, rate = time.perf_counter(), step(self, batch)
         steps.append(time.perf_counter() - began)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
         waits.append(self.progress.waited)
         if len(steps) > 2 * _SKIPPED and sum(steps) > seconds:
             if profile:
@@ -64,7 +68,8 @@ def measure(data: Path, options: dict[str, Any], seconds: float, profile: bool) 
         Loop._step = step
     waited, count = waits[-1] - waits[_SKIPPED - 1], len(steps) - _SKIPPED
     share = waited / (waited + sum(steps[_SKIPPED:]))
-    return [f"{median(steps[_SKIPPED:]) * 1e3:,.1f}", f"{waited / count * 1e3:.1f}", f"{share:.1%}"]
+    cells = [f"{median(steps[_SKIPPED:]) * 1e3:,.1f}", f"{waited / count * 1e3:.1f}", f"{share:.1%}"]
+    return [*cells, f"{(faults[-1] - faults[_SKIPPED - 1]) // count:,}"]
 
 
 def rows(root: Path, words: list[str], seconds: float, profile: bool) -> Iterator[list[str]]:
@@ -81,7 +86,10 @@ if __name__ == "__main__":
     parser.add_argument("words", nargs="*", help="Only the cases whose names hold one of these.")
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--profile", action="store_true", help="Print each step's costliest operations.")
+    parser.add_argument("--stock-heap", action="store_true", help="As in Python, and not as the command sets it.")
     arguments = parser.parse_args()
+    if not arguments.stock_heap:
+        keep_heap()
     start()
-    header = ["Run", "Data", "Step, ms", "Waiting, ms", "Share waiting"]
+    header = ["Run", "Data", "Step, ms", "Waiting, ms", "Share waiting", "Page faults"]
     table(header, rows(arguments.data, arguments.words, arguments.seconds, arguments.profile))

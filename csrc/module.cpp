@@ -207,6 +207,13 @@ std::vector<std::string> instruction_sets() {
 NB_MODULE(_native, module) {
     module.def("instruction_sets", foveal::instruction_sets);
     module.def("has_threads", foveal::has_threads);
+    module.def("is_amd", [] {
+#ifdef FOVEAL_X86
+        return bool(__builtin_cpu_is("amd"));
+#else
+        return false;
+#endif
+    });
     module.def("bidirectional", foveal::bidirectional);
     module.def("bidirectional_backward", foveal::bidirectional_backward);
     module.def("token_map", foveal::token_map);

@@ -27,11 +27,22 @@ FOVEAL_INLINE void tile(const Product& p, Index row, Index column) {
     const Index a_row = a.row, a_column = a.column, b_row = b.row;
     const float* left = a.data + row * a_row;
     const float* right = b.data + column;
-    // Weights come from far caches. When their rows are contiguous, this fetches the next tile's as we go.
-    auto ahead = reinterpret_cast<std::uintptr_t>(left) + ROWS * a_row * sizeof(float);
+    float* out = c.data + row * c.row + column;
+    const Index c_row = c.row;
+    const bool accumulate = c.accumulate;
+    if (accumulate) {
+        FOVEAL_UNROLL
+        for (int r = 0; r < ROWS; ++r) {
+            FOVEAL_UNROLL
+            for (int v = 0; v < VECTORS * LANES; v += 16) __builtin_prefetch(out + r * c_row + v, 1);
+        }
+    }
+    // Weights come from far caches. Each step fetches from one of the next tile's rows, in turn.
+    const Index first_ahead = a_row == 1 ? 16 : ROWS, row_bytes = a_row * sizeof(float);
     const char* const* line = FETCH ? wanted->lines + wanted->next : nullptr;
     const char* const* const last = FETCH ? wanted->lines + wanted->count : nullptr;
-    for (Index k = depth; k > 0; --k, left += a_column, right += b_row, ahead += ROWS * sizeof(float)) {
+    for (Index k = depth; k > 0; --k, left += a_column, right += b_row) {
+        const auto ahead = reinterpret_cast<std::uintptr_t>(left) + (first_ahead + (k & 7)) * row_bytes;
         if constexpr (FETCH) __builtin_prefetch(*line, 1, 2), line += line < last;
         if constexpr (VECTORS == WIDEST) __builtin_prefetch(reinterpret_cast<const void*>(ahead));
         Vec operand[VECTORS];
@@ -54,9 +65,6 @@ FOVEAL_INLINE void tile(const Product& p, Index row, Index column) {
             for (int v = 0; v < VECTORS; ++v) sum[r][v] *= c.scale[row + r];
         }
     }
-    float* out = c.data + row * c.row + column;
-    const Index c_row = c.row;
-    const bool accumulate = c.accumulate;
     FOVEAL_UNROLL
     for (int r = 0; r < ROWS; ++r) {
         FOVEAL_UNROLL

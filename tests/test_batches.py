@@ -5,12 +5,14 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import write_stripes
 from PIL import Image
 from torch.testing import assert_close
+from torchvision.transforms import v2
 
 from foveal.config import Augment
-from foveal.data.augment import augment
+from foveal.data.augment import augment, stretched
 from foveal.data.batches import TrainingBatches
 from foveal.data.image_folders import read_labelled_images
 from foveal.data.image_set import ImageSet
@@ -64,6 +66,23 @@ def test_default_augmentation_keeps_the_corners_and_their_sides():
     for corner in (changed[..., :12, :12], changed[..., -12:, -12:]):
         assert (corner.amax((1, 2, 3)) > 2 * changed[:, 0, 20, 20]).all()
     assert torch.equal(augment(pixels, Augment(shrink=0, jitter=0)), pixels)
+
+
+def test_stretching_is_torchs_affine_resampling():
+    size = 9, 14
+    images, scale, shift = torch.rand(4, 3, 11, 7), 2 * torch.randn(4, 2), torch.randn(4, 2) / 2
+    grid = F.affine_grid(torch.cat([scale.diag_embed(), shift[..., None]], 2), [4, 3, *size], align_corners=False)
+    assert_close(stretched(images, scale, shift, size), F.grid_sample(images, grid, align_corners=False))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_jitter_is_saturation_then_contrast_then_brightness(channels):
+    pixels = 255 * torch.rand(6, channels, 5, 4)
+    with torch.random.fork_rng():
+        brightness, contrast, saturation = 1 + 0.5 * (2 * torch.rand(3, 6, 1, 1, 1) - 1)
+    grey = v2.functional.rgb_to_grayscale(pixels)
+    wanted = grey.mean((2, 3), keepdim=True).lerp(grey.lerp(pixels, saturation), contrast) * brightness
+    assert_close(augment(pixels, Augment(shrink=0)), wanted.clamp(0, 255), rtol=0, atol=0.02)
 
 
 def test_an_epoch_shows_every_image_in_a_new_order(tmp_path):

@@ -166,12 +166,12 @@ def test_the_matrix_is_not_kept_for_backward():
 def test_opcheck(dtype, masked, two_sided):
     r_latents, v_latents, *tokens = (x.requires_grad_() for x in inputs(dtype=dtype))
     arguments = r_latents, v_latents if two_sided else None, *tokens, torch.rand(2, 70) < 0.7 if masked else None
-    assert set(torch.library.opcheck(cpu.forward, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(cpu.forward.registered, arguments).values()) == {"SUCCESS"}
     arguments = [x if x is None else x.detach() for x in arguments]
     latents, tokens, log_sum = cpu.forward(*arguments)
-    assert set(torch.library.opcheck(cpu.backward, (*arguments, latents, log_sum, latents, tokens)).values()) == {
-        "SUCCESS"
-    }
+    assert set(
+        torch.library.opcheck(cpu.backward.registered, (*arguments, latents, log_sum, latents, tokens)).values()
+    ) == {"SUCCESS"}
 
 
 def test_autocast_runs_the_kernel_in_bfloat16():

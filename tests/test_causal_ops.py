@@ -262,7 +262,7 @@ def op_cases():
 def test_opcheck_and_second_derivatives(name):
     op, arguments, public = op_cases()[name]
     arguments = [x.clone().requires_grad_() if isinstance(x, torch.Tensor) else x for x in arguments]
-    torch.library.opcheck(op, arguments)
+    torch.library.opcheck(op.registered, arguments)
 
     def curvature():
         (slope,) = torch.autograd.grad(public(*arguments).square().sum(), arguments[0], create_graph=True)

@@ -66,7 +66,9 @@ def first_of(graph, **lengths):
     return {name: cut(name, x).contiguous() for name, x in graph.checks.items()}
 
 
-@pytest.mark.parametrize("name", some("hierarchy", "tree_head", "causal_pairs", "retreever", "indirect", "owl", "mamba"))
+@pytest.mark.parametrize(
+    "name", some("hierarchy", "tree_head", "causal_pairs", "retreever", "indirect", "owl", "mamba")
+)
 @torch.no_grad()
 def test_a_graph_agrees_with_its_model_at_other_sizes(name):
     for graph in small_graphs(name).values():

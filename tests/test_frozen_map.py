@@ -62,7 +62,7 @@ def test_threads_and_the_width_of_panels_change_nothing(isa, threads, monkeypatc
 @pytest.mark.parametrize("widths", [(16, 32), (16, 48, 16)])
 def test_opcheck_and_second_derivatives(widths):
     x, weights, residual = case(5, widths, True)
-    torch.library.opcheck(cpu.forward, arguments(x, weights, residual, 1e-6))
+    torch.library.opcheck(cpu.forward.registered, arguments(x, weights, residual, 1e-6))
 
     def curvature(y):
         return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square().sum(), x)

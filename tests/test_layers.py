@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 from foveal.errors import ConfigError
@@ -85,3 +86,31 @@ def test_refinement_reaches_two_cells_and_treats_padding_as_the_edge():
     assert_close(padded[mask], step(Tokens(x[:, :, :4].flatten(1, 2), grid=(6, 4)))[0])
     with pytest.raises(ConfigError, match="grid"):
         step(Tokens(x.flatten(1, 2)))
+
+
+def test_a_mode_sees_the_op_that_an_unwatched_call_skips_the_dispatcher_for(isa):
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            seen.append(op.name())
+            return op(*arguments, **options or {})
+
+    inputs = [torch.randn(1, 2, rows, 8, requires_grad=True) for rows in (3, 3, 20, 20)]
+
+    def gradients():
+        return torch.autograd.grad(sum(x.sin().sum() for x in foveal.ops.bidirectional_attention(*inputs)), inputs)
+
+    with Watching():
+        watched = gradients()
+    assert {"foveal::bidirectional", "foveal::bidirectional_backward"} <= set(seen)
+    assert all(map(torch.equal, gradients(), watched))
+
+
+def test_a_vectorised_jacobian_passes_through_a_kernel(isa):
+    inputs = tuple(torch.randn(1, 1, rows, 4) for rows in (2, 2, 5, 5))
+    found, wanted = (
+        torch.autograd.functional.jacobian(lambda *x: foveal.ops.bidirectional_attention(*x)[1], inputs, vectorize=flag)
+        for flag in (True, False)
+    )
+    torch.testing.assert_close(found, wanted)

@@ -54,6 +54,14 @@ def test_the_papers_size_with_strided_tensors(isa):
     assert_matches_reference([x.mT.contiguous().mT if x.ndim > 1 else x for x in tensors])
 
 
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("parts", [(True, True, True), (False, False, True), (False, True, False)])
+@pytest.mark.parametrize("sizes", [(17, 130, 515, 70), (65, 260, 1001, 33), (330, 700, 1100, 90)])
+def test_heavy_weights_are_shared_out_by_channels(isa, threads, sizes, parts, count):
+    threads(count)
+    assert_matches_reference(arguments(*sizes, *parts))
+
+
 def test_gelu_is_the_exact_form(isa):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([0, -1e20, 1e20, torch.nan])])[:, None].requires_grad_()
     one, zero = torch.ones(1, 1), torch.zeros(1)
@@ -65,10 +73,10 @@ def test_gelu_is_the_exact_form(isa):
 @pytest.mark.parametrize("parts", [(True, True, True), (False, False, False)])
 def test_opcheck(parts):
     tensors = arguments(20, 8, 12, 8, *parts)
-    assert set(torch.library.opcheck(cpu.forward, (*tensors, 1e-6)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(cpu.forward.registered, (*tensors, 1e-6)).values()) == {"SUCCESS"}
     tensors = [x if x is None else x.detach() for x in tensors]
     grad = cpu.forward(*tensors, 1e-6)
-    assert set(torch.library.opcheck(cpu.backward, (*tensors[:7], grad, 1e-6)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(cpu.backward.registered, (*tensors[:7], grad, 1e-6)).values()) == {"SUCCESS"}
 
 
 def test_second_derivatives():

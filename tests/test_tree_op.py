@@ -102,7 +102,7 @@ def test_second_derivatives():
 def test_the_ops_are_well_formed():
     queries, tree, heads, near, noise = case(11, 2, 8, 2, 4, axes=2, noisy=True, masked=True)
     sizes = (*tree.layout, heads)
-    torch.library.opcheck(cpu.forward, (queries, tree.table, tree.valid, tree.boxes, *near, noise, sizes))
+    torch.library.opcheck(cpu.forward.registered, (queries, tree.table, tree.valid, tree.boxes, *near, noise, sizes))
     maps = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
     torch.library.opcheck(torch.ops.foveal.tree_answer, (queries.detach(), tree.table.detach(), None, *maps, sizes))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from foveal.cli import commands
 from foveal.cli.arguments import parse
+from foveal.cli.heap import keep_heap
 from foveal.cli.output import process_number, to_stderr
 from foveal.errors import FovealError
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: to_stderr(f"Warning: {message}")  # type: ignore[assignment]
             name, arguments = parse(sys.argv[1:] if argv is None else argv)
+            if argv is None:  # The process is ours.
+                keep_heap()
             commands.RUN[name](**arguments)
         sys.stdout.flush()
     except FovealError as error:

@@ -152,7 +152,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
     add(
         "data",
         metavar="DATA",
-        help="Images by class or with masks, captions or boxes; WebDataset shards; point clouds; series; texts; or a table.",
+        help="Images by class or with masks, captions or boxes; shards; point clouds; series; texts; or a table.",
     )
     add("--out", metavar="DIR", help="The model folder. Default: runs/ and the data's name.")
     add(

@@ -317,7 +317,7 @@ def bench(as_json: bool = False, **arguments: Any) -> None:
     if as_json:
         sys.stdout.write(json_line(rows))
         return
-    cells = [(r["case"], r["peer"], f"{r['peer_ms']:.1f}", f"{r['ms']:.1f}", f"{r['ratio']:.2f}×") for r in rows]
+    cells = [(r["case"], r["peer"], f"{r['peer_ms']:.2f}", f"{r['ms']:.2f}", f"{r['ratio']:.2f}×") for r in rows]
     print_table(("case", "faster peer", "peer ms", "foveal ms", "speed-up"), cells, text_columns=2)
 
 

@@ -21,6 +21,7 @@ from foveal.data.preprocess import ImageSource, Preprocessing, to_image, to_pixe
 from foveal.parallel import rows
 from foveal.types import Batch
 
+_LUMA = 0.2989, 0.587, 0.114
 _LEVEL, _SPREAD = 114, 58  # ImageNet's mean and deviation.
 
 
@@ -67,8 +68,9 @@ def resized_crops(sources: Sequence[ImageSource], frame: Preprocessing) -> UInt8
         else:
             width, height = min(image.width, round(image.height * 4 / 3)), min(image.height, round(image.width * 4 / 3))
             left, top = (image.width - width) // 2, (image.height - height) // 2
-        box = left, top, left + width, top + height
-        return to_pixels(image.resize((frame.width, frame.height), Image.Resampling.BICUBIC, box))
+        # torch's vectorised form of Pillow's resize, which wants the channels last.
+        part = to_pixels(image.crop((left, top, left + width, top + height)))[None]
+        return F.interpolate(part, (frame.height, frame.width), mode="bicubic", antialias=True)[0]
 
     return torch.stack(
         decode_all(cropped, list(zip(sources, rows.rand(len(sources), 10, 4).tolist(), strict=True)), frame)
@@ -128,11 +130,22 @@ def _shrink(pixels: Tensor, most: float) -> Tensor:
     images = pixels[chosen]
     scale = 1 - most * draws[chosen, 1:3]
     shift = (1 - scale) * (2 * draws[chosen, 3:] - 1)
-    inverse = torch.cat([torch.diag_embed(1 / scale), (-shift / scale)[..., None]], 2)
     edges = torch.cat([images[:, :, [0, -1]].flatten(2), images[..., [0, -1]].flatten(2)], 2)
     background = edges.median(2).values[..., None, None]  # Stretched or mirrored edges could pass for a defect.
-    grid = F.affine_grid(inverse, list(images.shape), align_corners=False)
-    return pixels.index_copy(0, chosen, F.grid_sample(images - background, grid, align_corners=False) + background)
+    moved = stretched(images.sub_(background), 1 / scale, -shift / scale, images.shape[2:])
+    return pixels.index_copy(0, chosen, moved.add_(background))
+
+
+def stretched(
+    images: Float[Tensor, "b c h w"], scale: Float[Tensor, "b 2"], shift: Float[Tensor, "b 2"], size: Sequence[int]
+) -> Float[Tensor, "b c rows columns"]:
+    """Reads each image at scale · (x, y) + shift, from -1 to 1, as `grid_sample` would, with zeros outside."""
+    x, y = (
+        torch.addcmul(shift[:, axis, None], scale[:, axis, None], (2 * torch.arange(count) + 1) / count - 1)
+        for axis, count in enumerate(reversed(size))
+    )
+    grid = torch.stack(torch.broadcast_tensors(x[:, None], y[..., None]), 3)  # `affine_grid` is much slower.
+    return F.grid_sample(images, grid, align_corners=False)
 
 
 def _grey(pixels: Tensor) -> Tensor:
@@ -140,11 +153,14 @@ def _grey(pixels: Tensor) -> Tensor:
 
 
 def _jitter(pixels: Tensor, most: float) -> Tensor:
-    brightness, contrast, saturation = 1 + most * (2 * rows.rand(3, len(pixels), 1, 1, 1, axis=1) - 1)
-    grey = _grey(pixels)
-    if pixels.shape[1] == 3:
-        pixels = grey.lerp(pixels, saturation)
-    return grey.mean((2, 3), keepdim=True).lerp(pixels, contrast).mul_(brightness).clamp_(0, 255)
+    brightness, contrast, saturation = 1 + most * (2 * rows.rand(3, len(pixels), 1, 1, axis=1) - 1)
+    # Each is linear: towards the pixel's grey, the image's mean grey, and black. So one matrix does all three.
+    luma = torch.tensor(_LUMA if pixels.shape[1] == 3 else [1.0])
+    colours = brightness * contrast * luma.lerp(torch.eye(len(luma)), saturation)
+    level = brightness * (1 - contrast) * (pixels.mean((2, 3)) @ luma)[:, None, None]
+    planes = pixels.flatten(2)
+    changed = torch.baddbmm(level, colours, planes) if len(luma) == 3 else torch.addcmul(level, colours, planes)
+    return changed.clamp_(0, 255).view(pixels.shape)
 
 
 def _one_of_three(image: Tensor, which: float, blur: float) -> Tensor:
@@ -155,4 +171,6 @@ def _one_of_three(image: Tensor, which: float, blur: float) -> Tensor:
     if choice == 1:
         return torch.where(image >= 128, 255 - image, image)
     reach = min(6, min(image.shape[1:]) - 1)
-    return v2.functional.gaussian_blur(image, [2 * reach + 1] * 2, [0.1 + 1.9 * blur] * 2)
+    for size in ([2 * reach + 1, 1], [1, 2 * reach + 1]):  # An axis at a time takes a sixth of the work.
+        image = v2.functional.gaussian_blur(image, size, [0.1 + 1.9 * blur] * 2)
+    return image

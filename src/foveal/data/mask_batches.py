@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.augment import recoloured
+from foveal.data.augment import recoloured, stretched
 from foveal.data.batches import DealtBatches, ShuffledBatches, window_size
 from foveal.data.image_set import ImageSet
 from foveal.data.labelled import Sample
@@ -94,9 +93,7 @@ class MaskBatches(ShuffledBatches, DealtBatches):
             shift = (1 - scale) * (2 * rows.rand(count, 2) - 1)
             if self.config.augment.flip:
                 scale[:, 0] *= 2 * (rows.rand(count) < 0.5) - 1
-            moves = torch.cat([torch.diag_embed(scale), shift[..., None]], 2)
-            grid = F.affine_grid(moves, [count, 1, *self.size], align_corners=False)
-            pixels = recoloured(F.grid_sample(pixels - _GREY, grid, align_corners=False) + _GREY, self.config.augment)
+            pixels = recoloured(stretched(pixels.sub_(_GREY), scale, shift, self.size).add_(_GREY), self.config.augment)
             places = places * scale[:, None] + shift[:, None]
         x, y = ((places + 1) / 2 * sides).long().clamp(min=0).minimum(sides - 1).unbind(2)
         return pixels, masks[torch.arange(count)[:, None], y, x].long().where((places.abs() <= 1).all(2), IGNORED)

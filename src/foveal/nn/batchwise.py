@@ -14,7 +14,10 @@ class Dropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p):
             return x
-        return x * (rows.rand(*x.shape, device=x.device) >= self.p) / max(1 - self.p, 1e-12)
+        return x * rows.rand(*x.shape, device=x.device, draw=self._factors).to(x.dtype)
+
+    def _factors(self, shape: Any, **options: Any) -> Tensor:
+        return torch.empty(shape, **options).bernoulli_(1 - self.p) / max(1 - self.p, 1e-12)
 
 
 def normalised(norm: Any, x: Tensor, real: Tensor | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Runs stock LayerNorm and Linear modules through the fused per-token kernel, when nobody could tell."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +13,10 @@ from foveal.ops.token_map import cpu
 
 # The kernel keeps a panel of tokens in cache and runs them across the lanes. Outside these sizes BLAS is faster.
 _WIDEST, _FEWEST_ROWS = 1024, 16
+# Likewise in training, from this many weights in all and for each token. Backward then loses more by computing the
+# hidden layer again than it gains by keeping it in cache.
+_HEAVY, _HEAVY_EACH = 2**16, 350
+_PLAIN = nn.Parameter, Tensor
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -19,22 +25,20 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(own or patched or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
-def stock_parameters(module: nn.Module | None, kind: type[nn.Module]) -> tuple[Tensor | None, Tensor | None] | None:
+def stock_parameters(
+    module: nn.Module | None, kind: type[nn.Module], *, zero_bias: bool = False
+) -> tuple[Tensor | None, Tensor | None] | None:
     """The weight and bias of an untouched stock module. Hooks, adapters and quantised layers must be called."""
     if module is None:
         return None, None
     if type(module) is not kind or is_hooked(module):
         return None
-    weight, bias = module.weight, module.bias
-    stock = type(weight) in (nn.Parameter, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor)
-    return (weight, bias) if stock else None  # type: ignore[return-value]
-
-
-def _linear_parameters(layer: nn.Module) -> tuple[Tensor | None, Tensor | None] | None:
-    """The kernel always adds a bias."""
-    if type(layer) is nn.Linear and layer.bias is None and type(layer.weight) in (nn.Parameter, Tensor):
-        return None if is_hooked(layer) else (layer.weight, layer.weight.new_zeros(layer.out_features))
-    return stock_parameters(layer, nn.Linear)
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")  # As attributes they are slow.
+    if type(weight) not in _PLAIN:
+        return None
+    if bias is None and zero_bias and "bias" in module._parameters:
+        bias = weight.new_zeros(weight.shape[0])  # type: ignore[union-attr]
+    return None if bias is None else (weight, bias)
 
 
 def project(
@@ -48,8 +52,8 @@ def project(
     """residual + second(gelu(first(norm(x)))), leaving out what is not given."""
     if _suits_kernel(x):
         a = stock_parameters(norm, nn.LayerNorm)
-        b, c = _linear_parameters(first), stock_parameters(second, nn.Linear)
-        if a and b and c and first.in_features == x.shape[-1]:
+        b, c = stock_parameters(first, nn.Linear, zero_bias=True), stock_parameters(second, nn.Linear)
+        if a and b and c and first.in_features == x.shape[-1] and not _learns_faster_in_torch(x, b[0], c[0]):
             eps = 0.0 if norm is None else norm.eps
             if residual is None or (residual.dtype, residual.shape[:-1]) == (x.dtype, x.shape[:-1]):
                 return cpu.forward(x, *a, *b, *c, residual, eps)
@@ -58,6 +62,13 @@ def project(
     if second is not None:
         x = second(F.gelu(x))
     return x if residual is None else residual + x
+
+
+def _learns_faster_in_torch(x: Tensor, first: Any, second: Any) -> bool:
+    if native.OUTRUNS_BLAS or not (torch.is_grad_enabled() and (x.requires_grad or first.requires_grad)):
+        return False
+    weights = first.numel() + (0 if second is None else second.numel())
+    return weights >= _HEAVY and weights * x.shape[-1] >= _HEAVY_EACH * x.numel()
 
 
 def _suits_kernel(x: Tensor) -> bool:

@@ -57,7 +57,7 @@ def plain_only() -> bool:
 def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
     if native.PROBLEM:
         return native.PROBLEM
-    if x.device.type != "cpu":
+    if not x.is_cpu:
         return f"The CPU kernel cannot read tensors on {x.device}."
     if x.dtype not in dtypes:
         return f"The CPU kernel takes {' or '.join(map(str, dtypes))}, not {x.dtype}."
@@ -86,7 +86,7 @@ def kernel_chosen(x: Tensor, *dtypes: torch.dtype) -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The type that a matrix product of `x` would have."""
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type  # The usual answer comes several times as quickly.
     if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype

@@ -106,8 +106,3 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
-def needs_dispatcher(tensors: Sequence[Any]) -> bool:
-    """If not, a call skips it, since at small sizes Python takes longer than the kernel."""
-    return native.is_traced(tensors[0]) or tensors[0].is_meta or wants_gradient(tensors)

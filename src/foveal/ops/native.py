@@ -24,6 +24,8 @@ kernels, PROBLEM = _load()
 INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
 # Without AVX2 or without OpenMP, our matrix products are no match for the platform's BLAS.
 RIVALS_BLAS = kernels is not None and "avx2" in INSTRUCTION_SETS and kernels.has_threads()
+# MKL does not use AVX-512 on AMD's processors, and reaches about half of our rate there.
+OUTRUNS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
 
 
 def instruction_set() -> str:
@@ -53,25 +55,12 @@ def jobs(most: int) -> int:
     return max(1, min(most, 4 * torch.get_num_threads()))
 
 
-def is_traced(x: Tensor) -> bool:
-    """If not, and no gradient is wanted, a call may skip the dispatcher, whose cost short ones feel."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor
-
-
 def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
     """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
     if kernels is None:
         raise BackendError(PROBLEM)
     capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
     getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
-
-
-def define(name: str, schema: str, *, kernel: Callable, fake: Callable, devices: Sequence[str] = ("cpu",)) -> Callable:
-    """Register an op. `torch.library.custom_op` costs more per call, and imports the compiler on the first."""
-    torch.library.define(f"foveal::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(f"foveal::{name}", devices, kernel)
-    torch.library.register_fake(f"foveal::{name}", fake)
-    return getattr(torch.ops.foveal, name).default
 
 
 def differentiable_gradients(

@@ -12,7 +12,7 @@ from foveal.ops.bidirectional.reference import Exchange
 from foveal.ops.gpu_choice import fused_attention_runs, triton_wanted
 
 # The kernel keeps every query of a head in cache. With more than this, torch's tiled attention is faster.
-_MOST_QUERIES = 256
+_MOST_QUERIES = 320
 
 
 def bidirectional_attention(

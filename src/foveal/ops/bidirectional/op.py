@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal.ops import native
 from foveal.ops.bidirectional import reference
+from foveal.ops.registration import Op
 
 _INPUTS = "Tensor r_latents, Tensor? v_latents, Tensor r_tokens, Tensor v_tokens, Tensor? mask"
 
@@ -40,13 +41,13 @@ def gradients(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, *_:
 
 def define(name: str, forward: Callable, backward: Callable, devices: Sequence[str]) -> tuple[Callable, Callable]:
     schema = f"({_INPUTS}) -> (Tensor, Tensor, Tensor)"
-    forward = native.define(name, schema, kernel=forward, fake=outputs, devices=devices)
+    forward = Op(name, schema, kernel=forward, fake=outputs, devices=devices)
     schema = (
         f"({_INPUTS}, Tensor to_latents, Tensor log_sum, Tensor g_latents, Tensor g_tokens)"
         " -> (Tensor, Tensor, Tensor, Tensor)"
     )
-    backward = native.define(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
-    torch.library.register_autograd(f"foveal::{name}", partial(_differentiate, backward), setup_context=_save)
+    backward = Op(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
+    forward.set_derivative(partial(_differentiate, backward), _save)
     return forward, backward
 
 

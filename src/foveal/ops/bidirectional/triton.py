@@ -32,8 +32,7 @@ def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: 
 
 
 def exchange(*inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-    arguments: Any = inputs
-    return (forward if gpu.needs_dispatcher(inputs) else _forward)(*arguments)[:2]
+    return forward(*inputs)[:2]
 
 
 def _plan(r_latents: Tensor, r_tokens: Tensor, *, backward: bool) -> tuple[int, tuple[Any, ...], dict[str, Any]]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveal.ops import native
 from foveal.ops.causal_conv import reference
+from foveal.ops.registration import Op
 
 
 def _output(x: Tensor, *_: Tensor) -> Tensor:
@@ -34,9 +35,9 @@ def _backward(x: Tensor, weight: Tensor, bias: Tensor, grad: Tensor) -> tuple[Te
 
 _INPUTS = "Tensor x, Tensor weight, Tensor bias"
 
-forward = native.define("causal_conv", f"({_INPUTS}) -> Tensor", kernel=_forward, fake=_output)
+forward = Op("causal_conv", f"({_INPUTS}) -> Tensor", kernel=_forward, fake=_output)
 # The second result has a row for each tap, and then one for the bias.
-backward = native.define(
+backward = Op(
     "causal_conv_backward", f"({_INPUTS}, Tensor grad) -> (Tensor, Tensor)", kernel=_backward, fake=_gradients
 )
 
@@ -49,6 +50,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, sums[:-1].T, sums[-1]
 
 
-torch.library.register_autograd(
-    "foveal::causal_conv", _differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
+forward.set_derivative(_differentiate, lambda ctx, inputs, output: ctx.save_for_backward(*inputs))

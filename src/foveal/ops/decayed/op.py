@@ -11,6 +11,7 @@ from foveal.ops import native
 from foveal.ops.backend import widened
 from foveal.ops.bidirectional.op import empty_heads
 from foveal.ops.decayed import reference
+from foveal.ops.registration import Op
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? clock, Tensor? lengths"
 
@@ -27,10 +28,10 @@ def gradients(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, *_: Any) ->
 
 def define(name: str, forward: Callable, backward: Callable, devices: Sequence[str]) -> tuple[Callable, Callable]:
     schema = f"({_INPUTS}, bool causal) -> (Tensor, Tensor)"
-    forward = native.define(name, schema, kernel=forward, fake=outputs, devices=devices)
+    forward = Op(name, schema, kernel=forward, fake=outputs, devices=devices)
     schema = f"({_INPUTS}, Tensor out, Tensor log_sum, Tensor grad, bool causal) -> (Tensor, Tensor, Tensor, Tensor)"
-    backward = native.define(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
-    torch.library.register_autograd(f"foveal::{name}", partial(_differentiate, backward), setup_context=_save)
+    backward = Op(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
+    forward.set_derivative(partial(_differentiate, backward), _save)
     return forward, backward
 
 

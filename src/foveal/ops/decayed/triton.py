@@ -24,7 +24,7 @@ def chosen(q: Tensor, v: Tensor, clock: Tensor | None, lengths: Tensor | None) -
 
 def attend(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, lengths: Tensor | None, causal: bool) -> Tensor:
     inputs = q.to(v.dtype), k.to(v.dtype), v, None if clock is None else clock.float().expand(k.shape[:3]), lengths
-    return (forward if gpu.needs_dispatcher(inputs) else _forward)(*inputs, causal)[0]
+    return forward(*inputs, causal)[0]
 
 
 def _launch(kernel: Any, owned: Tensor, inputs: Any, causal: bool, *others: Any, backward: bool) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foveal.ops import native
 from foveal.ops.frozen_map import reference
+from foveal.ops.registration import Op
 
 MULTIPLE = 16  # Of every width.
 
@@ -50,14 +51,14 @@ def _backward(x: Tensor, first: Tensor, second: Tensor | None, slope: Tensor, gr
 
 # The maps are packed. Those named _back are their transposes, and are needed only if x is to get a gradient.
 # Returns y, and the slope of the GELU, which is empty without `second_back`.
-forward = native.define(
+forward = Op(
     "frozen_map",
     "(Tensor x, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias, Tensor? residual, float? eps,"
     " Tensor? first_back, Tensor? second_back) -> (Tensor, Tensor)",
     kernel=_forward,
     fake=_outputs,
 )
-backward = native.define(
+backward = Op(
     "frozen_map_backward",
     "(Tensor x, Tensor first_back, Tensor? second_back, Tensor slope, Tensor grad, float? eps) -> Tensor",
     kernel=_backward,
@@ -85,4 +86,4 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     return dx, None, None, None, None, grad if ctx.has_residual else None, None, None, None
 
 
-torch.library.register_autograd("foveal::frozen_map", _differentiate, setup_context=_save)
+forward.set_derivative(_differentiate, _save)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveal.ops import native
 from foveal.ops.gated_norm import reference
+from foveal.ops.registration import Op
 
 
 def _output(y: Tensor, *_: Any) -> Tensor:
@@ -37,8 +38,8 @@ def _backward(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None, grad:
 
 _INPUTS = "Tensor y, Tensor z, Tensor? u, Tensor? skip"
 
-forward = native.define("gated_norm", f"({_INPUTS}, int group) -> Tensor", kernel=_forward, fake=_output)
-backward = native.define(
+forward = Op("gated_norm", f"({_INPUTS}, int group) -> Tensor", kernel=_forward, fake=_output)
+backward = Op(
     "gated_norm_backward", f"({_INPUTS}, Tensor grad, int group) -> Tensor[]", kernel=_backward, fake=_gradients
 )
 
@@ -56,4 +57,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*backward(*saved, grad, ctx.group), None, None, None)[:5]
 
 
-torch.library.register_autograd("foveal::gated_norm", _differentiate, setup_context=_save)
+forward.set_derivative(_differentiate, _save)

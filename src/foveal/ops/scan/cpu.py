@@ -46,4 +46,4 @@ forward, backward = op.define("scan", _forward, _backward, _outputs, ["cpu"])
 
 def scan(inputs: list[Any], scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
     keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    return (forward if keep or native.is_traced(inputs[0]) else _forward)(*inputs, scale, keep)
+    return forward(*inputs, scale, keep)

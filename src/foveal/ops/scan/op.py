@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foveal.ops import native
 from foveal.ops.backend import widened
+from foveal.ops.registration import Op
 from foveal.ops.scan import reference
 
 _INPUTS = "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C"
@@ -23,13 +24,13 @@ def define(
 ) -> tuple[Callable, Callable]:
     """Forward returns y, the last state and, with `keep`, the states before each chunk, which backward starts from."""
     schema = f"({_INPUTS}, Tensor? state, float? scale, bool keep) -> (Tensor, Tensor, Tensor)"
-    forward = native.define(name, schema, kernel=forward, fake=outputs, devices=devices)
+    forward = Op(name, schema, kernel=forward, fake=outputs, devices=devices)
     schema = (
         f"({_INPUTS}, Tensor borders, Tensor g_y, Tensor? g_last, float? scale, bool has_state)"
         " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
-    backward = native.define(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
-    torch.library.register_autograd(f"foveal::{name}", partial(_differentiate, backward), setup_context=_save)
+    backward = Op(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
+    forward.set_derivative(partial(_differentiate, backward), _save)
     return forward, backward
 
 

@@ -27,7 +27,7 @@ def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
 
 def scan(u: Tensor, delta: Tensor, *rest: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
     inputs: list[Any] = [u, delta.to(_readable(delta.dtype)), *(x if x is None else x.float() for x in rest)]
-    return (forward if gpu.needs_dispatcher(inputs) else _forward)(*inputs, scale, gpu.wants_gradient(inputs))[:2]
+    return forward(*inputs, scale, gpu.wants_gradient(inputs))[:2]
 
 
 def _readable(dtype: torch.dtype) -> torch.dtype:

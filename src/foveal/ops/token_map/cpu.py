@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal.ops import native
+from foveal.ops.registration import Op
 from foveal.ops.token_map import reference
 
 
@@ -44,10 +45,8 @@ def _backward(*arguments: Any) -> list[Tensor]:
 
 _INPUTS = "Tensor x, Tensor? gain, Tensor? shift, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias"
 
-forward = native.define(
-    "token_map", f"({_INPUTS}, Tensor? residual, float eps) -> Tensor", kernel=_forward, fake=_output
-)
-backward = native.define(
+forward = Op("token_map", f"({_INPUTS}, Tensor? residual, float eps) -> Tensor", kernel=_forward, fake=_output)
+backward = Op(
     "token_map_backward", f"({_INPUTS}, Tensor grad, float eps) -> Tensor[]", kernel=_backward, fake=_gradients
 )
 
@@ -70,4 +69,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *grads, grad if ctx.has_residual else None, None
 
 
-torch.library.register_autograd("foveal::token_map", _differentiate, setup_context=_save)
+forward.set_derivative(_differentiate, _save)

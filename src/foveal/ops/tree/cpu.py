@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal.ops import native
+from foveal.ops.registration import Op
 from foveal.ops.tree import reference
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Nearness, Tree
@@ -22,7 +23,7 @@ def _answer(queries: Tensor, table: Tensor, valid: Tensor | None, *rest: Any) ->
     return out
 
 
-_answer_op = native.define(
+_answer_op = Op(
     "tree_answer",
     "(Tensor queries, Tensor table, Tensor? valid, Tensor query_weight, Tensor out_weight, Tensor out_bias, "
     "SymInt[] sizes) -> Tensor",
@@ -33,8 +34,7 @@ _answer_op = native.define(
 
 def answer(queries: Tensor, tree: Tree, num_heads: int, *maps: Tensor) -> Tensor:
     """The whole layer with no gradient: the query map, a greedy descent, the attention and the output map."""
-    run = _answer_op if native.is_traced(queries) else _answer
-    return run(queries, tree.table, tree.valid, *maps, (*tree.layout, num_heads))
+    return _answer_op(queries, tree.table, tree.valid, *maps, (*tree.layout, num_heads))
 
 
 def _outputs(queries: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -66,14 +66,14 @@ def _backward(*arguments: Tensor) -> tuple[Tensor, ...]:
     return grads
 
 
-forward = native.define(
+forward = Op(
     "tree",
     "(Tensor queries, Tensor table, Tensor? valid, Tensor? boxes, Tensor? points, Tensor? slopes, Tensor? noise, "
     "SymInt[] sizes) -> (Tensor, Tensor, Tensor, Tensor)",
     kernel=_forward,
     fake=_outputs,
 )
-backward = native.define(
+backward = Op(
     "tree_backward",
     "(Tensor queries, Tensor table, Tensor rows, Tensor weights, Tensor grad, Tensor grad_scores) "
     "-> (Tensor, Tensor, Tensor)",
@@ -114,4 +114,4 @@ def _differentiate(ctx: Any, grad: Tensor, grad_scores: Tensor, _: Any, grad_log
     return grad_queries, grad_table, None, *geometry, None, None
 
 
-torch.library.register_autograd("foveal::tree", _differentiate, setup_context=_save)
+forward.set_derivative(_differentiate, _save)

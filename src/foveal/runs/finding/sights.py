@@ -29,12 +29,19 @@ def framing_of(model: IADETR) -> Framing:
 
 
 class Sights:
-    """With `crops`, an example is shown as if the user had only a crop of it."""
+    """With `crops`, an example is shown as if the user had only a crop of it.
 
-    def __init__(self, model: IADETR, tile: int, cache: CellCache | None, *, crops: bool = False) -> None:
+    Without a `cache`, the first `memory_gb` of pixels are kept.
+    """
+
+    def __init__(
+        self, model: IADETR, tile: int, cache: CellCache | None, *, crops: bool = False, memory_gb: float = 0.0
+    ) -> None:
         self.model, self.framing, self.tile, self.cache, self.crops = model, framing_of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}
         self.ways = range(2 if crops and model.on_owl else 1)
+        self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
+        self._room = memory_gb * 1e9
         self.open = lru_cache(2)(open_image)
 
     def views(self, scene: Scene) -> list[View]:
@@ -78,7 +85,10 @@ class Sights:
 
     def _get(self, key: _Key) -> tuple[Tensor, Corners]:
         if self.cache is None:
-            return self._pixels(key)
+            found = self._kept.get(key) or self._pixels(key)
+            if key not in self._kept and found[0].nbytes <= self._room:
+                self._kept[key], self._room = found, self._room - found[0].nbytes
+            return found
         while key not in self._names or (cells := self.cache.get(self._names[key][0])) is None:
             self._add([key])
         return cells, self._names[key][1]

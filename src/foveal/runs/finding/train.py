@@ -47,9 +47,9 @@ def train_detector(job: Job) -> Run:
     if known := [label for label in named(config.unseen or (), data.unseen, "--unseen") if label in model.classes]:
         raise ConfigError(f"--init was trained on {some(known)}, so that cannot be unseen. Leave it out of --unseen.")
     model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
-    frozen = Sights(
-        model, settings.tile, None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
-    )
+    cells = None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
+    workers = plan.workers_for(config, False, job.device)
+    frozen = Sights(model, settings.tile, cells, memory_gb=0 if workers else config.input.cache_gb)
     # Pre-training's examples are new at every step, so nothing can be kept.
     sights = Sights(model, settings.tile, None) if settings.pretrain else frozen
     if not state:
@@ -78,7 +78,7 @@ def train_detector(job: Job) -> Run:
     record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.splits["val"]), "untrained": []}
     files.write_json(out / folder.SPLITS, record)
 
-    workers = 0 if sights.cache else plan.workers_for(config, False, job.device)  # A worker cannot run the backbone.
+    workers = 0 if sights.cache else workers  # A worker cannot run the backbone.
     looped = replace(config, input=replace(config.input, workers=workers))
     # Scoring asks each image about 2 × absent questions in each draw, and one costs about a quarter of an episode.
     scored = sum(len(scenes) for split, scenes in data.splits.items() if split != "train")

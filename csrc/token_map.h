@@ -1,0 +1,97 @@
+// LayerNorm, one or two linear maps with GELU between them, and a residual, on panels of tokens that stay in cache:
+// what the forward and backward kernels share.
+//
+// A panel is stored (channel, token), with the tokens across the lanes. The weights are then the left factor of
+// every product: they are read where they lie, so nothing is kept between calls, and any width works.
+#pragma once
+
+#include "multiply.h"
+#include "runtime.h"
+
+namespace foveal::FOVEAL_ISA::maps {
+
+constexpr Index PANEL = 64;
+// From one channel of a panel to the next. Narrower vectors read a part of each row at a time, and with a power of
+// two those parts would crowd into a quarter of the cache.
+constexpr Index PITCH = LANES == 16 ? PANEL : PANEL + 16;
+// The hidden layer goes by in slices of this many channels, so that a slice is still in cache when it is read.
+constexpr Index SLICE = 96;
+
+// A few tokens are shared out in narrower panels, to give each thread as many.
+inline Index panel_width(const TokenMap& op, int threads) {
+    return padded(divide_up(op.rows, divide_up(op.rows, PANEL * threads) * threads));
+}
+
+// Whether there are more than `each` weights for each of a thread's tokens, and too many to stay in cache. The
+// threads then share out the hidden channels in place of the tokens, so that each weight is fetched once.
+inline bool is_heavy(const TokenMap& op, int threads, Index each) {
+    const Index weights = op.middle * (op.in + (op.weights.second ? op.out : 0));
+    return weights >= 1 << 16 && weights * threads >= each * op.rows;
+}
+
+// The panels then go by in groups that stay in cache while each slice of the weights meets them.
+struct ByChannels {
+    const Index panels, groups, most, shares;
+
+    ByChannels(const TokenMap& op, int threads)
+        : panels(divide_up(op.rows, PANEL)), groups(divide_up(panels, larger(threads, (1 << 17) / PANEL / op.in))),
+          most(divide_up(panels, groups)), shares(smaller(threads, divide_up(op.middle, SLICE / 2))) {}
+};
+
+// Adds `count - 1` runs of `size` floats, `stride` apart, to the one before them.
+inline void add_runs(float* first, Index size, Index stride, Index count) {
+    for (Index run = 1; run < count; ++run)
+        for (Index i = 0; i < size; ++i) first[i] += first[run * stride + i];
+}
+
+// Brings each token to mean 0 and variance 1, in place. `inverse` gets 1 / its standard deviation.
+inline void standardise(const TokenMap& op, float* x, Index count, float* inverse) {
+    const Index in = op.in;
+    for (Index t = 0; t < count; t += LANES) {
+        Vec mean{}, variance{}, factor;
+        for (Index c = 0; c < in; ++c) mean += load(x + c * PITCH + t);
+        mean /= float(in);
+        for (Index c = 0; c < in; ++c) {
+            const Vec centred = load(x + c * PITCH + t) - mean;
+            variance += centred * centred;
+        }
+        for (int i = 0; i < LANES; ++i) factor[i] = 1.f / __builtin_sqrtf(variance[i] / float(in) + op.eps);
+        for (Index c = 0; c < in; ++c) store(x + c * PITCH + t, (load(x + c * PITCH + t) - mean) * factor);
+        store(inverse + t, factor);
+    }
+}
+
+// Calls visit(channel, offset) for each vector of a panel.
+template <class Visit>
+FOVEAL_INLINE void each_vector(Index channels, Index count, const Visit& visit) {
+    for (Index c = 0; c < channels; ++c) {
+        if (count == PANEL) {
+            FOVEAL_UNROLL
+            for (Index t = 0; t < PANEL; t += LANES) visit(c, c * PITCH + t);
+        } else {
+            for (Index t = 0; t < count; t += LANES) visit(c, c * PITCH + t);
+        }
+    }
+}
+
+// Reads a panel into `standard`, and leaves the first map's input in `normed`, which may be the same place.
+inline void read_panel(const TokenMap& op, Index start, Index count, float* standard, float* normed, float* inverse) {
+    const float *gain = op.weights.gain, *shift = op.weights.shift;
+    copy_transposed<true>(op.x + start * op.in, op.in, count, op.in, gain ? standard : normed, PITCH);
+    if (!gain) return;
+    standardise(op, standard, count, inverse);
+    each_vector(op.in, count, [=](Index c, Index at) { store(normed + at, load(standard + at) * gain[c] + shift[c]); });
+}
+
+// Channels [from, from + channels) of the first map.
+inline void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y, Wanted* wanted) {
+    const Left weights{op.weights.first + from * op.in, op.in, 1};
+    multiply(channels, count, op.in, weights, {x, PITCH}, {y, PITCH, false, op.weights.first_bias + from}, wanted);
+}
+
+// Asks for the rows of a tensor that belong to the panel at `start`, if both exist.
+inline void want(Wanted& wanted, const TokenMap& op, const float* tensor, Index width, Index start) {
+    if (tensor && start < op.rows) wanted.add(tensor + start * width, smaller(PANEL, op.rows - start) * width * 4);
+}
+
+}  // namespace foveal::FOVEAL_ISA::maps

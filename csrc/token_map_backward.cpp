@@ -1,0 +1,227 @@
+// The token map, backward. The hidden layer is computed again, a slice of its channels at a time.
+//
+// The threads share out the tokens, and each sums its own gradients. Where the weights are heavy and the tokens few,
+// clearing and joining those sums would cost more than the products, so there they share out the channels. Either way
+// the shares are fixed and are added in a fixed order, which makes the gradients repeatable.
+#include "token_map.h"
+
+namespace foveal::FOVEAL_ISA {
+namespace {
+
+using namespace maps;
+
+FOVEAL_INLINE void add(float* to, Vec v) { store(to, load(to) + v); }
+
+void add_channels(float* sums, const float* panel, Index channels, Index count) {
+    each_vector(channels, count, [=](Index c, Index at) { add(sums + c * LANES, load(panel + at)); });
+}
+
+void write_vector(const float* lanes, Index size, float* to, bool adding = false) {
+    for (Index c = 0; to && c < size; ++c) to[c] = sum_lanes(load(lanes + c * LANES))[0] + (adding ? to[c] : 0.f);
+}
+
+// Sums of the gradients of the parameters outside the hidden layer. Vectors are kept a lane apart until the end.
+struct OuterSums {
+    const TokenMap& op;
+    Arena arena;
+    float *gain = arena.take(op.in * LANES), *shift = arena.take(op.in * LANES), *bias = arena.take(op.out * LANES);
+
+    void write(const MapWeights& grads) const {
+        write_vector(gain, op.in, grads.gain);
+        write_vector(shift, op.in, grads.shift);
+        write_vector(bias, op.out, grads.second_bias);
+    }
+};
+
+// The same for some channels of the hidden layer.
+struct InnerSums {
+    const TokenMap& op;
+    const Index channels;
+    Arena arena;
+    const Index in_row = padded(op.in), out_row = padded(op.out);
+    float *first = arena.take(channels * in_row), *bias = arena.take(channels * LANES);
+    float* second_t = arena.take(op.weights.second ? channels * out_row : 0);
+
+    // The first `count`, which are the channels from `from`.
+    void write(const MapWeights& grads, Index from, Index count, bool adding) const {
+        write_vector(bias, count, grads.first_bias + from, adding);
+        for (Index c = 0; c < count; ++c) {
+            float* to = grads.first + (from + c) * op.in;
+            for (Index i = 0; i < op.in; ++i) to[i] = first[c * in_row + i] + (adding ? to[i] : 0.f);
+        }
+        if (!grads.second) return;
+        float* to = grads.second + from;
+        copy_transposed<false>(second_t, out_row, count, op.out, to, op.middle, adding ? to : nullptr);
+    }
+};
+
+// A panel of tokens and of their results' gradients, both ways round. Lanes past the last token hold a zero
+// gradient, so they add nothing to the sums.
+struct Panel {
+    const TokenMap& op;
+    Arena arena;
+    const Index start = 0, count = 0, in_row = padded(op.in), out_row = padded(op.out);
+    float *standard = arena.take(op.weights.gain ? op.in * PITCH : 0), *inverse = arena.take(PANEL);
+    float *normed = arena.take(op.in * PITCH), *normed_rows = arena.take(PANEL * in_row);
+    float *dy = arena.take(op.out * PITCH), *dy_rows = arena.take(op.weights.second ? PANEL * out_row : 0);
+
+    void read(const float* grad_y, const OuterSums& sums) const {
+        read_panel(op, start, count, standard, normed, inverse);
+        copy_transposed<true>(normed, PITCH, op.in, count, normed_rows, in_row);
+        copy_transposed<true>(grad_y + start * op.out, op.out, count, op.out, dy, PITCH);
+        if (!op.weights.second) return;
+        copy_transposed<true>(dy, PITCH, op.out, count, dy_rows, out_row);
+        add_channels(sums.bias, dy, op.out, count);
+    }
+
+    // `d` is the gradient after the norm.
+    void write(float* d, float* grad_x, const OuterSums& sums) const {
+        if (op.weights.gain) through_norm(d, sums);
+        copy_transposed<false>(d, PITCH, op.in, count, grad_x + start * op.in, op.in);
+    }
+
+    void through_norm(float* d, const OuterSums& sums) const {
+        const Index in = op.in;
+        const float *gain = op.weights.gain, *x = standard;
+        float *d_gain = sums.gain, *d_shift = sums.shift;
+        for (Index t = 0; t < count; t += LANES) {
+            Vec mean{}, along{};
+            for (Index c = 0, at = t; c < in; ++c, at += PITCH) {
+                const Vec g = load(d + at), gx = g * load(x + at);
+                add(d_shift + c * LANES, g);
+                add(d_gain + c * LANES, gx);
+                mean += g * gain[c];
+                along += gx * gain[c];
+            }
+            mean /= float(in);
+            along /= float(in);
+            const Vec factor = load(inverse + t);
+            for (Index c = 0, at = t; c < in; ++c, at += PITCH)
+                store(d + at, (load(d + at) * gain[c] - mean - load(x + at) * along) * factor);
+        }
+    }
+};
+
+// The channels from `from`, whose sums begin at row `at`. `second` is their part of the second map, transposed.
+struct Slice {
+    Index from, channels, at;
+    Left second;
+};
+
+struct Hidden {
+    const TokenMap& op;
+    Arena arena;
+    float *values = arena.take(SLICE * PITCH), *grads = arena.take(SLICE * PITCH);
+
+    // Adds a slice's part to the weights' gradients and to `dx`, which the first slice sets.
+    void run(const Panel& p, const Slice& s, const InnerSums& sums, float* dx, bool first, Wanted* wanted) const {
+        const float* d = op.weights.second ? through_second(p, s, sums) : p.dy + s.from * PITCH;
+        add_channels(sums.bias + s.at * LANES, d, s.channels, p.count);
+        multiply(s.channels, op.in, p.count, {d, PITCH, 1}, {p.normed_rows, p.in_row},
+                 {sums.first + s.at * p.in_row, p.in_row, true}, wanted);
+        const Left weights{op.weights.first + s.from * op.in, 1, op.in};
+        multiply(op.in, p.count, s.channels, weights, {d, PITCH}, {dx, PITCH, !first}, wanted);
+    }
+
+    // Returns the gradient before the GELU.
+    const float* through_second(const Panel& p, const Slice& s, const InnerSums& sums) const {
+        map_first(op, s.from, s.channels, p.count, p.normed, values, nullptr);
+        multiply(s.channels, p.count, op.out, s.second, {p.dy, PITCH}, {grads, PITCH});
+        each_vector(s.channels, p.count, [h = values, d = grads](Index, Index at) {
+            const Vec x = load(h + at);
+            store(h + at, gelu(x));
+            store(d + at, load(d + at) * gelu_slope(x));
+        });
+        multiply(s.channels, op.out, p.count, {values, PITCH, 1}, {p.dy_rows, p.out_row},
+                 {sums.second_t + s.at * p.out_row, p.out_row, true});
+        return grads;
+    }
+};
+
+void share_tokens(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
+    const Index width = panel_width(op, threads), panels = divide_up(op.rows, width), shares = smaller(threads, panels);
+    const Index panel = Panel{op, {}}.arena.used, hidden = Hidden{op, {}}.arena.used;
+    const Index outer = OuterSums{op, {}}.arena.used, size = outer + InnerSums{op, op.middle, {}}.arena.used;
+    const Index each = size + panel + hidden + op.in * PITCH;
+    const Buffer memory(shares * each);
+    parallel_for(shares, threads, [&](Index share, int) {
+        float *own = memory.data + share * each, *d = own + size + panel + hidden;
+        const OuterSums outer_sums{op, {own}};
+        const InnerSums sums{op, op.middle, {own + outer}};
+        fill(own, size, 0.f);
+        for (Index index = panels * share / shares; index < panels * (share + 1) / shares; ++index) {
+            const Panel p{op, {own + size}, index * width, smaller(width, op.rows - index * width)};
+            p.read(dy, outer_sums);
+            Wanted wanted;
+            want(wanted, op, dx, op.in, p.start);
+            want(wanted, op, op.x, op.in, p.start + p.count);
+            want(wanted, op, dy, op.out, p.start + p.count);
+            for (Index from = 0; from < op.middle; from += SLICE) {
+                const Left second{op.weights.second ? op.weights.second + from : nullptr, 1, op.middle};
+                const Slice slice{from, smaller(SLICE, op.middle - from), from, second};
+                Wanted* soon = from + 2 * SLICE < op.middle ? nullptr : &wanted;
+                Hidden{op, {own + size + panel}}.run(p, slice, sums, d, from == 0, soon);
+            }
+            p.write(d, dx, outer_sums);
+        }
+    });
+    add_runs(memory.data, size, each, shares);
+    OuterSums{op, {memory.data}}.write(grads);
+    InnerSums{op, op.middle, {memory.data + outer}}.write(grads, 0, op.middle, false);
+}
+
+void share_channels(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
+    const ByChannels plan(op, threads);
+    const Index panels = plan.panels, groups = plan.groups, most = plan.most, shares = plan.shares;
+    const Index panel = Panel{op, {}}.arena.used, d_size = op.in * PITCH, per_panel = panel + shares * d_size;
+    const Index outer = OuterSums{op, {}}.arena.used, inner = InnerSums{op, SLICE, {}}.arena.used;
+    const Index hidden = Hidden{op, {}}.arena.used, each = inner + hidden + SLICE * padded(op.out);
+    const Buffer memory(threads * outer + most * per_panel + shares * each);
+    float *const held = memory.data + threads * outer, *const scratch = held + most * per_panel;
+    fill(memory.data, threads * outer, 0.f);
+
+    for (Index group = 0; group < groups; ++group) {
+        const Index first = panels * group / groups, count = panels * (group + 1) / groups - first;
+        const auto panel_at = [&](Index i) {
+            const Index start = (first + i) * PANEL;
+            return Panel{op, {held + i * per_panel}, start, smaller(PANEL, op.rows - start)};
+        };
+        const auto each_panel = [&](const auto& work) {
+            parallel_for(smaller(threads, count), threads, [&](Index part, int) {
+                for (Index i = part; i < count; i += threads) work(i, OuterSums{op, {memory.data + part * outer}});
+            });
+        };
+        each_panel([&](Index i, const OuterSums& sums) { panel_at(i).read(dy, sums); });
+        parallel_for(shares, threads, [&](Index share, int) {
+            float *own = scratch + share * each, *second_t = own + inner + hidden;
+            const InnerSums sums{op, SLICE, {own}};
+            const Index begin = op.middle * share / shares, end = op.middle * (share + 1) / shares;
+            for (Index from = begin; from < end; from += SLICE) {
+                const Slice slice{from, smaller(SLICE, end - from), 0, {second_t, sums.out_row, 1}};
+                if (const float* second = op.weights.second)
+                    copy_transposed<true>(second + from, op.middle, op.out, slice.channels, second_t, sums.out_row);
+                fill(own, inner, 0.f);
+                for (Index i = 0; i < count; ++i) {
+                    float* d = held + i * per_panel + panel + share * d_size;
+                    Hidden{op, {own + inner}}.run(panel_at(i), slice, sums, d, from == begin, nullptr);
+                }
+                sums.write(grads, from, slice.channels, group > 0);
+            }
+        });
+        each_panel([&](Index i, const OuterSums& sums) {
+            float* d = held + i * per_panel + panel;
+            add_runs(d, d_size, d_size, shares);
+            panel_at(i).write(d, dx, sums);
+        });
+    }
+    add_runs(memory.data, outer, outer, threads);
+    OuterSums{op, {memory.data}}.write(grads);
+}
+
+}  // namespace
+
+void token_map_backward(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
+    (is_heavy(op, threads, 600) ? share_channels : share_tokens)(op, dy, dx, grads, threads);
+}
+
+}  // namespace foveal::FOVEAL_ISA

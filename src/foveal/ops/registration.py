@@ -1,0 +1,55 @@
+"""A kernel as a torch op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PLAIN = Tensor, nn.Parameter
+
+
+class Op:
+    """`registered` is the `torch.library` op, which the compiler, fake tensors, modes and the profiler see.
+
+    Where none of those is watching, a call goes straight to the kernel. The dispatcher's way from Python and back
+    costs more than a small layer's arithmetic.
+    """
+
+    def __init__(
+        self, name: str, schema: str, *, kernel: Callable, fake: Callable, devices: Sequence[str] = ("cpu",)
+    ) -> None:
+        # `torch.library.custom_op` costs more per call, and imports the compiler on the first.
+        torch.library.define(f"foveal::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(f"foveal::{name}", devices, kernel)
+        torch.library.register_fake(f"foveal::{name}", fake)
+        self.name, self.registered = name, getattr(torch.ops.foveal, name).default
+        self._kernel, self._recorded = kernel, self.registered
+
+    def set_derivative(self, differentiate: Callable, save: Callable) -> None:
+        """As for `torch.library.register_autograd`."""
+        torch.library.register_autograd(f"foveal::{self.name}", differentiate, setup_context=save)
+        kernel = self._kernel
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            save(ctx, inputs, output := kernel(*inputs))
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        self._recorded = function.apply
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_watched() or arguments[0].is_meta:
+            return self.registered(*arguments)
+        wanted = False
+        for x in arguments:
+            if isinstance(x, Tensor):
+                if type(x) not in _PLAIN or not torch._C._has_storage(x):  # A batched gradient has none.
+                    return self.registered(*arguments)
+                wanted = wanted or x.requires_grad
+        return (self._recorded if wanted and torch.is_grad_enabled() else self._kernel)(*arguments)
+
+
+def _is_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 or torch.autograd._profiler_enabled()
