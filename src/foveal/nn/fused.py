@@ -33,10 +33,11 @@ def stock_parameters(
         return None, None
     if type(module) is not kind or is_hooked(module):
         return None
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")  # As attributes they are slow.
+    own: dict[str, Any] = module._parameters  # As attributes they are slow to get.
+    weight, bias = own.get("weight"), own.get("bias")
     if type(weight) not in _PLAIN:
         return None
-    if bias is None and zero_bias and "bias" in module._parameters:
+    if bias is None and zero_bias and "bias" in own:
         bias = weight.new_zeros(weight.shape[0])  # type: ignore[union-attr]
     return None if bias is None else (weight, bias)
 
