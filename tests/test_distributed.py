@@ -60,14 +60,17 @@ SHARDED = {
     **{name: CASES[name] for name in ("bixt", "mamba", "masks", "captions", "boxes pretraining", "activity")},
     **{name: ("stripes", {**CONV, "optim.name": name, "lr": 2e-3, "stop_at": 4}) for name in ("muon", "adamw", "lamb")},
 }
+if not os.environ.get("FOVEAL_THOROUGH"):  # These take paths that the others take too.
+    SHARDED = {name: SHARDED[name] for name in ("bixt", "finetune", "masks", "muon")}
+    CASES = {name: case for name, case in CASES.items() if name not in ("captions on features", "table", "series")}
 CASES |= {f"sharded {name}": (data, options | {"shard": True}) for name, (data, options) in SHARDED.items()}
 
 
-def launch(*words, **environment):
+def launch(*words, fails=False):
     command = [sys.executable, *map(str, words)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert bool(done.returncode) == fails, done.stderr[-6000:]
     return done
 
 
@@ -162,6 +165,11 @@ def test_a_killed_worker_resumes_to_the_unbroken_result(stripes, alone, tmp_path
     assert "Resuming" in done.stderr
     assert done.stdout.count("Test accuracy") == 1
     assert_same_run(tmp_path, alone)
+
+
+def test_a_mistake_that_stops_every_process_is_said_once(tmp_path):
+    done = launch(*TORCHRUN, "-m", "foveal", "train", tmp_path / "absent", "--out", tmp_path / "run", fails=True)
+    assert done.stderr.count("absent does not exist") == 1
 
 
 def test_accelerates_launcher_really_shards_and_feeds_tensorboard(stripes, alone, tmp_path):

@@ -205,6 +205,21 @@ def test_files_are_replaced_only_when_asked(run, trivial, tmp_path):
     assert json.loads(file.description.read_bytes())["format"] == "pt2"
 
 
+def test_the_docs_decode_a_jpeg_as_foveal_does(run, stripes, recipe, tmp_path, monkeypatch):
+    Image.open(next(stripes.glob("test/down/*"))).resize((200, 180)).save(image := tmp_path / "large.jpg")
+    predictor = foveal.load(run)
+    facts = json.loads((run.folder / "config.json").read_text())
+    (tmp_path / "model.json").write_text(json.dumps(facts))
+
+    class Session:
+        def __init__(self, _):
+            self.run = lambda _, given: [predictor.model(torch.from_numpy(given["pixels"])).detach().numpy()]
+
+    monkeypatch.setattr("onnxruntime.InferenceSession", Session)
+    (wanted,) = predictor.predict(image)
+    assert recipe["predict"](tmp_path / "model", image) == (wanted["label"], pytest.approx(wanted["score"], abs=2e-6))
+
+
 def test_the_hubs_cache_is_left_alone(run, trivial, tmp_path, monkeypatch):
     cached = shutil.copytree(run.folder, tmp_path / "models--owner--model" / "snapshots" / "abc")
     monkeypatch.chdir(tmp_path)

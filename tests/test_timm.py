@@ -83,7 +83,7 @@ def test_intermediates_are_the_trunks_tokens_row_by_row(name, options):
         ("bixt.in1k", {}, "no tag"),
         ("bixt", {"drop_rate": 0.1}, "use drop_path_rate"),
         ("bixt", {"out_indices": (0,)}, "Set features_only"),
-        ("bixt", {"features_only": True, "out_indices": (7,)}, "between -3 and 2"),
+        ("bixt", {"features_only": True, "out_indices": (7,)}, "out_indices run from 0 to 2"),
         ("bixt", {"features_only": True, "out_indices": 7}, "from 1 to 3"),
         ("bixt", {"dept": 2}, "depth"),
         ("perceiver", {"features_only": True}, "never updates its tokens"),

@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.RUN[name](**arguments)
         sys.stdout.flush()
     except FovealError as error:
-        to_stderr(f"Error in process {number}: {error}" if (number := process_number()) else f"Error: {error}")
+        if not getattr(error, "said_by_leader", False):
+            to_stderr(f"Error in process {number}: {error}" if (number := process_number()) else f"Error: {error}")
         return 2
     except KeyboardInterrupt as stop:
         if not process_number():

@@ -19,7 +19,7 @@ def to_stdout(text: object) -> None:
 
 
 def to_stderr(text: object) -> None:
-    print(for_terminal(text), file=sys.stderr)
+    sys.stderr.write(f"{for_terminal(text)}\n")  # In one piece, since other processes may share the terminal.
 
 
 def process_number() -> int | None:

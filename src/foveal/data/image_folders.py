@@ -39,7 +39,7 @@ def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
     """Read `class/`, `split/class/` or `class/split/` folders, or a list of paths and labels. Nothing is decoded."""
     source = Path(os.path.expanduser(path))
     if not os.path.exists(source):
-        raise DatasetError(f"{printable(source)} does not exist. Give a folder of images, or a list of them.")
+        raise DatasetError(f"{printable(source)} does not exist. Give the folder or file that holds the data.")
     if not source.is_dir():
         if is_image_name(source.name):
             raise DatasetError(f"{printable(source)} is a single image. {_EXPECTED}")

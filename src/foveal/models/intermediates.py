@@ -66,6 +66,10 @@ class Intermediates:
             return list(range(depth - (indices or depth), depth))
         if not indices:
             raise ConfigError("Give the index of at least one layer.")
+        if any(not -depth <= index < depth for index in indices):
+            raise ConfigError(
+                f"With {depth} layers, indices and out_indices run from 0 to {depth - 1}; got {list(indices)}."
+            )
         return chosen_layers(indices, depth)
 
     def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:

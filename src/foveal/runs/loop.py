@@ -144,7 +144,7 @@ class Loop:
             with held, nullcontext() if hand is hands[-1] else replica.accumulating():
                 terms = self.task.loss(replica.stepping, type(batch)(*part), done)
                 terms = {name: term * (hand.counted / size) for name, term in terms.items()}
-                self.accelerator.backward(sum(terms.values()) * self.world.size)  # The gradients are averaged.
+                replica.backward(torch.stack(list(terms.values())).sum())
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
         replica.finish_gradients(settings.clip_norm)

@@ -1,9 +1,11 @@
 """Joining the other processes that torchrun or accelerate launch has started."""
 
 import atexit
+import hashlib
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
@@ -56,14 +58,31 @@ def own_device(name: str) -> torch.device:
 @contextmanager
 def processes() -> Iterator[World]:
     """Inside, `parallel.world.current()` is the world that this yields."""
-    world = _joined() if _number("WORLD_SIZE", 1) > 1 else ALONE
+    world, store = _joined() if _number("WORLD_SIZE", 1) > 1 else (ALONE, None)
     try:
         with working_in(world):
             yield world
+    except FovealError as error:
+        if store is not None:
+            error.said_by_leader = _leader_says_it(str(error), world, store)  # type: ignore[attr-defined]
+        raise
     except RuntimeError as error:
         if world.size > 1 and any(words in str(error) for words in _LOST):
             raise FovealError("Another process of this run has ended. Mend its cause, and add --resume.") from error
         raise
+
+
+def _leader_says_it(message: str, world: World, store: dist.Store) -> bool:
+    """Most mistakes stop every process alike. The others give the leader a moment to meet the same one."""
+    key, deadline = f"error/{hashlib.sha256(message.encode(errors='replace')).hexdigest()}", time.monotonic() + 3
+    with suppress(RuntimeError):  # The store may have gone with the leader.
+        if world.leads:
+            store.set(key, "")
+        while not world.leads and time.monotonic() < deadline:
+            if store.check([key]):
+                return True
+            time.sleep(0.05)
+    return False
 
 
 def _leave() -> None:
@@ -72,8 +91,9 @@ def _leave() -> None:
 
 
 @cache
-def _joined() -> World:
+def _joined() -> tuple[World, dist.Store | None]:
     """Once, since a group that is made again may find the last one's addresses."""
+    store = None
     if not dist.is_initialized():
         if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise ConfigError(f"WORLD_SIZE is set, but {missing[0]} is not. Unset it, or start foveal with torchrun.")
@@ -84,4 +104,4 @@ def _joined() -> World:
         backend = "cpu:gloo,cuda:nccl" if both else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
         atexit.register(_leave)
-    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE)), store

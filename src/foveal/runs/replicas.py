@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -22,6 +23,18 @@ from foveal.runs.optimizers import decayed
 LARGE = 500_000_000  # Trained parameters. With their gradients and two moments they take 8 GB in each process.
 
 
+class _Tied(torch.autograd.Function):
+    """Brings parameters into a loss's graph, and gives them no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 class Replica:
     """`model` is saved and scored. `learner` has the optimiser's parameters, and steps call `stepping`."""
 
@@ -29,15 +42,22 @@ class Replica:
         self.model, self.accelerator, self.device, self.world = model.to(device), accelerator, device, world
         self.learner, self.stepping = self._wrapped()
         self.trained = [p for p in self.learner.parameters() if p.requires_grad]
+        self._used: set[int] = set()
+        self._averaged = isinstance(self.stepping, DistributedDataParallel)
+        self._hooks = [
+            p.register_hook(partial(self._note, index)) for index, p in enumerate(self.trained) if self._averaged
+        ]
+
+    def _note(self, index: int, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._used.add(index)
 
     def _wrapped(self) -> tuple[Model, Any]:
         stepping = self._with_autocast(self.model)
         if self.world.size > 1:
-            # What trains varies: a dense BiXT's last latents feed nothing, and a detector's backbone stops learning.
-            options: Any = {"find_unused_parameters": True}
             # Buffers stay alike by themselves. torch has renamed the switch.
             renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+            options: Any = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
             stepping = DistributedDataParallel(stepping, **options)
         return self.model, stepping
 
@@ -48,8 +68,21 @@ class Replica:
         """Around every part of a batch but the last."""
         return self.stepping.no_sync() if self.world.size > 1 else nullcontext()
 
+    def backward(self, loss: Tensor) -> None:
+        """DDP waits for every parameter, but a dense BiXT's last latents feed nothing, and a backbone may freeze.
+
+        Its own search for those would wait for the device at each step.
+        """
+        loss = loss * self.world.size  # The gradients are averaged.
+        self.accelerator.backward(_Tied.apply(loss, *self.trained) if self._averaged else loss)
+
     def finish_gradients(self, limit: float) -> None:
         """Clips them to this norm, unless it is 0."""
+        if self._averaged:  # What no process used must have none, as in one process, or it would decay.
+            used = self.world.summed(torch.tensor([index in self._used for index in range(len(self.trained))]).int())
+            for index in (used == 0).nonzero()[:, 0].tolist():
+                self.trained[index].grad = None
+            self._used.clear()
         if limit:
             self.accelerator.clip_grad_norm_(self.trained, limit)
 
@@ -69,6 +102,8 @@ class Replica:
                 warnings.filterwarnings("ignore", "Grad strides do not match")  # Filters' gradients are channels-last.
                 yield
         finally:
+            for hook in self._hooks:
+                hook.remove()
             self.accelerator.unwrap_model(self.model.to(self.device), keep_fp32_wrapper=False)
 
 

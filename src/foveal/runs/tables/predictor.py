@@ -37,7 +37,7 @@ class TablePredictor:
     def __init__(self, path: Path, device: torch.device) -> None:
         found = saved.read(path)
         self.model, self._columns = found.model.to(device), found.columns
-        self._context, self._trained = found.context, found.trained
+        self._context, self._trained, self._path = found.context, found.trained, path
 
     def predict(self, inputs: Any, *, context: Any = None, day_first: bool | None = None) -> list[dict[str, Any]]:
         """For each row, `input` (its file and line, or its index), and the `mean` and `std` of the target there.
