@@ -1,6 +1,10 @@
 // The Python module, and the arguments of the attention, map and tree kernels.
 #include "arguments.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace foveal {
 namespace {
 
@@ -201,12 +205,23 @@ std::vector<std::string> instruction_sets() {
     return names;
 }
 
+// Only advice, for the whole huge pages inside a contiguous tensor.
+void prefer_huge_pages([[maybe_unused]] const nb::ndarray<nb::device::cpu>& tensor) {
+#ifdef MADV_HUGEPAGE
+    constexpr std::uintptr_t PAGE = 2 << 20;
+    const auto start = reinterpret_cast<std::uintptr_t>(tensor.data());
+    const auto first = (start + PAGE - 1) / PAGE * PAGE, end = (start + tensor.nbytes()) / PAGE * PAGE;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 }  // namespace foveal
 
 NB_MODULE(_native, module) {
     module.def("instruction_sets", foveal::instruction_sets);
     module.def("has_threads", foveal::has_threads);
+    module.def("prefer_huge_pages", foveal::prefer_huge_pages);
     module.def("is_amd", [] {
 #ifdef FOVEAL_X86
         return bool(__builtin_cpu_is("amd"));

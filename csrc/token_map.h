@@ -44,21 +44,30 @@ inline void add_runs(float* first, Index size, Index stride, Index count) {
         for (Index i = 0; i < size; ++i) first[i] += first[run * stride + i];
 }
 
-// Brings each token to mean 0 and variance 1, in place. `inverse` gets 1 / its standard deviation.
-inline void standardise(const TokenMap& op, float* x, Index count, float* inverse) {
+// Brings some vectors of tokens to mean 0 and variance 1, in place, and writes them with the gain and shift to
+// `normed`, which may be the same place. `inverse` gets 1 / their standard deviations. With several vectors, one's
+// additions need not wait for the last.
+template <int VECTORS>
+FOVEAL_INLINE void standardise(const TokenMap& op, float* x, float* normed, float* inverse) {
     const Index in = op.in;
-    for (Index t = 0; t < count; t += LANES) {
-        Vec mean{}, variance{}, factor;
-        for (Index c = 0; c < in; ++c) mean += load(x + c * PITCH + t);
-        mean /= float(in);
+    const float *gain = op.weights.gain, *shift = op.weights.shift;
+    Vec mean[VECTORS] = {}, variance[VECTORS] = {}, factor[VECTORS];
+    const auto each = [=](const auto& visit) __attribute__((always_inline)) {
         for (Index c = 0; c < in; ++c) {
-            const Vec centred = load(x + c * PITCH + t) - mean;
-            variance += centred * centred;
+            FOVEAL_UNROLL
+            for (int v = 0; v < VECTORS; ++v) visit(c, v, c * PITCH + v * LANES);
         }
-        for (int i = 0; i < LANES; ++i) factor[i] = 1.f / __builtin_sqrtf(variance[i] / float(in) + op.eps);
-        for (Index c = 0; c < in; ++c) store(x + c * PITCH + t, (load(x + c * PITCH + t) - mean) * factor);
-        store(inverse + t, factor);
-    }
+    };
+    each([&](Index, int v, Index at) { mean[v] += load(x + at); });
+    for (Vec& sum : mean) sum /= float(in);
+    each([&](Index, int v, Index at) { variance[v] += (load(x + at) - mean[v]) * (load(x + at) - mean[v]); });
+    for (int v = 0; v < VECTORS; ++v) store(inverse + v * LANES, variance[v] / float(in) + op.eps);
+    for (int i = 0; i < VECTORS * LANES; ++i) inverse[i] = 1.f / __builtin_sqrtf(inverse[i]);
+    for (int v = 0; v < VECTORS; ++v) factor[v] = load(inverse + v * LANES);
+    each([&](Index c, int v, Index at) {
+        const Vec standard = (load(x + at) - mean[v]) * factor[v];
+        store(x + at, standard), store(normed + at, standard * gain[c] + shift[c]);
+    });
 }
 
 // Calls visit(channel, offset) for each vector of a panel.
@@ -76,15 +85,16 @@ FOVEAL_INLINE void each_vector(Index channels, Index count, const Visit& visit) 
 
 // Reads a panel into `standard`, and leaves the first map's input in `normed`, which may be the same place.
 inline void read_panel(const TokenMap& op, Index start, Index count, float* standard, float* normed, float* inverse) {
-    const float *gain = op.weights.gain, *shift = op.weights.shift;
-    copy_transposed<true>(op.x + start * op.in, op.in, count, op.in, gain ? standard : normed, PITCH);
-    if (!gain) return;
-    standardise(op, standard, count, inverse);
-    each_vector(op.in, count, [=](Index c, Index at) { store(normed + at, load(standard + at) * gain[c] + shift[c]); });
+    copy_transposed<true>(op.x + start * op.in, op.in, count, op.in, op.weights.gain ? standard : normed, PITCH);
+    if (!op.weights.gain) return;
+    Index t = 0;
+    for (; t + 3 * LANES < count; t += 4 * LANES) standardise<4>(op, standard + t, normed + t, inverse + t);
+    for (; t < count; t += LANES) standardise<1>(op, standard + t, normed + t, inverse + t);
 }
 
 // Channels [from, from + channels) of the first map.
-inline void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y, Wanted* wanted) {
+inline void map_first(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* y,
+                      Wanted* wanted) {
     const Left weights{op.weights.first + from * op.in, op.in, 1};
     multiply(channels, count, op.in, weights, {x, PITCH}, {y, PITCH, false, op.weights.first_bias + from}, wanted);
 }

@@ -15,7 +15,7 @@ from foveal.ops.token_map import cpu
 _WIDEST, _FEWEST_ROWS = 1024, 16
 # Likewise in training, from this many weights in all and for each token. Backward then loses more by computing the
 # hidden layer again than it gains by keeping it in cache.
-_HEAVY, _HEAVY_EACH = 2**16, 350
+_HEAVY, _HEAVY_EACH = 2**16, 250
 _PLAIN = nn.Parameter, Tensor
 
 

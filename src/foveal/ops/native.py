@@ -26,6 +26,8 @@ INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels
 RIVALS_BLAS = kernels is not None and "avx2" in INSTRUCTION_SETS and kernels.has_threads()
 # MKL does not use AVX-512 on AMD's processors, and reaches about half of our rate there.
 OUTRUNS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
+# glibc maps a tensor of this size afresh each time, and faulting its small pages in takes longer than most kernels.
+_FRESH_BYTES = 2**25
 
 
 def instruction_set() -> str:
@@ -59,6 +61,9 @@ def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) 
     """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
     if kernels is None:
         raise BackendError(PROBLEM)
+    for tensor in tensors:
+        if tensor is not None and tensor.nbytes >= _FRESH_BYTES and tensor.is_contiguous():
+            kernels.prefer_huge_pages(to_dlpack(tensor))
     capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
     getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
 
