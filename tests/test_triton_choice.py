@@ -122,6 +122,23 @@ def test_off_the_cpu_auto_takes_fused_attention_and_reference_does_not():
         assert [code.count("scaled_dot_product_attention(") for code in codes] == counts
 
 
+@pytest.mark.parametrize(
+    ("batch", "latents", "width", "dtype", "wanted"),
+    [
+        (1, 64, 32, torch.bfloat16, False),
+        (64, 64, 32, torch.bfloat16, True),
+        (8, 64, 32, torch.bfloat16, False),
+        (8, 64, 32, torch.float32, True),
+        (64, 128, 64, torch.bfloat16, False),  # Its gradient was wrong on a GPU.
+    ],
+)
+def test_auto_takes_the_bidirectional_kernel_for_large_inputs(batch, latents, width, dtype, wanted, monkeypatch):
+    for name in ("gpu.is_gpu", "gpu.is_present", "trial.passed"):
+        monkeypatch.setattr(f"foveal.ops.{name}", lambda *_: True)
+    r_latents, r_tokens = (torch.empty(batch, 6, rows, width, dtype=dtype, device="meta") for rows in (latents, 9216))
+    assert foveal.ops.bidirectional.triton.chosen(r_latents, r_latents, r_tokens, None) == wanted
+
+
 @pytest.mark.parametrize("masked", [False, True])
 def test_two_fused_calls_are_bidirectional_attention(masked):
     inputs = cases.exchange_inputs((3, 2, 5, 20, 8), masked=masked)

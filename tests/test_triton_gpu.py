@@ -48,7 +48,7 @@ def test_bidirectional_attention(sizes, dtype, options):
     cases.check_exchange(CUDA, sizes, dtype, **options)
 
 
-@pytest.mark.parametrize(("latents", "width"), [(256, 32), (128, 64), (64, 128)])
+@pytest.mark.parametrize(("latents", "width"), [(256, 32), (64, 128)])
 def test_the_most_latents(latents, width):
     cases.check_exchange(CUDA, (2, 2, latents, 500, width), bfloat16)
 

@@ -12,8 +12,8 @@ from foveal.ops.exported import is_exporting
 
 Form = Literal["scan", "bidirectional", "one-sided", "decayed", "decayed without a clock"]
 
-# Where "auto" prefers torch's fused attention to our kernel. A form leaves this set once benchmarks/gpu.py has shown
-# its kernel to be the faster. The other two forms cannot join it, since fused attention cannot express them.
+# Where "auto" prefers torch's fused attention, unless the input is large. benchmarks/gpu.py shows that launching a
+# kernel from Python costs more than it saves. Fused attention cannot express the other two forms.
 TORCH_FIRST: frozenset[Form] = frozenset({"bidirectional", "one-sided", "decayed without a clock"})
 
 
@@ -21,12 +21,12 @@ def _transformed() -> bool:
     return not torch.compiler.is_compiling() and is_transformed()
 
 
-def triton_wanted(form: Form, x: Tensor) -> bool:
-    """The quick first question, which looks at no size."""
+def triton_wanted(form: Form, x: Tensor, *, large: bool = False) -> bool:
+    """The quick first question."""
     backend = chosen_backend()
     if backend != "auto":
         return backend == "triton"
-    return gpu.is_gpu(x.device) and form not in TORCH_FIRST and not is_exporting()
+    return gpu.is_gpu(x.device) and (large or form not in TORCH_FIRST) and not is_exporting()
 
 
 def triton_runs(form: Form, x: Tensor, too_large: str | None, variant: tuple[Any, ...]) -> bool:
@@ -52,6 +52,5 @@ def fused_attention_runs(x: Tensor) -> bool:
 def plan(device: torch.device | None) -> dict[str, str]:
     """What "auto" would run on a GPU for each public op, if the kernels pass their trials."""
     usable = (gpu.missing() if device is None else gpu.problem(device)) is None
-    fused = usable and "bidirectional" not in TORCH_FIRST
-    ours = "Triton" if usable else "reference"
-    return {"scan": ours, "bi-directional attention": "Triton" if fused else "torch SDPA", "decayed attention": ours}
+    ours, fused = ("Triton", "torch SDPA, or Triton if large") if usable else ("reference", "torch SDPA")
+    return {"scan": ours, "bi-directional attention": fused, "decayed attention": ours}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foveal.ops import gpu, trial
 from foveal.ops.bidirectional import op
+from foveal.ops.exported import is_exporting
 from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
 
 # A head's latents stay in shared memory, float32 ones as two TF32 halves. Widths count as at least 32.
@@ -17,16 +18,26 @@ _FEWEST_TILES = 4  # Of a part. Fewer do not repay the joining.
 _JOINED_ROWS = 16
 
 
+def _outruns_fused(r_tokens: Tensor, mask: Tensor | None) -> bool:
+    """From about where, on an H200, two fused calls take longer than launching ours. They are slowest in float32."""
+    if r_tokens.is_cpu:
+        return False
+    rows = r_tokens.numel() // r_tokens.shape[3]
+    return rows >= (400_000 if r_tokens.dtype == torch.float32 else 2_000_000 if mask is None else 1_000_000)
+
+
 def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: Tensor | None) -> bool:
     form: Form = "one-sided" if v_latents is None else "bidirectional"
-    if not (triton_wanted(form, r_latents) and r_latents.numel() and r_tokens.numel()):
+    large = v_latents is not None and not is_exporting() and _outruns_fused(r_tokens, mask)
+    if not (triton_wanted(form, r_latents, large=large) and r_latents.numel() and r_tokens.numel()):
         return False
     latents, width, too_large = gpu.padded(r_latents.shape[2]), gpu.padded(r_latents.shape[3]), None
     most = _MOST_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MOST_NUMBERS
-    if width > _MOST_WIDTH or latents * max(width, 32) > most:
+    # With 128 latents of width 64, Triton 3.6 on an H200 gave a wrong gradient of r_latents. We do not know why.
+    if width > _MOST_WIDTH or latents * max(width, 32) > most or (latents > 64 and width > 32):
         too_large = (
-            "The Triton kernel takes up to 256 latents in heads of width 32, 128 of width 64 or 64 of width 128, "
-            "and a quarter as many in float32."
+            "The Triton kernel takes up to 256 latents in heads of width 32, or 64 of width 128; in float32, "
+            "64 of width 32, 32 of width 64 or 16 of width 128."
         )
     return triton_runs(form, r_latents, too_large, (r_latents.dtype, latents, width, mask is not None))
 
