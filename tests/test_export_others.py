@@ -25,6 +25,7 @@ from foveal.models.finder.backbones import Pictures
 from foveal.models.items.grouping import interpolated
 from foveal.models.items.neighbours import farthest, gathered, nearest
 from foveal.nn import IndirectDecoder
+from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
 from foveal.runs.exporting import items, queries, tables
 from foveal.runs.exporting.checking import convert, difference, native
@@ -218,3 +219,15 @@ def test_what_cannot_be_exported_says_why():
         graphs_of(case("field")[0])
     with pytest.raises(ConfigError, match="length must be at least 2"):
         queries.graphs_of_model(case("retreever")[0], length=1)
+
+
+def test_heads_that_fused_attention_gives_can_be_joined_in_onnx():
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            q, k, v = split_heads(x, 3, 4)
+            return join_heads(
+                torch.nn.functional.scaled_dot_product_attention(q, k, v, q[..., :1].expand(-1, -1, -1, 32))
+            )
+
+    given = {"inputs": {"x": torch.randn(2, 32, 192)}, "checks": {"x": torch.randn(3, 32, 192)}}
+    assert convert(Graph(module=Attention(), axes={"x": {0: "batch"}}, outputs=("out",), **given), "onnx").error < 1e-5

@@ -1,5 +1,6 @@
 """What every attention layer does with its heads."""
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
@@ -29,4 +30,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
 
 
 def join_heads(x: Float[Tensor, "b h n d"]) -> Float[Tensor, "b n c"]:
-    return x.transpose(1, 2).flatten(2)
+    x = x.transpose(1, 2)
+    if is_exporting():  # Conversion changes the strides of fused attention's result, which a traced view relies on.
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.flatten(2)
