@@ -222,12 +222,13 @@ def test_what_cannot_be_exported_says_why():
 
 
 def test_heads_that_fused_attention_gives_can_be_joined_in_onnx():
-    class Attention(torch.nn.Module):
+    class Attention(torch.nn.Linear):
         def forward(self, x):
             q, k, v = split_heads(x, 3, 4)
-            return join_heads(
-                torch.nn.functional.scaled_dot_product_attention(q, k, v, q[..., :1].expand(-1, -1, -1, 32))
-            )
+            learned = q @ k.mT * self.weight  # With such a bias, conversion takes another form of the op.
+            return join_heads(torch.nn.functional.scaled_dot_product_attention(q, k, v, learned))
 
     given = {"inputs": {"x": torch.randn(2, 32, 192)}, "checks": {"x": torch.randn(3, 32, 192)}}
-    assert convert(Graph(module=Attention(), axes={"x": {0: "batch"}}, outputs=("out",), **given), "onnx").error < 1e-5
+    assert (
+        convert(Graph(module=Attention(1, 1), axes={"x": {0: "batch"}}, outputs=("out",), **given), "onnx").error < 1e-5
+    )
