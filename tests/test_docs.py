@@ -8,7 +8,7 @@ from foveal.cli.arguments import parse
 from foveal.runs.settings import requested
 
 ROOT = Path(__file__).parents[1]
-TEXT = "\n".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+TEXT = "\n".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])
 
 
 def blocks(language):

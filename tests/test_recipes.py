@@ -1,4 +1,4 @@
-"""Runs the launch lines of docs/recipes.md in one process, with only the sizes and lengths changed."""
+"""Runs the launch lines of docs/methods/recipes.md in one process, with only the sizes and lengths changed."""
 
 import json
 import math
@@ -17,7 +17,7 @@ import foveal
 from foveal.cli.arguments import parse
 from foveal.runs.settings import RECIPES, flatten, requested
 
-PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
 LINES = {
     Path(arguments["out"]).name: arguments
     for _, arguments in (

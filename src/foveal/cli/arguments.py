@@ -118,7 +118,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=text.replace("%", "%%"), **options)
     parser.epilog = (
         "--arch.OPTION VALUE sets an option of the model, such as --arch.stride 2 or --arch.num_prompts 20. With a "
-        "backbone, the defaults of optim and augment differ: see docs/prompts.md. For a table, see docs/tables.md."
+        "backbone, the defaults of optim and augment differ: see docs/methods/prompts.md. For a table, see "
+        "docs/jobs/measurements.md."
     )
 
 

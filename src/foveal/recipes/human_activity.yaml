@@ -4,7 +4,7 @@
 # - The paper's settings for this task are unpublished, so these are those of its other tasks. The batch, the length
 #   and the clipping are ours.
 # - The spans and their split are the usual protocol, which lets test spans overlap training ones.
-# - The model's own are in docs/tree.md.
+# - The model's own are in docs/methods/tree.md.
 model: transformer
 task: segment
 epochs: 200

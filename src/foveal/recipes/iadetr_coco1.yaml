@@ -2,7 +2,7 @@
 # The first is this with --epochs 30 --detect.pretrain --detect.backbone-share 0, whose schedule is our guess.
 # Global batch: 16. Published: AP50 55.8 on seen classes and 27.3 on unseen ones, as the mean of the four splits.
 # Departures:
-# - Those in docs/indirect.md. With them the scores are not comparable with the paper's.
+# - Those in docs/methods/indirect.md. With them the scores are not comparable with the paper's.
 # - The best epoch is chosen on val2017, which also gives the score.
 model: iadetr_swin_s # Swin V2 Small. The authors' was pre-trained by masked-image modelling; --backbone takes a copy.
 batch_size: 16

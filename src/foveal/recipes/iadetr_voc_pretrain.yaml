@@ -1,6 +1,6 @@
 # IA-DETR's first stage on Pascal VOC. Not reproduced at full scale.
 # Global batch: 16. Published: no figure for this stage alone; see iadetr_voc.
-# Departures: the batch, the rate and its schedule are our guess. The model's own are in docs/indirect.md.
+# Departures: the batch, the rate and its schedule are our guess. The model's own are in docs/methods/indirect.md.
 model: iadetr_swin_s # Swin V2 Small. The authors' was pre-trained by masked-image modelling; --backbone takes a copy.
 batch_size: 16
 lr: 2.0e-4

@@ -2,7 +2,7 @@
 # Global batch: 16. Published: log-likelihood 3.52 ± 0.01, second-hand; with --model cross_attention 3.88, and
 # perceiver_io 3.20 ± 0.01.
 # Departures:
-# - The model's own are in docs/tree.md. Empty nodes took weight in the code that presumably gave those figures.
+# - The model's own are in docs/methods/tree.md. Empty nodes took weight in the code that presumably gave those figures.
 # - The head's last map starts at zero, and the test pixels are our own random draw.
 task: complete
 model: retreever

@@ -3,7 +3,7 @@
 # Global batch: 100. Published: log-likelihood 1.30, second-hand and presumably on the digits; with
 # --model cross_attention 1.41, and perceiver_io 1.25.
 # Departures:
-# - The model's own are in docs/tree.md. Empty nodes took weight in the code that presumably gave those figures.
+# - The model's own are in docs/methods/tree.md. Empty nodes took weight in the code that presumably gave those figures.
 # - The head's last map starts at zero, and the test pixels are our own random draw.
 task: complete
 model: retreever

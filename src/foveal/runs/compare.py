@@ -23,6 +23,7 @@ from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.search import one_search
 from foveal.runs.items import saved as items
 from foveal.runs.run import headline_split
+from foveal.runs.saved import read_classifier
 from foveal.runs.settings import what_is_learnt
 from foveal.runs.tables import saved
 from foveal.runs.timing import median_seconds
@@ -115,7 +116,7 @@ def _image_costs(path: Path) -> tuple[torch.nn.Module, int, float]:
     config = folder.read_config(path)
     with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
         # Costs do not depend on the weights, so an adapter's backbone need not be at hand.
-        model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else folder.read(path).model
+        model = empty_adapted(config["model"]).eval() if "backbone" in config["model"] else read_classifier(path).model
         size = model.in_chans, config["preprocessing"]["height"], config["preprocessing"]["width"]
         whole: torch.nn.Module = Matcher(model, **config["matcher"]) if config["task"] == "match" else model
         if config["task"] == "segment":

@@ -3,19 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveal.config import checked, from_dict
 from foveal.data.preprocess import Preprocessing
-from foveal.errors import ConfigError, ModelError
+from foveal.errors import ModelError
 from foveal.models.base import Model
-from foveal.models.checkpoints import load_weights
 from foveal.models.classifier import Classifier
-from foveal.models.pretrained.backbones import Source
-from foveal.models.registry import build
 from foveal.runs import files
 from foveal.runs.state import Progress
 
@@ -32,13 +28,6 @@ METRICS, SCORES, SPLITS, REPORT, RESUME = (
 CONTEXT, LOGS = "context.safetensors", "logs"
 _OURS = (RESUME, SCORES, CONFIG, WEIGHTS, METRICS, SPLITS, REPORT, CONTEXT)
 _TASKS = "classify", "segment", "regress", "query", "match", "detect", "complete"
-
-
-class Saved(NamedTuple):
-    model: Classifier
-    preprocessing: Preprocessing
-    classes: list[str]
-    config: dict[str, Any]
 
 
 def shapes(model: Model) -> dict[str, torch.Size]:
@@ -110,27 +99,3 @@ def read_config(folder: Path) -> dict[str, Any]:
 def require_weights(folder: Path) -> None:
     if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
         raise ModelError(f"{folder} has no model yet: its first epoch has not ended. Wait, or train with --resume.")
-
-
-def read(folder: Path, backbone: Source | None = None) -> Saved:
-    """The model comes on the CPU, in evaluation mode. Of a matcher or a segmenter, this is the image tower."""
-    config = read_config(folder)
-    if config["task"] not in ("classify", "match", "segment") or "kind" in config:
-        raise ModelError(
-            f"{folder} holds {config.get('kind', config['task'])!r}, not an image classifier. Give another folder."
-        )
-    require_weights(folder)
-    towered = config["task"] != "classify"
-    with files.reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
-        preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
-        classes = [] if towered else list(checked(config["classes"], tuple[str, ...], "classes"))
-        try:
-            model = build(config["model"], backbone)
-        except (ConfigError, ModelError) as error:
-            raise ModelError(f"Cannot build the model in {folder / CONFIG}. {error}") from error
-        if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
-            raise ValueError("its classes or channels do not match its model")
-    weights = under("tower." if towered else "", files.read_tensors(folder / WEIGHTS))
-    load_weights(model, weights, folder / WEIGHTS)
-    model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
-    return Saved(model.eval(), preprocessing, classes, config)

@@ -18,8 +18,8 @@ from foveal.models.defocus.build import FAMILIES
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
-from foveal.runs.folder import Saved
 from foveal.runs.processes import own_cores
+from foveal.runs.saved import Saved
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
 RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}

@@ -23,10 +23,10 @@ from foveal.data.shards.streams import Fetcher
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.backbones import Source
-from foveal.runs import folder
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Selection, select
 from foveal.runs.explaining import explain
+from foveal.runs.saved import read_classifier
 from foveal.runs.streaming.evaluation import select_shards
 from foveal.tasks.classify import judge, log_probabilities, score
 
@@ -39,7 +39,7 @@ class ImagePredictor:
     def __init__(
         self, path: Path, device: torch.device, backbone: Source | None, image_size: int | tuple[int, int] | None
     ) -> None:
-        saved = folder.read(path, backbone)
+        saved = read_classifier(path, backbone)
         if backbone is not None and saved.config["model"]["name"] == "finetune":
             warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=4)
         self._path, self._config, self._tower = path, saved.config, saved.model.to(device)

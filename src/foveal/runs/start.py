@@ -21,6 +21,7 @@ from foveal.models.segmenter import dense_options
 from foveal.runs import folder, plan, recipes
 from foveal.runs.console import Console
 from foveal.runs.data import RunData
+from foveal.runs.saved import Saved, read_classifier
 from foveal.runs.state import State
 
 
@@ -36,22 +37,20 @@ def init_folder(config: TrainConfig) -> Path:
     return Path(config.init).expanduser()
 
 
-def read_init(config: TrainConfig) -> folder.Saved | None:
+def read_init(config: TrainConfig) -> Saved | None:
     """Also checks the names, which should not wait for the data to be read."""
     name = config.model and config.model.lower()
     if name in METHODS:
         check_options(name, config.arch)
     elif name and find_model(config.model or name) and config.backbone:
         raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
-    init = folder.read(init_folder(config), config.backbone) if config.init else None
+    init = read_classifier(init_folder(config), config.backbone) if config.init else None
     if init and name not in (None, init.config["model"]["name"].lower()):
         raise ConfigError(f"--init holds {init.config['model']['name']}, not {config.model}. Leave out --model.")
     return init
 
 
-def begin(
-    asked: Mapping[str, Any], data: RunData, init: folder.Saved | None, device: torch.device, console: Console
-) -> Start:
+def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: torch.device, console: Console) -> Start:
     samples = data.images.splits["train"]
     facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
     name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given)
@@ -102,9 +101,7 @@ def _check_clusters(model: AdaptedViT, frame: Preprocessing, share: float) -> No
         )
 
 
-def _new_model(
-    config: TrainConfig, classes: list[str], init: folder.Saved | None, backbone: Backbone | None
-) -> Classifier:
+def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, backbone: Backbone | None) -> Classifier:
     assert config.model is not None
     if backbone:
         return add_prompts(backbone, config.model, num_classes=len(classes), **config.arch)

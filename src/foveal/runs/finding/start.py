@@ -17,10 +17,11 @@ from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import find_model
-from foveal.runs import folder, start
+from foveal.runs import start
 from foveal.runs.console import Console
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.sights import Sights
+from foveal.runs.saved import read_classifier
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
@@ -45,7 +46,7 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
             raise ConfigError(f"--init holds {saved['model']['name']}, not {config.model}. Leave out --model.")
     else:
         console.say(f"Loading the backbone {(backbone := backbone or DETECTORS[name][0])}.")
-        model = create_detector(name, open_eye(backbone, lambda path: folder.read(Path(path)).model), **options)
+        model = create_detector(name, open_eye(backbone, lambda path: read_classifier(Path(path)).model), **options)
     if model.decoder is None:
         raise ConfigError("With a depth of 0 a detector has nothing to train. Raise --arch.depth, or leave out --init.")
     eye, settings = model.eye.spec, config.detect

@@ -18,6 +18,7 @@ from foveal.runs import adapting, classifying, files, folder, plan, start
 from foveal.runs.console import Console
 from foveal.runs.job import Job
 from foveal.runs.run import Run
+from foveal.runs.saved import Saved
 from foveal.runs.segmenting.data import MaskData, read_mask_data
 from foveal.runs.segmenting.results import conclude
 from foveal.tasks.pixels import Segmentation
@@ -85,7 +86,7 @@ def train_segmenter(job: Job) -> Run:
     return job.conclude(conclude, out, model, data, sets, batches, config, state=state, facts=facts, console=console)
 
 
-def _begun(job: Job, data: MaskData, init: folder.Saved | None) -> tuple[start.Start, Segmenter]:
+def _begun(job: Job, data: MaskData, init: Saved | None) -> tuple[start.Start, Segmenter]:
     asked = overlay(job.asked, {"task": "segment"})
     first = start.begin(asked, data.run, init, job.device, job.console)
     settings, before = first.config.segment, init.config.get("segmenter") if init else None
