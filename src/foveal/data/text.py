@@ -1,16 +1,21 @@
 """Text from outside: the contents of files, and names that may hold any bytes."""
 
 import codecs
+import contextlib
 import math
+import os
 import re
+import stat
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from foveal.errors import DatasetError
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_LINES = 20_000_000
 
+_SHELL_PIPES = ("/dev", "/dev/fd", "/proc/self/fd")  # Of /dev/stdin and <(command), which have a writer.
 _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -20,27 +25,73 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it
 }
 
 
+def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:
+    """All of a file. One that is too large is refused unread, and so is a device or named pipe, which may never end."""
+    name = printable(path)
+    try:
+        status = os.stat(path)
+        piped = stat.S_ISFIFO(status.st_mode) and path.parent.as_posix() in _SHELL_PIPES
+        if not (piped or stat.S_ISREG(status.st_mode)):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+            raise DatasetError(f"{name} is {kind}, and not a file. Give {what}.")
+        if status.st_size <= limit:
+            with open(path, "rb") as file:
+                if len(raw := file.read(limit + 1 if piped else -1)) <= limit:
+                    return raw
+    except OSError as error:
+        raise DatasetError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
+    size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit:,} bytes"
+    raise DatasetError(f"{name} is over the limit of {size} for {what}. Give a smaller one.")
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """The first bytes, by which to tell a format. None of what is not a readable file: reading it says why."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(size)
+    return b""
+
+
 def read_text(path: Path, *, limit: int | None = None) -> str:
     """Decode a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" for every kind of line end."""
-    limit = MAX_TEXT_BYTES if limit is None else limit
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
-    if len(raw) > limit:
-        raise DatasetError(
-            f"{printable(path)} is over the limit of {limit // 2**20} MiB for a text file. Give a smaller one."
-        )
+    return decode(read_bytes(path, limit=MAX_TEXT_BYTES if limit is None else limit), printable(path))
+
+
+def read_lines(path: Path, *, limit: int | None = None) -> Iterator[tuple[int, str]]:
+    """The number and trimmed text of each line that is not blank."""
+    return numbered_lines(printable(path), read_text(path, limit=limit))
+
+
+def numbered_lines(name: str, text: str) -> Iterator[tuple[int, str]]:
+    check_lines(name, text)
+    # Not splitlines, which also cuts at form feeds and at separators that JSON leaves unescaped.
+    return ((number, line) for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line)
+
+
+def check_lines(name: str, text: str) -> None:
+    if len(text) > MAX_LINES and text.count("\n") > MAX_LINES:
+        raise DatasetError(f"{name} is over the limit of {MAX_LINES:,} lines. Give a part of it.")
+
+
+def decode(raw: bytes, name: str) -> str:
     for encoding in likely_encodings(raw):
         try:
             text = raw.decode(encoding)
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            # Files joined end to end carry byte-order marks in the middle too.
-            return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    raise DatasetError(f"{printable(path)} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
+            return _tidy(text)
+    raise DatasetError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
+
+
+def decode_start(raw: bytes) -> str:
+    """The start of a file, which may stop inside a character, or be no text at all."""
+    return _tidy(raw.decode(likely_encodings(raw)[0], "replace"))
+
+
+def _tidy(text: str) -> str:
+    text = text.replace("\ufeff", "")  # Files joined end to end carry byte-order marks in the middle too.
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def likely_encodings(raw: bytes) -> list[str]:
@@ -70,6 +121,11 @@ def for_terminal(text: object) -> str:
 def normalise(name: str) -> str:
     """One spelling for a name: macOS stores "é" as two characters, Linux and Windows usually as one."""
     return name if name.isascii() else unicodedata.normalize("NFC", printable(name))
+
+
+def quoted(text: str) -> str:
+    """A piece of a file, for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
