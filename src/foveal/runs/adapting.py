@@ -12,10 +12,10 @@ from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
 from foveal.models.pretrained.probe import PENALTIES, fit_heads
 from foveal.models.pretrained.prompted import PromptedViT
 from foveal.nn.prompts import GatedPrompts
-from foveal.runs import files, folder, heads
+from foveal.runs import heads, publishing
 from foveal.runs.console import Console
 from foveal.runs.costs import count_parameters
-from foveal.runs.loop import metrics_line
+from foveal.runs.loop import write_metrics
 from foveal.runs.state import State
 from foveal.tasks.classify import Classification, summary
 from foveal.types import Adaptation, ClassificationScores
@@ -87,10 +87,8 @@ def task_for(model: object, task: Classification, train: ImageSet) -> Classifica
 def keep_probe(state: State, out: Path) -> None:
     """The whole training of `linear`, whose head is the probe already."""
     scores = summary(state.run["probe"]["val"])
-    files.write_bytes(
-        out / folder.METRICS, metrics_line({"step": 0} | {f"val_{k}": v for k, v in scores.items()}).encode()
-    )
-    folder.write_weights(out, state.weights)
+    publishing.write_weights(out, state.weights)
+    write_metrics(out, [{"step": 0} | {f"val_{name}": value for name, value in scores.items()}])
 
 
 def refit(
@@ -112,7 +110,7 @@ def refit(
     if not config.input.train_on_val and task.rank(scores) <= task.rank(state.progress.best_scores()):
         return False
     fitted.head.install(model)
-    folder.write_weights(out, model.own_state())
+    publishing.write_weights(out, model.own_state())
     return True
 
 

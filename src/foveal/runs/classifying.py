@@ -11,10 +11,11 @@ from foveal.data.preprocess import Preprocessing
 from foveal.data.text import counted, some
 from foveal.models.base import Model
 from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.runs import adapting, files, folder, plan, start
+from foveal.runs import adapting, plan, start
 from foveal.runs.console import Console
 from foveal.runs.costs import count_parameters
 from foveal.runs.data import RunData, read_run_data
+from foveal.runs.facts import origin, schedule
 from foveal.runs.job import Job
 from foveal.runs.results import conclude
 from foveal.runs.run import Run
@@ -25,29 +26,24 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
     chosen, state, out, device, console = job.config, job.state, job.out, job.device, job.console
     init = None if state else start.read_init(chosen)
     found = read() if read else read_run_data(job.data, chosen, console)
-
-    if state:
-        first = start.resume(chosen, state, found, out)
-    else:
-        first = start.begin(job.asked, found.for_the_plan(), init, device, console)
+    first = start.resume(job, found) if state else start.begin(job.asked, found.for_the_plan(), init, device, console)
     chosen, model, preprocessing = first.config, first.model.to(device), first.preprocessing
     if chosen.optim.checkpointing:
         model.set_grad_checkpointing()
 
     facts = {"Data": found.describe(), "Classes": some(found.classes, 12)}
     facts |= run_facts(chosen, model, model.stride, preprocessing, job.hardware)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {n}" for n in found.images.notes]:
-        console.say(line)
+    job.announce(facts, found.images.notes)
     sets = image_sets(found, preprocessing, chosen, console)
     task = Classification(chosen.optim, sets["val"], found.classes + found.untrained, auxiliary=model.has_auxiliary)
 
     if not state:
-        run = {"settings": asdict(chosen), "model": model.describe(), "preprocessing": asdict(preprocessing)}
+        run = {"model": model.describe(), "preprocessing": asdict(preprocessing)}
         if isinstance(model, AdaptedViT):
             run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
         state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen)
-    folder.write_config(out, model, preprocessing, found.classes, training=asdict(chosen))
-    files.write_json(out / folder.SPLITS, found.record())
+    described = {"preprocessing": asdict(preprocessing), "classes": found.classes}
+    job.describe("classify", model, chosen, described, splits=found.record())
 
     batches, refitted = found.batches(sets["train"], chosen, model.stride, state.run), False
     if chosen.model == "linear":
@@ -91,20 +87,14 @@ def image_sets(
 def run_facts(config: TrainConfig, model: Model, stride: int, p: Preprocessing, hardware: str) -> dict[str, str]:
     """What was chosen for a run on images, in words for the terminal and the report."""
     frame = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}[p.fit]
-    origin = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
     total, trained = count_parameters(model), count_parameters(model, trained=True)
     size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters trained"
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    balance = ", classes drawn equally often" if config.input.balance else ""
     sides = window_size(p, config.augment.window, stride)
-    window = f", random windows of {sides[0]} × {sides[1]}" if sides else ""
-    steps = (
-        f"{length}, batches of {config.batch_size}{balance}{window}, {config.optim.name} at {config.lr:g}, {hardware}"
-    )
+    steps = schedule(config, hardware, *([f"random windows of {sides[0]} × {sides[1]}"] if sides else []))
     probe = (config.model, config.task) == ("linear", "classify")
     return {
         "Input": f"{p.height} high × {p.width} wide, {'grey' if p.channels == 1 else 'colour'}, {frame}",
-        "Model": f"{config.model} {origin}, {size}, "
+        "Model": f"{origin(config)}, {size}, "
         f"{counted(-(-p.height // stride) * -(-p.width // stride), 'token')} at stride {stride}",
         "Training": "logistic regression on cached features" if probe else steps,
     }

@@ -3,19 +3,45 @@
 Of the processes of a run, only the leader writes.
 """
 
+import errno
 import json
 import os
+import sys
+import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from foveal.errors import ModelError
 from foveal.parallel import world
+
+MAX_JSON_BYTES = 2**29  # The digests of 14 million images take 300 MB.
+_FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
+_FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
+_BUSY_SECONDS = 10
+
+
+class Stamp(NamedTuple):
+    """What a file of tensors says of itself. It tells of accidents, and is no defence against a forger."""
+
+    tensors: str  # Their checksum.
+    belongs_to: str  # That of the description which they go with, if any.
+
+
+def refusal(path: object, error: OSError) -> ModelError:
+    cure = "Choose another --out."
+    if error.errno in _FULL:
+        cure = "Make room on that disk, or choose another --out."
+    elif error.errno in _FORBIDDEN:
+        cure = "Give --out a place that you may write in, and close any program that holds the file open."
+    return ModelError(f"Cannot write {path}: {error.strerror}. {cure}")
 
 
 @contextmanager
@@ -24,35 +50,69 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise ModelError(f"Cannot write {path}: {error.strerror}. Make room, or choose another --out.") from error
+        raise refusal(path, error) from error
+
+
+def aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     if not world.current().leads:
         return
-    aside = path.with_name(f".{path.name}.partial")
+    partial = aside(path)
     with writing(path):
         try:
-            with open(aside, "wb") as file:
+            partial.unlink(missing_ok=True)  # A link of that name would take the bytes elsewhere.
+            with open(partial, "xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(aside, path)
+            rename(partial, path)
         finally:
             with suppress(OSError):
-                aside.unlink()
+                partial.unlink()
+
+
+def rename(old: Path, new: Path) -> None:
+    """Replaces `new`, and is on the disk before any later write."""
+    deadline = time.monotonic() + _BUSY_SECONDS * (sys.platform == "win32")
+    while True:
+        try:
+            os.replace(old, new)
+            break
+        except PermissionError:  # Windows refuses while a reader or a virus scanner has either file open.
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
+    with suppress(OSError):  # Windows and some network disks cannot flush a folder.
+        descriptor = os.open(new.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, data: Any) -> None:
     write_bytes(path, (json.dumps(data, indent=1, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], belongs_to: str = "") -> None:
     if not world.current().leads:
         return
     # Copies, because safetensors refuses tensors that share memory.
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(copies))
+    # One entry, since safetensors writes several in a random order, and equal runs should give equal files.
+    write_bytes(path, safetensors.torch.save(copies, {"foveal": f"{_checksum(copies)}/{belongs_to}"}))
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    total = 0
+    for key, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 @contextmanager
@@ -62,22 +122,65 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except ModelError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError) as error:
-        cause = f"it has no entry {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
-        raise ModelError(
-            f"Cannot read {path}: {str(cause).rstrip('.')}. Restore it from a copy, or train again."
-        ) from error
+    except (
+        *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
+        safetensors.SafetensorError,
+    ) as error:
+        raise ModelError(f"Cannot read {path}: {_cause(error)}. Restore it from a copy, or train again.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _cause(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"it has no entry {error}"
+    said = str(getattr(error, "strerror", None) or error).rstrip(".")
+    broken = isinstance(error, safetensors.SafetensorError | json.JSONDecodeError | UnicodeDecodeError)
+    return f"it is cut short or damaged ({said})" if broken else said
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():  # A pipe would block, and a device might never end.
+        raise ValueError("it is not a plain file" if path.exists() else "it is missing")
+    with open(path, "rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise ValueError("it is only a pointer of Git LFS, which `git lfs pull` replaces")
+
+
+def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
     with reading(path):
+        _require_file(path)
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is over the limit of {limit // 2**20} MiB")
         data = json.loads(path.read_bytes())
         if not isinstance(data, dict):
             raise ValueError("it is not a JSON object")
         return data
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Stamp | None]]:
+    with reading(path):
+        _require_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            stamp = (file.metadata() or {}).get("foveal")
+            yield file, Stamp(*stamp.partition("/")[::2]) if stamp else None
+
+
+def read_stamp(path: Path) -> Stamp | None:
+    """None if another program wrote the file."""
+    with _opened(path) as (_, stamp):
+        return stamp
+
+
+def read_tensor(path: Path, key: str) -> Tensor:
+    """One of many, unchecked."""
+    with _opened(path) as (file, _):
+        return file.get_tensor(key).clone()
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    with reading(path), safetensors.safe_open(path, "pt") as file:
+    with _opened(path) as (file, stamp):
         # Copies, so that no mapping keeps the file from being replaced.
-        return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        if stamp and stamp.tensors != _checksum(tensors):
+            raise ValueError("it is damaged or was edited, for its contents do not match its checksum")
+        return tensors

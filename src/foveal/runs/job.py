@@ -1,7 +1,7 @@
 """A call of `train`, checked, as each task's training gets it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from foveal.config import TrainConfig
 from foveal.errors import DatasetError
 from foveal.models.base import Model
 from foveal.parallel import world
-from foveal.runs import files, folder, trackers
+from foveal.runs import folder, publishing, trackers
 from foveal.runs.console import Console
 from foveal.runs.costs import count_parameters
 from foveal.runs.loop import Batches, Loop, accelerator_for
@@ -40,8 +40,23 @@ class Job:
         size = world.current().size
         return f"{self.device if size == 1 else f'{size} processes on {self.device.type}'}, {self.precision}"
 
+    def announce(self, facts: Mapping[str, str], notes: Sequence[str]) -> None:
+        for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in notes]:
+            self.console.say(line)
+
+    def require_same(self, what: str, source: object, fingerprint: object, key: str = "data") -> None:
+        """A run goes on only with the data that it began on."""
+        if self.state and self.state.run[key] != fingerprint:
+            raise DatasetError(
+                f"The {what} in {source} are not those that {self.out} was started on. Restore them, "
+                f"or start a new run from its model with --init {self.out} and another --out."
+            )
+
     def begin(self, run: dict[str, Any], model: Model, config: TrainConfig) -> State:
-        """Take the folder over. The state goes in first, so that whatever a kill leaves there can be resumed."""
+        """Start a new run. `run` is what resuming it will need besides the settings; "data" is the fingerprint.
+
+        An earlier model in the folder stays there until this run has one of its own.
+        """
         found = world.current().everyones([run["data"], time.monotonic() - self.started])
         if any(data != found[0][0] for data, _ in found):
             raise DatasetError(f"The processes find different data in {self.data}. Give every machine the same files.")
@@ -53,16 +68,15 @@ class Job:
                     f"Note: Getting ready took {spent:.0f} s. Training still gets half of the time budget."
                 )
             progress.allowed = max(budget - spent, budget / 2)
-        state = State(run, progress, weights=model.own_state())
-        world.current().led(self._clear)
+        state = State({"settings": asdict(config), **run}, progress, weights=model.own_state())
         state.write(self.out / folder.RESUME)
+        world.current().led(lambda: trackers.remove_events(self.out / folder.LOGS))
         return state
 
-    def _clear(self) -> None:
-        folder.clear(self.out)
-        for path in trackers.old_events(self.out / folder.LOGS):
-            with files.writing(path):
-                path.unlink()
+    def describe(self, task: str, model: Model, config: TrainConfig, facts: Mapping[str, Any], **beside: Any) -> None:
+        """`facts` go into config.json. `beside` is `splits` or `context`, as in `publishing.stage`."""
+        described = {**facts, "training": asdict(config)}
+        publishing.stage(self.out, task, model, described, outdated=publishing.OF_A_RUN, **beside)
 
     def loop(
         self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, **pacing: Any
@@ -80,6 +94,7 @@ class Job:
         if (rows := -(-(config.batch_size or 1) // config.optim.accumulate)) < size:
             self.console.say(f"Note: {size} processes share {rows} at a time, so some are idle. Raise --batch-size.")
         logs = config.trackers or (), self.out / folder.LOGS
+        trackers.require_own_folder(*logs)
         with accelerator_for(self.device, self.precision, *logs) as accelerator, trackers.tracking(accelerator, config):
             where: Any = {"accelerator": accelerator, "device": self.device, "state": state, "out": self.out}
             Loop(model, task, batches, config, replica=replica, **pacing, **where).run(self.console)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ from foveal.data.batches import DealtBatches
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.parallel import rows, shards, world
-from foveal.runs import files, folder, trackers
+from foveal.runs import files, folder, publishing, trackers
 from foveal.runs.console import Console, clock
 from foveal.runs.optimizers import create_optimizer, learning_rate, own_rates
 from foveal.runs.replicas import Replica
@@ -98,10 +98,9 @@ class Loop:
 
     def run(self, console: Console) -> None:
         progress = self.progress
-        # The folder may be ahead of the saved state, if the last sitting was killed.
-        files.write_bytes(self.out / folder.METRICS, "".join(map(metrics_line, progress.history)).encode())
-        if self.state.best:
-            folder.write_weights(self.out, self.state.best)
+        if self.state.best:  # The folder may be ahead of the saved state, if the last sitting was killed.
+            publishing.write_weights(self.out, self.state.best)
+            write_metrics(self.out, progress.history)
         self._save()
 
         saved, began = progress.seconds, time.monotonic() - progress.seconds
@@ -175,31 +174,35 @@ class Loop:
         with self.replica.scoring():
             scores = self.task.validate(self.model.eval())
         self.replica.stepping.train()
+        self._require_finite(self.task.rank(scores), "the validation score")
         best = progress.best_scores()
         if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
             progress.best_step = progress.step
             self.state.best = {key: value.to("cpu", copy=True) for key, value in self.model.own_state().items()}
-            folder.write_weights(self.out, self.state.best)
+            publishing.write_weights(self.out, self.state.best)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
         row |= {"seconds": round(progress.seconds, 2), "lr": rate, "train_loss": sum(losses.values())}
         row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
         progress.history.append(row | {f"val_{name}": value for name, value in scores.items()})
+        write_metrics(self.out, progress.history)
         if self.world.leads:
-            with files.writing(self.out / folder.METRICS), open(self.out / folder.METRICS, "a") as file:
-                file.write(metrics_line(progress.history[-1]))
             trackers.log(self.accelerator, progress.history[-1])
 
     def _checked_losses(self) -> dict[str, float]:
         """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
         losses = {name: float(self.world.summed(total)) for name, total in self.loss_sums.items()}
         sums = [shards.whole(parameter.detach().sum()) for parameter in self.replica.trained]  # A NaN survives a sum.
-        if not all(map(math.isfinite, [*losses.values(), float(torch.stack(sums).sum())])):
+        self._require_finite(losses.values(), "the loss")
+        self._require_finite([float(torch.stack(sums).sum())], "a weight")
+        return losses
+
+    def _require_finite(self, values: Iterable[float], what: str) -> None:
+        if not all(map(math.isfinite, values)):
             kept = f" The best model so far is in {self.out}." if self.state.best else ""
             raise ConfigError(
-                f"Training diverged by step {self.progress.step}: the loss is not finite.{kept} "
+                f"Training diverged by step {self.progress.step}: {what} is not finite.{kept} "
                 f"Train again with --overwrite and an --lr well below {self.config.lr:g}."
             )
-        return losses
 
     def _save(self) -> None:
         self.progress.loss_sums = self._checked_losses()
@@ -222,5 +225,6 @@ def _sent(x: Tensor, device: torch.device) -> Tensor:
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.is_cpu else x.to(device)
 
 
-def metrics_line(row: dict[str, float]) -> str:
-    return json.dumps(row) + "\n"
+def write_metrics(out: Path, rows: Iterable[dict[str, float]]) -> None:
+    """Whole each time, so that a kill or a full disk leaves no half line."""
+    files.write_bytes(out / folder.METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.runs import files, folder
+from foveal.runs.state import Progress
 from foveal.types import ClassificationScores
 
 
@@ -31,9 +32,22 @@ def headline_split(scores: Mapping[str, object]) -> str:
     return "test" if "test" in scores else "val"
 
 
+def finish(out: Path, progress: Progress, page: str, **record: Any) -> Run:
+    """Write the report and the scores. `record` has "scores", "data", "skipped" and what else the task keeps."""
+    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    record = {name: getattr(progress, name) for name in ("epochs", "seconds", "waited", "best_step")} | record
+    files.write_json(out / folder.SCORES, record)
+    with files.writing(out / folder.RESUME):
+        (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
+    return _as_run(out, record)
+
+
 def read_run(out: Path) -> Run:
     with files.reading(out / folder.SCORES):
-        record = files.read_json(out / folder.SCORES)
-        adaptation = record.get("adaptation")
-        probe = adaptation["probe"] if adaptation and record["epochs"] else None
-        return Run(out, record["scores"], probe, record.get("caution"), record.get("neighbours"))
+        return _as_run(out, files.read_json(out / folder.SCORES))
+
+
+def _as_run(out: Path, record: Mapping[str, Any]) -> Run:
+    adaptation = record.get("adaptation")
+    probe = adaptation["probe"] if adaptation and record["epochs"] else None
+    return Run(out, record["scores"], probe, record.get("caution"), record.get("neighbours"))

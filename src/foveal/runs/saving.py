@@ -25,8 +25,10 @@ from foveal.models.registry import outline
 from foveal.models.retreever import QueryModel, create_query_model
 from foveal.models.segmenter import Segmenter, build_segmenter
 from foveal.report.colours import distinct_colours
-from foveal.runs.folder import CONFIG, WEIGHTS, clear, describe, require_vacant, shapes, write_weights
+from foveal.runs import publishing
+from foveal.runs.folder import RESUME, shapes
 from foveal.runs.items import saved
+from foveal.runs.lock import locked
 
 
 def save(
@@ -80,11 +82,12 @@ def save(
     if isinstance(described, AdaptedViT):
         described.require_backbone_unchanged()
 
-    if not overwrite:
-        require_vacant(path, "--overwrite (overwrite=True in Python) to replace it")
-    clear(path, keep=(CONFIG, WEIGHTS))
-    write_weights(path, model.own_state())
-    describe(path, task, described, **more)
+    with locked(path):
+        publishing.tidy(path)
+        if not overwrite:
+            publishing.require_vacant(path)
+        publishing.stage(path, task, described, more, outdated=(RESUME, *publishing.OF_A_RUN))
+        publishing.write_weights(path, model.own_state())
     return path
 
 

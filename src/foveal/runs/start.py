@@ -11,7 +11,7 @@ import torch
 from foveal.config import TrainConfig, from_dict
 from foveal.data.batches import window_size
 from foveal.data.preprocess import Preprocessing
-from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
 from foveal.models.pretrained.backbones import Backbone, load_backbone
@@ -21,8 +21,9 @@ from foveal.models.segmenter import dense_options
 from foveal.runs import folder, plan, recipes
 from foveal.runs.console import Console
 from foveal.runs.data import RunData
+from foveal.runs.hub import model_folder
+from foveal.runs.job import Job
 from foveal.runs.saved import Saved, read_classifier
-from foveal.runs.state import State
 
 
 class Start(NamedTuple):
@@ -34,7 +35,7 @@ class Start(NamedTuple):
 
 def init_folder(config: TrainConfig) -> Path:
     assert config.init
-    return Path(config.init).expanduser()
+    return model_folder(config.init)
 
 
 def read_init(config: TrainConfig) -> Saved | None:
@@ -123,16 +124,10 @@ def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, back
     return model
 
 
-def changed_data(what: str, source: Path, out: Path) -> DatasetError:
-    return DatasetError(
-        f"The {what} in {source} are not those that {out} was started on. Restore them, "
-        f"or start a new run from its model with --init {out} and another --out."
-    )
-
-
-def resume(config: TrainConfig, state: State, data: RunData, out: Path, prefix: str = "") -> Start:
-    if state.run["data"] != data.fingerprint("train", "val"):
-        raise changed_data("images or labels", data.images.source, out)
+def resume(job: Job, data: RunData, prefix: str = "") -> Start:
+    config, state = job.config, job.state
+    assert state
+    job.require_same("images or labels", data.images.source, data.fingerprint("train", "val"))
     model = build(state.run["model"], config.backbone)
     model.load_own_state(folder.under(prefix, state.weights))
     return Start(config, model, from_dict(Preprocessing, state.run["preprocessing"]))

@@ -1,6 +1,7 @@
 """All that a run needs in order to go on, in one file, so that a kill can never leave its parts out of step."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.errors import ModelError
 from foveal.models.base import Model
 from foveal.parallel import shards, world
-from foveal.runs import files
+from foveal.runs import files, folder
 
 
 @dataclass
@@ -23,6 +25,11 @@ class Progress:
     best_step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)  # A row for each validation.
     loss_sums: dict[str, float] = field(default_factory=dict)  # Since the last row.
+
+    @property
+    def epochs(self) -> float:
+        """At the last validation."""
+        return self.history[-1]["epoch"] if self.history else 0.0
 
     def best_scores(self) -> dict[str, float]:
         """The kept model's validation scores; empty before the first."""
@@ -79,6 +86,7 @@ class State:
     def write(self, path: Path) -> None:
         tensors = {f"{part}/{key}": value for part in _TENSORS for key, value in getattr(self, part).items()}
         rest = {"run": self.run, "progress": asdict(self.progress), "scalars": self.scalars}
+        rest["format_version"] = folder.FORMAT_VERSION
         # As a tensor, because safetensors limits the size of its header.
         tensors["json"] = torch.frombuffer(bytearray(json.dumps(rest).encode()), dtype=torch.uint8)
         files.write_tensors(path, tensors)
@@ -87,10 +95,11 @@ class State:
     def read(cls, path: Path) -> "State":
         """Only the leader needs the file."""
         tensors: dict[str, Tensor] = {}
-        world.current().led(lambda: tensors.update(files.read_tensors(path)))
+        world.current().led(lambda: tensors.update(_read_own(path)))
         tensors = world.current().leaders(tensors)
         with files.reading(path):
             rest = json.loads(tensors.pop("json").numpy().tobytes())
+            folder.require_known_format(path, rest["format_version"])
             parts: dict[str, Any] = {part: {} for part in _TENSORS}
             for key, value in tensors.items():
                 part, name = key.split("/", 1)
@@ -99,3 +108,16 @@ class State:
 
 
 _TENSORS = ("weights", "best", "moments", "random")
+
+
+def _read_own(path: Path) -> dict[str, Tensor]:
+    if not files.read_stamp(path):
+        raise ModelError(f"{path} was written by another program. Restore it, or train again with --overwrite.")
+    return files.read_tensors(path)
+
+
+def steps_saved(path: Path) -> int | None:
+    """Without reading the weights. None if the file does not say."""
+    with suppress(ModelError), files.reading(path):
+        return json.loads(files.read_tensor(path, "json").numpy().tobytes())["progress"]["step"]
+    return None

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 
 from foveal.config import TrainConfig, unknown_name
 from foveal.errors import ConfigError
-from foveal.runs import settings
+from foveal.runs import files, settings
 
 PROJECT = "foveal"
 
@@ -45,6 +45,17 @@ def log(accelerator: Accelerator, row: Mapping[str, Any]) -> None:
     accelerator.log(named, step=row["step"])
 
 
-def old_events(logs: Path) -> list[Path]:
+def require_own_folder(names: Sequence[str], logs: Path) -> None:
+    if names and _leads_away(logs):
+        raise ConfigError(f"{logs} is a link or holds one, and a run writes only in its own folder. Remove the link.")
+
+
+def remove_events(logs: Path) -> None:
     """TensorBoard would draw them into the curves of a run that replaces theirs."""
-    return list((logs / PROJECT).rglob("events.out.tfevents.*"))
+    for path in () if _leads_away(logs) else (logs / PROJECT).glob("events.out.tfevents.*"):
+        with files.writing(path):
+            path.unlink()
+
+
+def _leads_away(logs: Path) -> bool:
+    return logs.is_symlink() or (logs / PROJECT).is_symlink()

@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -15,11 +15,13 @@ from foveal.config import TrainConfig, from_dict
 from foveal.data.items import NOUNS
 from foveal.data.shards import is_shards
 from foveal.errors import ConfigError
-from foveal.runs import folder, settings
+from foveal.runs import files, folder, memory, publishing, settings
 from foveal.runs.console import Console
 from foveal.runs.data import data_name
 from foveal.runs.devices import choose_precision
+from foveal.runs.hub import model_folder
 from foveal.runs.job import Job, led_run
+from foveal.runs.lock import locked
 from foveal.runs.processes import may_restart, own_device, processes
 from foveal.runs.recognising import subject_of
 from foveal.runs.run import Run, read_run
@@ -36,6 +38,10 @@ _TRAINERS = {
     "complete": "completing.train.train_completer",
     "shards": "streaming.train.train_on_shards",
 }
+_LESS_MEMORY = (
+    "Train with a smaller --batch-size, --image-size or --input.cache-gb. A run that has saved can --resume with "
+    "--optim.checkpointing, or a higher --optim.accumulate."
+)
 
 
 def train(
@@ -71,28 +77,37 @@ def train(
     if overwrite and may_restart():
         raise ConfigError("With --max-restarts, --overwrite would wipe the run at each restart. Use --resume.")
 
-    with processes() as world, warnings.catch_warnings() if not world.leads else nullcontext():
+    with processes() as world, ExitStack() as stack, memory.explained(_LESS_MEMORY):
         if not world.leads:
-            warnings.simplefilter("ignore")
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
         console = Console(quiet or not world.leads)
+        stack.enter_context(memory.watched(lambda text: console.say(f"Warning: {text}"), _LESS_MEMORY))
+        world.led(lambda: stack.enter_context(locked(out)))
         found = world.led(lambda: _look_at(out, asked, console, resume=resume, overwrite=overwrite))
         if found == "finished":
             return led_run(out, lambda: read_run(out))
         state = State.read(out / folder.RESUME) if found == "stopped" else None
-        return _start(data, out, asked, state, console, started)
+        try:
+            return _start(data, out, asked, state, console, started)
+        except Exception:
+            if world.leads and not state:
+                publishing.withdraw(out)
+            raise
 
 
 def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool, overwrite: bool) -> str:
     """Whether to take the run in `out` as stopped or finished, or to begin a new one."""
-    stopped = (out / folder.RESUME).exists()
-    if resume and stopped:
+    publishing.tidy(out)
+    if resume and (out / folder.RESUME).exists():
         return "stopped"
     if resume and (out / folder.SCORES).exists():
-        settings.resumed(folder.read_config(out)["training"], asked, out)
+        with files.reading(out / folder.CONFIG):
+            saved = asdict(from_dict(TrainConfig, folder.read_config(out)["training"]))
+        settings.resumed(saved, asked, out)
         console.say(f"The run in {out} has already finished. To train it further, pass --init {out} and another --out.")
         return "finished"
     if not overwrite:
-        folder.require_vacant(out, f"{'--resume to go on with it, or ' * stopped}--overwrite to replace it")
+        publishing.require_vacant(out, resumable=True)
         if resume:
             console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
     return "new"
@@ -101,7 +116,7 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
 def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float) -> Run:
     chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     if chosen.init and not state and not (chosen.target or chosen.coords):
-        asked = settings.with_columns_of(Path(chosen.init).expanduser(), asked)
+        asked = settings.with_columns_of(model_folder(chosen.init), asked)
         chosen = from_dict(TrainConfig, asked)
     check_trackers(chosen.trackers or ())
     subject = "shards" if is_shards(data) else subject_of(data, chosen, asked)

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from foveal.data.canvas import FEWEST, Canvas
 from foveal.data.preprocess import to_image
-from foveal.data.text import counted
 from foveal.report.completion import completion_report, deviation_picture, given_picture
 from foveal.runs import files, folder
 from foveal.runs.completing.data import CompletionData, load_pixels
 from foveal.runs.completing.start import Start
-from foveal.runs.console import Console, clock
+from foveal.runs.console import Console
 from foveal.runs.data import data_name
+from foveal.runs.facts import page_facts
 from foveal.runs.job import Job
-from foveal.runs.run import Run, headline_split
+from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.state import State
 from foveal.tasks.complete import complete, score, scoring_batches
 
@@ -39,7 +39,6 @@ def conclude(
     *,
     state: State,
     facts: Mapping[str, str],
-    steps_per_epoch: int,
 ) -> Run:
     """Score the model as it was saved. This is the only use of the test split and the unseen classes."""
     (config, model, canvas), out, progress, console = first, job.out, state.progress, job.console
@@ -56,23 +55,16 @@ def conclude(
             "Train for longer."
         )
 
-    name, epochs = data_name(job.data), progress.step / steps_per_epoch
-    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    name = data_name(job.data)
     parts = {"Test images" if shown == "test" else "Validation images": held[shown], "Unseen classes": unseen}
     page = completion_report(
-        title=f"{config.model} on {name}",
-        facts={**facts, "Trained for": length, "Seed": str(config.seed)},
-        notes=data.seen.notes,
-        history=progress.history,
-        best_step=progress.best_step,
+        **page_facts(config, name, progress, facts, data.seen.notes),
         scores=scores,
         caution=caution,
         sheets={title: _sheet(model, canvas, images[:_SHOWN]) for title, images in parts.items() if len(images)},
     )
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     source = {"name": name, "fingerprint": data.fingerprint("train", "val", "test")}
-    folder.finish(out, progress, epochs, data=source, skipped=data.whole.skipped, scores=scores, caution=caution)
-    return Run(out, scores, caution=caution)
+    return finish(out, progress, page, data=source, skipped=data.whole.skipped, scores=scores, caution=caution)
 
 
 def _sheet(model: nn.Module, canvas: Canvas, images: Tensor) -> dict[str, list[Image.Image]]:

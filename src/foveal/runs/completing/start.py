@@ -15,7 +15,7 @@ from foveal.runs import plan
 from foveal.runs.completing import saved
 from foveal.runs.completing.data import CompletionData
 from foveal.runs.job import Job
-from foveal.runs.start import changed_data, init_folder
+from foveal.runs.start import init_folder
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
 _SMALL: dict[str, dict[str, Any]] = {
@@ -67,8 +67,7 @@ def begin(job: Job, data: CompletionData, init: saved.SavedCompleter | None) -> 
 def resume(job: Job, data: CompletionData) -> Start:
     assert job.state
     run = job.state.run
-    if run["data"] != data.fingerprint("train", "val"):
-        raise changed_data("images", data.whole.source, job.out)
+    job.require_same("images", data.whole.source, data.fingerprint("train", "val"))
     return Start(job.config, create_query_model(**run["model"]), from_dict(Canvas, run["canvas"]))
 
 

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from foveal.data.canvas import FEWEST, PuzzleBatches
 from foveal.data.text import counted
 from foveal.errors import ConfigError
-from foveal.runs import files, folder
 from foveal.runs.completing import start
 from foveal.runs.completing.data import CompletionData, load_pixels, read_data
 from foveal.runs.completing.results import conclude
 from foveal.runs.costs import count_parameters
 from foveal.runs.evaluation import read_record
+from foveal.runs.facts import origin, schedule
 from foveal.runs.job import Job
 from foveal.runs.run import Run
 from foveal.runs.start import init_folder
@@ -20,7 +20,7 @@ _FEWEST_STEPS = 150  # Between validations.
 
 
 def train_completer(job: Job) -> Run:
-    state, out, console = job.state, job.out, job.console
+    state, console = job.state, job.console
     init = None if state else start.read_init(job)
     data = read_data(job.data, job.config, console)
     config, model, canvas = first = start.resume(job, data) if state else start.begin(job, data, init)
@@ -28,26 +28,23 @@ def train_completer(job: Job) -> Run:
     if init:
         data.seen.notes.extend(_notes_on_init(job, data))
     facts = _facts(data, first, job.hardware)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.seen.notes]:
-        console.say(line)
+    job.announce(facts, data.seen.notes)
 
     train, validation = (load_pixels(data.seen.splits[split], canvas, split, console) for split in ("train", "val"))
     assert config.batch_size is not None
     batches = PuzzleBatches(train, canvas, batch_size=config.batch_size, seed=config.seed)
     if not state:
-        run = {"settings": asdict(config), "model": model.describe(), "canvas": asdict(canvas)}
+        run = {"model": model.describe(), "canvas": asdict(canvas)}
         state = job.begin({**run, "data": data.fingerprint("train", "val")}, model, config)
-    folder.describe(out, "complete", model, canvas=asdict(canvas), unseen=config.unseen or (), training=asdict(config))
-    files.write_json(out / folder.SPLITS, {split: data.digests(split) for split in ("train", "val")})
+    digests = {split: data.digests(split) for split in ("train", "val")}
+    job.describe("complete", model, config, {"canvas": asdict(canvas), "unseen": config.unseen or ()}, splits=digests)
 
     # A batch is scored in about a third of a step's time.
     scored = validation, validation, data.seen.splits.get("test", ()), data.unseen
     closing = sum(scoring_batches(len(part)) for part in scored if len(part)) * 16 / config.batch_size / 3 + 20
     task = Completion(config.policy, canvas, validation)
     job.loop(model, task, batches, config, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
-    return job.conclude(
-        conclude, job, first, data, validation, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
-    )
+    return job.conclude(conclude, job, first, data, validation, state=state, facts=facts)
 
 
 def _require_room(data: CompletionData, first: start.Start) -> None:
@@ -69,12 +66,10 @@ def _notes_on_init(job: Job, data: CompletionData) -> list[str]:
 
 def _facts(data: CompletionData, first: start.Start, hardware: str) -> dict[str, str]:
     config, model, canvas = first
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    origin = f"from {config.init}" if config.init else "from scratch"
     return {
         "Data": data.describe(),
         "Input": f"{canvas.height} high × {canvas.width} wide, {'grey' if canvas.channels == 1 else 'colour'}",
         "Task": f"completing an image from {FEWEST} to {canvas.pixels:,} of its pixels",
-        "Model": f"{config.model} {origin}, {count_parameters(model):,} parameters",
-        "Training": f"{length}, batches of {config.batch_size}, {config.optim.name} at {config.lr:g}, {hardware}",
+        "Model": f"{origin(config)}, {count_parameters(model):,} parameters",
+        "Training": schedule(config, hardware),
     }

@@ -10,12 +10,12 @@ from foveal.config import Detect, TrainConfig
 from foveal.data.boxes import Scene
 from foveal.data.episodes import Question, questions
 from foveal.data.images import open_image
-from foveal.data.text import counted
 from foveal.models.finder.build import untrained
 from foveal.models.finder.detector import IADETR
 from foveal.report.finding import Search, finding_report
-from foveal.runs import files, folder
-from foveal.runs.console import Console, clock
+from foveal.runs import files, folder, publishing
+from foveal.runs.console import Console
+from foveal.runs.facts import page_facts
 from foveal.runs.finding.data import BoxData
 from foveal.runs.finding.scoring import (
     Answer,
@@ -29,7 +29,7 @@ from foveal.runs.finding.scoring import (
 )
 from foveal.runs.finding.search import probabilities
 from foveal.runs.finding.sights import Sights
-from foveal.runs.run import Run, headline_split
+from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.state import State
 from foveal.tasks.average_precision import judge
 
@@ -72,7 +72,6 @@ def conclude(
     *,
     state: State,
     facts: Mapping[str, str],
-    epoch: int,
 ) -> Run:
     """Score the model as it was saved. This is the only use of the test split, and of the unseen classes."""
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
@@ -85,7 +84,10 @@ def conclude(
             scores[split], tallies = scored(model, sights, scenes, asked[split], model.classes, console)
         if split == "val":
             model.threshold = best_threshold(tallies, data.seen) or model.threshold
-    folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
+    publishing.stage(
+        out, "detect", model, {"classes": model.classes, "training": asdict(config)}
+    )  # With the threshold.
+    publishing.write_weights(out, model.own_state())
 
     caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")
     if plain is not None and own <= plain:
@@ -93,24 +95,17 @@ def conclude(
             f"Training did not help on the seen classes: validation AP50 is {own:.1%}, and {plain:.1%} without it. "
             "More images may help, and `foveal find` also works with no --model."
         )
-    shown, epochs = headline_split(scores), progress.step / epoch
-    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    shown = headline_split(scores)
     page = finding_report(
-        title=f"{config.model} on {data.name}",
-        facts={**facts, "Trained for": length, "Threshold": f"{model.threshold:g}", "Seed": str(config.seed)},
-        notes=data.notes,
-        history=progress.history,
-        best_step=progress.best_step,
+        **page_facts(config, data.name, progress, {**facts, "Threshold": f"{model.threshold:g}"}, data.notes),
         scores=scores,
         caution=caution,
         settings=config.detect,
         searches=_searches(answers_of(model, sights), data, data.splits[shown], asked[shown], model.threshold),
     )
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     source = {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")}
     skipped = data.source.skipped + len(data.found.unreadable)
-    folder.finish(out, progress, epochs, data=source, skipped=skipped, scores=scores, caution=caution)
-    return Run(out, scores, caution=caution)
+    return finish(out, progress, page, data=source, skipped=skipped, scores=scores, caution=caution)
 
 
 def _searches(

@@ -1,18 +1,19 @@
 """Training a detector that finds objects from one example."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 
 from foveal.config import TrainConfig
 from foveal.data.episodes import questions
-from foveal.data.text import counted, some
+from foveal.data.text import some
 from foveal.data.tiles import check_tile
-from foveal.errors import ConfigError, DatasetError
+from foveal.errors import ConfigError
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
-from foveal.runs import files, folder, plan
+from foveal.runs import plan
 from foveal.runs.console import Console
 from foveal.runs.costs import count_parameters
+from foveal.runs.facts import origin, schedule
 from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
@@ -31,11 +32,7 @@ def train_detector(job: Job) -> Run:
     config, state, out, console = job.config, job.state, job.out, job.console
     check_tile(config.detect.tile)
     data = read_box_data(job.data, config, console)
-    if state and state.run["data"] != data.fingerprint("train", "val"):
-        raise DatasetError(
-            f"The images or boxes in {data.source.source} are not those that {out} was started on. Restore them, or "
-            f"start a new run from its model with --init {out} and another --out."
-        )
+    job.require_same("images or boxes", data.source.source, data.fingerprint("train", "val"))
     if state:
         spec = state.run["model"]
         model = build_detector(spec, None if spec["backbone"]["kind"] == "foveal" else config.backbone)
@@ -57,8 +54,7 @@ def train_detector(job: Job) -> Run:
     batches = EpisodeBatches(data.splits["train"], sights, config)
 
     facts = _facts(data, model, config, job.hardware, frozen.cache)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.notes]:
-        console.say(line)
+    job.announce(facts, data.notes)
     choosing = data.choosing[:: -(-len(data.choosing) // _CHOOSING_IMAGES)]
     draws = min(settings.draws, _CHOOSING_DRAWS)
     asked = questions(choosing, [data.seen], draws=draws, absent=settings.absent, spare=data.splits["train"])
@@ -72,11 +68,10 @@ def train_detector(job: Job) -> Run:
     if not state:
         if not config.init:
             start.fit_metric(model, frozen, batches.pool)
-        run = {"settings": asdict(config), "model": model.describe(), "data": data.fingerprint("train", "val")}
+        run = {"model": model.describe(), "data": data.fingerprint("train", "val")}
         state = job.begin({**run, "classes": model.classes}, model, config)
-    folder.describe(out, "detect", model, classes=model.classes, training=asdict(config))
     record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.splits["val"]), "untrained": []}
-    files.write_json(out / folder.SPLITS, record)
+    job.describe("detect", model, config, {"classes": model.classes}, splits=record)
 
     workers = 0 if sights.cache else workers  # A worker cannot run the backbone.
     looped = replace(config, input=replace(config.input, workers=workers))
@@ -87,20 +82,14 @@ def train_detector(job: Job) -> Run:
     )
     task = Detection(validate, contrast=settings.pretrain, graded=settings.loss == "graded")
     job.loop(model, task, batches, looped, state, closing_steps=closing)
-    return job.conclude(
-        conclude, out, model, data, frozen, config, console, state=state, facts=facts, epoch=batches.steps_per_epoch
-    )
+    return job.conclude(conclude, out, model, data, frozen, config, console, state=state, facts=facts)
 
 
 def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str, cache: CellCache | None) -> dict[str, str]:
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    origin = f"from {config.init}" if config.init else f"on {config.backbone}"
     stage = "contrastive pre-training, " if config.detect.pretrain else ""
     facts = {"Data": data.describe(), "Seen classes": some(data.seen, 12)}
     facts |= {"Unseen classes": some(data.unseen, 12)} if data.unseen else {}
     sizes = f"{count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
-    facts["Model"] = f"{config.model} {origin}, {sizes}"
-    facts["Training"] = (
-        f"{stage}{length}, batches of {config.batch_size}, {config.optim.name} at {config.lr:g}, {hardware}"
-    )
+    facts["Model"] = f"{origin(config)}, {sizes}"
+    facts["Training"] = stage + schedule(config, hardware)
     return facts | ({"Features": f"kept in {cache.folder}"} if cache else {})

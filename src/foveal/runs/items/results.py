@@ -20,10 +20,10 @@ from foveal.report.segmentation import Triple, segmentation_report
 from foveal.runs import files, folder
 from foveal.runs.console import Console
 from foveal.runs.data import data_name
+from foveal.runs.facts import page_facts
 from foveal.runs.items.data import UNITS, ItemData
 from foveal.runs.items.pictures import picture
-from foveal.runs.results import page_facts
-from foveal.runs.run import Run, headline_split
+from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.state import State
 from foveal.tasks import classify
 from foveal.tasks.items import judge, log_probabilities, tally
@@ -46,9 +46,9 @@ def conclude(
 ) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
-    name, epochs = data_name(data.items.source), state.progress.step / batches.steps_per_epoch
-    shared = page_facts(config, name, state.progress, epochs, facts, data.items.notes)
-    shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind]}
+    name = data_name(data.items.source)
+    shared = page_facts(config, name, state.progress, facts, data.items.notes)
+    shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind], "trained_on_val": config.input.train_on_val}
     held = {split: items for split, items in sets.items() if split != "train"}
     with console.counting("Scoring", sum(map(len, held.values()))) as advance:
         found: dict[str, Any] = {
@@ -61,13 +61,9 @@ def conclude(
         page = _page_of_elements(model, data, held[shown], found[shown], batches, shared)
     else:
         page = _page_of_wholes(data, held[shown], found[shown], batches, shared)
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     described = {"name": name, "fingerprint": data.fingerprint("train", "val", "test")}
     typical = int(np.median([coded.length for coded in sets["train"].coded]))
-    folder.finish(
-        out, state.progress, epochs, data=described, skipped=data.items.skipped, scores=scores, length=typical
-    )
-    return Run(out, scores)
+    return finish(out, state.progress, page, data=described, skipped=data.items.skipped, scores=scores, length=typical)
 
 
 def _name(item: Item, data: ItemData) -> str:

@@ -19,7 +19,7 @@ from foveal.runs.evaluation import read_record
 from foveal.runs.items import saved
 from foveal.runs.items.data import ItemData
 from foveal.runs.job import Job
-from foveal.runs.start import changed_data, init_folder
+from foveal.runs.start import init_folder
 
 _RECIPES: dict[tuple[Any, Any], dict[str, Any]] = {
     ("clouds", "classify"): {"batch_size": 16, "cloud.points": 256},
@@ -151,8 +151,7 @@ def notes_on_init(config: TrainConfig, data: ItemData, coding: Coding) -> list[s
 def resume(job: Job, data: ItemData) -> Start:
     assert job.state
     run = job.state.run
-    if run["data"] != data.fingerprint("train", "val"):
-        raise changed_data("inputs or labels", data.items.source, job.out)
+    job.require_same("inputs or labels", data.items.source, data.fingerprint("train", "val"))
     model = build_item_model(run["model"])
     model.load_own_state(job.state.weights)
     return Start(job.config, model, from_dict(CODINGS[data.items.kind], run["preprocessing"]))  # type: ignore[arg-type]
@@ -160,5 +159,5 @@ def resume(job: Job, data: ItemData) -> Start:
 
 def record(first: Start, data: ItemData) -> dict[str, Any]:
     """What `resume` reads."""
-    run = {"settings": asdict(first.config), "model": first.model.describe(), "preprocessing": asdict(first.coding)}
+    run = {"model": first.model.describe(), "preprocessing": asdict(first.coding)}
     return run | {"data": data.fingerprint("train", "val")}

@@ -6,10 +6,11 @@ from typing import Any
 
 from foveal.data.sets.batches import ItemBatches
 from foveal.data.sets.item_set import ItemSet
-from foveal.data.text import counted, some
+from foveal.data.text import some
 from foveal.errors import DatasetError
-from foveal.runs import files, folder, settings
+from foveal.runs import settings
 from foveal.runs.costs import count_parameters
+from foveal.runs.facts import origin, schedule
 from foveal.runs.items import saved, start
 from foveal.runs.items.data import UNITS, ItemData, labelled_for, read_items, split_items
 from foveal.runs.items.results import conclude
@@ -45,18 +46,15 @@ def train_items(job: Job) -> Run:
     if init:
         data.items.notes.extend(start.notes_on_init(config, data, coding))
     facts = _facts(data, first, sets["train"], job.hardware)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.items.notes]:
-        console.say(line)
+    job.announce(facts, data.items.notes)
     batches = ItemBatches(sets["train"], config)
     state = state or job.begin(start.record(first, data), model, config)
-    folder.describe(
-        out, task, model, **saved.facts(saved.Saved(model, coding, list(data.counts), config, found.columns))
-    )
     record: dict[str, Any] = {
         split: [data.digests(item) for item in data.items.splits[split]] for split in ("train", "val")
     }
     record |= {"untrained": data.labels[len(data.counts) :], "data": data.fingerprint("train", "val")}
-    files.write_json(out / folder.SPLITS, record)
+    described = saved.facts(saved.Saved(model, coding, list(data.counts), config, found.columns))
+    job.describe(task, model, config, described, splits=record)
 
     held = sets["val"], data.labels
     objective = (
@@ -84,19 +82,17 @@ def _facts(data: ItemData, first: start.Start, train: ItemSet, hardware: str) ->
         else f"{lengths[0]:,}"
     )
     parts = [
-        f"{config.model} {f'from {config.init}' if config.init else 'from scratch'}",
+        origin(config),
         f"{count_parameters(model):,} parameters",
     ]
     parts += [f"a token for every {model.stride}"] * (model.stride > 1) + [f"{options['head']} head"] * data.each
     parts += [f"{options['grouping']} grouping"] if options.get("grouping", "none") != "none" else []
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    steps = [length, f"batches of {config.batch_size}", *["classes drawn equally often"] * bool(config.input.balance)]
-    if config.cloud.points and max(lengths) > config.cloud.points:
-        steps.append(f"{config.cloud.points:,} points of each")
+    thinned = config.cloud.points and max(lengths) > config.cloud.points
+    sampled = [f"{config.cloud.points:,} points of each"] if thinned else []
     return {
         "Data": data.describe(),
         "Classes": some(data.counts, 12),
         "Input": f"{coding.describe()}; {UNITS.get(model.kind, 'length')}s: {span}",
         "Model": ", ".join(parts),
-        "Training": ", ".join([*steps, f"{config.optim.name} at {config.lr:g}", hardware]),
+        "Training": schedule(config, hardware, *sampled),
     }

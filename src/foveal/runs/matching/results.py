@@ -8,13 +8,12 @@ from torch import Tensor
 
 from foveal.config import TrainConfig
 from foveal.data.image_set import ImageSet
-from foveal.data.text import counted
 from foveal.models.matcher import Matcher
 from foveal.report.matching import Example, matching_report
 from foveal.runs import files, folder
-from foveal.runs.console import clock
 from foveal.runs.data import RunData
-from foveal.runs.run import Run, headline_split
+from foveal.runs.facts import page_facts
+from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.state import State
 from foveal.tasks.match import Captions, embed, score
 
@@ -30,7 +29,6 @@ def conclude(
     *,
     state: State,
     facts: Mapping[str, str],
-    steps_per_epoch: int,
 ) -> Run:
     """Score the model as it was saved. This is the test split's only use."""
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
@@ -42,22 +40,14 @@ def conclude(
     def picture(index: int) -> object:
         return image_set.preprocessing.enlarged(image_set.samples[index].path, 160)
 
-    epochs = progress.step / steps_per_epoch
-    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     page = matching_report(
-        title=f"{config.model} on {data.name}",
-        facts={**facts, "Trained for": length, "Seed": str(config.seed)},
-        notes=data.images.notes,
-        history=progress.history,
-        best_step=progress.best_step,
+        **page_facts(config, data.name, progress, facts, data.images.notes),
         scores=scores,
         by_text=_examples(texts, images, captions.pairs.flip(1), captions.texts.__getitem__, picture),
         by_image=_examples(images, texts, captions.pairs, picture, captions.texts.__getitem__),
     )
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     source = {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")}
-    folder.finish(out, progress, epochs, data=source, skipped=len(data.found.unreadable), scores=scores)
-    return Run(out, scores)
+    return finish(out, progress, page, data=source, skipped=len(data.found.unreadable), scores=scores)
 
 
 def _examples(

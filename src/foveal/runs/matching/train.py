@@ -43,7 +43,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     console.say(f"Loading the text encoder {name}.")
     encoder = TextEncoder(name, device, saved)
     if state:
-        first = start.resume(job.config, state, data, out, prefix="tower.")
+        first = start.resume(job, data, prefix="tower.")
     else:
         kept = {"match": {"dim": init.config["matcher"]["dim"]}} if init and saved else {}
         first = start.begin(
@@ -57,8 +57,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
         tower.set_grad_checkpointing()
 
     facts = _facts(data, pairs, model, first, encoder, job.hardware)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in pairs.notes]:
-        console.say(line)
+    job.announce(facts, pairs.notes)
     captions = {split: encoded(by_image(samples).values(), encoder, console) for split, samples in pairs.splits.items()}
     sets = classifying.image_sets(data, first.preprocessing, config, console)
     sets["train"].targets = torch.arange(len(sets["train"]))
@@ -76,14 +75,14 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
             model.head.text_mean.copy_(captions["train"].features.mean(0))
         if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and not init:
             adapting.calibrate(tower, sets["train"])
-        run = {"settings": asdict(config), "model": tower.describe(), "preprocessing": asdict(first.preprocessing)}
+        run = {"model": tower.describe(), "preprocessing": asdict(first.preprocessing)}
         state = job.begin(
             {**run, "text_encoder": encoder.describe(), "data": data.fingerprint("train", "val")}, model, config
         )
     model.load_own_state(state.weights)
-    more = {"matcher": model.describe(), "text_encoder": encoder.describe(), "training": asdict(config)}
-    folder.describe(out, "match", tower, preprocessing=asdict(first.preprocessing), classes=[], **more)
-    files.write_json(out / folder.SPLITS, data.record())
+    described = {"preprocessing": asdict(first.preprocessing), "classes": []}
+    described |= {"matcher": model.describe(), "text_encoder": encoder.describe()}
+    job.describe("match", tower, config, described, splits=data.record())
 
     batches, kind = data.batches(sets["train"], config, tower.stride, state.run), Matching
     closing = classifying.scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
@@ -98,9 +97,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     job.loop(model, task, batches, looped, state, closing_steps=closing)
     held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
     data = data.after(state.run, console)
-    return job.conclude(
-        conclude, out, model, data, held, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
-    )
+    return job.conclude(conclude, out, model, data, held, config, state=state, facts=facts)
 
 
 def _read_pairs(job: Job) -> RunData:

@@ -17,8 +17,8 @@ from foveal.report.masks import overlay
 from foveal.report.segmentation import Triple, segmentation_report
 from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.results import page_facts
-from foveal.runs.run import Run, headline_split
+from foveal.runs.facts import page_facts
+from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.segmenting.data import MaskData
 from foveal.runs.state import State
 from foveal.tasks.pixels import each_coarse, mask_of, tally
@@ -58,9 +58,9 @@ def conclude(
         )
 
     worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
-    epochs = state.progress.step / batches.steps_per_epoch
     page = segmentation_report(
-        **page_facts(config, data.run.name, state.progress, epochs, facts, data.run.images.notes),
+        **page_facts(config, data.run.name, state.progress, facts, data.run.images.notes),
+        trained_on_val=config.input.train_on_val,
         scores=scores,
         colours=colours,
         train_counts=data.counts,
@@ -70,10 +70,8 @@ def conclude(
         noun="image",
         unit="pixel",
     )
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
     described = {"name": data.run.name, "fingerprint": data.fingerprint("train", "val", "test")}
-    folder.finish(out, state.progress, epochs, data=described, skipped=len(data.run.found.unreadable), scores=scores)
-    return Run(out, scores)
+    return finish(out, state.progress, page, data=described, skipped=len(data.run.found.unreadable), scores=scores)
 
 
 def _augmented(batches: MaskBatches, index: int) -> Image.Image:

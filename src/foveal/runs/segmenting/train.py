@@ -48,10 +48,7 @@ def train_segmenter(job: Job) -> Run:
         **classifying.run_facts(config, model, model.stride, frame, job.hardware),
     }
     facts["Model"] += f", {config.segment.head} head"
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [
-        f"Note: {note}" for note in data.run.images.notes
-    ]:
-        console.say(line)
+    job.announce(facts, data.run.images.notes)
     sets = {split: MaskSet(data.pairs(split), data.legend, frame) for split in data.run.images.splits}
     encoding = _fill_caches(model, sets, config, console)
     batches = MaskBatches(sets["train"], config, model.stride)
@@ -60,7 +57,6 @@ def train_segmenter(job: Job) -> Run:
         if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and not init:
             adapting.calibrate(tower, sets["train"])
         run = {
-            "settings": asdict(config),
             "model": tower.describe(),
             "segmenter": model.describe(),
             "preprocessing": asdict(frame),
@@ -72,10 +68,10 @@ def train_segmenter(job: Job) -> Run:
         )
         if allowed := state.progress.allowed:  # The test images have yet to pass through the backbone.
             state.progress.allowed = max(allowed / 2, allowed - encoding * len(sets.get("test", ())))
-    more = {"segmenter": model.describe(), "legend": asdict(data.legend), "training": asdict(config)}
-    folder.describe(out, "segment", tower, preprocessing=asdict(frame), classes=data.legend.classes, **more)
+    described = {"preprocessing": asdict(frame), "classes": data.legend.classes}
+    described |= {"segmenter": model.describe(), "legend": asdict(data.legend)}
     splits = {"train": data.run.digests("train"), "val": data.run.digests("val"), "untrained": []}
-    files.write_json(out / folder.SPLITS, splits)
+    job.describe("segment", tower, config, described, splits=splits)
 
     scored = (2 * len(sets["val"]) + len(sets.get("test", ()))) * frame.height * frame.width
     closing = scored / 2 / (batches.batch_size * math.prod(batches.size))
@@ -103,9 +99,8 @@ def _begun(job: Job, data: MaskData, init: Saved | None) -> tuple[start.Start, S
 
 def _resumed(job: Job, data: MaskData) -> tuple[start.Start, Segmenter]:
     assert job.state
-    first = start.resume(job.config, job.state, data.run, job.out, prefix="tower.")
-    if job.state.run["masks"] != data.fingerprint("train", "val"):
-        raise start.changed_data("masks", data.run.images.source, job.out)
+    first = start.resume(job, data.run, prefix="tower.")
+    job.require_same("masks", data.run.images.source, data.fingerprint("train", "val"), key="masks")
     model = build_segmenter(first.model, job.state.run["segmenter"])
     model.load_own_state(job.state.weights)
     return first, model

@@ -1,20 +1,23 @@
 """Training a model of a table: a value at any place or time, from the measurements around it."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
+
+import torch
 
 from foveal.config import TrainConfig, from_dict, overlay, unknown_name
 from foveal.data.point_batches import PointBatches
 from foveal.data.point_survey import Measurements, survey
 from foveal.data.points import Columns
 from foveal.data.text import counted, some
-from foveal.errors import ConfigError, DatasetError
+from foveal.errors import ConfigError
 from foveal.models.field import Field
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs.costs import count_parameters
+from foveal.runs.facts import schedule
 from foveal.runs.job import Job
 from foveal.runs.run import Run
+from foveal.runs.start import init_folder
 from foveal.runs.tables import saved
 from foveal.runs.tables.results import conclude
 from foveal.tasks.regress import Regression
@@ -30,8 +33,8 @@ _ROWS_A_STEP = 4096
 
 
 def train_regressor(job: Job) -> Run:
-    state, console = job.state, job.console
-    init = saved.read(Path(job.config.init).expanduser()) if job.config.init and not state else None
+    state = job.state
+    init = saved.read(init_folder(job.config)) if job.config.init and not state else None
     config = job.config if state else _with_defaults(job, init)
     assert config.target
     assert config.model
@@ -47,11 +50,7 @@ def train_regressor(job: Job) -> Run:
     if state:
         data, model = replace(data, columns=saved.columns_from(state.run["columns"])), Field(**state.run["model"])
         data = replace(data, rows=data.columns.read(data.table))
-        if state.run["data"] != data.fingerprint("train", "val"):
-            raise DatasetError(
-                f"The rows of {data.table.name} are not those that {job.out} was started on. Restore them, or start "
-                f"a new run from its model with --init {job.out} and another --out."
-            )
+        job.require_same("rows", data.table.name, data.fingerprint("train", "val"))
     else:
         data, model = _new_model(data, config, init)
 
@@ -64,20 +63,20 @@ def train_regressor(job: Job) -> Run:
     points = columns.encode(train, columns.frame(train))
     batches = PointBatches(points, rows=size, batch_size=batch_size, seed=config.seed, sites=columns.sites(train))
     facts = _facts(data, model, batches, config, job.hardware)
-    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {note}" for note in data.notes]:
-        console.say(line)
+    job.announce(facts, data.notes)
 
     if not state:
-        run = {"settings": asdict(config), "model": model.describe(), "columns": asdict(columns)}
+        run = {"model": model.describe(), "columns": asdict(columns)}
         state = job.begin({**run, "data": data.fingerprint("train", "val")}, model, config)
-    saved.write(job.out, model, data, config)
+    # Test rows stay out of the context, so that `eval` can score them.
+    context = {name: torch.from_numpy(part) for name, part in data.split("train", "val")._asdict().items()}
+    context["trained"] = torch.tensor(len(train.values))
+    job.describe("regress", model, config, {"columns": asdict(columns)}, context=context)
     task = Regression(config.policy, columns, train, data.split("val"))
     # Four passes of the rows through every tree, at a third of a step's cost, and then the report's pictures.
     closing = 4 * len(model.turns) * len(data.table) / (3 * batch_size * size) + 40
     job.loop(model, task, batches, config, state, closing_steps=closing)
-    return job.conclude(
-        conclude, job, model, data, config, state=state, facts=facts, steps_per_epoch=batches.steps_per_epoch
-    )
+    return job.conclude(conclude, job, model, data, config, state=state, facts=facts)
 
 
 def _with_defaults(job: Job, init: saved.SavedField | None) -> TrainConfig:
@@ -123,12 +122,11 @@ def _facts(
         for part in (columns.coords, columns.features)
     ]
     trees = f", {counted(len(model.turns), 'tree')} of branching {arch['branching']}" if model.walks else ""
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    samples = f"batches of {counted(batches.batch_size, 'sample')} of {batches.size:,} rows"
+    samples = f"{counted(batches.batch_size, 'sample')} of {batches.size:,} rows"
     return {
         "Data": f"{data.table.name}; rows: "
         + ", ".join(f"{len(rows):,} {split}" for split, rows in data.splits.items()),
         "Task": f"{columns.target.name} at {named[0]}" + (f", also from {named[1]}" if named[1] else ""),
         "Model": f"{config.model}, {count_parameters(model):,} parameters{trees}",
-        "Training": f"{length}, {samples}, {config.optim.name} at {config.lr:g}, {hardware}",
+        "Training": schedule(config, hardware, batches=samples),
     }
