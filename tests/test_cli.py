@@ -9,7 +9,7 @@ from PIL import Image
 
 import foveal
 from foveal.cli import main
-from foveal.runs import bench, demo
+from foveal.runs import bench, costs, demo
 
 
 @pytest.fixture
@@ -98,9 +98,10 @@ def test_explain_prints_its_pictures(cli, run, stripes):
 
 
 def test_models_info_and_bench(cli, monkeypatch):
-    assert {"name": "bixt_ti_l64_p16s4", "parameters": 15_121_192, "tokens": 3136} in json.loads(
-        cli("models", "--json").out
-    )
+    monkeypatch.setattr(costs, "list_models", lambda: ["lspt", "bixt", "bixt_ti_l64_p16s4", "bixt_lra", "retreever"])
+    rows = json.loads(cli("models", "--json").out)
+    assert list(rows[2].values()) == ["bixt_ti_l64_p16s4", 15_121_192, 3136, "images; a paper's size"]
+    assert [row["for"].split(",")[0] for row in rows[3:]] == ["text", "tables"]
     monkeypatch.setenv("FOVEAL_ISA", "baseline")
     assert json.loads(cli("info", "--json").out)["kernels"] == "baseline"
 
@@ -144,7 +145,7 @@ def test_the_demo_names_the_command_that_has_the_flag(cli, stripes, tmp_path):
         ("train DATA --config absent.yaml", "bixt_imagenet"),
         ("train DATA --resume --overwrite", "not both"),
         ("train my photos", "quotes"),
-        ("eval DATA MODEL", "no config.json"),
+        ("eval DATA MODEL", "model first"),
         ("eval MODEL DATA --split tset", "Did you mean test"),
         ("predict MODEL absent.png", "absent.png: there is no such file"),
         ("predict MODEL DATA --out photo.jpg", ".csv"),

@@ -59,7 +59,7 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
         ("epochs: 1\nminutes: 1", "not both"),
         ("input: {fit: zoom}", "one of pad, stretch, crop"),
         ("epochs: !!python/name:os.getcwd", "line 1"),
-        ("arch: " + "[" * 5000, "nesting"),
+        ("arch: " + "[" * 5000, "nested too deeply"),
     ],
 )
 def test_a_bad_file_gets_its_cause(tmp_path, text, message):

@@ -1,26 +1,24 @@
-"""`foveal find`: its examples, its files of results, and a detector's scores in words."""
+"""`foveal find`: its examples, and its files of results."""
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 import re
-import sys
-from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from argparse import ArgumentTypeError
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli.output import inert, json_line, percent, print_table, results_json, to_stderr, to_stdout
-from foveal.data.text import counted
+from foveal.cli import values
+from foveal.cli.destinations import LISTINGS, Names, check_file, check_folder, stem_of, write
+from foveal.cli.opening import is_model
+from foveal.cli.output import csv_file, json_file, json_line, one_line, picture_file, print_json, to_stderr, to_stdout
+from foveal.data.text import counted, printable
 from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
     from foveal.runs.finding.find import Example, Found
-
-_FEW = 5
 
 
 def example_from(text: str) -> Example:
@@ -37,9 +35,12 @@ def example_from(text: str) -> Example:
             raise ConfigError(f"--example {text} needs four numbers after its colon: FILE:X1,Y1,X2,Y2, in pixels.")
         box = [float(number) for number in numbers]
     label, equals, path = rest.partition("=")
-    if equals and label.strip() and not exists(rest):
-        return foveal.Example(path, box, label=label.strip())
-    return foveal.Example(rest, box)
+    try:
+        if equals and label.strip() and not exists(rest):
+            return foveal.Example(values.path(path), box, label=printable(label.strip()))
+        return foveal.Example(values.path(rest), box)
+    except ArgumentTypeError:
+        raise ConfigError(f"--example {text} names no file. Give [LABEL=]FILE[:X1,Y1,X2,Y2].") from None
 
 
 def find(
@@ -49,55 +50,42 @@ def find(
     out: str | None = None,
     draw: str | None = None,
     overwrite: bool = False,
-    **arguments: Any,
+    **options: Any,
 ) -> None:
-    from foveal.runs.files import write_bytes
+    if model := next(filter(is_model, images), None):
+        raise ConfigError(f"{model} is a model, and find takes the images first. Give it as --model {model}.")
+    if out is not None:
+        check_file(out, LISTINGS, images, overwrite=overwrite)
+    names = None if draw is None else _picture_names(Path(draw), images, overwrite)
     from foveal.runs.finding.find import finds
 
-    name = (out or "").lower()
-    if out is not None and not name.endswith((".csv", ".json", ".jsonl")):
-        raise ConfigError(f"--out must end in .csv, .jsonl, .json or .coco.json; got {out}.")
-    if out is not None and os.path.lexists(out) and not overwrite:
-        raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
-    if draw is not None and any(Path(draw).resolve().is_relative_to(Path(x).resolve()) for x in images):
-        raise ConfigError(
-            f"--draw {draw} lies among the images to search, where a later search would find it. Choose another."
-        )
-    pictures = _Pictures(Path(draw).expanduser(), overwrite) if draw is not None else None
     done: list[Found] = []
     try:
-        for found in finds([example_from(text) for text in example], images, **arguments):
+        for found in finds([example_from(text) for text in example], images, **options):
             done.append(found)
-            sys.stdout.write(json_line(_record(found))) if as_json else to_stdout(_words(found))
-            sys.stdout.flush()
-            if pictures:
-                write_bytes(*pictures.of(found))
+            print_json(_record(found)) if as_json else to_stdout(_words(found))
+            if names:
+                folder, stem = stem_of(found.input)
+                (path,) = names.take([stem, f"{folder}-{stem}"], "-found.jpg")
+                write(path, picture_file(found.draw(), "JPEG", subsampling=0))
     finally:  # An unreadable image, or Ctrl-C, does not cost the results so far.
         if done and out is not None:
-            write_bytes(Path(out), _file(done, name))
+            write(Path(out), _file(done, Path(out).name.lower()))
         if done:
             saved = [f" Wrote {out}."] * (out is not None) + [f" The pictures are in {draw}."] * (draw is not None)
             holding = sum(len(found) > 0 for found in done)
-            saved += [" A lower --threshold finds more."] * ("threshold" not in arguments)
+            saved += [" A lower --threshold finds more."] * ("threshold" not in options)
             to_stderr(f"Found {sum(map(len, done)):,} in {holding:,} of {counted(len(done), 'image')}.{''.join(saved)}")
 
 
-class _Pictures:
-    """Never replaces a file unasked. Like names get the name of their folder, and then a number."""
-
-    def __init__(self, folder: Path, overwrite: bool) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise ConfigError(f"{folder} is a file. Give --draw a folder.")
-        self.folder, self.used = folder, {path.name.casefold() for path in folder.glob("*") if not overwrite}
-
-    def of(self, found: Found) -> tuple[Path, bytes]:
-        source = Path(found.input.replace("\\x", "%") if os.sep == "/" else found.input).absolute()
-        longer = f"{source.parent.name[:40]}-{source.stem[:60]}"
-        stems = chain([source.stem[:60], longer], (f"{longer}-{number}" for number in count(2)))
-        name = next(name for name in map("{}-found.jpg".format, stems) if name.casefold() not in self.used)
-        self.used.add(name.casefold())
-        found.draw().save(content := io.BytesIO(), "JPEG", quality=90, subsampling=0)
-        return self.folder / name, content.getvalue()
+def _picture_names(folder: Path, images: Sequence[str], overwrite: bool) -> Names:
+    check_folder(folder, "--draw")
+    real = folder.resolve()
+    if any(real.is_relative_to(os.path.realpath(source)) for source in images):
+        raise ConfigError(
+            f"--draw {folder} lies among the images to search, where a later search would find it. Choose another."
+        )
+    return Names(folder, keep_existing=not overwrite)
 
 
 def _rows(found: Found) -> list[tuple[str, float, list[float]]]:
@@ -112,7 +100,7 @@ def _words(found: Found) -> str:
         lines.append(
             f"  {score:.2f}  {','.join(f'{value:.0f}' for value in box)}" + f"  {label}" * (len(found.counts) > 1)
         )
-    return "\n".join(lines)
+    return "\n".join(map(one_line, lines))
 
 
 def _record(found: Found) -> dict[str, Any]:
@@ -126,14 +114,12 @@ def _file(results: Sequence[Found], name: str) -> bytes:
     if name.endswith("coco.json"):
         return json_line(_coco(results)).encode()
     if not name.endswith(".csv"):
-        return results_json([_record(found) for found in results], name, False)
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(["input", "label", "count", "score", "x1", "y1", "x2", "y2"])
+        return json_file([_record(found) for found in results], lines=name.endswith(".jsonl"))
+    rows: list[list[Any]] = [["input", "label", "count", "score", "x1", "y1", "x2", "y2"]]
     for found in results:
-        start = {label: [inert(found.input), inert(label), count] for label, count in found.counts.items()}
-        writer.writerows([*start[label], score, *box] for label, score, box in _rows(found))
-        writer.writerows([*start[label], *[""] * 5] for label, count in found.counts.items() if not count)
-    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel garbles other scripts.
+        rows += [[found.input, label, found.counts[label], score, *box] for label, score, box in _rows(found)]
+        rows += [[found.input, label, 0, *[""] * 5] for label, count in found.counts.items() if not count]
+    return csv_file(rows)
 
 
 def _coco(results: Sequence[Found]) -> dict[str, Any]:
@@ -150,34 +136,3 @@ def _coco(results: Sequence[Found]) -> dict[str, Any]:
     categories = [{"id": number, "name": label} for label, number in ids.items()]
     info = {"description": "Model-labelled by foveal find."}
     return {"info": info, "images": images, "categories": categories, "annotations": annotations}
-
-
-def ap_lines(split: str, scores: Mapping[str, Any]) -> str:
-    name = {"test": "Test AP50", "val": "Validation AP50", "train": "Training AP50"}.get(split, "AP50")
-    lines = [f"{name}, on {counted(scores['count'], 'image')}:"]
-    for kind in ("seen", "unseen"):
-        if (own := scores[f"{kind}_ap50"]) is not None:
-            others = {
-                "with no training": scores.get("untrained", {}).get(f"{kind}_ap50"),
-                "with a wrong example": scores[f"{kind}_wrong_example_ap50"],
-            }
-            beside = "; ".join(f"{value:.1%} {words}" for words, value in others.items() if value is not None)
-            lines.append(f"  {kind} classes: {own:.1%}" + f" ({beside})" * bool(beside))
-    if few := sum(row["boxes"] < _FEW for row in scores["classes"]):
-        lines.append(f"  Of the classes, {few} of {len(scores['classes'])} have under {_FEW} boxes, so this is rough.")
-    return "\n".join(lines)
-
-
-def print_classes(scores: Mapping[str, Any]) -> None:
-    rows = [
-        (
-            row["label"],
-            "seen" if row["seen"] else "unseen",
-            f"{row['boxes']:,}",
-            percent(row["ap50"]),
-            percent(row["wrong_example_ap50"]),
-        )
-        for row in scores["classes"]
-    ]
-    print_table(("class", "", "boxes", "AP50", "wrong example"), rows, text_columns=2)
-    to_stdout("")

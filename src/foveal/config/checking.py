@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 import types
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,19 @@ from foveal.errors import ConfigError
 Settings = TypeVar("Settings")
 
 _LARGEST = 1e15  # Past any setting's use. Sums and products of such numbers still fit in float32.
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "null": None}
+
+
+def typed(text: str) -> Any:
+    """A flag's or a config file's word as a number, true, false or null if it is one. 96x128 is [96, 128]."""
+    if re.fullmatch(r"[+-]?\d{1,18}", text):
+        return int(text)
+    if re.fullmatch(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", text):
+        return float(text)
+    # Not 0,001 or 1,000, which are numbers in another notation.
+    if pair := re.fullmatch(r"[\[(]?([1-9]\d{0,8}) *[xX×*,] *([1-9]\d{0,8})[\])]?", text):
+        return [int(pair[1]), int(pair[2])]
+    return _WORDS.get(text.lower(), text)
 
 
 def within(low: float, high: float = math.inf, *, default: Any, open_ends: bool = False) -> Any:

@@ -24,7 +24,7 @@ class TrainConfig:
         model: A name from `foveal models`. Default: one that suits the data.
         backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
-        init: A model folder to start from. Its head is replaced if the classes differ.
+        init: A model folder or hub name to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
         minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
         task: What to learn; segment labels each pixel, point or time point. Default: what the data suggests.
@@ -32,11 +32,11 @@ class TrainConfig:
         coords: Its columns that say where or when, with commas between them.
         features: Other columns to predict from, which every query must then have. For series, the channels.
         unseen: For boxes and completion: classes to keep out of training and score apart, with commas between them.
-        image_size: A side, or [height, width]. Default: by the images.
+        image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each update. Default: by the size of the data.
         lr: The highest learning rate. Default: by the optimiser and the model.
         seed: Decides the first weights, the held-out data, the order and the augmentation.
-        device: auto, cpu, cuda, cuda:1, mps ...
+        device: cpu, cuda, cuda:1, mps ... auto is CUDA if there is one, or else the CPU.
         precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
         skip_unreadable: Leave out files that cannot be read, and count them, rather than stop.
         save_every: Seconds between saves of the state that --resume needs.

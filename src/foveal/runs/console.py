@@ -17,12 +17,21 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
+class _Stderr(RichConsole):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. But Ctrl-C ends a `tee` first, and the run must still save."""
+        self.quiet = True
+
+
 class Console:
     def __init__(self, quiet: bool = False) -> None:
-        self._rich = RichConsole(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._rich = _Stderr(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
     def say(self, text: str) -> None:
-        self._rich.print(for_terminal(text))
+        try:
+            self._rich.print(for_terminal(text))
+        except OSError:  # A full log or a lost terminal must not cost the run.
+            self._rich.quiet = True
 
     @contextmanager
     def counting(self, title: str, total: int) -> Iterator[Callable[..., None]]:
@@ -51,7 +60,7 @@ class Console:
 
             def show(done: float, text: str) -> None:
                 nonlocal logged
-                bar.update(task, completed=done, description=text)
+                bar.update(task, completed=done, description=for_terminal(text))
                 if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
                     logged = time.monotonic()
                     self.say(f"Training {done:4.0%}  {text}")
@@ -60,7 +69,7 @@ class Console:
 
     def _bar(self, title: str, *columns: progress.ProgressColumn) -> progress.Progress:
         return progress.Progress(
-            title,
+            progress.TextColumn(for_terminal(title).replace("{", "{{").replace("}", "}}"), markup=False),
             progress.BarColumn(16),
             *columns,
             console=self._rich,

@@ -1,6 +1,7 @@
 """Where a model runs, and in what precision."""
 
 import os
+import re
 
 import torch
 
@@ -8,16 +9,22 @@ from foveal.errors import ConfigError
 
 
 def choose_device(name: str) -> torch.device:
-    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if name == "auto":
-        return best
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ConfigError(f"There is no device named {name!r}. Use auto, cpu, cuda, cuda:1 or mps.") from None
-    if device.type != "cpu" and (device.type != best.type or (device.index or 0) >= torch.accelerator.device_count()):
-        raise ConfigError(f"torch finds no device {name} on this machine. Use --device {best.type}.")
-    return device
+    """auto is CUDA or else the CPU. Other accelerators are untested and lack our kernels, so they must be named."""
+    present = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name.lower() == "auto":
+        return present if present.type == "cuda" else torch.device("cpu")
+    found = re.fullmatch(r"([a-z]+)(?::(0|[1-9]\d?))?", name.lower(), re.ASCII)
+    if found and found[1] == "cpu":
+        return torch.device("cpu")
+    if found and found[1] == present.type and int(found[2] or 0) < torch.accelerator.device_count():
+        return torch.device(found[0])
+    count = 0 if present.type == "cpu" else torch.accelerator.device_count()
+    others = [present.type] if count == 1 else [f"{present.type}:{index}" for index in range(count)]
+    lacking = not count and found and found[1] in ("cuda", "gpu") and not torch.backends.cuda.is_built()
+    build = " This torch was built without CUDA." if lacking else ""
+    raise ConfigError(
+        f"torch finds no device {name!r} on this machine.{build} Use --device {' or '.join([*others, 'cpu'])}."
+    )
 
 
 def choose_precision(name: str, device: torch.device) -> str:

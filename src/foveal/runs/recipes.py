@@ -1,4 +1,4 @@
-"""Which model `train` chooses, and the settings that suit a pretrained backbone. The user's own come on top."""
+"""Which model suits which data, and the settings that suit a pretrained backbone. The user's own come on top."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,12 @@ from typing import Any
 
 from foveal.config import TrainConfig, overlay
 from foveal.data.survey import ImageFacts
+from foveal.models.catalogue import MODELS
+from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
+from foveal.models.retreever import QUERY_MODELS
 
 DEFAULT_METHOD = "vpt_deep"
 _SMALLEST_PHOTO = 48  # Below this side a small model is many times quicker than a ViT on enlarged images.
@@ -41,13 +45,22 @@ _SEGMENTING_LINEAR = {
 
 def default_model(facts: list[ImageFacts], given: TrainConfig) -> str:
     tiny = math.sqrt(median(fact.width * fact.height for fact in facts)) < _SMALLEST_PHOTO
-    return (
-        "bixt"
-        if tiny and given.backbone is None
-        else "linear"
-        if given.task in ("match", "segment")
-        else DEFAULT_METHOD
-    )
+    if tiny and given.backbone is None:
+        return "bixt"
+    return "linear" if given.task in ("match", "segment") else DEFAULT_METHOD
+
+
+def purpose(name: str) -> str:
+    """What a model is for, in a few words."""
+    if name in METHODS:
+        return "images, on a pretrained backbone"
+    if name in QUERY_MODELS:
+        return "tables, image completion"
+    if name in DETECTORS:
+        return "boxes"
+    if name in ITEM_MODELS:
+        return ", ".join(ITEM_MODELS[name].kinds)
+    return "images, clouds, series, text; small" if MODELS[name].family else "images; a paper's size"
 
 
 def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs import folder
+from foveal.runs.hub import model_folder
 from foveal.runs.settings import SUBJECTS, require_read
 
 _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
@@ -64,7 +65,7 @@ def _completes(path: Path | None, config: TrainConfig, asked: Mapping[str, Any])
         return True
     if (config.model or "").lower() in QUERY_MODELS:
         return bool(idx_sets(path)) or holds_images(path)
-    return bool(config.init) and folder.read_config(Path(str(config.init)).expanduser())["task"] == "complete"
+    return bool(config.init) and folder.read_config(model_folder(str(config.init)))["task"] == "complete"
 
 
 def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> Any:
@@ -73,7 +74,7 @@ def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> A
         return None
     found = _kinds_in(path) if path else []
     named = [kind for section, kind in _SECTIONS.items() if any(x is not None for x in asked.get(section, {}).values())]
-    if config.init and (saved := folder.read_config(Path(config.init).expanduser()).get("kind")) and not found:
+    if config.init and (saved := folder.read_config(model_folder(config.init)).get("kind")) and not found:
         named.append(saved)
     if model := ITEM_MODELS.get((config.model or "").lower()):
         named += model.kinds

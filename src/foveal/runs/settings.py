@@ -6,19 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.text import read_text
 from foveal.errors import ConfigError
-from foveal.runs import folder
-
-RECIPES = Path(__file__).parents[1] / "recipes"
-_MOST_CHARACTERS = 100_000
+from foveal.runs.config_files import read_settings
 
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
-_FREE |= {"shard", "trackers"}
+_FREE |= {"optim.accumulate", "shard", "trackers"}
 _MOVABLE = "backbone", "text_encoder"  # Their fingerprints show whether they are the same.
 SUBJECTS = {
     "classify": "labelled images",
@@ -75,7 +69,7 @@ _READERS = {
 def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Only what was asked for, checked, and without the defaults."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    base = {} if config is None else _read(Path(config).expanduser())
+    base = {} if config is None else read_settings(config)
     if str(given.get("model")).lower() in ("linear", "finetune"):  # So that a protocol can run its baselines.
         base.get("arch", {}).pop("num_prompts", None)
     asked = overlay(base, given)
@@ -105,6 +99,8 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
 
 def with_columns_of(init: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A run that starts from a table's model reads the same columns."""
+    from foveal.runs import folder  # It loads torch, which a wrong setting need not wait for.
+
     config = folder.read_config(init)
     saved = config.get("training") or {}
     if "kind" in config:
@@ -141,47 +137,3 @@ def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _pair(key: str, value: Any) -> Any:
     return (value, value) if key == "image_size" and isinstance(value, int) else value
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file, or the name of a recipe that ships with foveal."""
-    if not path.is_file():
-        recipes = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
-        if str(path) not in recipes:
-            raise ConfigError(f"{path} is not a file. Give a YAML file, or one of the recipes: {', '.join(recipes)}.")
-        path = recipes[str(path)]
-    text = read_text(path).expandtabs(2).replace("\xa0", " ")  # YAML allows neither, and editors put in both.
-    if len(text) > _MOST_CHARACTERS:
-        raise ConfigError(f"{path} is over the limit of {_MOST_CHARACTERS:,} characters. Give a file of settings.")
-    try:
-        values = yaml.load(text, _Loader)
-        if not isinstance(values, dict):
-            raise ConfigError("it must hold names and values, such as `epochs: 10`.")
-        settings = overlay({}, values)
-        from_dict(TrainConfig, settings)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {error.problem}. Correct the YAML.") from error
-    except (ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path}: {error}") from error
-    return settings
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a name given twice, which YAML would settle silently, and anything nested or aliased without need."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.depth > 5 or self.check_event(yaml.AliasEvent):
-            problem = "settings take no aliases, and at most 5 levels of nesting"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if isinstance(node, yaml.MappingNode):
-            names = [str(key.value) for key, _ in node.value]
-            if len(set(names)) < len(names):
-                key = next(key for position, (key, _) in enumerate(node.value) if str(key.value) in names[:position])
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return node

@@ -1,0 +1,66 @@
+"""`foveal compare`."""
+
+import math
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import foveal
+from foveal.cli.output import one_line, percent, print_json, print_table, to_stderr, to_stdout
+from foveal.data.text import figure
+
+_SCORES = {
+    "miou": "mIoU",
+    "accuracy": "accuracy",
+    "mean_recall": "mean recall",
+    "rmse": "RMSE",
+    "log_likelihood": "log-likelihood",
+    "unseen_log_likelihood": "on unseen classes",
+    "coverage_90": "within 90%",
+    "image_to_text_recall_at_10": "to text R@10",
+    "text_to_image_recall_at_10": "to image R@10",
+    "seen_ap50": "seen AP50",
+    "unseen_ap50": "unseen AP50",
+}
+_TEXT_COLUMNS = {"run", "model", "data", "seed"}
+
+
+def compare(runs: list[str], as_json: bool = False) -> None:
+    """In a terminal, what the runs share goes above the table, and columns that do not fit go below it."""
+    found = foveal.compare(runs)
+    if len({row["data"]["fingerprint"] for row in found}) > 1:
+        to_stderr("Note: These runs were made on different data, so their scores may not be comparable.")
+    if as_json:
+        return print_json(found)
+    rows, width = [_cells(row) for row in found], math.inf
+    header = list(rows[0])
+    if sys.stdout.isatty():
+        width = shutil.get_terminal_size().columns
+        if shared := [key for key in ("model", "data", "seed") if len({row[key] for row in rows}) == 1]:
+            to_stdout("; ".join(f"{key}: {one_line(rows[0][key])}" for key in shared) + "\n")
+        if all(row["trained"] == row["parameters"] for row in rows):
+            shared.append("trained")
+        header = [key for key in header if key not in shared]
+    cells = [[row[key] for key in header] for row in rows]
+    print_table(header, cells, text_columns=len(_TEXT_COLUMNS.intersection(header)), width=width)
+
+
+def _cells(row: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "run": row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
+        "model": " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items())]),
+        "data": f"{row['data']['name']} {row['split']}",
+        "seed": ",".join(map(str, row["seeds"])),
+        **{name: _score(key, row[key], row[f"{key}_std"]) for key, name in _SCORES.items() if key in row},
+        "parameters": f"{row['parameters']:,}",
+        "trained": f"{row['trained_parameters']:,}",
+        "MMACs": f"{row['macs'] / 1e6:,.1f}",
+        "latency": f"{row['latency_ms']:.1f} ms",
+    }
+
+
+def _score(key: str, mean: float | None, spread: float | None) -> str:
+    if not key.endswith(("miou", "log_likelihood", "rmse")):
+        return percent(mean, spread)
+    return " ± ".join(figure(x) if key == "rmse" else f"{x:.3f}" for x in (mean, spread) if x is not None) or "-"

@@ -1,0 +1,260 @@
+"""The commands, with their arguments and their help."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import foveal
+from foveal.cli import values
+from foveal.cli.output import write_stdout
+from foveal.cli.setting_flags import Joined, add_settings
+from foveal.errors import ConfigError
+
+Add = Callable[..., object]
+
+# An argument's placeholder says how it is read.
+_TYPES: dict[str, Any] = {"N": values.whole, "X": values.real, "SIZE": values.value, "true|false": values.switch}
+_TYPES |= dict.fromkeys(("FILE", "DIR", "PATH", "DATA", "MODEL", "INPUT", "CHECKPOINT", "BACKBONE"), values.path)
+_TYPES |= {"TEXT": str}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        message = message.replace("the following arguments are required:", f"`{self.prog}` also needs")
+        message = message.replace("expected one argument", "give it a value")
+        message = message.replace("ignored explicit argument", "it takes no value; got")
+        raise ConfigError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
+
+    def print_help(self, file: Any = None) -> None:
+        write_stdout(self.format_help())
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        write_stdout(f"foveal {foveal.__version__}\n")  # Slow to look up, so only now.
+        parser.exit()
+
+
+class _Expanded(argparse.Action):
+    """A pattern stands for several paths."""
+
+    def __call__(self, parser: Any, namespace: Any, given: Any, option_string: str | None = None) -> None:
+        try:
+            setattr(namespace, self.dest, [path for word in given for path in values.paths(word)])
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+
+def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The top parser, which only gives help, and each command's."""
+    parser = _Parser(
+        "foveal",
+        description="Attention that stays cheap. Start with `foveal demo` or `foveal train photos/`.",
+        epilog="`foveal COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (usage, summary, fill) in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            prog=f"foveal {name}",
+            usage=" ".join(filter(None, ["%(prog)s", usage, "[FLAGS]"])),
+            help=summary,
+            description=summary,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        fill(_adder(command))
+    add_settings(train := commands.choices["train"])
+    train.epilog = (
+        "--arch.OPTION VALUE sets an option of the model, such as --arch.depth 6 or --arch.num_prompts 20. The "
+        "defaults shown are for labelled images from scratch. A backbone or another task changes some of them, and a "
+        "run's config.json has those that it used."
+    )
+    return parser, dict(commands.choices)
+
+
+def _adder(command: argparse.ArgumentParser) -> Add:
+    def add(name: str, placeholder: str | None, text: str, **options: Any) -> None:
+        """With no placeholder, it is a switch."""
+        if placeholder is None:
+            options["action"] = "store_true"
+        elif options.get("nargs") in ("*", "+"):
+            options |= {"metavar": placeholder, "action": _Expanded}
+        else:
+            options |= {"metavar": placeholder, "type": _TYPES.get(placeholder, values.name)}
+        command.add_argument(name, help=text, **options)
+
+    return add
+
+
+def _json(add: Add) -> None:
+    add("--json", None, "Print JSON.", dest="as_json")
+
+
+def _skip(add: Add) -> None:
+    add("--skip-unreadable", None, "Leave out files that cannot be read, and count them.")
+
+
+def _device(add: Add) -> None:
+    add("--device", "NAME", "cpu, cuda, cuda:1, mps ... Default: CUDA if there is one, or else the CPU.")
+
+
+def _model(add: Add) -> None:
+    add("model", "MODEL", "A model folder, or its name on the Hugging Face hub.")
+
+
+def _loading(add: Add) -> None:
+    add("--image-size", "SIZE", "A side, or HEIGHTxWIDTH. Default: the size that it was trained at.")
+    add("--backbone", "BACKBONE", "The model's backbone, if it has moved.")
+    add("--text-encoder", "PATH", "The model's text encoder, if it has moved.")
+
+
+def _reading(add: Add) -> None:
+    """For the commands in which a model reads data."""
+    _device(add)
+    _loading(add)
+    add("--context", "FILE", "For a table: measurements to answer from. Default: the saved ones.")
+    add("--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it.", dest="day_first")
+    columns = {"target": "labels", "series.id": "series' names", "series.time": "times", "text.columns": "texts"}
+    for flag, what in columns.items():
+        add(f"--{flag}", "COL", f"This file's column of {what}. Default: as in training.", dest=flag.replace(".", "_"))
+
+
+def _train(add: Add) -> None:
+    add("data", "DATA", "Images by class, or with masks, captions or boxes; shards; clouds; series; texts; a table.")
+    add("--out", "DIR", "The model folder. Default: runs/ and the data's name.")
+    add("--config", "FILE", "A YAML or JSON file of settings, or a recipe such as bixt_imagenet. Flags override it.")
+    add("--resume", None, "Go on with the run in --out.")
+    add("--overwrite", None, "Replace the run in --out.")
+    add("--quiet", None, "Print the result alone.")
+
+
+def _eval(add: Add) -> None:
+    _model(add)
+    add("data", "DATA", "Labelled data, as for train.")
+    add("--split", "train|val|test|all", "Default: test, or else the data that it was not trained on.")
+    _json(add)
+    _skip(add)
+    add("--unseen", "CLASS,...", "For boxes: classes that the model must not have been trained on.", action=Joined)
+    add("--detect.draws", "N", "For boxes: examples to try of each class. Default: the run's.", dest="draws")
+    add("--detect.absent", "N", "For boxes: absent classes to ask of an image. Default: the run's.", dest="absent")
+    add("--detect.tile", "N", "For boxes: the smallest tile of a large image. Default: the run's.", dest="tile")
+    _reading(add)
+
+
+def _predict(add: Add) -> None:
+    _model(add)
+    add("inputs", "INPUT", "Files, folders, patterns such as new/*.jpg, or for a table a query: x=1.5,y=2.", nargs="*")
+    add("--out", "PATH", "A .csv, .jsonl or .json file. Masks and images go in a folder: masks/ or completed/.")
+    add("--overwrite", None, "Replace the files in --out.")
+    _json(add)
+    _skip(add)
+    add("--top-k", "N", "Give this many answers for each. Default: 1 label, or 10 matches.")
+    add("--text", "TEXT", "A text to label, or to rank for each image. Give the flag once for each.", action="append")
+    add("--texts", "FILE", "For captions: texts to rank, one on each line or in a caption file.")
+    add("--query", "TEXT", "For captions: a text for which to rank the images.", action="append")
+    add("--share", "X", "For completion: read only this random share of each image's pixels.")
+    _reading(add)
+
+
+def _find(add: Add) -> None:
+    add("images", "IMAGE", "Images to search, folders of them, or patterns such as new/*.jpg.", nargs="+")
+    example = (
+        "A picture of the thing, best with a box round it in pixels, or a folder of crops. Give the flag once for "
+        "each. Those with one label, or with none, are of one kind of thing."
+    )
+    add("--example", "[LABEL=]FILE[:X1,Y1,X2,Y2]", example, action="append", required=True)
+    add("--model", "MODEL", "A detector that train made. Default: OWL-ViT's image tower, untrained.")
+    add("--threshold", "X", "The least score, from 0 to 1. Default: the model's own.")
+    add("--draw", "DIR", "Write each image with its boxes into this folder.")
+    add("--out", "FILE", "Write the results to a .csv, .jsonl, .json or .coco.json file.")
+    add("--overwrite", None, "Replace the file in --out, and pictures of the same names.")
+    _json(add)
+    _skip(add)
+    add("--tile", "N", "The smallest tile of a large image, in pixels; 0 for none. Default: 640, or the run's.")
+    add("--backbone", "BACKBONE", "Another OWL-ViT, or the model's backbone if it has moved.")
+    _device(add)
+
+
+def _explain(add: Add) -> None:
+    _model(add)
+    source = "An image, a cloud, a file of series or texts, a table, or a query: x=1.5,y=2."
+    add("inputs", "INPUT", source, nargs="*")
+    add("--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair.", action="append")
+    add("--row", "N", "Which series, text or row of the file, counted from 1. Default: 1.")
+    add("--layer", "N", "Counted from 0, and -1 is the last. Default: every layer.")
+    add("--out", "DIR", "The folder for the pictures. Default: explain/.")
+    add("--overwrite", None, "Replace pictures of the same names, in place of numbering the new ones.")
+    _reading(add)
+
+
+def _compare(add: Add) -> None:
+    add("runs", "RUN", "Model folders, a folder of them, or patterns such as runs/seed*.", nargs="+")
+    _json(add)
+
+
+def _import(add: Add) -> None:
+    add("checkpoint", "CHECKPOINT", "A .pth, .pth.tar or .safetensors file in the authors' layout.")
+    add("name", "NAME", "The paper's name for the model, or bixt or defocus_mamba with the flags below.")
+    add("--out", "DIR", "The model folder.", required=True)
+    add("--overwrite", None, "Replace the model in --out.")
+    add("--classes", "FILE", "A class name on each line. Default: ImageNet's if there are 1,000, or else numbers.")
+    add("--image-size", "N", "The size that it was trained at. Default: by the name or the file, or 224.")
+    add("--ema", None, "Take the averaged weights of a file that has both.")
+    add("--num-heads", "N", "For BiXT: its heads, which the checkpoint does not show.")
+    add("--stride", "N", "For BiXT: the stride of its patch tokenizer.")
+    add("--group-size", "N", "For De-focus: its group_norm_size.")
+    add("--rope-scale", "X", "For De-focus: its rope_scale_factor.")
+    add("--delta-scale", "X", "For De-focus: its delta_scale_factor.")
+    add("--tile", "SIZE", "For De-focus: ROWSxCOLUMNS of patches, if it reads tile by tile.")
+
+
+def _export(add: Add) -> None:
+    _model(add)
+    add("--format", "onnx|pt2", "Default: by the ending of --out, or onnx.")
+    add("--out", "FILE", "Default: model.onnx or model.pt2, in the model folder.")
+    add("--overwrite", None, "Replace the file in --out.")
+    add("--length", "N", "For a tree whose data did not fix it: the most elements of an input.")
+    add("--device", "cpu", "Export runs on the CPU, and its file on any device.")
+    _loading(add)
+
+
+def _demo(add: Add) -> None:
+    add("data", "DATA", "Images in a folder for each class. Default: scikit-learn's digits.", nargs="?")
+    add("--out", "DIR", "The model folder. Default: runs/demo.")
+
+
+def _listops(add: Add) -> None:
+    add("out", "DIR", "The folder for the files.")
+    for flag, default in (("train", 96_000), ("val", 2000), ("test", 2000)):
+        add(f"--{flag}", "N", f"Expressions in this split. Default: {default}.")
+    add("--min-length", "N", "Each has more symbols than this. Default: 500.")
+    add("--max-length", "N", "Each has fewer symbols than this. Default: 2000.")
+    add("--seed", "N", "Default: 0.")
+    add("--overwrite", None, "Replace the files in DIR.")
+
+
+def _bench(add: Add) -> None:
+    add("--model", "NAME", "A model of images. Default: bixt_ti_l64_p16s4.")
+    add("--image-size", "N", "Default: 224.")
+    add("--batch-size", "N", "Default: 1, or 64 on a GPU.")
+    add("--device", "NAME", "cpu or cuda. Default: cpu.")
+    _json(add)
+
+
+_COMMANDS: dict[str, tuple[str, str, Callable[[Add], None]]] = {
+    "train": ("DATA", "Train a model on images, point clouds, series, texts or a table.", _train),
+    "eval": ("MODEL DATA", "Score a model on labelled data.", _eval),
+    "predict": ("MODEL INPUT...", "Give a model's labels, masks, matches or values for new inputs.", _predict),
+    "find": ("IMAGE... --example FILE", "Find things in images from an example, with no training.", _find),
+    "explain": ("MODEL INPUT", "Draw what a model looks at in an input.", _explain),
+    "compare": ("RUN...", "Put runs side by side: scores, parameters, MACs and latency.", _compare),
+    "import": ("CHECKPOINT NAME --out DIR", "Turn a published checkpoint into a model folder.", _import),
+    "export": ("MODEL", "Write a model for ONNX Runtime or torch.export, and check it.", _export),
+    "demo": ("[DATA]", "Train for about a minute, on digits or on your own images.", _demo),
+    "listops": ("DIR", "Generate the ListOps task of the Long Range Arena.", _listops),
+    "models": ("", "List the models, and what each is for.", _json),
+    "info": ("", "Show versions, the kernels in use and the device.", _json),
+    "bench": ("", "Time a kernel and a model beside plain PyTorch.", _bench),
+}

@@ -1,0 +1,77 @@
+"""The model that a command names, and which flags apply to it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import foveal
+from foveal.errors import ConfigError
+
+_LOADING = "device", "backbone", "image_size", "text_encoder"
+_COLUMNS = {"series": ("target", "series_id", "series_time", "day_first"), "text": ("target", "text_columns")}
+# What each sort of model reads, and the flags that it takes besides the loading and the columns.
+_SORTS = {
+    "classify": ("images", {"skip_unreadable", "layer", "top_k"}),
+    "segment": ("images with masks", {"skip_unreadable", "layer"}),
+    "match": ("images and texts", {"skip_unreadable", "layer", "top_k", "text", "texts", "query"}),
+    "detect": ("boxes", {"skip_unreadable", "unseen", "draws", "absent", "tile"}),
+    "complete": ("image completion", {"skip_unreadable", "share"}),
+    "regress": ("a table", {"context", "row", "day_first"}),
+    "clouds": ("point clouds", {"skip_unreadable", "layer", "top_k", "row"}),
+    "series": ("series", {"layer", "top_k", "row"}),
+    "text": ("texts", {"layer", "top_k", "row", "text"}),
+}
+_SECTIONED = {"day_first": "table.day-first", **{key: f"detect.{key}" for key in ("draws", "absent", "tile")}}
+_SECTIONED |= {key: key.replace("_", ".") for key in ("series_id", "series_time", "text_columns")}
+
+
+def reads_items(predictor: Any) -> bool:
+    return getattr(predictor, "kind", None) in ("clouds", "series", "text")
+
+
+def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> Any:
+    """Takes the flags of loading and of columns out of `options`, and refuses any other that would have no effect."""
+    if not is_model(model) and (swapped := next(filter(is_model, inputs), None)):
+        raise ConfigError(f"{swapped} is the model, and {model} is not one. Put the model first.")
+    predictor = foveal.load(model, **{key: options.pop(key) for key in _LOADING if key in options})
+    if predictor.task == "query":
+        predictor.predict()  # It says why it cannot.
+    sort = predictor.kind if reads_items(predictor) else predictor.task
+    if columns := {key: options.pop(key) for key in _COLUMNS.get(sort, ()) if key in options}:
+        predictor._read_with(**columns)
+    what, taken = _SORTS[sort]
+    for key in options:
+        if key not in taken and key != "split":
+            flag = _SECTIONED.get(key, key.replace("_", "-"))
+            raise ConfigError(f"{model} is a model of {what}, so --{flag} does not apply. Leave it out.")
+    return predictor
+
+
+def is_model(path: str) -> bool:
+    return all(os.path.isfile(os.path.join(path, name)) for name in ("config.json", "model.safetensors"))
+
+
+def item_sources(predictor: Any, files: Sequence[str], texts: Sequence[str]) -> list[Any]:
+    """For clouds, series and texts. A text itself comes with --text, and two in a row make a pair."""
+    if predictor.kind != "text":
+        return list(files)
+    for name in files:
+        if not os.path.exists(name):
+            raise ConfigError(f"{name[:80]} is not a file. Give a file or a folder, or the text itself with --text.")
+    if not predictor.model.pair:
+        return [*map(Path, files), *texts]
+    if len(texts) % 2:
+        raise ConfigError("The model reads pairs of texts. Give --text twice for each pair.")
+    return [*map(Path, files), *zip(texts[::2], texts[1::2], strict=True)]
+
+
+def table_query(source: str) -> str | dict[str, list[str]]:
+    """A file, or the one row that x=1.5,y=2 stands for."""
+    if "=" not in source or os.path.exists(source):
+        return source
+    parts = [part.partition("=") for part in source.split(",")]
+    cells = {name.strip(): [cell] for name, equals, cell in parts if equals}
+    if len(cells) < len(parts):
+        raise ConfigError(f"{source} is no file. For one query, name each column once, as in x=1500.5,y=2.")
+    return cells
