@@ -155,7 +155,7 @@ ALIASES = "train: .\na: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]"
         ("data.yaml", "train: .\nnc: 3\nnames: [cat, dog]", "line 2: nc"),
         ("data.yaml", "names: [cat, dog]\ntrain: absent", "line 2: .*does not exist"),
         ("data.yaml", "train: .\nnames: [cat, dog]]", "line 2: .*YAML"),
-        ("data.yaml", ALIASES, "line 3: a list or mapping"),
+        ("data.yaml", ALIASES, "line 3: aliases"),
         pytest.param("data.yaml", "train: .\nnames: " + "[" * 50_000, "nested too deeply", id="deep yaml"),
     ],
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.data import caption_text, captions
+from foveal.data import captions, text
 from foveal.data.captions import clean, has_captions, read_captions, read_texts, split_captions
 from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.survey import survey
@@ -172,17 +172,17 @@ def test_labels_stand_in_only_for_missing_captions(tmp_path):
         ("a.csv", "image,caption,split\na.jpg,A dog,dev\n", "line 2: 'dev' is not a split"),
         ("a.csv", LIST + "https://example.com/b.jpg,Cat\n", "line 3: the image is a web address"),
         ("a.csv", LIST + "b.jpg," + "x" * 10_001, "line 3: .* limit of 10,000"),
-        ("a.csv", LIST + "," * 2000, "line 3: there are over 1,000 cells"),
+        ("a.csv", LIST + "," * 2000, "line 3 is over the limit of 1,000 columns"),
         ("a.csv", "image,caption\n", "no image with a caption"),
         ("a.csv", "", "Found no captions"),
         ("a.txt", "a.jpg#0\tDog\nCat\n", "line 2: .* names no image"),
         ("a.txt", "a.jpg#0\tDog\tchecked\n", "line 1: there is a third column"),
         ("a.xlsx", "", "Save it as CSV"),
-        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), "annotation 1: no image has the id 2"),
-        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), "image 2: .* the same id"),
-        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), 'annotation 1: "caption" is not one text'),
-        ("a.json", coco([(1, "a.jpg")], [(1, "Dog")])[:-3], "line 1, column"),
-        ("a.json", '{"annotations": [{"caption": "a", "caption": "b"}]}', '"caption" twice'),
+        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), r'\(annotation 1\): no image has the id "2"'),
+        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), r"\(image 2\): .* the same id"),
+        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), r'\(annotation 1\): "caption" is not one text'),
+        ("a.json", coco([(1, "a.jpg")], [(1, "Dog")])[:-3], "line 1: .* at column"),
+        ("a.json", '{"images": [], "annotations": [{"caption": "a", "caption": "b"}]}', '"caption" is there twice'),
         ("a.json", '{"annotations": [{"caption": ' + "[" * 500_000, "nested too deeply"),
         ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "annotations but no captions"),
     ],
@@ -213,7 +213,7 @@ def test_texts_are_cleaned_and_kept_in_order(tmp_path, monkeypatch):
     assert read_texts(tmp_path / "a.txt") == ['b, "c"', "# café"]
     with pytest.raises(DatasetError, match="has no texts"):
         read_texts(tmp_path / "blank.txt")
-    monkeypatch.setattr(caption_text, "MAX_LINES", 2)
+    monkeypatch.setattr(text, "MAX_LINES", 2)
     with pytest.raises(DatasetError, match="limit of 2 lines"):
         read_texts(tmp_path / "a.txt")
 

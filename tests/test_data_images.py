@@ -1,4 +1,5 @@
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -153,6 +154,7 @@ def test_a_truncated_file_is_unreadable(tmp_path, name):
         open_image(path)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
 def test_find_images_skips_clutter_and_loops(tmp_path):
     root = tmp_path / "photos"
     for name in ["b.JPG", "a.heic", "c/d.png", "._b.JPG", ".git/e.png", "__MACOSX/f.png", "Thumbs.db", "../out.png"]:

@@ -266,7 +266,7 @@ def test_names_find_their_values(tmp_path, text, values, ignore, expected):
         ("classes.txt", "0 a\n1 b\nc", "line 3: it is not written like the others"),
         ("classes.txt", "0 a\n1 b\n1 c", "line 3: the value 1 is also on line 2"),
         ("classes.txt", "\n", "lists no class"),
-        ("classes.txt", "a\n" * 2000, "limit of 1,000"),
+        ("classes.txt", "a\n" * 3000, "limit of 2,000"),
         ("class_dict.csv", "name,r,g,b\na,0,0,300", "line 2.*from 0 to 255"),
         ("id2label.json", '{"0": "a",\n', "line 2"),
         ("id2label.json", '{"0": {"name": "a"}}', "not a list of classes"),

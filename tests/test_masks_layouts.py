@@ -153,6 +153,7 @@ def test_other_data_has_no_masks(tmp_path, names):
     assert not has_masks(touch(tmp_path, *names))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
 def test_odd_paths_have_no_masks(tmp_path):
     (touch(tmp_path, "images/1.jpg") / "images" / "loop").symlink_to(tmp_path)
     assert not any(map(has_masks, [tmp_path, tmp_path / "gone", tmp_path / "images" / "1.jpg", "a\0b"]))

@@ -68,7 +68,9 @@ def backbone(tmp_path_factory):
 def test_shards_give_the_usual_folder_and_eval_agrees(colours, tmp_path, capsys):
     run = foveal.train(colours, out=tmp_path / "run", **QUICK | {"epochs": 5})
     assert (run.scores["val"]["count"], run.scores["test"]["count"], run.scores["test"]["accuracy"]) == (12, 16, 1)
-    assert "4 classes in 7 WebDataset shards, with labels from .cls; images: 64 train" in run.report.read_text()
+    assert "4 classes in 7 WebDataset shards, with labels from .cls; images: 64 train" in run.report.read_text(
+        encoding="utf-8"
+    )
     predictor = foveal.load(run)
     assert predictor.predict(Image.new("RGB", (16, 16), COLOURS["blue"]))[0]["label"] == "blue"
     assert main(["eval", str(run.folder), str(colours), "--json"]) == 0
@@ -112,7 +114,7 @@ def test_a_backbone_is_probed_on_a_sample_and_says_so(colours, backbone, tmp_pat
     options = {"model": model, "backbone": backbone, "image_size": 32, "epochs": 1, "device": "cpu", "quiet": True}
     run = foveal.train(colours, out=tmp_path / "run", **options)
     assert (run.probe or run.scores)["test"]["count"] == 16
-    assert "sample of 16 training images, as do a backbone" in run.report.read_text()
+    assert "sample of 16 training images, as do a backbone" in run.report.read_text(encoding="utf-8")
 
 
 def test_captions_stream_and_eval_finds_what_was_held_out(pairs, encoder, tmp_path, large):
@@ -133,7 +135,7 @@ def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
     run = foveal.train(pairs, out=tmp_path / "run", device="cpu", quiet=True, lr=0.02, **options)
     losses = [row["train_loss"] for row in outcome(run.folder)[1]]
     assert losses[-1] < losses[0]
-    assert ("The plan goes by a sample" in run.report.read_text()) == (kept == 16)
+    assert ("The plan goes by a sample" in run.report.read_text(encoding="utf-8")) == (kept == 16)
 
 
 @pytest.mark.parametrize("repeat", [1, 2])
@@ -179,8 +181,8 @@ def test_a_fault_met_in_training_stops_the_run_or_is_skipped_and_counted(tmp_pat
     with pytest.raises(DatasetError, match=message):
         foveal.train(tmp_path / "x", **options)
     run = foveal.train(tmp_path / "x", resume=True, skip_unreadable=True, **options)
-    assert json.loads((run.folder / "scores.json").read_text())["skipped"] == 1
-    assert "Training met and skipped 1 unreadable sample" in run.report.read_text()
+    assert json.loads((run.folder / "scores.json").read_text(encoding="utf-8"))["skipped"] == 1
+    assert "Training met and skipped 1 unreadable sample" in run.report.read_text(encoding="utf-8")
 
 
 def test_a_class_first_met_late_is_an_error_with_a_cure(tmp_path, large):

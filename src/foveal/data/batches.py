@@ -2,10 +2,12 @@
 
 import os
 import signal
-from collections.abc import Generator, Iterable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -63,7 +65,9 @@ class SeededBatches(Dataset[Any]):
         # With its own generator, the loader leaves alone the one that drop path draws from.
         options: Any = {"worker_init_fn": ignore_signals, "generator": torch.Generator()}
         pinned = workers > 0 and torch.cuda.is_initialized()
-        for batch in DataLoader(self, None, sampler=steps, num_workers=workers, pin_memory=pinned, **options):
+        with _without_main() if workers and type(self).__module__ != "__main__" else nullcontext():
+            batches = iter(DataLoader(self, None, sampler=steps, num_workers=workers, pin_memory=pinned, **options))
+        for batch in batches:
             if isinstance(batch, DatasetError):
                 raise batch
             yield batch
@@ -130,6 +134,16 @@ class TrainingBatches(ShuffledBatches, DealtBatches):
             inputs = self.images.preprocessing.normalise(self.augmented(indices))
         batch = mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
         return batch if len(rows) == len(own) else Batch(*(x[torch.searchsorted(rows, own)] for x in batch))
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """A spawned worker runs the main script again, and with it any call of `train` that has no `__main__` guard."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def ignore_signals(_worker: int) -> None:

@@ -4,15 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from foveal.data.files import is_hidden, is_image_name, subfolders
+from foveal.data.coco import OTHER_KINDS
+from foveal.data.files import entries_of, holds_images, subfolders
 from foveal.data.image_lists import LIST_SUFFIXES, Finder, split_of
-from foveal.data.labelled import split_named
+from foveal.data.labelled import split_in
 
 MAX_CANDIDATES = 32
 MAX_DEPTH = 3
 
-# These can take gigabytes, and hold no captions.
-_OTHER_COCO_FILES = ("instances_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_OTHER_COCO_FILES = ("instances_", *OTHER_KINDS)
 
 
 def split_in_name(file: Path) -> str | None:
@@ -21,7 +21,7 @@ def split_in_name(file: Path) -> str | None:
 
 
 def _split_in(name: str) -> str | None:
-    return split_named(re.sub(r"captions?|annotations?|images?|20\d\d|[\W_]", "", name.lower()))
+    return split_in(re.sub(r"(?i)captions?|annotations?|images?", " ", name))
 
 
 def is_annotations(folder: Path) -> bool:
@@ -46,13 +46,13 @@ def candidates(folder: Path) -> list[Path]:
     files = [
         place / name
         for place in (folder, *filter(is_annotations, subfolders(folder)))
-        for name in _likely([name for name in os.listdir(place) if name.lower().endswith(LIST_SUFFIXES)])
+        for name in _likely([name for name in entries_of(place).files if name.lower().endswith(LIST_SUFFIXES)])
     ]
     return [file for file in files if os.path.isfile(file)]
 
 
 def _likely(names: list[str]) -> list[str]:
-    names = sorted(name for name in names if not is_hidden(name) and not name.lower().startswith(_OTHER_COCO_FILES))
+    names = sorted(name for name in names if not name.lower().startswith(_OTHER_COCO_FILES))
     if len(names) > MAX_CANDIDATES:  # Some datasets have a text file for each image.
         telling = re.compile(r"(?:captions?|token|labels|metadata|train|val|test)(?:[a-z_]*|20\d\d|[28]00)\.\w+$", re.I)
         names = sorted(filter(telling.search, names), key=len)[:MAX_CANDIDATES]
@@ -61,14 +61,7 @@ def _likely(names: list[str]) -> list[str]:
 
 def has_class_folders(folder: Path, depth: int = MAX_DEPTH) -> bool:
     """Whether images are sorted into several folders that are not splits, here or a little further down."""
-    below = [child for child in subfolders(folder) if not is_annotations(child) and _holds_images(child)]
+    below = [child for child in subfolders(folder) if not is_annotations(child) and holds_images(child)]
     if len(below) > 1 and sum(_split_in(child.name) is not None for child in below) < 2:
         return True
     return depth > 0 and any(has_class_folders(child, depth - 1) for child in below)
-
-
-def _holds_images(folder: Path, depth: int = MAX_DEPTH) -> bool:
-    with os.scandir(folder) as scan:
-        if any(is_image_name(entry.name) and not is_hidden(entry.name) for entry in scan):
-            return True
-    return depth > 0 and any(_holds_images(child, depth - 1) for child in subfolders(folder))

@@ -12,14 +12,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.data.caption_files import finder_for, split_in_name
-from foveal.data.caption_rows import Record, cut_records, has_open_quote, is_quoted, unquote
-from foveal.data.caption_text import Pair, check_lines, error_at
+from foveal.data.caption_rows import Record, cut_records, has_open_quote
+from foveal.data.caption_text import Pair
 from foveal.data.files import is_image_name
-from foveal.data.image_lists import FLAG_COLUMNS, FLAGS
 from foveal.data.labelled import SPLITS, split_named
-from foveal.data.list_rows import LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row
-from foveal.data.tables.cutting import DELIMITERS, stated_delimiter
-from foveal.data.text import counted, some
+from foveal.data.list_rows import (
+    FLAG_COLUMNS,
+    LABEL_COLUMNS,
+    PATH_COLUMNS,
+    SPLIT_COLUMNS,
+    Row,
+    check_rows,
+    split_stated,
+)
+from foveal.data.places import Place
+from foveal.data.syntax.rows import DELIMITERS, is_quoted, stated_delimiter, unquoted
+from foveal.data.text import counted, numbered_lines, printable, quoted, some
 from foveal.errors import DatasetError
 
 PROBE_CHARACTERS = 2**16
@@ -98,7 +106,7 @@ def _image_column(file: Path, header: Row, below: list[Row], captions: list[int]
 
 
 def read_pairs(file: Path, text: str, header: Header, notes: list[str]) -> Iterator[Pair]:
-    check_lines(file, text)
+    check_rows(file, text)
     top = header.record.row
     records = [
         record
@@ -114,26 +122,24 @@ def read_pairs(file: Path, text: str, header: Header, notes: list[str]) -> Itera
     caption_is_last = header.captions == [len(top.cells) - 1]
     joined = []
     for record in records:
-        row, place = record.row, f"line {record.row.line}"
+        row, place = record.row, Place(file, record.row.line)
         if has_open_quote(record, header.delimiter):
-            raise error_at(file, place, "a quote is left open. Close it, or remove it.")
-        captions = [row.cell(column) for column in header.captions]
+            raise place.error("a quote is left open. Close it, or remove it.")
+        captions = [row.cell(column) for column in header.captions if column < len(row.cells)]
         if len(row.cells) > len(top.cells) or (len(record.written) > width and not caption_is_last):
             if not (caption_is_last and _starts_in_place(record, header, split_column)):
                 cure = "Put quotes around any caption that holds the separator."
-                raise error_at(file, place, f"there are more cells than in the header. {cure}")
+                raise place.error(f"there are more cells than in the header. {cure}")
             captions = [header.delimiter.join(record.written[header.captions[0] : len(row.cells)])]
             joined.append(row.line)
         name = row.cell(header.image)
         if not name or (with_suffixes and not is_image_name(name) and not os.path.isfile(file.parent / name)):
             found = some(cell[:60] for cell in row.cells if cell)
             cure = "Correct the line or remove it. A caption that runs over several lines needs quotes around it."
-            raise error_at(file, place, f'"{found}" has no path of an image. {cure}')
-        split = None
-        if split_column is not None:
-            stated = row.cell(split_column)
-            if not (split := split_named(FLAGS.get(stated.lower(), stated) if flagged else stated)):
-                raise error_at(file, place, f"{stated[:60]!r} is not a split. Use one of {', '.join(SPLITS)}.")
+            raise place.error(f'"{found}" has no path of an image. {cure}')
+        stated = "" if split_column is None else row.cell(split_column)
+        if not (split := split_stated(stated, flagged=flagged)) and split_column is not None:
+            raise place.error(f"{quoted(stated)} is not a split. Use one of {', '.join(SPLITS)}.")
         # Under caption_1 to caption_5, an image may well have only three.
         for caption in [each for cell in captions if cell for each in _listed(cell)] or [""]:
             yield Pair(place, name, caption, split)
@@ -181,22 +187,22 @@ def _starts_in_place(record: Record, header: Header, split_column: int | None) -
 
 def is_token_file(text: str) -> bool:
     """Whether the first lines read like `1.jpg#0<TAB>A dog runs.`"""
-    found = (_TOKEN.match(line) for _, line in islice(_token_lines(text[:PROBE_CHARACTERS]), 20))
+    found = (_TOKEN.match(line) for _, line in islice(_token_lines("", text[:PROBE_CHARACTERS]), 20))
     return 2 * sum(tokens := [bool(token and is_image_name(token[1])) for token in found]) >= len(tokens) > 0
 
 
-def _token_lines(text: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if (line := line.strip()).strip(",;") and not line.startswith("# "):
-            yield number, line
+def _token_lines(name: str, text: str) -> Iterator[tuple[int, str]]:
+    lines = numbered_lines(name, stated_delimiter(text)[0])
+    return ((number, line) for number, line in lines if line.strip(",;") and not line.startswith("# "))
 
 
 def read_tokens(file: Path, text: str) -> Iterator[Pair]:
-    check_lines(file, text)
-    for number, line in _token_lines(text):
+    check_rows(file, text)
+    for number, line in _token_lines(printable(file), text):
+        place = Place(file, number)
         if not (token := _TOKEN.match(line)):
             cure = "Write it like 1.jpg#0, a tab and the caption, or remove it."
-            raise error_at(file, f"line {number}", f'"{line[:60]}" names no image. {cure}')
+            raise place.error(f'"{line[:60]}" names no image. {cure}')
         if "\t" in token[2].strip() and not is_quoted(token[2]):
-            raise error_at(file, f"line {number}", "there is a third column. Keep only the image and the caption.")
-        yield Pair(f"line {number}", token[1], unquote(token[2]))
+            raise place.error("there is a third column. Keep only the image and the caption.")
+        yield Pair(place, token[1], unquoted(token[2]))

@@ -1,20 +1,15 @@
-"""Cut a list of captions into cells, keeping the punctuation that the csv module would lose.
+"""The rows of a list of captions. Each cell is also kept as it was written, since people type quotes and commas."""
 
-That module drops the quotes of `"Stop" sign`, and cannot say whether a cell was quoted. People type both, and commas.
-"""
-
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.caption_text import error_at
 from foveal.data.files import is_image_name
 from foveal.data.list_rows import Row
+from foveal.data.syntax.rows import cut_as_written, unquoted
+from foveal.data.text import printable
 
 MAX_CELLS = 1_000
-
-_QUOTED = r' *+"((?:[^"]++|"")*+)" *+'
 
 
 class Record(NamedTuple):
@@ -24,40 +19,14 @@ class Record(NamedTuple):
     """Every cell as it stands in the file."""
 
 
-def is_quoted(cell: str) -> bool:
-    return re.fullmatch(_QUOTED, cell) is not None
-
-
-def unquote(cell: str) -> str:
-    """Quotes are markup only if they enclose the whole cell."""
-    quoted = re.fullmatch(_QUOTED, cell) if '"' in cell else None
-    return (quoted[1].replace('""', '"') if quoted else cell).strip()
-
-
 def cut_records(file: Path, text: str, delimiter: str) -> Iterator[Record]:
     """The rows that hold anything."""
-    separator = re.escape(delimiter)
-    cell = re.compile(rf"{_QUOTED}(?=[{separator}\n]|\Z)|[^{separator}\n]*+")
-    line, start = 1, 0
-    while start < len(text):
-        written: list[str] = []
-        end = start - 1
-        while not written or text.startswith(delimiter, end):
-            found = cell.match(text, end + 1)
-            assert found  # The pattern also matches nothing.
-            written.append(found[0])
-            end = found.end()
-            if len(written) > MAX_CELLS:
-                raise error_at(
-                    file, f"line {line}", f"there are over {MAX_CELLS:,} cells. Put each image on its own line."
-                )
-        cells = list(map(unquote, written))
+    for line, written in cut_as_written(printable(file), text, delimiter, max_columns=MAX_CELLS):
+        cells = list(map(unquoted, written))
         while cells and not cells[-1]:
             cells.pop()
         if cells:
             yield Record(Row(line, cells), written)
-        line += text.count("\n", start, end) + 1
-        start = end + 1
 
 
 def has_open_quote(record: Record, delimiter: str) -> bool:

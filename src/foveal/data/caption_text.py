@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.data.files import is_image_name
-from foveal.data.text import normalise, printable, read_text
+from foveal.data.places import Place
+from foveal.data.text import normalise, printable, read_lines
 from foveal.errors import DatasetError
 
 MAX_CAPTION_CHARACTERS = 10_000
-MAX_LINES = 5_000_000
 
 
 class Pair(NamedTuple):
     """An image and a caption as a file gives them."""
 
-    place: str
-    """Where in the file, such as "line 7"."""
+    place: Place
     name: str
     caption: str
     split: str | None = None
@@ -27,24 +26,13 @@ def clean(text: str) -> str:
     return normalise(" ".join(text.split()))
 
 
-def checked(text: str, file: Path, place: str) -> str:
+def checked(text: str, place: Place) -> str:
     """The cleaned text, unless it is too long to be a caption."""
     if len(text := text.strip()) > MAX_CAPTION_CHARACTERS:
-        raise error_at(
-            file,
-            place,
-            f"the text has {len(text):,} characters, over the limit of {MAX_CAPTION_CHARACTERS:,}. Shorten it.",
+        raise place.error(
+            f"the text has {len(text):,} characters, over the limit of {MAX_CAPTION_CHARACTERS:,}. Shorten it."
         )
     return clean(text)
-
-
-def error_at(file: Path, place: str, message: str) -> DatasetError:
-    return DatasetError(printable(f"{file}, {place}: {message}"))
-
-
-def check_lines(file: Path, text: str) -> None:
-    if text.count("\n") > MAX_LINES:
-        raise DatasetError(f"{printable(file)} is over the limit of {MAX_LINES:,} lines. Give a smaller file.")
 
 
 def read_texts(path: str | os.PathLike[str]) -> list[str]:
@@ -52,8 +40,7 @@ def read_texts(path: str | os.PathLike[str]) -> list[str]:
     file = Path(os.path.expanduser(path))
     if is_image_name(file.name):
         raise DatasetError(f"{printable(file)} is an image. Give a text file with one text on each line.")
-    check_lines(file, text := read_text(file))
-    texts = (checked(line, file, f"line {number}") for number, line in enumerate(text.split("\n"), 1))
-    if not (distinct := list(dict.fromkeys(filter(None, texts)))):
+    texts = (checked(line, Place(file, number)) for number, line in read_lines(file))
+    if not (distinct := list(dict.fromkeys(texts))):
         raise DatasetError(f"{printable(file)} has no texts. Write one on each line.")
     return distinct

@@ -14,12 +14,12 @@ from foveal.data.caption_coco import has_caption_key, is_coco, read_coco
 from foveal.data.caption_files import MAX_DEPTH, candidates, finder_for, has_class_folders, split_in_name
 from foveal.data.caption_lists import PROBE_CHARACTERS, find_header, is_token_file, read_pairs, read_tokens
 from foveal.data.caption_splits import split_captions
-from foveal.data.caption_text import Pair, checked, clean, error_at, read_texts
-from foveal.data.files import is_image_name, subfolders
-from foveal.data.image_lists import is_json, read_list, read_lists_in, split_of
+from foveal.data.caption_text import Pair, checked, clean, read_texts
+from foveal.data.files import is_image_name, naming_os_errors, subfolders
+from foveal.data.image_lists import is_json, read_list, read_lists_in, refuse_spreadsheet, role_of
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order
 from foveal.data.list_rows import PATH_COLUMNS, Row
-from foveal.data.text import counted, printable, read_text, some
+from foveal.data.text import counted, decode_start, printable, read_start, read_text, some
 from foveal.errors import DatasetError
 
 __all__ = ["clean", "has_captions", "read_captions", "read_texts", "split_captions"]
@@ -44,7 +44,7 @@ def has_captions(source: str | os.PathLike[str]) -> bool:
             return path.is_file() and (found := _recognise(path)) is not None and found.certain
         folder, files = _search(path)
         # As for classes, a list with the name of a split takes precedence over the folders beside it.
-        for file in sorted((file for file in files if file.parent == folder and _role(file)), key=_rank):
+        for file in sorted((file for file in files if file.parent == folder and role_of(file)), key=_rank):
             if found := _try(file):
                 return found.certain
             if _names_images(file):
@@ -61,17 +61,12 @@ def read_captions(source: str | os.PathLike[str]) -> LabelledImages:
         raise DatasetError(f"{printable(path)} does not exist. {_EXPECTED}")
     if is_image_name(path.name) and not path.is_dir():
         raise DatasetError(f"{printable(path)} is a single image. {_EXPECTED}")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise DatasetError(f"{printable(path)} is a spreadsheet. Save it as CSV.")
+    refuse_spreadsheet(path)
     notes: list[str] = []
-    try:
+    with naming_os_errors():
         folder, files = _search(path) if path.is_dir() else (None, [])
         chosen = _choose(folder, files, notes) if folder else list(filter(None, [_recognise(path)]))
         data = _combine(path, chosen, notes) if chosen else _read_labels(path, folder)
-    except OSError as error:
-        raise DatasetError(
-            f"Cannot list {printable(error.filename)}: {error.strerror}. Check the path and its permissions."
-        ) from error
     if not data.splits:
         raise DatasetError(f"{printable(path)} has no image with a caption. {_EXPECTED}")
     return _without_repeats(data)
@@ -81,7 +76,7 @@ def _recognise(file: Path) -> _Captions | None:
     text = read_text(file)
     if is_json(file):
         if is_coco(text) and has_caption_key(text):
-            return _Captions(file, "COCO captions", partial(read_coco, file, text))
+            return _Captions(file, "COCO captions", partial(read_coco, file))
         return None
     if is_token_file(text):
         return _Captions(file, "Flickr caption tokens", lambda notes: read_tokens(file, text))
@@ -97,17 +92,12 @@ def _try(file: Path) -> _Captions | None:
     return None
 
 
-def _role(file: Path) -> str | None:
-    """The split that a list of classes with this name would be."""
-    return "train" if file.stem.lower() == "labels" else split_of(file)
-
-
 def _rank(file: Path) -> tuple[int, bool]:
-    return SPLITS.index(_role(file) or "train"), file.suffix.lower() == ".txt"
+    return SPLITS.index(role_of(file) or "train"), file.suffix.lower() == ".txt"
 
 
 def _names_images(file: Path) -> bool:
-    head = read_text(file)[:PROBE_CHARACTERS]
+    head = decode_start(read_start(file, PROBE_CHARACTERS))
     header = Row(1, re.split(r"[\t;,|]", head.partition("\n")[0]))
     return any(map(is_image_name, re.split(r'[\s;,|"]', head))) or (
         len(header.cells) > 1 and header.column_named(PATH_COLUMNS) is not None
@@ -169,11 +159,11 @@ def _combine(source: Path, chosen: list[_Captions], notes: list[str]) -> Labelle
         pairs, empty = defaultdict(list), []
         for pair in read(notes):
             if re.match(r"https?://", pair.name):
-                raise error_at(file, pair.place, "the image is a web address. Download it, and give the file's path.")
-            if caption := checked(pair.caption, file, pair.place):
+                raise pair.place.error("the image is a web address. Download it, and give the file's path.")
+            if caption := checked(pair.caption, pair.place):
                 pairs[pair.split or own].append((pair.name.replace("\\", "/"), caption))
             else:
-                empty.append(pair.place)
+                empty.append(pair.place.where)
         if empty:
             notes.append(f"Skipped {counted(len(empty), 'empty caption')} in {file.name}: {some(empty, 3)}.")
         for split, members in pairs.items():
@@ -199,10 +189,7 @@ def _read_labels(source: Path, folder: Path | None) -> LabelledImages:
         ) from error
     if not data:
         raise DatasetError(f"{printable(source)} has no caption file. {_EXPECTED}")
-    splits = {
-        split: [Sample(path, checked(label, source, f"the label of {path.name}")) for path, label in samples]
-        for split, samples in data.splits.items()
-    }
+    splits = {split: [Sample(path, clean(label)) for path, label in samples] for split, samples in data.splits.items()}
     notes = [*data.notes, "Found no column of captions, so each image's label is its caption."]
     return replace(data, source=source, splits=splits, notes=notes)
 

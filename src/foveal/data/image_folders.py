@@ -9,8 +9,9 @@ from pathlib import Path
 
 from foveal.data.files import Listing, is_image_name, list_folder
 from foveal.data.image_lists import read_list, read_lists_in
-from foveal.data.labelled import LabelledImages, Sample, in_split_order, split_named
+from foveal.data.labelled import LabelledImages, Sample, in_split_order, split_named, splits_in
 from foveal.data.text import counted, normalise, printable, some
+from foveal.data.tree import folded
 from foveal.errors import DatasetError
 
 _EXPECTED = "Put the images in one folder per class, or list their paths and labels in a labels.csv."
@@ -55,8 +56,9 @@ def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
         root = root.children[0]
         notes.append(f"Read the data in {printable(root.path)}, the only folder with images.")
     if listed:
-        used = {os.path.abspath(sample.path) for samples in listed.splits.values() for sample in samples}
-        if unlisted := [image for image in root.images if os.path.abspath(image) not in used]:
+        # On Windows and macOS a list may spell a path in another case.
+        used = {folded(os.path.abspath(sample.path)) for samples in listed.splits.values() for sample in samples}
+        if unlisted := [image for image in root.images if folded(os.path.abspath(image)) not in used]:
             notes.append(f"Left out {counted(len(unlisted), 'image')} with no label in a list: {some(unlisted, 3)}.")
         return replace(listed, source=source, notes=listed.notes + notes)
 
@@ -171,7 +173,7 @@ def _check_are_classes(root: _Folder, named: list[_Folder]) -> None:
 def _check_shared_subfolders(root: _Folder, notes: list[str]) -> None:
     """Classes that hold the same subfolders may be splits by another name, such as seg_train/ and seg_test/."""
     nested = [child for child in root.children if child.nested]
-    hinted = [child for child in nested if any(map(split_named, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", child.path.name)))]
+    hinted = [child for child in nested if splits_in(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", child.path.name))]
     if len(hinted) > 1 and not all(child.split for child in hinted):
         raise DatasetError(
             f"{printable(root.path)} has folders that look like splits ({_names(hinted)}), but would be read as "

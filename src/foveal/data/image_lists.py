@@ -2,24 +2,23 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from foveal.data.files import is_image_name, subfolders
+from foveal.data.files import is_image_name, naming_os_errors, subfolders
 from foveal.data.json_lists import EXAMPLE, read_entries
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
-from foveal.data.list_rows import LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row, read_rows
-from foveal.data.text import counted, normalise, printable, some
+from foveal.data.list_rows import FLAG_COLUMNS, LABEL_COLUMNS, PATH_COLUMNS, SPLIT_COLUMNS, Row, read_rows, split_stated
+from foveal.data.text import counted, normalise, printable, quoted, some
+from foveal.data.tree import Tree, folded, is_absolute, parts_of
+from foveal.data.values import MAX_LABEL_CHARACTERS, as_whole
 from foveal.errors import DatasetError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 _VTAB_SPLITS = {"train800": "train", "val200": "val"}
-FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
-FLAGS = {"true": "val", "1": "val", "false": "train", "0": "train"}
 _IF_MEASUREMENTS = (
     "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y. "
     "For series give --series.id (none for a single one), for texts --text.columns, and for clouds --input.kind clouds."
@@ -46,10 +45,20 @@ def split_of(file: Path) -> str | None:
     return split_named(_VTAB_SPLITS.get(file.stem.lower(), file.stem))
 
 
-def read_list(path: Path) -> LabelledImages:
-    """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
+def role_of(file: Path) -> str | None:
+    """The split that a list with this name is, in a folder."""
+    return "train" if file.stem.lower() == "labels" else split_of(file)
+
+
+def refuse_spreadsheet(path: Path) -> None:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DatasetError(f"{printable(path)} is a spreadsheet. Save it as CSV.")
+
+
+@naming_os_errors()
+def read_list(path: Path) -> LabelledImages:
+    """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
+    refuse_spreadsheet(path)
     if not (table := _read_table(path)):
         lines = "Each line should hold a path and a label, as in: cats/1.jpg,cat"
         cure = f"It should read like {EXAMPLE}" if is_json(path) else lines
@@ -59,12 +68,12 @@ def read_list(path: Path) -> LabelledImages:
     return data
 
 
+@naming_os_errors()
 def read_lists_in(folder: Path) -> LabelledImages | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     tables: dict[str, _Table] = {}
-    for path in sorted(folder.iterdir()):
-        split = "train" if path.stem.lower() == "labels" else split_of(path)
-        if not split or path.suffix.lower() not in LIST_SUFFIXES or not path.is_file():
+    for path in sorted(folder / name for name in os.listdir(folder) if name.lower().endswith(LIST_SUFFIXES)):
+        if not (split := role_of(path)) or not path.is_file():
             continue
         # A labels.txt often holds only the class names. It gives no table, and is a stray file like any other.
         if (table := _read_table(path)) and tables.setdefault(split, table) is not table:
@@ -123,30 +132,28 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
     label, split = header.column_named(LABEL_COLUMNS), header.column_named(SPLIT_COLUMNS)
     if split is None:
         split = header.column_named(FLAG_COLUMNS)
-    values = {
-        column: [row.cell(column) for row in rows]
-        for column in range(max(len(row.cells) for row in rows))
-        if column not in (table.path_column, label, split)
-    }
-    others = [column for column, cells in values.items() if any(cells)]
+    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    others = sorted(filled - {table.path_column, label, split})
     if split is None:
         for column in others:
-            found = {split_named(cell) for cell in values[column]}
+            if not all(split_named(row.cell(column)) for row in rows):
+                continue
             # A lone column that says "train" throughout may be the vehicle.
-            if None not in found and (label is not None or len(others) > 1 or len(found) > 1):
+            if label is not None or len(others) > 1 or len({split_named(row.cell(column)) for row in rows}) > 1:
                 split = column
                 others.remove(column)
                 break
     if label is not None:
-        if rivals := [header.cell(c) for c in others if c < len(header.cells) and header.names[c] in LABEL_COLUMNS]:
+        named = {column for column, name in enumerate(header.names) if name in LABEL_COLUMNS}
+        if rivals := [header.cell(column) for column in others if column in named]:
             notes.append(f"Took labels from column {header.cell(label)} of {table.file.name}, not {some(rivals)}.")
         return label, split
     if table.header:  # pandas writes its row numbers under an empty name.
-        others = [c for c in others if header.cell(c) or not _counts_rows(values[c])]
+        others = [c for c in others if header.cell(c) or not _counts_rows(rows, c)]
     if len(others) > 1:  # Row numbers are not labels.
-        others = [c for c in others if not _counts_rows(values[c])] or others
+        others = [c for c in others if not _counts_rows(rows, c)] or others
     if len(others) > 1:
-        choices = some(header.cell(column) or f"column {column + 1}" for column in others)
+        choices = some(header.cell(column)[:60] or f"column {column + 1}" for column in others)
         raise table.error(table.header or rows[0], f"the label could be any of {choices}. {_HEADER_CURE}")
     if others and table.header:  # A guess, since the header has no familiar name for it.
         name = header.cell(others[0]) or others[0] + 1
@@ -154,8 +161,8 @@ def _choose_columns(table: _Table, notes: list[str]) -> tuple[int | None, int | 
     return (others[0] if others else None), split
 
 
-def _counts_rows(cells: list[str]) -> bool:
-    return all(cell.isdecimal() for cell in cells) and len(set(cells)) == len(cells)
+def _counts_rows(rows: list[Row], column: int) -> bool:
+    return all(row.cell(column).isdecimal() for row in rows) and len({row.cell(column) for row in rows}) == len(rows)
 
 
 def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
@@ -163,19 +170,19 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
     list_name = table.file.name
     rows = defaultdict(list)
     with_suffixes = any(is_image_name(row.cell(table.path_column)) for row in table.rows)
+    flagged = table.header is not None and split_column == table.header.column_named(FLAG_COLUMNS)
+    own = split_of(table.file) or "train"
     for row in table.rows:
         name = row.cell(table.path_column)
         if not name or (with_suffixes and not is_image_name(name) and not os.path.isfile(table.file.parent / name)):
-            found = some(filter(None, row.cells))
+            found = some(cell[:60] for cell in row.cells if cell)
             raise table.error(row, f'"{found}" has no path of an image. Correct the line, or remove it.')
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
-        stated = (split_of(table.file) or "") if split_column is None else row.cell(split_column)
-        if table.header and split_column is not None and split_column == table.header.column_named(FLAG_COLUMNS):
-            stated = FLAGS.get(stated.lower(), stated)
-        if split_column is not None and not split_named(stated):
-            raise table.error(row, f"{stated!r} is not a split. Use one of {', '.join(SPLITS)}.")
-        rows[split_named(stated) or "train"].append(row)
+        if not (split := own if split_column is None else split_stated(row.cell(split_column), flagged=flagged)):
+            stated = quoted(row.cell(split_column or 0))
+            raise table.error(row, f"{stated} is not a split. Use one of {', '.join(SPLITS)}.")
+        rows[split].append(row)
 
     splits = {}
     for split, members in rows.items():
@@ -190,10 +197,14 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             notes.append(f"Left out {counted(len(names), 'test image')} in {list_name} with no labels.")
             continue
         finder = Finder(table.file, split)
-        paths = [finder.find(name) for name in names]
         for row, name, label in zip(members, names, labels, strict=True):
             if not label:
-                raise table.error(row, f"{name} has no label. Add one, or remove the line.")
+                raise table.error(row, f"{name[:200]} has no label. Add one, or remove the line.")
+            if len(label) > MAX_LABEL_CHARACTERS:
+                raise table.error(
+                    row, f"the label is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it."
+                )
+        paths = [finder.find(name) for name in names]
         # Missing files stay, so that they are all named with the other unreadable ones.
         splits[split] = [
             Sample(path or finder.usual / name, normalise(label))
@@ -204,9 +215,10 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
 
 def _tidy(labels: list[str]) -> list[str]:
     """Undo what would make two classes of one: odd spaces, and whole numbers that pandas wrote as 3.0."""
-    if all(re.fullmatch(r"-?\d+(\.0)?", label) for label in labels):
-        return [label.removesuffix(".0") for label in labels]
-    return [" ".join(label.split()) for label in labels]
+    tidied = {label: as_whole(label) for label in set(labels)}
+    if not all(re.fullmatch(r"-?\d+", label) for label in tidied.values()):
+        tidied = {label: " ".join(label.split()) for label in tidied}
+    return [tidied[label] for label in labels]
 
 
 class Finder:
@@ -221,17 +233,30 @@ class Finder:
             *(path for path in beside if split_named(path.name.lower().removesuffix("_images")) == split),
             *also,
         ]
+        self._tree = Tree()
 
     def find(self, name: str) -> Path | None:
-        spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+        """As it is written, or else in any case of letters. An absolute path may be that of another machine."""
         for folder in self.folders:
-            for spelling in spellings:
-                if os.path.isfile(path := folder / spelling):
-                    self.usual = folder
-                    return path
-        return None if is_image_name(name) else self._by_stem.get(normalise(name))
+            if os.path.isfile(path := folder / name):
+                self.usual = folder
+                return path
+        tree, folders = self._tree, self.folders
+        found = tree.find_images(folders, name) if is_absolute(name) else tree.images_at(folders, parts_of(name))
+        if is_image_name(name):
+            return next((path for path in found if folded(path.name) == folded(parts_of(name)[-1])), None)
+        if len(found := found or self._numbered.get(as_whole(name), [])) > 1:
+            raise DatasetError(f"{printable(name)} could be any of {some(found)}. Write the whole name in the list.")
+        return found[0] if found else None
 
     @cached_property
-    def _by_stem(self) -> dict[str, Path]:
-        paths = (path for folder in self.folders[::-1] for path in sorted(folder.iterdir()))
-        return {normalise(path.stem): path for path in paths if is_image_name(path.name)}
+    def _numbered(self) -> dict[str, list[Path]]:
+        """A spreadsheet turns the name 0042 into 42, and pandas into 42.0."""
+        numbered: dict[str, list[Path]] = {}
+        for folder in reversed(self.folders):
+            own = defaultdict(list)
+            for stem, names in self._tree[folder].images.items():
+                if stem.isdecimal():
+                    own[stem.lstrip("0") or "0"] += [folder / name for name in names]
+            numbered |= own
+        return numbered

@@ -34,7 +34,9 @@ class ImageSet:
         index = {label: position for position, label in enumerate(labels)}
         self.targets = torch.tensor([index[sample.label] for sample in samples])
         self.cache: Tensor | None = None
-        self._uncropped: list[Tensor] = []
+        # One tensor, since a spawned worker needs an open file for each that it shares.
+        self._uncropped = torch.empty(0, dtype=torch.uint8)
+        self._spans: list[tuple[int, torch.Size]] = []
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -52,17 +54,24 @@ class ImageSet:
 
     def keep_uncropped(self, room: float, advance: Callable[[int], None]) -> None:
         """As many as fit in `room` bytes."""
+        kept, spans = bytearray(), []
         for indices in self._in_order():
             images = self.uncropped(indices)
-            if (room := room - sum(image.numel() for image in images)) < 0:
-                return
-            self._uncropped += images
+            if len(kept) + sum(image.numel() for image in images) > room:
+                break
+            for image in images:
+                spans.append((len(kept), image.shape))
+                kept += image.numpy().tobytes()
             advance(len(indices))
+        if spans:
+            self._uncropped, self._spans = torch.frombuffer(kept, dtype=torch.uint8), spans
 
     def uncropped(self, indices: Tensor) -> list[Tensor]:
         def load(index: int) -> Tensor:
-            kept = index < len(self._uncropped)
-            return self._uncropped[index] if kept else self.preprocessing.uncropped(self.samples[index].path)
+            if index >= len(self._spans):
+                return self.preprocessing.uncropped(self.samples[index].path)
+            start, shape = self._spans[index]
+            return self._uncropped[start : start + shape.numel()].view(shape)
 
         return decode_all(load, indices.tolist(), self.preprocessing)
 

@@ -1,14 +1,16 @@
 """Find and decode images. Whatever was stored, the result is upright 8-bit grey or RGB."""
 
+import errno
 import importlib.util
 import io
 import os
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
@@ -16,11 +18,12 @@ from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 from foveal.data.files import HEIC_SUFFIXES, RAW_SUFFIXES, list_folder
 from foveal.data.members import Member
 from foveal.data.pixels import to_8_bits, to_grey_or_rgb
-from foveal.data.text import printable
+from foveal.data.text import counted, printable
 from foveal.errors import DatasetError
 
 MAX_JPEG_PIXELS = 300_000_000  # The largest phone and medium-format photos have 200 million.
 MAX_PIXELS = 175_000_000  # Pillow's other readers stop just above this, unless its global limit is changed.
+MAX_NAMED = 200  # Of the faulty files in one message.
 
 # Pillow knows many more formats, and starts Ghostscript for one of them.
 _FORMATS = ("PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", *(["AVIF"] if importlib.util.find_spec("PIL._avif") else []))
@@ -48,6 +51,24 @@ class Decoded(NamedTuple):
     height: int  # Of the upright original, which is larger than `image` if a JPEG was decoded small.
     width: int
     scale: str | None  # How pixels of more than 8 bits were read.
+
+
+def listed_faults(faults: Mapping[Any, str]) -> str:
+    """An indented line for each file and its cause."""
+    lines = [f"{str(name)[:500]}: {cause}" for name, cause in islice(faults.items(), MAX_NAMED)]
+    if len(faults) > MAX_NAMED:
+        lines.append(f"and {len(faults) - MAX_NAMED:,} more")
+    return printable("".join(f"\n  {line}" for line in lines))
+
+
+def unreadable_error(faults: Mapping[Any, str], readable: int, layout: str) -> DatasetError:
+    cure = (
+        ", or pass --skip-unreadable to go on without them" if readable else ": --skip-unreadable would leave nothing"
+    )
+    return DatasetError(
+        f"{len(faults):,} of {counted(len(faults) + readable, 'image')} cannot be read, in {layout}:"
+        f"{listed_faults(faults)}\nRepair or replace them{cure}."
+    )
 
 
 def find_images(path: Path) -> list[Path]:
@@ -79,9 +100,7 @@ def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | Non
     """As `open_image`, with the facts that decoding would otherwise lose."""
     packed = io.BytesIO(path.read()) if isinstance(path, Member) else None
     with reading(path):
-        if not packed and not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
-            raise DatasetError("it is not a file. Give the path of an image.")
-        with packed or open(path, "rb") as file:
+        with packed or open_file(path) as file:
             image = identify(file, (path.name if isinstance(path, Member) else os.fspath(path)).lower())
             stored = image.size
             if at_least and image.format == "JPEG":
@@ -95,6 +114,13 @@ def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | Non
         # The copy leaves behind the reader, its closed file and any further frames.
         upright, scale = _finish(image.copy(), orientation)
         return Decoded(upright, height, width, scale)
+
+
+def open_file(path: str | os.PathLike[str]) -> BinaryIO:
+    """For use within `reading`."""
+    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+        raise DatasetError("it is not a file. Give the path of an image.")
+    return open(path, "rb")
 
 
 @contextmanager
@@ -115,7 +141,7 @@ def _cause(error: Exception) -> str:
     match error:
         case DatasetError():
             return str(error)
-        case FileNotFoundError() | NotADirectoryError():
+        case FileNotFoundError() | NotADirectoryError() | OSError(errno=errno.ENAMETOOLONG):
             return "there is no such file. Check the path."
         case PermissionError():
             return "permission is denied. Make the file readable."
@@ -125,7 +151,7 @@ def _cause(error: Exception) -> str:
             return f"it is over the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
         case MemoryError():
             return "it does not fit in memory. Shrink it, or cut it into tiles."
-    return f"it is damaged or cut short ({error}). Copy or export it again."
+    return f"it is damaged or cut short ({str(error)[:200]}). Copy or export it again."
 
 
 def identify(file: BinaryIO, name: str) -> Image.Image:

@@ -17,6 +17,7 @@ from foveal.errors import ConfigError
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 _PADDING = "#808080"
+_MOST_FRAMES = 32  # Along an uncropped image. Enlarged in proportion, a thin strip would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Preprocessing:
         """The whole image, at the scale at which a crop is taken from it."""
         image = self.open(source)
         scale = max(self.width / image.width, self.height / image.height) / self.crop_share
-        size = round(image.width * scale), round(image.height * scale)
+        longest = _MOST_FRAMES * max(self.width, self.height)
+        size = min(round(image.width * scale), longest), min(round(image.height * scale), longest)
         return to_pixels(image.resize(size, Image.Resampling[self.interpolation.upper()]))
 
     def enlarged(self, source: ImageSource, side: int) -> Image.Image:

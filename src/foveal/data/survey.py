@@ -13,16 +13,17 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from foveal.data.images import UnreadableImage, decode_file
+from foveal.data.images import UnreadableImage, decode_file, unreadable_error
 from foveal.data.labelled import LabelledImages, in_split_order
 from foveal.data.members import Member
-from foveal.data.text import counted, printable, some
+from foveal.data.text import counted, some
 from foveal.errors import DatasetError
 from foveal.parallel import world
 
 THUMBNAIL_SIDE = 16
 _DRAFT_SIZE = (128, 128)
 _THREADED_BYTES = 16_000  # Smaller files spend their time in Python, where threads only fight over the lock.
+_ALONE_BYTES = 32 * 2**20  # A larger one may take a gigabyte to decode, so only one is in hand at a time.
 _BATCH = 256
 
 
@@ -65,12 +66,7 @@ def survey(data: LabelledImages, *, skip_unreadable: bool = False, advance: Call
 
     notes = list(data.notes)
     if unreadable and not (skip_unreadable and facts):
-        lines = "".join(f"\n  {printable(path)}: {cause}" for path, cause in unreadable.items())
-        cure = "pass --skip-unreadable to go on without them" if facts else "--skip-unreadable would leave nothing"
-        raise DatasetError(
-            f"{len(unreadable):,} of {counted(len(uses), 'image')} cannot be read, in {data.layout}:{lines}\n"
-            f"Repair or replace them{', or' if facts else ':'} {cure}."
-        )
+        raise unreadable_error(unreadable, len(facts), data.layout)
     splits = in_split_order({name: [s for s in samples if s.path in facts] for name, samples in data.splits.items()})
     if unreadable:
         notes.append(f"Skipped {counted(len(unreadable), 'unreadable image')}: {some(unreadable, 3)}.")
@@ -104,18 +100,20 @@ def examine_all(paths: list[Path]) -> Iterator[tuple[Path, ImageFacts | str]]:
     try:
         for start in range(0, len(paths), _BATCH):
             batch = paths[start : start + _BATCH]
-            started = {path: pool.submit(_examine, path) for path in batch if _is_large(path)}
+            started = {
+                path: pool.submit(_examine, path) for path in batch if _THREADED_BYTES < _size(path) <= _ALONE_BYTES
+            }
             for path in batch:
                 yield path, started[path].result() if path in started else _examine(path)
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the rest of the batch.
 
 
-def _is_large(path: Path | Member) -> bool:
+def _size(path: Path | Member) -> int:
     try:
-        return (len(path.read()) if isinstance(path, Member) else os.path.getsize(path)) > _THREADED_BYTES
+        return len(path.read()) if isinstance(path, Member) else os.path.getsize(path)
     except (OSError, ValueError):
-        return False
+        return 0
 
 
 def _examine(path: Path) -> ImageFacts | str:

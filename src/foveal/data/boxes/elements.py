@@ -7,11 +7,12 @@ from pathlib import Path
 from xml.parsers import expat
 
 from foveal.data.boxes.folders import sample_of
-from foveal.data.boxes.places import Place
+from foveal.data.places import Place
 from foveal.data.text import read_text
 
 MAX_XML_BYTES = 8 * 2**20
 MAX_XML_DEPTH = 32
+MAX_XML_TAGS = 1_000_000
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Element:
         found = [child for child in self.children if child.tag == tag]
         for other in found[1:]:
             if other.children or other.text != found[0].text:
-                raise other.place.error(f"<{self.tag}> has a second <{tag}>. Keep one.")
+                raise other.place.error(f"<{self.tag[:60]}> has a second <{tag}>. Keep one.")
         return found[0] if found else None
 
     def text_of(self, tag: str) -> str:
@@ -60,6 +61,8 @@ def read_xml(file: Path) -> Element:
     parser.StartDoctypeDeclHandler = doctype
     # The declaration has served by now, and is an error after a blank line.
     text = re.sub(r"\A\s*<\?xml\s[^>]*>", lambda found: "\n" * found[0].count("\n"), _decode(file))
+    if text.count("<") + text.count("/>") > MAX_XML_TAGS:  # <a/> stands for two.
+        raise Place(file, 1).error(f"the file is over the limit of {MAX_XML_TAGS:,} tags. Cut its image into tiles.")
     try:
         parser.Parse(text, True)
     except expat.ExpatError as error:
@@ -73,7 +76,7 @@ def read_xml(file: Path) -> Element:
 def _decode(file: Path) -> str:
     """A declared encoding such as GBK is believed only if the file is not UTF-8, since editors leave it stale."""
     declared = re.match(
-        rb"""\s*<\?xml[^>]*encoding\s*=\s*["']((?!utf|iso-8859-1\b)[\w-]+)""", sample_of(file, 200), re.I
+        rb"""\s*<\?xml[^>]*encoding\s*=\s*["']((?!utf|iso-8859-1\b|punycode|idna)[\w-]+)""", sample_of(file, 200), re.I
     )
     if declared and file.stat().st_size <= MAX_XML_BYTES and b"\0" not in (raw := file.read_bytes()):
         for encoding in ("utf-8", declared[1].decode()):

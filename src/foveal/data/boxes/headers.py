@@ -1,14 +1,12 @@
 """An image's size and orientation, without decoding it."""
 
 import os
-import stat
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, TiffImagePlugin
 
-from foveal.data.images import SIDEWAYS, identify, orientation_of, reading
-from foveal.errors import DatasetError
+from foveal.data.images import SIDEWAYS, identify, open_file, orientation_of, reading
 
 
 class Header(NamedTuple):
@@ -23,16 +21,13 @@ class Header(NamedTuple):
 
 def read_header(path: Path) -> Header:
     """Raises `UnreadableImage`. Damage that lies past the header goes unseen."""
-    with reading(path):
-        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
-            raise DatasetError("it is not a file. Give the path of an image.")
-        with open(path, "rb") as file:
-            image = identify(file, path.name.lower())
-            width, height = image.size
-            if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow reports a TIFF's size already turned.
-                width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-            # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
-            orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
+    with reading(path), open_file(path) as file:
+        image = identify(file, path.name.lower())
+        width, height = image.size
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow reports a TIFF's size already turned.
+            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
+        orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
     if orientation in SIDEWAYS:
         width, height = height, width
     return Header(width, height, orientation if 1 <= orientation <= 8 else 1)

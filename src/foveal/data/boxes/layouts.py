@@ -7,19 +7,18 @@ from pathlib import Path
 
 from foveal.data.boxes.checks import Checker
 from foveal.data.boxes.coco import coco_file, find_coco, has_coco_boxes
-from foveal.data.boxes.folders import Tree
+from foveal.data.boxes.folders import BoxTree
 from foveal.data.boxes.headers import read_header
-from foveal.data.boxes.places import Place
 from foveal.data.boxes.records import Found, Scene, Scenes, Sheet
 from foveal.data.boxes.voc import find_voc
 from foveal.data.boxes.yolo import find_yolo, yolo_config
 from foveal.data.boxes.yolo_config import YAML_SUFFIXES, is_config
-from foveal.data.images import UnreadableImage
+from foveal.data.files import naming_os_errors
+from foveal.data.images import UnreadableImage, unreadable_error
 from foveal.data.labelled import SPLITS
+from foveal.data.places import Place
 from foveal.data.text import counted, normalise, printable, some
 from foveal.errors import DatasetError
-
-MAX_LISTED = 20
 
 _FINDERS = (find_coco, find_voc, find_yolo)  # In order of preference.
 _EXPECTED = (
@@ -31,7 +30,7 @@ _EXPECTED = (
 def has_boxes(source: str | os.PathLike[str]) -> bool:
     """Whether a file or folder holds box annotations. It opens no image, and never raises."""
     try:
-        path, tree = Path(os.path.abspath(os.path.expanduser(source))), Tree()
+        path, tree = Path(os.path.abspath(os.path.expanduser(source))), BoxTree()
         if path.is_dir():
             return any(find(tree, path, certain=True) for find in _FINDERS)
         if path.suffix.lower() in YAML_SUFFIXES:
@@ -49,17 +48,13 @@ def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False)
     if not os.path.exists(given):
         raise DatasetError(f"{printable(given)} does not exist. {_EXPECTED}")
     notes: list[str] = []
-    try:
+    with naming_os_errors():
         found = _recognise(Path(os.path.abspath(given)), notes)
         splits, unreadable = _measure(found.read(notes), notes)
-    except OSError as error:
-        raise DatasetError(
-            f"Cannot read {printable(error.filename)}: {error.strerror}. Check the path and its permissions."
-        ) from error
     if unreadable:
         readable = len({scene.path for scenes in splits.values() for scene in scenes})
         if not (skip_unreadable and readable):
-            raise _unreadable_error(unreadable, readable, found.layout)
+            raise unreadable_error(unreadable, readable, found.layout)
         notes.append(f"Skipped {counted(len(unreadable), 'unreadable image')}: {some(unreadable, 3)}.")
     if not splits:
         raise DatasetError(f"{printable(given)} has no annotated image. {_EXPECTED}")
@@ -68,7 +63,7 @@ def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False)
 
 
 def _recognise(path: Path, notes: list[str]) -> Found:
-    tree = Tree()
+    tree = BoxTree()
     if not path.is_dir():
         if path.is_file() and path.suffix.lower() == ".json":
             return coco_file(tree, path)
@@ -96,8 +91,12 @@ def _measure(sheets: Iterable[Sheet], notes: list[str]) -> tuple[dict[str, list[
         try:
             header = read_header(sheet.image)
         except UnreadableImage as error:
-            named = "" if os.path.exists(sheet.image) or sheet.place.file == sheet.image else f" (for {sheet.place})"
-            unreadable[sheet.image] = f"{sheet.image}{named}: {error.cause}"
+            named = (
+                ""
+                if os.path.exists(sheet.image) or sheet.place.file == sheet.image
+                else f" It is named in {sheet.place}."
+            )
+            unreadable[sheet.image] = error.cause + named
             continue
         if (sheet.split, sheet.image) in places:
             first = places[sheet.split, sheet.image]
@@ -109,17 +108,6 @@ def _measure(sheets: Iterable[Sheet], notes: list[str]) -> tuple[dict[str, list[
         splits[sheet.split].append(checker.scene(sheet, header))
     notes += checker.notes()
     return splits, unreadable
-
-
-def _unreadable_error(unreadable: dict[Path, str], readable: int, layout: str) -> DatasetError:
-    lines = list(unreadable.values())
-    if len(lines) > MAX_LISTED:
-        lines[MAX_LISTED:] = [f"and {len(lines) - MAX_LISTED:,} more"]
-    cure = (
-        ", or pass --skip-unreadable to go on without them" if readable else ": --skip-unreadable would leave nothing"
-    )
-    heading = f"{len(unreadable):,} of {counted(len(unreadable) + readable, 'image')} cannot be read, in {layout}:"
-    return DatasetError(printable("\n  ".join([heading, *lines]) + f"\nRepair or replace them{cure}."))
 
 
 def _tidy(splits: dict[str, list[Scene]], notes: list[str]) -> dict[str, list[Scene]]:

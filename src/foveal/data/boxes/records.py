@@ -1,13 +1,22 @@
 """Boxes as the readers find them (`Mark`, `Sheet`), and as they are once checked (`Box`, `Scene`)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.boxes.places import Place
+from foveal.data.places import Place
 
 Corners = tuple[float, float, float, float]
+
+MAX_BOXES = 100_000  # Of one image. Crowds and aerial photos reach tens of thousands.
+TOO_MANY_BOXES = f"one image is over the limit of {MAX_BOXES:,} boxes. Cut it into tiles."
+
+
+def around(points: Sequence[float]) -> Corners:
+    """The box around x, y, x, y and so on."""
+    xs, ys = points[0::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 class Box(NamedTuple):

@@ -8,29 +8,22 @@ from functools import partial
 from pathlib import Path
 
 from foveal.data.boxes.elements import Element, read_xml
-from foveal.data.boxes.folders import (
-    MAX_CANDIDATES,
-    Tree,
-    folded,
-    is_for_labels,
-    parts_of,
-    sample_of,
-    split_below,
-    split_in,
-    stem_of,
-)
-from foveal.data.boxes.places import Place
+from foveal.data.boxes.folders import MAX_CANDIDATES, BoxTree, is_for_labels, sample_of, split_below
 from foveal.data.boxes.records import Found, Mark, Sheet
-from foveal.data.boxes.values import to_flag, to_label, to_number, to_size
-from foveal.data.labelled import split_named
-from foveal.data.text import counted, read_text, some
+from foveal.data.labelled import split_in, split_named
+from foveal.data.places import Place
+from foveal.data.split_lists import Names, find_lists, with_trainval_parted
+from foveal.data.text import counted, some
+from foveal.data.tree import folded, parts_of
+from foveal.data.values import to_flag, to_label, to_number, to_size
 
 LAYOUT = "Pascal VOC annotations"
 
+_LISTS = (("ImageSets", "Main"), ("ImageSets",))
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
-def find_voc(tree: Tree, root: Path, *, certain: bool) -> Found | None:
+def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
     groups: dict[Path, list[Path]] = defaultdict(list)
     for folder in tree.walk(root):
         files = tree.files(folder, ".xml")
@@ -55,13 +48,13 @@ def _top(root: Path, folder: Path) -> Path:
     return folder
 
 
-def _read(tree: Tree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Sheet]:
+def _read(tree: BoxTree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Sheet]:
     used: set[Path] = set()
     for top, files in groups.items():
         split = split_below(root, top)
         folders = tree.image_folders(top, split)
         names = {file: file.relative_to(top).with_suffix("").as_posix() for file in files}
-        lists = {} if split else _lists(tree, top)
+        lists = {} if split else find_lists(tree, top.parent, _LISTS)
         members = _members(lists, names, notes) if lists else {split or "train": files}
         listed = {file for chosen in members.values() for file in chosen}
         for split, chosen in members.items():
@@ -77,22 +70,12 @@ def _read(tree: Tree, root: Path, groups: dict[Path, list[Path]], notes: list[st
         notes.append(f"Left out {counted(len(bare), 'image')} with no XML file: {some(bare, 3)}.")
 
 
-def _lists(tree: Tree, top: Path) -> dict[str, Path]:
-    folder = tree.descend(top.parent, ["ImageSets", "Main"]) or tree.descend(top.parent, ["ImageSets"])
-    files = tree.files(folder, ".txt") if folder else []
-    roles = {file: "trainval" if file.stem.lower() == "trainval" else split_named(file.stem) for file in files}
-    return {role: file for file, role in roles.items() if role}
-
-
 def _members(lists: dict[str, Path], names: dict[Path, str], notes: list[str]) -> dict[str, list[Path]]:
     """The XML files of each split."""
-    files = {folded(name): file for file, name in names.items()} | {name: file for file, name in names.items()}
+    index = Names({file: name.split("/") for file, name in names.items()})
     if "train" in lists and "val" in lists:
         lists.pop("trainval", None)
-    members = {role: _listed(file, files, notes) for role, file in lists.items()}
-    if both := members.pop("trainval", None):
-        taken = {*members.get("train", []), *members.get("val", [])}
-        members["val" if members.get("train") else "train"] = [file for file in both if file not in taken]
+    members = with_trainval_parted({role: _listed(file, index, notes) for role, file in lists.items()})
     listed = {file for chosen in members.values() for file in chosen}
     if rest := [file for file in names if file not in listed]:
         which = f"{counted(len(rest), 'XML file')} that no list in ImageSets names"
@@ -104,19 +87,8 @@ def _members(lists: dict[str, Path], names: dict[Path, str], notes: list[str]) -
     return members
 
 
-def _listed(file: Path, files: dict[str, Path], notes: list[str]) -> list[Path]:
-    found: dict[Path, None] = {}
-    absent = []
-    for number, line in enumerate(read_text(file).split("\n"), 1):
-        if not (name := "/".join(parts_of(line.strip().strip('"')))):
-            continue
-        # A name may come with an extension or a folder, or be followed by a flag or by the XML file's path.
-        spellings = [re.sub(r"(?i)\.xml$", "", stem_of(part)) for part in (name, name.split()[0])]
-        spellings += [spelling.rpartition("/")[2] for spelling in spellings]
-        if match := next(filter(None, (files.get(s) or files.get(folded(s)) for s in spellings)), None):
-            found[match] = None
-        elif not name.startswith("#"):
-            absent.append(f"{name[:60]} (line {number})")
+def _listed(file: Path, index: Names[Path], notes: list[str]) -> list[Path]:
+    found, absent = index.listed(file)
     if absent:
         if not found and split_named(file.stem) != "test":  # VOC2012's test annotations were never published.
             raise Place(file, 1).error(
@@ -124,10 +96,10 @@ def _listed(file: Path, files: dict[str, Path], notes: list[str]) -> list[Path]:
                 "Write one name on each line, such as 000005 for Annotations/000005.xml."
             )
         notes.append(f"Left out {counted(len(absent), 'name')} in {file.name} with no XML file: {some(absent, 3)}.")
-    return list(found)
+    return found
 
 
-def _sheet(tree: Tree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]) -> Sheet | None:
+def _sheet(tree: BoxTree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]) -> Sheet | None:
     root = read_xml(file)
     # The file's own name goes first, because <filename> is left behind when files are renamed.
     stated = root.text_of("filename")
@@ -142,7 +114,7 @@ def _sheet(tree: Tree, folders: list[Path], file: Path, name: str, split: str, n
             raise root.place.error(f"the image could be any of {some(f.name for f in found)}. Name it in <filename>.")
         found = chosen
     found = found or tree.find_images(folders, stated)
-    image = found[0] if found else tree.expected(folders, name + (os.path.splitext(stated)[1] or ".jpg"))
+    image = found[0] if found else tree.expected(folders, name + (os.path.splitext(stated)[1][:10] or ".jpg"))
     marks = [_mark(element) for element in _objects(root)]
     if size := root.child("size"):
         return Sheet(

@@ -12,23 +12,21 @@ from typing import NamedTuple
 from foveal.data.boxes.folders import (
     MAX_CANDIDATES,
     MAX_DEPTH,
-    Tree,
-    folded,
+    BoxTree,
     is_for_images,
     is_for_labels,
     sample_of,
     split_below,
-    split_in,
-    stem_of,
 )
-from foveal.data.boxes.places import Place
 from foveal.data.boxes.records import Found, Sheet
-from foveal.data.boxes.values import shown
 from foveal.data.boxes.yolo_config import classes_in, config_in, is_config, locate, read_config
 from foveal.data.boxes.yolo_rows import Classes, has_rows, read_rows
 from foveal.data.files import is_image_name, list_folder
-from foveal.data.labelled import split_named
-from foveal.data.text import counted, printable, read_text, some
+from foveal.data.labelled import split_in, split_named
+from foveal.data.places import Place
+from foveal.data.text import counted, printable, read_lines, some
+from foveal.data.tree import folded, stem_of
+from foveal.data.values import shown
 from foveal.errors import DatasetError
 
 LAYOUT = "YOLO labels"
@@ -40,11 +38,11 @@ class _Pair(NamedTuple):
     labels: Path | None  # A background image needs no file.
 
 
-def yolo_config(tree: Tree, file: Path) -> Found:
+def yolo_config(tree: BoxTree, file: Path) -> Found:
     return Found(LAYOUT, file, partial(_read_config, tree, file))
 
 
-def find_yolo(tree: Tree, root: Path, *, certain: bool) -> Found | None:
+def find_yolo(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
     folder = root
     for _ in range(MAX_DEPTH):  # Unzipping often leaves the data a level down.
         if (config := config_in(tree, folder)) and is_config(config, with_splits=True):
@@ -57,7 +55,7 @@ def find_yolo(tree: Tree, root: Path, *, certain: bool) -> Found | None:
     return Found(LAYOUT, Path(os.path.commonpath(list(folders))), partial(_read_folders, tree, root, folders, None))
 
 
-def _label_folders(tree: Tree, root: Path, certain: bool) -> dict[Path, Path]:
+def _label_folders(tree: BoxTree, root: Path, certain: bool) -> dict[Path, Path]:
     """Each folder of label files, with the folder of its images."""
     found, sure = {}, False
     for folder in tree.walk(root):
@@ -71,7 +69,7 @@ def _label_folders(tree: Tree, root: Path, certain: bool) -> dict[Path, Path]:
     return found if sure or not certain else {}
 
 
-def _mirror(tree: Tree, folder: Path, *, to_images: bool) -> Path | None:
+def _mirror(tree: BoxTree, folder: Path, *, to_images: bool) -> Path | None:
     """images/train for labels/train, or the other way round."""
     is_own, is_other = (is_for_labels, is_for_images) if to_images else (is_for_images, is_for_labels)
     for above in [folder, *folder.parents][:MAX_DEPTH]:
@@ -84,7 +82,7 @@ def _mirror(tree: Tree, folder: Path, *, to_images: bool) -> Path | None:
     return None
 
 
-def _images_of(tree: Tree, labels: Path) -> Path | None:
+def _images_of(tree: BoxTree, labels: Path) -> Path | None:
     if tree[labels].images:
         return labels
     if mirror := _mirror(tree, labels, to_images=True):
@@ -92,7 +90,7 @@ def _images_of(tree: Tree, labels: Path) -> Path | None:
     return next((folder for folder in tree.image_folders(labels, None) if tree[folder].images), None)
 
 
-def _read_config(tree: Tree, file: Path, notes: list[str]) -> Iterator[Sheet]:
+def _read_config(tree: BoxTree, file: Path, notes: list[str]) -> Iterator[Sheet]:
     config = read_config(file)
     classes = config.classes if config.classes.names else None
     if not config.splits:
@@ -100,7 +98,7 @@ def _read_config(tree: Tree, file: Path, notes: list[str]) -> Iterator[Sheet]:
             raise Place(file, 1).error("no folder of images is named. Add a line like train: images/train")
         return _read_folders(tree, file.parent, folders, classes, notes)
     pairs: list[_Pair] = []
-    for split, written, place in config.splits:
+    for (split, written), place in config.splits.items():
         if (path := locate(tree, file, config.base, written)) and path.is_dir():
             for folder in (path, *list_folder(path).folders):
                 if tree[folder].images:
@@ -115,7 +113,7 @@ def _read_config(tree: Tree, file: Path, notes: list[str]) -> Iterator[Sheet]:
 
 
 def _read_folders(
-    tree: Tree, root: Path, folders: dict[Path, Path], classes: Classes | None, notes: list[str]
+    tree: BoxTree, root: Path, folders: dict[Path, Path], classes: Classes | None, notes: list[str]
 ) -> Iterator[Sheet]:
     splits = {labels: split_below(root, labels) for labels in folders}
     lists = [file for file in tree.files(root, ".txt") if split_named(file.stem) and _lists_images(file)]
@@ -132,12 +130,12 @@ def _read_folders(
     return _sheets(tree, root, pairs, classes, notes)
 
 
-def _labels_of(tree: Tree, images: Path) -> Path:
+def _labels_of(tree: BoxTree, images: Path) -> Path:
     mirror = _mirror(tree, images, to_images=False)
     return mirror if mirror and tree.files(mirror, ".txt") else images
 
 
-def _by_stem(tree: Tree, folder: Path) -> dict[str, Path]:
+def _by_stem(tree: BoxTree, folder: Path) -> dict[str, Path]:
     files = tree.files(folder, ".txt")
     return {folded(file.stem): file for file in files} | {file.stem: file for file in files}
 
@@ -147,7 +145,7 @@ def _pair(split: str, image: Path, files: dict[str, Path]) -> _Pair:
     return _Pair(split, image, files.get(stem) or files.get(folded(stem)) or files.get(folded(image.name)))
 
 
-def _pairs(tree: Tree, split: str, images: Path, labels: Path) -> list[_Pair]:
+def _pairs(tree: BoxTree, split: str, images: Path, labels: Path) -> list[_Pair]:
     files = _by_stem(tree, labels)
     pairs = [_pair(split, image, files) for image in tree.images(images)]
     spare = sorted(set(files.values()) - {pair.labels for pair in pairs})
@@ -159,24 +157,26 @@ def _lists_images(file: Path) -> bool:
     return any(is_image_name(word.decode("latin-1")) for word in sample_of(file).split())
 
 
-def _listed(tree: Tree, split: str, file: Path, root: Path) -> Iterator[_Pair]:
+def _listed(tree: BoxTree, split: str, file: Path, root: Path) -> Iterator[_Pair]:
     folders = [file.parent, root, *tree.image_folders(root, split)]
     files: dict[Path, dict[str, Path]] = {}
-    for number, line in enumerate(read_text(file).split("\n"), 1):
-        if not (name := line.strip().strip('"')) or re.match(r"#(?:\s|$)", name):
+    for number, line in read_lines(file):
+        if not (name := line.rstrip(",;").strip('"')) or re.match(r"#(?:\s|$)", name):
             continue
         if not is_image_name(name):
             raise Place(file, number).error(f"{shown(name)} is not an image. Write one path on each line.")
         if not (found := tree.find_images(folders, name)):
             yield _Pair(split, file.parent / name.replace("\\", "/"), None)
             continue
+        if len(found) > 1:
+            raise Place(file, number).error(f"the image could be any of {some(found)}. Give its whole name.")
         if (folder := found[0].parent) not in files:
             files[folder] = _by_stem(tree, _labels_of(tree, folder))
         yield _pair(split, found[0], files[folder])
 
 
 def _sheets(
-    tree: Tree, root: Path, pairs: Iterable[_Pair], classes: Classes | None, notes: list[str]
+    tree: BoxTree, root: Path, pairs: Iterable[_Pair], classes: Classes | None, notes: list[str]
 ) -> Iterator[Sheet]:
     splits: dict[str, list[_Pair]] = defaultdict(list)
     for pair in dict.fromkeys(pairs):
@@ -210,7 +210,7 @@ def _sheets(
         notes.append("Found no data.yaml, obj.names or classes.txt with names, so the classes are named by number.")
 
 
-def _classes_for(tree: Tree, root: Path, folder: Path, named_in: Callable[[Path], Classes | None]) -> Classes:
+def _classes_for(tree: BoxTree, root: Path, folder: Path, named_in: Callable[[Path], Classes | None]) -> Classes:
     """The nearest names: beside the labels, or above them as far as the top of the dataset."""
     for above in (folder, *folder.parents):
         if classes := named_in(above):

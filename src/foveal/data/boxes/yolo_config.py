@@ -7,25 +7,29 @@ from typing import NamedTuple
 
 import yaml
 
-from foveal.data.boxes.folders import MAX_CANDIDATES, MAX_DEPTH, Tree, folded, parts_of, sample_of, split_in
-from foveal.data.boxes.places import Place
-from foveal.data.boxes.values import shown, to_label
+from foveal.data.boxes.folders import MAX_CANDIDATES, BoxTree, sample_of
 from foveal.data.boxes.yolo_rows import Classes
-from foveal.data.labelled import split_named
+from foveal.data.labelled import split_in, split_named
+from foveal.data.places import Place
+from foveal.data.syntax.yamls import read_yaml_nodes
 from foveal.data.text import printable, read_text, some
+from foveal.data.tree import MAX_PARTS, folded, parts_of
+from foveal.data.values import shown, to_label
 from foveal.errors import DatasetError
 
 MAX_CONFIG_BYTES = 2**20
+MAX_SOURCES = 1_000
 YAML_SUFFIXES = (".yaml", ".yml")
 NAME_FILES = ("obj.names", "classes.txt", "classes.names", "_darknet.labels")
 
+_LONGEST = 4096  # Aliases can repeat one value many times.
 _EXAMPLE = "names: [cat, dog]"
 
 
 class Config(NamedTuple):
     classes: Classes
     base: str
-    splits: list[tuple[str, str, Place]]  # The split, and a folder or list of its images as it was written.
+    splits: dict[tuple[str, str], Place]  # The split, and a folder or list of its images as it was written.
 
 
 def is_config(file: Path, *, with_splits: bool = False) -> bool:
@@ -34,7 +38,7 @@ def is_config(file: Path, *, with_splits: bool = False) -> bool:
     return all(re.search(rb"""(?<![\w-])(?:%b)["']?[ \t]*:""" % key, sample) for key in keys)
 
 
-def config_in(tree: Tree, folder: Path) -> Path | None:
+def config_in(tree: BoxTree, folder: Path) -> Path | None:
     files = tree.files(folder, *YAML_SUFFIXES)
     usual = [file for file in files if file.stem.lower() in ("data", "dataset")]
     found = list(filter(is_config, usual)) or [f for f in files[:MAX_CANDIDATES] if is_config(f, with_splits=True)]
@@ -43,7 +47,7 @@ def config_in(tree: Tree, folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def classes_in(tree: Tree, folder: Path) -> Classes | None:
+def classes_in(tree: BoxTree, folder: Path) -> Classes | None:
     if (config := config_in(tree, folder)) and (classes := read_config(config).classes).names:
         return classes
     files = {file.name.lower(): file for file in tree.files(folder, *NAME_FILES, ".names")}
@@ -66,18 +70,7 @@ def _read_names(file: Path) -> Classes:
 
 def read_config(file: Path) -> Config:
     """Only the syntax is parsed: no object is built, no alias is expanded, and a class named no or 007 stays so."""
-    text = read_text(file, limit=MAX_CONFIG_BYTES)
-    try:
-        root = yaml.compose(text.expandtabs(2).replace("\xa0", " "), Loader=yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
-        problem = getattr(error, "problem", None) or "a character is not allowed"
-        raise Place(file, line + 1).error(
-            f"{problem}. Correct the YAML, and put names and paths in 'single quotes'."
-        ) from error
-    except RecursionError:
-        raise DatasetError(f"{printable(file)} is nested too deeply. It should read like {_EXAMPLE}") from None
+    root = read_yaml_nodes(file, limit=MAX_CONFIG_BYTES)
     if not isinstance(root, yaml.MappingNode):
         raise Place(file, 1).error(
             f"this is not a YOLO dataset. It should have lines like train: images and {_EXAMPLE}"
@@ -86,13 +79,15 @@ def read_config(file: Path) -> Config:
     for key, value in root.value:
         if fields.setdefault(name := _text(file, key).lower(), value) is not value:
             raise _place(file, key).error(f"{shown(name)} is there twice. Keep one.")
-    splits = [
-        (split, path, _place(file, item))
+    splits = {
+        (split, path): _place(file, item)
         for name, node in fields.items()
         if (split := split_named(name))
         for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])
         if (path := _path(file, item))
-    ]
+    }
+    if len(splits) > MAX_SOURCES:
+        raise Place(file, 1).error(f"the splits are over the limit of {MAX_SOURCES:,} paths. Name folders, not images.")
     names = _names(file, fields["names"]) if "names" in fields else {}
     if (
         names
@@ -111,6 +106,8 @@ def _place(file: Path, node: yaml.Node) -> Place:
 def _text(file: Path, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise _place(file, node).error("a list or mapping stands where one value should. Write a name or a path.")
+    if len(node.value) > _LONGEST:
+        raise _place(file, node).error(f"the value is over the limit of {_LONGEST:,} characters. Shorten it.")
     return str(node.value).strip()
 
 
@@ -133,7 +130,7 @@ def _names(file: Path, node: yaml.Node) -> dict[int, str]:
     return {number: to_label(_text(file, item), _place(file, item)) for number, item in items.items()}
 
 
-def locate(tree: Tree, file: Path, base: str, written: str) -> Path | None:
+def locate(tree: BoxTree, file: Path, base: str, written: str) -> Path | None:
     """The folder or list that a data.yaml means.
 
     Paths are often those of another machine, and Roboflow's start with a needless "../". So leading folders are
@@ -143,7 +140,7 @@ def locate(tree: Tree, file: Path, base: str, written: str) -> Path | None:
         literal = os.path.normpath(file.parent.joinpath(*(text.replace("\\", "/") for text in (root, written))))
         if os.path.exists(literal):
             return Path(literal)
-    parts = [*parts_of(base), *parts_of(written)][-2 * MAX_DEPTH :]
+    parts = [*parts_of(base), *parts_of(written)][-MAX_PARTS:]
     last = max((i for i, part in enumerate(parts) if split_in(part)), default=len(parts) - 1)
     for start in range(last + 1):
         if folder := tree.descend(file.parent, parts[start:-1]):

@@ -1,14 +1,15 @@
 """A YOLO label file: a row for each box, with the class's number and then shares of the image's sides."""
 
 import re
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from foveal.data.boxes.folders import sample_of
-from foveal.data.boxes.places import Place
-from foveal.data.boxes.records import Mark
-from foveal.data.boxes.values import around, shown, to_number
-from foveal.data.text import read_text
+from foveal.data.boxes.records import MAX_BOXES, TOO_MANY_BOXES, Mark, around
+from foveal.data.places import Place
+from foveal.data.text import read_lines
+from foveal.data.values import shown, to_number
 
 MAX_LABEL_BYTES = 8 * 2**20
 
@@ -23,13 +24,15 @@ class Classes(NamedTuple):
 
 
 def has_rows(file: Path) -> bool:
-    row = rb"(?m)^[^\w\n]{0,8}\d+(?:\.0+)?(?:[ \t,;]+[-+]?\.?\d[\d.eE+-]*){4}"
+    row = rb'(?m)^[^\w\n]{0,8}\d+(?:\.0+|\.\d+[eE]\+0\d)?(?:[ \t,;"]++[-+]?\.?\d[\d.eE+-]*+){4}'
     return re.search(row, sample_of(file).replace(b"\r", b"\n")) is not None
 
 
 def read_rows(file: Path, classes: Classes) -> list[Mark]:
-    marks = []
-    for number, line in enumerate(read_text(file, limit=MAX_LABEL_BYTES).split("\n"), 1):
+    lines, marks = list(islice(read_lines(file, limit=MAX_LABEL_BYTES), MAX_BOXES + 1)), []
+    if len(lines) > MAX_BOXES:
+        raise Place(file, lines[-1][0]).error(TOO_MANY_BOXES)
+    for number, line in lines:
         if cells := _cells(line.partition("#")[0].removesuffix("\x1a")):
             marks.append(_mark(cells, classes, Place(file, number)))
     return marks

@@ -1,12 +1,14 @@
 """CelebA: a folder of aligned faces, and a list that puts each in a split."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from foveal.data.files import is_image_name
-from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order
-from foveal.data.text import counted, printable, read_text, some
+from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
+from foveal.data.list_rows import read_rows
+from foveal.data.places import Place
+from foveal.data.text import counted, printable, some
+from foveal.data.tree import parts_of, stem_of
+from foveal.data.values import as_whole, shown
 from foveal.errors import DatasetError
 
 _PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
@@ -43,19 +45,16 @@ def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> LabelledIma
 def _partition(path: Path) -> dict[str, str]:
     parts: dict[str, str] = {}
     column = None  # Under a header such as Kaggle's, there may be others.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        cells = [cell.strip("\"'") for cell in re.split(r" *[,;|\t] *| +", line.strip(" "))]
-        name, place = next(filter(is_image_name, cells), ""), f"{printable(path)}, line {number}"
-        if not any(cells) or cells[0].startswith("#"):
+    for row in read_rows(path):
+        place, at = Place(path, row.line), row.image_column
+        if at is None and not parts:
+            column = next((index for index, name in enumerate(row.names) if name.startswith("partition")), column)
             continue
-        if not (parts or name):
-            column = next((index for index, cell in enumerate(cells) if cell.lower() == "partition"), column)
-            continue
-        own = [cell for cell in cells if cell and cell != name] if column is None else cells[column : column + 1]
-        if not name or len(own) != 1 or not (split := _PARTS.get(own[0].removesuffix(".0"))):
-            raise DatasetError(f"{place} is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
-        if parts.setdefault(Path(name.replace("\\", "/")).stem, split) != split:
-            raise DatasetError(f"{place} puts {printable(name)} in a second split. Remove it.")
+        own = [x for index, x in enumerate(row.cells) if x and index != at] if column is None else [row.cell(column)]
+        if at is None or len(own) != 1 or not (split := _PARTS.get(as_whole(own[0])) or split_named(own[0])):
+            raise place.error("this is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
+        if parts.setdefault(stem_of(parts_of(row.cells[at])[-1]), split) != split:
+            raise place.error(f"this puts {shown(row.cells[at])} in a second split. Remove it.")
     if not parts:
         raise DatasetError(f"{printable(path)} names no image. Fetch it again.")
     return parts

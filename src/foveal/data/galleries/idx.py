@@ -12,10 +12,12 @@ import numpy as np
 
 from foveal.data.files import is_hidden
 from foveal.data.galleries.gallery import Gallery, Picture, by_content
+from foveal.data.images import MAX_PIXELS
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
 
 MAX_BYTES = 2 * 2**30
+MAX_IMAGES = 5_000_000  # EMNIST's largest set has 700,000.
 
 _NAME = re.compile(r"(?P<set>.*?)[-_]?(?P<split>train|test|t10k)-images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
 _PAPERS_SET = "emnist-balanced"
@@ -84,6 +86,11 @@ def _array(path: Path, *, axes: int) -> np.ndarray:
                 raise DatasetError(
                     f"{name} says that it holds {' × '.join(map(str, shape))} bytes. Give a file of 1 byte to "
                     f"{MAX_BYTES // 2**30} GiB."
+                )
+            if shape[0] > MAX_IMAGES or math.prod(shape[1:]) > MAX_PIXELS:
+                raise DatasetError(
+                    f"{name} is over the limit of {MAX_IMAGES:,} images, or of {MAX_PIXELS:,} pixels in one. "
+                    "Give a smaller file."
                 )
             content = file.read(size + 1)
     except (OSError, EOFError, zlib.error) as error:

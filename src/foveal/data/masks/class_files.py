@@ -1,19 +1,18 @@
 """Files that name the classes: plain lists, tables of values or colours, and JSON."""
 
-import json
 import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from foveal.data.boxes.folders import Tree
-from foveal.data.boxes.places import Place
-from foveal.data.boxes.values import shown, to_label, to_number
-from foveal.data.masks.class_rows import Row, read_rows
+from foveal.data.masks.class_rows import Row, check_count, read_rows
 from foveal.data.masks.decoding import MAX_VALUE
-from foveal.data.masks.records import MAX_CLASSES, ClassList, Entry
+from foveal.data.masks.records import ClassList, Entry
+from foveal.data.places import Place
+from foveal.data.syntax.jsons import parse_json
 from foveal.data.text import printable, read_text
+from foveal.data.tree import Tree
+from foveal.data.values import shown, to_label, to_number
 from foveal.errors import DatasetError
 
 MAX_FILE_BYTES = 2**20
@@ -52,11 +51,7 @@ def read_class_list(path: Path) -> ClassList:
         rows = rows[1:]
     if not rows:
         raise DatasetError(f"{printable(path)} lists no class. Write one name on each line, or remove the file.")
-    if len(rows) > MAX_CLASSES + 1:  # One may be the void.
-        raise DatasetError(
-            f"{printable(path)} lists {len(rows):,} classes, over the limit of {MAX_CLASSES:,}. "
-            "If it lists images, not classes, rename it."
-        )
+    check_count(path, len(rows))
     entries = [_entry(row, Place(path, row.line)) for row in rows]
     lines: dict[int, int] = {}
     for row, entry in zip(rows, entries, strict=True):
@@ -65,6 +60,8 @@ def read_class_list(path: Path) -> ClassList:
                 f"the value {entry.value} is also on line {lines[entry.value]}. Give each class its own."
             )
         lines[entry.value or 0] = row.line
+    if path.suffix.lower() == ".json":  # Keys have no order, and are often sorted as text.
+        entries.sort(key=lambda entry: entry.value or 0)
     if path.name.lower() == "objectinfo150.txt":  # ADE20K follows each name with its synonyms.
         entries = [entry._replace(name=re.split("[,;]", entry.name)[0]) for entry in entries if entry.value != 0]
         entries.insert(0, Entry("other objects", 0, void=True))
@@ -93,15 +90,11 @@ def _whole(text: str, low: int, high: int, what: str, place: Place) -> int:
 
 
 def _json_rows(path: Path, text: str) -> list[Row]:
-    try:
-        # Pairs keep a key that is given twice. Numbers stay as they were written, however long.
-        data: Any = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        raise Place(path, error.lineno).error(f"{error.msg}. Correct the JSON, to read like {_JSON_EXAMPLE}") from error
-    except RecursionError:
-        data = None
+    data = parse_json(printable(path), text, _JSON_EXAMPLE, objects=tuple)  # A key may be given twice.
     if isinstance(data, tuple):
         data = dict(data).get("id2label", data)
+    if isinstance(data, list | tuple):
+        check_count(path, len(data))
     if isinstance(data, list) and all(isinstance(name, str) for name in data):
         return [Row(_line_of(name, text), name) for name in data]
     if not (isinstance(data, tuple) and all(isinstance(name, str) for _, name in data)):

@@ -4,23 +4,27 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.boxes.places import Place
-from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
+from foveal.data.masks.records import MAX_CLASSES
+from foveal.data.places import Place
+from foveal.data.syntax.rows import DELIMITERS, cut, first_rows, stated_delimiter
 from foveal.data.text import printable
+from foveal.data.values import shown
+from foveal.errors import DatasetError
 
 # Column names, without case or punctuation, the most telling first.
 _NAME_COLUMNS = ("name", "names", "classname", "classnames", "labelname", "class", "classes", "label", "category")
 _VALUE_COLUMNS = ("pixelvalue", "value", "id", "idx", "index", "classid", "labelid", "classindex")
 _COLOUR_COLUMNS = (("r", "g", "b"), ("red", "green", "blue"), ("rgb",), ("color",), ("colour",), ("hex",))
 _HEADER_ROWS = 20
-_LONGEST_LINE = 2000  # A longer one holds no valid name, and would be slow to match.
+_MOST_COLUMNS = 1000
+_LONGEST_LINE = 1100  # A longer one holds no valid name.
 
-_GAP, _VALUE, _NAME = r"[\s,;:=|]+", r"(?P<value>-?\d+)", r"(?P<name>.*[^\s,;:=|])"
-_COLOUR = r"[(\[\"]?(?P<colour>#[0-9a-fA-F]{6}|\d+[\s,;]+\d+[\s,;]+\d+)[)\]\"]?"
+_GAP, _VALUE, _NAME = r"[\s,;:=|]++", r"(?P<value>-?\d++)", r"(?P<name>.*[^\s,;:=|])"
+_COLOUR = r"[(\[\"]?(?P<colour>#[0-9a-fA-F]{6}|\d++[\s,;]++\d++[\s,;]++\d++)[)\]\"]?"
 _FORMS = [
     re.compile(form)
     for form in (
-        rf"(?P<name>[^:]+):{_COLOUR}:[^:]*:?[^:]*",  # CVAT's name:r,g,b:parts:actions.
+        rf"(?P<name>[^:]++):{_COLOUR}:[^:]*+:?[^:]*+",  # CVAT's name:r,g,b:parts:actions.
         _GAP.join((_VALUE, _COLOUR, _NAME)),
         _GAP.join((_VALUE, _NAME, _COLOUR)),
         _GAP.join((_NAME, _VALUE, _COLOUR)),
@@ -39,6 +43,14 @@ class Row(NamedTuple):
     colour: str | None = None
 
 
+def check_count(path: Path, count: int) -> None:
+    if count > MAX_CLASSES + 2:  # One may be the void, and one a header.
+        raise DatasetError(
+            f"{printable(path)} lists {count:,} classes, over the limit of {MAX_CLASSES:,}. "
+            "If it lists images, not classes, rename it."
+        )
+
+
 def read_rows(path: Path, text: str) -> list[Row]:
     text, stated = stated_delimiter(text)
     for delimiter in stated or DELIMITERS:
@@ -46,8 +58,9 @@ def read_rows(path: Path, text: str) -> list[Row]:
             return rows
     lines = [(number, line.strip().rstrip(",;").strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
-    if lines and path.suffix.lower() == ".csv" and _key(lines[0][1]) in _NAME_COLUMNS:
-        lines = lines[1:]
+    check_count(path, len(lines))
+    if path.suffix.lower() == ".csv" and (rows := _names_alone(path, text, stated)) is not None:
+        return rows
     if len(lines) == 1 and not any(form.fullmatch(lines[0][1][:_LONGEST_LINE]) for form in _FORMS):
         return [Row(lines[0][0], _unquoted(name)) for name in re.split("[,;\t]", lines[0][1])]
     return _by_form(path, lines)
@@ -63,8 +76,7 @@ def _unquoted(name: str) -> str:
 
 
 def _under_header(path: Path, text: str, delimiter: str) -> list[Row] | None:
-    rows = cut(printable(path), text, delimiter)
-    for _, (_, header) in zip(range(_HEADER_ROWS), rows, strict=False):
+    for top, header in first_rows(text, delimiter, _HEADER_ROWS):  # noqa: B007
         keys = list(map(_key, header))
         name = next((keys.index(key) for key in _NAME_COLUMNS if key in keys), None)
         value = next((keys.index(key) for key in _VALUE_COLUMNS if key in keys), None)
@@ -74,8 +86,8 @@ def _under_header(path: Path, text: str, delimiter: str) -> list[Row] | None:
     else:
         return None
     found = []
-    for line, cells in rows:
-        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+    for line, cells in _below(path, text, delimiter, top):
+        if cells == header:
             continue
         if name == len(header) - 1:  # The last column may hold the delimiter unquoted.
             cells[name:] = [delimiter.join(filter(None, cells[name:]))]
@@ -89,10 +101,45 @@ def _under_header(path: Path, text: str, delimiter: str) -> list[Row] | None:
     return found
 
 
+def _names_alone(path: Path, text: str, stated: str | None) -> list[Row] | None:
+    """Under a header that has a column of names, but none of values or colours."""
+    for delimiter in stated or ",;\t":
+        above: list[int] = []
+        for top, header in first_rows(text, delimiter, _HEADER_ROWS):
+            keys = list(map(_key, header))
+            name = next((keys.index(key) for key in _NAME_COLUMNS if key in keys), None)
+            # Below the first row it may be a class that is called "label", unless those above are lone titles.
+            if name is None or (above and (len(header) == 1 or max(above) > 1 or any(map(str.isdecimal, header)))):
+                above.append(sum(map(bool, header)))
+                continue
+            rows = [(line, cells + [""] * len(header)) for line, cells in _below(path, text, delimiter, top)]
+            for column, title in enumerate(header):
+                numbers = [cells[column] for _, cells in rows]
+                if column != name and any(map(str.isdecimal, numbers)) and numbers != list(map(str, range(len(rows)))):
+                    raise Place(path, top).error(
+                        f"the column {shown(title)} has numbers. Call it id if the masks hold them, or remove it."
+                    )
+            return [Row(line, cells[name]) for line, cells in rows if cells[: len(header)] != header]
+    return None
+
+
+def _below(path: Path, text: str, delimiter: str, top: int) -> list[tuple[int, list[str]]]:
+    """The rows after line `top`, without comments."""
+    rows = [
+        (line, cells)
+        for line, cells in cut(printable(path), text, delimiter, max_columns=_MOST_COLUMNS)
+        if line > top and not (cells[0].startswith("#") and not any(cells[1:]))
+    ]
+    check_count(path, len(rows))
+    return rows
+
+
 def _by_form(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
     """The first form that most lines have must be that of all. With none, each line is a name."""
+    if long := next((number for number, line in lines if len(line) > _LONGEST_LINE), None):
+        raise Place(path, long).error(f"the line is over the limit of {_LONGEST_LINE:,} characters. Shorten it.")
     for form in _FORMS:
-        found = {number: form.fullmatch(" ".join(line.split())[:_LONGEST_LINE]) for number, line in lines}
+        found = {number: form.fullmatch(" ".join(line.split())) for number, line in lines}
         parts = {number: match.groupdict() for number, match in found.items() if match}
         if 2 * len(parts) <= len(lines):
             continue
@@ -101,7 +148,7 @@ def _by_form(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
         if odd := next((number for number in found if number not in parts), None):
             example = next(line for number, line in lines if number in parts)
             raise Place(path, odd).error(
-                f'it is not written like the others, such as "{example}". Correct or remove it.'
+                f"it is not written like the others, such as {shown(example)}. Correct or remove it."
             )
         return [Row(n, _unquoted(part["name"]), part.get("value"), part.get("colour")) for n, part in parts.items()]
     return [Row(number, _unquoted(line)) for number, line in lines]
@@ -109,6 +156,6 @@ def _by_form(path: Path, lines: list[tuple[int, str]]) -> list[Row]:
 
 def _ends_in_values(lines: list[tuple[int, str]], parts: dict[int, dict[str, str]]) -> bool:
     """The numbers of "grade 1" and "grade 2" belong to the names."""
-    if all(re.search(r"[\t,;:=|]\s*-?\d+$", line) for number, line in lines if number in parts):
+    if all(re.search(r"[\t,;:=|]\s*+-?\d++$", line) for number, line in lines if number in parts):
         return True
     return len({part["name"] for part in parts.values()}) == len(lines)

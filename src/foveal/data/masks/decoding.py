@@ -1,14 +1,12 @@
 """Decode a mask into the values that it stores, with no scaling and no blending."""
 
-import os
-import stat
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from foveal.data.images import MAX_PIXELS, identify, orientation_of, reading
+from foveal.data.images import MAX_PIXELS, identify, open_file, orientation_of, reading
 from foveal.data.masks.edges import is_two_toned, threshold
 from foveal.errors import DatasetError
 
@@ -26,13 +24,10 @@ class Stored(NamedTuple):
 
 
 def decode_mask(path: Path) -> Stored:
-    with reading(path):
-        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
-            raise DatasetError("it is not a file. Give the path of a mask.")
+    with reading(path), open_file(path) as file:
         if path.suffix.lower() == ".npy":
             return _from_array(_load_array(path))
-        with open(path, "rb") as file:
-            return _from_image(identify(file, path.name.lower()))
+        return _from_image(identify(file, path.name.lower()))
 
 
 def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

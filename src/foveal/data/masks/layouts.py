@@ -4,7 +4,7 @@ import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from foveal.data.boxes.folders import Tree
+from foveal.data.files import naming_os_errors
 from foveal.data.labelled import SPLITS
 from foveal.data.masks.class_files import find_class_list
 from foveal.data.masks.known import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS
@@ -13,6 +13,7 @@ from foveal.data.masks.pairing import JPEG_SUFFIXES, Match, Pairing, pair_up, wa
 from foveal.data.masks.records import MaskedImages, Pair
 from foveal.data.masks.split_lists import split_by_lists
 from foveal.data.text import counted, printable, some
+from foveal.data.tree import Tree
 from foveal.errors import DatasetError
 
 VOC_LAYOUT = "Pascal VOC masks"
@@ -48,17 +49,13 @@ def read_masked_images(path: str | os.PathLike[str]) -> MaskedImages:
         )
     root, tree = Path(os.path.abspath(given)), Tree()
     notes: list[str] = []
-    try:
+    with naming_os_errors():
         pairing = pair_up(tree, walk(tree, root))
         _check(given, pairing)
         splits = _split(tree, pairing.matches, notes)
         _report_leftovers(root, pairing, splits, notes)
         learnt = [match for split in ("train", "val") for match in splits.get(split, [])] or splits["test"]
         class_list = find_class_list(tree, root, [match.mask.folder.path for match in learnt], notes)
-    except OSError as error:
-        raise DatasetError(
-            f"Cannot read {printable(error.filename)}: {error.strerror}. Check the path and its permissions."
-        ) from error
     first = learnt[0]
     if first.mark.startswith(("_gtfine", "_gtcoarse")):
         layout = "Cityscapes masks"

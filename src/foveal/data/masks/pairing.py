@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.boxes.folders import Tree, folded
 from foveal.data.masks.names import is_other_mask, meaning_of, preference, without_image_mark, without_mask_mark
+from foveal.data.tree import Tree, folded
 
 MAX_DEPTH = 6
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 IGNORED = -1
-MAX_CLASSES = 1000
+MAX_CLASSES = 2000  # LVIS has 1,203.
 
 GREY = 0x010101  # Times a level, the colour of that grey.
 WHITE = 255 * GREY

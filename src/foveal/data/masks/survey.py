@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.images import UnreadableImage, identify, orientation_of, reading
+from foveal.data.images import UnreadableImage, identify, listed_faults, orientation_of, reading
 from foveal.data.masks.decoding import decode_mask, runs
 from foveal.data.masks.edges import DARK, LIGHT, is_blurred_binary, solid_values
 from foveal.data.masks.forms import Examined, common_form
@@ -19,8 +19,6 @@ from foveal.data.masks.pairing import JPEG_SUFFIXES
 from foveal.data.masks.records import MAX_CLASSES, MaskedImages, MaskFacts, Pair, spelt
 from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
-
-MAX_LISTED = 50
 
 _BATCH = 64
 _FEW_THIN = 4  # So many classes may truly be nothing but lines and specks.
@@ -149,12 +147,9 @@ def _is_turned(image: Path) -> bool:
 
 
 def _faults_error(faults: dict[Path, str], usable: int) -> DatasetError:
-    lines = "".join(f"\n  {printable(path)}: {cause}" for path, cause in list(faults.items())[:MAX_LISTED])
-    if len(faults) > MAX_LISTED:
-        lines += f"\n  and {len(faults) - MAX_LISTED:,} more"
     cure = ", or pass --skip-unreadable to go on without them" if usable else ""
     return DatasetError(
-        f"{len(faults):,} of {counted(len(faults) + usable, 'mask')} cannot be used:{lines}\n"
+        f"{len(faults):,} of {counted(len(faults) + usable, 'mask')} cannot be used:{listed_faults(faults)}\n"
         f"Repair or replace them{cure}."
     )
 

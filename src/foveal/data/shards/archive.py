@@ -21,6 +21,8 @@ CLASS_FIELDS = "cls", "class", "label"
 TEXT_FIELDS = "txt", "text", "caption"
 _FIELDS = *CLASS_FIELDS, *TEXT_FIELDS, "json"
 _BLOCK = tarfile.BLOCKSIZE
+_MOST_PADDING = 16 * 2**20  # More zeros are a hole that a download left, or never end.
+_LARGEST = 2**40  # Of a file that is passed over.
 _NAMING = tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE
 
 
@@ -106,20 +108,23 @@ def _rank(name: str) -> tuple[int, bool]:
 
 def _entries(stream: Stream, start: int) -> Iterator[_Entry]:
     """The plain files. Archives that were joined end to end are read as one."""
-    offset, long_name, ended = start, None, False
+    offset, long_name, zeros = start, None, 0
     while True:
         block, offset = stream.read(offset, _BLOCK), offset + _BLOCK
-        if ended and not block:
+        if zeros and not block:
             return
-        if ended := bool(block) and not block.strip(b"\0"):
+        if block and not block.strip(b"\0"):
+            if (zeros := zeros + _BLOCK) > _MOST_PADDING:
+                raise Damaged(f"has over {_MOST_PADDING >> 20} MiB of zeros between its files")
             start = offset
             continue
+        zeros = 0
         try:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
         except tarfile.HeaderError:
             cause = "is cut short" if len(block) < _BLOCK else "is damaged"
             raise Damaged(cause if offset > _BLOCK else "is not a tar file" if block else "is empty") from None
-        if header.size < 0 or (header.type in _NAMING and header.size > MAX_TEXT_BYTES):
+        if not 0 <= header.size <= (MAX_TEXT_BYTES if header.type in _NAMING else _LARGEST):
             raise Damaged("is damaged")
         following = offset + -(-header.size // _BLOCK) * _BLOCK
         if header.type in _NAMING:

@@ -10,8 +10,8 @@ from contextlib import closing
 from itertools import islice, product, takewhile
 from pathlib import Path
 
-from foveal.data.files import holds_images, is_hidden
-from foveal.data.labelled import SPLITS, split_named
+from foveal.data.files import holds_images, is_hidden, walk
+from foveal.data.labelled import SPLITS, split_named, splits_in
 from foveal.data.shards.archive import read_shard
 from foveal.data.shards.streams import is_url, shown
 from foveal.data.text import some
@@ -52,16 +52,11 @@ def _may_lie_beside(path: Path) -> bool:
 
 def _under(root: str, most_folders: int | None = None) -> Iterator[str]:
     """Links are followed, as to another disk, but to each folder only once."""
-    met = {os.path.realpath(root)}
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for folder, below, names in islice(os.walk(root, onerror=fail, followlinks=True), most_folders):
-        real = {os.path.realpath(os.path.join(folder, name)): name for name in sorted(below) if not is_hidden(name)}
-        below[:] = [name for path, name in real.items() if path not in met]
-        met.update(real)
-        yield from (os.path.join(folder, name) for name in sorted(filter(_is_tar, names)) if not is_hidden(name))
+    met = set()
+    for folder, entries in islice(walk(Path(root)), most_folders):
+        if (real := os.path.realpath(folder)) not in met:
+            met.add(real)
+            yield from (str(folder / name) for name in entries.files if _is_tar(name))
 
 
 def find_shards(source: str | os.PathLike[str]) -> list[str]:
@@ -99,10 +94,7 @@ def _matching(part: str) -> list[str]:
         )
     if os.path.isfile(path):
         return [path]
-    try:
-        matches = list(_under(path)) if os.path.isdir(path) else sorted(glob.glob(path))
-    except OSError as error:
-        raise DatasetError(f"Cannot list {shown(path)}: {error.strerror}. Check its permissions.") from error
+    matches = list(_under(path)) if os.path.isdir(path) else sorted(glob.glob(path))
     found = list(filter(_is_tar, matches))
     if broken := [match for match in found if not os.path.isfile(match)]:
         raise DatasetError(f"{shown(broken[0])} is a broken link, or no plain file. Restore it, or remove it.")
@@ -116,7 +108,7 @@ def _matching(part: str) -> list[str]:
 
 def _split_in(name: str) -> str | None:
     """The last word that names one, as in imagenet1k-validation-03.tar."""
-    return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
+    return next(reversed(splits_in(name)), None)
 
 
 def split_shards(

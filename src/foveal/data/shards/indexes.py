@@ -1,6 +1,5 @@
 """What the files beside the shards say: how many samples each holds, and what the classes are called."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -12,14 +11,19 @@ from typing import Any
 from foveal.data.caption_text import clean
 from foveal.data.labelled import split_named
 from foveal.data.shards.streams import Download, base_name, is_url, shown
-from foveal.data.text import read_text
+from foveal.data.syntax.jsons import parse_json
+from foveal.data.text import decode, read_text
+from foveal.data.tree import parts_of
+from foveal.data.values import as_whole
 from foveal.errors import DatasetError
+
+MAX_NAMES = 1_000_000
 
 _INDEXES = "_info.json", "sizes.json", "info.json", "shardindex.json", "index.json"
 _ASKED_OF_SERVERS = 2  # Of those, since each miss is a request.
 _CLASS_FILES = "classnames.txt", "classes.txt"
 _MOST_BYTES = 64 * 2**20
-_MALFORMED = ValueError, TypeError, LookupError, AttributeError, RecursionError  # DatasetError is a ValueError.
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError  # DatasetError is a ValueError.
 
 
 def indexed_count(shards: Sequence[str]) -> int | None:
@@ -33,9 +37,9 @@ def indexed_count(shards: Sequence[str]) -> int | None:
         if count is None and not is_url(address):
             with suppress(*_MALFORMED):  # img2dataset's.
                 count = _json(re.sub(r"\.tar$", "", address) + "_stats.json")["successes"]
-        if not re.fullmatch(r"[0-9]{1,12}", str(count)):
+        if not (isinstance(count, str) and re.fullmatch(r"[0-9]{1,12}", count := as_whole(count))):
             return None
-        total += int(str(count))
+        total += int(count)
     return total or None
 
 
@@ -52,19 +56,21 @@ def _counts_in(folder: str) -> dict[str, Any]:
                 pairs = [(shard["url"], shard["nsamples"]) for shard in index["shardlist"]]
             else:  # open_clip's.
                 pairs = list(index.items())
-            return {base_name(file): count for file, count in pairs}
+            return {parts_of(shown(file))[-1]: count for file, count in pairs}
     return {}
 
 
 def _json(address: str) -> Any:
-    return json.loads(_text(address))
+    return parse_json(shown(address), _text(address), "{}")
 
 
 def _text(address: str) -> str:
     if not is_url(address):
         return read_text(Path(address), limit=_MOST_BYTES) if os.path.isfile(address) else ""
     with closing(Download(address)) as download:
-        return download.read(_MOST_BYTES).decode("utf-8-sig")
+        if len(raw := download.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+            raise DatasetError(f"{shown(address)} is over the limit of {_MOST_BYTES // 2**20} MiB. Give a smaller one.")
+    return decode(raw, shown(address))
 
 
 def _folder_of(address: str) -> str:
@@ -95,7 +101,9 @@ def read_class_names(file: str) -> tuple[str, ...]:
 
 def _names(text: str, address: str) -> tuple[str, ...]:
     """The first line names class 0. Classes that share a name, as two of ImageNet's do, get their numbers added."""
-    names = [clean(line) for line in text.rstrip().split("\n")]
+    if (text := text.rstrip()).count("\n") >= MAX_NAMES:
+        raise DatasetError(f"{shown(address)} is over the limit of {MAX_NAMES:,} classes. Give a list of their names.")
+    names = [clean(line) for line in text.split("\n")]
     if "" in names:
         raise DatasetError(
             f"{shown(address)}, line {names.index('') + 1}: it is empty. "

@@ -1,6 +1,5 @@
 """Where a sample has its class or its captions, and which of the two the shards hold."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +9,14 @@ from statistics import median
 from typing import Any
 
 from foveal.data.caption_text import MAX_CAPTION_CHARACTERS, clean
+from foveal.data.images import listed_faults
 from foveal.data.shards.archive import CLASS_FIELDS, TEXT_FIELDS, Record
-from foveal.data.text import counted, likely_encodings, printable
+from foveal.data.syntax.jsons import parse_json
+from foveal.data.text import counted, decode
 from foveal.errors import DatasetError
 
 _CLASS_KEYS = "label", "class", "cls", "class_name", "category", "class_id", "target"
 _CAPTION_KEYS = "caption", "captions", "text", "txt"
-_MOST_NAMED = 20
 _MOST_WORDS = 3  # In the typical name of a class.
 _IF_UNSORTED = "A sample's files must follow one another, as `tar --sort=name` puts them."
 
@@ -52,8 +52,8 @@ class Labels:
         if self.suffix == "json":
             value = _parsed(record).get(self.key)
         else:
-            value = re.split(r"[\r\n]", _decoded(record.fields[self.suffix], self.suffix))
-        values = [x for x in (value if isinstance(value, list) else [value]) if x is not None and x == x]  # NaN too.
+            value = _decoded(record.fields[self.suffix], self.suffix).split("\n")
+        values = [x for x in (value if isinstance(value, list) else [value]) if x is not None]
         if any(isinstance(x, list | dict) for x in values):
             raise Unusable(f"its {self} is neither text nor a number. Write it as one.")
         if not (texts := list(dict.fromkeys(filter(None, (clean(str(x)) for x in values))))):
@@ -84,20 +84,19 @@ def number_of(label: str) -> int | None:
 
 
 def _decoded(content: bytes, suffix: str) -> str:
-    for encoding in likely_encodings(content):
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := content.decode(encoding)):
-                return text.replace("\ufeff", "")
-    raise Unusable(f"its .{suffix} is not text. Write it as UTF-8.")
+    try:
+        return decode(content, suffix)
+    except DatasetError:
+        raise Unusable(f"its .{suffix} is not text. Write it as UTF-8.") from None
 
 
 def _parsed(record: Record) -> dict[str | None, Any]:
     """With its keys in lower case. A bare value has the key None."""
     text = _decoded(record.fields["json"], "json")
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Unusable(f"its .json is not valid ({error}). Write it again.") from None
+        value = parse_json("its .json is not valid", text, '{"label": "cat"}', objects=dict, numbers=True)
+    except DatasetError as error:
+        raise Unusable(str(error)) from None
     return {key.lower(): x for key, x in value.items()} if isinstance(value, dict) else {None: value}
 
 
@@ -164,7 +163,5 @@ def _texts(seen: Sequence[Record], labels: Labels) -> list[str]:
 def require_usable(faults: Mapping[str, str], *, skip_unreadable: bool, skippable: bool = True) -> None:
     """`faults` has the cause for each name."""
     if faults and not skip_unreadable:
-        lines = [f"\n  {printable(name)}: {cause}" for name, cause in faults.items()]
-        more = f"\n  and {len(lines) - _MOST_NAMED:,} more" * (len(lines) > _MOST_NAMED)
         cure = "\nRepair the shards, or pass --skip-unreadable to go on without them." * skippable
-        raise DatasetError(f"Cannot read {counted(len(lines), 'sample')}:{''.join(lines[:_MOST_NAMED])}{more}{cure}")
+        raise DatasetError(f"Cannot read {counted(len(faults), 'sample')}:{listed_faults(faults)}{cure}")

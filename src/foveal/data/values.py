@@ -1,10 +1,9 @@
 """Numbers, flags and names, as annotation files spell them."""
 
 import re
-from collections.abc import Sequence
+import reprlib
 
-from foveal.data.boxes.places import Place
-from foveal.data.boxes.records import Corners
+from foveal.data.places import Place
 from foveal.data.text import normalise
 
 MAX_LABEL_CHARACTERS = 1000
@@ -12,6 +11,8 @@ _LARGEST = 1e12
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_WHOLE = re.compile(r"(-?[0-9]+)[.,]00?")
+_EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]{1,18})?[eE]\+0[0-9]")
 _FLAGS = {
     **dict.fromkeys(("", "0", "0.0", "false", "no", "none", "nan", "unspecified"), False),
     **dict.fromkeys(("1", "1.0", "true", "yes"), True),
@@ -20,12 +21,14 @@ _FLAGS = {
 
 def shown(value: object) -> str:
     """A value in quotes, cut short for a message."""
-    text = str(value)
+    text = reprlib.repr(value) if isinstance(value, list | dict) else str(value)
     return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
 
 
 def to_number(value: object, what: str, place: Place, *, small: bool = False) -> float:
     """With `small`, the number is known to be under a thousand, so a comma can only be a decimal one."""
+    if type(value) is float and abs(value) < _LARGEST:  # Most are.
+        return value
     number = value
     if isinstance(value, str):
         text = value.strip().replace("−", "-")
@@ -42,6 +45,13 @@ def to_number(value: object, what: str, place: Place, *, small: bool = False) ->
     raise place.error(f"{what} is {found}. Write a number, such as {0.25 if small else 120}.")
 
 
+def as_whole(text: str) -> str:
+    """3 for the 3.0, 3,00 or 3.00E+00 that pandas and spreadsheets write. Any other text stays as it is."""
+    if found := _WHOLE.fullmatch(text):
+        return found[1]
+    return str(int(float(text))) if _EXPONENT.fullmatch(text) and float(text).is_integer() else text
+
+
 def to_size(width: object, height: object, place: Place) -> tuple[float, float] | None:
     """Tools write 0, -1 or nothing when they do not know."""
     if width in (None, "") or height in (None, ""):
@@ -51,22 +61,16 @@ def to_size(width: object, height: object, place: Place) -> tuple[float, float] 
 
 
 def to_flag(value: object, what: str, place: Place) -> bool:
-    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+    if isinstance(value, list | dict) or (flag := _FLAGS.get(str(value).strip().lower())) is None:
         raise place.error(f"{what} is {shown(value)}. Write 0 or 1.")
     return flag
 
 
 def to_label(text: str, place: Place) -> str:
-    if not (label := normalise(" ".join(text.rstrip("\0").split()))):
-        raise place.error("the class has no name. Give it one.")
-    if len(label) > MAX_LABEL_CHARACTERS:
+    if len(text := text.rstrip("\0").strip()) > MAX_LABEL_CHARACTERS:
         raise place.error(f"the class's name is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
+    if not (label := normalise(" ".join(text.split()))):
+        raise place.error("the class has no name. Give it one.")
     if re.search(r"[\x00-\x1f\x7f-\x9f]", label):
         raise place.error(f"the class's name {shown(ascii(label)[1:-1])} has a control character. Remove it.")
     return label
-
-
-def around(points: Sequence[float]) -> Corners:
-    """The box around x, y, x, y and so on."""
-    xs, ys = points[0::2], points[1::2]
-    return min(xs), min(ys), max(xs), max(ys)
