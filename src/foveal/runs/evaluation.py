@@ -1,100 +1,105 @@
-"""Which images `eval` scores, so that a figure never quietly includes training images."""
+"""What `eval` scores of any kind of data, so that a figure never quietly includes what the model was trained on."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from foveal.config import unknown_name
-from foveal.data.labelled import SPLITS, LabelledImages, Sample, split_named
-from foveal.data.survey import ImageFacts
-from foveal.data.text import counted, some
+from foveal.config import checked, unknown_name
+from foveal.data.labelled import SPLITS, split_named
+from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.data import check_images
+
+Member = TypeVar("Member")
+
+_NAMES = tuple[str, ...]
+_OF_SHARDS = {"train": _NAMES, "first": int, "fraction": float, "seed": int, "names": _NAMES}
 
 
-class Selection(NamedTuple):
-    samples: list[Sample]
-    split: str
-    labels: list[str]  # The model's classes, then any that its own data had only outside training.
-    skipped: int
-    seen_in_training: int
-    digests: list[str]  # Of each sample's pixels.
-    facts: dict[Path, ImageFacts]
+class Evaluation:
+    """One call of `evaluate`: what was asked for, what the model has seen, and what was scored in the end."""
 
+    def __init__(self, model: Path, split: str | None, *, skip_unreadable: bool = False, quiet: bool = False) -> None:
+        if checked(split, str | None, "split") not in (None, "all") and not split_named(str(split)):
+            raise ConfigError(unknown_name("split", str(split), [*SPLITS, "all"]))
+        self.asked = split and (split_named(split) or "all")
+        self.model, self.record, self.skip_unreadable = model, read_record(model), skip_unreadable
+        self.trained, self.held_out = set(self.record["train"]), set(self.record["val"])
+        self.console, self.split, self.skipped, self.seen = Console(quiet), "all", 0, 0
 
-def select(
-    data: LabelledImages,
-    model: Path,
-    classes: list[str],
-    split: str | None,
-    skip_unreadable: bool,
-    console: Console,
-) -> Selection:
-    """The test split, or else the validation split, or else every image that the model was not trained on."""
-    asked, record = split_asked(split), read_record(model)
-    trained, held_out = set(record["train"]), set(record["val"])
+    def note(self, *notes: str) -> None:
+        for note in notes:
+            self.console.say(f"Note: {note}")
 
-    name = asked or next((s for s in ("test", "val") if s in data.splits), "all")
-    recover_val = name == "val" and "val" not in data.splits and "train" in data.splits
-    if name not in (*data.splits, "all") and not recover_val:
-        raise DatasetError(f"{data.source} has no {name} split. Choose from: {', '.join(data.splits)}, all.")
-    if name != "all":
-        own = "train" if recover_val else name
-        data = replace(data, splits={own: data.splits[own]})
-    found = check_images(data, skip_unreadable, console)
-    notes = list(found.data.notes)
-    digests = {sample: found.facts[sample.path].digest for part in found.data.splits.values() for sample in part}
-    samples = [sample for part in found.data.splits.values() for sample in part]
+    def choose_split(self, splits: Collection[str], source: object, *, recover: bool = True) -> list[str]:
+        """The one asked for, or else test, val or all. Returns the data's own splits that must be read for it.
 
-    if recover_val:
-        samples = [sample for sample in samples if digests[sample] in held_out]
-        if not samples:
-            raise DatasetError(
-                f"{data.source} has no val split, nor the images that {model} held out. Use --split all."
+        With `recover`, data that has no validation split may hold what training took for one.
+        """
+        self.split = self.asked or next((name for name in ("test", "val") if name in splits), "all")
+        if self.split in splits:
+            return [self.split]
+        if self.split == "all":
+            return list(splits)
+        if self.split == "val" and recover and "train" in splits:
+            return ["train"]
+        raise DatasetError(f"{printable(source)} has no {self.split} split. Choose from: {', '.join(splits)}, all.")
+
+    def choose(
+        self, splits: Mapping[str, Sequence[Member]], digest: Callable[[Member], str], source: object, noun: str
+    ) -> list[Member]:
+        """Of the splits that `choose_split` named. From the model's own unsplit data, what it was not trained on."""
+        members = [(member, digest(member)) for part in splits.values() for member in part]
+        unseen = [pair for pair in members if pair[1] not in self.trained]
+        mostly_known = 2 * len(self.trained.intersection(own for _, own in members)) > len(self.trained)
+        if self.split == "val" and "val" not in splits:
+            if not (members := [pair for pair in members if pair[1] in self.held_out]):
+                raise DatasetError(
+                    f"{printable(source)} has no val split, nor what {self.model} held out. Use --split all."
+                )
+        elif self.asked is None and self.split == "all" and unseen and mostly_known:
+            members, self.split = unseen, "val" if all(own in self.held_out for _, own in unseen) else "unseen"
+            self.note(
+                f"The model was trained on this data, so only the {counted(len(unseen), noun)} that it did not train "
+                "on count. --split all scores them all."
             )
-    unseen = [sample for sample in samples if digests[sample] not in trained]
-    if split is None and name == "all" and unseen and 2 * len(trained.intersection(digests.values())) > len(trained):
-        samples, name = unseen, "val" if all(digests[sample] in held_out for sample in unseen) else "unseen"
-        notes.append(
-            f"The model was trained on this data, so only the {counted(len(unseen), 'image')} that it did not "
-            "train on count. --split all scores every image."
-        )
-    used = [digests[sample] for sample in samples]
-    notes += notes_on_use(used, record, "image")
-    labels = classes + record["untrained"]
-    require_trained((sample.label for sample in samples), labels, classes, data.source)
-    for note in notes:
-        console.say(f"Note: {note}")
-    return Selection(samples, name, labels, len(found.unreadable), sum(x in trained for x in used), used, found.facts)
+        self.account([own for _, own in members], noun)
+        return [member for member, _ in members]
 
+    def account(self, digests: Sequence[str], noun: str) -> None:
+        """Count what the model has seen of what is scored, and say so."""
+        count, self.seen = counted(len(digests), noun), sum(digest in self.trained for digest in digests)
+        if chose := sum(digest in self.held_out and digest not in self.trained for digest in digests):
+            self.note(f"{chose:,} of the {count} also chose the model, so the score is optimistic.")
+        if self.seen:
+            self.note(f"The model was trained on {self.seen:,} of the {count}, which flatters it.")
 
-def split_asked(split: str | None) -> str | None:
-    if split is not None and split != "all" and not split_named(split):
-        raise ConfigError(unknown_name("split", split, [*SPLITS, "all"]))
-    return split and (split_named(split) or "all")
+    def labels(self, classes: Sequence[str], present: Iterable[str], source: object) -> list[str]:
+        """The model's classes, then any that its own data had only outside training. No other may be present."""
+        labels = list(dict.fromkeys([*classes, *self.record["untrained"]]))
+        if unknown := sorted(set(present) - set(labels)):
+            raise DatasetError(
+                f"{printable(source)} has classes that the model was not trained on: {some(unknown, 10)}. "
+                f"Remove them, or rename them to one of: {some(classes, 20)}."
+            )
+        return labels
+
+    def result(self, scores: Mapping[str, Any]) -> dict[str, Any]:
+        return {"split": self.split, "skipped": self.skipped, "seen_in_training": self.seen, **scores}
 
 
 def read_record(model: Path) -> dict[str, Any]:
     """The digests of what a model was trained and validated on, and the classes that it was not trained on."""
-    saved = files.read_json(model / folder.SPLITS) if (model / folder.SPLITS).exists() else {}
-    return {"train": [], "val": [], "untrained": []} | saved
-
-
-def notes_on_use(digests: list[str], record: Mapping[str, Any], noun: str) -> list[str]:
-    trained, held_out, notes, count = set(record["train"]), set(record["val"]), [], counted(len(digests), noun)
-    if chose := sum(digest in held_out and digest not in trained for digest in digests):
-        notes.append(f"{chose:,} of the {count} also chose the model, so the score is optimistic.")
-    if seen := sum(digest in trained for digest in digests):
-        notes.append(f"The model was trained on {seen:,} of the {count}, which flatters it.")
-    return notes
-
-
-def require_trained(present: Iterable[str], labels: list[str], classes: list[str], source: object) -> None:
-    if unknown := sorted(set(present) - set(labels)):
-        raise DatasetError(
-            f"{source} has classes that the model was not trained on: {some(unknown, 10)}. "
-            f"Remove them, or rename them to one of: {some(classes, 20)}."
-        )
+    path = folder.current(model, folder.SPLITS)
+    record = files.read_json(path) if path.exists() else {}
+    with files.reading(path):
+        for key in ("train", "val", "untrained"):
+            if not isinstance(names := record.setdefault(key, []), list) or not all(type(x) is str for x in names):
+                raise ValueError(f"its {key} is not a list of names")
+        if "shards" in record:
+            shards = {key: checked(record["shards"][key], hint, f"shards.{key}") for key, hint in _OF_SHARDS.items()}
+            if not 0 <= shards["fraction"] < 1:
+                raise ValueError("its shards.fraction is not from 0 to 1")
+            record["shards"] |= {key: shards[key] for key in ("fraction", "seed")}
+    return record

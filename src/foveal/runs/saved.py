@@ -1,18 +1,17 @@
 """The image classifier in a model folder."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from foveal.config import checked, from_dict
+from foveal.config import from_dict
 from foveal.data.preprocess import Preprocessing
-from foveal.errors import ConfigError, ModelError
-from foveal.models.checkpoints import load_weights
-from foveal.models.classifier import Classifier
-from foveal.models.pretrained.backbones import Source
+from foveal.errors import ModelError
+from foveal.models.classifier import Classifier, sides
+from foveal.models.pretrained.backbones import Source, load_backbone
 from foveal.models.registry import build
-from foveal.runs import files, folder
+from foveal.runs.restoring import SavedFolder, require_local
 
 
 class Saved(NamedTuple):
@@ -24,23 +23,38 @@ class Saved(NamedTuple):
 
 def read_classifier(path: Path, backbone: Source | None = None) -> Saved:
     """The model comes on the CPU, in evaluation mode. Of a matcher or a segmenter, this is the image tower."""
-    config = folder.read_config(path)
-    if config["task"] not in ("classify", "match", "segment") or "kind" in config:
-        raise ModelError(
-            f"{path} holds {config.get('kind', config['task'])!r}, not an image classifier. Give another folder."
-        )
-    folder.require_weights(path)
-    towered = config["task"] != "classify"
-    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-        preprocessing = from_dict(Preprocessing, config["preprocessing"], "preprocessing.")
-        classes = [] if towered else list(checked(config["classes"], tuple[str, ...], "classes"))
-        try:
-            model = build(config["model"], backbone)
-        except (ConfigError, ModelError) as error:
-            raise ModelError(f"Cannot build the model in {path / folder.CONFIG}. {error}") from error
+    return classifier_in(SavedFolder(path), backbone)
+
+
+def classifier_in(saved: SavedFolder, backbone: Source | None = None) -> Saved:
+    if saved.holds not in ("classify", "match", "segment"):
+        raise ModelError(f"{saved.path} holds {saved.holds!r}, not an image classifier. Give another folder.")
+    towered, spec, preprocessing = saved.holds != "classify", saved.spec(), preprocessing_in(saved)
+    classes = [] if towered else saved.names("classes")
+    with saved.opening():
+        backbone = backbone_of(spec, backbone)
+    with saved.building():
+        model = build(spec, backbone)
         if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
             raise ValueError("its classes or channels do not match its model")
-    weights = folder.under("tower." if towered else "", files.read_tensors(path / folder.WEIGHTS))
-    load_weights(model, weights, path / folder.WEIGHTS)
+    saved.fill(model, "tower." if towered else "")
     model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
-    return Saved(model.eval(), preprocessing, classes, config)
+    return Saved(model, preprocessing, classes, saved.config)
+
+
+def preprocessing_in(saved: SavedFolder) -> Preprocessing:
+    with saved.reading():
+        preprocessing = from_dict(Preprocessing, saved.config["preprocessing"], "preprocessing.")
+        sides((preprocessing.height, preprocessing.width))
+        return preprocessing
+
+
+def backbone_of(spec: Mapping[str, Any], source: Source | None) -> Source | None:
+    """An adapter's backbone, opened. If it is not to be found, `build` will say why."""
+    if "backbone" not in spec or spec["name"] == "finetune":
+        return source
+    if source is None:
+        require_local(source := spec["backbone"]["name"], "--backbone")
+        if source is None or (os.path.isabs(source) and not os.path.isdir(source)):
+            return None
+    return load_backbone(source)

@@ -1,7 +1,6 @@
 """A saved model that completes images, ready to use."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,28 +8,27 @@ import numpy as np
 import torch
 from PIL import Image
 
-from foveal.data.galleries.gallery import Gallery, Picture
+from foveal.config import checked
 from foveal.data.holes import Holed, open_holed
 from foveal.data.preprocess import to_image, to_pixels
-from foveal.data.text import printable
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.runs.completing import saved
-from foveal.runs.completing.data import load_pixels, read_gallery, set_apart
-from foveal.runs.completing.results import scores_of
 from foveal.runs.console import Console
-from foveal.runs.evaluation import notes_on_use, read_record, split_asked
-from foveal.runs.predictor import Inputs, expand, report_unreadable
+from foveal.runs.evaluation import Evaluation
+from foveal.runs.predictor import Predictor
+from foveal.runs.sources import Inputs, Unreadable, expand
 from foveal.tasks.complete import complete
 
 
-class CompletePredictor:
+class CompletePredictor(Predictor):
     """What `foveal.load` returns. `model` is ReTreever or one of its baselines, which takes tensors."""
 
     task = "complete"
 
     def __init__(self, path: Path, device: torch.device) -> None:
         found = saved.read(path)
-        self.model, self._canvas, self._unseen, self._path = found.model.to(device), found.canvas, found.unseen, path
+        super().__init__(path, found.model.to(device))
+        self._canvas, self._unseen = found.canvas, found.unseen
 
     def predict(
         self, inputs: Inputs, *, share: float | None = None, skip_unreadable: bool = False
@@ -42,68 +40,43 @@ class CompletePredictor:
         """
         return list(self._predictions(inputs, share, skip_unreadable, Console()))
 
-    def evaluate(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str | None = None,
-        skip_unreadable: bool = False,
-        quiet: bool = False,
-    ) -> dict[str, Any]:
-        """The log-likelihood of a pixel: by default on the test split, or else on images it was not trained on."""
-        asked, console, record = split_asked(split), Console(quiet), read_record(self._path)
-        gallery = read_gallery(data, skip_unreadable, console)
-        name, pictures = self._chosen(gallery, asked, record)
-        seen, unseen = set_apart(pictures, self._unseen)
-        if not seen:  # Then there is nothing to tell them apart from.
-            seen, unseen = unseen, []
-        used, trained = [picture.digest for picture in seen], set(record["train"])
-        for note in gallery.notes + notes_on_use(used, record, "image"):
-            console.say(f"Note: {note}")
-        own, apart = (load_pixels(x, self._canvas, what, console) for x, what in ((seen, name), (unseen, "unseen")))
-        scores = scores_of(self.model, self._canvas, own, apart, console)
-        return {
-            "split": name,
-            "skipped": gallery.skipped,
-            "seen_in_training": sum(x in trained for x in used),
-            **scores,
-        }
-
     def explain(self, *_: Any, **__: Any) -> NoReturn:
         raise ModelError(
             f"{self._path} completes images, and has no layers to draw. `foveal predict` draws what it was given, "
             "its completion and its deviation."
         )
 
-    def _chosen(self, gallery: Gallery, asked: str | None, record: dict[str, Any]) -> tuple[str, list[Picture]]:
-        name = asked or next((split for split in ("test", "val") if split in gallery.splits), "")
-        everything, trained, held_out = gallery.pictures, set(record["train"]), set(record["val"])
-        if name in gallery.splits or name == "all":
-            return name, gallery.splits.get(name, everything)
-        seen, unseen = set_apart(everything, self._unseen)
-        if name == "val" and (held := [picture for picture in seen if picture.digest in held_out]):
-            return name, held + unseen
-        if name:
-            raise DatasetError(
-                f"{printable(gallery.source)} has no {name} split. Choose from: {', '.join(gallery.splits)}, all."
-            )
-        new = [picture for picture in seen if picture.digest not in trained]
-        if not new or len(new) == len(seen):
-            return "all", everything
-        return "val" if all(picture.digest in held_out for picture in new) else "unseen", new + unseen
+    def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
+        from foveal.runs.completing.data import load_pixels, read_gallery, set_apart
+        from foveal.runs.completing.results import scores_of
+
+        console = evaluation.console
+        gallery = read_gallery(data, evaluation.skip_unreadable, console)
+        evaluation.skipped = gallery.skipped
+        evaluation.note(*gallery.notes)
+        names = evaluation.choose_split(gallery.splits, gallery.source)
+        parts = {name: set_apart(gallery.splits[name], self._unseen) for name in names}
+        # With no seen classes, there is nothing to tell the others apart from.
+        if not any(own for own, _ in parts.values()):
+            parts = {name: (apart, []) for name, (_, apart) in parts.items()}
+        splits = {name: own for name, (own, _) in parts.items()}
+        seen = evaluation.choose(splits, lambda picture: picture.digest, gallery.source, "image")
+        unseen = [picture for _, apart in parts.values() for picture in apart]
+        own = load_pixels(seen, self._canvas, evaluation.split, console)
+        return scores_of(self.model, self._canvas, own, load_pixels(unseen, self._canvas, "unseen", console), console)
 
     def _predictions(
         self, inputs: Inputs, share: float | None, skip_unreadable: bool, console: Console
     ) -> Iterator[dict[str, Any]]:
+        share = checked(share, float | None, "share")
         if share is not None and not 0 < share < 1:
             raise ConfigError(f"share must be above 0 and below 1; got {share}.")
-        sources, failures = expand(inputs), []
-        for name, source in sources:
-            try:
-                yield {"input": name, **self._completed(name, open_holed(source), share)}
-            except DatasetError as error:
-                failures.append(str(error))
-        report_unreadable(failures, len(sources), skip_unreadable, console)
+        unreadable = Unreadable(skip_unreadable, console)
+        for name, _, result in unreadable.each(
+            expand(inputs), lambda name, x: self._completed(name, open_holed(x), share)
+        ):
+            yield {"input": name, **result}
+        unreadable.report()
 
     def _completed(self, name: object, holed: Holed, share: float | None) -> dict[str, Any]:
         canvas, (image, visible) = self._canvas, holed
@@ -116,7 +89,7 @@ class CompletePredictor:
         if share is not None or visible is None:
             count = canvas.pixels if share is None else max(1, round(share * len(places)))
             known = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(0))[:count]]
-        mean, std = complete(self.model, canvas, small, known)
+        mean, std = map(self._finite, complete(self.model, canvas, small, known))
         read = torch.zeros(canvas.area, dtype=torch.bool).index_fill(0, known, True).view_as(given)
         errors, filled = (mean - small)[:, given & ~read] / 255, to_image(mean)
         if visible is not None and share is None:

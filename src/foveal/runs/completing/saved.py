@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from foveal.config import checked, from_dict
+from foveal.config import from_dict
 from foveal.data.canvas import Canvas
 from foveal.errors import ModelError
-from foveal.models.checkpoints import load_weights
+from foveal.models.classifier import sides
 from foveal.models.retreever import QueryModel, create_query_model
-from foveal.runs import files, folder
+from foveal.runs.restoring import SavedFolder
 
 
 class SavedCompleter(NamedTuple):
@@ -22,14 +20,16 @@ class SavedCompleter(NamedTuple):
 
 def read(path: Path) -> SavedCompleter:
     """The model comes on the CPU, in evaluation mode."""
-    config = folder.read_config(path)
-    if config["task"] != "complete":
+    saved = SavedFolder(path)
+    if saved.holds != "complete":
         raise ModelError(f"{path} does not complete images. Give a folder that was trained with --task complete.")
-    folder.require_weights(path)
-    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-        model, canvas = create_query_model(**config["model"]), from_dict(Canvas, config["canvas"], "canvas.")
-        if not canvas.model_options.items() <= model.describe()["options"].items():
+    spec = saved.spec()
+    with saved.building():
+        model = create_query_model(**spec)
+    with saved.reading():
+        canvas = from_dict(Canvas, saved.config["canvas"], "canvas.")
+        sides((canvas.height, canvas.width))
+        if not 0 <= canvas.least_std <= 0.5 or not canvas.model_options.items() <= model.describe()["options"].items():
             raise ValueError("its canvas does not match its model")
-        unseen = checked(config["unseen"], tuple[str, ...], "unseen")
-    load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
-    return SavedCompleter(model.eval(), canvas, unseen, config)
+    saved.fill(model)
+    return SavedCompleter(model, canvas, tuple(saved.names("unseen")), saved.config)

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from typing import Any
@@ -24,14 +25,13 @@ from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.build import untrained
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.proposals import Clue
-from foveal.report.boxes import PALETTE, Drawn, with_boxes
 from foveal.runs.console import Console
 from foveal.runs.devices import choose_device
 from foveal.runs.finding.predictor import DetectPredictor
 from foveal.runs.finding.search import Boxes, joined, look, merged, one_label_each, probabilities
 from foveal.runs.finding.sights import framing_of
 from foveal.runs.loading import load
-from foveal.runs.predictor import Inputs, expand, report_unreadable
+from foveal.runs.sources import Inputs, Unreadable, expand
 
 _VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this share of its size.
 
@@ -67,6 +67,8 @@ class Found:
 
     def draw(self, image: ImageSource | None = None) -> Image.Image:
         """The image with its boxes. Give it again if it was not a file."""
+        from foveal.report.boxes import PALETTE, Drawn, with_boxes  # Slow to import.
+
         if image is None and self._file is None:
             raise ConfigError("This image was not a file, so it was not kept. Give it again: found.draw(image).")
         colours = {label: PALETTE[index % len(PALETTE)] for index, label in enumerate(self.counts)}
@@ -119,29 +121,29 @@ def finds(
     quiet: bool = False,
 ) -> Iterator[Found]:
     """Results as they come. Every argument is checked before a model is loaded."""
-    if threshold is not None and not 0 <= checked(threshold, float, "threshold") <= 1:
+    threshold, tile = checked(threshold, float | None, "threshold"), checked(tile, int | None, "tile")
+    if threshold is not None and not 0 <= threshold <= 1:
         raise ConfigError(f"threshold must be from 0 to 1; got {threshold}.")
-    check_tile(DEFAULT_TILE if tile is None else checked(tile, int, "tile"))
+    check_tile(DEFAULT_TILE if tile is None else tile)
     shown, sources, console = _opened(examples), expand(images), Console(quiet)
     detector, own_tile = _detector(model, backbone, device)
-    tile, threshold = own_tile if tile is None else int(tile), detector.threshold if threshold is None else threshold
+    tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
     least = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
-    framing, failures = framing_of(detector), []
+    framing, unreadable = framing_of(detector), Unreadable(skip_unreadable, Console())
 
     def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
         """Each view's pixels, and how many views its image has."""
-        for name, source in sources:
-            try:
-                image = open_image(source)
-            except DatasetError as error:
-                failures.append(str(error))
-                continue
+        for name, source, image in unreadable.each(sources, lambda _, source: open_image(source)):
             own = views(*image.size, tile)
             origin = name, source if isinstance(source, str | os.PathLike) else None
             yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
 
     stream, parts = pieces(), []
-    with console.counting("Searching", len(sources)) as advance:
+    with (
+        console.counting("Searching", len(sources))
+        if isinstance(sources, list)
+        else nullcontext(lambda _: None) as advance
+    ):
         with detector.searching():
             labels, clues = _clues(detector, shown)
         while batch := list(islice(stream, _VIEWS_AT_ONCE)):
@@ -157,9 +159,9 @@ def finds(
                 if len(parts) == count:
                     yield _result(origin, size, parts, labels, detector.nms)
                     parts = []
-    if failures and len(failures) == len(sources):
-        raise DatasetError("No image can be searched:\n  " + "\n  ".join(failures))
-    report_unreadable(failures, len(sources), skip_unreadable, Console())
+    if unreadable.failures and len(unreadable.failures) == unreadable.count:
+        raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
+    unreadable.report()
 
 
 def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Image, list[float] | None]]:
@@ -206,7 +208,7 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
     elif backbone is not None or device is not None:
         raise ConfigError("This model is loaded already. Leave out backbone and device, or give its folder.")
     if isinstance(model, DetectPredictor):
-        return model.model, model.settings.tile
+        return model.model, model._settings.tile
     if not isinstance(model, IADETR):
         kind = f"a model for {model.task!r}" if hasattr(model, "task") else f"of type {type(model).__name__}"
         raise ConfigError(f"find needs a detector, and this is {kind}. Leave out --model, or train one on boxes.")

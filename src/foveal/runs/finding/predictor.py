@@ -1,28 +1,28 @@
 """A saved detector, ready to use."""
 
 import os
+import shlex
+import subprocess
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from foveal.config import Detect, checked, from_dict
 from foveal.data.text import printable
 from foveal.data.tiles import check_tile
-from foveal.errors import DatasetError, ModelError
+from foveal.errors import ModelError
 from foveal.runs import files, folder
-from foveal.runs.console import Console
-from foveal.runs.evaluation import select
-from foveal.runs.finding.cache import CellCache
-from foveal.runs.finding.data import as_images, named, read_scenes
-from foveal.runs.finding.results import asked_of, scored
+from foveal.runs.evaluation import Evaluation
 from foveal.runs.finding.saved import read_detector
-from foveal.runs.finding.sights import Sights
+from foveal.runs.predictor import Predictor, path_of
+
+_NAMED_INPUTS = 3
 
 
-class DetectPredictor:
+class DetectPredictor(Predictor):
     """What `foveal.load` returns. Give it to `foveal.find` as `model`. `classes` are those that it was trained on."""
 
     task = "detect"
@@ -31,8 +31,11 @@ class DetectPredictor:
         sized = {} if image_size is None else {"image_size": checked(image_size, int, "A detector's image_size")}
         model, config = read_detector(path, backbone, **sized)
         with files.reading(path / folder.CONFIG):
-            self.settings = from_dict(Detect, config.get("training", {}).get("detect", {}))
-        self.model, self.classes, self._path = model.to(device), model.classes, path
+            training = checked(config.get("training", {}), dict[str, Any], "training")
+            self._settings = from_dict(Detect, training.get("detect", {}), "training.detect.")
+            check_tile(self._settings.tile)
+        super().__init__(path, model.to(device), model.classes)
+        self._backbone = backbone
 
     def evaluate(
         self,
@@ -51,34 +54,34 @@ class DetectPredictor:
         A class is unseen if the model was not trained on it, or if `unseen` names it. The other options replace the
         run's `detect` settings.
         """
-        changes = {key: x for key, x in {"draws": draws, "absent": absent, "tile": tile}.items() if x is not None}
-        console, settings = Console(quiet), from_dict(Detect, asdict(self.settings) | changes)
-        check_tile(settings.tile)
-        source = read_scenes(data, skip_unreadable, settings.drop_hard)
-        names = filter(None, map(str.strip, unseen.split(","))) if isinstance(unseen, str) else unseen or ()
-        apart = named(names, source.classes, "--unseen")
-        if known := sorted(set(apart) & set(self.classes)):
-            raise DatasetError(f"{self._path} was trained on {', '.join(known)}. Leave that out of --unseen.")
-        chosen = select(as_images(source), self._path, [""], split, skip_unreadable, console)
-        paths = {sample.path for sample in chosen.samples}
-        own = source.splits.get(chosen.split) or [scene for scenes in source.splits.values() for scene in scenes]
-        scenes = list({scene.path: scene for scene in own if scene.path in paths}.values())
-        others = [scene for scene in source.splits.get("train", ()) if scene.path not in paths]
-        asked = asked_of(scenes, self.classes, settings, others if chosen.split != "test" else ())
-        sights = Sights(self.model, settings.tile, CellCache(self.model.eye))
-        scores = scored(self.model, sights, scenes, asked, self.classes, console)[0]
-        if scores["ap50"] is None:
-            raise DatasetError(
-                f"No class is in two of these images of {printable(data)}, so none can be scored: its example must "
-                "come from another image. Give more images."
-            )
-        skipped = chosen.skipped + source.skipped
-        return {"split": chosen.split, "skipped": skipped, "seen_in_training": chosen.seen_in_training, **scores}
+        from foveal.runs.finding.evaluation import scores_of
 
-    def predict(self, *_: Any, **__: Any) -> None:
+        changes = {key: x for key, x in {"draws": draws, "absent": absent, "tile": tile}.items() if x is not None}
+        settings = from_dict(Detect, asdict(self._settings) | changes)
+        check_tile(settings.tile)
+        names = filter(None, map(str.strip, unseen.split(","))) if isinstance(unseen, str) else unseen or ()
+        names = checked(list(names) if isinstance(names, Iterable) else names, tuple[str, ...], "unseen")
+        evaluation = Evaluation(self._path, split, skip_unreadable=skip_unreadable, quiet=quiet)
+        return self._result(evaluation, scores_of(self.model, settings, path_of(data), names, evaluation))
+
+    def predict(self, inputs: Any = (), **_: Any) -> NoReturn:
+        """A detector needs an example, so this raises an error that gives the `find` command for these inputs."""
         raise ModelError(
-            f"{self._path} finds things from an example. Use `foveal find IMAGE --example FILE --model {self._path}`, "
-            "or foveal.find in Python."
+            f"{self._path} finds things from an example of them. Run\n  {self._command(inputs)}\n"
+            "where EXAMPLE is a picture of the thing, or FILE:X1,Y1,X2,Y2 for a box in one. In Python: "
+            "foveal.find(foveal.Example(image, box), images, predictor)."
         )
 
-    explain = predict
+    def explain(self, image: Any = (), **_: Any) -> NoReturn:
+        raise ModelError(
+            f"{self._path} is a detector, and has no maps of attention. To see what it finds, run\n"
+            f"  {self._command(image)} --draw drawn"
+        )
+
+    def _command(self, inputs: Any) -> str:
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        paths = [x for x in given if isinstance(x, str | os.PathLike)]
+        words = ["foveal", "find", *(paths if 0 < len(paths) <= _NAMED_INPUTS else ["IMAGES"])]
+        words += ["--example", "EXAMPLE", "--model", self._path]
+        words += ["--backbone", self._backbone] * isinstance(self._backbone, str | os.PathLike)
+        return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([printable(os.fspath(x)) for x in words])

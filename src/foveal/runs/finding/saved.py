@@ -3,32 +3,39 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
-from foveal.models.checkpoints import load_weights
+from foveal.models.classifier import sides
+from foveal.models.finder.backbones import reopen_eye
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
-from foveal.runs import files, folder
+from foveal.runs.restoring import SavedFolder, require_local
+from foveal.runs.saved import backbone_of
 
 
 def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IADETR, dict[str, Any]]:
     """The model, on the CPU and in evaluation mode, and the folder's config. `options` replace the saved ones."""
-    config = folder.read_config(path)
-    if config["task"] != "detect":
-        raise ModelError(f"{path} holds a model for {config['task']!r}, not a detector. Train one on boxes.")
-    folder.require_weights(path)
-    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-        classes = list(checked(config["classes"], tuple[str, ...], "classes"))
-        spec = {**config["model"], "options": {**config["model"]["options"], **options}}
-        try:
-            model = build_detector(spec, backbone)
-        except (ConfigError, ModelError) as error:
-            raise ModelError(f"Cannot build the model in {path / folder.CONFIG}. {error}") from error
-    weights, changed = files.read_tensors(path / folder.WEIGHTS), spec["options"] != config["model"]["options"]
-    if changed and {key: x.shape for key, x in weights.items()} != {k: x.shape for k, x in model.own_state().items()}:
+    saved = SavedFolder(path)
+    if saved.holds != "detect":
+        raise ModelError(f"{path} holds a model for {saved.holds!r}, not a detector. Train one on boxes.")
+    spec, classes = saved.spec(), saved.names("classes")
+    with saved.opening():
+        changed, spec["options"] = not options.items() <= spec["options"].items(), spec["options"] | options
+        if (eye := spec["backbone"])["kind"] == "foveal":
+            backbone = backbone_of(eye["model"], backbone)
+        else:
+            require_local(eye["name"] if backbone is None else None, "--backbone")
+            backbone = reopen_eye(eye, backbone)
+    with saved.building():
+        model = build_detector(spec, backbone)
+        sides((model.image_size, model.example_size))
+        if model.eye.is_owl != (model.eye.largest is not None) or not 0 <= model.threshold <= 1:
+            raise ValueError("its backbone is of another kind than it says, or its threshold is not from 0 to 1")
+    if changed and _shapes(saved.weights) != _shapes(model.own_state()):
         raise ConfigError(f"The weights in {path} do not fit the model with {options}. Leave out --arch.")
-    load_weights(model, weights, path / folder.WEIGHTS)
+    saved.fill(model)
     model.classes = classes
-    return model.eval(), config
+    return model, saved.config
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.shape for key, value in weights.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -42,7 +43,14 @@ class Sights:
         self.ways = range(2 if crops and model.on_owl else 1)
         self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
         self._room = memory_gb * 1e9
-        self.open = lru_cache(2)(open_image)
+        self._open = lru_cache(2)(open_image)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a spawned worker, which makes pixels only, and so needs no model."""
+        return {key: value for key, value in vars(self).items() if key not in ("model", "_open")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=lru_cache(2)(open_image))
 
     def views(self, scene: Scene) -> list[View]:
         return views(scene.width, scene.height, self.tile)
@@ -57,6 +65,8 @@ class Sights:
                 starts = list(range(0, len(new), _AT_ONCE))
                 first = world.current().part(len(starts)).start
                 for start in starts[first:] + starts[:first]:
+                    if self.cache.full:  # The rest would only be thrown away.
+                        break
                     advance(len(self._add(new[start : start + _AT_ONCE])))
 
     def target(self, scene: Scene, view: View) -> Tensor:
@@ -70,7 +80,7 @@ class Sights:
         return Pictures.of(images, 1 if self.cache else self.framing.stride)
 
     def _pixels(self, key: _Key) -> tuple[Tensor, Corners]:
-        image: Image.Image = self.open(key[0])
+        image: Image.Image = self._open(key[0])
         if key[2] is None:
             return self.framing.target(image, key[1]), WHOLE
         given = (image.crop(whole_pixels(key[1], image.size)), None) if self.crops else (image, key[1])
@@ -89,6 +99,7 @@ class Sights:
             if key not in self._kept and found[0].nbytes <= self._room:
                 self._kept[key], self._room = found, self._room - found[0].nbytes
             return found
-        while key not in self._names or (cells := self.cache.get(self._names[key][0])) is None:
-            self._add([key])
+        if key not in self._names or (cells := self.cache.get(self._names[key][0])) is None:
+            cells = self.cache.get(*self._add([key]))
+        assert cells is not None
         return cells, self._names[key][1]

@@ -1,59 +1,37 @@
-"""Which clouds, series or texts `eval` scores, so that a figure never quietly includes training data."""
+"""Scores of a model of clouds, series or texts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from foveal.data.items import NOUNS, Item, Items
+from foveal.data.items import NOUNS
+from foveal.data.sets.item_set import ItemSet
 from foveal.data.sets.splits import Digests, label_counts, make_splits
-from foveal.data.text import counted, printable
-from foveal.errors import DatasetError
-from foveal.runs.console import Console
-from foveal.runs.evaluation import notes_on_use, read_record, require_trained, split_asked
+from foveal.runs.evaluation import Evaluation
 from foveal.runs.items.data import labelled_for, read_items
 from foveal.runs.items.saved import Saved
+from foveal.tasks import classify
+from foveal.tasks.items import judge, tally
 
 
-class Selection(NamedTuple):
-    data: Items
-    items: list[Item]
-    split: str
-    labels: list[str]  # The model's classes, then any that its own data had only outside training.
-    seen: int
-
-
-def select(
-    source: str | PathLike[str], model: Path, saved: Saved, split: str | None, skip_unreadable: bool, console: Console
-) -> Selection:
-    """The test split, or else the validation split, or else all that the model was not trained on."""
-    name, record = split_asked(split), read_record(model)
-    settings = replace(saved.settings, skip_unreadable=skip_unreadable)
-    data, _ = labelled_for(read_items(source, settings, console, saved.columns), saved.model.task, fixed=True)
-    digests, notes, noun = Digests(data), list(data.notes), NOUNS[data.kind]
-    same = digests.fingerprint(data, "train", "val") == record.get("data")
-    if same and name != "all":
+def scores_of(saved: Saved, source: str, evaluation: Evaluation) -> Mapping[str, Any]:
+    model, console, each = saved.model, evaluation.console, saved.model.task == "segment"
+    settings = replace(saved.settings, skip_unreadable=evaluation.skip_unreadable)
+    data, _ = labelled_for(read_items(source, settings, console, saved.columns), model.task, fixed=True)
+    evaluation.note(*data.notes)
+    digests, evaluation.skipped = Digests(data), data.skipped
+    same = digests.fingerprint(data, "train", "val") == evaluation.record.get("data")
+    if same and evaluation.asked != "all":
         data = make_splits(data, settings, digests)  # As in training, which may have cut series.
-    name = name or next((own for own in ("test", "val") if own in data.splits), "all")
-    if name not in (*data.splits, "all"):
-        raise DatasetError(f"{printable(source)} has no {name} split. Choose from: {', '.join(data.splits)}, all.")
-    items = [item for own, members in data.splits.items() if name in (own, "all") for item in members]
-
-    trained = set(record["train"])
-    unseen = [item for item in items if digests(item) not in trained]
-    if split is None and name == "all" and unseen and 2 * (len(items) - len(unseen)) > len(trained):
-        items, name = unseen, "unseen"
-        notes.append(
-            f"The model was trained on this data, so only the {counted(len(unseen), noun)} that it did not train on "
-            "count. --split all scores them all."
-        )
-    notes += notes_on_use([digests(item) for item in items], record, noun)
-    if same and name == "all" and len(unseen) == len(items):  # Training cut its series, so no digest shows it.
-        notes.append("The model was trained on most of this data, which flatters it.")
-    notes += saved.coding.doubts(items, data.channels)
-    labels = saved.classes + record["untrained"]
-    present = label_counts(replace(data, splits={"all": items}), "all", each=saved.model.task == "segment")
-    require_trained(present, labels, saved.classes, source)
-    for note in notes:
-        console.say(f"Note: {note}")
-    return Selection(data, items, name, labels, sum(digests(item) in trained for item in items))
+    splits = {name: data.splits[name] for name in evaluation.choose_split(data.splits, source)}
+    chosen = evaluation.choose(splits, digests, source, NOUNS[data.kind])
+    if same and evaluation.split == "all" and not evaluation.seen:  # Training cut its series, so no digest shows it.
+        evaluation.note("The model was trained on most of this data, which flatters it.")
+    evaluation.note(*saved.coding.doubts(chosen, data.channels))
+    present = label_counts(replace(data, splits={"all": chosen}), "all", each=each)
+    labels = evaluation.labels(saved.classes, present, source)
+    items = ItemSet(chosen, data, saved.coding, labels, each=each)
+    with console.counting("Scoring", len(items)) as advance:
+        if each:
+            return tally(model, items, labels, advance).scores()
+        return classify.score(judge(model, items, advance), labels)

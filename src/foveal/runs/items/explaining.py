@@ -1,5 +1,6 @@
 """Pictures of what a model looks at in a cloud, a series or a text."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,23 +21,24 @@ _QUERIES = 32  # Of a tree head, spread over the series.
 
 
 @torch.no_grad()
-def explain(model: ItemModel, items: ItemSet, layer: int | None) -> dict[int, Image.Image]:
+def explain(
+    model: ItemModel, items: ItemSet, layer: int | None, finite: Callable[[Tensor], Tensor]
+) -> dict[int, Image.Image]:
     """Of the set's first item, as far as the model reads it at once."""
     sample, device = items.sample(items.views(0)[0]), next(model.parameters()).device
     inputs: Any = [x if x is None else x.to(device) for x in padded([sample]).inputs]
     part = f", {sample.length:,} of {items.coded[0].length:,} points" if sample.length < items.coded[0].length else ""
     if not hasattr(model.trunk, "attention_maps"):
         captions_of(1, layer)
-        return {
-            0: _sheet(sample, items.coding, model.influence(*inputs), f"the gradient of the answer{part}", "gradient")
-        }
+        sizes = finite(model.influence(*inputs))
+        return {0: _sheet(sample, items.coding, sizes, f"the gradient of the answer{part}", "gradient")}
     maps = model.attention_maps(*inputs)
     rows = ["latent"] * len(maps)
     if isinstance(model.head, TreeHead):
         chosen = torch.linspace(0, sample.length - 1, min(_QUERIES, sample.length)).long().to(device)
         maps.append(model.head.attention_map(model.trunk(model.tokens(*inputs)).tokens, chosen))
         rows.append("query")
-    captions = captions_of(len(maps), layer)
+    maps, captions = list(map(finite, maps)), captions_of(len(maps), layer)
     return {
         i: _sheet(sample, items.coding, maps[i], caption + ": the tree head" * (rows[i] == "query") + part, rows[i])
         for i, caption in captions.items()

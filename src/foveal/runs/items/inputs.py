@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,42 +16,59 @@ from foveal.data.text import printable
 from foveal.data.texts import text_items
 from foveal.errors import DatasetError
 from foveal.runs.console import Console
-from foveal.runs.items.data import read_items
 from foveal.runs.items.saved import Saved
+from foveal.runs.sources import Unreadable
 
 Named = list[tuple[Any, Item]]  # A file's item goes by its own name, and one in memory by its place in the inputs.
 
-_CLOUDS_AT_ONCE = 64
+_AT_ONCE = {"clouds": 64, "series": 1024, "text": 1024}  # Coded together, which bounds the memory.
 
 
-def read_inputs(inputs: Any, saved: Saved, console: Console, failures: list[str]) -> Iterator[tuple[Items, Named]]:
-    """Runs of items that were read alike. A cloud that cannot be read is added to `failures`."""
+def read_inputs(inputs: Any, saved: Saved, console: Console) -> Iterator[tuple[Items, Named]]:
+    """Short runs of items that were read alike, in their order."""
+    said, step = set(), _AT_ONCE[saved.model.kind]
+    sources = enumerate(_listed(inputs, saved.coding))
+    for data, named in (_clouds if saved.model.kind == "clouds" else _sequences)(sources, saved, console):
+        for note in [*data.notes, *saved.coding.doubts([item for _, item in named], data.channels)]:
+            if note not in said:
+                said.add(note)
+                console.say(f"Note: {note}")
+        for start in range(0, len(named), step):
+            yield data, named[start : start + step]
+
+
+def _sequences(sources: Iterator[tuple[int, Any]], saved: Saved, console: Console) -> Iterator[tuple[Items, Named]]:
     kind, coding = saved.model.kind, saved.coding
-    sources = list(enumerate(_listed(inputs, coding)))
-    if kind == "clouds":
-        yield from _clouds(sources, saved, failures)
-        return
-    paths = os.PathLike if kind == "text" else str | os.PathLike
-    for is_path, run in groupby(sources, key=lambda pair: isinstance(pair[1], paths)):  # type: ignore[arg-type]
-        places, members = zip(*run, strict=True)
+    paths: Any = os.PathLike if kind == "text" else str | os.PathLike
+    for is_path, run in groupby(sources, key=lambda pair: isinstance(pair[1], paths)):
         if is_path:
-            for data in (read_items(path, saved.settings, console, saved.columns, labelled=False) for path in members):
-                if kind == "text" and data.source.suffix.lower() == ".txt" and sum(map(len, data.splits.values())) == 1:
-                    data.notes.append(f"{printable(data.source)} is read as one text. For several, give a .csv table.")
-                for note in data.notes:
-                    console.say(f"Note: {note}")
-                yield data, [(item.name, item) for split in data.splits.values() for item in split]
+            yield from (_file(path, saved, console) for _, path in run)
             continue
-        if isinstance(coding, TextCoding):
-            data = text_items(members, unit=coding.unit, length=coding.length)
-        else:
-            assert isinstance(coding, SeriesCoding)
-            series = [_series(place, array) for place, array in zip(places, members, strict=True)]
-            data = Items(Path(), "series", "arrays", {"train": series}, channels=list(coding.channels))
-        yield data, list(zip(places, data.splits["train"], strict=True))
+        # Each is checked and copied as it comes, since an iterator may fill one array again and again.
+        taken = ((place, (_text if kind == "text" else _series)(place, member)) for place, member in run)
+        while some := list(islice(taken, _AT_ONCE[kind])):
+            places, members = zip(*some, strict=True)
+            if isinstance(coding, TextCoding):
+                data = text_items(members, unit=coding.unit, length=coding.length)
+                items = [item._replace(name=str(x)) for x, item in zip(places, data.splits["train"], strict=True)]
+            else:
+                assert isinstance(coding, SeriesCoding)
+                items = list(members)
+                data = Items(Path(), "series", "arrays", {"train": items}, channels=list(coding.channels))
+            yield data, list(zip(places, items, strict=True))
 
 
-def _listed(inputs: Any, coding: object) -> list[Any]:
+def _file(path: Any, saved: Saved, console: Console) -> tuple[Items, Named]:
+    from foveal.runs.items.data import read_items  # Slow to import.
+
+    data = read_items(path, saved.settings, console, saved.columns, labelled=False)
+    named = [(item.name, item) for split in data.splits.values() for item in split]
+    if data.kind == "text" and data.source.suffix.lower() == ".txt" and len(named) == 1:
+        data.notes.append(f"{printable(data.source)} is read as one text. For several, give a .csv table.")
+    return data, named
+
+
+def _listed(inputs: Any, coding: object) -> Iterable[Any]:
     if hasattr(inputs, "columns") or isinstance(inputs, Tensor | dict):
         raise DatasetError(
             f"Give files, NumPy arrays or texts, not a {type(inputs).__name__}. Only predictor.model takes tensors."
@@ -60,12 +76,16 @@ def _listed(inputs: Any, coding: object) -> list[Any]:
     if isinstance(coding, TextCoding):
         one = coding.pair and isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
     else:
-        one = isinstance(inputs, np.ndarray) and inputs.ndim < 3 and inputs.dtype != object
-    return (
-        [inputs]
-        if one or isinstance(inputs, str | bytes | os.PathLike) or not isinstance(inputs, Iterable)
-        else list(inputs)
-    )
+        one = isinstance(inputs, np.ndarray) and inputs.ndim < 3 and inputs.dtype.kind not in "OU"
+    single = isinstance(inputs, str | bytes | os.PathLike) or not isinstance(inputs, Iterable)
+    return [inputs] if one or single or (isinstance(inputs, np.ndarray) and not inputs.ndim) else inputs
+
+
+def _text(place: int, text: Any) -> Any:
+    parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]
+    if not all(isinstance(part, str) for part in parts):
+        raise DatasetError(f"Text {place} is {text!r:.60}. Give only strings, or only pairs of strings.")
+    return text
 
 
 def _series(place: int, array: Any) -> Item:
@@ -84,29 +104,29 @@ def _series(place: int, array: Any) -> Item:
     return Item(f"{place}, of shape {array.shape},", array.reshape(len(array), -1).astype(np.float32))
 
 
-def _clouds(sources: list[tuple[int, Any]], saved: Saved, failures: list[str]) -> Iterator[tuple[Items, Named]]:
-    found: list[tuple[Any, Any]] = []
-    for place, source in sources:
-        if not isinstance(source, str | os.PathLike):
-            found.append((place, source))
-        elif not (path := Path(source).expanduser()).is_dir():
-            found.append((printable(path), path))
-        elif inside := find_clouds(path):
-            found += [(printable(file), file) for file in inside]
-        else:
-            raise DatasetError(
-                f"{printable(path)} has no point clouds or meshes. Give such files, or a folder that holds some."
-            )
-    blank = Items(Path(), "clouds", "files", {})
-    for start in range(0, len(found), _CLOUDS_AT_ONCE):
-        named = []
-        for name, source in found[start : start + _CLOUDS_AT_ONCE]:
-            try:
-                words = name if isinstance(name, str) else f"Input {name}"
-                item = load_cloud(source, mesh_points=saved.settings.cloud.mesh_points, name=words)
-                saved.coding.check(item)  # type: ignore[union-attr]
-                named.append((name, item))
-            except DatasetError as error:
-                failures.append(str(error))
-        if named:
-            yield replace(blank, splits={"train": [item for _, item in named]}), named
+def _clouds(sources: Iterator[tuple[int, Any]], saved: Saved, console: Console) -> Iterator[tuple[Items, Named]]:
+    """A cloud that cannot be read is named at the end."""
+
+    def read(name: Any, source: Any) -> Item:
+        words = name if isinstance(name, str) else f"Input {name}"
+        item = load_cloud(source, mesh_points=saved.settings.cloud.mesh_points, name=words)
+        saved.coding.check(item)  # type: ignore[union-attr]
+        return item
+
+    unreadable = Unreadable(saved.settings.skip_unreadable, console, "cloud")
+    clouds = unreadable.each((pair for source in sources for pair in _cloud_files(*source)), read)
+    while named := [(name, item) for name, _, item in islice(clouds, _AT_ONCE["clouds"])]:
+        yield Items(Path(), "clouds", "files", {"train": [item for _, item in named]}), named
+    unreadable.report()
+
+
+def _cloud_files(place: int, source: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(source, str | os.PathLike):
+        return [(place, source)]
+    if not os.path.isdir(path := Path(os.path.expanduser(source))):
+        return [(printable(path), path)]
+    if inside := find_clouds(path):
+        return [(printable(file), file) for file in inside]
+    raise DatasetError(
+        f"{printable(path)} has no point clouds or meshes. Give such files, or a folder that holds some."
+    )

@@ -1,7 +1,6 @@
 """A saved model of clouds, series or texts, ready to use."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from foveal.config import TrainConfig, from_dict, overlay
+from foveal.config import TrainConfig, checked, from_dict, overlay
 from foveal.data.items import Item, Items
 from foveal.data.sets.item_set import ItemSet
 from foveal.data.text import printable
 from foveal.errors import ConfigError
 from foveal.runs.console import Console
+from foveal.runs.evaluation import Evaluation
 from foveal.runs.items import saved
-from foveal.runs.items.evaluation import select
-from foveal.runs.items.explaining import explain
-from foveal.runs.items.inputs import read_inputs
-from foveal.runs.predictor import ranked, report_unreadable, require_top_k
-from foveal.tasks import classify
-from foveal.tasks.items import judge, log_probabilities, tally
+from foveal.runs.items.inputs import Named, read_inputs
+from foveal.runs.predictor import Predictor, from_one
+from foveal.tasks.items import log_probabilities
 from foveal.tasks.segment import shares_of
 
 _COLUMN_FLAGS = {
@@ -33,12 +30,12 @@ _COLUMN_FLAGS = {
 }
 
 
-class ItemPredictor:
+class ItemPredictor(Predictor):
     """What `foveal.load` returns for clouds, series or texts. `kind` says which, and `task` is classify or segment."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._path, self._saved = path, saved.read(path)
-        self.model, self.classes = self._saved.model.to(device), self._saved.classes
+        self._saved = saved.read(path)
+        super().__init__(path, self._saved.model.to(device), self._saved.classes)
         self.kind, self.task = self.model.kind, self.model.task
 
     def predict(self, inputs: Any, *, top_k: int = 1, skip_unreadable: bool = False) -> list[dict[str, Any]]:
@@ -49,39 +46,33 @@ class ItemPredictor:
         """
         return [result for _, result in self._predictions(inputs, top_k, skip_unreadable, Console())]
 
-    def evaluate(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str | None = None,
-        skip_unreadable: bool = False,
-        quiet: bool = False,
-    ) -> dict[str, Any]:
-        """Score labelled data: by default its test split, or else what the model was not trained on."""
-        console, each = Console(quiet), self.task == "segment"
-        chosen = select(data, self._path, self._saved, split, skip_unreadable, console)
-        items = ItemSet(chosen.items, chosen.data, self._saved.coding, chosen.labels, each=each)
-        with console.counting("Scoring", len(items)) as advance:
-            if each:
-                scores: Any = tally(self.model, items, chosen.labels, advance).scores()
-            else:
-                scores = classify.score(judge(self.model, items, advance), chosen.labels)
-        return {"split": chosen.split, "skipped": chosen.data.skipped, "seen_in_training": chosen.seen, **scores}
-
     def explain(self, source: Any, *, row: int = 1, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at, in the `row`-th series or text of `source`.
 
         -1 is the last layer, and a tree head counts as one. `info["result"]` holds what `predict` gives.
         """
-        found = [(data, name, item) for data, names in self._read(source, False, Console()) for name, item in names]
-        if not 1 <= row <= len(found):
-            raise ConfigError(f"row must be from 1 to {len(found):,}, the number of inputs there; got {row}.")
-        data, name, item = found[row - 1]
+        from foveal.runs.items.explaining import explain
+
+        data, name, item = self._at(source, checked(row, int, "row"))
         items = self._set(data, [item])
-        pictures, (result,) = explain(self.model, items, layer), self._results(items, [name], 1, dated=data.dated)
+        (result,) = self._results(items, [name], 1, dated=data.dated)
+        pictures = explain(self.model, items, layer, self._finite)
         for picture in pictures.values():
             picture.info["result"] = result
         return pictures
+
+    def _at(self, source: Any, row: int) -> tuple[Items, Any, Item]:
+        count = 0
+        for data, named in self._read(source, False, Console()):
+            if 0 < row - count <= len(named):
+                return data, *named[row - count - 1]
+            count += len(named)
+        raise ConfigError(f"row must be from 1 to {count:,}, the number of inputs there; got {row}.")
+
+    def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
+        from foveal.runs.items.evaluation import scores_of
+
+        return scores_of(self._saved, data, evaluation)
 
     def _read_with(self, *, day_first: bool | None = None, **columns: Any) -> None:
         """For files whose columns or dates differ from those of training."""
@@ -95,7 +86,7 @@ class ItemPredictor:
         self, inputs: Any, top_k: int, skip_unreadable: bool, console: Console
     ) -> Iterator[tuple[Item, dict[str, Any]]]:
         """Results as they come, in the order of the inputs."""
-        require_top_k(top_k)
+        top_k = from_one(top_k, "top_k")
         if top_k > 1 and self.task == "segment":
             raise ConfigError("top_k is for one label of the whole input. Leave it out.")
         for data, named in self._read(inputs, skip_unreadable, console):
@@ -104,17 +95,9 @@ class ItemPredictor:
                 items, self._results(self._set(data, list(items)), list(names), top_k, dated=data.dated), strict=True
             )
 
-    def _read(
-        self, inputs: Any, skip_unreadable: bool, console: Console
-    ) -> Iterator[tuple[Items, list[tuple[Any, Item]]]]:
-        failures: list[str] = []
-        count, settings = 0, replace(self._saved.settings, skip_unreadable=skip_unreadable)
-        for data, named in read_inputs(inputs, self._saved._replace(settings=settings), console, failures):
-            count += len(named)
-            for note in self._saved.coding.doubts([item for _, item in named], data.channels):
-                console.say(f"Note: {note}")
-            yield data, named
-        report_unreadable(failures, count + len(failures), skip_unreadable, console, "cloud")
+    def _read(self, inputs: Any, skip_unreadable: bool, console: Console) -> Iterator[tuple[Items, Named]]:
+        settings = replace(self._saved.settings, skip_unreadable=skip_unreadable)
+        return read_inputs(inputs, self._saved._replace(settings=settings), console)
 
     def _set(self, data: Items, items: list[Item]) -> ItemSet:
         return ItemSet(items, data, self._saved.coding, None, each=self.task == "segment")
@@ -123,9 +106,12 @@ class ItemPredictor:
         names = [printable(name) if isinstance(name, str) else name for name in names]
         if not items.each:
             logs = dict(log_probabilities(self.model, items))
-            yield from ranked(names, torch.stack([logs[i] for i in range(len(items))]).exp(), self.classes, top_k)
+            yield from self._ranked(names, torch.stack([logs[i] for i in range(len(items))]).exp(), self.classes, top_k)
             return
-        masks = {index: logs.argmax(1).numpy().astype(np.int16) for index, logs in log_probabilities(self.model, items)}
+        masks = {
+            index: self._finite(logs).argmax(1).numpy().astype(np.int16)
+            for index, logs in log_probabilities(self.model, items)
+        }
         for index, name in enumerate(names):
             mask, times = items.in_file_order(index, masks[index], -1), items.items[index].times
             if times is not None and dated:

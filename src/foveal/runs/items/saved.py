@@ -1,19 +1,19 @@
 """The model folder of clouds, series or texts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any, Literal, NamedTuple
 
 from foveal.config import TrainConfig, checked, from_dict
 from foveal.data.sets.coding import CODINGS, CloudCoding, Coding, SeriesCoding, TextCoding
 from foveal.errors import ConfigError, ModelError
-from foveal.models.checkpoints import load_weights
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
-from foveal.runs import files, folder
+from foveal.runs.restoring import SavedFolder
+
+_NAMES = tuple[str, ...] | str | None
+_COLUMNS = {"columns": _NAMES, "features": _NAMES, "unit": Literal["bytes", "symbols"] | None}  # Others are one name.
 
 
 class Saved(NamedTuple):
@@ -32,22 +32,29 @@ def facts(saved: Saved) -> dict[str, Any]:
 
 def read(path: Path) -> Saved:
     """The model comes on the CPU, in evaluation mode."""
-    config = folder.read_config(path)
-    folder.require_weights(path)
-    with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-        coding: Any = from_dict(CODINGS[config["kind"]], config["preprocessing"], "preprocessing.")
-        classes: Sequence[str] = checked(config["classes"], tuple[str, ...], "classes")
-        try:
-            model = build_item_model(config["model"])
-        except ConfigError as error:
-            raise ModelError(f"Cannot build the model in {path / folder.CONFIG}. {error}") from error
+    found = SavedFolder(path)
+    if (kind := found.holds) not in CODINGS:
+        raise ModelError(f"{path} holds {kind!r}, not a model of clouds, series or texts. Give another folder.")
+    config, spec, classes = found.config, found.spec(), found.names("classes")
+    with found.reading():
+        coding: Any = from_dict(CODINGS[kind], config["preprocessing"], "preprocessing.")
+        settings = from_dict(TrainConfig, config["training"], "training.")
+        columns = checked(config["columns"], dict[str, Any], "columns")
+        for role, name in columns.items():
+            checked(name, _COLUMNS.get(role, str | None), f"columns.{role}")
+        if {spec["kind"], settings.input.kind} != {kind} or spec["task"] != config["task"]:
+            raise ValueError("its model and its settings are not of one kind and task")
+        if coding.span is not None and coding.span < 2:
+            raise ValueError("preprocessing.span must be at least 2")
+    with found.building():
+        model = build_item_model(spec)
         options = model.describe()["options"]
         if len(classes) != model.num_classes or any(options[key] != x for key, x in coding.model_options.items()):
             raise ValueError("its classes or preprocessing do not match its model")
-        saved = Saved(
-            model.eval(), coding, list(classes), from_dict(TrainConfig, config["training"]), dict(config["columns"])
-        )
-    load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
+    found.fill(model)
+    if isinstance(coding, TextCoding):  # Files are cut and coded as the model reads them.
+        settings = replace(settings, text=replace(settings.text, unit=coding.unit, length=coding.length))
+    saved = Saved(model, coding, classes, settings, columns)
     model.origin = saved[1:]
     return saved
 

@@ -1,33 +1,30 @@
 """A saved model of images and texts, ready to use."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from foveal.data.captions import clean, read_captions
+from foveal.config import checked
+from foveal.data.captions import clean
 from foveal.data.image_set import ImageSet
-from foveal.data.labelled import Sample
-from foveal.data.shards import is_shards
-from foveal.data.shards.streams import Fetcher
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.models.checkpoints import load_weights
-from foveal.models.matcher import Matcher
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.text import TextEncoder
-from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.evaluation import Selection, select
-from foveal.runs.matching.train import by_image, encoded, images_of
-from foveal.runs.predictor import ImagePredictor, Inputs, ranked, require_top_k
-from foveal.runs.streaming.evaluation import select_shards
+from foveal.runs.evaluation import Evaluation
+from foveal.runs.image_predictor import ImagePredictor
+from foveal.runs.matching.saved import matcher_on
+from foveal.runs.predictor import from_one
+from foveal.runs.restoring import SavedFolder, require_local
+from foveal.runs.sources import Inputs
 from foveal.tasks.match import embed, score
+
+_OF_THE_ENCODER = {"name": str, "fingerprint": str, "pooling": Literal["cls", "mean"]}
 
 
 class MatchPredictor(ImagePredictor):
@@ -44,16 +41,19 @@ class MatchPredictor(ImagePredictor):
         text_encoder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(path, device, backbone, image_size)
-        with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-            model = Matcher(self._tower, **self._config["matcher"])
-            saved = {key: self._config["text_encoder"][key] for key in ("name", "fingerprint", "pooling")}
-        load_weights(model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
-        self.model = model.to(device).eval()
-        if text_encoder is None and os.path.isabs(saved["name"]) and not os.path.isdir(saved["name"]):
-            raise ModelError(
-                f"{path}'s text encoder was in {saved['name']}, which is gone. Give --text-encoder its folder."
-            )
-        self._encoder = TextEncoder(text_encoder or saved["name"], device, saved)
+        saved = SavedFolder(path)
+        with saved.opening():
+            known = saved.config["text_encoder"]
+            known = {key: checked(known[key], hint, f"text_encoder.{key}") for key, hint in _OF_THE_ENCODER.items()}
+            if text_encoder is None:
+                require_local(text_encoder := known["name"], "--text-encoder")
+                if os.path.isabs(text_encoder) and not os.path.isdir(text_encoder):
+                    raise ModelError(
+                        f"Its text encoder was in {text_encoder}, which is gone. Give --text-encoder its folder."
+                    )
+            self._encoder = TextEncoder(text_encoder, device, known)
+            if self._encoder.width != len(self.model.head.text_mean):
+                raise ValueError("its text encoder does not match its model")
 
     def predict(
         self,
@@ -72,72 +72,68 @@ class MatchPredictor(ImagePredictor):
         """Rank the images for each text in turn. A result has `input`, the text as `label`, `score` and `rank`."""
         return list(self._found(inputs, top_k, skip_unreadable, Console(), texts))
 
-    def evaluate(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str | None = None,
-        skip_unreadable: bool = False,
-        quiet: bool = False,
-    ) -> dict[str, Any]:
-        """Recall at 1, 5 and 10 both ways: by default on the test split, or else on images it was not trained on."""
-        console = Console(quiet)
-        if is_shards(data):
-            with closing(Fetcher()) as fetcher:
-                chosen = select_shards(data, self._path, None, fetcher, split, skip_unreadable, console)
-                captions = by_image(chosen.samples)
-                return self._scores([Sample(path, "") for path in captions], captions.values(), chosen, console)
-        pairs = read_captions(data)
-        chosen = select(images_of(pairs), self._path, [""], split, skip_unreadable, console)
-        own = pairs.splits.get(chosen.split) or chain(*pairs.splits.values())
-        captions, samples = by_image(own), {}
-        merged: dict[str, list[str]] = defaultdict(list)
-        for digest, sample in sorted(zip(chosen.digests, chosen.samples, strict=True)):  # Copies are one image.
-            samples[digest] = sample
-            merged[digest] += captions[sample.path]
-        return self._scores(list(samples.values()), merged.values(), chosen, console)
+    def _add_head(self, saved: SavedFolder) -> None:
+        self.model = matcher_on(self._tower, saved)
 
-    def _scores(
-        self, samples: list[Sample], captions: Iterable[list[str]], chosen: Selection, console: Console
-    ) -> dict[str, Any]:
-        images, texts = ImageSet(samples, [""], self._preprocessing), encoded(captions, self._encoder, console)
-        scores = score(*embed(self.model, self._counted(images, console), texts), texts.pairs)
-        return {"split": chosen.split, "skipped": chosen.skipped, "seen_in_training": chosen.seen_in_training, **scores}
+    def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
+        from foveal.data.shards.streams import Fetcher
+        from foveal.runs.matching.evaluation import select_pairs
+        from foveal.runs.matching.train import encoded
+
+        with closing(Fetcher()) as fetcher:
+            pairs, console = select_pairs(data, fetcher, evaluation), evaluation.console
+            images = ImageSet(list(pairs), [""], self._preprocessing)
+            texts = encoded(pairs.values(), self._encoder, console)
+            embedded = embed(self.model, self._counted(images, console), texts)
+            return score(*map(self._finite, embedded), texts.pairs)
 
     def _predictions(
         self, inputs: Inputs, top_k: int | None, skip_unreadable: bool, console: Console, texts: str | Iterable[str]
     ) -> Iterator[dict[str, Any]]:
         texts = _cleaned(texts)
-        for names, similarity in self._similarities(inputs, texts, top_k, skip_unreadable, console):
-            yield from ranked(names, similarity, texts, top_k or len(texts))
+        top_k = len(texts) if top_k is None else from_one(top_k, "top_k")
+        for names, similarity in self._similarities(inputs, texts, skip_unreadable, console):
+            yield from self._ranked(names, similarity, texts, top_k)
 
     def _found(
         self, inputs: Inputs, top_k: int | None, skip_unreadable: bool, console: Console, texts: str | Iterable[str]
     ) -> Iterator[dict[str, Any]]:
-        texts, failure = _cleaned(texts), None
-        parts: list[tuple[list[Any], Tensor]] = []
+        texts, top_k, failure = _cleaned(texts), None if top_k is None else from_one(top_k, "top_k"), None
+        names: list[Any] = []
+        parts = [(torch.empty(0, len(texts)), torch.empty(0, len(texts), dtype=torch.long))]
         try:
-            parts.extend(self._similarities(inputs, texts, top_k, skip_unreadable, console))
+            for some, similarity in self._similarities(inputs, texts, skip_unreadable, console):
+                parts.append(
+                    (similarity, torch.arange(len(names), len(names) + len(some))[:, None].expand_as(similarity))
+                )
+                names += some
+                if top_k and sum(len(scores) for scores, _ in parts) > 2 * top_k:
+                    parts = [_best(parts, top_k)]
         except DatasetError as error:  # The readable images are still ranked.
             failure = error
-        names = [name for some, _ in parts for name in some]
-        for text, column in zip(texts, torch.cat([part for _, part in parts]).T if parts else (), strict=False):
-            for rank, index in enumerate(column.argsort(descending=True, stable=True)[:top_k].tolist(), 1):
-                yield {"input": names[index], "label": text, "score": round(float(column[index]), 6), "rank": rank}
+        for text, scores, places in zip(texts, *(x.T for x in _best(parts, top_k)), strict=True):
+            for rank, (value, place) in enumerate(zip(scores.tolist(), places.tolist(), strict=True), 1):
+                yield {"input": names[place], "label": text, "score": round(value, 6), "rank": rank}
         if failure:
             raise failure
 
     def _similarities(
-        self, inputs: Inputs, texts: list[str], top_k: int | None, skip_unreadable: bool, console: Console
+        self, inputs: Inputs, texts: list[str], skip_unreadable: bool, console: Console
     ) -> Iterator[tuple[list[Any], Tensor]]:
-        require_top_k(1 if top_k is None else top_k)
         like = self.model.head.text_mean
         with torch.inference_mode():
             embedded = self.model.embed_texts(self._encoder(texts).to(like))
         for names, batch in self._batches(inputs, skip_unreadable, console):
             with torch.inference_mode():
                 similarity = (self.model.embed_images(batch.to(like)) @ embedded.T).cpu()
-            yield names, similarity
+            yield names, self._finite(similarity)
+
+
+def _best(parts: list[tuple[Tensor, Tensor]], top_k: int | None) -> tuple[Tensor, Tensor]:
+    """Of scores and their images' places, both (images, texts): each text's best first, and the earlier in a tie."""
+    scores, places = (torch.cat(side) for side in zip(*parts, strict=True))
+    order = scores.argsort(dim=0, descending=True, stable=True)[:top_k]
+    return scores.gather(0, order), places.gather(0, order)
 
 
 def _cleaned(texts: str | Iterable[str]) -> list[str]:

@@ -1,33 +1,26 @@
 """A saved segmenter of images, ready to use."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
-from foveal.config import from_dict
 from foveal.data.images import decode_file, open_image
-from foveal.data.mask_batches import MaskSet
-from foveal.data.masks import Legend, MaskedImages, MaskFacts, encode_mask, has_masks, make_legend, read_masked_images
+from foveal.data.masks import encode_mask, has_masks, read_masked_images
 from foveal.data.preprocess import ImageSource, to_pixels
-from foveal.data.text import counted, printable, some
+from foveal.data.text import counted
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.checkpoints import load_weights
-from foveal.models.pretrained.backbones import Source
-from foveal.models.segmenter import build_segmenter
-from foveal.report.masks import overlay, with_legend
-from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.evaluation import select
-from foveal.runs.predictor import ImagePredictor, Inputs, expand, report_unreadable
-from foveal.runs.segmenting.data import check_masks, images_of, require_known
-from foveal.tasks.pixels import coarse_logits, mask_of, tally
+from foveal.runs.evaluation import Evaluation
+from foveal.runs.image_predictor import ImagePredictor
+from foveal.runs.restoring import SavedFolder
+from foveal.runs.segmenting.saved import segmenter_on
+from foveal.runs.sources import Inputs, Named, Unreadable, expand
+from foveal.tasks.pixels import coarse_logits, mask_of
 from foveal.tasks.segment import shares_of
 
 
@@ -35,20 +28,6 @@ class SegmentPredictor(ImagePredictor):
     """What `foveal.load` returns for images with masks. `classes` names the outputs of `model`."""
 
     task, kind = "segment", "images"
-
-    def __init__(
-        self, path: Path, device: torch.device, backbone: Source | None, image_size: int | tuple[int, int] | None
-    ) -> None:
-        super().__init__(path, device, backbone, image_size)
-        with files.reading(path / folder.CONFIG), torch.random.fork_rng(devices=[]):
-            self._legend = from_dict(Legend, self._config["legend"], "legend.")
-            self.model = build_segmenter(self._tower, self._config["segmenter"]).eval()
-            if {len(self._legend.classes), len(self._legend.values), len(self._legend.colours)} != {
-                self.model.num_classes
-            }:
-                raise ValueError("its legend does not match its model")
-        load_weights(self.model, files.read_tensors(path / folder.WEIGHTS), path / folder.WEIGHTS)
-        self.classes, self.model.legend = list(self._legend.classes), self._config["legend"]
 
     def predict(self, inputs: Inputs, *, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Segment files, folders, Pillow images or NumPy arrays.
@@ -60,9 +39,12 @@ class SegmentPredictor(ImagePredictor):
 
     def overlay(self, image: ImageSource, mask: np.ndarray) -> Image.Image:
         """The image tinted by a mask of it, above a legend."""
+        from foveal.report.masks import overlay, with_legend
+
         picture, colours = open_image(image), self._legend.colours
         if (
-            mask.shape != picture.size[::-1]
+            not isinstance(mask, np.ndarray)
+            or mask.shape != picture.size[::-1]
             or mask.dtype.kind not in "iu"
             or not -1 <= mask.min() <= mask.max() < len(colours)
         ):
@@ -72,47 +54,26 @@ class SegmentPredictor(ImagePredictor):
             overlay(picture, mask, colours), [self.classes[i] for i in present], [colours[i] for i in present]
         )
 
-    def evaluate(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str | None = None,
-        skip_unreadable: bool = False,
-        quiet: bool = False,
-    ) -> dict[str, Any]:
-        """Score images with masks: by default their test split, or else those that the model was not trained on."""
-        console, listed = Console(quiet), read_masked_images(Path(data).expanduser())
-        chosen = select(images_of(listed), self._path, [""], split, skip_unreadable, console)
-        wanted = {sample.path for sample in chosen.samples}
-        pairs = [pair for pairs in listed.splits.values() for pair in pairs if pair.image in wanted]
-        part = replace(listed, splits={"train": pairs}, notes=[])
-        part, facts = check_masks(part, {path: chosen.facts[path] for path in wanted}, skip_unreadable, console)
-        for note in part.notes:
-            console.say(f"Note: {note}")
-        _require_same_names(part, facts, self._legend)
-        images = MaskSet(part.splits["train"], self._legend, self._preprocessing)
-        require_known((pair.mask for pair in images.pairs), facts, self._legend)
-        with console.counting("Scoring", len(images)) as advance:
-            scores = tally(self.model, images, advance).scores()
-        skipped = chosen.skipped + len(pairs) - len(images)
-        return {"split": chosen.split, "skipped": skipped, "seen_in_training": chosen.seen_in_training, **scores}
+    def _add_head(self, saved: SavedFolder) -> None:
+        self.model, self._legend = segmenter_on(self._tower, saved)
+        self.classes = list(self._legend.classes)
+
+    def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
+        from foveal.runs.segmenting.evaluation import scores_of
+
+        return scores_of(self.model, self._legend, self._preprocessing, data, evaluation)
 
     def _predictions(
         self, inputs: Inputs, skip_unreadable: bool, console: Console
     ) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
-        sources, frame, failures = _without_masks(inputs, console), self._preprocessing, []
-        for name, source in sources:
-            try:
-                image, size = self._opened(source)
-            except DatasetError as error:
-                failures.append(str(error))
-                continue
+        frame, unreadable = self._preprocessing, Unreadable(skip_unreadable, console)
+        for name, source, (image, size) in unreadable.each(_without_masks(inputs, console), self._opened):
             coarse = coarse_logits(self.model, frame.normalise(to_pixels(frame.resize(image))[None]))[0]
-            mask = mask_of(self.model, coarse, frame, size)
+            mask = mask_of(self.model, self._finite(coarse), frame, size)
             yield source, {"input": name, "mask": mask, "shares": shares_of(mask, self.classes)}
-        report_unreadable(failures, len(sources), skip_unreadable, console)
+        unreadable.report()
 
-    def _opened(self, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
+    def _opened(self, _: Any, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
         """In the model's colours, with the original's size: a large JPEG is decoded small."""
         frame = self._preprocessing
         if not isinstance(source, str | os.PathLike):
@@ -124,7 +85,7 @@ class SegmentPredictor(ImagePredictor):
         return encode_mask(mask, self._legend)
 
 
-def _without_masks(inputs: Inputs, console: Console) -> list[tuple[Any, ImageSource]]:
+def _without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:
     """A data set's folder holds its masks as images too."""
     given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     masks = set()
@@ -134,21 +95,4 @@ def _without_masks(inputs: Inputs, console: Console) -> list[tuple[Any, ImageSou
                 masks |= {pair.mask for pairs in read_masked_images(path).splits.values() for pair in pairs}
     if masks:
         console.say(f"Note: Left out {counted(len(masks), 'mask')} among the images.")
-    return [(name, source) for name, source in expand(inputs) if not (isinstance(source, Path) and source in masks)]
-
-
-def _require_same_names(data: MaskedImages, facts: dict[Path, MaskFacts], legend: Legend) -> None:
-    """Masks are read by the model's legend, so the data's own list must not give its classes other values."""
-    if data.class_list is None:
-        return
-    try:
-        theirs = make_legend(data, facts, ignore=None)[0]
-    except DatasetError:  # One split may hold too few of the classes to say.
-        return
-    values = dict(zip(legend.classes, legend.values, strict=True))
-    pairs = zip(theirs.classes, theirs.values, strict=True)
-    if theirs.coloured == legend.coloured and (moved := [name for name, x in pairs if values.get(name, x) != x]):
-        raise DatasetError(
-            f"{printable(data.class_list.source)} gives other values than the model's training masks had to: "
-            f"{some(moved)}. Save the masks with the values in the model's config.json."
-        )
+    return (pair for pair in expand(inputs) if not (isinstance(pair[1], Path) and pair[1] in masks))

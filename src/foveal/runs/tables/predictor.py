@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from PIL import Image
 
+from foveal.config import checked
 from foveal.data.point_survey import left_out, named_splits
 from foveal.data.points import Columns, Rows
 from foveal.data.tables import Table, read_table
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
-from foveal.report.maps import draw_walk
+from foveal.runs.evaluation import Evaluation
+from foveal.runs.predictor import Predictor
 from foveal.runs.tables import saved
-from foveal.runs.tables.views import walk_of
 from foveal.tasks.regress import Estimates, Estimator, score
 
 _MARGIN = 0.1  # Of the measurements' extent along an axis.
 
 
-class TablePredictor:
+class TablePredictor(Predictor):
     """What `foveal.load` returns for a table's model. A table is a path, a pandas DataFrame or a dict of columns.
 
     Each method takes `context`, a table of measurements to answer from in place of the saved ones, and `day_first`,
@@ -36,8 +37,8 @@ class TablePredictor:
 
     def __init__(self, path: Path, device: torch.device) -> None:
         found = saved.read(path)
-        self.model, self._columns = found.model.to(device), found.columns
-        self._context, self._trained, self._path = found.context, found.trained, path
+        super().__init__(path, found.model.to(device))
+        self._columns, self._context, self._trained = found.columns, found.context, found.trained
 
     def predict(self, inputs: Any, *, context: Any = None, day_first: bool | None = None) -> list[dict[str, Any]]:
         """For each row, `input` (its file and line, or its index), and the `mean` and `std` of the target there.
@@ -47,13 +48,14 @@ class TablePredictor:
         paths = inputs if isinstance(inputs, list | tuple) else [inputs]
         if all(isinstance(path, str | os.PathLike) for path in paths):
             return [result for _, results in self._answered(paths, context, day_first) for result in results]
+        inputs = _as_columns(inputs)
         table, estimates = self._estimates(inputs, self._estimator(context, day_first), day_first)
         # The reader leaves out empty rows, but the caller will line the results up with its own.
         both = np.full((2, len(next(iter(inputs.values())) if isinstance(inputs, Mapping) else inputs)), np.nan)
         both[:, np.array(table.lines) - 1] = estimates
-        return [_result(index, *pair) for index, pair in enumerate(both.T.tolist())]
+        return [_answer(index, *pair) for index, pair in enumerate(both.T.tolist())]
 
-    def evaluate(
+    def evaluate(  # type: ignore[override]
         self,
         data: Any,
         *,
@@ -63,8 +65,8 @@ class TablePredictor:
         quiet: bool = False,
     ) -> dict[str, Any]:
         """Score rows whose target is known: by default the test split, or else those that were not trained on."""
-        if split not in (None, "train", "val", "test", "all"):
-            raise ConfigError(f"split must be train, val, test or all; got {split!r}.")
+        evaluation = Evaluation(self._path, split, quiet=quiet)
+        split = evaluation.asked
         table, rows = self._measurements(data, day_first, quiet)
         known = self._context if context is None else self._usable(context, day_first)
         place = self._columns.find(rows, known)
@@ -84,14 +86,15 @@ class TablePredictor:
             estimator = self._own if context is None else Estimator(self.model, self._columns, known)
         if (leaked := int((seen & chosen).sum()) if split != "val" else 0) and not quiet:
             _note(f"{counted(leaked, 'row')} of those scored are in the context too, and see their own target.")
-        scores = score(estimator(rows.take(chosen)), rows.values[chosen])
-        return {"split": split, "skipped": int((~rows.complete).sum()), "seen_in_training": leaked, **scores}
+        evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked
+        return self._result(evaluation, score(estimator(rows.take(chosen)), rows.values[chosen]))
 
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
-        if isinstance(query, Mapping):
-            query = {name: cells if np.ndim(cells) else [cells] for name, cells in query.items()}
-        table = read_table(query, self._columns.inputs)
+        from foveal.report.maps import draw_walk
+        from foveal.runs.tables.views import walk_of
+
+        table, row = read_table(_as_columns(query), self._columns.inputs), checked(row, int, "row")
         if not 1 <= row <= len(table):
             raise ConfigError(f"{table.name} has {counted(len(table), 'row')} of data, and no row {row}. Count from 1.")
         chosen = self._reading(day_first).read(table, target=False).take(np.array([row - 1]))
@@ -102,6 +105,7 @@ class TablePredictor:
         estimator = self._estimator(context, day_first)
         for note in [*table.notes, *self._outside(table.name, table.lines[row - 1 :], chosen, estimator)]:
             _note(note)
+        self._finite(np.stack(estimator(chosen)))
         return draw_walk(walk_of(estimator, chosen))
 
     def _answered(
@@ -111,7 +115,7 @@ class TablePredictor:
         estimator, answered = self._estimator(context, day_first), []
         for table, estimates in (self._estimates(source, estimator, day_first) for source in sources):
             rows = zip(table.lines, *(x.tolist() for x in estimates), strict=True)
-            answered.append((table, [_result(f"{table.name}:{line}", mean, std) for line, mean, std in rows]))
+            answered.append((table, [_answer(f"{table.name}:{line}", mean, std) for line, mean, std in rows]))
         return answered
 
     @cached_property
@@ -122,7 +126,11 @@ class TablePredictor:
         return self._own if context is None else Estimator(self.model, self._columns, self._usable(context, day_first))
 
     def _reading(self, day_first: bool | None) -> Columns:
-        return self._columns if day_first is None else replace(self._columns, day_first=day_first)
+        return (
+            self._columns
+            if day_first is None
+            else replace(self._columns, day_first=checked(day_first, bool, "day_first"))
+        )
 
     def _measurements(self, source: Any, day_first: bool | None, quiet: bool = False) -> tuple[Table, Rows]:
         table = read_table(source, [self._columns.target.name, *self._columns.inputs])
@@ -150,7 +158,9 @@ class TablePredictor:
         notes += self._outside(table.name, table.lines, rows, estimator)
         for note in notes:
             _note(note)
-        return table, estimator(rows)
+        estimates = estimator(rows)
+        self._finite(np.stack(estimates)[:, rows.placed])
+        return table, estimates
 
     def _outside(self, name: str, lines: Sequence[int], rows: Rows, estimator: Estimator) -> list[str]:
         outside = [lines[index] for index in np.flatnonzero(estimator.beyond(rows) > _MARGIN).tolist()]
@@ -168,7 +178,16 @@ class TablePredictor:
         return notes
 
 
-def _result(name: object, mean: float, std: float) -> dict[str, Any]:
+def _as_columns(source: Any) -> Any:
+    """A dict of single values is one row, and a list of such dicts is several."""
+    if isinstance(source, list | tuple) and source and all(isinstance(row, Mapping) for row in source):
+        return {name: [row.get(name) for row in source] for name in {name: None for row in source for name in row}}
+    if isinstance(source, Mapping) and all(isinstance(x, str) or not isinstance(x, Iterable) for x in source.values()):
+        return {name: [cell] for name, cell in source.items()}
+    return source
+
+
+def _answer(name: object, mean: float, std: float) -> dict[str, Any]:
     return {"input": name, **({"mean": mean, "std": std} if mean == mean else {"mean": None, "std": None})}
 
 
