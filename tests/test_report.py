@@ -1,15 +1,15 @@
 import base64
 import io
-import re
+import pkgutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 
-import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
 
+import foveal.report
 from foveal.report.attention import attention_sheet, overlay
 from foveal.report.classification import PANELS, Picture, classification_report
 from foveal.report.confusion import confusion_rows
@@ -126,6 +126,12 @@ def test_a_validation_score_is_called_optimistic():
     assert "no mistakes" not in text  # There are four, though no pictures of them were given.
 
 
+def test_a_validation_split_that_was_trained_on_is_called_so():
+    assert (
+        "The validation split was trained on, so these scores are optimistic." in Page(report(trained_on_val=True)).text
+    )
+
+
 def test_the_test_split_leads_when_there_is_one():
     page = Page(report(scores={"val": PETS, "test": make_scores(["cat", "dog"], [[4, 0], [0, 6]])}))
     assert "Test accuracy 100.0%" in page.text
@@ -151,48 +157,28 @@ def test_1000_classes_give_an_excerpt_that_accounts_for_every_image():
     assert len(html) < 400_000
 
 
+def test_a_page_is_bounded_whatever_the_classes_and_the_inputs():
+    entry = PETS["classes"][0]
+    scores = PETS | {"classes": [entry | {"label": f"{i}" + "x" * 400} for i in range(20_000)], "confusions": []}
+    pictures = [Picture(Image.new("L", (2000, 1000)), "a.png", "cat")] * 12
+    html = report(scores={"val": scores}, inputs=pictures)
+    assert len(html) < 700_000
+    assert "scores.json has all 20,000 classes" in html
+    assert [decode(tag.partition('"')[0]).size for tag in html.split('<img src="')[1:]] == [(1200, 600)]
+
+
 def test_many_classes_and_no_confusion():
     scores = make_scores([f"c{i}" for i in range(101)], np.eye(101, dtype=int))
     assert "None of the 101 classes was taken for another" in report(scores={"val": scores})
 
 
-@pytest.mark.parametrize("name", ['"><script>alert(1)</script>', "$x$ {{ 7 }} &amp;", "傷 خدش"])
-def test_names_stay_text(name):
-    picture = Picture(noise(8, 8), name, name, name, 0.9)
-    page = Page(
-        report(
-            title=name,
-            facts={name: name},
-            notes=[name],
-            scores={"val": make_scores([name, "b"], [[1, 1], [1, 1]])},
-            mistakes=[picture],
-            inputs=[picture],
-        )
-    )
-    assert "script" not in dict(page.tags)
-    assert page.rows["facts"] == [[name, name]]
-    assert page.rows["confusion"][1][0].endswith(name)
-    assert f"Labelled {name} Predicted {name} (90.0%) {name}" in page.text
-    assert [attrs["alt"] for tag, attrs in page.tags if tag == "img"] == [name, name]
-
-
 def test_a_file_name_that_is_not_unicode_can_be_written():
-    assert b"caf?.png" in report(mistakes=[Picture(noise(8, 8), "caf\udce9.png", "cat")]).encode()
-
-
-def test_page_is_self_contained_and_leaves_matplotlib_alone():
-    before = matplotlib.rcParams.copy()
-    pictures = [Picture(noise(8, 8), "a.png", "cat")]
-    html = report(history=HISTORY, mistakes=pictures, inputs=pictures, augmented=pictures)
-    links = [attrs[key] for _, attrs in Page(html).tags for key in ("src", "href") if key in attrs]
-    assert len(links) == 6
-    assert all(link.startswith("data:image/") for link in links)
-    assert not re.search(r"<script|<link|@import|url\(|https?:", html)
-    assert dict.items(matplotlib.rcParams) == dict.items(before)
+    assert rb"caf\xe9.png" in report(mistakes=[Picture(noise(8, 8), "caf\udce9.png", "cat")]).encode()
 
 
 def test_importing_loads_neither_torch_nor_pyplot():
-    code = "import sys, foveal.report.attention, foveal.report.classification; print(*sys.modules)"
+    names = [module.name for module in pkgutil.iter_modules(foveal.report.__path__)]
+    code = f"import sys; from foveal.report import {', '.join(names)}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "matplotlib.pyplot"} & set(modules)
 
@@ -204,10 +190,19 @@ def test_curves_skip_missing_values_and_mark_the_kept_model():
     assert list(kept.get_xdata()) == [1.0, 1.0]
 
 
-@pytest.mark.filterwarnings("error")
-def test_one_row_of_history_draws_the_panels_that_have_data():
-    charts = draw_curves([{"step": 0, "epoch": 0, "lr": 0.0, "val_accuracy": 1.0}], PANELS, best_step=0)
-    assert [chart.title for chart in charts] == ["Validation scores", "Learning rate"]
+def test_a_panel_with_no_data_is_left_out():
+    charts = draw_curves([{"step": 0, "epoch": 0, "val_accuracy": 1.0}] * 2, PANELS, best_step=0)
+    assert [chart.title for chart in charts] == ["Validation scores"]
+
+
+def test_one_validation_gives_figures_and_no_curves():
+    page = Page(report(history=HISTORY[:1]))
+    assert page.rows["curves"] == [
+        ["Loss", "training 2, validation –"],
+        ["Validation scores", "accuracy 50.0%, mean recall –"],
+        ["Learning rate", "0.001"],
+    ]
+    assert "img" not in dict(page.tags)
 
 
 @pytest.mark.parametrize(

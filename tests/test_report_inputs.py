@@ -1,22 +1,19 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from PIL import Image, ImageColor
 from test_report import PETS, Page, noise, report
 
 from foveal.data.text import counted
-from foveal.report.attention import HEADER, MARGIN
 from foveal.report.axis import Axis
 from foveal.report.classification import Picture
 from foveal.report.clouds import cloud_attention, cloud_picture
-from foveal.report.colours import as_rgb, distinct_colours
+from foveal.report.colours import WASH, as_rgb, distinct_colours
 from foveal.report.heat import LEFT, STRIP, gains, heat
-from foveal.report.lettering import WASH, length, shortened
+from foveal.report.lettering import length, shortened
 from foveal.report.masks import overlay, with_legend
 from foveal.report.segmentation import Triple, segmentation_report
 from foveal.report.series import series_attention, series_picture
+from foveal.report.sheets import HEADER, MARGIN
 from foveal.report.texts import _cells, _most_attended, text_attention
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -259,7 +256,7 @@ def test_segmentation_leads_with_the_test_split():
 def test_segmentation_shows_examples_and_curves():
     picture = noise(8, 8)
     page = segmentation(
-        history=[{"step": 1, "epoch": 1, "val_miou": 0.5}],
+        history=[{"step": step, "epoch": step, "val_miou": 0.5} for step in (1, 2)],
         worst=[Triple(AWKWARD, picture, picture, picture, 0.125)],
         typical=[Triple("b", None, picture, picture, 0.9)],
         augmented=[picture],
@@ -271,9 +268,3 @@ def test_segmentation_shows_examples_and_curves():
     ]
     assert "12.5% of time points right" in page.text
     assert "script" not in dict(page.tags)
-
-
-def test_importing_loads_neither_torch_nor_pyplot():
-    code = "import sys; from foveal.report import clouds, masks, segmentation, series, texts; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "matplotlib.pyplot"} & set(modules)

@@ -3,20 +3,15 @@
 import math
 from collections.abc import Mapping
 
-import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from foveal.report.lettering import INK, MUTED, font, length, shortened, write
+from foveal.report.colours import MUTED
+from foveal.report.heat import MIN_FULL_SCALE, gains, heat, legend, levels, peak_text
+from foveal.report.lettering import font
+from foveal.report.sheets import GAP, WIDTH, grid, stacked
 
-__all__ = ["attention_sheet", "focus_sheet", "prompt_sheet"]
-
-# Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
-# Stretching every map to its own range would make a ripple look like a sharp focus.
-MIN_FULL_SCALE = 4.0
 OPACITY = 0.55
-
-WIDTH, MARGIN, GAP, LABEL, HEADER, LEGEND = 1240, 24, 16, 22, 40, 76
 
 _FOCUS_NOTES = (
     "Attention: a row for each patch and a column for each patch that it draws on, both in the order of reading. Each "
@@ -26,8 +21,6 @@ _FOCUS_NOTES = (
     f"Colour runs from zero to a map's peak, or to {MIN_FULL_SCALE:g}× an even spread. Over-focus is 0 for an even "
     "spread and 1 for a single patch; bright columns are its mark.",
 )
-
-Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left and right corners.
 
 
 def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Image.Image:
@@ -47,6 +40,7 @@ def prompt_sheet(image: Image.Image, maps: np.ndarray, *, caption: str, first: s
 
     A map sums to the share of attention that goes to the patches, and is drawn as if that were all of it.
     """
+    maps = np.nan_to_num(maps, posinf=0, neginf=0)
     shares = maps.sum((1, 2), keepdims=True)
     maps = maps / np.maximum(shares, np.finfo(np.float32).tiny)
     overview = {f"{first}, {shares[0].item():.0%} on patches": maps[0]}
@@ -67,7 +61,7 @@ def focus_sheet(
         if name == "attention":
             picture = Image.fromarray(_colours(np.nan_to_num(values), side, side))
         else:
-            picture = overlay(_backdrop(shown), values / max(values.mean(), np.finfo(np.float32).tiny))
+            picture = overlay(_backdrop(shown), _gain(values))
         score = "" if math.isnan(scores[name]) else f"over-focus {scores[name]:.2f}"
         tiles.append((picture, name.replace("_", " "), score))
     notes = Image.new("RGB", (WIDTH, 20 * len(_FOCUS_NOTES)), "white")
@@ -76,15 +70,9 @@ def focus_sheet(
 
 
 def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
-    def gain_of(weights: np.ndarray) -> np.ndarray:
-        """In multiples of uniform attention."""
-        return weights.astype(np.float32) * weights.size
-
     across = len(overview) + 1
     large = _fit(image.convert("RGB"), (WIDTH + GAP) // across - GAP, 420)
-    tiles = [
-        (overlay(_backdrop(large), gain_of(x)), name, f"peak {peak_text(gain_of(x))}") for name, x in overview.items()
-    ]
+    tiles = [(overlay(_backdrop(large), _gain(x)), name, f"peak {peak_text(_gain(x))}") for name, x in overview.items()]
     blocks = [grid([(large, "image", ""), *tiles], columns=across, min_width=250 if across == 2 else 380)]
     if len(maps):
         columns = 5 if len(maps) == 10 else 4 if len(maps) <= 16 else 8
@@ -92,31 +80,19 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
         if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
-        tiles = [
-            (overlay(backdrop, gain), f"#{index}", peak_text(gain)) for index, gain in enumerate(map(gain_of, maps))
-        ]
+        tiles = [(overlay(backdrop, gain), f"#{index}", peak_text(gain)) for index, gain in enumerate(map(_gain, maps))]
         blocks.append(grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
-    blocks.insert(1, legend())
+    blocks.insert(1, legend(OPACITY))
     return stacked(blocks, caption)
 
 
-def stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
-    caption = shortened(caption, 20, 3 * WIDTH)
-    width = max(math.ceil(length(caption, 20)), *(block.width for block in blocks))
-    height = HEADER + sum(block.height for block in blocks)
-    sheet = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
-    write(ImageDraw.Draw(sheet), (MARGIN, MARGIN), caption, INK, 20)
-    top = MARGIN + HEADER
-    for block in blocks:
-        sheet.paste(block, (MARGIN, top))
-        top += block.height
-    return sheet
+def _gain(weights: np.ndarray) -> np.ndarray:
+    return gains(weights.reshape(1, -1), weights.size).reshape(weights.shape)
 
 
 def overlay(backdrop: Image.Image, gain: np.ndarray) -> Image.Image:
     """Colour an RGB picture by a map in multiples of uniform attention. Tokens stay blocks, as the model has them."""
-    level = np.nan_to_num(gain)
-    colours = _colours(level / max(level.max(), MIN_FULL_SCALE), backdrop.height, backdrop.width)
+    colours = _colours(levels(gain.ravel()).reshape(gain.shape), backdrop.height, backdrop.width)
     return Image.blend(backdrop, Image.fromarray(colours), OPACITY)
 
 
@@ -124,12 +100,7 @@ def _colours(level: np.ndarray, height: int, width: int) -> np.ndarray:
     for axis, pixels in enumerate((height, width)):
         # Repeats tokens that span several pixels. Where tokens share a pixel it keeps the largest, so no peak is lost.
         level = np.maximum.reduceat(level, np.arange(pixels) * level.shape[axis] // pixels, axis)
-    return matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
-
-
-def peak_text(gain: np.ndarray) -> str:
-    peak = float(gain.max())
-    return f"{peak:.1f}×" if peak < 100 else f"{peak:,.0f}×"
+    return heat(level)
 
 
 def _fit(image: Image.Image, width: int, height: int) -> Image.Image:
@@ -141,34 +112,3 @@ def _fit(image: Image.Image, width: int, height: int) -> Image.Image:
 def _backdrop(image: Image.Image) -> Image.Image:
     # Grey, so that all colour is attention; stretched, so that faint texture survives under it.
     return ImageOps.autocontrast(image.convert("L")).convert("RGB")
-
-
-def grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
-    width, height = tiles[0][0].width, max(picture.height for picture, _, _ in tiles)
-    width = max(width, min_width)  # Room for the words, however narrow the picture.
-    columns = min(columns, len(tiles))
-    pitch = LABEL + height + GAP
-    block = Image.new("RGB", (columns * (width + GAP) - GAP, math.ceil(len(tiles) / columns) * pitch), "white")
-    draw, letters = ImageDraw.Draw(block), font(14)
-    for index, (picture, name, peak) in enumerate(tiles):
-        left, top = index % columns * (width + GAP), index // columns * pitch
-        draw.text((left, top + 2), name, INK, letters)
-        draw.text((left + width, top + 2), peak, MUTED, letters, anchor="ra")
-        block.paste(picture, (left + (width - picture.width) // 2, top + LABEL))
-    return block
-
-
-def legend(opacity: float = OPACITY, where: str = "on a tile") -> Image.Image:
-    block = Image.new("RGB", (820, LEGEND), "white")
-    ramp = Image.fromarray(_colours(np.linspace(0, 1, 200)[None], 14, 200))
-    block.paste(Image.blend(Image.new("RGB", ramp.size, "grey"), ramp, opacity), (0, 12))
-    draw, letters = ImageDraw.Draw(block), font(13)
-    draw.text((0, 30), "0", MUTED, letters)
-    draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
-    draw.text(
-        (224, 10), f"The figure {where} is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
-    )
-    draw.text(
-        (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
-    )
-    return block

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from foveal.report.plots import own_style, tick_text
+
 
 class Axis(NamedTuple):
     order: np.ndarray | slice  # Puts the elements in the order of their times.
@@ -29,13 +31,14 @@ class Axis(NamedTuple):
         start, end = times[0] - spare, times[-1] + spare
         return cls(order, (times - start) / (end - start), start, end, False)
 
+    @own_style()
     def ticks(self) -> list[tuple[float, str]]:
         """Round times, each with its place."""
         values = MaxNLocator(8, steps=[1, 2, 5, 10], integer=self.whole, min_n_ticks=1).tick_values(
             self.start, self.end
         )
         return [
-            ((value - self.start) / (self.end - self.start), f"{value + 0:,.13g}")
+            ((value - self.start) / (self.end - self.start), tick_text(value, self.end - self.start))
             for value in values
             if self.start <= value <= self.end
         ]

@@ -6,12 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal.report.attention import GAP, WIDTH, grid, legend, peak_text, stacked
-from foveal.report.colours import as_rgb, check_labels, label_colours
-from foveal.report.heat import gains, heat, levels
-from foveal.report.lettering import INK, WASH
-
-__all__ = ["cloud_attention", "cloud_picture"]
+from foveal.report.colours import INK, WASH, as_rgb, check_labels, label_colours
+from foveal.report.heat import gains, heat, legend, levels, peak_text
+from foveal.report.sheets import GAP, WIDTH, grid, stacked
 
 MOST_POINTS, MOST_LATENTS = 30_000, 16
 _PLAIN = 0x4C8FD6

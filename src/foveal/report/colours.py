@@ -1,11 +1,13 @@
-"""Colours for classes, as integers 0xRRGGBB."""
+"""The colours of our own pictures, and colours for classes, which are integers 0xRRGGBB."""
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-__all__ = ["distinct_colours"]
+# As in templates/base.css.
+INK, MUTED, RULE, WASH = "#1c232b", "#5c6672", "#dfe3e8", "#f4f6f8"
+BLUE, ORANGE = "#2563a8", "#d96e1e"  # They stay apart under colour blindness.
 
 # Okabe and Ito's colours come first, since they stay apart under colour blindness.
 # Their sky blue is left out: it is what their blue becomes when laid over something pale.

@@ -1,4 +1,4 @@
-"""Attention along a sequence, as a heat map with a row for each latent or layer."""
+"""The scale on which attention is coloured, and its heat map along a sequence."""
 
 import math
 
@@ -6,8 +6,13 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw
 
-from foveal.report.attention import MIN_FULL_SCALE, WIDTH, peak_text
-from foveal.report.lettering import INK, MUTED, font
+from foveal.report.colours import INK, MUTED
+from foveal.report.lettering import font
+from foveal.report.sheets import WIDTH
+
+# Colour runs from zero to a map's peak, but to no less than this multiple of uniform attention.
+# Stretching every map to its own range would make a ripple look like a sharp focus.
+MIN_FULL_SCALE = 4.0
 
 LEFT, RIGHT = 130, 70  # Room beside a strip for names and for figures.
 STRIP = WIDTH - LEFT - RIGHT
@@ -32,6 +37,27 @@ def levels(gain: np.ndarray) -> np.ndarray:
 
 def heat(level: np.ndarray) -> np.ndarray:
     return matplotlib.colormaps["inferno"](level, bytes=True)[..., :3]
+
+
+def peak_text(gain: np.ndarray) -> str:
+    peak = float(gain.max())
+    return f"{peak:.1f}×" if peak < 100 else f"{peak:,.0f}×"
+
+
+def legend(opacity: float, where: str = "on a tile") -> Image.Image:
+    block = Image.new("RGB", (820, 76), "white")
+    ramp = Image.fromarray(heat(np.linspace(0, 1, 200))[None].repeat(14, 0))
+    block.paste(Image.blend(Image.new("RGB", ramp.size, "grey"), ramp, opacity), (0, 12))
+    draw, letters = ImageDraw.Draw(block), font(13)
+    draw.text((0, 30), "0", MUTED, letters)
+    draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
+    draw.text(
+        (224, 10), f"The figure {where} is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
+    )
+    draw.text(
+        (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
+    )
+    return block
 
 
 def first_in_columns(places: np.ndarray, width: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from PIL import Image
 
 THUMBNAIL_SIDE = 320
 SHOWN_SIDE = 192  # Smaller pictures are enlarged towards this, by a whole factor so that pixels stay square.
+LARGEST_SIDE = 1200  # A page is no wider.
 LOSSLESS_PIXELS = 128 * 128  # JPEG's artefacts show once enlarged; above this, PNG would make a page of megabytes.
 
 
@@ -24,9 +25,10 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode('ascii')}"
 
 
-def embed(image: Image.Image) -> Embedded:
-    """Embed an image at its own resolution."""
+def embed(image: Image.Image, side: int = LARGEST_SIDE) -> Embedded:
+    """Embed the whole frame of an image, at its own resolution up to `side`."""
     image = image.convert("L" if image.mode == "L" else "RGB")
+    image.thumbnail((side, side))
     image.info = {}  # A colour profile would have the browser show other values than the model read.
     buffer = io.BytesIO()
     if image.width * image.height <= LOSSLESS_PIXELS:
@@ -40,7 +42,4 @@ def embed(image: Image.Image) -> Embedded:
 
 
 def thumbnail(image: Image.Image) -> Embedded:
-    """Embed the whole frame of an image of any size, shrunk if it is large."""
-    small = image.convert("L" if image.mode == "L" else "RGB")
-    small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    return embed(small)
+    return embed(image, THUMBNAIL_SIDE)

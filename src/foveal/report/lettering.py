@@ -10,12 +10,11 @@ from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 from PIL import ImageDraw, ImageFont
 
-INK, MUTED, RULE, WASH = "#1c232b", "#5c6672", "#dfe3e8", "#f4f6f8"
-
 # matplotlib ships these fonts, so a picture looks the same everywhere.
 _SHIPPED = Path(matplotlib.get_data_path(), "fonts", "ttf")
 SANS, MONO = str(_SHIPPED / "DejaVuSans.ttf"), str(_SHIPPED / "DejaVuSansMono.ttf")
 _SPELT = {"\n": "↵", "\t": "→", "\r": "\\r"}
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}  # These could write 0.19 as 91.0.
 
 
 @lru_cache(maxsize=64)
@@ -46,6 +45,15 @@ def shortened(text: str, size: int, width: float) -> str:
     return shown
 
 
+def in_own_font(text: str) -> bool:
+    """Whether the text can be drawn as it is by matplotlib, which tries no other font."""
+    return all(ord(letter) in _repertoire(SANS) and not _is_control(letter) for letter in text)
+
+
+def _is_control(letter: str) -> bool:
+    return unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or unicodedata.bidirectional(letter) in _REORDERING
+
+
 def _runs(text: str, face: str) -> list[tuple[str, str]]:
     """Stretches of the text, each with the font that has its letters."""
     letters = (_letter(letter, face) for letter in text)
@@ -55,7 +63,7 @@ def _runs(text: str, face: str) -> list[tuple[str, str]]:
 @lru_cache(maxsize=2**14)
 def _letter(letter: str, face: str) -> tuple[str, str]:
     code = ord(letter)
-    if unicodedata.category(letter) not in ("Cc", "Cs", "Zl", "Zp"):
+    if not _is_control(letter):
         for file in itertools.chain((face, SANS), _installed() if code > 127 else ()):
             if code in _repertoire(file):
                 return letter, file

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import dates, font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from foveal.data.text import figure as number
-from foveal.report.curves import COLOURS, MUTED, RULE
+from foveal.report.colours import BLUE, ORANGE, UNLABELLED, css
+from foveal.report.lettering import in_own_font
+from foveal.report.page import number
+from foveal.report.plots import as_png, date_ticks, own_style, tick_text
 
-_MOST_DOTS, _MOST_STEPS = 20_000, 7
-_DAY = 86_400
+_MOST_DOTS, _MOST_STEPS, _LONGEST_NAME = 20_000, 7, 40
+_MOST_OBLONG = 4  # A map that is longer than this for its width is stretched, or it would be a line.
 
 
 class Axis(NamedTuple):
@@ -52,11 +53,13 @@ class Walk(NamedTuple):
 
 
 def thinned(rows: np.ndarray) -> np.ndarray:
-    return rows if len(rows) <= _MOST_DOTS else rows[np.random.default_rng(0).choice(len(rows), _MOST_DOTS)]
+    if len(rows) <= _MOST_DOTS:
+        return rows
+    return rows[np.random.default_rng(0).choice(len(rows), _MOST_DOTS, replace=False)]
 
 
 def dot_size(count: int) -> float:
-    return float(np.clip(4000 / count, 2, 28))
+    return float(np.clip(4000 / max(1, count), 2, 28))
 
 
 def dots(plot: Axes, rows: np.ndarray, lw: float = 0, **style: Any) -> Any:
@@ -64,51 +67,49 @@ def dots(plot: Axes, rows: np.ndarray, lw: float = 0, **style: Any) -> Any:
 
 
 def drawable(name: str, otherwise: str) -> str:
-    """A user's name as plain text, if matplotlib's font has its letters."""
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    return name[:40].replace("$", r"\$") if all(font.get_char_index(ord(letter)) for letter in name) else otherwise
-
-
-def _tick(value: float, _: object) -> str:
-    return f"{round(value, 12) + 0:,.9g}"
+    """A user's name on one line, if matplotlib's font has its letters."""
+    name = " ".join(name.split())
+    name = name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)
+    return name if name and in_own_font(name) else otherwise
 
 
 def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
     """Name and number both sides. `upright` names the vertical one, if that is no coordinate."""
     if upright is not None:
         plot.set_ylabel(drawable(upright, "value"))
+    wide, high = np.ptp(plot.get_xlim()), np.ptp(plot.get_ylim())
+    inches = plot.get_position().width * plot.figure.bbox.width / plot.figure.dpi
+    if len(axes) == 2 and axes[0].scale == axes[1].scale:
+        if plot.get_adjustable() == "datalim":
+            plot.set_aspect("equal")
+        elif max(wide, high) <= _MOST_OBLONG * min(wide, high):
+            plot.set_aspect("equal")
+            inches *= min(1, wide / high)
     for side, axis in zip((plot.xaxis, plot.yaxis), [*axes, None, None], strict=False):
-        low, high = np.clip(np.divide(side.get_view_interval(), _DAY), -719_000, 2_932_000)  # Years 1 to 9999.
+        low, top = side.get_view_interval()
         if axis:
             side.set_label_text(drawable(axis.name, f"coordinate {axis.column + 1}"))
         if axis and axis.dates:
-            days = dates.AutoDateLocator(minticks=2, maxticks=4).tick_values(dates.num2date(low), dates.num2date(high))
-            days = [day for day in days if low <= day <= high]
-            days = days[:: -(-len(days) // 3) or 1]
-            pattern = "%Y-%m-%d" if high - low > 3 else "%Y-%m-%d\n%H:%M" + ":%S" * bool(high - low < 0.005)
-            side.set_ticks(np.multiply(days, _DAY), [dates.num2date(day).strftime(pattern) for day in days])
-        else:
-            side.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-            side.set_major_formatter(FuncFormatter(_tick))
-        side.label.set(color=MUTED, fontsize=9)
-    if len(axes) == 2 and axes[0].scale == axes[1].scale:
-        plot.set_aspect("equal")
-    plot.tick_params(length=2, color=RULE, labelsize=8, labelcolor=MUTED)
-    plot.spines[:].set_color(RULE)
+            ticks = date_ticks(low, top, 4 if inches > 3 else 3)
+            side.set_ticks(list(ticks), list(ticks.values()))
+            continue
+        locator = MaxNLocator(5, steps=[1, 2, 5, 10])
+        if side is plot.xaxis:  # As many as fit side by side.
+            letters = max(len(tick_text(value, wide)) for value in locator.tick_values(low, top))
+            locator.set_params(nbins=int(np.clip(inches / (0.08 * letters + 0.1), 1, 6)), min_n_ticks=1)
+        side.set_major_locator(locator)
+        side.set_major_formatter(lambda value, _, span=top - low: tick_text(value, span))
+    plot.tick_params(length=2)
 
 
 def colour_bar(plot: Axes, drawn: Any) -> None:
-    bar = plot.figure.colorbar(drawn, cax=plot.inset_axes((1.03, 0, 0.04, 1)), format=FuncFormatter(_tick))
-    bar.ax.tick_params(length=0, labelsize=8, labelcolor=MUTED)
+    bar = plot.figure.colorbar(drawn, cax=plot.inset_axes((1.03, 0, 0.04, 1)))
+    bar.ax.yaxis.set_major_formatter(lambda value, _: tick_text(value, bar.vmax - bar.vmin))
+    bar.ax.tick_params(length=0)
     bar.ax.spines[:].set_visible(False)
 
 
-def as_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, facecolor="white", bbox_inches="tight")
-    return buffer.getvalue()
-
-
+@own_style()
 def draw_walk(walk: Walk) -> Image.Image:
     """A panel for each step, each a close-up of the one before, and then one of the final weights."""
     last = int(walk.depths.max())
@@ -119,28 +120,29 @@ def draw_walk(walk: Walk) -> Image.Image:
     plots = [figure.add_subplot(rows, columns, index + 1) for index in range(len(steps) + 1)]
     for plot, before, step in zip(plots, [0, *steps], steps, strict=False):
         left, kept = walk.context[(walk.depths >= before) & (walk.depths < step)], walk.context[walk.depths >= step]
-        for part, colour in ((left, "#b4bcc6"), (kept, COLOURS[0])):
+        for part, colour in ((left, css(UNLABELLED)), (kept, BLUE)):
             dots(plot, thinned(part), s=dot_size(len(left) + len(kept)), color=colour)
         title = f"Step {step}" if step == before + 1 else f"Steps {before + 1} to {step}"
-        plot.set_title(f"{title}: {len(kept):,} of {len(kept) + len(left):,} rows", fontsize=10)
+        plot.set_title(f"{title}: {len(kept):,} of {len(kept) + len(left):,} rows")
 
-    order = walk.weights.argsort()[::-1]
-    heaviest = order[: max(8, int(np.searchsorted(walk.weights[order].cumsum(), 0.9)) + 1)][:_MOST_DOTS]
-    near, sizes = walk.context[heaviest], 4 + 240 * walk.weights[heaviest] / walk.weights.max()
+    weights = np.nan_to_num(walk.weights, posinf=0, neginf=0)
+    order = weights.argsort()[::-1]
+    heaviest = order[: max(8, int(np.searchsorted(weights[order].cumsum(), 0.9)) + 1)][:_MOST_DOTS]
+    near, sizes = walk.context[heaviest], 4 + 240 * weights[heaviest] / (weights.max() or 1)
     colour_bar(plots[-1], dots(plots[-1], near, s=sizes, c=near[:, -1], alpha=0.85))
-    plots[-1].set_title(f"{walk.weights[heaviest].sum():.0%} of the weight (area), and the values", fontsize=10)
+    plots[-1].set_title(f"{weights[heaviest].sum():.0%} of the weight (area), and the values")
     for plot in plots:
-        dots(plot, walk.query[None], marker="*", s=170, color=COLOURS[1], edgecolor="white", lw=0.7, zorder=3)
+        dots(plot, walk.query[None], marker="*", s=170, color=ORANGE, edgecolor="white", lw=0.7, zorder=3)
         plot.margins(0.08)
         plot.set_adjustable("datalim")
         label(plot, walk.axes, walk.target if len(walk.axes) == 1 else None)
+    mean, std = walk.query[-2:]
     figure.suptitle(
-        f"{drawable(walk.target, 'The value')} at the star: {number(*walk.query[-2:])} ± {number(walk.query[-1])}. "
+        f"{drawable(walk.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. "
         f"The query reads at most {walk.most_read} nodes of this tree, the first of {walk.trees}.\n"
         "It opens the blue rows, and reads the grey ones as summaries."
         + "".join(
             f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in walk.hidden[:1]
         ),
-        fontsize=10,
     )
     return Image.open(io.BytesIO(as_png(figure))).convert("RGB")

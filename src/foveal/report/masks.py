@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from foveal.report.colours import as_rgb, check_labels, css
-from foveal.report.lettering import INK, length, shortened, write
-
-__all__ = ["overlay", "with_legend"]
+from foveal.report.colours import INK, as_rgb, check_labels, css
+from foveal.report.lettering import length, shortened, write
 
 OPACITY = 0.6
 _NARROWEST = 240  # Of a legend. A smaller picture is centred above it.

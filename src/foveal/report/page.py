@@ -1,14 +1,50 @@
-"""Fill a template. Every task's page extends `templates/base.html`."""
+"""Put a page together. Every task's template extends `templates/base.html`."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NotRequired, TypedDict
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from foveal.data.text import counted
+from foveal.data.text import counted, figure, for_terminal
+from foveal.report.curves import LEARNING_RATE, History, Panel, draw_curves
+from foveal.report.images import embed, thumbnail
+
+MOST_CLASSES = 1000  # In a table or a key, so that a page's size is bounded.
 
 
-def plural(noun: str) -> str:
-    return counted(2, noun).removeprefix("2 ")
+class Header(TypedDict):
+    """What the report of every task takes."""
+
+    title: str
+    facts: Mapping[str, str]
+    notes: Sequence[str]
+    history: History
+    best_step: int
+    scores: Mapping[str, Any]  # Of "val", and perhaps of "test".
+    caution: NotRequired[str | None]
+    trained_on_val: NotRequired[bool]
+
+
+def shown_split(header: Header) -> str:
+    """A page is about the test split if there is one. Its examples should come from the same split."""
+    return "test" if "test" in header["scores"] else "val"
+
+
+def render(template: str, header: Header, panels: Sequence[Panel], **context: object) -> str:
+    """Return one self-contained HTML page, which can always be written as UTF-8."""
+    split, history, panels = shown_split(header), header["history"], [*panels, LEARNING_RATE]
+    context |= {
+        "split": "test" if split == "test" else "validation",
+        "scores": header["scores"][split],
+        "validation": header["scores"].get("val") if split == "test" else None,
+        "panels": panels,
+        "charts": draw_curves(history, panels, best_step=header["best_step"]) if len(history) > 1 else [],
+    }
+    page = _environment().get_template(template).render({"caution": None, "trained_on_val": False, **header, **context})
+    # A browser drops control characters, and a file name that is not valid UTF-8 has lone surrogates. Spell out both.
+    return for_terminal(page.replace("\r\n", "\n"))
 
 
 def percent(ratio: float | None) -> str:
@@ -22,8 +58,24 @@ def percent(ratio: float | None) -> str:
     return f"{ratio:.1%}"
 
 
-def render(template: str, **context: object) -> str:
-    """Return the page as text that can always be written as UTF-8."""
+def number(value: float | None, decimals: int | None = None, *, within: float | None = None) -> str:
+    """With so many decimals, or with the digits that the terminal shows."""
+    if value is None or not math.isfinite(value):
+        return "–"
+    return figure(value, within) if decimals is None else f"{value:,.{decimals}f}"
+
+
+def _cut(text: str, most: int = 300) -> str:
+    return text if len(text) <= most else text[:most] + "…"
+
+
+def _weakest_first(classes: Iterable[Mapping[str, Any]], key: str) -> list[Mapping[str, Any]]:
+    """Those are the classes to act on. Those with no score come last."""
+    return sorted(classes, key=lambda entry: math.inf if entry[key] is None or math.isnan(entry[key]) else entry[key])
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("foveal.report"),
         autoescape=True,
@@ -31,7 +83,16 @@ def render(template: str, **context: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, thousands="{:,}".format, counted=counted, plural=plural)
-    page = environment.get_template(template).render(context)
-    # A file name that is not valid UTF-8 reaches Python with lone surrogates in it.
-    return page.encode("utf-8", "replace").decode("utf-8")
+    environment.globals.update(most_classes=MOST_CLASSES)
+    environment.filters.update(
+        percent=percent,
+        number=number,
+        thousands="{:,}".format,
+        counted=counted,
+        plural=lambda noun: counted(2, noun).removeprefix("2 "),
+        cut=_cut,
+        weakest_first=_weakest_first,
+        embed=embed,
+        thumbnail=thumbnail,
+    )
+    return environment

@@ -1,23 +1,15 @@
 """The report of a segmentation run, on images, point clouds or series."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from PIL import Image
 
 from foveal.report.colours import css
-from foveal.report.curves import History, Panel, draw_curves
-from foveal.report.images import Embedded, thumbnail
-from foveal.report.page import render
-from foveal.types import SegmentationScores
+from foveal.report.curves import LOSS, Panel
+from foveal.report.page import Header, render, shown_split
 
-__all__ = ["Triple", "segmentation_report"]
-
-PANELS = (
-    Panel("Loss", {"train_loss": "training", "val_loss": "validation"}),
-    Panel("Validation scores", {"val_miou": "mean IoU", "val_accuracy": "accuracy"}, percent=True),
-    Panel("Learning rate", {"lr": "learning rate"}),
-)
+PANELS = LOSS, Panel("Validation scores", {"val_miou": "mean IoU", "val_accuracy": "accuracy"}, percent=True)
 
 
 class Triple(NamedTuple):
@@ -32,12 +24,6 @@ class Triple(NamedTuple):
 
 def segmentation_report(
     *,
-    title: str,
-    facts: Mapping[str, str],
-    notes: Sequence[str],
-    history: History,
-    best_step: int,
-    scores: Mapping[str, SegmentationScores],
     colours: Sequence[int],
     train_counts: Mapping[str, int],
     worst: Sequence[Triple],
@@ -45,40 +31,23 @@ def segmentation_report(
     augmented: Sequence[Image.Image],
     noun: str,
     unit: str,
-    trained_on_val: bool = False,
+    **header: Unpack[Header],
 ) -> str:
-    """Return one self-contained HTML page, to be written as UTF-8.
+    """`colours` are in the order of the classes.
 
-    The page is about the test split if there is one, and the examples should come from the same split. `colours`
-    are in the order of its classes. `noun` is an input, such as "image", and `unit` is what has a label, such as
-    "pixel"; `train_counts` counts those by class.
+    `noun` is an input, such as "image", and `unit` is what has a label, such as "pixel"; `train_counts` counts those
+    by class.
     """
-    tested = "test" in scores
-    shown = scores["test" if tested else "val"]
+    classes = header["scores"][shown_split(header)]["classes"]
     return render(
         "segmentation.html",
-        title=title,
-        facts=facts,
-        notes=notes,
-        charts=draw_curves(history, PANELS, best_step=best_step),
-        best_step=best_step,
-        split="test" if tested else "validation",
-        scores=shown,
-        validation=scores.get("val") if tested else None,
-        # Weakest first, since those are the classes to act on. Those that the split lacks come last.
-        ranked=sorted(shown["classes"], key=lambda entry: (entry["iou"] is None, entry["iou"])),
-        colours={entry["label"]: css(colour) for entry, colour in zip(shown["classes"], colours, strict=True)},
-        counts={entry["label"]: entry["count"] for entry in shown["classes"]},
+        header,
+        PANELS,
+        colours={entry["label"]: css(colour) for entry, colour in zip(classes, colours, strict=True)},
         train_counts=train_counts,
-        worst=[(triple, _pictures(triple)) for triple in worst],
-        typical=[(triple, _pictures(triple)) for triple in typical],
-        augmented=[thumbnail(picture) for picture in augmented],
+        worst=worst,
+        typical=typical,
+        augmented=augmented,
         noun=noun,
         unit=unit,
-        trained_on_val=trained_on_val,
     )
-
-
-def _pictures(triple: Triple) -> list[tuple[str, Embedded]]:
-    named = {"Input": triple.input, "Truth": triple.truth, "Prediction": triple.predicted}
-    return [(name, thumbnail(picture)) for name, picture in named.items() if picture is not None]

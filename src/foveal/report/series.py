@@ -6,18 +6,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from foveal.data.text import counted, figure
-from foveal.report.attention import WIDTH, legend, stacked
 from foveal.report.axis import Axis
-from foveal.report.colours import check_labels, label_colours
-from foveal.report.heat import LEFT, STRIP, first_in_columns, gains, heat_strip
-from foveal.report.lettering import INK, MUTED, RULE, WASH, font, length, shortened, write
-
-__all__ = ["series_attention", "series_picture"]
+from foveal.report.colours import BLUE, INK, MUTED, RULE, WASH, check_labels, label_colours
+from foveal.report.heat import LEFT, STRIP, first_in_columns, gains, heat_strip, legend
+from foveal.report.lettering import font, length, shortened, write
+from foveal.report.sheets import WIDTH, stacked
 
 THUMBNAIL = 320, 200
 THUMBNAIL_LANES, SHEET_LANES = 6, 12
 _BAND, _NOTE = 24, 18
-_LINE = "#2563a8"
 _FINE = 2  # Pillow's lines are jagged, so they are drawn this much larger and then shrunk.
 
 
@@ -102,7 +99,7 @@ def _lanes(values: np.ndarray, places: np.ndarray, width: int, pitch: int) -> Im
         line = np.stack([x[known], (index + 0.9 - 0.8 * level) * pitch], 1)
         for stretch in np.split(line, np.flatnonzero(np.diff(known) > 1) + 1):
             if (stretch == stretch[0]).all():  # A lone value has no line.
-                draw.circle(stretch[0].tolist(), 1.5 * _FINE, _LINE)
+                draw.circle(stretch[0].tolist(), 1.5 * _FINE, BLUE)
             else:
-                draw.line(stretch.ravel().tolist(), _LINE, 3)
+                draw.line(stretch.ravel().tolist(), BLUE, 3)
     return picture.reduce(_FINE)

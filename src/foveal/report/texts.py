@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from foveal.report.attention import MIN_FULL_SCALE, WIDTH, legend, peak_text, stacked
 from foveal.report.axis import Axis
-from foveal.report.heat import gains, heat_strip, levels
-from foveal.report.lettering import INK, MONO, MUTED, font, length, write
-
-__all__ = ["text_attention"]
+from foveal.report.colours import INK, MUTED
+from foveal.report.heat import MIN_FULL_SCALE, gains, heat_strip, legend, levels, peak_text
+from foveal.report.lettering import MONO, font, length, write
+from foveal.report.sheets import WIDTH, stacked
 
 MOST_ELEMENTS = 4096
 _MOST_LINES = 80  # A text with more line ends than this runs on, with a mark for each.
