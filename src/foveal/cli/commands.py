@@ -10,7 +10,7 @@ from foveal.cli import process, scores
 from foveal.cli.comparing import compare
 from foveal.cli.explaining import explain
 from foveal.cli.finding import find
-from foveal.cli.opening import open_model
+from foveal.cli.opening import open_model, reading
 from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
 from foveal.cli.predicting import predict
 from foveal.data.text import figure
@@ -54,7 +54,8 @@ def _print_run(run: Run) -> None:
 
 def evaluate(model: str, data: str, as_json: bool = False, **options: Any) -> None:
     predictor = open_model(model, [data], options)
-    found = predictor.evaluate(data, **options)
+    with reading(model, predictor, [data], labelled=True):
+        found = predictor.evaluate(data, **options)
     if as_json:
         return print_json(found)
     scores.print_classes(predictor.task, found)

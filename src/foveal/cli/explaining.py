@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.cli.destinations import check_folder, stem_of, write
-from foveal.cli.opening import item_sources, open_model, reads_items, table_query
+from foveal.cli.opening import item_sources, open_model, reading, reads_items, table_query
 from foveal.cli.output import one_line, picture_file, to_stderr, to_stdout
 from foveal.errors import ConfigError
 
@@ -25,7 +25,8 @@ def explain(
     check_folder(Path(out))
     predictor = open_model(model, inputs, options)
     draw = _table if predictor.task == "regress" else _item if reads_items(predictor) else _image
-    stem, pictures = draw(predictor, *inputs, **options)
+    with reading(model, predictor, inputs):
+        stem, pictures = draw(predictor, *inputs, **options)
     files = {ending: picture_file(picture) for ending, picture in pictures.items()}
     stem = stem if overwrite else _free(Path(out), stem, files)
     for ending, content in files.items():

@@ -1,12 +1,13 @@
 """The model that a command names, and which flags apply to it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import foveal
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, DatasetError
 
 _LOADING = "device", "backbone", "image_size", "text_encoder"
 _COLUMNS = {"series": ("target", "series_id", "series_time", "day_first"), "text": ("target", "text_columns")}
@@ -30,6 +31,10 @@ def reads_items(predictor: Any) -> bool:
     return getattr(predictor, "kind", None) in ("clouds", "series", "text")
 
 
+def _sort(predictor: Any) -> str:
+    return str(predictor.kind if reads_items(predictor) else predictor.task)
+
+
 def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> Any:
     """Takes the flags of loading and of columns out of `options`, and refuses any other that would have no effect."""
     if not is_model(model) and (swapped := next(filter(is_model, inputs), None)):
@@ -37,7 +42,7 @@ def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> An
     predictor = foveal.load(model, **{key: options.pop(key) for key in _LOADING if key in options})
     if predictor.task == "query":
         predictor.predict()  # It says why it cannot.
-    sort = predictor.kind if reads_items(predictor) else predictor.task
+    sort = _sort(predictor)
     if columns := {key: options.pop(key) for key in _COLUMNS.get(sort, ()) if key in options}:
         predictor._read_with(**columns)
     what, taken = _SORTS[sort]
@@ -46,6 +51,26 @@ def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> An
             flag = _SECTIONED.get(key, key.replace("_", "-"))
             raise ConfigError(f"{model} is a model of {what}, so --{flag} does not apply. Leave it out.")
     return predictor
+
+
+@contextmanager
+def reading(model: str, predictor: Any, inputs: Sequence[str], *, labelled: bool = False) -> Iterator[None]:
+    """A reader knows only its own format. This adds what it cannot see: that the data is of another sort."""
+    from foveal.runs import contents
+
+    sort = _sort(predictor)
+    if inputs and not labelled and sort not in ("regress", "text") and not any(map(os.path.lexists, inputs)):
+        contents.require_present(Path(inputs[0]))
+    try:
+        yield
+    except DatasetError as error:
+        if len(inputs) != 1 or not os.path.exists(path := Path(inputs[0])):
+            raise
+        if not (what := contents.foreign(path, sort, labelled=labelled)):
+            raise
+        raise DatasetError(
+            f"{inputs[0]} seems to hold {what}, but {model} is a model of {_SORTS[sort][0]}.\n{error}"
+        ) from error
 
 
 def is_model(path: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.cli import answers, drawn
 from foveal.cli.destinations import LISTINGS, Mirror, check_file, write
-from foveal.cli.opening import open_model, reads_items
+from foveal.cli.opening import open_model, reading, reads_items
 from foveal.cli.output import json_file, json_line, to_stderr, write_stdout
 from foveal.data.text import counted
 from foveal.errors import ConfigError
@@ -39,11 +39,12 @@ def predict(
         folder, out = _folder_and_listing(out or _FOLDERS[predictor.task])
     if out is not None:
         check_file(out, LISTINGS[as_json:], read, overwrite=overwrite)
-    if folder is None:
-        found = answers.of(predictor, inputs, **options)
-    else:
-        found = drawn.of(predictor, inputs, Mirror(folder, inputs, overwrite=overwrite), **options)
-    _deliver(found, out, folder, as_json)
+    with reading(model, predictor, inputs):
+        if folder is None:
+            found = answers.of(predictor, inputs, **options)
+        else:
+            found = drawn.of(predictor, inputs, Mirror(folder, inputs, overwrite=overwrite), **options)
+        _deliver(found, out, folder, as_json)
 
 
 def _folder_and_listing(out: str) -> tuple[Path, str | None]:

@@ -117,7 +117,7 @@ class Cloud:
     """
 
     points: int | None = within(2, 2**20, default=None)
-    mesh_points: int = within(2, 2**20, default=2048)
+    mesh_points: int = within(2, 10**6, default=2048)
     normals: bool | None = None
     rotate: Literal["none", "x", "y", "z", "right", "any"] = "none"
     stretch: float = within(0, 0.9, default=0.2)

@@ -7,29 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import TrainConfig
-from foveal.data.boxes import has_boxes
 from foveal.data.captions import has_captions
-from foveal.data.clouds import has_clouds
 from foveal.data.files import holds_images
 from foveal.data.galleries.idx import idx_sets
-from foveal.data.masks import has_masks
-from foveal.data.series import has_series, series_columns
 from foveal.data.text import printable
-from foveal.data.texts import has_texts
 from foveal.errors import ConfigError
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs import folder
+from foveal.runs.contents import image_tasks, item_kinds, require_data
 from foveal.runs.hub import model_folder
 from foveal.runs.settings import SUBJECTS, require_read
 
 _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
+_HELD = {"detect": "boxes", "match": "captions", "segment": "masks"}
 
 
 def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> str:
     """One of `SUBJECTS`. A setting that it would not read is an error."""
     path = Path(data).expanduser() if isinstance(data, str | PathLike) else None
+    if path:
+        require_data(path)
     if not config.task and _completes(path, config, asked):
         config = replace(config, task="complete")
     tabular = config.coords or config.task == "regress" or (config.model or "").lower() in QUERY_MODELS
@@ -47,6 +46,11 @@ def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> s
         subject = config.task or "regress"
     else:
         subject = config.task or _task_of_images(path, config, asked)
+    if subject == "regress" and path and path.is_dir():
+        raise ConfigError(
+            f"{printable(path)} is a folder, but the settings are for a table. Give the table's file, or leave out "
+            "whichever asks for one: --target, --coords, --task regress, or the model in --model or --init."
+        )
     require_read(asked, subject)
     if subject == "regress" and not (config.target and config.coords):
         raise ConfigError(
@@ -72,7 +76,7 @@ def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> A
     """None for images and for a table of measurements."""
     if config.task in ("match", "detect", "complete") or config.unseen or config.text_encoder:
         return None
-    found = _kinds_in(path) if path else []
+    found = item_kinds(path) if path else []
     named = [kind for section, kind in _SECTIONS.items() if any(x is not None for x in asked.get(section, {}).values())]
     if config.init and (saved := folder.read_config(model_folder(config.init)).get("kind")) and not found:
         named.append(saved)
@@ -93,16 +97,10 @@ def _kind(path: Path | None, config: TrainConfig, asked: Mapping[str, Any]) -> A
         raise ConfigError(
             f"{printable(path)} could hold {' or '.join(map(SUBJECTS.__getitem__, found))}. Choose with {flags}."
         )
-    if (
-        config.series.id or config.series.time or config.text.columns
-    ):  # They say how to read a table, whatever it looks like.
+    # These say how to read a table, whatever it looks like.
+    if config.series.id or config.series.time or config.text.columns:
         return named[0]
     return next(iter(found + named), None)
-
-
-def _kinds_in(path: Path) -> list[str]:
-    tests = {"clouds": has_clouds(path), "series": has_series(path) or series_columns(path), "text": has_texts(path)}
-    return [kind for kind, present in tests.items() if present]
 
 
 def _task_of_images(path: Path, config: TrainConfig, asked: Mapping[str, Any]) -> str:
@@ -114,17 +112,12 @@ def _task_of_images(path: Path, config: TrainConfig, asked: Mapping[str, Any]) -
         return "detect"
     if config.text_encoder or "match" in asked:
         return "match" if has_captions(path) else "classify"
-    held = {
-        "detect": "boxes" * has_boxes(path),
-        "match": "captions" * has_captions(path),
-        "segment": "masks" * has_masks(path),
-    }
-    tasks = [task for task, what in held.items() if what]
+    tasks = image_tasks(path)
     if "segment" in asked and "segment" in tasks:
         return "segment"
     if len(tasks) > 1:
         raise ConfigError(
-            f"{printable(path)} holds {'both ' * (len(tasks) == 2)}{' and '.join(held[task] for task in tasks)}. "
+            f"{printable(path)} holds {'both ' * (len(tasks) == 2)}{' and '.join(_HELD[task] for task in tasks)}. "
             f"Choose with {' or '.join(f'--task {task}' for task in tasks)}."
         )
     return next(iter(tasks), "classify")
