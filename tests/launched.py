@@ -45,7 +45,7 @@ def run_jobs(file):
 
 def die_once(self, batch):
     if (RANK, self.progress.step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 7, "0"):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
     return step(self, batch)
 
 

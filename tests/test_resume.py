@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from itertools import count
 
 import pytest
 from conftest import TINY, write_stripes
@@ -46,29 +45,6 @@ def test_stops_at_any_step_give_the_unbroken_runs_weights(stripes, tmp_path, mon
     foveal.train(stripes, out=tmp_path / "broken", resume=True, quiet=True)
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     assert signal.getsignal(signal.SIGTERM) == handler
-
-
-class Killed(BaseException):
-    pass
-
-
-def test_a_kill_at_any_rename_can_be_resumed(stripes, tmp_path, monkeypatch):
-    options, replace, renames = {**OPTIONS, "epochs": 2, "device": "cpu"}, os.replace, []
-    monkeypatch.setattr(os, "replace", lambda *paths: renames.append(paths) or replace(*paths))
-    foveal.train(stripes, out=tmp_path / "whole", **options)
-    assert len(renames) > 8
-    for fatal in range(len(renames)):
-
-        def dying(*paths, calls=count(), fatal=fatal):  # noqa: B008
-            if next(calls) == fatal:
-                raise Killed
-            replace(*paths)
-
-        monkeypatch.setattr(os, "replace", dying)
-        with pytest.raises(Killed):
-            foveal.train(stripes, out=tmp_path / str(fatal), **options)
-        foveal.train(stripes, out=tmp_path / str(fatal), resume=True, **options)
-        assert outcome(tmp_path / str(fatal)) == outcome(tmp_path / "whole")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

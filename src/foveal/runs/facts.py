@@ -30,7 +30,8 @@ def page_facts(
 ) -> dict[str, Any]:
     """What all reports have in common. Warns of a run that went badly."""
     epochs, warned = progress.epochs, []
-    length = f"{epochs:,.1f} epochs, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
+    passes = f"{round(epochs, 1):,.10g} epoch{'s' * (epochs != 1)}"
+    length = f"{passes}, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     losses = [row["train_loss"] for row in progress.history]
     if losses and losses[-1] > 2 * losses[0] > 0 and config.task not in _UNBOUNDED:
         warned.append(
@@ -46,4 +47,5 @@ def page_facts(
         "notes": [*notes, *warned],
         "history": progress.history,
         "best_step": progress.best_step,
+        "trained_on_val": config.input.train_on_val,
     }

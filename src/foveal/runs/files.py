@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -26,6 +25,9 @@ MAX_JSON_BYTES = 2**29  # The digests of 14 million images take 300 MB.
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
 _FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
 _BUSY_SECONDS = 10
+_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
+_TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
+_TYPES |= {torch.complex64: "C64"}
 
 
 class Stamp(NamedTuple):
@@ -57,7 +59,7 @@ def aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, *parts: bytes | memoryview) -> None:
     if not world.current().leads:
         return
     partial = aside(path)
@@ -65,7 +67,7 @@ def write_bytes(path: Path, content: bytes) -> None:
         try:
             partial.unlink(missing_ok=True)  # A link of that name would take the bytes elsewhere.
             with open(partial, "xb") as file:
-                file.write(content)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             rename(partial, path)
@@ -98,20 +100,28 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], belongs_to: str = "") -> None:
+    """As safetensors. That library's writers copy everything twice, or hide the cause of a failed write."""
     if not world.current().leads:
         return
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    # One entry, since safetensors writes several in a random order, and equal runs should give equal files.
-    write_bytes(path, safetensors.torch.save(copies, {"foveal": f"{_checksum(copies)}/{belongs_to}"}))
+    order = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
+    own = {key: tensors[key].detach().cpu().contiguous() for key in order}
+    header: dict[str, Any] = {"__metadata__": {"foveal": f"{_checksum(own)}/{belongs_to}"}}
+    end = 0
+    for key, x in own.items():
+        header[key] = {"dtype": _TYPES[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    write_bytes(path, len(text).to_bytes(8, "little"), text, *map(_bytes_of, own.values()))
+
+
+def _bytes_of(x: Tensor) -> bytes | memoryview:
+    return x.as_strided([x.numel()], [1]).view(torch.uint8).numpy().data if x.numel() else b""
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     total = 0
-    for key, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        if tensor.numel():
-            total = zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data, total)
+    for key, x in sorted(tensors.items()):
+        total = zlib.crc32(_bytes_of(x), zlib.crc32(f"{key} {x.dtype} {list(x.shape)}".encode(), total))
     return f"{total:08x}"
 
 

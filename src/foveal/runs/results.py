@@ -83,7 +83,6 @@ def conclude(
         augmented=pictures(batches.augmented(examples)) if progress.step else [],
         adaptation=adaptation,
         caution=caution,
-        trained_on_val=config.input.train_on_val,
     )
     record = {
         "data": {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")},

@@ -34,7 +34,7 @@ def headline_split(scores: Mapping[str, object]) -> str:
 
 def finish(out: Path, progress: Progress, page: str, **record: Any) -> Run:
     """Write the report and the scores. `record` has "scores", "data", "skipped" and what else the task keeps."""
-    files.write_bytes(out / folder.REPORT, page.encode(errors="backslashreplace"))
+    files.write_bytes(out / folder.REPORT, page.encode())
     record = {name: getattr(progress, name) for name in ("epochs", "seconds", "waited", "best_step")} | record
     files.write_json(out / folder.SCORES, record)
     with files.writing(out / folder.RESUME):

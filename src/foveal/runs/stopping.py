@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM as a request to stop after the current step."""
+"""Ctrl-C, SIGTERM and Windows's Ctrl-Break as a request to stop after the current step."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+_REQUESTS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Stopped(KeyboardInterrupt):
@@ -25,7 +27,7 @@ def stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         arrived.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = _REQUESTS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield arrived

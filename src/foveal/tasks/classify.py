@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     targets: Tensor
     predicted: Tensor
     confidence: Tensor  # The probability of `predicted`.
-    loss: Tensor  # Cross-entropy; NaN where the model does not have the sample's class.
+    loss: Tensor  # Cross-entropy; NaN where the model lacks the sample's class, and infinite where it gave NaN.
 
 
 def criterion(settings: Optim, logits: Tensor, targets: Tensor) -> Tensor:
@@ -89,7 +89,11 @@ def joined(parts: Sequence[Outcome]) -> Outcome:
 
 def outcome_of(logs: Tensor, targets: Tensor) -> Outcome:
     known = targets < logs.shape[1]
-    loss = F.nll_loss(logs, targets.where(known, 0), reduction="none").where(known, torch.nan)
+    loss = (
+        F.nll_loss(logs, targets.where(known, 0), reduction="none")
+        .nan_to_num(math.inf, math.inf)
+        .where(known, torch.nan)
+    )
     top, predicted = logs.max(1)
     return Outcome(targets, predicted, top.exp(), loss)
 
@@ -128,7 +132,7 @@ def score(outcome: Outcome, labels: Sequence[str]) -> ClassificationScores:
         "accuracy": right / len(targets),
         "accuracy_interval": wilson_interval(right, len(targets)),
         "mean_recall": math.fsum(cells[i, i] / count for i, count in counts.items()) / len(counts),
-        "loss": float(outcome.loss.nanmean().nan_to_num()),
+        "loss": float(outcome.loss.nanmean().nan_to_num(0, math.inf)),
         "classes": classes,
         "confusions": [
             {"label": labels[i], "predicted": labels[j], "count": count}

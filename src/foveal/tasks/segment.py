@@ -77,19 +77,14 @@ class Tally:
         """With what the other processes found."""
         if (everyone := world.current()).size == 1:
             return self
-        whole, shapes = (
-            Tally(self.labels),
-            {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()},
-        )
+        whole = Tally(self.labels)
         whole.cells = everyone.summed(self.cells)
-        for sums, accuracies, by_category in everyone.everyones(
-            [(self._count, self._loss, self._losses), self.accuracies, shapes]
-        ):
-            whole._count, whole._loss, whole._losses = (
-                whole._count + sums[0],
-                whole._loss + sums[1],
-                whole._losses + sums[2],
-            )
+        shapes = {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()}
+        told = [self._count, self._loss, self._losses, self.accuracies, shapes]
+        for count, loss, counted, accuracies, by_category in everyone.everyones(told):
+            whole._count += count
+            whole._loss += loss
+            whole._losses += counted
             whole.accuracies |= {int(index): share for index, share in accuracies.items()}
             for category, own in by_category.items():
                 whole._shapes[category] += [tuple(torch.tensor(x)) for x in own]  # type: ignore[misc]

@@ -53,8 +53,8 @@ def train_detector(job: Job) -> Run:
         config = start.completed(config, model, sum(len(sights.views(scene)) for scene in data.splits["train"]))
     batches = EpisodeBatches(data.splits["train"], sights, config)
 
-    facts = _facts(data, model, config, job.hardware, frozen.cache)
-    job.announce(facts, data.notes)
+    facts = _facts(data, model, config, job.hardware)
+    job.announce(facts | ({"Features": f"kept in {cells.folder}"} if frozen.cache and cells else {}), data.notes)
     choosing = data.choosing[:: -(-len(data.choosing) // _CHOOSING_IMAGES)]
     draws = min(settings.draws, _CHOOSING_DRAWS)
     asked = questions(choosing, [data.seen], draws=draws, absent=settings.absent, spare=data.splits["train"])
@@ -85,11 +85,11 @@ def train_detector(job: Job) -> Run:
     return job.conclude(conclude, out, model, data, frozen, config, console, state=state, facts=facts)
 
 
-def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str, cache: CellCache | None) -> dict[str, str]:
+def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str) -> dict[str, str]:
     stage = "contrastive pre-training, " if config.detect.pretrain else ""
     facts = {"Data": data.describe(), "Seen classes": some(data.seen, 12)}
     facts |= {"Unseen classes": some(data.unseen, 12)} if data.unseen else {}
     sizes = f"{count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
     facts["Model"] = f"{origin(config)}, {sizes}"
     facts["Training"] = stage + schedule(config, hardware)
-    return facts | ({"Features": f"kept in {cache.folder}"} if cache else {})
+    return facts

@@ -48,7 +48,7 @@ def conclude(
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
     name = data_name(data.items.source)
     shared = page_facts(config, name, state.progress, facts, data.items.notes)
-    shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind], "trained_on_val": config.input.train_on_val}
+    shared |= {"train_counts": data.counts, "noun": NOUNS[model.kind]}
     held = {split: items for split, items in sets.items() if split != "train"}
     with console.counting("Scoring", sum(map(len, held.values()))) as advance:
         found: dict[str, Any] = {

@@ -60,7 +60,6 @@ def conclude(
     worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
     page = segmentation_report(
         **page_facts(config, data.run.name, state.progress, facts, data.run.images.notes),
-        trained_on_val=config.input.train_on_val,
         scores=scores,
         colours=colours,
         train_counts=data.counts,

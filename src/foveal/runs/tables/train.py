@@ -1,6 +1,7 @@
 """Training a model of a table: a value at any place or time, from the measurements around it."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -124,7 +125,7 @@ def _facts(
     trees = f", {counted(len(model.turns), 'tree')} of branching {arch['branching']}" if model.walks else ""
     samples = f"{counted(batches.batch_size, 'sample')} of {batches.size:,} rows"
     return {
-        "Data": f"{data.table.name}; rows: "
+        "Data": f"{Path(data.table.name).name}; rows: "
         + ", ".join(f"{len(rows):,} {split}" for split, rows in data.splits.items()),
         "Task": f"{columns.target.name} at {named[0]}" + (f", also from {named[1]}" if named[1] else ""),
         "Model": f"{config.model}, {count_parameters(model):,} parameters{trees}",

@@ -1,0 +1,76 @@
+"""A run of a moment for every task, as the arguments of `foveal.train`."""
+
+import json
+
+from conftest import TINY, write_stripes
+from test_matching import write_encoder
+from test_regression import ROLES, field, write
+from tiny_items import write_clouds, write_masks, write_series, write_table, write_texts
+from tiny_scenes import SMALL, tiny_owl, write_scenes
+from tiny_shards import write_shards
+from tiny_vits import from_transformers
+
+_THIN = {"arch.embed_dim": 16, "arch.depth": 2, "batch_size": 8}
+
+
+def _stripes(root):
+    return write_stripes(root / "stripes", {"across": 12, "down": 12})
+
+
+def _adapted(root, method):
+    from_transformers("Dinov2").save_pretrained(root / "backbone")
+    return {"data": _stripes(root), "model": method, "backbone": root / "backbone", "image_size": 16}
+
+
+def _captions(root):
+    rows = [(path, f"a {'red' if 'across' in path.parts else 'blue'} square") for path in _stripes(root).glob("*/*")]
+    data = write_table(root / "captions.csv", [("image", "caption"), *sorted(rows)])
+    return {"data": data, "text_encoder": write_encoder(root / "encoder", 0), "match.dim": 8, **TINY}
+
+
+def _boxes(root):
+    tiny_owl(root / "owl")
+    options = {"backbone": root / "owl", "arch": SMALL, "image_size": 48, "detect": {"episodes": 1, "draws": 1}}
+    return {"data": write_scenes(root / "scenes"), "batch_size": 8, **options}
+
+
+def _shards(root):
+    write_shards(root / "shards", "train", [12, 12])
+    write_shards(root / "shards", "val", [8], first=100)
+    return {"data": root / "shards", **TINY}
+
+
+JOBS = {
+    "classify": lambda root: {"data": _stripes(root), **TINY, "arch.drop_path_rate": 0.2},
+    "prompts": lambda root: _adapted(root, "lspt") | {"batch_size": 8, "adapt.refit": True},
+    "probe": lambda root: _adapted(root, "linear"),
+    "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", **_THIN},
+    "match": _captions,
+    "detect": _boxes,
+    "regress": lambda root: {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1},
+    "complete": lambda root: {"data": _stripes(root), "task": "complete", "arch.embed_dim": 16, "batch_size": 8},
+    "clouds": lambda root: {"data": write_clouds(root / "clouds"), "cloud.points": 32, **_THIN},
+    "parts": lambda root: {
+        "data": write_clouds(root / "p", parts=True),
+        "task": "segment",
+        "cloud.points": 32,
+        **_THIN,
+    },
+    "series": lambda root: {"data": write_series(root / "series"), **_THIN},
+    "text": lambda root: {"data": write_texts(root / "texts.csv"), **_THIN},
+    "shards": _shards,
+}
+
+
+def job(name, root):
+    """Writes its data under `root`."""
+    root.mkdir(parents=True, exist_ok=True)
+    return {"epochs": 2, "device": "cpu", "quiet": True} | JOBS[name](root)
+
+
+def outcome(out):
+    """All that a finished run leaves, but for its times."""
+    found = {path.name: path.read_bytes() for path in out.iterdir()}
+    rows = [json.loads(line) | {"seconds": 0} for line in found["metrics.jsonl"].splitlines()]
+    scores = json.loads(found["scores.json"]) | {"seconds": 0, "waited": 0}
+    return found | {"metrics.jsonl": rows, "scores.json": scores, "report.html": None}
