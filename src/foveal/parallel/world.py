@@ -66,7 +66,8 @@ class World:
             with working_in(ALONE):
                 result = work() if self.leads else None
         except errors.FovealError as error:
-            self.everyones({"error": type(error).__name__, "message": str(error)})
+            kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+            self.everyones({"error": kind, "message": str(error)})
             raise
         said = self.everyones({"result": result})[0]
         if "error" in said:

@@ -24,7 +24,7 @@ from foveal.parallel import world
 MAX_JSON_BYTES = 2**29  # The digests of 14 million images take 300 MB.
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
 _FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
-_BUSY_SECONDS = 10
+_WINDOWS, _BUSY_SECONDS = sys.platform == "win32", 10
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
 _TYPES |= {torch.complex64: "C64"}
@@ -37,13 +37,17 @@ class Stamp(NamedTuple):
     belongs_to: str  # That of the description which they go with, if any.
 
 
-def refusal(path: object, error: OSError) -> ModelError:
+class WriteError(ModelError):
+    """The disk refused."""
+
+
+def refusal(path: object, error: OSError) -> WriteError:
     cure = "Choose another --out."
     if error.errno in _FULL:
         cure = "Make room on that disk, or choose another --out."
     elif error.errno in _FORBIDDEN:
-        cure = "Give --out a place that you may write in, and close any program that holds the file open."
-    return ModelError(f"Cannot write {path}: {error.strerror}. {cure}")
+        cure = "Give --out a place that you may write in." + " Close any program that holds it open." * _WINDOWS
+    return WriteError(f"Cannot write {path}: {error.strerror}. {cure}")
 
 
 @contextmanager
@@ -78,7 +82,7 @@ def write_bytes(path: Path, *parts: bytes | memoryview) -> None:
 
 def rename(old: Path, new: Path) -> None:
     """Replaces `new`, and is on the disk before any later write."""
-    deadline = time.monotonic() + _BUSY_SECONDS * (sys.platform == "win32")
+    deadline = time.monotonic() + _BUSY_SECONDS * _WINDOWS
     while True:
         try:
             os.replace(old, new)

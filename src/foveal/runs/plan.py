@@ -49,6 +49,7 @@ def complete(
         holder = "--init" if init else "The backbone"
         raise ConfigError(f"{holder} takes {before.channels} channels. Leave out --input.channels.")
     decided = {"num_classes": "the data", "in_chans": "--input.channels", "pretrained": "--init"}
+    decided |= {"name": "--model", "kind": "--input.kind", "task": "--task"}
     for key, flag in {**decided, "backbone": "--backbone", "img_size": "--image-size"}.items():
         if key in config.arch:
             raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")

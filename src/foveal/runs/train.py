@@ -14,7 +14,7 @@ import torch
 from foveal.config import TrainConfig, from_dict
 from foveal.data.items import NOUNS
 from foveal.data.shards import is_shards
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, ModelError
 from foveal.runs import files, folder, memory, publishing, settings
 from foveal.runs.console import Console
 from foveal.runs.data import data_name
@@ -73,7 +73,7 @@ def train(
     )
     asked = settings.requested(config, options)
     if resume and overwrite:
-        raise ConfigError("Give --resume or --overwrite, not both.")
+        raise ConfigError("Give --resume or --overwrite, not both. To go on with a stopped run, leave out --overwrite.")
     if overwrite and may_restart():
         raise ConfigError("With --max-restarts, --overwrite would wipe the run at each restart. Use --resume.")
 
@@ -89,9 +89,11 @@ def train(
         state = State.read(out / folder.RESUME) if found == "stopped" else None
         try:
             return _start(data, out, asked, state, console, started)
-        except Exception:
+        except Exception as error:
             if world.leads and not state:
                 publishing.withdraw(out)
+            if isinstance(error, files.WriteError) and (out / folder.RESUME).exists():
+                raise ModelError(f"{error} What was saved before is whole, and --resume goes on from it.") from error
             raise
 
 

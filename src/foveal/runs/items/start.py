@@ -34,6 +34,7 @@ _USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 1500, 3, 400
 _SHIFT = 0.5
 _TOKENS = {"series": 32, "text": 64}  # A small model's stride brings a typical input to at most about this many.
 _DECIDED = {"num_classes": "the data", "in_chans": "the data", "vocab_size": "the data", "pair": "--text.columns"}
+_DECIDED |= {"name": "--model"}
 _DECIDED |= {"length": "--text.length", "kind": "--input.kind", "task": "--task", "pretrained": "--init"}
 
 
