@@ -1,0 +1,73 @@
+"""Draws docs/speed.png from the tables of docs/benchmarks.md, so that the two cannot disagree. It times nothing."""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+WIN, LOSS, INK = "#2a6fb0", "#b9622f", "#333333"
+
+
+def cell(section: str, row: tuple[str, ...], column: str) -> float:
+    """Of the first table under that heading, in the row that starts with those cells."""
+    lines = re.search(rf"^#+ {re.escape(section)}\n.*?((?:^\|[^\n]*\n)+)", PAGE, re.MULTILINE | re.DOTALL)[1]
+    header, _, *rows = ([x.strip() for x in line.strip("|").split("|")] for line in lines.splitlines())
+    found = next(cells for cells in rows if tuple(cells[: len(row)]) == row)
+    return float(re.match(r"[\d,.]+", found[header.index(column)])[0].replace(",", ""))
+
+
+def throughput(tokens: str, peer: str) -> float:
+    return cell("Throughput", (tokens,), "BiXT-Ti") / cell("Throughput", (tokens,), peer)
+
+
+def groups() -> dict[str, dict[str, float]]:
+    scan, lead = "The selective scan", "Against the better"
+    return {
+        "Tree Cross Attention\nagainst fused attention": {
+            f"{n} tokens": cell("Tree Cross Attention", (n,), "Speed-up") for n in ("256", "4,096", "65,536")
+        },
+        "Selective scan\nagainst mambapy or transformers": {
+            f"{n} tokens": cell(scan, ("forward, ms", n), lead) for n in ("197", "3,137")
+        },
+        "Bi-directional attention\nagainst plain or fused PyTorch": {
+            f"{n} tokens": cell("The op", ("float32, forward", n), "Speed-up") for n in ("3,136", "9,216")
+        },
+        "BiXT-Ti\nagainst timm's DeiT-Ti": {f"{n} tokens": throughput(n, "DeiT-Ti") for n in ("196", "3,136", "9,216")},
+        "BiXT-Ti\nagainst Swin-T, which merges tokens": {"9,216 tokens": throughput("9,216", "Swin-T")},
+        "VPT training step\nagainst stock transformers": {
+            "16 images at 224²": cell("The speed of prompts", ("float32", "16 × 224²"), "Plain VPT, s")
+            / cell("The speed of prompts", ("float32", "16 × 224²"), "vpt_deep, s")
+        },
+    }
+
+
+def draw(ratios: dict[str, dict[str, float]]) -> Figure:
+    figure = Figure((8.6, 4.9), dpi=110)
+    axes, y = figure.add_axes((0.47, 0.11, 0.51, 0.81)), 0.0
+    beside = {"transform": axes.get_yaxis_transform(), "va": "center", "color": INK, "size": 9.5}
+    for name, cases in ratios.items():
+        ours, peer = name.split("\n")
+        middle = y + (len(cases) - 1) / 2
+        axes.text(-0.9, middle - 0.35, ours, weight="bold", **beside)
+        axes.text(-0.9, middle + 0.4, peer, **beside | {"size": 8.5})
+        for case, ratio in cases.items():
+            axes.barh(y, ratio - 1, 0.72, left=1, color=WIN if ratio >= 1 else LOSS)
+            axes.text(-0.02, y, case, ha="right", **beside)
+            text = f"{ratio:.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
+            axes.text(max(ratio, 1) * 1.08, y, text, va="center", color=INK, size=9.5, weight="bold")
+            y += 1
+        y += 0.9
+    axes.set(xscale="log", xlim=(0.3, 600), ylim=(y - 1.1, -0.8), yticks=[])
+    axes.set_xticks([1, 10, 100], ["1×", "10×", "100×"])
+    axes.set_xlabel("foveal's speed over the peer's (log scale)", color=INK)
+    axes.minorticks_off()
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.text(0.011, 0.955, "Float32 on two cores of an Intel Xeon; forward passes, but for the last", color=INK)
+    return figure
+
+
+if __name__ == "__main__":
+    draw(groups()).savefig(DOCS / "speed.png")
