@@ -141,7 +141,7 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "config.json").write_text('{"model_type": "swin"}'), "its type is swin"),
         (lambda folder: (folder / "config.json").write_text('{"architecture": "resnet18"}'), "it is a resnet18"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
-        (lambda folder: (folder / "model.safetensors").write_bytes(b"version https"), "Cannot load the backbone"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"version https"), "it is damaged"),
         (lambda folder: (folder / "preprocessor_config.json").write_text('{"size": "big"}'), "preprocessor_config"),
         (drop_a_tensor, "lack 1 tensors, such as layernorm.bias"),
     ],

@@ -312,7 +312,7 @@ def test_an_empty_batch_gives_empty_results(causal):
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
-        CausalBiXT(**{**SIZES, **options})
+        foveal.create_model("bixt_causal", **options)
 
 
 def test_bad_tokens_are_refused():

@@ -141,7 +141,7 @@ def test_mambas_map_is_the_size_of_the_scans_weights():
     jacobian = torch.autograd.functional.jacobian(lambda u: foveal.ops.selective_scan(u, step, A, B, C).y[0], u)
     weights = jacobian[:, :, 0].diagonal(dim1=1, dim2=3).abs().unflatten(2, (2, 4)).mean(3).permute(2, 0, 1)
     assert_near(layer.attention_maps(x)[0], weights, 1e-6)
-    assert_near(layer.last_weights(x)[0], weights[:, -1], 1e-6)
+    assert_near(layer._last_weights(x)[0], weights[:, -1], 1e-6)
 
 
 @each_layer

@@ -156,7 +156,7 @@ X = torch.zeros(1, 3, 8)
     [
         (lambda: IndirectAttention(8, 3), "num_heads"),
         (lambda: IndirectAttention(8, 2, offset_bias="sine"), "offset_bias"),
-        (lambda: IndirectAttention(8, 2)(X, X[..., :4], X), r"\(batch, any, 8\)"),
+        (lambda: IndirectAttention(8, 2)(X, X[..., :4], X), r"\(batch, tokens, 8\)"),
         (lambda: IndirectAttention(8, 2)(X, X, X, torch.ones(1, 3)), "boolean"),
         (lambda: IndirectAttention(8, 2)(X, X, X, offsets=torch.ones(3, 2)), r"\(3, 3\)"),
         (lambda: IndirectAttention(8, 2)(X, X, X, bias=torch.ones(1, 3, 3)), "bias must"),

@@ -63,7 +63,7 @@ def test_dropout_acts_in_training_only(kind):
 
 
 def test_wrong_sizes_are_named(layer):
-    with pytest.raises(ConfigError, match=r"tokens \(batch, tokens, 10\)"):
+    with pytest.raises(ConfigError, match=r"tokens must have shape \(batch, tokens, 10\)"):
         layer(torch.randn(2, 5, 12), torch.randn(2, 7, 12))
     with pytest.raises(ConfigError, match="num_heads"):
         BiCrossAttention(10, 3)

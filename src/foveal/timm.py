@@ -11,7 +11,7 @@ from timm.models._features import FeatureGetterNet  # What timm wraps its own Vi
 from torch import nn
 
 from foveal.errors import ConfigError
-from foveal.models.bixt import BidirectionalExchange, Block
+from foveal.models.bixt import Block
 from foveal.models.catalogue import MODELS
 from foveal.models.classifier import paper_evaluation
 from foveal.models.defocus.build import FAMILIES
@@ -73,13 +73,9 @@ def _features(model: Any, out_indices: Indices) -> Any:
     """Parameters that no map depends on are frozen, since DistributedDataParallel would wait for their gradients."""
     indices = min(3, len(model.trunk.blocks)) if out_indices is None else out_indices
     net = FeatureGetterNet(model, indices)  # type: ignore[arg-type]
-    last, unread = model.trunk.blocks[-1], [getattr(model, "fc_norm", nn.Identity())]
-    if isinstance(last, Block):
-        unread += [last.cross_ffn, last.self_attn, last.self_ffn]
-        if isinstance(last.cross, BidirectionalExchange):
-            unread += [last.cross.attn.proj_latents, last.cross.residual]
-    for part in unread:
-        part.requires_grad_(False)
+    getattr(model, "fc_norm", nn.Identity()).requires_grad_(False)
+    if isinstance(last := model.trunk.blocks[-1], Block):
+        last.freeze_latents()
     return net
 
 

@@ -1,9 +1,30 @@
 """What training and saving ask of every model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """In evaluation mode for a while. Each part then gets back the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def set_checkpointing(trunk: Any, enable: bool) -> None:
+    if not hasattr(trunk, "grad_checkpointing"):
+        raise ConfigError(f"The trunk {type(trunk).__name__} has no grad_checkpointing attribute to set.")
+    trunk.grad_checkpointing = enable
 
 
 class Model(nn.Module):

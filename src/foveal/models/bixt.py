@@ -115,6 +115,13 @@ class Block(nn.Module):
             features = self.refine(tokens._replace(features=features))
         return latents, features
 
+    def freeze_latents(self) -> None:
+        """For a last layer whose latents nobody reads. Distributed training would wait for their gradients."""
+        cross = self.cross
+        own = [cross.attn.proj_latents, cross.residual] if isinstance(cross, BidirectionalExchange) else []
+        for part in (self.cross_ffn, self.self_attn, self.self_ffn, *own):
+            part.requires_grad_(False)
+
     def attention_map(self, latents: Tensor, tokens: Tokens) -> Float[Tensor, "b m n"]:
         return self.cross.attention_map(latents, tokens.features, tokens.mask)  # type: ignore[operator]
 

@@ -5,24 +5,22 @@ The authors sketched this and never trained it, so the details are ours. Their s
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from foveal.errors import ConfigError
 from foveal.models.bixt import BidirectionalExchange
 from foveal.models.trunk import Trunk, check_tokens, drop_rates
-from foveal.nn.causal import require_positive
 from foveal.nn.causal_bixt import CausalRefinement, GroupCausalSelfAttention, group_causal_attention, rotated
 from foveal.nn.fused import project
 from foveal.nn.heads import attend, join_heads
+from foveal.nn.padding import real_first, reordered, spelt_out
 from foveal.nn.steps import CrossAttention, FeedForward, Sizes
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.exported import is_exporting
-from foveal.ops.sorting import stable_order
 from foveal.types import Encoding, Tokens
 
 Causal = Literal["group", "token"]
@@ -162,9 +160,6 @@ class CausalBiXT(Trunk):
         refine: bool = False,
         dense: bool = False,
     ) -> None:
-        if causal not in get_args(Causal):
-            raise ConfigError(f"causal must be 'group' or 'token'; got {causal!r}.")
-        require_positive(depth=depth, num_latents=num_latents, group_size=group_size)
         sizes = Sizes(embed_dim, num_heads, mlp_ratio, init_values)
         exchange = GroupExchange if causal == "group" else TokenExchange
         blocks = [
@@ -196,19 +191,18 @@ class CausalBiXT(Trunk):
         check_tokens(tokens, self.embed_dim)
         x, mask, places = tokens.features, tokens.mask, None
         if mask is not None:
-            order = stable_order((~mask).int())
-            x, mask, places = _taken(x, order), mask.gather(1, order), order.argsort(dim=1)
+            order = real_first(mask)
+            x, mask, places = reordered(x, order), mask.gather(1, order), order.argsort(dim=1)
         missing = self._missing(x.shape[1])
         if is_exporting() or missing:
-            mask = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
-            x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(mask, (0, missing))
+            x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(spelt_out(mask, x), (0, missing))
         return Tokens(x, mask), places
 
     def _missing(self, length: int) -> int:
         size = self.group_size
         if is_exporting():
             # One rule for every length. With "token" an empty group follows, so that there is always an earlier one.
-            return ((length + size - 1) // size + (self.causal == "token")) * size - length
+            return ((length + size - 1) // size + int(self.causal == "token")) * size - length
         return -length % size if length > size else int(length == 0)  # A lone group may have any size but 0.
 
     def start(self, tokens: Tokens) -> tuple[Tensor, Tokens]:
@@ -220,12 +214,8 @@ class CausalBiXT(Trunk):
         if mask is None:
             return latents[:, -self.num_latents :]
         last = (mask.sum(1, keepdim=True) - 1).clamp(min=0) // self.group_size
-        return _taken(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
-
-
-def _taken(x: Float[Tensor, "b n d"], places: Int[Tensor, "b m"]) -> Float[Tensor, "b m d"]:
-    return x.gather(1, places[..., None].expand(-1, -1, x.shape[2]))
+        return reordered(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
 
 
 def _unpacked(x: Tensor, tokens: Tokens, places: Tensor | None) -> Tensor:
-    return x[:, : tokens.features.shape[1]] if places is None else _taken(x, places)
+    return x[:, : tokens.features.shape[1]] if places is None else reordered(x, places)

@@ -1,45 +1,26 @@
-"""Reads the checkpoints that the methods' authors publish, and loads weights with a check of their fit."""
+"""Reads the checkpoints that the methods' authors publish."""
 
-import argparse
-import re
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models import bixt_published
-from foveal.models.base import Model
 from foveal.models.catalogue import MODELS, Entry
 from foveal.models.classifier import Classifier
 from foveal.models.defocus import published
 from foveal.models.defocus.dense import dense_backbone
 from foveal.models.registry import create_model, find_model
+from foveal.models.weights import check_fit, load_weights, read_weights
+from foveal.nn.options import check_sizes
 
 _KEYWORDS = {"bixt": ("num_heads", "stride"), "defocus_mamba": ("group_size", "rope_scale", "delta_scale", "tile")}
-
-
-class _Unread:
-    """Stands in for a NumPy number, such as the best accuracy so far."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-# BiXT's authors save their arguments, and De-focus's a yacs configuration, which is read as the dictionary that it is.
-_INERT: list[Any] = [
-    argparse.Namespace,
-    (OrderedDict, "yacs.config.CfgNode"),
-    *((_Unread, f"numpy.{name}") for name in ("dtype", "core.multiarray.scalar", "_core.multiarray.scalar")),
-]
 
 
 def import_checkpoint(
@@ -65,15 +46,15 @@ def import_checkpoint(
     if entry.trunk not in _KEYWORDS:
         raise ConfigError(f"No checkpoints are published for {name}. Give one of the bixt or defocus_mamba names.")
     given: dict[str, Any] = {"num_heads": num_heads, "stride": stride, "group_size": group_size}
-    given |= {
-        "rope_scale": rope_scale,
-        "delta_scale": delta_scale,
-        "tile": checked(tile, tuple[int, int] | None, "tile"),
-    }
-    keywords = {key: value for key, value in given.items() if value is not None}
+    given |= {"rope_scale": rope_scale, "delta_scale": delta_scale, "tile": tile}
+    hints = get_type_hints(import_checkpoint)
+    keywords = {key: checked(value, hints[key], key) for key, value in given.items() if value is not None}
+    check_sizes(keywords)
     for key in keywords.keys() - _KEYWORDS[entry.trunk]:
         raise ConfigError(f"{key} is not a setting of {name}. Leave it out.")
-    theirs = read_weights(Path(path), ema)
+    theirs = read_weights(Path(checked(path, str, "path")).expanduser(), checked(ema, bool, "ema"))
+    for key in (key for key, x in theirs.items() if not x.isfinite().all()):
+        raise ModelError(f"{path} has NaN or infinite weights in {key}. Give a checkpoint from before they diverged.")
     return (_bixt if entry.trunk == "bixt" else _defocus)(theirs, path, name, entry, keywords).eval()
 
 
@@ -81,17 +62,15 @@ def _bixt(theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keyword
     grid = theirs.pop(bixt_published.POSITIONS, None)
     weights, shown = _translated(bixt_published, theirs, path, "BiXT")
     options = _agreed(shown, keywords, path, name, entry, required=_KEYWORDS["bixt"])
-    if grid is not None and not entry.family and grid.shape[-1] * options["stride"] != entry.image_size:
+    if grid is not None and grid.ndim and not entry.family and grid.shape[-1] * options["stride"] != entry.image_size:
         warnings.warn(
             f"{path} was trained on {grid.shape[-1]} tokens a side, but {name} has "
             f"{entry.image_size // options['stride']}. Check the name: a wrong stride gives wrong results.",
             stacklevel=3,
         )
-    model = create_model(name, **options)
-    if not model.num_classes:  # A backbone may have lost the head's norm along with the head.
-        weights = {**model.get_submodule("fc_norm").state_dict(prefix="fc_norm."), **weights}
-    load_weights(model, weights, path)
-    return model
+    if not options["num_classes"]:  # A backbone may have lost the head's norm along with the head.
+        weights = torch.nn.LayerNorm(options["embed_dim"]).state_dict(prefix="fc_norm.") | weights
+    return _loaded(name, options, weights, path)
 
 
 def _defocus(
@@ -105,22 +84,30 @@ def _defocus(
     elif name.lower() == "defocus_mamba_large" and shown["num_classes"] == MODELS[f"{name.lower()}_21k"].num_classes:
         raise ConfigError(f"{path} has ImageNet-21k's classes, and that stage has other scales. Give {name}_21k.")
     options = _agreed(shown, keywords, path, name, entry, required=required)
-    model = create_model(name, **options)
     if shown["pos_embed"]:
-        table, grid = weights["trunk.pos_embed"], model.trunk.pos_embed.shape[1:3]
-        weights["trunk.pos_embed"] = published.positions_on_grid(table, grid, model.trunk.order(grid))
-    load_weights(model, weights, path)
+        grid = (options["img_size"] // options["patch_size"],) * 2
+        weights["trunk.pos_embed"] = published.positions_on_grid(weights["trunk.pos_embed"], grid, options.get("tile"))
+    model = _loaded(name, options, weights, path)
     if detector and len(weights) < len(theirs):
         warnings.warn(f"Only the backbone of {path} is read, and not its neck or its detector.", stacklevel=3)
     return dense_backbone(model, out_channels=None) if detector else model
+
+
+def _loaded(name: str, options: dict[str, Any], weights: dict[str, Tensor], path: Any) -> Any:
+    """A few tensors give the sizes, so nothing is allocated until the file is known to hold all the others."""
+    with torch.device("meta"):
+        check_fit(create_model(name, **options), weights, path)
+    load_weights(model := create_model(name, **options), weights, path)
+    return model
 
 
 def _translated(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) -> tuple[dict[str, Tensor], Any]:
     """The weights under our names, and the options that their shapes show."""
     try:
         weights = layout.renamed(theirs)
-        return weights, layout.sizes(weights)
-    except (KeyError, IndexError, ValueError) as error:
+        check_sizes(shown := layout.sizes(weights), may_be_zero=["num_classes"])
+        return weights, shown
+    except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:  # A key is missing, or has another rank.
         raise ModelError(
             f"{path} does not have the keys of a {kind} checkpoint; it starts with {', '.join(list(theirs)[:3])}. "
             "Give a file that the authors' code saved. A foveal model folder needs no import."
@@ -145,43 +132,3 @@ def _agreed(
             f"({', '.join(f'{key}=' for key in missing)} in Python)."
         )
     return options
-
-
-def load_weights(model: Model, weights: dict[str, Tensor], source: str | PathLike[str]) -> None:
-    expected = model.own_state()
-    faults = [f"{key} is missing" for key in expected if key not in weights]
-    faults += [f"{key} is not expected" for key in weights if key not in expected]
-    faults += [
-        f"{key} has shape {tuple(weights[key].shape)}, not {tuple(value.shape)}"
-        for key, value in expected.items()
-        if key in weights and weights[key].shape != value.shape
-    ]
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise ModelError(f"{source} does not fit its model: {'; '.join(faults[:3])}{more}. Use a whole, unedited copy.")
-    model.load_own_state(weights)
-
-
-def read_weights(path: Path, ema: bool = False) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise ModelError(f"{path} is not a file. Give a .pth, .pth.tar or .safetensors checkpoint.")
-    saved: Any
-    try:
-        if path.suffix.lower() == ".safetensors":
-            saved = load_file(path)
-        else:
-            with torch.serialization.safe_globals(_INERT):
-                saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # Damaged archives and pickles raise many kinds.
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it holds a pickled {named[1]}, which could run code" if named else "it is damaged or not a checkpoint"
-        cure = "Where it was made, save" if named else "Unzip or download it again, or save"
-        raise ModelError(f"Cannot read {path}: {cause}. {cure} its state_dict alone as safetensors.") from error
-    keys = ("model_ema", "state_dict_ema") if ema else ("state_dict", "model")
-    inner = [saved[key] for key in keys if isinstance(saved, dict) and isinstance(saved.get(key), dict)]
-    if ema and not inner:
-        raise ModelError(f"{path} holds no averaged weights. Leave out --ema (ema= in Python).")
-    saved = inner[0] if inner else saved
-    if not isinstance(saved, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in saved.items()):
-        raise ModelError(f"{path} holds no state dict. Save the weights alone, or under the key 'state_dict'.")
-    return {re.sub(r"^(_orig_mod\.|module\.)+", "", key): value for key, value in saved.items()}

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 from foveal.config import checked
 from foveal.errors import ConfigError
-from foveal.models.base import Model
+from foveal.models.base import Model, set_checkpointing
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.intermediates import Intermediates
+from foveal.models.options import checked_classes
+from foveal.nn.inputs import check_sequence
+from foveal.nn.options import check_sizes
 from foveal.types import Encoding
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -18,8 +21,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def sides(image_size: int | tuple[int, int]) -> tuple[int, int]:
     size = checked(image_size, int | tuple[int, int], "image_size")
     size = (size, size) if isinstance(size, int) else size
-    if not 1 <= min(size) <= max(size) <= 8192:
-        raise ConfigError(f"image_size must be at least 1 and at most 8192; got {image_size}.")
+    check_sizes({"image_size": size})
     return size
 
 
@@ -51,9 +53,13 @@ class Classifier(Model):
     def get_classifier(self) -> nn.Module:
         return self.head
 
+    def _set_pool(self, global_pool: str | None, own: str) -> None:
+        if global_pool not in (None, own, ""):
+            raise ConfigError(f'global_pool must be "{own}", or "" for no pooling; got {global_pool!r}.')
+        self.global_pool = self.global_pool if global_pool is None else global_pool
+
     def _new_head(self, num_classes: int) -> None:
-        if num_classes < 0:
-            raise ConfigError(f"num_classes must be 0 or more; got {num_classes}.")
+        num_classes = checked_classes(num_classes, {"embed_dim": self.embed_dim}, may_be_zero=True)
         self.num_classes, like = num_classes, next(self.parameters())
         self.pretrained_cfg.pop("label_names", None)
         self.head: nn.Module = nn.Identity()
@@ -67,9 +73,7 @@ class Classifier(Model):
         raise NotImplementedError
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        if not hasattr(self.trunk, "grad_checkpointing"):
-            raise ConfigError(f"The trunk {type(self.trunk).__name__} has no grad_checkpointing attribute to set.")
-        self.trunk.grad_checkpointing = enable
+        set_checkpointing(self.trunk, enable)
 
     @property
     def has_auxiliary(self) -> bool:
@@ -87,32 +91,31 @@ class Classifier(Model):
 class ImageClassifier(Classifier, Intermediates):
     """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear map. Made by `foveal.create_model`."""
 
-    def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, *, num_classes: int, spec: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, spec: dict[str, Any]) -> None:
         cfg = paper_evaluation(tokenizer.in_chans, spec["image_size"])
         width = tokenizer.position.out_features
         super().__init__(spec, embed_dim=width, stride=spec["options"]["stride"], pretrained_cfg=cfg)
         self.tokenizer, self.trunk = tokenizer, trunk
         self.fc_norm = nn.LayerNorm(width, eps=1e-6)
         self.global_pool = "avg"
-        self.reset_classifier(num_classes)
+        self.reset_classifier(spec["num_classes"], spec.get("global_pool"))
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
         return self.forward_head(self.forward_features(images))
 
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b k d"]:
         """The latents, or the tokens of a trunk that has none."""
-        return self.trunk(self.tokenizer(images)).summary
+        return self._encode(images, [])[0]
 
     def forward_head(self, features: Float[Tensor, "b k d"], pre_logits: bool = False) -> Tensor:
+        check_sequence("features", features, self.embed_dim, self.fc_norm)
         pooled = self.fc_norm(features.mean(1) if self.global_pool else features)
         return pooled if pre_logits else self.head(pooled)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Give the model a new head of zeros, as in the paper, or none for 0 classes."""
-        if global_pool not in (None, "avg", ""):
-            raise ConfigError(f'global_pool must be "avg", or "" for no pooling; got {global_pool!r}.')
+        self._set_pool(global_pool, "avg")
         self._new_head(num_classes)
-        self.global_pool = self.global_pool if global_pool is None else global_pool
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
@@ -128,7 +131,13 @@ class ImageClassifier(Classifier, Intermediates):
         return [weights.unflatten(2, tokens.grid) for weights in self.trunk.attention_maps(tokens)]
 
     def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:
-        encoding = self.trunk(self.tokenizer(images), layers)
+        tokens = self.tokenizer(images)
+        encoding = self.trunk(tokens, layers) if layers else self.trunk(tokens)
+        if not isinstance(encoding, Encoding) or encoding.summary.ndim != 3:
+            raise ConfigError(
+                f"The trunk {type(self.trunk).__name__} must return foveal.types.Encoding(summary, tokens), with a "
+                f"summary of shape (batch, any, {self.embed_dim})."
+            )
         return encoding.summary, encoding
 
     def _token_norm(self) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.retreever import Answers, ReTreever, create_query_model
+from foveal.nn.options import checks_options
 from foveal.nn.tree_memory import TreeMemory
 from foveal.parallel import rows
 from foveal.types import Points
@@ -31,11 +32,10 @@ class Field(Model):
     turns: Tensor
     calibration: Tensor
 
+    @checks_options
     def __init__(self, name: str, options: Mapping[str, Any], *, axes: int, features: int, trees: int) -> None:
         if decided := {"context_dim", "query_dim", "out_dim"} & options.keys():
             raise ConfigError(f"arch.{min(decided)} is decided by the table. Leave it out.")
-        if not (0 < axes <= 64 and 0 < trees <= 64):
-            raise ConfigError(f"axes and trees must be from 1 to 64; got {axes} and {trees}.")
         core = create_query_model(
             name, {**options, "context_dim": features + 1, "query_dim": features + 1, "out_dim": 2}
         )
@@ -60,10 +60,7 @@ class Field(Model):
             full=full,
             gumbel=gumbel,
         )
-        out = _gaussian(out)
-        return Answers(
-            out, sample and sample._replace(out=out, full=None if sample.full is None else _gaussian(sample.full))
-        )
+        return Answers(_gaussian(out)) if sample is None else Answers.drawn(sample, _gaussian)
 
     def build(self, context: Points) -> list[TreeMemory]:
         return [self.core.build(_inputs(context), coords=self._placed(context, turn)) for turn in self.turns]

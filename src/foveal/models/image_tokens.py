@@ -11,19 +11,23 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
-from foveal.nn.init import convolution, lecun_init
+from foveal.nn.init import convolution, lecun_linear
+from foveal.nn.inputs import check_type, require_tensor
 from foveal.ops.exported import is_exporting, surely_equal
 from foveal.types import Tokens
 
 AXIS_CHANNELS = 32
 
 
-def check_images(images: Tensor, channels: int) -> None:
-    if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
+def check_images(images: Tensor, channels: int, reader: nn.Module | None = None, *, least: int = 1) -> None:
+    """With sides of `least` pixels or more. `reader` is a layer whose weights they must match."""
+    require_tensor("images", images)
+    if images.ndim != 4 or images.shape[1] != channels or any(side < least for side in images.shape[2:]):
+        sides = f", with sides of at least {least}" if least else ""
         raise ConfigError(
-            f"Images must be floating-point, with shape (batch, {channels}, height, width); "
-            f"got {images.dtype} with shape {tuple(images.shape)}."
+            f"images must have shape (batch, {channels}, height, width){sides}; got {tuple(images.shape)}."
         )
+    check_type("images", images, reader)
 
 
 def rounded_up(length: int, step: int) -> int:
@@ -110,11 +114,10 @@ class ImageTokenizer(nn.Module):
             self.embed = conv_embedding(in_chans, embed_dim, stride)
         else:
             raise ConfigError("patch_size applies to the patch tokenizer only. Set tokenizer=patch, or leave it out.")
-        self.position = nn.Linear(2 * AXIS_CHANNELS, embed_dim)
-        lecun_init(self.position)
+        self.position = lecun_linear(2 * AXIS_CHANNELS, embed_dim)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
-        check_images(images, self.in_chans)
+        check_images(images, self.in_chans, self.position)
         planes = self.embed(channels_last(images))
         grid = planes.shape[2], planes.shape[3]
         features = planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous()

@@ -59,6 +59,8 @@ class Intermediates:
         return layers
 
     def _layers(self, indices: Indices) -> list[int]:
+        if not hasattr(self.trunk, "blocks"):
+            raise ConfigError(f"The trunk {type(self.trunk).__name__} needs a list `blocks` to give its layers' maps.")
         depth = len(self.trunk.blocks)
         if indices is None or isinstance(indices, int):
             if indices is not None and not 0 < indices <= depth:
@@ -66,10 +68,8 @@ class Intermediates:
             return list(range(depth - (indices or depth), depth))
         if not indices:
             raise ConfigError("Give the index of at least one layer.")
-        if any(not -depth <= index < depth for index in indices):
-            raise ConfigError(
-                f"With {depth} layers, indices and out_indices run from 0 to {depth - 1}; got {list(indices)}."
-            )
+        if not isinstance(indices, Sequence) or any(i not in range(-depth, depth) for i in indices):
+            raise ConfigError(f"With {depth} layers, indices and out_indices run from 0 to {depth - 1}; got {indices}.")
         return chosen_layers(indices, depth)
 
     def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from foveal.models.classifier import Classifier
 from foveal.models.towered import Towered
+from foveal.nn.options import checks_options
 
 
 class Projections(nn.Module):
@@ -27,6 +28,7 @@ class Projections(nn.Module):
 class Matcher(Towered):
     """`tower` is any image model, which loses its head."""
 
+    @checks_options
     def __init__(self, tower: Classifier, *, text_width: int, dim: int) -> None:
         super().__init__(tower, {"text_width": text_width, "dim": dim})
         self.head = Projections(tower.embed_dim, text_width, dim)

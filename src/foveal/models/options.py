@@ -6,29 +6,39 @@ from typing import Any, get_type_hints
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
-
-_POSITIVE = (
-    *("embed_dim", "depth", "num_heads", "num_latents", "mlp_ratio", "in_chans", "stride", "patch_size"),
-    *("num_classes", "vocab_size", "length", "filters", "octaves", "conv_depth", "head_width"),
-)
-
-
-def check_positive(options: Mapping[str, Any]) -> None:
-    for key in _POSITIVE:
-        if options.get(key) is not None and options[key] <= 0:
-            raise ConfigError(f"{key} must be above 0; got {options[key]}.")
+from foveal.nn.options import check_sizes
 
 
 def share_out(
-    name: str, given: Mapping[str, Any], *factories: Callable[..., Any], hidden: Collection[str] = ()
+    name: str,
+    given: Mapping[str, Any],
+    *factories: Callable[..., Any],
+    hidden: Collection[str] = (),
+    may_be_zero: Collection[str] = (),
 ) -> list[dict[str, Any]]:
-    """For each factory, the options that it takes: those given, checked against its annotations, and its defaults."""
+    """For each factory, the options that it takes: those given, checked for type and size, and its defaults."""
     shares = [_options(factory, given, hidden) for factory in factories]
-    known = [key for share in shares for key in share]
+    known = merged(shares)
     for key in given:
         if key not in known:
-            raise ConfigError(unknown_name(f"option of {name}", key, dict.fromkeys(known)))
+            raise ConfigError(unknown_name(f"option of {name}", key, known))
+    check_sizes(merged(shares), may_be_zero)
     return shares
+
+
+def checked_classes(num_classes: Any, options: Mapping[str, Any], *, may_be_zero: bool = False) -> int:
+    """The head counts towards a model's size, so this comes before any part is built."""
+    count = checked(num_classes, int, "num_classes")
+    check_sizes({**options, "num_classes": count}, ["num_classes"] * may_be_zero)
+    return count
+
+
+def merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: value for share in shares for key, value in share.items()}
+
+
+def takes(factory: Callable[..., Any], option: str) -> bool:
+    return option in inspect.signature(factory).parameters
 
 
 def _options(factory: Callable[..., Any], given: Mapping[str, Any], hidden: Collection[str]) -> dict[str, Any]:
@@ -38,10 +48,12 @@ def _options(factory: Callable[..., Any], given: Mapping[str, Any], hidden: Coll
         hints = {}
     options = {}
     for key, parameter in inspect.signature(factory).parameters.items():
-        if parameter.kind is parameter.POSITIONAL_ONLY or key in hidden:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) or key in hidden:
             continue
         if key in given:
             options[key] = checked(given[key], hints.get(key, Any), key)
         elif parameter.default is not parameter.empty:
             options[key] = parameter.default
+        else:
+            raise ConfigError(f"The option {key} has no default. Give it a value.")
     return options

@@ -15,7 +15,7 @@ from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.items.build import create_item_model
 from foveal.models.items.catalogue import ITEM_MODELS
-from foveal.models.options import check_positive, share_out
+from foveal.models.options import checked_classes, share_out, takes
 from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
@@ -34,6 +34,10 @@ def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) 
     `trunk(embed_dim=..., **options)` must give a module that maps `foveal.types.Tokens` to `foveal.types.Encoding`.
     `defaults` are its options, or the tokenizer's. Register it again before you load a model that was saved with it.
     """
+    if not checked(name, str, "name"):
+        raise ConfigError("name is empty. Give the trunk one.")
+    if isinstance(trunk, nn.Module) or not callable(trunk) or not takes(trunk, "embed_dim"):
+        raise ConfigError("trunk must be a class or a function with the parameter embed_dim, not a module once built.")
     if name.lower() in map(str.lower, list_models()):
         raise ConfigError(f"There is already a model named {name!r}. Choose another name.")
     TRUNKS[name] = trunk
@@ -42,7 +46,7 @@ def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) 
 
 def find_model(name: str) -> Entry:
     """Also accepts the spellings in the authors' list of weights: conv_ti for ti_cnv, and _ft384 at the end."""
-    wanted = name.lower().replace("bixt_conv_ti_", "bixt_ti_cnv_")
+    wanted = checked(name, str, "name").lower().replace("bixt_conv_ti_", "bixt_ti_cnv_")
     for known, entry in MODELS.items():
         if wanted == known.lower():
             return entry
@@ -50,6 +54,8 @@ def find_model(name: str) -> Entry:
             return entry._replace(image_size=384)
     if wanted in ITEM_MODELS:
         raise ConfigError(f"{name} reads {' or '.join(ITEM_MODELS[wanted].kinds)}, not images. Use --model bixt.")
+    if wanted in (*METHODS, *QUERY_MODELS, *DETECTORS):
+        raise ConfigError(f"{name} has no image trunk of its own, which this needs. Use a model such as bixt.")
     raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
 
 
@@ -81,34 +87,34 @@ def create_model(
     """
     checked(kind, Literal["images", "clouds", "series", "text"] | None, "kind")
     checked(task, Literal["classify", "segment"], "task")
-    named = ITEM_MODELS.get(name.lower())
-    kind = kind or (named.kinds[0] if named else "images")  # type: ignore[assignment]
-    if kind and kind != "images" and not pretrained:
-        classes = 1000 if num_classes is None else num_classes
-        entry = item_entry(name, kind)
+    known = checked(name, str, "name").lower()
+    if checked(pretrained, bool, "pretrained") and known not in (*METHODS, *DETECTORS):  # Their backbones are.
+        raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
+    classes, named = 1000 if num_classes is None else num_classes, ITEM_MODELS.get(known)
+    if (reads := kind or (named.kinds[0] if named else "images")) != "images":
+        entry = item_entry(name, reads)
         return create_item_model(
-            name, entry, kind=kind, task=task, num_classes=classes, own=bool(named), options=options
+            name, entry, kind=reads, task=task, num_classes=classes, own=bool(named), options=options
         )
     if task == "segment":
         from foveal.models.segmenter import create_segmenter  # It is built on the classifiers here.
 
-        return create_segmenter(name, 1000 if num_classes is None else num_classes, pretrained=pretrained, **options)
-    if name.lower() in QUERY_MODELS and not pretrained:
-        return create_query_model(name.lower(), options if num_classes is None else {"out_dim": num_classes, **options})
-    if name.lower() in DETECTORS:  # Its backbone is pretrained in any case.
+        return create_segmenter(name, classes, **options)
+    if known in QUERY_MODELS:
+        if num_classes is not None and options.setdefault("out_dim", num_classes) != num_classes:
+            raise ConfigError(f"num_classes is another name for the out_dim of {name}. Give only one.")
+        return create_query_model(known, options)
+    if known in DETECTORS:
         from foveal.models.finder.build import create_detector  # It takes the models here as backbones.
 
         if num_classes is not None:
             raise ConfigError(f"{name} finds whatever its example shows, so it has no classes. Leave out num_classes.")
-        return create_detector(name.lower(), **options)
-    if name.lower() in METHODS:  # Their backbone is pretrained in any case.
-        num_classes = 1000 if num_classes is None else num_classes
-        return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), name.lower(), num_classes=num_classes, **options)
-    if pretrained:
-        raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
+        return create_detector(known, **options)
+    if known in METHODS:
+        return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), known, num_classes=classes, **options)
     entry = find_model(name)
     preset = dict(entry.options)
-    if options.get("tokenizer") == "conv":
+    if options.get("tokenizer") == "conv" or (entry.trunk in FAMILIES and "stride" in options):
         preset.pop("patch_size", None)
     spec = {"name": name, "trunk": entry.trunk, "image_size": entry.image_size, "options": {**preset, **options}}
     return build({**spec, "num_classes": entry.num_classes if num_classes is None else num_classes})
@@ -124,16 +130,12 @@ def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier
         return build_defocus(spec)
     make_trunk = trunk_named(spec["trunk"])
     for_tokenizer, for_trunk = share_out(spec["name"], spec["options"], ImageTokenizer, make_trunk)
-    options = {**for_tokenizer, **for_trunk}
-    check_positive(options)
-    model = ImageClassifier(
-        ImageTokenizer(**for_tokenizer),
-        make_trunk(**for_trunk),
-        num_classes=checked(spec["num_classes"], int, "num_classes"),
-        spec={**spec, "options": options},
-    )
-    model.global_pool = spec.get("global_pool", "avg")
-    return model
+    spec = {**spec, "options": for_tokenizer | for_trunk}
+    checked_classes(spec["num_classes"], spec["options"], may_be_zero=True)
+    tokenizer, trunk = ImageTokenizer(**for_tokenizer), make_trunk(**for_trunk)
+    if not isinstance(trunk, nn.Module):
+        raise ConfigError(f"The trunk {spec['trunk']} must be a torch.nn.Module; got {type(trunk).__name__}.")
+    return ImageClassifier(tokenizer, trunk, spec)
 
 
 def outline(spec: Mapping[str, Any]) -> Classifier:

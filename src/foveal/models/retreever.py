@@ -1,36 +1,41 @@
 """ReTreever (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024), and the baselines that differ in what is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT
 from foveal.models.options import share_out
-from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
 from foveal.nn.init import linear
-from foveal.nn.steps import Sizes
+from foveal.nn.inputs import check_sequence
+from foveal.nn.options import MOST_BRANCHES
+from foveal.nn.padding import zero_padding
+from foveal.nn.steps import GatedFeedForward, Sizes
 from foveal.nn.tree import TreeCrossAttention
 from foveal.nn.tree_levels import Aggregation
 from foveal.nn.tree_memory import TreeMemory
 from foveal.nn.tree_policy import TreeSample
-from foveal.ops.bidirectional import check_mask
 from foveal.types import Tokens
 
 Encoder = Literal["transformer", "bixt", "none"]
-
-_FLAT = 1 << 24  # A branching factor under which the tree is one level of leaves.
 
 
 class Answers(NamedTuple):
     out: Float[Tensor, "b m out_dim"]
     sample: TreeSample | None = None  # While a tree trains. Its `out` and `full` have been through the head.
+
+    @classmethod
+    def drawn(cls, sample: TreeSample, finish: Callable[[Tensor], Tensor]) -> "Answers":
+        out = finish(sample.out)
+        return cls(out, sample._replace(out=out, full=None if sample.full is None else finish(sample.full)))
 
 
 class Mlp(nn.Module):
@@ -41,18 +46,6 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self.fc1, second=self.fc2)
-
-
-class GatedFeedForward(nn.Module):
-    """The paper's GEGLU, as a pre-norm residual step. Its products let an answer be a slope times a distance."""
-
-    def __init__(self, dim: int, hidden: int) -> None:
-        super().__init__()
-        self.norm, self.fc1, self.fc2 = nn.LayerNorm(dim, eps=1e-6), linear(dim, 2 * hidden), linear(hidden, dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        values, gates = project(x, self.fc1, norm=self.norm).chunk(2, -1)
-        return project(values * F.gelu(gates), self.fc2, residual=x)
 
 
 class QueryModel(Model):
@@ -73,17 +66,14 @@ class QueryModel(Model):
         mlp_ratio: float = 2.0,
     ) -> None:
         super().__init__(spec)
-        sizes, hidden = Sizes(embed_dim, num_heads, mlp_ratio), max(1, round(embed_dim * mlp_ratio))
+        sizes = Sizes(embed_dim, num_heads, mlp_ratio)
         self.context_dim, self.query_dim = context_dim, query_dim
-        self.embed_context, self.embed_queries = (Mlp(dim, hidden, embed_dim) for dim in (context_dim, query_dim))
+        self.embed_context, self.embed_queries = (Mlp(dim, sizes.hidden, embed_dim) for dim in (context_dim, query_dim))
         self.encoder, self.attn = encoder, attn
         # With no encoder there is no scale to undo, and a norm would only bend the values that were given.
         self.norm_context = nn.Identity() if encoder is None else sizes.norm()
-        self.norm_queries, self.ffn, self.head = (
-            sizes.norm(),
-            GatedFeedForward(embed_dim, hidden),
-            Mlp(embed_dim, hidden, out_dim),
-        )
+        self.norm_queries, self.ffn = sizes.norm(), GatedFeedForward(embed_dim, sizes.hidden)
+        self.head = Mlp(embed_dim, sizes.hidden, out_dim)
 
     def build(
         self,
@@ -101,6 +91,8 @@ class QueryModel(Model):
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b m out_dim"]:
         """Answer from a built context. `coords` are read only with a distance bias."""
+        if isinstance(memory, Tensor):  # The layer would build it, without the encoder.
+            raise ConfigError("memory must be what model.build(context) returns, not a tensor.")
         x, normed = self._embedded(queries)
         return self._finish(x, self._read(normed, memory, coords if self.attn.distance_bias else None))
 
@@ -122,14 +114,12 @@ class QueryModel(Model):
         x, normed = self._embedded(queries)
         where = query_coords if self.attn.distance_bias else None
         drawn = self.attn.sample(normed, memory, coords=where, full=full, gumbel=gumbel)
-        out = self._finish(x, drawn.out)
-        return Answers(out, drawn._replace(out=out, full=None if drawn.full is None else self._finish(x, drawn.full)))
+        return Answers.drawn(drawn, partial(self._finish, x))
 
     def _leaves(
         self, context: Tensor, mask: Tensor | None, coords: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        _check_width("context", context, self.context_dim)
-        check_mask(mask, context.shape[0], context.shape[1], context.device)
+        check_sequence("context", context, self.context_dim, self.embed_context.fc1, mask)
         tokens = self._encoded(Tokens(self.embed_context(zero_padding(context, mask)), mask, coords))
         return self.norm_context(tokens.features), tokens.mask, tokens.coords
 
@@ -137,7 +127,7 @@ class QueryModel(Model):
         return tokens if self.encoder is None else self.encoder(tokens).tokens
 
     def _embedded(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        _check_width("queries", queries, self.query_dim)
+        check_sequence("queries", queries, self.query_dim, self.embed_queries.fc1)
         x = self.embed_queries(queries)
         return x, self.norm_queries(x)
 
@@ -214,10 +204,9 @@ QUERY_MODELS: dict[str, Any] = {
 
 
 def create_query_model(name: str, options: Mapping[str, Any]) -> QueryModel:
+    if checked(name, str, "name") not in QUERY_MODELS:
+        raise ConfigError(unknown_name("query model", name, QUERY_MODELS))
     shared, own = share_out(name, options, QueryModel, QUERY_MODELS[name])
-    for key, value in (shared | own).items():
-        if type(value) in (int, float) and value <= 0:
-            raise ConfigError(f"{key} must be above 0; got {value}.")
     return QUERY_MODELS[name]({"name": name, "options": shared | own}, shared, **own)
 
 
@@ -231,19 +220,12 @@ def _token_encoder(kind: Encoder, depth: int, num_latents: int, shared: Mapping[
     if depth < 2:
         raise ConfigError("In BiXT tokens hear of each other only from the second layer on. Give depth 2 or more.")
     trunk = BiXT(depth=depth, num_latents=num_latents, latent_std=1.0, dense=True, **_widths(shared))
-    last: Any = trunk.blocks[-1]
-    # Nothing reads the last latents, and a parameter that gets no gradient would stall distributed training.
-    for part in (last.cross_ffn, last.self_attn, last.self_ffn, last.cross.attn.proj_latents):
-        part.requires_grad_(False)
+    trunk.blocks[-1].freeze_latents()  # type: ignore[operator]
     return trunk
 
 
 def _flat(shared: Mapping[str, Any], *, distance_bias: bool) -> TreeCrossAttention:
+    """A tree that is one level of leaves."""
     return TreeCrossAttention(
-        shared["embed_dim"], shared["num_heads"], _FLAT, aggregation="mean", distance_bias=distance_bias
+        shared["embed_dim"], shared["num_heads"], MOST_BRANCHES, aggregation="mean", distance_bias=distance_bias
     )
-
-
-def _check_width(name: str, x: Tensor, width: int) -> None:
-    if x.ndim != 3 or x.shape[2] != width:
-        raise ConfigError(f"{name} must have shape (batch, count, {width}); got {tuple(x.shape)}.")

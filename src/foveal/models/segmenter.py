@@ -1,6 +1,5 @@
 """A class for each pixel, from the tokens of any image model."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.image_tokens import check_images, padded, rounded_up
-from foveal.models.options import check_positive, share_out
+from foveal.models.options import checked_classes, share_out, takes
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT
 from foveal.models.registry import build, create_model, find_model
 from foveal.models.towered import Towered
@@ -40,7 +39,6 @@ class Segmenter(Towered):
         detail: bool = True,
     ) -> None:
         width = min(256, max(48, 16 * -(-num_classes // 8))) if head_width is None else head_width
-        check_positive({"num_classes": num_classes, "head_width": width})
         super().__init__(tower, {"num_classes": num_classes, "head": head, "head_width": width, "detail": detail})
         self.num_classes, self.stride = num_classes, tower.stride
         self.legend: dict[str, Any] | None = None  # Of the folder that it came from, for `foveal.save`.
@@ -101,7 +99,7 @@ def dense_options(name: str) -> dict[str, Any]:
     trunk = find_model(name).trunk
     if trunk == "perceiver":
         raise ConfigError(f"{name} never updates its tokens, so it cannot label each pixel. Use --model bixt.")
-    return {"dense": True} if trunk in TRUNKS and "dense" in inspect.signature(TRUNKS[trunk]).parameters else {}
+    return {"dense": True} if trunk in TRUNKS and takes(TRUNKS[trunk], "dense") else {}
 
 
 def made_dense(tower: Classifier) -> Classifier:
@@ -119,7 +117,8 @@ def made_dense(tower: Classifier) -> Classifier:
 
 def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
     options = {key: value for key, value in spec.items() if key != "num_classes"}
-    return Segmenter(tower, spec["num_classes"], **share_out("the segmenter", options, Segmenter)[0])
+    count = checked_classes(spec["num_classes"], {"embed_dim": tower.embed_dim})
+    return Segmenter(tower, count, **share_out("the segmenter", options, Segmenter)[0])
 
 
 def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:

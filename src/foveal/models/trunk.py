@@ -1,29 +1,34 @@
 """The stack of layers that BiXT and its baselines share."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.bidirectional import zero_padding
+from foveal.nn.inputs import check_sequence
+from foveal.nn.padding import zero_padding
 from foveal.ops.backend import checkpoint
-from foveal.ops.bidirectional import check_mask
 from foveal.types import Encoding, Tokens
 
 
 def drop_rates(most: float, depth: int) -> list[float]:
     """Drop path grows evenly from none in the first layer."""
-    if not 0 <= most < 1:
-        raise ConfigError(f"A drop path rate must be at least 0 and below 1; got {most}.")
     return [most * index / max(1, depth - 1) for index in range(depth)]
 
 
 def chosen_layers(layers: Sequence[int], depth: int) -> list[int]:
-    if any(not -depth <= layer < depth for layer in layers):
-        raise ConfigError(f"layers must lie between {-depth} and {depth - 1}; got {list(layers)}.")
+    if not isinstance(layers, Sequence) or any(layer not in range(-depth, depth) for layer in layers):
+        raise ConfigError(f"layers must be a list of indices that lie between {-depth} and {depth - 1}; got {layers}.")
     return [layer % depth for layer in layers]
+
+
+def run_block(block: nn.Module, *arguments: Any, again: bool) -> Any:
+    """With `again`, the backward pass computes the block a second time, in place of keeping its results."""
+    return checkpoint(block, *arguments) if again and torch.is_grad_enabled() else block(*arguments)
 
 
 class Trunk(nn.Module):
@@ -48,10 +53,7 @@ class Trunk(nn.Module):
         wanted, kept = chosen_layers(layers, len(self.blocks)), {}
         latents, tokens = self.start(tokens)
         for index, block in enumerate(self.blocks):
-            if self.grad_checkpointing and torch.is_grad_enabled():
-                latents, features = checkpoint(block, latents, tokens)
-            else:
-                latents, features = block(latents, tokens)
+            latents, features = run_block(block, latents, tokens, again=self.grad_checkpointing)
             tokens = tokens._replace(features=features)
             if index in wanted:
                 kept[index] = zero_padding(features, tokens.mask)
@@ -78,10 +80,11 @@ class Trunk(nn.Module):
 
 
 def check_tokens(tokens: Tokens, width: int) -> None:
-    x = tokens.features
-    if x.ndim != 3 or x.shape[2] != width:
-        raise ConfigError(f"Tokens.features must have shape (batch, tokens, {width}); got {tuple(x.shape)}.")
-    check_mask(tokens.mask, x.shape[0], x.shape[1], x.device)
+    if not isinstance(tokens, Tokens):
+        raise ConfigError(f"A trunk takes foveal.types.Tokens(features, mask); got {type(tokens).__name__}.")
+    check_sequence("Tokens.features", tokens.features, width, mask=tokens.mask)
+    if tokens.grid is not None and not torch.compiler.is_compiling() and prod(tokens.grid) != tokens.features.shape[1]:
+        raise ConfigError(f"Tokens.grid is {tokens.grid}, but there are {tokens.features.shape[1]} tokens. Correct it.")
 
 
 def mean_token(tokens: Tokens) -> Float[Tensor, "b 1 d"]:

@@ -8,7 +8,10 @@ from foveal.errors import ConfigError
 from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, split_heads
 from foveal.nn.init import linear
-from foveal.ops.bidirectional import bidirectional_attention, check_mask, reference
+from foveal.nn.inputs import check_sequence
+from foveal.nn.options import checks_options
+from foveal.nn.padding import zero_padding
+from foveal.ops.bidirectional import bidirectional_attention, reference
 from foveal.ops.bidirectional.reference import Exchange
 
 
@@ -24,6 +27,7 @@ class BiCrossAttention(nn.Module):
         proj_drop: Dropout on both results.
     """
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -74,16 +78,13 @@ class BiCrossAttention(nn.Module):
         return _weights(r_latents, r_tokens, mask)
 
     def _split(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
-        if not (
-            latents.ndim == tokens.ndim == 3
-            and latents.shape[0] == tokens.shape[0]
-            and (latents.shape[2], tokens.shape[2]) == (self.dim, self.token_dim)
-        ):
+        check_sequence("latents", latents, self.dim, self.rv_latents)
+        check_sequence("tokens", tokens, self.token_dim, self.rv_tokens, mask)
+        if latents.shape[0] != tokens.shape[0]:
             raise ConfigError(
-                f"latents must have shape (batch, latents, {self.dim}) and tokens (batch, tokens, {self.token_dim}); "
-                f"got {tuple(latents.shape)} and {tuple(tokens.shape)}."
+                f"latents and tokens must have one batch; got {len(latents)} and {len(tokens)}. For learned latents, "
+                "use latents.expand(len(tokens), -1, -1)."
             )
-        check_mask(mask, tokens.shape[0], tokens.shape[1], tokens.device)
         rv_latents, rv_tokens = project(latents, self.rv_latents), project(zero_padding(tokens, mask), self.rv_tokens)
         return *split_heads(rv_latents, 2, self.num_heads), *split_heads(rv_tokens, 2, self.num_heads)
 
@@ -91,8 +92,3 @@ class BiCrossAttention(nn.Module):
 def _weights(r_latents: Tensor, r_tokens: Tensor, mask: Tensor | None) -> Exchange:
     scores = reference.similarity(r_latents, r_tokens, mask)
     return Exchange(reference.over_tokens(scores, mask), reference.over_latents(scores, mask))
-
-
-def zero_padding(tokens: Float[Tensor, "b n d"], mask: Bool[Tensor, "b n"] | None) -> Float[Tensor, "b n d"]:
-    """NaN in the padding would otherwise reach the weights' gradients."""
-    return tokens if mask is None else tokens.where(mask[..., None], 0)

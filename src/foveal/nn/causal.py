@@ -1,50 +1,28 @@
 """What the three De-focus layers share: masks, positions, streaming and the options that switch their filters."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
-from jaxtyping import Bool, Float, Int, Real
+from jaxtyping import Bool, Float, Real
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.bidirectional import zero_padding
-from foveal.ops.bidirectional import check_mask
-from foveal.ops.sorting import stable_order
+from foveal.nn.heads import wide_dtype
+from foveal.nn.inputs import check_sequence, is_readable, require_tensor
+from foveal.nn.padding import real_first, reordered, zero_padding
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
 
 
-def plain_linear(in_features: int, out_features: int, *, bias: bool = True, **factory: Any) -> nn.Linear:
-    layer = nn.Linear(in_features, out_features, bias, **factory)
-    nn.init.normal_(layer.weight, std=0.02)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
-
-
-def require_positive(**values: float) -> None:
-    for name, value in values.items():
-        if not value > 0:
-            raise ConfigError(f"{name} must be above 0; got {value}.")
-
-
-def reordered(x: Tensor, order: Int[Tensor, "b n"]) -> Tensor:
-    """Each sample's tokens in its own order."""
-    return x.gather(1, order.view(*order.shape, *[1] * (x.ndim - 2)).expand(x.shape[0], -1, *x.shape[2:]))
-
-
 class CausalMixer(nn.Module):
-    """A layer in which a token reads those before it. Subclasses give `_mix` and `_weights`."""
+    """A layer in which a token reads those before it. Subclasses give `_mix`, `_weights` and `_fits`."""
 
-    state_type: Any
+    _state_type: Any
+    in_proj: nn.Linear
 
     def __init__(self, dim: int, decay: Decay, rope: Rope, rope_scale: float, delta_scale: float) -> None:
         super().__init__()
-        for name, value, kind in (("decay", decay, Decay), ("rope", rope, Rope)):
-            if value not in get_args(kind):
-                raise ConfigError(f"{name} must be one of {', '.join(get_args(kind))}; got {value!r}.")
-        require_positive(dim=dim, rope_scale=rope_scale, delta_scale=delta_scale)
         self.dim, self.decay, self.rope = dim, decay, rope
         self.rope_scale, self.delta_scale = rope_scale, delta_scale
 
@@ -64,10 +42,9 @@ class CausalMixer(nn.Module):
 
     def step(self, x: Float[Tensor, "b l dim"], state: Any = None) -> tuple[Float[Tensor, "b l dim"], Any]:
         """Read any number of new tokens. None starts a stream. `state` is left as it was, so a stream can fork."""
-        self._check(x)
-        if state is not None and not (isinstance(state, self.state_type) and len(state[0]) == len(x)):
-            found = f"one for {len(state[0])}" if isinstance(state, self.state_type) else f"a {type(state).__name__}"
-            raise ConfigError(f"state must be None, or what step returned for a batch of {len(x)}; got {found}.")
+        check_sequence("x", x, self.dim, self.in_proj)
+        if state is not None:
+            self._check_state(state, x)
         return self._mix(x, self._counted(x, state.position if state else 0), state, lengths=None, streaming=True)
 
     def attention_maps(
@@ -85,7 +62,7 @@ class CausalMixer(nn.Module):
         maps = maps.take_along_dim(back[..., None], 2).take_along_dim(back[:, :, None], 3)
         return maps.where(mask[:, None, :, None] & mask[:, None, None, :], 0)
 
-    def last_weights(self, x: Float[Tensor, "b l dim"]) -> Float[Tensor, "b h l"]:
+    def _last_weights(self, x: Float[Tensor, "b l dim"]) -> Float[Tensor, "b h l"]:
         """The last row of `attention_maps`."""
         return self._weights(x, self._counted(x, 0), None, x.shape[1] - 1)[:, :, 0]
 
@@ -98,38 +75,54 @@ class CausalMixer(nn.Module):
         """The rows from `start`."""
         raise NotImplementedError
 
+    def _fits(self, state: Any) -> bool:
+        """Whether a state of the right type has this layer's sizes."""
+        raise NotImplementedError
+
     def _hold(self, name: str, value: Tensor, *, learned: bool, **factory: Any) -> None:
         value = value.to(device=factory["device"], dtype=factory["dtype"] or torch.get_default_dtype())
         self.register_parameter(name, nn.Parameter(value)) if learned else self.register_buffer(name, value)
 
-    def _check(self, x: Tensor) -> None:
-        if x.ndim != 3 or x.shape[2] != self.dim:
-            raise ConfigError(f"x must have shape (batch, tokens, {self.dim}); got {tuple(x.shape)}.")
+    def _check_state(self, state: Any, x: Tensor) -> None:
+        if not isinstance(state, self._state_type):
+            found = f"a {type(state).__name__}"
+        elif len(state[0]) != len(x):
+            found = f"one for {len(state[0])}"
+        elif not self._fits(state) or state[0].device != x.device:
+            found = "one from a layer of other sizes, or from another device"
+        else:
+            return
+        raise ConfigError(
+            f"state must be None, or what this layer's step returned for a batch of {len(x)}; got {found}."
+        )
 
     def _counted(self, x: Tensor, start: int) -> Float[Tensor, "1 l"]:
         # Never in half precision, which rounds positions above 256.
-        return torch.arange(start, start + x.shape[1], device=x.device).to(_wide(x))[None]
+        return torch.arange(start, start + x.shape[1], device=x.device).to(wide_dtype(x))[None]
 
     def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
-        self._check(x)
-        check_mask(mask, x.shape[0], x.shape[1], x.device)
-        order = None if mask is None else stable_order((~mask).int())
-        if positions is None:
-            positions = self._counted(x, 0)
-        elif positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):
-            raise ConfigError(
-                f"positions must have shape ({x.shape[1]},) or {tuple(x.shape[:2])}; got {tuple(positions.shape)}."
-            )
-        else:
-            positions = torch.atleast_2d(positions).to(x.device, _wide(x))
-            if mask is not None and order is not None:
-                positions = reordered(positions.where(mask, 0), order)
+        check_sequence("x", x, self.dim, self.in_proj, mask)
+        order = None if mask is None else real_first(mask)
+        positions = self._counted(x, 0) if positions is None else _checked_positions(positions, x, mask, order)
         return x if order is None else reordered(zero_padding(x, mask), order), positions, order
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def _checked_positions(positions: Tensor, x: Tensor, mask: Tensor | None, order: Tensor | None) -> Tensor:
+    require_tensor("positions", positions)
+    if positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]) or positions.dtype == torch.bool:
+        raise ConfigError(
+            f"positions must have shape ({x.shape[1]},) or {tuple(x.shape[:2])}, and be numbers; got "
+            f"{positions.dtype} with shape {tuple(positions.shape)}."
+        )
+    positions = torch.atleast_2d(positions).to(x.device, wide_dtype(x))
+    if mask is not None and order is not None:
+        positions = reordered(positions.where(mask, 0), order)
+    if is_readable(positions):
+        rising = positions.diff(dim=1) >= 0
+        if not (rising if mask is None or order is None else rising | ~mask.gather(1, order)[:, 1:]).all():
+            raise ConfigError("positions must rise along the real tokens. Sort the tokens by them first.")
+    return positions
 
 
 def _lengths(mask: Tensor | None) -> Tensor | None:

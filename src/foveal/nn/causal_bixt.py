@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.nn.fused import project
-from foveal.nn.heads import join_heads, split_heads
-from foveal.nn.init import lecun_init, linear
-from foveal.nn.steps import Residual, Sizes
+from foveal.nn.heads import join_heads
+from foveal.nn.init import lecun_init
+from foveal.nn.steps import Residual, SelfAttention, Sizes
 from foveal.ops.backend import recomputed, widened
 from foveal.ops.exported import is_exporting
 
@@ -51,18 +50,11 @@ def group_causal_attention(
     return torch.cat([recomputed(attend, chunk, index * span) for index, chunk in enumerate(chunks)], 2)
 
 
-class GroupCausalSelfAttention(nn.Module):
+class GroupCausalSelfAttention(SelfAttention):
     """Latents attend to those of their own group and of earlier ones."""
 
-    def __init__(self, sizes: Sizes) -> None:
-        super().__init__()
-        self.num_heads = sizes.num_heads
-        self.norm = sizes.norm()
-        self.qkv, self.proj = linear(sizes.dim, 3 * sizes.dim), linear(sizes.dim, sizes.dim)
-        self.residual = Residual(sizes)
-
-    def forward(self, x: Float[Tensor, "b m d"], groups: int) -> Float[Tensor, "b m d"]:
-        q, k, v = split_heads(project(x, self.qkv, norm=self.norm), 3, self.num_heads)
+    def forward(self, x: Float[Tensor, "b m d"], groups: int) -> Float[Tensor, "b m d"]:  # type: ignore[override]
+        q, k, v = self._split(x)
         update = group_causal_attention(rotated(q, groups), rotated(k, groups), v, groups)
         return self.residual.add(x, join_heads(update), self.proj)
 

@@ -9,9 +9,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.causal import CausalMixer, Decay, Rope, plain_linear
+from foveal.nn.causal import CausalMixer, Decay, Rope
 from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads
+from foveal.nn.init import normal_linear
+from foveal.nn.options import checks_options
 from foveal.ops.backend import full_precision, kernel_fits, widened
 from foveal.ops.decayed import decayed_attention, reference
 from foveal.ops.gated_norm import gated_norm
@@ -53,9 +55,10 @@ class BandPass(CausalMixer):
         self.num_heads, self.head_dim = num_heads, dim // num_heads
         if self.rope != "none" and self.head_dim % 2:
             raise ConfigError(
-                f"The rotation takes channels in pairs, but dim / num_heads is {self.head_dim}, an odd width."
+                f"The rotation takes channels in pairs, but dim / num_heads is {self.head_dim}, an odd width. Choose "
+                'other sizes, or rope="none".'
             )
-        self.in_proj, self.out_proj = plain_linear(dim, parts * dim, **factory), plain_linear(dim, dim, **factory)
+        self.in_proj, self.out_proj = normal_linear(dim, parts * dim, **factory), normal_linear(dim, dim, **factory)
         # RetNet's decays and frequencies, since the paper gives no first values.
         if self.decay != "none":
             rates = -(-(2.0 ** -torch.arange(5, 5 + num_heads, dtype=torch.float64))).log1p()
@@ -97,8 +100,9 @@ class DefocusAttention(BandPass):
         delta_scale: Divides the decay rates, likewise.
     """
 
-    state_type = AttentionState
+    _state_type = AttentionState
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -130,6 +134,10 @@ class DefocusAttention(BandPass):
         y = decayed_attention(q, k, v, clock, lengths=None if self.causal else lengths, causal=self.causal)
         return project(join_heads(y), self.out_proj), AttentionState(k, v, clock, k.shape[2])
 
+    def _fits(self, state: AttentionState) -> bool:
+        timed = self.decay != "none"
+        return state.keys.shape[1::2] == (self.num_heads, self.head_dim) and timed == (state.clock is not None)
+
     def _clock(self, x: Tensor, positions: Tensor) -> Tensor | None:
         ticks = self._ticks(x, positions)
         return None if ticks is None else ticks.cumsum(2)
@@ -147,8 +155,9 @@ class DefocusRetention(BandPass):
     The arguments are those of `DefocusAttention`, without `causal`. Time and memory are linear in the tokens.
     """
 
-    state_type = RetentionState
+    _state_type = RetentionState
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -171,6 +180,9 @@ class DefocusRetention(BandPass):
         y, hidden = retention(q, k, v, self._ticks(x, positions), state and state.hidden)
         y = project(gated_norm(join_heads(y), join_heads(gate), group=self.head_dim), self.out_proj)
         return y, RetentionState(hidden, (state.position if state else 0) + x.shape[1])
+
+    def _fits(self, state: RetentionState) -> bool:
+        return state.hidden.shape[1:3] == (self.num_heads, self.head_dim)
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
         """With their signs, since there is no softmax."""

@@ -15,6 +15,11 @@ def check_heads(width: int, num_heads: int) -> None:
         raise ConfigError(f"num_heads must be positive and divide the width, {width}; got {num_heads}.")
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """That of scores, sums and positions: at least float32."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def split_heads(x: Float[Tensor, "b n fused"], parts: int, num_heads: int) -> tuple[Float[Tensor, "b h n d"], ...]:
     """Views of a fused projection, whose channels run (part, head, width)."""
     return tuple(part.transpose(1, 2) for part in x.unflatten(-1, (parts, num_heads, -1)).unbind(2))

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.fused import project
-from foveal.nn.heads import check_heads, join_heads, split_heads
-from foveal.ops.bidirectional import check_mask
+from foveal.nn.heads import check_heads, join_heads, split_heads, wide_dtype
+from foveal.nn.inputs import check_padding, check_sequence, require_tensor
+from foveal.nn.options import checks_options
+from foveal.nn.padding import spelt_out
 from foveal.ops.exported import is_exporting
 
 BiasKind = Literal["mlp", "identity", "none"]
@@ -28,13 +30,13 @@ class OffsetBias(nn.Module):
         self.mlp = nn.Sequential(*layers, *([nn.Linear(width, num_heads, bias=False, **where)] if depth else []))
 
     def forward(self, offsets: Tensor | None, rows: int, slots: int, like: Tensor) -> Float[Tensor, "#b #h m n"]:
-        if offsets is None and is_exporting():  # The width of a window below would be fixed.
-            places = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
-            distinct = torch.arange(1 - rows, slots, device=like.device).to(like.dtype)
-            return F.embedding(places + (rows - 1), self.mlp(distinct[:, None])).permute(2, 0, 1)[None]
         if offsets is None:  # j - i takes only m + n - 1 values, and each row is a window on them.
-            distinct = torch.arange(1 - rows, slots, device=like.device).to(like.dtype)
-            return self.mlp(distinct[:, None]).T.unfold(1, slots, 1).flip(1)[None]
+            scores = self.mlp(torch.arange(1 - rows, slots, device=like.device).to(like.dtype)[:, None])
+            if not is_exporting():
+                return scores.T.unfold(1, slots, 1).flip(1)[None]
+            # There the width of a window would be fixed.
+            places = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
+            return F.embedding(places + (rows - 1), scores).permute(2, 0, 1)[None]
         if offsets.ndim == 2 and not (offsets.requires_grad or torch.compiler.is_compiling()) and offsets.is_cpu:
             distinct, places = offsets.unique(return_inverse=True)  # Elsewhere, this would wait for the device.
             return self.mlp(distinct[:, None].to(like.dtype)).T[:, places][None]
@@ -57,6 +59,7 @@ class IndirectAttention(nn.Module):
         learned_padding: Pad with a learned vector for keys and another for values, or else with zeros.
     """
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -73,16 +76,12 @@ class IndirectAttention(nn.Module):
     ) -> None:
         super().__init__()
         check_heads(dim, num_heads)
-        if offset_bias not in ("mlp", "identity", "none"):
-            raise ConfigError(f"offset_bias must be mlp, identity or none; got {offset_bias!r}.")
-        if min(bias_dim, bias_depth) < 1:
-            raise ConfigError(f"bias_dim and bias_depth must be at least 1; got {bias_dim} and {bias_depth}.")
         where: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.num_heads, self.widths = num_heads, (dim, key_dim or dim, value_dim or dim)
-        self.query, self.key, self.value = (nn.Linear(width, dim, **where) for width in self.widths)
+        self.num_heads, self._widths = num_heads, (dim, key_dim or dim, value_dim or dim)
+        self.query, self.key, self.value = (nn.Linear(width, dim, **where) for width in self._widths)
         self.proj = nn.Linear(dim, dim, **where)
         self.key_padding, self.value_padding = (
-            nn.Parameter(torch.zeros(width, **where)) if learned_padding else None for width in self.widths[1:]
+            nn.Parameter(torch.zeros(width, **where)) if learned_padding else None for width in self._widths[1:]
         )
         depth = bias_depth if offset_bias == "mlp" else 0
         self.offset_bias = None if offset_bias == "none" else OffsetBias(num_heads, bias_dim, depth, **where)
@@ -153,11 +152,18 @@ class IndirectAttention(nn.Module):
     def _check(
         self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor | None, bias: Tensor | None
     ) -> None:
-        inputs = queries, keys, values
-        if any(x.ndim != 3 or x.shape[::2] != (queries.shape[0], n) for x, n in zip(inputs, self.widths, strict=True)):
-            wanted = ", ".join(f"(batch, any, {width})" for width in self.widths)
-            got = ", ".join(str(tuple(x.shape)) for x in inputs)
-            raise ConfigError(f"queries, keys and values must have the shapes {wanted}; got {got}.")
+        inputs = ("queries", queries, self.query), ("keys", keys, self.key), ("values", values, self.value)
+        for (name, x, reader), width in zip(inputs, self._widths, strict=True):
+            check_sequence(name, x, width, reader)
+            if x.shape[0] != queries.shape[0]:
+                raise ConfigError(f"{name} must have the queries' batch of {len(queries)}; got {len(x)}.")
+        for name, added in (("offsets", offsets), ("bias", bias)):
+            if added is not None:
+                require_tensor(name, added, queries.device)
+                if added.dtype == torch.bool:
+                    raise ConfigError(
+                        f"{name} must be floating-point, not bool. A mask goes in key_mask and value_mask."
+                    )
         full = queries.shape[0], self.num_heads, queries.shape[1], torch.sym_max(keys.shape[1], values.shape[1])
         if offsets is not None and self.offset_bias is None:
             raise ConfigError('This layer has offset_bias="none", so it reads no offsets. Leave them out.')
@@ -178,7 +184,7 @@ class IndirectAttention(nn.Module):
 
 def _weights(q: Tensor, k: Tensor, added: Tensor | None) -> Tensor:
     scores = (q * q.shape[3] ** -0.5) @ k.mT
-    return (scores if added is None else scores + added).softmax(3, torch.promote_types(scores.dtype, torch.float32))
+    return (scores if added is None else scores + added).softmax(3, wide_dtype(scores))
 
 
 def pair_up(
@@ -192,9 +198,10 @@ def pair_up(
     """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
     slots: Any = torch.sym_max(keys.shape[1], values.shape[1])
     padded, real = [], []
-    for x, mask, padding in ((keys, key_mask, key_padding), (values, value_mask, value_padding)):
-        check_mask(mask, x.shape[0], x.shape[1], x.device)
-        mask = F.pad(x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask, (0, slots - x.shape[1]))
+    sides = ("key_mask", keys, key_mask, key_padding), ("value_mask", values, value_mask, value_padding)
+    for name, x, mask, padding in sides:
+        check_padding(x, mask, name)
+        mask = F.pad(spelt_out(mask, x), (0, slots - x.shape[1]))
         filling = x.new_zeros(()) if padding is None else padding.to(x.dtype)
         padded.append(F.pad(x, (0, 0, 0, slots - x.shape[1])).where(mask[..., None], filling))
         real.append(mask)

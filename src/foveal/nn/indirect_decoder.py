@@ -11,6 +11,8 @@ from foveal.errors import ConfigError
 from foveal.nn.fused import project
 from foveal.nn.heads import join_heads, split_heads
 from foveal.nn.indirect import BiasKind, IndirectAttention, pair_up
+from foveal.nn.inputs import check_sequence, is_readable, require_tensor
+from foveal.nn.options import checks_options
 
 
 def sine_code(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
@@ -39,7 +41,7 @@ class SelfAttention(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, attention: IndirectAttention, hidden: int, self_attention: bool) -> None:
         super().__init__()
-        dim = attention.widths[0]
+        dim = attention._widths[0]
         self.among = SelfAttention(dim, attention.num_heads) if self_attention else nn.Identity()
         self.norm1, self.attention = nn.LayerNorm(dim), attention
         self.norm2, self.fc1, self.fc2 = nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)
@@ -64,6 +66,7 @@ class IndirectDecoder(nn.Module):
         mlp_ratio: The hidden width of each layer's MLP, in units of `dim`.
     """
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -81,12 +84,8 @@ class IndirectDecoder(nn.Module):
         mlp_ratio: float = 2.0,
     ) -> None:
         super().__init__()
-        if update not in ("shift", "row", "static"):
-            raise ConfigError(f"update must be shift, row or static; got {update!r}.")
         if update == "row" and length is None:
             raise ConfigError('update="row" predicts an offset for each slot, so it needs length.')
-        if min(num_queries, depth, 1 if length is None else length) < 1 or mlp_ratio * dim < 1:
-            raise ConfigError("num_queries, depth, length and mlp_ratio must be above 0.")
         self.update, self.content = "static" if offset_bias == "none" else update, content
         self.queries = nn.Parameter(torch.randn(num_queries, dim))
         self.positions = None if length is None else nn.Parameter(torch.randn(length, dim))
@@ -97,7 +96,7 @@ class IndirectDecoder(nn.Module):
             )
             for _ in range(depth)
         )
-        self.layers = nn.ModuleList(_Layer(layer, int(dim * mlp_ratio), self_attention) for layer in attentions)
+        self.layers = nn.ModuleList(_Layer(layer, max(1, int(dim * mlp_ratio)), self_attention) for layer in attentions)
         moving = 0 if self.update == "static" else depth - 1
         self.movers = nn.ModuleList(nn.Linear(dim, length if length and update == "row" else 1) for _ in range(moving))
         for parameter in self.movers.parameters() if update == "shift" else ():
@@ -164,22 +163,22 @@ class IndirectDecoder(nn.Module):
 
     def _check(self, keys: Tensor, values: Tensor, places: Tensor | None) -> None:
         rows, dim = self.queries.shape
-        if not (keys.ndim == values.ndim == 3 and keys.shape[::2] == values.shape[::2] == (keys.shape[0], dim)):
-            raise ConfigError(
-                f"keys and values must have shape (batch, any, {dim}); got {tuple(keys.shape)} and "
-                f"{tuple(values.shape)}."
-            )
+        for name, x in (("keys", keys), ("values", values)):
+            check_sequence(name, x, dim, self.norm)
+        if (batch := keys.shape[0]) != values.shape[0]:
+            raise ConfigError(f"keys and values must have one batch; got {batch} and {len(values)}.")
         slots = torch.sym_max(keys.shape[1], values.shape[1])
         if self.positions is not None and slots > len(self.positions):
             raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
-        read = places is not None and self.content and not torch.compiler.is_compiling()
-        if read and places is not None and places.is_cpu and ((places < 0) | (places >= slots)).any():
-            raise ConfigError(f"places must be slots, from 0 to {slots - 1}.")
-        if places is None and self.content and rows > slots:
-            raise ConfigError(f"{rows} queries cannot start at {slots} slots. Give places, or longer sequences.")
-        batch = keys.shape[0]
-        if places is not None and (places.is_floating_point() or places.shape != (batch, rows)[-places.ndim :]):
+        if places is None:
+            if self.content and rows > slots:
+                raise ConfigError(f"{rows} queries cannot start at {slots} slots. Give places, or longer sequences.")
+            return
+        require_tensor("places", places, keys.device)
+        if places.is_floating_point() or places.dtype == torch.bool or places.shape != (batch, rows)[-places.ndim :]:
             raise ConfigError(
                 f"places must be whole numbers with shape ({rows},) or ({batch}, {rows}); got {places.dtype} with "
                 f"shape {tuple(places.shape)}."
             )
+        if self.content and is_readable(places) and ((places < 0) | (places >= slots)).any():
+            raise ConfigError(f"places must be slots, from 0 to {slots - 1}.")

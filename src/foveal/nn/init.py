@@ -1,4 +1,4 @@
-"""Stock layers, initialised as in BiXT."""
+"""Stock layers, initialised as in the papers."""
 
 from typing import Any
 
@@ -6,10 +6,24 @@ from torch import nn
 
 
 def linear(in_features: int, out_features: int, *, bias_std: float = 0.0, **factory: Any) -> nn.Linear:
-    """Xavier-uniform over the fused matrix as a whole."""
+    """BiXT's: Xavier-uniform over the fused matrix as a whole."""
     layer = nn.Linear(in_features, out_features, **factory)
     nn.init.xavier_uniform_(layer.weight)
     nn.init.normal_(layer.bias, std=bias_std)
+    return layer
+
+
+def normal_linear(in_features: int, out_features: int, *, bias: bool = True, **factory: Any) -> nn.Linear:
+    """De-focus's."""
+    layer = nn.Linear(in_features, out_features, bias, **factory)
+    nn.init.normal_(layer.weight, std=0.02)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def lecun_linear(in_features: int, out_features: int) -> nn.Linear:
+    lecun_init(layer := nn.Linear(in_features, out_features))
     return layer
 
 

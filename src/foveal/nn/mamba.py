@@ -8,8 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.causal import CausalMixer, Decay, Rope, plain_linear, require_positive
+from foveal.nn.causal import CausalMixer, Decay, Rope
 from foveal.nn.fused import is_hooked, project
+from foveal.nn.init import normal_linear
+from foveal.nn.options import checks_options
 from foveal.ops.backend import full_precision, widened
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.gated_norm import gated_norm
@@ -38,11 +40,12 @@ class DefocusMamba(CausalMixer):
         delta_scale: Divides the steps, likewise.
     """
 
-    state_type = MambaState
+    _state_type = MambaState
     A_log: Tensor
     freq: Tensor
     dt_bias: Tensor
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -61,18 +64,17 @@ class DefocusMamba(CausalMixer):
     ) -> None:
         super().__init__(dim, decay, rope, rope_scale, delta_scale)
         inner = 2 * dim if inner_dim is None else inner_dim
-        require_positive(inner_dim=inner, state_size=state_size, dt_rank=dt_rank, conv_kernel=conv_kernel)
         self.group_size = max(size for size in range(1, 65) if inner % size == 0) if group_size is None else group_size
-        if self.group_size < 1 or inner % self.group_size:
+        if inner % self.group_size:
             raise ConfigError(f"group_size must divide the inner width, {inner}; got {group_size}.")
         if rope != "none" and state_size % 2:
             raise ConfigError(f"The rotation takes states in pairs, so state_size must be even; got {state_size}.")
         self.state_size, self.dt_rank = state_size, dt_rank if decay == "data" else 0
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_proj = plain_linear(dim, 2 * inner, bias=False, **factory)
+        self.in_proj = normal_linear(dim, 2 * inner, bias=False, **factory)
         self.conv1d = nn.Conv1d(inner, inner, conv_kernel, padding=conv_kernel - 1, groups=inner, **factory)
-        self.x_proj = plain_linear(inner, self.dt_rank + 2 * state_size, bias=False, **factory)
+        self.x_proj = normal_linear(inner, self.dt_rank + 2 * state_size, bias=False, **factory)
         steps = torch.logspace(-3, -1, inner, dtype=torch.float64).expm1().log()
         if decay == "data":
             self.dt_proj = nn.Linear(dt_rank, inner, **factory)
@@ -86,7 +88,7 @@ class DefocusMamba(CausalMixer):
         if rope != "none":
             self._hold("freq", (100 ** (-counts / state_size) - 0.01) / 0.99, learned=rope == "learned", **factory)
         self.D = nn.Parameter(torch.ones(inner, **factory))
-        self.out_proj = plain_linear(inner, dim, bias=False, **factory)
+        self.out_proj = normal_linear(inner, dim, bias=False, **factory)
 
     def _mix(
         self, x: Tensor, positions: Tensor, state: MambaState | None, *, lengths: Tensor | None, streaming: bool
@@ -102,6 +104,10 @@ class DefocusMamba(CausalMixer):
         # A copy, since a view would keep all the new tokens alive.
         recent = a[:, max(0, a.shape[1] - self.conv1d.kernel_size[0] + 1) :].clone()
         return y, MambaState(hidden, recent, (state.position if state else 0) + x.shape[1])
+
+    def _fits(self, state: MambaState) -> bool:
+        taps = min(state.position, self.conv1d.kernel_size[0] - 1)
+        return state.hidden.shape[1:] == (len(self.D), self.state_size) and state.recent.shape[1] == taps
 
     def _convolve(self, a: Tensor) -> Tensor:
         conv = self.conv1d

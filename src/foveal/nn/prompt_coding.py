@@ -43,8 +43,6 @@ class Memory(nn.Module):
     def __init__(self, kind: MemoryKind, dim: int, width: int | None, num_heads: int) -> None:
         super().__init__()
         width = dim if width is None else width
-        if width < 1:
-            raise ConfigError(f"memory_dim must be above 0; got {width}.")
         self.down = nn.Identity() if width == dim else nn.Linear(dim, width, bias=False)
         self.up = nn.Identity() if width == dim else nn.Linear(width, dim, bias=False)
         self.lower = nn.LSTMCell(width, width) if kind == "lstm2" else None

@@ -43,11 +43,6 @@ class ShallowPrompts(nn.Module):
 
     def __init__(self, host: Host, /, *, num_prompts: int = 10, prompt_dropout: float = 0.0) -> None:
         super().__init__()
-        if num_prompts < 0 or not 0 <= prompt_dropout < 1:
-            raise ConfigError(
-                f"num_prompts must be 0 or more, and prompt_dropout from 0 to below 1; got {num_prompts} and "
-                f"{prompt_dropout}."
-            )
         self.host, self.num_prompts, self.dropout = host, num_prompts, Dropout(prompt_dropout)
         self.learned = self._random(1)
         self.register_buffer("scales", torch.ones(host.depth))
@@ -144,7 +139,7 @@ class GatedPrompts(ShallowPrompts):
 
     def selection(self) -> list[float]:
         """The share of each block's output in the prompts that the last block reads."""
-        gates = self._gate(self.gates.detach()).double()
+        gates = self._gate(self.gates.detach()).cpu().double()
         later = F.pad((1 - gates).flip(0).cumprod(0).flip(0)[1:], (0, 1), value=1.0)
         return F.normalize(gates * later, p=1, dim=0).tolist()
 

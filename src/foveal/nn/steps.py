@@ -8,10 +8,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import is_hooked, project
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
+from foveal.nn.padding import zero_padding
 from foveal.ops.bidirectional import reference
 from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
 from foveal.parallel import rows
@@ -30,6 +30,10 @@ class Sizes:
 
     def __post_init__(self) -> None:
         check_heads(self.dim, self.num_heads)
+
+    @property
+    def hidden(self) -> int:
+        return max(1, round(self.dim * self.mlp_ratio))
 
     def norm(self) -> nn.LayerNorm:
         return nn.LayerNorm(self.dim, eps=1e-6)
@@ -70,13 +74,24 @@ class Residual(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        hidden = max(1, round(sizes.dim * sizes.mlp_ratio))
-        self.norm = sizes.norm()
+        self.norm, hidden = sizes.norm(), sizes.hidden
         self.fc1, self.fc2 = linear(sizes.dim, hidden, bias_std=1e-6), linear(hidden, sizes.dim, bias_std=1e-6)
         self.residual = Residual(sizes)
 
     def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
         return self.residual.add(x, x, self.fc1, norm=self.norm, second=self.fc2)
+
+
+class GatedFeedForward(nn.Module):
+    """ReTreever's GEGLU. Its products let an answer be a slope times a distance."""
+
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.norm, self.fc1, self.fc2 = nn.LayerNorm(dim, eps=1e-6), linear(dim, 2 * hidden), linear(hidden, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, gates = project(x, self.fc1, norm=self.norm).chunk(2, -1)
+        return project(values * F.gelu(gates), self.fc2, residual=x)
 
 
 class SelfAttention(nn.Module):

@@ -1,21 +1,22 @@
 """Tree Cross Attention (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024)."""
 
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import is_hooked, project
-from foveal.nn.heads import check_heads
+from foveal.nn.heads import check_heads, wide_dtype
 from foveal.nn.init import linear
+from foveal.nn.inputs import check_sequence, require_tensor
+from foveal.nn.options import checks_options
+from foveal.nn.padding import zero_padding
 from foveal.nn.tree_levels import Aggregation, Aggregator, filled_table, grow, joined_table, keys_values
 from foveal.nn.tree_memory import Nodes, Patch, TreeMemory
 from foveal.nn.tree_policy import TreeSample, gumbel_factors, path_statistics
 from foveal.ops.backend import is_transformed
-from foveal.ops.bidirectional import check_mask
 from foveal.ops.tree import cpu, reference, runs_on_kernel, tree_attention
 from foveal.ops.tree.dense import attend_to_leaves, weights_over_leaves
 from foveal.ops.tree.geometry import kd_order, node_boxes
@@ -40,6 +41,7 @@ class TreeCrossAttention(nn.Module):
         distance_bias: Let scores fall with the distance from a query's `coords` to a node's. This is our addition.
     """
 
+    @checks_options
     def __init__(
         self,
         dim: int,
@@ -54,10 +56,8 @@ class TreeCrossAttention(nn.Module):
     ) -> None:
         super().__init__()
         check_heads(dim, num_heads)
-        if not isinstance(branching, int) or branching < 2:
-            raise ConfigError(f"branching must be a whole number of at least 2; got {branching!r}.")
-        if aggregation not in get_args(Aggregation):
-            raise ConfigError(f'aggregation must be "learned" or "mean"; got {aggregation!r}.')
+        if branching < 2:
+            raise ConfigError(f"branching must be at least 2; got {branching}.")
         self.dim, self.num_heads, self.branching, self.distance_bias = dim, num_heads, branching, distance_bias
         self.q = nn.Linear(dim, dim, bias=False)
         self.kv, self.proj = linear(dim, 2 * dim), linear(dim, dim)
@@ -79,7 +79,7 @@ class TreeCrossAttention(nn.Module):
         coords: Float[Tensor, "b n axes"] | None = None,
     ) -> TreeMemory:
         """Sum up and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
-        self._check_tokens("context", context, mask)
+        self._check_context("context", context, mask)
         length, order, boxes, origin = context.shape[1], None, None, None
         plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
         room = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
@@ -91,7 +91,7 @@ class TreeCrossAttention(nn.Module):
             if self.distance_bias:
                 coords = reference.pick(coords, order)
                 origin = coords[:, :1].detach().sum(1, keepdim=True)  # float32 could not hold Unix times themselves.
-                boxes = node_boxes((coords - origin).to(_wide(context)), mask, layout)
+                boxes = node_boxes((coords - origin).to(wide_dtype(context)), mask, layout)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
         tree = (filled_table if plain else joined_table)(layout, levels, self.kv)
         return TreeMemory(
@@ -143,8 +143,8 @@ class TreeCrossAttention(nn.Module):
         `full=False` leaves out the attention to every leaf, the one part whose cost is linear in the context.
         `gumbel` is a temperature. With it the gradient of `out` reaches the choices, in place of `policy_loss`.
         """
-        if gumbel is not None and not gumbel > 0:
-            raise ConfigError(f"gumbel must be a temperature above 0, or None; got {gumbel}.")
+        if gumbel is not None and (isinstance(gumbel, bool) or not (isinstance(gumbel, int | float) and gumbel > 0)):
+            raise ConfigError(f"gumbel must be a temperature above 0, or None; got {gumbel!r}.")
         flat, tree, near = self._prepare(queries, memory, coords)
         projected, noise = self.q(flat), gumbel_factors(flat, tree.layout)
         if gumbel is None:
@@ -163,7 +163,7 @@ class TreeCrossAttention(nn.Module):
 
         The old memory stays usable. The two share their table, so use them from one thread.
         """
-        self._check_tokens("tokens", tokens, mask)
+        self._check_context("tokens", tokens, mask)
         tree = self._checked_tree(memory, tokens)
         if memory._order is not None:
             raise ConfigError("A memory in k-d order has no end to append to. Build it again with all the tokens.")
@@ -185,7 +185,8 @@ class TreeCrossAttention(nn.Module):
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b h m n"]:
         """Each query's weights over the tokens, in their own order. A node's is shared evenly by those below it."""
-        memory = self.build(memory) if isinstance(memory, Tensor) else memory
+        if isinstance(memory, Tensor):
+            memory, coords = self._built(memory, queries, coords)
         weights = weights_over_leaves(self._walk(queries, memory, coords), memory._current())
         if memory._order is not None:
             weights = weights.take_along_dim(memory._order.argsort(1)[:, None, None], 3)
@@ -218,10 +219,9 @@ class TreeCrossAttention(nn.Module):
 
     def _prepare(self, queries: Tensor, memory: Any, coords: Tensor | None) -> tuple[Tensor, Tree, Nearness | None]:
         """One context may serve a whole batch of queries, which then become one sample."""
-        self._check_tokens("queries", queries, None)
+        check_sequence("queries", queries, self.dim, self._modules["q"])
         if isinstance(memory, Tensor):
-            memory = self.build(memory, coords=coords if memory is queries else None)
-            coords = coords if self.distance_bias or memory._order is None else None
+            memory, coords = self._built(memory, queries, coords)
         tree, near = self._checked_tree(memory, queries), None
         batch = tree.table.shape[0]
         if batch != queries.shape[0] and batch != 1:
@@ -236,6 +236,11 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
         return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, near
 
+    def _built(self, context: Tensor, queries: Tensor, coords: Tensor | None) -> tuple[TreeMemory, Tensor | None]:
+        """In self-attention the queries' `coords` are the context's too. Returns those that are still to be read."""
+        memory = self.build(context, coords=coords if context is queries else None)
+        return memory, coords if self.distance_bias or memory._order is None else None
+
     def _checked_tree(self, memory: Any, like: Tensor) -> Tree:
         if not isinstance(memory, TreeMemory):
             raise ConfigError(f"memory must be what `build` or `TreeMemory.load` returns, not {type(memory).__name__}.")
@@ -247,26 +252,22 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError(f"The memory is on {tree.table.device}. Move it with memory.to('{like.device}').")
         return tree
 
-    def _check_tokens(self, name: str, x: Tensor, mask: Tensor | None) -> None:
-        if x.ndim != 3 or x.shape[2] != self.dim:
-            raise ConfigError(f"{name} must have shape (batch, count, {self.dim}); got {tuple(x.shape)}.")
-        if mask is not None:
-            if mask.ndim > 2:
-                raise ConfigError(
-                    "A summary mixes its tokens, so a mask cannot differ by query. Give one of shape (batch, tokens). "
-                    "For causal attention, query a memory and `append` to it in turn."
-                )
-            check_mask(mask, x.shape[0], x.shape[1], x.device)
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    def _check_context(self, name: str, x: Tensor, mask: Tensor | None) -> None:
+        if isinstance(mask, Tensor) and mask.ndim > 2:
+            raise ConfigError(
+                "A summary mixes its tokens, so a mask cannot differ by query. Give one of shape (batch, tokens). "
+                "For causal attention, query a memory and `append` to it in turn."
+            )
+        check_sequence(name, x, self.dim, self.kv, mask)
 
 
 def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) -> Tensor:
     if coords is None:
         raise ConfigError("With distance_bias=True, give coords to build and with the queries.")
+    require_tensor("coords", coords, tokens.device)
     if coords.ndim != 3 or coords.shape[:2] != tokens.shape[:2] or not coords.shape[2]:
         shape = f"({tokens.shape[0]}, {tokens.shape[1]}, axes)"
         raise ConfigError(f"coords must have shape {shape}; got {tuple(coords.shape)}.")
-    return zero_padding(coords if coords.is_floating_point() else coords.double(), mask)
+    if not coords.is_floating_point():
+        coords = coords.float() if coords.is_mps else coords.double()
+    return zero_padding(coords, mask)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
+from foveal.nn.padding import zero_padding
 from foveal.nn.steps import FeedForward, SelfAttention, Sizes
 from foveal.nn.tree_memory import Nodes, blank_tree
 from foveal.ops.backend import autocast_dtype

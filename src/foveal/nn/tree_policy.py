@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from foveal.errors import ConfigError
+from foveal.nn.inputs import check_padding, require_tensor
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Reading, head_policies
 from foveal.parallel import rows
@@ -53,12 +54,18 @@ def policy_loss(
         entropy_weight: Of the bonus for keeping choices open.
         mask: True for the queries that count.
     """
+    if not isinstance(sample, TreeSample):
+        raise ConfigError(f"sample must be what TreeCrossAttention.sample returns; got {type(sample).__name__}.")
+    require_tensor("reward", reward)
     shape, like = sample.log_prob.shape, sample.log_prob
     for name, given in (("reward", reward), ("mask", mask), ("baseline", baseline)):
         if isinstance(given, Tensor) and given.shape != shape and (name != "baseline" or given.ndim):
             raise ConfigError(f"{name} must have one number for each query, {tuple(shape)}; got {tuple(given.shape)}.")
-    if not isinstance(reward, Tensor) or not (isinstance(baseline, Tensor | int | float) or baseline == "mean"):
-        raise ConfigError('reward must be a tensor, and baseline "mean", a number or a tensor.')
+    check_padding(like, mask)
+    if not (isinstance(baseline, Tensor | int | float) or (isinstance(baseline, str) and baseline == "mean")):
+        raise ConfigError(f'baseline must be "mean", a number or a tensor; got {baseline!r}.')
+    if not isinstance(entropy_weight, Tensor | int | float):
+        raise ConfigError(f"entropy_weight must be a number; got {entropy_weight!r}.")
     counted = torch.ones_like(like, dtype=torch.bool) if mask is None else mask
     reward, count = reward.detach().to(like).where(counted, 0), counted.sum()
     if isinstance(expected := baseline, str):

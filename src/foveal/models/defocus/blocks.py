@@ -6,8 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.nn.causal import CausalMixer, plain_linear
+from foveal.nn.causal import CausalMixer
 from foveal.nn.fused import project
+from foveal.nn.init import normal_linear
 
 
 class Sequence(NamedTuple):
@@ -29,7 +30,7 @@ class Block(nn.Module):
         if mlp_ratio is not None:
             hidden = max(1, round(dim * mlp_ratio))
             self.mlp_norm = nn.LayerNorm(dim, eps=1e-6)
-            self.fc1, self.fc2 = plain_linear(dim, hidden), plain_linear(hidden, dim)
+            self.fc1, self.fc2 = normal_linear(dim, hidden), normal_linear(hidden, dim)
         self.gamma = None if init_values is None else nn.Parameter(torch.full((self.branches, dim), init_values))
 
     def forward(self, tokens: Sequence, factors: Float[Tensor, "branches b #l 1"] | None = None) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.classifier import sides
 from foveal.models.defocus.blocks import Block
@@ -11,13 +10,12 @@ from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.dropping import Dropping
 from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk
-from foveal.models.options import share_out
+from foveal.models.options import checked_classes, merged, share_out
 from foveal.nn import DefocusAttention, DefocusMamba, DefocusRetention
-from foveal.nn.causal import CausalMixer, require_positive
+from foveal.nn.causal import CausalMixer
 
 
 def _mamba_stack(make_mixer: Callable[[], CausalMixer], /, *, depth: int = 24) -> list[Block]:
-    require_positive(depth=depth)
     return [Block(make_mixer()) for _ in range(depth)]
 
 
@@ -29,7 +27,6 @@ def _transformer_stack(
     mlp_ratio: float = 4.0,
     init_values: float | None = None,
 ) -> list[Block]:
-    require_positive(depth=depth, mlp_ratio=mlp_ratio)
     return [Block(make_mixer(), mlp_ratio, init_values) for _ in range(depth)]
 
 
@@ -40,19 +37,29 @@ FAMILIES: dict[str, tuple[Any, Any]] = {
 }
 
 
+def trunk_parts(family: str) -> list[Callable[..., Any]]:
+    """What takes the trunk's options."""
+    return [*FAMILIES[family], Dropping, DefocusTrunk]
+
+
+def build_trunk(family: str, dim: int, grid: tuple[int, int], shares: list[dict[str, Any]]) -> DefocusTrunk:
+    """`shares` are the options of `trunk_parts`."""
+    (mixer, stack), (for_mixer, for_stack, for_dropping, for_trunk) = FAMILIES[family], shares
+    blocks = stack(lambda: mixer(dim, **for_mixer), **for_stack)
+    return DefocusTrunk(blocks, Dropping(**for_dropping), grid, **for_trunk)
+
+
 def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
-    (mixer, stack), given = FAMILIES[spec["trunk"]], dict(spec["options"])
-    if "stride" in given:  # Patches never overlap, so the two are one.
-        given["patch_size"] = given.pop("stride")
-    for key in given.keys() & {"num_heads", "mlp_ratio", "init_values"} if mixer is DefocusMamba else ():
+    family, given = spec["trunk"], dict(spec["options"])
+    if "stride" in given and given.setdefault("patch_size", given["stride"]) != given.pop("stride"):
+        raise ConfigError("A De-focus model's patches never overlap, so stride and patch_size are one. Give only one.")
+    for key in given.keys() & {"num_heads", "mlp_ratio", "init_values"} if family == "defocus_mamba" else ():
         raise ConfigError(f"{key} is for the ViT and RetNet, since Mamba has no heads and no MLP. Leave it out.")
     given.setdefault("img_size", spec["image_size"])
-    parts = Patches, mixer, stack, Dropping, DefocusTrunk, DefocusClassifier
+    parts = Patches, *trunk_parts(family), DefocusClassifier
     shares = share_out(spec["name"], given, *parts, hidden=("dim", "device", "dtype"))
-    for_patches, for_mixer, for_stack, for_dropping, for_trunk, for_heads = shares
+    classes = checked_classes(spec["num_classes"], merged(shares), may_be_zero=True)
+    for_patches, *for_trunk, for_heads = shares
     tokenizer = Patches(**for_patches)
-    blocks = stack(lambda: mixer(for_patches["embed_dim"], **for_mixer), **for_stack)
-    options = {key: value for share in shares for key, value in share.items()}
-    spec = {**spec, "options": options, "num_classes": checked(spec["num_classes"], int, "num_classes")}
-    trunk = DefocusTrunk(blocks, Dropping(**for_dropping), tokenizer.grid(*sides(for_heads["img_size"])), **for_trunk)
-    return DefocusClassifier(tokenizer, trunk, spec, **for_heads)
+    trunk = build_trunk(family, for_patches["embed_dim"], tokenizer.grid(*sides(for_heads["img_size"])), for_trunk)
+    return DefocusClassifier(tokenizer, trunk, {**spec, "options": merged(shares), "num_classes": classes}, **for_heads)

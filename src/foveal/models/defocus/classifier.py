@@ -16,7 +16,8 @@ from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
 from foveal.models.image_tokens import check_images
 from foveal.models.intermediates import Intermediates
-from foveal.nn.causal import plain_linear
+from foveal.nn.init import normal_linear
+from foveal.nn.inputs import check_sequence, require_tensor
 from foveal.types import Encoding
 
 
@@ -71,10 +72,14 @@ class DefocusClassifier(Classifier, Intermediates):
 
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b l d"]:
         """The patches in the order of reading, and then the class token."""
+        check_images(images, self.in_chans)  # The tokenizer takes no rows too, for a stream.
         return self.trunk.sequence(self.tokenizer(images))
 
     def forward_head(self, features: Float[Tensor, "b l d"], pre_logits: bool = False) -> Tensor:
+        check_sequence("features", features, self.embed_dim, self.trunk.norm)
         if self.global_pool:
+            if not features.shape[1]:
+                raise ConfigError("features has no tokens. Give what forward_features returned.")
             features = features[:, -1] if self.global_pool == "token" else features.mean(1)
         return features if pre_logits else self.head(features)
 
@@ -83,13 +88,10 @@ class DefocusClassifier(Classifier, Intermediates):
         return self.head2 is not None
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        own = "avg" if self.trunk.cls_token is None else "token"
-        if global_pool not in (None, own, ""):
-            raise ConfigError(f'global_pool must be "{own}", or "" for no pooling; got {global_pool!r}.')
+        self._set_pool(global_pool, "avg" if self.trunk.cls_token is None else "token")
         self._new_head(num_classes)
-        self.global_pool = self.global_pool if global_pool is None else global_pool
-        self.head = self._head() if num_classes else self.head
-        self.head2 = self._head() if num_classes and self.aux_loss != "none" else None
+        self.head = self._head() if self.num_classes else self.head
+        self.head2 = self._head() if self.num_classes and self.aux_loss != "none" else None
 
     def step(self, pixels: Tensor, state: Stream | None = None) -> tuple[Float[Tensor, "b classes"], Stream]:
         """`feed`, and then `predict`."""
@@ -104,6 +106,7 @@ class DefocusClassifier(Classifier, Intermediates):
         if state is not None and not isinstance(state, Stream):
             raise ConfigError(f"state must be None, or what feed or step returned; got a {type(state).__name__}.")
         before, pending, width = state or (None, None, None)
+        require_tensor("pixels", pixels)
         if pixels.ndim == 5:
             if pending is not None or pixels.shape[3:] != (self.stride, self.stride):
                 raise ConfigError(
@@ -113,7 +116,7 @@ class DefocusClassifier(Classifier, Intermediates):
             return Stream(
                 self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None, width
             )
-        check_images(pixels, self.in_chans)
+        check_images(pixels, self.in_chans, least=0)
         # Patches side by side are read alike whether or not they fill a row.
         if width or self.trunk.tile or pixels.shape[2] != self.stride or pixels.shape[3] % self.stride:
             width = self._row_width(pixels.shape[3], width)
@@ -140,7 +143,7 @@ class DefocusClassifier(Classifier, Intermediates):
         self._spec = {**self._spec, "options": {**self._spec["options"], **scales}}
 
     def set_progress(self, share: float) -> None:
-        self.trunk.dropping.progress = min(1.0, max(0.0, share))
+        self.trunk.dropping.progress = share
 
     def no_weight_decay(self) -> set[str]:
         return {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.UNDECAYED)}
@@ -154,7 +157,7 @@ class DefocusClassifier(Classifier, Intermediates):
         tokens, maps = self.tokenizer(images), []
         sequence, places = self.trunk.start(tokens)
         for block in self.trunk.blocks:
-            weights = block.mixer.last_weights(block.norm(sequence.x)).abs().mean(1)[:, : tokens.features.shape[1]]
+            weights = block.mixer._last_weights(block.norm(sequence.x)).abs().mean(1)[:, : tokens.features.shape[1]]
             maps.append(on_grid(F.normalize(weights, p=1), places, tokens.grid)[:, None])
             sequence = sequence._replace(x=block(sequence))
         return maps
@@ -174,12 +177,13 @@ class DefocusClassifier(Classifier, Intermediates):
         """
         if targets is not None:
             targets = torch.as_tensor(targets, device=images.device)
-            if targets.shape != (len(images),) or not ((targets >= 0) & (targets < self.num_classes)).all():
+            known = (targets >= 0) & (targets < self.num_classes)
+            if targets.shape != (len(images),) or targets.is_floating_point() or not known.all():
                 raise ConfigError(f"targets must be a class below {self.num_classes} for each image; got {targets}.")
 
         def loss(features: Tensor) -> Tensor:
             logits = self.forward_head(features)
-            wanted = logits.argmax(1) if targets is None else targets.clone()
+            wanted = logits.argmax(1) if targets is None else targets.long().clone()
             if self.head2 is None:
                 return F.cross_entropy(logits, wanted)
             return torch.add(*loss_terms(self._both_heads(features), wanted, F.cross_entropy))
@@ -197,8 +201,8 @@ class DefocusClassifier(Classifier, Intermediates):
     def _head(self) -> nn.Module:
         like, dim = self.trunk.norm.weight, self.embed_dim
         if self.head_kind == "linear":
-            return plain_linear(dim, self.num_classes).to(like)
-        return nn.Sequential(plain_linear(dim, 3 * dim), nn.Tanh(), plain_linear(3 * dim, self.num_classes)).to(like)
+            return normal_linear(dim, self.num_classes).to(like)
+        return nn.Sequential(normal_linear(dim, 3 * dim), nn.Tanh(), normal_linear(3 * dim, self.num_classes)).to(like)
 
     def _both_heads(self, features: Tensor) -> Float[Tensor, "b rows classes"]:
         if self.head2 is None:

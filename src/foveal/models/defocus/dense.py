@@ -11,7 +11,7 @@ from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk
 from foveal.models.image_tokens import check_images, padded
-from foveal.nn.causal import require_positive
+from foveal.nn.options import check_sizes
 from foveal.nn.pyramid import FeaturePyramid
 
 
@@ -56,11 +56,12 @@ def dense_backbone(
             "returns, give .model, or a matcher's .model.tower."
         )
     tile = checked(tile, tuple[int, int] | None, "tile") or model.trunk.tile
-    require_positive(tile=min(tile or [1]), out_channels=1 if out_channels is None else out_channels)
+    out_channels = checked(out_channels, int | None, "out_channels")
+    check_sizes({"tile": tile, "out_channels": out_channels})
     model = copy.deepcopy(model)
     if isinstance(model, DefocusClassifier):
         tile = tile or model.tokenizer.grid(*model.pretrained_cfg["input_size"][1:])
-        model.set_input_size(image_size or model.pretrained_cfg["input_size"][1:])
+        model.set_input_size(model.pretrained_cfg["input_size"][1:] if image_size is None else image_size)
     elif image_size is not None:
         raise ConfigError("A detector's backbone has its scales already. Leave out image_size.")
     model.trunk.tile, model.trunk.norm.eps, model.trunk.dropping.progress = tile, 1e-5, 1.0

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.parallel import rows
 
@@ -33,9 +34,6 @@ class Dropping(nn.Module):
     ) -> None:
         super().__init__()
         self.drop, self.drop_path_rate, self.drop_path_start = drop, drop_path_rate, drop_path_start
-        for name in ("drop_path_rate", "drop_path_start"):
-            if not 0 <= (getattr(self, name) or 0) < 1:
-                raise ConfigError(f"{name} must be at least 0 and below 1; got {getattr(self, name)}.")
         self.register_buffer("parts", torch.zeros((), dtype=torch.int32), persistent=False)
         self.progress = 1.0
 
@@ -49,6 +47,7 @@ class Dropping(nn.Module):
 
         So it takes the rate from a tensor. The number of tokens is a shape, and there it follows in a few stages.
         """
+        share = min(1.0, max(0.0, checked(share, float, "The share of training")))
         self._progress, self._stage = share, round(share * _STAGES)
         self.parts.fill_(round(self.rate * _PARTS))
 

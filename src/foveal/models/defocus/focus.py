@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal.models.defocus import blocks
 from foveal.models.defocus.trunk import DefocusTrunk
 from foveal.models.trunk import chosen_layers
-from foveal.nn.causal import require_positive
+from foveal.nn.options import checked_size
 from foveal.types import Tokens
 
 _TOKENS_A_PASS = 8192
@@ -46,7 +46,7 @@ def focus_maps(
     layers: Sequence[int] | None,
     queries: int,
 ) -> dict[int, Focus]:
-    require_positive(queries=queries)
+    queries = checked_size(queries, "queries")
     depth, count, device = len(trunk.blocks), tokens.features.shape[1], tokens.features.device
     wanted = range(depth) if layers is None else chosen_layers(layers, depth)
     sequence, places = trunk.start(tokens._replace(features=tokens.features.detach().clone().requires_grad_()))

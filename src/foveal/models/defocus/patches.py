@@ -4,7 +4,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.image_tokens import channels_last, check_images, padded
-from foveal.nn.causal import require_positive
 from foveal.ops.exported import is_exporting
 from foveal.types import Tokens
 
@@ -14,12 +13,11 @@ class Patches(nn.Module):
 
     def __init__(self, embed_dim: int, *, in_chans: int = 3, patch_size: int = 16) -> None:
         super().__init__()
-        require_positive(embed_dim=embed_dim, in_chans=in_chans, patch_size=patch_size)
         self.in_chans, self.size = in_chans, patch_size
         self.proj = nn.Conv2d(in_chans, embed_dim, patch_size, patch_size)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
-        check_images(images, self.in_chans)
+        check_images(images, self.in_chans, self.proj, least=0)
         images = padded(images, self.size, self.size)
         grid = self.grid(images.shape[2], images.shape[3])
         if not is_exporting() and not images.numel():

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from foveal.models.defocus.trunk import tiled_order
+
 # The authors' settings for detection, which differ from the classifier's of the same name.
 DETECTION: dict[str, dict[str, Any]] = {
     "defocus_mamba_base": {"delta_scale": 4.57, "rope_scale": 20.0, "tile": (14, 14)},
@@ -55,8 +57,8 @@ def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
     return shown
 
 
-def positions_on_grid(table: Tensor, grid: tuple[int, int], order: Tensor | None) -> Tensor:
+def positions_on_grid(table: Tensor, grid: tuple[int, int], tile: tuple[int, int] | None) -> Tensor:
     """They store the position embedding in the order of reading, and we by place, so that it can be resized."""
     if table.shape[1] != math.prod(grid):
         return table  # Loading names the misfit.
-    return (table if order is None else table[:, order.argsort()]).unflatten(1, grid)
+    return (table if tile is None else table[:, tiled_order(grid, tile, table.device).argsort()]).unflatten(1, grid)

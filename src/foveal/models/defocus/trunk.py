@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.defocus.blocks import Block, Sequence
 from foveal.models.defocus.dropping import Dropping
-from foveal.models.trunk import check_tokens, chosen_layers, mean_token
-from foveal.nn.bidirectional import zero_padding
-from foveal.nn.causal import reordered, require_positive
-from foveal.ops.backend import checkpoint
+from foveal.models.trunk import check_tokens, chosen_layers, mean_token, run_block
+from foveal.nn.padding import reordered, spelt_out, zero_padding
 from foveal.ops.exported import surely_equal
 from foveal.types import Encoding, Tokens
 
@@ -60,7 +58,6 @@ class DefocusTrunk(nn.Module):
         norm_eps: float = 1e-6,
     ) -> None:
         super().__init__()
-        require_positive(tile=min(tile or [1]), norm_eps=norm_eps)
         self.blocks: Any = nn.ModuleList(blocks)
         dim: int = self.blocks[0].mixer.dim  # type: ignore[assignment]
         self.embed_dim = dim
@@ -75,11 +72,11 @@ class DefocusTrunk(nn.Module):
 
     def encode(self, tokens: Tokens, layers: Several[int]) -> tuple[Float[Tensor, "b l d"], Encoding]:
         """What `sequence` and `forward` give, from one pass."""
-        wanted, count = chosen_layers(layers, len(self.blocks)), tokens.features.shape[1]
-        last, places, kept = self._run(tokens, wanted)
+        wanted = chosen_layers(layers, len(self.blocks))
+        (last, places, kept), count = self._run(tokens, wanted), tokens.features.shape[1]
 
         def restored(x: Tensor) -> Tensor:
-            x = x[:, : x.shape[1] - (self.cls_token is not None)]
+            x = x[:, : x.shape[1] - int(self.cls_token is not None)]
             if places is None:
                 return x
             return x.new_zeros(x.shape[0], count, x.shape[2]).scatter(1, places[..., None].expand_as(x), x)
@@ -107,7 +104,7 @@ class DefocusTrunk(nn.Module):
             x, mask, places = x[:, order], None if mask is None else mask[:, order], order.expand(x.shape[0], -1)
         positions = None
         if dropping and (kept := self.dropping.kept_tokens(x)) is not None:
-            counts = (x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask).cumsum(1)
+            counts = spelt_out(mask, x).cumsum(1)
             positions = reordered(counts - 1, kept)
             positions = positions if self.cls_token is None else torch.cat([positions, counts[:, -1:]], 1)
             x, mask = reordered(x, kept), None if mask is None else reordered(mask, kept)
@@ -156,13 +153,12 @@ class DefocusTrunk(nn.Module):
 
     def _run(self, tokens: Tokens, wanted: Several[int]) -> tuple[Tensor, Tensor | None, dict[int, Tensor]]:
         (sequence, places), kept = self.start(tokens, dropping=self.training), {}
-        order = None if places is None else places[0]
+        order = self.order(tokens.grid) if self.training and self.dropping.drop == "block" else None
         for index, block in enumerate(self.blocks):
             factors, depth = None, index / max(1, len(self.blocks) - 1)
             if self.training:
                 factors = self.dropping.factors(sequence.x, depth, block.branches, tokens.grid, order)
-            again = self.grad_checkpointing and torch.is_grad_enabled()
-            sequence = sequence._replace(x=checkpoint(block, sequence, factors) if again else block(sequence, factors))
+            sequence = sequence._replace(x=run_block(block, sequence, factors, again=self.grad_checkpointing))
             if index in wanted:
                 kept[index] = sequence.x
         return self.norm(sequence.x), places, kept

@@ -5,7 +5,6 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,8 @@ from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
 from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
 from foveal.models.pretrained.backbones import load_backbone
 from foveal.models.pretrained.convert import TRANSFORMERS_TYPES
-from foveal.models.pretrained.hub import fetch, hub_name, loading, read_json, weights
+from foveal.models.pretrained.hub import BACKBONE, Repository, require_present
+from foveal.models.pretrained.libraries import timm_model
 from foveal.models.registry import build, create_model
 
 _BATCH_CELLS = 1600  # On a CPU, enough rows for a matrix product to run at its best.
@@ -151,17 +151,15 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
     """From a hub name or folder, a foveal classifier, or the name of one, which then starts untrained."""
     if isinstance(source, Classifier):
         return _of_classifier(source, {"kind": "foveal", "name": source.describe()["name"], "model": source.describe()})
-    if isinstance(source, nn.Module):
+    if not isinstance(source, str | os.PathLike):
         raise ConfigError(
             f"A detector's backbone is a name, a folder or foveal's own model; got {type(source).__name__}."
         )
     name = os.path.expanduser(source)
     if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
         return open_eye(create_model(name, num_classes=0))
-    if name.startswith((".", os.sep)) and not os.path.isdir(name):
-        raise ModelError(f"The backbone {name} is not a folder. Give one, or a name on the hub such as {DEFAULT_OWL}.")
-    name = os.path.abspath(name) if os.path.isdir(name) else hub_name(name)
-    config = read_json(fetch(name, "config.json"))
+    files = Repository.locate(name, BACKBONE._replace(example=DEFAULT_OWL))
+    name, config = files.name, files.config()
     spec = {"kind": "pretrained", "name": name}
     if "format_version" in config:
         if read_model is None:
@@ -169,7 +167,7 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
         return open_eye(read_model(name))
     with torch.random.fork_rng(devices=[]):
         if config.get("model_type") == "owlvit":
-            tower = open_owl(name, config)
+            tower = open_owl(files, config)
             cfg = {"mean": OWL_MEAN, "std": OWL_STD}
             return Eye(
                 tower, {**spec, "kind": "owl"}, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg
@@ -179,7 +177,11 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
         ):
             return _of_classifier(add_prompts(load_backbone(name), "linear", num_classes=0), spec)
         if "architecture" in config:
-            return _of_timm(name, spec)
+            net = timm_model(files, config, features_only=True, out_indices=(-1,))
+            with files.loading():
+                return Eye(
+                    net, spec, net.feature_info.reduction()[-1], net.feature_info.channels()[-1], net.pretrained_cfg
+                )
     raise ModelError(
         f"{name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. Use OWL-ViT, "
         f"a timm model, or a transformers model of type {', '.join(TRANSFORMERS_TYPES)}."
@@ -190,8 +192,8 @@ def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
     """From `Eye.spec`. `source` says where a pretrained backbone now is."""
     if spec["kind"] == "foveal":
         return open_eye(build(spec["model"], source))
-    if source is None and os.path.isabs(spec["name"]) and not os.path.isdir(spec["name"]):
-        raise ModelError(f"Its backbone was in {spec['name']}, which is gone. Give --backbone the new folder.")
+    if source is None:
+        require_present(spec["name"])
     eye = open_eye(spec["name"] if source is None else source)
     if (found := eye.fingerprint()) != spec["fingerprint"]:
         raise ModelError(
@@ -204,16 +206,3 @@ def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
 def _of_classifier(model: Classifier, spec: dict[str, Any]) -> Eye:
     net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
     return Eye(net, spec, model.stride, model.embed_dim, model.pretrained_cfg)
-
-
-def _of_timm(name: str, spec: dict[str, Any]) -> Eye:
-    import timm
-
-    with loading(name):
-        where, net = f"local-dir:{weights(name).parent}", None
-        options: dict[str, Any] = {"pretrained": True, "features_only": True, "out_indices": (-1,)}
-        with suppress(TypeError):  # Swin is otherwise tied to one size, and most other models lack the option.
-            net = timm.create_model(where, strict_img_size=False, **options)
-        found: Any = net or timm.create_model(where, **options)
-        facts = found.feature_info
-        return Eye(found, spec, facts.reduction()[-1], facts.channels()[-1], found.pretrained_cfg)

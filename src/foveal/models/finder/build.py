@@ -17,7 +17,7 @@ from foveal.models.options import share_out
 def check_detector(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if name not in DETECTORS:
         raise ConfigError(unknown_name("detector", name, DETECTORS))
-    return share_out(name, {**DETECTORS[name][1], **options}, IADETR)[0]
+    return share_out(name, {**DETECTORS[name][1], **options}, IADETR, may_be_zero=["depth"])[0]
 
 
 def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.errors import ConfigError
-from foveal.models.base import Model
+from foveal.models.base import Model, evaluating
 from foveal.models.finder.backbones import Eye, Pictures
 from foveal.models.finder.decoder import Decoder, Fusion, Stage, mlp
 from foveal.models.finder.owl_opening import OwlOpening
@@ -56,17 +56,13 @@ class IADETR(Model):
         self.eye, self.on_owl, self.nms = eye, eye.is_owl, nms
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
-        self._tuning = (
-            False  # Kept apart from the progress, so that a compiled model is not compiled again at each step.
-        )
+        self._tuning = False  # Apart from the progress, so that a compiled model is not compiled again at each step.
         self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
         check_heads(embed_dim, num_heads)
-        positive = image_size, example_size, num_queries, bias_dim, mlp_ratio * embed_dim, depth + self.on_owl
-        if min(positive) < 1 or min(extra_queries, depth) < 0 or embed_dim % 4 or not 0 < nms <= 1:
-            raise ConfigError(
-                "A detector's sizes must be above 0, embed_dim a multiple of 4, and nms above 0 and at most 1. "
-                "extra_queries may be 0, and so may depth on OWL-ViT."
-            )
+        if embed_dim % 4:
+            raise ConfigError(f"A detector's embed_dim must be a multiple of 4; got {embed_dim}.")
+        if not (depth or self.on_owl):
+            raise ConfigError("depth must be above 0, since only OWL-ViT proposes boxes without training.")
         if self.on_owl and not proposals:
             raise ConfigError("OWL-ViT's boxes are the proposals. Leave out proposals, or use another backbone.")
         self.opening: Any = OwlProposals()
@@ -82,7 +78,7 @@ class IADETR(Model):
                 eye.channels, embed_dim, count, doubles=doubles, similarity=similarity, anchors=proposals
             )
         unit = 1.0 if bias_unit == "cells" else eye.stride / (1 + doubles)
-        sizes: Any = {"hidden": int(mlp_ratio * embed_dim), "bias_dim": bias_dim, "bias_unit": unit}
+        sizes: Any = {"hidden": max(1, int(mlp_ratio * embed_dim)), "bias_dim": bias_dim, "bias_unit": unit}
         self.decoder = Decoder(embed_dim, num_heads, depth, fusion=fusion, corrects=self.on_owl, **sizes)
         self.head_contrast = mlp(embed_dim, embed_dim, embed_dim, 128).requires_grad_(False)  # For pre-training.
 
@@ -133,13 +129,8 @@ class IADETR(Model):
     @contextmanager
     def searching(self) -> Iterator[None]:
         """In evaluation mode and with no gradients, for a while."""
-        training = self.training
-        try:
-            with torch.no_grad():
-                self.eval()
-                yield
-        finally:
-            self.train(training)
+        with torch.no_grad(), evaluating(self):
+            yield
 
     def prepare_training(self, share: float, *, contrast: bool = False) -> None:
         """The backbone learns for this share of the training that follows. `contrast` is for pre-training."""

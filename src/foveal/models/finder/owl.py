@@ -8,9 +8,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError, ModelError
-from foveal.models.checkpoints import read_weights
 from foveal.models.finder.catalogue import DEFAULT_OWL
-from foveal.models.pretrained.hub import loading, weights
+from foveal.models.pretrained.hub import Repository
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.nn.frozen import FrozenMap
 
@@ -70,12 +69,12 @@ def _cell_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.de
     return (boxes + 1e-4).log() - (1e-4 - boxes).log1p()
 
 
-def open_owl(name: str, config: dict[str, Any]) -> OwlTower:
+def open_owl(files: Repository, config: dict[str, Any]) -> OwlTower:
     """Frozen, in float32. The file is read by its key names, which spares the import of transformers."""
-    stored = read_weights(weights(name))
+    stored = files.weights()
     if "box_head.dense0.weight" not in stored:
-        raise ModelError(f"{name} has no box head. Give an OwlViTForObjectDetection, such as {DEFAULT_OWL}.")
-    with loading(name):
+        raise ModelError(f"{files.name} has no box head. Give an OwlViTForObjectDetection, such as {DEFAULT_OWL}.")
+    with files.loading():
         vision, found = config.get("vision_config") or {}, _renamed(stored)
         dim, _, side, _ = stored[f"{_TOWER}embeddings.patch_embedding.weight"].shape
         shape = Architecture(

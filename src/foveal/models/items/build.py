@@ -1,6 +1,5 @@
 """A model of clouds, series or texts, by its name or from its description. Its options are those of its parts."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,19 +8,18 @@ from torch import nn
 from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.catalogue import Entry
-from foveal.models.defocus.build import FAMILIES
-from foveal.models.defocus.dropping import Dropping
-from foveal.models.defocus.trunk import DefocusTrunk
+from foveal.models.defocus.build import FAMILIES, build_trunk, trunk_parts
 from foveal.models.items.catalogue import FAMILY_OPTIONS
 from foveal.models.items.grouping import GroupedTrunk
 from foveal.models.items.heads import TokenHead, TreeHead, WholeHead
 from foveal.models.items.model import ItemModel
 from foveal.models.items.tokenizers import CloudTokenizer, SeriesTokenizer, TextTokenizer
-from foveal.models.options import check_positive, share_out
+from foveal.models.options import checked_classes, merged, share_out, takes
 from foveal.models.trunks import trunk_named
 
 _TOKENIZERS: dict[str, Any] = {"clouds": CloudTokenizer, "series": SeriesTokenizer, "text": TextTokenizer}
 _OF_IMAGES = "tokenizer", "stride", "patch_size", "pos_embed", "head"
+_BUILT_IN = "bixt", "bixt_causal", "sequential", "perceiver", "transformer", *FAMILIES
 _SET_HERE = "dim", "device", "dtype", "tile", "pos_embed", "dense"
 
 
@@ -40,14 +38,9 @@ def create_item_model(
         preset |= FAMILY_OPTIONS[kind, task]
         if entry.trunk == "perceiver":  # Its tokens stay as they came.
             preset |= {"grouping": "none", "pool": "summary"}
-    taken = {
-        key for part in _parts({**spec, "options": preset | options}) for key in inspect.signature(part).parameters
-    }
-    preset = {key: x for key, x in preset.items() if key in taken or key in ("embed_dim", "head")}
+    parts = _parts({**spec, "options": preset | options})
+    preset = {key: x for key, x in preset.items() if key in ("embed_dim", "head") or any(takes(p, key) for p in parts)}
     return build_item_model({**spec, "options": preset | options})
-
-
-_BUILT_IN = "bixt", "bixt_causal", "sequential", "perceiver", "transformer", *FAMILIES
 
 
 def _parts(spec: Mapping[str, Any]) -> list[Callable[..., Any]]:
@@ -60,21 +53,21 @@ def _parts(spec: Mapping[str, Any]) -> list[Callable[..., Any]]:
         if family == "perceiver":
             raise ConfigError(f"{name} never updates its tokens, so it cannot label each one. Use --model bixt.")
         heads = {"linear": TokenHead, **({"tree": TreeHead} if kind == "series" and family != "bixt_causal" else {})}
-        if (head := heads.get(spec["options"].get("head"))) is None:
+        if (head := heads.get(str(spec["options"].get("head")))) is None:
             raise ConfigError(
                 f"The head of {name} on {kind} must be {' or '.join(heads)}; got {spec['options']['head']}."
             )
-    trunk = [*FAMILIES[family], Dropping, DefocusTrunk] if family in FAMILIES else [trunk_named(family)]
+    trunk = trunk_parts(family) if family in FAMILIES else [trunk_named(family)]
     return [_TOKENIZERS[kind], head, *[GroupedTrunk] * (kind == "clouds"), *trunk]
 
 
 def build_item_model(spec: Mapping[str, Any]) -> ItemModel:
     parts, given, each = _parts(spec), dict(spec["options"]), spec["task"] == "segment"
-    dim, count = checked(given.pop("embed_dim"), int, "embed_dim"), checked(spec["num_classes"], int, "num_classes")
+    dim = checked(given.pop("embed_dim"), int, "embed_dim")
     kept = {"embed_dim": dim, **({"head": given.pop("head")} if each else {})}
     shares = share_out(spec["name"], given, *parts, hidden=(*_SET_HERE, "embed_dim"))
-    options = kept | {key: value for share in shares for key, value in share.items()}
-    check_positive({**options, "num_classes": count})
+    options = kept | merged(shares)
+    count = checked_classes(spec["num_classes"], options)
     if each and options.get("stride", 1) != 1:
         raise ConfigError("A label for each time point needs a token for each. Leave out stride.")
     if options.get("pair") and spec["kind"] != "text":
@@ -86,14 +79,12 @@ def build_item_model(spec: Mapping[str, Any]) -> ItemModel:
         tokenizer = parts[0](dim, spec["trunk"] == "bixt_causal", **shares[0])
     trunk: nn.Module
     if spec["trunk"] in FAMILIES:
-        (mixer, stack), (for_mixer, for_stack, for_dropping, for_trunk) = parts[2:4], shares[2:]
-        blocks = stack(lambda: mixer(dim, **for_mixer), **for_stack)
-        trunk = DefocusTrunk(blocks, Dropping(**for_dropping), (1, 1), **for_trunk)
+        trunk = build_trunk(spec["trunk"], dim, (1, 1), shares[2:])
     else:
-        dense = {"dense": each or options.get("pool") != "summary"}
-        trunk = parts[-1](
-            embed_dim=dim, **shares[-1], **dense if "dense" in inspect.signature(parts[-1]).parameters else {}
-        )
+        dense = {"dense": each or options.get("pool") != "summary"} if takes(parts[-1], "dense") else {}
+        trunk = parts[-1](embed_dim=dim, **shares[-1], **dense)
     if options.get("grouping", "none") != "none":
         trunk = GroupedTrunk(trunk, each, **shares[2])  # type: ignore[arg-type]
-    return ItemModel(tokenizer, trunk, parts[1](dim, count, **shares[1]), {**spec, "options": options})
+    return ItemModel(
+        tokenizer, trunk, parts[1](dim, count, **shares[1]), {**spec, "num_classes": count, "options": options}
+    )

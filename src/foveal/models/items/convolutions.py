@@ -2,17 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.nn.batchwise import BatchNorm1d, normalised
-from foveal.nn.bidirectional import zero_padding
 from foveal.nn.fused import project
 from foveal.nn.init import lecun_init, linear
+from foveal.nn.padding import Mask, spelt_out, zero_padding
 from foveal.ops.exported import is_exporting
 from foveal.parallel import rows
-
-Mask = Bool[Tensor, "b n"] | None
 
 
 class MaskedBatchNorm(BatchNorm1d):
@@ -47,8 +45,7 @@ def pooled(x: Float[Tensor, "b n c"], mask: Mask, stride: int) -> tuple[Float[Te
     short = count * stride - x.shape[1]
     if mask is None and not is_exporting() and not short:
         return x.unflatten(1, (-1, stride)).mean(2), None
-    real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
-    counts = F.pad(real, (0, short)).unflatten(1, (count, stride)).sum(2)
+    counts = F.pad(spelt_out(mask, x), (0, short)).unflatten(1, (count, stride)).sum(2)
     sums = F.pad(zero_padding(x, mask), (0, 0, 0, short)).unflatten(1, (count, stride)).sum(2)
     return sums / counts.clamp(min=1)[..., None], None if mask is None else counts > 0
 

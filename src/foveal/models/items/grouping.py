@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.models.items.neighbours import farthest, flat, gathered, nearest, taken
-from foveal.models.trunk import Trunk, mean_token
-from foveal.nn.bidirectional import zero_padding
+from foveal.models.trunk import Trunk, mean_token, run_block
 from foveal.nn.fused import project
 from foveal.nn.init import linear
-from foveal.ops.backend import checkpoint
+from foveal.nn.padding import zero_padding
 from foveal.ops.sorting import stable_order
 from foveal.types import Encoding, Tokens
 
@@ -26,7 +25,7 @@ class AffineGrouping(nn.Module):
     results. No tensor has an entry for each neighbour and channel.
     """
 
-    def __init__(self, dim: int, offsets: bool = True) -> None:
+    def __init__(self, dim: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(dim, eps=1e-6)
         self.alpha, self.beta = nn.Parameter(torch.ones(dim)), nn.Parameter(torch.zeros(dim))
@@ -95,8 +94,8 @@ class GroupedTrunk(nn.Module):
         neighbours: int = 24,
     ) -> None:
         super().__init__()
-        if not isinstance(inner, Trunk) or neighbours < 1:
-            raise ConfigError("grouping is for bixt, sequential and transformer, with neighbours of at least 1.")
+        if not isinstance(inner, Trunk):
+            raise ConfigError("grouping is for bixt, sequential and transformer. Set it to none.")
         self.inner, self.neighbours, self.thin = inner, neighbours, grouping == "hierarchical"
         self.embed_dim, self.grad_checkpointing = inner.embed_dim, False
         self.groupings = nn.ModuleList(AffineGrouping(inner.embed_dim) for _ in inner.blocks)
@@ -151,8 +150,7 @@ class GroupedTrunk(nn.Module):
             if self.thin or found is None:
                 found = nearest(centres.coords, points.coords, points.mask, self.neighbours, stable=not self.training)
             read = centres._replace(features=zero_padding(grouping(points, centres, *found), centres.mask))
-            again = self.grad_checkpointing and torch.is_grad_enabled()
-            after, features = checkpoint(block, latents, read) if again else block(latents, read)
+            after, features = run_block(block, latents, read, again=self.grad_checkpointing)
             points = read._replace(features=features)
             yield latents, read, after, points
             latents = after

@@ -1,17 +1,19 @@
 """What reads a trunk's encoding: a label for the whole input, for a pair of them, or for each element."""
 
+from functools import partial
 from typing import Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
-from foveal.models.retreever import Answers, GatedFeedForward, Mlp
+from foveal.models.retreever import Answers, Mlp
 from foveal.models.trunk import mean_token
 from foveal.nn.batchwise import Dropout
 from foveal.nn.fused import project
+from foveal.nn.padding import reordered
+from foveal.nn.steps import GatedFeedForward
 from foveal.nn.tree import TreeCrossAttention
 from foveal.types import Encoding, Tokens
 
@@ -40,8 +42,6 @@ class WholeHead(nn.Module):
         drop_rate: float = 0.0,
     ) -> None:
         super().__init__()
-        if not 0 <= drop_rate < 1:
-            raise ConfigError(f"drop_rate must be at least 0 and below 1; got {drop_rate}.")
         self.pool, self.pair = pool, pair
         self.norm = nn.LayerNorm(dim, eps=1e-6)
         self.token_norm = None if pool == "summary" else nn.LayerNorm(dim, eps=1e-6)
@@ -71,8 +71,7 @@ def _ends(tokens: Tokens) -> Float[Tensor, "b 2 d"]:
     if tokens.mask is None:
         return torch.stack([tokens.features[:, 0], tokens.features[:, -1]], 1)
     last = (tokens.mask.sum(1) - 1).clamp(min=0)
-    places = torch.stack([torch.zeros_like(last), last], 1)
-    return tokens.features.gather(1, places[..., None].expand(-1, -1, tokens.features.shape[2]))
+    return reordered(tokens.features, torch.stack([torch.zeros_like(last), last], 1))
 
 
 _POOLS = {"mean": mean_token, "max": _highest, "ends": _ends}
@@ -113,8 +112,7 @@ class TreeHead(nn.Module):
         if not self.training:
             return Answers(self._finish(x, self.attn(self.norm_queries(x), memory)))
         drawn = self.attn.sample(self.norm_queries(x), memory, full=full, gumbel=gumbel)
-        out = self._finish(x, drawn.out)
-        return Answers(out, drawn._replace(out=out, full=None if drawn.full is None else self._finish(x, drawn.full)))
+        return Answers.drawn(drawn, partial(self._finish, x))
 
     def attention_map(self, tokens: Tokens, chosen: Tensor) -> Float[Tensor, "b m n"]:
         """What the chosen time points read."""

@@ -7,11 +7,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.models.base import Model
+from foveal.models.base import Model, set_checkpointing
 from foveal.models.defocus.trunk import DefocusTrunk
 from foveal.models.items.heads import WholeHead
 from foveal.models.retreever import Answers
-from foveal.ops.bidirectional import check_mask
+from foveal.nn.inputs import check_padding, is_readable, require_tensor
 from foveal.types import Tokens
 
 
@@ -45,14 +45,19 @@ class ItemModel(Model):
         return answers.out if sampling is None else answers
 
     def tokens(self, values: Tensor, mask: Tensor | None, times: Tensor | None) -> Tokens:
+        require_tensor("values", values)
         if times is not None and self.kind != "series":
             raise ConfigError(f"times are for series, and this model reads {self.kind}. Leave them out.")
         if self.pair:
             if values.ndim != 3 or values.shape[1] != 2:
                 raise ConfigError(f"Pairs of texts must have shape (batch, 2, length); got {tuple(values.shape)}.")
-            values, mask = values.flatten(0, 1), None if mask is None else mask.flatten(0, -2)
+            if mask is not None and not (isinstance(mask, Tensor) and mask.shape == values.shape):
+                raise ConfigError(f"The mask of pairs must be a tensor with their shape, {tuple(values.shape)}.")
+            values, mask = values.flatten(0, 1), None if mask is None else mask.flatten(0, 1)
         if values.ndim >= 2:
-            check_mask(mask, values.shape[0], values.shape[1], values.device)
+            check_padding(values, mask)
+            if mask is not None and self.kind != "clouds" and is_readable(mask) and (mask[:, 1:] > mask[:, :-1]).any():
+                raise ConfigError("mask must be true for a real element, and padding must come last. Pad on the right.")
         return self.tokenizer(values, mask, times)
 
     def attention_maps(
@@ -80,13 +85,11 @@ class ItemModel(Model):
         return weights if mask is None else weights * mask.reshape(len(weights), 1, -1)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        if not hasattr(self.trunk, "grad_checkpointing"):
-            raise ConfigError(f"The trunk {type(self.trunk).__name__} has no grad_checkpointing attribute to set.")
-        self.trunk.grad_checkpointing = enable
+        set_checkpointing(self.trunk, enable)
 
     def set_progress(self, share: float) -> None:
         if isinstance(self.trunk, DefocusTrunk):
-            self.trunk.dropping.progress = min(1.0, max(0.0, share))
+            self.trunk.dropping.progress = share
 
     def no_weight_decay(self) -> set[str]:
         tables = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Embedding)}

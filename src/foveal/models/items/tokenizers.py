@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
-from foveal.models.items.convolutions import FilterBank, Mask, pooled
-from foveal.nn.bidirectional import zero_padding
+from foveal.models.items.convolutions import FilterBank, pooled
 from foveal.nn.fused import project
-from foveal.nn.init import lecun_init
+from foveal.nn.init import lecun_linear
+from foveal.nn.inputs import check_type, is_readable, require_tensor
+from foveal.nn.padding import Mask, zero_padding
 from foveal.types import Tokens
 
 _EXACT, _BUCKETS = 16, 64  # Places in a text: exact at first, and then four buckets to a doubling.
@@ -20,17 +21,13 @@ _NARROW = 16  # The width of the embeddings that filters read.
 _EDGE_GAIN = 3.0  # So that the edges stand out from the start, or attention takes long to find them.
 
 
-def _check_channels(values: Tensor, channels: int, elements: str) -> None:
-    if values.ndim != 3 or values.shape[2] != channels or not values.is_floating_point() or not values.shape[1]:
+def _check_channels(values: Tensor, channels: int, elements: str, reader: nn.Module) -> None:
+    if values.ndim != 3 or values.shape[2] != channels or not values.shape[1]:
         raise ConfigError(
-            f"The input must be floating-point, with shape (batch, {elements}, {channels}) and at least one of the "
-            f"{elements}; got {values.dtype} with shape {tuple(values.shape)}."
+            f"The input must have shape (batch, {elements}, {channels}), with at least one of the {elements}; got "
+            f"{tuple(values.shape)}."
         )
-
-
-def _mapping(in_features: int, dim: int) -> nn.Linear:
-    lecun_init(layer := nn.Linear(in_features, dim))
-    return layer
+    check_type("The input", values, reader)
 
 
 class CloudTokenizer(nn.Module):
@@ -44,10 +41,10 @@ class CloudTokenizer(nn.Module):
         if in_chans < 3:
             raise ConfigError(f"A cloud has x, y and z, so in_chans must be at least 3; got {in_chans}.")
         self.in_chans, self.sine = in_chans, tokenizer == "sine"
-        self.embed = _mapping(in_chans * (AXIS_CHANNELS if self.sine else 1), embed_dim)
+        self.embed = lecun_linear(in_chans * (AXIS_CHANNELS if self.sine else 1), embed_dim)
 
     def forward(self, points: Float[Tensor, "b n c"], mask: Mask, times: None) -> Tokens:
-        _check_channels(points, self.in_chans, "points")
+        _check_channels(points, self.in_chans, "points", self.embed)
         points = zero_padding(points, mask)
         code = sinusoids(math.pi * (points + 1)).flatten(2) if self.sine else points
         return Tokens(project(code, self.embed), mask, points[..., :3])
@@ -78,17 +75,18 @@ class SeriesTokenizer(nn.Module):
     ) -> None:
         super().__init__()
         self.in_chans, self.stride = in_chans, stride
-        self.embed: nn.Module = _mapping(in_chans, embed_dim)
+        self.embed: nn.Module = lecun_linear(in_chans, embed_dim)
         if tokenizer == "conv":
             sizes = {"filters": filters, "size": 9, "octaves": octaves, "stride": stride, "layers": conv_depth}
             self.embed = FilterBank(in_chans, embed_dim, **sizes, causal=causal)
-        self.position = _mapping(AXIS_CHANNELS, embed_dim) if position else None
+        self.position = lecun_linear(AXIS_CHANNELS, embed_dim) if position else None
 
     def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Float[Tensor, "b n"] | None) -> Tokens:
-        _check_channels(values, self.in_chans, "time points")
+        _check_channels(values, self.in_chans, "time points", getattr(self.embed, "mix", self.embed))
         if times is None:
             times = torch.arange(values.shape[1], device=values.device).expand(values.shape[0], -1)
-        elif times.shape != values.shape[:2]:
+        require_tensor("times", times, values.device)
+        if times.shape != values.shape[:2]:
             raise ConfigError(f"times must have shape {tuple(values.shape[:2])}; got {tuple(times.shape)}.")
         coords = zero_padding(times[..., None].float(), mask)[:, :: self.stride]
         if isinstance(self.embed, FilterBank):
@@ -127,8 +125,6 @@ class TextTokenizer(nn.Module):
         edges: int = 8,
     ) -> None:
         super().__init__()
-        if edges < 0:
-            raise ConfigError(f"edges must be 0 or more; got {edges}.")
         self.stride, self.coarse, self.edges = stride, position == "coarse", 0 if causal else edges
         width = _NARROW if tokenizer == "conv" else embed_dim
         self.embed = nn.Embedding(vocab_size, width)
@@ -141,17 +137,21 @@ class TextTokenizer(nn.Module):
             )
         else:
             nn.init.normal_(self.embed.weight, std=0.02)
-        self.ends = nn.ModuleList(_mapping(self.edges * width, embed_dim) for _ in range(2 * bool(self.edges)))
+        self.ends = nn.ModuleList(lecun_linear(self.edges * width, embed_dim) for _ in range(2 * bool(self.edges)))
 
     def forward(self, ids: Int[Tensor, "b n"], mask: Mask, times: None) -> Tokens:
-        if ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
+        if ids.ndim != 2 or ids.is_floating_point() or ids.dtype == torch.bool or not ids.shape[1]:
             raise ConfigError(
                 f"Texts must be integers with shape (batch, length), and a length of at least 1; got {ids.dtype} "
                 f"with shape {tuple(ids.shape)}."
             )
         if not self.coarse and ids.shape[1] > (most := self.position.num_embeddings * self.stride):
             raise ConfigError(f"The model has positions for {most:,} symbols; got {ids.shape[1]:,}. Cut the texts.")
+        if ids.device != self.embed.weight.device:
+            raise ConfigError(f"The ids are on {ids.device}, and the model on {self.embed.weight.device}. Move one.")
         ids = ids.long() if mask is None else ids.long().where(mask, 0)
+        if is_readable(ids) and ((ids < 0) | (ids >= (count := self.embed.num_embeddings))).any():
+            raise ConfigError(f"A text's ids must be from 0 to {count - 1}. Mask the padding, or raise vocab_size.")
         x, kept = self.bank(self.embed(ids), mask) if self.bank else pooled(self.embed(ids), mask, self.stride)
         places = torch.arange(x.shape[1], device=ids.device)
         x = x + (self.position(_buckets(places)) if self.coarse else self.position.weight[: x.shape[1]])

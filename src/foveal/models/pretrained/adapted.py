@@ -1,6 +1,5 @@
 """A classifier on a pretrained ViT: by prompts, by a linear probe, or by fine-tuning."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,11 +12,13 @@ from torch import Tensor, nn
 from foveal.config import checked, from_dict, unknown_name
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import Classifier
-from foveal.models.options import share_out
+from foveal.models.options import checked_classes, share_out
 from foveal.models.pretrained.backbones import Backbone, Source, load_backbone
+from foveal.models.pretrained.hub import require_present
 from foveal.models.pretrained.prompted import Pool, PromptedViT
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.nn.batchwise import BatchNorm1d
+from foveal.nn.inputs import check_sequence
 from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
 from foveal.parallel import rows
 
@@ -66,7 +67,7 @@ class AdaptedViT(Classifier):
         vit = backbone.vit.requires_grad_(self.method == "finetune")
         self.trunk = PromptedViT(vit, prompts, pool=pool, trained_patches=trained_patches).to(vit.prefix.device)
         self.fc_norm = FeatureNorm(shape.embed_dim, vit.prefix.device) if head_norm else nn.Identity()
-        self.reset_classifier(checked(spec["num_classes"], int, "num_classes"))
+        self.reset_classifier(spec["num_classes"])
         self.train()
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
@@ -77,6 +78,7 @@ class AdaptedViT(Classifier):
         return self.trunk.sequence(images)
 
     def forward_head(self, features: Float[Tensor, "b tokens d"], pre_logits: bool = False) -> Tensor:
+        check_sequence("features", features, self.embed_dim, self.trunk.vit.norm)
         pooled = self.fc_norm(self.trunk.pool_sequence(features))
         return pooled if pre_logits else self.head(pooled)
 
@@ -133,11 +135,12 @@ def add_prompts(
         num_classes: With 0 the model returns the pooled feature.
         options: Of the method and the read-out; docs/api.md lists them.
     """
-    if method not in METHODS:
+    if checked(method, str, "method") not in METHODS:
         raise ConfigError(unknown_name("method", method, METHODS))
     if num_prompts is not None and (num_prompts or METHODS[method]):
         options["num_prompts"] = num_prompts
     check_options(method, options)  # Before a download.
+    num_classes = checked_classes(num_classes, {}, may_be_zero=True)
     backbone = load_backbone(vit)
     options.setdefault("pool", "cls" if backbone.vit.shape.class_token else "patch_mean")
     described = {
@@ -175,10 +178,10 @@ def build_adapted(spec: Mapping[str, Any], source: Source | None = None) -> Adap
         raise ConfigError(f"There is no method {spec['name']!r} in this foveal. Upgrade foveal.")
     if spec["name"] == "finetune":  # It holds every weight.
         return empty_adapted(spec)
-    if source is None and saved["name"] is None:
-        raise ModelError("This adapter's backbone had no name. Give it: foveal.load(folder, backbone=model).")
-    if source is None and os.path.isabs(saved["name"]) and not os.path.isdir(saved["name"]):
-        raise ModelError(f"Its backbone was in {saved['name']}, which is gone. Give --backbone the new folder.")
+    if source is None:
+        if saved["name"] is None:
+            raise ModelError("This adapter's backbone had no name. Give it: foveal.load(folder, backbone=model).")
+        require_present(saved["name"])
     backbone = load_backbone(saved["name"] if source is None else source)
     if (found := backbone.vit.fingerprint()) != saved["fingerprint"]:
         raise ModelError(

@@ -4,8 +4,6 @@ Layers are found by their order, since transformers renames them between release
 original makes sure that nothing was mistaken or missed.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.errors import ModelError
+from foveal.models.base import evaluating
 from foveal.models.pretrained.vit import Activation, Architecture, ViT
 
 TRANSFORMERS_TYPES = ("dinov2", "dinov2_with_registers", "vit", "vit_mae", "deit")
@@ -161,23 +160,12 @@ def _block(block: nn.Module) -> dict[str, Tensor]:
     return weights | dict(zip(("scale1", "scale2"), scales, strict=False))
 
 
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
-
-
 @torch.no_grad()
 def _try_blocks(vit: ViT, originals: Any) -> None:
     like = next(originals.parameters())
     x = torch.randn(1, 4, vit.shape.embed_dim, generator=torch.Generator().manual_seed(0)).to(like)
     tolerance = 0.02 if like.element_size() >= 4 else 0.2  # TF32 and half precision round this much.
-    with _evaluating(originals):
+    with evaluating(originals):
         for ours, original in zip(vit.blocks, originals, strict=True):
             theirs, full = original(x), x.float()
             theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).float()

@@ -4,123 +4,146 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from foveal.errors import ModelError
+from foveal.models.weights import first_bytes, read_weights
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+_SHARDS = "model.safetensors.index.json"
+_MOST_JSON_BYTES = 2**24  # The names of ImageNet-21k's classes take 3 MB.
 
 
-def hub_name(name: str) -> str:
-    """The repository that a name stands for. timm's own names, such as vit_small_patch16_224, are among them."""
-    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.path.isfile(name):
-        return name
+class Role(NamedTuple):
+    """How messages speak of a model."""
+
+    noun: str
+    flag: str
+    example: str
+
+
+BACKBONE = Role("backbone", "--backbone", DEFAULT_BACKBONE)
+
+
+class Repository(NamedTuple):
+    name: str  # A hub name or an absolute path.
+    role: Role = BACKBONE
+
+    @classmethod
+    def locate(cls, source: str | os.PathLike[str], role: Role = BACKBONE) -> "Repository":
+        """A folder, a name on the hub, or one of timm's own names, such as vit_small_patch16_224."""
+        name = os.path.expanduser(source)
+        if os.path.isdir(name):
+            return cls(os.path.abspath(name), role)
+        bare = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+        if not os.path.isfile(name) and (found := bare if re.fullmatch(_HUB_NAME, bare) else _of_timm(bare)):
+            return cls(found, role)
+        problem = "is a file" if os.path.isfile(name) else "is not a folder, nor a model's name on the hub"
+        raise ModelError(
+            f"The {role.noun} {name} {problem}. Give {role.flag} a name such as {role.example}, or a folder with "
+            "config.json and model.safetensors."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.role.noun} {self.name}"
+
+    def find(self, file: str, *, offline: bool = False) -> Path | None:
+        """None if there is no such file. With `offline`, only the cache is searched."""
+        if os.path.isabs(self.name):
+            return path if (path := Path(self.name, file)).is_file() else None
+
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            cached = hub.try_to_load_from_cache(self.name, file)
+            if isinstance(cached, str):
+                return Path(cached)
+            # The cache also remembers what the hub does not have.
+            return None if offline or cached is not None else Path(hub.hf_hub_download(self.name, file))
+        except Exception as error:  # The HTTP client, and so what it raises, differs between releases.
+            absent = isinstance(error, errors.EntryNotFoundError | errors.RepositoryNotFoundError)
+            absent = absent and not isinstance(error, errors.LocalEntryNotFoundError)
+            # A mirror may answer with a bare 404, which the client takes for a failed connection.
+            if offline or absent or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None
+            raise ModelError(
+                f"Cannot download the {self} ({_gist(error).partition('. ')[0]}). Check the name and the network. Or "
+                f"run `hf download {self.name} --local-dir DIR` elsewhere, copy DIR here and pass {self.role.flag} DIR."
+            ) from error
+
+    def settings(self, file: str, *, offline: bool = False) -> dict[str, Any]:
+        """Of a JSON file that may be absent."""
+        return {} if (path := self.find(file, offline=offline)) is None else _read_json(path)
+
+    def config(self) -> dict[str, Any]:
+        if path := self.find("config.json"):
+            return _read_json(path)
+        if os.path.isabs(self.name):
+            raise ModelError(f"The {self} has no config.json. Give a folder that transformers or timm saved.")
+        cause = "there is no such folder, and the hub has no public model of that name with a config.json"
+        raise ModelError(f"Cannot find the {self}: {cause}. Check the name.")
+
+    def weights(self) -> dict[str, Tensor]:
+        for offline in (True, False):
+            if path := self.find("model.safetensors", offline=offline):
+                return read_weights(path)
+            if os.path.isabs(self.name) and (index := self.settings(_SHARDS)):
+                with self.loading():  # By their last names, so that the index cannot lead out of the folder.
+                    shards = {Path(self.name, Path(file).name) for file in index["weight_map"].values()}
+                return {key: x for shard in sorted(shards) for key, x in read_weights(shard).items()}
+            if path := self.find("pytorch_model.bin", offline=offline):
+                return read_weights(path)
+        raise ModelError(f"{self.name} has no model.safetensors. Give a folder with the {self.role.noun}'s weights.")
+
+    @contextmanager
+    def loading(self, file: str = "") -> Iterator[None]:
+        """Round another library's use of what the files say."""
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # They raise all kinds for a damaged file.
+            where = f" ({file})" if file else ""
+            raise ModelError(f"Cannot load the {self}{where}: {_gist(error)}. Download it again.") from error
+
+
+def require_present(saved_name: str) -> None:
+    """Of the backbone that a model folder names."""
+    if os.path.isabs(saved_name) and not os.path.isdir(saved_name):
+        raise ModelError(f"Its backbone was in {saved_name}, which is gone. Give --backbone the new folder.")
+
+
+def _of_timm(name: str) -> str | None:
+    if not re.fullmatch(r"\w[\w.-]*", name):  # A path, for which timm need not be imported.
+        return None
     import timm
 
-    if not os.path.exists(name) and timm.is_model(name):
-        try:
-            found = timm.get_pretrained_cfg(name)
-        except RuntimeError:  # An unknown tag.
-            found = None
-        if found and found.hf_hub_id:
-            return found.hf_hub_id
-    problem = "is a file" if os.path.isfile(name) else "is not a folder, nor a model's name on the hub"
-    raise ModelError(
-        f"The backbone {name} {problem}. Give --backbone a name such as facebook/dinov2-small, or a folder with "
-        "config.json and model.safetensors."
-    )
-
-
-def fetch(name: str, file: str, *, optional: bool = False, offline: bool = False) -> Path:
-    """An `optional` file that is absent raises FileNotFoundError. With `offline`, only the cache is searched."""
-    if os.path.isabs(name):
-        if (path := Path(name, file)).is_file():
-            return path
-        if optional:
-            raise FileNotFoundError(path)
-        raise ModelError(f"The backbone {name} has no {file}. Give a folder that transformers or timm saved.")
-
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    cached = hub.try_to_load_from_cache(name, file)
-    if isinstance(cached, str):
-        return Path(cached)
-    if optional and (offline or cached is not None):  # The cache also remembers what the hub does not have.
-        raise FileNotFoundError(file)
     try:
-        return Path(hub.hf_hub_download(name, file))
-    except Exception as error:  # The HTTP client, and so what it raises, differs between releases.
-        absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError)
-        # A mirror may answer with a bare 404, which the client takes for a failed connection.
-        absent = absent or getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
-        if absent and optional:
-            raise FileNotFoundError(file) from error
-        if absent or isinstance(error, errors.RepositoryNotFoundError):
-            cause = f"there is no such folder, and the hub has no public model of that name with a {file}"
-            raise ModelError(f"Cannot find the backbone {name}: {cause}. Check the name.") from error
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        raise ModelError(
-            f"Cannot download the backbone {name} ({cause}). Check the name and the network. Or run `hf download "
-            f"{name} --local-dir DIR` elsewhere, copy DIR here and pass --backbone DIR."
-        ) from error
+        found = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # An unknown tag.
+        return None
+    return found.hf_hub_id if found else None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
-        if not isinstance(data, dict):
+        first_bytes(path)
+        if path.stat().st_size > _MOST_JSON_BYTES:
+            raise ValueError(f"it has over {_MOST_JSON_BYTES:,} bytes")
+        if not isinstance(data := json.loads(path.read_bytes()), dict):
             raise ValueError("it is not a JSON object")
         return data
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Download the backbone again.") from error
-
-
-def transformers_model(name: str, folder: Path) -> Any:
-    import transformers  # Slow to import.
-
-    with loading(name), _quiet(transformers.logging):
-        model, found = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key and "mask_token" not in key):
-        raise ModelError(f"The weights of {name} lack {len(missing)} tensors, such as {missing[0]}. Download it again.")
-    return model
-
-
-def weights(name: str) -> Path:
-    """Both libraries read a .bin file with torch's `weights_only`, which runs no code."""
-    files = "model.safetensors", "pytorch_model.bin", *(["model.safetensors.index.json"] * os.path.isdir(name))
-    for offline in (True, False):
-        for file in files:
-            with suppress(FileNotFoundError):
-                return fetch(name, file, optional=True, offline=offline)
-    raise ModelError(f"{name} has no model.safetensors. Give a folder that holds the backbone's weights.")
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
     except ModelError:
         raise
-    except Exception as error:  # The libraries raise all kinds for a damaged file.
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(f"Cannot load the backbone {name}: {cause}. Download it again.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download it again.") from error
 
 
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """transformers reports the heads that it leaves out, which we have no use for."""
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -36,8 +36,6 @@ class PromptedViT(nn.Module):
         self.vit, self.prompts, self.pool = vit, prompts, pool
         self.num_prefix, self.num_prompts = vit.shape.num_prefix, prompts.num_prompts if prompts else 0
         self.trained_patches, self.grad_checkpointing = trained_patches, False
-        if trained_patches < 0:
-            raise ConfigError(f"trained_patches must be 0 or more; got {trained_patches}.")
         if (pool == "cls" and not vit.shape.class_token) or (pool == "prompt_mean" and not self.num_prompts):
             raise ConfigError(f"pool {pool} has no such token to read in this model. Use patch_mean.")
 
@@ -130,7 +128,7 @@ class PromptedViT(nn.Module):
             if index and method:
                 source = carry, output
                 carry = method(index, *source, tokens[:, self.num_prefix :])
-            if watch:
+            if watch is not None:
                 watch(index, tokens, carry.prompts, source)
             context = torch.cat([tokens, carry.prompts], 1) if method else tokens
             if index < depth - 1:

@@ -1,10 +1,7 @@
 """A frozen, pretrained text encoder, by its hub name or folder."""
 
-import hashlib
 import os
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +11,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.errors import ModelError
-from foveal.models.pretrained import hub
+from foveal.models.pretrained.hub import Repository, Role
+from foveal.models.pretrained.libraries import transformers_model, transformers_tokenizer
+from foveal.models.pretrained.vit import digest
+from foveal.models.weights import first_bytes
 
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_ROLE = Role("text encoder", "--text-encoder", DEFAULT_TEXT_ENCODER)
 _POOLING = "1_Pooling/config.json"
 _VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json"  # Any one will do, the last with merges.txt.
 _MOST_TOKENS, _BATCH = 256, 64
@@ -32,21 +33,11 @@ class TextEncoder:
     def __init__(
         self, source: str | os.PathLike[str], device: torch.device, saved: dict[str, Any] | None = None
     ) -> None:
-        path = Path(source).expanduser()
-        try:
-            self.name = str(path.absolute()) if path.is_dir() else hub.hub_name(os.fspath(source))
-            with torch.random.fork_rng(devices=[]):
-                self._open(saved)
-        except ModelError as error:  # The hub's messages speak of backbones.
-            text = re.sub(r"(?<=[Tt]he )backbone\b", "text encoder", str(error)).replace("--backbone", "--text-encoder")
-            raise ModelError(
-                text.replace(f"such as {hub.DEFAULT_BACKBONE}", f"such as {DEFAULT_TEXT_ENCODER}")
-            ) from error
-        weights = {key: value for key, value in self.model.named_parameters() if "pooler" not in key}
-        digest = hashlib.sha256()
-        for _, weight in sorted(weights.items()):
-            digest.update(weight.detach().bfloat16().contiguous().view(torch.int16).numpy().tobytes())
-        self.fingerprint = digest.hexdigest()[:16]
+        files = Repository.locate(source, _ROLE)
+        self.name = files.name
+        with torch.random.fork_rng(devices=[]):
+            self._open(files, saved)
+        self.fingerprint = digest({key: x for key, x in self.model.named_parameters() if "pooler" not in key})
         if saved and saved["fingerprint"] != self.fingerprint:
             raise ModelError(
                 f"This model was trained with the text encoder {saved['name']}, whose fingerprint was "
@@ -72,33 +63,31 @@ class TextEncoder:
                 advance(len(some))
         return features
 
-    def _open(self, saved: dict[str, Any] | None) -> None:
-        import transformers  # Slow to import.
-
-        name = self.name
-        if "vocab_size" not in hub.read_json(hub.fetch(name, "config.json")):
+    def _open(self, files: Repository, saved: dict[str, Any] | None) -> None:
+        name, stated = files.name, files.config()
+        if "vocab_size" not in stated:
             raise ModelError(f"{name} is not a text model. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}.")
-        folder = hub.weights(name).parent
-
-        def complete() -> bool:
-            return any((folder / file).exists() for file in _VOCABULARIES)
-
-        settings = _POOLING, "tokenizer_config.json", "special_tokens_map.json"
-        for file in (*settings, *_VOCABULARIES[:2], "merges.txt", _VOCABULARIES[2]):
-            if not complete():
-                with suppress(FileNotFoundError):
-                    hub.fetch(name, file, optional=True)
-        if not complete():  # transformers would make an empty vocabulary.
-            raise ModelError(f"The text encoder {name} has no tokenizer.json or vocab.txt. Download all its files.")
-        self.model = hub.transformers_model(name, folder).eval().requires_grad_(False)
-        with hub.loading(name):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.model = transformers_model(files, stated).eval().requires_grad_(False)
+        self.tokenizer = transformers_tokenizer(files, _tokenizer_folder(files), self.model.config)
         config = self.model.config
         if getattr(config, "is_encoder_decoder", False) or self.tokenizer.pad_token is None:
             raise ModelError(
                 f"{name} is not an encoder like BERT. Give --text-encoder one such as {DEFAULT_TEXT_ENCODER}."
             )
-        first = (folder / _POOLING).exists() and hub.read_json(folder / _POOLING).get("pooling_mode_cls_token")
+        first = files.settings(_POOLING, offline=True).get("pooling_mode_cls_token")
         self.pooling = saved["pooling"] if saved else "cls" if first else "mean"
         self.width = config.hidden_size
         self.max_length = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS + 2) - 2)
+
+
+def _tokenizer_folder(files: Repository) -> Path:
+    """The settings are fetched first, so a vocabulary in the cache shows that nothing else is wanted."""
+    settings = _POOLING, "tokenizer_config.json", "special_tokens_map.json"
+    for file in (*settings, *_VOCABULARIES[:2], "merges.txt", _VOCABULARIES[2], None):
+        for vocabulary in filter(None, (files.find(name, offline=True) for name in _VOCABULARIES)):
+            first_bytes(vocabulary)
+            return vocabulary.parent
+        if file:
+            files.find(file)
+    # transformers would make an empty vocabulary.
+    raise ModelError(f"The {files} has no tokenizer.json or vocab.txt. Download all its files.")

@@ -1,7 +1,7 @@
 """One plain ViT that every supported backbone is copied into, so that all run on the same fast path."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.errors import ConfigError
+from foveal.models.image_tokens import check_images
 from foveal.nn.frozen import FrozenMap
-from foveal.nn.heads import attend, join_heads, split_heads
+from foveal.nn.heads import attend, check_heads, join_heads, split_heads
+from foveal.nn.inputs import check_type
+from foveal.nn.options import check_sizes
 from foveal.ops.exported import surely_equal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
@@ -44,6 +46,9 @@ class Architecture:
     layer_scale: bool = True
     activation: Activation = "gelu"
     eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_sizes(asdict(self))
 
 
 class Block(nn.Module):
@@ -98,6 +103,7 @@ class ViT(nn.Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
+        check_heads(shape.embed_dim, shape.num_heads)
         self.shape, dim = shape, shape.embed_dim
         self.patch_embed = nn.Linear(shape.in_chans * shape.patch_size**2, dim)
         self.prefix, self.prefix_positions = (nn.Parameter(torch.zeros(shape.num_prefix, dim)) for _ in range(2))
@@ -108,12 +114,8 @@ class ViT(nn.Module):
 
     def grid_of(self, images: Tensor) -> tuple[int, int]:
         """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
-        side, channels = self.shape.patch_size, self.shape.in_chans
-        if images.ndim != 4 or images.shape[1] != channels or any(length < side for length in images.shape[2:]):
-            raise ConfigError(
-                f"images must have shape (batch, {channels}, height, width), with sides of at least {side}; "
-                f"got {tuple(images.shape)}."
-            )
+        side = self.shape.patch_size
+        check_images(images, self.shape.in_chans, least=side)
         return images.shape[2] // side, images.shape[3] // side
 
     def embed(self, images: Float[Tensor, "b c h w"], *, corner: bool = False) -> Float[Tensor, "b tokens d"]:
@@ -132,12 +134,18 @@ class ViT(nn.Module):
             planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
             positions = planes[0].permute(1, 2, 0).to(positions.dtype)
         prefix = (self.prefix + self.prefix_positions).expand(images.shape[0], -1, -1)
-        patches = self.patch_embed(patches.to(positions.dtype)) + positions
+        check_type("images", patches := patches.to(positions.dtype), self.patch_embed)
+        patches = self.patch_embed(patches) + positions
         return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
 
     def fingerprint(self) -> str:
-        """Of the architecture, and of the weights rounded to bfloat16, so that a model loaded in that type matches."""
-        digest = hashlib.sha256(repr(sorted(asdict(self.shape).items())).encode())
-        for _, weight in sorted(self.state_dict().items()):
-            digest.update(weight.to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().tobytes())
-        return digest.hexdigest()[:16]
+        """Of the architecture, and of the weights."""
+        return digest(self.state_dict(), repr(sorted(asdict(self.shape).items())))
+
+
+def digest(weights: Mapping[str, Tensor], start: str = "") -> str:
+    """Of weights rounded to bfloat16, so that a model loaded in that type matches."""
+    found = hashlib.sha256(start.encode())
+    for _, weight in sorted(weights.items()):
+        found.update(weight.detach().to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().tobytes())
+    return found.hexdigest()[:16]

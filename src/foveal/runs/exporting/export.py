@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
+from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
@@ -62,7 +63,7 @@ def export(
         length: The most tokens that a tree's context may have, which fixes its height.
         backbone, image_size, text_encoder: As for `foveal.load`.
     """
-    target = None if out is None else Path(out).expanduser()
+    target = None if out is None else Path(checked(out, str, "out")).expanduser()
     chosen = _format(format, target)
     if chosen == "onnx":
         require_onnx()
@@ -73,7 +74,7 @@ def export(
         raise ConfigError(f"{given[0]} applies to a model folder, and this model is open already. Leave it out.")
     target = _home(model) if target is None else target
     target = target / f"model.{chosen}" if target.is_dir() else target
-    return write(graphs_of(model, length), target, overwrite=overwrite)
+    return write(graphs_of(model, length), target, overwrite=checked(overwrite, bool, "overwrite"))
 
 
 def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
@@ -115,7 +116,7 @@ def write(graphs: Mapping[str, Graph], out: Path, *, overwrite: bool = False) ->
 
 
 def _format(format: str | None, out: Path | None) -> str:
-    if format is not None and format not in FORMATS:
+    if format not in (None, *FORMATS):
         raise ConfigError(f"format must be onnx or pt2; got {format!r}.")
     if out is None or out.is_dir():
         return format or "onnx"

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.retreever import PerceiverIO, QueryModel, ReTreever
-from foveal.nn.bidirectional import zero_padding
+from foveal.nn.options import checked_size
+from foveal.nn.padding import zero_padding
 from foveal.nn.tree import TreeCrossAttention
 from foveal.nn.tree_levels import keys_values
 from foveal.nn.tree_memory import Nodes, TreeMemory
@@ -33,7 +33,7 @@ _NOTES = {
 
 def tree_length(length: int | None) -> int:
     """The number of leaves. It decides a tree's height, so a graph has one."""
-    if length is not None and checked(length, int, "length") < 2:
+    if length is not None and (length := checked_size(length, "length")) < 2:
         raise ConfigError(f"length must be at least 2; got {length}.")
     return length or _DEFAULT_LENGTH
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from foveal.errors import ModelError
+from foveal.models import base
 from foveal.ops.backend import use_backend
 from foveal.runs.exporting.graph import Graph
 
@@ -48,14 +49,8 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+    with base.evaluating(module), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 @contextmanager
@@ -88,6 +83,8 @@ def trace(graph: Graph) -> ExportedProgram:
         )
     # The tracer asks whether lengths are 1 only to work out strides, but the program would insist on its answers.
     program._guards_code = [guard for guard in program._guards_code if not re.search(r" != \d+$| > 1$", guard)]
+    # torch 2.9 names the inputs one way in the guards, and another way in the program that checks them.
+    program._guards_code = [re.sub(r"L\['inputs'\]\[(\d+)\]", r"L['inputs_\1']", g) for g in program._guards_code]
     # The examples are saved with the program, which needs only their shapes.
     program.example_inputs = tuple(x.new_zeros(()).expand_as(x) for x in inputs), {}
     return program
