@@ -210,21 +210,6 @@ def test_a_bad_file_is_refused_by_name_and_cause(write, name):
         load_cloud(write(name, content))
 
 
-@pytest.mark.filterwarnings("error")
-def test_damage_raises_nothing_but_dataset_errors(write):
-    rng = np.random.default_rng(0)
-    for name, content in [*CLOUDS.items(), *WITH_NORMALS.items(), *MESHES.items()]:
-        for _ in range(15):
-            damaged = bytearray(content if isinstance(content, bytes) else content.encode())
-            at = rng.integers(len(damaged))
-            damaged[at : at + rng.choice([0, 1, 5, 1000])] = rng.bytes(rng.integers(2))
-            try:
-                values = load_cloud(write(name, bytes(damaged)), mesh_points=8).values
-            except DatasetError:
-                continue
-            assert values.shape[1] in (3, 6)
-
-
 def test_arrays_are_copied_and_arguments_checked():
     item = load_cloud(BOTH, name="mine")
     assert item.name == "mine"

@@ -149,7 +149,7 @@ def test_one_error_names_every_unreadable_file_unless_they_are_skipped(make):
         ({"a.xyz": XYZ, "a.seg": "1\n2.5\n" * 3}, "point 2 has the label 2.5"),
         ({"a.xyz": XYZ, "a.seg": "0\n5\n" * 3, "parts.txt": "seat\n"}, "no name for the labels 5"),
         ({"a.xyz": XYZ, "train.txt": "a\n", "test.txt": "a\n"}, "also listed"),
-        ({"a.xyz": XYZ, "train.json": "{"}, "not a JSON list"),
+        ({"a.xyz": XYZ, "train.json": "{"}, "Correct the JSON"),
         ({"a.h5": ""}, r"Convert its \.h5"),
     ],
 )

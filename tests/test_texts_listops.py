@@ -99,7 +99,8 @@ def test_a_split_depends_on_the_seed_alone(tmp_path):
     assert len(calls) == 6
 
 
-def test_files_are_replaced_only_on_request_and_only_when_whole(tmp_path):
+def test_files_are_replaced_only_on_request_and_only_when_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("foveal.data.texts.listops._PATIENCE", 10)
     before = rows(write_listops(tmp_path, train=2, val=1, test=1))
     with pytest.raises(ConfigError, match="--overwrite"):
         write_listops(tmp_path, train=2)

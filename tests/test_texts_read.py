@@ -167,7 +167,7 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
         ("a.csv", "text,text,label\na,b,c", "more than one column named"),
         ("a.csv", "text,label\na,b\nyes, and,c", "line 3 has 3 cells"),
         ("a.csv", 'label,text\n1,"open\n0,next', "line 2: a quote is left open"),
-        ("a.csv", "text,label,split\na,b,fold1", "line 2: 'fold1'"),
+        ("a.csv", "text,label,split\na,b,fold1", "line 2, column 'split': 'fold1'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2"),
         ("a.jsonl", '{"text": "a", "label": [1]}', "line 1: 'label' holds a list"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),

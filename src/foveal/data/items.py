@@ -6,6 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from foveal.errors import DatasetError
+
+MAX_CLASSES = 10_000
+MAX_PARTS = 1000  # Classes of points or time points, whose confusions are counted in a full matrix.
+
 Kind = Literal["clouds", "series", "text"]
 NOUNS: dict[str, str] = {"clouds": "shape", "series": "series", "text": "text"}
 
@@ -14,9 +19,7 @@ class Item(NamedTuple):
     """One input, with n elements: points, time points, or bytes or symbols."""
 
     name: str  # For people: a file's path, or the file and the place in it.
-    values: (
-        np.ndarray
-    )  # A cloud's (n, 3) or with normals (n, 6); a series' (n, channels), NaN for a gap; a text's (n,).
+    values: np.ndarray  # A cloud's (n, 3), (n, 6) with normals; a series' (n, channels) with NaN gaps; a text's (n,).
     label: str | None = None  # Of the whole.
     labels: np.ndarray | None = None  # Of each element, (n,): indices into `Items.parts`, and -1 for none.
     times: np.ndarray | None = None  # A series' own, (n,) float64 and rising. None if it has only an order.
@@ -33,9 +36,15 @@ class Items:
     notes: list[str] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)  # A series' names, or the symbols that a text's values index.
     parts: list[str] = field(default_factory=list)  # The names of the labels of elements.
-    columns: dict[str, str | list[str] | None] = field(
-        default_factory=dict
-    )  # The reader's arguments, as it chose them.
+    columns: dict[str, str | list[str] | None] = field(default_factory=dict)  # The arguments that the reader chose.
     dated: bool = False  # Whether a series' times are dates, as seconds since 1970 in UTC.
     day_first: bool | None = None  # As those dates show, if they do.
     skipped: int = 0  # Unreadable files that were left out.
+
+
+def check_classes(name: str, count: int, *, each: bool = False) -> None:
+    if count > (limit := MAX_PARTS if each else MAX_CLASSES):
+        raise DatasetError(
+            f"{name} is over the limit of {limit:,} classes. Check that its labels are not ids or measurements, "
+            "or merge the rare ones."
+        )

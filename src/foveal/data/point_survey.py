@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.labelled import split_named
+from foveal.data.item_layouts import split_of
 from foveal.data.points import MAX_AXES, MAX_CATEGORIES, MAX_FEATURES, Column, Columns, Rows, usual_gap
 from foveal.data.tables import Table, read_table
 from foveal.data.text import counted, some
@@ -86,18 +86,9 @@ def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
 
 def named_splits(table: Table) -> np.ndarray | None:
     """Each row's split, if a column of that name gives them. An empty cell means training."""
-    if not table.has(_SPLIT):
+    if not (table.has(_SPLIT) and any(map(split_of, set(table.texts(_SPLIT))))):
         return None
-    texts = table.texts(_SPLIT)
-    known = {text: split_named(text) if text else "train" for text in set(texts)}
-    if not any(name for text, name in known.items() if text):
-        return None
-    for line, text in zip(table.lines, texts, strict=True):
-        if known[text] is None:
-            raise DatasetError(
-                f"{table.name}, line {line}, column {_SPLIT!r}: {text!r} is no split. Use train, val or test."
-            )
-    return np.array([known[text] for text in texts])
+    return np.array(table.splits(_SPLIT, blank="train"))
 
 
 def _day_order(table: Table, columns: Columns, rows: Rows) -> bool | None:

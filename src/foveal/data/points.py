@@ -106,7 +106,7 @@ class Columns:
         numbers = table.numbers(column.name)
         if (huge := np.abs(numbers) > _LARGEST).any():
             raise DatasetError(
-                f"{table.name}, line {table.lines[huge.argmax()]}, column {column.name!r}: {numbers[huge][0]:g} is "
+                f"{table.place(int(huge.argmax()), column.name)}: {numbers[huge][0]:g} is "
                 f"over the limit of {_LARGEST:g}. If it stands for a missing value, empty the cell."
             )
         return numbers

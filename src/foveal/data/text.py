@@ -15,6 +15,8 @@ from foveal.errors import DatasetError
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_LINES = 20_000_000
 
+# With Unicode's line separators, and the marks that turn the direction of all that follows. Not tab and line feed.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _SHELL_PIPES = ("/dev", "/dev/fd", "/proc/self/fd")  # Of /dev/stdin and <(command), which have a writer.
 _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -28,6 +30,8 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it
 def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:
     """All of a file. One that is too large is refused unread, and so is a device or named pipe, which may never end."""
     name = printable(path)
+    if "\0" in name:
+        raise DatasetError(f"{quoted(name)} is not a path, since it holds a null character. Correct it.")
     try:
         status = os.stat(path)
         piped = stat.S_ISFIFO(status.st_mode) and path.parent.as_posix() in _SHELL_PIPES
@@ -40,7 +44,7 @@ def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:
                     return raw
     except OSError as error:
         raise DatasetError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
-    size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit:,} bytes"
+    size = f"{limit // 2**20:,} MiB" if limit >= 2**20 else f"{limit:,} bytes"
     raise DatasetError(f"{name} is over the limit of {size} for {what}. Give a smaller one.")
 
 
@@ -73,6 +77,16 @@ def check_lines(name: str, text: str) -> None:
         raise DatasetError(f"{name} is over the limit of {MAX_LINES:,} lines. Give a part of it.")
 
 
+def check_line_length(name: str, text: str, limit: int) -> None:
+    """For a reader that makes an object of each number on a line."""
+    start = 0
+    while len(text) - start > limit:
+        if (end := text.rfind("\n", start, start + limit + 1)) < 0:
+            line = text.count("\n", 0, start) + 1
+            raise DatasetError(f"{name}, line {line} is over the limit of {limit:,} characters for a line. Divide it.")
+        start = end + 1
+
+
 def decode(raw: bytes, name: str) -> str:
     for encoding in likely_encodings(raw):
         try:
@@ -86,7 +100,11 @@ def decode(raw: bytes, name: str) -> str:
 
 def decode_start(raw: bytes) -> str:
     """The start of a file, which may stop inside a character, or be no text at all."""
-    return _tidy(raw.decode(likely_encodings(raw)[0], "replace"))
+    *strict, last = likely_encodings(raw)
+    for encoding in strict:
+        with contextlib.suppress(UnicodeDecodeError):
+            return _tidy(codecs.getincrementaldecoder(encoding)().decode(raw))
+    return _tidy(raw.decode(last, "replace"))
 
 
 def _tidy(text: str) -> str:
@@ -115,7 +133,11 @@ def printable(name: object) -> str:
 
 def for_terminal(text: object) -> str:
     """With control characters spelt out, but for tabs and line ends, so that a name cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", printable(text))
+    return _CONTROL.sub(_spelt_out, printable(text))
+
+
+def _spelt_out(found: re.Match[str]) -> str:
+    return f"\\x{code:02x}" if (code := ord(found[0])) < 256 else f"\\u{code:04x}"
 
 
 def normalise(name: str) -> str:
@@ -131,7 +153,7 @@ def quoted(text: str) -> str:
 def some(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, for a message: "a, b and 7 more"."""
     names = list(names)
-    shown = ", ".join(printable(name) for name in names[:limit])
+    shown = ", ".join(text if len(text) <= 300 else f"{text[:297]}..." for text in map(printable, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -1,21 +1,20 @@
-"""A point to a row: XYZ, PTS, TXT and CSV files, and NumPy arrays."""
+"""A point to a row: XYZ, PTS, TXT and CSV files."""
 
-import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.clouds.rows import Line, bad_line, is_number, numbers
-from foveal.data.clouds.shape import MAX_BYTES, Shape, from_fields, is_whole, roles, stated_count, wrong_length
+from foveal.data.clouds.arrays import MAX_COLUMNS, from_array
+from foveal.data.clouds.rows import Line, bad_line, check_text, is_number, numbers
+from foveal.data.clouds.shape import Shape, from_fields, roles, stated_count, wrong_length
 from foveal.data.text import printable, read_text, some
 from foveal.errors import DatasetError
 
-MAX_COLUMNS = 32
 _MAX_PREAMBLE = 50
 _COMMENTS = ("#", "//", "%")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)")
+_GAP = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)|\b(NA|N/A|n/a)\b")  # As spreadsheets and R write one.
 
 
 class Rows(NamedTuple):
@@ -28,12 +27,14 @@ class Rows(NamedTuple):
 
 def read_columns(path: Path) -> Shape:
     name, text = printable(path), read_text(path)
-    if (values := _bare_numbers(text)) is not None:
+    check_text(name, text)
+    if (values := _bare_numbers(text, name)) is not None:
         return from_array(values, name)
     rows = find_rows(text, name)
     if rows.stated is not None:
         rows = _without_counts(rows, name)
     if rows.header is None:
+        _check_width(name, len(rows.lines), rows.width)
         values = numbers(rows.lines, name, width=rows.width, delimiter=rows.delimiter)
         shape = from_array(values, name)
         # What follows x y z in a scanner's PTS file is an intensity and a colour.
@@ -45,22 +46,34 @@ def read_columns(path: Path) -> Shape:
     return from_fields(dict(zip(fields, values.T, strict=True)), name)
 
 
-def _bare_numbers(text: str) -> np.ndarray | None:
+def _bare_numbers(text: str, name: str) -> np.ndarray | None:
     """Most files are nothing but numbers, and NumPy alone reads those several times quicker."""
     lines = text.split("\n")
     if not _is_row(lines[0]):
         return None
+    delimiter = "," if "," in lines[0] else None
+    _check_width(name, len(lines), len(_cells(lines[0], _delimiter(lines[0]))))
     try:
-        values = np.loadtxt(lines, delimiter="," if "," in lines[0] else None, comments=None, ndmin=2)
+        values = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
     except ValueError:
         return None
     return None if values[0, :3].tolist() == [0, 1, 2] else values  # Perhaps a header from pandas.
 
 
+def _check_width(name: str, lines: int, width: int) -> None:
+    """A few long lines may be a cloud with a point in each column, which `from_array` says."""
+    if width > MAX_COLUMNS and lines > 12:
+        raise DatasetError(
+            f"{name} is over the limit of {MAX_COLUMNS} columns with no header. "
+            "Write a point on each line, and name the columns x, y and z."
+        )
+
+
 def find_rows(text: str, name: str) -> Rows:
     """Tell the rows of points from the titles, header and count above them, and spell them as NumPy reads them."""
     text = text.replace("\u2212", "-").replace("\xa0", " ").replace("\x1a", "")
-    text = _SPREADSHEET_ERROR.sub("nan", text) if "#" in text else text  # Or its row would pass for a comment.
+    if any(mark in text for mark in ("#", "NA", "/")):
+        text = _GAP.sub("nan", text)  # Before comments are dropped, or a row that starts with #N/A would pass for one.
     lines = [Line(n, line.strip(" ")) for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
     start = next((at for at, line in enumerate(lines[:_MAX_PREAMBLE]) if _is_row(line.text)), None)
     if start is None:
@@ -154,80 +167,3 @@ def _without_counts(rows: Rows, name: str) -> Rows:
     if (stated := sum(stated_count(count, name, "points") for count in counts)) != len(lines):
         raise wrong_length(name, stated, len(lines), "points")
     return rows._replace(lines=lines)
-
-
-def npy_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
-    """The shape, the type, and how many bytes follow."""
-    try:
-        with open(path, "rb") as file:
-            old = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                file
-            )
-            return shape, dtype, path.stat().st_size - file.tell()
-    except OSError as error:
-        raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
-    except Exception as error:  # NumPy lets through whatever Python's parser raises on a damaged header.
-        raise DatasetError(f"{printable(path)} is not a NumPy array. Write it with numpy.save.") from error
-
-
-def read_array(path: Path) -> np.ndarray:
-    name = printable(path)
-    shape, dtype, found = npy_header(path)
-    if dtype.hasobject:
-        raise DatasetError(f"{name} holds pickled objects, which are never loaded. Save a plain array of numbers.")
-    size = math.prod(shape) * dtype.itemsize
-    if size > MAX_BYTES:
-        raise DatasetError(f"{name} claims the shape {shape}, over the limit of 1 GiB. Thin it out, or save it again.")
-    if size > found or min(shape, default=0) < 0:
-        raise wrong_length(name, size, found, "bytes")
-    try:
-        return np.load(path, allow_pickle=False)
-    except (OSError, ValueError, OverflowError) as error:
-        raise DatasetError(f"{name} is a damaged array. Write it again with numpy.save.") from error
-
-
-def read_npy(path: Path) -> Shape:
-    return from_array(read_array(path), printable(path))
-
-
-def from_array(array: np.ndarray, name: str) -> Shape:
-    """Columns with no names: x y z first, normals where three are of unit length, and perhaps labels last."""
-    if array.dtype.names and array.ndim == 1:
-        plain = [f for f in array.dtype.names if array[f].dtype.kind in "fiu" and array[f].ndim == 1]
-        return from_fields({field: array[field] for field in plain}, name)
-    if array.dtype.kind not in "fiu":
-        raise DatasetError(f"{name} holds {array.dtype} values. Give real numbers, of shape (points, 3).")
-    if array.ndim == 3 and len(array) == 1:
-        array = array[0]
-    if array.ndim == 3:
-        raise DatasetError(
-            f"{name} has the shape {array.shape}, like a stack of clouds. Give each by itself, of shape (points, 3)."
-        )
-    if array.ndim == 2 and _is_turned(*array.shape):
-        raise DatasetError(
-            f"{name} has the shape {array.shape}, like a cloud with a point in each column. Transpose it."
-        )
-    if array.ndim != 2 or not 3 <= array.shape[1] <= MAX_COLUMNS:
-        raise DatasetError(
-            f"{name} has the shape {array.shape}. Give each point a row of 3 to {MAX_COLUMNS} columns, x y z first."
-        )
-    width = array.shape[1]
-    at = next((at for at in (3, 6, width - 3) if 3 <= at <= width - 3 and are_normals(array[:, at : at + 3])), None)
-    normals = None if at is None else array[:, at : at + 3]
-    # Columns that come in threes are colours or normals.
-    if width % 3 and at != width - 3 and is_whole(array[:, -1]):
-        return Shape(array[:, :3], normals, array[:, -1], guessed=True)
-    return Shape(array[:, :3], normals)
-
-
-def _is_turned(height: int, width: int) -> bool:
-    return 3 <= height <= 10 and (width > MAX_COLUMNS or (height == 3 and width > 7))
-
-
-def are_normals(columns: np.ndarray) -> bool:
-    """Some may be zero or missing, where a program could not estimate them."""
-    with np.errstate(all="ignore"):
-        lengths = np.linalg.norm(columns.astype(np.float64), axis=1)
-    lengths = lengths[lengths > 0]
-    return len(lengths) > 0 and bool(np.mean(np.abs(lengths - 1) < 0.02) >= 0.95)

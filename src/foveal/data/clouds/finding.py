@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.clouds.columns import Rows, are_normals, find_rows, npy_header
+from foveal.data.clouds.arrays import are_normals, npy_header
+from foveal.data.clouds.columns import Rows, find_rows
 from foveal.data.clouds.load import CLOUD_SUFFIXES, FORMATS
 from foveal.data.clouds.rows import numbers
 from foveal.data.clouds.shape import is_whole, roles
-from foveal.data.files import is_hidden, is_image_name, list_folder
-from foveal.data.text import printable, some
+from foveal.data.files import is_hidden, is_image_name, is_output, list_folder
+from foveal.data.text import decode_start, printable, read_start, some
 from foveal.errors import DatasetError
 
 _LABEL_FOLDER = re.compile(r"labels|(points|train|val|test)_labels?", re.IGNORECASE)
@@ -26,6 +27,7 @@ _ABOUT = re.compile(
     re.IGNORECASE,
 )
 _OTHER_CLOUDS = (".las", ".laz", ".e57", ".h5", ".hdf5", ".npz", ".glb", ".gltf", ".fbx", ".bin", ".ptx", ".vtk")
+_PREVIEWS = "seg_img"  # ShapeNetPart's.
 _HEAD = 8192
 _GLANCE_FOLDERS, _GLANCE_ENTRIES, _GLANCE_FILES = 200, 500, 24
 
@@ -75,15 +77,10 @@ def _is_sidecar(relative: Path) -> bool:
 
 def _first_rows(path: Path) -> Rows | None:
     """From the start of a text file, if it is laid out as a cloud."""
+    text = decode_start(head := read_start(path, _HEAD))
     try:
-        if not path.is_file():  # Opening a pipe would wait for ever.
-            return None
-        with open(path, "rb") as file:
-            head = file.read(_HEAD)
-        # Digits are ASCII in every encoding, once the zeros of the wide ones are gone.
-        text = head.replace(b"\0", b"").decode("ascii", "ignore").replace("\r", "\n")
         return find_rows(text.rpartition("\n")[0] if len(head) == _HEAD else text, "")
-    except (OSError, DatasetError):
+    except DatasetError:
         return None
 
 
@@ -121,7 +118,7 @@ def _glance(root: Path) -> list[Path]:
         for entry in sorted(entries, key=lambda entry: entry.name):
             if not os.path.isdir(entry):
                 files.append(Path(entry.path))
-            elif not is_label_folder(entry.name) and entry.name != "seg_img":  # ShapeNetPart's previews.
+            elif not (is_label_folder(entry.name) or entry.name == _PREVIEWS or is_output(entry)):
                 pending.append(Path(entry.path))
     return files
 

@@ -1,6 +1,5 @@
 """The class and the split of each cloud, from its folders and from lists."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
@@ -8,12 +7,14 @@ from typing import NamedTuple
 
 from foveal.data.clouds.finding import Found, is_label_folder
 from foveal.data.clouds.load import CLOUD_SUFFIXES
-from foveal.data.labelled import split_named
-from foveal.data.text import counted, normalise, printable, read_text, some
+from foveal.data.item_layouts import class_layout, split_and_class, split_depth, split_of
+from foveal.data.syntax.jsons import parse_json
+from foveal.data.text import counted, normalise, printable, quoted, read_lines, read_text, some
 from foveal.errors import DatasetError
 
 _POINT_FOLDERS = {"points", "clouds", "pointclouds", "point_clouds", "meshes", "data"}
 _SPLIT_FOLDER = re.compile(r"(train|val|test)_(?:data|points|labels?)", re.IGNORECASE)
+_CATEGORY = re.compile(r'"?(.*[^\s,;"])[\s,;"]++(\w+)[\s,;"]*')
 _LIST = re.compile(r"(|.*[_-])(train|val|test)(?:[_-](?:files|list|file_list))?\.(?:txt|json)", re.IGNORECASE)
 
 
@@ -54,17 +55,10 @@ def named_file(found: Found, name: str) -> Path | None:
 def arrange(root: Path, found: Found, notes: list[str]) -> tuple[str, list[Entry]]:
     """The layout in words, and the clouds that belong to it."""
     folders, wrapper = _telling_folders(root, found.clouds)
-    depth = _split_depth(folders)
-    entries, outside = [], []
-    for path, names in folders.items():
-        split = split_named(names[depth]) if depth is not None and depth < len(names) else None
-        if depth is not None and split:
-            names = names[:depth] + names[depth + 1 :]
-        elif depth is not None:
-            outside.append(path)
-            if depth == 0:
-                continue
-        entries.append(Entry(path, split, names[0] if names else None))
+    depth = split_depth(folders.values())
+    entries = [Entry(path, *split_and_class(names, depth)) for path, names in folders.items()]
+    outside = [entry.path for entry in entries if depth is not None and not entry.split]
+    entries = [entry for entry in entries if entry.split or depth != 0]
     if outside:
         done = "Left out" if depth == 0 else "Took for training"
         notes.append(f"{done} {counted(len(outside), 'file')} in no split folder: {some(outside, 3)}.")
@@ -72,14 +66,10 @@ def arrange(root: Path, found: Found, notes: list[str]) -> tuple[str, list[Entry
         entries = _apply_lists(entries, lists, notes)
     entries = _settle_classes(entries, wrapper, notes)
     if categories := named_file(found, "synsetoffset2category.txt"):
-        rows = (line.rsplit(None, 1) for line in read_text(categories).split("\n"))
-        words = {row[1]: normalise(row[0].strip()) for row in rows if len(row) == 2}
-        entries = [entry._replace(label=words.get(entry.label or "", entry.label)) for entry in entries]
-    classed = entries[0].label is not None
-    if depth is None:
-        layout = "class folders" if classed else "a folder of clouds"
-        return layout + (" with split lists" if entries[0].split else ""), entries
-    return ("split folders" if not classed else "class/split folders" if depth else "split/class folders"), entries
+        entries = _renamed(entries, categories, notes)
+    bare = "a folder of clouds" if depth is None else "split folders"
+    layout = bare if entries[0].label is None else class_layout(depth)
+    return layout + (" with split lists" if depth is None and entries[0].split else ""), entries
 
 
 def _telling_folders(root: Path, clouds: list[Path]) -> tuple[dict[Path, tuple[str, ...]], str | None]:
@@ -95,22 +85,20 @@ def _telling_folders(root: Path, clouds: list[Path]) -> tuple[dict[Path, tuple[s
         )
     wrapper = None
     while len(tops := {names[:1] for names in folders.values()}) == 1 and (top := tops.pop()):
-        if split_named(top[0]):
+        if split_of(top[0]):
             break
         wrapper, folders = top[0], {path: names[1:] for path, names in folders.items()}
     return folders, wrapper
 
 
-def _split_depth(folders: dict[Path, tuple[str, ...]]) -> int | None:
-    votes = Counter(at for names in folders.values() for at, name in enumerate(names) if split_named(name))
-    if not votes:
-        return None
-    depth = max(sorted(votes), key=votes.__getitem__)
-    tops = {names[0] for names in folders.values() if names}
-    splits = set(filter(split_named, tops))
-    # A train may be a vehicle: one such folder, among others, with no classes of its own.
-    flat = all(len(names) == 1 for names in folders.values() if names and names[0] in splits)
-    return None if depth == 0 and len(splits) == 1 < len(tops) and flat else depth
+def _renamed(entries: list[Entry], categories: Path, notes: list[str]) -> list[Entry]:
+    """From lines of a name and its folder. A spreadsheet drops the zero that starts the folder's number."""
+    rows = (_CATEGORY.fullmatch(line[:500]) for _, line in read_lines(categories, limit=2**20))
+    words = {row[2].lstrip("0"): normalise(row[1]) for row in rows if row}
+    names = {label: words.get(label.lstrip("0")) for entry in entries if (label := entry.label)}
+    if unnamed := [label for label, name in names.items() if not name]:
+        notes.append(f"{printable(categories)} has no line of a name and a folder for {some(unnamed)}.")
+    return [entry._replace(label=names.get(entry.label or "") or entry.label) for entry in entries]
 
 
 def _settle_classes(entries: list[Entry], wrapper: str | None, notes: list[str]) -> list[Entry]:
@@ -140,16 +128,12 @@ def _lists(found: Found, notes: list[str]) -> dict[Path, tuple[str, list[str]]]:
 
 
 def _list_lines(path: Path) -> list[str]:
-    if not path.is_file():
-        raise DatasetError(f"{printable(path)} is not a file, or is a link to nothing. Restore it, or remove it.")
-    text = read_text(path)
-    try:
-        lines = json.loads(text) if path.suffix.lower() == ".json" else text.split("\n")
-    except (ValueError, RecursionError):
-        lines = None
+    if path.suffix.lower() != ".json":
+        return [line for _, line in read_lines(path) if not line.startswith("#")]
+    lines = parse_json(printable(path), read_text(path), '["chair/1"]')
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise DatasetError(f'{printable(path)} is not a JSON list of names, such as ["chair/1"]. Correct or remove it.')
-    return [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    return [line.strip() for line in lines if line.strip()]
 
 
 def _apply_lists(entries: list[Entry], lists: dict[Path, tuple[str, list[str]]], notes: list[str]) -> list[Entry]:
@@ -166,14 +150,15 @@ def _apply_lists(entries: list[Entry], lists: dict[Path, tuple[str, list[str]]],
                 matches = [e for e in matches if (e.label or "").lower() in listed.parts[:-1]] or matches
             if len(matches) > 1:
                 raise DatasetError(
-                    f"{printable(source)}: {line!r} could be {some((e.path for e in matches), 3)}. "
+                    f"{printable(source)}: {quoted(line)} could be {some((e.path for e in matches), 3)}. "
                     "Write it as class/name, and keep one file of that name."
                 )
             if not matches:
                 missing.append(line)
             elif splits.setdefault(matches[0].path, split) != split:
                 raise DatasetError(
-                    f"{printable(source)}: {line!r} is also listed for {splits[matches[0].path]}. Keep it in one list."
+                    f"{printable(source)}: {quoted(line)} is also listed for {splits[matches[0].path]}. "
+                    "Keep it in one list."
                 )
     if not splits:
         raise DatasetError(

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.clouds.columns import from_array, read_columns, read_npy
+from foveal.data.bulk import without_collection
+from foveal.data.clouds.arrays import from_array, read_npy
+from foveal.data.clouds.columns import read_columns
 from foveal.data.clouds.meshes import read_obj, read_off, read_stl, sample_surface
 from foveal.data.clouds.pcd import read_pcd
 from foveal.data.clouds.ply import read_ply
@@ -16,13 +18,14 @@ from foveal.data.text import printable
 from foveal.errors import ConfigError, DatasetError
 
 MAX_MESH_POINTS = 1_000_000
+MAX_COORDINATE = 1e100  # So that squares stay finite.
 
-_READERS: dict[str, Callable[[Path], Shape]] = {
+READERS: dict[str, Callable[[Path], Shape]] = {
     **{".off": read_off, ".ply": read_ply, ".obj": read_obj, ".stl": read_stl, ".pcd": read_pcd, ".npy": read_npy},
     **dict.fromkeys((".xyz", ".xyzn", ".xyzrgb", ".pts", ".txt", ".csv"), read_columns),
 }
-CLOUD_SUFFIXES = tuple(_READERS)
-FORMATS = "OFF, PLY, OBJ, STL, PCD, XYZ, PTS, TXT, CSV or NPY"
+CLOUD_SUFFIXES = tuple(READERS)
+FORMATS = f"{', '.join(CLOUD_SUFFIXES[:-1])} or {CLOUD_SUFFIXES[-1]}"
 
 
 def load_cloud(
@@ -48,14 +51,15 @@ def check_mesh_points(count: int) -> None:
         raise ConfigError(f"mesh_points must be a whole number from 1 to {MAX_MESH_POINTS:,}, not {count!r}.")
 
 
+@without_collection()
 @np.errstate(all="ignore")  # Files may hold any bit pattern as a float.
 def read_shape(path: Path) -> Shape:
     if not os.path.isfile(path):
         fault = "is not a file" if os.path.exists(path) else "does not exist"
         raise DatasetError(f"{printable(path)} {fault}. Give a file of {FORMATS}.")
-    if path.suffix.lower() not in _READERS:
+    if path.suffix.lower() not in READERS:
         raise DatasetError(f"{printable(path)} is not a kind of cloud that can be read. Convert it to {FORMATS}.")
-    shape = _READERS[path.suffix.lower()](path)
+    shape = READERS[path.suffix.lower()](path)
     if shape.triangles is not None and shape.guessed:  # A guess is too little reason to give up the surface.
         return shape._replace(labels=None, guessed=False)
     return shape
@@ -72,8 +76,12 @@ def cloud_values(shape: Shape, mesh_points: int, name: str) -> np.ndarray:
     if not finite.any():
         raise DatasetError(f"{name} has no point whose x, y and z are all finite. Export it again, or remove it.")
     real = values[finite]
+    if (largest := np.abs(real).max()) > MAX_COORDINATE:
+        raise DatasetError(
+            f"{name} has a coordinate of {largest:g}, over the limit of {MAX_COORDINATE:g}. Write nan for a gap."
+        )
     # Far from the origin, as in a survey, float32 has steps of up to half a metre.
-    narrow = np.abs(real.astype(np.float32) - real).max() <= 1e-6 * (np.ptp(real, axis=0).max() or np.abs(real).max())
+    narrow = np.abs(real.astype(np.float32) - real).max() <= 1e-6 * (np.ptp(real, axis=0).max() or largest)
     if shape.normals is not None:
         normals = shape.normals.astype(np.float64)
         normals /= np.linalg.norm(normals, axis=1, keepdims=True)

@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from foveal.data.clouds.rows import Line, bad_line, content_lines, numbers
-from foveal.data.clouds.shape import Shape, read_bytes, stated_count, wrong_length
-from foveal.data.text import printable, read_text
+from foveal.data.clouds.shape import MAX_POINTS, Shape, read_mixed, stated_count, wrong_length
+from foveal.data.text import decode_start, printable, read_text
 from foveal.errors import DatasetError
 
+_MAX_HEADER = 2**16
 _FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
 
 
 def read_off(path: Path) -> Shape:
-    name, lines = printable(path), content_lines(read_text(path))
+    name, text = printable(path), read_text(path)
+    lines = content_lines(name, text[:_MAX_HEADER])
     # Many of ModelNet's files have no line break between the keyword and the counts.
-    keyword = re.fullmatch(r"(?:ST)?C?(N?)C?OFF\s*([\d\s]*)", lines[0].text, re.IGNORECASE) if lines else None
+    keyword = re.fullmatch(r"(?:ST)?C?(N?)C?OFF\s*+([\d\s]*)", lines[0].text, re.IGNORECASE) if lines else None
     if not keyword:
         raise DatasetError(f"{name} does not start with OFF, COFF or NOFF. Export it as a text OFF file, or as PLY.")
     start = 1 if keyword[2] else 2
@@ -25,13 +28,13 @@ def read_off(path: Path) -> Shape:
     if len(counts) < 2:
         raise DatasetError(f"{name} does not give its numbers of vertices and faces after OFF. Export it again.")
     vertices, faces = stated_count(counts[0], name, "vertices"), stated_count(counts[1], name, "faces")
-    lines = lines[start:]
+    lines = content_lines(name, text)[start:]
     edges = counts[2] if len(counts) > 2 else "0"  # Seldom listed, even when they are counted.
     if len(lines) != vertices + faces and str(len(lines) - vertices - faces) != edges:
         raise wrong_length(name, vertices + faces, len(lines), "lines of vertices and faces")
     values = numbers(lines[:vertices], name, columns=range(6 if keyword[1] else 3))
     polygons = [counted_polygon(line, line.text.split(), vertices, name) for line in lines[vertices:][:faces]]
-    return Shape(values[:, :3], values[:, 3:] if keyword[1] else None, triangles=triangulate(polygons))
+    return Shape(values[:, :3], values[:, 3:] if keyword[1] else None, triangles=triangulate(polygons, name))
 
 
 def counted_polygon(line: Line, words: list[str], vertices: int, name: str) -> list[int]:
@@ -48,10 +51,20 @@ def counted_polygon(line: Line, words: list[str], vertices: int, name: str) -> l
     return corners
 
 
-def triangulate(polygons: Sequence[Sequence[int]]) -> np.ndarray | None:
+def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray, name: str) -> np.ndarray | None:
     """A fan from each polygon's first corner, which is exact for convex ones."""
-    fans = [(corners[0], corners[at], corners[at + 1]) for corners in polygons for at in range(1, len(corners) - 1)]
-    return np.array(fans, dtype=np.int64) if fans else None
+    if isinstance(polygons, np.ndarray):
+        sizes, corners = np.full(len(polygons), polygons.shape[1]), polygons
+    else:
+        sizes, corners = np.array(list(map(len, polygons)), int), list(chain.from_iterable(polygons))
+    counts = np.maximum(sizes - 2, 0)
+    if (total := int(counts.sum())) > MAX_POINTS:
+        raise DatasetError(f"{name} is over the limit of {MAX_POINTS:,} triangles. Simplify the mesh.")
+    if not total:
+        return None
+    firsts = np.repeat(np.cumsum(sizes) - sizes, counts)
+    seconds = firsts + 1 + np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.ravel(corners)[np.stack([firsts, seconds, seconds + 1], 1)].astype(np.int64)
 
 
 def read_obj(path: Path) -> Shape:
@@ -60,7 +73,7 @@ def read_obj(path: Path) -> Shape:
     vertices: list[Line] = []
     normals: list[Line] = []
     faces: list[tuple[Line, list[int]]] = []
-    for line in _joined(content_lines(read_text(path))):
+    for line in _joined(content_lines(name, read_text(path))):
         keyword, *words = line.text.split() or [""]
         if keyword in ("v", "vn"):
             (vertices if keyword == "v" else normals).append(line)
@@ -78,7 +91,7 @@ def read_obj(path: Path) -> Shape:
     return Shape(
         numbers(vertices, name, columns=(1, 2, 3)),
         numbers(normals, name, columns=(1, 2, 3)) if paired else None,
-        triangles=triangulate([corners for _, corners in faces]),
+        triangles=triangulate([corners for _, corners in faces], name),
     )
 
 
@@ -90,16 +103,16 @@ def _joined(lines: list[Line]) -> list[Line]:
         if not (line.text.endswith("\\") and pending[0].startswith(("f", "v"))):
             joined.append(Line(line.number - len(pending) + 1, " ".join(pending)) if len(pending) > 1 else line)
             pending = []
-    return joined
+    return [*joined, Line(lines[-1].number, " ".join(pending))] if pending else joined
 
 
 def read_stl(path: Path) -> Shape:
-    name, raw = printable(path), read_bytes(path)
+    name, raw = printable(path), read_mixed(path)
     count = int.from_bytes(raw[80:84], "little")
     size = 84 + count * _FACET.itemsize
     # Many binary files start with "solid" too, but text has no zero byte where the count would be.
     if b"\0" not in raw[:84] and raw.lstrip()[:5].lower() == b"solid":
-        lines = content_lines(raw.decode("latin-1").lower().replace("\r\n", "\n").replace("\r", "\n"))
+        lines = content_lines(name, decode_start(raw).lower())
         corners = [line for line in lines if line.text.startswith("vertex")]
         facets = sum(line.text.startswith("facet") for line in lines)
         if len(corners) != 3 * facets or not lines[-1].text.replace(" ", "").startswith("endsolid"):

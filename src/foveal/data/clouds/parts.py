@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.clouds.columns import read_array
+from foveal.data.clouds.arrays import read_array
 from foveal.data.clouds.rows import content_lines, numbers
 from foveal.data.clouds.shape import Shape, is_whole
-from foveal.data.text import counted, normalise, printable, read_text, some
+from foveal.data.text import counted, normalise, printable, read_lines, read_text, some
 from foveal.errors import DatasetError
 
-MAX_PARTS = 1000
 MAX_GUESSED_PARTS = 64  # Intensities and colours take more values than this.
 
 
@@ -26,7 +25,7 @@ def with_sidecar(shape: Shape, cloud: Path, sidecars: list[Path]) -> Shape:
         if labels.dtype.kind not in "fiub" or labels.size != max(labels.shape, default=0):
             raise DatasetError(f"{name} holds {labels.dtype} of shape {labels.shape}. Save an integer for each point.")
     else:
-        lines = content_lines(read_text(sidecars[0]))
+        lines = content_lines(name, read_text(sidecars[0]))
         lines = lines[1:] if lines and lines[0].text.strip('"').lower() in ("label", "class", "part") else lines
         labels = numbers(lines, name, width=len(lines[0].text.split()) if len(lines) == 1 else 1)
     if labels.size != len(shape.points):
@@ -44,7 +43,7 @@ def part_ids(labels: np.ndarray, values: np.ndarray, name: str) -> np.ndarray:
     labels = labels.astype(np.float64)
     labels[np.isnan(labels) | np.isnan(values[:, 0]) | (labels == 2**32 - 1)] = -1  # The last is -1, stored unsigned.
     if not is_whole(labels):
-        at = next(at for at in range(len(labels)) if not (labels[at].is_integer() and abs(labels[at]) < 2**53))
+        at = int(((labels != np.round(labels)) | (np.abs(labels) >= 2**53)).argmax())
         raise DatasetError(f"{name}: point {at + 1:,} has the label {labels[at]:g}. Labels must be whole numbers.")
     return np.maximum(labels, -1).astype(np.int64)
 
@@ -52,8 +51,7 @@ def part_ids(labels: np.ndarray, values: np.ndarray, name: str) -> np.ndarray:
 def part_names(path: Path, ids: list[int], notes: list[str]) -> dict[int, str]:
     """From a name on each line, in order, or from lines of a number and a name."""
     name = printable(path)
-    lines = [normalise(line.strip()) for line in read_text(path, limit=2**20).split("\n")]
-    lines = [line for line in lines if line and not line.startswith("#")]
+    lines = [normalise(line) for _, line in read_lines(path, limit=2**20) if not line.startswith("#")]
     numbered = [found for line in lines if (found := re.fullmatch(r"(-?[0-9]{1,15})[\s:,;=]+(.+)", line))]
     if len(numbered) == len(lines):
         names = {int(found[1]): found[2] for found in numbered}

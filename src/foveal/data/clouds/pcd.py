@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.data.clouds.rows import content_lines, numbers
-from foveal.data.clouds.shape import Shape, from_fields, read_bytes, stated_count, wrong_length
+from foveal.data.clouds.shape import Shape, from_fields, read_mixed, stated_count, wrong_length
 from foveal.data.text import printable
 from foveal.errors import DatasetError
 
@@ -28,19 +28,18 @@ class _Field(NamedTuple):
 
 
 def read_pcd(path: Path) -> Shape:
-    name, raw = printable(path), read_bytes(path)
-    if b"\n" not in raw[:_MAX_HEADER] and b"DATA ascii" in raw[:_MAX_HEADER]:
-        raw = raw.replace(b"\r", b"\n")
-    end = re.search(rb"(?mi)^[ \t]*DATA[ \t]+(ascii|binary|binary_compressed)[ \t\r]*(\n|\Z)", raw[:_MAX_HEADER])
+    name, top = printable(path), read_mixed(path, start=_MAX_HEADER)
+    end = re.search(rb"(?mi)^[ \t]*DATA[ \t]+(ascii|binary|binary_compressed)[ \t\r]*(\n|\Z)", top)
     if not end:
         raise DatasetError(f"{name} has no DATA line of ascii, binary or binary_compressed. Export it again as PCD.")
-    head, body, kind = raw[: end.end()].decode("latin-1"), raw[end.end() :], end[1].lower()
-    header = {words[0].upper(): words[1:] for line in content_lines(head) if (words := line.text.split())}
+    head, kind = top[: end.end()].decode("latin-1"), end[1].lower()
+    header = {words[0].upper(): words[1:] for line in content_lines(name, head) if (words := line.text.split())}
     fields, count = _fields(header, name), _count(header, name)
     if not count:
         return Shape(np.zeros((0, 3)))
+    body = read_mixed(path)[end.end() :]
     if kind == b"ascii":
-        lines = content_lines(body.decode("latin-1"), head.count("\n") + 1)
+        lines = content_lines(name, body.decode("latin-1"), head.count("\n") + 1)
         if len(lines) != count:
             raise wrong_length(name, count, len(lines), "points")
         starts = np.cumsum([0, *(field.values for field in fields)])

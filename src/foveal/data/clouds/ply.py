@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.data.clouds.meshes import counted_polygon, triangulate
 from foveal.data.clouds.rows import Line, bad_line, content_lines, numbers
-from foveal.data.clouds.shape import Shape, from_fields, read_bytes, stated_count, wrong_length
+from foveal.data.clouds.shape import Shape, from_fields, read_mixed, stated_count, wrong_length
 from foveal.data.text import printable
 from foveal.errors import ConfigError, DatasetError
 
@@ -21,6 +21,7 @@ _TYPES = {  # Codes that NumPy and struct read alike.
 }
 _CORNERS = ("vertex_indices", "vertex_index")
 _MAX_HEADER = 2**20
+_MAX_ELEMENTS = 100  # Kinds, such as vertex and face.
 
 
 class _Property(NamedTuple):
@@ -35,21 +36,20 @@ class _Element(NamedTuple):
 
 
 def read_ply(path: Path) -> Shape:
-    name, raw = printable(path), read_bytes(path)
-    if b"\n" not in raw[:_MAX_HEADER] and b"format ascii" in raw[:100]:
-        raw = raw.replace(b"\r", b"\n")
-    end = re.search(rb"(?m)^[ \t]*end_header[ \t\r]*(\n|\Z)", raw[:_MAX_HEADER])
-    if not end or raw[:100].lstrip()[:3].lower() != b"ply":
+    name, top = printable(path), read_mixed(path, start=_MAX_HEADER)
+    end = re.search(rb"(?m)^[ \t]*end_header[ \t\r]*(\n|\Z)", top)
+    if not end or top[:100].lstrip()[:3].lower() != b"ply":
         raise DatasetError(f"{name} has no header from ply to end_header. Export it again as PLY.")
-    head = raw[: end.end()].decode("latin-1")
-    order, elements = _header(content_lines(head)[1:-1], name)
+    head = top[: end.end()].decode("latin-1")
+    order, elements = _header(content_lines(name, head)[1:-1], name)
     vertices = next((element for element in elements if element.name == "vertex"), None)
     if vertices is None or not vertices.size:
         return Shape(np.zeros((0, 3)))
+    raw = read_mixed(path)
     if order:
         fields, triangles = _binary(raw, end.end(), elements, order, name)
     else:
-        lines = content_lines(raw[end.end() :].decode("latin-1"), head.count("\n") + 1)
+        lines = content_lines(name, raw[end.end() :].decode("latin-1"), head.count("\n") + 1)
         fields, triangles = _text(lines, elements, vertices.size, name)
     if triangles is not None and not 0 <= triangles.min() <= triangles.max() < vertices.size:
         raise DatasetError(f"{name} has a face with a corner outside its {vertices.size:,} vertices. Export it again.")
@@ -60,6 +60,8 @@ def _header(lines: list[Line], name: str) -> tuple[str, list[_Element]]:
     order = None
     elements: list[_Element] = []
     for line in lines:
+        if len(elements) > _MAX_ELEMENTS:
+            raise DatasetError(f"{name} is over the limit of {_MAX_ELEMENTS} kinds of element. Export it again.")
         match line.text.split():
             case ["format", kind, *_] if kind in _ORDERS:
                 order = _ORDERS[kind]
@@ -98,7 +100,8 @@ def _text(
         elif element.name == "face" and fixed < len(names):
             if names[fixed] not in _CORNERS:
                 raise DatasetError(f"{name}: the first list of a face is not vertex_indices. Export it as binary PLY.")
-            triangles = triangulate([counted_polygon(line, line.text.split()[fixed:], vertices, name) for line in own])
+            polygons = [counted_polygon(line, line.text.split()[fixed:], vertices, name) for line in own]
+            triangles = triangulate(polygons, name)
     return fields, triangles
 
 
@@ -121,7 +124,7 @@ def _binary(
                 raise DatasetError(f"{name} has faces whose corners are not integers. Export it again.")
             polygons = columns[corners]
             ready = isinstance(polygons, np.ndarray) and polygons.shape[1] == 3
-            triangles = polygons if ready else triangulate(polygons)
+            triangles = polygons if ready else triangulate(polygons, name)
     if raw[at:].strip(b"\0\r\n "):
         raise wrong_length(name, at, len(raw), "bytes")
     return fields, triangles

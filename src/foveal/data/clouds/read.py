@@ -10,8 +10,8 @@ import numpy as np
 from foveal.data.clouds.finding import Found, find_files
 from foveal.data.clouds.layouts import Entry, arrange, named_file, pair_sidecars
 from foveal.data.clouds.load import check_mesh_points, cloud_values, read_shape
-from foveal.data.clouds.parts import MAX_GUESSED_PARTS, MAX_PARTS, part_ids, part_names, with_sidecar
-from foveal.data.items import Item, Items
+from foveal.data.clouds.parts import MAX_GUESSED_PARTS, part_ids, part_names, with_sidecar
+from foveal.data.items import MAX_PARTS, Item, Items
 from foveal.data.labelled import SPLITS
 from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
@@ -144,19 +144,17 @@ def _index_parts(clouds: list[_Cloud], found: Found, source: Path, notes: list[s
     # ShapeNetPart's first release, with its points_label/ or train_label/, numbers each category's parts from 1.
     per_class = not listed and any(name.endswith("_label") for path in found.sidecars for name in path.parts[-3:-1])
     scopes = [cloud.entry.label or "" if per_class else "" for cloud in clouds]
-    seen = {
-        (scope, int(number))
-        for scope, cloud in zip(scopes, clouds, strict=True)
-        if cloud.ids is not None
-        for number in np.unique(cloud.ids[cloud.ids >= 0])
-    }
+    seen: set[tuple[str, int]] = set()
+    for scope, cloud in zip(scopes, clouds, strict=True):
+        if cloud.ids is not None:
+            seen.update((scope, number) for number in np.unique(cloud.ids[cloud.ids >= 0])[: MAX_PARTS + 1].tolist())
+        if len(seen) > MAX_PARTS:
+            raise DatasetError(
+                f"{printable(source)} is over the limit of {MAX_PARTS:,} different labels of points. "
+                "Label kinds of part rather than single objects, or remove the field."
+            )
     if not seen:
         return [], [cloud._replace(ids=None) for cloud in clouds]
-    if len(seen) > MAX_PARTS:
-        raise DatasetError(
-            f"{printable(source)} has {len(seen):,} different labels of points, over the limit of {MAX_PARTS:,}. "
-            "Label kinds of part rather than single objects, or remove the field."
-        )
     words = part_names(listed, sorted(number for _, number in seen), notes) if listed else {}
     names = {(scope, n): words.get(n, f"{scope}/{n}" if scope else str(n)) for scope, n in sorted(seen)}
     index = {name: at for at, name in enumerate(dict.fromkeys(names.values()))}

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.data.text import check_line_length, check_lines, quoted
 from foveal.errors import DatasetError
+
+MAX_LINE = 4 * 2**20  # Characters. A file of labels may have them all on one line.
 
 
 class Line(NamedTuple):
@@ -13,8 +16,14 @@ class Line(NamedTuple):
     text: str
 
 
-def content_lines(text: str, first: int = 1) -> list[Line]:
+def check_text(name: str, text: str) -> None:
+    check_lines(name, text)
+    check_line_length(name, text, MAX_LINE)
+
+
+def content_lines(name: str, text: str, first: int = 1) -> list[Line]:
     """Without comments and blank lines."""
+    check_text(name, text)
     lines = (line.partition("#")[0].strip(" \t\r\x1a\xa0") for line in text.split("\n"))
     return [Line(number, line) for number, line in enumerate(lines, first) if line]
 
@@ -59,5 +68,5 @@ def numbers(
 
 def bad_line(name: str, line: Line, fault: str) -> DatasetError:
     return DatasetError(
-        f"{name}, line {line.number}: {line.text[:60]!r} {fault}. Correct it, or export the file again."
+        f"{name}, line {line.number}: {quoted(line.text)} {fault}. Correct it, or export the file again."
     )

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.text import printable, read_text, some
+from foveal.data.text import decode, decode_start, printable, read_bytes, read_start, some
 from foveal.errors import DatasetError
 
 MAX_POINTS = 50_000_000
 MAX_BYTES = 2**30
 
+_LINES_WITHIN = 2**16
 _SPELLINGS = {
     "x": ("easting", "posx", "positionx", "pointx", "points0"),
     "y": ("northing", "posy", "positiony", "pointy", "points1"),
@@ -33,17 +34,20 @@ class Shape(NamedTuple):
     triangles: np.ndarray | None = None  # (t, 3), indices into `points`.
 
 
-def read_bytes(path: Path) -> bytes:
-    """Of a format that is binary or text. If it was saved with a byte-order mark or as UTF-16, it becomes UTF-8."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise DatasetError(f"{printable(path)} is over the limit of 1 GiB. Thin it out, or cut it into tiles.")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
+def read_mixed(path: Path, *, start: int | None = None) -> bytes:
+    """A file of a format that is binary or text, or only its `start`.
+
+    Text that was saved with a byte-order mark, as UTF-16 or with the line ends of old Macs becomes plain UTF-8.
+    """
+    raw = read_start(path, start) if start else b""
+    if not raw:
+        raw = read_bytes(path, limit=MAX_BYTES, what="a cloud")
     marked = raw.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
     wide = re.match(rb"\0?([\t\n\r -~]\0){64}", raw)  # Longer than the 80 bytes that a binary STL is free to fill.
-    return read_text(path).encode() if marked or wide else raw
+    if marked or wide:
+        return (decode_start(raw) if start else decode(raw, printable(path))).encode()
+    old_mac = raw.find(b"\n", 0, _LINES_WITHIN) < 0 and re.search(rb"(format|DATA) ascii", raw[:_LINES_WITHIN])
+    return raw.replace(b"\r", b"\n") if old_mac else raw
 
 
 def stated_count(word: str, name: str, what: str) -> int:

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from foveal.data.items import Item, Items
-from foveal.data.series.values import lay_out, reading, single
-from foveal.data.tables.grid import quoted
+from foveal.data.series.roles import Request
+from foveal.data.series.values import lay_out, read_series_text, reading, single
 from foveal.data.tables.numbers import parse_numbers
-from foveal.data.text import printable, read_text, some
+from foveal.data.text import numbered_lines, printable, quoted, some
 from foveal.errors import DatasetError
 
-ROW_START = re.compile(r"[A-Z]\d\d, ?\d{3}-\d{3}-\d{3}-\d{3},")
+_ROW_START = re.compile(r"[A-Z]\d\d, ?\d{3}-\d{3}-\d{3}-\d{3},")
 
 _TICKS_PER_STEP, _STEPS_PER_SECOND = 100_000, 100  # Ticks of 100 ns, and steps of 10 ms.
 _TAGS = {
@@ -36,13 +36,17 @@ _CLASS_INDEX = {activity: index for index, merged in enumerate(_CLASSES.values()
 _Reading = tuple[int, int, int, np.ndarray]  # Ticks, tag, class, and x, y and z.
 
 
-def read_activity(path: Path, *, labelled: bool) -> Items:
+def is_activity(path: Path, start: str, said: bool) -> bool:
+    return bool(_ROW_START.match(start.lstrip()))
+
+
+def read_activity(path: Path, request: Request) -> Items:
     recordings: dict[str, list[_Reading]] = {}
     name = printable(path)
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in numbered_lines(name, read_series_text(path)):
         if line.strip(", \t"):
-            cells = [cell.strip() for cell in line.split(",")]
-            recordings.setdefault(cells[0], []).append(_read_row(f"{name}, line {number}", cells, labelled))
+            cells = [cell.strip() for cell in line.split(",", 100)]
+            recordings.setdefault(cells[0], []).append(_read_row(f"{name}, line {number}", cells, request.labelled))
     items = [_recording(title, readings) for title, readings in sorted(recordings.items())]
     channels = [f"{tag}_{axis}" for tag in _TAGS.values() for axis in "xyz"]
     note = "As in the Human Activity benchmark, times are rounded to 10 ms and the 11 activities are merged into 7."

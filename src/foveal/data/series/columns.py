@@ -8,16 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.labelled import split_named
-from foveal.data.series.probe import top_rows
-from foveal.data.series.roles import FLAGS, Request, choose_roles, is_bookkeeping, split_columns, tidy_columns
-from foveal.data.series.values import in_natural_order, is_fraction, label_of, reading, single
+from foveal.data.item_layouts import SPLIT_COLUMNS, split_of
+from foveal.data.items import check_classes
+from foveal.data.series.probe import likely_top
+from foveal.data.series.roles import FLAGS, Request, choose_roles, is_bookkeeping, tidy_columns
+from foveal.data.series.values import check_times, in_natural_order, reading, single
+from foveal.data.syntax.rows import MAX_COLUMNS
 from foveal.data.tables import Table, read_table
 from foveal.data.tables.dates import parse_dates
-from foveal.data.tables.grid import filled, quoted
-from foveal.data.tables.header import columns_named, key
-from foveal.data.tables.numbers import looks_numeric
-from foveal.data.text import printable, some
+from foveal.data.tables.grid import filled
+from foveal.data.tables.header import Names, key, listed
+from foveal.data.tables.numbers import as_label, is_fraction, looks_numeric, two_way_cell
+from foveal.data.text import printable, quoted, some
 from foveal.errors import DatasetError
 
 
@@ -30,18 +32,19 @@ class Readings(NamedTuple):
 def open_table(path: Path, request: Request) -> tuple[Table, dict[str, str]]:
     """The table, and the column of each role."""
     name = printable(path)
-    rows = top_rows(path, list(request.named.values()))
+    rows = likely_top(path, request)
     header = rows[0] if rows else read_table(path, []).header
     if header[0] == "#" and rows[1:] and len(header) > len(rows[1]):  # As NumPy starts a header.
         header = header[1:]
-    if all(map(looks_numeric, filled(header))) and not any(columns_named(header, c) for c in request.named.values()):
+    names = Names(name, header)
+    if all(map(looks_numeric, filled(header))) and not any(map(names.all, request.named.values())):
         raise DatasetError(
             f"{name} has no header, and does not start with a label and a series. "
             "Remove any text above the series, or add a first row that names the columns."
         )
     roles, guessed = choose_roles(name, header, request)
     # A row of units or totals shows in the columns of values.
-    values = [column for column in request.features or filled(header) if len(columns_named(header, column)) == 1]
+    values = [column for column in request.features or filled(header) if len(names.all(column)) == 1]
     table = read_table(path, list(dict.fromkeys([*roles.values(), *values])))
     if guessed:
         choices = ", ".join(f"{FLAGS[role]} {quoted(roles[role])}" for role in guessed)
@@ -49,28 +52,27 @@ def open_table(path: Path, request: Request) -> tuple[Table, dict[str, str]]:
     return table, roles
 
 
-def place(table: Table, row: int) -> str:
-    return f"{table.name}, line {table.lines[row]}"
-
-
 def read_names(table: Table, column: str, *, blank: bool = False) -> list[str]:
     """Ids, labels and the like, with one spelling for 1 and 1.0, and "" for a blank."""
     texts = table.texts(column)
     if not blank and "" in texts:
-        raise DatasetError(f"{place(table, texts.index(''))} has no {column!r}. Fill it in on every row.")
-    spellings = {text: label_of(text) or "" for text in set(texts)}
+        raise DatasetError(f"{table.place(texts.index(''))} has no {column!r}. Fill it in on every row.")
+    spellings = {text: as_label(text) for text in set(texts)}
+    if any(map(str.isdigit, spellings)):  # Beside 999, 1,000 is not 1.
+        spellings |= {text: text for text in spellings if two_way_cell([text], ",") or two_way_cell([text], ".")}
     return [spellings[text] for text in texts]
 
 
 def read_labels(table: Table, column: str, labelled: bool) -> list[str]:
     labels = read_names(table, column, blank=True)
-    fractions = set(filter(is_fraction, set(labels)))
+    fractions = set(filter(is_fraction, distinct := set(labels)))
     if labelled and fractions:
         row = next(row for row, label in enumerate(labels) if label in fractions)
         raise DatasetError(
-            f"{place(table, row)}, column {column!r}: {quoted(labels[row])} is not a class, and series can only be "
+            f"{table.place(row, column)}: {quoted(labels[row])} is not a class, and series can only be "
             "classified. Pass --target with a column of names or whole numbers."
         )
+    check_classes(table.name, len(distinct - {""}) if labelled else 0)
     return labels
 
 
@@ -81,7 +83,8 @@ def read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray:
     else:
         times = table.dates(column, day_first=day_first) if kind == "date" else table.numbers(column)
     if (blank := np.isnan(times)).any():
-        raise DatasetError(f"{place(table, int(blank.argmax()))} has no time. Fill it in, or remove the row.")
+        raise DatasetError(f"{table.place(int(blank.argmax()))} has no time. Fill it in, or remove the row.")
+    check_times(times, table.name)
     return times
 
 
@@ -110,22 +113,15 @@ def _read_clocks(table: Table, column: str, day_first: bool | None) -> np.ndarra
 
 def read_splits(table: Table, free: Sequence[str]) -> tuple[str, list[str]] | None:
     """The column of splits, if there is one, and the split of each row."""
-    for column in split_columns(free):
-        texts = table.texts(column)
-        splits = {text: split_named(text) or "" for text in dict.fromkeys(texts)}
-        if all(splits.values()):
-            return column, [splits[text] for text in texts]
-        if any(splits.values()) or key(column) == "split":
-            text = next(text for text, split in splits.items() if not split)
-            raise DatasetError(
-                f"{place(table, texts.index(text))}, column {column!r}: {quoted(text)} is not a split. "
-                "Write train, val or test, or rename the column."
-            )
+    for column in (name for name in free if key(name) in SPLIT_COLUMNS):
+        if key(column) == "split" or any(map(split_of, set(table.texts(column)))):
+            return column, table.splits(column)
     return None
 
 
-def read_channels(table: Table, free: list[str], features: list[str] | None, target: str | None) -> Readings:
+def read_channels(table: Table, free: list[str], request: Request, target: str | None) -> Readings:
     """From the columns `free`, which have no other role."""
+    features = request.features
     namers, holders = tidy_columns(free)
     namers = [name for name in namers if table.kind(name) == "text" or key(name) in ("channel", "dimid", "dimension")]
     if namers and holders and not (features and all(map(table.has, features))):
@@ -139,8 +135,11 @@ def read_channels(table: Table, free: list[str], features: list[str] | None, tar
         return _read_tidy(table, namers[0], holders[0], features)
     if features is None:
         features = _choose_features(table, free, target)
+        cure = " Pass --features to choose others." if request.labelled else ""
+        table.notes.append(f"The channels of {table.name} are {some(features, 12)}.{cure}")
+    allowed = set(free)
     for name in features:
-        if table.spelling(name) not in free:
+        if table.spelling(name) not in allowed:
             raise DatasetError(f"{name!r} has another role in {table.name}. Leave it out of --features.")
     values = np.stack([single(table.numbers(name), f"{table.name}, column {name!r}") for name in features], 1)
     return Readings(features, np.broadcast_to(np.arange(len(features)), values.shape), values)
@@ -161,11 +160,10 @@ def _choose_features(table: Table, free: list[str], target: str | None) -> list[
     if not features:
         raise DatasetError(
             f"{table.name} has no column of numbers to take for a channel. Its columns are "
-            f"{some(map(quoted, table.header), 30)}. Pass --features with the channels."
+            f"{listed(table.header)}. Pass --features with the channels."
         )
     for reason, names in left_out.items():
         table.notes.append(f"Left out columns of {table.name}, {reason}: {some(map(quoted, names))}.")
-    table.notes.append(f"The channels of {table.name} are {some(features, 12)}. Pass --features to choose others.")
     return features
 
 
@@ -173,6 +171,10 @@ def _read_tidy(table: Table, namer: str, holder: str, features: list[str] | None
     owners = read_names(table, namer)
     present = in_natural_order(set(owners))
     names = features or present
+    if len(names) > MAX_COLUMNS:
+        raise DatasetError(
+            f"{table.name} is over the limit of {MAX_COLUMNS:,} channels in {quoted(namer)}. Choose with --features."
+        )
     indices = {key(name): index for index, name in enumerate(names)} | {name: index for index, name in enumerate(names)}
     found = {name: indices.get(name, indices.get(key(name), -1)) for name in present}
     used = set(found.values())

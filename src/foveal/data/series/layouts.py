@@ -3,17 +3,19 @@
 import os
 import re
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 
-from foveal.data.files import is_hidden
-from foveal.data.labelled import SPLITS, split_named
-from foveal.data.series.forms import is_series_file
+from foveal.data.files import is_hidden, naming_os_errors
+from foveal.data.item_layouts import split_of
+from foveal.data.labelled import SPLITS
+from foveal.data.series.forms import SUFFIXES, is_series_file
 from foveal.data.tables import TABLE_SUFFIXES
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
 
-_PREFERRED = (".ts", ".tsv", ".txt")
+_READ = ("", *SUFFIXES, *TABLE_SUFFIXES)
+_OWN = tuple(suffix for suffix in SUFFIXES if suffix not in TABLE_SUFFIXES)
+_SPLIT_FILE = re.compile(r"(train|val|test|dev)[a-z]*(\.\w+)?$", re.IGNORECASE)
 _MAX_ENTRIES, _MAX_FOLDERS = 2000, 30  # Only so many are looked at, so that a folder of images is passed over quickly.
 
 
@@ -29,32 +31,32 @@ def has_series(path: str | os.PathLike[str]) -> bool:
 def name_and_split(path: Path) -> tuple[str, str | None]:
     """Such as ("GunPoint", "train") for GunPoint_TRAIN.ts, and ("", "test") for test.csv."""
     *name, last = re.split(r"[-_. ](?=[^-_. ]*$)", path.stem)
-    split = split_named(last)
+    split = split_of(last)
     return ("".join(name), split) if split else (path.stem, None)
 
 
 def find_files(path: Path) -> tuple[dict[str, Path], list[str]]:
     """The file of each split, and notes. A file that is given by itself is "train", whatever its name."""
-    try:
+    with naming_os_errors():
         if path.is_dir():
             return _in_folder(path)
         if not path.is_file():
             problem = "is not a file or folder" if path.exists() else "does not exist"
             raise DatasetError(f"{printable(path)} {problem}. Check the path.")
-    except OSError as error:
-        raise DatasetError(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from error
     return {"train": path}, _note_siblings(path)
 
 
 def _entries(folder: Path, keep: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
     with os.scandir(folder) as scan:
-        shown = (entry for entry in islice(scan, _MAX_ENTRIES) if not is_hidden(entry.name))
+        # A split must be found however many other files lie beside it.
+        seen = (entry for at, entry in enumerate(scan) if at < _MAX_ENTRIES or _SPLIT_FILE.search(entry.name))
+        shown = (entry for entry in seen if not is_hidden(entry.name))
         return sorted(folder / entry.name for entry in shown if keep(entry) and not entry.name.startswith("~$"))
 
 
 def _series_files(folder: Path) -> list[Path]:
     def is_likely(path: Path) -> bool:
-        return path.suffix.lower() == ".ts" or path.stem.lower().startswith("conflong") or bool(name_and_split(path)[1])
+        return path.suffix.lower() in _OWN or path.stem.lower().startswith("conflong") or bool(name_and_split(path)[1])
 
     files = _entries(folder, os.DirEntry.is_file)
     return [path for path in files if (len(files) == 1 or is_likely(path)) and is_series_file(path)]
@@ -66,9 +68,7 @@ def _data_folders(folder: Path) -> list[Path]:
 
 def _candidates(folder: Path) -> list[Path]:
     """A file that is named as a split counts even if it is damaged, so that it is reported and not dropped."""
-    files = [
-        path for path in _entries(folder, os.DirEntry.is_file) if path.suffix.lower() in (".ts", "", *TABLE_SUFFIXES)
-    ]
+    files = [path for path in _entries(folder, os.DirEntry.is_file) if path.suffix.lower() in _READ]
     splits = [path for path in files if name_and_split(path)[1]]
     if series := _series_files(folder):
         names = {name_and_split(path)[0].lower() for path in series}
@@ -109,7 +109,7 @@ def _in_folder(folder: Path) -> tuple[dict[str, Path], list[str]]:
 
 
 def _in_subfolders(folder: Path, inner: list[Path]) -> tuple[dict[str, Path], list[str]]:
-    files = {split_named(path.name): _series_files(path) for path in inner}
+    files = {split_of(path.name): _series_files(path) for path in inner}
     if None not in files and len(files) == len(inner) and all(len(paths) == 1 for paths in files.values()):
         return {split: files[split][0] for split in SPLITS if split in files}, []
     if len(inner) == 1:
@@ -122,7 +122,7 @@ def _in_subfolders(folder: Path, inner: list[Path]) -> tuple[dict[str, Path], li
 
 def _rank(path: Path) -> int:
     suffix = path.suffix.lower()
-    return _PREFERRED.index(suffix) if suffix in _PREFERRED else len(_PREFERRED)
+    return SUFFIXES.index(suffix) if suffix in SUFFIXES else len(SUFFIXES)
 
 
 def _note_siblings(path: Path) -> list[str]:

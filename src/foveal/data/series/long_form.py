@@ -16,13 +16,12 @@ from foveal.data.series.columns import (
     read_splits,
     read_times,
 )
-from foveal.data.series.probe import top_rows
+from foveal.data.series.probe import likely_top
 from foveal.data.series.roles import NONE, Request
 from foveal.data.series.values import averaged, check_values, in_natural_order, lay_out
 from foveal.data.tables import Table
-from foveal.data.tables.grid import quoted
-from foveal.data.tables.header import columns_named
-from foveal.data.text import printable, some
+from foveal.data.tables.header import has_column
+from foveal.data.text import printable, quoted, some
 from foveal.errors import DatasetError
 
 _BLANK, _MIXED = -1, -2
@@ -62,8 +61,8 @@ def read_long_form(path: Path, files: dict[str, Path], request: Request, notes: 
 
 
 def _lacks_labels(path: Path, request: Request) -> bool:
-    rows = top_rows(path, list(request.named.values()))
-    return bool(rows and not columns_named(rows[0], request.named["target"]))
+    rows = likely_top(path, request)
+    return bool(rows and not has_column(rows[0], request.named["target"]))
 
 
 def _read_table(
@@ -75,7 +74,7 @@ def _read_table(
     if stated := read_splits(table, free):
         free.remove(stated[0])
         splits = splits if split else stated[1]
-    readings = read_channels(table, free, request.features, roles.get("target"))
+    readings = read_channels(table, free, request, roles.get("target"))
     times = read_times(table, roles["time"], request.day_first) if "time" in roles else None
     if times is None and readings.values.shape[1] < len(readings.names):
         raise DatasetError(f"{table.name} has a row per channel, which needs times. Pass --series.time with a column.")

@@ -4,18 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal.data.bulk import without_collection
 from foveal.data.items import Items
-from foveal.data.series.activity import read_activity
 from foveal.data.series.forms import Form, form_of
 from foveal.data.series.layouts import find_files
 from foveal.data.series.long_form import read_long_form
 from foveal.data.series.roles import FLAGS, Request
-from foveal.data.series.ts import read_ts
-from foveal.data.series.ucr import read_ucr
 from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
 
 
+@without_collection()
 def read_series(
     path: str | os.PathLike[str],
     *,
@@ -47,22 +46,21 @@ def read_series(
     forms = {split: form_of(file) for split, file in files.items()}
     given = {"target": target, "id": id, "time": time, "group": group}
     named = {role: column for role, column in given.items() if column is not None}
-    if set(forms.values()) == {"table"}:
-        return read_long_form(path, files, Request(named, features, day_first, labelled), notes)
-    parts = {split: _read_file(file, forms[split], day_first, labelled) for split, file in files.items()}
+    request = Request(named, features, day_first, labelled)
+    if not any(forms.values()):
+        return read_long_form(path, files, request, notes)
+    parts = {split: _read_file(file, forms[split], request) for split, file in files.items()}
     if labelled and (unused := [FLAGS[role] for role in named]):
         notes.append(f"{printable(path)} has no named columns, so {some(unused)} had no effect.")
     return _join(path, parts, features, notes)
 
 
-def _read_file(path: Path, form: Form, day_first: bool | None, labelled: bool) -> Items:
-    if form == "ts":
-        return read_ts(path, day_first=day_first, labelled=labelled)
-    if form == "table":
+def _read_file(path: Path, form: Form | None, request: Request) -> Items:
+    if form is None:
         raise DatasetError(
             f"{printable(path)} does not start with a series, as the other splits do. Save all the splits in one form."
         )
-    return read_ucr(path, labelled=labelled) if form == "ucr" else read_activity(path, labelled=labelled)
+    return form.read(path, request)
 
 
 def _join(path: Path, parts: dict[str, Items], features: list[str] | None, notes: list[str]) -> Items:
@@ -75,12 +73,13 @@ def _join(path: Path, parts: dict[str, Items], features: list[str] | None, notes
             )
     splits = {split: part.splits["train"] for split, part in parts.items()}
     if features is not None:
-        if absent := [name for name in features if name not in first.channels]:
+        places = {name: place for place, name in enumerate(first.channels)}
+        if absent := [name for name in features if name not in places]:
             raise DatasetError(
                 f"{printable(path)} has no channel named {some(absent)}. "
                 f"Its channels, for --features, are {some(first.channels, 12)}."
             )
-        kept = [first.channels.index(name) for name in features]
+        kept = [places[name] for name in features]
         splits = {split: [it._replace(values=it.values[:, kept]) for it in items] for split, items in splits.items()}
     return Items(
         path,

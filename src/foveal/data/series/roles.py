@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foveal.data.tables.grid import filled, quoted
-from foveal.data.tables.header import columns_named, find_column, key
-from foveal.data.text import some
+from foveal.data.item_layouts import SPLIT_COLUMNS
+from foveal.data.tables.grid import filled
+from foveal.data.tables.header import Names, key, listed
+from foveal.data.text import quoted
 from foveal.errors import ConfigError, DatasetError
 
 NONE = "none"
@@ -31,7 +32,6 @@ _USUAL = {
 }
 _CHANNEL_NAMES = {"channel", "dimid", "dimension", "variable", "sensor", "signal", "feature", "parameter", "kind"}
 _VALUES = {"value", "values", "reading"}
-_SPLITS = {"split", "set", "subset", "partition"}
 _PURPOSES = {"target": "holds the labels", "time": "holds the times", "id": "tells the series apart"}
 _WITHOUT = {"time": ", or none if the rows are in order", "id": ", or none if the file is one series"}
 _UNIT = re.compile(r"\s*[(\[].*|[ _](s|secs?|seconds|ms|us|ns|min|minutes|h|hours|days|utc)$", re.IGNORECASE)
@@ -59,17 +59,12 @@ def usual(header: Sequence[str], role: str) -> list[str]:
 def choose_roles(name: str, header: list[str], request: Request) -> tuple[dict[str, str], list[str]]:
     """The column of each role that has one, as the header spells it, and the roles that were guessed."""
     roles: dict[str, str] = {}
-    settled = set()
+    settled, names = set(), Names(name, header)
     for role, column in request.named.items():
-        if columns_named(header, column):
-            roles[role] = header[find_column(name, header, column)]
-        elif column.lower() == NONE and role != "target":
+        if not names.all(column) and column.lower() == NONE and role != "target":
             settled.add(role)
-        elif request.labelled or role == "time":
-            try:
-                find_column(name, header, column)
-            except DatasetError as error:
-                raise DatasetError(f"{error} It is the column for {FLAGS[role]}.") from None
+        elif names.all(column) or request.labelled or role == "time":
+            roles[role] = header[names.one(column, FLAGS[role])]
         elif role != "id":  # An id under another name is still sought, or its series would be merged.
             settled.add(role)
     features = set(map(key, request.features or ()))
@@ -90,7 +85,7 @@ def choose_roles(name: str, header: list[str], request: Request) -> tuple[dict[s
             if found and request.labelled:
                 raise DatasetError(f"{name}: {_either(found)} could group the series. Pass --series.group with one.")
         elif role == "time" or request.labelled or (role == "id" and found):
-            doubt = f"It could be {_either(found)}" if found else f"Its columns are {some(map(quoted, header), 30)}"
+            doubt = f"It could be {_either(found)}" if found else f"Its columns are {listed(header)}"
             raise DatasetError(
                 f"Cannot tell which column of {name} {_PURPOSES[role]}. {doubt}. "
                 f"Pass {FLAGS[role]} with its name{_WITHOUT.get(role, '')}."
@@ -103,16 +98,12 @@ def tidy_columns(free: Sequence[str]) -> tuple[list[str], list[str]]:
     return [name for name in free if key(name) in _CHANNEL_NAMES], [name for name in free if key(name) in _VALUES]
 
 
-def split_columns(free: Sequence[str]) -> list[str]:
-    return [name for name in free if key(name) in _SPLITS]
-
-
 def is_bookkeeping(column: str, target: str | None) -> bool:
     """Whether its name marks it as a count or a code, which as a channel could give the label away."""
     plain = _plain(column)
     stems = {"label", "class", "target", _plain(target or "label")}
     codes = {stem + end for stem in stems for end in ("", "id", "code", "index", "idx", "num", "encoded")}
-    names = (codes, _USUAL["target"][0], _USUAL["time"][0], *_USUAL["id"], *_USUAL["group"], _SPLITS)
+    names = (codes, _USUAL["target"][0], _USUAL["time"][0], *_USUAL["id"], *_USUAL["group"], SPLIT_COLUMNS)
     return any(plain in rank for rank in names) or bool(_BOOKKEEPING.fullmatch(column))
 
 

@@ -7,16 +7,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.items import Item, Items
-from foveal.data.series.values import averaged, check_values, label_of, lay_out, reading, single, without_padding
+from foveal.data.items import Item, Items, check_classes
+from foveal.data.series.roles import Request
+from foveal.data.series.values import (
+    averaged,
+    check_times,
+    check_values,
+    label_of,
+    lay_out,
+    read_series_text,
+    reading,
+    single,
+    without_padding,
+)
+from foveal.data.syntax.rows import MAX_COLUMNS
 from foveal.data.tables.dates import looks_like_date, parse_dates
-from foveal.data.tables.grid import is_missing, quoted
+from foveal.data.tables.grid import is_missing
 from foveal.data.tables.numbers import parse_numbers
-from foveal.data.text import counted, printable, read_text, some
+from foveal.data.text import counted, numbered_lines, printable, quoted, some
 from foveal.errors import DatasetError
 
-COMMENTS = ("#", "%")
-
+_COMMENTS = ("#", "%")
+_TAG = re.compile(
+    r"@(problemname|timestamps|missing|univariate|dimensions?|equallength|serieslength|(class|target)label|data)(\s|$)",
+    re.IGNORECASE,
+)
 _SWITCHES = ("timestamps", "univariate", "equallength", "classlabel", "targetlabel")
 _PAIR = re.compile(r"\(([^()]*)\)")
 _BETWEEN_CHANNELS = re.compile(r":(?![^():]*(?::[^():]*){0,3}\))")  # Not the colons of a time of day in brackets.
@@ -28,18 +43,26 @@ class _Header(NamedTuple):
     channels: int | None
 
 
-def read_ts(path: Path, *, day_first: bool | None, labelled: bool) -> Items:
-    name = printable(path)
-    numbered = enumerate(map(str.strip, read_text(path).split("\n")), 1)
-    lines = ((f"{name}, line {number}", line) for number, line in numbered if line and not line.startswith(COMMENTS))
+def is_ts(path: Path, start: str, said: bool) -> bool:
+    first = next((line for _, line in numbered_lines("", start) if not line.startswith(_COMMENTS)), "")
+    return first.startswith("@") or path.suffix.lower() == ".ts" if said else bool(_TAG.match(first))
+
+
+def read_ts(path: Path, request: Request) -> Items:
+    name, labelled = printable(path), request.labelled
+    numbered = numbered_lines(name, read_series_text(path))
+    lines = ((f"{name}, line {number}", line) for number, line in numbered if not line.startswith(_COMMENTS))
     header = _read_header(name, lines, labelled)
     stamped = "timestamps" in header.on
     items: list[Item] = []
     channels, length, size, repeats = header.channels, 0, 0, 0
+    file = printable(path.name)
     for place, line in lines:
         if line.startswith("@"):
             raise DatasetError(f"{place} has a tag after @data. Keep one header, at the top of the file.")
-        fields = _BETWEEN_CHANNELS.split(line) if stamped else line.split(":")
+        fields = _BETWEEN_CHANNELS.split(line, MAX_COLUMNS + 1) if stamped else line.split(":", MAX_COLUMNS + 1)
+        if len(fields) > MAX_COLUMNS + 1:
+            raise DatasetError(f"{place} is over the limit of {MAX_COLUMNS:,} channels. Put a comma between values.")
         label = _take_label(place, fields, header, labelled)
         channels = channels or len(fields)
         if len(fields) != channels:
@@ -49,7 +72,7 @@ def read_ts(path: Path, *, day_first: bool | None, labelled: bool) -> Items:
             )
         with reading(place):
             if stamped:
-                stamps, columns = _read_pairs(place, fields, day_first)
+                stamps, columns = _read_pairs(place, fields, request.day_first)
                 times, points = np.unique(stamps, return_inverse=True)
             else:
                 columns = [_read_values(place, field) for field in fields]
@@ -68,7 +91,7 @@ def read_ts(path: Path, *, day_first: bool | None, labelled: bool) -> Items:
         repeats += met
         values = without_padding(values, place)
         times = None if times is None else times[: len(values)]
-        items.append(Item(f"{printable(path.name)}#{len(items) + 1}", values, label, times=times))
+        items.append(Item(f"{file}#{len(items) + 1}", values, label, times=times))
     if not items:
         raise DatasetError(f"{name} has no series after @data. Add some, one on each line.")
     names = [str(channel) for channel in range(items[0].values.shape[1])]
@@ -96,6 +119,7 @@ def _read_header(name: str, lines: Iterator[tuple[str, str]], labelled: bool) ->
                 raise DatasetError(f"{place}: {quoted(tag)} needs true or false after it.")
             (on.add if first == "true" else on.discard)(key)
         if key == "classlabel":
+            check_classes(name, len(words) - 1)
             classes = {label.lower(): label for label in map(label_of, words[1:]) if label}
             classes |= {label: label for label in map(label_of, words[1:]) if label}
         elif key in ("dimension", "dimensions"):
@@ -160,4 +184,5 @@ def _read_pairs(place: str, fields: list[str], day_first: bool | None) -> tuple[
     times = parse_dates(stamps, day_first) if dated else parse_numbers(stamps, ".")
     if np.isnan(times).any():
         raise DatasetError(f"{place} has a value with no time. Write each as (time,value).")
+    check_times(times, place)
     return times, columns

@@ -3,17 +3,26 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
-from foveal.data.tables.grid import BadCell, is_missing, quoted
-from foveal.data.text import normalise
+from foveal.data.tables.grid import BadCell, is_missing, read_rows_text
+from foveal.data.tables.numbers import as_label
+from foveal.data.text import check_line_length, printable, quoted
 from foveal.errors import DatasetError
 
 MAX_VALUES = 2**27
 """In a file, gaps included. Channels read at different times take far more room in memory than on disk."""
 
-_DECIMAL = re.compile(r"[-+]?\d{1,15}[.,]\d{0,30}([eE][-+]?\d\d?)?")
+MAX_LINE = 16 * 2**20  # Characters.
+MAX_TIME = 1e100
+
+
+def read_series_text(path: Path) -> str:
+    """Of a file with a whole series, or a reading, on each line."""
+    check_line_length(printable(path), text := read_rows_text(path), MAX_LINE)
+    return text
 
 
 def check_values(name: str, count: int) -> None:
@@ -39,17 +48,14 @@ def single(values: np.ndarray, place: str) -> np.ndarray:
     return values.astype(np.float32)
 
 
+def check_times(times: np.ndarray, place: str) -> None:
+    if (large := np.abs(times) > MAX_TIME).any():
+        raise DatasetError(f"{place}: the time {times[large][0]:g} is over the limit of {MAX_TIME:g}. Correct it.")
+
+
 def label_of(cell: str) -> str | None:
-    """One spelling for 1, 1.0 and 1.0000000e+00, which the archive's forms of one data set use. None for a blank."""
-    cell = cell.strip()
-    if _DECIMAL.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
-        return str(int(number))
-    return None if is_missing(cell) else normalise(cell)
-
-
-def is_fraction(cell: str) -> bool:
-    """Whether it is a number that is not whole, and so more likely a measurement than a class."""
-    return bool(_DECIMAL.fullmatch(label_of(cell) or ""))
+    """None for a blank."""
+    return None if is_missing(cell := cell.strip()) else as_label(cell)
 
 
 def in_natural_order(names: Sequence[str] | set[str]) -> list[str]:
@@ -78,6 +84,5 @@ def lay_out(
 
 def averaged(name: str, count: int) -> list[str]:
     """The note, if one is due."""
-    return [f"{name} has several readings of a channel at one time ({count:,} times). Each gives its mean."] * (
-        count > 0
-    )
+    note = f"{name} has several readings of a channel at one time ({count:,} times). Each gives its mean."
+    return [note] if count else []

@@ -12,6 +12,7 @@ from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
 
 _MOST_SYMBOLS = 30_000
+_MOST_STEPS = 1e30  # A wild time is merely far away: it must stay finite in float32.
 _UNEVEN = 0.05  # Steps of time that differ by less than this share are taken as even.
 
 
@@ -55,11 +56,9 @@ class CloudCoding:
     def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
         """Notes on items that can be read, but are unlike those of training."""
         few = [item.name for item in items if len(item.values) < (self.span or 0) / 2]
-        return (
-            [f"The model trained on {self.span:,} points of a cloud, and these have far fewer: {some(few, 3)}."]
-            if few
-            else []
-        )
+        if not few:
+            return []
+        return [f"The model trained on {self.span:,} points of a cloud, and these have far fewer: {some(few, 3)}."]
 
     def check(self, item: Item) -> None:
         if self.normals and item.values.shape[1] < 6:
@@ -121,7 +120,7 @@ class SeriesCoding:
             fill=settings.fill or ("previous" if config.model == "bixt_causal" else "linear"),
             gaps=bool(np.isnan(values).any()),
             step=step or None,
-            uneven=bool(step and np.abs(steps / step - 1).max() > _UNEVEN),
+            uneven=bool(step and np.abs(steps - step).max() > _UNEVEN * step),
             span=settings.span if config.task == "segment" else None,
         )
 
@@ -135,7 +134,8 @@ class SeriesCoding:
 
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
         named = sorted(channels) == sorted(self.channels)
-        order = [list(channels).index(name) for name in self.channels] if named else slice(None)
+        places = {name: place for place, name in enumerate(channels)}
+        order = np.array([places[name] for name in self.channels]) if named else slice(None)
         return [self._code(item, order) for item in items]
 
     def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
@@ -163,7 +163,7 @@ class SeriesCoding:
         values, seen = (values - mean) / std, np.isfinite(values)
         times = np.arange(len(values), dtype=np.float64)
         if item.times is not None and self.step and self.uneven:
-            times = (item.times - item.times[0]) / self.step
+            times = np.minimum(item.times - item.times[0], _MOST_STEPS * self.step) / self.step
         for channel in np.flatnonzero(~seen.all(0)):
             values[:, channel] = self._filled(values[:, channel], seen[:, channel], times)
         columns = [values, *[~seen] * self.gaps]
@@ -220,14 +220,12 @@ class TextCoding:
         return f"{'pairs of texts' if self.pair else 'texts'} of up to {self.length:,} {self.unit}{kinds}"
 
     def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
-        empty, unknown = (
-            [item.name for item in items if not len(item.values)],
-            sorted(set(channels) - set(self.symbols)),
-        )
-        notes = [f"These texts are empty, so their labels mean nothing: {some(empty, 3)}."] * bool(empty)
-        return notes + [f"The model does not know these symbols, and reads them all alike: {some(unknown)}."] * bool(
-            unknown
-        )
+        notes = []
+        if empty := [item.name for item in items if not len(item.values)]:
+            notes.append(f"These texts are empty, so their labels mean nothing: {some(empty, 3)}.")
+        if unknown := sorted(set(channels) - set(self.symbols)):
+            notes.append(f"The model does not know these symbols, and reads them all alike: {some(unknown)}.")
+        return notes
 
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
         known = {symbol: index for index, symbol in enumerate(self.symbols, 1)}

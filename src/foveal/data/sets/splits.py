@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foveal.config import TrainConfig
-from foveal.data.items import NOUNS, Item, Items
+from foveal.data.items import NOUNS, Item, Items, check_classes
 from foveal.data.labelled import SPLITS
 from foveal.data.splits import hold_out, notes_on_labels, shuffled, with_val_trained
 from foveal.data.text import counted, printable, some
@@ -70,7 +70,9 @@ def make_splits(data: Items, config: TrainConfig, digests: Digests) -> Items:
     noun, each, source = NOUNS[data.kind], config.task == "segment", printable(data.source)
     if "train" not in data.splits:
         raise DatasetError(f"{source} has no training data, only {' and '.join(data.splits)}. Add a train split.")
-    if len(trained := label_counts(data, "train", each=each)) < 2:
+    trained = label_counts(data, "train", each=each)
+    check_classes(source, len(data.parts if each else trained), each=each)
+    if len(trained) < 2:
         raise DatasetError(
             f"{source} has only one class to train on ({some(trained)}), and a model needs two. Add more."
         )

@@ -1,6 +1,8 @@
 """JSON and JSON Lines."""
 
+import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +10,8 @@ from foveal.data.text import numbered_lines, quoted
 from foveal.errors import DatasetError
 
 MAX_VALUES = 20_000_000
+
+_NEXT_ENTRY = re.compile(r"\s*[\[,]\s*")
 
 Pairs = list[tuple[str, Any]]
 
@@ -55,6 +59,17 @@ def parse_json_lines(name: str, text: str, example: str) -> Iterator[tuple[int, 
         if not isinstance(record := _decoded(decoder, name, written, cure, line), dict):
             raise DatasetError(f"{name}, line {line}: This is not an object. {cure}")
         yield line, record
+
+
+def first_entries(text: str, count: int) -> list[Any]:
+    """Those of a JSON list, as far as they are whole and sound. The text may stop anywhere."""
+    decoder, at = _decoder(dict, numbers=False), text.find("[")
+    entries: list[Any] = []
+    with contextlib.suppress(ValueError, RecursionError):
+        while len(entries) < count and (start := _NEXT_ENTRY.match(text, at)):
+            entry, at = decoder.raw_decode(text, start.end())
+            entries.append(entry)
+    return entries
 
 
 def _decoder(objects: Callable[[Pairs], Any], numbers: bool) -> json.JSONDecoder:

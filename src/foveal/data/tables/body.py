@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 
 from foveal.data.tables.dates import looks_like_date
-from foveal.data.tables.grid import Grid, check_size, filled, is_absent, quoted
-from foveal.data.tables.header import PROBE_ROWS, find_column, find_header, key
+from foveal.data.tables.grid import Grid, check_size, filled, is_absent
+from foveal.data.tables.header import PROBE_ROWS, Names, find_header, key
 from foveal.data.tables.numbers import looks_numeric
-from foveal.data.text import some
+from foveal.data.text import quoted, some
 from foveal.errors import DatasetError
 
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
@@ -21,11 +21,10 @@ def take_header(grid: Grid, wanted: Sequence[str]) -> list[list[str]]:
         raise DatasetError(f"{grid.name} is empty. Give a table with a header and rows.")
     index, _ = find_header(grid.rows, wanted)
     titles, grid.header = grid.rows[:index], grid.rows[index]
-    if grid.delimiter == " " and grid.header[0] == "#":
+    if grid.delimiter == " " and grid.header[0] == "#" and any(grid.header[1:]):
         grid.header = grid.header[1:]
     check_size(grid.name, columns=len(grid.header))
-    for name in wanted:
-        find_column(grid.name, grid.header, name)
+    _columns(grid, wanted)
     _leave_out(grid, range(index), "above the header")
     del grid.rows[0], grid.lines[0]
     return titles
@@ -33,7 +32,7 @@ def take_header(grid: Grid, wanted: Sequence[str]) -> list[list[str]]:
 
 def drop_repeats(grid: Grid, wanted: Sequence[str], titles: list[list[str]]) -> None:
     """Leave out comments, and the titles and headers in the middle of files that were joined end to end."""
-    columns = [find_column(grid.name, grid.header, name) for name in wanted] or range(len(grid.header))
+    columns = _columns(grid, wanted) or range(len(grid.header))
     names = {column: key(grid.header[column]) for column in columns}
     known = {tuple(title) for title in titles}
     starts = {*grid.header, *(title[0] for title in titles)}
@@ -55,8 +54,9 @@ def drop_repeats(grid: Grid, wanted: Sequence[str], titles: list[list[str]]) -> 
 
 def trim_ends(grid: Grid, wanted: Sequence[str]) -> None:
     """Leave out a row of units under the header, and the totals and notes under the data."""
-    columns = [find_column(grid.name, grid.header, name) for name in wanted]
-    measured = [column for column in columns if _holds_values(grid.rows[:PROBE_ROWS], column)]
+    columns = _columns(grid, wanted)
+    top = grid.rows[:PROBE_ROWS]
+    measured = [column for column in columns if any(_is_value(_cell(row, column)) for row in top)]
     if not measured or len(grid.header) == 1:
         return
     first = grid.rows[0]
@@ -99,6 +99,10 @@ def fit_rows(grid: Grid) -> None:
             del row[used:]
 
 
+def _columns(grid: Grid, wanted: Sequence[str]) -> list[int]:
+    return list(map(Names(grid.name, grid.header).one, wanted))
+
+
 def _cure(grid: Grid) -> str:
     if grid.delimiter == ",":
         return "Put quotes around cells with a comma, such as a decimal comma, or save the table with semicolons."
@@ -128,10 +132,6 @@ def _cell(row: list[str], column: int) -> str:
 
 def _is_value(cell: str) -> bool:
     return looks_numeric(cell) or looks_like_date(cell)
-
-
-def _holds_values(rows: list[list[str]], column: int) -> bool:
-    return any(_is_value(_cell(row, column)) for row in rows)
 
 
 def _is_comment(row: list[str], width: int) -> bool:

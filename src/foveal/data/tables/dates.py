@@ -7,7 +7,8 @@ from datetime import UTC, date, datetime
 
 import numpy as np
 
-from foveal.data.tables.grid import BadCell, is_absent, quoted
+from foveal.data.tables.grid import BadCell, is_absent
+from foveal.data.text import quoted
 
 _EPOCH, _EPOCH_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 _MONTH_NAMES = (

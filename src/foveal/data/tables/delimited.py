@@ -1,15 +1,14 @@
 """Tables in text files."""
 
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
+from foveal.data.syntax.rows import DELIMITERS, Row, cut, first_rows, stated_delimiter
 from foveal.data.tables.body import drop_repeats, fit_rows, take_header, trim_ends
-from foveal.data.tables.cutting import DELIMITERS, cut, stated_delimiter
-from foveal.data.tables.grid import Grid, check_size
+from foveal.data.tables.grid import Grid, check_cells, read_rows_text
 from foveal.data.tables.header import PROBE_ROWS, find_header, usual_width
 from foveal.data.tables.numbers import looks_numeric
-from foveal.data.text import printable, read_text
+from foveal.data.text import decode_start, printable, read_start
 from foveal.errors import DatasetError
 
 _PROBE_CHARACTERS = 2**18
@@ -17,19 +16,14 @@ _PROBE_CHARACTERS = 2**18
 
 def read_delimited(path: Path, wanted: Sequence[str]) -> Grid:
     name = printable(path)
-    text, delimiter = stated_delimiter(read_text(path))
-    lines = text.count("\n")
-    check_size(name, rows=lines - 1)
-    delimiter = delimiter or max(DELIMITERS, key=lambda delimiter: _fit(name, text, delimiter, wanted))
-    if delimiter != " ":  # Runs of spaces say nothing of the count of cells.
-        check_size(name, cells=text.count(delimiter) + lines)
-    grid, cells = Grid(name, [], [], delimiter), 0
+    text, stated = stated_delimiter(read_rows_text(path, quotes=True))
+    top = text[:_PROBE_CHARACTERS]
+    delimiter = stated or max(DELIMITERS, key=lambda mark: _fit(first_rows(top, mark, PROBE_ROWS), mark, wanted))
+    check_cells(name, text, delimiter)
+    grid = Grid(name, [], [], delimiter)
     for line, row in cut(name, text, delimiter):
         grid.lines.append(line)
         grid.rows.append(row)
-        cells += len(row)
-        if line % 1024 == 0:
-            check_size(name, cells=cells)
     titles = take_header(grid, wanted)
     if '"' in text:
         _check_quotes(grid, delimiter)
@@ -44,13 +38,20 @@ def read_delimited(path: Path, wanted: Sequence[str]) -> Grid:
     return grid
 
 
-def _fit(name: str, text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, bool]:
+def top_of_delimited(path: Path, wanted: Sequence[str]) -> Grid:
+    """The first rows, with the header among them."""
+    text, stated = stated_delimiter(decode_start(read_start(path, _PROBE_CHARACTERS)))
+    readings = {mark: first_rows(text, mark, PROBE_ROWS) for mark in stated or DELIMITERS}
+    # The names are only likely ones, which the words of a title may be too.
+    dividing = [mark for mark, rows in readings.items() if rows and usual_width([row for _, row in rows]) > 1]
+    delimiter = max(dividing or readings, key=lambda mark: _fit(readings[mark], mark, wanted))
+    rows = readings[delimiter]
+    return Grid(printable(path), [cells for _, cells in rows], [line for line, _ in rows], delimiter)
+
+
+def _fit(top: list[Row], delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, bool]:
     """How well a delimiter sets the wanted names apart. Spaces also occur inside cells, so they are the last resort."""
-    try:
-        rows = [row for _, row in islice(cut(name, text[:_PROBE_CHARACTERS], delimiter), PROBE_ROWS)]
-    except DatasetError:
-        rows = []
-    if not rows:
+    if not (rows := [row for _, row in top]):
         return 0, False, False
     index, matches = find_header(rows, wanted)
     named, width = len(rows[index]), usual_width(rows)

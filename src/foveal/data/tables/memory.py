@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.tables.grid import Grid, as_text, check_size
+from foveal.data.tables.grid import Grid, as_text, check_size, is_typed
 from foveal.data.text import counted
 from foveal.errors import DatasetError
 
@@ -36,9 +36,11 @@ def read_memory(source: Any) -> Grid:
                 f"{len(leading):,}. Give one value for each row."
             )
     check_size(_NAME, rows=len(leading), columns=len(columns))
-    rows = list(map(list, zip(*(_texts(values) for _, values in columns), strict=True)))
+    stored = [_plain(values) for _, values in columns]
+    rows = list(map(list, zip(*(map(as_text, values) for values in stored), strict=True)))
     lines = [line for line, row in enumerate(rows, 1) if any(row)]
     grid = Grid(_NAME, list(filter(any, rows)), lines, header=[as_text(name) for name, _ in columns])
+    grid.typed = {column for column, values in enumerate(stored) if any(map(is_typed, values))}
     if len(lines) < len(rows):
         grid.notes.append(f"Left out {counted(len(rows) - len(lines), 'empty row')} of {_NAME}.")
     return grid
@@ -48,7 +50,7 @@ def _is_flat(values: Any) -> bool:
     return isinstance(values, Collection) and getattr(values, "ndim", 1) == 1
 
 
-def _texts(values: Any) -> list[str]:
+def _plain(values: Any) -> Collection[Any]:
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":  # tolist would turn nanoseconds into integers.
         values = np.datetime_as_string(values)
-    return list(map(as_text, values.tolist() if hasattr(values, "tolist") else values))
+    return values.tolist() if hasattr(values, "tolist") else values

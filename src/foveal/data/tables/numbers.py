@@ -5,11 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
 from foveal.data.tables.grid import BadCell, is_absent
+from foveal.data.text import normalise
 
 _VOTES = 1000
 _FORMS = {
@@ -18,6 +20,7 @@ _FORMS = {
 }
 _TWO_WAYS = re.compile(r"[-+−–]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[<>≤≥~($€£¥ +-]*([\d.,' ]*\d) ?[-)%€$£°]?")
+_DECIMAL = re.compile(r"[-+]?\d{1,15}[.,]\d{0,30}([eE][-+]?\d\d?)?")
 _MARK_NAMES = {".": "point", ",": "comma"}
 
 
@@ -44,6 +47,18 @@ def looks_numeric(cell: str) -> bool:
     return bool(_marks(decorated[1] if decorated else cell))
 
 
+def as_label(cell: str) -> str:
+    """One spelling for 1, 1.0 and 1.0000000e+00, since a gap in a column makes pandas write whole numbers so."""
+    if _DECIMAL.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+        return str(int(number))
+    return normalise(cell)
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether it is a number that is not whole, and so more likely a measurement than a class."""
+    return bool(_DECIMAL.fullmatch(as_label(cell.strip())))
+
+
 def proven_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark of most cells that can be read in one way only, as 1,5 can and 1,500 cannot."""
     readings = (_marks(cell) for cell in cells if ("." in cell or "," in cell) and not _TWO_WAYS.fullmatch(cell))
@@ -66,9 +81,14 @@ def undecided(cell: str) -> BadCell:
 
 
 def parse_numbers(cells: Sequence[str], mark: str) -> np.ndarray:
+    if mark == ".":  # Most columns need nothing but float, which is many times quicker than the patterns.
+        with suppress(ValueError):
+            plain = np.fromiter(map(float, cells), np.float64, len(cells))
+            if not np.isinf(plain).any() and "_" not in "".join(cells):
+                return plain
     values = []
     for cell in cells:
-        try:  # Most cells need nothing but float, which is many times quicker than the patterns.
+        try:
             value = float(cell if mark == "." else cell.replace(".", "?").replace(",", "."))
         except ValueError:
             value = _parse(cell, mark)

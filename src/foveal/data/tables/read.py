@@ -1,25 +1,21 @@
 """Choose the reader for a table."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from foveal.data.tables.delimited import read_delimited
+from foveal.data.bulk import without_collection
+from foveal.data.tables.body import drop_repeats, fit_rows, take_header, trim_ends
+from foveal.data.tables.delimited import read_delimited, top_of_delimited
+from foveal.data.tables.formats import not_read, stored_grid
 from foveal.data.tables.grid import Grid
+from foveal.data.tables.header import find_header
 from foveal.data.tables.memory import read_memory
 from foveal.data.tables.table import Table
-from foveal.data.tables.workbook import read_workbook
-from foveal.data.text import printable
-from foveal.errors import DatasetError
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xlsx", ".xlsm")
-
-_OTHER_SUFFIXES = (".ods", ".numbers", ".xlsb", ".parquet", ".feather", ".json", ".geojson", ".shp", ".dbf", ".gpkg")
-_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
+@without_collection()
 def read_table(source: Any, wanted: Sequence[str]) -> Table:
     """Read a table that must have the columns `wanted`.
 
@@ -31,17 +27,18 @@ def read_table(source: Any, wanted: Sequence[str]) -> Table:
     return Table(_read_file(Path(source), wanted) if is_path else read_memory(source), wanted)
 
 
+def top_rows(path: Path, wanted: Sequence[str]) -> list[list[str]]:
+    """A file's header and the first rows under it, to learn its columns by. It need not have all the names `wanted`."""
+    rows = (stored_grid(path, wanted, top=True) or top_of_delimited(path, wanted)).rows
+    return rows[find_header(rows, wanted)[0] :] if rows else []
+
+
 def _read_file(path: Path, wanted: Sequence[str]) -> Grid:
-    name, suffix = printable(path), path.suffix.lower()
-    if suffix in _OTHER_SUFFIXES:
-        raise DatasetError(f"{name}: {suffix} files cannot be read. Save the table as .csv or .xlsx.")
-    if suffix in (".zip", ".gz", ".bz2", ".xz"):
-        raise DatasetError(f"{name} is compressed. Unpack it, and give the table inside.")
-    # The contents decide, since many programs export text under the name .xls.
-    start = b""
-    if os.path.isfile(path):  # A pipe can be read only once.
-        with contextlib.suppress(OSError), open(path, "rb") as file:  # Reading the text reports the error.
-            start = file.read(4)
-    if start == _OLD_OFFICE:
-        raise DatasetError(f"{name} is an old .xls workbook, or has a password. Save it as .csv, or .xlsx with none.")
-    return read_workbook(path, wanted) if start == _ZIP else read_delimited(path, wanted)
+    if path.suffix.lower() in (".json", ".jsonl"):
+        raise not_read(path)
+    if (grid := stored_grid(path, wanted)) is None:
+        return read_delimited(path, wanted)
+    drop_repeats(grid, wanted, take_header(grid, wanted))
+    trim_ends(grid, wanted)
+    fit_rows(grid)
+    return grid

@@ -9,11 +9,12 @@ from typing import Literal
 
 import numpy as np
 
+from foveal.data.item_layouts import not_a_split, split_of
 from foveal.data.tables.dates import has_short_year, is_compact_date, is_day_count, looks_like_date, parse_dates
-from foveal.data.tables.grid import BadCell, Grid, is_absent, is_missing, quoted
-from foveal.data.tables.header import columns_named, find_column, key
+from foveal.data.tables.grid import BadCell, Grid, is_absent, is_missing
+from foveal.data.tables.header import Names, key
 from foveal.data.tables.numbers import looks_numeric, parse_numbers, proven_mark, two_way_cell, undecided
-from foveal.data.text import normalise, some
+from foveal.data.text import normalise, quoted, some
 from foveal.errors import DatasetError
 
 Kind = Literal["number", "date", "text"]
@@ -36,6 +37,10 @@ class Table:
         self._grid = grid
         self.name, self.header, self.notes = grid.name, grid.header, grid.notes
         self.rows, self.lines = grid.rows, grid.lines
+        self._names = Names(grid.name, grid.header)
+        # The first such row of each column.
+        rows = set(grid.lines) if grid.uncalculated else ()
+        self._uncalculated = {column: line for line, column in sorted(grid.uncalculated, reverse=True) if line in rows}
         columns = [self._column(name) for name in wanted]
         if not self.rows:
             raise DatasetError(f"{self.name} has a header but no rows of data. Add some.")
@@ -62,7 +67,7 @@ class Table:
         return "," in read or ("." not in read and (self._proven_marks or usual) == {","})
 
     def has(self, name: str) -> bool:
-        return bool(columns_named(self.header, name))
+        return bool(self._names.all(name))
 
     def spelling(self, name: str) -> str:
         return self.header[self._column(name)]
@@ -86,12 +91,24 @@ class Table:
         """In Unicode NFC, with "" where one is missing."""
         return list(map(_text, self._cells(self._column(name))))
 
+    def splits(self, name: str, *, blank: str | None = None) -> list[str]:
+        """As train, val or test. An empty cell stands for `blank`, if that is given."""
+        texts = self.texts(name)
+        splits = {text: split_of(text) if text else blank for text in dict.fromkeys(texts)}
+        for text, split in splits.items():
+            if split is None:
+                raise not_a_split(self.place(texts.index(text), name), text)
+        return [splits[text] or "" for text in texts]
+
+    def place(self, row: int, name: str | None = None) -> str:
+        """For a message: the file, the line and perhaps the column."""
+        return self._grid.place(row) + ("" if name is None else f", column {quoted(name)}")
+
     def _column(self, name: str) -> int:
-        column = find_column(self.name, self.header, name)
-        formulas = {line for line, at in self._grid.uncalculated if at == column}
-        if formulas and (lines := formulas.intersection(self.lines)):
+        column = self._names.one(name)
+        if line := self._uncalculated.get(column):
             raise DatasetError(
-                f"{self.name}, row {min(lines)}, column {self.header[column]!r}: the formula has no saved result. "
+                f"{self.name}, row {line}, column {quoted(self.header[column])}: the formula has no saved result. "
                 "Open the workbook in a spreadsheet program, calculate it and save it."
             )
         return column
@@ -101,7 +118,7 @@ class Table:
 
     def _place(self, column: int, cell: str) -> str:
         index = next(index for index, row in enumerate(self.rows) if row[column] == cell)
-        return f"{self._grid.place(index)}, column {self.header[column]!r}: {quoted(cell)}"
+        return f"{self.place(index, self.header[column])}: {quoted(cell)}"
 
     @contextmanager
     def _reading(self, column: int) -> Iterator[list[str]]:
@@ -138,7 +155,8 @@ class Table:
             comma = two_way_cell(cells, ",") if mark != "," else None
             point = two_way_cell(cells, ".") if mark != "." else None
             if point and self._grid.delimiter is None:
-                if mark or comma:  # A stored number has a decimal point, but a text beside it need not.
+                # A stored number has a decimal point, but a text need not.
+                if mark or comma or (column in self._grid.typed and "," in self._proven_marks):
                     raise undecided(comma or point)
                 mark = "."
             elif mark is None and (doubtful := comma or point):
@@ -181,8 +199,8 @@ class Table:
                 spellings.setdefault(key(text).rstrip("."), []).append(text)
             if alike := [" and ".join(map(quoted, texts[:3])) for texts in spellings.values() if len(texts) > 1]:
                 self.notes.append(
-                    f"{self.name}, column {self.header[column]!r}: these look alike but count as different values: "
-                    f"{some(alike, 3)}."
+                    f"{self.name}, column {quoted(self.header[column])}: these look alike but count as different "
+                    f"values: {some(alike, 3)}."
                 )
 
 

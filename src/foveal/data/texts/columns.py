@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foveal.data.labelled import split_named
-from foveal.data.tables.grid import filled, quoted
-from foveal.data.tables.header import columns_named, find_column, key
+from foveal.data.tables.grid import filled
+from foveal.data.tables.header import Names, has_column, key, listed
 from foveal.data.text import some
 from foveal.errors import ConfigError, DatasetError
 
@@ -47,10 +46,6 @@ class Wanted:
         return [*(self.columns or usual), *(_LABELS if self.target is None else [self.target])]
 
 
-def split_of(name: str) -> str | None:
-    return "val" if name.strip().lower() in ("dev", "eval") else split_named(name)
-
-
 def likely_texts(header: Sequence[str], *, listops: bool = False) -> list[list[str]]:
     """Each column, or pair of columns, with a usual name. Outside ListOps, "Source" says where a row is from."""
     names = {key(cell): cell for cell in header}
@@ -67,36 +62,27 @@ def likely_labels(header: Sequence[str]) -> list[str]:
 
 def text_columns(name: str, header: Sequence[str], wanted: Wanted, *, listops: bool) -> list[int]:
     if wanted.columns:
-        return [_named(name, header, column, "--text.columns") for column in wanted.columns]
+        return [Names(name, header).one(column, "--text.columns") for column in wanted.columns]
     others = [cell for cell in filled(header) if wanted.target is None or key(cell) != key(wanted.target)]
     found = likely_texts(others, listops=listops)
     if len(found) != 1:
         raise _unclear(name, header, "text", [" with ".join(names) for names in found], "--text.columns")
-    return [find_column(name, header, column) for column in found[0]]
+    return [Names(name, header).one(column) for column in found[0]]
 
 
 def label_column(name: str, header: Sequence[str], wanted: Wanted, texts: list[int], *, needed: bool) -> int | None:
     if wanted.target is not None:
-        present = needed or columns_named(header, wanted.target)
-        return _named(name, header, wanted.target, "--target") if present else None
+        present = needed or has_column(header, wanted.target)
+        return Names(name, header).one(wanted.target, "--target") if present else None
     found = likely_labels([cell for column, cell in enumerate(header) if column not in texts])
     if len(found) == 1:
-        return find_column(name, header, found[0])
+        return Names(name, header).one(found[0])
     if needed:
         raise _unclear(name, header, "label", found, "--target")
     return None
 
 
-def _named(name: str, header: Sequence[str], column: str, flag: str) -> int:
-    try:
-        return find_column(name, header, column)
-    except DatasetError as error:
-        raise DatasetError(f"{error} The name comes from {flag}.") from None
-
-
 def _unclear(name: str, header: Sequence[str], what: str, found: list[str], flag: str) -> DatasetError:
     problem = f"more than one column that may hold the {what} ({some(found)})" if found else f"no usual {what} column"
     cure = "" if found else ", or add a header if those are data"
-    return DatasetError(
-        f"{name} has {problem}. Its columns are {some(map(quoted, filled(header)), 30)}. Name one with {flag}{cure}."
-    )
+    return DatasetError(f"{name} has {problem}. Its columns are {listed(header)}. Name one with {flag}{cure}.")

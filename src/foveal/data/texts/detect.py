@@ -1,6 +1,5 @@
 """Tell labelled texts from other data, by a look at the first rows or files."""
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
@@ -8,16 +7,17 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from foveal.data.files import is_hidden, is_image_name
+from foveal.data.files import is_hidden, is_image_name, is_output
+from foveal.data.item_layouts import split_of
 from foveal.data.tables.grid import is_missing
 from foveal.data.tables.header import key
 from foveal.data.tables.numbers import looks_numeric
-from foveal.data.text import likely_encodings
-from foveal.data.texts.columns import Wanted, likely_labels, likely_texts, split_of
+from foveal.data.text import decode_start, read_start
+from foveal.data.texts.columns import Wanted, likely_labels, likely_texts
 from foveal.data.texts.encoding import is_listops
 from foveal.data.texts.folders import is_txt, split_tables, unwrapped
-from foveal.data.texts.formats import NESTED, SUFFIXES, open_sheet
-from foveal.data.texts.sheet import PROBE_ROWS
+from foveal.data.texts.formats import SUFFIXES, open_sheet
+from foveal.data.texts.sheet import NESTED, PROBE_ROWS
 from foveal.errors import DatasetError
 
 _IMAGE_COLUMNS = {"image", "img", "imageid", "imgid", "imagepath", "imgpath", "imagename", "imagefile", "photo"}
@@ -64,7 +64,7 @@ def _has_class_folders(root: Path) -> bool:
             paths = sorted(Path(entry) for entry in islice(scan, _MAX_ENTRIES) if not is_hidden(entry.name))
         if folder != root and any(is_image_name(path.name) for path in paths):
             return False
-        pending += filter(os.path.isdir, paths)
+        pending += (path for path in paths if os.path.isdir(path) and not is_output(path))
         if any(not split_of(part) for part in folder.relative_to(root).parts):
             files = list(filter(os.path.isfile, paths))
             texts = list(filter(is_txt, files))
@@ -74,9 +74,7 @@ def _has_class_folders(root: Path) -> bool:
 
 
 def _starts_with_words(path: Path) -> bool:
-    with open(path, "rb") as file:
-        raw = file.read(2048)
-    text = codecs.decode(raw, likely_encodings(raw)[0], "replace")
+    text = decode_start(read_start(path, 2048))
     return sum(map(str.isalpha, text)) > 2 * sum(map(str.isdigit, text)) or is_listops(text)
 
 

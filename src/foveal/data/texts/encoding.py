@@ -72,9 +72,10 @@ class Encoder:
             if start and start[1]:
                 text = " ".join(text.replace("(", " ").replace(")", " ").split())
             if self.unit == "symbols":
-                words, codes = text.split(), self._codes
-                self._count(len(words))
-                return np.array([codes.setdefault(word, len(codes)) for word in words[: self.length]], np.uint32)
+                words, codes = text.split(None, self.length), self._codes
+                rest = words.pop() if len(words) > self.length else ""
+                self._count(len(words) + sum(1 for _ in re.finditer(r"\S+", rest)))
+                return np.array([codes.setdefault(word, len(codes)) for word in words], np.uint32)
             data = text.encode()
         self._count(len(data))
         return np.frombuffer(data, np.uint8)[: self.length].copy()  # A view would keep the whole text alive.

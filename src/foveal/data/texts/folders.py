@@ -1,15 +1,16 @@
 """Find the tables of a folder's splits, or its .txt files and their classes."""
 
 import os
-import re
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.files import is_hidden, list_folder, subfolders
-from foveal.data.labelled import SPLITS
-from foveal.data.tables.header import columns_named
+from foveal.data.files import is_hidden, is_output, list_folder, naming_os_errors, subfolders
+from foveal.data.item_layouts import class_layout, split_and_class, split_depth, split_of
+from foveal.data.labelled import SPLITS, words_in
+from foveal.data.tables.header import has_column
 from foveal.data.text import counted, normalise, printable, some
-from foveal.data.texts.columns import Wanted, likely_labels, likely_texts, split_of
+from foveal.data.texts.columns import Wanted, likely_labels, likely_texts
 from foveal.data.texts.formats import SUFFIXES, open_sheet
 from foveal.errors import DatasetError
 
@@ -34,25 +35,23 @@ def is_plain(path: Path, wanted: Wanted) -> bool:
         return True
     header = sheet.header
     if wanted.columns:
-        texts = all(columns_named(header, name) for name in wanted.columns)
+        texts = all(has_column(header, name) for name in wanted.columns)
     else:
         texts = bool(likely_texts(header, listops=True))
-    labels = columns_named(header, wanted.target) if wanted.target else likely_labels(header)
+    labels = has_column(header, wanted.target) if wanted.target else bool(likely_labels(header))
     # Between commas, one usual name may as well be a word of prose.
     return not (texts and (labels or sheet.delimiter in ("\t", None)))
 
 
 def split_tables(folder: Path, wanted: Wanted) -> dict[str, list[Path]]:
     """The files named for each split, such as `dev.tsv` and `basic_val.tsv`. A bare name wins over longer ones."""
-    try:
+    with naming_os_errors():
         names = sorted(name for name in os.listdir(folder) if name.lower().endswith(SUFFIXES))
-    except OSError as error:
-        raise DatasetError(f"Cannot list {printable(folder)}: {error.strerror}. Check its permissions.") from error
     found: dict[str, list[Path]] = {split: [] for split in SPLITS}
     for name in names:
         if is_hidden(name) or name.startswith("~$"):  # Excel's mark on a file that is open.
             continue
-        splits = {split for word in re.findall("[a-z]+", name.lower()) if (split := split_of(word))}
+        splits = {split for word in words_in(name) if (split := split_of(word))}
         if len(splits) == 1 and os.path.isfile(folder / name) and not is_plain(folder / name, wanted):
             found[splits.pop()].append(folder / name)
     return {split: [p for p in paths if split_of(p.stem)] or paths for split, paths in found.items() if paths}
@@ -63,17 +62,12 @@ def text_files(folder: Path, notes: list[str], *, labelled: bool) -> tuple[str, 
     listing = list_folder(folder)
     others = [*listing.images, *(path for path in listing.ignored if not is_hidden(path.name))]
     places = {path: path.relative_to(folder).parts[:-1] for path in others if is_txt(path)}
-    nested = [parts for parts in places.values() if parts]
-    layout, at, split_at = "class folders", 0, None
-    if any(split_of(parts[0]) for parts in nested):
-        layout, at, split_at = "split/class folders", 1, 0
-    elif nested and all(len(parts) > 1 and split_of(parts[1]) for parts in nested):
-        layout, split_at = "class/split folders", 1
+    depth = split_depth(places.values())
     files, strays = [], []
-    for path, parts in places.items():
-        split = "train" if split_at is None else split_of(parts[split_at]) if parts else None
+    for path, names in places.items():
+        split, label = split_and_class(names, depth)
         # IMDb keeps its reviews with no label in "unsup", beside the classes.
-        label = normalise(parts[at]) if split and len(parts) > at and parts[at] != "unsup" else None
+        label = normalise(label) if label and label != "unsup" and (split or depth != 0) else None
         if label or not labelled:
             files.append(TextFile(path, split or "train", label))
         else:
@@ -84,17 +78,19 @@ def text_files(folder: Path, notes: list[str], *, labelled: bool) -> tuple[str, 
             f"{printable(folder)} has no {'labelled ' * labelled}texts. Give a table or JSON Lines file, a folder with "
             f"such files named train, val and test, or {wish}."
         )
+    if depth and (loose := [file.path for file in files if not split_and_class(places[file.path], depth)[0]]):
+        notes.append(f"Took for training {counted(len(loose), 'file')} in no split folder: {some(loose, 3)}.")
     if strays:
         notes.append(f"Left out {counted(len(strays), '.txt file')} in no class: {some(strays, 3)}.")
     if rest := [path.relative_to(folder) for path in others if path not in places]:
         notes.append(f"Ignored {counted(len(rest), 'file')} not named .txt: {some(rest, 3)}.")
-    return layout if any(file.label for file in files) else "text files", files
+    return class_layout(depth) if any(file.label for file in files) else "text files", files
 
 
 def unwrapped(folder: Path) -> Path:
     """The data's own folder, where unpacking an archive has put it alone inside another."""
     try:
-        [name] = (name for name in os.listdir(folder) if not is_hidden(name))
+        [name] = islice((x for x in os.listdir(folder) if not (is_hidden(x) or is_output(folder / x))), 2)
         inner = folder / name
         return inner if not split_of(name) and (len(subfolders(inner)) > 1 or split_tables(inner, Wanted())) else folder
     except (OSError, ValueError):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from foveal.data.tables.grid import quoted
-from foveal.data.text import printable
-from foveal.data.texts.delimited import unquoted
+from foveal.data.syntax.rows import Row, unquoted
+from foveal.data.text import decode_start, likely_encodings, printable, quoted
+from foveal.data.texts.columns import Wanted
 from foveal.data.texts.encoding import is_listops
-from foveal.data.texts.sheet import PROBE_ROWS, Row, Sheet, fitted
+from foveal.data.texts.sheet import PROBE_ROWS, Sheet, fitted
 from foveal.errors import DatasetError
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -19,8 +19,8 @@ _PAIR_START = re.compile(r"""\s*+[01](\.0)?\t[^\t\n]*+\t[^\t\n]*+\t"?b['"]""")
 _ESCAPES = r"""(?:[^\\]++|\\[\\'"nrt]|\\x[0-9a-fA-F]{2})*+"""
 
 
-def lra_sheet(path: Path, top: str, encoding: str) -> Sheet | None:
-    """The rows of a file that starts with `top`, if it is in one of the two formats."""
+def lra_sheet(path: Path, start: bytes, wanted: Wanted, probe: bool) -> Sheet | None:
+    top, encoding = decode_start(start), likely_encodings(start)[0]
     header, *lines = top.split("\n", PROBE_ROWS)[:PROBE_ROWS]
     if header.rstrip() == "Source\tTarget" and any(is_listops(line.partition("\t")[0]) for line in lines):
         sheet = Sheet(printable(path), "ListOps", ["Source", "Target"], [])
@@ -42,7 +42,7 @@ def _rows(path: Path, encoding: str) -> Iterator[Row]:
             for line, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(text) > MAX_LINE:
                     raise DatasetError(f"{name}, line {line} is over the limit of {MAX_LINE // 2**20} MiB. Shorten it.")
-                yield line, [unquoted(cell) for cell in text.lstrip("\ufeff").rstrip("\n").split("\t")]
+                yield line, [unquoted(cell) for cell in text.lstrip("\ufeff").rstrip("\n").split("\t", 100)]
     except OSError as error:
         raise DatasetError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:

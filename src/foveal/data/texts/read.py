@@ -1,26 +1,29 @@
 """Read texts and their labels, from any of the layouts."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
-from foveal.data.items import Item, Items
+from foveal.data.bulk import without_collection
+from foveal.data.item_layouts import SPLIT_COLUMNS, not_a_split, split_of
+from foveal.data.items import Item, Items, check_classes
 from foveal.data.labelled import SPLITS
-from foveal.data.list_rows import SPLIT_COLUMNS
-from foveal.data.tables.grid import is_missing, quoted
+from foveal.data.syntax.rows import Row
+from foveal.data.tables.grid import is_missing
 from foveal.data.tables.header import key
-from foveal.data.text import counted, normalise, printable, read_text, some
-from foveal.data.texts.columns import Wanted, label_column, split_of, text_columns
+from foveal.data.tables.numbers import as_label
+from foveal.data.text import counted, normalise, printable, quoted, read_text, some
+from foveal.data.texts.columns import Wanted, label_column, text_columns
 from foveal.data.texts.encoding import Encoder, Unit, is_expression, is_listops
 from foveal.data.texts.folders import TextFile, is_plain, split_tables, text_files, unwrapped
-from foveal.data.texts.formats import NESTED, open_sheet
-from foveal.data.texts.sheet import PROBE_ROWS, Row, Sheet
+from foveal.data.texts.formats import open_sheet
+from foveal.data.texts.sheet import NESTED, PROBE_ROWS, Sheet
 from foveal.errors import DatasetError
 
 
+@without_collection()
 def read_texts(
     path: str | os.PathLike[str],
     *,
@@ -98,8 +101,6 @@ class _Reader:
         for file in files:
             name = normalise(file.path.relative_to(folder).as_posix())
             try:
-                if not os.path.isfile(file.path):  # Opening a pipe would wait for ever.
-                    raise DatasetError(f"There is no file at {printable(file.path)}. Check the path.")
                 text = read_text(file.path)
             except DatasetError:
                 if not self.labelled:
@@ -128,7 +129,7 @@ class _Reader:
         self.encoder.choose_unit(cells[texts[0]] for _, cells in top)
         used = [*texts, *([] if target is None else [target])]
         by = _split_column(sheet, top, used) if self.labelled and split is None else None
-        file = normalise(path.name)
+        file, classes = normalise(path.name), set()
         for line, cells in chain(top, rows):
             for column in used:
                 if cells[column] == NESTED or (line, column) in sheet.uncalculated:
@@ -139,12 +140,12 @@ class _Reader:
                     "[MAX 2 9 ]. Correct the line, or remove it."
                 )
             label = None if target is None else _label(cells[target])
+            if self.labelled and label is not None and label not in classes:
+                classes.add(label)
+                check_classes(sheet.name, len(classes))
             own = split if by is None else split_of(cells[by])
             if by is not None and own is None and label and all(cells[column] for column in texts):
-                raise DatasetError(
-                    f"{sheet.name}, line {line}: {quoted(cells[by])} in the column {sheet.header[by]!r} is not a "
-                    "split. Write train, val or test, or rename the column."
-                )
+                raise not_a_split(f"{sheet.name}, {sheet.unit} {line}, column {quoted(sheet.header[by])}", cells[by])
             self._add(own or "train", f"{file}:{line}", [cells[column] for column in texts], label)
         self.notes += sheet.notes
         if not top:
@@ -172,10 +173,10 @@ class _Reader:
 
 
 def _label(cell: str) -> str | None:
-    """A sign alone, such as "-", is a class. A gap in a column makes pandas write the class 1 as 1.0."""
+    """A sign alone, such as "-", is a class."""
     if not cell or (is_missing(cell) and any(map(str.isalpha, cell))):
         return None
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0+", cell)) else normalise(cell)
+    return normalise(cell) if "," in cell else as_label(cell)  # A comma may join two classes.
 
 
 def _split_column(sheet: Sheet, top: list[Row], used: list[int]) -> int | None:
@@ -193,4 +194,4 @@ def _unusable(sheet: Sheet, line: int, column: int, cell: str) -> DatasetError:
         if cell == NESTED
         else "a formula with no saved result. Open the workbook in a spreadsheet program, and save it"
     )
-    return DatasetError(f"{sheet.name}, line {line}: {sheet.header[column]!r} holds {problem}.")
+    return DatasetError(f"{sheet.name}, {sheet.unit} {line}: {quoted(sheet.header[column])} holds {problem}.")

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from foveal.data.tables.grid import check_size, filled, quoted
+from foveal.data.syntax.rows import Row
+from foveal.data.tables.grid import check_size, filled
 from foveal.data.tables.header import find_header, key
-from foveal.data.text import counted, some
+from foveal.data.text import counted, quoted, some
 from foveal.data.texts.columns import Wanted
 from foveal.errors import DatasetError
 
 PROBE_ROWS = 50
-
-Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
+PROBE_BYTES = 2**21
+NESTED = "\0nested"  # The cell for a list or object in JSON, which is an error only in a column that is read.
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     uncalculated: set[tuple[int, int]] = field(default_factory=set)  # Line and column of formulas with no result.
     delimiter: str | None = None
+    unit: str = "line"  # What the rows' numbers count.
 
 
 def header_index(rows: Sequence[Row], wanted: Wanted) -> tuple[int, int]:
@@ -36,8 +39,10 @@ def header_index(rows: Sequence[Row], wanted: Wanted) -> tuple[int, int]:
     return index, matches
 
 
-def under_header(name: str, layout: str, rows: list[Row], wanted: Wanted) -> Sheet:
-    top = [row for row in rows[:1000] if any(row[1])]
+def under_header(name: str, layout: str, rows: Iterable[Row], wanted: Wanted) -> Sheet:
+    rows = iter(rows)
+    first = list(islice(rows, 1000))
+    top = [row for row in first if any(row[1])]
     if not top:
         raise DatasetError(f"{name} is empty. Give a table with a header and rows.")
     index, _ = header_index(top, wanted)
@@ -46,11 +51,20 @@ def under_header(name: str, layout: str, rows: list[Row], wanted: Wanted) -> She
     if index:
         sample = quoted(" ".join(filled(top[0][1])))
         sheet.notes.append(f"Left out {counted(index, 'line')} above the header of {name}: {sample}.")
-    body = [row for row in rows if row[0] > start]
-    while body and not any(body[-1][1]):
-        body.pop()
-    sheet.rows = fitted(sheet, body)
+    sheet.rows = fitted(sheet, _without_empty_end(chain((row for row in first if row[0] > start), rows)))
     return sheet
+
+
+def _without_empty_end(rows: Iterable[Row]) -> Iterator[Row]:
+    empty: list[int] = []
+    for row in rows:
+        if not any(row[1]):
+            empty.append(row[0])
+            continue
+        if empty:
+            yield from ((line, [""]) for line in empty)
+            empty = []
+        yield row
 
 
 def fitted(sheet: Sheet, rows: Iterable[Row]) -> Iterator[Row]:
@@ -59,7 +73,8 @@ def fitted(sheet: Sheet, rows: Iterable[Row]) -> Iterator[Row]:
     width = max(column for column, cell in enumerate(header) if cell) + 1
     short, repeats = [], []
     for count, (line, cells) in enumerate(rows, 1):
-        check_size(sheet.name, rows=count, columns=width)
+        if count % 1024 == 1:
+            check_size(sheet.name, rows=count, columns=width)
         if width > 1 and not any(cells):
             continue
         if width > 1 and cells[:width] == header[:width]:

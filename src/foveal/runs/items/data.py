@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import TrainConfig
+from foveal.data.bulk import without_collection
 from foveal.data.clouds import read_clouds
 from foveal.data.items import NOUNS, Item, Items
 from foveal.data.series import read_series
@@ -59,11 +60,8 @@ def labelled_for(data: Items, task: str | None, *, fixed: bool = False) -> tuple
 
     The task is `fixed` if a trained model has it.
     """
-    items, noun, source = (
-        [item for split in data.splits.values() for item in split],
-        NOUNS[data.kind],
-        printable(data.source),
-    )
+    items = [item for split in data.splits.values() for item in split]
+    noun, source = NOUNS[data.kind], printable(data.source)
     whole, each = (any(getattr(item, key) is not None for item in items) for key in ("label", "labels"))
     if task is None and whole and each and data.kind == "clouds":
         raise ConfigError(
@@ -118,6 +116,7 @@ class ItemData(NamedTuple):
         return f"{counted(len(self.counts), 'class')}{per} in {self.items.layout}; {nouns}: {sizes}"
 
 
+@without_collection()
 def split_items(found: Items, config: TrainConfig) -> ItemData:
     digests, each = Digests(found), config.task == "segment"
     items = make_splits(found, config, digests)
