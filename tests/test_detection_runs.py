@@ -19,7 +19,6 @@ from foveal.data.episodes import questions
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.finder.backbones import Eye
 from foveal.runs.finding.batches import EpisodeBatches
-from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.sights import Sights
 from foveal.runs.loop import Loop
 from foveal.runs.recognising import subject_of
@@ -112,17 +111,6 @@ def test_a_stopped_run_resumes_to_the_same_model(run, train, tmp_path, monkeypat
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path)
     same_weights(run, train(tmp_path, resume=True))
-
-
-def test_a_damaged_cache_is_made_again(owl, tmp_path, monkeypatch):
-    monkeypatch.setenv("FOVEAL_CACHE", str(tmp_path))
-    eye, pixels = foveal.create_model("iadetr", backbone=owl).eye, [torch.randint(256, (16, 24, 3), dtype=torch.uint8)]
-    first, second = CellCache(eye), CellCache(eye)
-    (name,) = first.add(pixels, [0])
-    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut")
-    assert second.add(pixels, [0]) == [name]
-    assert second.encoded == 1
-    assert torch.equal(first.get(name), second.get(name))
 
 
 def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import foveal
 from foveal.errors import ModelError
@@ -49,6 +49,10 @@ def hub(run, tmp_path, monkeypatch):
         changes = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (changes | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(
+            file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False
+        )  # Older releases' copy.
+        assert file_download.hf_hub_url("owner/stripes", "config.json").startswith(address)  # Never the real hub.
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.chdir(tmp_path)
         yield SimpleNamespace(asked=asked)

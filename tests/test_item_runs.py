@@ -283,7 +283,10 @@ def test_data_of_two_kinds_names_the_flag_that_decides(trained, stripes, tmp_pat
 
 def test_an_edited_folder_is_refused(trained, tmp_path):
     config = shutil.copytree(trained("series")[1].folder, tmp_path / "run") / "config.json"
-    config.write_text(config.read_text().replace('"gaps": true', '"gaps": false'))
+    edited = json.loads(config.read_bytes())
+    edited["preprocessing"]["gaps"] = False
+    del edited["checksum"]
+    config.write_text(json.dumps(edited))
     with pytest.raises(ModelError, match="do not match its model"):
         foveal.load(config.parent)
 

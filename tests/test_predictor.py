@@ -76,9 +76,12 @@ def test_saving_a_loaded_model_keeps_its_classes_and_preprocessing(run, stripes,
 
 
 def edit_config(**changes):
-    return lambda out: (out / "config.json").write_text(
-        json.dumps(json.loads((out / "config.json").read_text()) | changes)
-    )
+    def edit(out):
+        config = json.loads((out / "config.json").read_bytes()) | changes
+        del config["checksum"]
+        (out / "config.json").write_text(json.dumps(config))
+
+    return edit
 
 
 @pytest.mark.parametrize(

@@ -279,6 +279,7 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path, changes, option
 def test_a_damaged_folder_is_refused(tmp_path, trained, damage):
     folder = shutil.copytree(trained.folder, tmp_path / "copy")
     context, config = files.read_tensors(folder / "context.safetensors"), files.read_json(folder / "config.json")
+    del config["checksum"]
     if damage == "columns":
         config["columns"]["coords"].pop()
     context["values"] = {"short": context["values"][1:], "nan": context["values"] * torch.nan}.get(

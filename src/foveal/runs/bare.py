@@ -14,7 +14,7 @@ from foveal.runs.restoring import SavedFolder
 class BareModel(Predictor):
     """A query model that `foveal.save` wrote. Only its owner knows what its inputs mean, so it has `model` alone."""
 
-    task = "query"
+    task, kind = "query", "tensors"
 
     def __init__(self, path: Path, device: torch.device) -> None:
         saved = SavedFolder(path)

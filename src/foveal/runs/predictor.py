@@ -24,11 +24,13 @@ class Predictor:
     Attributes:
         model: The torch module, in evaluation mode.
         task: classify, segment, match, detect, regress, complete, or query for a bare model of tensors.
+        kind: What it reads: images, clouds, series, text, table or tensors.
         classes: The names of the model's classes, if it has any.
     """
 
     model: Any
     task: str
+    kind = "images"
 
     def __init__(self, path: Path, model: Any, classes: Sequence[str] = ()) -> None:
         self._path, self.model, self.classes = path, model, list(classes)

@@ -52,10 +52,14 @@ def _image(saved: SavedFolder) -> _Use:
     if "backbone" in spec and spec.get("name") != "finetune":
         with saved.opening():  # Costs do not depend on the weights, so the backbone need not be at hand.
             tower = empty_adapted(spec)
+            if tower.stride > min(frame.height, frame.width) or {tower.in_chans, tower.trunk.vit.shape.in_chans} != {
+                frame.channels
+            }:
+                raise ValueError("its backbone does not match its preprocessing")
         saved.fill(tower, "tower." * (saved.holds != "classify"))
     else:
         tower = classifier_in(saved).model
-    images = torch.rand(1, tower.in_chans, frame.height, frame.width, generator=torch.Generator())
+    images = torch.rand(1, frame.channels, frame.height, frame.width, generator=torch.Generator())
     if saved.holds == "match":
         return matcher_on(tower, saved), partial(tower, images)
     model = segmenter_on(tower, saved)[0] if saved.holds == "segment" else tower

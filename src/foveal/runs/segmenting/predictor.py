@@ -27,7 +27,7 @@ from foveal.tasks.segment import shares_of
 class SegmentPredictor(ImagePredictor):
     """What `foveal.load` returns for images with masks. `classes` names the outputs of `model`."""
 
-    task, kind = "segment", "images"
+    task = "segment"
 
     def predict(self, inputs: Inputs, *, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Segment files, folders, Pillow images or NumPy arrays.

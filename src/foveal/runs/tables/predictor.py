@@ -33,7 +33,7 @@ class TablePredictor(Predictor):
     for dates such as 01/02/2024.
     """
 
-    task = "regress"
+    task, kind = "regress", "table"
 
     def __init__(self, path: Path, device: torch.device) -> None:
         found = saved.read(path)
