@@ -10,6 +10,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime.h"
@@ -18,57 +19,45 @@ namespace nb = nanobind;
 
 namespace foveal {
 
-using Tensor = std::optional<nb::ndarray<nb::device::cpu>>;
+using Tensor = std::optional<nb::ndarray<>>;
 using Tensors = std::vector<Tensor>;
 using Shape = std::initializer_list<Index>;
-
-constexpr nb::dlpack::dtype BFLOAT16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
 
 inline void require(bool condition, const char* what) {
     if (!condition) throw std::invalid_argument(std::string("foveal's kernels need ") + what);
 }
 
+// Every entry point starts with this. `uses` has a letter for each tensor: r if it is only read, w if it is written.
+// Afterwards no tensor has over 2^40 elements, so that a size times a tile or a number of jobs cannot overflow.
+void admit(const Tensors& tensors, std::string_view uses);
+
+Index size(const Tensor& tensor, std::size_t rank, std::size_t axis);
+
+// The first axis of a tensor that has a partial sum for each job.
+Index count_parts(const Tensor& tensor, std::size_t rank);
+
+// Each of these checks a tensor's shape, type and strides. It must be absent unless `present`.
+float* dense(const Tensor& tensor, Shape shape, bool present = true);
+Index* dense_integers(const Tensor& tensor, Shape shape, bool present = true);
+Matrix matrix(const Tensor& tensor, Index rows, Index width, bool present = true);
+Heads heads(const Tensor& tensor, Shape shape, bool present = true);
+
+// An optional boolean tensor, as bytes: one that was cast or read from a file may hold more than 0 and 1.
+const std::uint8_t* flags(const Tensor& tensor, Shape shape);
+
+// A checked copy, which no other thread can change while the kernel runs.
+std::vector<Index> indices(const Tensor& tensor, Shape shape, Index least, Index most, const char* what);
+
 // Fastest first.
-inline std::vector<const Kernels*> supported() {
-    std::vector<const Kernels*> tables;
-#ifdef FOVEAL_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-        tables.push_back(&avx512::table);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) tables.push_back(&avx2::table);
-#endif
-    tables.push_back(&baseline::table);
-    return tables;
-}
+const std::vector<const Kernels*>& supported();
+const Kernels& kernels(const std::string& isa);
 
-inline const Kernels& kernels(const std::string& name, int threads) {
-    static const auto tables = supported();
+template <class Entry, class... Arguments>
+void run(Entry Kernels::* entry, const std::string& isa, Index threads, const Arguments&... arguments) {
     require(threads >= 1, "at least one thread");
-    for (const Kernels* table : tables)
-        if (name == table->name) return *table;
-    throw std::invalid_argument("this processor does not support the instruction set " + name);
-}
-
-inline Index size(const Tensor& tensor, std::size_t rank, std::size_t axis) {
-    require(tensor && tensor->ndim() == rank && tensor->shape(axis) > 0, "tensors of the right rank, and not empty");
-    return Index(tensor->shape(axis));
-}
-
-inline void check_shape(const Tensor& tensor, Shape shape) {
-    std::size_t axis = 0;
-    for (Index length : shape) require(size(tensor, shape.size(), axis++) == length, "shapes that agree");
-}
-
-template <class T = float>
-T* dense(const Tensor& tensor, Shape shape, bool present = true) {
-    require(tensor.has_value() == present, "optional tensors that come together");
-    if (!present) return nullptr;
-    check_shape(tensor, shape);
-    require(tensor->dtype() == nb::dtype<T>(), "float32 numbers, boolean masks and int64 indices");
-    Index stride = 1;
-    for (std::size_t axis = shape.size(); axis-- > 0; stride *= Index(tensor->shape(axis)))
-        require(tensor->shape(axis) == 1 || tensor->stride(axis) == stride, "contiguous tensors");
-    return static_cast<T*>(tensor->data());
+    const Kernels& table = kernels(isa);
+    const nb::gil_scoped_release release;
+    (table.*entry)(arguments..., usable_threads(threads));
 }
 
 void define_causal(nb::module_& module);

@@ -119,15 +119,15 @@ void attend(const Plan& p, Index job, const Scratch& s, float* partial) {
 }
 
 // Joins the spans of one head, in a fixed order, and writes its latents.
-void finish(const Plan& p, Index pair, const Scratch& s, float* partials) {
-    const Partial all(p, partials);
+void finish(const Plan& p, Index pair, const Scratch& s, Pieces partials) {
+    const Partial all(p, partials[0]);
     for (Index span = 1; span < p.spans; ++span) {
-        const Partial part(p, partials + span * Partial::size(p));
+        const Partial part(p, partials[span]);
         for (Index i = 0; i < p.mp; i += LANES) {
             all.raise(p, i, load(part.shift + i));
             part.raise(p, i, load(all.shift + i));
         }
-        for (Index i = 0; i < (p.d + 1) * p.mp; ++i) all.total[i] += part.total[i];
+        add_to(all.total, part.total, (p.d + 1) * p.mp);
     }
     copy_transposed<true>(all.values, p.mp, p.d, p.m, s.v_latents, p.dp);
     const Rows to_latents = p.rows(p.op.to_latents, pair);

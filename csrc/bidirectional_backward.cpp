@@ -90,17 +90,16 @@ void differentiate(const Plan& p, const BidirectionalGrads& g, Index job, const 
     }
 }
 
-void finish(const Plan& p, const BidirectionalGrads& g, Index pair, const Scratch& s, float* partials) {
+void finish(const Plan& p, const BidirectionalGrads& g, Index pair, const Scratch& s, Pieces partials) {
     const Index half = p.d * p.mp;
-    for (Index span = 1; span < p.spans; ++span)
-        for (Index i = 0; i < 2 * half; ++i) partials[i] += partials[span * 2 * half + i];
+    for (Index span = 1; span < p.spans; ++span) add_to(partials[0], partials[span], 2 * half);
     const auto write = [&](const Heads& tensor, const float* sum, float scale) {
         copy_transposed<true>(sum, p.mp, p.d, p.m, s.r_latents, p.dp);
         const Rows to = p.rows(tensor, pair);
         for (Index i = 0; i < p.m; ++i) to.write(i, s.r_latents + i * p.dp, scale);
     };
-    write(g.r_latents, partials, p.scale);
-    if (p.two_sided) write(g.v_latents, partials + half, 1.f);
+    write(g.r_latents, partials[0], p.scale);
+    if (p.two_sided) write(g.v_latents, partials[0] + half, 1.f);
 }
 
 }  // namespace
@@ -110,7 +109,7 @@ void bidirectional_backward(const Bidirectional& op, const BidirectionalGrads& g
     run_jobs<Scratch>(
         plan, threads, 2 * plan.d * plan.mp,
         [&](const Plan& p, Index job, const Scratch& s, float* partial) { differentiate(p, g, job, s, partial); },
-        [&](const Plan& p, Index pair, const Scratch& s, float* partials) { finish(p, g, pair, s, partials); });
+        [&](const Plan& p, Index pair, const Scratch& s, Pieces partials) { finish(p, g, pair, s, partials); });
 }
 
 }  // namespace foveal::FOVEAL_ISA

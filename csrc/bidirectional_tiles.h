@@ -103,7 +103,7 @@ public:
 private:
     bool in_place(const Rows& rows) const { return rows.in_place() && token[count - 1] - token[0] == count - 1; }
 
-    const bool* const mask_;
+    const std::uint8_t* const mask_;
     Index next_;
     const Index end_, stride_;
 };
@@ -112,18 +112,18 @@ private:
 // each sample. `partials` holds that head's partial results in the order of its spans, `size` floats each.
 template <class Scratch, class Work, class Join>
 void run_jobs(const Plan& p, int threads, Index size, const Work& work, const Join& join) {
-    const Index each = Scratch{p, {}}.arena.used;
+    const Index each = room<Scratch>(p);
     const bool whole = p.spans == 1;  // Then a job joins at once, and its partial result stays in cache.
-    const Buffer memory(threads * each), partials((whole ? threads : p.jobs()) * size);
-    const auto scratch = [&](int worker) { return Scratch{p, {memory.data + worker * each}}; };
+    const Buffer memory(threads, each), partials(whole ? threads : p.jobs(), size);
+    const auto scratch = [&](int worker) { return Scratch{p, {memory[worker]}}; };
     parallel_for(p.jobs(), threads, [&](Index job, int worker) {
-        float* partial = partials.data + (whole ? worker : job) * size;
-        work(p, job, scratch(worker), partial);
-        if (whole) join(p, job, scratch(worker), partial);
+        const Pieces own = partials.from(whole ? worker : job);
+        work(p, job, scratch(worker), own[0]);
+        if (whole) join(p, job, scratch(worker), own);
     });
     if (whole) return;
     parallel_for(p.pairs, threads, [&](Index pair, int worker) {
-        join(p, pair, scratch(worker), partials.data + pair * p.spans * size);
+        join(p, pair, scratch(worker), partials.from(pair * p.spans));
     });
 }
 

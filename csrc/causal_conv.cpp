@@ -39,11 +39,11 @@ void causal_conv(const CausalConv& given, Matrix y, int threads) {
 // A part is a run of rows. It goes backward through them, with the sum's gradient of the last few in a ring.
 void causal_conv_backward(const CausalConv& given, Matrix dy, Matrix dx, float* all_sums, Index parts, int threads) {
     const Index rows = given.batch * given.length, width = padded(given.channels), taps = given.taps;
-    const Buffer memory(threads * taps * width);
+    const Buffer memory(threads, taps * width);
     parallel_for(parts, threads, [&](Index part, int worker) {
         const CausalConv op = given;
         const Index from = part * rows / parts, to = (part + 1) * rows / parts, channels = op.channels;
-        float *ring = memory.data + worker * taps * width, *sums = all_sums + part * (taps + 1) * channels;
+        float *ring = memory[worker], *sums = all_sums + part * (taps + 1) * channels;
         fill(sums, (taps + 1) * channels, 0.f);
         for (Index row = smaller(rows, to + taps - 1) - 1; row >= from; --row) {
             const Index first = first_tap(op, row), later = smaller(taps, op.length - row % op.length);

@@ -110,9 +110,16 @@ struct Gradients {
     }
 };
 
-void attend(const Queries& at, float* memory) {
+struct Scratch {
+    const Decayed& op;
+    Arena arena;
+    float *q_t = arena.take(op.width * QUERIES), *out_t = arena.take(op.width * QUERIES);
+    float* scores = arena.take(KEYS * QUERIES);
+};
+
+void attend(const Queries& at, const Scratch& scratch) {
     const Decayed& op = at.op;
-    float *q_t = memory, *out_t = q_t + op.width * QUERIES, *scores = out_t + op.width * QUERIES;
+    float *q_t = scratch.q_t, *out_t = scratch.out_t, *scores = scratch.scores;
     Vec top[QUERIES / LANES], total[QUERIES / LANES] = {};
     for (Vec& each : top) each = splat(-HUGE_FLOAT);
     const auto rescale = [&](Index c, Vec by) {
@@ -155,18 +162,18 @@ void attend(const Queries& at, float* memory) {
 }  // namespace
 
 void decayed(const Decayed& op, int threads) {
-    const Index tiles = divide_up(op.queries, QUERIES), each = (2 * op.width + KEYS) * QUERIES;
-    const Buffer memory(threads * each);
+    const Index tiles = divide_up(op.queries, QUERIES), each = room<Scratch>(op);
+    const Buffer memory(threads, each);
     parallel_for(op.batch * op.heads * tiles, threads, [&](Index job, int worker) {
-        attend({op, job / tiles, (tiles - 1 - job % tiles) * QUERIES}, memory.data + worker * each);  // Longest first.
+        attend({op, job / tiles, (tiles - 1 - job % tiles) * QUERIES}, {op, {memory[worker]}});  // Longest first.
     });
 }
 
 void decayed_backward(const Decayed& op, const DecayedGrads& grads, int threads) {
-    const Index each = Gradients{op, {}}.arena.used;
-    const Buffer memory(threads * each);
+    const Index each = room<Gradients>(op);
+    const Buffer memory(threads, each);
     parallel_for(op.batch * op.heads, threads, [&](Index head, int worker) {
-        const Gradients sums{op, {memory.data + worker * each}};
+        const Gradients sums{op, {memory[worker]}};
         fill(sums.dk, op.keys * sums.width, 0.f), fill(sums.dv, op.keys * sums.width, 0.f);
         for (Index start = 0; start < op.queries; start += QUERIES) sums.add({op, head, start}, grads);
         const Matrix dk = head_of(grads.k, op, head), dv = head_of(grads.v, op, head);

@@ -77,10 +77,10 @@ struct Chain {
 template <class Work>
 void each_block(const FrozenMap& op, int threads, const Work& work) {
     const Index blocks = divide_up(divide_up(op.rows, BLOCK), threads) * threads;
-    const Index height = divide_up(divide_up(op.rows, blocks), 6) * 6, each = Chain{op, {}}.arena.used;
-    const Buffer memory(threads * each);
+    const Index height = divide_up(divide_up(op.rows, blocks), 6) * 6, each = room<Chain>(op);
+    const Buffer memory(threads, each);
     parallel_for(divide_up(op.rows, height), threads, [&](Index job, int worker) {
-        work(Chain{op, {memory.data + worker * each}}, job * height, smaller(height, op.rows - job * height));
+        work(Chain{op, {memory[worker]}}, job * height, smaller(height, op.rows - job * height));
     });
 }
 

@@ -1,4 +1,4 @@
-// The kernels' arguments. module.cpp checks and fills them; each instruction set gives one table of entry points.
+// The kernels' arguments. The module files check and fill them; each instruction set gives one table of entry points.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ struct Heads {
 struct Bidirectional {
     Index batch, heads, latents, tokens, width;
     Heads r_latents, v_latents, r_tokens, v_tokens;  // Without v_latents, only the latents are updated.
-    const bool* mask;                                // (batch, tokens), or null.
+    const std::uint8_t* mask;                        // (batch, tokens), or null.
     Heads to_latents, to_tokens;
     float* log_sum;  // (batch, heads, latents): the log of each latent's softmax denominator.
 };

@@ -1,20 +1,16 @@
 // The Python module, and the arguments of the attention, map and tree kernels.
 #include "arguments.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "processor.h"
+#include "sources.h"  // CMake writes it.
 
 namespace foveal {
 namespace {
 
-Heads heads(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
-    require(tensor.has_value() == present, "optional tensors that come together");
-    if (!present) return {};
-    check_shape(tensor, {op.batch, op.heads, rows, op.width});
-    const bool bfloat = tensor->dtype() == BFLOAT16;
-    require(bfloat || tensor->dtype() == nb::dtype<float>(), "float32 or bfloat16 numbers");
-    return {tensor->data(), bfloat, tensor->stride(0), tensor->stride(1), tensor->stride(2), tensor->stride(3)};
+// Raise this, and INTERFACE in ops/binary.py, whenever a function or its arguments change.
+constexpr int INTERFACE = 1;
+
+Heads heads_of(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
+    return heads(tensor, {op.batch, op.heads, rows, op.width}, present);
 }
 
 // `t` starts with r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, log_sum.
@@ -22,35 +18,33 @@ Bidirectional bidirectional_arguments(const Tensors& t) {
     Bidirectional op{};
     op.batch = size(t[0], 4, 0), op.heads = size(t[0], 4, 1), op.width = size(t[0], 4, 3);
     op.latents = size(t[0], 4, 2), op.tokens = size(t[2], 4, 2);
-    op.r_latents = heads(t[0], op, op.latents);
-    op.v_latents = heads(t[1], op, op.latents, t[1].has_value());
-    op.r_tokens = heads(t[2], op, op.tokens);
-    op.v_tokens = heads(t[3], op, op.tokens);
-    op.mask = dense<bool>(t[4], {op.batch, op.tokens}, t[4].has_value());
-    op.to_latents = heads(t[5], op, op.latents);
+    op.r_latents = heads_of(t[0], op, op.latents);
+    op.v_latents = heads_of(t[1], op, op.latents, t[1].has_value());
+    op.r_tokens = heads_of(t[2], op, op.tokens);
+    op.v_tokens = heads_of(t[3], op, op.tokens);
+    op.mask = flags(t[4], {op.batch, op.tokens});
+    op.to_latents = heads_of(t[5], op, op.latents);
     op.log_sum = dense(t[6], {op.batch, op.heads, op.latents});
     return op;
 }
 
 // Then to_tokens.
-void bidirectional(const std::string& isa, int threads, const Tensors& t) {
-    require(t.size() == 8, "8 tensors");
+void bidirectional(const std::string& isa, Index threads, const Tensors& t) {
+    admit(t, "rrrrrwww");
     Bidirectional op = bidirectional_arguments(t);
-    op.to_tokens = heads(t[7], op, op.tokens, op.v_latents.data);
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).bidirectional(op, threads);
+    op.to_tokens = heads_of(t[7], op, op.tokens, op.v_latents.data);
+    run(&Kernels::bidirectional, isa, threads, op);
 }
 
 // Then the gradients of both outputs and of the four inputs.
-void bidirectional_backward(const std::string& isa, int threads, const Tensors& t) {
-    require(t.size() == 13, "13 tensors");
+void bidirectional_backward(const std::string& isa, Index threads, const Tensors& t) {
+    admit(t, "rrrrrrrrrwwww");
     const Bidirectional op = bidirectional_arguments(t);
     const bool both = op.v_latents.data;
-    const BidirectionalGrads grads{heads(t[7], op, op.latents), heads(t[8], op, op.tokens, both),
-                                   heads(t[9], op, op.latents), heads(t[10], op, op.latents, both),
-                                   heads(t[11], op, op.tokens), heads(t[12], op, op.tokens)};
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).bidirectional_backward(op, grads, threads);
+    const BidirectionalGrads grads{heads_of(t[7], op, op.latents), heads_of(t[8], op, op.tokens, both),
+                                   heads_of(t[9], op, op.latents), heads_of(t[10], op, op.latents, both),
+                                   heads_of(t[11], op, op.tokens), heads_of(t[12], op, op.tokens)};
+    run(&Kernels::bidirectional_backward, isa, threads, op, grads);
 }
 
 MapWeights map_weights(const Tensor* t, const TokenMap& op, bool norm, bool second) {
@@ -71,24 +65,22 @@ TokenMap token_map_arguments(const Tensors& t, float eps) {
 }
 
 // Then the residual and y.
-void token_map(const std::string& isa, int threads, const Tensors& t, float eps) {
-    require(t.size() == 9, "9 tensors");
+void token_map(const std::string& isa, Index threads, const Tensors& t, float eps) {
+    admit(t, "rrrrrrrrw");
     const TokenMap op = token_map_arguments(t, eps);
     const float* residual = dense(t[7], {op.rows, op.out}, t[7].has_value());
     float* y = dense(t[8], {op.rows, op.out});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).token_map(op, residual, y, threads);
+    run(&Kernels::token_map, isa, threads, op, residual, y);
 }
 
 // Then the gradients of y, x and the six parameters.
-void token_map_backward(const std::string& isa, int threads, const Tensors& t, float eps) {
-    require(t.size() == 15, "15 tensors");
+void token_map_backward(const std::string& isa, Index threads, const Tensors& t, float eps) {
+    admit(t, "rrrrrrrrwwwwwww");
     const TokenMap op = token_map_arguments(t, eps);
     const float* dy = dense(t[7], {op.rows, op.out});
     float* dx = dense(t[8], {op.rows, op.in});
     const MapWeights grads = map_weights(&t[9], op, op.weights.gain, op.weights.second);
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).token_map_backward(op, dy, dx, grads, threads);
+    run(&Kernels::token_map_backward, isa, threads, op, dy, dx, grads);
 }
 
 Packed packed(const Tensor& tensor, Index depth, Index columns) {
@@ -108,27 +100,25 @@ FrozenMap frozen_map_arguments(const Tensors& t, Index in, Index out, std::optio
 }
 
 // Then the two biases, the residual and y.
-void frozen_map(const std::string& isa, int threads, const Tensors& t, std::optional<float> eps) {
-    require(t.size() == 8, "8 tensors");
+void frozen_map(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
+    admit(t, "rrrwrrrw");
     const Index out = size(t[7], 2, 1);
     const FrozenMap op = frozen_map_arguments(t, size(t[0], 2, 1), out, eps);
     const Biases biases{dense(t[4], {op.first.columns}), dense(t[5], {out}, t[2].has_value())};
     const float* residual = dense(t[6], {op.rows, out}, t[6].has_value());
     float* y = dense(t[7], {op.rows, out});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).frozen_map(op, biases, residual, y, threads);
+    run(&Kernels::frozen_map, isa, threads, op, biases, residual, y);
 }
 
 // Then the gradients of y and of x.
-void frozen_map_backward(const std::string& isa, int threads, const Tensors& t, std::optional<float> eps) {
-    require(t.size() == 6, "6 tensors");
+void frozen_map_backward(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
+    admit(t, "rrrrrw");
     require(t[2].has_value() == t[3].has_value(), "the slope for a second map");
     const Index in = size(t[0], 2, 1), out = size(t[4], 2, 1);
     const FrozenMap op = frozen_map_arguments(t, out, in, eps);
     const float* dy = dense(t[4], {op.rows, out});
     float* dx = dense(t[5], {op.rows, in});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).frozen_map_backward(op, dy, dx, threads);
+    run(&Kernels::frozen_map_backward, isa, threads, op, dy, dx);
 }
 
 // `t` starts with the queries, the table and its mask. The sizes may come from a file, so the table must fit them.
@@ -148,55 +138,50 @@ Tree tree_arguments(const Tensors& t, Index length, Index capacity, Index branch
     }
     op.queries = dense(t[0], {op.batch, op.count, op.dim});
     op.table = dense(t[1], {op.batch, rows, 2 * op.dim});
-    op.valid = reinterpret_cast<const std::uint8_t*>(dense<bool>(t[2], {op.batch, rows}, t[2].has_value()));
+    op.valid = flags(t[2], {op.batch, rows});
     return op;
 }
 
 // Then the query map, the output map, its bias, and the result.
-void tree_answer(const std::string& isa, int threads, const Tensors& t, Index length, Index capacity, Index branching,
-                 Index heads) {
-    require(t.size() == 7, "7 tensors");
+void tree_answer(const std::string& isa, Index threads, const Tensors& t, Index length, Index capacity,
+                 Index branching, Index heads) {
+    admit(t, "rrrrrrw");
     Tree op = tree_arguments(t, length, capacity, branching, heads);
     const TreeMaps maps{dense(t[3], {op.dim, op.dim}), dense(t[4], {op.dim, op.dim}), dense(t[5], {op.dim})};
     op.out = dense(t[6], {op.batch, op.count, op.dim});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).tree(op, maps, threads);
+    run(&Kernels::tree, isa, threads, op, maps);
 }
 
 // Then the boxes, points, slopes, noise, path, result, scores and log_sum.
-void tree(const std::string& isa, int threads, const Tensors& t, Index length, Index capacity, Index branching,
+void tree(const std::string& isa, Index threads, const Tensors& t, Index length, Index capacity, Index branching,
           Index heads) {
-    require(t.size() == 11, "11 tensors");
+    admit(t, "rrrrrrrwwww");
     Tree op = tree_arguments(t, length, capacity, branching, heads);
     const bool placed = t[4].has_value();
     op.axes = placed ? size(t[4], 3, 2) : 0;
     op.boxes = dense(t[3], {op.batch, op.rows, 2 * op.axes + 1}, placed);
     op.points = dense(t[4], {op.batch, op.count, op.axes}, placed), op.slopes = dense(t[5], {3, heads}, placed);
     op.noise = dense(t[6], {op.batch, op.levels - 1, branching, op.count}, t[6].has_value());
-    op.path = dense<Index>(t[7], {op.batch, op.levels - 1, op.count}, op.levels > 1);
+    op.path = dense_integers(t[7], {op.batch, op.levels - 1, op.count}, op.levels > 1);
     op.out = dense(t[8], {op.batch, op.count, op.dim});
     op.scores = dense(t[9], {op.batch, heads, op.levels, branching, op.count});
     op.log_sum = dense(t[10], {op.batch, heads, op.count});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).tree(op, {}, threads);
+    run(&Kernels::tree, isa, threads, op, TreeMaps{});
 }
 
 // The tensors of TreeGrads, in its order.
-void tree_backward(const std::string& isa, int threads, const Tensors& t) {
-    require(t.size() == 9, "9 tensors");
+void tree_backward(const std::string& isa, Index threads, const Tensors& t) {
+    admit(t, "rrrrrrwww");
     const Index batch = size(t[0], 3, 0), count = size(t[0], 3, 1), dim = size(t[0], 3, 2), rows = size(t[1], 3, 1);
     const Index heads = size(t[3], 5, 1), levels = size(t[3], 5, 2), branching = size(t[3], 5, 3);
     require(dim % heads == 0, "a number of heads that divides the width");
     const auto queries = [&](int i) { return dense(t[i], {batch, count, dim}); };
     const auto table = [&](int i) { return dense(t[i], {batch, rows, 2 * dim}); };
     const auto scores = [&](int i) { return dense(t[i], {batch, heads, levels, branching, count}); };
-    const Index* met = dense<Index>(t[2], {batch, levels, branching, count});
-    for (Index i = 0; i < batch * levels * branching * count; ++i)
-        require(met[i] >= 0 && met[i] < rows, "nodes within the table");
-    const TreeGrads op{batch, count, dim, heads, rows, levels * branching, queries(0), table(1), met,
+    const auto met = indices(t[2], {batch, levels, branching, count}, 0, rows - 1, "nodes within the table");
+    const TreeGrads op{batch, count, dim, heads, rows, levels * branching, queries(0), table(1), met.data(),
                        scores(3), queries(4), scores(5), queries(6), table(7), scores(8)};
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).tree_backward(op, threads);
+    run(&Kernels::tree_backward, isa, threads, op);
 }
 
 std::vector<std::string> instruction_sets() {
@@ -205,30 +190,14 @@ std::vector<std::string> instruction_sets() {
     return names;
 }
 
-// Only advice, for the whole huge pages inside a contiguous tensor.
-void prefer_huge_pages([[maybe_unused]] const nb::ndarray<nb::device::cpu>& tensor) {
-#ifdef MADV_HUGEPAGE
-    constexpr std::uintptr_t PAGE = 2 << 20;
-    const auto start = reinterpret_cast<std::uintptr_t>(tensor.data());
-    const auto first = (start + PAGE - 1) / PAGE * PAGE, end = (start + tensor.nbytes()) / PAGE * PAGE;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 }  // namespace foveal
 
 NB_MODULE(_native, module) {
+    module.attr("INTERFACE") = foveal::INTERFACE;
+    module.attr("SOURCES") = FOVEAL_SOURCES;
     module.def("instruction_sets", foveal::instruction_sets);
-    module.def("has_threads", foveal::has_threads);
-    module.def("prefer_huge_pages", foveal::prefer_huge_pages);
-    module.def("is_amd", [] {
-#ifdef FOVEAL_X86
-        return bool(__builtin_cpu_is("amd"));
-#else
-        return false;
-#endif
-    });
+    module.def("is_amd", [] { return foveal::this_processor().amd; });
     module.def("bidirectional", foveal::bidirectional);
     module.def("bidirectional_backward", foveal::bidirectional_backward);
     module.def("token_map", foveal::token_map);

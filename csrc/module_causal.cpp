@@ -4,15 +4,6 @@
 namespace foveal {
 namespace {
 
-Matrix matrix(const Tensor& tensor, Index rows, Index width, bool present = true) {
-    require(tensor.has_value() == present, "optional tensors that come together");
-    if (!present) return {};
-    check_shape(tensor, {rows, width});
-    require(tensor->dtype() == nb::dtype<float>(), "float32 numbers");
-    require(width == 1 || tensor->stride(1) == 1, "contiguous rows");
-    return {static_cast<float*>(tensor->data()), tensor->stride(0)};
-}
-
 Index length_of(const Tensor& tokens, Index batch) {
     const Index rows = size(tokens, 2, 0);
     require(batch >= 1 && rows % batch == 0, "samples of one length");
@@ -32,28 +23,27 @@ Scan scan_arguments(const Tensors& t, Index batch, std::optional<float> scale) {
 }
 
 // Then the first state, y and the last state.
-void scan(const std::string& isa, int threads, const Tensors& t, Index batch, std::optional<float> scale) {
-    require(t.size() == 9, "9 tensors");
+void scan(const std::string& isa, Index threads, const Tensors& t, Index batch, std::optional<float> scale) {
+    admit(t, "rrrrrwrww");
     const Scan op = scan_arguments(t, batch, scale);
     const float* first = dense(t[6], {batch, op.channels, op.states}, t[6].has_value());
     const Matrix y = matrix(t[7], batch * op.length, op.channels);
     float* last = dense(t[8], {batch, op.channels, op.states});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).scan(op, first, y, last, threads);
+    run(&Kernels::scan, isa, threads, op, first, y, last);
 }
 
 // Then the tensors of ScanGrads, in its order.
-void scan_backward(const std::string& isa, int threads, const Tensors& t, Index batch, std::optional<float> scale) {
-    require(t.size() == 14 && t[5], "14 tensors, with the borders");
+void scan_backward(const std::string& isa, Index threads, const Tensors& t, Index batch, std::optional<float> scale) {
+    admit(t, "rrrrrrrrwwwwww");
+    require(t[5].has_value(), "the states that forward kept");
     const Scan op = scan_arguments(t, batch, scale);
-    const Index parts = size(t[10], 4, 0);
+    const Index parts = count_parts(t[10], 4);
     const auto tokens = [&](int i) { return matrix(t[i], batch * op.length, op.channels); };
     const auto sums = [&](int i) { return dense(t[i], {parts, batch, op.length, op.states}); };
     const auto state = [&](int i, bool present) { return dense(t[i], {batch, op.channels, op.states}, present); };
     const ScanGrads grads{parts,    tokens(6), state(7, t[7].has_value()), tokens(8), tokens(9), sums(10),
                           sums(11), state(12, true), state(13, t[13].has_value())};
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).scan_backward(op, grads, threads);
+    run(&Kernels::scan_backward, isa, threads, op, grads);
 }
 
 // `t` starts with x, the weights and the bias.
@@ -64,23 +54,21 @@ CausalConv conv_arguments(const Tensors& t, Index batch) {
 }
 
 // Then y.
-void causal_conv(const std::string& isa, int threads, const Tensors& t, Index batch) {
-    require(t.size() == 4, "4 tensors");
+void causal_conv(const std::string& isa, Index threads, const Tensors& t, Index batch) {
+    admit(t, "rrrw");
     const CausalConv op = conv_arguments(t, batch);
     const Matrix y = matrix(t[3], batch * op.length, op.channels);
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).causal_conv(op, y, threads);
+    run(&Kernels::causal_conv, isa, threads, op, y);
 }
 
 // Then the gradients of y and of x, and each job's sums for the taps and, after them, the bias.
-void causal_conv_backward(const std::string& isa, int threads, const Tensors& t, Index batch) {
-    require(t.size() == 6, "6 tensors");
+void causal_conv_backward(const std::string& isa, Index threads, const Tensors& t, Index batch) {
+    admit(t, "rrrrww");
     const CausalConv op = conv_arguments(t, batch);
-    const Index rows = batch * op.length, parts = size(t[5], 3, 0);
+    const Index rows = batch * op.length, parts = count_parts(t[5], 3);
     const Matrix dy = matrix(t[3], rows, op.channels), dx = matrix(t[4], rows, op.channels);
     float* sums = dense(t[5], {parts, op.taps + 1, op.channels});
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).causal_conv_backward(op, dy, dx, sums, parts, threads);
+    run(&Kernels::causal_conv_backward, isa, threads, op, dy, dx, sums, parts);
 }
 
 // `t` starts with y, z, u and the skip.
@@ -92,64 +80,61 @@ GatedNorm norm_arguments(const Tensors& t, Index group, float eps) {
 }
 
 // Then the result.
-void gated_norm(const std::string& isa, int threads, const Tensors& t, Index group, float eps) {
-    require(t.size() == 5, "5 tensors");
+void gated_norm(const std::string& isa, Index threads, const Tensors& t, Index group, float eps) {
+    admit(t, "rrrrw");
     const GatedNorm op = norm_arguments(t, group, eps);
     const Matrix out = matrix(t[4], op.rows, op.channels);
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).gated_norm(op, out, threads);
+    run(&Kernels::gated_norm, isa, threads, op, out);
 }
 
 // Then the tensors of GatedNormGrads, in its order.
-void gated_norm_backward(const std::string& isa, int threads, const Tensors& t, Index group, float eps) {
-    require(t.size() == 9, "9 tensors");
+void gated_norm_backward(const std::string& isa, Index threads, const Tensors& t, Index group, float eps) {
+    admit(t, "rrrrrwwww");
     const GatedNorm op = norm_arguments(t, group, eps);
-    const Index parts = size(t[8], 2, 0);
+    const Index parts = count_parts(t[8], 2);
     const auto tokens = [&](int i, bool present = true) { return matrix(t[i], op.rows, op.channels, present); };
     const GatedNormGrads grads{parts, tokens(4), tokens(5), tokens(6), tokens(7, op.skip),
                                dense(t[8], {parts, op.channels})};
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).gated_norm_backward(op, grads, threads);
+    run(&Kernels::gated_norm_backward, isa, threads, op, grads);
 }
 
-Heads heads(const Tensor& tensor, const Decayed& op, Index rows) {
-    check_shape(tensor, {op.batch, op.heads, rows, op.width});
-    require(tensor->dtype() == nb::dtype<float>(), "float32 numbers");
-    require(op.width == 1 || tensor->stride(3) == 1, "contiguous rows");
-    return {tensor->data(), false, tensor->stride(0), tensor->stride(1), tensor->stride(2), 1};
+Heads heads_of(const Tensor& tensor, const Decayed& op, Index rows) {
+    const Heads found = heads(tensor, {op.batch, op.heads, rows, op.width});
+    require(!found.bfloat, "float32 numbers");
+    require(op.width == 1 || found.column == 1, "contiguous rows");
+    return found;
 }
 
-// `t` starts with q, k, v, the clock, the lengths, the result and log_sum.
-Decayed decayed_arguments(const Tensors& t, bool causal) {
+// `t` starts with q, k, v, the clock, the lengths, the result and log_sum. The op points into `lengths`.
+Decayed decayed_arguments(const Tensors& t, bool causal, std::vector<Index>& lengths) {
     Decayed op{};
     op.batch = size(t[0], 4, 0), op.heads = size(t[0], 4, 1), op.width = size(t[0], 4, 3);
     op.queries = size(t[0], 4, 2), op.keys = size(t[1], 4, 2), op.causal = causal;
     require(op.queries <= op.keys, "a key for every query");
-    op.q = heads(t[0], op, op.queries), op.k = heads(t[1], op, op.keys), op.v = heads(t[2], op, op.keys);
+    op.q = heads_of(t[0], op, op.queries), op.k = heads_of(t[1], op, op.keys), op.v = heads_of(t[2], op, op.keys);
     op.clock = dense(t[3], {op.batch, op.heads, op.keys}, t[3].has_value());
-    op.lengths = dense<Index>(t[4], {op.batch}, t[4].has_value());
-    for (Index i = 0; op.lengths && i < op.batch; ++i)
-        require(op.lengths[i] >= 1 && op.lengths[i] <= op.keys, "lengths from 1 to the number of keys");
-    op.out = heads(t[5], op, op.queries);
+    if (t[4]) lengths = indices(t[4], {op.batch}, 1, op.keys, "lengths from 1 to the number of keys");
+    op.lengths = t[4] ? lengths.data() : nullptr;
+    op.out = heads_of(t[5], op, op.queries);
     op.log_sum = dense(t[6], {op.batch, op.heads, op.queries});
     return op;
 }
 
-void decayed(const std::string& isa, int threads, const Tensors& t, bool causal) {
-    require(t.size() == 7, "7 tensors");
-    const Decayed op = decayed_arguments(t, causal);
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).decayed(op, threads);
+void decayed(const std::string& isa, Index threads, const Tensors& t, bool causal) {
+    admit(t, "rrrrrww");
+    std::vector<Index> lengths;
+    run(&Kernels::decayed, isa, threads, decayed_arguments(t, causal, lengths));
 }
 
 // Then the tensors of DecayedGrads, in its order.
-void decayed_backward(const std::string& isa, int threads, const Tensors& t, bool causal) {
-    require(t.size() == 12, "12 tensors");
-    const Decayed op = decayed_arguments(t, causal);
-    const DecayedGrads grads{heads(t[7], op, op.queries), heads(t[8], op, op.queries), heads(t[9], op, op.keys),
-                             heads(t[10], op, op.keys), dense(t[11], {op.batch, op.heads, op.keys}, op.clock)};
-    const nb::gil_scoped_release release;
-    kernels(isa, threads).decayed_backward(op, grads, threads);
+void decayed_backward(const std::string& isa, Index threads, const Tensors& t, bool causal) {
+    admit(t, "rrrrrrrrwwww");
+    std::vector<Index> lengths;
+    const Decayed op = decayed_arguments(t, causal, lengths);
+    const DecayedGrads grads{heads_of(t[7], op, op.queries), heads_of(t[8], op, op.queries),
+                             heads_of(t[9], op, op.keys), heads_of(t[10], op, op.keys),
+                             dense(t[11], {op.batch, op.heads, op.keys}, op.clock)};
+    run(&Kernels::decayed_backward, isa, threads, op, grads);
 }
 
 }  // namespace

@@ -4,24 +4,69 @@
 // template, and a copy built for AVX-512 would crash an older processor.
 #pragma once
 
+#ifdef FOVEAL_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "kernels.h"
 
 namespace foveal {
 
-// Uninitialised floats, aligned to a cache line. Allocate before a parallel region: it may throw.
-class Buffer {
+// Runs of floats of one size, each on its own cache lines.
+struct Pieces {
+    float* data;
+    Index stride;
+
+    float* operator[](Index index) const { return data + index * stride; }
+    Pieces from(Index index) const { return {data + index * stride, stride}; }
+};
+
+// Hands out consecutive pieces of a buffer. With no buffer it only counts.
+//
+// AddressSanitizer sees a buffer as one block, so for it each piece is followed by a gap that may not be touched.
+struct Arena {
+    float* base = nullptr;
+    Index used = 0;
+
+    Pieces take(Index number, Index count) {
+        const Pieces pieces{base ? base + used : nullptr, (count + GAP + 15) / 16 * 16};
+        used += number * pieces.stride;
+#ifdef FOVEAL_SANITIZE
+        for (Index i = 0; base && i < number; ++i)
+            __asan_poison_memory_region(pieces[i] + count, (pieces.stride - count) * sizeof(float));
+#endif
+        return pieces;
+    }
+
+    float* take(Index count) { return take(1, count).data; }
+
+#ifdef FOVEAL_SANITIZE
+    static constexpr Index GAP = 96;  // More than a row of a panel.
+#else
+    static constexpr Index GAP = 0;
+#endif
+};
+
+// The floats that a struct takes from its `arena`, which is the member after `arguments`.
+template <class Layout, class... Arguments>
+Index room(const Arguments&... arguments) {
+    return Layout{arguments..., {}}.arena.used;
+}
+
+// `number` pieces of `count` uninitialised floats. It throws std::bad_alloc if there is no room.
+class Buffer : public Pieces {
 public:
-    explicit Buffer(Index count);
+    Buffer(Index number, Index count);
     ~Buffer();
     Buffer(const Buffer&) = delete;
     Buffer& operator=(const Buffer&) = delete;
-
-    float* const data;
 };
 
-// Calls job(context, item, worker) for each item, with worker < threads. Free workers take the next item, so a
-// result that must be repeatable has to depend on the item alone.
-void run_parallel(Index items, int threads, void (*job)(const void*, Index, int), const void* context);
+using Work = void (*)(const void* context, Index item, int worker);
+
+// Calls work(context, item, worker) for each item, with worker < threads. Free workers take the next item, so a
+// result that must be repeatable has to depend on the item alone. An exception is thrown again in the caller.
+void run_parallel(Index items, int threads, Work work, const void* context);
 
 template <class Job>
 void parallel_for(Index items, int threads, const Job& job) {
@@ -31,6 +76,7 @@ void parallel_for(Index items, int threads, const Job& job) {
     run_parallel(items, threads, call, &job);
 }
 
-bool has_threads();
+// As many of `wanted` threads as it is safe to start.
+int usable_threads(Index wanted);
 
 }  // namespace foveal

@@ -38,14 +38,17 @@ void write_strip(const Scan& op, const float* from, Index strip, float* to) {
 // A in base 2, strip by strip.
 struct Rates {
     const Index each, strips;
-    const Buffer memory{strips * each};
+    const Buffer memory{strips, each};
 
     explicit Rates(const Scan& op) : each(op.states * WIDTH), strips(divide_up(op.channels, WIDTH)) {
-        for (Index strip = 0; strip < strips; ++strip) read_strip(op, op.rates, strip, of(strip));
-        for (Index i = 0; i < strips * each; i += LANES) store(memory.data + i, load(memory.data + i) * LOG2_E);
+        for (Index strip = 0; strip < strips; ++strip) {
+            float* rates = of(strip);
+            read_strip(op, op.rates, strip, rates);
+            for (Index i = 0; i < each; i += LANES) store(rates + i, load(rates + i) * LOG2_E);
+        }
     }
 
-    float* of(Index strip) const { return memory.data + strip * each; }
+    float* of(Index strip) const { return memory[strip]; }
 };
 
 struct Place {
@@ -234,11 +237,11 @@ void scan(const Scan& op, const float* first, Matrix y, float* last, int threads
     const Rates rates(op);
     const Index strips = rates.strips, chunks = divide_up(op.length, CHUNK), each = op.states * WIDTH;
     const Index parts = smaller(strips, divide_up(4 * threads, op.batch)), most = divide_up(strips, parts);
-    const Buffer memory(threads * most * each);
+    const Buffer memory(threads * most, each);
     parallel_for(op.batch * parts, threads, [&](Index job, int worker) {
         const Index sample = job / parts, from = job % parts * strips / parts, to = (job % parts + 1) * strips / parts;
         const Index offset = sample * op.channels * op.states;
-        const auto state = [&](Index strip) { return memory.data + (worker * most + strip - from) * each; };
+        const auto state = [&](Index strip) { return memory[worker * most + strip - from]; };
         for (Index s = from; s < to; ++s) read_strip(op, first ? first + offset : nullptr, s, state(s));
         for (Index chunk = 0; chunk < chunks; ++chunk)
             for (Index s = from; s < to; ++s) {
@@ -254,22 +257,23 @@ void scan(const Scan& op, const float* first, Matrix y, float* last, int threads
 void scan_backward(const Scan& op, const ScanGrads& grads, int threads) {
     const Rates rates(op);
     const Index strips = rates.strips, chunks = divide_up(op.length, CHUNK), each = op.states * WIDTH;
-    const Index parts = grads.parts, most = divide_up(strips, parts), room = 2 * op.states * CHUNK + 2 * most * each;
-    const Buffer memory(threads * room);
+    const Index parts = grads.parts, most = divide_up(strips, parts), own = 2 + 2 * most;
+    static_assert(CHUNK == WIDTH, "A chunk's sums and a strip's are pieces of one size.");
+    const Buffer memory(threads * own, each);
     parallel_for(op.batch * parts, threads, [&](Index job, int worker) {
         const Index sample = job / parts, part = job % parts, offset = sample * op.channels * op.states;
         const Index from = part * strips / parts, to = (part + 1) * strips / parts;
-        float *keys = memory.data + worker * room, *queries = keys + op.states * CHUNK;
+        float *keys = memory[worker * own], *queries = memory[worker * own + 1];
         const auto sums = [&](Index strip) {
-            float* state = queries + op.states * CHUNK + 2 * (strip - from) * each;
-            return Sums{state, state + each, keys, queries};
+            const Pieces carried = memory.from(worker * own + 2 + 2 * (strip - from));
+            return Sums{carried[0], carried[1], keys, queries};
         };
         for (Index s = from; s < to; ++s) {
             read_strip(op, grads.last ? grads.last + offset : nullptr, s, sums(s).state);
             fill(sums(s).rates, each, 0.f);
         }
         for (Index chunk = chunks - 1; chunk >= 0; --chunk) {
-            fill(keys, 2 * op.states * CHUNK, 0.f);
+            fill(keys, each, 0.f), fill(queries, each, 0.f);
             for (Index s = from; s < to; ++s) {
                 const Place next(op, sample, larger(0, chunk - (s + 1 == to)), s + 1 < to ? s + 1 : from);
                 const float* border = op.borders + ((sample * chunks + chunk) * strips + s) * each;

@@ -10,7 +10,11 @@
 #include "kernels.h"
 
 #define FOVEAL_INLINE inline __attribute__((always_inline))
+#ifdef FOVEAL_SANITIZE  // Every copy of a loop would get checks of its own, which take minutes to compile.
+#define FOVEAL_UNROLL
+#else
 #define FOVEAL_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace foveal::FOVEAL_ISA {
 
@@ -77,17 +81,9 @@ inline void fill(float* to, Index count, float value) {
     for (Index i = 0; i < count; ++i) to[i] = value;
 }
 
-// Hands out consecutive pieces of a buffer, each on its own cache lines. With no buffer it only counts.
-struct Arena {
-    float* base = nullptr;
-    Index used = 0;
-
-    float* take(Index count) {
-        float* piece = base ? base + used : nullptr;
-        used += divide_up(count, 16) * 16;
-        return piece;
-    }
-};
+inline void add_to(float* to, const float* from, Index count) {
+    for (Index i = 0; i < count; ++i) to[i] += from[i];
+}
 
 // Both return b when either is NaN, so put the data second to let NaN through.
 #if defined(__AVX512F__)  // GCC would spend a comparison and a blend on each.

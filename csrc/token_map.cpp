@@ -50,11 +50,11 @@ struct Forward {
 
 void share_tokens(const TokenMap& op, const Output& out, int threads) {
     const Index width = panel_width(op, threads), workers = smaller(threads, divide_up(op.rows, width));
-    const Index each = Forward{op, {}}.arena.used;
-    const Buffer memory(workers * each);
+    const Index each = room<Forward>(op);
+    const Buffer memory(workers, each);
     Index unclaimed = workers * width;
     parallel_for(workers, threads, [&](Index worker, int) {
-        const Forward forward{op, {memory.data + worker * each}};
+        const Forward forward{op, {memory[worker]}};
         // A worker claims its next panel before it starts on this one, to fetch it meanwhile.
         for (Index start = worker * width, next; start < op.rows; start = next) {
             next = __atomic_fetch_add(&unclaimed, width, __ATOMIC_RELAXED);
@@ -63,37 +63,45 @@ void share_tokens(const TokenMap& op, const Output& out, int threads) {
     });
 }
 
+// A group's panels, each share's part of each one's result, and each share's slice of the hidden layer.
+struct Shared {
+    const TokenMap& op;
+    const ByChannels& plan;
+    Arena arena;
+    const Index y_size = op.weights.second ? op.out * PITCH : 0;
+    Pieces x = arena.take(plan.most, op.in * PITCH), y = arena.take(plan.most * plan.shares, y_size);
+    Pieces hidden = arena.take(plan.shares, SLICE * PITCH);
+};
+
 void share_channels(const TokenMap& op, const Output& out, int threads) {
     const ByChannels plan(op, threads);
-    const Index x_size = op.in * PITCH, y_size = op.weights.second ? op.out * PITCH : 0;
-    const Index per_panel = x_size + plan.shares * y_size;
-    const Buffer memory(plan.most * per_panel + plan.shares * SLICE * PITCH);
+    const Buffer memory(1, room<Shared>(op, plan));
+    const Shared s{op, plan, {memory.data}};
     for (Index group = 0; group < plan.groups; ++group) {
         const Index first = plan.panels * group / plan.groups, count = plan.panels * (group + 1) / plan.groups - first;
         const auto start = [&](Index i) { return (first + i) * PANEL; };
         const auto width = [&](Index i) { return smaller(PANEL, op.rows - start(i)); };
-        const auto x = [&](Index i) { return memory.data + i * per_panel; };
         parallel_for(count, threads, [&](Index i, int) {
             float inverse[PANEL];
-            read_panel(op, start(i), width(i), x(i), x(i), inverse);
+            read_panel(op, start(i), width(i), s.x[i], s.x[i], inverse);
         });
         parallel_for(plan.shares, threads, [&](Index share, int) {
-            float* hidden = x(plan.most) + share * SLICE * PITCH;
+            float* hidden = s.hidden[share];
             const Index begin = op.middle * share / plan.shares, end = op.middle * (share + 1) / plan.shares;
             for (Index from = begin; from < end; from += SLICE)
                 for (Index i = 0, channels = smaller(SLICE, end - from); i < count; ++i) {
-                    if (y_size) {
-                        float* y = x(i) + x_size + share * y_size;
-                        map_slice(op, from, channels, width(i), x(i), hidden, y, from == begin, nullptr);
+                    if (s.y_size) {
+                        float* y = s.y[i * plan.shares + share];
+                        map_slice(op, from, channels, width(i), s.x[i], hidden, y, from == begin, nullptr);
                     } else {
-                        map_first(op, from, channels, width(i), x(i), hidden, nullptr);
+                        map_first(op, from, channels, width(i), s.x[i], hidden, nullptr);
                         out.write(hidden, from, channels, start(i), width(i));
                     }
                 }
         });
-        parallel_for(y_size ? count : 0, threads, [&](Index i, int) {
-            add_runs(x(i) + x_size, y_size, y_size, plan.shares);
-            out.write(x(i) + x_size, 0, op.out, start(i), width(i));
+        parallel_for(s.y_size ? count : 0, threads, [&](Index i, int) {
+            add_up(s.y.from(i * plan.shares), plan.shares, s.y_size);
+            out.write(s.y[i * plan.shares], 0, op.out, start(i), width(i));
         });
     }
 }

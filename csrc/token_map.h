@@ -38,10 +38,9 @@ struct ByChannels {
           most(divide_up(panels, groups)), shares(smaller(threads, divide_up(op.middle, SLICE / 2))) {}
 };
 
-// Adds `count - 1` runs of `size` floats, `stride` apart, to the one before them.
-inline void add_runs(float* first, Index size, Index stride, Index count) {
-    for (Index run = 1; run < count; ++run)
-        for (Index i = 0; i < size; ++i) first[i] += first[run * stride + i];
+// Adds the first `number` pieces up in the first of them.
+inline void add_up(Pieces pieces, Index number, Index size) {
+    for (Index i = 1; i < number; ++i) add_to(pieces[0], pieces[i], size);
 }
 
 // Brings some vectors of tokens to mean 0 and variance 1, in place, and writes them with the gain and shift to

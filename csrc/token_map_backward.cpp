@@ -26,6 +26,15 @@ struct OuterSums {
     Arena arena;
     float *gain = arena.take(op.in * LANES), *shift = arena.take(op.in * LANES), *bias = arena.take(op.out * LANES);
 
+    void clear() const {
+        fill(gain, op.in * LANES, 0.f), fill(shift, op.in * LANES, 0.f), fill(bias, op.out * LANES, 0.f);
+    }
+
+    void include(const OuterSums& other) const {
+        add_to(gain, other.gain, op.in * LANES), add_to(shift, other.shift, op.in * LANES);
+        add_to(bias, other.bias, op.out * LANES);
+    }
+
     void write(const MapWeights& grads) const {
         write_vector(gain, op.in, grads.gain);
         write_vector(shift, op.in, grads.shift);
@@ -39,8 +48,18 @@ struct InnerSums {
     const Index channels;
     Arena arena;
     const Index in_row = padded(op.in), out_row = padded(op.out);
+    const Index second_size = op.weights.second ? channels * out_row : 0;
     float *first = arena.take(channels * in_row), *bias = arena.take(channels * LANES);
-    float* second_t = arena.take(op.weights.second ? channels * out_row : 0);
+    float* second_t = arena.take(second_size);
+
+    void clear() const {
+        fill(first, channels * in_row, 0.f), fill(bias, channels * LANES, 0.f), fill(second_t, second_size, 0.f);
+    }
+
+    void include(const InnerSums& other) const {
+        add_to(first, other.first, channels * in_row), add_to(bias, other.bias, channels * LANES);
+        add_to(second_t, other.second_t, second_size);
+    }
 
     // The first `count`, which are the channels from `from`.
     void write(const MapWeights& grads, Index from, Index count, bool adding) const {
@@ -138,20 +157,26 @@ struct Hidden {
     }
 };
 
+// What one share of the tokens works in.
+struct TokenShare {
+    const TokenMap& op;
+    Arena arena;
+    const OuterSums outer{op, {arena.take(room<OuterSums>(op))}};
+    const InnerSums inner{op, op.middle, {arena.take(room<InnerSums>(op, op.middle))}};
+    float* panel = arena.take(room<Panel>(op));
+    const Hidden hidden{op, {arena.take(room<Hidden>(op))}};
+    float* d = arena.take(op.in * PITCH);
+};
+
 void share_tokens(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
     const Index width = panel_width(op, threads), panels = divide_up(op.rows, width), shares = smaller(threads, panels);
-    const Index panel = Panel{op, {}}.arena.used, hidden = Hidden{op, {}}.arena.used;
-    const Index outer = OuterSums{op, {}}.arena.used, size = outer + InnerSums{op, op.middle, {}}.arena.used;
-    const Index each = size + panel + hidden + op.in * PITCH;
-    const Buffer memory(shares * each);
+    const Buffer memory(shares, room<TokenShare>(op));
     parallel_for(shares, threads, [&](Index share, int) {
-        float *own = memory.data + share * each, *d = own + size + panel + hidden;
-        const OuterSums outer_sums{op, {own}};
-        const InnerSums sums{op, op.middle, {own + outer}};
-        fill(own, size, 0.f);
+        const TokenShare own{op, {memory[share]}};
+        own.outer.clear(), own.inner.clear();
         for (Index index = panels * share / shares; index < panels * (share + 1) / shares; ++index) {
-            const Panel p{op, {own + size}, index * width, smaller(width, op.rows - index * width)};
-            p.read(dy, outer_sums);
+            const Panel p{op, {own.panel}, index * width, smaller(width, op.rows - index * width)};
+            p.read(dy, own.outer);
             Wanted wanted;
             want(wanted, op, dx, op.in, p.start);
             want(wanted, op, op.x, op.in, p.start + p.count);
@@ -160,62 +185,74 @@ void share_tokens(const TokenMap& op, const float* dy, float* dx, const MapWeigh
                 const Left second{op.weights.second ? op.weights.second + from : nullptr, 1, op.middle};
                 const Slice slice{from, smaller(SLICE, op.middle - from), from, second};
                 Wanted* soon = from + 2 * SLICE < op.middle ? nullptr : &wanted;
-                Hidden{op, {own + size + panel}}.run(p, slice, sums, d, from == 0, soon);
+                own.hidden.run(p, slice, own.inner, own.d, from == 0, soon);
             }
-            p.write(d, dx, outer_sums);
+            p.write(own.d, dx, own.outer);
         }
     });
-    add_runs(memory.data, size, each, shares);
-    OuterSums{op, {memory.data}}.write(grads);
-    InnerSums{op, op.middle, {memory.data + outer}}.write(grads, 0, op.middle, false);
+    const TokenShare all{op, {memory[0]}};
+    for (Index share = 1; share < shares; ++share) {
+        const TokenShare other{op, {memory[share]}};
+        all.outer.include(other.outer), all.inner.include(other.inner);
+    }
+    all.outer.write(grads), all.inner.write(grads, 0, op.middle, false);
 }
+
+// Each thread's outer sums, a group's panels, each share's part of each one's gradient, and what each share works in.
+struct ChannelShares {
+    const TokenMap& op;
+    const ByChannels& plan;
+    const int threads;
+    Arena arena;
+    Pieces outer = arena.take(threads, room<OuterSums>(op)), panels = arena.take(plan.most, room<Panel>(op));
+    Pieces d = arena.take(plan.most * plan.shares, op.in * PITCH);
+    Pieces inner = arena.take(plan.shares, room<InnerSums>(op, SLICE));
+    Pieces hidden = arena.take(plan.shares, room<Hidden>(op));
+    Pieces second_t = arena.take(plan.shares, SLICE * padded(op.out));
+};
 
 void share_channels(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
     const ByChannels plan(op, threads);
-    const Index panels = plan.panels, groups = plan.groups, most = plan.most, shares = plan.shares;
-    const Index panel = Panel{op, {}}.arena.used, d_size = op.in * PITCH, per_panel = panel + shares * d_size;
-    const Index outer = OuterSums{op, {}}.arena.used, inner = InnerSums{op, SLICE, {}}.arena.used;
-    const Index hidden = Hidden{op, {}}.arena.used, each = inner + hidden + SLICE * padded(op.out);
-    const Buffer memory(threads * outer + most * per_panel + shares * each);
-    float *const held = memory.data + threads * outer, *const scratch = held + most * per_panel;
-    fill(memory.data, threads * outer, 0.f);
+    const Index panels = plan.panels, groups = plan.groups, shares = plan.shares;
+    const Buffer memory(1, room<ChannelShares>(op, plan, threads));
+    const ChannelShares s{op, plan, threads, {memory.data}};
+    const auto outer = [&](Index part) { return OuterSums{op, {s.outer[part]}}; };
+    for (Index part = 0; part < threads; ++part) outer(part).clear();
 
     for (Index group = 0; group < groups; ++group) {
         const Index first = panels * group / groups, count = panels * (group + 1) / groups - first;
         const auto panel_at = [&](Index i) {
             const Index start = (first + i) * PANEL;
-            return Panel{op, {held + i * per_panel}, start, smaller(PANEL, op.rows - start)};
+            return Panel{op, {s.panels[i]}, start, smaller(PANEL, op.rows - start)};
         };
         const auto each_panel = [&](const auto& work) {
             parallel_for(smaller(threads, count), threads, [&](Index part, int) {
-                for (Index i = part; i < count; i += threads) work(i, OuterSums{op, {memory.data + part * outer}});
+                for (Index i = part; i < count; i += threads) work(i, outer(part));
             });
         };
         each_panel([&](Index i, const OuterSums& sums) { panel_at(i).read(dy, sums); });
         parallel_for(shares, threads, [&](Index share, int) {
-            float *own = scratch + share * each, *second_t = own + inner + hidden;
-            const InnerSums sums{op, SLICE, {own}};
+            float* second_t = s.second_t[share];
+            const InnerSums sums{op, SLICE, {s.inner[share]}};
+            const Hidden hidden{op, {s.hidden[share]}};
             const Index begin = op.middle * share / shares, end = op.middle * (share + 1) / shares;
             for (Index from = begin; from < end; from += SLICE) {
                 const Slice slice{from, smaller(SLICE, end - from), 0, {second_t, sums.out_row, 1}};
                 if (const float* second = op.weights.second)
                     copy_transposed<true>(second + from, op.middle, op.out, slice.channels, second_t, sums.out_row);
-                fill(own, inner, 0.f);
-                for (Index i = 0; i < count; ++i) {
-                    float* d = held + i * per_panel + panel + share * d_size;
-                    Hidden{op, {own + inner}}.run(panel_at(i), slice, sums, d, from == begin, nullptr);
-                }
+                sums.clear();
+                for (Index i = 0; i < count; ++i)
+                    hidden.run(panel_at(i), slice, sums, s.d[i * shares + share], from == begin, nullptr);
                 sums.write(grads, from, slice.channels, group > 0);
             }
         });
         each_panel([&](Index i, const OuterSums& sums) {
-            float* d = held + i * per_panel + panel;
-            add_runs(d, d_size, d_size, shares);
-            panel_at(i).write(d, dx, sums);
+            add_up(s.d.from(i * shares), shares, op.in * PITCH);
+            panel_at(i).write(s.d[i * shares], dx, sums);
         });
     }
-    add_runs(memory.data, outer, outer, threads);
-    OuterSums{op, {memory.data}}.write(grads);
+    for (Index part = 1; part < threads; ++part) outer(0).include(outer(part));
+    outer(0).write(grads);
 }
 
 }  // namespace

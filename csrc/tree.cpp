@@ -251,12 +251,11 @@ void tree(const Tree& op, const TreeMaps& maps, int threads) {
     const Index blocks = divide_up(op.count, BLOCK), dim = op.dim, wide = padded(dim);
     Arena counting;
     Scratch{counting, op, maps};
-    const Index own = counting.used;
-    const Buffer buffer(threads * own);
-    for (int worker = 0; worker < threads; ++worker) buffer.data[worker * own] = 0.f;
+    const Buffer buffer(threads, counting.used);
+    for (int worker = 0; worker < threads; ++worker) *buffer[worker] = 0.f;
 
     parallel_for(op.batch * blocks, threads, [&](Index item, int worker) {
-        Arena arena{buffer.data + worker * own};
+        Arena arena{buffer[worker]};
         const Scratch s(arena, op, maps);
         const Index sample = item / blocks, first = item % blocks * BLOCK, count = smaller(BLOCK, op.count - first);
         const float* queries = op.queries + (sample * op.count + first) * dim;

@@ -216,6 +216,7 @@ def test_second_derivatives_and_function_transforms():
     assert_close(torch.func.grad(total)(x), torch.autograd.grad(total(x), x)[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:They are not built")
 def test_auto_falls_back_and_a_named_backend_says_why_not(monkeypatch):
     doubles = inputs(dtype=torch.float64)
     assert_close(bidirectional_attention(*doubles), reference.bidirectional_attention(*doubles))

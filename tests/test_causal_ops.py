@@ -148,7 +148,7 @@ def test_scan_names_what_is_wrong():
     with foveal.use_backend("cpu"), pytest.raises(BackendError, match="float64"):
         selective_scan(u.double(), delta, A, B, C)
     with pytest.raises(ValueError, match="shapes that agree"):
-        native.call("scan", [u[0], delta[0], A, B[0], C[0, :4], None, None, u[0], state[:1]], 1, None)
+        native.call("scan", [u[0], delta[0], A, B[0], C[0, :4], None, None, u[1], state[:1]], 1, None)
 
 
 @quick

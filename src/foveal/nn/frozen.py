@@ -118,6 +118,6 @@ def _suits_kernel(x: Tensor, dtype: torch.dtype, given: Weights, residual: Tenso
         and native.RIVALS_BLAS
         and (dtype == torch.float32 or not has_fast_bfloat16())
         and x.numel() > 0
-        and (residual is None or residual.dtype == torch.float32)
+        and (residual is None or (residual.dtype, residual.shape[:-1]) == (torch.float32, x.shape[:-1]))
         and all(w is None or w.shape[-1] % cpu.MULTIPLE == 0 for w in given)
     )

@@ -1,7 +1,8 @@
 """The choice between the PyTorch reference and a kernel."""
 
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, get_args
 
@@ -23,6 +24,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+_unsaid = threading.Lock()  # The first thread to take it gives the warning, and never lets go.
 
 
 @contextmanager
@@ -54,11 +56,18 @@ def plain_only() -> bool:
     return _choice.backend == "reference"
 
 
+@gpu.untraced
+def _warn_of_no_kernels() -> None:
+    if _unsaid.acquire(blocking=False):
+        warnings.warn(f"{native.PROBLEM} {native.FALLBACK}", RuntimeWarning, stacklevel=2)
+
+
 def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    if native.PROBLEM:
-        return native.PROBLEM
     if not x.is_cpu:
         return f"The CPU kernel cannot read tensors on {x.device}."
+    if native.PROBLEM:
+        _warn_of_no_kernels()
+        return native.PROBLEM
     if x.dtype not in dtypes:
         return f"The CPU kernel takes {' or '.join(map(str, dtypes))}, not {x.dtype}."
     if torch.compiler.is_compiling():
@@ -102,6 +111,10 @@ def full_precision(x: Tensor) -> AbstractContextManager:
     device = x.device.type
     active = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:

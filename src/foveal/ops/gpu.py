@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from foveal.errors import ConfigError
 from foveal.ops import native
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ("cuda", "cpu")  # The CPU is for Triton's interpreter.
+FLOAT32 = (torch.float32,)
+_LONGEST = 2**30
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -93,6 +96,18 @@ def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
+def require(like: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], *tensors: Tensor | None) -> None:
+    """A Triton kernel gets bare pointers, and counts along an axis in 32 bits. `like` gives the device."""
+    for x in tensors:
+        if x is not None and (x.shape != shape or x.dtype not in dtypes or x.device != like.device):
+            raise ConfigError(
+                f"foveal's kernels need {' or '.join(map(str, dtypes))} with shape {tuple(shape)} on {like.device} "
+                f"here; got {x.dtype} with shape {tuple(x.shape)} on {x.device}."
+            )
+    if min(shape) < 1 or max(shape) > _LONGEST:
+        raise ConfigError(f"The Triton kernels need axes of 1 to {_LONGEST:,} elements; got {tuple(shape)}.")
+
+
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:
     """A tensor as the kernels take it. It is copied only if its last axis is not dense."""
     return None if x is None else (x := native.unit_stride(x), *x.stride()[:-1])
@@ -102,7 +117,3 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else nullcontext():  # Triton launches on the current one.
         kernel[grid](*arguments, **options)
-
-
-def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -2,32 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from types import ModuleType
 
-import torch  # Before the kernels, so that they share its OpenMP pool.
+import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from foveal.errors import BackendError
+from foveal.errors import BackendError, ConfigError
+from foveal.ops import binary
 
-
-def _load() -> tuple[ModuleType | None, str | None]:
-    try:
-        return import_module("foveal._native"), None
-    except ImportError as error:
-        cure = "Install a C++ compiler (GCC or Clang), then install foveal again."
-        return None, f"foveal's CPU kernels are not built or did not load ({error}). {cure}"
-
-
-kernels, PROBLEM = _load()
+kernels, PROBLEM = binary.load()
+FALLBACK = "Until then everything runs as plain PyTorch, more slowly and in more memory."
 INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
-# Without AVX2 or without OpenMP, our matrix products are no match for the platform's BLAS.
-RIVALS_BLAS = kernels is not None and "avx2" in INSTRUCTION_SETS and kernels.has_threads()
+RIVALS_BLAS = "avx2" in INSTRUCTION_SETS  # Without that, our matrix products are no match for the platform's BLAS.
 # MKL does not use AVX-512 on AMD's processors, and reaches about half of our rate there.
 OUTRUNS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
-# glibc maps a tensor of this size afresh each time, and faulting its small pages in takes longer than most kernels.
-_FRESH_BYTES = 2**25
 
 
 def instruction_set() -> str:
@@ -48,6 +36,10 @@ def spaced_rows(x: Tensor | None) -> Tensor | None:
     return None if x is None else unit_stride(x).reshape(-1, x.shape[-1])
 
 
+def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 def unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
@@ -58,14 +50,23 @@ def jobs(most: int) -> int:
 
 
 def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
-    """Run a kernel, which writes into some of `tensors`. csrc/module.cpp gives their order."""
+    """Run a kernel, which writes into some of `tensors`. The module files in csrc/ give their order."""
     if kernels is None:
         raise BackendError(PROBLEM)
-    for tensor in tensors:
-        if tensor is not None and tensor.nbytes >= _FRESH_BYTES and tensor.is_contiguous():
-            kernels.prefer_huge_pages(to_dlpack(tensor))
-    capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
-    getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
+    try:
+        capsules = [None if x is None else to_dlpack(x) for x in tensors]
+        getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
+    except (ValueError, BufferError) as error:
+        # Looking only after a refusal costs the usual call nothing. Results are ours, and so never copied here.
+        if any(map(_is_misaligned, tensors)):
+            return call(kernel, [x.clone() if x is not None and _is_misaligned(x) else x for x in tensors], *scalars)
+        given = ", ".join(f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in tensors if x is not None)
+        raise ConfigError(f"{kernel} cannot run: {str(error).rstrip('.')}. It got {given}.") from error
+
+
+def _is_misaligned(x: Tensor | None) -> bool:
+    """A tensor that was read from a buffer or a file may start at any byte."""
+    return x is not None and x.data_ptr() % x.element_size() != 0
 
 
 def differentiable_gradients(

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PLAIN = Tensor, nn.Parameter
-
 
 class Op:
     """`registered` is the `torch.library` op, which the compiler, fake tensors, modes and the profiler see.
@@ -45,10 +43,15 @@ class Op:
         wanted = False
         for x in arguments:
             if isinstance(x, Tensor):
-                if type(x) not in _PLAIN or not torch._C._has_storage(x):  # A batched gradient has none.
+                if x.is_neg() or not (type(x) is nn.Parameter or _is_plain(x)):  # `z.conj().imag` stores -x.
                     return self.registered(*arguments)
                 wanted = wanted or x.requires_grad
         return (self._recorded if wanted and torch.is_grad_enabled() else self._kernel)(*arguments)
+
+
+def _is_plain(x: Tensor) -> bool:
+    """A batched gradient has no memory, and nor has the gradient that `sgn` returns."""
+    return type(x) is Tensor and torch._C._has_storage(x) and not x._is_zerotensor()
 
 
 def _is_watched() -> bool:

@@ -13,11 +13,7 @@ from foveal.runs.devices import choose_device, choose_precision
 def info() -> dict[str, Any]:
     """Versions, the CPU kernels, what a GPU would run, and the device and precision that `train` would choose."""
     device = choose_device("auto")
-    warning = None
-    if native.kernels is None:
-        warning = f"{native.PROBLEM} Everything still works on the reference, but slower and in more memory."
-    elif not native.kernels.has_threads():
-        warning = "The CPU kernels were built without OpenMP, so they use one core. Install it, then foveal again."
+    warning = f"{native.PROBLEM} {native.FALLBACK}" if native.PROBLEM else None
     on_gpu = device if device.type == "cuda" else None
     if on_gpu and (problem := gpu.problem(on_gpu)):
         warning = f"{warning or ''} {problem} The GPU runs plain PyTorch, which is slower.".strip()

@@ -78,11 +78,17 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
 
 
 def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:
-    if mask is not None and (mask.dtype != torch.bool or mask.shape != (batch, length) or mask.device != device):
-        raise ConfigError(
-            f"mask must be boolean, true for a real token, with shape ({batch}, {length}) on {device}; "
-            f"got {mask.dtype} with shape {tuple(mask.shape)} on {mask.device}."
-        )
+    if mask is None:
+        return
+    if not isinstance(mask, Tensor):
+        found = f"a {type(mask).__name__}, which is no tensor"
+    elif mask.dtype != torch.bool or mask.shape != (batch, length) or mask.device != device:
+        found = f"{mask.dtype} with shape {tuple(mask.shape)} on {mask.device}"
+    else:
+        return
+    raise ConfigError(
+        f"mask must be boolean, true for a real token, with shape ({batch}, {length}) on {device}; got {found}."
+    )
 
 
 def _check(inputs: list[Tensor], mask: Tensor | None) -> None:

@@ -9,9 +9,8 @@ from torch import Tensor
 from foveal.ops.backend import autocast_dtype, kernel_fits
 from foveal.ops.bidirectional import cpu
 
-CHUNK_NUMBERS = (
-    2**21
-)  # Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
+# Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
+CHUNK_NUMBERS = 2**21
 
 
 def worth_chunking(tokens: Float[Tensor, "b n d"]) -> bool:

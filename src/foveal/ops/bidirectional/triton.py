@@ -68,6 +68,10 @@ def _parts(like: Tensor, count: int) -> Tensor:
 
 def _inputs(*inputs: Any) -> list[Any]:
     *tensors, mask = inputs
+    (batch, heads, _, width), tokens, like = tensors[0].shape, tensors[2].shape[-2], tensors[0]
+    gpu.require(like, like.shape, gpu.DTYPES, *tensors[:2])
+    gpu.require(like, (batch, heads, tokens, width), gpu.DTYPES, *tensors[2:])
+    gpu.require(like, (batch, tokens), (torch.bool,), mask)
     return [*map(gpu.strided, tensors), None if mask is None else mask.contiguous().view(torch.uint8)]
 
 
@@ -76,13 +80,13 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from foveal.ops.bidirectional import triton_kernels
 
+    inputs = _inputs(r_latents, v_latents, r_tokens, v_tokens, mask)
     (batch, heads, latents, width), device = r_latents.shape, r_latents.device
     to_latents, to_tokens, log_sum = op.outputs(r_latents, v_latents, r_tokens)
     count, sizes, options = _plan(r_latents, r_tokens, backward=False)
     parts = gpu.strided(_parts(r_latents, count))
     log_sums = log_sum if count == 1 else log_sum.new_empty(batch * heads, count, latents)
     written = gpu.strided(to_latents), None if v_latents is None else gpu.strided(to_tokens), log_sums, parts
-    inputs = _inputs(r_latents, v_latents, r_tokens, v_tokens, mask)
     gpu.launch(triton_kernels.forward, (batch * heads, count), device, *inputs, *written, *sizes, **options)
     if count > 1:
         grid = batch * heads, gpu.blocks(latents, _JOINED_ROWS)
@@ -95,10 +99,13 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     from foveal.ops.bidirectional import triton_kernels
 
     r_latents, v_latents, r_tokens, v_tokens, mask, to_latents, log_sum, g_latents, g_tokens = arguments
+    saved = *_inputs(r_latents, v_latents, r_tokens, v_tokens, mask), gpu.strided(to_latents), log_sum.contiguous()
     grads, both, (batch, heads) = op.gradients(*arguments), v_latents is not None, r_latents.shape[:2]
+    gpu.require(r_latents, r_latents.shape, gpu.DTYPES, to_latents, g_latents)
+    gpu.require(r_latents, r_tokens.shape, gpu.DTYPES, g_tokens if both else None)
+    gpu.require(r_latents, r_latents.shape[:3], gpu.FLOAT32, log_sum)
     count, sizes, options = _plan(r_latents, r_tokens, backward=True)
     parts = _parts(r_latents, count), _parts(r_latents, count) if both else None
-    saved = *_inputs(r_latents, v_latents, r_tokens, v_tokens, mask), gpu.strided(to_latents), log_sum.contiguous()
     rest = g_latents, g_tokens if both else None, grads[0], grads[1] if both else None, *grads[2:], *parts
     grid = batch * heads, count
     gpu.launch(triton_kernels.backward, grid, r_latents.device, *saved, *map(gpu.strided, rest), *sizes, **options)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.ops import gpu, trial
+from foveal.ops import gpu, native, trial
 from foveal.ops.decayed import op
 from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
 
@@ -41,8 +41,14 @@ def _launch(kernel: Any, owned: Tensor, inputs: Any, causal: bool, *others: Any,
     gpu.launch(kernel, grid, q.device, *inputs, *others, *sizes, **options)
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, *dense: Tensor | None) -> list[Any]:
-    return [*map(gpu.strided, (q, k, v)), *(None if x is None else x.contiguous() for x in dense)]
+def _inputs(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, lengths: Tensor | None) -> list[Any]:
+    batch, heads, queries, width = q.shape
+    keys = max(queries, k.shape[-2])  # Every query has its own key.
+    gpu.require(q, q.shape, gpu.DTYPES, q)
+    gpu.require(q, (batch, heads, keys, width), (q.dtype,), k, v)
+    gpu.require(q, (batch, heads, keys), gpu.FLOAT32, clock)
+    gpu.require(q, (batch,), (torch.int64, torch.int32), lengths)
+    return [*map(gpu.strided, (q, k, v)), *native.dense(clock, lengths)]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -60,6 +66,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, out, log_sum, grad, causal = arguments
     dq, dk, dv, d_clock = grads = op.gradients(*tensors)
     inputs, timed = _inputs(*tensors), None if tensors[3] is None else d_clock
+    gpu.require(dq, dq.shape, gpu.DTYPES, out, grad)
+    gpu.require(dq, dq.shape[:3], gpu.FLOAT32, log_sum)
     shared = log_sum.contiguous(), gpu.strided(grad), log_sum.new_empty(log_sum.shape)
     others = gpu.strided(out), *shared, gpu.strided(dq), timed
     _launch(triton_kernels.backward_queries, dq, inputs, causal, *others, backward=True)

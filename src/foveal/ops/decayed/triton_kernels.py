@@ -22,7 +22,7 @@ def _place(lengths, heads, rows, keys, ROWS: tl.constexpr, LAST_FIRST: tl.conste
         block = blocks - 1 - block
     length = keys
     if lengths is not None:
-        length = tl.minimum(tl.load(lengths + index // heads), keys).to(tl.int32)
+        length = tl.minimum(tl.maximum(tl.load(lengths + index // heads), 0), keys).to(tl.int32)
     return index, index // heads, index % heads, block * ROWS, length
 
 

@@ -15,7 +15,7 @@ def _output(y: Tensor, *_: Any) -> Tensor:
 
 
 def _inputs(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None) -> list[Tensor | None]:
-    return [*map(native.spaced_rows, (y, z, u)), None if skip is None else skip.contiguous()]
+    return [*map(native.spaced_rows, (y, z, u)), *native.dense(skip)]
 
 
 def _forward(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None, group: int) -> Tensor:

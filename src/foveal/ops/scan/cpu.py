@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foveal.ops import native
+from foveal.ops.backend import wants_gradient
 from foveal.ops.scan import op
 
 _CHUNK, _WIDTH = 32, 32  # The tokens and the channels of the kernel's tiles.
@@ -35,7 +35,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     parts = -(-native.jobs(batch * borders.shape[2]) // batch)
     du, d_delta, (dB, dC) = u.new_empty(u.shape), u.new_empty(u.shape), u.new_empty(2, parts, *B.shape)
     dA, d_first = u.new_empty(batch, *A.shape), u.new_empty(batch if has_state else 0, *A.shape)
-    given = borders.contiguous(), native.spaced_rows(g_y), None if g_last is None else g_last.contiguous()
+    given = borders.contiguous(), native.spaced_rows(g_y), *native.dense(g_last)
     written = native.rows(du), native.rows(d_delta), dB, dC, dA, d_first if has_state else None
     native.call("scan_backward", [*_inputs(u, delta, A, B, C), *given, *written], batch, scale)
     return du, d_delta, dA.sum(0), dB.sum(0), dC.sum(0), d_first
@@ -45,5 +45,4 @@ forward, backward = op.define("scan", _forward, _backward, _outputs, ["cpu"])
 
 
 def scan(inputs: list[Any], scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    return forward(*inputs, scale, keep)
+    return forward(*inputs, scale, wants_gradient(inputs))

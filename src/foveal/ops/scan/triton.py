@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal.ops import gpu, trial
+from foveal.ops.backend import wants_gradient
 from foveal.ops.gpu_choice import triton_runs, triton_wanted
 from foveal.ops.scan import op
 
@@ -27,7 +28,7 @@ def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
 
 def scan(u: Tensor, delta: Tensor, *rest: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
     inputs: list[Any] = [u, delta.to(_readable(delta.dtype)), *(x if x is None else x.float() for x in rest)]
-    return forward(*inputs, scale, gpu.wants_gradient(inputs))[:2]
+    return forward(*inputs, scale, wants_gradient(inputs))[:2]
 
 
 def _readable(dtype: torch.dtype) -> torch.dtype:
@@ -64,6 +65,15 @@ class _Plan:
         return added, elapsed
 
 
+def _check(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> None:
+    (batch, length, channels), states = u.shape, A.shape[-1]
+    gpu.require(u, u.shape, gpu.DTYPES, u, delta)
+    gpu.require(u, (channels, states), gpu.FLOAT32, A)
+    gpu.require(u, (batch, length, states), gpu.DTYPES, B, C)
+    gpu.require(u, (batch, channels, states), gpu.FLOAT32, state)
+    gpu.require(u, (channels * states,), gpu.FLOAT32)  # The kernels count a state's cells as one axis.
+
+
 def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, groups = u.shape[0], gpu.blocks(u.shape[1], _GROUP) if rest[-1] else 0
     return A.new_empty(u.shape), A.new_empty(batch, *A.shape), A.new_empty(batch, groups, *A.shape)
@@ -73,6 +83,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     from foveal.ops.scan import triton_kernels
 
     u, delta, A, B, C, state, scale, keep = arguments
+    _check(u, delta, A, B, C, state)
     (y, last, borders), plan = _outputs(*arguments), _Plan(u, A, scale)
     u, delta, B, C = map(gpu.strided, (u, delta, B, C))
     given = last if state is None else state.contiguous(), *plan.summaries(u, delta, B, backward=False)
@@ -85,6 +96,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     from foveal.ops.scan import triton_kernels
 
     u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
+    _check(u, delta, A, B, C, g_last)
+    gpu.require(u, u.shape, gpu.DTYPES, g_y)
+    gpu.require(u, (len(u), gpu.blocks(u.shape[1], _GROUP), *A.shape), gpu.FLOAT32, borders)
     plan = _Plan(u, A, scale)
     du, d_delta = u.new_empty(u.shape), delta.new_empty(u.shape)
     dA, d_first = (A.new_empty(rows, *A.shape) for rows in (plan.batch * plan.segments, plan.batch * has_state))

@@ -10,10 +10,6 @@ from foveal.ops.registration import Op
 from foveal.ops.token_map import reference
 
 
-def _dense(weights: list[Tensor | None]) -> list[Tensor | None]:
-    return [None if weight is None else weight.contiguous() for weight in weights]
-
-
 def _output(x: Tensor, gain: Any, shift: Any, first: Tensor, first_bias: Any, second: Tensor | None, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0]))
 
@@ -21,7 +17,7 @@ def _output(x: Tensor, gain: Any, shift: Any, first: Tensor, first_bias: Any, se
 def _forward(*arguments: Any) -> Tensor:
     x, *weights, residual, eps = arguments
     y = _output(*arguments)
-    native.call("token_map", [native.rows(x), *_dense(weights), native.rows(residual), native.rows(y)], eps)
+    native.call("token_map", [native.rows(x), *native.dense(*weights), native.rows(residual), native.rows(y)], eps)
     return y
 
 
@@ -39,7 +35,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     x, *weights, grad, eps = arguments
     grads = _gradients(*arguments)
     written = native.rows(grads[0]), *_spread(grads[1:], weights)
-    native.call("token_map_backward", [native.rows(x), *_dense(weights), native.rows(grad), *written], eps)
+    native.call("token_map_backward", [native.rows(x), *native.dense(*weights), native.rows(grad), *written], eps)
     return grads
 
 

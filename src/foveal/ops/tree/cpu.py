@@ -12,14 +12,10 @@ from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Nearness, Tree
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if x is None else x.contiguous() for x in tensors]
-
-
 def _answer(queries: Tensor, table: Tensor, valid: Tensor | None, *rest: Any) -> Tensor:
     *maps, sizes = rest
     out = queries.new_empty(queries.shape)
-    native.call("tree_answer", _dense(queries, table, valid, *maps, out), *sizes)
+    native.call("tree_answer", native.dense(queries, table, valid, *maps, out), *sizes)
     return out
 
 
@@ -52,7 +48,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, noise, sizes = arguments
     out, scores, path, log_sum = _outputs(*arguments)
     steps = (noise, path) if path.numel() else (None, None)
-    native.call("tree", _dense(*inputs, *steps, out, scores, log_sum), *sizes)
+    native.call("tree", native.dense(*inputs, *steps, out, scores, log_sum), *sizes)
     return out, scores, path, log_sum
 
 
@@ -62,7 +58,7 @@ def _gradients(queries: Tensor, table: Tensor, rows: Tensor, weights: Tensor, *_
 
 def _backward(*arguments: Tensor) -> tuple[Tensor, ...]:
     grads = _gradients(*arguments)
-    native.call("tree_backward", _dense(*arguments, *grads))
+    native.call("tree_backward", native.dense(*arguments, *grads))
     return grads
 
 

@@ -1,0 +1,12 @@
+// What the processor and the operating system can run.
+#pragma once
+
+namespace foveal {
+
+struct Processor {
+    bool avx2 = false, avx512 = false, amd = false;
+};
+
+Processor this_processor();
+
+}  // namespace foveal
