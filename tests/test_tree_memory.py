@@ -1,10 +1,15 @@
+import copy
+import json
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from conftest import randomised
+from fuzzing import fuzz
 from torch.testing import assert_close
 
 from foveal.errors import ModelError
@@ -71,6 +76,59 @@ def test_backward_passes_through_queries_that_were_asked_between_appends():
     assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
+def test_backward_passes_through_queries_of_a_memory_and_of_the_one_it_grew_from():
+    tree, context, queries = layer(), torch.randn(1, 12, 16), torch.randn(1, 3, 16)
+    old = tree.build(context[:, :9])
+    pairs = (tree.append(old, context[:, 9:]), old), (tree.build(context), tree.build(context[:, :9]))
+    with torch.enable_grad():
+        losses = [sum(tree(queries, memory).square().sum() for memory in pair) for pair in pairs]
+        assert_close(*(torch.autograd.grad(loss, tree.q.weight) for loss in losses), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_and_its_original_grow_apart(copied):
+    tree, context, queries = layer(), torch.randn(1, 12, 16), torch.randn(1, 3, 16)
+    old = tree.build(context[:, :9])
+    grown, twin = tree.append(old, context[:, 9:]), copied(old)
+    others = tree.append(old, queries), tree.append(twin, -queries)
+    contexts = (
+        context[:, :9],
+        context[:, :9],
+        context,
+        *(torch.cat([context[:, :9], x], 1) for x in (queries, -queries)),
+    )
+    for memory, tokens in zip((old, twin, grown, *others), contexts, strict=True):
+        assert_close(tree(queries, memory), tree(queries, tokens), **CLOSE)
+
+
+def test_a_table_that_another_thread_is_reading_never_changes():
+    tree, tokens = layer(), torch.randn(1, 2, 16)
+    old = tree.build(torch.randn(1, 9, 16))
+    memory = tree.append(old, tokens)
+    with ThreadPoolExecutor(1) as pool:
+        table = pool.submit(memory._current).result().table
+        before = table.clone()
+        tree(tokens, old), tree.append(old, -tokens), tree.append(memory, tokens)
+    assert torch.equal(table, before)
+
+
+def test_threads_query_and_append_to_the_same_memories():
+    tree, queries, context = layer(aggregation="mean"), torch.randn(1, 64, 16), torch.randn(1, 40, 16)
+    known = [(tree.build(context), context)]
+
+    @torch.no_grad()
+    def work(seed):
+        draw = random.Random(seed)
+        for _ in range(25):
+            (memory, context), tokens = draw.choice(known[-4:]), torch.full((1, 1, 16), draw.gauss(0, 3))
+            known.append((tree.append(memory, tokens), torch.cat([context, tokens], 1)))
+            memory, context = draw.choice(known[-8:])
+            assert_close(tree.full(queries, memory), tree.full(queries, context), **CLOSE)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
 def test_a_memory_from_any_mode_can_be_appended_to_in_any_other():
     tree, context, queries = layer(), torch.randn(1, 10, 16), torch.randn(1, 3, 16)
     for first in (torch.inference_mode, torch.enable_grad):
@@ -124,7 +182,14 @@ def test_only_a_mapped_table_lies_in_its_file(tmp_path, mmap):
         lambda tensors, facts: facts.update(length="-1"),
         lambda tensors, facts: facts.update(branching="1"),
         lambda tensors, facts: facts.update(branching="two"),
+        lambda tensors, facts: facts.update(length="9" * 5000),
+        lambda tensors, facts: facts.pop("length"),
         lambda tensors, facts: facts.pop("format"),
+        lambda tensors, facts: tensors.update(order=tensors["order"] // 2),
+        lambda tensors, facts: tensors.update(valid=(tensors["valid"].byte() * 2).view(torch.bool)),
+        lambda tensors, facts: tensors.update(table=tensors["table"].to(torch.float8_e5m2)),
+        lambda tensors, facts: tensors.update(table=tensors["table"][..., :0].clone()),
+        lambda tensors, facts: tensors.update(boxes=tensors["table"][..., :1].clone()),
         lambda tensors, facts: tensors.pop("table"),
         lambda tensors, facts: tensors.pop("order"),
         lambda tensors, facts: tensors.update(order=tensors["order"] + 1),
@@ -142,6 +207,39 @@ def test_an_edited_file_is_refused(tmp_path, damage):
     safetensors.torch.save_file(tensors, path, facts)
     with pytest.raises(ModelError, match=f"Cannot read .*{path.name}"):
         TreeMemory.load(path)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("near", [False, True])
+def test_a_damaged_header_gives_our_error_or_a_memory_that_works(tmp_path, near, mmap):
+    tree, path, queries = layer(3, distance_bias=near), tmp_path / "memory", torch.randn(2, 5, 16)
+    coords, where = (torch.randn(2, 20, 2), {"coords": torch.randn(2, 5, 2)}) if near else (None, {})
+    tree.build(torch.randn(2, 20, 16), torch.rand(2, 20) < 0.9, coords).save(path)
+    size = int.from_bytes(path.read_bytes()[:8], "little")
+    header, numbers = path.read_bytes()[8 : 8 + size], path.read_bytes()[8 + size :]
+
+    def read():
+        memory = TreeMemory.load(path, mmap=mmap)
+        tree(queries, memory, **where), tree.attention_maps(queries, memory, **where)
+        if not near:
+            tree(queries, tree.append(memory, queries))
+
+    def pack(header):
+        return len(header).to_bytes(8, "little") + header + numbers
+
+    assert fuzz(path, read, 40, content=header, pack=pack)["refused"]
+    path.write_bytes(pack(header + b" "))  # Every tensor now lies at an odd address.
+    read()
+
+
+@pytest.mark.parametrize("shape", [[0, 2**62, 2**62], [0, 2**63, 2], [2**62, 2, 0], [0, 2**38, 2]])
+def test_sizes_that_take_no_room_in_the_file_take_none_in_memory(tmp_path, shape):
+    facts = {"format": "foveal tree memory 1", "length": str(2**38), "branching": str(2**38)}
+    table = {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}
+    header = json.dumps({"__metadata__": facts, "table": table}).encode()
+    (tmp_path / "memory").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ModelError, match="Cannot read"):
+        TreeMemory.load(tmp_path / "memory")
 
 
 def test_a_missing_cut_or_unwritable_file_is_named(tmp_path):

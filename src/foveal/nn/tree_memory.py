@@ -1,24 +1,27 @@
-"""A built tree: its projected keys and values, their file, and their growth."""
+"""A built tree: its projected keys and values, and their growth."""
 
 import mmap as mapping
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import safetensors
-import safetensors.torch
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from foveal.errors import ModelError
+from foveal.nn import tree_file
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Tree
 
-_FORMAT = "foveal tree memory 1"
 _HUGE_PAGE = 2 << 20
+_A_COPY = -1  # Among a table's users, where the others are threads.
+
+_lock = threading.RLock()  # Held to change a table, or who uses it. Queries run without it.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Nodes(NamedTuple):
@@ -61,6 +64,14 @@ def _copied(old: Tree, layout: Layout, *, masked: bool) -> Tree:
     return new
 
 
+def _cloned(old: Tree) -> Tree:
+    new = blank_tree(old.layout, len(old.table), old.table.shape[2], old.table, masked=old.valid is not None)
+    new.table.copy_(old.table)
+    if new.valid is not None and old.valid is not None:
+        new.valid.copy_(old.valid)
+    return new._replace(boxes=old.boxes)
+
+
 def _write(tree: Tree, patch: Patch) -> Patch:
     """Returns the patch that undoes this one."""
     rows = slice(patch.start, patch.start + patch.table.shape[1])
@@ -93,6 +104,8 @@ class TreeMemory:
         self._waiting = list(waiting)
         # Memories that grew from one another share a table. All but one know only how they differ from a neighbour.
         self._difference: tuple[TreeMemory, list[Patch]] | None = None
+        # That one knows who has used the table. Once there are two, either may be reading, so it never changes again.
+        self._users: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return self._tree.layout.length
@@ -100,6 +113,13 @@ class TreeMemory:
     def __repr__(self) -> str:
         batch, _, width = self._tree.table.shape
         return f"TreeMemory(batch={batch}, tokens={len(self)}, dim={width // 2}, branching={self._branching})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy shares the table, and so does one that torch sends to another process."""
+        with _lock:
+            self._current()
+            self._add_user(_A_COPY)
+            return dict(self.__dict__)
 
     @property
     def tokens_read(self) -> int:
@@ -118,92 +138,67 @@ class TreeMemory:
         return TreeMemory(tree, self._branching, order=moved(self._order), origin=moved(self._origin), waiting=waiting)
 
     def _current(self) -> Tree:
-        """The tree, after making the shared table this memory's."""
-        if self._difference is not None:
-            chain = [self]
-            while chain[-1]._difference is not None:
-                chain.append(chain[-1]._difference[0])
-            for memory in reversed(chain[:-1]):
-                assert memory._difference is not None
-                holder, patches = memory._difference
-                holder._difference = memory, [_write(memory._tree, patch) for patch in patches]
-                memory._difference = None
+        """The tree, with a table that is this memory's and that no other thread will change."""
+        if torch.compiler.is_compiling():  # The compiler can trace neither a lock nor a thread's number.
+            self._take_table(None)
+        elif threading.get_ident() not in self._users:  # Only a table's holder has users.
+            with _lock:
+                self._take_table(threading.get_ident())
+                self._add_user(threading.get_ident())
         return self._tree
+
+    def _add_user(self, user: int) -> None:
+        if user not in self._users:
+            self._users = (*self._users, user)
+
+    def _may_change(self, user: int | None) -> bool:
+        """Whether the table that this memory holds may be written to."""
+        return not self._in_a_graph and all(other == user for other in self._users)
+
+    def _take_table(self, user: int | None) -> None:
+        """Undo the differences between the table's holder and this memory: in place, or else in a copy."""
+        if self._difference is None:
+            return
+        steps, holder = [], self
+        while holder._difference is not None:
+            steps.append((holder, holder._difference[1]))
+            holder = holder._difference[0]
+        in_place = holder._may_change(user)
+        tree = holder._tree if in_place else _cloned(holder._tree)
+        for memory, patches in reversed(steps):
+            undo = [_write(tree, patch) for patch in patches]
+            if in_place:
+                holder._users, holder._difference, holder = (), (memory, undo), memory
+        self._tree, self._difference = tree._replace(layout=self._tree.layout), None
 
     def _grown(self, length: int, levels: Sequence[Patch], waiting: Sequence[Nodes]) -> "TreeMemory":
         """A longer memory. `levels` has a patch for each level, whose start counts within that level."""
-        tree, masked = self._current(), levels[0].valid is not None
-        layout = tree.layout._replace(length=length)
-        shared = length <= layout.capacity and masked == (tree.valid is not None) and not self._in_a_graph
-        if not shared:  # Doubling spreads the cost of the copies to a constant for each token.
-            layout = Layout.fitting(length, 2 * length, self._branching)
-            tree = _copied(tree, layout, masked=masked)
-        grown = TreeMemory(tree._replace(layout=layout), self._branching, waiting=waiting)
-        placed = zip(levels, layout.offsets, strict=False)
-        undo = [_write(tree, patch._replace(start=patch.start + offset)) for patch, offset in placed]
-        if shared:
-            self._difference = grown, undo
-        return grown
+        with _lock:
+            tree, masked = self._current(), levels[0].valid is not None
+            layout = tree.layout._replace(length=length)
+            fits = length <= layout.capacity and masked == (tree.valid is not None)
+            shared = fits and self._may_change(threading.get_ident())
+            if not shared:  # Doubling spreads the cost of the copies to a constant for each token.
+                layout = Layout.fitting(length, 2 * length, self._branching)
+                tree = _copied(tree, layout, masked=masked)
+            grown = TreeMemory(tree._replace(layout=layout), self._branching, waiting=waiting)
+            placed = zip(levels, layout.offsets, strict=False)
+            undo = [_write(tree, patch._replace(start=patch.start + offset)) for patch, offset in placed]
+            if shared:
+                grown._users, self._users, self._difference = self._users, (), (grown, undo)
+            return grown
 
     @torch.no_grad()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which holds no code and no gradient."""
-        tree, path = self._current(), Path(path).expanduser()
-        tight = Layout.fitting(len(self), len(self), self._branching)
+        tree, tight = self._current(), Layout.fitting(len(self), len(self), self._branching)
         tree = tree if tree.layout == tight else _copied(tree, tight, masked=tree.valid is not None)
-        tensors = {"table": tree.table, "valid": tree.valid, "boxes": tree.boxes, "order": self._order}
-        tensors["origin"] = self._origin
-        for level, nodes in enumerate(self._waiting):
-            tensors |= {f"waiting.{level}.{name}": x for name, x in nodes._asdict().items()}
-        present = {name: x.detach().cpu().contiguous() for name, x in tensors.items() if x is not None}
-        facts = {"format": _FORMAT, "length": str(len(self)), "branching": str(self._branching)}
-        aside = path.with_name(f".{path.name}.partial")  # The old file may be mapped, even by this memory.
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            safetensors.torch.save_file(present, aside, facts)
-            os.replace(aside, path)
-        except (OSError, safetensors.SafetensorError) as error:
-            with suppress(OSError):
-                aside.unlink()
-            raise ModelError(f"Cannot write {path}: {error}. Make room, or choose another file.") from error
+        contents = tree_file.Contents(tree, self._branching, self._order, self._origin, self._waiting)
+        tree_file.write(Path(path).expanduser(), contents)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "TreeMemory":
-        """Read a saved memory onto the CPU. With `mmap`, only the pages that queries reach are ever read."""
-        try:
-            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-                facts = file.metadata() or {}
-                if facts.get("format") != _FORMAT:
-                    raise ValueError("it is not a tree memory of this version of foveal")
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return cls._checked(tensors, int(facts["length"]), int(facts["branching"]), mmap=mmap)
-        except (OSError, ValueError, LookupError, safetensors.SafetensorError) as error:
-            raise ModelError(f"Cannot read {path}: {error}. Give a file that TreeMemory.save wrote.") from error
-
-    @classmethod
-    def _checked(cls, tensors: dict[str, Tensor], length: int, branching: int, *, mmap: bool) -> "TreeMemory":
-        table = tensors.pop("table")
-        if table.ndim != 3 or not table.is_floating_point() or branching < 2 or not 0 <= length <= table.shape[1]:
-            raise ValueError("its sizes are out of range")
-        layout, (batch, rows, width) = Layout.fitting(length, length, branching), table.shape
-
-        def take(name: str, dtype: torch.dtype | None, *shape: int, needed: bool = False) -> Tensor | None:
-            x = tensors.pop(name) if needed else tensors.pop(name, None)
-            if x is not None and (x.shape != (batch, *shape) or dtype not in (None, x.dtype)):
-                raise ValueError(f"its {name} does not fit its table")
-            return x if x is None or mmap else x.clone()
-
-        valid, order = take("valid", torch.bool, rows), take("order", torch.long, length)
-        axes = tensors["origin"].numel() // max(1, batch) if "origin" in tensors else 0
-        origin, boxes = take("origin", None, 1, axes), take("boxes", None, rows, 2 * axes + 1, needed=axes > 0)
-        if rows != layout.offsets[-1] or (order is not None and ((order < 0) | (order >= length)).any()):
-            raise ValueError("its table does not fit its length")
-        waiting: list[Nodes] = []
-        while order is None and (finished := length // branching ** len(waiting)):
-            name, count = f"waiting.{len(waiting)}", finished % branching
-            vectors = take(f"{name}.vectors", None, count, width // 2, needed=True)
-            assert vectors is not None
-            waiting.append(Nodes(vectors, take(f"{name}.valid", torch.bool, count, needed=valid is not None)))
-        if not mmap:
-            table = blank_tree(layout, batch, width, table, masked=False).table.copy_(table)
-        return cls(Tree(layout, table, valid, boxes), branching, order=order, origin=origin, waiting=waiting)
+        """Read a saved memory onto the CPU. With `mmap`, only the pages of the table that queries reach are read."""
+        tree, branching, order, origin, waiting = tree_file.read(Path(path).expanduser(), mmap=mmap)
+        nodes = [Nodes(*level) for level in waiting]
+        return cls(tree if mmap else _cloned(tree), branching, order=order, origin=origin, waiting=nodes)
