@@ -169,11 +169,10 @@ def test_a_walk_with_no_finite_answer_is_drawn():
         assert max(draw_walk(walk).size) < 2000
 
 
-@pytest.mark.parametrize(
-    ("name", "drawn"), [("$x^{$", "$x^{$"), ("a\r\n(m)", "a (m)"), ("é" * 99, "é" * 40 + "…"), ("傷", "x"), ("\0", "x")]
-)
+@pytest.mark.parametrize(("name", "drawn"), [("$x^{$", "$x^{$"), ("a\r\n(m)", "a (m)"), ("傷", "x"), ("\0", "x")])
 def test_an_axis_has_its_name_or_a_stand_in(name, drawn):
     assert drawable(name, "x") == drawn
+    assert len(drawable(name * 100, "x")) < 60
 
 
 @pytest.mark.parametrize(

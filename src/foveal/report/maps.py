@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis as Side
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from foveal.report.colours import BLUE, ORANGE, UNLABELLED, css
-from foveal.report.lettering import in_own_font
+from foveal.report.lettering import in_own_font, shortened
 from foveal.report.page import number
 from foveal.report.plots import as_png, date_ticks, own_style, tick_text
 
-_MOST_DOTS, _MOST_STEPS, _LONGEST_NAME = 20_000, 7, 40
+_MOST_DOTS, _MOST_STEPS = 20_000, 7
 _MOST_OBLONG = 4  # A map that is longer than this for its width is stretched, or it would be a line.
 
 
@@ -68,8 +69,7 @@ def dots(plot: Axes, rows: np.ndarray, lw: float = 0, **style: Any) -> Any:
 
 def drawable(name: str, otherwise: str) -> str:
     """A user's name on one line, if matplotlib's font has its letters."""
-    name = " ".join(name.split())
-    name = name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)
+    name = shortened(" ".join(name.split()), 9, 190)  # In points: the side of the smallest plot.
     return name if name and in_own_font(name) else otherwise
 
 
@@ -96,15 +96,20 @@ def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
         locator = MaxNLocator(5, steps=[1, 2, 5, 10])
         if side is plot.xaxis:  # As many as fit side by side.
             letters = max(len(tick_text(value, wide)) for value in locator.tick_values(low, top))
-            locator.set_params(nbins=int(np.clip(inches / (0.08 * letters + 0.1), 1, 6)), min_n_ticks=1)
+            room = int(np.clip(inches / (0.08 * letters + 0.1), 1, 6))
+            locator.set_params(nbins=room, min_n_ticks=min(2, room))
         side.set_major_locator(locator)
-        side.set_major_formatter(lambda value, _, span=top - low: tick_text(value, span))
+        _number(side)
     plot.tick_params(length=2)
+
+
+def _number(side: Side) -> None:
+    side.set_major_formatter(lambda value, _: tick_text(value, float(np.ptp(side.get_view_interval()))))
 
 
 def colour_bar(plot: Axes, drawn: Any) -> None:
     bar = plot.figure.colorbar(drawn, cax=plot.inset_axes((1.03, 0, 0.04, 1)))
-    bar.ax.yaxis.set_major_formatter(lambda value, _: tick_text(value, bar.vmax - bar.vmin))
+    _number(bar.ax.yaxis)
     bar.ax.tick_params(length=0)
     bar.ax.spines[:].set_visible(False)
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -42,8 +42,9 @@ class Chart(NamedTuple):
 @contextmanager
 def own_style() -> Iterator[None]:
     """Draw and save within this. The user's settings, which may ask for LaTeX or a dark ground, return afterwards."""
-    defaults = {key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"}
-    with matplotlib.rc_context(defaults | _STYLE):
+    defaults: Any = {key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"}
+    defaults.update(_STYLE)
+    with matplotlib.rc_context(defaults):
         yield
 
 
