@@ -1,40 +1,19 @@
-import csv
 import json
 import shutil
-import subprocess
-import sys
+from functools import partial
 
 import pytest
+from command_line import call
 from PIL import Image
 
 import foveal
-from foveal.cli import main
 from foveal.runs import bench, costs, demo
 
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def call(*words, status=0):
-        found = main([str(word) for word in words])
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed
-
-    return call
-
-
-def loaded_by(code):
-    script = f"import sys, contextlib\nwith contextlib.suppress(SystemExit): {code}\nprint(*sys.modules)"
-    return set(
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    )
-
-
-def test_imports_stay_light():
-    assert "torch" not in loaded_by("from foveal.cli import main; main(['train', '--help'])")
-    assert not {"timm", "PIL", "matplotlib", "torchvision"} & loaded_by("import foveal; foveal.nn, foveal.ops")
+    return partial(call, capsys)
 
 
 def test_every_public_name_resolves():
@@ -81,15 +60,6 @@ def test_eval_counts_the_images_that_chose_the_model(cli, run, stripes, tmp_path
     assert "10 of the 11 images also chose the model" in cli("eval", run.folder, grown).err
 
 
-def test_names_stay_text(cli, run, stripes, tmp_path):
-    foveal.save(foveal.load(run).model, "m", classes=["[bold]\x1b[2J", '=SUM("猫",1)'])
-    assert "\t[bold]\\x1b[2J\t" in cli("predict", "m", stripes / "test" / "across").out
-    cli("predict", "m", stripes / "test" / "down", "--out", "p.csv", "--top-k", 2)
-    with open(tmp_path / "p.csv", encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert {(row["label"], row["label_2"]) for row in rows} == {('\'=SUM("猫",1)', "[bold]\x1b[2J")}
-
-
 def test_explain_prints_its_pictures(cli, run, stripes):
     paths = cli("explain", run.folder, stripes / "test" / "down" / "1-0.png", "--out", "x").out.split()
     assert [path[2:] for path in paths] == ["down-1-0-layer0.png", "down-1-0-layer1.png"]
@@ -127,34 +97,3 @@ def test_each_demo_gets_its_own_folder(cli, run, tmp_path, monkeypatch):
 def test_the_demo_names_the_command_that_has_the_flag(cli, stripes, tmp_path):
     (shutil.copytree(stripes, tmp_path / "photos") / "train" / "down" / "empty.jpg").touch()
     assert cli("demo", "photos", status=2).err.endswith("foveal train photos --model bixt --minutes 1\n")
-
-
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("trian x", "Did you mean train"),
-        ("train", "DATA"),
-        ("train absent", "absent does not exist"),
-        ("train DATA --epoch 3", "Did you mean --epochs"),
-        ("train DATA --epochs many", "epochs must be a whole number"),
-        ("train DATA --epochs 1 --minutes 1", "not both"),
-        ("train DATA --model bixtt", "Did you mean bixt"),
-        ("train DATA --arch.dept 1", "Did you mean depth"),
-        ("train DATA --device tpu", "no device"),
-        ("train DATA --device cuda:99", "no device"),
-        ("train DATA --config absent.yaml", "bixt_imagenet"),
-        ("train DATA --resume --overwrite", "not both"),
-        ("train my photos", "quotes"),
-        ("eval DATA MODEL", "model first"),
-        ("eval MODEL DATA --split tset", "Did you mean test"),
-        ("predict MODEL absent.png", "absent.png: there is no such file"),
-        ("predict MODEL DATA --out photo.jpg", ".csv"),
-        ("explain MODEL DATA", "not a file"),
-        ("compare DATA", "no config.json"),
-        ("import absent.pth bixt --out m", "absent.pth is not a file"),
-    ],
-)
-def test_a_mistake_gives_one_message_and_status_2(cli, run, stripes, tmp_path, command, message):
-    printed = cli(*({"DATA": stripes, "MODEL": run.folder}.get(word, word) for word in command.split()), status=2)
-    assert message in printed.err
-    assert (printed.out, printed.err.count("Error"), list(tmp_path.iterdir())) == ("", 1, [])

@@ -1,4 +1,5 @@
 import pytest
+from fuzzing import fuzz
 
 from foveal.cli.arguments import parse
 from foveal.config import TrainConfig, from_dict
@@ -46,6 +47,14 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
     [
         ("epoch: 3", r"run\.yaml.*Did you mean epochs"),
         ("optim:\n  nam: lamb", r"Did you mean optim\.name"),
+        ("lr: 1\nflip: true", r"line 2: .*Did you mean augment\.flip"),
+        ("optim:\n  name: sgd\n  epochs: 3", r"line 3: .*optim\.epochs"),
+        ("optim: {name: sgd}\noptim.name: lamb", r"optim\.name is given twice"),
+        ("epochs:\n  lr: 1", "indentation"),
+        ("data: photos", "on the command line"),
+        ('{"format_version": 1}', "--init"),
+        ("minutes: 1:30", "minutes must be a number"),
+        ("lr: 1e99", "lr must be at most"),
         ("optim: lamb", "optim must be a section"),
         ("epochs: 1\nlr: 1\nepochs: 2", "line 3: epochs is given twice"),
         ("epochs: [1", "line 1"),
@@ -66,3 +75,28 @@ def test_a_bad_file_gets_its_cause(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         settings(tmp_path / "run.yaml")
+
+
+def test_a_value_means_in_a_file_what_it_means_after_a_flag(tmp_path):
+    text = "epochs: 010\nimage-size: 32x48\ntarget: 2020\ncoords: [no, 007]\nsegment: {ignore: 255}\noptim:\naugment:\n"
+    (tmp_path / "run.yaml").write_text(f"{text}  flip: 'Yes'\narch: {{mlp_ratio: 1e0}}\nlr: ~")
+    flags = "--epochs 010 --image-size 32x48 --target 2020 --coords no,007 --segment.ignore 255 --augment.flip Yes"
+    arguments = parse(["train", "data", *flags.split(), "--arch.mlp-ratio", "1e0"])[1]
+    del arguments["data"]
+    found = settings(tmp_path / "run.yaml")
+    assert found == settings(**arguments)
+    assert (found.epochs, found.image_size, found.target, found.coords) == (10, (32, 48), "2020", ("no", "007"))
+    assert (found.segment.ignore, found.augment.flip, found.arch) == (("255",), True, {"mlp_ratio": 1.0})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{CLEAN}image_size: [8, 16]\ncoords: [x, y]\narch:\n  depth: 2\naugment: {{flip: true}}\n",
+        '{"model": "linear", "epochs": 3, "arch": {"depth": 2}, "input": {"channels": 1}, "unseen": ["a"]}',
+    ],
+    ids=["yaml", "json"],
+)
+def test_a_damaged_file_gives_settings_or_our_error(tmp_path, text):
+    (path := tmp_path / "run.yaml").write_text(text, encoding="utf-8")
+    assert fuzz(path, lambda: settings(path, model="linear"), rounds=100).keys() == {"read", "refused"}

@@ -39,11 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: Sequence[str], *, ours: bool) -> None:
     from foveal.cli.arguments import parse
+
+    name, arguments = parse(words)  # Help, and a wrong word, need nothing more.
+
     from foveal.cli.commands import RUN
     from foveal.cli.heap import keep_heap
     from foveal.runs import memory
 
-    name, arguments = parse(words)
     if ours:
         keep_heap()
     with memory.explained(_LESS_MEMORY):

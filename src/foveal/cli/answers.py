@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from foveal.cli.opening import item_sources, reads_items, table_query
+from foveal.cli.opening import item_sources, reads_items, table_queries
 from foveal.cli.output import csv_file, tabbed
 from foveal.errors import ConfigError
 
@@ -20,9 +20,8 @@ class Answers(NamedTuple):
 
 
 def of(predictor: Any, inputs: Sequence[str], **options: Any) -> Answers:
-    return {"classify": _labels, "match": _matches, "segment": _series, "regress": _estimates}[predictor.task](
-        predictor, inputs, **options
-    )
+    answer: Any = {"classify": _labels, "match": _matches, "segment": _series, "regress": _estimates}[predictor.task]
+    return answer(predictor, inputs, **options)
 
 
 def _labels(
@@ -96,7 +95,7 @@ def _series(predictor: Any, inputs: Sequence[str]) -> Answers:
 
 
 def _estimates(predictor: Any, inputs: Sequence[str], **options: Any) -> Answers:
-    answered = predictor._answered([table_query(source) for source in inputs], **options)
+    answered = predictor._answered(table_queries(inputs), **options)
     results = (result for _, own in answered for result in own)
     return Answers(results, lambda x: tabbed(x["input"], *_mean_and_std(x)), lambda _: _table_csv(answered))
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
 from foveal.cli import process, scores
 from foveal.cli.comparing import compare
+from foveal.cli.destinations import check_folder
 from foveal.cli.explaining import explain
 from foveal.cli.finding import find
-from foveal.cli.opening import open_model, reading
+from foveal.cli.opening import check_model, open_model, reading
 from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
 from foveal.cli.predicting import predict
 from foveal.data.text import figure
@@ -19,14 +22,13 @@ from foveal.errors import ConfigError
 if TYPE_CHECKING:
     from foveal.runs.run import Run
 
-_NOT_SETTINGS = "data", "out", "config", "resume", "overwrite", "quiet"
-
 
 def train(**arguments: Any) -> None:
+    from foveal.runs.config_files import NOT_SETTINGS
     from foveal.runs.settings import requested
 
     # A wrong setting need not wait for torch to load.
-    requested(None, {key: value for key, value in arguments.items() if key not in _NOT_SETTINGS})
+    requested(None, {key: value for key, value in arguments.items() if key not in NOT_SETTINGS})
     run = foveal.train(**arguments)
     if not process.number():
         _print_run(run)
@@ -62,15 +64,20 @@ def evaluate(model: str, data: str, as_json: bool = False, **options: Any) -> No
     to_stdout(scores.summary(found["split"], found))
 
 
-def import_checkpoint(**arguments: Any) -> None:
+def import_checkpoint(checkpoint: str, name: str, **arguments: Any) -> None:
+    if os.path.isfile(name) and not os.path.exists(checkpoint):
+        raise ConfigError(f"The file comes first: foveal import {name} {checkpoint} ...")
     from foveal.runs.importing import import_as_folder
 
-    to_stdout(f"Model: {import_as_folder(**arguments)}")
+    to_stdout(f"Model: {import_as_folder(checkpoint, name, **arguments)}")
 
 
 def export(model: str, device: str = "cpu", **arguments: Any) -> None:
     if device not in ("auto", "cpu"):
         raise ConfigError("Export runs on the CPU, and its file on any device. Leave out --device.")
+    check_model(model)
+    if "out" in arguments:
+        check_folder(Path(arguments["out"]).parent)
     to_stderr("Tracing the model, and checking the result. A deep model takes a few minutes.")
     for path, description, error in foveal.export(model, **arguments):
         size = path.stat().st_size / 1e6

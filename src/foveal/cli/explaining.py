@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.cli.destinations import check_folder, stem_of, write
-from foveal.cli.opening import item_sources, open_model, reading, reads_items, table_query
+from foveal.cli.opening import item_sources, open_model, reading, reads_items, table_queries
 from foveal.cli.output import one_line, picture_file, to_stderr, to_stdout
 from foveal.errors import ConfigError
 
@@ -70,8 +70,8 @@ def _item(predictor: Any, *source: str, text: Sequence[str] = (), **options: Any
 
 
 def _table(predictor: Any, source: str, **options: Any) -> Drawn:
-    query = table_query(source)
-    stem = f"{stem_of(source)[1]}-row{options.get('row', 1)}" if query is source else "query"
+    (query,) = table_queries([source])
+    stem = f"{stem_of(source)[1]}-row{options.get('row', 1)}" if isinstance(query, str) else "query"
     return stem, {".png": predictor.explain(query, **options)}
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -13,7 +14,7 @@ def keep_heap() -> None:
     This keeps up to 1 GiB of them. Tensors over 32 MiB, the most that glibc allows, still come and go.
     """
     chosen = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys()
-    if not chosen and platform.libc_ver()[0] == "glibc":
+    if not chosen and sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         if libc.mallopt(_MMAP_THRESHOLD, 2**25):  # Either setting stops the other from adapting, so this one is first.
             libc.mallopt(_TRIM_THRESHOLD, 2**30)

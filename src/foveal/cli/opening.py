@@ -1,12 +1,14 @@
 """The model that a command names, and which flags apply to it."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import foveal
+from foveal.data.text import some
 from foveal.errors import ConfigError, DatasetError
 
 _LOADING = "device", "backbone", "image_size", "text_encoder"
@@ -37,8 +39,7 @@ def _sort(predictor: Any) -> str:
 
 def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> Any:
     """Takes the flags of loading and of columns out of `options`, and refuses any other that would have no effect."""
-    if not is_model(model) and (swapped := next(filter(is_model, inputs), None)):
-        raise ConfigError(f"{swapped} is the model, and {model} is not one. Put the model first.")
+    check_model(model, inputs)
     predictor = foveal.load(model, **{key: options.pop(key) for key in _LOADING if key in options})
     if predictor.task == "query":
         predictor.predict()  # It says why it cannot.
@@ -73,7 +74,25 @@ def reading(model: str, predictor: Any, inputs: Sequence[str], *, labelled: bool
         ) from error
 
 
-def is_model(path: str) -> bool:
+def check_model(model: str, others: Sequence[str] = ()) -> None:
+    """Refuses a path that is plainly meant for a model nearby. Anything else is for `foveal.load` to judge."""
+    path = Path(model)
+    if os.path.exists(path / "config.json"):
+        return
+    if swapped := next(filter(is_model, others), None):
+        raise ConfigError(f"{swapped} is the model, and {model} is not one. Put the model first.")
+    if os.path.isfile(path) and is_model(path.parent):
+        raise ConfigError(f"{model} is one file of a model. Give its folder, {path.parent}.")
+    if os.path.isdir(path) and (inside := sorted(filter(is_model, path.iterdir()))):
+        raise ConfigError(f"{model} is a folder of models. Give one of them: {some(inside)}.")
+    if not os.path.exists(path) and os.path.isdir(path.parent):
+        from foveal.runs.contents import likely_path
+
+        if (near := likely_path(path)) and is_model(near):
+            raise ConfigError(f"{model} does not exist. Did you mean {near}?")
+
+
+def is_model(path: str | Path) -> bool:
     return all(os.path.isfile(os.path.join(path, name)) for name in ("config.json", "model.safetensors"))
 
 
@@ -91,9 +110,16 @@ def item_sources(predictor: Any, files: Sequence[str], texts: Sequence[str]) -> 
     return [*map(Path, files), *zip(texts[::2], texts[1::2], strict=True)]
 
 
-def table_query(source: str) -> str | dict[str, list[str]]:
-    """A file, or the one row that x=1.5,y=2 stands for."""
-    if "=" not in source or os.path.exists(source):
+def table_queries(inputs: Sequence[str]) -> list[str | dict[str, list[str]]]:
+    """Files, and the rows that queries such as x=1.5,y=2 stand for. With spaces for its commas, it is one query."""
+    pairs = [re.fullmatch(r"([^=,]+)=[^=,]*,?", x) for x in inputs if not os.path.exists(x)]
+    if len({pair[1] for pair in pairs if pair}) == len(inputs):
+        inputs = [",".join(x.removesuffix(",") for x in inputs)]
+    return [_table_query(source) for source in inputs]
+
+
+def _table_query(source: str) -> str | dict[str, list[str]]:
+    if os.path.exists(source) or not re.search(r"=|^[-+\d.,]+$", source):
         return source
     parts = [part.partition("=") for part in source.split(",")]
     cells = {name.strip(): [cell] for name, equals, cell in parts if equals}

@@ -65,6 +65,4 @@ def paths(text: str) -> list[str]:
             if "**" in pattern:  # A folder stands for its files, which are here already.
                 found = [match for match in found if not os.path.isdir(match)] or found
             return [path(match) for match in sorted(found)]
-    if "*" in text and "=" not in text:
-        raise ArgumentTypeError(f"no file matches {text}; check the folder and the ending")
     return [text]

@@ -114,8 +114,8 @@ def _describe(hint: Any) -> str:
 
 def unknown_name(kind: str, name: str, known: Iterable[str], *, listed: bool = True) -> str:
     """With the nearest `known` names if some are near, and otherwise all of them if `listed`."""
-    names, word = {other.lower(): other for other in known}, str(name).lower()
-    sectioned = [other for other in names if other.endswith(f".{word.lstrip('-')}")]  # --flip is --augment.flip.
+    names, word = {other.lower().lstrip("-"): other for other in known}, str(name).lower().lstrip("-")
+    sectioned = [other for other in names if other.endswith(f".{word}")]  # --flip is --augment.flip.
     longer = [other for other in names if other.startswith((f"{word}_", f"{word}-"))]
     if near := (sectioned or difflib.get_close_matches(word[:100], names, 3) or longer)[:3]:
         return f"There is no {kind} named {name!r}. Did you mean {' or '.join(names[other] for other in near)}?"

@@ -21,8 +21,7 @@ MAX_BYTES = 100_000
 _HINTS = get_type_hints(TrainConfig)
 _SECTIONS = {name: get_type_hints(hint) for name, hint in _HINTS.items() if is_dataclass(hint)}
 _HINTS |= {f"{section}.{name}": hint for section, hints in _SECTIONS.items() for name, hint in hints.items()}
-_ELSEWHERE = dict.fromkeys(("data", "out", "resume", "overwrite", "quiet", "config"), "Give it on the command line")
-_ELSEWHERE["format_version"] = "This file describes a model. To start from that, give its folder to --init"
+NOT_SETTINGS = "data", "out", "resume", "overwrite", "quiet", "config"
 
 
 def read_settings(source: str | PathLike[str]) -> dict[str, Any]:
@@ -34,6 +33,8 @@ def read_settings(source: str | PathLike[str]) -> dict[str, Any]:
         raise ConfigError(str(error)) from error
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{printable(path)} must hold names and values, such as `epochs: 10`.")
+    if any(name.value == "format_version" for name, _ in root.value):
+        raise ConfigError(f"{printable(path)} describes a model. To start from that, give its folder to --init.")
     found: dict[str, Any] = {}
     place = printable(path)
     try:
@@ -41,12 +42,13 @@ def read_settings(source: str | PathLike[str]) -> dict[str, Any]:
             place = f"{printable(path)}, line {node.start_mark.line + 1}"
             if key in found:
                 raise ConfigError(f"{key} is given twice. Keep one.")
-            if key in _ELSEWHERE:
-                raise ConfigError(f"{key} is not a setting. {_ELSEWHERE[key]}.")
+            if key in NOT_SETTINGS:
+                raise ConfigError(f"{key} is not a setting. Give it on the command line.")
             if key not in _HINTS and not key.startswith("arch."):
                 raise ConfigError(f"{unknown_name('setting', key, _HINTS, listed=False)} See `foveal train --help`.")
             found[key] = _value(node, as_text=str in get_args(_HINTS.get(key)))
-            from_dict(TrainConfig, overlay({}, {key: found[key]}))
+            if key in _HINTS:  # Alone, so that an error has its line.
+                from_dict(TrainConfig, overlay({}, {key: found[key]}))
         place = printable(path)
         from_dict(TrainConfig, settings := overlay({}, found))
     except ConfigError as error:

@@ -1,6 +1,7 @@
 """What a path holds, at a glance: to choose a reader, or to say why none fits."""
 
 import difflib
+import glob
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from foveal.data.boxes import has_boxes
 from foveal.data.captions import has_captions
 from foveal.data.clouds import has_clouds
 from foveal.data.files import holds_images, is_hidden, is_image_name
+from foveal.data.galleries.idx import idx_sets
 from foveal.data.items import NOUNS
 from foveal.data.masks import has_masks
 from foveal.data.series import has_series, series_columns
@@ -52,15 +54,31 @@ def foreign(path: Path, subject: str, *, labelled: bool) -> str | None:
 
 
 def require_present(path: Path) -> None:
-    """Names a like file or folder, at the first step of the path that is missing."""
-    if os.path.exists(path):
-        return
-    step, near = next((x for x in (path, *path.parents) if os.path.exists(x.parent)), path), []
+    if not os.path.exists(path):
+        if path.parts[0].lower() in ("http:", "https:"):
+            raise DatasetError("Only WebDataset shards are read from a URL. Download the data, and give its path.")
+        if "*" in path.name and not glob.glob(str(path)):
+            raise DatasetError(f"No file matches {printable(path)}. Check the folder and the ending.")
+        near = likely_path(path)
+        cure = (
+            "Give one path, not a pattern."
+            if "*" in path.name
+            else f"Did you mean {near}?"
+            if near
+            else "Check the path."
+        )
+        raise DatasetError(printable(f"{path} does not exist. {cure}"))
+
+
+def likely_path(path: Path) -> Path | None:
+    """One that exists, and differs a little in the first step that is missing."""
+    step = next((x for x in (path, *path.parents) if os.path.exists(x.parent)), path)
     with suppress(OSError, ValueError):
         names = {name.lower(): name for name in os.listdir(step.parent) if name != step.name}
-        near = [names[name] for name in difflib.get_close_matches(step.name.lower(), names, 1, 0.8)]
-    cure = f"Did you mean {step.parent / near[0] / path.relative_to(step)}?" if near else "Check the path."
-    raise DatasetError(printable(f"{path} does not exist. {cure}"))
+        for name in difflib.get_close_matches(step.name.lower(), names, 3, 0.8):
+            if (near := step.parent / names[name] / path.relative_to(step)).exists():
+                return near
+    return None
 
 
 def require_data(path: Path) -> None:
@@ -71,17 +89,14 @@ def require_data(path: Path) -> None:
         if cure := next((cure for endings, cure in _CURES.items() if path.suffix.lower() in endings), None):
             raise DatasetError(f"{name} is {cure}.")
         return
-    if holds_images(path):
-        return
-    inside = sorted(entry for entry in path.iterdir() if not is_hidden(entry.name))
+    inside = [entry for entry in os.listdir(path) if not is_hidden(entry)]
     if not inside:
         raise DatasetError(f"{name} is empty: it has no images, nor any other data. Give the folder that holds them.")
-    if item_kinds(path) or image_tasks(path):
-        return
-    if (path / folder.WEIGHTS).exists() or (path / folder.RESUME).exists():
+    if all(entry.lower().endswith(_ARCHIVES) for entry in inside):
+        raise DatasetError(f"{name} has only archives: {some(sorted(inside))}. Unpack them there.")
+    is_run = folder.WEIGHTS in inside or folder.RESUME in inside
+    if is_run and not (holds_images(path) or idx_sets(path) or item_kinds(path) or image_tasks(path)):
         raise DatasetError(
             f"{name} holds a model, not data. Give the data, with --init {name} to train the model further, or with "
             f"--out {name} --resume to go on with its run."
         )
-    if all(entry.suffix.lower() in _ARCHIVES for entry in inside):
-        raise DatasetError(f"{name} has only archives: {some(x.name for x in inside)}. Unpack them there.")

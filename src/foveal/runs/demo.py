@@ -1,5 +1,6 @@
 """A first model in about a minute, with no download."""
 
+import os
 from itertools import count
 from os import PathLike
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from foveal.errors import FovealError
-from foveal.runs import files
+from foveal.errors import ConfigError, FovealError
+from foveal.runs import files, folder
 from foveal.runs.run import Run
 from foveal.runs.train import train
 
@@ -20,6 +21,8 @@ def demo(
     if out is None:
         names = (Path("runs", "demo" if number == 1 else f"demo-{number}") for number in count(1))
         out = next(name for name in names if not name.exists())
+    elif any(os.path.exists(Path(out, name).expanduser()) for name in (folder.CONFIG, folder.RESUME)):
+        raise ConfigError(f"{out} already holds a model. Choose another --out.")
     if data is None:
         return train(write_digits(Path(out).expanduser() / "digits"), out=out, model="bixt", epochs=12, quiet=quiet)
     try:
@@ -32,13 +35,13 @@ def demo(
         ) from error
 
 
-def write_digits(folder: Path) -> Path:
+def write_digits(root: Path) -> Path:
     """The UCI digits of Ethem Alpaydin and Cenk Kaynak, 8×8. Every fifth image is for testing."""
     from sklearn.datasets import load_digits  # Slow to import, and needed nowhere else.
 
     pixels, labels = load_digits(return_X_y=True)
     for index, (row, label) in enumerate(zip(pixels, labels, strict=True)):
-        path = folder / ("train" if index % 5 else "test") / str(label) / f"{index:04}.png"
+        path = root / ("train" if index % 5 else "test") / str(label) / f"{index:04}.png"
         with files.writing(path):
             Image.fromarray(np.rint(row.reshape(8, 8) * 255 / 16).astype(np.uint8)).save(path)
-    return folder
+    return root

@@ -23,7 +23,7 @@ def choose_device(name: str) -> torch.device:
     lacking = not count and found and found[1] in ("cuda", "gpu") and not torch.backends.cuda.is_built()
     build = " This torch was built without CUDA." if lacking else ""
     raise ConfigError(
-        f"torch finds no device {name!r} on this machine.{build} Use --device {' or '.join([*others, 'cpu'])}."
+        f"torch finds no device {name} on this machine.{build} Use --device {' or '.join([*others, 'cpu'])}."
     )
 
 
