@@ -181,7 +181,7 @@ def test_too_many_boxes_rows_or_images_are_refused(tmp_path, monkeypatch):
     data["annotations"] *= 3
     header = bytes([0, 0, 8, 3]) + np.array([10**9, 1, 1], ">u4").tobytes()
     for read, name, content, message in [
-        (read_boxes, "a.json", json.dumps(data), r"\(annotation 3\): one image is over the limit"),
+        (read_boxes, "a.json", json.dumps(data), "annotation 3: one image is over the limit"),
         (read_boxes, "a.txt", DOG_ROW * 3, "line 3: one image is over the limit"),
         (read_labelled_images, "labels.csv", "a.jpg,x\n" * 3, "limit of 2 lines"),
         (read_captions, "c.csv", "image,caption\n" + "a.jpg,x\n" * 2, "limit of 2 lines"),

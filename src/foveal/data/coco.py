@@ -74,8 +74,10 @@ class CocoFile:
 
     def id(self, entry: Entry, key: str, place: Place) -> str:
         """7, 7.0 and "7" are one id."""
+        if type(value := entry.get(key)) is int:  # Nearly all are.
+            return str(value)
         text = self.text(entry, key, place)
-        return text.removesuffix(".0") if isinstance(entry[key], float) else text
+        return text.removesuffix(".0") if isinstance(value, float) else text
 
     def image_of(self, entry: Entry, place: Place, images: dict[str, Any]) -> Any:
         """What `images` holds for the annotation's image."""

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -97,20 +98,28 @@ def is_output(folder: os.PathLike[str], depth: int = 2) -> bool:
 
 
 class Visits:
-    """Stops a walk that links lead round and round."""
+    """Lists a folder once however many links lead to it, and stops a walk that they lead round and round."""
 
     def __init__(self) -> None:
+        self._real: dict[Path, str] = {}
+        self._resolve = cache(os.path.realpath)
+        self._entries: dict[str, Entries] = {}
         self._counts: Counter[str] = Counter()
 
-    def enter(self, folder: Path) -> str:
-        """The folder's real path."""
-        self._counts[real := os.path.realpath(folder)] += 1
+    def real(self, folder: Path) -> str:
+        if folder not in self._real:
+            self._real[folder] = self._resolve(os.path.join(self._real.get(folder.parent, folder.parent), folder.name))
+        return self._real[folder]
+
+    def enter(self, folder: Path) -> Entries:
+        self._counts[real := self.real(folder)] += 1
         if self._counts[real] > MAX_VISITS:
             raise DatasetError(
-                f"Links lead to {printable(real)} in over {MAX_VISITS} ways, such as {printable(folder)}. "
-                "Remove the links that the data does not need."
+                f"Links lead to {printable(real)} in over {MAX_VISITS} ways. Remove those that the data does not need."
             )
-        return real
+        if real not in self._entries:
+            self._entries[real] = entries_of(folder)
+        return self._entries[real]
 
 
 def walk(root: Path) -> Iterator[tuple[Path, Entries]]:
@@ -122,12 +131,12 @@ def walk(root: Path) -> Iterator[tuple[Path, Entries]]:
             raise DatasetError(
                 f"{printable(root)} is over the limit of {MAX_LEVELS} levels of folders. Move the data further up."
             )
-        above = above | {(real := visits.enter(folder))}
+        above = above | {visits.real(folder)}
         with naming_os_errors():
-            entries = entries_of(folder)
+            entries = visits.enter(folder)
         yield folder, entries
         for name in entries.folders:
-            if os.path.realpath(os.path.join(real, name)) not in above:
+            if visits.real(folder / name) not in above:
                 yield from below(folder / name, above, level + 1)
 
     return below(root, set(map(str, Path(os.path.realpath(root)).parents)), 0)

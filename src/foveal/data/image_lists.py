@@ -179,6 +179,8 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
             raise table.error(row, f'"{found}" has no path of an image. Correct the line, or remove it.')
         if table.header and len(row.cells) > len(table.header.cells) and len(table.header.cells) - 1 == label_column:
             raise table.error(row, "there are more cells than in the header. Quote any cell that holds the separator.")
+        if label_column is not None and len(row.cell(label_column)) > MAX_LABEL_CHARACTERS:
+            raise table.error(row, f"the label is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
         if not (split := own if split_column is None else split_stated(row.cell(split_column), flagged=flagged)):
             stated = quoted(row.cell(split_column or 0))
             raise table.error(row, f"{stated} is not a split. Use one of {', '.join(SPLITS)}.")
@@ -200,10 +202,6 @@ def _read_samples(table: _Table, notes: list[str]) -> dict[str, list[Sample]]:
         for row, name, label in zip(members, names, labels, strict=True):
             if not label:
                 raise table.error(row, f"{name[:200]} has no label. Add one, or remove the line.")
-            if len(label) > MAX_LABEL_CHARACTERS:
-                raise table.error(
-                    row, f"the label is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it."
-                )
         paths = [finder.find(name) for name in names]
         # Missing files stay, so that they are all named with the other unreadable ones.
         splits[split] = [

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.files import Visits, entries_of, is_image_name
+from foveal.data.files import Visits, is_image_name
 from foveal.data.labelled import is_conventional
 from foveal.data.text import normalise
 
@@ -44,12 +44,11 @@ class Tree:
 
     def __init__(self) -> None:
         self._contents: dict[Path, Contents] = {}
-        self._visits = Visits()
+        self.visits = Visits()
 
     def __getitem__(self, folder: Path) -> Contents:
         if folder not in self._contents:
-            self._visits.enter(folder)
-            self._contents[folder] = _list(folder)
+            self._contents[folder] = _list(folder, self.visits)
         return self._contents[folder]
 
     def children(self, folder: Path) -> list[Path]:
@@ -88,10 +87,10 @@ class Tree:
         return next(filter(None, (self.images_at(folders, parts[start:]) for start in range(len(parts)))), [])
 
 
-def _list(folder: Path) -> Contents:
+def _list(folder: Path, visits: Visits) -> Contents:
     contents = Contents({}, defaultdict(list), [])
     try:
-        entries = entries_of(folder)
+        entries = visits.enter(folder)
     except PermissionError:
         if is_conventional(folder.name):  # Any other may be a mere neighbour of the data.
             raise

@@ -27,9 +27,8 @@ def shown(value: object) -> str:
 
 def to_number(value: object, what: str, place: Place, *, small: bool = False) -> float:
     """With `small`, the number is known to be under a thousand, so a comma can only be a decimal one."""
-    if type(value) is float and abs(value) < _LARGEST:  # Most are.
-        return value
-    number = value
+    if (type(value) is float or type(value) is int) and abs(value) < _LARGEST:
+        return float(value)
     if isinstance(value, str):
         text = value.strip().replace("−", "-")
         if not small and _GROUPED.fullmatch(text):
@@ -37,10 +36,8 @@ def to_number(value: object, what: str, place: Place, *, small: bool = False) ->
                 f"{what} is {shown(text)}, which could be {text.replace(',', '')} or {text.replace(',', '.')}. "
                 "Write the one that is meant."
             )
-        if _NUMBER.fullmatch(text):
-            number = float(text.replace(",", "."))
-    if isinstance(number, int | float) and not isinstance(number, bool) and abs(number) < _LARGEST:
-        return float(number)
+        if _NUMBER.fullmatch(text) and abs(number := float(text.replace(",", "."))) < _LARGEST:
+            return number
     found = "empty or not finite" if value in (None, "") else shown(value)
     raise place.error(f"{what} is {found}. Write a number, such as {0.25 if small else 120}.")
 
@@ -61,6 +58,8 @@ def to_size(width: object, height: object, place: Place) -> tuple[float, float] 
 
 
 def to_flag(value: object, what: str, place: Place) -> bool:
+    if value in (None, 0, 1):
+        return bool(value)
     if isinstance(value, list | dict) or (flag := _FLAGS.get(str(value).strip().lower())) is None:
         raise place.error(f"{what} is {shown(value)}. Write 0 or 1.")
     return flag

@@ -89,8 +89,8 @@ def _read_file(tree: BoxTree, file: Path, split: str | None, notes: list[str]) -
         marks, category = coco.image_of(entry, place, sheets).marks, coco.id(entry, "category_id", place)
         if labels and category not in labels:
             raise place.error(f'no category has the id {shown(category)}. Add it to "categories", or correct the id.')
-        if len(marks) == MAX_BOXES:
-            raise place.error(TOO_MANY_BOXES)
+        if len(marks) == MAX_BOXES:  # Finding its line would take as long again.
+            raise DatasetError(f"{printable(file)}, {place.where}: {TOO_MANY_BOXES}")
         label = labels[category] if labels else to_label(category, place)
         marks.append(Mark(place, label, _corners(entry, place), to_flag(entry.get("iscrowd"), '"iscrowd"', place)))
     if coco.data.get("annotations") and not labels:
@@ -124,7 +124,7 @@ def _corners(entry: Entry, place: Place) -> Corners:
     if box := entry.get("bbox"):
         if not (isinstance(box, list) and len(box) == 4):
             raise place.error('"bbox" is not a list of four numbers. Write [left, top, width, height].')
-        left, top, width, height = (to_number(value, 'a value in "bbox"', place) for value in box)
+        left, top, width, height = [to_number(value, 'a value in "bbox"', place) for value in box]
         return left, top, left + width, top + height
     if isinstance(polygons := entry.get("segmentation"), list) and polygons:
         polygons = polygons if isinstance(polygons[0], list) else [polygons]

@@ -129,5 +129,8 @@ def _from_array(array: np.ndarray) -> Stored:
 
 
 def _packed(channels: np.ndarray) -> np.ndarray:
-    red, green, blue = (channels[..., channel].astype(np.int32) for channel in range(3))
-    return red << 16 | green << 8 | blue
+    packed = channels[..., 0].astype(np.int32)
+    for channel in (1, 2):
+        packed <<= 8
+        packed |= channels[..., channel]
+    return packed

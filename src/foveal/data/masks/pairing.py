@@ -61,10 +61,10 @@ class Pairing:
 
 def walk(tree: Tree, root: Path, *, sample: bool = False) -> list[Folder]:
     """With `sample`, only the first few of the folders whose names say nothing, such as those of classes."""
-    return list(_walk(tree, Folder(root), MAX_DEPTH, {root.resolve()}, sample, wrapping=True))
+    return list(_walk(tree, Folder(root), MAX_DEPTH, {tree.visits.real(root)}, sample, wrapping=True))
 
 
-def _walk(tree: Tree, folder: Folder, depth: int, above: set[Path], sample: bool, wrapping: bool) -> Iterator[Folder]:
+def _walk(tree: Tree, folder: Folder, depth: int, above: set[str], sample: bool, wrapping: bool) -> Iterator[Folder]:
     yield folder
     children = tree.children(folder.path) if depth else []
     # A folder around the whole of the data may be called anything, even "segmentation".
@@ -77,7 +77,7 @@ def _walk(tree: Tree, folder: Folder, depth: int, above: set[Path], sample: bool
             continue
         if wrapping or (folder.role == "mask" and role == "image"):  # As in masks/img/, which Keras asks for.
             role = None
-        if (real := child.resolve()) not in above:
+        if (real := tree.visits.real(child)) not in above:
             rests = (*folder.rest, rest) if rest else folder.rest
             below = Folder(child, role or folder.role, split or folder.split, rests, folder.kind + kind)
             yield from _walk(tree, below, depth - 1, above | {real}, sample, wrapping)
@@ -141,7 +141,7 @@ def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
         else:
             pairing.matches += kinds[key]
             taken.update(match.image for match in kinds[key])
-    pairing.matches.sort(key=lambda match: (match.image.folder.path, match.image.stem, match.image.name))
+    pairing.matches.sort(key=lambda match: (match.image.folder.path.parts, match.image.stem, match.image.name))
     pairing.lone_images = [image for image in images if image not in taken]
     return pairing
 

@@ -21,6 +21,11 @@ from foveal.data.text import counted, printable, some
 from foveal.errors import DatasetError
 
 _BATCH = 64
+_SAMPLED = 2**16
+_TOO_MANY_VALUES = (
+    f"its different values are over the limit of {MAX_CLASSES:,} classes. It may be a photo, number objects instead of "
+    "classes, or have been blurred by resizing. Export one value for each class."
+)
 _FEW_THIN = 4  # So many classes may truly be nothing but lines and specks.
 
 
@@ -121,13 +126,13 @@ def _examine(path: Path, image_height: int, image_width: int) -> Examined | str:
     if is_sideways or skew >= max(height, width, image_height, image_width):
         cure = "Turn it to fit the image as a viewer shows it." if is_sideways else "Export it at the image's size."
         return f"it is {width}×{height}, but its image is {image_width}×{image_height}. {cure}"
+    # Among many pixels a sample shows a photo, whose runs would take gigabytes.
+    if values.size > 16 * _SAMPLED and len(np.unique(values.flat[:: values.size // _SAMPLED])) > MAX_CLASSES + 1:
+        return _TOO_MANY_VALUES
     run_values, lengths = runs(values)
     used, places = np.unique(run_values, return_inverse=True)
     if len(used) > MAX_CLASSES + 1:
-        return (
-            f"it has {len(used):,} different values, over the limit of {MAX_CLASSES:,} classes. It may be a photo, "
-            "number objects instead of classes, or have been blurred by resizing. Export one value for each class."
-        )
+        return _TOO_MANY_VALUES
     counts = dict(zip(used.tolist(), np.bincount(places, lengths).astype(np.int64).tolist(), strict=True))
     digest = hashlib.sha256(f"{height} {width} {[palette[value] for value in counts if palette]}".encode())
     digest.update(run_values.astype("<i4").tobytes() + lengths.astype("<i8").tobytes())
