@@ -83,6 +83,8 @@ def test_numbers_as_spreadsheets_write_them(tmp_path):
         ("classes.csv", ",name\n0,sky\n1,road\n2,label"),
         ("classes.csv", "name\nsky\nroad\nlabel"),
         ("classes.csv", "sky\nroad\nlabel"),
+        ("classes.csv", "sky,road,label"),
+        ("labelmap.txt", "sky:0.0,0.0,0.0::\nroad:128.0,0.0,0.0::\nlabel:0.0,128.0,0.0::"),
         ("classes.csv", "0,sky\n1,road\n2,label"),
         ("id2label.json", '{"1": "road", "10": "label", "0": "sky"}'),
     ],

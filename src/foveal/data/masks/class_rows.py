@@ -17,6 +17,7 @@ _VALUE_COLUMNS = ("pixelvalue", "value", "id", "idx", "index", "classid", "label
 _COLOUR_COLUMNS = (("r", "g", "b"), ("red", "green", "blue"), ("rgb",), ("color",), ("colour",), ("hex",))
 _HEADER_ROWS = 20
 _MOST_COLUMNS = 1000
+_MORE_CELLS = "there are more cells than in the header. Put quotes around the name."
 _LONGEST_LINE = 1100  # A longer one holds no valid name.
 
 _GAP, _VALUE, _NAME = r"[\s,;:=|]++", r"(?P<value>-?\d++)", r"(?P<name>.*[^\s,;:=|])"
@@ -25,6 +26,7 @@ _FORMS = [
     re.compile(form)
     for form in (
         rf"(?P<name>[^:]++):{_COLOUR}:[^:]*+:?[^:]*+",  # CVAT's name:r,g,b:parts:actions.
+        r"(?P<name>[^:]++):(?P<colour>[^:,]*+,[^:]*+):[^:]*+:[^:]*+",  # The same, with numbers such as 128.0.
         _GAP.join((_VALUE, _COLOUR, _NAME)),
         _GAP.join((_VALUE, _NAME, _COLOUR)),
         _GAP.join((_NAME, _VALUE, _COLOUR)),
@@ -59,8 +61,11 @@ def read_rows(path: Path, text: str) -> list[Row]:
     lines = [(number, line.strip().rstrip(",;").strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     check_count(path, len(lines))
-    if path.suffix.lower() == ".csv" and (rows := _names_alone(path, text, stated)) is not None:
-        return rows
+    if lines and path.suffix.lower() == ".csv":
+        if len(lines) > 1 and (rows := _beside_remarks(path, text, stated)) is not None:
+            return rows
+        if _key(lines[0][1]) in _NAME_COLUMNS:
+            lines = lines[1:]
     if len(lines) == 1 and not any(form.fullmatch(lines[0][1][:_LONGEST_LINE]) for form in _FORMS):
         return [Row(lines[0][0], _unquoted(name)) for name in re.split("[,;\t]", lines[0][1])]
     return _by_form(path, lines)
@@ -78,57 +83,58 @@ def _unquoted(name: str) -> str:
 def _under_header(path: Path, text: str, delimiter: str) -> list[Row] | None:
     for top, header in first_rows(text, delimiter, _HEADER_ROWS):  # noqa: B007
         keys = list(map(_key, header))
-        name = next((keys.index(key) for key in _NAME_COLUMNS if key in keys), None)
-        value = next((keys.index(key) for key in _VALUE_COLUMNS if key in keys), None)
+        name, value = _column(header, _NAME_COLUMNS), _column(header, _VALUE_COLUMNS)
         colour = next(([*map(keys.index, group)] for group in _COLOUR_COLUMNS if set(group) <= set(keys)), None)
         if name is not None and (value is not None or colour) and not header[0].startswith("# "):
             break
     else:
         return None
     found = []
-    for line, cells in _below(path, text, delimiter, top):
-        if cells == header:
-            continue
+    for line, cells in _below(path, text, delimiter, top, header):
         if name == len(header) - 1:  # The last column may hold the delimiter unquoted.
             cells[name:] = [delimiter.join(filter(None, cells[name:]))]
         elif colour == [len(header) - 1]:
             cells[colour[0] :] = [" ".join(cells[colour[0] :])]
         elif any(cells[len(header) :]):
-            raise Place(path, line).error("there are more cells than in the header. Put quotes around the name.")
+            raise Place(path, line).error(_MORE_CELLS)
         cells += [""] * len(header)
         channels = " ".join(cells[column] for column in colour) if colour else None
         found.append(Row(line, cells[name], None if value is None else cells[value], channels))
     return found
 
 
-def _names_alone(path: Path, text: str, stated: str | None) -> list[Row] | None:
-    """Under a header that has a column of names, but none of values or colours."""
+def _beside_remarks(path: Path, text: str, stated: str | None) -> list[Row] | None:
+    """Under a header that has a column of names and others, but none of values or colours."""
     for delimiter in stated or ",;\t":
-        above: list[int] = []
-        for top, header in first_rows(text, delimiter, _HEADER_ROWS):
-            keys = list(map(_key, header))
-            name = next((keys.index(key) for key in _NAME_COLUMNS if key in keys), None)
-            # Below the first row it may be a class that is called "label", unless those above are lone titles.
-            if name is None or (above and (len(header) == 1 or max(above) > 1 or any(map(str.isdecimal, header)))):
-                above.append(sum(map(bool, header)))
-                continue
-            rows = [(line, cells + [""] * len(header)) for line, cells in _below(path, text, delimiter, top)]
-            for column, title in enumerate(header):
-                numbers = [cells[column] for _, cells in rows]
-                if column != name and any(map(str.isdecimal, numbers)) and numbers != list(map(str, range(len(rows)))):
-                    raise Place(path, top).error(
-                        f"the column {shown(title)} has numbers. Call it id if the masks hold them, or remove it."
-                    )
-            return [Row(line, cells[name]) for line, cells in rows if cells[: len(header)] != header]
+        # Any rows above it are titles, of one cell.
+        wide = (row for row in first_rows(text, delimiter, _HEADER_ROWS) if sum(map(bool, row[1])) > 1 or not row[1][0])
+        top, header = next(wide, (0, []))
+        if (name := _column(header, _NAME_COLUMNS)) is None or any(map(str.isdecimal, header)):
+            continue
+        rows = [(line, cells + [""] * len(header)) for line, cells in _below(path, text, delimiter, top, header)]
+        for column, title in enumerate(header):
+            numbers = [cells[column] for _, cells in rows]
+            if column != name and any(map(str.isdecimal, numbers)) and numbers != list(map(str, range(len(rows)))):
+                raise Place(path, top).error(
+                    f"the column {shown(title)} has numbers. Call it id if the masks hold them, or remove it."
+                )
+        if long := next((line for line, cells in rows if any(cells[len(header) :])), None):
+            raise Place(path, long).error(_MORE_CELLS)
+        return [Row(line, cells[name]) for line, cells in rows]
     return None
 
 
-def _below(path: Path, text: str, delimiter: str, top: int) -> list[tuple[int, list[str]]]:
-    """The rows after line `top`, without comments."""
+def _column(header: list[str], names: tuple[str, ...]) -> int | None:
+    keys = list(map(_key, header))
+    return next((keys.index(key) for key in names if key in keys), None)
+
+
+def _below(path: Path, text: str, delimiter: str, top: int, header: list[str]) -> list[tuple[int, list[str]]]:
+    """The rows after the header on line `top`, without comments or its repeats."""
     rows = [
         (line, cells)
         for line, cells in cut(printable(path), text, delimiter, max_columns=_MOST_COLUMNS)
-        if line > top and not (cells[0].startswith("#") and not any(cells[1:]))
+        if line > top and cells != header and not (cells[0].startswith("#") and not any(cells[1:]))
     ]
     check_count(path, len(rows))
     return rows
