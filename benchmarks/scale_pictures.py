@@ -31,7 +31,7 @@ import torch
 from common import table
 from PIL import Image
 
-import foveal
+from foveal import load, train
 from foveal.config import TrainConfig
 from foveal.data.boxes import has_boxes, read_boxes
 from foveal.data.captions import has_captions, read_captions
@@ -218,25 +218,23 @@ def run(root: Path) -> dict[str, tuple[float, int]]:
     """At this size 100,000 images would take 1.2 GB, and the cache has room for a twelfth of them."""
     options = {"image_size": 64, "input": {"cache_gb": 0.1, "workers": 0}, "arch": ARCH, "device": "cpu"}
     marks, out = {"Imports": usage()}, root.with_name("run")
-    foveal.train(root, model="bixt", out=out, minutes=0.1, quiet=True, **options)
+    train(root, model="bixt", out=out, minutes=0.1, quiet=True, **options)
     marks["`train`"] = usage()
-    foveal.load(out).evaluate(root)
+    load(out).evaluate(root)
     marks["Then `eval`"] = usage()
     return marks
 
 
 def memory(*counts: int) -> None:
-    rows = []
-    for count in counts or (10_000, 100_000):
-        with tempfile.TemporaryDirectory() as folder:
-            root = write(Path(folder, "data"), class_folders(count))
-            for part in (stages, run):
-                marks = list(in_fresh_process(part, root).items())
-                rows += [
-                    (f"{count:,}", name, f"{now - before:.1f}", peak)
-                    for (_, (before, _)), (name, (now, peak)) in pairwise(marks)
-                ]
-    table(("Images", "Stage", "Seconds", "Peak MB so far"), rows)
+    def rows() -> Iterator[tuple[object, ...]]:
+        for count in counts or (10_000, 100_000):
+            with tempfile.TemporaryDirectory() as folder:
+                root = write(Path(folder, "data"), class_folders(count))
+                for part in (stages, run):
+                    for (_, (before, _)), (name, (now, peak)) in pairwise(in_fresh_process(part, root).items()):
+                        yield f"{count:,}", name, f"{now - before:.1f}", peak
+
+    table(("Images", "Stage", "Seconds", "Peak MB so far"), rows())
 
 
 def photo(kind: str) -> Files:

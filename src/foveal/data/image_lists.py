@@ -252,7 +252,7 @@ class Finder:
         """A spreadsheet turns the name 0042 into 42, and pandas into 42.0."""
         numbered: dict[str, list[Path]] = {}
         for folder in reversed(self.folders):
-            own = defaultdict(list)
+            own: dict[str, list[Path]] = defaultdict(list)
             for stem, names in self._tree[folder].images.items():
                 if stem.isdecimal():
                     own[stem.lstrip("0") or "0"] += [folder / name for name in names]
