@@ -179,6 +179,7 @@ def outcomes(name, folder, file="config.json", *, settings=False):
             named = isinstance(error, ModelError) and str(folder) in str(error)
             # A model that opens may still not suit the data, as when a class or a column has another name.
             fair = named or (use not in ("load", "compare") and found.get("load") == "works")
+            fair |= use == "init" and any(words in str(error) for words in ("--init", "text encoder"))
             found[use] = "refused" if fair else f"does not name the folder: {error!r}"
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -16,7 +16,6 @@ from foveal.runs.run import headline_split
 from foveal.runs.saved_costs import costs_of
 from foveal.runs.settings import what_is_learnt
 
-_LONGEST = 2**20  # Of the input whose costs are measured.
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 _SCORES = {
     "classify": ("accuracy", "mean_recall"),
@@ -83,6 +82,7 @@ def _read(path: Path) -> _Finished:
         raise ModelError(f"{path} is not a finished training run, so it has no scores to compare. {cure}")
     with files.reading(path / folder.CONFIG):
         settings = what_is_learnt(config["training"]) | {"task": config["task"]}
+        json.dumps(settings, allow_nan=False)  # NaN would differ from itself.
         settings |= {key: checked(settings[key], hint, key) for key, hint in (("model", str), ("seed", int))}
     record = files.read_json(path / folder.SCORES)
     with files.reading(path / folder.SCORES):
@@ -107,7 +107,7 @@ def _row(members: list[_Finished], differing: set[str]) -> dict[str, Any]:
     for name in first.scores:
         values = [value for run in members if (value := run.scores[name]) is not None]
         row |= {name: fmean(values) if values else None, f"{name}_std": stdev(values) if len(values) > 1 else None}
-    costs = costs_of(first.path, min(first.length, _LONGEST))
+    costs = costs_of(first.path, first.length)
     return row | {
         "epochs": fmean(run.epochs for run in members),
         "parameters": count_parameters(costs.model),

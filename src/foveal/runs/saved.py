@@ -11,6 +11,7 @@ from foveal.errors import ModelError
 from foveal.models.classifier import Classifier, sides
 from foveal.models.pretrained.backbones import Source, load_backbone
 from foveal.models.registry import build
+from foveal.runs.matching.saved import encoder_in, matcher_on
 from foveal.runs.restoring import SavedFolder, require_local
 
 
@@ -22,8 +23,20 @@ class Saved(NamedTuple):
 
 
 def read_classifier(path: Path, backbone: Source | None = None) -> Saved:
-    """The model comes on the CPU, in evaluation mode. Of a matcher or a segmenter, this is the image tower."""
-    return classifier_in(SavedFolder(path), backbone)
+    """The model comes on the CPU, in evaluation mode. Of a matcher or a segmenter, this is the image tower.
+
+    The rest of those is checked too, since a run that starts from the folder goes on to take it.
+    """
+    saved = SavedFolder(path)
+    found = classifier_in(saved, backbone)
+    if saved.holds == "segment":
+        from foveal.runs.segmenting.saved import segmenter_on  # With the readers of masks.
+
+        segmenter_on(found.model, saved)
+    elif saved.holds == "match":
+        matcher_on(found.model, saved)
+        encoder_in(saved)
+    return found
 
 
 def classifier_in(saved: SavedFolder, backbone: Source | None = None) -> Saved:

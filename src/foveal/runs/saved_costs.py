@@ -1,5 +1,6 @@
 """What one input costs the model in a folder."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from foveal.runs.timing import median_seconds
 from foveal.tasks.complete import complete
 from foveal.tasks.regress import Estimator
 
-_SECONDS = 0.3
+_SECONDS, _LONGEST = 0.3, 2**16
 
 _Use = tuple[torch.nn.Module, Callable[[], object]]  # A model, and one use of it.
 
@@ -71,6 +72,9 @@ def _item(path: Path, length: int) -> _Use:
     found = items.read(path)
     model, options = found.model, found.coding.model_options
     length = max(1, min(length, found.coding.span or length, options.get("length", length)))
+    if length > _LONGEST:  # Counting keeps every activation.
+        warnings.warn(f"The costs of {path} are for {_LONGEST:,} elements, not its typical {length:,}.", stacklevel=2)
+        length = _LONGEST
     if model.kind == "text":
         return model, partial(model, torch.zeros(1, *[2] * model.pair, length, dtype=torch.long))
     return model, partial(model, torch.rand(1, length, options["in_chans"], generator=torch.Generator()))

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveal.config import checked
 from foveal.data.captions import clean
 from foveal.data.image_set import ImageSet
 from foveal.errors import ConfigError, DatasetError, ModelError
@@ -18,13 +17,11 @@ from foveal.models.pretrained.text import TextEncoder
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.image_predictor import ImagePredictor
-from foveal.runs.matching.saved import matcher_on
+from foveal.runs.matching.saved import encoder_in, matcher_on
 from foveal.runs.predictor import from_one
 from foveal.runs.restoring import SavedFolder, require_local
 from foveal.runs.sources import Inputs
 from foveal.tasks.match import embed, score
-
-_OF_THE_ENCODER = {"name": str, "fingerprint": str, "pooling": Literal["cls", "mean"]}
 
 
 class MatchPredictor(ImagePredictor):
@@ -42,9 +39,8 @@ class MatchPredictor(ImagePredictor):
     ) -> None:
         super().__init__(path, device, backbone, image_size)
         saved = SavedFolder(path)
+        known = encoder_in(saved)
         with saved.opening():
-            known = saved.config["text_encoder"]
-            known = {key: checked(known[key], hint, f"text_encoder.{key}") for key, hint in _OF_THE_ENCODER.items()}
             if text_encoder is None:
                 require_local(text_encoder := known["name"], "--text-encoder")
                 if os.path.isabs(text_encoder) and not os.path.isdir(text_encoder):
