@@ -14,7 +14,7 @@ from foveal.data.series import read_series, series_columns
 from foveal.data.sets.splits import Digests, make_splits
 from foveal.data.tables import formats, grid, read_table, workbook
 from foveal.data.tables.grid import Grid
-from foveal.data.text import for_terminal
+from foveal.data.text import for_terminal, normalise
 from foveal.data.texts import has_texts, read_texts
 from foveal.errors import DatasetError
 
@@ -184,3 +184,9 @@ def test_one_entry_adds_a_format_for_measurements_series_and_texts(write, monkey
 
 def test_marks_that_steer_a_terminal_are_spelt_out():
     assert for_terminal("a\x1b\u202eb\u2028\u200d\n") == "a\\x1b\\u202eb\\u2028\u200d\n"
+
+
+def test_a_long_text_is_composed_whole_and_a_run_of_accents_in_pieces():
+    assert normalise("e\u0301te\u0301" * 1001 + "x") == "été" * 1001 + "x"
+    # Sorted whole, every accent below would come before every one above.
+    assert "\u0301\u0316" in normalise("x" + "\u0301\u0316" * 3000)

@@ -9,6 +9,7 @@ import stat
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 from foveal.errors import DatasetError
 
@@ -17,6 +18,7 @@ MAX_LINES = 20_000_000
 
 # With Unicode's line separators, and the marks that turn the direction of all that follows. Not tab and line feed.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_PIECE = re.compile(r"(?s).{1,200}[^\x00-\x7f]{0,300}")  # Nothing joins on to what stands before ASCII.
 _SHELL_PIPES = ("/dev", "/dev/fd", "/proc/self/fd")  # Of /dev/stdin and <(command), which have a writer.
 _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -142,7 +144,14 @@ def _spelt_out(found: re.Match[str]) -> str:
 
 def normalise(name: str) -> str:
     """One spelling for a name: macOS stores "é" as two characters, Linux and Windows usually as one."""
-    return name if name.isascii() else unicodedata.normalize("NFC", printable(name))
+    return name if name.isascii() else composed(printable(name))
+
+
+def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
+    """In a normal form of Unicode. A long text goes in pieces, since a run of accents takes quadratic time."""
+    if len(text) <= 500:
+        return unicodedata.normalize(form, text)
+    return "".join(unicodedata.normalize(form, piece) for piece in _PIECE.findall(text))
 
 
 def quoted(text: str) -> str:

@@ -56,7 +56,7 @@ def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray, name: str) -> np
     if isinstance(polygons, np.ndarray):
         sizes, corners = np.full(len(polygons), polygons.shape[1]), polygons
     else:
-        sizes, corners = np.array(list(map(len, polygons)), int), list(chain.from_iterable(polygons))
+        sizes, corners = np.fromiter(map(len, polygons), int), np.array(list(chain.from_iterable(polygons)))
     counts = np.maximum(sizes - 2, 0)
     if (total := int(counts.sum())) > MAX_POINTS:
         raise DatasetError(f"{name} is over the limit of {MAX_POINTS:,} triangles. Simplify the mesh.")

@@ -56,7 +56,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem="an escape is out of range", problem_mark=self.get_mark()) from None
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
+        event: Any = self.peek_event()
         if self.depth > MAX_DEPTH:
             raise _too_deep(event.start_mark)
         if getattr(event, "tag", None):

@@ -2,11 +2,10 @@
 
 import difflib
 import statistics
-import unicodedata
 from collections.abc import Sequence
 
 from foveal.data.tables.grid import filled
-from foveal.data.text import quoted, some
+from foveal.data.text import composed, quoted, some
 from foveal.errors import DatasetError
 
 PROBE_ROWS = 1000
@@ -14,7 +13,7 @@ PROBE_ROWS = 1000
 
 def key(name: str) -> str:
     """One spelling for "Land Use", "land_use" and, as NumPy starts a header, "# landuse"."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", "").split()).lstrip("#") or name
+    return "".join(composed(name, "NFKC").casefold().replace("_", "").split()).lstrip("#") or name
 
 
 def usual_width(rows: Sequence[list[str]]) -> int:

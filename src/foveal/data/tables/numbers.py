@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from foveal.data.tables.grid import BadCell, is_absent
-from foveal.data.text import normalise
+from foveal.data.text import composed, normalise
 
 _VOTES = 1000
 _FORMS = {
@@ -30,7 +29,7 @@ def _plain(cell: str) -> str:
         return cell
     if any(character in cell for character in "⁰¹²³⁴⁵⁶⁷⁸⁹"):  # NFKC would turn 10³ into 103.
         return cell
-    return unicodedata.normalize("NFKC", cell).replace("−", "-").replace("–", "-").replace("’", "'")
+    return composed(cell, "NFKC").replace("−", "-").replace("–", "-").replace("’", "'")
 
 
 def _marks(cell: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Turn texts into bytes or symbols, and back."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -9,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from foveal.data.items import Item, Items
-from foveal.data.text import counted
+from foveal.data.text import composed, counted
 from foveal.data.texts.listops import OPERATORS
 from foveal.errors import ConfigError, DatasetError
 
@@ -114,7 +113,7 @@ def _listops_codes(text: str) -> bytes | None:
 def _clean(text: str) -> str:
     if not text.isascii():
         # JSON and Python strings can hold half of a surrogate pair, which UTF-8 cannot.
-        text = unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\ufeff", "")))
+        text = composed(re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\ufeff", "")))
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.strip()
