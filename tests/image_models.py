@@ -43,7 +43,11 @@ MODELS = {
     "finetune": lambda: adapted("finetune", {"depth": 1}),
     "pyramid": lambda: named("transformer", task="segment", stride=8),
     "linear_head": lambda: adapted("linear", {"depth": 1}, task="segment", head="linear"),
-    "matcher": lambda: Matcher(named("transformer"), text_width=6, dim=8),
+    "matcher": lambda: Matcher(named("transformer", tokenizer="patch"), text_width=6, dim=8),
+    "mamba_pyramid": lambda: named("defocus_mamba", task="segment", stride=8),
+    "vit_dense": lambda: foveal.dense_backbone(
+        named("defocus_vit", pos_embed=True, img_size=20, tile=(2, 3)), out_channels=4
+    ),
     "dense": lambda: foveal.dense_backbone(named("defocus_mamba"), tile=(2, 2), out_channels=4),
 }
 

@@ -75,7 +75,7 @@ MODELS = {
     "arena": lambda: item("bixt_lra", "text", length=40),
     "causal": lambda: item("bixt_causal", "series", "segment", group_size=4, **FILTERS),
     "causal_pairs": lambda: item("bixt_causal", "text", causal="token", pair=True, group_size=2, stride=2),
-    "mamba": lambda: item("defocus_mamba", "series", **FILTERS),
+    "mamba_tree": lambda: item("defocus_mamba", "series", "segment", branching=4, **FILTERS),
     "retreever": lambda: query_model("retreever", branching=4),
     "perceiver_io": lambda: query_model("perceiver_io"),
     "field": lambda: field("retreever", branching=4, aggregation="mean"),

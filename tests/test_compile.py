@@ -4,6 +4,7 @@ import pytest
 import torch
 from conftest import assert_near
 from image_models import MODELS, flat, inputs_for, model_named
+from other_models import THOROUGH
 
 
 @pytest.fixture
@@ -29,7 +30,11 @@ def step(model, inputs):
     return torch.cat([outputs.flatten(), *(x.grad.flatten() for x in model.parameters() if x.grad is not None)])
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "retnet"])
+# Their parts are compiled in other cases of this file.
+REPEATS = "transformer", "kmeans", "vpt_shallow", "linear", "finetune", "linear_head", "mamba_pyramid", "vit_dense"
+
+
+@pytest.mark.parametrize("name", [x for x in MODELS if x != "retnet" and (THOROUGH or x not in REPEATS)])
 def test_training_compiles_once_and_agrees(name, compiled):
     model, inputs = model_named(name).train(), inputs_for(name)
     fast, graphs = compiled(model)
@@ -43,6 +48,8 @@ def test_training_compiles_once_and_agrees(name, compiled):
 @torch.no_grad()
 def test_inference_compiles_and_agrees(name, compiled):
     model, inputs = model_named(name).eval(), inputs_for(name)
+    if name in ("mamba", "vit"):  # The second block is there for drop path.
+        model.trunk.blocks = model.trunk.blocks[:1]
     assert_near(flat(compiled(model)[0](*inputs)), flat(model(*inputs)))
 
 

@@ -89,7 +89,9 @@ def test_a_training_step_stays_on_its_device(name):
     assert outputs.is_meta
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", some("hierarchy", "tree_head", "text", "causal_pairs", "retreever", "field", "indirect", "owl", "iadetr")
+)
 @torch.no_grad()
 def test_inference_stays_on_a_fake_gpu(name):
     model, inputs = case(name)

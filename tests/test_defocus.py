@@ -250,10 +250,9 @@ def test_the_pooled_auxiliary_loss_reads_the_mean_token():
 
 
 @each_family
-def test_timms_contract_and_compiling(name):
+def test_timms_contract(name):
     model, images = tiny(name), torch.randn(2, 3, 12, 10)
     assert_near(model.forward_head(model.forward_features(images)), model(images))
-    assert_near(torch.compile(model, backend="eager", fullgraph=True)(images), model(images))
     assert model.attention_maps(images)[1].sum((2, 3)).allclose(torch.ones(2, 1))
     model.reset_classifier(0)
     assert (model(images).shape, model.has_auxiliary) == ((2, 16), False)

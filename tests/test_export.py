@@ -10,11 +10,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import transformers
 from conftest import assert_near
-from image_models import adapted, model_named
+from image_models import MODELS, adapted, model_named
+from other_models import THOROUGH
 from PIL import Image
 from torch import nn
 
@@ -28,9 +30,13 @@ from foveal.ops.exported import is_exporting
 from foveal.runs.exporting import images
 from foveal.runs.exporting.checking import convert, difference, native
 from foveal.runs.exporting.export import graphs_of, write
+from foveal.runs.exporting.formats import listed
 from foveal.runs.exporting.graph import Graph
+from foveal.runs.exporting.tracing import trace
 
 ROOT = Path(__file__).parents[1]
+# The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
+SIZES = (1, 3, 9, 12), (2, 3, 70, 65)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +76,7 @@ def trivial(monkeypatch):
 def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd, monkeypatch):
     model, image = model_named("lspt"), photo(tmp_path / "photo.png")
     folder = foveal.save(model, tmp_path / "model", classes=["a", "b", "é"])
-    monkeypatch.setattr("foveal.models.pretrained.adapted.load_backbone", lambda _: model_backbone(model))
+    monkeypatch.setattr("foveal.runs.saved.load_backbone", lambda _: model_backbone(model))
     assert main(["export", str(folder), "--backbone", "tiny"]) == 0
     out, err = capfd.readouterr()
     assert re.fullmatch(r"Wrote .*model.onnx \(0.\d MB\) and model.onnx.json. Relative error: \d.\de-0[5-9]\n", out)
@@ -96,7 +102,7 @@ def model_backbone(model):
 
 
 def test_a_segmenter_as_onnx_gives_foveals_mask(tmp_path, recipe):
-    model, image = model_named("pyramid").eval(), photo(tmp_path / "photo.png", 70, 100)
+    model, image = model_named("mamba_pyramid").eval(), photo(tmp_path / "photo.png", 70, 100)
     with torch.no_grad():  # So that no class wins everywhere.
         model.head.fc.bias -= model(torch.randn(4, 3, 48, 48)).mean((0, 2, 3))
     predictor = foveal.load(foveal.save(model, tmp_path / "model", image_size=48), device="cpu")
@@ -106,6 +112,11 @@ def test_a_segmenter_as_onnx_gives_foveals_mask(tmp_path, recipe):
     assert (recipe["predict"](file.path, image) == wanted).mean() > 0.98
     assert json.loads(file.description.read_bytes())["outputs"][0]["shape"] == ["batch", 3, "height", "width"]
 
+    assert [node.op_type for node in onnx.load(file.path).graph.node].count("Scan") == 1
+    session = onnxruntime.InferenceSession(file.path)
+    for pixels in map(torch.randn, SIZES):
+        assert_near(torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0]), predictor.model(pixels))
+
 
 @pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
 def test_the_docs_fit_an_image_as_foveal_does(fit, recipe, tmp_path):
@@ -113,24 +124,21 @@ def test_the_docs_fit_an_image_as_foveal_does(fit, recipe, tmp_path):
     assert recipe["fitted"](image, vars(frame))[0] == frame.resize(image)
 
 
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [("bixt", "pt2"), ("mamba", "onnx"), ("retnet", "pt2"), ("vit", "pt2"), ("dense", "pt2")],
-)
-def test_no_size_is_built_in(name, format):
+@pytest.mark.parametrize("name", MODELS if THOROUGH else ["bixt", "retnet", "vit_dense"])
+@torch.no_grad()
+def test_no_size_is_built_in(name):
+    """Mamba is in the segmenter above. Writing a file is slow, so by default only the one with a scan is written."""
+    if "dense" in name and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot export a dense backbone")
     model = model_named(name)
-    if name in ("mamba", "vit"):
-        model.trunk.blocks = model.trunk.blocks[:1]
-    graph = graphs_of(model)[""]
-    converted = convert(graph, format)
+    graph = next(iter(graphs_of(model).values()))
+    run = convert(graph, "pt2").run if THOROUGH or name == "retnet" else None
+    program = None if run else trace(graph).module()
     assert model.training
-    # The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
-    for size in [(1, 3, 9, 12), (2, 3, 70, 65)]:
-        inputs = {"pixels": torch.randn(size)}
-        for found, wanted in zip(converted.run(inputs), native(graph, inputs), strict=True):
-            assert_near(found, wanted)
-    if format == "onnx":
-        assert [node.op_type for node in onnx.load_from_string(converted.content).graph.node].count("Scan") == 1
+    for inputs in ({"pixels": torch.randn(size)} for size in SIZES):
+        found = run(inputs) if run else listed(program(inputs["pixels"]))
+        for x, wanted in zip(found, native(graph, inputs), strict=True):
+            assert_near(x, wanted)
 
 
 def test_a_matchers_two_files_give_its_scores(tmp_path):
@@ -155,7 +163,9 @@ def test_a_matchers_two_files_give_its_scores(tmp_path):
 
 def test_a_module_in_another_type_is_copied():
     model = adapted("linear").bfloat16()
-    assert {x.dtype for x in graphs_of(torch.compile(model))[""].module.parameters()} == {torch.float32}
+    assert {x.dtype for x in graphs_of(torch.compile(model, backend="eager"))[""].module.parameters()} == {
+        torch.float32
+    }
     assert model.head.weight.dtype == torch.bfloat16
 
 
@@ -205,10 +215,23 @@ def test_files_are_replaced_only_when_asked(run, trivial, tmp_path):
     assert json.loads(file.description.read_bytes())["format"] == "pt2"
 
 
+def test_links_in_a_folder_do_not_steer_the_files(run, trivial, tmp_path):
+    folder, mine = shutil.copytree(run.folder, tmp_path / "model"), tmp_path / "mine"
+    try:
+        for name in ("model.pt2", "model.pt2.json", ".model.pt2.partial"):
+            (folder / name).symlink_to(mine)
+    except OSError:
+        pytest.skip("this account may make no links")
+    with pytest.raises(ModelError, match="exists already"):
+        foveal.export(folder, format="pt2")
+    (file,) = foveal.export(folder, format="pt2", overwrite=True)
+    assert (file.path, file.path.is_symlink(), mine.exists()) == (folder / "model.pt2", False, False)
+
+
 def test_the_docs_decode_a_jpeg_as_foveal_does(run, stripes, recipe, tmp_path, monkeypatch):
     Image.open(next(stripes.glob("test/down/*"))).resize((200, 180)).save(image := tmp_path / "large.jpg")
     predictor = foveal.load(run)
-    facts = json.loads((run.folder / "config.json").read_text())
+    facts = json.loads((run.folder / "config.json").read_bytes())
     (tmp_path / "model.json").write_text(json.dumps(facts))
 
     class Session:
@@ -254,7 +277,13 @@ def test_mistaken_flags(flags, message, run, capsys):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"image_size": 32}, "is open already"), ({"length": 8}, "length is for a tree"), (None, "not a Linear")],
+    [
+        ({"out": 3}, "out must be"),
+        ({"overwrite": "no"}, "overwrite must be"),
+        ({"image_size": 32}, "is open already"),
+        ({"length": 8}, "length is for a tree"),
+        (None, "not a Linear"),
+    ],
 )
 def test_mistaken_arguments(options, message):
     with pytest.raises(ConfigError, match=message):

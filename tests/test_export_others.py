@@ -53,8 +53,8 @@ def decoder_graphs(decoder):
 
 def small_graphs(name):
     model = case(name)[0]
-    if name in ("tree_head", "retreever"):
-        return (items if name == "tree_head" else queries).graphs_of_model(model, length=14)
+    if name in ("tree_head", "mamba_tree", "retreever"):
+        return (queries if name == "retreever" else items).graphs_of_model(model, length=14)
     return {Field: table_graphs, IndirectDecoder: decoder_graphs}.get(type(model), graphs_of)(model)
 
 
@@ -67,11 +67,11 @@ def first_of(graph, **lengths):
     return {name: cut(name, x).contiguous() for name, x in graph.checks.items()}
 
 
-@pytest.mark.parametrize(
-    "name", some("hierarchy", "tree_head", "causal_pairs", "retreever", "indirect", "owl", "mamba")
-)
+@pytest.mark.parametrize("name", some("hierarchy", "mamba_tree", "causal_pairs", "retreever", "indirect", "owl"))
 @torch.no_grad()
 def test_a_graph_agrees_with_its_model_at_other_sizes(name):
+    if name == "hierarchy" and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot export farthest-point sampling")
     for graph in small_graphs(name).values():
         run = convert(graph, "onnx").run if THOROUGH else None
         program = None if run else trace(graph).module()
@@ -91,6 +91,7 @@ class Geometry(nn.Module):
         return indices, distances.clamp(max=99), chosen, order, mixed, gathered(points, indices, None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch cannot export farthest-point sampling")
 def test_onnx_breaks_ties_between_points_as_the_model_does():
     """Points on a small grid, some of them in one place, and in the end fewer than a group."""
     traced, checked = ({"points": torch.randint(3, (2, n, 3)).float(), "mask": mask_of(n)} for n in (9, 60))
@@ -111,13 +112,14 @@ def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monk
 
     monkeypatch.setattr("foveal.runs.tables.results.regression_report", lambda **_: "")
     random, quick = np.random.default_rng(0), {"batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
+    quick["arch.branching"] = 8
     roles = {"target": "zinc", "coords": "x,when", "features": "depth,soil"}
     run = foveal.train(table(60, 6), out=tmp_path / "run", device="cpu", quiet=True, **roles, **quick)
     predictor, asked = foveal.load(run, device="cpu"), table(2000, 8)
     randomised(predictor.model).calibration.fill_(1.3)
     asked.loc[3, "x"] = np.nan
     (written,) = export(predictor, out=tmp_path / "zinc.onnx")
-    facts = json.loads(written.description.read_text())
+    facts = json.loads(written.description.read_bytes())
 
     def numbers(column):
         cells = asked[column["name"]]

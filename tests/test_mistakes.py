@@ -241,3 +241,12 @@ def test_a_mistaken_trunk():
             foveal.create_model("plain", wrapped=True).forward_intermediates(torch.randn(2, 3, 16, 16))
     finally:
         del registry.MODELS["plain"], registry.TRUNKS["plain"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"image_size": 10**12}, "8,192"), ({"batch_size": 10**9}, "batch_size"), ({"model": "retreever"}, "no image")],
+)
+def test_a_mistaken_bench(options, message):
+    with pytest.raises(ConfigError, match=message):
+        foveal.bench(**options)

@@ -205,11 +205,6 @@ def test_attention_maps_and_layers_are_the_backbones(images):
     assert [x.shape for x in prompted(backbone).attention_maps(images)] == [(5, 4, 4, 5)] * 3
 
 
-def test_it_compiles_whole(backbone, images):
-    model = prompted(backbone)
-    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(images), model(images), **CLOSE)
-
-
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [

@@ -56,7 +56,10 @@ def find_model(name: str) -> Entry:
         raise ConfigError(f"{name} reads {' or '.join(ITEM_MODELS[wanted].kinds)}, not images. Use --model bixt.")
     if wanted in (*METHODS, *QUERY_MODELS, *DETECTORS):
         raise ConfigError(f"{name} has no image trunk of its own, which this needs. Use a model such as bixt.")
-    raise ConfigError(f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all.")
+    raise ConfigError(
+        f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all. A pretrained ViT "
+        "goes in --backbone."
+    )
 
 
 def item_entry(name: str, kind: str) -> Entry:

@@ -161,7 +161,7 @@ class TreeCrossAttention(nn.Module):
     ) -> TreeMemory:
         """The memory of a sequence with `tokens` after it, in amortised O(n + log N). It carries no gradient.
 
-        The old memory stays usable. The two share their table, so use them from one thread.
+        The old memory stays usable, from any thread.
         """
         self._check_context("tokens", tokens, mask)
         tree = self._checked_tree(memory, tokens)

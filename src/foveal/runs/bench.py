@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foveal.config import checked
 from foveal.errors import ConfigError
-from foveal.models.registry import create_model
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.registry import create_model, find_model
+from foveal.nn.options import checked_size
 from foveal.ops.backend import use_backend
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.scan import selective_scan
@@ -18,6 +21,7 @@ from foveal.runs.devices import choose_device, choose_precision
 from foveal.runs.timing import median_seconds
 
 _CPU = torch.device("cpu")
+_MOST_PIXELS = 2**28
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -90,9 +94,12 @@ def bench(
     batch of 64 by default, which the op takes too.
     """
     where = choose_device(device)
-    batch_size = (1 if where.type == "cpu" else 64) if batch_size is None else batch_size
-    if min(image_size, batch_size) < 1:
-        raise ConfigError(f"image_size and batch_size must be at least 1; got {image_size} and {batch_size}.")
+    if checked(model, str, "model").lower() not in METHODS:
+        find_model(model)  # It refuses what reads no images, before anything is timed.
+    image_size, usual = checked_size(image_size, "image_size"), 1 if where.type == "cpu" else 64
+    batch_size = usual if batch_size is None else checked(batch_size, int, "batch_size")
+    if not 1 <= batch_size * image_size**2 <= _MOST_PIXELS:
+        raise ConfigError(f"batch_size must be at least 1, and give at most {_MOST_PIXELS:,} pixels; got {batch_size}.")
     try:
         cases = _cases(model, image_size, batch_size, where)
     except torch.OutOfMemoryError:
