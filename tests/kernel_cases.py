@@ -83,7 +83,8 @@ def _attention(both, draw):
     batch, heads, width, tokens = draw.count(3), draw.size(3), draw.size(70), draw.count(draw.choice([70, 900]))
     dtype, latents = draw.choice([torch.float32, torch.float32, torch.bfloat16]), draw.count(70)
     inputs = [torch.randn(batch, heads, rows, width).to(dtype) for rows in (latents, latents, tokens, tokens)]
-    inputs[0] *= draw.choice([1, 1, 16])  # The larger scores take the kernel's other path.
+    if draw.choice([False, False, True]) and dtype == torch.float32:
+        inputs[0] *= 16  # Such scores take the kernel's other path. In bfloat16 their gradients are mostly rounding.
     mask = draw.mask(batch, tokens)
     return Case(bidirectional_attention, [*inputs, mask]) if both else Case(attention, [inputs[0], *inputs[2:], mask])
 

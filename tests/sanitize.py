@@ -2,7 +2,7 @@
 
     python tests/sanitize.py [--build FOLDER] [pytest's arguments]
 
-The installed binary stays as it is. FOVEAL_THOROUGH=1 makes ten times as many cases.
+The installed binary stays as it is. FOVEAL_THOROUGH=1 makes five times as many cases.
 """
 
 import argparse

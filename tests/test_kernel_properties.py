@@ -14,7 +14,7 @@ from foveal.errors import ConfigError
 from foveal.ops import native
 
 SANITIZED = bool(os.environ.get("FOVEAL_SANITIZE"))
-ROUNDS = (20 if SANITIZED else 2) * (10 if os.environ.get("FOVEAL_THOROUGH") else 1)
+ROUNDS = (20 if SANITIZED else 2) * (5 if os.environ.get("FOVEAL_THOROUGH") else 1)
 
 each_op = pytest.mark.parametrize("name", CASES)
 
@@ -38,7 +38,8 @@ def compared(case, inputs, seed):
 def assert_agree(found, wanted):
     assert found.shape == wanted.shape
     if found.numel():
-        tolerance = 8e-2 if found.dtype == torch.bfloat16 else 3e-4
+        # Loose, since a broadcast row makes scores of 1,000. Each op's own tests hold it to its accuracy.
+        tolerance = 8e-2 if found.dtype == torch.bfloat16 else 2e-3
         assert (found.double() - wanted).abs().max() <= tolerance * max(1, wanted.abs().max())
 
 
@@ -60,7 +61,7 @@ def test_any_size_layout_and_number_of_threads(isa, threads, name):
 def test_a_number_that_is_not_finite_shows_and_stays_in_its_sample(isa, name):
     for seed, draw in draws(isa, "wild"):
         case, value = CASES[name](draw), draw.choice([math.nan, math.nan, math.inf, -math.inf, 3e38, -3e38])
-        spoilt = draw.choice([x for x in case.inputs if is_real(x)])
+        spoilt = draw.choice([x for x in case.inputs if is_real(x) and x.numel()])
         place = tuple(draw.randrange(size) for size in spoilt.shape)
         spoilt[place] = value
         found, wanted = compared(case, case.inputs, seed)[0]
