@@ -47,7 +47,8 @@ def transformers_model(source: Repository, config: dict[str, Any]) -> Any:
     with source.loading(), _quiet(transformers.logging):
         settings = transformers.CONFIG_MAPPING[kind](**kept)
         check_sizes({ours: getattr(settings, theirs, None) for theirs, ours in _SIZES.items()})
-        model, found = transformers.MODEL_MAPPING[type(settings)].from_pretrained(
+        make: Any = transformers.MODEL_MAPPING[type(settings)]
+        model, found = make.from_pretrained(
             None, config=settings, state_dict=weights, dtype=torch.float32, output_loading_info=True
         )
     if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key and "mask_token" not in key):
@@ -87,12 +88,12 @@ def timm_model(source: Repository, config: dict[str, Any], **options: Any) -> An
         cfg = {key: stated[key] for key in _DESCRIPTIVE if key in stated}
         cfg |= {"num_classes": config["num_classes"]} if "num_classes" in config else {}
         factory = inspect.signature(timm.create_model).parameters
-        arguments = {key: x for key, x in (config.get("model_args") or {}).items() if key not in factory}
+        arguments: Any = {key: x for key, x in (config.get("model_args") or {}).items() if key not in factory}
         check_sizes(cfg | arguments, may_be_zero=["num_classes"])
         cfg["state_dict"], arguments = source.weights(), arguments | options
         try:  # Swin is otherwise tied to one size, and most other models lack the option.
-            loose = {"strict_img_size": False} if options.get("features_only") else {}
-            model = timm.create_model(name, pretrained=True, pretrained_cfg=cfg, **arguments | loose)
+            loose: Any = {"strict_img_size": False} if options.get("features_only") else {}
+            model = timm.create_model(name, pretrained=True, pretrained_cfg=cfg, **(arguments | loose))
         except TypeError:
             model = timm.create_model(name, pretrained=True, pretrained_cfg=cfg, **arguments)
     for part in model.modules():
