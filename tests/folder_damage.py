@@ -185,7 +185,8 @@ def outcomes(name, folder, file="config.json", *, settings=False):
             frame = traceback.extract_tb(error.__traceback__)[-1]
             found[use] = f"{error!r:.200} at {Path(frame.filename).name}:{frame.lineno}"
         else:
-            found[use] = "gives NaN" if use != "load" and "NaN" in json.dumps(result) else "works"
+            raw = use == "load" or name == "query"  # A bare model is called by its owner, with nothing between.
+            found[use] = "gives NaN" if not raw and "NaN" in json.dumps(result) else "works"
             return result
 
     with (

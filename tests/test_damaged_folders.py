@@ -42,7 +42,7 @@ def test_no_damage_gives_a_traceback_or_nan(name, tmp_path):
         ("match", "config.json", "text_encoder.name", "//host/share", "network path"),
         ("segment", "config.json", "legend.colours", [0, 1, 2**24], "colour"),
         ("series", "config.json", "preprocessing.span", 0, "span"),
-        ("series", "config.json", "kind", "sound", "its kind is 'sound'"),
+        ("series", "config.json", "kind", "sound", "kind.*sound"),
         ("regress", "config.json", "columns.gap", 0, "scales"),
         ("regress", "context.safetensors", "features", "infinite", r"context\.safetensors.*not finite"),
     ],

@@ -12,7 +12,7 @@ from torch import Tensor
 from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import Model
-from foveal.models.checkpoints import load_weights
+from foveal.models.weights import load_weights
 from foveal.runs import files, folder
 from foveal.runs.allowance import Allowance
 

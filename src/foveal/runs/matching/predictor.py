@@ -80,8 +80,8 @@ class MatchPredictor(ImagePredictor):
             pairs, console = select_pairs(data, fetcher, evaluation), evaluation.console
             images = ImageSet(list(pairs), [""], self._preprocessing)
             texts = encoded(pairs.values(), self._encoder, console)
-            embedded = embed(self.model, self._counted(images, console), texts)
-            return score(*map(self._finite, embedded), texts.pairs)
+            left, right = map(self._finite, embed(self.model, self._counted(images, console), texts))
+            return score(left, right, texts.pairs)
 
     def _predictions(
         self, inputs: Inputs, top_k: int | None, skip_unreadable: bool, console: Console, texts: str | Iterable[str]
