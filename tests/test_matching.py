@@ -110,8 +110,11 @@ def test_a_download_takes_a_mirrors_bare_404_as_an_absent_file(encoder, tmp_path
         cause.response = SimpleNamespace(status_code=404)
         raise LocalEntryNotFoundError("Check your connection.") from cause
 
+    def cached(name, file):
+        return str(tmp_path / file) if (tmp_path / file).exists() else None
+
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
     fetched, local = (TextEncoder(source, torch.device("cpu")) for source in ("some/encoder", encoder))
     torch.testing.assert_close(fetched(["a red square"]), local(["a red square"]))
 
