@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.data.image_set import ImageSet
+from foveal.errors import ModelError
 from foveal.models.pretrained.probe import PENALTIES, WHITENINGS, Features, Head, fit_heads
 from foveal.models.pretrained.prompted import PromptedViT
 from foveal.parallel import world
@@ -48,6 +49,8 @@ def fit(
     features: dict[str, Features], sets: dict[str, ImageSet], task: Classification, *, classes: int, balance: bool
 ) -> Fitted:
     """The validation split chooses the settings. If it is trained on too, it is left out until that choice is made."""
+    if not all(part.values.isfinite().all() for part in features.values()):
+        raise ModelError("The backbone gives features that are not finite. Restore it, or --init's model, from a copy.")
     train, held_out = features["train"], set(sets["val"].samples)
     apart = torch.tensor([sample not in held_out for sample in sets["train"].samples])
     rest = Features(train.values[apart], train.targets[apart])

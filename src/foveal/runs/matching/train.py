@@ -25,6 +25,7 @@ from foveal.runs.console import Console
 from foveal.runs.data import RunData, check_images, require_no_shard_settings
 from foveal.runs.job import Job
 from foveal.runs.matching.results import conclude
+from foveal.runs.restoring import require_local
 from foveal.runs.run import Run
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
@@ -40,6 +41,9 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
 
     saved = state.run["text_encoder"] if state else init.config.get("text_encoder") if init else None
     name = job.config.text_encoder or (saved["name"] if saved else DEFAULT_TEXT_ENCODER)
+    if init and not job.config.text_encoder:
+        with files.reading(start.init_folder(job.config) / folder.CONFIG):
+            require_local(name, "--text-encoder")
     console.say(f"Loading the text encoder {name}.")
     encoder = TextEncoder(name, device, saved)
     if state:

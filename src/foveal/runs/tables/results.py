@@ -48,8 +48,10 @@ def conclude(
 
     name, split = data_name(job.data) if isinstance(job.data, str | PathLike) else "table", headline_split(scores)
     facts = {**facts, "Deviations scaled by": f"{float(model.calibration):.2f}"}
+    header = page_facts(config, name, progress, facts, data.notes)
+    header["title"] = f"{data.columns.target.name} in {name}"
     page = regression_report(
-        **page_facts(config, name, progress, facts, data.notes) | {"title": f"{data.columns.target.name} in {name}"},
+        **header,
         scores=scores,
         neighbours=neighbours,
         caution=caution,
