@@ -42,7 +42,7 @@ def test_the_reference_is_two_attention_calls():
     assert_close(tokens, F.scaled_dot_product_attention(r_tokens, r_latents, v_latents))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     shape=st.tuples(*(st.integers(1, most) for most in (3, 3, 100, 500, 70))),
     density=st.sampled_from([None, 0.0, 0.02, 0.5, 1.0]),

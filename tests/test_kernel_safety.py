@@ -137,6 +137,13 @@ def untouched(count):
     return torch.frombuffer(pages, dtype=torch.float32)
 
 
+def test_scratch_that_no_address_space_holds_is_a_memory_error():
+    token, latents = torch.ones(1, 1, 1, 1), 2**39
+    written = untouched(latents).view(1, 1, -1, 1), untouched(latents).view(1, 1, -1), None
+    with pytest.raises(MemoryError):
+        native.call("bidirectional", [token.expand(1, 1, latents, 1), None, token, token, None, *written])
+
+
 def far_apart(x, axis):
     """The last index of that axis lies over 2^32 elements from the first."""
     step, strides = 2**32 // (x.shape[axis] - 1) + 1, list(x.stride())

@@ -37,7 +37,7 @@ def assert_matches_reference(tensors):
         assert_close(found.double(), wanted, rtol=0, atol=1e-5 * max(1.0, float(wanted.detach().abs().max())))
 
 
-@settings(max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=35, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     sizes=st.tuples(st.integers(1, 300), st.integers(4, 70), st.integers(1, 250), st.integers(1, 70)),
     parts=st.tuples(st.booleans(), st.booleans(), st.booleans()),

@@ -80,6 +80,14 @@ def test_a_wild_query_spoils_only_its_own_answer(isa, bad):
     assert bad == 1e30 or reading.out[:, 4].isnan().all()
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -1.0])
+def test_wild_noise_opens_no_child_that_is_absent(bad):
+    queries, tree, heads, _, noise = case(28, 3, 8, 2, 9, noisy=True)
+    noise[:, :, 2 if bad > 0 else slice(2)] = bad
+    paths = [attend(queries, tree, heads, None, noise).path for attend in (tree_attention, reference.tree_attention)]
+    assert torch.equal(*paths)
+
+
 def test_the_result_does_not_depend_on_the_threads(threads):
     queries, tree, _, near, _ = arguments = case(100, 2, 32, 4, 200)
     results = []

@@ -83,8 +83,9 @@ def descend(
         real = children < size if tree.valid is None else (children < size) & pick(tree.valid, rows)
         met.append(scores.where(real[:, None], ABSENT))
         if level:
-            policy = head_policies(met[-1].detach()).mean(1).nan_to_num(0)
-            choice = (policy if noise is None else policy * noise[:, step]).argmax(1)
+            policy = head_policies(met[-1].detach()).mean(1)
+            # Whatever the noise, only a child with some weight may win, or else the first, which always exists.
+            choice = (policy if noise is None else (policy * noise[:, step]).clamp(min=0)).nan_to_num(0).argmax(1)
             path.append(choice[:, None])
             node = node * layout.branching + choice
     return torch.stack(met, 2), torch.cat(path, 1)
