@@ -26,8 +26,8 @@ from common import start, table, write_list
 from lora import with_lora
 
 import foveal
-from foveal.runs import heads
 from foveal.runs import start as starting
+from foveal.runs.images import heads
 
 METHODS = ("lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
 LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.

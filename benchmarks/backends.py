@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal.models.finder.backbones import Pictures
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 SMALL = "bixt", "sequential", "perceiver", "transformer", "defocus_mamba", "defocus_vit", "defocus_retnet"
 

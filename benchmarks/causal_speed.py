@@ -14,7 +14,7 @@ import torch
 from common import start, table
 
 import foveal
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 DEPTH = 4  # The blocks are all alike, and a short stack allows many more turns.
 WITHOUT = {
@@ -53,7 +53,7 @@ def stream_rows() -> Iterator[list[str]]:
         for count in range(100, 10 ** (2 + lengths) + 1, 100):
             state = model.feed(patches, state)
             if count in (1000, 10_000, 100_000):
-                status = Path("/proc/self/status").read_text()
+                status = Path("/proc/self/status").read_text(encoding="utf-8")
                 kept[count], resident[count] = state, int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
         calls = {(count, n): partial(model.feed, patches[:, :n], kept[count]) for count in kept for n in (1, 100)}
         times = median_seconds(calls, rounds=10)

@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 
 import foveal
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 
 def start(threads: int = 2) -> None:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     facts, cpuinfo = foveal.info(), Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text(encoding="utf-8")) if cpuinfo.exists() else None
     processor = named[1] if named else platform.processor()
     print(f"{processor}, {threads} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
 

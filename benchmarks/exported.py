@@ -17,7 +17,7 @@ from foveal.models.matcher import Matcher
 from foveal.runs.exporting.checking import convert
 from foveal.runs.exporting.export import graphs_of
 from foveal.runs.exporting.tracing import evaluating
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 
 def named(name: str, **options: Any) -> Callable[[], Any]:

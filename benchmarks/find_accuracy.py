@@ -14,7 +14,7 @@ from common import start, table
 from owl_peer import Peer
 
 from foveal.data.boxes import Scene, read_boxes
-from foveal.data.episodes import Instance, questions
+from foveal.data.boxes.episodes import Instance, questions
 from foveal.models.finder.build import untrained
 from foveal.models.finder.owl_proposals import corners
 from foveal.runs.console import Console

@@ -13,8 +13,8 @@ from common import start, table
 from PIL import Image
 
 from foveal.data.boxes import Scene, read_boxes
-from foveal.data.episodes import Question, clear_instances, in_drawn_order
-from foveal.data.tiles import DEFAULT_TILE
+from foveal.data.boxes.episodes import Question, clear_instances, in_drawn_order
+from foveal.data.boxes.tiles import DEFAULT_TILE
 from foveal.models.finder.build import untrained
 from foveal.runs.console import Console
 from foveal.runs.finding.cache import CellCache

@@ -17,16 +17,16 @@ from common import start, table
 
 import foveal
 from foveal.data.boxes import read_boxes
-from foveal.data.episodes import questions
+from foveal.data.boxes.episodes import questions
 from foveal.models.finder.backbones import Eye
 from foveal.models.finder.catalogue import CHANNELS
 from foveal.runs.console import Console
-from foveal.runs.costs import count_parameters, macs_of
 from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.scoring import answers_of, summary, tally
 from foveal.runs.finding.search import one_search
 from foveal.runs.finding.sights import Sights
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.costs import count_parameters, macs_of
+from foveal.runs.measuring.timing import median_seconds
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
 FUSIONS = "indirect", "double", "misaligned"

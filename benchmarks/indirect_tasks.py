@@ -15,7 +15,7 @@ from common import start, table
 from torch import Tensor, nn
 
 from foveal.nn import IndirectDecoder
-from foveal.runs.muon import Muon
+from foveal.runs.training.muon import Muon
 
 LETTERS, DIM, HEADS, DEPTH, BATCH, TESTS = 10, 64, 4, 4, 64, 5000
 ORDERS = torch.rand(5, LETTERS, generator=torch.Generator().manual_seed(1)).argsort(1)

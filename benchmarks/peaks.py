@@ -18,8 +18,8 @@ from foveal.nn.fused import project
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
 from foveal.ops.gated_norm import gated_norm
-from foveal.runs.costs import count_macs
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.costs import count_macs
+from foveal.runs.measuring.timing import median_seconds
 
 COPIED = 2**26  # Floats: far more than any cache holds.
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import foveal
 from foveal.nn import frozen
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 BACKBONE, PROMPTS, CLASSES = "facebook/dinov2-small", 10, 81
 

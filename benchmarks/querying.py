@@ -13,8 +13,8 @@ from torch import Tensor
 
 import foveal
 from foveal.config import Optim, Policy
-from foveal.runs.optimizers import create_optimizer, learning_rate
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
+from foveal.runs.training.optimizers import create_optimizer, learning_rate
 from foveal.tasks.retrieval import retrieval_losses
 
 OPTIM = Optim(weight_decay=0.0, warmup=0.02)

@@ -14,10 +14,10 @@ from PIL import Image
 from refusals_syntax import sparse, written
 
 from foveal.data.boxes import read_boxes
-from foveal.data.captions import read_captions
+from foveal.data.captions.read import read_captions
 from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.image_folders import read_labelled_images
-from foveal.data.images import open_image
+from foveal.data.images.decoding import open_image
+from foveal.data.labels.folders import read_labelled_images
 from foveal.data.masks import read_masked_images, survey_masks
 from foveal.data.masks.class_files import read_class_list
 from foveal.data.masks.decoding import decode_mask

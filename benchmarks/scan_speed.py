@@ -21,7 +21,7 @@ from transformers.models.mamba import modeling_mamba
 import foveal
 from foveal.models.defocus.classifier import loss_terms
 from foveal.nn import mamba
-from foveal.runs.timing import median_seconds
+from foveal.runs.measuring.timing import median_seconds
 
 CHANNELS, STATES = 768, 16
 
@@ -55,7 +55,7 @@ def scan_call(name: str, length: int, backward: bool) -> Callable[[], torch.Tens
 
 
 def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text(encoding="utf-8"))[1]) / 1024
 
 
 def peak_memory(name: str, length: int) -> float:
@@ -63,7 +63,7 @@ def peak_memory(name: str, length: int) -> float:
     torch.set_num_threads(2)
     scan_call(name, 8, True)()
     call = scan_call(name, length, True)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")  # Resets the peak.
     before = megabytes("VmRSS")
     call()
     return megabytes("VmHWM") - before

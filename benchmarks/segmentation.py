@@ -14,8 +14,8 @@ from common import start, table
 
 import foveal
 from foveal.config import TrainConfig
-from foveal.data.mask_batches import MaskSet
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.preprocess import Preprocessing
+from foveal.data.masks.batches import MaskSet
 from foveal.runs.console import Console
 from foveal.runs.segmenting.data import read_mask_data
 from foveal.tasks.segment import Tally

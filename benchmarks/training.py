@@ -16,7 +16,8 @@ from common import costliest, start, table
 
 import foveal
 from foveal.cli.heap import keep_heap
-from foveal.runs.loop import Loop
+from foveal.data.texts import write_listops
+from foveal.runs.training.loop import Loop
 
 STEEL, GROCERIES = "classification/neu_steel", "classification/grocery81"
 FLICKR, CAMVID = "captions/flickr8k_subset", "segmentation/camvid"
@@ -76,7 +77,7 @@ def rows(root: Path, words: list[str], seconds: float, profile: bool) -> Iterato
     for name, (data, options) in CASES.items():
         if not words or any(word in name for word in words):
             with tempfile.TemporaryDirectory() as made:
-                path = root / data if data else foveal.write_listops(made, train=500, val=50, test=50)
+                path = root / data if data else write_listops(made, train=500, val=50, test=50)
                 yield [name, Path(data).stem or "ListOps", *measure(path, options, seconds, profile)]
 
 

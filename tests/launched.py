@@ -11,7 +11,7 @@ import torch
 import foveal
 from foveal.cli import main
 from foveal.parallel import shards
-from foveal.runs.loop import Loop
+from foveal.runs.training.loop import Loop
 
 RANK, step = int(os.environ["RANK"]), Loop._step
 

@@ -8,7 +8,7 @@ import numpy as np
 from box_files import build, xml
 from PIL import Image
 
-import foveal
+from foveal.data.texts import write_listops
 
 WNIDS = "n01440764", "n01443537"
 VOC = "aeroplane", "bicycle", "cat", "cow", "dog", "sheep"
@@ -73,7 +73,7 @@ def shapenetpart(root):
 
 
 def listops(root):
-    foveal.write_listops(root, train=24, val=8, test=8, min_length=4, max_length=30)
+    write_listops(root, train=24, val=8, test=8, min_length=4, max_length=30)
 
 
 def retrieval(root):

@@ -14,7 +14,7 @@ from tiny_vits import TIMM_SIZES, from_timm, from_transformers, own_output
 from torch.testing import assert_close
 
 import foveal
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
 
 BACKBONES = {

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from torchvision.transforms import v2
 
 from foveal.config import Augment
-from foveal.data.augment import augment, stretched
 from foveal.data.batches import TrainingBatches
-from foveal.data.image_folders import read_labelled_images
-from foveal.data.image_set import ImageSet
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.augment import augment, stretched
+from foveal.data.images.image_set import ImageSet
+from foveal.data.images.preprocess import Preprocessing
+from foveal.data.labels.folders import read_labelled_images
 from foveal.errors import DatasetError
 from foveal.parallel.rows import Deal
 

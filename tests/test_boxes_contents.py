@@ -5,7 +5,7 @@ from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, photo, xml
 from PIL import ExifTags, Image, ImageFile
 
 from foveal.data.boxes import elements, read_boxes
-from foveal.data.images import open_image
+from foveal.data.images.decoding import open_image
 from foveal.errors import DatasetError
 
 

@@ -7,7 +7,8 @@ from command_line import call
 from PIL import Image
 
 import foveal
-from foveal.runs import bench, costs, demo
+from foveal.runs import demo
+from foveal.runs.measuring import bench, costs
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ import foveal
 from foveal.cli import output
 from foveal.cli.destinations import Mirror
 from foveal.cli.finding import example_from
-from foveal.runs import hub
 from foveal.runs.console import Console
+from foveal.runs.storage import hub
 
 HOSTILE = "=SUM(A1)<script>[bold][/]{0}\x1b[2J\u202ea\tb\nc猫"
 SHOWN = r"=SUM(A1)<script>[bold][/]{0}\x1b[2J\u202ea\tb\nc猫"
@@ -126,7 +126,7 @@ def test_captions_labels_and_columns_stay_text(cli):
 def test_training_and_scoring_show_names_as_text(cli):
     labels = HOSTILE, "[/red]"
     lines = (json.dumps({"text": f"word {index}", "label": labels[index % 2]}) for index in range(12))
-    Path("odd.jsonl").write_text("\n".join(lines))
+    Path("odd.jsonl").write_text("\n".join(lines), encoding="utf-8")
     trained = cli("train", "odd.jsonl", "--epochs", 1, "--arch.embed-dim", 8, "--out", "odd")
     scored, explained = cli("eval", "odd", "odd.jsonl"), cli("explain", "odd", "--text", HOSTILE, "--layer", 0)
     assert not STEERING.search("".join([*trained, *scored, *explained]))
@@ -185,7 +185,7 @@ def test_compare_fits_a_terminal(cli, monkeypatch):
     same = {"data": {"name": "photos", "fingerprint": ""}, "split": "test", "seeds": [0, 1], **costs, **scores}
     rows = [{"model": x, "settings": {"epochs": 5}, "runs": [f"runs/{x}"], **same} for x in ("bixt", "defocus_mamba")]
     asked = []
-    monkeypatch.setattr("foveal.runs.compare.compare", lambda runs: asked.append(runs) or rows)
+    monkeypatch.setattr("foveal.runs.measuring.compare.compare", lambda runs: asked.append(runs) or rows)
     piped = cli("compare", "runs/bix?", "runs/defocus").out
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "80")

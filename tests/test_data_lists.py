@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.data import text
-from foveal.data.image_folders import read_labelled_images
+from foveal.data.labels.folders import read_labelled_images
 from foveal.errors import DatasetError
 
 

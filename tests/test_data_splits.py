@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from foveal.data.duplicates import find_copies
-from foveal.data.image_folders import read_labelled_images
+from foveal.data.images.duplicates import find_copies
+from foveal.data.images.survey import ImageFacts, Survey, survey
 from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.labels.folders import read_labelled_images
 from foveal.data.splits import make_splits
-from foveal.data.survey import ImageFacts, Survey, survey
 from foveal.errors import DatasetError
 
 

@@ -15,13 +15,13 @@ import foveal
 from foveal.cli import main
 from foveal.config import Detect, TrainConfig
 from foveal.data.boxes import read_boxes
-from foveal.data.episodes import questions
+from foveal.data.boxes.episodes import questions
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.finder.backbones import Eye
+from foveal.runs.choosing.recognising import subject_of
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.sights import Sights
-from foveal.runs.loop import Loop
-from foveal.runs.recognising import subject_of
+from foveal.runs.training.loop import Loop
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 

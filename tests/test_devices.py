@@ -58,6 +58,7 @@ def test_a_share_of_a_batch_draws_on_its_device(name):
         assert model(*inputs).is_meta
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch asks for a driver")
 @pytest.mark.parametrize("name", MODELS)
 def test_inference_runs_on_fake_cuda_tensors(name):
     model = model_named(name).eval().requires_grad_(False)

@@ -5,10 +5,11 @@ import pytest
 
 import foveal
 from foveal.cli.arguments import parse
-from foveal.runs.settings import requested
+from foveal.runs.choosing.settings import requested
 
 ROOT = Path(__file__).parents[1]
-TEXT = "\n".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TEXT = "\n".join(path.read_text(encoding="utf-8") for path in PAGES)
 
 
 def blocks(language):
@@ -35,3 +36,14 @@ def test_the_config_example_is_valid(tmp_path):
 def test_every_public_name_is_on_the_api_page():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in [*foveal.__all__, *foveal.nn.__all__, *foveal.ops.__all__] if f".{name}" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], path

@@ -15,7 +15,7 @@ from torch import nn
 from torchvision.ops import nms
 
 import foveal
-from foveal.data.framing import Framing
+from foveal.data.boxes.framing import Framing
 from foveal.data.items import Item
 from foveal.data.points import Column, Columns, Rows
 from foveal.data.sets.coding import SeriesCoding

@@ -17,9 +17,10 @@ from tiny_jobs import JOBS, job, outcome
 
 import foveal
 from foveal.errors import ConfigError, FovealError, ModelError
-from foveal.runs import files, folder, memory
-from foveal.runs.lock import locked
-from foveal.runs.loop import Loop
+from foveal.runs import memory
+from foveal.runs.storage import files, folder
+from foveal.runs.storage.lock import locked
+from foveal.runs.training.loop import Loop
 from foveal.tasks.classify import outcome_of, score
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))
@@ -36,7 +37,7 @@ def _no_pages():
 
 
 REPORTS = [
-    ("results", "classification"),
+    ("classifying.results", "classification"),
     ("items.results", "classification"),
     ("items.results", "segmentation"),
     ("segmenting.results", "segmentation"),

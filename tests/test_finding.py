@@ -19,8 +19,8 @@ from foveal.cli import main
 from foveal.cli.arguments import parse
 from foveal.cli.finding import example_from
 from foveal.data.boxes import read_boxes
-from foveal.data.framing import Framing
-from foveal.data.tiles import views
+from foveal.data.boxes.framing import Framing
+from foveal.data.boxes.tiles import views
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.finder.backbones import Eye
 from foveal.models.finder.build import untrained
@@ -194,7 +194,7 @@ def test_every_output_has_the_same_boxes_and_counts(command, capsys):
     assert sorted(path.name for path in Path("drawn").iterdir()) == ["1-found.jpg", "b-1-found.jpg"]
 
     assert (command("--out", "found.json"), command("--out", "found.coco.json")) == (0, 0)
-    assert json.loads(Path("found.json").read_text()) == [first, second]
+    assert json.loads(Path("found.json").read_text(encoding="utf-8")) == [first, second]
     assert [[list(box.corners) for box in x.boxes] for x in read_boxes("found.coco.json").splits["train"]] == [
         sorted(first["boxes"]),
         [],
@@ -206,7 +206,7 @@ def test_an_unreadable_image_does_not_cost_the_others(command, model, capsys):
     shutil.copy(__file__, "photos/a/0.jpg")
     assert command("--out", "found.jsonl") == 2
     assert "0.jpg" in capsys.readouterr().err
-    assert len(Path("found.jsonl").read_text().splitlines()) == 2
+    assert len(Path("found.jsonl").read_text(encoding="utf-8").splitlines()) == 2
     assert command("--skip-unreadable") == 0
     with pytest.raises(DatasetError, match=r"0\.jpg"):
         foveal.find(foveal.Example("photos/a/0.jpg"), "photos", model)

@@ -13,11 +13,11 @@ from PIL import ExifTags, Image
 
 from foveal.data.boxes import has_boxes, read_boxes
 from foveal.data.boxes.headers import read_header
-from foveal.data.captions import has_captions, read_captions, read_texts
+from foveal.data.captions.read import has_captions, read_captions, read_texts
 from foveal.data.galleries.folders import list_images
+from foveal.data.galleries.holes import open_holed
 from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.holes import open_holed
-from foveal.data.image_folders import read_labelled_images
+from foveal.data.labels.folders import read_labelled_images
 from foveal.data.masks import load_mask, make_legend, read_masked_images, survey_masks
 from foveal.data.masks.decoding import decode_mask
 from foveal.data.shards.finding import find_shards, is_shards

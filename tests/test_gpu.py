@@ -16,7 +16,7 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.models.pretrained.adapted import METHODS
-from foveal.runs.loop import Loop
+from foveal.runs.training.loop import Loop
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

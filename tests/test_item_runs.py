@@ -19,7 +19,7 @@ from foveal.data.sets.coding import CloudCoding, SeriesCoding, TextCoding
 from foveal.data.sets.item_set import ItemSet
 from foveal.data.sets.splits import Digests, make_splits
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs.loop import Loop
+from foveal.runs.training.loop import Loop
 
 QUICK = {**SMALL, "batch_size": 8, "epochs": 12}
 CASES = {
@@ -157,7 +157,7 @@ def test_an_unreadable_cloud_does_not_cost_the_others(trained, capsys, tmp_path)
 
 def test_a_table_of_time_points_is_labelled_whatever_the_order_of_its_columns(trained, capsys, tmp_path):
     data, run = trained("activity")
-    with open(data) as file:
+    with open(data, encoding="utf-8") as file:
         rows = list(csv.reader(file))
     unlabelled = write_table(tmp_path / "new.csv", [row[3::-1] for row in rows])
     output(capsys, "predict", run.folder, unlabelled, "--out", tmp_path / "out.csv")

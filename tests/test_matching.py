@@ -47,7 +47,7 @@ def squares(tmp_path_factory):
                 file = f"{split}-{name}-{index}.png"
                 Image.fromarray((colour + random.integers(0, 30, (16, 16, 3))).astype(np.uint8)).save(root / file)
                 rows += [(file, f"a {name} square"), (file, HOSTILE if name == "red" else name)]
-        with open(root / f"{split}.csv", "w", newline="") as stream:
+        with open(root / f"{split}.csv", "w", encoding="utf-8", newline="") as stream:
             csv.writer(stream).writerows(rows)
     return root
 

@@ -17,6 +17,7 @@ import foveal
 from foveal import nn
 from foveal.errors import ConfigError
 from foveal.models import registry
+from foveal.runs.measuring.bench import bench
 from foveal.types import Encoding, Tokens
 
 LAYERS = {
@@ -249,4 +250,4 @@ def test_a_mistaken_trunk():
 )
 def test_a_mistaken_bench(options, message):
     with pytest.raises(ConfigError, match=message):
-        foveal.bench(**options)
+        bench(**options)

@@ -12,7 +12,7 @@ import foveal
 from foveal.errors import ConfigError
 from foveal.models import catalogue, registry
 from foveal.ops.bidirectional import chunks, cpu
-from foveal.runs.costs import count_macs, count_parameters
+from foveal.runs.measuring.costs import count_macs, count_parameters
 from foveal.types import Encoding, Tokens
 
 FAMILIES = ["bixt", "sequential", "perceiver", "transformer"]

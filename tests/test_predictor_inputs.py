@@ -119,7 +119,7 @@ def test_long_inputs_keep_their_places_across_chunks(monkeypatch):
 
 
 def test_search_keeps_the_best_of_many_batches(monkeypatch):
-    monkeypatch.setattr("foveal.runs.image_predictor.inference_batch_size", lambda _: 2)
+    monkeypatch.setattr("foveal.runs.images.predictor.inference_batch_size", lambda _: 2)
     everything = opened("match").search(TEXTS, DATA / "photos")
     assert len(everything) == 3 * 12
     assert opened("match").search(TEXTS, DATA / "photos", top_k=2) == [x for x in everything if x["rank"] <= 2]

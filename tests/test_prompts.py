@@ -8,7 +8,7 @@ import foveal
 from foveal.errors import ConfigError
 from foveal.nn.prompt_coding import centroids
 from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
-from foveal.runs.costs import count_parameters
+from foveal.runs.measuring.costs import count_parameters
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 POOLS = ["cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]

@@ -14,8 +14,8 @@ from foveal.cli import main
 from foveal.data.point_batches import PointBatches
 from foveal.data.point_survey import survey
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs import files
-from foveal.runs.loop import Loop
+from foveal.runs.storage import files
+from foveal.runs.training.loop import Loop
 from foveal.tasks.regress import Estimates, calibration, score
 from foveal.types import Points
 

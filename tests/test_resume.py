@@ -11,7 +11,7 @@ from conftest import TINY, write_stripes
 
 import foveal
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs.loop import Loop
+from foveal.runs.training.loop import Loop
 
 OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3, "quiet": True}
 

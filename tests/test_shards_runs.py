@@ -14,9 +14,9 @@ from tiny_vits import from_transformers
 import foveal
 from foveal.cli import main
 from foveal.config import TrainConfig, from_dict
-from foveal.data.image_set import ImageSet
+from foveal.data.images.image_set import ImageSet
+from foveal.data.images.preprocess import Preprocessing
 from foveal.data.labelled import Sample
-from foveal.data.preprocess import Preprocessing
 from foveal.data.shards import glance
 from foveal.data.shards.batches import Pairs, Source, StreamedBatches
 from foveal.data.shards.labels import Labels

@@ -11,12 +11,12 @@ from PIL import Image
 
 from foveal.config import Augment, TrainConfig
 from foveal.data.batches import SeededBatches, TrainingBatches
-from foveal.data.canvas import Canvas, PuzzleBatches
-from foveal.data.image_folders import read_labelled_images
-from foveal.data.image_set import ImageSet
-from foveal.data.mask_batches import MaskBatches, MaskSet
+from foveal.data.galleries.canvas import Canvas, PuzzleBatches
+from foveal.data.images.image_set import ImageSet
+from foveal.data.images.preprocess import Preprocessing
+from foveal.data.labels.folders import read_labelled_images
 from foveal.data.masks import Legend, Pair
-from foveal.data.preprocess import Preprocessing
+from foveal.data.masks.batches import MaskBatches, MaskSet
 from foveal.data.shards.batches import Source, StreamedBatches
 from foveal.data.shards.glance import HoldOut
 from foveal.data.shards.labels import Labels

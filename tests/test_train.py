@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs import job, loop
 from foveal.runs import train as train_module
+from foveal.runs.training import job, loop
 from foveal.tasks.classify import Classification
 
 

@@ -167,7 +167,9 @@ def test_only_a_mapped_table_lies_in_its_file(tmp_path, mmap):
     built.save(path)
     memory = TreeMemory.load(path, mmap=mmap)
     spans = [
-        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
+        line.split()[0].split("-")
+        for line in Path("/proc/self/maps").read_text(encoding="utf-8").splitlines()
+        if str(path) in line
     ]
     assert any(int(low, 16) <= memory._tree.table.data_ptr() < int(high, 16) for low, high in spans) == mmap
     memory.save(path)

@@ -14,6 +14,7 @@ from foveal.errors import BackendError, ConfigError
 from foveal.ops import bidirectional_attention, gpu, gpu_choice, trial
 from foveal.ops.bidirectional import attention, reference, two_attentions
 from foveal.ops.decayed import without_decay
+from foveal.runs.measuring.bench import bench
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 CPU, OPS = torch.device("cpu"), ["scan", "bidirectional", "decayed"]
@@ -187,4 +188,4 @@ def test_info_says_what_a_gpu_would_run():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
 def test_bench_names_a_missing_gpu():
     with pytest.raises(ConfigError, match="no device cuda"):
-        foveal.bench(device="cuda")
+        bench(device="cuda")

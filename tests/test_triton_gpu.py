@@ -10,6 +10,7 @@ from torch import bfloat16, float16, float32
 import foveal
 from foveal.ops import bidirectional_attention, gpu_choice, trial
 from foveal.ops.backend import checkpoint
+from foveal.runs.measuring.bench import bench
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -153,5 +154,5 @@ def test_auto_tries_a_kernel_and_uses_it(name, way, monkeypatch):
 
 @pytest.mark.parametrize("model", ["bixt", "defocus_mamba"])
 def test_bench(model):
-    rows = foveal.bench(model=model, image_size=32, batch_size=2, device="cuda")
+    rows = bench(model=model, image_size=32, batch_size=2, device="cuda")
     assert all(row["ms"] > 0 and row["peer_ms"] > 0 for row in rows)

@@ -7,19 +7,16 @@ from foveal.errors import FovealError
 
 if TYPE_CHECKING:
     from foveal import nn, ops
-    from foveal.data.texts import write_listops
     from foveal.models.checkpoints import import_checkpoint
     from foveal.models.defocus.dense import dense_backbone
     from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
-    from foveal.runs.bench import bench
-    from foveal.runs.compare import compare
-    from foveal.runs.demo import demo
     from foveal.runs.exporting.export import export
     from foveal.runs.finding.find import Example, find
     from foveal.runs.info import info
     from foveal.runs.loading import load
+    from foveal.runs.measuring.compare import compare
     from foveal.runs.saving import save
     from foveal.runs.train import train
 
@@ -27,10 +24,8 @@ __all__ = [
     "Example",
     "FovealError",
     "add_prompts",
-    "bench",
     "compare",
     "create_model",
-    "demo",
     "dense_backbone",
     "export",
     "find",
@@ -44,16 +39,13 @@ __all__ = [
     "save",
     "train",
     "use_backend",
-    "write_listops",
 ]
 
 _HOMES = {
     "Example": "runs.finding.find",
     "add_prompts": "models.pretrained.adapted",
-    "bench": "runs.bench",
-    "compare": "runs.compare",
+    "compare": "runs.measuring.compare",
     "create_model": "models.registry",
-    "demo": "runs.demo",
     "dense_backbone": "models.defocus.dense",
     "export": "runs.exporting.export",
     "find": "runs.finding.find",
@@ -65,7 +57,6 @@ _HOMES = {
     "save": "runs.saving",
     "train": "runs.train",
     "use_backend": "ops.backend",
-    "write_listops": "data.texts",
 }
 
 

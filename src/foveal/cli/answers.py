@@ -44,7 +44,7 @@ def _matches(
     texts: str | None = None,
     query: Sequence[str] = (),
 ) -> Answers:
-    from foveal.data.captions import has_captions, read_captions, read_texts
+    from foveal.data.captions.read import has_captions, read_captions, read_texts
     from foveal.runs.console import Console
 
     if query and (text or texts):

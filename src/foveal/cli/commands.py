@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 
 def train(**arguments: Any) -> None:
-    from foveal.runs.config_files import NOT_SETTINGS
-    from foveal.runs.settings import requested
+    from foveal.runs.choosing.config_files import NOT_SETTINGS
+    from foveal.runs.choosing.settings import requested
 
     # A wrong setting need not wait for torch to load.
     requested(None, {key: value for key, value in arguments.items() if key not in NOT_SETTINGS})
@@ -35,7 +35,9 @@ def train(**arguments: Any) -> None:
 
 
 def demo(**arguments: Any) -> None:
-    _print_run(foveal.demo(**arguments))
+    from foveal.runs.demo import demo
+
+    _print_run(demo(**arguments))
 
 
 def _print_run(run: Run) -> None:
@@ -85,13 +87,15 @@ def export(model: str, device: str = "cpu", **arguments: Any) -> None:
 
 
 def listops(out: str, **arguments: Any) -> None:
+    from foveal.data.texts import write_listops
+
     to_stderr("Writing ListOps. The full set takes 700 MB.")
-    to_stdout(f"Data: {foveal.write_listops(out, **arguments)}")
+    to_stdout(f"Data: {write_listops(out, **arguments)}")
 
 
 def models(as_json: bool = False) -> None:
-    from foveal.runs.costs import describe_models
-    from foveal.runs.recipes import purpose
+    from foveal.runs.choosing.recipes import purpose
+    from foveal.runs.measuring.costs import describe_models
 
     rows = [row | {"for": purpose(row["name"])} for row in describe_models()]
     if as_json:
@@ -116,7 +120,9 @@ def info(as_json: bool = False) -> None:
 
 
 def bench(as_json: bool = False, **arguments: Any) -> None:
-    rows = foveal.bench(**arguments)
+    from foveal.runs.measuring.bench import bench
+
+    rows = bench(**arguments)
     if as_json:
         return print_json(rows)
     cells = [(r["case"], r["peer"], f"{r['peer_ms']:.2f}", f"{r['ms']:.2f}", f"{r['ratio']:.2f}×") for r in rows]

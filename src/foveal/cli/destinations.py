@@ -13,7 +13,7 @@ _LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending 
 
 
 def write(path: Path, content: bytes) -> None:
-    from foveal.runs.files import write_bytes  # It loads torch.
+    from foveal.runs.storage.files import write_bytes  # It loads torch.
 
     write_bytes(path, content)
 

@@ -57,7 +57,7 @@ def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> An
 @contextmanager
 def reading(model: str, predictor: Any, inputs: Sequence[str], *, labelled: bool = False) -> Iterator[None]:
     """A reader knows only its own format. This adds what it cannot see: that the data is of another sort."""
-    from foveal.runs import contents
+    from foveal.runs.choosing import contents
 
     sort = _sort(predictor)
     if inputs and not labelled and sort not in ("regress", "text") and not any(map(os.path.lexists, inputs)):
@@ -86,7 +86,7 @@ def check_model(model: str, others: Sequence[str] = ()) -> None:
     if os.path.isdir(path) and (inside := sorted(filter(is_model, path.iterdir()))):
         raise ConfigError(f"{model} is a folder of models. Give one of them: {some(inside)}.")
     if not os.path.exists(path) and os.path.isdir(path.parent):
-        from foveal.runs.contents import likely_path
+        from foveal.runs.choosing.contents import likely_path
 
         if (near := likely_path(path)) and is_model(near):
             raise ConfigError(f"{model} does not exist. Did you mean {near}?")

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from foveal.config import Augment
-from foveal.data.augment import augment, mix, resized_crops, windows
-from foveal.data.image_set import ImageSet
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.augment import augment, mix, resized_crops, windows
+from foveal.data.images.image_set import ImageSet
+from foveal.data.images.preprocess import Preprocessing
 from foveal.errors import DatasetError
 from foveal.parallel.rows import Deal, Hand, holding
 from foveal.types import Batch

@@ -9,10 +9,10 @@ from itertools import combinations
 from typing import Any, TypeVar
 
 from foveal.config import TrainConfig
-from foveal.data.duplicates import Copies, find_copies
+from foveal.data.images.duplicates import Copies, find_copies
+from foveal.data.images.survey import Survey
 from foveal.data.items import Items
 from foveal.data.labelled import LabelledImages, Sample, in_split_order
-from foveal.data.survey import Survey
 from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
 

@@ -8,7 +8,7 @@ import torch
 from foveal.errors import ModelError
 from foveal.models.retreever import create_query_model
 from foveal.runs.predictor import Predictor
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage.restoring import SavedFolder
 
 
 class BareModel(Predictor):

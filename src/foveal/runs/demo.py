@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import ConfigError, FovealError
-from foveal.runs import files, folder
 from foveal.runs.run import Run
+from foveal.runs.storage import files, folder
 from foveal.runs.train import train
 
 

@@ -8,8 +8,8 @@ from foveal.config import checked, unknown_name
 from foveal.data.labelled import SPLITS, split_named
 from foveal.data.text import counted, printable, some
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs import files, folder
 from foveal.runs.console import Console
+from foveal.runs.storage import files, folder
 
 Member = TypeVar("Member")
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from foveal.errors import ConfigError
 from foveal.models.pretrained.backbones import Source
-from foveal.runs import folder
 from foveal.runs.devices import choose_device
-from foveal.runs.hub import model_folder
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage import folder
+from foveal.runs.storage.hub import model_folder
+from foveal.runs.storage.restoring import SavedFolder
 
 _OF_IMAGES = "backbone", "image_size"
 # By what a folder holds: the module, which is imported only then, its predictor, and the options that this takes.
 _PREDICTORS: dict[str, tuple[str, str, tuple[str, ...]]] = {
-    "classify": ("image_predictor", "ClassifyPredictor", _OF_IMAGES),
+    "classify": ("classifying.predictor", "ClassifyPredictor", _OF_IMAGES),
     "segment": ("segmenting.predictor", "SegmentPredictor", _OF_IMAGES),
     "match": ("matching.predictor", "MatchPredictor", (*_OF_IMAGES, "text_encoder")),
     "detect": ("finding.predictor", "DetectPredictor", _OF_IMAGES),

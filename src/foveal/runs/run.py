@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foveal.runs import files, folder
-from foveal.runs.state import Progress
+from foveal.runs.storage import files, folder
+from foveal.runs.training.state import Progress
 from foveal.types import ClassificationScores
 
 

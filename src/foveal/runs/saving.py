@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from foveal.data.images.preprocess import Preprocessing
 from foveal.data.masks import Legend
-from foveal.data.preprocess import Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.classifier import Classifier
@@ -25,10 +25,10 @@ from foveal.models.registry import outline
 from foveal.models.retreever import QueryModel, create_query_model
 from foveal.models.segmenter import Segmenter, build_segmenter
 from foveal.report.colours import distinct_colours
-from foveal.runs import publishing
-from foveal.runs.folder import RESUME, shapes
 from foveal.runs.items import saved
-from foveal.runs.lock import locked
+from foveal.runs.storage import publishing
+from foveal.runs.storage.folder import RESUME, shapes
+from foveal.runs.storage.lock import locked
 
 
 def save(

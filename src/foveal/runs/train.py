@@ -15,22 +15,24 @@ from foveal.config import TrainConfig, from_dict
 from foveal.data.items import NOUNS
 from foveal.data.shards import is_shards
 from foveal.errors import ConfigError, ModelError
-from foveal.runs import files, folder, memory, publishing, settings
+from foveal.runs import memory
+from foveal.runs.choosing import settings
+from foveal.runs.choosing.recognising import subject_of
 from foveal.runs.console import Console
-from foveal.runs.data import data_name
 from foveal.runs.devices import choose_precision
-from foveal.runs.hub import model_folder
-from foveal.runs.job import Job, led_run
-from foveal.runs.lock import locked
-from foveal.runs.processes import may_restart, own_device, processes
-from foveal.runs.recognising import subject_of
+from foveal.runs.images.data import data_name
 from foveal.runs.run import Run, read_run
-from foveal.runs.state import State
-from foveal.runs.trackers import check_trackers
+from foveal.runs.storage import files, folder, publishing
+from foveal.runs.storage.hub import model_folder
+from foveal.runs.storage.lock import locked
+from foveal.runs.training.job import Job, led_run
+from foveal.runs.training.processes import may_restart, own_device, processes
+from foveal.runs.training.state import State
+from foveal.runs.training.trackers import check_trackers
 
 _TRAINERS = {
     **dict.fromkeys(("clouds", "series", "text"), "items.train.train_items"),
-    "classify": "classifying.train_classifier",
+    "classify": "classifying.train.train_classifier",
     "segment": "segmenting.train.train_segmenter",
     "regress": "tables.train.train_regressor",
     "match": "matching.train.train_matcher",

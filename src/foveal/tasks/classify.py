@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.config import Optim
-from foveal.data.image_set import ImageSet
+from foveal.data.images.image_set import ImageSet
 from foveal.models.defocus.classifier import loss_terms
 from foveal.parallel import world
 from foveal.types import Batch, ClassificationScores, ClassScore

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
 from foveal.config import Policy
-from foveal.data.canvas import Canvas, Puzzle
+from foveal.data.galleries.canvas import Canvas, Puzzle
 from foveal.parallel import world
 from foveal.tasks.regress import Z90
 from foveal.tasks.retrieval import retrieval_losses

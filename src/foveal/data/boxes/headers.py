@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, TiffImagePlugin
 
-from foveal.data.images import SIDEWAYS, identify, open_file, orientation_of, reading
+from foveal.data.images.decoding import SIDEWAYS, identify, open_file, orientation_of, reading
 
 
 class Header(NamedTuple):

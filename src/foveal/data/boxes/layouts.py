@@ -14,7 +14,7 @@ from foveal.data.boxes.voc import find_voc
 from foveal.data.boxes.yolo import find_yolo, yolo_config
 from foveal.data.boxes.yolo_config import YAML_SUFFIXES, is_config
 from foveal.data.files import naming_os_errors
-from foveal.data.images import UnreadableImage, unreadable_error
+from foveal.data.images.decoding import UnreadableImage, unreadable_error
 from foveal.data.labelled import SPLITS
 from foveal.data.places import Place
 from foveal.data.text import counted, normalise, printable, some

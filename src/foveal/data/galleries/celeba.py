@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
-from foveal.data.list_rows import read_rows
+from foveal.data.labels.rows import read_rows
 from foveal.data.places import Place
 from foveal.data.text import counted, printable, some
 from foveal.data.tree import parts_of, stem_of

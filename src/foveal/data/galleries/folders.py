@@ -4,13 +4,13 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from foveal.data.duplicates import find_copies
 from foveal.data.files import list_folder
 from foveal.data.galleries.celeba import partition_list, read_celeba
 from foveal.data.galleries.gallery import Gallery, Picture, by_content
+from foveal.data.images.duplicates import find_copies
+from foveal.data.images.survey import Survey
 from foveal.data.labelled import LabelledImages, Sample, in_split_order, split_named
 from foveal.data.splits import notes_on_leaks
-from foveal.data.survey import Survey
 from foveal.data.text import normalise, printable
 from foveal.errors import DatasetError
 

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import UInt8
 from torch import Tensor
 
-from foveal.data.image_set import decode_all
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.image_set import decode_all
+from foveal.data.images.preprocess import Preprocessing
 
 _AT_ONCE = 1024
 

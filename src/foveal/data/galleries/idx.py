@@ -12,7 +12,7 @@ import numpy as np
 
 from foveal.data.files import is_hidden
 from foveal.data.galleries.gallery import Gallery, Picture, by_content
-from foveal.data.images import MAX_PIXELS
+from foveal.data.images.decoding import MAX_PIXELS
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from foveal.data.images import MAX_PIXELS, identify, open_file, orientation_of, reading
+from foveal.data.images.decoding import MAX_PIXELS, identify, open_file, orientation_of, reading
 from foveal.data.masks.edges import is_two_toned, threshold
 from foveal.errors import DatasetError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.images import UnreadableImage, identify, listed_faults, orientation_of, reading
+from foveal.data.images.decoding import UnreadableImage, identify, listed_faults, orientation_of, reading
 from foveal.data.masks.decoding import decode_mask, runs
 from foveal.data.masks.edges import DARK, LIGHT, is_blurred_binary, solid_values
 from foveal.data.masks.forms import Examined, common_form

@@ -12,7 +12,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from foveal.data.files import is_hidden, is_image_name
-from foveal.data.members import Member
+from foveal.data.images.members import Member
 from foveal.data.shards.streams import Damaged, Stream, shown
 from foveal.data.text import printable
 

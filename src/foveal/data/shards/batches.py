@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.augment import mix
 from foveal.data.batches import TrainingBatches
-from foveal.data.image_set import ImageSet
-from foveal.data.images import UnreadableImage
+from foveal.data.images.augment import mix
+from foveal.data.images.decoding import UnreadableImage
+from foveal.data.images.image_set import ImageSet
 from foveal.data.labelled import Sample
 from foveal.data.shards.archive import Record
 from foveal.data.shards.glance import HoldOut, draw

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from foveal.data.caption_text import clean
+from foveal.data.captions.text import clean
 from foveal.data.labelled import split_named
 from foveal.data.shards.streams import Download, base_name, is_url, shown
 from foveal.data.syntax.jsons import parse_json

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from foveal.data.caption_text import MAX_CAPTION_CHARACTERS, clean
-from foveal.data.images import listed_faults
+from foveal.data.captions.text import MAX_CAPTION_CHARACTERS, clean
+from foveal.data.images.decoding import listed_faults
 from foveal.data.shards.archive import CLASS_FIELDS, TEXT_FIELDS, Record
 from foveal.data.syntax.jsons import parse_json
 from foveal.data.text import counted, decode

@@ -6,12 +6,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foveal.data.images.members import Member
+from foveal.data.images.survey import ImageFacts, examine_all
 from foveal.data.labelled import Sample
-from foveal.data.members import Member
 from foveal.data.shards.archive import Record, read_shard
 from foveal.data.shards.labels import Labels, Unusable
 from foveal.data.shards.streams import Fetcher, shown
-from foveal.data.survey import ImageFacts, examine_all
 from foveal.errors import DatasetError
 from foveal.parallel import world
 

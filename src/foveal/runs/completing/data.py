@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from foveal.config import TrainConfig, unknown_name
-from foveal.data.canvas import Canvas
+from foveal.data.galleries.canvas import Canvas
 from foveal.data.galleries.folders import gallery_of, list_images
 from foveal.data.galleries.gallery import Gallery, Picture, by_content, named_by, pixels_of
 from foveal.data.galleries.idx import idx_sets, read_idx
@@ -18,7 +18,7 @@ from foveal.data.splits import shuffled, with_val_trained
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs.console import Console
-from foveal.runs.data import check_images
+from foveal.runs.images.data import check_images
 
 
 @dataclass(frozen=True)

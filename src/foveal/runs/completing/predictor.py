@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 
 from foveal.config import checked
-from foveal.data.holes import Holed, open_holed
-from foveal.data.preprocess import to_image, to_pixels
+from foveal.data.galleries.holes import Holed, open_holed
+from foveal.data.images.preprocess import to_image, to_pixels
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.runs.completing import saved
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
+from foveal.runs.images.sources import Inputs, Unreadable, expand
 from foveal.runs.predictor import Predictor
-from foveal.runs.sources import Inputs, Unreadable, expand
 from foveal.tasks.complete import complete
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.data.framing import Framing
+from foveal.data.boxes.framing import Framing
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_proposals import corners

@@ -21,11 +21,11 @@ from foveal.models.pretrained.backbones import Source
 from foveal.models.retreever import QueryModel
 from foveal.models.towered import Towered
 from foveal.nn import TreeCrossAttention
-from foveal.runs import files
 from foveal.runs.exporting.checking import convert
 from foveal.runs.exporting.formats import FORMATS, require_onnx
 from foveal.runs.exporting.graph import Graph
 from foveal.runs.loading import load
+from foveal.runs.storage import files
 
 _FAMILIES: dict[str, tuple[type, ...]] = {
     "items": (ItemModel,),

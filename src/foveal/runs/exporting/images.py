@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.data.preprocess import Preprocessing
+from foveal.data.images.preprocess import Preprocessing
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.matcher import Matcher, Projections
 from foveal.models.pretrained.text import TextEncoder, pooled

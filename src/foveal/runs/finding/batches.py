@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 from foveal.config import TrainConfig
 from foveal.data.batches import DealtBatches, SeededBatches
 from foveal.data.boxes import Box, Scene
-from foveal.data.episodes import Instance, clear_instances, in_drawn_order
-from foveal.data.tiles import View
+from foveal.data.boxes.episodes import Instance, clear_instances, in_drawn_order
+from foveal.data.boxes.tiles import View
 from foveal.models.finder.owl_proposals import centred
 from foveal.runs.finding.sights import Sights
 from foveal.tasks.detect import Episodes

@@ -8,13 +8,13 @@ from os import PathLike
 
 from foveal.config import TrainConfig, unknown_name
 from foveal.data.boxes import Scene, Scenes, read_boxes
+from foveal.data.images.survey import Survey
 from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.splits import check_splittable, held_out, notes_on_leaks
-from foveal.data.survey import Survey
 from foveal.data.text import counted, normalise, printable
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs.console import Console
-from foveal.runs.data import check_images, data_name
+from foveal.runs.images.data import check_images, data_name
 
 
 @dataclass(frozen=True)

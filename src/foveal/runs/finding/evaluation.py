@@ -12,7 +12,7 @@ from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.data import as_images, named, read_scenes
 from foveal.runs.finding.results import asked_of, scored
 from foveal.runs.finding.sights import Sights
-from foveal.runs.image_evaluation import select
+from foveal.runs.images.evaluation import select
 
 
 def scores_of(

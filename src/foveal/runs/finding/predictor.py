@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 
 from foveal.config import Detect, checked, from_dict
+from foveal.data.boxes.tiles import check_tile
 from foveal.data.text import printable
-from foveal.data.tiles import check_tile
 from foveal.errors import ModelError
-from foveal.runs import files, folder
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.predictor import Predictor, path_of
+from foveal.runs.storage import files, folder
 
 _NAMED_INPUTS = 3
 

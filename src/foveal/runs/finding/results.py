@@ -8,14 +8,12 @@ from typing import Any
 
 from foveal.config import Detect, TrainConfig
 from foveal.data.boxes import Scene
-from foveal.data.episodes import Question, questions
-from foveal.data.images import open_image
+from foveal.data.boxes.episodes import Question, questions
+from foveal.data.images.decoding import open_image
 from foveal.models.finder.build import untrained
 from foveal.models.finder.detector import IADETR
 from foveal.report.finding import Search, finding_report
-from foveal.runs import files, folder, publishing
 from foveal.runs.console import Console
-from foveal.runs.facts import page_facts
 from foveal.runs.finding.data import BoxData
 from foveal.runs.finding.scoring import (
     Answer,
@@ -30,7 +28,9 @@ from foveal.runs.finding.scoring import (
 from foveal.runs.finding.search import probabilities
 from foveal.runs.finding.sights import Sights
 from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.state import State
+from foveal.runs.storage import files, folder, publishing
+from foveal.runs.training.facts import page_facts
+from foveal.runs.training.state import State
 from foveal.tasks.average_precision import judge
 
 _SHOWN = 6  # Of each kind of class.

@@ -8,8 +8,8 @@ from foveal.models.classifier import sides
 from foveal.models.finder.backbones import reopen_eye
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
-from foveal.runs.restoring import SavedFolder, require_local
-from foveal.runs.saved import backbone_of
+from foveal.runs.images.saved import backbone_of
+from foveal.runs.storage.restoring import SavedFolder, require_local
 
 
 def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IADETR, dict[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from foveal.data.boxes import Scene
-from foveal.data.episodes import Instance, Question
+from foveal.data.boxes.episodes import Instance, Question
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.proposals import Clue
 from foveal.parallel import world

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torchvision.ops import nms
 
-from foveal.data.framing import WHOLE
-from foveal.data.tiles import View
+from foveal.data.boxes.framing import WHOLE
+from foveal.data.boxes.tiles import View
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_proposals import corners

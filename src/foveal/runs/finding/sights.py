@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.data.boxes import Scene
-from foveal.data.episodes import Instance
-from foveal.data.framing import WHOLE, Corners, Framing, whole_pixels
-from foveal.data.images import open_image
-from foveal.data.tiles import View, views
+from foveal.data.boxes.episodes import Instance
+from foveal.data.boxes.framing import WHOLE, Corners, Framing, whole_pixels
+from foveal.data.boxes.tiles import View, views
+from foveal.data.images.decoding import open_image
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
 from foveal.parallel import world

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.episodes import Instance
+from foveal.data.boxes.episodes import Instance
 from foveal.errors import ConfigError
 from foveal.models.finder.backbones import open_eye
 from foveal.models.finder.build import check_detector, create_detector
@@ -17,11 +17,11 @@ from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import find_model
-from foveal.runs import start
 from foveal.runs.console import Console
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.sights import Sights
-from foveal.runs.saved import read_classifier
+from foveal.runs.images import start
+from foveal.runs.images.saved import read_classifier
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 

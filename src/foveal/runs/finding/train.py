@@ -4,16 +4,13 @@ from dataclasses import replace
 from itertools import chain
 
 from foveal.config import TrainConfig
-from foveal.data.episodes import questions
+from foveal.data.boxes.episodes import questions
+from foveal.data.boxes.tiles import check_tile
 from foveal.data.text import some
-from foveal.data.tiles import check_tile
 from foveal.errors import ConfigError
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
-from foveal.runs import plan
 from foveal.runs.console import Console
-from foveal.runs.costs import count_parameters
-from foveal.runs.facts import origin, schedule
 from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
@@ -21,8 +18,11 @@ from foveal.runs.finding.data import BoxData, named, read_box_data
 from foveal.runs.finding.results import conclude
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
 from foveal.runs.finding.sights import Sights
-from foveal.runs.job import Job
+from foveal.runs.images import plan
+from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
+from foveal.runs.training.facts import origin, schedule
+from foveal.runs.training.job import Job
 from foveal.tasks.detect import Detection
 
 _CHOOSING_IMAGES, _CHOOSING_DRAWS = 500, 2

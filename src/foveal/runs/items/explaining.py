@@ -14,7 +14,7 @@ from foveal.models.items.model import ItemModel
 from foveal.report.clouds import cloud_attention
 from foveal.report.series import series_attention
 from foveal.report.texts import text_attention
-from foveal.runs.explaining import captions_of
+from foveal.runs.images.explaining import captions_of
 from foveal.runs.items.pictures import measured, pieces
 
 _QUERIES = 32  # Of a tree head, spread over the series.

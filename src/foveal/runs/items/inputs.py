@@ -16,8 +16,8 @@ from foveal.data.text import printable
 from foveal.data.texts import text_items
 from foveal.errors import DatasetError
 from foveal.runs.console import Console
+from foveal.runs.images.sources import Unreadable
 from foveal.runs.items.saved import Saved
-from foveal.runs.sources import Unreadable
 
 Named = list[tuple[Any, Item]]  # A file's item goes by its own name, and one in memory by its place in the inputs.
 

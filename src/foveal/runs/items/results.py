@@ -17,14 +17,14 @@ from foveal.models.items.model import ItemModel
 from foveal.report.classification import Picture, classification_report
 from foveal.report.colours import distinct_colours
 from foveal.report.segmentation import Triple, segmentation_report
-from foveal.runs import files, folder
 from foveal.runs.console import Console
-from foveal.runs.data import data_name
-from foveal.runs.facts import page_facts
+from foveal.runs.images.data import data_name
 from foveal.runs.items.data import UNITS, ItemData
 from foveal.runs.items.pictures import picture
 from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.state import State
+from foveal.runs.storage import files, folder
+from foveal.runs.training.facts import page_facts
+from foveal.runs.training.state import State
 from foveal.tasks import classify
 from foveal.tasks.items import judge, log_probabilities, tally
 from foveal.tasks.segment import Tally

@@ -10,7 +10,7 @@ from foveal.data.sets.coding import CODINGS, CloudCoding, Coding, SeriesCoding, 
 from foveal.errors import ConfigError, ModelError
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage.restoring import SavedFolder
 
 _NAMES = tuple[str, ...] | str | None
 _COLUMNS = {"columns": _NAMES, "features": _NAMES, "unit": Literal["bytes", "symbols"] | None}  # Others are one name.

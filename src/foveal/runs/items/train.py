@@ -8,14 +8,14 @@ from foveal.data.sets.batches import ItemBatches
 from foveal.data.sets.item_set import ItemSet
 from foveal.data.text import some
 from foveal.errors import DatasetError
-from foveal.runs import settings
-from foveal.runs.costs import count_parameters
-from foveal.runs.facts import origin, schedule
+from foveal.runs.choosing import settings
 from foveal.runs.items import saved, start
 from foveal.runs.items.data import UNITS, ItemData, labelled_for, read_items, split_items
 from foveal.runs.items.results import conclude
-from foveal.runs.job import Job
+from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
+from foveal.runs.training.facts import origin, schedule
+from foveal.runs.training.job import Job
 from foveal.tasks.items import ItemClassification, ItemSegmentation
 
 _FEWEST_STEPS = 50  # Between validations. An epoch of a hundred series has four.

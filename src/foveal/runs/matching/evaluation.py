@@ -3,12 +3,12 @@
 from collections import defaultdict
 from itertools import chain
 
-from foveal.data.captions import read_captions
+from foveal.data.captions.read import read_captions
 from foveal.data.labelled import Sample
 from foveal.data.shards import is_shards
 from foveal.data.shards.streams import Fetcher
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.image_evaluation import select
+from foveal.runs.images.evaluation import select
 from foveal.runs.matching.train import by_image, images_of
 from foveal.runs.streaming.evaluation import select_shards
 

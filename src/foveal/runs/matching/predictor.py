@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.data.captions import clean
-from foveal.data.image_set import ImageSet
+from foveal.data.captions.read import clean
+from foveal.data.images.image_set import ImageSet
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.text import TextEncoder
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.image_predictor import ImagePredictor
+from foveal.runs.images.predictor import ImagePredictor
+from foveal.runs.images.sources import Inputs
 from foveal.runs.matching.saved import encoder_in, matcher_on
 from foveal.runs.predictor import from_one
-from foveal.runs.restoring import SavedFolder, require_local
-from foveal.runs.sources import Inputs
+from foveal.runs.storage.restoring import SavedFolder, require_local
 from foveal.tasks.match import embed, score
 
 

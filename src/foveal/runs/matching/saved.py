@@ -6,7 +6,7 @@ from foveal.config import checked
 from foveal.models.classifier import Classifier
 from foveal.models.matcher import Matcher
 from foveal.runs.predictor import from_one
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage.restoring import SavedFolder
 
 _OF_THE_ENCODER = {"name": str, "fingerprint": str, "pooling": Literal["cls", "mean"]}
 

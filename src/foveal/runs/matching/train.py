@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveal.config import TrainConfig, overlay
 from foveal.data.batches import TrainingBatches
-from foveal.data.captions import read_captions, split_captions
+from foveal.data.captions.read import read_captions, split_captions
 from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.shards.batches import StreamedBatches
 from foveal.data.text import counted
@@ -20,13 +20,15 @@ from foveal.errors import ConfigError
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder
-from foveal.runs import adapting, classifying, files, folder, heads, plan, start
 from foveal.runs.console import Console
-from foveal.runs.data import RunData, check_images, require_no_shard_settings
-from foveal.runs.job import Job
+from foveal.runs.images import adapting, heads, plan, start
+from foveal.runs.images.data import RunData, check_images, require_no_shard_settings
+from foveal.runs.images.preparing import image_sets, run_facts, scoring_steps
 from foveal.runs.matching.results import conclude
-from foveal.runs.restoring import require_local
 from foveal.runs.run import Run
+from foveal.runs.storage import files, folder
+from foveal.runs.storage.restoring import require_local
+from foveal.runs.training.job import Job
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
 from foveal.types import Batch
@@ -63,7 +65,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     facts = _facts(data, pairs, model, first, encoder, job.hardware)
     job.announce(facts, pairs.notes)
     captions = {split: encoded(by_image(samples).values(), encoder, console) for split, samples in pairs.splits.items()}
-    sets = classifying.image_sets(data, first.preprocessing, config, console)
+    sets = image_sets(data, first.preprocessing, config, console)
     sets["train"].targets = torch.arange(len(sets["train"]))
     inputs: dict[str, Any] = {split: images.inputs for split, images in sets.items()}
     features = {}
@@ -89,7 +91,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     job.describe("match", tower, config, described, splits=data.record())
 
     batches, kind = data.batches(sets["train"], config, tower.stride, state.run), Matching
-    closing = classifying.scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
+    closing = scoring_steps(2 * len(sets["val"]) + len(sets.get("test", ())), batches, config)
     if "train" in features:
         options = {"batch_size": config.batch_size, "balance": False, "seed": config.seed}
         batches = _FeatureBatches(features["train"].values, sets["train"], config.augment, **options)
@@ -156,7 +158,7 @@ def _keep_projections(model: Matcher, config: TrainConfig) -> None:
 def _facts(
     data: RunData, pairs: LabelledImages, model: Matcher, first: start.Start, encoder: TextEncoder, hardware: str
 ) -> dict[str, str]:
-    facts = classifying.run_facts(first.config, model, model.tower.stride, first.preprocessing, hardware)
+    facts = run_facts(first.config, model, model.tower.stride, first.preprocessing, hardware)
     sizes = (
         f"{split} {counted(len(data.images.splits[split]), 'image')} with {counted(len(samples), 'caption')}"
         for split, samples in pairs.splits.items()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.config import TrainConfig
+from foveal.data.images.survey import ImageFacts, Survey
 from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.masks import (
     Legend,
@@ -21,11 +22,10 @@ from foveal.data.masks import (
     survey_masks,
 )
 from foveal.data.splits import check_splittable, held_out, notes_on_leaks, with_val_trained
-from foveal.data.survey import ImageFacts, Survey
 from foveal.data.text import counted, printable
 from foveal.errors import DatasetError
 from foveal.runs.console import Console
-from foveal.runs.data import RunData, check_images
+from foveal.runs.images.data import RunData, check_images
 
 
 class MaskData(NamedTuple):

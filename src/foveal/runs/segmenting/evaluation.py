@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foveal.data.mask_batches import MaskSet
+from foveal.data.images.preprocess import Preprocessing
 from foveal.data.masks import Legend, MaskedImages, MaskFacts, make_legend, read_masked_images
-from foveal.data.preprocess import Preprocessing
+from foveal.data.masks.batches import MaskSet
 from foveal.data.text import printable, some
 from foveal.errors import DatasetError
 from foveal.models.segmenter import Segmenter
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.image_evaluation import select
+from foveal.runs.images.evaluation import select
 from foveal.runs.segmenting.data import check_masks, images_of, require_known
 from foveal.tasks.pixels import tally
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.data.images import decode_file, open_image
+from foveal.data.images.decoding import decode_file, open_image
+from foveal.data.images.preprocess import ImageSource, to_pixels
 from foveal.data.masks import encode_mask, has_masks, read_masked_images
-from foveal.data.preprocess import ImageSource, to_pixels
 from foveal.data.text import counted
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.image_predictor import ImagePredictor
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.images.predictor import ImagePredictor
+from foveal.runs.images.sources import Inputs, Named, Unreadable, expand
 from foveal.runs.segmenting.saved import segmenter_on
-from foveal.runs.sources import Inputs, Named, Unreadable, expand
+from foveal.runs.storage.restoring import SavedFolder
 from foveal.tasks.pixels import coarse_logits, mask_of
 from foveal.tasks.segment import shares_of
 

@@ -4,7 +4,7 @@ from foveal.config import checked, from_dict
 from foveal.data.masks import Legend
 from foveal.models.classifier import Classifier
 from foveal.models.segmenter import Segmenter, build_segmenter
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage.restoring import SavedFolder
 
 
 def segmenter_on(tower: Classifier, saved: SavedFolder) -> tuple[Segmenter, Legend]:

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, overlay
-from foveal.data.mask_batches import MaskBatches, MaskSet, is_still
+from foveal.data.masks.batches import MaskBatches, MaskSet, is_still
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.segmenter import Segmenter, build_segmenter, dense_options, made_dense
-from foveal.runs import adapting, classifying, files, folder, plan, start
 from foveal.runs.console import Console
-from foveal.runs.job import Job
+from foveal.runs.images import adapting, plan, start
+from foveal.runs.images.preparing import run_facts
+from foveal.runs.images.saved import Saved
 from foveal.runs.run import Run
-from foveal.runs.saved import Saved
 from foveal.runs.segmenting.data import MaskData, read_mask_data
 from foveal.runs.segmenting.results import conclude
+from foveal.runs.storage import files, folder
+from foveal.runs.training.job import Job
 from foveal.tasks.pixels import Segmentation
 
 _FEWEST_STEPS = 20  # Between validations.
@@ -45,7 +47,7 @@ def train_segmenter(job: Job) -> Run:
     facts = {"Data": f"{counted(model.num_classes, 'class')} of pixels in {data.run.images.layout}; images: {sizes}"}
     facts |= {
         "Classes": some(data.legend.classes, 12),
-        **classifying.run_facts(config, model, model.stride, frame, job.hardware),
+        **run_facts(config, model, model.stride, frame, job.hardware),
     }
     facts["Model"] += f", {config.segment.head} head"
     job.announce(facts, data.run.images.notes)

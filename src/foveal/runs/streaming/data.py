@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, Self
 
 from foveal.config import TrainConfig
-from foveal.data.image_set import ImageSet
+from foveal.data.images.image_set import ImageSet
 from foveal.data.labelled import Sample
 from foveal.data.shards.batches import MOST_SKIPPED, Source, StreamedBatches
 from foveal.data.shards.streams import base_name
 from foveal.data.text import counted, printable, some
 from foveal.runs.console import Console
-from foveal.runs.data import RunData
+from foveal.runs.images.data import RunData
 
 _PLANNED = 100_000  # No choice of the plan depends on the count beyond this.
 

@@ -15,7 +15,7 @@ from foveal.data.shards.streams import Fetcher, base_name, shown
 from foveal.data.text import counted, some
 from foveal.errors import DatasetError
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.image_evaluation import Selection
+from foveal.runs.images.evaluation import Selection
 from foveal.runs.streaming.reading import identity, is_unlabelled
 
 _PEEK = 32

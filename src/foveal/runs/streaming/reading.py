@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from foveal.config import Input, TrainConfig
+from foveal.data.images.survey import Survey
 from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.shards.archive import Record
 from foveal.data.shards.batches import Source
@@ -18,12 +19,11 @@ from foveal.data.shards.labels import Labels, Unusable, number_of, recognise, re
 from foveal.data.shards.listing import Listing, checked, list_shards, with_copies_merged
 from foveal.data.shards.streams import Fetcher, base_name, shown
 from foveal.data.splits import notes_on_labels
-from foveal.data.survey import Survey
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.pretrained.adapted import METHODS
 from foveal.runs.console import Console
-from foveal.runs.data import data_name
+from foveal.runs.images.data import data_name
 from foveal.runs.streaming.data import ShardData
 
 _MOST_HELD = 50_000  # Unless --input.val-fraction asks for more.

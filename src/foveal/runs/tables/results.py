@@ -8,14 +8,14 @@ from foveal.data.point_survey import Measurements
 from foveal.data.text import counted, figure
 from foveal.models.field import Field
 from foveal.report.regression import regression_report
-from foveal.runs import publishing
-from foveal.runs.data import data_name
-from foveal.runs.facts import page_facts
-from foveal.runs.job import Job
+from foveal.runs.images.data import data_name
 from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.state import State
+from foveal.runs.storage import publishing
 from foveal.runs.tables.neighbours import neighbour_errors
 from foveal.runs.tables.views import survey_of
+from foveal.runs.training.facts import page_facts
+from foveal.runs.training.job import Job
+from foveal.runs.training.state import State
 from foveal.tasks.regress import Estimator, calibration, score
 
 

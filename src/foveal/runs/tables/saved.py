@@ -10,8 +10,8 @@ from foveal.config import from_dict
 from foveal.data.points import Column, Columns, Rows
 from foveal.errors import ModelError
 from foveal.models.field import Field
-from foveal.runs import files, folder
-from foveal.runs.restoring import SavedFolder
+from foveal.runs.storage import files, folder
+from foveal.runs.storage.restoring import SavedFolder
 
 _LARGEST = 1e100  # As in a table, so that squares stay finite.
 

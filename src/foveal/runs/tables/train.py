@@ -14,13 +14,13 @@ from foveal.data.text import counted, some
 from foveal.errors import ConfigError
 from foveal.models.field import Field
 from foveal.models.retreever import QUERY_MODELS
-from foveal.runs.costs import count_parameters
-from foveal.runs.facts import schedule
-from foveal.runs.job import Job
+from foveal.runs.images.start import init_folder
+from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
-from foveal.runs.start import init_folder
 from foveal.runs.tables import saved
 from foveal.runs.tables.results import conclude
+from foveal.runs.training.facts import schedule
+from foveal.runs.training.job import Job
 from foveal.tasks.regress import Regression
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}

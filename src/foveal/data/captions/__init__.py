@@ -1,0 +1,1 @@
+"""Images with captions, from lists, Flickr's tokens and COCO."""

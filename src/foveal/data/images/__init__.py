@@ -1,0 +1,1 @@
+"""Image files: decoded, surveyed, compared, fitted to a model and augmented."""

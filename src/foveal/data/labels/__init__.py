@@ -1,0 +1,1 @@
+"""Images with one label each, from class folders and lists."""

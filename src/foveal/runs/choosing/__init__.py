@@ -1,0 +1,1 @@
+"""What a run is on, and with which settings."""

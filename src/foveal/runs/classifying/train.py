@@ -1,0 +1,53 @@
+"""Training an image classifier."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from foveal.data.text import some
+from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.runs.classifying.results import conclude
+from foveal.runs.images import adapting, plan, start
+from foveal.runs.images.data import RunData, read_run_data
+from foveal.runs.images.preparing import image_sets, run_facts, scoring_steps
+from foveal.runs.run import Run
+from foveal.runs.training.job import Job
+from foveal.tasks.classify import Classification
+
+
+def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run:
+    chosen, state, out, device, console = job.config, job.state, job.out, job.device, job.console
+    init = None if state else start.read_init(chosen)
+    found = read() if read else read_run_data(job.data, chosen, console)
+    first = start.resume(job, found) if state else start.begin(job.asked, found.for_the_plan(), init, device, console)
+    chosen, model, preprocessing = first.config, first.model.to(device), first.preprocessing
+    if chosen.optim.checkpointing:
+        model.set_grad_checkpointing()
+
+    facts = {"Data": found.describe(), "Classes": some(found.classes, 12)}
+    facts |= run_facts(chosen, model, model.stride, preprocessing, job.hardware)
+    job.announce(facts, found.images.notes)
+    sets = image_sets(found, preprocessing, chosen, console)
+    task = Classification(chosen.optim, sets["val"], found.classes + found.untrained, auxiliary=model.has_auxiliary)
+
+    if not state:
+        run = {"model": model.describe(), "preprocessing": asdict(preprocessing)}
+        if isinstance(model, AdaptedViT):
+            run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
+        state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen)
+    described = {"preprocessing": asdict(preprocessing), "classes": found.classes}
+    job.describe("classify", model, chosen, described, splits=found.record())
+
+    batches, refitted = found.batches(sets["train"], chosen, model.stride, state.run), False
+    if chosen.model == "linear":
+        adapting.keep_probe(state, out)
+    else:
+        refit = isinstance(model, AdaptedViT) and chosen.adapt.refit
+        closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
+        workers = plan.workers_for(chosen, sets["train"].cache is not None and not found.streamed, device)
+        looped = replace(chosen, input=replace(chosen.input, workers=workers))
+        task = adapting.task_for(model, task, sets["train"])
+        job.loop(model, task, batches, looped, state, closing_steps=scoring_steps(closing, batches, chosen))
+        if refit and isinstance(model, AdaptedViT):
+            refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
+    found = found.after(state.run, console)
+    return job.conclude(conclude, out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)

@@ -1,0 +1,1 @@
+"""What the runs and the predictors of images share, whatever their labels."""

@@ -1,0 +1,185 @@
+"""The choices that `train` makes from the data, wherever the settings leave one open."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+
+from foveal.config import TrainConfig
+from foveal.data.images.preprocess import Preprocessing
+from foveal.data.images.survey import ImageFacts
+from foveal.data.labelled import Sample
+from foveal.errors import ConfigError
+from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
+from foveal.models.defocus.build import FAMILIES
+from foveal.models.pretrained.adapted import METHODS
+from foveal.models.pretrained.backbones import Backbone
+from foveal.models.registry import find_model
+from foveal.runs.images.saved import Saved
+from foveal.runs.training.processes import own_cores
+
+_LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
+RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
+_DENSE_SIDE, _GPU_DENSE_SIDE = 320, 512  # Likewise for masks, where the detail is what is wanted.
+_DENSE_IMAGES = 6000  # Seen in a run on masks whose length is left open.
+_FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
+_CALIBRATED_RATE, _PROMPT_RATE, _FINETUNE_RATE, _HEAD_RATE, _UNIT_RATE = 0.3, 1e-2, 2e-5, 3e-3, 1e-2
+
+
+def inherited(init: Saved | None, backbone: Backbone | None) -> Preprocessing | None:
+    """The preprocessing that the first weights were trained with, if they were."""
+    return init.preprocessing if init else Preprocessing.from_timm(backbone.pretrained_cfg) if backbone else None
+
+
+def complete(
+    config: TrainConfig,
+    samples: list[Sample],
+    facts: list[ImageFacts],
+    *,
+    init: Saved | None,
+    backbone: Backbone | None,
+    device: torch.device,
+) -> TrainConfig:
+    """Settle every open choice from the training split. The result is what the run saves, and resumes with."""
+    before = inherited(init, backbone)
+    if before and config.input.channels not in (None, before.channels):
+        holder = "--init" if init else "The backbone"
+        raise ConfigError(f"{holder} takes {before.channels} channels. Leave out --input.channels.")
+    decided = {"num_classes": "the data", "in_chans": "--input.channels", "pretrained": "--init"}
+    decided |= {"name": "--model", "kind": "--input.kind", "task": "--task"}
+    for key, flag in {**decided, "backbone": "--backbone", "img_size": "--image-size"}.items():
+        if key in config.arch:
+            raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")
+
+    size = config.image_size or (init and (init.preprocessing.height, init.preprocessing.width))
+    config = replace(config, image_size=(size, size) if isinstance(size, int) else size or None)
+    if config.task == "segment":
+        config = _for_masks(config, len(samples), facts, device, tuning=init is not None)
+    if config.model in METHODS:
+        config = _for_backbone(config, len(samples), facts, backbone, device)
+    else:
+        config = _from_scratch(config, len(samples), facts, tuning=init is not None)
+
+    counts, inputs = Counter(sample.label for sample in samples).values(), config.input
+    fit = "crop" if config.augment.offset_crop else before.fit if before and config.augment.crop else "pad"
+    channels = before.channels if before else 1 if all(fact.grey for fact in facts) else 3
+    return replace(
+        config,
+        task=config.task or "classify",
+        batch_size=min(config.batch_size or 1, len(samples)),
+        input=replace(
+            inputs,
+            fit=inputs.fit or fit,
+            channels=inputs.channels or (1 if channels == 1 else 3),
+            balance=max(counts) > 1.5 * min(counts) if inputs.balance is None else inputs.balance,
+        ),
+    )
+
+
+def _for_masks(
+    config: TrainConfig, count: int, facts: list[ImageFacts], device: torch.device, *, tuning: bool
+) -> TrainConfig:
+    size: Any = config.image_size or _natural_size(facts, 8, _DENSE_SIDE if device.type == "cpu" else _GPU_DENSE_SIDE)
+    arch, name = dict(config.arch), str(config.model)
+    if name not in METHODS and find_model(name).family and not tuning and "patch_size" not in arch:
+        arch.setdefault("stride", 4 if math.prod(size) < 128**2 else 8 if math.prod(size) < 640**2 else 16)
+    slow = name in METHODS and name != "linear" and device.type == "cpu"  # Each step passes through the backbone twice.
+    epochs = max(1, min(100, round(_DENSE_IMAGES / count / (5 if slow else 1))))
+    return replace(config, image_size=size, arch=arch, epochs=None if config.minutes else config.epochs or epochs)
+
+
+def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, tuning: bool) -> TrainConfig:
+    assert config.model is not None
+    entry, arch = find_model(config.model), dict(config.arch)
+    size = config.image_size or (_natural_size(facts, 8, _LAPTOP_SIDE) if entry.family else (entry.image_size,) * 2)
+    assert isinstance(size, tuple)
+    causal, side = entry.trunk in FAMILIES, math.sqrt(math.prod(size))
+    if entry.family and not tuning and not causal:
+        arch.setdefault("stride", 2 if side < 20 else 4 if side < 64 else 8 if side < 192 else 16)
+    if causal and not tuning:
+        if entry.family and "patch_size" not in arch:  # With no convolutions before them, larger patches learn sooner.
+            arch.setdefault("stride", max(1, round(side / 4)) if side < 32 else 8 if side < 80 else 16)
+        arch["img_size"] = list(size)
+    share = 0.25 if not entry.family else 2 if causal and config.optim.name == "muon" else 1
+    return replace(
+        config,
+        epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
+        image_size=(size[0], size[1]),
+        batch_size=config.batch_size or (32 if count < 5000 or not entry.family else 128),
+        lr=config.lr or RATES[config.optim.name] * share * (0.2 if tuning else 1),
+        arch=arch,
+    )
+
+
+def _for_backbone(
+    config: TrainConfig, count: int, facts: list[ImageFacts], backbone: Backbone | None, device: torch.device
+) -> TrainConfig:
+    size, adapt, seen = config.image_size, config.adapt, 5000 if device.type == "cpu" else 20_000
+    if backbone:
+        patch = backbone.vit.shape.patch_size
+        most = _CPU_PATCHES * patch if device.type == "cpu" else 224
+        size = size or _natural_size(facts, min(most, _FEWEST_PATCHES * patch), most)
+        assert isinstance(size, tuple)
+        height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
+        size = height, width
+    batch_size = min(count, config.batch_size or (8 if count < 500 else 16))
+    if config.optim.name == "sgd":
+        rate = 1e-3 if config.model == "finetune" else RATES["sgd"]
+    else:
+        rate = _FINETUNE_RATE if config.model == "finetune" else _CALIBRATED_RATE if adapt.calibrate else _PROMPT_RATE
+        head = _HEAD_RATE if adapt.head_lr is None else adapt.head_lr
+        if config.model == "linear" and adapt.head_lr is None and config.task in ("match", "segment"):
+            head = config.lr or head  # Nothing else trains.
+        adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
+    return replace(
+        config,
+        epochs=None if config.minutes else config.epochs or max(1, min(20, round(seen / count))),
+        image_size=size,
+        batch_size=batch_size,
+        lr=config.lr or rate * min(1, batch_size / 8),  # Smaller batches diverge at the full rate.
+        adapt=adapt,
+    )
+
+
+def _natural_size(facts: list[ImageFacts], least: int, most: int) -> tuple[int, int]:
+    """The typical image's shape, so that little is lost to padding, with an area from `least` to `most` squared."""
+    aspect = median(fact.width / fact.height for fact in facts)
+    side = max(least, min(most, math.sqrt(median(fact.width * fact.height for fact in facts))))
+    return max(8, round(side / math.sqrt(aspect))), max(8, round(side * math.sqrt(aspect)))
+
+
+def preprocessing_for(config: TrainConfig, samples: list[Sample], before: Preprocessing | None) -> Preprocessing:
+    """`config` is complete, and `before` is what `inherited` gives."""
+    assert isinstance(config.image_size, tuple)
+    (height, width), fit, channels = config.image_size, config.input.fit or "pad", config.input.channels or 3
+    plain = replace(before or Preprocessing(1, 1, fit, (0.0,) * channels, (1.0,) * channels), fit=fit)
+    plain = replace(plain, height=height, width=width)
+    if config.input.normalise == "imagenet":
+        if channels == 1:
+            raise ConfigError("ImageNet's mean and deviation are for colour. Add --input.channels 3.")
+        return replace(plain, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    if before and config.input.normalise is None:
+        return plain
+
+    chosen = samples[:: -(-len(samples) // 200)]  # Spread over the classes, which come one after another.
+    moments = torch.stack([_moments(plain.load(sample.path)) for sample in chosen]).mean(0)
+    mean, std = moments[0], (moments[1] - moments[0] ** 2).clamp(min=1e-4).sqrt()
+    return replace(plain, mean=tuple(mean.round(decimals=4).tolist()), std=tuple(std.round(decimals=4).tolist()))
+
+
+def _moments(pixels: torch.Tensor) -> torch.Tensor:
+    values = pixels.flatten(1).double() / 255
+    return torch.stack([values.mean(1), values.square().mean(1)])
+
+
+def workers_for(config: TrainConfig, cached: bool, device: torch.device) -> int:
+    """On a CPU, images in memory are quicker to augment in place than to hand between processes."""
+    if config.input.workers is not None:
+        return config.input.workers
+    cores = own_cores()
+    if device.type == "cpu":
+        return 0 if cached else min(8, cores // 4)
+    return min(8, cores - 1)

@@ -1,0 +1,89 @@
+"""The images that `predict` and `find` are given, and the ones among them that cannot be read."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from foveal.data.images.decoding import find_images
+from foveal.data.images.preprocess import ImageSource
+from foveal.data.shards import is_shards
+from foveal.data.text import counted, printable
+from foveal.errors import DatasetError
+from foveal.runs.console import Console
+
+Inputs = ImageSource | Iterable[ImageSource]
+Named = tuple[Any, ImageSource]  # A file goes by its path, and anything else by its place in the inputs.
+Opened = TypeVar("Opened")
+
+
+class Unreadable:
+    """Inputs that fail are named at the end, so that one does not cost all the others."""
+
+    def __init__(self, skip: bool, console: Console, noun: str = "image") -> None:
+        self.skip, self.console, self.noun = skip, console, noun
+        self.failures: list[str] = []
+        self.count = 0
+
+    def attempt(self, read: Callable[..., Opened], *arguments: Any) -> Opened | DatasetError:
+        """Safe in any thread. Pass the outcome to `passed`."""
+        try:
+            return read(*arguments)
+        except DatasetError as error:
+            return error
+
+    def passed(self, outcome: object) -> bool:
+        self.count += 1
+        if isinstance(outcome, DatasetError):
+            self.failures.append(str(outcome))
+        return not isinstance(outcome, DatasetError)
+
+    def each(self, sources: Iterable[Any], read: Callable[[Any, Any], Opened]) -> Iterator[tuple[Any, Any, Opened]]:
+        """The name, the source and `read(name, source)` of each one that can be read."""
+        for name, source in sources:
+            outcome: Any = self.attempt(read, name, source)
+            if self.passed(outcome):
+                yield name, source, outcome
+
+    def report(self) -> None:
+        if self.failures:
+            summary = f"{counted(len(self.failures), self.noun)} of {self.count:,}:\n  " + "\n  ".join(self.failures)
+            if not self.skip:
+                raise DatasetError(f"No prediction for {summary}\nRepair or remove them, or pass --skip-unreadable.")
+            self.console.say(f"Note: Skipped {summary}")
+
+
+def expand(inputs: Inputs) -> Iterable[Named]:
+    """Each image with its name. A folder stands for the images in it, and a 4-dimensional array for a batch.
+
+    An iterator or a data set is drawn from only as its images are needed. Anything else gives a list, checked whole.
+    """
+    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
+        raise DatasetError(f"Give images, their paths or a list of them, not a {type(inputs).__name__}.")
+    pixels = isinstance(inputs, np.ndarray) and inputs.ndim < 4 and (inputs.dtype.kind not in "OU" or not inputs.ndim)
+    single = isinstance(inputs, str | bytes | os.PathLike | Image.Image | Tensor) or not isinstance(inputs, Iterable)
+    items: Any = [inputs] if single or pixels else inputs
+    named = (pair for index, item in enumerate(items) for pair in _named(index, item))
+    return list(named) if isinstance(items, list | tuple | set | np.ndarray) else named
+
+
+def _named(index: int, item: Any) -> list[Named]:
+    if isinstance(item, Tensor):
+        raise DatasetError(
+            "Give files, Pillow images or NumPy arrays. Only a classifier's predictor.model takes tensors."
+        )
+    if not isinstance(item, str | os.PathLike):
+        return [(index, item)]
+    if not os.path.lexists(os.path.expanduser(item)):  # Named at the end, with the unreadable ones.
+        return [(printable(item), item)]
+    if is_shards(item):
+        raise DatasetError(f"{printable(item)} holds shards. Give images, or score the shards with `foveal eval`.")
+    if Path(item).suffix.lower() in (".csv", ".tsv", ".txt"):
+        raise DatasetError(f"{printable(item)} is a list. Give images or their folder, or score it with `foveal eval`.")
+    if found := find_images(Path(item).expanduser()):
+        return [(printable(path), path) for path in found]
+    raise DatasetError(f"{printable(item)} has no images. Give image files, or a folder that holds some.")

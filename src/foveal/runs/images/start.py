@@ -1,0 +1,135 @@
+"""The model that a run starts with: new, on a backbone, from another run, or as it was when the run stopped."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from foveal.config import TrainConfig, from_dict
+from foveal.data.batches import window_size
+from foveal.data.images.preprocess import Preprocessing
+from foveal.errors import ConfigError, ModelError
+from foveal.models.classifier import Classifier
+from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
+from foveal.models.pretrained.backbones import Backbone, load_backbone
+from foveal.models.pretrained.hub import DEFAULT_BACKBONE
+from foveal.models.registry import build, create_model, find_model
+from foveal.models.segmenter import dense_options
+from foveal.runs.choosing import recipes
+from foveal.runs.console import Console
+from foveal.runs.images import plan
+from foveal.runs.images.data import RunData
+from foveal.runs.images.saved import Saved, read_classifier
+from foveal.runs.storage import folder
+from foveal.runs.storage.hub import model_folder
+from foveal.runs.training.job import Job
+
+
+class Start(NamedTuple):
+    config: TrainConfig  # With every choice made.
+    model: Classifier
+    preprocessing: Preprocessing
+    new_head: bool = False
+
+
+def init_folder(config: TrainConfig) -> Path:
+    assert config.init
+    return model_folder(config.init)
+
+
+def read_init(config: TrainConfig) -> Saved | None:
+    """Also checks the names, which should not wait for the data to be read."""
+    name = config.model and config.model.lower()
+    if name in METHODS:
+        check_options(name, config.arch)
+    elif name and find_model(config.model or name) and config.backbone:
+        raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
+    init = read_classifier(init_folder(config), config.backbone) if config.init else None
+    if init and name not in (None, init.config["model"]["name"].lower()):
+        raise ConfigError(f"--init holds {init.config['model']['name']}, not {config.model}. Leave out --model.")
+    return init
+
+
+def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: torch.device, console: Console) -> Start:
+    samples = data.images.splits["train"]
+    facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
+    name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given)
+    name, backbone = name.lower() if name.lower() in METHODS else name, None
+    if name in METHODS and not init:
+        _check_arch(name, given)
+        console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
+        try:
+            backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
+        except ModelError as error:
+            raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
+    elif name not in METHODS and "adapt" in asked:
+        raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
+    unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
+    if name == "linear" and given.task not in ("match", "segment") and unused:
+        console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
+
+    config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
+    if config.task == "segment" and not init:
+        config = replace(config, arch=dense_options(name) | config.arch)
+    config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
+    preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
+    if backbone and METHODS[name] and not config.adapt.paper:
+        window = window_size(preprocessing, config.augment.window, side := backbone.vit.shape.patch_size)
+        config = replace(config, arch={"trained_patches": math.prod(window or [0]) // side**2, **config.arch})
+    model = _new_model(config, data.classes, init, backbone)
+    if isinstance(model, AdaptedViT):
+        config = replace(config, backbone=model.describe()["backbone"]["name"])
+        _check_clusters(model, preprocessing, config.augment.window)
+    return Start(config, model, preprocessing, not init or init.classes != data.classes)
+
+
+def _check_arch(name: str, given: TrainConfig) -> None:
+    try:
+        check_options(name, given.arch)
+    except ConfigError as error:
+        raise ConfigError(f"{error} {name} is the default for photos; --model names another.") from None
+
+
+def _check_clusters(model: AdaptedViT, frame: Preprocessing, share: float) -> None:
+    """Now, rather than after the probe's pass over the data."""
+    height, width = window_size(frame, share, model.stride) or (frame.height, frame.width)
+    patches, prompts = height * width // model.stride**2, model.trunk.num_prompts
+    if model.describe()["options"].get("spatial") == "kmeans" and prompts > patches:
+        raise ConfigError(
+            f"k-means needs a patch for each of {prompts} prompts, but training sees {patches}, in {height} × {width} "
+            "pixels. Lower --arch.num_prompts, or raise --image-size or --augment.window."
+        )
+
+
+def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, backbone: Backbone | None) -> Classifier:
+    assert config.model is not None
+    if backbone:
+        return add_prompts(backbone, config.model, num_classes=len(classes), **config.arch)
+    if init is None:
+        return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
+    old = init.model
+    assert config.image_size is not None
+    old.set_input_size(config.image_size)
+    spec = {**old.describe(), "options": {**old.describe()["options"], **config.arch}}
+    if isinstance(old, AdaptedViT):
+        model = build(spec, Backbone(old.trunk.vit, spec["backbone"]["name"], old.pretrained_cfg, False))
+    else:
+        model = build({key: value for key, value in spec.items() if key != "global_pool"})
+    if folder.shapes(old) != folder.shapes(model):
+        raise ConfigError(f"The weights in {config.init} do not fit the model with {config.arch}. Leave out --arch.")
+    model.load_own_state(old.own_state())
+    if init.classes != classes:
+        model.reset_classifier(len(classes))
+    return model
+
+
+def resume(job: Job, data: RunData, prefix: str = "") -> Start:
+    config, state = job.config, job.state
+    assert state
+    job.require_same("images or labels", data.images.source, data.fingerprint("train", "val"))
+    model = build(state.run["model"], config.backbone)
+    model.load_own_state(folder.under(prefix, state.weights))
+    return Start(config, model, from_dict(Preprocessing, state.run["preprocessing"]))

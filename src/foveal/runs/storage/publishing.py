@@ -1,0 +1,96 @@
+"""Putting a model into its folder, so that the folder always holds a whole one: the old, or the new.
+
+The files that describe a model are staged under hidden names. Renaming its weights into place is the one step that
+replaces the old model, and the staged files follow. If a kill comes between, `folder.current` finds them.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from foveal.errors import ModelError
+from foveal.models.base import Model
+from foveal.parallel import world
+from foveal.runs.storage import files, folder
+from foveal.runs.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged
+from foveal.runs.training.state import steps_saved
+
+OF_A_RUN = SCORES, REPORT, METRICS, SPLITS, CONTEXT
+_STAGED = (RESUME, *OF_A_RUN, CONFIG)  # The description moves last, since it shows that others may still wait.
+
+
+def require_vacant(out: Path, *, resumable: bool = False) -> None:
+    """A run that never took a step, perhaps for want of memory, does not count."""
+    present = [name for name in (*_STAGED, WEIGHTS) if (out / name).exists()]
+    if present == [RESUME] and steps_saved(out / RESUME) == 0:
+        return
+    if RESUME in present or (CONFIG in present and WEIGHTS in present):
+        cure = "--resume to go on with it, or " * (resumable and RESUME in present) + "--overwrite to replace it"
+        raise ModelError(
+            f"{out} already holds a model. Choose another --out, or pass {cure} (overwrite=True in Python)."
+        )
+    if present:
+        raise ModelError(
+            f"{out} is not a model folder, and its {', '.join(present)} would be lost. Choose another --out."
+        )
+
+
+def tidy(out: Path) -> None:
+    """Finish or undo what a killed writer left. Only for the holder of the folder's lock."""
+    if folder.is_half_replaced(out):
+        _follow(out)
+    for path in (out / name for name in (*reversed(_STAGED), WEIGHTS)):
+        for leftover in (staged(path), files.aside(staged(path)), files.aside(path)):
+            with files.writing(path):
+                leftover.unlink(missing_ok=True)
+
+
+def withdraw(out: Path) -> None:
+    """A new run that fails before it has a step or a model to show leaves the folder as it found it."""
+    with suppress(ModelError, OSError):
+        published = (out / WEIGHTS).exists() and not staged(out / CONFIG).exists() and not (out / SCORES).exists()
+        if steps_saved(out / RESUME) == 0 and not published and not folder.is_half_replaced(out):
+            (out / RESUME).unlink()
+            tidy(out)
+
+
+def stage(
+    out: Path,
+    task: str,
+    model: Model,
+    facts: Mapping[str, Any],
+    *,
+    splits: Mapping[str, Any] | None = None,
+    context: Mapping[str, Tensor] | None = None,
+    outdated: Sequence[str] = (),
+) -> None:
+    """Describe the model whose weights come next. The files in `outdated` go when those arrive."""
+    config = {"format_version": folder.FORMAT_VERSION, "task": task, "model": model.describe(), **facts}
+    if splits is not None:
+        files.write_json(staged(out / SPLITS), splits)
+    if context is not None:
+        files.write_tensors(staged(out / CONTEXT), context, folder.tie(config))
+    for name in outdated if world.current().leads else ():
+        if (out / name).exists() and not staged(out / name).exists():
+            files.write_bytes(staged(out / name), b"")  # An empty one stands for none.
+    files.write_json(staged(out / CONFIG), {"checksum": folder.checksum(config), **config})
+
+
+def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:
+    if world.current().leads:
+        described = staged(out / CONFIG) if staged(out / CONFIG).exists() else out / CONFIG
+        files.write_tensors(out / WEIGHTS, weights, folder.tie(files.read_json(described)))
+        _follow(out)
+
+
+def _follow(out: Path) -> None:
+    for path in (out / name for name in _STAGED if staged(out / name).exists()):
+        with files.writing(path):
+            if staged(path).stat().st_size:
+                files.rename(staged(path), path)
+            else:
+                path.unlink(missing_ok=True)
+                staged(path).unlink()
