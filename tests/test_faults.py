@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -230,6 +231,43 @@ def test_a_fault_leaves_the_last_good_model(options, unbroken, out, monkeypatch,
     assert all(x.isfinite().all() for x in foveal.load(out).model.state_dict().values())
     foveal.train(out=out, resume=True, **options)
     assert outcome(out) == unbroken
+
+
+def test_an_overwrite_that_fails_leaves_a_stopped_run_to_be_resumed(options, unbroken, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        failing_at(patch, unbroken["metrics.jsonl"][0]["step"], lambda _: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            foveal.train(out=out, **options)
+    before = contents(out)
+
+    def diverge():
+        with pytest.raises(ConfigError, match="diverged"):
+            foveal.train(out=out, overwrite=True, lr=1e15, **options)
+
+    between_two_states = left_by_kills(out, diverge)[1]
+    assert contents(out) == before
+    assert not (between_two_states / "resume.safetensors").exists()
+    for path in (out, between_two_states):
+        foveal.train(out=path, resume=True, **options)
+        assert outcome(path) == unbroken
+
+
+def test_a_finished_run_says_what_it_was_on_and_must_have_its_model(out, capsys):
+    foveal.train("other data", out=out, resume=True)
+    assert "no data is read, and its scores are those on stripes" in capsys.readouterr().err
+    (out / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="missing"):
+        foveal.train("other data", out=out, resume=True)
+
+
+def test_eval_notices_a_wrong_or_missing_record_of_the_training_data(options, out):
+    (out / "splits.json").write_text('{"train": [], "val": []}', encoding="utf-8")
+    with pytest.raises(ModelError, match="another run"):
+        foveal.load(out).evaluate(options["data"], quiet=True)
+    (out / "splits.json").unlink()
+    with pytest.warns(UserWarning, match="splits.json is missing"):
+        foveal.load(out).evaluate(options["data"], quiet=True)
 
 
 def test_other_errors_are_not_taken_for_a_lack_of_memory():

@@ -172,7 +172,7 @@ CASES = {
 def test_damaged_files(tmp_path, case, record_property):
     read, name, content, others = CASES[case]
     build(tmp_path, others | {name: content})
-    record_property("outcomes", fuzz(tmp_path / name, lambda: read(tmp_path), ROUNDS))
+    record_property("outcomes", dict(fuzz(tmp_path / name, lambda: read(tmp_path), ROUNDS)))
 
 
 @pytest.mark.parametrize(("suffix", "content"), [("json", b'{"label": 3, "caption": ["a", "b"]}'), ("txt", b"A dog\n")])
@@ -182,7 +182,7 @@ def test_damaged_labels_in_a_shard(tmp_path, suffix, content, record_property):
 
     build(tmp_path, {"a.tar": pack(content)})
     record_property(
-        "outcomes", fuzz(tmp_path / "a.tar", lambda: streamed(tmp_path), ROUNDS, pack=pack, content=content)
+        "outcomes", dict(fuzz(tmp_path / "a.tar", lambda: streamed(tmp_path), ROUNDS, pack=pack, content=content))
     )
 
 

@@ -94,14 +94,14 @@ def write(path, content):
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in FILES for name in FILES[kind]])
 def test_a_damaged_file(tmp_path, record_property, kind, name):
     path = write(tmp_path / name, FILES[kind][name])
-    record_property("outcomes", fuzz(path, lambda: read(kind, path), 5 if kind == "clouds" else 15, seed=name))
+    record_property("outcomes", dict(fuzz(path, lambda: read(kind, path), 5 if kind == "clouds" else 15, seed=name)))
 
 
 @pytest.mark.parametrize("name", ["01/a.seg", "parts.txt", "train.json", "test.txt", "synsetoffset2category.txt"])
 def test_a_damaged_file_beside_clouds(tmp_path, record_property, name):
     for file, content in FOLDER.items():
         write(tmp_path / file, content)
-    record_property("outcomes", fuzz(tmp_path / name, lambda: read("clouds", tmp_path), 5))
+    record_property("outcomes", dict(fuzz(tmp_path / name, lambda: read("clouds", tmp_path), 5)))
 
 
 @pytest.mark.parametrize(("kind", "text"), [("table", TABLE), ("series", LONG), ("text", TEXTS)], ids=range(3))
@@ -120,4 +120,6 @@ def test_a_damaged_workbook(tmp_path, record_property, kind, text):
         return buffer.getvalue()
 
     outcomes = fuzz(path, lambda: read(kind, path), 1)
-    record_property("outcomes", outcomes + fuzz(path, lambda: read(kind, path), 3, pack=pack, content=members[sheet]))
+    record_property(
+        "outcomes", dict(outcomes + fuzz(path, lambda: read(kind, path), 3, pack=pack, content=members[sheet]))
+    )

@@ -248,7 +248,7 @@ def test_a_registered_trunk_trains_and_loads(stripes, tmp_path):
     foveal.register_trunk("mixer", Mixer, gain=2.0)
     try:
         with pytest.raises(ConfigError, match="already"):
-            foveal.register_trunk("mixer", Mixer)
+            foveal.register_trunk("mixer", lambda embed_dim: Mixer(embed_dim))
         run = foveal.train(stripes, model="mixer", out=tmp_path, epochs=1, quiet=True)
         assert foveal.load(run).model.trunk.gain == 2
     finally:

@@ -9,6 +9,7 @@ from pathlib import Path
 from foveal.errors import ConfigError
 
 LISTINGS = ".csv", ".jsonl", ".json"
+_OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
 _LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending and a mark while it is written.
 
 
@@ -26,6 +27,8 @@ def check_file(out: str, endings: Sequence[str], inputs: Iterable[str], *, overw
         raise ConfigError(f"{out} is a folder. Give --out a file's name.")
     if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise ConfigError(f"{out} is also an input, and would be lost. Choose another --out.")
+    if path.name.lower() in _OF_A_MODEL and (path.parent / "model.safetensors").exists():
+        raise ConfigError(f"{out} is a part of the model in {path.parent}. Choose another --out.")
     if os.path.lexists(path) and not overwrite:
         raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
     check_folder(path.parent)
@@ -73,11 +76,15 @@ def _key(name: str) -> str:
 
 
 class Mirror:
-    """Where an input's masks or images go: under its own name, and its place in the folder that was given."""
+    """Where an input's masks or images go: under its own name, and its place in the folder that was given.
 
-    def __init__(self, folder: Path, inputs: Sequence[str], *, overwrite: bool) -> None:
+    Each comes with a picture. Unless the user `named` the folder, a file with no such picture is never replaced: a data
+    set's own masks are often in a folder called masks too.
+    """
+
+    def __init__(self, folder: Path, inputs: Sequence[str], *, overwrite: bool, named: bool = True) -> None:
         check_folder(folder)
-        self.folder, self._names = folder, Names(folder)
+        self.folder, self._names, self._named = folder, Names(folder), named
         self._roots = {path for name in inputs if (path := Path(name)).is_dir()}
         self._inputs, real = {Path(os.path.realpath(name)) for name in inputs}, folder.resolve()
         for path in self._inputs:
@@ -97,6 +104,8 @@ class Mirror:
         for real in (path.resolve() for path in paths if path.exists()):
             if not self._inputs.isdisjoint((real, *real.parents)):
                 raise self._mixed_up(real)
+        if not self._named and paths[0].exists() and not paths[-1].exists():
+            raise ConfigError(f"{paths[0]} is no earlier prediction, and would be lost. Give --out another folder.")
         return paths
 
     def _mixed_up(self, path: Path) -> ConfigError:

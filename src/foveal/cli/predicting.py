@@ -34,7 +34,7 @@ def predict(
     if predictor.task == "segment" and "top_k" in options:
         raise ConfigError("--top-k is for one label of the whole input. Leave it out.")
 
-    folder = None
+    folder, named = None, out is not None
     if predictor.task in _FOLDERS and kind != "series":
         folder, out = _folder_and_listing(out or _FOLDERS[predictor.task])
     if out is not None:
@@ -43,7 +43,7 @@ def predict(
         if folder is None:
             found = answers.of(predictor, inputs, **options)
         else:
-            found = drawn.of(predictor, inputs, Mirror(folder, inputs, overwrite=overwrite), **options)
+            found = drawn.of(predictor, inputs, Mirror(folder, inputs, overwrite=overwrite, named=named), **options)
         _deliver(found, out, folder, as_json)
 
 

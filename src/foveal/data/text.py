@@ -97,7 +97,7 @@ def decode(raw: bytes, name: str) -> str:
             continue
         if "\0" not in text:
             return _tidy(text)
-    raise DatasetError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text.")
+    raise DatasetError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. If it should be, save it as UTF-8 text.")
 
 
 def decode_start(raw: bytes) -> str:

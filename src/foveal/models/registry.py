@@ -22,6 +22,8 @@ from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.retreever import QUERY_MODELS, create_query_model
 from foveal.models.trunks import TRUNKS, trunk_named
 
+_REGISTERED: dict[str, object] = {}  # Users' trunks, by the names of their classes.
+
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
@@ -38,9 +40,11 @@ def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) 
         raise ConfigError("name is empty. Give the trunk one.")
     if isinstance(trunk, nn.Module) or not callable(trunk) or not takes(trunk, "embed_dim"):
         raise ConfigError("trunk must be a class or a function with the parameter embed_dim, not a module once built.")
-    if name.lower() in map(str.lower, list_models()):
+    # A notebook's cell may run again.
+    again = name in _REGISTERED and name in MODELS and _REGISTERED[name] == getattr(trunk, "__qualname__", trunk)
+    if name.lower() in map(str.lower, list_models()) and not again:
         raise ConfigError(f"There is already a model named {name!r}. Choose another name.")
-    TRUNKS[name] = trunk
+    TRUNKS[name], _REGISTERED[name] = trunk, getattr(trunk, "__qualname__", trunk)
     MODELS[name] = Entry(name, {**SMALL, **defaults}, family=True)
 
 

@@ -51,9 +51,7 @@ def legend(opacity: float, where: str = "on a tile") -> Image.Image:
     draw, letters = ImageDraw.Draw(block), font(13)
     draw.text((0, 30), "0", MUTED, letters)
     draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
-    draw.text(
-        (224, 10), f"The figure {where} is its peak, as a multiple of attention spread evenly (1×).", MUTED, letters
-    )
+    draw.text((224, 10), f"The figure {where} is its peak, as a multiple of an even spread (1×).", MUTED, letters)
     draw.text(
         (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
     )
@@ -84,7 +82,7 @@ def heat_strip(gain: np.ndarray, places: np.ndarray, rows: str, ticks: list[tupl
         draw.text((LEFT + STRIP + 8, y), peak_text(values), MUTED, font(12), anchor="lm")
 
     block.paste(Image.fromarray(heat(levels(mean))[None].repeat(_ROW, 0)), (LEFT, 0))
-    name(_ROW / 2, f"mean of {count}" if count > 1 else "attention", mean)
+    name(_ROW / 2, f"mean of {count}" if count > 1 else "gradient" if rows == "gradient" else "attention", mean)
     if count > 1:
         block.paste(Image.fromarray(heat(levels(each)).repeat(pitch, 0)), (LEFT, top))
         for index in range(0, count, 2 ** max(0, math.ceil(math.log2(_LINE / pitch)))):

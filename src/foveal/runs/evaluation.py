@@ -1,5 +1,6 @@
 """What `eval` scores of any kind of data, so that a figure never quietly includes what the model was trained on."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -92,8 +93,16 @@ class Evaluation:
 def read_record(model: Path) -> dict[str, Any]:
     """The digests of what a model was trained and validated on, and the classes that it was not trained on."""
     path = folder.current(model, folder.SPLITS)
-    record = files.read_json(path) if path.exists() else {}
+    record, config = files.read_json(path) if path.exists() else {}, folder.read_config(model)
+    if "splits" in config and not path.exists():
+        warnings.warn(
+            f"{path} is missing, so what the model was trained on cannot be told from new data, and scores may "
+            "flatter it. Restore the file.",
+            stacklevel=2,
+        )
     with files.reading(path):
+        if path.exists() and "checksum" in config and config.get("splits") not in (None, folder.checksum(record)):
+            raise ValueError("it was edited, or belongs to another run")
         for key in ("train", "val", "untrained"):
             if not isinstance(names := record.setdefault(key, []), list) or not all(type(x) is str for x in names):
                 raise ValueError(f"its {key} is not a list of names")

@@ -108,12 +108,20 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
         with files.reading(out / folder.CONFIG):
             saved = asdict(from_dict(TrainConfig, folder.read_config(out)["training"]))
         settings.resumed(saved, asked, out)
-        console.say(f"The run in {out} has already finished. To train it further, pass --init {out} and another --out.")
+        files.read_tensors(out / folder.WEIGHTS)  # Success must mean that there is a model.
+        with files.reading(out / folder.SCORES):
+            name = files.read_json(out / folder.SCORES)["data"]["name"]
+        console.say(
+            f"The run in {out} has already finished, so no data is read, and its scores are those on {name}. "
+            f"To train it further, pass --init {out} and another --out."
+        )
         return "finished"
     if not overwrite:
         publishing.require_vacant(out, resumable=True)
         if resume:
             console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
+    elif exports := sorted(path.name for path in out.glob("model*") if path.suffix in (".onnx", ".pt2")):
+        console.say(f"Note: {', '.join(exports)} in {out} will still be the earlier model. Export again afterwards.")
     return "new"
 
 

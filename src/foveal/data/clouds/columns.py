@@ -29,14 +29,14 @@ def read_columns(path: Path) -> Shape:
     name, text = printable(path), read_text(path)
     check_text(name, text)
     if (values := _bare_numbers(text, name)) is not None:
-        return from_array(values, name)
+        return _unnamed(values, name)
     rows = find_rows(text, name)
     if rows.stated is not None:
         rows = _without_counts(rows, name)
     if rows.header is None:
         _check_width(name, len(rows.lines), rows.width)
         values = numbers(rows.lines, name, width=rows.width, delimiter=rows.delimiter)
-        shape = from_array(values, name)
+        shape = _unnamed(values, name)
         # What follows x y z in a scanner's PTS file is an intensity and a colour.
         scanned = rows.stated is not None and path.suffix.lower() == ".pts" and shape.normals is None
         return shape._replace(labels=None, guessed=False) if scanned else shape
@@ -44,6 +44,16 @@ def read_columns(path: Path) -> Shape:
     columns = [rows.header.index(field) for field in fields]
     values = numbers(rows.lines, name, width=rows.width, columns=columns, delimiter=rows.delimiter)
     return from_fields(dict(zip(fields, values.T, strict=True)), name)
+
+
+def _unnamed(values: np.ndarray, name: str) -> Shape:
+    counting = len(values) >= 16 and values.shape[1] > 3 and values[0, 0] in (0, 1)
+    if counting and (np.diff(values[:, 0]) == 1).all():
+        raise DatasetError(
+            f"The first column of {name} counts the rows, but with no header it would be x. Remove it, or add a first "
+            "line that names the columns, such as: id x y z"
+        )
+    return from_array(values, name)
 
 
 def _bare_numbers(text: str, name: str) -> np.ndarray | None:

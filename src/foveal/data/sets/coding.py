@@ -141,7 +141,7 @@ class SeriesCoding:
     def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
         notes = []
         if blank := [item.name for item in items if not np.isfinite(item.values).any(0).all()]:
-            notes.append(f"A channel has no value at all in: {some(blank, 3)}.")
+            notes.append(f"A channel has no value at all in: {some((name.removesuffix(',') for name in blank), 3)}.")
         steps = [np.median(np.diff(item.times)) for item in items if item.times is not None and len(item.times) > 1]
         if self.step and steps and not 0.5 < (step := np.median(steps)) / self.step < 2:
             notes.append(

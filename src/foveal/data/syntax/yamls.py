@@ -69,7 +69,8 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
             raise _Refused(
-                problem="aliases may stand only for single values. Write this one out", problem_mark=event.start_mark
+                problem="aliases may stand only for single values. Write this one out",
+                problem_mark=event.start_mark,  # type: ignore[arg-type]
             )
         if isinstance(node, yaml.MappingNode):
             seen = set()

@@ -8,6 +8,7 @@ from typing import Any
 from foveal.config import TrainConfig, overlay
 from foveal.data.images.survey import ImageFacts
 from foveal.models.catalogue import MODELS
+from foveal.models.defocus.build import FAMILIES
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.pretrained.adapted import METHODS
@@ -60,7 +61,9 @@ def purpose(name: str) -> str:
         return "boxes"
     if name in ITEM_MODELS:
         return ", ".join(ITEM_MODELS[name].kinds)
-    return "images, clouds, series, text; small" if MODELS[name].family else "images; a paper's size"
+    if not MODELS[name].family:
+        return "images; a paper's size"
+    return f"images, {'clouds, ' * (MODELS[name].trunk not in FAMILIES)}series, text; small"
 
 
 def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:

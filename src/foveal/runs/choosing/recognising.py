@@ -55,7 +55,8 @@ def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> s
     if subject == "regress" and not (config.target and config.coords):
         raise ConfigError(
             "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y. "
-            "For labelled series add --series.id, and for texts --text.columns."
+            "For labelled series add --series.id, and for texts --text.columns. A list of images must be CSV, and "
+            "takes no --target: name its columns path and label."
         )
     if subject != "regress" and not path:
         raise ConfigError(f"For {SUBJECTS[subject]}, give the path of a folder or a file, not a {type(data).__name__}.")

@@ -99,7 +99,7 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
 
 def with_columns_of(init: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A run that starts from a table's model reads the same columns."""
-    from foveal.runs import folder  # It loads torch, which a wrong setting need not wait for.
+    from foveal.runs.storage import folder  # It loads torch, which a wrong setting need not wait for.
 
     config = folder.read_config(init)
     saved = config.get("training") or {}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +83,8 @@ def conclude(
             scores[split], tallies = scored(model, sights, scenes, asked[split], model.classes, console)
         if split == "val":
             model.threshold = best_threshold(tallies, data.seen) or model.threshold
-    publishing.stage(
-        out, "detect", model, {"classes": model.classes, "training": asdict(config)}
-    )  # With the threshold.
+    facts_kept = {key: value for key, value in folder.read_config(out).items() if key in ("splits", "training")}
+    publishing.stage(out, "detect", model, {"classes": model.classes, **facts_kept})  # Now with its threshold.
     publishing.write_weights(out, model.own_state())
 
     caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")

@@ -1,6 +1,7 @@
 """What `predict` and `explain` are given, as items."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from foveal.runs.items.saved import Saved
 
 Named = list[tuple[Any, Item]]  # A file's item goes by its own name, and one in memory by its place in the inputs.
 
+_FILE_ENDINGS = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx"
 _AT_ONCE = {"clouds": 64, "series": 1024, "text": 1024}  # Coded together, which bounds the memory.
 
 
@@ -85,6 +87,8 @@ def _text(place: int, text: Any) -> Any:
     parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]
     if not all(isinstance(part, str) for part in parts):
         raise DatasetError(f"Text {place} is {text!r:.60}. Give only strings, or only pairs of strings.")
+    if isinstance(text, str) and text.lower().endswith(_FILE_ENDINGS) and os.path.isfile(text):
+        warnings.warn(f"{text!r} is read as a text. To read the file of that name, give a Path.", stacklevel=2)
     return text
 
 

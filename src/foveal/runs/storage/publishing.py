@@ -20,6 +20,7 @@ from foveal.runs.training.state import steps_saved
 
 OF_A_RUN = SCORES, REPORT, METRICS, SPLITS, CONTEXT
 _STAGED = (RESUME, *OF_A_RUN, CONFIG)  # The description moves last, since it shows that others may still wait.
+_EARLIER = f".{RESUME}.earlier"  # A stopped run's state, while the run that overwrites it has no model yet.
 
 
 def require_vacant(out: Path, *, resumable: bool = False) -> None:
@@ -42,18 +43,30 @@ def tidy(out: Path) -> None:
     """Finish or undo what a killed writer left. Only for the holder of the folder's lock."""
     if folder.is_half_replaced(out):
         _follow(out)
+    if (out / _EARLIER).is_file() and not (out / RESUME).exists():
+        with files.writing(out / RESUME):
+            files.rename(out / _EARLIER, out / RESUME)
     for path in (out / name for name in (*reversed(_STAGED), WEIGHTS)):
         for leftover in (staged(path), files.aside(staged(path)), files.aside(path)):
             with files.writing(path):
                 leftover.unlink(missing_ok=True)
 
 
+def make_way(out: Path) -> None:
+    """For a new run's state."""
+    if (out / RESUME).is_file() and steps_saved(out / RESUME):
+        with files.writing(out / RESUME):
+            files.rename(out / RESUME, out / _EARLIER)
+
+
 def withdraw(out: Path) -> None:
     """A new run that fails before it has a step or a model to show leaves the folder as it found it."""
     with suppress(ModelError, OSError):
-        published = (out / WEIGHTS).exists() and not staged(out / CONFIG).exists() and not (out / SCORES).exists()
+        earlier = any(path.exists() for path in (staged(out / CONFIG), out / SCORES, out / _EARLIER))
+        published = (out / WEIGHTS).exists() and not earlier
         if steps_saved(out / RESUME) == 0 and not published and not folder.is_half_replaced(out):
             (out / RESUME).unlink()
+        if not (out / RESUME).exists():
             tidy(out)
 
 
@@ -70,6 +83,7 @@ def stage(
     """Describe the model whose weights come next. The files in `outdated` go when those arrive."""
     config = {"format_version": folder.FORMAT_VERSION, "task": task, "model": model.describe(), **facts}
     if splits is not None:
+        config["splits"] = folder.checksum(splits)
         files.write_json(staged(out / SPLITS), splits)
     if context is not None:
         files.write_tensors(staged(out / CONTEXT), context, folder.tie(config))
@@ -87,6 +101,8 @@ def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:
 
 
 def _follow(out: Path) -> None:
+    with files.writing(out / RESUME):
+        (out / _EARLIER).unlink(missing_ok=True)
     for path in (out / name for name in _STAGED if staged(out / name).exists()):
         with files.writing(path):
             if staged(path).stat().st_size:

@@ -70,6 +70,7 @@ class Job:
                 )
             progress.allowed = max(budget - spent, budget / 2)
         state = State({"settings": asdict(config), **run}, progress, weights=model.own_state())
+        world.current().led(lambda: publishing.make_way(self.out))
         state.write(self.out / folder.RESUME)
         world.current().led(lambda: trackers.remove_events(self.out / folder.LOGS))
         return state

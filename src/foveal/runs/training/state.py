@@ -85,7 +85,7 @@ class State:
 
     def write(self, path: Path) -> None:
         tensors = {f"{part}/{key}": value for part in _TENSORS for key, value in getattr(self, part).items()}
-        rest = {"run": self.run, "progress": asdict(self.progress), "scalars": self.scalars}
+        rest: dict[str, Any] = {"run": self.run, "progress": asdict(self.progress), "scalars": self.scalars}
         rest["format_version"] = folder.FORMAT_VERSION
         # As a tensor, because safetensors limits the size of its header.
         tensors["json"] = torch.frombuffer(bytearray(json.dumps(rest).encode()), dtype=torch.uint8)
