@@ -35,7 +35,9 @@ def groups() -> dict[str, dict[str, float]]:
             f"{n} tokens": cell("The op", ("float32, forward", n), "Speed-up") for n in ("3,136", "9,216")
         },
         "BiXT-Ti\nagainst timm's DeiT-Ti": {f"{n} tokens": throughput(n, "DeiT-Ti") for n in ("196", "3,136", "9,216")},
-        "BiXT-Ti\nagainst Swin-T, which merges tokens": {"9,216 tokens": throughput("9,216", "Swin-T")},
+        "BiXT-Ti\nagainst Swin-T, which merges tokens": {
+            f"{n} tokens": throughput(n, "Swin-T") for n in ("196", "9,216")
+        },
         "VPT training step\nagainst stock transformers": {
             "16 images at 224²": cell("The speed of prompts", ("float32", "16 × 224²"), "Plain VPT, s")
             / cell("The speed of prompts", ("float32", "16 × 224²"), "vpt_deep, s")
@@ -44,7 +46,7 @@ def groups() -> dict[str, dict[str, float]]:
 
 
 def draw(ratios: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure((8.6, 4.9), dpi=110)
+    figure = Figure((8.6, 5.1), dpi=110)
     axes, y = figure.add_axes((0.47, 0.11, 0.51, 0.81)), 0.0
     beside = {"transform": axes.get_yaxis_transform(), "va": "center", "color": INK, "size": 9.5}
     for name, cases in ratios.items():
@@ -55,7 +57,7 @@ def draw(ratios: dict[str, dict[str, float]]) -> Figure:
         for case, ratio in cases.items():
             axes.barh(y, ratio - 1, 0.72, left=1, color=WIN if ratio >= 1 else LOSS)
             axes.text(-0.02, y, case, ha="right", **beside)
-            text = f"{ratio:.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
+            text = f"{ratio:.0f}×" if ratio >= 10 else f"{round(ratio, 2):g}×"
             axes.text(max(ratio, 1) * 1.08, y, text, va="center", color=INK, size=9.5, weight="bold")
             y += 1
         y += 0.9
