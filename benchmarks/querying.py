@@ -114,7 +114,7 @@ def costs(model: Any, problem: Problem) -> list[str]:
     context, queries, _, coords, where = (None if x is None else x[:1] for x in problem)
     memory = model.build(context, coords=coords)
     walks = getattr(model, "all_leaves", None) is False
-    stored = sum(memory._tree.layout.sizes) if walks else len(memory)
+    stored = sum(memory._tree.layout.sizes()) if walks else len(memory)
     contenders = {
         "build": lambda: model.build(context, coords=coords),
         "ask": lambda: model.ask(queries, memory, where),

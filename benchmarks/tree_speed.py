@@ -92,7 +92,7 @@ def by_branching(pool: list[Tensor], length: int = 65_536) -> Iterator[list[str]
     times = median_seconds(contenders, seconds=0.3, rounds=3)
     for branching, memory in memories.items():
         read = memory.tokens_read
-        megabytes = sum(memory._tree.layout.sizes) * 2 * DIM * 4 / 1e6
+        megabytes = sum(memory._tree.layout.sizes()) * 2 * DIM * 4 / 1e6
         ask, build = times[branching, "ask"] * 1e3, times[branching, "build"] * 1e3
         yield [branching, read, f"{100 * read / length:.3f}", f"{ask:.2f}", f"{build:.0f}", f"{megabytes:.0f}"]
 

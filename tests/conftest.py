@@ -12,6 +12,8 @@ from foveal.ops import native
 # Small enough that an epoch takes a moment.
 TINY = {"arch": {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_latents": 4}, "batch_size": 8, "device": "cpu"}
 
+fake_gpu = pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch asks for a driver")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

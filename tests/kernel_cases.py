@@ -124,15 +124,15 @@ def _tree_inputs(draw):
     batch, count, heads, length = draw.count(2), draw.count(70), draw.size(5), draw.count(draw.choice([20, 700]))
     width = draw.choice([draw.size(20), 4, 8, 16, 32, 64, 128 // heads])
     layout = Layout.fitting(length, length + draw.choice([0, 1, 50]), draw.choice([2, 2, 3, 5, 8, 17]))
-    rows, dim = layout.offsets[-1], heads * width
+    rows, dim = layout.offsets()[-1], heads * width
     return layout, heads, [torch.randn(batch, count, dim), torch.randn(batch, rows, 2 * dim), draw.mask(batch, rows)]
 
 
 def _tree(draw):
     layout, heads, inputs = _tree_inputs(draw)
-    (batch, count, _), axes, steps = inputs[0].shape, draw.size(3), len(layout.sizes) - 1
+    (batch, count, _), axes, steps = inputs[0].shape, draw.size(3), len(layout.sizes()) - 1
     near = [
-        torch.randn(batch, layout.offsets[-1], 2 * axes + 1),
+        torch.randn(batch, layout.offsets()[-1], 2 * axes + 1),
         torch.randn(batch, count, axes),
         torch.randn(3, heads),
     ]

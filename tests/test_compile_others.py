@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import assert_near
+from conftest import assert_near, fake_gpu
 from other_models import MODELS, case, floats, some
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -92,6 +92,7 @@ def test_a_training_step_stays_on_its_device(name):
 @pytest.mark.parametrize(
     "name", some("hierarchy", "tree_head", "text", "causal_pairs", "retreever", "field", "indirect", "owl", "iadetr")
 )
+@fake_gpu
 @torch.no_grad()
 def test_inference_stays_on_a_fake_gpu(name):
     model, inputs = case(name)

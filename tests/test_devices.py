@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import fake_gpu
 from image_models import MODELS, flat, inputs_for, model_named
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
@@ -58,7 +59,7 @@ def test_a_share_of_a_batch_draws_on_its_device(name):
         assert model(*inputs).is_meta
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch asks for a driver")
+@fake_gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_inference_runs_on_fake_cuda_tensors(name):
     model = model_named(name).eval().requires_grad_(False)

@@ -115,7 +115,7 @@ ALWAYS_REFUSED = [
     lambda x: x[0],
     lambda x: x[..., :0],
     lambda x: x[:1].expand(2**41, *x.shape[1:]),
-    without_memory,
+    *[without_memory] * (torch.__version__ >= "2.14"),  # Older torch refuses to hand that over.
 ]
 
 

@@ -170,7 +170,7 @@ def test_rows_that_lie_far_apart(isa):
 
 def test_a_table_of_over_two_to_the_32_numbers(isa):
     layout, queries = Layout.fitting(2**26, 2**26, 2), torch.ones(1, 1, 32)
-    table = untouched(layout.offsets[-1] * 64).view(1, -1, 64)
+    table = untouched(layout.offsets()[-1] * 64).view(1, -1, 64)
     right_edge = layout.rows(torch.ones(1, 25, 1, dtype=torch.long))[0, :, 1, 0]
     table[0, right_edge] = torch.cat([torch.full([32], 10.0), torch.full([32], 7.0)])
     out, _, path, _ = tree_cpu.forward(queries, table, *[None] * 5, (*layout, 1))

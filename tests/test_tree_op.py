@@ -15,7 +15,7 @@ CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 
 def case(length, branching, dim, heads, count, *, masked=False, axes=0, noisy=False, batch=2):
     layout = Layout.fitting(length, length + 3, branching)
-    rows, valid, boxes, near = layout.offsets[-1], None, None, None
+    rows, valid, boxes, near = layout.offsets()[-1], None, None, None
     if masked:
         valid = torch.rand(batch, rows) < 0.7
         valid[0] = False
@@ -23,7 +23,7 @@ def case(length, branching, dim, heads, count, *, masked=False, axes=0, noisy=Fa
         boxes = node_boxes(torch.randn(batch, length, axes) * 5, None, layout).requires_grad_()
         near = Nearness(torch.randn(batch, count, axes).requires_grad_(), (-torch.rand(3, heads)).requires_grad_())
     tree = Tree(layout, torch.randn(batch, rows, 2 * dim, requires_grad=True), valid, boxes)
-    noise = 1 / torch.empty(batch, len(layout.sizes) - 1, layout.branching, count).exponential_() if noisy else None
+    noise = 1 / torch.empty(batch, len(layout.sizes()) - 1, layout.branching, count).exponential_() if noisy else None
     return torch.randn(batch, count, dim, requires_grad=True), tree, heads, near, noise
 
 
@@ -144,7 +144,7 @@ def test_the_cpu_backend_runs_or_says_why_not():
 )
 def test_the_papers_heights_and_token_counts(length, branching, levels, read):
     assert len(level_sizes(length, branching)) == levels
-    assert Layout.fitting(length, length, branching).most_read == read
+    assert Layout.fitting(length, length, branching).most_read() == read
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import triton_cases as cases
+from conftest import fake_gpu
 from torch._subclasses import FakeTensorMode
 
 import foveal
@@ -107,6 +108,7 @@ def test_each_op_traces_whole_and_has_gradients_on_meta(name):
 @needs_triton
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("name", OPS)
+@fake_gpu
 def test_each_op_takes_fake_cuda_tensors(name, backend):
     op, inputs = cases.small_call(name, CPU)
     shapes = [y.shape for y in op(*inputs)]

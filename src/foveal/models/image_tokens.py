@@ -38,6 +38,8 @@ def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int, extra: int
     """To multiples of these, and `extra` more, at the bottom and the right."""
     height, width = images.shape[2:]
     below, right = rounded_up(height, rows) - height + extra, rounded_up(width, columns) - width + extra
+    if surely_equal(images.shape[2:3], (0,)):  # A stream's first rows may be none, which torch 2.9 cannot pad.
+        return images.new_zeros(*images.shape[:3], images.shape[3] + right)
     return images if surely_equal((below, right), (0, 0)) else F.pad(images, (0, right, 0, below))
 
 

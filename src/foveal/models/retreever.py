@@ -35,7 +35,9 @@ class Answers(NamedTuple):
     @classmethod
     def drawn(cls, sample: TreeSample, finish: Callable[[Tensor], Tensor]) -> "Answers":
         out = finish(sample.out)
-        return cls(out, sample._replace(out=out, full=None if sample.full is None else finish(sample.full)))
+        full = None if sample.full is None else finish(sample.full)
+        # torch 2.9 cannot compile a result that _replace made.
+        return cls(out, TreeSample(out, full, sample.log_prob, sample.entropy, sample.path))
 
 
 class Mlp(nn.Module):

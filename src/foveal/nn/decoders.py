@@ -10,18 +10,13 @@ from torch import Tensor, nn
 
 from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
-from foveal.ops.exported import is_exporting, surely_equal
+from foveal.ops.exported import larger, surely_equal
 
 _FINEST = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
 
 
 def _planes(tokens: Float[Tensor, "b n c"], grid: tuple[int, int]) -> Float[Tensor, "b c rows columns"]:
     return tokens.unflatten(1, grid).permute(0, 3, 1, 2)
-
-
-def _larger(a: Any, b: Any) -> Any:
-    """torch 2.9 cannot compile sym_max of plain numbers."""
-    return torch.sym_max(a, b) if is_exporting() else max(a, b)
 
 
 def _resized(planes: Tensor, size: Sequence[int]) -> Tensor:
@@ -89,7 +84,7 @@ class PyramidDecoder(nn.Module):
             parts = []
             if self.detail is not None and factor == self.factors[0] and all(side >= 4 for side in images.shape[2:]):
                 parts.append(self.detail(images.contiguous(memory_format=torch.channels_last)))
-                size = tuple(map(_larger, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]
+                size = tuple(map(larger, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]
             members = zip(self.laterals, layers, self.factors, strict=True)
             parts += [lateral(tokens, grid) for lateral, tokens, own in members if own == factor]
             above = None if above is None else _resized(above, size)

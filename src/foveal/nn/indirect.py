@@ -13,7 +13,7 @@ from foveal.nn.heads import check_heads, join_heads, split_heads, wide_dtype
 from foveal.nn.inputs import check_padding, check_sequence, require_tensor
 from foveal.nn.options import checks_options
 from foveal.nn.padding import spelt_out
-from foveal.ops.exported import is_exporting
+from foveal.ops.exported import is_exporting, larger
 
 BiasKind = Literal["mlp", "identity", "none"]
 
@@ -164,7 +164,7 @@ class IndirectAttention(nn.Module):
                     raise ConfigError(
                         f"{name} must be floating-point, not bool. A mask goes in key_mask and value_mask."
                     )
-        full = queries.shape[0], self.num_heads, queries.shape[1], torch.sym_max(keys.shape[1], values.shape[1])
+        full = queries.shape[0], self.num_heads, queries.shape[1], larger(keys.shape[1], values.shape[1])
         if offsets is not None and self.offset_bias is None:
             raise ConfigError('This layer has offset_bias="none", so it reads no offsets. Leave them out.')
         if offsets is not None and offsets.shape != (full[2:] if offsets.ndim == 2 else (full[0], *full[2:])):
@@ -196,7 +196,7 @@ def pair_up(
     value_padding: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
-    slots: Any = torch.sym_max(keys.shape[1], values.shape[1])
+    slots: Any = larger(keys.shape[1], values.shape[1])
     padded, real = [], []
     sides = ("key_mask", keys, key_mask, key_padding), ("value_mask", values, value_mask, value_padding)
     for name, x, mask, padding in sides:

@@ -13,6 +13,7 @@ from foveal.nn.heads import join_heads, split_heads
 from foveal.nn.indirect import BiasKind, IndirectAttention, pair_up
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.options import checks_options
+from foveal.ops.exported import larger
 
 
 def sine_code(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
@@ -167,7 +168,7 @@ class IndirectDecoder(nn.Module):
             check_sequence(name, x, dim, self.norm)
         if (batch := keys.shape[0]) != values.shape[0]:
             raise ConfigError(f"keys and values must have one batch; got {batch} and {len(values)}.")
-        slots = torch.sym_max(keys.shape[1], values.shape[1])
+        slots = larger(keys.shape[1], values.shape[1])
         if self.positions is not None and slots > len(self.positions):
             raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
         if places is None:

@@ -87,7 +87,7 @@ def _checked(tensors: dict[str, Tensor], length: int, branching: int, *, mmap: b
     if branching < 2 or width < 2 or width % 2 or rows * width > 2**40:
         raise ValueError("its sizes are out of range")
     layout = Layout.fitting(length, length, branching)
-    if rows != layout.offsets[-1]:
+    if rows != layout.offsets()[-1]:
         raise ValueError("its table does not fit its length")
 
     def take(name: str, dtypes: Sequence[torch.dtype], *shape: int, needed: bool = False) -> Any:

@@ -112,7 +112,7 @@ def filled_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree
     leaves, mask = levels[0].nodes
     like = leaves.new_empty(0, dtype=autocast_dtype(leaves))
     tree = blank_tree(layout, len(leaves), 2 * leaves.shape[2], like, masked=mask is not None)
-    for offset, (_, (vectors, valid)) in zip(layout.offsets, levels, strict=False):
+    for offset, (_, (vectors, valid)) in zip(layout.offsets(), levels, strict=False):
         for start in range(0, vectors.shape[1], _CHUNK):
             part = slice(start, min(start + _CHUNK, vectors.shape[1]))
             nodes = Nodes(vectors[:, part], None if valid is None else valid[:, part])
@@ -124,8 +124,9 @@ def filled_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree
 
 def joined_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree:
     """The same with nothing written in place, for gradients and for tracing."""
-    offsets, vectors, valid = layout.offsets, [], []
-    for start, end, (_, nodes) in zip(offsets, offsets[1:], levels, strict=False):
+    offsets, vectors, valid = layout.offsets(), [], []
+    for level, (_, nodes) in enumerate(levels):
+        start, end = offsets[level], offsets[level + 1]
         missing = end - start - nodes.vectors.shape[1]
         vectors.append(F.pad(nodes.vectors, (0, 0, 0, missing)) if missing else nodes.vectors)
         valid += [] if nodes.valid is None else [F.pad(nodes.valid, (0, missing))]

@@ -42,7 +42,7 @@ def blank_tree(layout: Layout, batch: int, width: int, like: Tensor, *, masked: 
 
     A query touches a new page on every level, so a large table asks for huge pages, of which few are needed.
     """
-    rows = layout.offsets[-1]
+    rows = layout.offsets()[-1]
     size = batch * rows * width * like.element_size()
     with torch.inference_mode(False):
         if like.device.type == "cpu" and size >= _HUGE_PAGE and hasattr(mapping, "MADV_HUGEPAGE"):
@@ -57,7 +57,7 @@ def blank_tree(layout: Layout, batch: int, width: int, like: Tensor, *, masked: 
 
 def _copied(old: Tree, layout: Layout, *, masked: bool) -> Tree:
     new = blank_tree(layout, len(old.table), old.table.shape[2], old.table, masked=masked)
-    for size, source, target in zip(old.layout.sizes, old.layout.offsets, layout.offsets, strict=False):
+    for size, source, target in zip(old.layout.sizes(), old.layout.offsets(), layout.offsets(), strict=False):
         new.table[:, target : target + size] = old.table[:, source : source + size]
         if new.valid is not None:
             new.valid[:, target : target + size] = True if old.valid is None else old.valid[:, source : source + size]
@@ -123,7 +123,7 @@ class TreeMemory:
 
     @property
     def tokens_read(self) -> int:
-        return self._tree.layout.most_read
+        return self._tree.layout.most_read()
 
     def to(self, device: torch.device | str) -> "TreeMemory":
         """A copy on a device, which shares nothing with this memory."""
@@ -182,7 +182,7 @@ class TreeMemory:
                 layout = Layout.fitting(length, 2 * length, self._branching)
                 tree = _copied(tree, layout, masked=masked)
             grown = TreeMemory(tree._replace(layout=layout), self._branching, waiting=waiting)
-            placed = zip(levels, layout.offsets, strict=False)
+            placed = zip(levels, layout.offsets(), strict=False)
             undo = [_write(tree, patch._replace(start=patch.start + offset)) for patch, offset in placed]
             if shared:
                 grown._users, self._users, self._difference = self._users, (), (grown, undo)

@@ -25,7 +25,7 @@ class TreeSample(NamedTuple):
 
 def gumbel_factors(queries: Tensor, layout: Layout) -> Float[Tensor, "b steps branching m"]:
     """exp(Gumbel noise). The greatest product of it and the policy is a draw from the policy."""
-    shape = len(queries), len(layout.sizes) - 1, layout.branching, queries.shape[1]
+    shape = len(queries), len(layout.sizes()) - 1, layout.branching, queries.shape[1]
     return -1 / rows.rand(*shape, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
 
 

@@ -1,6 +1,7 @@
 """What the ops' forms for export share. There a length is a symbol, which no Python loop or test may read."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ def surely_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy.
 
     return all(statically_known_true(size == other) for size, other in zip(sizes, others, strict=True))
+
+
+def larger(a: Any, b: Any) -> Any:
+    """Of two sizes, without fixing either in an export. torch 2.9 cannot compile sym_max of plain numbers."""
+    return torch.sym_max(a, b) if is_exporting() else max(a, b)
 
 
 def recur(

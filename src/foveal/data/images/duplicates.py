@@ -41,7 +41,8 @@ def find_copies(facts: Iterable[ImageFacts]) -> Copies:
     lookalikes = 0
     for strictness in (1, 0.5, 0.25, 0):
         first, second = pairs[(distance < strictness) & unsettled[pairs[:, 0]]].T
-        graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(digests), len(digests)))
+        ends = first.astype(np.int32), second.astype(np.int32)  # SciPy 1.11 gives nonsense for wider ones.
+        graph = coo_array((np.ones(len(first)), ends), shape=(len(digests), len(digests)))
         component = connected_components(graph, directed=False)[1]
         settled = unsettled & (np.bincount(component)[component] <= MAX_VERSIONS)
         names: dict[int, str] = {}

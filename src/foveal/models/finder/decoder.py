@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from foveal.models.finder.backbones import Pictures
 from foveal.nn.indirect import IndirectAttention
 from foveal.nn.indirect_decoder import SelfAttention, sine_code
+from foveal.ops.exported import larger
 
 Fusion = Literal["indirect", "double", "misaligned"]
 RARE = -math.log(99)  # The logit of a probability of 0.01.
@@ -139,7 +140,7 @@ class Decoder(nn.Module):
             for layer in self.fusing:
                 x = layer(x, 0.0, asked, asked, example.filled().flatten(1), None)
             return x, x, target.filled().flatten(1), (target.data.shape[1], target.data.shape[2])
-        grid: list[Any] = [torch.sym_max(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2)]
+        grid: list[Any] = [larger(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2)]
         rows, columns = grid
         sides, real = [], [side.filled(rows, columns) for side in (example, target)]
         for side, own, padding in zip((example, target), real, self.padding, strict=True):

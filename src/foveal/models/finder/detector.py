@@ -88,7 +88,8 @@ class IADETR(Model):
         """`boxes` are corners in `examples`, as shares. With `contrast`, the states are pre-training's vectors."""
         found = self.search(self.see(targets), self.clue(examples, boxes))
         if contrast and self.head_contrast:
-            return found._replace(layers=[x._replace(states=self.head_contrast(x.states)) for x in found.layers])
+            layers = [Stage(x.logits, x.boxes, self.head_contrast(x.states)) for x in found.layers]
+            return Detections(layers, found.proposals, found.ordinary)
         return found
 
     def canvas(self, example: bool = False) -> int:

@@ -134,7 +134,7 @@ class OwlOpening(nn.Module):
     def weighed(self, stage: Stage) -> Stage:
         """A match must also be an object. The second logit says if it is, and learns from every class."""
         unlikely = F.logsigmoid(stage.logits[..., 1:].detach()).where(stage.logits[..., 1:] > NEVER / 2, 0)
-        return stage._replace(logits=stage.logits + F.pad(2 * _QUICKER * self.head_weights[-1] * unlikely, (0, 1)))
+        return Stage(stage.logits + F.pad(2 * _QUICKER * self.head_weights[-1] * unlikely, (0, 1)), *stage[1:])
 
     def _content(self, described: Tensor) -> Tensor:
         return self.content(self.dropout(described) * 4)

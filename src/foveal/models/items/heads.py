@@ -51,7 +51,7 @@ class WholeHead(nn.Module):
         self.fc = nn.Linear(_MLP_WIDTH if hidden else width, num_classes)
 
     def forward(self, encoding: Encoding) -> Answers:
-        x, tokens = self.norm(encoding.pooled), encoding.tokens
+        x, tokens = self.norm(encoding.summary.mean(1)), encoding.tokens
         if self.token_norm is not None:
             x = torch.cat([x, self.token_norm(_POOLS[self.pool](tokens)).flatten(1)], 1)
         if self.pair:

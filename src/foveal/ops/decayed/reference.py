@@ -42,7 +42,9 @@ def decayed_attention(
     The queries are those of the last m tokens. Only the first `lengths` keys of a sample are read; at least one.
     """
 
-    def attend(tile: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, start: int) -> Tensor:
+    def attend(
+        tile: Tensor, k: Tensor, v: Tensor, clock: "Tensor | None", start: int
+    ) -> Tensor:  # Quoted for torch 2.9.
         if causal and tile is not q:
             end = start + tile.shape[2]
             k, v, clock = k[:, :, :end], v[:, :, :end], None if clock is None else clock[..., :end]

@@ -35,7 +35,7 @@ def answer(queries: Tensor, tree: Tree, num_heads: int, *maps: Tensor) -> Tensor
 
 def _outputs(queries: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     (batch, count, _), (*layout, heads) = queries.shape, rest[-1]
-    levels = len(Layout(*layout).sizes)
+    levels = len(Layout(*layout).sizes())
     return (
         queries.new_empty(queries.shape),
         queries.new_empty(batch, heads, levels, layout[2], count),

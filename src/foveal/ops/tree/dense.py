@@ -47,7 +47,7 @@ def weights_over_leaves(reading: Reading, tree: Tree) -> Float[Tensor, "b h m n"
     real = weights.new_ones(len(weights), layout.length) if tree.valid is None else tree.valid[:, : layout.length]
     shares = weights.new_zeros(*weights.shape[:2], weights.shape[4], layout.length)
     met = layout.children(reading.path)
-    for level, size in enumerate(layout.sizes):
+    for level, size in enumerate(layout.sizes()):
         span = layout.branching**level
         nodes = weights.new_zeros(*shares.shape[:3], size + layout.branching)
         nodes = nodes.scatter(

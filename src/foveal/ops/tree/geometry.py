@@ -58,10 +58,10 @@ def node_boxes(coords: Float[Tensor, "b n axes"], mask: Tensor | None, layout: L
     """From the leaves' coordinates, in their order."""
     count = coords.new_ones(*coords.shape[:2], 1) if mask is None else mask[..., None].to(coords.dtype)
     corners, levels = torch.cat([coords, -coords], 2).where(count > 0, torch.inf), []
-    for _ in layout.sizes:
+    for _ in layout.sizes():
         corners, count = in_groups(corners, layout.branching, torch.inf), in_groups(count, layout.branching)
         low, high = corners.where(count > 0, 0).unflatten(3, (2, coords.shape[2])).unbind(3)
         levels.append(torch.cat([low, -high, count.clamp(min=1).log()], 3).flatten(1, 2))
         corners, count = corners.amin(2), count.sum(2)
     boxes = torch.cat(levels, 1)
-    return F.pad(boxes, (0, 0, 0, layout.offsets[-1] - boxes.shape[1]))
+    return F.pad(boxes, (0, 0, 0, layout.offsets()[-1] - boxes.shape[1]))

@@ -18,7 +18,8 @@ def level_sizes(length: int, branching: int) -> list[int]:
 class Layout(NamedTuple):
     """Levels follow one another from the leaves up, each in whole groups of siblings, with room for `capacity` leaves.
 
-    Node j has the children j·b to j·b + b - 1. Only the root and the nodes on the right edge can have fewer.
+    Node j has the children j·b to j·b + b - 1. Only the root and the nodes on the right edge can have fewer. It has no
+    properties, since torch 2.9 cannot compile those of a named tuple.
     """
 
     length: int
@@ -29,11 +30,9 @@ class Layout(NamedTuple):
     def fitting(cls, length: int, capacity: int, branching: int) -> "Layout":
         return cls(length, max(1, capacity), min(branching, max(2, capacity)))
 
-    @property
     def sizes(self) -> list[int]:
         return level_sizes(self.length, self.branching)
 
-    @property
     def offsets(self) -> list[int]:
         """The first row of each level, and then the number of rows."""
         offsets = [0]
@@ -41,10 +40,9 @@ class Layout(NamedTuple):
             offsets.append(offsets[-1] + size + -size % self.branching)
         return offsets
 
-    @property
     def most_read(self) -> int:
         """The most nodes that one query attends to."""
-        sizes = self.sizes
+        sizes = self.sizes()
         return (self.branching - 1) * (len(sizes) - 1) + sizes[-1]
 
     def children(self, path: Int[Tensor, "b steps m"]) -> Int[Tensor, "b levels branching m"]:
@@ -58,4 +56,4 @@ class Layout(NamedTuple):
     def rows(self, path: Int[Tensor, "b steps m"]) -> Int[Tensor, "b levels branching m"]:
         """The same nodes as rows of the table."""
         met = self.children(path).unbind(1)
-        return torch.stack([x + first for x, first in zip(met, self.offsets[: len(met)][::-1], strict=True)], 1)
+        return torch.stack([x + first for x, first in zip(met, self.offsets()[: len(met)][::-1], strict=True)], 1)

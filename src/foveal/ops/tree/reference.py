@@ -71,9 +71,9 @@ def descend(
     layout, dim, wide = tree.layout, queries.shape[2], torch.promote_types(queries.dtype, torch.float32)
     heads = queries.to(wide).unflatten(2, (num_heads, -1))[:, None] * (dim // num_heads) ** -0.5
     node = queries.new_zeros(queries.shape[:2], dtype=torch.long)
-    each, offsets = torch.arange(layout.branching, device=node.device)[:, None], layout.offsets
+    each, offsets = torch.arange(layout.branching, device=node.device)[:, None], layout.offsets()
     met, path = [], [node[:, None][:, :0]]
-    for step, (level, size) in enumerate(reversed(list(enumerate(layout.sizes)))):
+    for step, (level, size) in enumerate(reversed(list(enumerate(layout.sizes())))):
         children = node[:, None] * layout.branching + each
         rows = children + offsets[level]
         keys = _pick_columns(tree.table, rows, slice(dim)).unflatten(3, (num_heads, -1))
@@ -93,7 +93,7 @@ def descend(
 
 def opened(path: Int[Tensor, "b steps m"], branching: int) -> Bool[Tensor, "b levels branching m"]:
     each = torch.arange(branching, device=path.device)[:, None]
-    return F.pad(path, (0, 0, 0, 1), value=-1)[:, :, None] == each
+    return torch.cat([path, path.new_full((path.shape[0], 1, path.shape[2]), -1)], 1)[:, :, None] == each
 
 
 def final_weights(
