@@ -102,7 +102,7 @@ def test_from_a_server_a_stopped_run_ends_as_an_unbroken_one(colours, tmp_path, 
             with pytest.raises(KeyboardInterrupt):
                 foveal.train(url, out=tmp_path / "broken", resume=True, input=own, **options)
         with pytest.raises(DatasetError, match="not those that"):
-            foveal.train(url.replace("02", "01"), out=tmp_path / "broken", resume=True, quiet=True)
+            foveal.train(url.replace("..02", "..01"), out=tmp_path / "broken", resume=True, quiet=True)
     foveal.train(colours / "train-*.tar", out=tmp_path / "broken", resume=True, quiet=True)
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     scores = foveal.load(whole).evaluate(colours / "train-*.tar", quiet=True)
