@@ -111,6 +111,19 @@ class AdaptedViT(Classifier):
         """Before training: start the prompts as patch tokens of these images, and scale them to each block."""
         self.trunk.calibrate(images)
 
+    def backbone(self) -> Backbone:
+        """The one that this model runs, to build another model on."""
+        return Backbone(self.trunk.vit, self._spec["backbone"]["name"], self.pretrained_cfg, False)
+
+    def backbone_size(self) -> int:
+        return sum(weight.numel() for weight in self.trunk.vit.parameters())
+
+    def without_prompts(self) -> "AdaptedViT":
+        """A model with a new head that shares this one's backbone. Fine-tuning has no prompts, and keeps its name."""
+        options = {"pool": "patch_mean" if self.global_pool == "prompt_mean" else self.global_pool}
+        name = "finetune" if self.method == "finetune" else "linear"
+        return _assemble(self.backbone(), {**self.describe(), "name": name, "options": options})
+
     def own_state(self) -> dict[str, Tensor]:
         whole = self.method == "finetune"
         return {key: x for key, x in self.state_dict().items() if whole or not key.startswith("trunk.vit.")}

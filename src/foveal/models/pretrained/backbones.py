@@ -23,6 +23,14 @@ class Backbone(NamedTuple):
     pretrained_cfg: dict[str, Any]  # With timm's keys, and "fit".
     is_mae: bool
 
+    @property
+    def stride(self) -> int:
+        return self.vit.shape.patch_size
+
+    @property
+    def takes_prompts(self) -> bool:
+        return True
+
 
 Source = str | os.PathLike[str] | nn.Module | Backbone
 

@@ -10,7 +10,6 @@ from foveal.config import TrainConfig
 from foveal.data.images.image_set import ImageSet
 from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
 from foveal.models.pretrained.probe import PENALTIES, fit_heads
-from foveal.models.pretrained.prompted import PromptedViT
 from foveal.nn.prompts import GatedPrompts
 from foveal.runs.console import Console
 from foveal.runs.images import heads
@@ -44,9 +43,7 @@ def prepare(
 
     The probe's test score is taken now, while the backbone is surely as it came. It steers nothing.
     """
-    trunk = model.trunk
-    plain = PromptedViT(trunk.vit, None, pool="patch_mean" if trunk.pool == "prompt_mean" else trunk.pool)
-    features = heads.extract(plain, sets, "Features for the linear probe", console)
+    features = heads.extract(model.without_prompts().trunk, sets, "Features for the linear probe", console)
     balance = bool(config.input.balance)
     probe = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
     scores = probe.scores(task.labels)
@@ -64,7 +61,7 @@ def prepare(
 
 
 def calibrate(model: AdaptedViT, train: ImageSet) -> None:
-    model.calibrate(_spread_over(train, _CALIBRATION_IMAGES).to(model.trunk.vit.prefix))
+    model.calibrate(_spread_over(train, _CALIBRATION_IMAGES).to(next(model.parameters())))
 
 
 @dataclass(frozen=True)
@@ -123,12 +120,12 @@ def account(model: AdaptedViT, validation: ImageSet, probe: Any, *, refitted: bo
         "method": model.method,
         "backbone": model.describe()["backbone"]["name"],
         "parameters": {
-            "backbone": count_parameters(model.trunk.vit),
+            "backbone": model.backbone_size(),
             "method": count_parameters(prompts) if prompts else 0,
             "head": count_parameters(model.head),
             "trained": count_parameters(model, trained=True),
         },
-        "forgetting": model.forgetting(inputs.to(model.trunk.vit.prefix)) if prompts else None,
+        "forgetting": model.forgetting(inputs.to(next(model.parameters()))) if prompts else None,
         "selection": prompts.selection() if isinstance(prompts, GatedPrompts) else None,
         "refitted": refitted,
         "probe": probe,

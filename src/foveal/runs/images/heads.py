@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from foveal.data.images.image_set import ImageSet
 from foveal.errors import ModelError
 from foveal.models.pretrained.probe import PENALTIES, WHITENINGS, Features, Head, fit_heads
-from foveal.models.pretrained.prompted import PromptedViT
 from foveal.parallel import world
 from foveal.runs.console import Console
 from foveal.tasks.classify import Classification, Outcome, outcome_of, score, summary
@@ -30,8 +29,8 @@ class Fitted(NamedTuple):
 
 
 @torch.no_grad()
-def extract(trunk: PromptedViT, sets: dict[str, ImageSet], title: str, console: Console) -> dict[str, Features]:
-    like, was_training, features = trunk.vit.prefix, trunk.training, {}
+def extract(trunk: Any, sets: dict[str, ImageSet], title: str, console: Console) -> dict[str, Features]:
+    like, was_training, features = next(trunk.parameters()), trunk.training, {}
     trunk.eval()
     everyone = world.current()
     with console.counting(title, sum(map(len, sets.values()))) as advance:

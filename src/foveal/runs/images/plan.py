@@ -119,7 +119,7 @@ def _for_backbone(
 ) -> TrainConfig:
     size, adapt, seen = config.image_size, config.adapt, 5000 if device.type == "cpu" else 20_000
     if backbone:
-        patch = backbone.vit.shape.patch_size
+        patch = backbone.stride
         most = _CPU_PATCHES * patch if device.type == "cpu" else 224
         size = size or _natural_size(facts, min(most, _FEWEST_PATCHES * patch), most)
         assert isinstance(size, tuple)

@@ -77,7 +77,7 @@ def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: t
     config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
     preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
     if backbone and METHODS[name] and not config.adapt.paper:
-        window = window_size(preprocessing, config.augment.window, side := backbone.vit.shape.patch_size)
+        window = window_size(preprocessing, config.augment.window, side := backbone.stride)
         config = replace(config, arch={"trained_patches": math.prod(window or [0]) // side**2, **config.arch})
     model = _new_model(config, data.classes, init, backbone)
     if isinstance(model, AdaptedViT):
@@ -115,7 +115,7 @@ def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, back
     old.set_input_size(config.image_size)
     spec = {**old.describe(), "options": {**old.describe()["options"], **config.arch}}
     if isinstance(old, AdaptedViT):
-        model = build(spec, Backbone(old.trunk.vit, spec["backbone"]["name"], old.pretrained_cfg, False))
+        model = build(spec, old.backbone())
     else:
         model = build({key: value for key, value in spec.items() if key != "global_pool"})
     if folder.shapes(old) != folder.shapes(model):
