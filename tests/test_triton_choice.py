@@ -76,6 +76,45 @@ def test_a_trial_that_fails_during_compilation_leaves_the_kernel_out_of_the_grap
     assert "triton" not in code
 
 
+def shifted(x):
+    """The same values, at an address and with strides that are not multiples of 16."""
+    return x if x is None else torch.cat([x[..., :1], x], -1)[..., 1:]
+
+
+@needs_triton
+@pytest.mark.parametrize("move", [lambda x: x, shifted], ids=["dense", "sliced"])
+@pytest.mark.parametrize("width", [16, 19, 24, 48])
+@pytest.mark.parametrize("name", OPS)
+def test_a_call_runs_the_code_that_was_tried(launches, monkeypatch, name, width, move):
+    """Triton compiles a variant for each set of types, constants, and multiples of 16 among addresses and numbers."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    def launch(kernel, grid, device, *arguments, **options):
+        bind = create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
+        bound, variant, _ = bind(*arguments, **options)
+        # One stride of an odd width is never a multiple of 16, and then the others make no difference.
+        variant = [
+            x for x, value in zip(variant, bound.values(), strict=True) if width % 16 == 0 or type(value) is not tuple
+        ]
+        launches.append((kernel.__name__, repr(variant), repr(options), bound.get("width")))
+
+    op, inputs = {
+        "scan": (foveal.ops.selective_scan, cases.scan_inputs((2, 300, width, width))),
+        "bidirectional": (bidirectional_attention, cases.exchange_inputs((2, 3, 9, 700, width), masked=True)),
+        "decayed": (lambda *x: [cases.decayed(*x)], cases.decayed_inputs((2, 3, 5, 7, width), padded=True)),
+    }[name]
+    monkeypatch.setattr(gpu, "launch", launch)
+    monkeypatch.setattr(gpu_choice, "TORCH_FIRST", frozenset())
+    monkeypatch.setattr(trial, "largest_error", lambda *_: 0.0)
+    op(*inputs)
+    tried = set(launches[: -{"scan": 2, "bidirectional": 2, "decayed": 1}[name]])
+    launches.clear()
+    trial.results(lambda *x: op(*map(move, x)), inputs, CPU)
+    assert set(launches) == tried
+
+
 def test_no_trial_runs_during_graph_capture(launches, monkeypatch):
     monkeypatch.setattr(trial, "_capturing", lambda _: True)
     op, inputs = cases.small_call("scan", CPU)

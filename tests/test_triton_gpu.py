@@ -10,6 +10,7 @@ from torch import bfloat16, float16, float32
 import foveal
 from foveal.ops import bidirectional_attention, gpu_choice, trial
 from foveal.ops.backend import checkpoint
+from foveal.ops.bidirectional import triton as exchange
 from foveal.runs.measuring.bench import bench
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -49,9 +50,14 @@ def test_bidirectional_attention(sizes, dtype, options):
     cases.check_exchange(CUDA, sizes, dtype, **options)
 
 
-@pytest.mark.parametrize(("latents", "width"), [(256, 32), (64, 128)])
-def test_the_most_latents(latents, width):
-    cases.check_exchange(CUDA, (2, 2, latents, 500, width), bfloat16)
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("both", [True, False], ids=["bidirectional", "one-sided"])
+@pytest.mark.parametrize(("latents", "width"), [*cases.EXPOSED, (256, 16), (32, 64)])
+def test_the_shapes_that_hoppers_race_could_reach(latents, width, both, dtype, monkeypatch):
+    """Enough programs to load the GPU, several times over. The shape that is still refused runs too."""
+    monkeypatch.setattr(exchange, "triton_runs", lambda *_: True)
+    first, *others = (cases.check_exchange(CUDA, (16, 6, latents, 2000, width), dtype, both=both) for _ in range(3))
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
 
 
 @every_type

@@ -73,6 +73,7 @@ def test_the_scan_keeps_the_digits_of_small_steps(interpret):
         ((1, 1, 1, 1, 1), float32, {}),
         ((1, 1, 70, 33, 24), float16, {}),
         ((1, 1, 40, 33, 40), float16, {}),
+        ((1, 1, 40, 33, 70), float16, {}),
         ((2, 1, 16, 65, 16), bfloat16, {"masked": True}),
         ((1, 1, 16, 64, 16), float16, {"both": False}),
     ],
@@ -108,7 +109,7 @@ def test_opcheck_and_second_derivatives(interpret, name):
 
 def trials_pass(device):
     variants = {
-        "scan": (float32, bfloat16, 4, True),
+        "scan": (float32, bfloat16, 4, True, 32),
         "bidirectional": (float32, 16, 16, True),
         "one-sided": (float16, 16, 16, False),
     }

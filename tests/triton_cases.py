@@ -12,6 +12,8 @@ from foveal.ops.scan import scan
 from foveal.ops.trial import largest_error, results
 
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# Latents and widths whose products are of both kinds on Hopper, where loads that run ahead meet a race.
+EXPOSED = [(128, 64), (128, 32), (128, 16), (64, 64), (64, 128), (256, 32)]
 
 
 def relaid(x, layout):

@@ -1,5 +1,6 @@
 """Triton: whether it can run here, and how tensors reach its kernels. It is imported on first need."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -92,6 +93,11 @@ def padded(size: int, least: int = 16) -> int:
     return least
 
 
+def exact(size: int) -> int:
+    """A plain number, even of a symbolic size."""
+    return operator.index(size)
+
+
 def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
@@ -111,6 +117,21 @@ def require(like: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], *
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:
     """A tensor as the kernels take it. It is copied only if its last axis is not dense."""
     return None if x is None else (x := native.unit_stride(x), *x.stride()[:-1])
+
+
+def strided_input(x: Tensor | None) -> tuple[Any, ...] | None:
+    """Triton compiles other code where addresses and strides are multiples of 16. A slice in which that does not
+    follow from the last axis' length is copied, so that a call runs the code that its trial did."""
+    if x is not None:
+        whole = all(stride % 16 == 0 for stride in x.stride()[:-1])
+        if x.data_ptr() % 16 or whole != (x.shape[-1] % 16 == 0):
+            x = x.clone(memory_format=torch.contiguous_format)
+    return strided(x)
+
+
+def dense_input(x: Tensor) -> Tensor:
+    """Likewise, for a tensor that a kernel takes without strides."""
+    return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:

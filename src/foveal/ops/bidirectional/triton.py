@@ -15,7 +15,7 @@ from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
 _MOST_NUMBERS, _MOST_IN_FLOAT32, _MOST_WIDTH = 8192, 2048, 128
 _BUSY = 1536  # Programs that fill a large GPU a few times over.
 _FEWEST_TILES = 4  # Of a part. Fewer do not repay the joining.
-_JOINED_ROWS = 16
+_JOINED_ROWS, _WGMMA_ROWS = 16, 64
 
 
 def _outruns_fused(r_tokens: Tensor, mask: Tensor | None) -> bool:
@@ -33,13 +33,15 @@ def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: 
         return False
     latents, width, too_large = gpu.padded(r_latents.shape[2]), gpu.padded(r_latents.shape[3]), None
     most = _MOST_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MOST_NUMBERS
-    # With 128 latents of width 64, Triton 3.6 on an H200 gave a wrong gradient of r_latents. We do not know why.
+    # 128 latents of width 64 met the race that `_stages` avoids. They stay refused until the cure has run on a GPU.
     if width > _MOST_WIDTH or latents * max(width, 32) > most or (latents > 64 and width > 32):
         too_large = (
             "The Triton kernel takes up to 256 latents in heads of width 32, or 64 of width 128; in float32, "
             "64 of width 32, 32 of width 64 or 16 of width 128."
         )
-    return triton_runs(form, r_latents, too_large, (r_latents.dtype, latents, width, mask is not None))
+    return triton_runs(
+        form, r_latents, too_large, (r_latents.dtype, latents, gpu.exact(r_latents.shape[3]), mask is not None)
+    )
 
 
 def exchange(*inputs: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -52,12 +54,24 @@ def _plan(r_latents: Tensor, r_tokens: Tensor, *, backward: bool) -> tuple[int, 
     rows, columns, wide = gpu.padded(latents), gpu.padded(width), r_latents.dtype == torch.float32
     small = rows * max(columns, 32) <= 2048
     tile = 64 if small and not (wide and (backward or columns > 32)) else 32
-    tile = 16 if rows > 128 or (wide and columns > 64) else tile
+    if rows > 128 or (columns > 64 and (wide or (backward and rows > 32))):
+        tile = 16  # So that every shape fits the 99 KB of shared memory that sm_86 and sm_89 give a program.
     parts = max(1, min(_BUSY // (batch * heads), gpu.blocks(tokens, tile) // _FEWEST_TILES))
     span = gpu.blocks(tokens, tile * parts) * tile
     options = {"LATENTS": rows, "TILE": tile, "WIDTH": columns, "PRECISION": gpu.precision(r_latents.dtype)}
-    options |= {"num_warps": 4 if small else 8, "num_stages": 1 if wide and backward else 2 if wide else 3}
+    options |= {"num_warps": 4 if small else 8, "num_stages": _stages(rows, tile, wide, backward)}
     return gpu.blocks(tokens, span), (width**-0.5, heads, latents, tokens, span, width), options
+
+
+def _stages(rows: int, tile: int, wide: bool, backward: bool) -> int:
+    """How far loads run ahead of the products. With 1 they do not, and nothing is copied asynchronously.
+
+    On Hopper a product with 64 rows or more is an asynchronous wgmma, and a smaller one is not. A tile that feeds both
+    kinds gets a buffer too few, and Triton 3.6 to 3.8 then start to refill it while a wgmma may still be reading it.
+    """
+    if (rows < _WGMMA_ROWS) != (tile < _WGMMA_ROWS) or (wide and backward):
+        return 1
+    return 2 if wide else 3
 
 
 def _parts(like: Tensor, count: int) -> Tensor:
@@ -72,7 +86,7 @@ def _inputs(*inputs: Any) -> list[Any]:
     gpu.require(like, like.shape, gpu.DTYPES, *tensors[:2])
     gpu.require(like, (batch, heads, tokens, width), gpu.DTYPES, *tensors[2:])
     gpu.require(like, (batch, tokens), (torch.bool,), mask)
-    return [*map(gpu.strided, tensors), None if mask is None else mask.contiguous().view(torch.uint8)]
+    return [*map(gpu.strided_input, tensors), None if mask is None else gpu.dense_input(mask).view(torch.uint8)]
 
 
 def _forward(
@@ -106,9 +120,10 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     gpu.require(r_latents, r_latents.shape[:3], gpu.FLOAT32, log_sum)
     count, sizes, options = _plan(r_latents, r_tokens, backward=True)
     parts = _parts(r_latents, count), _parts(r_latents, count) if both else None
-    rest = g_latents, g_tokens if both else None, grads[0], grads[1] if both else None, *grads[2:], *parts
+    given = *saved, gpu.strided_input(g_latents), gpu.strided_input(g_tokens if both else None)
+    rest = grads[0], grads[1] if both else None, *grads[2:], *parts
     grid = batch * heads, count
-    gpu.launch(triton_kernels.backward, grid, r_latents.device, *saved, *map(gpu.strided, rest), *sizes, **options)
+    gpu.launch(triton_kernels.backward, grid, r_latents.device, *given, *map(gpu.strided, rest), *sizes, **options)
     for grad, part in zip(grads, parts, strict=False):
         if count > 1 and part is not None:
             grad.copy_(part.sum(1).view(grad.shape))

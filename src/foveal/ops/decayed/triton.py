@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.ops import gpu, native, trial
+from foveal.ops import gpu, trial
 from foveal.ops.decayed import op
 from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
 
@@ -17,7 +17,7 @@ def chosen(q: Tensor, v: Tensor, clock: Tensor | None, lengths: Tensor | None) -
     form: Form = "decayed without a clock" if clock is None else "decayed"
     if not (triton_wanted(form, v) and q.numel()):
         return False
-    width = gpu.padded(v.shape[3])
+    width = gpu.exact(v.shape[3])
     too_large = f"The Triton kernel takes heads up to width {_MOST_WIDTH}." if width > _MOST_WIDTH else None
     return triton_runs(form, v, too_large, (v.dtype, width, lengths is not None))
 
@@ -35,6 +35,7 @@ def _launch(kernel: Any, owned: Tensor, inputs: Any, causal: bool, *others: Any,
     rows = 32 if wide and backward and columns > 64 else 64
     tile = 32 if wide or backward or columns > 64 else 64
     options = {"ROWS": rows, "TILE": tile, "WIDTH": columns, "PRECISION": gpu.precision(q.dtype)}
+    # Where loads run ahead, every product has 64 rows, so Hopper's race of mixed products cannot arise.
     options |= {"num_warps": 4, "num_stages": 1 if wide else 3 if columns <= 64 else 2}
     sizes = width**-0.5, heads, queries, k.shape[2], int(causal), width
     grid = (batch * heads * gpu.blocks(owned.shape[2], rows),)
@@ -48,7 +49,8 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, lengths: Tens
     gpu.require(q, (batch, heads, keys, width), (q.dtype,), k, v)
     gpu.require(q, (batch, heads, keys), gpu.FLOAT32, clock)
     gpu.require(q, (batch,), (torch.int64, torch.int32), lengths)
-    return [*map(gpu.strided, (q, k, v)), *native.dense(clock, lengths)]
+    dense = clock, None if lengths is None else lengths.long()
+    return [*map(gpu.strided_input, (q, k, v)), *(None if x is None else gpu.dense_input(x) for x in dense)]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -68,7 +70,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, timed = _inputs(*tensors), None if tensors[3] is None else d_clock
     gpu.require(dq, dq.shape, gpu.DTYPES, out, grad)
     gpu.require(dq, dq.shape[:3], gpu.FLOAT32, log_sum)
-    shared = log_sum.contiguous(), gpu.strided(grad), log_sum.new_empty(log_sum.shape)
+    shared = log_sum.contiguous(), gpu.strided_input(grad), log_sum.new_empty(log_sum.shape)
     others = gpu.strided(out), *shared, gpu.strided(dq), timed
     _launch(triton_kernels.backward_queries, dq, inputs, causal, *others, backward=True)
     others = *shared, gpu.strided(dk), gpu.strided(dv), timed

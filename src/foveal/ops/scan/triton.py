@@ -21,9 +21,10 @@ _SHORTEST = 128  # Tokens of a segment. Fewer do not repay the extra launch.
 def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
     if not (triton_wanted("scan", u) and u.numel() and A.numel()):
         return False
-    states = gpu.padded(A.shape[1], 4)
+    states = gpu.exact(A.shape[1])
+    channels = 1 if A.shape[0] == 1 else 2 * _STRIP if A.shape[0] % 16 == 0 else 2 * _STRIP - 3  # Triton's three cases.
     too_large = f"The Triton scan takes up to {_MOST_STATES} states." if states > _MOST_STATES else None
-    return triton_runs("scan", u, too_large, (u.dtype, _readable(delta.dtype), states, scale is not None))
+    return triton_runs("scan", u, too_large, (u.dtype, _readable(delta.dtype), states, scale is not None, channels))
 
 
 def scan(u: Tensor, delta: Tensor, *rest: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
@@ -45,7 +46,7 @@ class _Plan:
         # Segments are each walked twice, so two would gain nothing.
         span = length if wanted < 3 else max(_SHORTEST, gpu.blocks(length, wanted))
         span = gpu.blocks(length if 2 * span >= length else span, _GROUP) * _GROUP
-        self.segments, self.A = gpu.blocks(length, span), A.contiguous()
+        self.segments, self.A = gpu.blocks(length, span), gpu.dense_input(A)
         self.sizes = 1.0 if scale is None else float(scale), length, span, channels
         self.options = {"STATES": states, "PADDED": width, "STRIP": _STRIP}
         self.options |= {"SOFTPLUS": scale is not None, "num_warps": max(1, width // 16), "num_stages": 1}
@@ -85,8 +86,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     u, delta, A, B, C, state, scale, keep = arguments
     _check(u, delta, A, B, C, state)
     (y, last, borders), plan = _outputs(*arguments), _Plan(u, A, scale)
-    u, delta, B, C = map(gpu.strided, (u, delta, B, C))
-    given = last if state is None else state.contiguous(), *plan.summaries(u, delta, B, backward=False)
+    u, delta, B, C = map(gpu.strided_input, (u, delta, B, C))
+    given = last if state is None else gpu.dense_input(state), *plan.summaries(u, delta, B, backward=False)
     written = y, last, borders if keep else last
     plan.launch(triton_kernels.forward, u, delta, plan.A, B, C, *given, *written, int(state is not None), int(keep))
     return y, last, borders
@@ -103,8 +104,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     du, d_delta = u.new_empty(u.shape), delta.new_empty(u.shape)
     dA, d_first = (A.new_empty(rows, *A.shape) for rows in (plan.batch * plan.segments, plan.batch * has_state))
     dB, dC = (A.new_empty(plan.batch, plan.strips, *B.shape[1:]) for _ in range(2))
-    u, delta, B, C, g_y = map(gpu.strided, (u, delta, B, C, g_y))
-    given = borders.contiguous(), g_y, dA if g_last is None else g_last.contiguous()
+    u, delta, B, C, g_y = map(gpu.strided_input, (u, delta, B, C, g_y))
+    given = borders.contiguous(), g_y, dA if g_last is None else gpu.dense_input(g_last)
     summaries = plan.summaries(g_y, delta, C, backward=True)
     written = du, d_delta, dA, dB, dC, d_first if has_state else dA
     flags = int(has_state), int(g_last is not None)
@@ -115,10 +116,12 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 forward, backward = op.define("triton_scan", _forward, _backward, _outputs, gpu.DEVICES)
 
 
-def _case(random: torch.Generator, dtype: torch.dtype, step_dtype: torch.dtype, states: int, soft: bool) -> trial.Case:
+def _case(
+    random: torch.Generator, dtype: torch.dtype, step_dtype: torch.dtype, states: int, soft: bool, channels: int
+) -> trial.Case:
     """Three segments, of which the last ends within a group."""
     draw, tokens, scale = partial(torch.randn, generator=random), (2, 2 * _SHORTEST + 3), 0.5 if soft else None
-    u, delta, A = draw(*tokens, 2 * _STRIP), draw(*tokens, 2 * _STRIP) - 4, -draw(2 * _STRIP, states).exp()
+    u, delta, A = draw(*tokens, channels), draw(*tokens, channels) - 4, -draw(channels, states).exp()
     inputs = u.to(dtype), (delta if soft else delta.exp()).to(step_dtype), A, *draw(2, *tokens, states)
     return trial.Case(partial(scan, scale=scale), partial(op.plain, scale=scale), [*inputs, draw(2, *A.shape)])
 
