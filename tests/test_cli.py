@@ -48,11 +48,11 @@ def test_one_broken_image_does_not_cost_the_other_predictions(cli, run, stripes,
 def test_no_file_is_replaced_unasked(cli, run, stripes, tmp_path):
     (tmp_path / "config.json").write_text("mine")
     assert "config.json would be lost" in cli("train", stripes, "--out", ".", status=2).err
-    command = "predict", run.folder, stripes / "test", "--out", "config.json"
+    command = "predict", run.folder, stripes / "test", "--out", "answers.json"
+    cli(*command)
     assert "--overwrite" in cli(*command, status=2).err
-    assert (tmp_path / "config.json").read_text() == "mine"
     cli(*command, "--overwrite")
-    assert json.loads((tmp_path / "config.json").read_text()) == foveal.load(run).predict(stripes / "test")
+    assert json.loads((tmp_path / "answers.json").read_text()) == foveal.load(run).predict(stripes / "test")
 
 
 def test_eval_counts_the_images_that_chose_the_model(cli, run, stripes, tmp_path):

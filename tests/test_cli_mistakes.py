@@ -190,7 +190,7 @@ train photos --out runs/bixt | --overwrite
 demo --out runs/bixt | another --out
 predict runs/bixt a.png --out new | .csv
 predict runs/bixt a.png --out new.csv --json | .jsonl
-predict runs/bixt a.png --out sites.csv | --overwrite
+predict runs/bixt a.png --out sites.csv | would be lost
 predict runs/bixt a.png --out folder.csv --overwrite | is a folder
 predict runs/bixt a.png --out a.png/new.csv | not a folder
 predict runs/bixt a.png --out {"x" * 300}.csv | Check the path

@@ -207,10 +207,13 @@ def test_a_model_that_cannot_be_traced_is_a_clear_error():
 
 
 def test_files_are_replaced_only_when_asked(run, trivial, tmp_path):
-    (tmp_path / "model.pt2.json").write_text("mine")
-    with pytest.raises(ModelError, match=r"model.pt2.json exists already.*--overwrite"):
-        foveal.export(run, format="pt2", out=tmp_path)
+    (tmp_path / "mine.pt2.json").write_text("mine")
+    with pytest.raises(ModelError, match=r"mine.pt2.json exists already, and is not an export"):
+        foveal.export(run, out=tmp_path / "mine.pt2", overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    foveal.export(run, format="pt2", out=tmp_path)
+    with pytest.raises(ModelError, match=r"model.pt2 exists already.*--overwrite"):
+        foveal.export(run, format="pt2", out=tmp_path)
     (file,) = foveal.export(run, out=tmp_path / "model.pt2", overwrite=True)
     assert json.loads(file.description.read_bytes())["format"] == "pt2"
 

@@ -118,7 +118,7 @@ def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monk
     predictor, asked = foveal.load(run, device="cpu"), table(2000, 8)
     randomised(predictor.model).calibration.fill_(1.3)
     asked.loc[3, "x"] = np.nan
-    (written,) = export(predictor, out=tmp_path / "zinc.onnx")
+    (written,) = export(predictor, out=tmp_path / "zinc.onnx", include_rows=True)
     facts = json.loads(written.description.read_bytes())
 
     def numbers(column):

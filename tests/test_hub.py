@@ -3,10 +3,12 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download
+from saved_folders import CASES, ROOT, answers
 
 import foveal
 from foveal.errors import ModelError
@@ -55,7 +57,7 @@ def hub(run, tmp_path, monkeypatch):
         assert file_download.hf_hub_url("owner/stripes", "config.json").startswith(address)  # Never the real hub.
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.chdir(tmp_path)
-        yield SimpleNamespace(asked=asked)
+        yield SimpleNamespace(asked=asked, repositories=repositories)
         server.shutdown()
 
 
@@ -70,6 +72,14 @@ def test_a_name_gives_the_model_also_offline_afterwards(name, hub, run, stripes,
 
 def test_eval_knows_what_a_hub_model_was_trained_on(hub, stripes):
     assert foveal.load("owner/stripes").evaluate(stripes, split="train", quiet=True)["seen_in_training"] > 0
+
+
+def test_a_published_model_brings_the_backbone_that_was_copied_into_it(hub, tmp_path):
+    source, case = ROOT / "models/prompts", CASES["prompts"]
+    public = foveal.export(source, format="folder", out=tmp_path / "public", backbone=case.options["backbone"])[0].path
+    files = filter(Path.is_file, public.rglob("*"))
+    hub.repositories["owner/public"] = {path.relative_to(public).as_posix(): path.read_bytes() for path in files}
+    assert answers("prompts", foveal.load("owner/public")) == answers("prompts", foveal.load(public))
 
 
 def test_a_wrong_name_says_why(hub, tmp_path):

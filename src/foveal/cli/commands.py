@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import foveal
 from foveal.cli import process, scores
 from foveal.cli.comparing import compare
-from foveal.cli.destinations import check_folder
+from foveal.cli.destinations import check_folder, require_replaceable, write_receipt
 from foveal.cli.explaining import explain
 from foveal.cli.finding import find
 from foveal.cli.opening import check_model, open_model, reading
@@ -80,17 +81,37 @@ def export(model: str, device: str = "cpu", **arguments: Any) -> None:
     check_model(model)
     if "out" in arguments:
         check_folder(Path(arguments["out"]).parent)
-    to_stderr("Tracing the model, and checking the result. A deep model takes a few minutes.")
-    for path, description, error in foveal.export(model, **arguments):
-        size = path.stat().st_size / 1e6
-        to_stdout(f"Wrote {path} ({size:,.1f} MB) and {description.name}. Relative error: {error:.1e}")
+    from foveal.runs.exporting.export import RowsError
+
+    as_folder = arguments.get("format") == "folder"
+    if not as_folder:
+        to_stderr("Tracing the model, and checking the result. A deep model takes a few minutes.")
+    try:
+        written = foveal.export(model, **arguments)
+    except RowsError as error:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise
+        to_stderr(f"{error.reason} Include them? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise ConfigError("Nothing was written, since a table's model cannot answer without its rows.") from None
+        written = foveal.export(model, **arguments, include_rows=True)
+    for path, description, difference in written:
+        size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) / 1e6
+        rest = "" if as_folder else f" and {description.name}. Relative error: {difference:.1e}"
+        to_stdout(f"Wrote {path} ({size:,.1f} MB){rest}")
 
 
 def listops(out: str, **arguments: Any) -> None:
     from foveal.data.texts import write_listops
 
+    paths = [Path(out, f"basic_{split}.tsv") for split in ("train", "val", "test")]  # The published files' names too.
+    for path in paths:
+        require_replaceable(path, "folder")
     to_stderr("Writing ListOps. The full set takes 700 MB.")
-    to_stdout(f"Data: {write_listops(out, **arguments)}")
+    folder = write_listops(out, **arguments)
+    for path in filter(Path.exists, paths):
+        write_receipt(path)
+    to_stdout(f"Data: {folder}")
 
 
 def models(as_json: bool = False) -> None:

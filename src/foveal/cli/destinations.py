@@ -1,37 +1,82 @@
-"""Where results go. Each place is checked before the work, and no name steers a file out of its folder."""
+"""Where results go. Each place is checked before the work, and no name steers a file out of its folder.
+
+Only an earlier result is ever replaced, so no mistake in `--out` costs an input or a label.
+"""
 
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
 
+from foveal.cli import provenance
 from foveal.errors import ConfigError
 
 LISTINGS = ".csv", ".jsonl", ".json"
 _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
+_LABELLED_POINTS = ".ply", ".pcd", ".xyz", ".pts", ".seg", ".labels", ".npy", ".npz"
 _LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending and a mark while it is written.
 
 
-def write(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes) -> None:
     from foveal.runs.storage.files import write_bytes  # It loads torch.
 
     write_bytes(path, content)
 
 
-def check_file(out: str, endings: Sequence[str], inputs: Iterable[str], *, overwrite: bool) -> None:
+def write_listing(path: Path, content: bytes) -> None:
+    """The receipt comes first and covers both versions, so that a kill leaves a file that it knows."""
+    require_replaceable(path)  # Again, since the work may have taken hours.
+    _write(provenance.receipt_of(path), provenance.receipt(content, *[path] * path.exists()))
+    _write(path, content)
+
+
+def write_receipt(path: Path) -> None:
+    """For a result that is written already."""
+    _write(provenance.receipt_of(path), provenance.receipt(path))
+
+
+def write_picture(path: Path, content: bytes) -> None:
+    _write(path, provenance.signed(content))
+
+
+def write_with_preview(path: Path, content: bytes, preview: Path, picture: bytes) -> None:
+    """In this order, a kill never leaves a file without the preview that vouches for it."""
+    path.unlink(missing_ok=True)
+    _write(preview, provenance.signed(picture, content))
+    _write(path, content)
+
+
+def require_replaceable(path: Path, flag: str = "--out") -> None:
+    if not provenance.is_replaceable(path):
+        raise ConfigError(
+            f"{path} is not an earlier result of foveal's, or has been changed since, and would be lost. "
+            f"Choose another {flag}."
+        )
+
+
+def is_among(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> bool:
+    return path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs)
+
+
+def check_file(out: str, endings: Sequence[str], inputs: Iterable[str]) -> None:
     path = Path(out)
     if path.suffix.lower() not in endings:
         raise ConfigError(f"--out must end in {', '.join(endings[:-1])} or {endings[-1]}; got {out}.")
     if path.is_dir():
         raise ConfigError(f"{out} is a folder. Give --out a file's name.")
-    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
+    if is_among(path, inputs):
         raise ConfigError(f"{out} is also an input, and would be lost. Choose another --out.")
     if path.name.lower() in _OF_A_MODEL and (path.parent / "model.safetensors").exists():
         raise ConfigError(f"{out} is a part of the model in {path.parent}. Choose another --out.")
-    if os.path.lexists(path) and not overwrite:
-        raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
+    require_replaceable(path)
     check_folder(path.parent)
+
+
+def require_new(out: str, *, overwrite: bool) -> None:
+    """The last check, so that its advice is sure to work."""
+    if os.path.lexists(out) and not overwrite:
+        raise ConfigError(f"{out} already exists. Choose another --out, or pass --overwrite to replace it.")
 
 
 def check_folder(folder: Path, flag: str = "--out") -> None:
@@ -57,9 +102,10 @@ def _cut(name: str, size: int) -> str:
 class Names:
     """Hands out each name in a folder once, even where the file system ignores case and the form of accents."""
 
-    def __init__(self, folder: Path, *, keep_existing: bool = False) -> None:
+    def __init__(self, folder: Path, *, keep: Callable[[Path], bool] | None = None) -> None:
+        """`keep` says which of the files there hold on to their names."""
         self.folder = folder
-        self._taken = {_key(path.name) for path in folder.glob("*")} if keep_existing else set()
+        self._taken = {_key(path.name) for path in folder.glob("*") if keep(path)} if keep else set()
         self._numbers: dict[str, Iterator[int]] = {}
 
     def take(self, stems: Sequence[str], *endings: str) -> list[Path]:
@@ -78,18 +124,30 @@ def _key(name: str) -> str:
 class Mirror:
     """Where an input's masks or images go: under its own name, and its place in the folder that was given.
 
-    Each comes with a picture. Unless the user `named` the folder, a file with no such picture is never replaced: a data
-    set's own masks are often in a folder called masks too.
+    Results never go among other images or labelled points, where they would replace ground truth or pass for it.
     """
 
-    def __init__(self, folder: Path, inputs: Sequence[str], *, overwrite: bool, named: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        inputs: Sequence[str],
+        *,
+        overwrite: bool,
+        is_truth: Callable[[Path], bool] = lambda _: False,
+    ) -> None:
+        """`is_truth` knows the earlier results that have been trained on since."""
         check_folder(folder)
-        self.folder, self._names, self._named = folder, Names(folder), named
+        self.folder, self._names, self._is_truth = folder, Names(folder), is_truth
         self._roots = {path for name in inputs if (path := Path(name)).is_dir()}
         self._inputs, real = {Path(os.path.realpath(name)) for name in inputs}, folder.resolve()
         for path in self._inputs:
             if real.is_relative_to(path) or real == path.parent:
                 raise self._mixed_up(path)
+        if foreign := next(self._foreign(folder, self._roots), None):
+            raise ConfigError(
+                f"{foreign} is not an earlier result of foveal's, or has been changed or trained on since. It would "
+                "be lost, or mixed up with predictions. Choose another --out."
+            )
         if not overwrite and folder.exists() and any(folder.iterdir()):
             raise ConfigError(
                 f"{folder} is not an empty folder. Choose another --out, or pass --overwrite to write into it."
@@ -104,9 +162,22 @@ class Mirror:
         for real in (path.resolve() for path in paths if path.exists()):
             if not self._inputs.isdisjoint((real, *real.parents)):
                 raise self._mixed_up(real)
-        if not self._named and paths[0].exists() and not paths[-1].exists():
-            raise ConfigError(f"{paths[0]} is no earlier prediction, and would be lost. Give --out another folder.")
+        for path in paths:
+            require_replaceable(path)
         return paths
+
+    def _foreign(self, folder: Path, mirrored: Iterable[Path]) -> Iterator[Path]:
+        """In this folder, and in those below it that results can go to."""
+        from foveal.data.files import is_hidden, is_image_name
+
+        for path in sorted(folder.glob("*")):
+            if is_hidden(path.name):
+                continue
+            if path.is_dir():
+                if below := [inside for root in mirrored if (inside := root / path.name).is_dir()]:
+                    yield from self._foreign(path, below)
+            elif is_image_name(path.name) or path.suffix.lower() in _LABELLED_POINTS:
+                yield from [path] * (not provenance.is_replaceable(path) or self._is_truth(path))
 
     def _mixed_up(self, path: Path) -> ConfigError:
         return ConfigError(

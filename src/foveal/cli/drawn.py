@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from foveal.cli.answers import Answers, Result
-from foveal.cli.destinations import Mirror, write
+from foveal.cli.destinations import Mirror, write_with_preview
 from foveal.cli.output import csv_file, picture_file, tabbed
 from foveal.data.text import counted
 
@@ -34,8 +34,8 @@ def of(
 def _masks(predictor: Any, predictions: Iterator[tuple[Any, Result]], names: Mirror) -> Iterator[Result]:
     for source, result in predictions:
         mask, shown = names.take(result["input"], ".png", "-overlay.jpg")
-        write(mask, predictor._encoded(result["mask"]))
-        write(shown, picture_file(predictor.overlay(source, result["mask"]), "JPEG"))
+        picture = picture_file(predictor.overlay(source, result["mask"]), "JPEG")
+        write_with_preview(mask, predictor._encoded(result["mask"]), shown, picture)
         yield {**result, "mask": str(mask), "overlay": str(shown)}
 
 
@@ -51,9 +51,10 @@ def _clouds(predictor: Any, predictions: Iterator[tuple[Any, Result]], names: Mi
     for item, result in predictions:
         mask, shown = names.take(result["input"], ".ply", "-overlay.png")
         points, labels = item.values[:, :3], result["mask"]
-        write(mask, write_labelled_ply(points, labels, np.asarray(as_rgb([*colours, 0x808080]))[labels]))
+        cloud = write_labelled_ply(points, labels, np.asarray(as_rgb([*colours, 0x808080]))[labels])
         key = list(result["shares"]), [colours[predictor.classes.index(name)] for name in result["shares"]]
-        write(shown, picture_file(with_legend(cloud_picture(points, labels, colours, side=640), *key)))
+        picture = picture_file(with_legend(cloud_picture(points, labels, colours, side=640), *key))
+        write_with_preview(mask, cloud, shown, picture)
         yield {**result, "mask": str(mask), "overlay": str(shown)}
 
 
@@ -65,8 +66,7 @@ def _mask_line(result: Result) -> str:
 def _completed(predictions: Iterator[Result], names: Mirror) -> Iterator[Result]:
     for result in predictions:
         image, overview = names.take(result["input"], ".png", "-overview.png")
-        write(image, picture_file(result["image"]))
-        write(overview, picture_file(_overview(result)))
+        write_with_preview(image, picture_file(result["image"]), overview, picture_file(_overview(result)))
         files = {"input": result["input"], "image": str(image), "overview": str(overview)}
         yield files | {"given": int(result["given"].sum()), "rmse": result["rmse"]}
 

@@ -7,7 +7,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from foveal.cli.destinations import check_folder, stem_of, write
+from foveal.cli import provenance
+from foveal.cli.destinations import check_folder, is_among, stem_of, write_picture
 from foveal.cli.opening import item_sources, open_model, reading, reads_items, table_queries
 from foveal.cli.output import one_line, picture_file, to_stderr, to_stdout
 from foveal.errors import ConfigError
@@ -28,20 +29,22 @@ def explain(
     with reading(model, predictor, inputs):
         stem, pictures = draw(predictor, *inputs, **options)
     files = {ending: picture_file(picture) for ending, picture in pictures.items()}
-    stem = stem if overwrite else _free(Path(out), stem, files)
+    stem = _free(Path(out), stem, files, inputs, overwrite)
     for ending, content in files.items():
-        write(path := Path(out, stem + ending), content)
+        write_picture(path := Path(out, stem + ending), content)
         to_stdout(one_line(path))
         if scores := pictures[ending].info.get("over_focus"):
             known = (f"{name.replace('_', ' ')} {x:.2f}" for name, x in scores.items() if not math.isnan(x))
             to_stderr(f"  over-focus: {', '.join(known) or 'too few patches to say'}")
 
 
-def _free(folder: Path, stem: str, files: Mapping[str, bytes]) -> str:
-    """Another input or model may have had this name. Only the same picture is written again."""
+def _free(folder: Path, stem: str, files: Mapping[str, bytes], inputs: Sequence[str], overwrite: bool) -> str:
+    """Another input or model may have had this name. Without `overwrite`, only the same picture is written again."""
 
     def is_free(path: Path, content: bytes) -> bool:
-        return not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content)
+        if overwrite:
+            return provenance.is_replaceable(path) and not is_among(path, inputs)
+        return not os.path.lexists(path) or (path.is_file() and path.read_bytes() == provenance.signed(content))
 
     stems = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(x for x in stems if all(is_free(folder / (x + end), content) for end, content in files.items()))

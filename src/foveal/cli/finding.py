@@ -10,8 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import values
-from foveal.cli.destinations import LISTINGS, Names, check_file, check_folder, stem_of, write
+from foveal.cli import provenance, values
+from foveal.cli.destinations import (
+    LISTINGS,
+    Names,
+    check_file,
+    check_folder,
+    require_new,
+    stem_of,
+    write_listing,
+    write_picture,
+)
 from foveal.cli.opening import is_model
 from foveal.cli.output import csv_file, json_file, json_line, one_line, picture_file, print_json, to_stderr, to_stdout
 from foveal.data.text import counted, printable
@@ -55,22 +64,24 @@ def find(
     if model := next(filter(is_model, images), None):
         raise ConfigError(f"{model} is a model, and find takes the images first. Give it as --model {model}.")
     if out is not None:
-        check_file(out, LISTINGS, images, overwrite=overwrite)
-    names = None if draw is None else _picture_names(Path(draw), images, overwrite)
+        check_file(out, LISTINGS, images)
+        require_new(out, overwrite=overwrite)
+    examples = [example_from(text) for text in example]
+    names = None if draw is None else _picture_names(Path(draw), images, examples, overwrite)
     from foveal.runs.finding.find import finds
 
     done: list[Found] = []
     try:
-        for found in finds([example_from(text) for text in example], images, **options):
+        for found in finds(examples, images, **options):
             done.append(found)
             print_json(_record(found)) if as_json else to_stdout(_words(found))
             if names:
                 folder, stem = stem_of(found.input)
                 (path,) = names.take([stem, f"{folder}-{stem}"], "-found.jpg")
-                write(path, picture_file(found.draw(), "JPEG", subsampling=0))
+                write_picture(path, picture_file(found.draw(), "JPEG", subsampling=0))
     finally:  # An unreadable image, or Ctrl-C, does not cost the results so far.
         if done and out is not None:
-            write(Path(out), _file(done, Path(out).name.lower()))
+            write_listing(Path(out), _file(done, Path(out).name.lower()))
         if done:
             saved = [f" Wrote {out}."] * (out is not None) + [f" The pictures are in {draw}."] * (draw is not None)
             holding = sum(len(found) > 0 for found in done)
@@ -78,14 +89,19 @@ def find(
             to_stderr(f"Found {sum(map(len, done)):,} in {holding:,} of {counted(len(done), 'image')}.{''.join(saved)}")
 
 
-def _picture_names(folder: Path, images: Sequence[str], overwrite: bool) -> Names:
+def _picture_names(folder: Path, images: Sequence[str], examples: Sequence[Example], overwrite: bool) -> Names:
     check_folder(folder, "--draw")
     real = folder.resolve()
     if any(real.is_relative_to(os.path.realpath(source)) for source in images):
         raise ConfigError(
             f"--draw {folder} lies among the images to search, where a later search would find it. Choose another."
         )
-    return Names(folder, keep_existing=not overwrite)
+    read = {Path(os.path.realpath(source)) for source in (*images, *(str(example.image) for example in examples))}
+
+    def keep(path: Path) -> bool:
+        return not overwrite or not provenance.is_replaceable(path) or not read.isdisjoint((real, path.resolve()))
+
+    return Names(folder, keep=keep)
 
 
 def _rows(found: Found) -> list[tuple[str, float, list[float]]]:

@@ -147,7 +147,7 @@ def _predict(add: Add) -> None:
     _model(add)
     add("inputs", "INPUT", "Files, folders, patterns such as new/*.jpg, or for a table a query: x=1.5,y=2.", nargs="*")
     add("--out", "PATH", "A .csv, .jsonl or .json file. Masks and images go in a folder: masks/ or completed/.")
-    add("--overwrite", None, "Replace the files in --out.")
+    add("--overwrite", None, "Replace earlier results in --out. No other file is ever replaced.")
     _json(add)
     _skip(add)
     add("--top-k", "N", "Give this many answers for each. Default: 1 label, or 10 matches.")
@@ -169,7 +169,7 @@ def _find(add: Add) -> None:
     add("--threshold", "X", "The least score, from 0 to 1. Default: the model's own.")
     add("--draw", "DIR", "Write each image with its boxes into this folder.")
     add("--out", "FILE", "Write the results to a .csv, .jsonl, .json or .coco.json file.")
-    add("--overwrite", None, "Replace the file in --out, and pictures of the same names.")
+    add("--overwrite", None, "Replace earlier results in --out and --draw. No other file is ever replaced.")
     _json(add)
     _skip(add)
     add("--tile", "N", "The smallest tile of a large image, in pixels; 0 for none. Default: 640, or the run's.")
@@ -185,7 +185,7 @@ def _explain(add: Add) -> None:
     add("--row", "N", "Which series, text or row of the file, counted from 1. Default: 1.")
     add("--layer", "N", "Counted from 0, and -1 is the last. Default: every layer.")
     add("--out", "DIR", "The folder for the pictures. Default: explain/.")
-    add("--overwrite", None, "Replace pictures of the same names, in place of numbering the new ones.")
+    add("--overwrite", None, "Replace earlier pictures of the same names, in place of numbering the new ones.")
     _reading(add)
 
 
@@ -212,9 +212,10 @@ def _import(add: Add) -> None:
 
 def _export(add: Add) -> None:
     _model(add)
-    add("--format", "onnx|pt2", "Default: by the ending of --out, or onnx.")
-    add("--out", "FILE", "Default: model.onnx or model.pt2, in the model folder.")
-    add("--overwrite", None, "Replace the file in --out.")
+    add("--format", "onnx|pt2|folder", "A folder is for publishing. Default: by the ending of --out, or onnx.")
+    add("--out", "PATH", "A file, or a folder. Default: model.onnx or model.pt2, in the model folder.")
+    add("--overwrite", None, "Replace an earlier export in --out.")
+    add("--include-rows", None, "For a table: let the export hold the training rows, without asking.")
     add("--length", "N", "For a tree whose data did not fix it: the most elements of an input.")
     add("--device", "cpu", "Export runs on the CPU, and its file on any device.")
     _loading(add)
@@ -232,7 +233,7 @@ def _listops(add: Add) -> None:
     add("--min-length", "N", "Each has more symbols than this. Default: 500.")
     add("--max-length", "N", "Each has fewer symbols than this. Default: 2000.")
     add("--seed", "N", "Default: 0.")
-    add("--overwrite", None, "Replace the files in DIR.")
+    add("--overwrite", None, "Replace the files that this command wrote in DIR.")
 
 
 def _bench(add: Add) -> None:
@@ -251,7 +252,7 @@ _COMMANDS: dict[str, tuple[str, str, Callable[[Add], None]]] = {
     "explain": ("MODEL INPUT", "Draw what a model looks at in an input.", _explain),
     "compare": ("RUN...", "Put runs side by side: scores, parameters, MACs and latency.", _compare),
     "import": ("CHECKPOINT NAME --out DIR", "Turn a published checkpoint into a model folder.", _import),
-    "export": ("MODEL", "Write a model for ONNX Runtime or torch.export, and check it.", _export),
+    "export": ("MODEL", "Write a model for ONNX Runtime, torch.export or publishing, and check it.", _export),
     "demo": ("[DATA]", "Train for about a minute, on digits or on your own images.", _demo),
     "listops": ("DIR", "Generate the ListOps task of the Long Range Arena.", _listops),
     "models": ("", "List the models, and what each is for.", _json),

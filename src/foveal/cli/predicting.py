@@ -1,11 +1,13 @@
 """`foveal predict`: where each task's answers go."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from foveal.cli import answers, drawn
-from foveal.cli.destinations import LISTINGS, Mirror, check_file, write
+from foveal.cli.destinations import LISTINGS, Mirror, check_file, require_new, write_listing
 from foveal.cli.opening import open_model, reading, reads_items
 from foveal.cli.output import json_file, json_line, to_stderr, write_stdout
 from foveal.data.text import counted
@@ -34,17 +36,28 @@ def predict(
     if predictor.task == "segment" and "top_k" in options:
         raise ConfigError("--top-k is for one label of the whole input. Leave it out.")
 
-    folder, named = None, out is not None
+    folder = None
     if predictor.task in _FOLDERS and kind != "series":
         folder, out = _folder_and_listing(out or _FOLDERS[predictor.task])
     if out is not None:
-        check_file(out, LISTINGS[as_json:], read, overwrite=overwrite)
+        check_file(out, LISTINGS[as_json:], read)
     with reading(model, predictor, inputs):
-        if folder is None:
-            found = answers.of(predictor, inputs, **options)
-        else:
-            found = drawn.of(predictor, inputs, Mirror(folder, inputs, overwrite=overwrite, named=named), **options)
+        names = None if folder is None else Mirror(folder, inputs, overwrite=overwrite, is_truth=_truth_of(predictor))
+        if out is not None:
+            require_new(out, overwrite=overwrite)
+        found = drawn.of(predictor, inputs, names, **options) if names else answers.of(predictor, inputs, **options)
         _deliver(found, out, folder, as_json)
+
+
+def _truth_of(predictor: Any) -> Callable[[Path], bool]:
+    from foveal.runs.evaluation import mark_of, read_record
+
+    @cache
+    def marks() -> set[str]:
+        with warnings.catch_warnings(action="ignore"):  # A missing record matters only to scores.
+            return set(read_record(predictor._path)["adopted"])
+
+    return lambda path: bool(marks()) and path.is_file() and mark_of(path) in marks()
 
 
 def _folder_and_listing(out: str) -> tuple[Path, str | None]:
@@ -69,6 +82,6 @@ def _deliver(found: answers.Answers, out: str | None, folder: Path | None, as_js
             suffix = Path(out).suffix.lower()
             # With --json, a file holds what would have been printed.
             lines = as_json or suffix == ".jsonl"
-            write(Path(out), found.csv(done) if suffix == ".csv" else json_file(done, lines=lines))
+            write_listing(Path(out), found.csv(done) if suffix == ".csv" else json_file(done, lines=lines))
         if count and (places := [str(place) for place in (folder, out) if place is not None]):
             to_stderr(f"Wrote {counted(count, found.noun)} to {', listed in '.join(places)}.")

@@ -24,7 +24,9 @@ def demo(
     elif any(os.path.exists(Path(out, name).expanduser()) for name in (folder.CONFIG, folder.RESUME)):
         raise ConfigError(f"{out} already holds a model. Choose another --out.")
     if data is None:
-        return train(write_digits(Path(out).expanduser() / "digits"), out=out, model="bixt", epochs=12, quiet=quiet)
+        if os.path.lexists(digits := Path(out).expanduser() / "digits"):
+            raise ConfigError(f"{digits} exists, and the demo would write its images there. Choose another --out.")
+        return train(write_digits(digits), out=out, model="bixt", epochs=12, quiet=quiet)
     try:
         return train(data, out=out, model="bixt", minutes=1, quiet=quiet)
     except FovealError as error:

@@ -1,5 +1,7 @@
 """What `eval` scores of any kind of data, so that a figure never quietly includes what the model was trained on."""
 
+import hashlib
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +30,7 @@ class Evaluation:
         self.model, self.record, self.skip_unreadable = model, read_record(model), skip_unreadable
         self.trained, self.held_out = set(self.record["train"]), set(self.record["val"])
         self.console, self.split, self.skipped, self.seen = Console(quiet), "all", 0, 0
+        self.blind = self.record[folder.PUBLISHED]
 
     def note(self, *notes: str) -> None:
         for note in notes:
@@ -87,13 +90,34 @@ class Evaluation:
         return labels
 
     def result(self, scores: Mapping[str, Any]) -> dict[str, Any]:
-        return {"split": self.split, "skipped": self.skipped, "seen_in_training": self.seen, **scores}
+        if self.blind:
+            self.note(
+                "A published model has no record of what it was trained on, so foveal cannot know whether any of "
+                "this data was. If it was, the score flatters the model."
+            )
+        seen = None if self.blind else self.seen
+        return {"split": self.split, "skipped": self.skipped, "seen_in_training": seen, **scores}
+
+
+def adopted(masks: Iterable[Path]) -> dict[str, list[str]]:
+    """For a run's record: the masks that `predict` wrote and that were trained on where they lie, as ground truth."""
+    marks = sorted(mark_of(path) for path in masks if path.with_name(f"{path.stem}-overlay.jpg").exists())
+    return {"adopted": marks} if marks else {}
+
+
+def mark_of(mask: Path) -> str:
+    """With its folder's name, since a later prediction elsewhere may have the same pixels."""
+    return hashlib.sha256(os.fsencode("/".join(mask.resolve().parts[-2:])) + mask.read_bytes()).hexdigest()[:16]
 
 
 def read_record(model: Path) -> dict[str, Any]:
     """The digests of what a model was trained and validated on, and the classes that it was not trained on."""
     path = folder.current(model, folder.SPLITS)
     record, config = files.read_json(path) if path.exists() else {}, folder.read_config(model)
+    if folder.PUBLISHED in config:  # It keeps the names of classes alone. A table's rows are their own record.
+        path = folder.current(model, folder.CONFIG)
+        with files.reading(path):
+            record = dict(config[folder.PUBLISHED]["record"])
     if "splits" in config and not path.exists():
         warnings.warn(
             f"{path} is missing, so what the model was trained on cannot be told from new data, and scores may "
@@ -103,7 +127,7 @@ def read_record(model: Path) -> dict[str, Any]:
     with files.reading(path):
         if path.exists() and "checksum" in config and config.get("splits") not in (None, folder.checksum(record)):
             raise ValueError("it was edited, or belongs to another run")
-        for key in ("train", "val", "untrained"):
+        for key in ("train", "val", "untrained", "adopted"):
             if not isinstance(names := record.setdefault(key, []), list) or not all(type(x) is str for x in names):
                 raise ValueError(f"its {key} is not a list of names")
         if "shards" in record:
@@ -111,4 +135,4 @@ def read_record(model: Path) -> dict[str, Any]:
             if not 0 <= shards["fraction"] < 1:
                 raise ValueError("its shards.fraction is not from 0 to 1")
             record["shards"] |= {key: shards[key] for key in ("fraction", "seed")}
-    return record
+    return record | {folder.PUBLISHED: folder.PUBLISHED in config and config["task"] != "regress"}

@@ -49,7 +49,9 @@ def load(
             raise ConfigError(
                 f"The model in {path} has no {key.replace('_', ' ')}. Leave out --{key.replace('_', '-')}."
             )
+    identity = folder.identity(path)
     loaded = getattr(import_module(f"foveal.runs.{module}"), name)(path, place, *(given[key] for key in taken))
+    loaded._identity, loaded._opened_with = identity, given  # For `export`.
     if (path / folder.RESUME).exists():
         warnings.warn(f"A run in {path} has not finished. This is the best model saved there so far.", stacklevel=2)
     return loaded

@@ -84,8 +84,7 @@ def save(
 
     with locked(path):
         publishing.tidy(path)
-        if not overwrite:
-            publishing.require_vacant(path)
+        publishing.require_room(path, overwrite=overwrite)
         publishing.stage(path, task, described, more, outdated=(RESUME, *publishing.OF_A_RUN))
         publishing.write_weights(path, model.own_state())
     return path

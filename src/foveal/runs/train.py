@@ -22,7 +22,7 @@ from foveal.runs.console import Console
 from foveal.runs.devices import choose_precision
 from foveal.runs.images.data import data_name
 from foveal.runs.run import Run, read_run
-from foveal.runs.storage import files, folder, publishing
+from foveal.runs.storage import exports, files, folder, publishing
 from foveal.runs.storage.hub import model_folder
 from foveal.runs.storage.lock import locked
 from foveal.runs.training.job import Job, led_run
@@ -116,12 +116,11 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
             f"To train it further, pass --init {out} and another --out."
         )
         return "finished"
-    if not overwrite:
-        publishing.require_vacant(out, resumable=True)
-        if resume:
-            console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
-    elif exports := sorted(path.name for path in out.glob("model*") if path.suffix in (".onnx", ".pt2")):
-        console.say(f"Note: {', '.join(exports)} in {out} will still be the earlier model. Export again afterwards.")
+    publishing.require_room(out, overwrite=overwrite, resumable=True)
+    if resume:
+        console.say(f"{out} holds nothing to resume, so this run starts from the beginning.")
+    if left := exports.undescribed(out):
+        console.say(f"Note: {', '.join(left)} in {out} is not known as an export, so it stays beside the new model.")
     return "new"
 
 

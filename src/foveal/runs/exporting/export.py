@@ -1,4 +1,4 @@
-"""A model of any family as files for ONNX Runtime or torch.export."""
+"""A model of any family as files for ONNX Runtime or torch.export, or as a folder to publish."""
 
 import copy
 import os
@@ -24,8 +24,9 @@ from foveal.nn import TreeCrossAttention
 from foveal.runs.exporting.checking import convert
 from foveal.runs.exporting.formats import FORMATS, require_onnx
 from foveal.runs.exporting.graph import Graph
+from foveal.runs.exporting.published import publish
 from foveal.runs.loading import load
-from foveal.runs.storage import files
+from foveal.runs.storage import exports, folder
 
 _FAMILIES: dict[str, tuple[type, ...]] = {
     "items": (ItemModel,),
@@ -41,12 +42,19 @@ class Exported(NamedTuple):
     error: float  # The largest difference from the model that the check found, relative to the largest output.
 
 
+class RowsError(ConfigError):
+    """An export would hold a table's rows, and nobody has agreed to that."""
+
+    reason = "A table's model answers from its training rows, so whoever gets the export can recover them."
+
+
 def export(
     model: Any,
     *,
-    format: Literal["onnx", "pt2"] | None = None,
+    format: Literal["onnx", "pt2", "folder"] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    include_rows: bool = False,
     length: int | None = None,
     backbone: Source | None = None,
     image_size: int | tuple[int, int] | None = None,
@@ -58,12 +66,16 @@ def export(
 
     Args:
         model: A model folder, a hub name, a run, what `foveal.load` returned, or a module that foveal made.
-        format: By default the ending of `out`, or onnx.
+        format: By default the ending of `out`, or onnx. With folder, `out` becomes a model folder that has only what
+            prediction needs, for publishing.
         out: A file, or a folder that exists. Default: the model's folder if it has one, or else the current folder.
+        overwrite: Replace an earlier export. No other file is ever replaced.
+        include_rows: Agree that the export of a table's model takes its training rows out of its folder.
         length: The most tokens that a tree's context may have, which fixes its height.
         backbone, image_size, text_encoder: As for `foveal.load`.
     """
     target = None if out is None else Path(checked(out, str, "out")).expanduser()
+    overwrite, include_rows = checked(overwrite, bool, "overwrite"), checked(include_rows, bool, "include_rows")
     chosen = _format(format, target)
     if chosen == "onnx":
         require_onnx()
@@ -73,8 +85,18 @@ def export(
     elif given := [key for key, value in loading.items() if value is not None]:
         raise ConfigError(f"{given[0]} applies to a model folder, and this model is open already. Leave it out.")
     target = _home(model) if target is None else target
-    target = target / f"model.{chosen}" if target.is_dir() else target
-    return write(graphs_of(model, length), target, overwrite=checked(overwrite, bool, "overwrite"))
+    if chosen != "folder" and target.is_dir():
+        target = target / f"model.{chosen}"
+    source = getattr(model, "_path", None)
+    at_home = chosen != "folder" and isinstance(source, Path) and target.parent.resolve() == source.resolve()
+    if getattr(model, "task", None) == "regress" and not (at_home or include_rows):
+        raise RowsError(f"{RowsError.reason} If they may be shared, pass --include-rows (include_rows=True in Python).")
+    if chosen == "folder":
+        if length is not None:
+            raise ConfigError("length is for ONNX and pt2. Leave it out.")
+        return [Exported(publish(model, target, overwrite=overwrite), target / folder.CONFIG, 0.0)]
+    identity = getattr(model, "_identity", None)
+    return write(graphs_of(model, length), target, overwrite=overwrite, identity=identity, at_home=at_home)
 
 
 def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
@@ -100,24 +122,45 @@ def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
     return graphs
 
 
-def write(graphs: Mapping[str, Graph], out: Path, *, overwrite: bool = False) -> list[Exported]:
-    """In the format that `out` ends in. No file is touched until all have passed their checks."""
+def write(
+    graphs: Mapping[str, Graph],
+    out: Path,
+    *,
+    overwrite: bool = False,
+    identity: str | None = None,
+    at_home: bool = False,
+) -> list[Exported]:
+    """In the format that `out` ends in. No file is touched until all have passed their checks.
+
+    `identity` is that of the saved model, and `at_home` says that `out` lies in its folder.
+    """
     paths = {key: out.with_name(f"{out.stem}.{key}{out.suffix}") if key else out for key in graphs}
-    beside = {key: path.with_name(f"{path.name}.json") for key, path in paths.items()}
-    for path in (*paths.values(), *beside.values()):
-        if path.is_dir() or (os.path.lexists(path) and not overwrite):
-            cure = "" if path.is_dir() else ", or pass --overwrite (overwrite=True in Python)"
-            raise ModelError(f"{path} exists already. Choose another --out{cure}.")
+    for path in paths.values():
+        exports.require_room(path, overwrite=overwrite)
     converted = {key: convert(graph, out.suffix[1:].lower())[:3] for key, graph in graphs.items()}
-    for key, (content, description, _) in converted.items():
-        files.write_bytes(paths[key], content)
-        files.write_json(beside[key], description)
-    return [Exported(paths[key], beside[key], error) for key, (*_, error) in converted.items()]
+
+    def outdated() -> bool:
+        return at_home and folder.identity(out.parent) != identity
+
+    if not outdated():
+        for key, (content, description, _) in converted.items():
+            exports.write(paths[key], content, description, identity)
+    if outdated():  # A run may save at any moment, and does not wait for an export.
+        exports.remove(out.parent, identity)
+        raise ModelError(
+            f"The model in {out.parent} has been replaced since it was opened. Export it again, and while it is "
+            "still training, give --out a place outside its folder."
+        )
+    return [Exported(paths[key], exports.beside(paths[key]), error) for key, (*_, error) in converted.items()]
 
 
 def _format(format: str | None, out: Path | None) -> str:
-    if format not in (None, *FORMATS):
-        raise ConfigError(f"format must be onnx or pt2; got {format!r}.")
+    if format not in (None, *FORMATS, "folder"):
+        raise ConfigError(f"format must be onnx or pt2, or folder; got {format!r}.")
+    if format == "folder":
+        if out is None:
+            raise ConfigError("--format folder writes a new model folder. Give its name as --out.")
+        return format
     if out is None or out.is_dir():
         return format or "onnx"
     allowed = [format] if format else list(FORMATS)

@@ -15,6 +15,7 @@ from foveal.errors import ConfigError
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.segmenter import Segmenter, build_segmenter, dense_options, made_dense
 from foveal.runs.console import Console
+from foveal.runs.evaluation import adopted
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.preparing import run_facts
 from foveal.runs.images.saved import Saved
@@ -73,7 +74,7 @@ def train_segmenter(job: Job) -> Run:
     described = {"preprocessing": asdict(frame), "classes": data.legend.classes}
     described |= {"segmenter": model.describe(), "legend": asdict(data.legend)}
     splits = {"train": data.run.digests("train"), "val": data.run.digests("val"), "untrained": []}
-    job.describe("segment", tower, config, described, splits=splits)
+    job.describe("segment", tower, config, described, splits=splits | adopted(data.masks.values()))
 
     scored = (2 * len(sets["val"]) + len(sets.get("test", ()))) * frame.height * frame.width
     closing = scored / 2 / (batches.batch_size * math.prod(batches.size))

@@ -10,7 +10,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +63,8 @@ def aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, *parts: bytes | memoryview) -> None:
+def write_bytes(path: Path, *parts: bytes | memoryview, renaming: AbstractContextManager[None] | None = None) -> None:
+    """`renaming` is entered round the step that replaces the file."""
     if not world.current().leads:
         return
     partial = aside(path)
@@ -74,7 +75,8 @@ def write_bytes(path: Path, *parts: bytes | memoryview) -> None:
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
-            rename(partial, path)
+            with renaming or nullcontext():
+                rename(partial, path)
         finally:
             with suppress(OSError):
                 partial.unlink()
@@ -103,7 +105,13 @@ def write_json(path: Path, data: Any) -> None:
     write_bytes(path, (json.dumps(data, indent=1, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], belongs_to: str = "") -> None:
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    belongs_to: str = "",
+    *,
+    renaming: AbstractContextManager[None] | None = None,
+) -> None:
     """As safetensors. That library's writers copy everything twice, or hide the cause of a failed write."""
     if not world.current().leads:
         return
@@ -115,7 +123,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], belongs_to: str = "
         header[key] = {"dtype": _TYPES[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    write_bytes(path, len(text).to_bytes(8, "little"), text, *map(_bytes_of, own.values()))
+    write_bytes(path, len(text).to_bytes(8, "little"), text, *map(_bytes_of, own.values()), renaming=renaming)
 
 
 def _bytes_of(x: Tensor) -> bytes | memoryview:

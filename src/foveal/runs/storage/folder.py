@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ CONFIG, WEIGHTS, CONTEXT = "config.json", "model.safetensors", "context.safetens
 METRICS, SCORES, SPLITS, REPORT = "metrics.jsonl", "scores.json", "splits.json", "report.html"
 RESUME, LOGS = "resume.safetensors", "logs"
 MAX_CONFIG_BYTES = 2**26
+PUBLISHED = "published"  # The entry of config.json that marks a folder from `export --format folder`.
 _TASKS = "classify", "segment", "regress", "query", "match", "detect", "complete"
 _KINDS = "clouds", "series", "text"  # A model of images or of a table names none.
 _IF_MEANT = f'If the change is meant, delete the line with "checksum" in {CONFIG}.'
@@ -41,6 +43,16 @@ def checksum(config: Mapping[str, Any], *left_out: str) -> str:
 def tie(config: Mapping[str, Any]) -> str:
     """What the tensors record of their description. How the run was carried out is no part of it."""
     return checksum(config, "training")
+
+
+def identity(folder: Path) -> str | None:
+    """Of the model in a folder, if any. It changes with the weights and with their description."""
+    if not (folder / WEIGHTS).exists():
+        return None
+    with suppress(ModelError):
+        if stamp := files.read_stamp(folder / WEIGHTS):
+            return checksum(stamp._asdict())
+    return "0" * 8
 
 
 def staged(path: Path) -> Path:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from foveal.errors import ModelError
-from foveal.runs.storage import files, folder
+from foveal.runs.storage import bundles, files, folder
 
 _NAME = re.compile(r"(?P<prefix>hf[-_]hub:)?(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
@@ -41,6 +41,8 @@ def _downloaded(name: str, revision: str | None) -> Path:
         raise ModelError(f"{name} on the hub is not a foveal model. A pretrained ViT goes in `train --backbone`.")
     commit = path.name  # So that all the files are of one version.
     for file in (folder.WEIGHTS, *[folder.CONTEXT] * (config.get("task") == "regress")):
+        hf_hub_download(name, file, revision=commit)
+    for file in bundles.listed(config):
         hf_hub_download(name, file, revision=commit)
     with suppress(errors.EntryNotFoundError):  # With it, `eval` knows what the model was trained on.
         hf_hub_download(name, folder.SPLITS, revision=commit)

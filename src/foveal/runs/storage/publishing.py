@@ -4,6 +4,7 @@ The files that describe a model are staged under hidden names. Renaming its weig
 replaces the old model, and the staged files follow. If a kill comes between, `folder.current` finds them.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,35 +15,50 @@ from torch import Tensor
 from foveal.errors import ModelError
 from foveal.models.base import Model
 from foveal.parallel import world
-from foveal.runs.storage import files, folder
+from foveal.runs.storage import exports, files, folder
 from foveal.runs.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged
 from foveal.runs.training.state import steps_saved
 
 OF_A_RUN = SCORES, REPORT, METRICS, SPLITS, CONTEXT
 _STAGED = (RESUME, *OF_A_RUN, CONFIG)  # The description moves last, since it shows that others may still wait.
 _EARLIER = f".{RESUME}.earlier"  # A stopped run's state, while the run that overwrites it has no model yet.
+_DIGEST = re.compile("[0-9a-f]{16,}")
 
 
-def require_vacant(out: Path, *, resumable: bool = False) -> None:
-    """A run that never took a step, perhaps for want of memory, does not count."""
-    present = [name for name in (*_STAGED, WEIGHTS) if (out / name).exists()]
-    if present == [RESUME] and steps_saved(out / RESUME) == 0:
-        return
-    if RESUME in present or (CONFIG in present and WEIGHTS in present):
+def require_room(out: Path, *, overwrite: bool, resumable: bool = False) -> None:
+    """Only a model of foveal's is ever replaced. A run that never took a step, perhaps for want of memory, is none."""
+    present = {name: _is_ours(out / name) for name in (*_STAGED, WEIGHTS) if (out / name).exists()}
+    ours = any(present.values())
+    if lost := [name for name, verdict in present.items() if not ours or verdict is False]:
+        raise ModelError(
+            f"{out} is not a model folder of foveal's alone, and its {', '.join(lost)} would be lost. "
+            "Choose another --out."
+        )
+    if present and not overwrite and (list(present) != [RESUME] or steps_saved(out / RESUME) != 0):
         cure = "--resume to go on with it, or " * (resumable and RESUME in present) + "--overwrite to replace it"
         raise ModelError(
             f"{out} already holds a model. Choose another --out, or pass {cure} (overwrite=True in Python)."
         )
-    if present:
-        raise ModelError(
-            f"{out} is not a model folder, and its {', '.join(present)} would be lost. Choose another --out."
-        )
+
+
+def _is_ours(path: Path) -> bool | None:
+    """None if the file does not say. A damaged one does not, nor tensors that someone has edited."""
+    with suppress(ModelError):
+        if path.suffix == ".safetensors":
+            return True if files.read_stamp(path) else None
+        if path.suffix == ".json" and (content := files.read_json(path)):
+            if path.name != SPLITS:
+                return ("format_version" if path.name == CONFIG else "best_step") in content
+            names = content.get("train")  # A data set may have such a file too, with its files' names.
+            return None if isinstance(names, list) and all(_DIGEST.fullmatch(str(x)) for x in names) else False
+    return None
 
 
 def tidy(out: Path) -> None:
     """Finish or undo what a killed writer left. Only for the holder of the folder's lock."""
     if folder.is_half_replaced(out):
         _follow(out)
+    exports.settle(out)
     if (out / _EARLIER).is_file() and not (out / RESUME).exists():
         with files.writing(out / RESUME):
             files.rename(out / _EARLIER, out / RESUME)
@@ -82,6 +98,17 @@ def stage(
 ) -> None:
     """Describe the model whose weights come next. The files in `outdated` go when those arrive."""
     config = {"format_version": folder.FORMAT_VERSION, "task": task, "model": model.describe(), **facts}
+    stage_config(out, config, splits=splits, context=context, outdated=outdated)
+
+
+def stage_config(
+    out: Path,
+    config: dict[str, Any],
+    *,
+    splits: Mapping[str, Any] | None = None,
+    context: Mapping[str, Tensor] | None = None,
+    outdated: Sequence[str] = (),
+) -> None:
     if splits is not None:
         config["splits"] = folder.checksum(splits)
         files.write_json(staged(out / SPLITS), splits)
@@ -96,7 +123,8 @@ def stage(
 def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:
     if world.current().leads:
         described = staged(out / CONFIG) if staged(out / CONFIG).exists() else out / CONFIG
-        files.write_tensors(out / WEIGHTS, weights, folder.tie(files.read_json(described)))
+        tie = folder.tie(files.read_json(described))
+        files.write_tensors(out / WEIGHTS, weights, tie, renaming=exports.retiring(out))
         _follow(out)
 
 

@@ -13,7 +13,7 @@ from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import Model
 from foveal.models.weights import load_weights
-from foveal.runs.storage import files, folder
+from foveal.runs.storage import bundles, files, folder
 from foveal.runs.storage.allowance import Allowance
 
 _SECTION = dict[str, Any]
@@ -30,6 +30,7 @@ _ENTRIES: dict[str, Any] = {
 class SavedFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, folder.read_config(path)
+        bundles.locate(self.config, path)
 
     @property
     def holds(self) -> str:
