@@ -129,6 +129,13 @@ def test_so_is_one_that_was_trained_on_where_it_lies(cli):
         cli("predict student own/images --out new --overwrite")
 
 
+def test_so_is_a_list_that_was_trained_on(cli):
+    line = "predict runs/regress table.csv --out answers.csv"
+    cli(line)
+    cli("train answers.csv --target mean --coords x,y --epochs 1 --table.trees 1 --arch.embed-dim 8 --batch-size 2")
+    assert_refused(cli, line)
+
+
 @pytest.mark.parametrize("line", ["explain runs/bixt a.png --layer 0 --out new", f"{FIND} --draw new"])
 def test_a_picture_takes_another_name_than_a_users(cli, line):
     for _ in range(2):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path
 
-from foveal.cli import provenance
 from foveal.errors import ConfigError
+from foveal.runs.storage import provenance
 
 LISTINGS = ".csv", ".jsonl", ".json"
 _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
@@ -50,8 +50,8 @@ def write_with_preview(path: Path, content: bytes, preview: Path, picture: bytes
 def require_replaceable(path: Path, flag: str = "--out") -> None:
     if not provenance.is_replaceable(path):
         raise ConfigError(
-            f"{path} is not an earlier result of foveal's, or has been changed since, and would be lost. "
-            f"Choose another {flag}."
+            f"{path} is not an earlier result of foveal's, or has been changed or trained on since, and would "
+            f"be lost. Choose another {flag}."
         )
 
 

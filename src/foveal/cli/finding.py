@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import provenance, values
+from foveal.cli import values
 from foveal.cli.destinations import (
     LISTINGS,
     Names,
@@ -25,6 +25,7 @@ from foveal.cli.opening import is_model
 from foveal.cli.output import csv_file, json_file, json_line, one_line, picture_file, print_json, to_stderr, to_stdout
 from foveal.data.text import counted, printable
 from foveal.errors import ConfigError
+from foveal.runs.storage import provenance
 
 if TYPE_CHECKING:
     from foveal.runs.finding.find import Example, Found

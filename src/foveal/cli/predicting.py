@@ -12,6 +12,7 @@ from foveal.cli.opening import open_model, reading, reads_items
 from foveal.cli.output import json_file, json_line, to_stderr, write_stdout
 from foveal.data.text import counted
 from foveal.errors import ConfigError
+from foveal.runs.storage.provenance import mark_of
 
 _MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".npy", ".txt", ".tsv", ".xlsx"
 _FOLDERS = {"segment": "masks", "complete": "completed"}
@@ -50,7 +51,7 @@ def predict(
 
 
 def _truth_of(predictor: Any) -> Callable[[Path], bool]:
-    from foveal.runs.evaluation import mark_of, read_record
+    from foveal.runs.evaluation import read_record
 
     @cache
     def marks() -> set[str]:

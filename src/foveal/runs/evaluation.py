@@ -1,7 +1,5 @@
 """What `eval` scores of any kind of data, so that a figure never quietly includes what the model was trained on."""
 
-import hashlib
-import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -97,17 +95,6 @@ class Evaluation:
             )
         seen = None if self.blind else self.seen
         return {"split": self.split, "skipped": self.skipped, "seen_in_training": seen, **scores}
-
-
-def adopted(masks: Iterable[Path]) -> dict[str, list[str]]:
-    """For a run's record: the masks that `predict` wrote and that were trained on where they lie, as ground truth."""
-    marks = sorted(mark_of(path) for path in masks if path.with_name(f"{path.stem}-overlay.jpg").exists())
-    return {"adopted": marks} if marks else {}
-
-
-def mark_of(mask: Path) -> str:
-    """With its folder's name, since a later prediction elsewhere may have the same pixels."""
-    return hashlib.sha256(os.fsencode("/".join(mask.resolve().parts[-2:])) + mask.read_bytes()).hexdigest()[:16]
 
 
 def read_record(model: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from foveal.runs.console import Console
 from foveal.runs.devices import choose_precision
 from foveal.runs.images.data import data_name
 from foveal.runs.run import Run, read_run
-from foveal.runs.storage import exports, files, folder, publishing
+from foveal.runs.storage import exports, files, folder, provenance, publishing
 from foveal.runs.storage.hub import model_folder
 from foveal.runs.storage.lock import locked
 from foveal.runs.training.job import Job, led_run
@@ -133,6 +133,8 @@ def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, con
     subject = "shards" if is_shards(data) else subject_of(data, chosen, asked)
     if subject in NOUNS:
         chosen = replace(chosen, input=replace(chosen.input, kind=subject))  # type: ignore[arg-type]
+    if isinstance(data, str | PathLike):
+        provenance.disown(Path(data).expanduser())
     device = own_device(chosen.device)
     job = Job(data, out, asked, chosen, state, device, choose_precision(chosen.precision, device), console, started)
     module, _, name = _TRAINERS[subject].rpartition(".")

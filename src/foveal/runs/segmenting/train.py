@@ -15,7 +15,6 @@ from foveal.errors import ConfigError
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.segmenter import Segmenter, build_segmenter, dense_options, made_dense
 from foveal.runs.console import Console
-from foveal.runs.evaluation import adopted
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.preparing import run_facts
 from foveal.runs.images.saved import Saved
@@ -23,6 +22,7 @@ from foveal.runs.run import Run
 from foveal.runs.segmenting.data import MaskData, read_mask_data
 from foveal.runs.segmenting.results import conclude
 from foveal.runs.storage import files, folder
+from foveal.runs.storage.provenance import adopted
 from foveal.runs.training.job import Job
 from foveal.tasks.pixels import Segmentation
 

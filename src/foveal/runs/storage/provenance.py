@@ -8,6 +8,8 @@ import hashlib
 import os
 import re
 import zlib
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 PREVIEWS = "-overlay.jpg", "-overlay.png", "-overview.png"  # After the stem of a mask, a cloud or a completed image.
@@ -48,6 +50,23 @@ def receipt_of(path: Path) -> Path:
 
 def receipt(*contents: bytes | Path) -> bytes:
     return b"".join(_digest(content) + b"\n" for content in contents)
+
+
+def disown(path: Path) -> None:
+    """A list or an annotation file that is trained on is ground truth from then on."""
+    with suppress(OSError, ValueError):  # A path such as "." has no name.
+        receipt_of(path).unlink()
+
+
+def adopted(masks: Iterable[Path]) -> dict[str, list[str]]:
+    """For a run's record: the masks that `predict` wrote and that were trained on where they lie, as ground truth."""
+    marks = sorted(mark_of(path) for path in masks if path.with_name(path.stem + PREVIEWS[0]).exists())
+    return {"adopted": marks} if marks else {}
+
+
+def mark_of(mask: Path) -> str:
+    """With its folder's name, since a later prediction elsewhere may have the same pixels."""
+    return _digest(os.fsencode("/".join(mask.resolve().parts[-2:])) + mask.read_bytes()).decode()
 
 
 def is_replaceable(path: Path) -> bool:
