@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import foveal
-from foveal.nn import frozen
+from foveal.nn import frozen, versions
 from foveal.nn.frozen import FrozenMap
 from foveal.ops.frozen_map import cpu, reference
 
@@ -109,6 +110,71 @@ def test_prepared_weights_follow_every_change(width):
             assert_close(step(x.detach()), step.plain(x.detach()), **CLOSE)
         assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (step, step.plain)), **CLOSE)
     assert_close(copy.deepcopy(step).double()(x.double()), step.plain(x).double(), **CLOSE)
+
+
+def fused_step(weight):
+    alias = nn.Parameter(weight.data)
+    alias.grad = torch.ones_like(alias)
+    torch.optim.AdamW([alias], lr=0.3, fused=True).step()
+
+
+def in_numpy(weight):
+    weight.data = torch.from_numpy(array := weight.numpy().copy())
+    return array
+
+
+def written(view):
+    def write():
+        view[(0,) * view.ndim] += 3
+
+    return write
+
+
+# Each is given a weight before the first call, and returns the write to make between calls.
+WRITES = {
+    "one element": lambda w: lambda: written(w.data)(),
+    "two rows swapped": lambda w: lambda: w.data.copy_(w.data[[1, 0, *range(2, len(w))]]),
+    "new data": lambda w: lambda: setattr(w, "data", w.data.flip(0)),
+    "out": lambda w: lambda: torch.neg(w.data, out=w.data),
+    "moving average": lambda w: lambda: torch._foreach_lerp_([w.data], [torch.randn_like(w)], 0.5),
+    "fused optimiser": lambda w: lambda: fused_step(w),
+    "storage": lambda w: lambda: w.untyped_storage().copy_(torch.randn_like(w).untyped_storage()),
+    "kept data": lambda w: written(w.data),
+    "new array": lambda w: lambda: written(w.numpy())(),
+    "kept array": lambda w: written(w.numpy()),
+    "kept dlpack": lambda w: written(torch.from_dlpack(w)),
+    "array's memory": lambda w: written(in_numpy(w)),
+    "shared memory": lambda w: lambda: written(np.asarray(w.share_memory_()))(),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("width", [32, 20])
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_leaves_prepared_weights_stale(write, width, inference):
+    with torch.inference_mode(inference):
+        step, x = Step(width), torch.randn(20, width)
+        twin = copy.copy(step)  # Another cache of the same weights.
+        twin.map = FrozenMap()
+        for weight in step.parameters():
+            change = WRITES[write](weight)
+            for _ in range(2):
+                before = step(x)
+                change()
+                for found in (twin(x), step(x)):
+                    assert_close(found, step.plain(x), **CLOSE)
+                assert not torch.equal(found, before)
+
+
+def test_unchanged_matrices_are_not_read_or_moved(monkeypatch):
+    step, x, read, digest = Step(32), torch.randn(20, 32), [], versions.digest
+    monkeypatch.setattr(versions, "digest", lambda weight: read.append(weight.ndim) or digest(weight))
+    address = step.first.weight.data_ptr()
+    for _ in range(2):
+        step(x), step(x)
+        step.first.weight.data.mul_(2)
+    assert set(read) == {1}
+    assert step.first.weight.data_ptr() == address
 
 
 def test_weights_are_packed_once(monkeypatch):

@@ -1,6 +1,6 @@
 """Runs frozen LayerNorm and Linear modules from weights that are folded, and cast or packed, only once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from foveal.nn.fused import project, stock_parameters
+from foveal.nn.versions import version
 from foveal.ops import native
-from foveal.ops.backend import autocast_dtype, is_transformed, kernel_fits, plain_only
+from foveal.ops.backend import autocast_dtype, is_transformed, kernel_fits, plain_only, widened
 from foveal.ops.frozen_map import cpu, reference
 
 Weights = tuple[Any, ...]  # The first map and its bias, then the second and its bias, or two Nones.
@@ -21,16 +22,11 @@ def has_fast_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def _stamp(weights: Weights) -> list[tuple[int, int]]:
-    return [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights if w is not None]
-
-
 class _Prepared:
     """The forms that one set of weights has been needed in."""
 
-    def __init__(self, source: Weights) -> None:
-        self.stamp = _stamp(source)
-        self._held = [w.detach() for w in source if w is not None]  # So that no new tensor can take their address.
+    def __init__(self, versions: list[Hashable]) -> None:
+        self.versions = versions
         self._forms: dict[object, Weights] = {}
 
     def form(self, name: object, make: Callable[[], Weights]) -> Weights:
@@ -44,11 +40,11 @@ class _Prepared:
 class FrozenMap:
     """residual + scale * second(gelu(first(norm(x)))), for one place in a model.
 
-    It notices weights that were moved, loaded or changed in place. Modules that train or have hooks are just called.
+    It notices every change to the weights. Modules that train or have hooks are just called.
     """
 
     def __init__(self) -> None:
-        self._prepared = _Prepared(())
+        self._prepared = _Prepared([])
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return FrozenMap, ()  # A copy of the model starts with nothing prepared.
@@ -71,11 +67,12 @@ class FrozenMap:
             return y if residual is None else residual + y
 
         prepared = self._prepared  # Read once: DataParallel's replicas share this object between threads.
-        if prepared.stamp != _stamp(given):
-            prepared = self._prepared = _Prepared(given)
+        versions = [None if w is None else version(w) for w in given]
+        if prepared.versions != versions:
+            prepared = self._prepared = _Prepared(versions)
         eps, dtype = None if norm is None else norm.eps, autocast_dtype(x)
         if not _suits_kernel(x, dtype, given, residual):
-            cast = prepared.form(dtype, lambda: tuple(None if w is None else w.to(dtype) for w in _fold(*given)))
+            cast = prepared.form(dtype, lambda: tuple(w if w is None else w.to(dtype) for w in _fold(*given)))
             return reference.frozen_map(x, cast[0], cast[1], cast[2], cast[3], residual, eps)
 
         packed = prepared.form("packed", lambda: tuple(_packed(w) for w in _fold(*given)))
@@ -99,7 +96,8 @@ def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | No
 
 def _fold(*given: Any) -> Weights:
     """The norm's gain and shift go into the first map, and the scale into the last."""
-    gain, shift, *maps, scale = (w if w is None or w.dtype == torch.float64 else w.detach().float() for w in given)
+    # Copies, since `version` has to hash a weight whose memory anything else holds.
+    gain, shift, *maps, scale = (w if w is None else widened(w.detach()).clone() for w in given)
     if gain is not None:
         maps[:2] = maps[0] * gain, maps[1] + (maps[0] * shift).sum(1)  # No matrix product, which autocast would round.
     if scale is not None:
