@@ -1,5 +1,6 @@
 """What training and saving ask of every model."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,17 +9,27 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 
+_lock = threading.Lock()
+_evaluated: dict[nn.Module, tuple[int, dict[nn.Module, bool]]] = {}  # How many need each so, and its modes before.
+
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """In evaluation mode for a while. Each part then gets back the mode that it had."""
-    modes = {part: part.training for part in module.modules()}
+    """In evaluation mode for a while. Each part gets back the mode that it had, once the last thread is done."""
+    with _lock:
+        users, modes = _evaluated.get(module) or (0, {part: part.training for part in module.modules()})
+        if any(modes.values()):
+            module.eval()
+        _evaluated[module] = users + 1, modes
     try:
-        module.eval()
         yield
     finally:
-        for part, mode in modes.items():
-            part.training = mode
+        with _lock:
+            if (users := _evaluated.pop(module)[0] - 1) > 0:
+                _evaluated[module] = users, modes
+            elif any(modes.values()):
+                for part, mode in modes.items():
+                    part.training = mode
 
 
 def set_checkpointing(trunk: Any, enable: bool) -> None:

@@ -4,7 +4,8 @@ Predictors import what only `evaluate` or `explain` needs when that is called, s
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,16 +14,29 @@ from torch import Tensor
 
 from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
+from foveal.models.base import evaluating
 from foveal.runs.evaluation import Evaluation
 
 Numbers = TypeVar("Numbers", Tensor, np.ndarray)
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def evaluates(method: Method) -> Method:
+    """For a predictor's method that runs the model, which a user may have put in training mode."""
+
+    @wraps(method)
+    def in_evaluation_mode(self: "Predictor", *args: Any, **kwargs: Any) -> Any:
+        with evaluating(self.model):
+            return method(self, *args, **kwargs)
+
+    return in_evaluation_mode  # type: ignore[return-value]
 
 
 class Predictor:
     """What `foveal.load` returns.
 
     Attributes:
-        model: The torch module, in evaluation mode.
+        model: The torch module, in evaluation mode. The predictor uses it so even if it is put in training mode.
         task: classify, segment, match, detect, regress, complete, or query for a bare model of tensors.
         kind: What it reads: images, clouds, series, text, table or tensors.
         classes: The names of the model's classes, if it has any.
@@ -38,6 +52,7 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<foveal predictor for {self.task!r}, from {self._path}>"
 
+    @evaluates
     def evaluate(
         self,
         data: str | os.PathLike[str],

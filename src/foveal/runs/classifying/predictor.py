@@ -12,7 +12,7 @@ from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs
-from foveal.runs.predictor import from_one
+from foveal.runs.predictor import evaluates, from_one
 from foveal.tasks.classify import judge, log_probabilities, score
 
 
@@ -21,6 +21,7 @@ class ClassifyPredictor(ImagePredictor):
 
     task = "classify"
 
+    @evaluates
     def predict(self, inputs: Inputs, *, top_k: int = 1, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Label files, folders, Pillow images or NumPy arrays.
 

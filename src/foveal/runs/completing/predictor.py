@@ -16,7 +16,7 @@ from foveal.runs.completing import saved
 from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.sources import Inputs, Unreadable, expand
-from foveal.runs.predictor import Predictor
+from foveal.runs.predictor import Predictor, evaluates
 from foveal.tasks.complete import complete
 
 
@@ -30,6 +30,7 @@ class CompletePredictor(Predictor):
         super().__init__(path, found.model.to(device))
         self._canvas, self._unseen = found.canvas, found.unseen
 
+    @evaluates
     def predict(
         self, inputs: Inputs, *, share: float | None = None, skip_unreadable: bool = False
     ) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from foveal.data.text import printable
 from foveal.errors import ModelError
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.finding.saved import read_detector
-from foveal.runs.predictor import Predictor, path_of
+from foveal.runs.predictor import Predictor, evaluates, path_of
 from foveal.runs.storage import files, folder
 
 _NAMED_INPUTS = 3
@@ -37,6 +37,7 @@ class DetectPredictor(Predictor):
         super().__init__(path, model.to(device), model.classes)
         self._backbone = backbone
 
+    @evaluates
     def evaluate(
         self,
         data: str | os.PathLike[str],

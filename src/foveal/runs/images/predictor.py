@@ -17,7 +17,7 @@ from foveal.models.pretrained.backbones import Source
 from foveal.runs.console import Console
 from foveal.runs.images.saved import classifier_in
 from foveal.runs.images.sources import Inputs, Unreadable, expand
-from foveal.runs.predictor import Predictor
+from foveal.runs.predictor import Predictor, evaluates
 from foveal.runs.storage.restoring import SavedFolder
 
 
@@ -43,6 +43,7 @@ class ImagePredictor(Predictor):
         self._add_head(saved)
         self.model.to(device)
 
+    @evaluates
     def explain(self, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at. -1 is the last layer.
 

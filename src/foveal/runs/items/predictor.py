@@ -18,7 +18,7 @@ from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.items import saved
 from foveal.runs.items.inputs import Named, read_inputs
-from foveal.runs.predictor import Predictor, from_one
+from foveal.runs.predictor import Predictor, evaluates, from_one
 from foveal.tasks.items import log_probabilities
 from foveal.tasks.segment import shares_of
 
@@ -38,6 +38,7 @@ class ItemPredictor(Predictor):
         super().__init__(path, self._saved.model.to(device), self._saved.classes)
         self.kind, self.task = self.model.kind, self.model.task
 
+    @evaluates
     def predict(self, inputs: Any, *, top_k: int = 1, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Label files and folders; arrays of shape (points, 3 or 6) or (time points, channels); or texts and pairs.
 
@@ -46,6 +47,7 @@ class ItemPredictor(Predictor):
         """
         return [result for _, result in self._predictions(inputs, top_k, skip_unreadable, Console())]
 
+    @evaluates
     def explain(self, source: Any, *, row: int = 1, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at, in the `row`-th series or text of `source`.
 

@@ -19,7 +19,7 @@ from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs
 from foveal.runs.matching.saved import encoder_in, matcher_on
-from foveal.runs.predictor import from_one
+from foveal.runs.predictor import evaluates, from_one
 from foveal.runs.storage.restoring import SavedFolder, require_local
 from foveal.tasks.match import embed, score
 
@@ -51,6 +51,7 @@ class MatchPredictor(ImagePredictor):
             if self._encoder.width != len(self.model.head.text_mean):
                 raise ValueError("its text encoder does not match its model")
 
+    @evaluates
     def predict(
         self,
         inputs: Inputs,
@@ -62,6 +63,7 @@ class MatchPredictor(ImagePredictor):
         """Rank `texts` for each image. `label` and `score` are the best one's; `top` has `top_k`, or all."""
         return list(self._predictions(inputs, top_k, skip_unreadable, Console(), texts))
 
+    @evaluates
     def search(
         self, texts: str | Iterable[str], inputs: Inputs, *, top_k: int | None = None, skip_unreadable: bool = False
     ) -> list[dict[str, Any]]:

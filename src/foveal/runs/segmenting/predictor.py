@@ -18,6 +18,7 @@ from foveal.runs.console import Console
 from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs, Named, Unreadable, expand
+from foveal.runs.predictor import evaluates
 from foveal.runs.segmenting.saved import segmenter_on
 from foveal.runs.storage.restoring import SavedFolder
 from foveal.tasks.pixels import coarse_logits, mask_of
@@ -29,6 +30,7 @@ class SegmentPredictor(ImagePredictor):
 
     task = "segment"
 
+    @evaluates
     def predict(self, inputs: Inputs, *, skip_unreadable: bool = False) -> list[dict[str, Any]]:
         """Segment files, folders, Pillow images or NumPy arrays.
 

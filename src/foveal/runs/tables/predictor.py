@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,9 @@ from foveal.data.points import Columns, Rows
 from foveal.data.tables import Table, read_table
 from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
+from foveal.nn.fingerprints import fingerprint
 from foveal.runs.evaluation import Evaluation
-from foveal.runs.predictor import Predictor
+from foveal.runs.predictor import Predictor, evaluates
 from foveal.runs.tables import saved
 from foveal.tasks.regress import Estimates, Estimator, score
 
@@ -39,7 +39,9 @@ class TablePredictor(Predictor):
         found = saved.read(path)
         super().__init__(path, found.model.to(device))
         self._columns, self._context, self._trained = found.columns, found.context, found.trained
+        self._built: tuple[str | None, Estimator] | None = None
 
+    @evaluates
     def predict(self, inputs: Any, *, context: Any = None, day_first: bool | None = None) -> list[dict[str, Any]]:
         """For each row, `input` (its file and line, or its index), and the `mean` and `std` of the target there.
 
@@ -55,6 +57,7 @@ class TablePredictor(Predictor):
         both[:, np.array(table.lines) - 1] = estimates
         return [_answer(index, *pair) for index, pair in enumerate(both.T.tolist())]
 
+    @evaluates
     def evaluate(  # type: ignore[override]
         self,
         data: Any,
@@ -89,6 +92,7 @@ class TablePredictor(Predictor):
         evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked
         return self._result(evaluation, score(estimator(rows.take(chosen)), rows.values[chosen]))
 
+    @evaluates
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
         from foveal.report.maps import draw_walk
@@ -118,9 +122,13 @@ class TablePredictor(Predictor):
             answered.append((table, [_answer(f"{table.name}:{line}", mean, std) for line, mean, std in rows]))
         return answered
 
-    @cached_property
+    @property
     def _own(self) -> Estimator:
-        return Estimator(self.model, self._columns, self._context)
+        """On the saved context. It is built once for each state of the weights."""
+        weights, built = fingerprint(self.model), self._built
+        if built is None or built[0] != weights or built[1].model is not self.model:
+            built = self._built = weights, Estimator(self.model, self._columns, self._context)
+        return built[1]
 
     def _estimator(self, context: Any, day_first: bool | None) -> Estimator:
         return self._own if context is None else Estimator(self.model, self._columns, self._usable(context, day_first))
