@@ -22,7 +22,7 @@ class Item(NamedTuple):
     values: np.ndarray  # A cloud's (n, 3), (n, 6) with normals; a series' (n, channels) with NaN gaps; a text's (n,).
     label: str | None = None  # Of the whole.
     labels: np.ndarray | None = None  # Of each element, (n,): indices into `Items.parts`, and -1 for none.
-    times: np.ndarray | None = None  # A series' own, (n,) float64 and rising. None if it has only an order.
+    times: np.ndarray | None = None  # A series' own, (n,), rising, float64 or int64. None for only an order.
     second: np.ndarray | None = None  # The other text of a pair.
     group: str | None = None  # Items of one group, such as a person's recordings, stay on one side of a split.
 

@@ -65,7 +65,7 @@ def _read_row(place: str, cells: list[str], labelled: bool) -> _Reading:
     if activity not in _CLASS_INDEX and (labelled or activity):
         raise DatasetError(f"{place}: {quoted(activity)} is not an activity. Write one of {some(_CLASS_INDEX, 11)}.")
     with reading(place):
-        position = single(parse_numbers(cells[4:7], "."), place)
+        position = single(parse_numbers(cells[4:7], "."), place).astype(np.float32)
     return int(cells[2]), _TAG_INDEX[cells[1]], _CLASS_INDEX.get(activity, -1), position
 
 

@@ -12,7 +12,7 @@ from foveal.data.item_layouts import SPLIT_COLUMNS, split_of
 from foveal.data.items import check_classes
 from foveal.data.series.probe import likely_top
 from foveal.data.series.roles import FLAGS, Request, choose_roles, is_bookkeeping, tidy_columns
-from foveal.data.series.values import check_times, in_natural_order, reading, single
+from foveal.data.series.values import check_times, exact_times, in_natural_order, reading, single
 from foveal.data.syntax.rows import MAX_COLUMNS
 from foveal.data.tables import Table, read_table
 from foveal.data.tables.dates import parse_dates
@@ -85,7 +85,7 @@ def read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray:
     if (blank := np.isnan(times)).any():
         raise DatasetError(f"{table.place(int(blank.argmax()))} has no time. Fill it in, or remove the row.")
     check_times(times, table.name)
-    return times
+    return exact_times(times, table.texts(column)) if kind == "number" else times
 
 
 def day_order(table: Table, column: str) -> bool | None:

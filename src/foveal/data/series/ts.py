@@ -13,6 +13,7 @@ from foveal.data.series.values import (
     averaged,
     check_times,
     check_values,
+    exact_times,
     label_of,
     lay_out,
     read_series_text,
@@ -87,7 +88,7 @@ def read_ts(path: Path, request: Request) -> Items:
         size += count * channels
         check_values(name, size)
         owners = np.repeat(np.arange(channels), list(map(len, columns)))
-        values, met = lay_out(points, owners, single(np.concatenate(columns), place), (count, channels))
+        values, met = lay_out(points, owners, np.concatenate([single(x, place) for x in columns]), (count, channels))
         repeats += met
         values = without_padding(values, place)
         times = None if times is None else times[: len(values)]
@@ -185,4 +186,4 @@ def _read_pairs(place: str, fields: list[str], day_first: bool | None) -> tuple[
     if np.isnan(times).any():
         raise DatasetError(f"{place} has a value with no time. Write each as (time,value).")
     check_times(times, place)
-    return times, columns
+    return times if dated else exact_times(times, stamps), columns

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ MAX_VALUES = 2**27
 
 MAX_LINE = 16 * 2**20  # Characters.
 MAX_TIME = 1e100
+_BLUR = 1e-6  # Of a channel's range.
 
 
 def read_series_text(path: Path) -> str:
@@ -42,10 +43,28 @@ def reading(place: str) -> Iterator[None]:
 
 
 def single(values: np.ndarray, place: str) -> np.ndarray:
-    """As float32, in which a larger number would turn into infinity."""
+    """One channel, `narrowed`. A model reads float32, in which a larger number would turn into infinity."""
     if (large := np.abs(values) > np.finfo(np.float32).max).any():
         raise DatasetError(f"{place}: {values[large][0]:g} is too large a value. Rescale it, or mark it as missing.")
-    return values.astype(np.float32)
+    return narrowed(values)
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """(n,) or (n, channels) as float32, unless that would blur a channel far from 0, such as a map coordinate."""
+    wide = values.astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = wide.astype(np.float32)
+        error = np.fmax.reduce(np.abs(narrow - wide), 0, initial=0)
+        spread = np.fmax.reduce(wide, 0, initial=-np.inf) - np.fmin.reduce(wide, 0, initial=np.inf)
+    return wide if np.any(np.isfinite(error) & (error > _BLUR * np.where(spread > 0, spread, 1))) else narrow
+
+
+def exact_times(times: np.ndarray, cells: Sequence[str]) -> np.ndarray:
+    """As int64 if they are whole numbers that float64 has rounded, such as Unix times in nanoseconds."""
+    if len(times) and times.max() > 2**53 and all(re.fullmatch(r"\s*[0-9]{1,19}\s*", cell) for cell in cells):
+        with suppress(OverflowError):
+            return np.array(list(map(int, cells)), np.int64)
+    return times
 
 
 def check_times(times: np.ndarray, place: str) -> None:
@@ -77,7 +96,7 @@ def lay_out(
     """Put each reading at its time point and channel. Also count the places where several met, and were averaged."""
     seen = ~np.isnan(values)
     places, slots, counts = np.unique((points * shape[1] + channels)[seen], return_inverse=True, return_counts=True)
-    grid = np.full(shape, np.nan, np.float32)
+    grid = np.full(shape, np.nan, values.dtype)
     grid.flat[places] = np.bincount(slots, values[seen], len(places)) / counts
     return grid, int((counts > 1).sum())
 

@@ -11,6 +11,7 @@ from foveal.data.items import Item, Items
 from foveal.data.sets.coding import Coded, Coding
 
 _BATCH_ELEMENTS = 2**15
+_ROUNDING = 0.01  # Of a typical step of time.
 _MOST_VIEWS = 8  # Of a cloud that gets one label.
 
 
@@ -43,7 +44,9 @@ def padded(samples: Sequence[Coded], targets: Any = None) -> Padded:
     values, mask = stacked(rows), torch.arange(longest) < lengths[:, None]
     if pair:
         values, mask = values.unflatten(0, (-1, 2)), mask.unflatten(0, (-1, 2))
-    times = [sample.times.astype(np.float32) for sample in samples if sample.times is not None]
+    times = [sample.times for sample in samples if sample.times is not None]
+    if all(np.abs(own.astype(np.float32) - own).max(initial=0) <= _ROUNDING for own in times):
+        times = [own.astype(np.float32) for own in times]  # Which every device has.
     if targets is not None:
         targets = stacked(targets, -1).long() if np.ndim(targets[0]) else torch.tensor(targets)
     return Padded(

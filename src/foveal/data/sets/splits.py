@@ -26,6 +26,7 @@ class Digests:
         symbols = data.channels if data.kind == "text" else []
         self._symbols = np.array([int(_digest(printable(s).encode())[:8], 16) for s in symbols], np.uint32)
         self._parts = np.array([int(_digest(printable(s).encode())[:8], 16) for s in [*data.parts, ""]], np.uint32)
+        self._series = data.kind == "series"
         self._known: dict[int, tuple[Item, str]] = {}
 
     def __call__(self, item: Item) -> str:
@@ -33,6 +34,8 @@ class Digests:
             arrays = [x for x in (item.values, item.second) if x is not None]
             if len(self._symbols):
                 arrays = [self._symbols[x] for x in arrays]
+            elif self._series:  # Whichever type the rest of its file needed.
+                arrays = [x.astype(np.float32) for x in arrays]
             self._known[id(item)] = item, _digest(b"\xff\0".join(x.tobytes() for x in arrays))
         return self._known[id(item)][1]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal.data.clouds import find_clouds, load_cloud
 from foveal.data.items import Item, Items
+from foveal.data.series.values import narrowed
 from foveal.data.sets.coding import SeriesCoding, TextCoding
 from foveal.data.text import printable
 from foveal.data.texts import text_items
@@ -105,7 +106,7 @@ def _series(place: int, array: Any) -> Item:
         raise DatasetError(
             f"Input {place} is {found}. Give a file, or a NumPy array of numbers of shape (time points, channels)."
         )
-    return Item(f"{place}, of shape {array.shape},", array.reshape(len(array), -1).astype(np.float32))
+    return Item(f"{place}, of shape {array.shape},", narrowed(array.reshape(len(array), -1)))
 
 
 def _clouds(sources: Iterator[tuple[int, Any]], saved: Saved, console: Console) -> Iterator[tuple[Items, Named]]:
