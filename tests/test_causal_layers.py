@@ -89,7 +89,7 @@ def test_a_stream_equals_the_whole(make, backend, decay, rope):
 def test_the_state_does_not_grow(name):
     def held(length):
         _, state = LAYERS[name]().step(torch.randn(1, length, 12))
-        return sum(x.untyped_storage().nbytes() for x in state[:-1])
+        return sum(x.untyped_storage().nbytes() for x in state if isinstance(x, torch.Tensor))
 
     assert held(10) == held(1000)
 

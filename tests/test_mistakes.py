@@ -119,7 +119,7 @@ def calls():
     for name in ("mamba", "attention", "retention"):
         yield layer(name), (x, mask, torch.arange(6))
         yield layer(name).attention_maps, (x, mask)
-        yield layer(name).step, (x, layer(name).step(x)[1])
+        yield (mixer := layer(name)).step, (x, mixer.step(x)[1])
     yield layer("indirect"), (y, x, x, mask, mask, torch.randn(3, 6), torch.randn(3, 6))
     yield layer("decoder"), (x, x, mask, mask, torch.arange(2))
     for name in ("bixt", "mamba", "lspt", "pyramid", "dense"):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from foveal.models.trunk import Trunk, drop_rates
 from foveal.nn.bidirectional import BiCrossAttention
-from foveal.nn.fused import is_hooked, project
+from foveal.nn.fused import is_stock, project
 from foveal.nn.heads import attend, join_heads, split_heads
 from foveal.nn.init import linear
 from foveal.nn.steps import (
@@ -18,6 +18,7 @@ from foveal.nn.steps import (
     Residual,
     SelfAttention,
     Sizes,
+    add_projected,
     can_chunk,
     mean_weights,
 )
@@ -29,17 +30,18 @@ from foveal.types import Tokens
 class BidirectionalExchange(nn.Module):
     """Both sides are updated at once, and then the tokens pass their FFN."""
 
+    attention: type[BiCrossAttention] = BiCrossAttention
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.norm_latents, self.norm_tokens = sizes.norm(), sizes.norm()
-        self.attn = BiCrossAttention(sizes.dim, sizes.num_heads)
+        self.attn = self.attention(sizes.dim, sizes.num_heads)
         self.residual, self.residual_tokens = Residual(sizes), Residual(sizes)
         self.token_ffn = FeedForward(sizes)
 
     def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        if type(self.attn) is not BiCrossAttention or is_hooked(self.attn):
-            update = self.attn(self.norm_latents(latents), self.norm_tokens(tokens), mask)
-            return self.residual(latents, update[0]), self.token_ffn(self.residual_tokens(tokens, update[1]))
+        if not self._fuses():
+            return self._added(latents, tokens, *self.attn(self.norm_latents(latents), self.norm_tokens(tokens), mask))
 
         # The same, with the norms and the residuals fused into the projections.
         r_latents, v_latents = self._split_latents(latents)
@@ -51,10 +53,20 @@ class BidirectionalExchange(nn.Module):
             r_tokens, v_tokens = self._split_tokens(tokens)
             to_latents, to_tokens = bidirectional_attention(r_latents, v_latents, r_tokens, v_tokens, mask)
             tokens = self._finish_tokens(tokens, to_tokens)
-        return self.residual.add(latents, join_heads(to_latents), self.attn.proj_latents), tokens
+        return add_projected(self.residual, latents, join_heads(to_latents), self.attn.proj_latents), tokens
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
         return mean_weights(self._split_latents(latents)[0], self._split_tokens(tokens)[0], mask)
+
+    def _fuses(self) -> bool:
+        """Whether `attn` need not be called."""
+        if not is_stock(self.attn, self.attention):
+            return False
+        drops = self.attn.attn_drop, self.attn.proj_drop
+        return all(is_stock(drop, nn.Dropout) and not (drop.training and drop.p) for drop in drops)
+
+    def _added(self, latents: Tensor, tokens: Tensor, to_latents: Tensor, to_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self.residual(latents, to_latents), self.token_ffn(self.residual_tokens(tokens, to_tokens))
 
     def _split_latents(self, latents: Tensor) -> tuple[Tensor, ...]:
         return split_heads(project(latents, self.attn.rv_latents, norm=self.norm_latents), 2, self.attn.num_heads)
@@ -63,7 +75,7 @@ class BidirectionalExchange(nn.Module):
         return split_heads(project(tokens, self.attn.rv_tokens, norm=self.norm_tokens), 2, self.attn.num_heads)
 
     def _finish_tokens(self, tokens: Tensor, update: Tensor) -> Tensor:
-        return self.token_ffn(self.residual_tokens.add(tokens, join_heads(update), self.attn.proj_tokens))
+        return self.token_ffn(add_projected(self.residual_tokens, tokens, join_heads(update), self.attn.proj_tokens))
 
 
 class SequentialExchange(nn.Module):
@@ -85,7 +97,7 @@ class SequentialExchange(nn.Module):
         latents = read(latents, tokens, mask)
         (queries,) = split_heads(project(tokens, self.q, norm=read.norm_tokens), 1, read.num_heads)
         keys, values = split_heads(project(latents, self.kv, norm=read.norm_latents), 2, read.num_heads)
-        tokens = self.residual_tokens.add(tokens, join_heads(attend(queries, keys, values)), self.proj)
+        tokens = add_projected(self.residual_tokens, tokens, join_heads(attend(queries, keys, values)), self.proj)
         return latents, self.token_ffn(tokens)
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:

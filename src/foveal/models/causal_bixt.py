@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from foveal.models.bixt import BidirectionalExchange
 from foveal.models.trunk import Trunk, check_tokens, drop_rates
+from foveal.nn.bidirectional import BiCrossAttention
 from foveal.nn.causal_bixt import CausalRefinement, GroupCausalSelfAttention, group_causal_attention, rotated
 from foveal.nn.fused import project
 from foveal.nn.heads import attend, join_heads
 from foveal.nn.padding import real_first, reordered, spelt_out
-from foveal.nn.steps import CrossAttention, FeedForward, Sizes
+from foveal.nn.steps import CrossAttention, FeedForward, Sizes, add_projected
 from foveal.ops.bidirectional import bidirectional_attention
+from foveal.ops.bidirectional.reference import Exchange
 from foveal.ops.exported import is_exporting
 from foveal.types import Encoding, Tokens
 
@@ -52,35 +54,55 @@ def _read_own_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
     return join_heads(_unfold_heads(attend(queries, keys, values, _fold_mask(mask, groups)), groups))
 
 
-# These three fold the groups for the attention alone, so that drop path still draws once for each sample.
+# These fold the groups for the attention alone, so that drop path still draws once for each sample.
 
 
 class GroupExchange(BidirectionalExchange):
     """Each group's latents and tokens update each other."""
 
     def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> tuple[Tensor, Tensor]:
+        if not self._fuses():
+            folded = _fold(self.norm_latents(latents), groups), _fold(self.norm_tokens(tokens), groups)
+            updates = self.attn(*folded, _fold_mask(mask, groups))
+            return self._added(latents, tokens, *(_unfold(update, groups) for update in updates))
         r_latents, v_latents = _fold_heads(groups, *self._split_latents(latents))
         r_tokens, v_tokens = _fold_heads(groups, *self._split_tokens(tokens))
         updates = bidirectional_attention(r_latents, v_latents, r_tokens, v_tokens, _fold_mask(mask, groups))
         to_latents, to_tokens = (_unfold_heads(update, groups) for update in updates)
-        latents = self.residual.add(latents, join_heads(to_latents), self.attn.proj_latents)
+        latents = add_projected(self.residual, latents, join_heads(to_latents), self.attn.proj_latents)
         return latents, self._finish_tokens(tokens, to_tokens)
 
 
-class TokenExchange(BidirectionalExchange):
+class TokenCausalAttention(BiCrossAttention):
     """Latents read the tokens of their own group, and tokens the latents of all earlier groups."""
 
-    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> tuple[Tensor, Tensor]:
-        (r_latents, v_latents), (r_tokens, v_tokens) = self._split_latents(latents), self._split_tokens(tokens)
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None = None, groups: int = 1) -> Exchange:
+        to_latents, to_tokens = self.updates(self._split(latents, tokens, mask), mask, groups)
+        return Exchange(self.proj_drop(project(to_latents, self.proj_latents)), self.proj_drop(to_tokens))
+
+    def updates(self, heads: Sequence[Tensor], mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
+        """That of the latents before its projection, and that of the tokens after its own."""
+        r_latents, v_latents, r_tokens, v_tokens = heads
         to_latents = _read_own_group(r_latents, r_tokens, v_tokens, mask, groups)
 
         # Without the first group's tokens and the last one's latents, "earlier" becomes "the same or earlier".
-        size, count = tokens.shape[1] // groups, latents.shape[1] // groups
+        size, count = r_tokens.shape[2] // groups, r_latents.shape[2] // groups
         queries, keys = rotated(r_tokens, groups)[:, :, size:], rotated(r_latents, groups)[:, :, :-count]
         read = group_causal_attention(queries, keys, v_latents[:, :, :-count], groups - 1)
-        to_tokens = F.pad(project(join_heads(read), self.attn.proj_tokens), (0, 0, size, 0))
+        return to_latents, F.pad(project(join_heads(read), self.proj_tokens), (0, 0, size, 0))
 
-        latents = self.residual.add(latents, to_latents, self.attn.proj_latents)
+
+class TokenExchange(BidirectionalExchange):
+    attention = TokenCausalAttention
+    attn: TokenCausalAttention
+
+    def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> tuple[Tensor, Tensor]:
+        if not self._fuses():
+            updates = self.attn(self.norm_latents(latents), self.norm_tokens(tokens), mask, groups)
+            return self._added(latents, tokens, *updates)
+        heads = *self._split_latents(latents), *self._split_tokens(tokens)
+        to_latents, to_tokens = self.attn.updates(heads, mask, groups)
+        latents = add_projected(self.residual, latents, to_latents, self.attn.proj_latents)
         return latents, self.token_ffn(self.residual_tokens(tokens, to_tokens))
 
 
@@ -90,7 +112,7 @@ class GroupRead(CrossAttention):
     def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> Tensor:
         keys, values = self._keys_values(tokens)
         update = _read_own_group(self._queries(latents), keys, values, mask, groups)
-        return self.residual.add(latents, update, self.proj)
+        return add_projected(self.residual, latents, update, self.proj)
 
 
 class CausalBlock(nn.Module):

@@ -1,9 +1,11 @@
 """ReTreever (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024), and the baselines that differ in what is read."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
@@ -13,13 +15,14 @@ from foveal.models.base import Model
 from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT
 from foveal.models.options import share_out
-from foveal.nn.fused import project
+from foveal.nn.fingerprints import fingerprint, unchecked
+from foveal.nn.fused import is_stock, project
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence
 from foveal.nn.options import MOST_BRANCHES
 from foveal.nn.padding import zero_padding
 from foveal.nn.steps import GatedFeedForward, Sizes
-from foveal.nn.tree import TreeCrossAttention
+from foveal.nn.tree import TreeCrossAttention, check_builder
 from foveal.nn.tree_levels import Aggregation
 from foveal.nn.tree_memory import TreeMemory
 from foveal.nn.tree_policy import TreeSample
@@ -84,7 +87,10 @@ class QueryModel(Model):
         coords: Float[Tensor, "b n axes"] | None = None,
     ) -> TreeMemory:
         """Encode a context, once."""
-        return self.attn.build(*self._leaves(context, mask, coords))
+        memory = self.attn.build(*self._leaves(context, mask, coords))
+        if not torch.compiler.is_compiling():
+            memory._builder = memory._builder._replace(model=fingerprint(self, self.attn.num_heads))
+        return memory
 
     def ask(
         self,
@@ -95,8 +101,12 @@ class QueryModel(Model):
         """Answer from a built context. `coords` are read only with a distance bias."""
         if isinstance(memory, Tensor):  # The layer would build it, without the encoder.
             raise ConfigError("memory must be what model.build(context) returns, not a tensor.")
+        built = None if torch.compiler.is_compiling() or not isinstance(memory, TreeMemory) else memory._builder.model
+        if built:
+            check_builder(built, fingerprint(self, self.attn.num_heads), "model")
         x, normed = self._embedded(queries)
-        return self._finish(x, self._read(normed, memory, coords if self.attn.distance_bias else None))
+        with unchecked() if built else nullcontext():  # The model's weights include the layer's.
+            return self._finish(x, self._read(normed, memory, coords if self.attn.distance_bias else None))
 
     def forward(
         self,
@@ -110,7 +120,8 @@ class QueryModel(Model):
         gumbel: float | None = None,
     ) -> Answers:
         """`build`, then `ask`. A tree that is training draws its paths, with `full` and `gumbel` as in `sample`."""
-        memory = self.build(context, mask, coords)
+        with unchecked():
+            memory = self.build(context, mask, coords)
         if not (self.training and isinstance(self, ReTreever)):
             return Answers(self.ask(queries, memory, query_coords))
         x, normed = self._embedded(queries)
@@ -134,7 +145,10 @@ class QueryModel(Model):
         return x, self.norm_queries(x)
 
     def _read(self, queries: Tensor, memory: TreeMemory, coords: Tensor | None) -> Tensor:
-        return self.attn.full(queries, memory, coords=coords)
+        """A tree of one level is read whole either way, and `full` is the quicker."""
+        return (self.attn.full if is_stock(self.attn, TreeCrossAttention) else self.attn)(
+            queries, memory, coords=coords
+        )
 
     def _finish(self, x: Tensor, update: Tensor) -> Tensor:
         return self.head(self.ffn(x + update))

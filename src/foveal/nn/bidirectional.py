@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import project
+from foveal.nn.fused import is_stock, project
 from foveal.nn.heads import check_heads, join_heads, split_heads
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence
@@ -58,7 +58,7 @@ class BiCrossAttention(nn.Module):
     ) -> Exchange:
         """Return both updates, shaped like the inputs. `mask` is true for a real token; padding gets zeros."""
         r_latents, v_latents, r_tokens, v_tokens = self._split(latents, tokens, mask)
-        if self.training and self.attn_drop.p:
+        if not is_stock(self.attn_drop, nn.Dropout) or (self.attn_drop.training and self.attn_drop.p):
             weights = _weights(r_latents, r_tokens, mask)
             update = Exchange(self.attn_drop(weights.latents) @ v_tokens, self.attn_drop(weights.tokens) @ v_latents)
         else:

@@ -1,5 +1,7 @@
 """What the three De-focus layers share: masks, positions, streaming and the options that switch their filters."""
 
+import threading
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -7,12 +9,22 @@ from jaxtyping import Bool, Float, Real
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.heads import wide_dtype
+from foveal.nn.fingerprints import checked_maker
+from foveal.nn.fused import is_hooked
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.padding import real_first, reordered, zero_padding
+from foveal.nn.positions import counted, exact
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
+
+
+class _Streams(threading.local):
+    def __init__(self) -> None:
+        self.states: dict[nn.Module, list[Any]] = {}  # For a layer that is called in a stream: its state, and the next.
+
+
+_streams = _Streams()
 
 
 class CausalMixer(nn.Module):
@@ -36,16 +48,19 @@ class CausalMixer(nn.Module):
 
         `positions` rise along the real tokens, and are 0, 1, 2 ... by default.
         """
+        if _streams.states and (states := _streams.states.get(self)):
+            y, state = self._step(x, states[0])
+            states.append(state)
+            return y
         x, positions, order = self._packed(x, mask, positions)
         y, _ = self._mix(x, positions, None, lengths=_lengths(mask), streaming=False)
         return y if order is None else zero_padding(reordered(y, order.argsort(1)), mask)
 
     def step(self, x: Float[Tensor, "b l dim"], state: Any = None) -> tuple[Float[Tensor, "b l dim"], Any]:
         """Read any number of new tokens. None starts a stream. `state` is left as it was, so a stream can fork."""
-        check_sequence("x", x, self.dim, self.in_proj)
-        if state is not None:
-            self._check_state(state, x)
-        return self._mix(x, self._counted(x, state.position if state else 0), state, lengths=None, streaming=True)
+        if is_hooked(self) or type(self).forward is not CausalMixer.forward:
+            return self._in_stream(state, self, x)
+        return self._step(x, state)
 
     def attention_maps(
         self,
@@ -61,6 +76,33 @@ class CausalMixer(nn.Module):
         back = order.argsort(1)[:, None]
         maps = maps.take_along_dim(back[..., None], 2).take_along_dim(back[:, :, None], 3)
         return maps.where(mask[:, None, :, None] & mask[:, None, None, :], 0)
+
+    def _step(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        check_sequence("x", x, self.dim, self.in_proj)
+        if state is not None:
+            self._check_state(state, x)
+        maker = checked_maker(self, state and state.maker, *self._scales())
+        positions = self._counted(x, state.position if state else 0)
+        y, after = self._mix(x, positions, state, lengths=None, streaming=True)
+        return y, type(after)(*after[:-1], maker)
+
+    def _in_stream(self, state: Any, call: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, Any]:
+        """The result of a call in which this layer's `forward` goes on from `state`, and the state after it.
+
+        So hooks and subclasses see the pieces of a stream just as they see a whole sequence.
+        """
+        states, others = [state], _streams.states
+        _streams.states = others | {self: states}
+        try:
+            y = call(*arguments)
+        finally:
+            _streams.states = others
+        if len(states) == 1:
+            raise ConfigError(f"{type(self).__name__}.forward was never reached, so there is no stream. Call it.")
+        return y, states[-1]
+
+    def _scales(self) -> tuple[float, float]:
+        return float(self.rope_scale), float(self.delta_scale)
 
     def _last_weights(self, x: Float[Tensor, "b l dim"]) -> Float[Tensor, "b h l"]:
         """The last row of `attention_maps`."""
@@ -97,8 +139,7 @@ class CausalMixer(nn.Module):
         )
 
     def _counted(self, x: Tensor, start: int) -> Float[Tensor, "1 l"]:
-        # Never in half precision, which rounds positions above 256.
-        return torch.arange(start, start + x.shape[1], device=x.device).to(wide_dtype(x))[None]
+        return counted(start, x.shape[1], x.device)[None]
 
     def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
@@ -115,7 +156,7 @@ def _checked_positions(positions: Tensor, x: Tensor, mask: Tensor | None, order:
             f"positions must have shape ({x.shape[1]},) or {tuple(x.shape[:2])}, and be numbers; got "
             f"{positions.dtype} with shape {tuple(positions.shape)}."
         )
-    positions = torch.atleast_2d(positions).to(x.device, wide_dtype(x))
+    positions = exact(torch.atleast_2d(positions)).to(x.device)
     if mask is not None and order is not None:
         positions = reordered(positions.where(mask, 0), order)
     if is_readable(positions):

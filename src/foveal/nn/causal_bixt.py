@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from foveal.nn.heads import join_heads
 from foveal.nn.init import lecun_init
-from foveal.nn.steps import Residual, SelfAttention, Sizes
+from foveal.nn.steps import Residual, SelfAttention, Sizes, add_projected
 from foveal.ops.backend import recomputed, widened
 from foveal.ops.exported import is_exporting
 
@@ -56,7 +56,7 @@ class GroupCausalSelfAttention(SelfAttention):
     def forward(self, x: Float[Tensor, "b m d"], groups: int) -> Float[Tensor, "b m d"]:  # type: ignore[override]
         q, k, v = self._split(x)
         update = group_causal_attention(rotated(q, groups), rotated(k, groups), v, groups)
-        return self.residual.add(x, join_heads(update), self.proj)
+        return add_projected(self.residual, x, join_heads(update), self.proj)
 
 
 class CausalRefinement(nn.Module):

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
+from foveal.nn.fingerprints import Maker
 from foveal.nn.fused import project
-from foveal.nn.heads import check_heads, join_heads
+from foveal.nn.heads import check_heads, join_heads, wide_dtype
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
+from foveal.nn.positions import difference, phases
 from foveal.ops.backend import full_precision, kernel_fits, widened
 from foveal.ops.decayed import decayed_attention, reference
 from foveal.ops.gated_norm import gated_norm
@@ -25,11 +27,13 @@ class AttentionState(NamedTuple):
     values: Float[Tensor, "b h n d"]
     clock: Float[Tensor, "#b h n"] | None
     position: int
+    maker: Maker | None = None
 
 
 class RetentionState(NamedTuple):
     hidden: Float[Tensor, "b h d d"]
     position: int
+    maker: Maker | None = None
 
 
 def rotate(angles: Float[Tensor, "#b l h pairs"], *vectors: Float[Tensor, "b l h d"]) -> list[Tensor]:
@@ -71,20 +75,30 @@ class BandPass(CausalMixer):
             freq = torch.logspace(0, -4, self.head_dim // 2, dtype=torch.float64).repeat(num_heads, 1)
             self._hold("freq", freq, learned=self.rope == "learned", **factory)
 
+    def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Only differences count. From a far origin, the frequencies' gradient would be lost in rounding."""
+        x, packed, order = super()._packed(x, mask, positions)
+        if positions is not None:  # Padding, which comes last and lies at 0, stays there.
+            packed = difference(packed, packed[:, :1]).clamp(min=0)
+        return x, packed, order
+
     def _project(self, x: Tensor, positions: Tensor) -> list[Tensor]:
         """The queries and keys, rotated, then the values and any gate; each (b, h, l, d)."""
         parts = list(project(x, self.in_proj).unflatten(-1, (-1, self.num_heads, self.head_dim)).unbind(2))
         if self.rope != "none":
-            parts[:2] = rotate((positions / self.rope_scale)[..., None, None] * widened(self.freq), *parts[:2])
+            angles = phases(positions[..., None, None], self.freq, wide_dtype(x), self.rope_scale)
+            parts[:2] = rotate(angles, *parts[:2])
         return [part.transpose(1, 2) for part in parts]
 
     def _ticks(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
         """Minus the logarithm of the decay from the token before."""
         if self.decay == "none":
             return None
-        gaps = positions.diff(dim=1, prepend=positions[:, :1] - 1).clamp(min=0)[:, None]
+        gaps = positions.diff(dim=1, prepend=positions[:, :1] - 1).clamp(min=0)[:, None].to(wide_dtype(x))
         ticks = gaps * (widened(self.decay_log).exp() / self.delta_scale)[:, None]
-        return ticks * F.softplus(widened(self.dt_proj(x))).mT if self.decay == "data" else ticks
+        ticks = ticks * F.softplus(widened(self.dt_proj(x))).mT if self.decay == "data" else ticks
+        # Nothing is left after such a pause. A longer one would round away the ticks that are added to it.
+        return ticks.clamp(max=-1.25 * math.log(torch.finfo(ticks.dtype).eps))
 
 
 class DefocusAttention(BandPass):

@@ -26,7 +26,7 @@ def _resized(planes: Tensor, size: Sequence[int]) -> Tensor:
 def _convolution(in_chans: int, out_chans: int, stride: int = 1) -> nn.Sequential:
     # An even kernel keeps a halved map centred where bilinear resizing takes it to be.
     conv = nn.Conv2d(in_chans, out_chans, 2 + stride, stride, 1, bias=False)
-    return nn.Sequential(conv, BatchNorm2d(out_chans), nn.ReLU(inplace=True))
+    return nn.Sequential(conv, BatchNorm2d(out_chans), nn.ReLU())  # In place, it would rewrite what hooks see.
 
 
 class LinearDecoder(nn.Module):

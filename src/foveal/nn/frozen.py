@@ -97,7 +97,8 @@ def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | No
 def _fold(*given: Any) -> Weights:
     """The norm's gain and shift go into the first map, and the scale into the last."""
     # Copies, since `version` has to hash a weight whose memory anything else holds.
-    gain, shift, *maps, scale = (w if w is None else widened(w.detach()).clone() for w in given)
+    copies: list[Any] = [w if w is None else widened(w.detach()).clone() for w in given]
+    gain, shift, *maps, scale = copies
     if gain is not None:
         maps[:2] = maps[0] * gain, maps[1] + (maps[0] * shift).sum(1)  # No matrix product, which autocast would round.
     if scale is not None:

@@ -17,12 +17,29 @@ _WIDEST, _FEWEST_ROWS = 1024, 16
 # hidden layer again than it gains by keeping it in cache.
 _HEAVY, _HEAVY_EACH = 2**16, 250
 _PLAIN = nn.Parameter, Tensor
+_TORCHS = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Dropout)}
 
 
 def is_hooked(module: nn.Module) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     patched = "forward" in module.__dict__  # As accelerate's offloading does.
-    return bool(own or patched or hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(own or patched or forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+def is_stock(module: nn.Module | None, kind: Any) -> bool:
+    """Whether calling `module` would run `kind`'s own forward and nothing else. Only then may a fast path skip it."""
+    if type(module) is not kind or module is None or is_hooked(module):
+        return False
+    return kind not in _TORCHS or kind.forward is _TORCHS[kind]
+
+
+def is_all_stock(module: nn.Module) -> bool:
+    """The same for all its parts, which must be ours or torch's plainest. Only then may they get a batch in pieces."""
+    return all(
+        (type(part) in _TORCHS or type(part).__module__.startswith("foveal.")) and is_stock(part, type(part))
+        for part in module.modules()
+    )
 
 
 def stock_parameters(
@@ -31,7 +48,7 @@ def stock_parameters(
     """The weight and bias of an untouched stock module. Hooks, adapters and quantised layers must be called."""
     if module is None:
         return None, None
-    if type(module) is not kind or is_hooked(module):
+    if not is_stock(module, kind):
         return None
     own: dict[str, Any] = module._parameters  # As attributes they are slow to get.
     weight, bias = own.get("weight"), own.get("bias")
@@ -39,7 +56,7 @@ def stock_parameters(
         return None
     if bias is None and zero_bias and "bias" in own:
         bias = weight.new_zeros(weight.shape[0])  # type: ignore[union-attr]
-    return None if bias is None else (weight, bias)
+    return (weight, bias) if type(bias) in _PLAIN else None
 
 
 def project(

@@ -137,7 +137,7 @@ class IndirectAttention(nn.Module):
         keys, values, mask = pair_up(keys, values, key_mask, value_mask, self.key_padding, self.value_padding)
         added, visible, rows, slots = bias, None, queries.shape[1], keys.shape[1]
         if self.offset_bias is not None and rows and slots:
-            prior = self.offset_bias(offsets, rows, slots, self.proj.weight)
+            prior = self.offset_bias(offsets, rows, slots, next(self.parameters(), queries))
             added = prior if added is None else added + prior
         if mask is not None:
             visible = mask.any(1)[:, None, None, None]

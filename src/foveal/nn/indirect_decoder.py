@@ -1,6 +1,6 @@
 """Layers of indirect attention, which move their offsets as they go."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +46,15 @@ class _Layer(nn.Module):
         self.among = SelfAttention(dim, attention.num_heads) if self_attention else nn.Identity()
         self.norm1, self.attention = nn.LayerNorm(dim), attention
         self.norm2, self.fc1, self.fc2 = nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+
+    def forward(self, z: Tensor, *context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The new queries, and what they read. `context` is the attention's other arguments."""
+        z = self.among(z)
+        z = z + (read := self.attention(self.norm1(z), *context))
+        return project(z, self.fc1, norm=self.norm2, second=self.fc2, residual=z), read
+
+    def attention_map(self, z: Tensor, *context: Any) -> Float[Tensor, "b h m n"]:
+        return self.attention.attention_maps(self.norm1(self.among(z)), *context)
 
 
 class IndirectDecoder(nn.Module):
@@ -150,12 +159,10 @@ class IndirectDecoder(nn.Module):
         offsets = None if places is None or self.layers[0].attention.offset_bias is None else first  # type: ignore[union-attr]
         layer: _Layer
         for index, layer in enumerate(self.layers):  # type: ignore[assignment]
-            z = layer.among(z)
-            inputs = layer.norm1(z), keys, values, mask, mask, offsets
+            inputs = z, keys, values, mask, mask, offsets
             if maps is not None:
-                maps.append(layer.attention.attention_maps(*inputs))
-            read = layer.attention(*inputs)
-            z = project(z + read, layer.fc1, norm=layer.norm2, second=layer.fc2, residual=z + read)
+                maps.append(layer.attention_map(*inputs))
+            z, read = layer(*inputs)
             if index < len(self.movers):
                 moved = self.movers[index](read).to(self.queries.dtype)
                 before = first if offsets is None else offsets

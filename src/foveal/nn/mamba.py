@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
-from foveal.nn.fused import is_hooked, project
+from foveal.nn.fingerprints import Maker
+from foveal.nn.fused import project, stock_parameters
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
+from foveal.nn.positions import phases
 from foveal.ops.backend import full_precision, widened
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.gated_norm import gated_norm
@@ -22,6 +24,12 @@ class MambaState(NamedTuple):
     hidden: Float[Tensor, "b e n"]
     recent: Float[Tensor, "b taps e"]  # The convolution's last inputs.
     position: int
+    maker: Maker | None = None
+
+
+def _is_causal_depthwise(conv: nn.Conv1d) -> bool:
+    layout = conv.stride, conv.dilation, conv.padding, conv.padding_mode
+    return layout == ((1,), (1,), (conv.kernel_size[0] - 1,), "zeros") and conv.groups == conv.in_channels
 
 
 class DefocusMamba(CausalMixer):
@@ -102,17 +110,23 @@ class DefocusMamba(CausalMixer):
         if not streaming:
             return y, None
         # A copy, since a view would keep all the new tokens alive.
-        recent = a[:, max(0, a.shape[1] - self.conv1d.kernel_size[0] + 1) :].clone()
+        recent = a[:, max(0, a.shape[1] - self._reach()) :].clone()
         return y, MambaState(hidden, recent, (state.position if state else 0) + x.shape[1])
 
     def _fits(self, state: MambaState) -> bool:
-        taps = min(state.position, self.conv1d.kernel_size[0] - 1)
+        taps = min(state.position, self._reach())
         return state.hidden.shape[1:] == (len(self.D), self.state_size) and state.recent.shape[1] == taps
+
+    def _reach(self) -> int:
+        """How many earlier tokens the convolution reads. An adapter holds the real one inside."""
+        own = (part for part in self.conv1d.modules() if isinstance(part, nn.Conv1d))
+        return max(part.dilation[0] * (part.kernel_size[0] - 1) for part in own)
 
     def _convolve(self, a: Tensor) -> Tensor:
         conv = self.conv1d
-        if type(conv) is nn.Conv1d and not is_hooked(conv) and conv.bias is not None:
-            return causal_conv(a, conv.weight[:, 0], conv.bias)
+        if (stock := stock_parameters(conv, nn.Conv1d)) and _is_causal_depthwise(conv):
+            weight, bias = stock
+            return causal_conv(a, weight[:, 0], bias)  # type: ignore[index, arg-type]
         return widened(F.silu(conv(a.mT)[..., : a.shape[1]].mT))
 
     def _selection(self, u: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -122,7 +136,7 @@ class DefocusMamba(CausalMixer):
         pair = widened(pair).unflatten(-1, (2, self.state_size))
         if self.rope != "none":
             # The two members of a pair have different frequencies, as in the authors' code. That is no true rotation.
-            angles = (positions / self.rope_scale)[..., None, None] * widened(self.freq)
+            angles = phases(positions[..., None, None], self.freq, pair.dtype, self.rope_scale)
             turned = torch.stack([-pair[..., 1::2], pair[..., ::2]], -1).flatten(-2)
             pair = (pair * angles.cos()).addcmul(turned, angles.sin())
         A = pair.new_zeros(len(self.D), self.state_size) if self.decay == "none" else -widened(self.A_log).exp()

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import is_hooked, project
+from foveal.nn.fused import is_all_stock, is_stock, project
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
 from foveal.nn.padding import zero_padding
@@ -41,7 +41,7 @@ class Sizes:
 
 def can_chunk(step: nn.Module, tokens: Tensor) -> bool:
     """Hooks expect one call with all the tokens, and drop path one draw for each sample."""
-    return not step.training and worth_chunking(tokens) and not any(map(is_hooked, step.modules()))
+    return not step.training and worth_chunking(tokens) and is_all_stock(step)
 
 
 def mean_weights(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
@@ -64,11 +64,12 @@ class Residual(nn.Module):
             factor = kept if factor is None else kept * factor
         return x + update if factor is None else x.addcmul(update, factor)
 
-    def add(self, x: Tensor, y: Tensor, first: nn.Module, **more: nn.Module) -> Tensor:
-        """Add `project(y, first, ...)`, inside the kernel when this is a plain sum."""
-        if self.gamma is None and not (self.training and self.drop_path):
-            return project(y, first, residual=x, **more)
-        return self(x, project(y, first, residual=None, **more))
+
+def add_projected(residual: nn.Module, x: Tensor, y: Tensor, first: nn.Module, **more: nn.Module) -> Tensor:
+    """`residual(x, project(y, first, ...))`, inside the kernel when that is a plain sum."""
+    if is_stock(residual, Residual) and residual.gamma is None and not (residual.training and residual.drop_path):
+        return project(y, first, residual=x, **more)
+    return residual(x, project(y, first, residual=None, **more))
 
 
 class FeedForward(nn.Module):
@@ -79,7 +80,7 @@ class FeedForward(nn.Module):
         self.residual = Residual(sizes)
 
     def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
-        return self.residual.add(x, x, self.fc1, norm=self.norm, second=self.fc2)
+        return add_projected(self.residual, x, x, self.fc1, norm=self.norm, second=self.fc2)
 
 
 class GatedFeedForward(nn.Module):
@@ -104,7 +105,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Float[Tensor, "b n d"], mask: Bool[Tensor, "b n"] | None = None) -> Float[Tensor, "b n d"]:
         q, k, v = self._split(x)
-        return self.residual.add(x, join_heads(attend(q, k, v, mask)), self.proj)
+        return add_projected(self.residual, x, join_heads(attend(q, k, v, mask)), self.proj)
 
     def attention_map(self, x: Tensor, mask: Tensor | None) -> Float[Tensor, "b 1 n"]:
         """The attention that each token receives, averaged over the real tokens."""
@@ -136,7 +137,7 @@ class CrossAttention(nn.Module):
         else:
             keys, values = self._keys_values(tokens)
             update = attend(queries, keys, values, mask)
-        return self.residual.add(latents, join_heads(update), self.proj)
+        return add_projected(self.residual, latents, join_heads(update), self.proj)
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
         return mean_weights(self._queries(latents), self._keys_values(tokens)[0], mask)

@@ -7,12 +7,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import is_hooked, project
+from foveal.nn.fingerprints import differ, fingerprint, unchecked
+from foveal.nn.fused import is_stock, project, stock_parameters
 from foveal.nn.heads import check_heads, wide_dtype
 from foveal.nn.init import linear
-from foveal.nn.inputs import check_sequence, require_tensor
+from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.options import checks_options
 from foveal.nn.padding import zero_padding
+from foveal.nn.positions import difference, exact
+from foveal.nn.tree_file import Builder
 from foveal.nn.tree_levels import Aggregation, Aggregator, filled_table, grow, joined_table, keys_values
 from foveal.nn.tree_memory import Nodes, Patch, TreeMemory
 from foveal.nn.tree_policy import TreeSample, gumbel_factors, path_statistics
@@ -24,7 +27,7 @@ from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Nearness, Reading, Tree
 
 _WIDEST_FUSED = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
-_STOCK = nn.Parameter, Tensor
+_FARTHEST_NARROW = 2**22  # From here float32 has steps of half the distance between neighbours.
 
 
 class TreeCrossAttention(nn.Module):
@@ -86,12 +89,12 @@ class TreeCrossAttention(nn.Module):
         layout = Layout.fitting(length, length + room, self.branching)
         if coords is not None or self.distance_bias:
             coords = _checked_coords(coords, context, mask)
-            order = kd_order(coords, mask, self.branching)
+            order = kd_order(_sortable(coords, mask), mask, self.branching)
             context, mask = reference.pick(context, order), None if mask is None else mask.gather(1, order)
             if self.distance_bias:
                 coords = reference.pick(coords, order)
                 origin = coords[:, :1].detach().sum(1, keepdim=True)  # float32 could not hold Unix times themselves.
-                boxes = node_boxes((coords - origin).to(wide_dtype(context)), mask, layout)
+                boxes = node_boxes(_narrowed(zero_padding(difference(coords, origin), mask), context), mask, layout)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
         tree = (filled_table if plain else joined_table)(layout, levels, self.kv)
         return TreeMemory(
@@ -100,6 +103,7 @@ class TreeCrossAttention(nn.Module):
             order=order,
             origin=origin,
             waiting=waiting if order is None else (),
+            builder=Builder(fingerprint(self, self.num_heads)),
         )
 
     def forward(
@@ -169,6 +173,7 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError("A memory in k-d order has no end to append to. Build it again with all the tokens.")
         if len(tokens) != len(tree.table):
             raise ConfigError(f"tokens must have the memory's batch of {len(tree.table)}; got {len(tokens)}.")
+        self._check_builder(memory)
         if not tokens.shape[1]:
             return memory
         if mask is None and tree.valid is not None:
@@ -206,11 +211,12 @@ class TreeCrossAttention(nn.Module):
 
     def _fusable_maps(self, queries: Tensor, tree: Tree) -> tuple[Tensor, ...]:
         """The weights for the kernel that runs the whole layer, or nothing if it may not."""
-        first, last = self._modules["q"], self._modules["proj"]
-        if type(first) is not nn.Linear or type(last) is not nn.Linear or is_hooked(first) or is_hooked(last):
+        first: Any = self._modules["q"]
+        last = self._modules["proj"]
+        if not is_stock(first, nn.Linear) or first.bias is not None or not (out := stock_parameters(last, nn.Linear)):
             return ()
-        maps = first.weight, last.weight, last.bias
-        if any(type(x) not in _STOCK or x.dtype != torch.float32 for x in maps):
+        maps: Any = first.weight, *out
+        if type(maps[0]) not in (nn.Parameter, Tensor) or any(x.dtype != torch.float32 for x in maps):
             return ()
         if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, tree.table, *maps)):
             return ()
@@ -231,14 +237,18 @@ class TreeCrossAttention(nn.Module):
             if tree.boxes is None or memory._origin is None or memory._origin.shape[2] != points.shape[2]:
                 raise ConfigError(f"coords have {points.shape[2]} axes. Build the memory with this layer and as many.")
             points = points if batch == queries.shape[0] else points.flatten(0, 1)[None]
-            near = Nearness((points - memory._origin).to(tree.boxes.dtype), self.slopes.to(tree.boxes.dtype))
+            near = Nearness(
+                difference(points, memory._origin).to(tree.boxes.dtype), self.slopes.to(wide_dtype(tree.table))
+            )
         elif coords is not None:
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
+        self._check_builder(memory)
         return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, near
 
     def _built(self, context: Tensor, queries: Tensor, coords: Tensor | None) -> tuple[TreeMemory, Tensor | None]:
         """In self-attention the queries' `coords` are the context's too. Returns those that are still to be read."""
-        memory = self.build(context, coords=coords if context is queries else None)
+        with unchecked():
+            memory = self.build(context, coords=coords if context is queries else None)
         return memory, coords if self.distance_bias or memory._order is None else None
 
     def _checked_tree(self, memory: Any, like: Tensor) -> Tree:
@@ -252,6 +262,10 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError(f"The memory is on {tree.table.device}. Move it with memory.to('{like.device}').")
         return tree
 
+    def _check_builder(self, memory: TreeMemory) -> None:
+        if not torch.compiler.is_compiling() and (built := memory._builder.layer):
+            check_builder(built, fingerprint(self, self.num_heads), "layer")
+
     def _check_context(self, name: str, x: Tensor, mask: Tensor | None) -> None:
         if isinstance(mask, Tensor) and mask.ndim > 2:
             raise ConfigError(
@@ -261,6 +275,28 @@ class TreeCrossAttention(nn.Module):
         check_sequence(name, x, self.dim, self.kv, mask)
 
 
+def check_builder(built: str | None, now: str | None, reader: str) -> None:
+    if differ(built, now):
+        raise ConfigError(
+            f"This memory was built by other weights: another {reader}'s, or this one's before they changed. Build it "
+            f"again with this {reader}, or load the weights that built it."
+        )
+
+
+def _sortable(coords: Tensor, mask: Tensor | None) -> Tensor:
+    """Integers as distances from the first real token, since float64 would round nanoseconds."""
+    if coords.is_floating_point() or not coords.shape[1]:
+        return coords
+    return difference(coords, coords[:, :1] if mask is None else reference.pick(coords, mask.int().argmax(1)[:, None]))
+
+
+def _narrowed(places: Tensor, context: Tensor) -> Tensor:
+    """As the kernel reads them, unless they may lie too far apart for that."""
+    if places.dtype == torch.float64 and not (is_readable(places) and not (places.abs() > _FARTHEST_NARROW).any()):
+        return places
+    return places.to(wide_dtype(context))
+
+
 def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) -> Tensor:
     if coords is None:
         raise ConfigError("With distance_bias=True, give coords to build and with the queries.")
@@ -268,6 +304,4 @@ def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) 
     if coords.ndim != 3 or coords.shape[:2] != tokens.shape[:2] or not coords.shape[2]:
         shape = f"({tokens.shape[0]}, {tokens.shape[1]}, axes)"
         raise ConfigError(f"coords must have shape {shape}; got {tuple(coords.shape)}.")
-    if not coords.is_floating_point():
-        coords = coords.float() if coords.is_mps else coords.double()
-    return zero_padding(coords, mask)
+    return zero_padding(exact(coords), mask)

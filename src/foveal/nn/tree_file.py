@@ -20,21 +20,30 @@ _FORMAT = "foveal tree memory 1"
 _SINGLE = torch.float32, torch.bfloat16, torch.float16  # Autocast mixes these.
 
 
+class Builder(NamedTuple):
+    """Fingerprints of the weights that built a memory. The first release's files have none."""
+
+    layer: str | None = None
+    model: str | None = None  # Of a query model, whose encoder made the layer's tokens.
+
+
 class Contents(NamedTuple):
     tree: Tree  # With no room for more tokens.
     branching: int
     order: Tensor | None
     origin: Tensor | None
     waiting: Sequence[tuple[Tensor, Tensor | None]]
+    builder: Builder
 
 
 def write(path: Path, contents: Contents) -> None:
-    tree, branching, order, origin, waiting = contents
+    tree, branching, order, origin, waiting, builder = contents
     tensors = {"table": tree.table, "valid": tree.valid, "boxes": tree.boxes, "order": order, "origin": origin}
     for level, (vectors, valid) in enumerate(waiting):
         tensors |= {f"waiting.{level}.vectors": vectors, f"waiting.{level}.valid": valid}
     present = {name: x.detach().cpu().contiguous() for name, x in tensors.items() if x is not None}
     facts = {"format": _FORMAT, "length": str(tree.layout.length), "branching": str(branching)}
+    facts |= {name: weights for name, weights in builder._asdict().items() if weights}
     # The old file may be mapped, and others may be saving to it too.
     aside = path.parent / f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial"
     try:
@@ -60,7 +69,8 @@ def read(path: Path, *, mmap: bool) -> Contents:
             if facts.get("format") != _FORMAT:
                 raise ValueError("it is not a tree memory of this version of foveal")
             tensors = {name: _tensor(file, name) for name in file.keys()}  # noqa: SIM118
-        return _checked(tensors, _number(facts, "length"), _number(facts, "branching"), mmap=mmap)
+        builder = Builder(*map(facts.get, Builder._fields))
+        return _checked(tensors, _number(facts, "length"), _number(facts, "branching"), builder, mmap=mmap)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Give a file that TreeMemory.save wrote.") from error
 
@@ -79,7 +89,7 @@ def _number(facts: dict[str, str], name: str) -> int:
     return int(text)
 
 
-def _checked(tensors: dict[str, Tensor], length: int, branching: int, *, mmap: bool) -> Contents:
+def _checked(tensors: dict[str, Tensor], length: int, branching: int, builder: Builder, *, mmap: bool) -> Contents:
     table = tensors.pop("table", None)
     if table is None or table.ndim != 3 or table.dtype not in (*_SINGLE, torch.float64):
         raise ValueError("it has no table of keys and values")
@@ -102,8 +112,8 @@ def _checked(tensors: dict[str, Tensor], length: int, branching: int, *, mmap: b
         return x if mmap else x.clone()
 
     axes = tensors["origin"].shape[-1] if "origin" in tensors and tensors["origin"].ndim else 0
-    origin = take("origin", (*_SINGLE, torch.float64), 1, axes) if axes else None
-    boxes = take("boxes", [wide], rows, 2 * axes + 1, needed=True) if axes else None
+    origin = take("origin", (*_SINGLE, torch.float64, torch.long), 1, axes) if axes else None
+    boxes = take("boxes", [wide, torch.float64], rows, 2 * axes + 1, needed=True) if axes else None
     valid, order = take("valid", [torch.bool], rows), take("order", [torch.long], length, needed=axes > 0)
     if order is not None and not _is_permutation(order):
         raise ValueError("its order does not name each token once")
@@ -114,7 +124,7 @@ def _checked(tensors: dict[str, Tensor], length: int, branching: int, *, mmap: b
         waiting.append((vectors, take(f"{name}.valid", [torch.bool], count, needed=valid is not None)))
     if tensors:
         raise ValueError(f"its {min(tensors)!r} does not belong in it")
-    return Contents(Tree(layout, table, valid, boxes), branching, order, origin, waiting)
+    return Contents(Tree(layout, table, valid, boxes), branching, order, origin, waiting, builder)
 
 
 def _is_permutation(order: Tensor) -> bool:

@@ -13,10 +13,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from foveal.nn import tree_file
+from foveal.nn.tree_file import Builder
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Tree
 
 _HUGE_PAGE = 2 << 20
+_UNKNOWN = Builder()
 _A_COPY = -1  # Among a table's users, where the others are threads.
 
 _lock = threading.RLock()  # Held to change a table, or who uses it. Queries run without it.
@@ -83,7 +85,7 @@ def _write(tree: Tree, patch: Patch) -> Patch:
 
 
 class TreeMemory:
-    """What `TreeCrossAttention.build` returns. It belongs to the layer's weights as they were then.
+    """What `TreeCrossAttention.build` returns. Only the weights that built it may read it.
 
     `len(memory)` is the number of tokens, and `tokens_read` the most nodes that one query attends to.
     """
@@ -96,8 +98,9 @@ class TreeMemory:
         order: Int[Tensor, "b n"] | None = None,
         origin: Tensor | None = None,
         waiting: Sequence[Nodes] = (),
+        builder: Builder = _UNKNOWN,
     ) -> None:
-        self._tree, self._branching, self._order = tree, branching, order
+        self._tree, self._branching, self._order, self._builder = tree, branching, order, builder
         self._origin = origin  # Of the boxes' coordinates.
         self._in_a_graph = False  # Whether a backward pass may yet need the table as it is.
         # For each level, the finished nodes whose parent is not. They are all that `append` needs of the past.
@@ -135,7 +138,8 @@ class TreeMemory:
         layout, *tensors = self._current()
         waiting = [Nodes(*map(moved, nodes)) for nodes in self._waiting]  # type: ignore[arg-type]
         tree = Tree(layout, *map(moved, tensors))  # type: ignore[arg-type]
-        return TreeMemory(tree, self._branching, order=moved(self._order), origin=moved(self._origin), waiting=waiting)
+        order, origin = moved(self._order), moved(self._origin)
+        return TreeMemory(tree, self._branching, order=order, origin=origin, waiting=waiting, builder=self._builder)
 
     def _current(self) -> Tree:
         """The tree, with a table that is this memory's and that no other thread will change."""
@@ -181,7 +185,7 @@ class TreeMemory:
             if not shared:  # Doubling spreads the cost of the copies to a constant for each token.
                 layout = Layout.fitting(length, 2 * length, self._branching)
                 tree = _copied(tree, layout, masked=masked)
-            grown = TreeMemory(tree._replace(layout=layout), self._branching, waiting=waiting)
+            grown = TreeMemory(tree._replace(layout=layout), self._branching, waiting=waiting, builder=self._builder)
             placed = zip(levels, layout.offsets(), strict=False)
             undo = [_write(tree, patch._replace(start=patch.start + offset)) for patch, offset in placed]
             if shared:
@@ -193,12 +197,14 @@ class TreeMemory:
         """Write one safetensors file, which holds no code and no gradient."""
         tree, tight = self._current(), Layout.fitting(len(self), len(self), self._branching)
         tree = tree if tree.layout == tight else _copied(tree, tight, masked=tree.valid is not None)
-        contents = tree_file.Contents(tree, self._branching, self._order, self._origin, self._waiting)
+        contents = tree_file.Contents(tree, self._branching, self._order, self._origin, self._waiting, self._builder)
         tree_file.write(Path(path).expanduser(), contents)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "TreeMemory":
         """Read a saved memory onto the CPU. With `mmap`, only the pages of the table that queries reach are read."""
-        tree, branching, order, origin, waiting = tree_file.read(Path(path).expanduser(), mmap=mmap)
+        tree, branching, order, origin, waiting, builder = tree_file.read(Path(path).expanduser(), mmap=mmap)
         nodes = [Nodes(*level) for level in waiting]
-        return cls(tree if mmap else _cloned(tree), branching, order=order, origin=origin, waiting=nodes)
+        return cls(
+            tree if mmap else _cloned(tree), branching, order=order, origin=origin, waiting=nodes, builder=builder
+        )

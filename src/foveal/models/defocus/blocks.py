@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.nn.causal import CausalMixer
-from foveal.nn.fused import project
+from foveal.nn.fused import is_all_stock, is_stock, project
 from foveal.nn.init import normal_linear
 
 
@@ -40,6 +40,8 @@ class Block(nn.Module):
         return tokens.x
 
     def step(self, x: Float[Tensor, "b l d"], state: Any) -> tuple[Float[Tensor, "b l d"], Any]:
+        if not is_stock(self, Block):
+            return self.mixer._in_stream(state, self, Sequence(x))
         update, state = self.mixer.step(self.norm(x), state)
         x = x + self._scaled(0, update)
         return x if self.branches == 1 else self._add(1, Sequence(x), None), state
@@ -51,7 +53,7 @@ class Block(nn.Module):
         # A dropped sample need not be computed. But finding out which would stall a GPU or the compiler.
         if factor.shape[1] == 1 and x.device.type == "cpu" and not torch.compiler.is_compiling():
             kept = factor.flatten().nonzero()[:, 0]
-            if 0 < len(kept) < len(x):
+            if 0 < len(kept) < len(x) and is_all_stock(self):
                 some = Sequence(*(part if part is None else part.index_select(0, kept) for part in tokens))  # type: ignore[arg-type]
                 return x.index_add(0, kept, self._update(branch, some) * factor[kept])
         return x.addcmul(self._update(branch, tokens), factor)

@@ -16,6 +16,8 @@ from foveal.models.defocus.patches import Patches
 from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
 from foveal.models.image_tokens import check_images
 from foveal.models.intermediates import Intermediates
+from foveal.nn.fingerprints import Maker, checked_maker, unchecked
+from foveal.nn.fused import is_stock
 from foveal.nn.init import normal_linear
 from foveal.nn.inputs import check_sequence, require_tensor
 from foveal.types import Encoding
@@ -25,6 +27,7 @@ class Stream(NamedTuple):
     trunk: TrunkState
     pending: Float[Tensor, "b c rows w"] | None  # Rows of pixels that do not yet fill a row of patches, or of tiles.
     width: int | None  # Of the rows so far.
+    maker: Maker | None = None
 
 
 def loss_terms(
@@ -73,7 +76,9 @@ class DefocusClassifier(Classifier, Intermediates):
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b l d"]:
         """The patches in the order of reading, and then the class token."""
         check_images(images, self.in_chans)  # The tokenizer takes no rows too, for a stream.
-        return self.trunk.sequence(self.tokenizer(images))
+        if is_stock(self.trunk, DefocusTrunk):
+            return self.trunk.sequence(self.tokenizer(images))
+        return self._encode(images, [])[0]
 
     def forward_head(self, features: Float[Tensor, "b l d"], pre_logits: bool = False) -> Tensor:
         check_sequence("features", features, self.embed_dim, self.trunk.norm)
@@ -96,7 +101,8 @@ class DefocusClassifier(Classifier, Intermediates):
     def step(self, pixels: Tensor, state: Stream | None = None) -> tuple[Float[Tensor, "b classes"], Stream]:
         """`feed`, and then `predict`."""
         state = self.feed(pixels, state)
-        return self.predict(state), state
+        with unchecked():
+            return self.predict(state), state
 
     def feed(self, pixels: Tensor, state: Stream | None = None) -> Stream:
         """Read more of an image. None starts a stream, and `state` is left as it was.
@@ -105,35 +111,19 @@ class DefocusClassifier(Classifier, Intermediates):
         """
         if state is not None and not isinstance(state, Stream):
             raise ConfigError(f"state must be None, or what feed or step returned; got a {type(state).__name__}.")
-        before, pending, width = state or (None, None, None)
         require_tensor("pixels", pixels)
-        if pixels.ndim == 5:
-            if pending is not None or pixels.shape[3:] != (self.stride, self.stride):
-                raise ConfigError(
-                    f"Patches must have shape (batch, patches, {self.in_chans}, {self.stride}, {self.stride}), and "
-                    f"follow whole rows of patches; got {tuple(pixels.shape)}."
-                )
-            return Stream(
-                self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None, width
-            )
-        check_images(pixels, self.in_chans, least=0)
-        # Patches side by side are read alike whether or not they fill a row.
-        if width or self.trunk.tile or pixels.shape[2] != self.stride or pixels.shape[3] % self.stride:
-            width = self._row_width(pixels.shape[3], width)
-        if pending is not None:
-            if len(pixels) != len(pending):
-                raise ConfigError(f"This stream is of a batch of {len(pending)}; got {len(pixels)}.")
-            pixels = torch.cat([pending, pixels], 2)
-        ready = pixels.shape[2] - pixels.shape[2] % (self.stride * (self.trunk.tile or (1, 1))[0])
-        trunk = self._read_rows(pixels[:, :, :ready], before) if ready or before is None else before
-        return Stream(trunk, pixels[:, :, ready:].clone() if ready < pixels.shape[2] else None, width)
+        maker = self._checked_maker(state)
+        with unchecked():
+            return Stream(*self._fed(pixels, *state[:3] if state else (None, None, None)), maker)
 
     def predict(self, state: Stream) -> Float[Tensor, "b classes"]:
         """The logits of an image that ends here. The stream can go on."""
         if not isinstance(state, Stream):
             raise ConfigError(f"predict takes the state that feed or step returned; got a {type(state).__name__}.")
-        trunk = state.trunk if state.pending is None else self._read_rows(state.pending, state.trunk)
-        return self.head(self.trunk.summary(trunk)[:, 0])
+        self._checked_maker(state)
+        with unchecked():
+            trunk = state.trunk if state.pending is None else self._read_rows(state.pending, state.trunk)
+            return self.head(self.trunk.summary(trunk)[:, 0])
 
     def set_input_size(self, img_size: int | tuple[int, int]) -> None:
         """Also applies the transfer rule: steps shrink by the ratio of the sides, and positions by its square."""
@@ -193,13 +183,17 @@ class DefocusClassifier(Classifier, Intermediates):
         return focus_maps(self.trunk, self.tokenizer(images), loss if headed else None, layers, queries)
 
     def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:
-        return self.trunk.encode(self.tokenizer(images), layers)
+        tokens = self.tokenizer(images)
+        if is_stock(self.trunk, DefocusTrunk):
+            return self.trunk.encode(tokens, layers)
+        encoding = self.trunk(tokens, layers) if layers else self.trunk(tokens)
+        return self.trunk.sequence_of(encoding), encoding
 
     def _token_norm(self) -> nn.Module:
         return self.trunk.norm
 
     def _head(self) -> nn.Module:
-        like, dim = self.trunk.norm.weight, self.embed_dim
+        like, dim = self.trunk.like(), self.embed_dim
         if self.head_kind == "linear":
             return normal_linear(dim, self.num_classes).to(like)
         return nn.Sequential(normal_linear(dim, 3 * dim), nn.Tanh(), normal_linear(3 * dim, self.num_classes)).to(like)
@@ -209,6 +203,32 @@ class DefocusClassifier(Classifier, Intermediates):
             raise ConfigError("This model has no auxiliary head. That needs classes, a class token and an aux_loss.")
         patches = features[:, :-1] if self.aux_loss == "tokens" else features[:, :-1].mean(1, keepdim=True)
         return torch.cat([self.head2(patches), self.head(features[:, -1:])], 1)
+
+    def _checked_maker(self, state: Stream | None) -> Maker | None:
+        """Once for the whole model, so that its layers need not read their weights again."""
+        return checked_maker(self, state.maker if state else None, *self.trunk.blocks[0].mixer._scales())
+
+    def _fed(
+        self, pixels: Tensor, before: TrunkState | None, pending: Tensor | None, width: int | None
+    ) -> tuple[TrunkState, Tensor | None, int | None]:
+        if pixels.ndim == 5:
+            if pending is not None or pixels.shape[3:] != (self.stride, self.stride):
+                raise ConfigError(
+                    f"Patches must have shape (batch, patches, {self.in_chans}, {self.stride}, {self.stride}), and "
+                    f"follow whole rows of patches; got {tuple(pixels.shape)}."
+                )
+            return self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None, width
+        check_images(pixels, self.in_chans, least=0)
+        # Patches side by side are read alike whether or not they fill a row.
+        if width or self.trunk.tile or pixels.shape[2] != self.stride or pixels.shape[3] % self.stride:
+            width = self._row_width(pixels.shape[3], width)
+        if pending is not None:
+            if len(pixels) != len(pending):
+                raise ConfigError(f"This stream is of a batch of {len(pending)}; got {len(pixels)}.")
+            pixels = torch.cat([pending, pixels], 2)
+        ready = pixels.shape[2] - pixels.shape[2] % (self.stride * (self.trunk.tile or (1, 1))[0])
+        trunk = self._read_rows(pixels[:, :, :ready], before) if ready or before is None else before
+        return trunk, pixels[:, :, ready:].clone() if ready < pixels.shape[2] else None, width
 
     def _row_width(self, width: int, before: int | None) -> int:
         if before not in (None, width):

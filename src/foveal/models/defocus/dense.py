@@ -65,4 +65,4 @@ def dense_backbone(
     elif image_size is not None:
         raise ConfigError("A detector's backbone has its scales already. Leave out image_size.")
     model.trunk.tile, model.trunk.norm.eps, model.trunk.dropping.progress = tile, 1e-5, 1.0
-    return DenseBackbone(model.tokenizer, model.trunk, out_channels).to(model.trunk.norm.weight).train(model.training)
+    return DenseBackbone(model.tokenizer, model.trunk, out_channels).to(model.trunk.like()).train(model.training)

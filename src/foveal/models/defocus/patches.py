@@ -13,7 +13,7 @@ class Patches(nn.Module):
 
     def __init__(self, embed_dim: int, *, in_chans: int = 3, patch_size: int = 16) -> None:
         super().__init__()
-        self.in_chans, self.size = in_chans, patch_size
+        self.in_chans, self.size, self.embed_dim = in_chans, patch_size, embed_dim
         self.proj = nn.Conv2d(in_chans, embed_dim, patch_size, patch_size)
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
@@ -21,7 +21,7 @@ class Patches(nn.Module):
         images = padded(images, self.size, self.size)
         grid = self.grid(images.shape[2], images.shape[3])
         if not is_exporting() and not images.numel():
-            return Tokens(images.new_empty(len(images), grid[0] * grid[1], self.proj.out_channels), grid=grid)
+            return Tokens(images.new_empty(len(images), grid[0] * grid[1], self.embed_dim), grid=grid)
         planes = self.proj(channels_last(images))
         return Tokens(planes.permute(0, 2, 3, 1).flatten(1, 2), grid=grid)
 

@@ -93,10 +93,24 @@ class DefocusTrunk(nn.Module):
         """The normed tokens in the order of reading, and then the class token."""
         return self._run(tokens, ())[0]
 
+    def sequence_of(self, encoding: Encoding) -> Float[Tensor, "b l d"]:
+        """The same from what `forward` returned, for tokens of which none was padding."""
+        x, read, _, grid = encoding.tokens
+        if (order := self.order(grid)) is not None:
+            x, read = x[:, order], None if read is None else read[:, order]
+        if read is not None:  # Training drops as many tokens of each sample.
+            x = x[read].unflatten(0, (x.shape[0], -1))
+        return x if self.cls_token is None else torch.cat([x, encoding.summary], 1)
+
+    def like(self) -> Tensor:
+        """A parameter with the type and the device of the residual stream. The last norm may have been replaced."""
+        weight = self.norm._parameters.get("weight")
+        return next(self.parameters()) if weight is None else weight
+
     def start(self, tokens: Tokens, *, dropping: bool = False) -> tuple[Sequence, Int[Tensor, "b m"] | None]:
         """The first block's input, and where each of its tokens came from, unless from the same place."""
         check_tokens(tokens, self.embed_dim)
-        x, mask, places = tokens.features.to(self.norm.weight.dtype), tokens.mask, None
+        x, mask, places = tokens.features.to(self.like().dtype), tokens.mask, None
         x = zero_padding(x, mask)
         if self.pos_embed is not None:
             x = x + self._positions(tokens.grid)
@@ -115,13 +129,13 @@ class DefocusTrunk(nn.Module):
         return Sequence(x, mask, positions), places
 
     def order(self, grid: tuple[int, int] | None) -> Tensor | None:
-        return None if self.tile is None else tiled_order(_required(grid, "tile"), self.tile, self.norm.weight.device)
+        return None if self.tile is None else tiled_order(_required(grid, "tile"), self.tile, self.like().device)
 
     def step(
         self, x: Float[Tensor, "b n d"], state: TrunkState | None, grid: tuple[int, int] | None = None
     ) -> tuple[Float[Tensor, "b n d"], TrunkState]:
         """Tokens come in the order of reading. A position embedding needs the whole image's `grid`."""
-        x = x.to(self.norm.weight.dtype)
+        x = x.to(self.like().dtype)
         if self.pos_embed is not None:
             start, table, order = state.position if state else 0, self._positions(grid), self.order(grid)
             if start + x.shape[1] > table.shape[1]:
@@ -141,7 +155,7 @@ class DefocusTrunk(nn.Module):
         if self.cls_token is not None:
             return self._advance(self.cls_token.expand(len(state.layers[0][0]), -1, -1), state)[0]
         assert state.total is not None
-        return (state.total / max(1, state.position)).to(self.norm.weight.dtype)
+        return (state.total / max(1, state.position)).to(self.like().dtype)
 
     def rescale(self, ratio: float) -> dict[str, float]:
         """The transfer rule, for images `ratio` times as long on each side. Returns the new scales."""

@@ -15,6 +15,7 @@ from foveal.nn.indirect_decoder import SelfAttention, sine_code
 from foveal.ops.exported import larger
 
 Fusion = Literal["indirect", "double", "misaligned"]
+Slots = tuple[Tensor, Tensor, Tensor, tuple[int, int]]  # Keys, values, their mask and their grid.
 RARE = -math.log(99)  # The logit of a probability of 0.01.
 
 
@@ -89,6 +90,14 @@ class Layer(nn.Module):
         nn.init.zeros_(self.head_score.weight)
         nn.init.constant_(self.head_score.bias, first_logit)
 
+    def forward(
+        self, z: Tensor, position: Tensor, groups: list[int] | None, slots: Slots, boxes: Tensor, cells: Tensor
+    ) -> Tensor:
+        """The new queries. The decoder norms them before the heads read them."""
+        keys, values, mask, grid = slots
+        bias = None if self.bias is None else self.bias(boxes, cells, grid)
+        return self.reading(self.among(z, position, groups), position, keys, values, mask, bias)
+
 
 class Decoder(nn.Module):
     """With `corrects`, scores start at the opening's prior. Boxes always start at the opening's."""
@@ -116,14 +125,13 @@ class Decoder(nn.Module):
 
     def forward(self, opening: Opening, groups: list[int] | None = None) -> list[Stage]:
         """`groups` are the sizes of runs of queries that do not see one another."""
-        keys, values, mask, grid = self._slots(opening.keys, opening.values)
+        slots = self._slots(opening.keys, opening.values)
         z, stages = opening.queries, []
         reference, carried = opening.boxes.detach(), opening.boxes
         position = self.position(sine_code(2 * math.pi * carried.sigmoid(), z.shape[2] // 2))
         layer: Layer
         for layer in self.layers:  # type: ignore[assignment]
-            bias = layer.bias and layer.bias(reference.sigmoid(), opening.values.cells, grid)
-            z = layer.reading(layer.among(z, position, groups), position, keys, values, mask, bias)
+            z = layer(z, position, groups, slots, reference.sigmoid(), opening.values.cells)
             state = self.norm(z)
             logits, step = layer.head_score(state).float(), layer.head_box(state).float()
             if opening.prior is not None:
@@ -133,8 +141,8 @@ class Decoder(nn.Module):
             reference = carried.detach()
         return stages
 
-    def _slots(self, example: Pictures, target: Pictures) -> tuple[Tensor, Tensor, Tensor, tuple[int, int]]:
-        """Keys, values, their mask and their grid. The example lies in its top left corner, and is never stretched."""
+    def _slots(self, example: Pictures, target: Pictures) -> Slots:
+        """The example lies in its top left corner, and is never stretched."""
         if self.padding is None:
             asked, x = (_placed(side.data, side.cells).flatten(1, 2) for side in (example, target))
             for layer in self.fusing:

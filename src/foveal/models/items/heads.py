@@ -7,10 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
+from foveal.models.image_tokens import AXIS_CHANNELS
+from foveal.models.items.tokenizers import time_code
 from foveal.models.retreever import Answers, Mlp
 from foveal.models.trunk import mean_token
 from foveal.nn.batchwise import Dropout
+from foveal.nn.fingerprints import unchecked
 from foveal.nn.fused import project
 from foveal.nn.padding import reordered
 from foveal.nn.steps import GatedFeedForward
@@ -108,7 +110,8 @@ class TreeHead(nn.Module):
     def forward(self, encoding: Encoding, *, full: bool = False, gumbel: float | None = None) -> Answers:
         """In training the paths are drawn, with `full` and `gumbel` as in `TreeCrossAttention.sample`."""
         x, leaves = self._embedded(encoding.tokens)
-        memory = self.attn.build(leaves, encoding.tokens.mask)
+        with unchecked():
+            memory = self.attn.build(leaves, encoding.tokens.mask)
         if not self.training:
             return Answers(self._finish(x, self.attn(self.norm_queries(x), memory)))
         drawn = self.attn.sample(self.norm_queries(x), memory, full=full, gumbel=gumbel)
@@ -121,7 +124,7 @@ class TreeHead(nn.Module):
 
     def _embedded(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         assert tokens.coords is not None
-        when = self.when(sinusoids(tokens.coords[..., 0]).to(tokens.features.dtype))
+        when = self.when(time_code(tokens.coords[..., 0], tokens.features.dtype))
         leaves = self.norm_tokens(tokens.features) + when
         return leaves if self.own_token else when, leaves
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Real
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
@@ -32,7 +32,7 @@ class ItemModel(Model):
         self,
         values: Tensor,
         mask: Bool[Tensor, "b n"] | None = None,
-        times: Float[Tensor, "b n"] | None = None,
+        times: Real[Tensor, "b n"] | None = None,
         *,
         sampling: dict[str, Any] | None = None,
     ) -> Any:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from foveal.ops.backend import widened
 from foveal.ops.exported import is_exporting
 
 _MOST_DISTANCES = 2**22  # At a time.
@@ -18,6 +19,13 @@ def _squared_distances(a: Float[Tensor, "b 3 m"], b: Float[Tensor, "b 3 n"]) -> 
     for axis in (1, 2):
         total += (a[:, axis, :, None] - b[:, axis, None]).square_()
     return total
+
+
+def _narrow(x: Float[Tensor, "b m 3"], points: Float[Tensor, "b n 3"], mask: Tensor | None) -> Tensor:
+    """As float32. float64 is first measured from a real point, since a survey lies far from its origin."""
+    if x.dtype == torch.float64:
+        x = x - (points[:, :1] if mask is None else taken(points, mask.int().argmax(1, keepdim=True)))
+    return x.float()
 
 
 @torch.no_grad()
@@ -33,13 +41,14 @@ def nearest(
 
     With `stable`, a tie goes to the earlier point, which takes twice as long.
     """
-    across, (batch, length) = points.float().mT.contiguous(), points.shape[:2]
+    centres, points = _narrow(centres, points, mask), _narrow(points, points, mask)
+    across, (batch, length) = points.mT.contiguous(), points.shape[:2]
     if mask is not None:
         across = across.where(mask[:, None], torch.inf)
     if is_exporting():
-        return _nearest_exported(centres.float().mT, across, count)
+        return _nearest_exported(centres.mT, across, count)
     found = []
-    for some in centres.float().mT.split(max(1, _MOST_DISTANCES // max(1, batch * length)), 2):
+    for some in centres.mT.split(max(1, _MOST_DISTANCES // max(1, batch * length)), 2):
         keys = distances = _squared_distances(some, across)
         if stable:  # Floats that are not negative sort as their bits do.
             keys = distances.view(torch.int32).long() << 32 | torch.arange(length, device=points.device)
@@ -63,10 +72,9 @@ def _nearest_exported(centres: Tensor, across: Tensor, count: int) -> tuple[Tens
 @torch.no_grad()
 def farthest(points: Float[Tensor, "b n 3"], mask: Bool[Tensor, "b n"] | None, count: int) -> Int[Tensor, "b count"]:
     """Farthest-point sampling from the point farthest from the origin. Every start of the result is such a sample."""
-    across = points.float().mT.contiguous()
-    gaps = across.square().sum(1)
+    across, gaps = _narrow(points, points, mask).mT.contiguous(), widened(points).mT.contiguous().square().sum(1)
     gaps = gaps if mask is None else gaps.where(mask, -1)
-    start = across, gaps.where(gaps < 0, torch.inf), gaps.argmax(1, keepdim=True), count
+    start = across, gaps.where(gaps < 0, torch.inf).float(), gaps.argmax(1, keepdim=True), count
     if is_exporting():
         return _sample_exported(*start)
     return torch.ops.foveal.farthest(*start) if torch.compiler.is_compiling() else _sample(*start)

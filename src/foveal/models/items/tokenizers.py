@@ -4,16 +4,17 @@ import math
 from typing import Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
 from foveal.models.items.convolutions import FilterBank, pooled
-from foveal.nn.fused import project
+from foveal.nn.fused import is_stock, project
 from foveal.nn.init import lecun_linear
 from foveal.nn.inputs import check_type, is_readable, require_tensor
 from foveal.nn.padding import Mask, zero_padding
+from foveal.nn.positions import counted, exact, finest_dtype, phases
 from foveal.types import Tokens
 
 _EXACT, _BUCKETS = 16, 64  # Places in a text: exact at first, and then four buckets to a doubling.
@@ -28,6 +29,14 @@ def _check_channels(values: Tensor, channels: int, elements: str, reader: nn.Mod
             f"{tuple(values.shape)}."
         )
     check_type("The input", values, reader)
+
+
+def time_code(times: Real[Tensor, "b n"], dtype: torch.dtype) -> Float[Tensor, "b n 32"]:
+    """The `sinusoids` of times of any size."""
+    steps = torch.arange(0, AXIS_CHANNELS, 2, device=times.device)
+    steps = steps.to(torch.float32 if times.dtype == torch.float32 else finest_dtype(times.device))
+    angles = phases(times[..., None], 10000 ** -(steps / AXIS_CHANNELS), torch.promote_types(dtype, torch.float32))
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2).to(dtype)
 
 
 class CloudTokenizer(nn.Module):
@@ -81,20 +90,20 @@ class SeriesTokenizer(nn.Module):
             self.embed = FilterBank(in_chans, embed_dim, **sizes, causal=causal)
         self.position = lecun_linear(AXIS_CHANNELS, embed_dim) if position else None
 
-    def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Float[Tensor, "b n"] | None) -> Tokens:
+    def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Real[Tensor, "b n"] | None) -> Tokens:
         _check_channels(values, self.in_chans, "time points", getattr(self.embed, "mix", self.embed))
         if times is None:
-            times = torch.arange(values.shape[1], device=values.device).expand(values.shape[0], -1)
+            times = counted(0, values.shape[1], values.device).expand(values.shape[0], -1)
         require_tensor("times", times, values.device)
         if times.shape != values.shape[:2]:
             raise ConfigError(f"times must have shape {tuple(values.shape[:2])}; got {tuple(times.shape)}.")
-        coords = zero_padding(times[..., None].float(), mask)[:, :: self.stride]
+        coords = zero_padding(exact(times)[..., None], mask)[:, :: self.stride]
         if isinstance(self.embed, FilterBank):
             x, mask = self.embed(values, mask)
         else:
             x, mask = pooled(project(zero_padding(values, mask), self.embed), mask, self.stride)
         if self.position is not None:
-            x = project(sinusoids(coords[..., 0]).to(values.dtype), self.position, residual=x)
+            x = project(time_code(coords[..., 0], values.dtype), self.position, residual=x)
         return Tokens(x, mask, coords, (1, x.shape[1]))
 
 
@@ -128,7 +137,8 @@ class TextTokenizer(nn.Module):
         self.stride, self.coarse, self.edges = stride, position == "coarse", 0 if causal else edges
         width = _NARROW if tokenizer == "conv" else embed_dim
         self.embed = nn.Embedding(vocab_size, width)
-        self.position = nn.Embedding(_BUCKETS if self.coarse else -(-length // stride), embed_dim)
+        self.vocab_size, self.places = vocab_size, _BUCKETS if self.coarse else -(-length // stride)
+        self.position = nn.Embedding(self.places, embed_dim)
         nn.init.normal_(self.position.weight, std=0.02)
         self.bank = None
         if tokenizer == "conv":
@@ -145,16 +155,16 @@ class TextTokenizer(nn.Module):
                 f"Texts must be integers with shape (batch, length), and a length of at least 1; got {ids.dtype} "
                 f"with shape {tuple(ids.shape)}."
             )
-        if not self.coarse and ids.shape[1] > (most := self.position.num_embeddings * self.stride):
+        if not self.coarse and ids.shape[1] > (most := self.places * self.stride):
             raise ConfigError(f"The model has positions for {most:,} symbols; got {ids.shape[1]:,}. Cut the texts.")
-        if ids.device != self.embed.weight.device:
+        if is_stock(self.embed, nn.Embedding) and ids.device != self.embed.weight.device:
             raise ConfigError(f"The ids are on {ids.device}, and the model on {self.embed.weight.device}. Move one.")
         ids = ids.long() if mask is None else ids.long().where(mask, 0)
-        if is_readable(ids) and ((ids < 0) | (ids >= (count := self.embed.num_embeddings))).any():
+        if is_readable(ids) and ((ids < 0) | (ids >= (count := self.vocab_size))).any():
             raise ConfigError(f"A text's ids must be from 0 to {count - 1}. Mask the padding, or raise vocab_size.")
         x, kept = self.bank(self.embed(ids), mask) if self.bank else pooled(self.embed(ids), mask, self.stride)
         places = torch.arange(x.shape[1], device=ids.device)
-        x = x + (self.position(_buckets(places)) if self.coarse else self.position.weight[: x.shape[1]])
+        x = x + self.position(_buckets(places) if self.coarse else places)
         return Tokens(self._with_edges(x, ids, mask) if self.edges else x, kept, grid=(1, x.shape[1]))
 
     def _with_edges(self, x: Tensor, ids: Tensor, mask: Mask) -> Tensor:

@@ -11,6 +11,8 @@ from foveal.ops.tree.reference import Nearness, Reading, Tree
 
 def runs_on_kernel(queries: Tensor, tree: Tree) -> bool:
     odd_one = queries if tree.table.dtype == torch.float32 else tree.table  # They are on one device.
+    if tree.boxes is not None and tree.boxes.dtype != torch.float32:
+        odd_one = tree.boxes
     return kernel_chosen(odd_one, torch.float32) and queries.numel() > 0 and tree.layout.length > 0
 
 

@@ -53,8 +53,9 @@ def distance_bias(boxes: Float[Tensor, "b ... m box"], near: Nearness) -> Float[
     axes = near.points.shape[2]
     points = near.points.view(boxes.shape[0], *[1] * (boxes.ndim - 3), *near.points.shape[1:])
     below, above = boxes.narrow(-1, 0, axes) - points, points - boxes.narrow(-1, axes, axes)
+    below, above = below.to(near.slopes.dtype), above.to(near.slopes.dtype)  # Far places are subtracted in float64.
     least, greatest = torch.maximum(below, above).relu(), torch.minimum(below, above)
-    logs = least.square().sum(-1).log1p(), greatest.square().sum(-1).log1p(), boxes[..., -1]
+    logs = least.square().sum(-1).log1p(), greatest.square().sum(-1).log1p(), boxes[..., -1].to(below.dtype)
     slopes = near.slopes.view(3, -1, *[1] * (boxes.ndim - 2))
     return logs[0][:, None] * slopes[0] + logs[1][:, None] * slopes[1] + logs[2][:, None] * slopes[2]
 
