@@ -143,6 +143,18 @@ def test_a_published_folder_names_no_path_and_can_be_trained_from(name, tmp_path
     assert len([path for path in public.iterdir() if path.is_dir()]) == len(local)
 
 
+def test_a_text_encoder_brings_its_steps_and_no_checkpoint(tmp_path):
+    encoder = shutil.copytree(ROOT / "backbones/bert", tmp_path / "bert")
+    steps = {"Transformer": "", "Pooling": "pool"}
+    listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps.items()]
+    (encoder / "modules.json").write_text(json.dumps(listed))
+    for name in ("pool", "checkpoint-9"):
+        (encoder / name).mkdir()
+        (encoder / name / "config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    foveal.export(ROOT / "models/match", format="folder", out=tmp_path / "public", text_encoder=encoder)
+    assert [path.parent.name for path in tmp_path.glob("public/*/*/config.json")] == ["pool"]
+
+
 def test_publishing_again_replaces_the_model_and_keeps_the_rest(tmp_path):
     (tmp_path / "README.md").write_text("A model card.")
     foveal.export(ROOT / "models/prompts", format="folder", out=tmp_path, backbone=ROOT / "backbones/vit")

@@ -12,11 +12,15 @@ from foveal.runs.storage import files, folder
 
 _ROLES = "backbone", "text_encoder"
 _NAME = re.compile(rf"\./({'|'.join(_ROLES)})-[0-9a-f]{{8}}")
-_SETTINGS = "config.json", "preprocessor_config.json", "tokenizer_config.json", "special_tokens_map.json"
-_SETTINGS_OF_SENTENCES = "1_Pooling/config.json", "modules.json", "sentence_bert_config.json"
+_SETTINGS = (
+    *("config.json", "preprocessor_config.json", "processor_config.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+_MODULES = "modules.json"  # sentence-transformers' list of steps, each of which may have a folder.
 _VOCABULARIES = "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"
 _LICENCES = "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"
 _SHARDS = "model.safetensors.index.json"
+_STEP = re.compile(r"\w[\w.-]*")
 _FILE = re.compile(rf"({'|'.join(_ROLES)})-[0-9a-f]{{8}}(/\w[\w.-]*){{1,2}}")
 
 
@@ -52,6 +56,15 @@ def name_for(role: str, part: Mapping[str, Any]) -> str:
 
 def contents(source: Path) -> list[str]:
     """What the loaders read, and the licence. Such a folder may also hold logs, arguments and data."""
+    steps = {"1_Pooling"}
+    if (source / _MODULES).is_file():
+        with files.reading(source / _MODULES):
+            steps |= {step["path"] for step in json.loads((source / _MODULES).read_bytes())}
+    inner = (f"{step}/{name}" for step in sorted(filter(_STEP.fullmatch, steps)) for name in _own_files(source / step))
+    return [*_own_files(source), *inner]
+
+
+def _own_files(source: Path) -> list[str]:
     weights = ["model.safetensors"]
     if not (source / weights[0]).is_file():
         weights = ["pytorch_model.bin"]
@@ -59,7 +72,7 @@ def contents(source: Path) -> list[str]:
             with files.reading(source / _SHARDS):
                 shards = files.read_json(source / _SHARDS)["weight_map"].values()
                 weights = [_SHARDS, *sorted({Path(name).name for name in shards})]
-    names = *_SETTINGS, *_SETTINGS_OF_SENTENCES, *_VOCABULARIES, *_LICENCES, *weights
+    names = *_SETTINGS, _MODULES, *_VOCABULARIES, *_LICENCES, *weights
     return [name for name in names if (source / name).is_file()]
 
 
