@@ -1,5 +1,6 @@
 """The cache of a detector's features is bounded, and no state of it can stop a run or change a result."""
 
+import copy
 import errno
 import os
 import pickle
@@ -99,6 +100,14 @@ def test_runs_can_share_the_folder(predictor, home):
     for own in found:
         torch.testing.assert_close(add(cache, range(20)), own)
     assert (cache.encoded, len(list(home.rglob("*.*")))) == (0, 20)
+
+
+def test_a_change_to_one_weight_starts_another_cache(predictor):
+    eye = copy.deepcopy(predictor.model.eye)
+    add(CellCache(eye), [0])
+    max(eye.parameters(), key=torch.numel).data.view(-1)[1] += 1
+    add(cache := CellCache(eye), [0])
+    assert cache.encoded == 1
 
 
 def test_a_spawned_worker_gets_the_same_pixels(predictor):

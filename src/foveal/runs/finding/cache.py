@@ -19,6 +19,7 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.models.finder.backbones import Eye
+from foveal.nn.fingerprints import fingerprint
 
 DEFAULT_GB = 20.0
 _LEFT_FREE = 2**30  # Of the disk, so that the cache never takes the room of a run's own files.
@@ -47,7 +48,8 @@ class CellCache:
     """
 
     def __init__(self, eye: Eye, memory_gb: float = 2.0) -> None:
-        self.eye, self.folder = eye, default_folder() / "cells" / eye.fingerprint()
+        # The backbone's own fingerprint covers its settings, but only a sample of its weights.
+        self.eye, self.folder = eye, default_folder() / "cells" / str(fingerprint(eye, int(eye.fingerprint(), 16)))
         self.room, self.encoded, self._writable = memory_gb * 2**30, 0, True
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}
