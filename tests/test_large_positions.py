@@ -9,6 +9,7 @@ import torch
 from conftest import assert_near, randomised
 from other_models import FILTERS, item
 
+import foveal
 from foveal.config import TrainConfig
 from foveal.data.series import read_series
 from foveal.data.sets.coding import SeriesCoding
@@ -127,3 +128,27 @@ def test_a_track_in_nanoseconds_and_utm_reaches_the_model_unrounded(tmp_path, su
     values, _, times = next(items.batches())[1].inputs
     np.testing.assert_allclose(times[0], offsets / 100, rtol=0, atol=1e-3)
     np.testing.assert_allclose(values[0, :, 0], (north - north.mean()) / north.std(), atol=1e-4)
+
+
+def test_a_tables_model_tells_seconds_apart_in_bursts_that_lie_years_apart(tmp_path):
+    times = (SECONDS + np.arange(4)[:, None] * 10**8 + np.arange(15)).ravel()
+    rows = "".join(f"{time},{np.sin(time):.4f}\n" for time in times)
+    (tmp_path / "bursts.csv").write_text(f"t,level\n{rows}", encoding="utf-8")
+    settings = {
+        "target": "level",
+        "coords": ["t"],
+        "epochs": 1,
+        "batch_size": 2,
+        "arch": {"embed_dim": 16},
+        "device": "cpu",
+    }
+    predictor = foveal.load(
+        foveal.train(tmp_path / "bursts.csv", out=tmp_path / "model", quiet=True, **settings).folder
+    )
+    randomised(predictor.model)
+    asked = times[-6:] + 0.25
+    means = [row["mean"] for row in predictor.predict({"t": asked})]
+    assert len(set(means)) == len(asked)
+    foveal.export(predictor, out=tmp_path / "model.pt2", include_rows=True)
+    exported = torch.export.load(tmp_path / "model.pt2").module()(torch.from_numpy(asked)[:, None])[0]
+    np.testing.assert_allclose(exported.detach(), means, atol=1e-4)

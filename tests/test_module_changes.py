@@ -1,6 +1,7 @@
 """Whatever users do to modules takes effect in every layer and model. No fast path may go round it."""
 
 import copy
+import re
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
@@ -35,15 +36,15 @@ IMAGES = ["bixt", "sequential", "perceiver", "transformer", "mamba", "vit", "ret
 IMAGES += ["matcher", "dense"]
 OTHERS = ["hierarchy", "tree_head", "arena", "causal", "retreever", "perceiver_io", "indirect", "owl", "iadetr"]
 CASES = [*LAYERS, *IMAGES, *OTHERS, "token_causal"]
-# By class, the modules that a forward pass has no use for, or uses only through their parts.
+# What a forward pass has no use for, or uses only through its parts.
 UNCALLED = {
-    "hierarchy": {"BiXT"},
-    "pyramid": {"ImageClassifier"},
-    "iadetr": {"ImageClassifier"},
-    "perceiver_io": {"Aggregator"},
-    "token_causal": {"Dropout"},
-    "lspt": {"PromptedViT"},
-    "gapt": {"PromptedViT"},
+    "hierarchy": "trunk.inner",
+    "pyramid": "tower|tower.fc_norm|tower.head",
+    "iadetr": "eye.net|eye.net.fc_norm|eye.net.head",
+    "perceiver_io": "attn.aggregator",
+    "token_causal": ".*attn_drop",
+    "lspt": "trunk",
+    "gapt": "trunk",
 }
 
 
@@ -110,6 +111,7 @@ def test_every_public_layer_is_a_case():
 def test_every_changed_module_is_called_and_the_answer_stays(name):
     model, answer = case(name)
     before = answer(model)
+    uncalled = {module for key, module in model.named_modules() if re.fullmatch(UNCALLED.get(name, ""), key)}
     for kind, modules in by_class(model).items():
         for change in (hooked, pre_hooked, patched, subclassed) if kind is nn.Linear else (hooked, subclassed):
             seen = set()
@@ -117,7 +119,7 @@ def test_every_changed_module_is_called_and_the_answer_stays(name):
                 for module in modules:
                     change(module, seen, undo)
                 assert_near(answer(model), before)
-            assert seen == set(modules) or kind.__name__ in UNCALLED.get(name, ()), (kind, change)
+            assert seen >= set(modules) - uncalled, (kind, change)
 
 
 @pytest.mark.filterwarnings("ignore:.*backward hook")

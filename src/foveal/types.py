@@ -41,8 +41,8 @@ class Points(NamedTuple):
 
     @classmethod
     def unpacked(cls, rows: Float[Tensor, "b n columns"], axes: int) -> Points:
-        """From the three side by side."""
-        return cls(rows[..., :axes], rows[..., axes:-1], rows[..., -1])
+        """From the three side by side. Only the coordinates may need float64."""
+        return cls(rows[..., :axes], rows[..., axes:-1].float(), rows[..., -1].float())
 
 
 class Batch(NamedTuple):

@@ -17,6 +17,7 @@ _LARGEST = 1e100  # So that squares stay finite.
 _OCTAVES = 5
 _ROUNDING = 0.005  # Of the gap between neighbours, and of the target's deviation.
 _FEWEST_FOR_A_SCALE = 10
+_MOST_NARROW_GAPS = 2**22
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Frame(NamedTuple):
     origin: np.ndarray
     centre: float
     scale: float
+    far: bool = False  # Whether its places lie so far apart that float32 would blur neighbours.
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,9 @@ class Columns:
         """A context brings its own level and spread, so new measurements need not resemble the old."""
         centre, spread = float(context.values.mean()), float(context.values.std())
         scale = max(spread, 1e-12 * (abs(centre) or self.target.scale))
-        return Frame(
-            context.coords.mean(0), centre, scale if len(context.values) >= _FEWEST_FOR_A_SCALE else self.target.scale
-        )
+        scale = scale if len(context.values) >= _FEWEST_FOR_A_SCALE else self.target.scale
+        gaps = np.ptp(context.coords, axis=0) / [column.scale * self.gap for column in self.coords]
+        return Frame(context.coords.mean(0), centre, scale, bool(gaps.max() > _MOST_NARROW_GAPS))
 
     def encode(self, rows: Rows, frame: Frame) -> Points:
         """One sample. The rows must all be placed."""
@@ -146,7 +148,8 @@ class Columns:
         # A wild coordinate is merely far away: its square must stay finite in float32.
         coords = ((rows.coords - frame.origin) / (scales * self.gap)).clip(-1e12, 1e12)
         arrays = coords, np.concatenate(parts, 1), (rows.values - frame.centre) / frame.scale
-        return Points(*(torch.from_numpy(x.astype(np.float32))[None] for x in arrays))
+        types = np.float64 if frame.far else np.float32, np.float32, np.float32
+        return Points(*(torch.from_numpy(x.astype(dtype))[None] for x, dtype in zip(arrays, types, strict=True)))
 
 
 def usual_gap(places: np.ndarray) -> float:

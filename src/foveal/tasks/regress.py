@@ -44,7 +44,9 @@ class Estimator:
         return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
 
     def encode(self, rows: Rows) -> Points:
-        return Points(*(x if x is None else x.to(self.model.turns) for x in self.columns.encode(rows, self.frame)))  # type: ignore[arg-type]
+        (coords, features, values), like = self.columns.encode(rows, self.frame), self.model.turns
+        coords = coords.to(like.device if self.frame.far else like)
+        return Points(coords, features.to(like), None if values is None else values.to(like))
 
     @torch.inference_mode()
     def __call__(self, rows: Rows) -> Estimates:
@@ -68,7 +70,7 @@ class Regression:
 
         def surprise(out: Tensor) -> Tensor:
             mean, std = out.unbind(2)
-            return ((batch.targets[..., -1] - mean) / std).square() / 2 + std.log() + _HALF_LOG_TAU
+            return ((queries.values - mean) / std).square() / 2 + std.log() + _HALF_LOG_TAU
 
         return retrieval_losses(model(context, queries._replace(values=None), **options), surprise, self.settings)
 

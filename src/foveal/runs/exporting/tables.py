@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.data.points import _OCTAVES, Columns
+from foveal.data.points import _OCTAVES, Columns, Frame
 from foveal.errors import ConfigError
 from foveal.models.field import Field
 from foveal.nn.tree_memory import TreeMemory
@@ -36,9 +36,9 @@ def _wide(values: Any) -> Tensor:
 class _Encoding(nn.Module):
     """`Columns.encode` in torch. Differences are taken in float64, since float32 could not hold a date's seconds."""
 
-    def __init__(self, columns: Columns, origin: Any) -> None:
+    def __init__(self, columns: Columns, frame: Frame) -> None:
         super().__init__()
-        self.absolute, inputs = columns.absolute, []
+        self.absolute, self.far, inputs = columns.absolute, frame.far, []
         for index, column in enumerate(columns.features):
             roles = range(len(column.categories)) if column.kind == "text" else [_NUMBER, *[_GAP] * column.gaps]
             inputs += [(index, role, column.centre, column.scale) for role in roles]
@@ -47,7 +47,7 @@ class _Encoding(nn.Module):
         self.centres, self.scales = nn.Buffer(centres.clone()), nn.Buffer(scales.clone())
         self.middles = nn.Buffer(_wide([column.centre for column in columns.coords]))
         self.spreads = nn.Buffer(_wide([column.scale for column in columns.coords]))
-        self.origin, self.units = nn.Buffer(_wide(origin)), nn.Buffer(self.spreads * columns.gap)
+        self.origin, self.units = nn.Buffer(_wide(frame.origin)), nn.Buffer(self.spreads * columns.gap)
 
     def forward(self, coords: Tensor, features: Tensor | None) -> Points:
         parts = []
@@ -60,8 +60,9 @@ class _Encoding(nn.Module):
             place = _narrowed((coords - self.middles) / self.spreads)
             angles = torch.cat([place * 2**octave for octave in range(_OCTAVES)], 1)
             parts += [place.asinh(), angles.sin(), angles.cos()]
-        places = ((coords - self.origin) / self.units).float().clamp(-1e12, 1e12)
-        return Points(places[None], (torch.cat(parts, 1) if parts else places[:, :0])[None], None)
+        places = (coords - self.origin) / self.units
+        places = (places if self.far else places.float()).clamp(-1e12, 1e12)
+        return Points(places[None], (torch.cat(parts, 1) if parts else places[:, :0].float())[None], None)
 
 
 def _narrowed(x: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class _Estimates(nn.Module):
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
-        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.frame.origin)
+        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.frame)
         self.layout = estimator.memories[0]._tree.layout
         each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in estimator.memories]
         for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):

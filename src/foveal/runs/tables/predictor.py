@@ -200,4 +200,4 @@ def _answer(name: object, mean: float, std: float) -> dict[str, Any]:
 
 
 def _note(text: str) -> None:
-    warnings.warn(text, stacklevel=4)
+    warnings.warn(text, stacklevel=5)
