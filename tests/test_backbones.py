@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -10,38 +11,133 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tiny_vits import TIMM_SIZES, from_timm, from_transformers, own_output
+from tiny_vits import (
+    TIMM_SIZES,
+    from_timm,
+    from_transformers,
+    own_features,
+    own_output,
+    staged,
+    timm_net,
+    two_towers,
+    write,
+)
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import foveal
 from foveal.data.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
 
-BACKBONES = {
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+ANY_SIZE = {"dynamic_img_size": True}
+FAST = {
     "dinov2": lambda: from_transformers("Dinov2"),
     "dinov2 with SwiGLU": lambda: from_transformers("Dinov2", use_swiglu_ffn=True),
     "dinov2 with registers": lambda: from_transformers("Dinov2WithRegisters"),
     "vit classifier": lambda: from_transformers("ViT", "ForImageClassification"),
-    "vit of another kind": lambda: from_transformers("ViT", qkv_bias=False, hidden_act="gelu_new", hidden_size=24),
-    "mae": lambda: from_transformers("ViTMAE"),
-    "deit": lambda: from_transformers("DeiT"),
-    "timm": lambda: from_timm(dynamic_img_size=True),
-    "timm with registers": lambda: from_timm("vit_small_patch14_reg4_dinov2", dynamic_img_size=True),
-    "timm with SwiGLU": lambda: from_timm("vit_giant_patch14_dinov2", dynamic_img_size=True),
-    "timm clip": lambda: from_timm("vit_base_patch32_clip_quickgelu_224", dynamic_img_size=True),
-    "timm distilled": lambda: from_timm("deit_tiny_distilled_patch16_224", dynamic_img_size=True),
+    "vit with a pooler": lambda: from_transformers("ViT", qkv_bias=False, hidden_act="gelu_new", hidden_size=24),
+    "mae": lambda: from_transformers("ViTMAE", "ForPreTraining", decoder_hidden_size=16, decoder_num_hidden_layers=1),
+    "deit": lambda: from_transformers("DeiT", "ForImageClassificationWithTeacher"),
+    "clip": lambda: two_towers("CLIP"),
+    "clip tower": lambda: from_transformers("CLIPVision", "ModelWithProjection"),
+    "timm": lambda: from_timm(**ANY_SIZE),
+    "timm with registers": lambda: from_timm("vit_small_patch14_reg4_dinov2", **ANY_SIZE),
+    "timm with SwiGLU": lambda: from_timm("vit_giant_patch14_dinov2", **ANY_SIZE),
+    "timm clip": lambda: from_timm("vit_base_patch32_clip_quickgelu_224", **ANY_SIZE),
+    "timm distilled": lambda: from_timm("deit_tiny_distilled_patch16_224", **ANY_SIZE),
+    "timm norm then mean": lambda: from_timm("vit_base_patch16_siglip_gap_224", **ANY_SIZE),
+    "timm mean then norm": lambda: from_timm(global_pool="avg", **ANY_SIZE),
 }
+WITH_TOKENS = {
+    "dinov3": lambda: from_transformers("DINOv3ViT", num_register_tokens=2),
+    "siglip": lambda: two_towers("Siglip"),
+    "siglip classifier": lambda: two_towers("Siglip", "ForImageClassification"),
+    "siglip2": lambda: two_towers("Siglip2"),
+    "beit": lambda: from_transformers("Beit", use_relative_position_bias=True),
+    "timm siglip": lambda: from_timm("vit_base_patch16_siglip_224", **ANY_SIZE),
+    "timm dinov3": lambda: from_timm("vit_small_patch16_dinov3"),
+    "timm eva": lambda: from_timm("eva02_tiny_patch14_224", **ANY_SIZE),
+    "timm with other norms": lambda: from_timm(qk_norm=True, norm_layer="rmsnorm", **ANY_SIZE),
+    "timm with a maximum": lambda: from_timm(global_pool="max", **ANY_SIZE),
+    "timm that pads": lambda: from_timm(dynamic_img_pad=True, **ANY_SIZE),
+}
+WITH_STAGES = {
+    "convnext": lambda: staged("ConvNext", "ForImageClassification", num_stages=2, hidden_sizes=[8, 16], image_size=32),
+    "resnet": lambda: staged("ResNet", embedding_size=8, hidden_sizes=[8, 16], image_size=32),
+    "swin": lambda: staged("Swin", embed_dim=8, num_heads=[1, 2], window_size=2, image_size=16),
+    "timm convnext": lambda: timm_net("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 8, 16)),
+    "timm with a wider head": lambda: timm_net("test_efficientnet"),
+}
+BACKBONES = FAST | WITH_TOKENS | WITH_STAGES
+
+
+def is_fast(model):
+    return "architecture" in model.describe()["backbone"]
 
 
 @pytest.mark.parametrize("name", BACKBONES)
-def test_with_no_prompts_the_output_is_the_backbones(name):
+def test_a_backbone_gives_its_librarys_features(name, tmp_path):
     backbone = BACKBONES[name]()
-    model = foveal.add_prompts(backbone, num_prompts=0, num_classes=0).eval()
-    for size in [(16, 16), (8, 8), (12, 28)]:
-        images = torch.randn(2, 3, *size)
-        expected = own_output(backbone, images)
-        assert_close(model.forward_features(images), expected, rtol=1e-4, atol=1e-4)
-        assert_close(model(images), expected[:, 0], rtol=1e-4, atol=1e-4)
+    for source in (backbone, write(backbone, tmp_path)):
+        model = foveal.add_prompts(source, "linear", num_classes=0).eval()
+        assert is_fast(model) == (name in FAST)
+        for size in [(32, 32), (64, 96)] if name in WITH_STAGES else [(16, 16), (8, 8), (12, 28)]:
+            images = torch.randn(2, 3, *size)
+            features, pooled = own_features(copy.deepcopy(backbone), images)
+            assert_close(model.forward_features(images), features, **CLOSE)
+            for found in (model(images), model.forward_head(features), model.trunk(images).pooled):
+                assert_close(found, pooled, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "name", ["vit with a pooler", "clip", "timm norm then mean", "siglip", "beit", "timm eva", "resnet", "swin"]
+)
+def test_a_backbone_is_tuned_segments_and_is_saved(name, tmp_path):
+    folder, images = write(BACKBONES[name](), tmp_path / "backbone"), torch.randn(2, 3, 21, 34)
+    for method in ("linear" if name in WITH_STAGES else "gapt", "finetune"):
+        for task in ("classify", "segment"):
+            model = foveal.create_model(method, backbone=folder, num_classes=3, task=task)
+            model(images).square().sum().backward()
+            with torch.no_grad():
+                for weight in (x for x in model.parameters() if x.grad is not None):
+                    weight -= 0.01 * weight.grad.sign()
+            saved = foveal.save(model.eval(), tmp_path / f"{method}-{task}")
+            assert_close(foveal.load(saved).model(images), model(images))
+
+
+def test_prompts_in_a_library_model_are_exported_and_explained(tmp_path):
+    backbone = write(from_timm("eva02_tiny_patch14_224", depth=1), tmp_path / "backbone")
+    model, images = foveal.add_prompts(backbone, "gapt", num_classes=3).eval(), torch.randn(5, 3, 16, 16)
+    (file,) = foveal.export(foveal.save(model, tmp_path / "model"), format="pt2")
+    assert_close(torch.export.load(file.path).module()(images), model(images), **CLOSE)
+    assert list(foveal.load(tmp_path / "model").explain(Image.new("RGB", (16, 16)))) == [0]
+
+
+def test_a_convolutional_net_has_no_prompts_and_no_maps():
+    with pytest.raises(ConfigError, match="Use linear or finetune"):
+        foveal.add_prompts(backbone := BACKBONES["resnet"](), "vpt_deep")
+    with pytest.raises(ConfigError, match="no map to draw"):
+        foveal.add_prompts(backbone, "linear").attention_maps(torch.randn(1, 3, 32, 32))
+
+
+def test_a_model_of_one_size_gets_its_images_resized():
+    backbone, images = from_timm("beit_base_patch16_224"), torch.randn(2, 3, 24, 32)
+    model = foveal.add_prompts(backbone, "linear", num_classes=0)
+    resized = torch.nn.functional.interpolate(images, 16, mode="bilinear", antialias=True)
+    assert_close(model(images), own_features(backbone, resized)[1], **CLOSE)
+    assert model.backbone().fixed_size == (16, 16)
+    assert foveal.create_model("vpt_deep", backbone=backbone, task="segment", num_classes=2)(images).shape[2:] == (
+        24,
+        32,
+    )
+
+
+def test_a_pooler_that_transformers_made_up_is_not_used(tmp_path):
+    classifier, images = from_transformers("ViT", "ForImageClassification"), torch.randn(2, 3, 16, 16)
+    loaded = transformers.ViTModel.from_pretrained(write(classifier, tmp_path / "classifier"))
+    for source in (loaded, write(loaded, tmp_path / "again")):
+        assert_close(foveal.add_prompts(source, "linear", num_classes=0)(images), own_output(loaded, images)[:, 0])
 
 
 def test_a_backbone_with_no_class_token_pools_its_patches():
@@ -67,26 +163,67 @@ def test_the_given_model_is_left_as_it_was():
     assert all(module.training for module in backbone.modules())
 
 
-def with_other_scale():
-    model = from_timm()
-    model.blocks[1].attn.fused_attn, model.blocks[1].attn.scale = False, 3.0
-    return model
+def with_other_scale(model):
+    model.blocks[1].attn.fused_attn, model.blocks[1].attn.scale = False, 0.26
+
+
+def with_hooks(model):
+    model.register_forward_pre_hook(lambda _, inputs: (inputs[0].flip(3),))
+    model.blocks[0].register_forward_hook(lambda _, __, output: output.tanh())
+    model.blocks[1].mlp.fc1.register_forward_pre_hook(lambda _, inputs: (2 * inputs[0],))
+
+
+def pruned(model):
+    prune.l1_unstructured(model.blocks[0].attn.qkv, "weight", 0.5)
+    model.blocks[0].attn.qkv.weight_orig.data *= 2
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["qkv", "proj"], init_lora_weights=False))
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("change", "fast"),
     [
-        (lambda: timm.create_model("test_resnet"), "it is a ResNet"),
-        (lambda: timm.create_model("vit_small_patch16_dinov3", **TIMM_SIZES), "it is a Eva"),
-        (lambda: from_timm(qk_norm=True), "other norms"),
-        (lambda: from_timm(global_pool="map"), "pools by attention"),
-        (lambda: from_timm(norm_layer="rmsnorm"), "other norms"),
-        (lambda: from_transformers("Beit"), "its type is beit"),
-        (with_other_scale, "compute something else"),
+        (with_other_scale, False),
+        (with_hooks, False),
+        (with_lora, False),
+        (pruned, True),
+        (lambda model: parametrizations.orthogonal(model.blocks[0].mlp.fc2) and None, True),
     ],
 )
-def test_other_architectures_are_refused(make, cause):
-    with pytest.raises(ModelError, match=f"{cause}.*Use a plain ViT"):
+def test_what_a_user_did_to_a_model_takes_effect(change, fast, tmp_path):
+    backbone, images = from_timm(num_classes=0), torch.randn(2, 3, 16, 16)
+    backbone = change(backbone) or backbone
+    model = foveal.add_prompts(backbone, "linear", num_classes=0)
+    assert_close(model(images), backbone(images), **CLOSE)
+    assert is_fast(model) == fast
+    prompted = foveal.add_prompts(backbone, "vpt_deep", num_classes=2).eval()
+    assert_close(foveal.load(foveal.save(prompted, tmp_path / "a"), backbone=backbone).model(images), prompted(images))
+    if not fast:
+        with pytest.raises(ConfigError, match="changed by more than its weights"):
+            foveal.save(foveal.add_prompts(backbone, "finetune"), tmp_path / "b")
+
+
+def test_a_hook_that_only_watches_is_called_and_one_that_is_gone_is_missed(tmp_path):
+    backbone, seen = from_transformers("ViT", "ForImageClassification"), []
+    backbone.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    handle = backbone.vit.layernorm.register_forward_hook(lambda _, __, output: -output)
+    foveal.save(model := foveal.add_prompts(backbone), tmp_path)
+    model(torch.randn(5, 3, 16, 16))
+    assert seen[-1] == 5
+    handle.remove()
+    with pytest.raises(ModelError, match="computes other features"):
+        foveal.load(tmp_path, backbone=backbone)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [torch.nn.Identity, lambda: foveal.create_model("bixt"), lambda: from_transformers("Yolos", image_size=[16, 16])],
+)
+def test_what_is_no_image_encoder_is_refused(make):
+    with pytest.raises(ModelError, match=r"cannot be a backbone.*Use a timm model"):
         foveal.add_prompts(make())
 
 
@@ -102,10 +239,14 @@ def saved(tmp_path):
     [
         ("BitImageProcessor", {"size": {"shortest_edge": 64}, "crop_size": {"height": 48, "width": 48}}),
         ("ViTImageProcessor", {"size": {"height": 32, "width": 48}, "image_mean": [0.1, 0.2, 0.3]}),
+        ("ViTImageProcessor", {"size": {"height": 32, "width": 48}, "rescale_factor": 1 / 127.5}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 48}, "crop_pct": 0.75}),
+        ("CLIPImageProcessor", {"size": {"shortest_edge": 48}, "crop_size": {"height": 48, "width": 48}}),
+        ("SiglipImageProcessor", {"size": {"height": 32, "width": 32}}),
     ],
 )
 def test_preprocessing_is_the_backbones_own(tmp_path, processor, options):
-    from_transformers("ViT").save_pretrained(tmp_path)
+    from_transformers("Dinov2", num_hidden_layers=1).save_pretrained(tmp_path)
     processor = getattr(transformers, processor)(**options)
     processor.save_pretrained(tmp_path)
     ours = Preprocessing.from_timm(foveal.add_prompts(tmp_path).pretrained_cfg)
@@ -127,10 +268,22 @@ def test_a_timm_folder_loads_with_its_preprocessing(tmp_path):
     ]
 
 
+def edit(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | changes))
+
+
+def edit_weights(folder, change):
+    weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    save_file(change(weights), folder / "model.safetensors")
+
+
+def without(part):
+    return lambda weights: {key: x for key, x in weights.items() if part not in key}
+
+
 def drop_a_tensor(folder):
-    weights = load_file(folder / "model.safetensors")
-    save_file({k: v.clone() for k, v in weights.items() if k != "layernorm.bias"}, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
+    edit_weights(folder, without("layernorm.bias"))
 
 
 @pytest.mark.parametrize(
@@ -138,8 +291,13 @@ def drop_a_tensor(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("[" * 9), "Cannot read"),
-        (lambda folder: (folder / "config.json").write_text('{"model_type": "swin"}'), "its type is swin"),
-        (lambda folder: (folder / "config.json").write_text('{"architecture": "resnet18"}'), "it is a resnet18"),
+        (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "its type is bert"),
+        (lambda folder: (folder / "config.json").write_text('{"architecture": "test_resnet"}'), "Missing key"),
+        (lambda folder: edit(folder, mlp_ratio=2), "other shapes than its config.json says"),
+        (
+            lambda folder: edit(folder, num_hidden_layers=2, out_features=None, out_indices=None),
+            "no place for, such as encoder.layer.2",
+        ),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"version https"), "it is damaged"),
         (lambda folder: (folder / "preprocessor_config.json").write_text('{"size": "big"}'), "preprocessor_config"),
@@ -151,6 +309,37 @@ def test_a_damaged_folder_is_named_with_the_cause(saved, damage, message):
     with pytest.raises(ModelError, match=message) as error:
         foveal.add_prompts(saved[1])
     assert str(saved[1]) in str(error.value)
+
+
+def test_registers_that_the_config_does_not_state_are_refused(tmp_path):
+    edit(write(from_transformers("Dinov2WithRegisters"), tmp_path), model_type="dinov2")
+    for name in ("linear", "iadetr"):
+        with pytest.raises(ModelError, match=r"no place for, such as embeddings\.register_tokens"):
+            foveal.create_model(name, backbone=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "part"),
+    [
+        ("linear", BACKBONES["timm norm then mean"], "blocks.2."),
+        ("linear", BACKBONES["siglip"], "vision_model.head."),
+        ("iadetr", lambda: timm_net("test_resnet"), "layer4."),
+        ("iadetr", None, "vision_model.encoder.layers.1."),
+    ],
+)
+def test_weights_with_a_part_too_few_or_too_many_are_refused(name, make, part, owl, tmp_path):
+    folder = write(make(), tmp_path / "a") if make else shutil.copytree(owl, tmp_path / "a")
+    foveal.create_model(name, backbone=folder)
+    extra = part.replace(part.split(".")[-2], "9")
+
+    def doubled(weights):
+        return weights | {key.replace(part, extra): x.clone() for key, x in weights.items()}
+
+    for change, message in ((doubled, "no place for"), (without(extra), None), (without(part), "lack")):
+        edit_weights(folder, change)
+        if message:
+            with pytest.raises(ModelError, match=message):
+                foveal.create_model(name, backbone=folder)
 
 
 @pytest.fixture

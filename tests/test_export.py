@@ -76,7 +76,7 @@ def trivial(monkeypatch):
 def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd, monkeypatch):
     model, image = model_named("lspt"), photo(tmp_path / "photo.png")
     folder = foveal.save(model, tmp_path / "model", classes=["a", "b", "é"])
-    monkeypatch.setattr("foveal.runs.images.saved.load_backbone", lambda _: model_backbone(model))
+    monkeypatch.setattr("foveal.runs.images.saved.reopen_backbone", lambda *_: model_backbone(model))
     assert main(["export", str(folder), "--backbone", "tiny"]) == 0
     out, err = capfd.readouterr()
     assert re.fullmatch(r"Wrote .*model.onnx \(0.\d MB\) and model.onnx.json. Relative error: \d.\de-0[5-9]\n", out)

@@ -1,7 +1,10 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from conftest import randomised
-from tiny_vits import from_transformers
+from tiny_vits import from_timm, from_transformers
 from torch.testing import assert_close
 
 import foveal
@@ -235,3 +238,60 @@ def test_beside_twice_the_patches_each_prompt_counts_twice(backbone, images, met
     plain = prompted(backbone, method)
     plain.load_own_state(state)
     assert torch.equal(weighted(images[:, :, :8]), plain(images[:, :, :8]))
+
+
+def _watches(*_):
+    pass
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("method", "pool"), [("vpt_deep", "backbone"), ("gapt", "patch_mean"), ("lspt", "patch_prompt_mean")]
+)
+def test_prompts_in_the_librarys_blocks_give_what_they_give_in_ours(images, attention, method, pool):
+    backbone = from_transformers("Dinov2WithRegisters", num_register_tokens=2, attn_implementation=attention)
+    ours = prompted(backbone, method, pool=pool, trained_patches=7)
+    backbone.layernorm.register_forward_hook(_watches)
+    theirs = pickle.loads(pickle.dumps(copy.deepcopy(prompted(backbone, method, pool=pool, trained_patches=7))))
+    assert "library" in theirs.describe()["backbone"]
+    theirs.load_own_state(ours.own_state())
+    theirs.set_grad_checkpointing()
+
+    def results(model):
+        torch.manual_seed(0)
+        model.calibrate(images)
+        logits, features = model(images), model.forward_features(images)
+        gradients = torch.autograd.grad(logits.sin().sum(), list(model.trunk.prompts.parameters()))
+        encoding, maps = model.trunk(images, [0, -1]), model.attention_maps(images)
+        patches = encoding.tokens.features, encoding.layers
+        return logits, features, model.forward_head(features), gradients, patches, maps, model.forgetting(images)
+
+    assert_close(results(theirs), results(ours), **CLOSE)
+
+
+def test_prompts_are_not_rotated(images):
+    """As registers are not, so shallow prompts are registers."""
+    options = {"name": "vit_small_patch16_dinov3", "global_pool": "token", "num_classes": 0}
+    model = prompted(backbone := from_timm(**options), "vpt_shallow", num_classes=0)
+    registers = torch.cat([backbone.reg_token, model.trunk.prompts.learned], 1)
+    wider = from_timm(**options, num_reg_tokens=registers.shape[1])
+    wider.load_state_dict(backbone.state_dict() | {"reg_token": registers})
+    assert_close(model.forward_features(images), wider.forward_features(images), **CLOSE)
+    assert_close(model(images), wider(images), **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["Dinov2", "DINOv3ViT"])
+def test_hooks_on_the_trunk_take_effect(images, kind):
+    model = prompted(from_transformers(kind), "vpt_deep", num_classes=0)
+    calls = model, model.forward_features, model.attention_maps
+    wanted, patches, seen = [call(images.flip(3)) for call in calls], model.trunk(images.flip(3)).tokens.features, []
+    model.trunk.register_forward_pre_hook(lambda _, inputs: (inputs[0].flip(3),))
+    assert_close([call(images) for call in calls], wanted)
+
+    def hook(_, __, encoding):
+        seen.append(encoding.tokens.features)
+        return encoding._replace(summary=-encoding.summary)
+
+    model.trunk.register_forward_hook(hook)
+    assert_close([model(images), model.forward_head(model.forward_features(images))], [-wanted[0]] * 2, **CLOSE)
+    assert_close(seen, [patches] * 2, **CLOSE)

@@ -16,7 +16,7 @@ from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.items.build import create_item_model
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.options import checked_classes, share_out, takes
-from foveal.models.pretrained.adapted import METHODS, add_prompts, build_adapted, empty_adapted
+from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, build_adapted
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.retreever import QUERY_MODELS, create_query_model
@@ -145,7 +145,9 @@ def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier
     return ImageClassifier(tokenizer, trunk, spec)
 
 
-def outline(spec: Mapping[str, Any]) -> Classifier:
-    """The model with shapes but no weights, for which nothing is read or downloaded."""
+def outline(model: Classifier) -> Classifier:
+    """The layers that its description would give, for which nothing is read or downloaded."""
+    if isinstance(model, AdaptedViT):
+        return model.outline()
     with torch.device("meta"):
-        return empty_adapted(spec) if "backbone" in spec else build(spec)
+        return build(model.describe())

@@ -38,14 +38,16 @@ class Segmenter(Towered):
         head_width: int | None = None,
         detail: bool = True,
     ) -> None:
+        if isinstance(tower, AdaptedViT):
+            tower.require_grid("segmentation")
         width = min(256, max(48, 16 * -(-num_classes // 8))) if head_width is None else head_width
         super().__init__(tower, {"num_classes": num_classes, "head": head, "head_width": width, "detail": detail})
         self.num_classes, self.stride = num_classes, tower.stride
         self.legend: dict[str, Any] | None = None  # Of the folder that it came from, for `foveal.save`.
-        self.head: Any = LinearDecoder(tower.embed_dim, num_classes)
+        self.head: Any = LinearDecoder(tower.num_features, num_classes)
         if head == "fpn":
             sizes = {"stride": tower.stride, "width": width, "detail_chans": tower.in_chans * detail}
-            self.head = PyramidDecoder(tower.embed_dim, num_classes, **sizes)
+            self.head = PyramidDecoder(tower.num_features, num_classes, **sizes)
         self.head.to(next(tower.parameters()))
 
     def forward(
@@ -69,12 +71,14 @@ class Segmenter(Towered):
         """The tokens of evenly spaced layers, the last one last."""
         tower: Any = self.tower
         images = padded(images, self.stride, self.stride)
-        blocks = tower.trunk.vit.blocks if isinstance(tower, AdaptedViT) else getattr(tower.trunk, "blocks", ())
-        earlier = [max(0, len(blocks) * tap // self.head.taps - 1) for tap in range(1, self.head.taps)]
-        inputs = images if isinstance(tower, AdaptedViT) else tower.tokenizer(images)
-        encoding = tower.trunk(inputs, earlier) if earlier and len(blocks) else tower.trunk(inputs)
+        adapted = isinstance(tower, AdaptedViT)
+        depth = tower.trunk.vit.shape.depth if adapted else len(getattr(tower.trunk, "blocks", ()))
+        earlier = [max(0, depth * tap // self.head.taps - 1) for tap in range(1, self.head.taps)]
+        inputs = images if adapted else tower.tokenizer(images)
+        encoding = tower.trunk(inputs, earlier) if earlier and depth else tower.trunk(inputs)
         last = encoding.tokens.features
-        return [*(encoding.layers or [last] * len(earlier)), last]
+        layers = [*(encoding.layers or [last] * len(earlier)), last]
+        return [tower.on_stride(x, encoding.tokens.grid, images) for x in layers] if adapted else layers
 
     def coarse(self, images: Tensor, layers: Sequence[Tensor] | None = None) -> Float[Tensor, "b classes rows columns"]:
         """Logits at the head's own stride. They cover the image, padded to whole tokens."""

@@ -48,10 +48,10 @@ def save(
     model, path = getattr(model, "_orig_mod", model), Path(folder).expanduser()  # What torch.compile wraps.
     blank: Model
     if isinstance(model, Classifier):
-        task, more, blank = "classify", _image_facts(model, classes, image_size), outline(model.describe())
+        task, more, blank = "classify", _image_facts(model, classes, image_size), outline(model)
     elif isinstance(model, Segmenter):
         task, more = "segment", _mask_facts(model, classes, image_size)
-        blank = build_segmenter(outline(model.tower.describe()), model.describe())
+        blank = build_segmenter(outline(model.tower), model.describe())
     elif isinstance(model, ItemModel):
         if image_size is not None:
             raise ConfigError("image_size is for a model of images. Leave it out.")
@@ -63,7 +63,7 @@ def save(
         raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
     elif isinstance(model, IADETR):
         task, more, blank = "detect", {"classes": model.classes}, build_detector(model.describe(), model.eye)
-        if model.eye.fingerprint() != model.eye.spec["fingerprint"]:
+        if model.eye.has_changed():
             model.eye.spec["tuned"] = True  # So the folder holds the backbone too.
     elif isinstance(model, QueryModel):
         with torch.device("meta"):

@@ -19,13 +19,17 @@ from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.dense import dense_backbone
 from foveal.models.finder.catalogue import DEFAULT_OWL
 from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
+from foveal.models.pretrained import preprocessing
 from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
-from foveal.models.pretrained.backbones import load_backbone
-from foveal.models.pretrained.convert import TRANSFORMERS_TYPES
-from foveal.models.pretrained.hub import BACKBONE, Repository, require_present
+from foveal.models.pretrained.backbones import load_backbone, read_as, vision_config
+from foveal.models.pretrained.fingerprints import unordered_digest
+from foveal.models.pretrained.hub import BACKBONE, Repository, first_fitting, require_present
 from foveal.models.pretrained.libraries import timm_model
+from foveal.models.pretrained.sources import SUPPORTED
 from foveal.models.registry import build, create_model
+from foveal.nn.fingerprints import fingerprint
 
+_ROLE = BACKBONE._replace(example=DEFAULT_OWL)
 _BATCH_CELLS = 1600  # On a CPU, enough rows for a matrix product to run at its best.
 
 
@@ -83,8 +87,11 @@ class Eye(nn.Module):
             seen = net(images, real)
             packed = torch.cat([seen.embeddings, seen.boxes, seen.shift[..., None], seen.scale[..., None]], 2)
             return packed.unflatten(1, net.vit.grid_of(images))
+        if isinstance(net, AdaptedViT):
+            tokens, grid = net.trunk(images).tokens, [side // self.stride for side in images.shape[2:]]
+            return net.on_stride(tokens.features, tokens.grid, images).unflatten(1, grid)
         if isinstance(net, Classifier):
-            tokens = net.trunk(images if isinstance(net, AdaptedViT) else net.tokenizer(images)).tokens  # type: ignore[operator]
+            tokens = net.trunk(net.tokenizer(images)).tokens  # type: ignore[operator]
             return tokens.features.unflatten(1, tokens.grid)
         maps = net(images)
         if isinstance(maps, Tensor):
@@ -125,8 +132,19 @@ class Eye(nn.Module):
     def in_whole_cells(self, side: int) -> int:
         return round(side / self.stride) * self.stride
 
+    def digest(self) -> str:
+        """Of every weight, and of how they are used."""
+        vit = getattr(getattr(self.net, "trunk", self.net), "vit", None)
+        architecture = getattr(self.net, "pretrained_cfg", {}).get("architecture")
+        use = [self.stride, self.mean.tolist(), self.std.tolist(), architecture]
+        if isinstance(self.net, AdaptedViT):
+            use, weights = [*use, self.net.trunk.vit.fingerprint()], self.net.own_state()
+        else:
+            use, weights = [*use, vit and [vit.shape.num_heads, vit.shape.activation]], self.net.state_dict()
+        return unordered_digest(weights.values(), json.dumps(use))
+
     def fingerprint(self) -> str:
-        """Of a sample of every tensor: reading 90 million weights would delay each search by seconds."""
+        """Of a sample of every tensor. It is quick, and all that a folder without a `digest` has to go by."""
         digest = hashlib.sha256(
             json.dumps(
                 [self.stride, self.mean.tolist(), self.std.tolist(), self.spec.get("model")], sort_keys=True
@@ -136,6 +154,16 @@ class Eye(nn.Module):
             sample = weight.flatten()[:: max(1, weight.numel() // 1009)]
             digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def has_changed(self) -> bool:
+        """Since it was opened."""
+        spec = self.spec
+        return self.fingerprint() != spec["fingerprint"] or ("digest" in spec and self.digest() != spec["digest"])
+
+    def cache_key(self) -> str:
+        """The same only for backbones that give the same cells."""
+        how = json.dumps([self.fingerprint(), self.spec.get("backbone"), str(self.net)], sort_keys=True)
+        return hashlib.sha256(f"{fingerprint(self)}{how}".encode()).hexdigest()[:16]
 
     @property
     def is_owl(self) -> bool:
@@ -158,34 +186,14 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
     name = os.path.expanduser(source)
     if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
         return open_eye(create_model(name, num_classes=0))
-    files = Repository.locate(name, BACKBONE._replace(example=DEFAULT_OWL))
-    name, config = files.name, files.config()
-    spec = {"kind": "pretrained", "name": name}
-    if "format_version" in config:
+    files = Repository.locate(name, _ROLE).pinned()
+    if "format_version" in files.config():
         if read_model is None:
-            raise ConfigError(f"{name} is a foveal model folder. Give foveal.load({name!r}).model as the backbone.")
-        return open_eye(read_model(name))
-    with torch.random.fork_rng(devices=[]):
-        if config.get("model_type") == "owlvit":
-            tower = open_owl(files, config)
-            cfg = {"mean": OWL_MEAN, "std": OWL_STD}
-            return Eye(
-                tower, {**spec, "kind": "owl"}, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg
+            raise ConfigError(
+                f"{files.name} is a foveal model folder. Give foveal.load({files.name!r}).model as the backbone."
             )
-        if config.get("model_type") in TRANSFORMERS_TYPES or str(config.get("architecture")).startswith(
-            ("vit_", "deit")
-        ):
-            return _of_classifier(add_prompts(load_backbone(name), "linear", num_classes=0), spec)
-        if "architecture" in config:
-            net = timm_model(files, config, features_only=True, out_indices=(-1,))
-            with files.loading():
-                return Eye(
-                    net, spec, net.feature_info.reduction()[-1], net.feature_info.channels()[-1], net.pretrained_cfg
-                )
-    raise ModelError(
-        f"{name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. Use OWL-ViT, "
-        f"a timm model, or a transformers model of type {', '.join(TRANSFORMERS_TYPES)}."
-    )
+        return open_eye(read_model(files.name))
+    return _pretrained(files, None)
 
 
 def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
@@ -193,16 +201,57 @@ def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
     if spec["kind"] == "foveal":
         return open_eye(build(spec["model"], source))
     if source is None:
-        require_present(spec["name"])
-    eye = open_eye(spec["name"] if source is None else source)
-    if (found := eye.fingerprint()) != spec["fingerprint"]:
-        raise ModelError(
-            f"This detector was trained on {spec['name']} with the fingerprint {spec['fingerprint']}, but "
-            f"{eye.spec['name']} has other weights ({found}). Give the one that it was trained on, as --backbone."
-        )
-    return eye
+        require_present(source := spec["name"])
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"This detector's backbone is given by its name or folder; got {type(source).__name__}.")
+
+    def attempt(files: Repository) -> Eye:
+        eye, key = _pretrained(files.as_saved_in(spec), spec), "digest" if "digest" in spec else "fingerprint"
+        if (found := eye.digest() if key == "digest" else eye.fingerprint()) != spec[key]:
+            raise ModelError(
+                f"This detector was trained on {spec['name']} with the fingerprint {spec[key]}, but "
+                f"{eye.spec['name']} has other weights ({found}). Give the one that it was trained on, as --backbone."
+            )
+        return eye
+
+    return first_fitting(Repository.locate(source, _ROLE).versions(spec.get("revision")), attempt)
+
+
+def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
+    """A `saved` detector's backbone is read as it was in training, and its fingerprint then says if it is the same."""
+    config = files.config()
+    spec: dict[str, Any] = {"kind": "pretrained", "name": files.name, "revision": files.revision}
+    with torch.random.fork_rng(devices=[]):
+        if config.get("model_type") == "owlvit":
+            # Those who have its weights need no network for the rest.
+            offline = files.find("model.safetensors", offline=True) is not None
+            stated = saved or preprocessing.stated_by(files, offline=offline)
+            tower = open_owl(files, config, strict=not saved)
+            with files.loading(preprocessing.PREPROCESSOR):
+                mean, std = stated.get("image_mean", OWL_MEAN), stated.get("image_std", OWL_STD)
+                cfg = preprocessing.completed({"mean": mean, "std": std, "crop_pct": 1, "input_size": (1, 1)}, 3)
+            spec |= {"kind": "owl", "image_mean": cfg["mean"], "image_std": cfg["std"]}
+            return Eye(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
+        plain = str(files.alias or config.get("architecture")).startswith(("vit_", "deit"))
+        if "architecture" in config and not plain and "backbone" not in (saved or {}):
+            net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
+            if saved or type(net).__name__ != "FeatureGetterNet":  # Those are Transformers, mostly of one size.
+                with files.loading():
+                    stride, channels = net.feature_info.reduction()[-1], net.feature_info.channels()[-1]
+                    return Eye(net, spec, stride, channels, net.pretrained_cfg)
+        elif "architecture" not in config and vision_config(config) is None:
+            raise ModelError(
+                f"{files.name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. "
+                f"{SUPPORTED.replace('Use ', 'Use OWL-ViT, ')}"
+            )
+        backbone = read_as(saved.get("backbone"), files) if saved else load_backbone(files)
+        model = add_prompts(backbone, "linear", num_classes=0)
+        # How it is read. Where it lies is said once, by the name in `spec`.
+        return _of_classifier(model, spec | {"backbone": model.describe()["backbone"] | {"name": None}})
 
 
 def _of_classifier(model: Classifier, spec: dict[str, Any]) -> Eye:
+    if isinstance(model, AdaptedViT):
+        model.require_grid("a detector")
     net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
-    return Eye(net, spec, model.stride, model.embed_dim, model.pretrained_cfg)
+    return Eye(net, spec, model.stride, model.num_features, model.pretrained_cfg)

@@ -25,6 +25,8 @@ def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:
     eye = backbone if isinstance(backbone, Eye) else open_eye(DETECTORS[name][0] if backbone is None else backbone)
     if "fingerprint" not in eye.spec:
         eye.spec["fingerprint"] = eye.fingerprint()
+        if options.get("depth") != 0:  # Reading every weight would delay a search, and nothing is trained on them.
+            eye.spec["digest"] = eye.digest()
     suited = ON_OWL if name == "iadetr" and eye.is_owl else {}
     options = check_detector(name, {**suited, **options})
     return IADETR(eye, {"name": name, "options": options}, **options)
@@ -51,7 +53,8 @@ def untrained(backbone: Any = None, **options: Any) -> IADETR:
 def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
     """From `IADETR.describe()`. Its own weights are yet to be loaded."""
     eye = backbone if isinstance(backbone, Eye) else reopen_eye(spec["backbone"], backbone)
-    eye.spec = {**spec["backbone"], "name": eye.spec["name"]}
+    found: dict[str, Any] = {key: eye.spec[key] for key in ("name", "revision") if key in eye.spec}
+    eye.spec = {**spec["backbone"], **found}
     model = create_detector(spec["name"], eye, **spec["options"])
     model.threshold = checked(spec["threshold"], float, "threshold")
     return model

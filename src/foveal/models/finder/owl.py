@@ -10,11 +10,16 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError, ModelError
 from foveal.models.finder.catalogue import DEFAULT_OWL
 from foveal.models.pretrained.hub import Repository
+from foveal.models.pretrained.libraries import require_fit
+from foveal.models.pretrained.preprocessing import CLIP_MEAN, CLIP_STD
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.nn.frozen import FrozenMap
+from foveal.nn.options import check_sizes
 
-OWL_MEAN, OWL_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+OWL_MEAN, OWL_STD = CLIP_MEAN, CLIP_STD
 _TOWER = "owlvit.vision_model."
+_OTHER_TOWER = "owlvit.text_", "owlvit.visual_projection.", "owlvit.logit_scale"  # And what joins it to this one.
+_KINDS, _EMBEDDINGS = ("weight", "bias"), ("patch_embedding.weight", "position_embedding.weight", "class_embedding")
 
 
 class Guesses(NamedTuple):
@@ -69,17 +74,28 @@ def _cell_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.de
     return (boxes + 1e-4).log() - (1e-4 - boxes).log1p()
 
 
-def open_owl(files: Repository, config: dict[str, Any]) -> OwlTower:
-    """Frozen, in float32. The file is read by its key names, which spares the import of transformers."""
+def open_owl(files: Repository, config: dict[str, Any], *, strict: bool = True) -> OwlTower:
+    """Frozen, in float32. The file is read by its key names, which spares the import of transformers.
+
+    If `strict`, the weights must be just those of the model that `config` describes.
+    """
     stored = files.weights()
     if "box_head.dense0.weight" not in stored:
         raise ModelError(f"{files.name} has no box head. Give an OwlViTForObjectDetection, such as {DEFAULT_OWL}.")
     with files.loading():
-        vision, found = config.get("vision_config") or {}, _renamed(stored)
+        vision = config.get("vision_config") or {}
+        depth = sum(key.startswith(_TOWER) and key.endswith("fc1.weight") for key in stored)
+        if strict:
+            check_sizes({"depth": (depth := vision.get("num_hidden_layers", 12))})
+            own = {f"{name}.{kind}" for names in _layers(depth).values() for name in names for kind in _KINDS}
+            own |= {f"{_TOWER}embeddings.{name}" for name in _EMBEDDINGS}
+            left = [key for key in stored.keys() - own if not key.startswith(_OTHER_TOWER)]
+            require_fit(files, own - stored.keys(), [key for key in left if not key.endswith("position_ids")])
+        found = _renamed(stored, depth)
         dim, _, side, _ = stored[f"{_TOWER}embeddings.patch_embedding.weight"].shape
         shape = Architecture(
             embed_dim=dim,
-            depth=sum(key.endswith("fc1.weight") for key in found),
+            depth=depth,
             num_heads=vision.get("num_attention_heads", 12),
             hidden_dim=len(found["vit.blocks.0.fc1.weight"]),
             patch_size=side,
@@ -95,7 +111,8 @@ def open_owl(files: Repository, config: dict[str, Any]) -> OwlTower:
     return tower.requires_grad_(False).eval()
 
 
-def _renamed(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def _layers(depth: int) -> dict[str, list[str]]:
+    """For each of ours, those of the file that it joins."""
     layers = {
         "vit.norm_pre": [f"{_TOWER}pre_layernorm"],
         "vit.norm": [f"{_TOWER}post_layernorm"],
@@ -113,20 +130,24 @@ def _renamed(stored: dict[str, Tensor]) -> dict[str, Tensor]:
         "fc1": ["mlp.fc1"],
         "fc2": ["mlp.fc2"],
     }
-    for index in range(sum(key.startswith(_TOWER) and key.endswith("fc1.weight") for key in stored)):
+    for index in range(depth):
         at = f"{_TOWER}encoder.layers.{index}."
         layers |= {f"vit.blocks.{index}.{ours}": [at + part for part in theirs] for ours, theirs in parts.items()}
+    return layers
+
+
+def _renamed(stored: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
     found = {}
-    for ours, theirs in layers.items():
-        for kind in ("weight", "bias"):
+    for ours, theirs in _layers(depth).items():
+        for kind in _KINDS:
             pieces = [stored[f"{name}.{kind}"] for name in theirs]
             found[f"{ours}.{kind}"] = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    patches, positions = (stored[f"{_TOWER}embeddings.{kind}_embedding.weight"] for kind in ("patch", "position"))
+    patches, positions, first = (stored[f"{_TOWER}embeddings.{name}"] for name in _EMBEDDINGS)
     side = round((len(positions) - 1) ** 0.5)
     return found | {
         "vit.patch_embed.weight": patches.flatten(1),
         "vit.patch_embed.bias": patches.new_zeros(len(patches)),
-        "vit.prefix": stored[f"{_TOWER}embeddings.class_embedding"][None],
+        "vit.prefix": first[None],
         "vit.prefix_positions": positions[:1],
         "vit.positions": positions[1:].unflatten(0, (side, side)),
     }

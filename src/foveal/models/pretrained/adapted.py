@@ -1,7 +1,6 @@
-"""A classifier on a pretrained ViT: by prompts, by a linear probe, or by fine-tuning."""
+"""A classifier on a pretrained backbone: by prompts, by a linear probe, or by fine-tuning."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,17 +8,17 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.config import checked, from_dict, unknown_name
-from foveal.errors import ConfigError, ModelError
+from foveal.config import checked, unknown_name
+from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.options import checked_classes, share_out
-from foveal.models.pretrained.backbones import Backbone, Source, load_backbone
-from foveal.models.pretrained.hub import require_present
-from foveal.models.pretrained.prompted import Pool, PromptedViT
-from foveal.models.pretrained.vit import Architecture, ViT
+from foveal.models.pretrained import trials
+from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
+from foveal.models.pretrained.prompted import Pool, PromptedViT, default_pool
+from foveal.models.pretrained.wrapped import Wrapped
 from foveal.nn.batchwise import BatchNorm1d
-from foveal.nn.inputs import check_sequence
 from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
+from foveal.ops.exported import surely_equal
 from foveal.parallel import rows
 
 METHODS: dict[str, type[ShallowPrompts] | None] = {
@@ -61,24 +60,24 @@ class AdaptedViT(Classifier):
         head_norm: bool = False,
         trained_patches: int = 0,
     ) -> None:
-        shape, cfg = backbone.vit.shape, dict(backbone.pretrained_cfg)
-        super().__init__(spec, embed_dim=shape.embed_dim, stride=shape.patch_size, pretrained_cfg=cfg)
-        self.method, self.global_pool = spec["name"], pool
-        vit = backbone.vit.requires_grad_(self.method == "finetune")
-        self.trunk = PromptedViT(vit, prompts, pool=pool, trained_patches=trained_patches).to(vit.prefix.device)
-        self.fc_norm = FeatureNorm(shape.embed_dim, vit.prefix.device) if head_norm else nn.Identity()
+        vit, cfg = backbone.vit.requires_grad_(spec["name"] == "finetune"), dict(backbone.pretrained_cfg)
+        device = next(vit.parameters()).device
+        trunk = PromptedViT(vit, prompts, pool=pool, trained_patches=trained_patches).to(device)
+        super().__init__(spec, embed_dim=trunk.width, stride=backbone.stride, pretrained_cfg=cfg)
+        self.method, self.global_pool, self.num_features = spec["name"], pool, vit.shape.embed_dim
+        self.trunk = trunk
+        self.fc_norm = FeatureNorm(trunk.width, device) if head_norm else nn.Identity()
         self.reset_classifier(spec["num_classes"])
         self.train()
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
         return self.head(self.fc_norm(self.trunk.pooled(images)))
 
-    def forward_features(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b tokens d"]:
-        """The class token and any registers, the prompts, then the patches."""
+    def forward_features(self, images: Float[Tensor, "b c h w"]) -> Tensor:
+        """The class token and any registers, the prompts, then the patches. A convolutional net gives its last map."""
         return self.trunk.sequence(images)
 
-    def forward_head(self, features: Float[Tensor, "b tokens d"], pre_logits: bool = False) -> Tensor:
-        check_sequence("features", features, self.embed_dim, self.trunk.vit.norm)
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         pooled = self.fc_norm(self.trunk.pool_sequence(features))
         return pooled if pre_logits else self.head(pooled)
 
@@ -93,7 +92,9 @@ class AdaptedViT(Classifier):
         sides = (max(1, round(side / self.stride)) * self.stride for side in self.pretrained_cfg["input_size"][1:])
         self.pretrained_cfg["input_size"] = self.in_chans, *sides
 
-    def group_matcher(self, coarse: bool = False) -> dict[str, str]:
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        if isinstance(vit := self.trunk.vit, Wrapped):
+            return vit.group_matcher(r"^trunk\.vit\.net\.", coarse)
         return {
             "stem": r"^trunk\.vit\.(patch_embed|prefix|positions|norm_pre)",
             "blocks": r"^trunk\.vit\.blocks\.(\d+)",
@@ -111,9 +112,21 @@ class AdaptedViT(Classifier):
         """Before training: start the prompts as patch tokens of these images, and scale them to each block."""
         self.trunk.calibrate(images)
 
+    def require_grid(self, task: str) -> None:
+        if self.trunk.layout == "none":
+            raise ConfigError(f"This backbone's last features are no grid, which {task} needs. Use another.")
+
+    def on_stride(self, tokens: Float[Tensor, "b n d"], grid: Any, images: Tensor) -> Float[Tensor, "b m d"]:
+        """One token for each whole stride of the images, also from a backbone that resizes them or trims its maps."""
+        wanted = [side // self.stride for side in images.shape[2:]]
+        if not isinstance(self.trunk.vit, Wrapped) or surely_equal(grid, wanted):
+            return tokens
+        return F.interpolate(tokens.mT.unflatten(2, grid), wanted, mode="bilinear").flatten(2).mT
+
     def backbone(self) -> Backbone:
         """The one that this model runs, to build another model on."""
-        return Backbone(self.trunk.vit, self._spec["backbone"]["name"], self.pretrained_cfg, False)
+        saved = self._spec["backbone"]
+        return Backbone(self.trunk.vit, saved["name"], self.pretrained_cfg, False, saved.get("revision"))
 
     def backbone_size(self) -> int:
         return sum(weight.numel() for weight in self.trunk.vit.parameters())
@@ -135,11 +148,28 @@ class AdaptedViT(Classifier):
                 'state_dict, or use method="finetune".'
             )
 
+    def outline(self) -> "AdaptedViT":
+        """A model as a folder would give it, to compare the layers with. Its weights may lack values."""
+        vit, spec = self.trunk.vit, self.describe()
+        if not isinstance(vit, Wrapped):
+            with torch.device("meta"):
+                return empty_adapted(spec)
+        with torch.random.fork_rng(devices=[]):
+            if self.method != "finetune":  # Its fingerprint tells of any change to the backbone.
+                return _assemble(self.backbone(), spec)
+            model = empty_adapted(spec)
+        if not trials.can_stand_in(model.trunk.vit, vit):
+            raise ConfigError(
+                "The backbone was changed by more than its weights, as by a hook or an adapter, so it could not be "
+                "built again. Merge or remove those, or save the model's state_dict."
+            )
+        return model
+
 
 def add_prompts(
     vit: Source, method: str = "lspt", *, num_prompts: int | None = None, num_classes: int = 1000, **options: Any
 ) -> AdaptedViT:
-    """Build a classifier on a frozen copy of a pretrained ViT, in which only the prompts and the head train.
+    """Build a classifier on a frozen copy of a pretrained backbone, in which only the prompts and the head train.
 
     Args:
         vit: A model from transformers or timm, or its hub name or folder. It is left as it was.
@@ -155,14 +185,9 @@ def add_prompts(
     check_options(method, options)  # Before a download.
     num_classes = checked_classes(num_classes, {}, may_be_zero=True)
     backbone = load_backbone(vit)
-    options.setdefault("pool", "cls" if backbone.vit.shape.class_token else "patch_mean")
-    described = {
-        "name": backbone.name,
-        "fingerprint": None if backbone.vit.prefix.is_meta else backbone.vit.fingerprint(),
-        "architecture": asdict(backbone.vit.shape),
-        "pretrained_cfg": backbone.pretrained_cfg,
-    }
-    return _assemble(backbone, {"name": method, "backbone": described, "options": options, "num_classes": num_classes})
+    options.setdefault("pool", default_pool(backbone.vit))
+    spec = {"name": method, "backbone": backbone.describe(), "options": options, "num_classes": num_classes}
+    return _assemble(backbone, spec)
 
 
 def check_options(method: str, options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -173,33 +198,26 @@ def check_options(method: str, options: Mapping[str, Any]) -> list[dict[str, Any
 def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedViT:
     shape, kind = backbone.vit.shape, METHODS[spec["name"]]
     shares = check_options(spec["name"], spec["options"])
+    if kind and not backbone.takes_prompts:
+        raise ConfigError(
+            f"{backbone.name or 'This backbone'} has no attention over all its patches, which prompts need. Use linear "
+            f"or finetune in place of {spec['name']}."
+        )
     host = Host(shape.embed_dim, shape.depth, shape.num_heads, shape.patch_size)
     prompts = kind(host, **shares[1]) if kind else None
     return AdaptedViT(backbone, prompts, {**spec, "options": shares[0] | shares[-1]}, **shares[0])
 
 
 def empty_adapted(spec: Mapping[str, Any]) -> AdaptedViT:
-    saved = spec["backbone"]
-    vit = ViT(from_dict(Architecture, saved["architecture"], "architecture."))
-    return _assemble(Backbone(vit, saved["name"], saved["pretrained_cfg"], False), spec)
+    return _assemble(blank_backbone(spec["backbone"]), spec)
 
 
 def build_adapted(spec: Mapping[str, Any], source: Source | None = None) -> AdaptedViT:
     """Build from `describe()`, on the backbone that it names or on `source`. Its own weights are yet to be loaded."""
-    saved = spec["backbone"]
     if spec["name"] not in METHODS:
         raise ConfigError(f"There is no method {spec['name']!r} in this foveal. Upgrade foveal.")
     if spec["name"] == "finetune":  # It holds every weight.
         return empty_adapted(spec)
-    if source is None:
-        if saved["name"] is None:
-            raise ModelError("This adapter's backbone had no name. Give it: foveal.load(folder, backbone=model).")
-        require_present(saved["name"])
-    backbone = load_backbone(saved["name"] if source is None else source)
-    if (found := backbone.vit.fingerprint()) != saved["fingerprint"]:
-        raise ModelError(
-            f"This adapter was trained on {saved['name'] or 'a backbone'} with the fingerprint {saved['fingerprint']}, "
-            f"but {backbone.name or 'the model given'} has other weights ({found}). Give the one that it was trained "
-            "on, as --backbone or as foveal.load(folder, backbone=...)."
-        )
-    return _assemble(backbone, {**spec, "backbone": {**saved, "name": backbone.name or saved["name"]}})
+    backbone = reopen_backbone(spec["backbone"], source)
+    found = {"name": backbone.name, "revision": backbone.revision} if backbone.name else {}
+    return _assemble(backbone, {**spec, "backbone": {**spec["backbone"], **found}})

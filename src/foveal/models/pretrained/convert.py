@@ -1,7 +1,7 @@
-"""Copy a ViT from transformers or timm into ours, or say why it is not a plain ViT.
+"""Copy a plain ViT from transformers or timm into ours.
 
-Layers are found by their order, since transformers renames them between releases. A trial of each block against the
-original makes sure that nothing was mistaken or missed.
+Layers are found by their order, since transformers renames them between releases. So a copy is a guess, until it has
+given the features of the original.
 """
 
 from dataclasses import replace
@@ -10,14 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.errors import ModelError
-from foveal.models.base import evaluating
-from foveal.models.pretrained.vit import Activation, Architecture, ViT
+from foveal.models.pretrained.vit import Activation, Architecture, Pooler, ViT
 
-TRANSFORMERS_TYPES = ("dinov2", "dinov2_with_registers", "vit", "vit_mae", "deit")
-SUPPORTED = (
-    f"Use a plain ViT: a transformers model of type {', '.join(TRANSFORMERS_TYPES)}, or a timm VisionTransformer."
-)
+_TRANSFORMERS_TYPES = "dinov2", "dinov2_with_registers", "vit", "vit_mae", "vit_msn", "deit", "clip_vision_model"
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu", "GELU"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "GELUTanh"), "gelu_tanh"),
@@ -26,50 +21,50 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class _Unsupported(Exception):
-    pass
-
-
 def _require(condition: object, lack: str) -> None:
     if not condition:
-        raise _Unsupported(lack)
+        raise ValueError(lack)
 
 
-def convert(model: nn.Module, name: str) -> ViT:
-    """A frozen float32 copy, on the model's device. The model itself is left as it was."""
+def convert(model: Any, saved: Architecture | None = None) -> ViT | None:
+    """A frozen float32 copy on the model's device, or None if it is no plain ViT. `saved` says how to pool."""
     try:
-        if hasattr(getattr(model, "config", None), "model_type"):
-            shape, weights, blocks = _from_transformers(model)
-        else:
-            shape, weights, blocks = _from_timm(model)
+        shape, weights, blocks = (_from_transformers if hasattr(model, "config") else _from_timm)(model)
+        if saved:
+            shape = replace(shape, pooler=saved.pooler, late_norm=saved.late_norm)
+        if shape.pooler == "dense":
+            weights |= {"pooler.weight": model.pooler.dense.weight, "pooler.bias": model.pooler.dense.bias}
         weights |= {f"blocks.{i}.{key}": w for i, block in enumerate(blocks) for key, w in _block(block).items()}
         with torch.device("meta"):
             vit = ViT(shape)
-        shapes = {key: weight.shape for key, weight in vit.state_dict().items()}
-        _require(shapes == {key: w.shape for key, w in weights.items()}, "its layers differ in kind or in width")
         vit.load_state_dict({key: w.detach().to(torch.float32, copy=True) for key, w in weights.items()}, assign=True)
-        _try_blocks(vit, blocks)
-    except _Unsupported as lack:
-        raise ModelError(f"Cannot add prompts to {name}: {lack}. {SUPPORTED}") from None
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # Its layers are not where we look.
+        return None
     return vit.requires_grad_(False).eval()
 
 
 def _from_transformers(model: Any) -> tuple[Architecture, dict[str, Tensor], Any]:
     config = model.config
-    _require(config.model_type in TRANSFORMERS_TYPES, f"its type is {config.model_type}")
-    model = model.base_model  # Without the head of a classifier, or MAE's decoder.
-    _require(hasattr(model, "embeddings") and hasattr(model, "layernorm"), f"it is a {type(model).__name__}")
+    _require(config.model_type in _TRANSFORMERS_TYPES, f"its type is {config.model_type}")
+    model = getattr(model, "vision_model", model)
     embeddings, blocks = model.embeddings, next(m for m in model.modules() if isinstance(m, nn.ModuleList))
-    kinds = "cls_token", "distillation_token", "register_tokens"
-    prefix = torch.cat([getattr(embeddings, kind)[0] for kind in kinds if hasattr(embeddings, kind)])
-    patches = embeddings.patch_embeddings
-    grid = tuple(side // patch for side, patch in zip(patches.image_size, patches.patch_size, strict=True))
-    shape, weights = _stem(patches.projection, prefix, embeddings.position_embeddings[0], grid, model.layernorm, blocks)
+    if config.model_type == "clip_vision_model":
+        grid, positions = (config.image_size // config.patch_size,) * 2, embeddings.position_embedding.weight
+        prefix = embeddings.class_embedding[None]
+        shape, weights = _stem(embeddings.patch_embedding, prefix, positions, grid, model.post_layernorm, blocks)
+        shape, weights = replace(shape, pre_norm=True, late_norm=True), weights | _norm("norm_pre", model.pre_layrnorm)
+    else:
+        kinds = "cls_token", "distillation_token", "register_tokens"
+        prefix = torch.cat([getattr(embeddings, kind)[0] for kind in kinds if hasattr(embeddings, kind)])
+        patches, positions = embeddings.patch_embeddings, embeddings.position_embeddings[0]
+        grid = tuple(side // patch for side, patch in zip(patches.image_size, patches.patch_size, strict=True))
+        shape, weights = _stem(patches.projection, prefix, positions, grid, model.layernorm, blocks)
     shape = replace(
         shape,
         num_heads=config.num_attention_heads,
         antialias=config.model_type == "dinov2_with_registers",
-        activation=_activation("SiLU" if getattr(config, "use_swiglu_ffn", False) else config.hidden_act),
+        activation=_ACTIVATIONS["SiLU" if getattr(config, "use_swiglu_ffn", False) else config.hidden_act],
+        pooler="cls" if getattr(model, "pooler", None) is None else "dense",
     )
     return shape, weights, blocks
 
@@ -85,8 +80,12 @@ def _from_timm(model: Any) -> tuple[Architecture, dict[str, Tensor], Any]:
     _require(all(type(block).__name__ == "Block" for block in model.blocks), "its blocks are not plain pre-norm ones")
     tokens = [getattr(model, kind, None) for kind in ("cls_token", "dist_token", "reg_token")]
     prefix = torch.cat([model.pos_embed[0, :0], *(token[0] for token in tokens if token is not None)])
-    norm = model.fc_norm if isinstance(model.norm, nn.Identity) else model.norm
+    late_norm = isinstance(model.norm, nn.Identity)
+    norm = model.fc_norm if late_norm else model.norm
     shape, weights = _stem(patches.proj, prefix, model.pos_embed[0], patches.grid_size, norm, model.blocks)
+    pooler: Pooler = "distilled" if kind.endswith("Distilled") else "cls"
+    if model.global_pool == "avg":
+        pooler = "mean_then_norm" if late_norm else "norm_then_mean"
     pre_norm = not isinstance(model.norm_pre, nn.Identity)
     shape = replace(
         shape,
@@ -94,14 +93,11 @@ def _from_timm(model: Any) -> tuple[Architecture, dict[str, Tensor], Any]:
         antialias=True,
         class_token=model.cls_token is not None,
         pre_norm=pre_norm,
-        activation=_activation(type(model.blocks[0].mlp.act).__name__),
+        activation=_ACTIVATIONS[type(model.blocks[0].mlp.act).__name__],
+        pooler=pooler,
+        late_norm=late_norm,
     )
     return shape, weights | (_norm("norm_pre", model.norm_pre) if pre_norm else {}), model.blocks
-
-
-def _activation(name: str) -> Activation:
-    _require(name in _ACTIVATIONS, f"its activation is {name}")
-    return _ACTIVATIONS[name]
 
 
 def _stem(
@@ -144,7 +140,8 @@ def _norm(name: str, norm: Any) -> dict[str, Tensor]:
 
 def _block(block: nn.Module) -> dict[str, Tensor]:
     norms = [module for module in block.modules() if isinstance(module, nn.LayerNorm)]
-    linears = [module for module in block.modules() if isinstance(module, nn.Linear)]
+    named = [(name, module) for name, module in block.named_modules() if isinstance(module, nn.Linear)]
+    linears = [module for _, module in sorted(named, key=lambda x: not x[0].endswith("q_proj"))]  # CLIP's is third.
     scales = [weight for name, weight in block.named_parameters() if name.endswith(("gamma", "lambda1"))]
     _require(len(norms) == 2 and len(linears) >= 4 and len(scales) in (0, 2), "its blocks have other norms or layers")
     dim = norms[0].normalized_shape[0]
@@ -154,20 +151,8 @@ def _block(block: nn.Module) -> dict[str, Tensor]:
     for kind, read in (("weight", lambda layer: layer.weight), ("bias", _bias)):
         parts = [read(layer) for layer in linears]
         _require(len({part.shape[1:] for part in parts[:-1]}) == 1, "its layers differ in width")
-        fused = torch.cat(parts[:inputs])
-        maps = fused[:dim], fused[dim:], parts[inputs], torch.cat(parts[inputs + 1 : -1]), parts[-1]
+        query, key_value = (parts[0], torch.cat(parts[1:3])) if inputs == 3 else (parts[0][:dim], parts[0][dim:])
+        hidden = parts[-2] if len(parts) - inputs == 3 else torch.cat(parts[-3:-1])
+        maps = query, key_value, parts[inputs], hidden, parts[-1]
         weights |= {f"{n}.{kind}": w for n, w in zip(("query", "key_value", "proj", "fc1", "fc2"), maps, strict=True)}
     return weights | dict(zip(("scale1", "scale2"), scales, strict=False))
-
-
-@torch.no_grad()
-def _try_blocks(vit: ViT, originals: Any) -> None:
-    like = next(originals.parameters())
-    x = torch.randn(1, 4, vit.shape.embed_dim, generator=torch.Generator().manual_seed(0)).to(like)
-    tolerance = 0.02 if like.element_size() >= 4 else 0.2  # TF32 and half precision round this much.
-    with evaluating(originals):
-        for ours, original in zip(vit.blocks, originals, strict=True):
-            theirs, full = original(x), x.float()
-            theirs = (theirs[0] if isinstance(theirs, tuple) else theirs).float()
-            allowed = tolerance * (theirs - full).norm() + 4 * torch.finfo(like.dtype).eps * theirs.norm()
-            _require((ours(full, full) - theirs).norm() <= allowed, "its blocks compute something else")

@@ -1,7 +1,8 @@
-"""The trunk that runs a ViT with prompts."""
+"""The trunk that runs a backbone with prompts."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,134 +10,276 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
+from foveal.models.pretrained.injection import Attention, BlockCall
 from foveal.models.pretrained.vit import ViT
+from foveal.models.pretrained.wrapped import Output, Wrapped
 from foveal.models.trunk import chosen_layers
+from foveal.nn.inputs import check_sequence
 from foveal.nn.prompts import Carry, ShallowPrompts
 from foveal.ops.backend import checkpoint
 from foveal.ops.exported import surely_equal
 from foveal.types import Encoding, Tokens
 
-Pool = Literal["cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]
-# Called with a block's index, its input tokens and prompts, and what the prompts were made from.
-Watcher = Callable[[int, Tensor, Tensor, tuple[Carry, Tensor] | None], None]
+Pool = Literal["backbone", "cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]
+_PLAIN_POOLERS: dict[str, Pool] = {"cls": "cls", "mean_then_norm": "patch_mean", "norm_then_mean": "patch_mean"}
+
+
+class Visit(NamedTuple):
+    """What goes into a block."""
+
+    block: int
+    tokens: Tensor
+    source: tuple[Carry, Tensor] | None  # What the prompts were made from.
+    # The attention to the tokens: of so many of the first tokens, and then of the prompts.
+    attention: Callable[[int], Float[Tensor, "b m n"]]
+
+
+Watcher = Callable[[Visit], None]
+
+
+class Last(NamedTuple):
+    """What leaves the last block, and what a library went on to make of it."""
+
+    tokens: Tensor
+    prompts: Tensor
+    grid: tuple[int, int] | None
+    own: Output | None = None
+
+
+def default_pool(vit: ViT | Wrapped) -> Pool:
+    """The backbone's own pooling, by its plain name if it has one."""
+    pool = _PLAIN_POOLERS.get(vit.shape.pooler, "backbone") if isinstance(vit, ViT) else "backbone"
+    return "patch_mean" if pool == "cls" and not vit.shape.class_token else pool
 
 
 class PromptedViT(nn.Module):
     """Takes pixels, since a pretrained backbone owns its embedding step.
 
-    Inside, the prompts travel apart from the tokens, and join them at the end of the sequence. Attention does not
-    depend on the order, and the tokens whose outputs are needed then come first.
+    Inside, the prompts travel apart from the tokens. In our own ViT they join them at the end of the sequence, since
+    attention does not depend on the order, and the tokens whose outputs are needed then come first.
 
     Prompts compete with the patches for attention, so a larger image would dilute them. With `trained_patches`, each
     prompt counts once for every that many patches.
     """
 
-    def __init__(self, vit: ViT, prompts: ShallowPrompts | None, *, pool: Pool, trained_patches: int = 0) -> None:
+    def __init__(
+        self, vit: ViT | Wrapped, prompts: ShallowPrompts | None, *, pool: Pool, trained_patches: int = 0
+    ) -> None:
         super().__init__()
-        self.vit, self.prompts, self.pool = vit, prompts, pool
-        self.num_prefix, self.num_prompts = vit.shape.num_prefix, prompts.num_prompts if prompts else 0
+        shape = vit.shape
+        self.vit: Any = vit
+        self.prompts, self.pool = prompts, default_pool(vit) if pool == "backbone" else pool
+        self.num_prefix, self.num_prompts = shape.num_prefix, prompts.num_prompts if prompts else 0
         self.trained_patches, self.grad_checkpointing = trained_patches, False
-        if (pool == "cls" and not vit.shape.class_token) or (pool == "prompt_mean" and not self.num_prompts):
-            raise ConfigError(f"pool {pool} has no such token to read in this model. Use patch_mean.")
+        self.layout = getattr(shape, "layout", "NLC")
+        lacking = {"cls": not shape.class_token, "prompt_mean": not self.num_prompts}
+        if lacking.get(self.pool) or (self.layout == "none" and self.pool != "backbone"):
+            cure = "Leave out pool" if self.layout == "none" else "Use patch_mean"
+            raise ConfigError(f"pool {pool} has no such token to read in this model. {cure}.")
+        self.width = getattr(shape, "pooled_dim", shape.embed_dim) if self.pool == "backbone" else shape.embed_dim
+        # Whether the last norm comes before the pooling. A mean comes first, unless the backbone's own comes second.
+        means = self.pool.endswith("mean")
+        self._norm_first = shape.pooler == "norm_then_mean" if means else not shape.late_norm
 
-    def forward(self, images: Float[Tensor, "b c h w"], layers: Sequence[int] = ()) -> Encoding:
-        """`layers` names blocks whose raw output patches to return too; -1 is the last."""
-        wanted, inputs = chosen_layers(layers, len(self.vit.blocks)), {}
+    def forward(
+        self,
+        images: Float[Tensor, "b c h w"],
+        layers: Sequence[int] = (),
+        *,
+        wanted: Literal["patches", "pooled", "sequence"] = "patches",
+        watch: Watcher | None = None,
+        prompted: bool = True,
+    ) -> Encoding:
+        """`layers` names blocks whose raw output patches to return too; -1 is the last.
 
-        def keep(block: int, tokens: Tensor, *_: object) -> None:
-            if block - 1 in wanted:
-                inputs[block - 1] = tokens[:, self.num_prefix :]
+        The model's other calls come through here as well, so that hooks see them. If only the `pooled` feature is
+        wanted, the last block skips the other tokens. For a `sequence`, the summary is what goes before the patches.
+        """
+        depth, start = self.vit.shape.depth, self.num_prefix
+        chosen, inputs = chosen_layers(layers, depth), {}
 
-        tokens, prompts = self._run(self.vit.embed(images), watch=keep)
-        keep(len(self.vit.blocks), tokens)
-        patches = Tokens(self.vit.norm(tokens[:, self.num_prefix :]), grid=self.vit.grid_of(images))
-        summary = self.vit.norm(self._pooled(tokens[:, :1], tokens[:, self.num_prefix :], prompts))
-        return Encoding(summary[:, None], patches, tuple(inputs[block] for block in wanted))
+        def keep(visit: Visit) -> None:
+            if visit.block - 1 in chosen:
+                inputs[visit.block - 1] = visit.tokens[:, start:]
+            if watch is not None:
+                watch(visit)
+
+        method, watcher = self.prompts if self.num_prompts and prompted else None, keep if chosen or watch else None
+        if isinstance(self.vit, ViT):
+            last = self._run_fused(images, method, watcher, self.pool if wanted == "pooled" else None)
+        else:
+            last = self._run_wrapped(images, method, watcher)
+        if wanted == "sequence":
+            tokens = self._tokens(last, self._norm_first)
+            front = torch.cat([tokens[:, :start], self._normed(last.prompts, self._norm_first)], 1)
+            return Encoding(front, Tokens(tokens[:, start:], grid=last.grid))
+        summary = self._summary(last)[:, None]
+        if wanted == "pooled":
+            return Encoding(summary, Tokens(summary[:, :0]))
+        patches = Tokens(self._tokens(last, not self.vit.shape.late_norm)[:, start:], grid=last.grid)
+        inputs[depth - 1] = last.tokens[:, start:]
+        return Encoding(summary, patches, tuple(inputs[block] for block in chosen))
 
     def pooled(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b d"]:
-        """The last block runs only on the tokens that are read."""
-        tokens, prompts = self._run(self.vit.embed(images), reading=self.pool)
-        return self.vit.norm(self._pooled(tokens[:, :1], tokens[:, self.num_prefix :], prompts))
+        """A hook may read the patches, so with one they are computed too."""
+        hooked = self._forward_hooks or "forward" in self.__dict__
+        return (self(images) if hooked else self(images, wanted="pooled")).pooled
 
-    def sequence(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b tokens d"]:
-        """Prefix, prompts, patches. As in timm, the final norm is applied here, or else after a mean."""
-        tokens, prompts = self._run(self.vit.embed(images))
-        sequence = torch.cat([tokens[:, : self.num_prefix], prompts, tokens[:, self.num_prefix :]], 1)
-        return self.vit.norm(sequence) if self.pool == "cls" else sequence
+    def sequence(self, images: Float[Tensor, "b c h w"]) -> Any:
+        """Prefix, prompts, patches; or feature maps, as their library has them."""
+        if self.layout == "none":
+            return self.vit(images).features
+        front, patches, _ = self(images, wanted="sequence")
+        if self.layout == "NLC":
+            return torch.cat([front, patches.features], 1)
+        maps = patches.features.unflatten(1, patches.grid)
+        return maps if self.layout == "NHWC" else maps.permute(0, 3, 1, 2)
 
-    def pool_sequence(self, sequence: Float[Tensor, "b tokens d"]) -> Float[Tensor, "b d"]:
-        end = self.num_prefix + self.num_prompts
-        pooled = self._pooled(sequence[:, :1], sequence[:, end:], sequence[:, self.num_prefix : end])
-        return pooled if self.pool == "cls" else self.vit.norm(pooled)
+    def pool_sequence(self, features: Any) -> Float[Tensor, "b d"]:
+        if self.layout != "NLC":
+            return self.vit.pool(features) if self.pool == "backbone" else self._flat(features).mean(1)
+        check_sequence("features", features, self.vit.shape.embed_dim, self.vit.norm)
+        start, end = self.num_prefix, self.num_prefix + self.num_prompts
+        if self.pool == "backbone":
+            return self.vit.pool(torch.cat([features[:, :start], features[:, end:]], 1))
+        pooled = self._mean(features[:, :1], features[:, end:], features[:, start:end])
+        return self._normed(pooled, not self._norm_first)
 
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
         """For each block, the attention that the class token and then each prompt pays to the patches."""
-        maps, grid = [], self.vit.grid_of(images)
+        if not self.vit.shape.depth:
+            raise ConfigError(
+                "This backbone has no attention over all its patches, so there is no map to draw. Train on a ViT, "
+                "such as the default backbone."
+            )
+        maps = []
 
-        def look(block: int, tokens: Tensor, prompts: Tensor, _: object) -> None:
-            first = tokens[:, :1] if self.vit.shape.class_token else tokens
-            queries, context = torch.cat([first, prompts], 1), torch.cat([tokens, prompts], 1)
-            weights = self.vit.blocks[block].attention_map(queries, context, *self._scoring(block, tokens))  # type: ignore[operator]
+        def look(visit: Visit) -> None:
             # With no class token, the mean patch stands in for it.
-            weights = torch.cat([weights[:, : first.shape[1]].mean(1, True), weights[:, first.shape[1] :]], 1)
-            maps.append(weights[..., self.num_prefix : tokens.shape[1]].unflatten(2, grid))
+            first = 1 if self.vit.shape.class_token else visit.tokens.shape[1]
+            weights = visit.attention(first)[..., self.num_prefix :]
+            maps.append(torch.cat([weights[:, :first].mean(1, True), weights[:, first:]], 1))
 
-        self._run(self.vit.embed(images), reading="cls", watch=look)
-        return maps
+        grid = self(images, watch=look).tokens.grid
+        return [weights.unflatten(2, grid) for weights in maps]
 
     @torch.no_grad()
     def forgetting(self, images: Float[Tensor, "b c h w"]) -> float | None:
         shares = []
 
-        def measure(block: int, tokens: Tensor, _: Tensor, source: tuple[Carry, Tensor] | None) -> None:
-            if source and self.prompts:
-                shares.append(self.prompts.forgetting(block, *source, tokens[:, self.num_prefix :]))
+        def measure(visit: Visit) -> None:
+            if visit.source and self.prompts:
+                shares.append(self.prompts.forgetting(visit.block, *visit.source, visit.tokens[:, self.num_prefix :]))
 
-        self._run(self.vit.embed(images), reading="cls", watch=measure)
+        self(images, watch=measure)
         defined = [share.float() for share in shares if share is not None]
         return float(torch.stack(defined).mean()) if defined else None
 
     @torch.no_grad()
     def calibrate(self, images: Float[Tensor, "b c h w"]) -> None:
         if self.prompts and self.num_prompts:
-            inputs = [self.vit.embed(images)]
-            for block in list(self.vit.blocks)[:-1]:
-                inputs.append(block(inputs[-1], inputs[-1]))
-            self.prompts.calibrate([tokens[:, self.num_prefix :] for tokens in inputs])
+            inputs: list[Tensor] = []
+            self(images, watch=lambda visit: inputs.append(visit.tokens[:, self.num_prefix :]), prompted=False)
+            self.prompts.calibrate(inputs)
 
-    def _scoring(self, block: int, tokens: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """A block's temperature, and the bias of its scores."""
-        patches, bias = tokens.shape[1] - self.num_prefix, None
-        if self.num_prompts and self.trained_patches and not surely_equal([self.trained_patches], [patches]):
-            counts = tokens.new_full((1, self.num_prompts), patches, dtype=torch.float32)
-            bias = F.pad((counts / self.trained_patches).log(), (tokens.shape[1], 0))
-        return self.prompts.temperature(block) if self.prompts else None, bias
+    def _normed(self, x: Tensor, wanted: bool) -> Tensor:
+        return self.vit.norm(x) if wanted and self.vit.shape.depth else x
 
-    def _pooled(self, first: Tensor, patches: Tensor, prompts: Tensor) -> Tensor:
+    def _tokens(self, last: Last, normed: bool) -> Tensor:
+        """The library's own where they are the ones asked for."""
+        if last.own is not None and self.vit.shape.depth and normed != self.vit.shape.late_norm:
+            return last.own.features
+        return self._normed(last.tokens, normed)
+
+    def _flat(self, features: Any) -> Float[Tensor, "b n d"]:
+        return features.flatten(2).mT if self.layout == "NCHW" else features.flatten(1, -2)
+
+    def _summary(self, last: Last) -> Float[Tensor, "b d"]:
+        if self.pool == "backbone":
+            return self.vit.pool(self.vit.norm(last.tokens[:, :2])) if last.own is None else last.own.pooled
+        early = self._norm_first and self.pool != "cls"  # For one token the order makes no difference.
+        tokens, prompts = self._normed(last.tokens, early), self._normed(last.prompts, early)
+        return self._normed(self._mean(tokens[:, :1], tokens[:, self.num_prefix :], prompts), not early)
+
+    def _mean(self, first: Tensor, patches: Tensor, prompts: Tensor) -> Tensor:
         if self.pool == "patch_prompt_mean":
             return torch.cat([patches, prompts], 1).mean(1)
         return {"cls": first, "patch_mean": patches, "prompt_mean": prompts}[self.pool].mean(1)
 
-    def _run(
-        self, tokens: Tensor, *, reading: Pool = "patch_prompt_mean", watch: Watcher | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The last block's raw tokens and prompts. It leaves out those that `reading` does not need."""
-        method, depth = self.prompts if self.num_prompts else None, len(self.vit.blocks)
+    def _bias(self, tokens: Tensor) -> Float[Tensor, "1 p"] | None:
+        """Of the prompts' scores."""
+        patches = tokens.shape[1] - self.num_prefix
+        if not self.trained_patches or surely_equal([self.trained_patches], [patches]):
+            return None
+        return (tokens.new_full((1, self.num_prompts), patches, dtype=torch.float32) / self.trained_patches).log()
+
+    def _run_fused(
+        self, images: Tensor, method: ShallowPrompts | None, watch: Watcher | None, reading: Pool | None
+    ) -> Last:
+        """The last block leaves out the tokens that `reading` does not need."""
+        tokens, depth = self.vit.embed(images), len(self.vit.blocks)
         carry = method.start(tokens.shape[0]) if method else Carry(tokens[:, :0])
-        output, source = carry.prompts, None
+        output, source, bias = carry.prompts, None, self._bias(tokens) if method else None
+        bias = None if bias is None else F.pad(bias, (tokens.shape[1], 0))
+        tempering = method or (None if self.num_prompts else self.prompts)
         for index, block in enumerate(self.vit.blocks):
             if index and method:
                 source = carry, output
                 carry = method(index, *source, tokens[:, self.num_prefix :])
-            if watch is not None:
-                watch(index, tokens, carry.prompts, source)
             context = torch.cat([tokens, carry.prompts], 1) if method else tokens
+            scoring = tempering.temperature(index) if tempering else None, bias
+            if watch is not None:
+                watch(Visit(index, tokens, source, partial(_fused_attention, block, tokens, carry.prompts, scoring)))
+            x, count = context, tokens.shape[1]
             if index < depth - 1:
-                x, count = context if method and method.reads_output else tokens, tokens.shape[1]
-            else:
-                x = {"cls": tokens[:, :1], "patch_mean": tokens, "prompt_mean": carry.prompts}.get(reading, context)
-                count = {"cls": 1, "prompt_mean": 0}.get(reading, tokens.shape[1])
-            arguments = x, context, *self._scoring(index, tokens)
+                x = context if method and method.reads_output else tokens
+            elif reading in ("cls", "backbone"):
+                count = 1 if reading == "cls" else self.num_prefix
+                x = tokens[:, :count]
+            elif reading in ("patch_mean", "prompt_mean"):
+                x, count = (tokens, count) if reading == "patch_mean" else (carry.prompts, 0)
+            arguments = x, context, *scoring
             x = checkpoint(block, *arguments) if self.grad_checkpointing and x.requires_grad else block(*arguments)
             tokens, output = (x, x[:, :0]) if count == x.shape[1] else x.split([count, x.shape[1] - count], 1)
-        return tokens, output
+        return Last(tokens, output, self.vit.grid_of(images))
+
+    def _run_wrapped(self, images: Tensor, method: ShallowPrompts | None, watch: Watcher | None) -> Last:
+        start, count = self.num_prefix, self.num_prompts if method else 0
+        tempering = method or (None if self.num_prompts else self.prompts)
+        passed: list[Any] = []  # The last block's tokens, the prompts that went into it, and those that left it.
+
+        def step(index: int, block: BlockCall, tokens: Tensor) -> Tensor:
+            carry, source = Carry(tokens[:, :0]), (passed[1], passed[2]) if index and method else None
+            if method:
+                carry = method(index, *source, tokens[:, start:]) if source else method.start(tokens.shape[0])
+            x = torch.cat([tokens[:, :start], carry.prompts.to(tokens), tokens[:, start:]], 1) if method else tokens
+            scoring = tempering.temperature(index) if tempering else None, self._bias(tokens) if method else None
+            attention = Attention(x.shape[1], start, count, *scoring, keep=bool(watch)) if tempering or watch else None
+            again = self.grad_checkpointing and torch.is_grad_enabled()
+            x = checkpoint(block, x, attention) if again else block(x, attention)
+            if watch is not None and attention is not None:
+                watch(Visit(index, tokens, source, partial(_wrapped_attention, attention)))
+            tokens = torch.cat([x[:, :start], x[:, start + count :]], 1) if method else x
+            passed[:] = tokens, carry, x[:, start : start + count]
+            return tokens
+
+        own = self.vit(images, step)
+        if self.layout == "none":
+            return Last(own.pooled[:, None], own.pooled[:, None][:, :0], None, own)
+        if self.layout == "NLC":
+            grid = self.vit.grid_of(images)
+        else:
+            grid = tuple(own.features.shape[2:] if self.layout == "NCHW" else own.features.shape[1:3])
+        tokens = passed[0] if passed else self._flat(own.features)
+        return Last(tokens, passed[2] if passed else tokens[:, :0], grid, own)
+
+
+def _fused_attention(block: Any, tokens: Tensor, prompts: Tensor, scoring: tuple[Any, Any], first: int) -> Tensor:
+    queries, context = torch.cat([tokens[:, :first], prompts], 1), torch.cat([tokens, prompts], 1)
+    return block.attention_map(queries, context, *scoring)[..., : tokens.shape[1]]
+
+
+def _wrapped_attention(attention: Attention, first: int) -> Tensor:
+    weights, start, end = attention.weights(), attention.start, attention.start + attention.count
+    weights = torch.cat([weights[..., :start], weights[..., end:]], 2)
+    return torch.cat([torch.cat([weights[:, :start], weights[:, end:]], 1)[:, :first], weights[:, start:end]], 1)

@@ -1,7 +1,6 @@
-"""One plain ViT that every supported backbone is copied into, so that all run on the same fast path."""
+"""The fast path: one plain ViT, into which any backbone is copied that computes the same."""
 
-import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
@@ -12,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.image_tokens import check_images
+from foveal.models.pretrained.fingerprints import digest
 from foveal.nn.frozen import FrozenMap
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.inputs import check_type
@@ -19,6 +19,9 @@ from foveal.nn.options import check_sizes
 from foveal.ops.exported import surely_equal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
+# A backbone's own pooled feature: the class token; the patches' mean, with the last norm after it or before it; the
+# mean of the class and distillation tokens; or BERT's dense layer on the class token.
+Pooler = Literal["cls", "mean_then_norm", "norm_then_mean", "distilled", "dense"]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -46,6 +49,8 @@ class Architecture:
     layer_scale: bool = True
     activation: Activation = "gelu"
     eps: float = 1e-6
+    pooler: Pooler = "cls"
+    late_norm: bool = False  # The last norm follows the pooling, and the tokens come without it.
 
     def __post_init__(self) -> None:
         check_sizes(asdict(self))
@@ -111,6 +116,8 @@ class ViT(nn.Module):
         self.norm_pre = nn.LayerNorm(dim, shape.eps) if shape.pre_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
         self.norm = nn.LayerNorm(dim, shape.eps)
+        if shape.pooler == "dense":
+            self.pooler = nn.Linear(dim, dim)
 
     def grid_of(self, images: Tensor) -> tuple[int, int]:
         """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
@@ -138,14 +145,11 @@ class ViT(nn.Module):
         patches = self.patch_embed(patches) + positions
         return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
 
+    def pool(self, tokens: Float[Tensor, "b tokens d"]) -> Float[Tensor, "b d"]:
+        """The poolers that are no plain read-out, of the prefix after the last norm."""
+        return self.pooler(tokens[:, 0]).tanh() if self.shape.pooler == "dense" else tokens[:, :2].mean(1)
+
     def fingerprint(self) -> str:
-        """Of the architecture, and of the weights."""
-        return digest(self.state_dict(), repr(sorted(asdict(self.shape).items())))
-
-
-def digest(weights: Mapping[str, Tensor], start: str = "") -> str:
-    """Of weights rounded to bfloat16, so that a model loaded in that type matches."""
-    found = hashlib.sha256(start.encode())
-    for _, weight in sorted(weights.items()):
-        found.update(weight.detach().to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().tobytes())
-    return found.hexdigest()[:16]
+        """Of the architecture, and of the weights. Folders that do not state the pooling keep their fingerprints."""
+        unstated = ("pooler", "cls"), ("late_norm", False)
+        return digest(self.state_dict(), repr(sorted(x for x in asdict(self.shape).items() if x not in unstated)))

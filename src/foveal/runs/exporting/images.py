@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from foveal.data.images.preprocess import Preprocessing
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.matcher import Matcher, Projections
-from foveal.models.pretrained.text import TextEncoder, pooled
+from foveal.models.pretrained.text import TextEncoder
+from foveal.models.pretrained.wrapped import Wrapped
 from foveal.models.segmenter import Segmenter
 from foveal.runs.exporting.graph import Graph
 
@@ -45,13 +46,13 @@ class _TextProjection(nn.Module):
 
 
 class _TextEmbedding(nn.Module):
-    def __init__(self, encoder: nn.Module, pooling: str, head: Projections) -> None:
+    def __init__(self, encoder: nn.Module, pooling: nn.Module, head: Projections) -> None:
         super().__init__()
         self.encoder, self.pooling, self.projection = encoder, pooling, _TextProjection(head)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        return self.projection(pooled(tokens, attention_mask, self.pooling))
+        return self.projection(self.pooling(tokens, attention_mask))
 
 
 class _Maps(nn.Module):
@@ -112,13 +113,19 @@ def _backbone(model: DenseBackbone) -> Graph:
 def _of_pixels(
     module: nn.Module, size: tuple[int, int, int], stride: int, outputs: tuple[str, ...], facts: dict[str, Any]
 ) -> Graph:
-    """It is traced at a size that needs padding, and checked at the model's own."""
+    """It is traced at a size that needs padding, and checked at the model's own.
+
+    Another library's code branches on the size, so a graph of that takes the model's own size only.
+    """
     channels, height, width = size
+    traced, axes = (height + 2 * stride + 1, width + 3 * stride + 2), {0: "batch", 2: "height", 3: "width"}
+    if any(isinstance(part, Wrapped) for part in module.modules()):
+        traced, axes = (height, width), {0: "batch"}
     return Graph(
         module=module,
-        inputs={"pixels": torch.randn(2, channels, height + 2 * stride + 1, width + 3 * stride + 2)},
+        inputs={"pixels": torch.randn(2, channels, *traced)},
         checks={"pixels": torch.randn(3, *size)},
-        axes={"pixels": {0: "batch", 2: "height", 3: "width"}},
+        axes={"pixels": axes},
         outputs=outputs,
         facts=facts,
         notes=_NOTES if facts else {},
@@ -132,12 +139,14 @@ def _text_side(model: Matcher, encoder: TextEncoder) -> Graph:
         return {"input_ids": ids, "attention_mask": real.long()}
 
     body = encoder.model if encoder.model.device.type == "cpu" else copy.deepcopy(encoder.model).cpu()
+    reading = {"prompt": encoder.pipeline.prompt, "lower_case": encoder.pipeline.lower_case}
+    reading = {key: x for key, x in (reading | {"revision": encoder.revision}).items() if x}
     return Graph(
-        module=_TextEmbedding(body, encoder.pooling, model.head),
+        module=_TextEmbedding(body, copy.deepcopy(encoder.head).cpu(), model.head),
         inputs=tokens(2, 5),
         checks=tokens(3, min(12, encoder.max_length)),
         axes={name: {0: "batch", 1: "tokens"} for name in ("input_ids", "attention_mask")},
         outputs=("embedding",),
-        facts={"task": "match", "text_encoder": {"name": encoder.name, "max_length": encoder.max_length}},
+        facts={"task": "match", "text_encoder": {"name": encoder.name, "max_length": encoder.max_length} | reading},
         notes=_NOTES,
     )

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.models.finder.backbones import Eye
-from foveal.nn.fingerprints import fingerprint
 
 DEFAULT_GB = 20.0
 _LEFT_FREE = 2**30  # Of the disk, so that the cache never takes the room of a run's own files.
@@ -48,8 +47,7 @@ class CellCache:
     """
 
     def __init__(self, eye: Eye, memory_gb: float = 2.0) -> None:
-        # The backbone's own fingerprint covers its settings, but only a sample of its weights.
-        self.eye, self.folder = eye, default_folder() / "cells" / str(fingerprint(eye, int(eye.fingerprint(), 16)))
+        self.eye, self.folder = eye, default_folder() / "cells" / eye.cache_key()
         self.room, self.encoded, self._writable = memory_gb * 2**30, 0, True
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}

@@ -1,6 +1,5 @@
 """The image classifier in a model folder."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from foveal.config import from_dict
 from foveal.data.images.preprocess import Preprocessing
 from foveal.errors import ModelError
 from foveal.models.classifier import Classifier, sides
-from foveal.models.pretrained.backbones import Source, load_backbone
+from foveal.models.pretrained.backbones import Source, reopen_backbone
 from foveal.models.registry import build
 from foveal.runs.matching.saved import encoder_in, matcher_on
 from foveal.runs.storage.restoring import SavedFolder, require_local
@@ -63,11 +62,9 @@ def preprocessing_in(saved: SavedFolder) -> Preprocessing:
 
 
 def backbone_of(spec: Mapping[str, Any], source: Source | None) -> Source | None:
-    """An adapter's backbone, opened. If it is not to be found, `build` will say why."""
+    """An adapter's backbone, opened."""
     if "backbone" not in spec or spec["name"] == "finetune":
         return source
     if source is None:
-        require_local(source := spec["backbone"]["name"], "--backbone")
-        if source is None or (os.path.isabs(source) and not os.path.isdir(source)):
-            return None
-    return load_backbone(source)
+        require_local(spec["backbone"]["name"], "--backbone")
+    return reopen_backbone(spec["backbone"], source)

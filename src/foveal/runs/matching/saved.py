@@ -1,21 +1,23 @@
 """What a matcher's folder holds beside its image tower."""
 
-from typing import Literal
+from typing import Any
 
 from foveal.config import checked
 from foveal.models.classifier import Classifier
 from foveal.models.matcher import Matcher
+from foveal.models.pretrained.text import saved_pipeline
 from foveal.runs.predictor import from_one
 from foveal.runs.storage.restoring import SavedFolder
 
-_OF_THE_ENCODER = {"name": str, "fingerprint": str, "pooling": Literal["cls", "mean"]}
 
-
-def encoder_in(saved: SavedFolder) -> dict[str, str]:
+def encoder_in(saved: SavedFolder) -> dict[str, Any]:
     """What `TextEncoder.describe` gave."""
     with saved.reading():
         known = saved.config["text_encoder"]
-        return {key: checked(known[key], hint, f"text_encoder.{key}") for key, hint in _OF_THE_ENCODER.items()}
+        for key in ("name", "fingerprint", "pooling"):
+            checked(known[key], str, f"text_encoder.{key}")
+        saved_pipeline(known)
+        return known
 
 
 def matcher_on(tower: Classifier, saved: SavedFolder) -> Matcher:

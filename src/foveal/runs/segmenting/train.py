@@ -119,7 +119,7 @@ def _fill_caches(model: Segmenter, sets: Mapping[str, MaskSet], config: TrainCon
                 if images is train:
                     images.keep_masks(advance)
     tokens = math.prod(-(-side // model.stride) for side in train.shape[2:])
-    shape, began = (model.head.taps, tokens, model.tower.embed_dim), time.monotonic()
+    shape, began = (model.head.taps, tokens, model.tower.num_features), time.monotonic()
     if config.model != "linear" or not is_still(config) or math.prod(shape) * (2 * len(train) + 4 * len(val)) > room:
         return 0.0
     like = next(model.eval().parameters())
