@@ -44,8 +44,8 @@ def phases(positions: Tensor, frequencies: Tensor, dtype: torch.dtype, scale: fl
     """positions × frequencies / scale, less whole turns. The two broadcast, and the positions are `exact`."""
     if positions.dtype == torch.float32 or positions.is_mps:  # The product rounds no more than such positions have.
         return (positions.to(dtype) / scale) * frequencies.to(dtype)
-    # A tensor, since the converter to ONNX would round a plain number to float32.
-    rates = frequencies.double() / torch.tensor(2 * math.pi * scale, dtype=torch.float64, device="cpu")
+    turn = 2 * math.pi * scale  # The converter to ONNX would round a plain number to float32.
+    rates = frequencies.double() / (torch.tensor(turn, dtype=torch.float64) if is_exporting() else turn)
     if positions.is_floating_point():
         turns = positions * rates
     else:  # Even float64 would round nanoseconds. Whole turns drop out of each limb's rate, which is exact.

@@ -70,7 +70,7 @@ class Regression:
 
         def surprise(out: Tensor) -> Tensor:
             mean, std = out.unbind(2)
-            return ((queries.values - mean) / std).square() / 2 + std.log() + _HALF_LOG_TAU
+            return ((batch.targets[..., -1].float() - mean) / std).square() / 2 + std.log() + _HALF_LOG_TAU
 
         return retrieval_losses(model(context, queries._replace(values=None), **options), surprise, self.settings)
 
