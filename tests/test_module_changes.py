@@ -43,8 +43,6 @@ UNCALLED = {
     "iadetr": "eye.net|eye.net.fc_norm|eye.net.head",
     "perceiver_io": "attn.aggregator",
     "token_causal": ".*attn_drop",
-    "lspt": "trunk",
-    "gapt": "trunk",
 }
 
 

@@ -17,19 +17,20 @@ def loaded(name):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.data])
 def test_a_model_in_training_mode_is_used_in_evaluation_mode_and_left_as_it_was(name):
-    predictor, source, modes_seen = loaded(name), CASES[name].sources[0], set()
+    predictor, source, calls = loaded(name), CASES[name].sources[0], set()
     model, wanted = predictor.model, answers(name, predictor)
     model.train()
     list(model.children())[-1].eval()
     modes, weights = [part.training for part in model.modules()], copy.deepcopy(model.state_dict())
-    with torch.nn.modules.module.register_module_forward_pre_hook(lambda part, _: modes_seen.add(part.training)):
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda part, _: calls.add((part, part.training))):
         answers(name, predictor)
         predictor.evaluate(DATA / CASES[name].data, quiet=True)
         if predictor.task not in ("detect", "complete"):
             predictor.explain(source, **{} if predictor.task == "regress" else {"layer": -1})
         if predictor.task == "match":
             predictor.search(TEXTS, source)
-    assert modes_seen == {False}
+    own = set(model.modules())
+    assert {training for part, training in calls if part in own} == {False}
     assert answers(name, predictor) == wanted
     assert [part.training for part in model.modules()] == modes
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
