@@ -22,12 +22,15 @@ from statistics import fmean, stdev
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from common import start, table, write_list
 from lora import with_lora
 
 import foveal
-from foveal.runs import start as starting
+from foveal.data.images.image_set import ImageSet
+from foveal.models.pretrained.probe import Features
 from foveal.runs.images import heads
+from foveal.runs.images import start as starting
 
 METHODS = ("lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
 LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.
@@ -52,19 +55,29 @@ VARIANTS = {
 }
 BACKBONES = ("facebook/vit-mae-base", "google/vit-base-patch16-224")
 UNWEIGHTED = {"arch.trained_patches": 0}  # On the cartons each prompt counts once, as in the papers.
+ALONE = {"adapt.fallback": False}  # Each row is its method, even where the probe validates better.
 CARTONS = re.compile("Juice|Milk|ghurt|Cream|Tropicana")
 
 _extract, _add_prompts, _probe_features = heads.extract, starting.add_prompts, {}
 
 
-def extract_once(trunk: Any, sets: dict[str, Any], title: str, console: Any) -> Any:
-    """Every run of a suite begins with the same probe."""
-    if "probe" not in title:
-        return _extract(trunk, sets, title, console)
-    key = trunk.vit.fingerprint(), trunk.pool, *((x.preprocessing, *x.samples) for x in sets.values())
-    if key not in _probe_features:
-        _probe_features[key] = _extract(trunk, sets, title, console)
-    return _probe_features[key]
+def probing_once() -> Any:
+    """Every run of a suite begins with the same probe, so each image's features are kept from run to run."""
+
+    def extract(trunk: Any, sets: dict[str, Any], title: str, console: Any) -> Any:
+        if "probe" not in title:
+            return _extract(trunk, sets, title, console)
+        known = _probe_features.setdefault((trunk.vit.fingerprint(), trunk.pool, sets["val"].preprocessing), {})
+        for images in sets.values():
+            if new := [x._replace(label="") for x in images.samples if x.path not in known]:
+                (found,) = _extract(trunk, {"": ImageSet(new, [""], images.preprocessing)}, title, console).values()
+                known.update(zip((x.path for x in new), found.values, strict=True))
+        return {
+            split: Features(torch.stack([known[x.path] for x in images.samples]), images.targets)
+            for split, images in sets.items()
+        }
+
+    return patch.object(heads, "extract", extract)
 
 
 def train(data: Path, out: Path, **settings: Any) -> dict[str, Any]:
@@ -75,8 +88,8 @@ def train(data: Path, out: Path, **settings: Any) -> dict[str, Any]:
         def build(*given: Any, **options: Any) -> Any:
             return with_lora(_add_prompts(*given, **options))
 
-    with patch.object(heads, "extract", extract_once), patch.object(starting, "add_prompts", build):
-        run = foveal.train(data, out=out, device="cpu", overwrite=True, **settings)
+    with probing_once(), patch.object(starting, "add_prompts", build):
+        run = foveal.train(data, out=out, device="cpu", overwrite=True, **ALONE, **settings)
     return json.loads((run.folder / "scores.json").read_text())
 
 

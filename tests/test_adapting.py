@@ -18,7 +18,6 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.runs.choosing import recipes
-from foveal.runs.classifying.results import Run, probe_verdict
 from foveal.runs.images import start
 from foveal.runs.training import loop
 
@@ -35,6 +34,8 @@ def backbone(tmp_path_factory):
 def train(stripes, backbone, tmp_path):
     def train(name="run", data=stripes, **options):
         settings = {"backbone": backbone, "epochs": 3, "image_size": 16, "device": "cpu", "quiet": True, **options}
+        if settings.get("model") != "bixt":  # These tests are of the methods, even where the probe would win.
+            settings["adapt.fallback"] = False
         return foveal.train(data, out=tmp_path / name, **settings)
 
     return train
@@ -85,11 +86,6 @@ def test_heads_are_logistic_regressions(balance):
     x = ((values - values.mean(0)) / values.std(0, correction=0)).numpy()
     peer = LogisticRegression(C=0.5, class_weight="balanced" if balance else None, tol=1e-8).fit(x, targets)
     assert_close(head(values).softmax(1), torch.tensor(peer.predict_proba(x)).float(), rtol=0, atol=2e-3)
-
-
-@pytest.mark.parametrize(("own", "words"), [(0.7, "probe wins"), (0.8, "does as well"), (0.9, "None")])
-def test_a_probe_that_wins_on_validation_is_said_to(tmp_path, own, words):
-    assert words in str(probe_verdict(Run(tmp_path, {"val": {"mean_recall": own}}, {"val": {"mean_recall": 0.8}})))
 
 
 def test_a_refit_mends_a_head_that_did_not_learn(train):
@@ -156,13 +152,13 @@ def test_small_batches_get_a_lower_rate_and_runs_compare_without_their_backbone(
     runs = [train(str(size), backbone=copy, batch_size=size, epochs=1) for size in (2, 8)]
     shutil.rmtree(copy)
     rows = foveal.compare(runs)
-    assert [row["settings"]["lr"] for row in rows] == [0.075, 0.3]
+    assert [row["settings"]["lr"] for row in rows] == [0.0075, 0.03]
     assert rows[0]["trained_parameters"] == record(runs[0])["adaptation"]["parameters"]["trained"]
 
 
 def test_a_rising_loss_gets_a_warning(train):
     with pytest.warns(UserWarning, match="The training loss rose"):
-        train(adapt={"head_lr": 50.0}, optim={"warmup": 1.0}, epochs=8)
+        train(adapt={"head_lr": 50.0, "back_off": False}, optim={"warmup": 1.0}, epochs=8)
 
 
 def test_a_fine_tuned_model_needs_no_backbone(train, backbone, tmp_path):
@@ -221,7 +217,7 @@ def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):
 
 
 def test_with_few_images_the_head_has_their_exact_statistics(train, stripes):
-    run = train(**{"input.train_on_val": True})
+    run = train(**{"input.train_on_val": True, "arch.head_norm": True, "adapt.refit": False})
     predictor = foveal.load(run, device="cpu")
     frame, model = predictor._preprocessing, predictor.model
     images = frame.normalise(torch.stack([frame.load(path) for path in stripes.glob("train/*/*")]))

@@ -52,8 +52,9 @@ def _print_run(run: Run) -> None:
     to_stdout(scores.summary(split, run.scores[split]))
     if run.neighbours:
         to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
-    if run.probe:
-        to_stdout(f"Linear probe:  {run.probe[split]['accuracy']:.1%} on the same images")
+    if run.probe and not run.baseline_saved:
+        probe = run.probe[split]
+        to_stdout(f"Linear probe:  {probe['accuracy']:.1%} on the same images; mean recall {probe['mean_recall']:.1%}")
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
 

@@ -104,18 +104,22 @@ class Adapt:
     """How a pretrained backbone is adapted. --lr is the rate of the prompts, or of the backbone in fine-tuning.
 
     Args:
-        paper: Leave out what foveal adds to the papers: calibrate, start_from_probe, windows and its --arch defaults.
+        paper: Leave out what foveal adds to the papers: the switches below, windows and its --arch defaults.
+        fallback: Save the baseline if it validates better: the linear probe, the untrained search, or --init's model.
+        back_off: If the training loss rises, go back to the best weights and take a quarter of the learning rate.
         calibrate: Start the prompts as patch tokens of the data, and scale them to each block.
-        start_from_probe: Start the head as a strongly penalised linear probe.
+        start_from_probe: Start the head as the fitted linear probe.
         refit: After training, fit the head again by logistic regression, and keep it if validation prefers it.
-        head_lr: The head's highest learning rate. Default: 0.003, or --lr with sgd.
+        head_lr: The head's highest learning rate. Default: by the number of classes, or --lr with sgd.
         unit_lr: The same for LSPT's recurrent unit and GaPT's temperatures. Default: by the method, or --lr with sgd.
     """
 
     paper: bool = False
+    fallback: bool = True
+    back_off: bool = True
     calibrate: bool = True
     start_from_probe: bool = True
-    refit: bool = False
+    refit: bool = True
     head_lr: float | None = within(0, default=None)
     unit_lr: float | None = within(0, default=None)
 

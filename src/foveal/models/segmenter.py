@@ -26,6 +26,7 @@ class Segmenter(Towered):
         head: One linear map of the last tokens, or a feature pyramid.
         head_width: The pyramid's channels. Default: 48 to 256, by the classes.
         detail: Let the pyramid see the pixels too.
+        residual: Let the pyramid correct a linear head's logits, so that it can start as a linear probe.
     """
 
     def __init__(
@@ -37,17 +38,19 @@ class Segmenter(Towered):
         head: Literal["linear", "fpn"] = "fpn",
         head_width: int | None = None,
         detail: bool = True,
+        residual: bool = False,
     ) -> None:
         if isinstance(tower, AdaptedViT):
             tower.require_grid("segmentation")
         width = min(256, max(48, 16 * -(-num_classes // 8))) if head_width is None else head_width
         super().__init__(tower, {"num_classes": num_classes, "head": head, "head_width": width, "detail": detail})
+        self._spec |= {"residual": True} if residual else {}
         self.num_classes, self.stride = num_classes, tower.stride
         self.legend: dict[str, Any] | None = None  # Of the folder that it came from, for `foveal.save`.
         self.head: Any = LinearDecoder(tower.num_features, num_classes)
         if head == "fpn":
             sizes = {"stride": tower.stride, "width": width, "detail_chans": tower.in_chans * detail}
-            self.head = PyramidDecoder(tower.num_features, num_classes, **sizes)
+            self.head = PyramidDecoder(tower.num_features, num_classes, residual=residual, **sizes)
         self.head.to(next(tower.parameters()))
 
     def forward(
@@ -126,6 +129,8 @@ def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
 
 
 def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:
-    own: dict[str, Any] = {key: options.pop(key) for key in ("head", "head_width", "detail") if key in options}
+    own: dict[str, Any] = {
+        key: options.pop(key) for key in ("head", "head_width", "detail", "residual") if key in options
+    }
     tower = create_model(name, num_classes=0, **dense_options(name) | options)
     return build_segmenter(tower, {"num_classes": num_classes, **own})

@@ -39,7 +39,7 @@ class LinearDecoder(nn.Module):
         self.norm, self.fc = nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, num_classes)
 
     def forward(self, layers: Sequence[Tensor], grid: tuple[int, int], images: Tensor) -> Float[Tensor, "b k h w"]:
-        return _planes(project(layers[0], self.fc, norm=self.norm), grid)
+        return _planes(project(layers[-1], self.fc, norm=self.norm), grid)
 
 
 class Lateral(nn.Module):
@@ -59,12 +59,15 @@ class PyramidDecoder(nn.Module):
 
     BiXT's paper does not give its levels. Ours run from the tokens' own stride down to about 4 pixels, with one
     convolution each: the trunk has seen the whole image, so nothing coarser is needed. With `detail_chans`, two small
-    convolutions of the pixels join the finest level, for what is thinner than a token. That is our addition.
+    convolutions of the pixels join the finest level, for what is thinner than a token. With `residual`, the pyramid
+    corrects the logits of a linear decoder. Both are our additions.
     """
 
     taps = 4
 
-    def __init__(self, dim: int, num_classes: int, *, stride: int, width: int, detail_chans: int) -> None:
+    def __init__(
+        self, dim: int, num_classes: int, *, stride: int, width: int, detail_chans: int, residual: bool = False
+    ) -> None:
         super().__init__()
         most = 4 if stride >= 4 * _FINEST else 2 if stride >= 2 * _FINEST else 1
         self.factors = [min(most, factor) for factor in (4, 2, 1, 1)]
@@ -75,6 +78,7 @@ class PyramidDecoder(nn.Module):
             halvings = [_convolution(detail_chans, 16, 2), _convolution(16, width, 2 if stride / most > 2 else 1)]
             self.detail = nn.Sequential(*halvings)
         self.fc = nn.Conv2d(width, num_classes, 1)
+        self.linear = LinearDecoder(dim, num_classes) if residual else None
 
     def forward(self, layers: Sequence[Tensor], grid: tuple[int, int], images: Tensor) -> Float[Tensor, "b k h w"]:
         above: Tensor | None = None
@@ -91,4 +95,5 @@ class PyramidDecoder(nn.Module):
             x = sum((_resized(part, size) for part in parts[1:]), _resized(parts[0], size))
             # What goes down is the sum of all the levels so far, which is also what the classes are read from.
             above = level(x) if above is None else above + level(x + above)
-        return self.fc(above)
+        logits = self.fc(above)
+        return logits if self.linear is None else logits + _resized(self.linear(layers, grid, images), logits.shape[2:])

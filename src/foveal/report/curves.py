@@ -61,7 +61,7 @@ def plot(history: History, panel: Panel, *, best_step: int) -> Figure | None:
     placed = np.isfinite(epochs) & np.isfinite(steps)
     if placed.any() and steps[placed].min() <= best_step <= steps[placed].max():
         kept = float(np.interp(best_step, steps[placed], epochs[placed]))
-        axes.axvline(kept, label="kept model", color=MUTED, lw=1, ls=(0, (3, 3)), zorder=1)
+        axes.axvline(kept, label="best", color=MUTED, lw=1, ls=(0, (3, 3)), zorder=1)
 
     last = np.nanmax(epochs)
     axes.set_xlim(0, 1.03 * last or 1)

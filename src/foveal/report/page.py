@@ -24,6 +24,7 @@ class Header(TypedDict):
     best_step: int
     scores: Mapping[str, Any]  # Of "val", and perhaps of "test".
     caution: NotRequired[str | None]
+    baseline_saved: NotRequired[bool]  # In place of the trained model, which the curves show.
     trained_on_val: NotRequired[bool]
 
 
@@ -42,7 +43,8 @@ def render(template: str, header: Header, panels: Sequence[Panel], **context: ob
         "panels": panels,
         "charts": draw_curves(history, panels, best_step=header["best_step"]) if len(history) > 1 else [],
     }
-    page = _environment().get_template(template).render({"caution": None, "trained_on_val": False, **header, **context})
+    unset = {"caution": None, "baseline_saved": False, "trained_on_val": False}
+    page = _environment().get_template(template).render({**unset, **header, **context})
     # A browser drops control characters, and a file name that is not valid UTF-8 has lone surrogates. Spell out both.
     return for_terminal(page.replace("\r\n", "\n"))
 

@@ -19,6 +19,9 @@ class Run:
     probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
     caution: str | None = None  # In words, if a baseline does as well on validation data.
     neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, beside a table's model.
+    baseline_saved: bool = (
+        False  # Whether the folder holds the baseline, which validated better than the trained model.
+    )
 
     @property
     def report(self) -> Path:
@@ -36,6 +39,7 @@ def finish(out: Path, progress: Progress, page: str, **record: Any) -> Run:
     """Write the report and the scores. `record` has "scores", "data", "skipped" and what else the task keeps."""
     files.write_bytes(out / folder.REPORT, page.encode())
     record = {name: getattr(progress, name) for name in ("epochs", "seconds", "waited", "best_step")} | record
+    record["back_offs"] = progress.back_offs
     files.write_json(out / folder.SCORES, record)
     with files.writing(out / folder.RESUME):
         (out / folder.RESUME).unlink()  # Last, since its absence marks the run as finished.
@@ -50,4 +54,11 @@ def read_run(out: Path) -> Run:
 def _as_run(out: Path, record: Mapping[str, Any]) -> Run:
     adaptation = record.get("adaptation")
     probe = adaptation["probe"] if adaptation and record["epochs"] else None
-    return Run(out, record["scores"], probe, record.get("caution"), record.get("neighbours"))
+    return Run(
+        out,
+        record["scores"],
+        probe,
+        record.get("caution"),
+        record.get("neighbours"),
+        record.get("baseline_saved", False),
+    )

@@ -44,7 +44,7 @@ class RankedByRecall:
         return scores["mean_recall"], -scores["loss"]
 
     def status(self, scores: Mapping[str, float]) -> str:
-        return f"validation {scores['accuracy']:.1%}"
+        return f"validation mean recall {scores['mean_recall']:.1%}"
 
 
 @dataclass(frozen=True)

@@ -30,18 +30,28 @@ class Head(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
 
+    def softened(self, train: Features) -> "Head":
+        """The same answers, less sure. A probe is sure of every training image, which would leave nothing to learn."""
+        logits, scales = self(train.values), torch.logspace(-2, 0, 41)
+        losses = torch.stack([F.cross_entropy(logits * x, train.targets, label_smoothing=0.1) for x in scales])
+        scale = 0.7 * scales[losses.argmin()]
+        return self._replace(weight=self.weight * scale, bias=self.bias * scale)
+
+    @torch.no_grad()
+    def fold_into(self, layer: nn.Linear) -> None:
+        layer.weight.copy_(weight := self.weight / self.spread)
+        layer.bias.copy_(self.bias - weight @ self.mean)
+
     @torch.no_grad()
     def install(self, model: AdaptedViT) -> None:
-        head, norm, weight, bias = model.head, model.fc_norm, self.weight, self.bias
+        head, norm = model.head, model.fc_norm
         assert isinstance(head, nn.Linear)
         if isinstance(norm, nn.BatchNorm1d):
             norm.get_buffer("running_mean").copy_(self.mean)
             norm.get_buffer("running_var").copy_(self.spread**2 - norm.eps)
+            head.load_state_dict({"weight": self.weight, "bias": self.bias})
         else:
-            weight = weight / self.spread
-            bias = bias - weight @ self.mean
-        head.weight.copy_(weight)
-        head.bias.copy_(bias)
+            self.fold_into(head)
 
 
 def _whitener(x: Tensor, targets: Tensor, strength: float) -> Tensor:

@@ -17,12 +17,16 @@ from foveal.models.retreever import QUERY_MODELS
 
 DEFAULT_METHOD = "vpt_deep"
 _SMALLEST_PHOTO = 48  # Below this side a small model is many times quicker than a ViT on enlarged images.
+_FEWEST_FOR_NORM = 5  # Classes. With fewer, a batch's mean tells which of them it holds, and BatchNorm takes that away.
 
 _SHARED = {
     "optim": {"name": "adamw", "weight_decay": 0.0},
     "augment": {"jitter": 0.15, "shrink": 0.0},
 }
-_PAPER = {"adapt": {"calibrate": False, "start_from_probe": False}, "optim": {"smoothing": 0.0}}
+_PAPER = {
+    "adapt": dict.fromkeys(("fallback", "back_off", "calibrate", "start_from_probe", "refit"), False),
+    "optim": {"smoothing": 0.0},
+}
 _OURS = {"arch": {"head_norm": True}, "augment": {"window": 0.67}}
 _BY_METHOD: dict[str, dict[str, Any]] = {
     "lspt": {"arch.normalise": True, "arch.memory_dim": 96},
@@ -66,7 +70,7 @@ def purpose(name: str) -> str:
     return f"images, {'clouds, ' * (MODELS[name].trunk not in FAMILIES)}series, text; small"
 
 
-def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None) -> dict[str, Any]:
+def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None, classes: int) -> dict[str, Any]:
     """Without a `backbone`, a method's model comes from --init and keeps the options that it has."""
     matching = asked.get("task") == "match"
     segmenting = asked.get("task") == "segment"
@@ -74,6 +78,8 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
         return overlay(overlay(_MATCHING if matching else _SEGMENTING if segmenting else {}, asked), {"model": name})
     paper = asked.get("adapt", {}).get("paper")
     defaults = overlay(_SHARED, _PAPER if paper else overlay(_OURS, _BY_METHOD.get(name, {})))
+    if classes < _FEWEST_FOR_NORM and not matching and not paper:
+        defaults = overlay(defaults, {"arch.head_norm": False})
     if matching:
         defaults = overlay(overlay(defaults, _MATCHING), _MATCHING_LINEAR if name == "linear" else {"batch_size": 32})
     if segmenting:  # Nothing reads the pooled feature.
@@ -83,6 +89,5 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
         defaults.pop("arch", None)
     elif backbone.is_mae and not segmenting:  # Its class token was never trained to sum up the image.
         # A mean that takes in the prompts weighs them more in a window than in the whole frame.
-        ours = {"arch.pool": "patch_mean", "adapt.refit": True}
-        defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean"} if paper else ours)
+        defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean" if paper else "patch_mean"})
     return overlay(overlay(defaults, asked), {"model": name})

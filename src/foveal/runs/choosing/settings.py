@@ -33,7 +33,9 @@ _READERS = {
     ("optim.accumulate",): tuple(SUBJECTS.keys() - {"match"}),
     ("input.train_on_val",): ("classify", "segment", "detect", "complete", "clouds", "series", "text"),
     ("optim.loss", "optim.smoothing", "input.balance"): _WHOLES,
-    ("augment.mixup", "augment.cutmix", "adapt.refit", "adapt.start_from_probe"): ("classify",),
+    ("augment.mixup", "augment.cutmix", "adapt.refit"): ("classify",),
+    ("adapt.start_from_probe",): ("classify", "segment"),
+    ("adapt.fallback", "adapt.back_off"): ("classify", "segment", "match", "detect"),
     ("augment.mix_share", "augment.repeat"): ("classify",),
     ("augment.crop", "augment.offset_crop", "augment.shrink", "augment.rand_augment", "augment.erase"): (
         "classify",

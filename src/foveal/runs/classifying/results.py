@@ -9,13 +9,13 @@ from foveal.config import TrainConfig
 from foveal.data.batches import TrainingBatches
 from foveal.data.images.image_set import ImageSet
 from foveal.data.images.preprocess import to_image
-from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.report.classification import Picture, classification_report
 from foveal.runs.images import adapting
 from foveal.runs.images.data import RunData
 from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.storage import files, folder
+from foveal.runs.training import baseline
 from foveal.runs.training.facts import page_facts
 from foveal.runs.training.state import State
 from foveal.tasks.classify import judge, one_of_each, score, worst_mistakes
@@ -23,30 +23,19 @@ from foveal.tasks.classify import judge, one_of_each, score, worst_mistakes
 _MISTAKES, _EXAMPLES = 24, 12
 
 
-def probe_verdict(run: Run) -> str | None:
-    """A caution if the linear probe does as well on the validation split, by the score that chooses models."""
-    if run.probe is None or (probe := run.probe["val"]["mean_recall"]) < (own := run.scores["val"]["mean_recall"]):
-        return None
-    return (
-        f"The linear probe {'wins' if probe > own else 'does as well'} on validation data: mean recall {probe:.1%} "
-        f"against {own:.1%}. --model linear gives that model, in less time. But validation images that were taken "
-        "together with the training images can hide a difference that new ones would show."
-    )
-
-
 def conclude(
     out: Path,
-    model: Classifier,
+    verdict: adapting.Verdict,
     data: RunData,
     sets: Mapping[str, ImageSet],
     batches: TrainingBatches,
     config: TrainConfig,
     *,
     state: State,
-    refitted: bool,
     facts: Mapping[str, str],
 ) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
+    model, refitted, beaten = verdict
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
     labels, progress, adaptation = data.classes + data.untrained, state.progress, None
     if isinstance(model, AdaptedViT):
@@ -73,8 +62,10 @@ def conclude(
         samples = [train.samples[index] for index in examples.tolist()]
         return [Picture(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
 
-    compared = progress.step and not config.input.train_on_val
-    caution = probe_verdict(Run(out, scores, state.run.get("probe"))) if compared else None
+    caution = None
+    if beaten:
+        recalls = state.run["baseline"]["scores"]["mean_recall"], beaten["mean_recall"]
+        caution = baseline.caution("the linear probe", "mean recall", *recalls)
     page = classification_report(
         **page_facts(config, data.name, progress, facts, data.images.notes),
         scores=scores,
@@ -84,6 +75,7 @@ def conclude(
         augmented=pictures(batches.augmented(examples)) if progress.step else [],
         adaptation=adaptation,
         caution=caution,
+        baseline_saved=bool(beaten),
     )
     record = {
         "data": {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")},
@@ -91,5 +83,6 @@ def conclude(
         "scores": scores,
         "adaptation": adaptation,
         "caution": caution,
+        "baseline_saved": bool(beaten),
     }
     return finish(out, progress, page, **record)

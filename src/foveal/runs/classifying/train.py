@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from foveal.data.text import some
 from foveal.models.pretrained.adapted import AdaptedViT
@@ -10,8 +11,11 @@ from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.data import RunData, read_run_data
 from foveal.runs.images.preparing import image_sets, run_facts, scoring_steps
 from foveal.runs.run import Run
+from foveal.runs.training.baseline import Baseline
 from foveal.runs.training.job import Job
-from foveal.tasks.classify import Classification
+from foveal.tasks.classify import Classification, summary
+
+_FEWEST_FOR_LOSS = 10  # Validation images. The loss on fewer is too much chance to prefer a model to the probe.
 
 
 def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run:
@@ -30,24 +34,30 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
     task = Classification(chosen.optim, sets["val"], found.classes + found.untrained, auxiliary=model.has_auxiliary)
 
     if not state:
-        run = {"model": model.describe(), "preprocessing": asdict(preprocessing)}
+        run: dict[str, Any] = {"model": model.describe(), "preprocessing": asdict(preprocessing)}
+        rival = None
         if isinstance(model, AdaptedViT):
-            run["probe"] = adapting.prepare(model, sets, task, chosen, console, new_head=first.new_head)
-        state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen)
+            probe, run["probe"] = adapting.prepare(first, sets, task, console)
+            if probe is not model:
+                few = len(sets["val"]) < _FEWEST_FOR_LOSS
+                rival = Baseline(probe, summary(run["probe"]["val"]), {"model": probe.describe()}, takes_ties=few)
+        state = job.begin({**run, "data": found.fingerprint("train", "val")}, model, chosen, rival)
     described = {"preprocessing": asdict(preprocessing), "classes": found.classes}
     job.describe("classify", model, chosen, described, splits=found.record())
 
-    batches, refitted = found.batches(sets["train"], chosen, model.stride, state.run), False
+    batches, verdict = found.batches(sets["train"], chosen, model.stride, state.run), adapting.Verdict(model)
     if chosen.model == "linear":
         adapting.keep_probe(state, out)
     else:
-        refit = isinstance(model, AdaptedViT) and chosen.adapt.refit
+        adapted = isinstance(model, AdaptedViT)
+        refit = adapted and chosen.adapt.refit
         closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
         workers = plan.workers_for(chosen, sets["train"].cache is not None and not found.streamed, device)
         looped = replace(chosen, input=replace(chosen.input, workers=workers))
         task = adapting.task_for(model, task, sets["train"])
-        job.loop(model, task, batches, looped, state, closing_steps=scoring_steps(closing, batches, chosen))
-        if refit and isinstance(model, AdaptedViT):
-            refitted = adapting.refit(model, sets, task, chosen, console, state=state, out=out)
+        closing_steps = scoring_steps(closing, batches, chosen)
+        job.loop(model, task, batches, looped, state, closing_steps=closing_steps, adapting=adapted)
+        if isinstance(model, AdaptedViT):
+            verdict = adapting.settle(job, model, sets, task, chosen, state)
     found = found.after(state.run, console)
-    return job.conclude(conclude, out, model, found, sets, batches, chosen, state=state, refitted=refitted, facts=facts)
+    return job.conclude(conclude, out, verdict, found, sets, batches, chosen, state=state, facts=facts)

@@ -27,7 +27,8 @@ from foveal.runs.finding.scoring import (
 from foveal.runs.finding.search import probabilities
 from foveal.runs.finding.sights import Sights
 from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import files, folder, publishing
+from foveal.runs.storage import publishing
+from foveal.runs.training import baseline
 from foveal.runs.training.facts import page_facts
 from foveal.runs.training.state import State
 from foveal.tasks.average_precision import judge
@@ -43,6 +44,15 @@ def asked_of(
     return questions(scenes, groups, spare=spare, **options)
 
 
+def untrained_like(model: IADETR) -> IADETR | None:
+    """The search that the model's backbone can do with no training, if it can and the model is not that already."""
+    if not model.on_owl or model.decoder is None:
+        return None
+    plain = untrained(model.eye, image_size=model.image_size, example_size=model.example_size).eval()
+    plain.classes = model.classes
+    return plain
+
+
 def scored(
     model: IADETR,
     sights: Sights,
@@ -55,8 +65,7 @@ def scored(
     sights.prepare("Encoding images to score", scenes, examples_in(asked), console)
     tallies = tally(answers_of(model, sights), scenes, asked, console, control=True)
     scores = {"count": len(scenes), **summary(tallies, seen)}
-    if model.on_owl and model.decoder is not None:
-        plain = untrained(model.eye, image_size=model.image_size, example_size=model.example_size).eval()
+    if plain := untrained_like(model):
         scores["untrained"] = summary(tally(answers_of(plain, sights), scenes, asked, console, control=True), seen)
     return scores, tallies
 
@@ -72,38 +81,46 @@ def conclude(
     state: State,
     facts: Mapping[str, str],
 ) -> Run:
-    """Score the model as it was saved. This is the only use of the test split, and of the unseen classes."""
-    model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
-    scores, asked, progress = {}, {}, state.progress
-    for split, scenes in data.splits.items():
-        if split != "train":
-            asked[split] = asked_of(
-                scenes, model.classes, config.detect, data.splits["train"] if split == "val" else ()
-            )
-            scores[split], tallies = scored(model, sights, scenes, asked[split], model.classes, console)
-        if split == "val":
-            model.threshold = best_threshold(tallies, data.seen) or model.threshold
-    facts_kept = {key: value for key, value in folder.read_config(out).items() if key in ("splits", "training")}
-    publishing.stage(out, "detect", model, {"classes": model.classes, **facts_kept})  # Now with its threshold.
+    """Save the better of the model and the untrained search, and score it.
+
+    This is the only use of the test split, and of the unseen classes.
+    """
+    model.eval().load_own_state(state.best)
+    progress, caution, asked = state.progress, None, {}
+    for split in data.splits.keys() - {"train"}:
+        spare = data.splits["train"] if split == "val" else ()
+        asked[split] = asked_of(data.splits[split], model.classes, config.detect, spare)
+
+    def scores_on(split: str) -> tuple[dict[str, Any], Tallies]:
+        return scored(model, sights, data.splits[split], asked[split], model.classes, console)
+
+    # Training compared the two on a part of the validation questions. This is on all of them.
+    val, tallies = scores_on("val")
+    ours, theirs = val["seen_ap50"] or 0.0, val.get("untrained", {}).get("seen_ap50") or 0.0
+    if beaten := "baseline" in state.run and theirs > ours:
+        caution = baseline.caution("the untrained search", "AP50 of the seen classes", theirs, ours)
+        model = untrained_like(model) or model
+        val, tallies = scores_on("val")
+    model.threshold = best_threshold(tallies, data.seen) or model.threshold
+    scores = {split: val if split == "val" else scores_on(split)[0] for split in data.splits if split in asked}
+    changes = {"model": model.describe(), baseline.REPLACES: config.model if beaten else None}
+    publishing.amend(out, changes)  # Now with its threshold.
     publishing.write_weights(out, model.own_state())
 
-    caution, own, plain = None, scores["val"]["seen_ap50"], scores["val"].get("untrained", {}).get("seen_ap50")
-    if plain is not None and own <= plain:
-        caution = (
-            f"Training did not help on the seen classes: validation AP50 is {own:.1%}, and {plain:.1%} without it. "
-            "More images may help, and `foveal find` also works with no --model."
-        )
     shown = headline_split(scores)
     page = finding_report(
         **page_facts(config, data.name, progress, {**facts, "Threshold": f"{model.threshold:g}"}, data.notes),
         scores=scores,
         caution=caution,
+        baseline_saved=beaten,
         settings=config.detect,
         searches=_searches(answers_of(model, sights), data, data.splits[shown], asked[shown], model.threshold),
     )
     source = {"name": data.name, "fingerprint": data.fingerprint("train", "val", "test")}
     skipped = data.source.skipped + len(data.found.unreadable)
-    return finish(out, progress, page, data=source, skipped=skipped, scores=scores, caution=caution)
+    return finish(
+        out, progress, page, data=source, skipped=skipped, scores=scores, caution=caution, baseline_saved=beaten
+    )
 
 
 def _searches(

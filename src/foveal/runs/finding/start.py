@@ -22,11 +22,14 @@ from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.sights import Sights
 from foveal.runs.images import start
 from foveal.runs.images.saved import read_classifier
+from foveal.runs.storage import folder
+from foveal.runs.training import baseline
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
 
-def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig, IADETR]:
+def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig, IADETR, bool]:
+    """The last result says whether the model is new, and not taken from --init."""
     config = from_dict(TrainConfig, overlay({"task": "detect"}, asked))
     name, options, backbone = (config.model or "iadetr").lower(), dict(config.arch), config.backbone
     if isinstance(config.image_size, tuple):
@@ -40,7 +43,12 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
             "named by --backbone."
         )
     check_detector(name, options)
-    if config.init:
+    new = not config.init or baseline.REPLACES in folder.read_config(start.init_folder(config))
+    if config.init and new:  # The untrained search, which a run saved as its baseline.
+        plain = read_detector(start.init_folder(config), backbone)[0]
+        sizes = {"image_size": plain.image_size, "example_size": plain.example_size}
+        model = create_detector(name, plain.eye, **sizes | options)
+    elif config.init:
         model, saved = read_detector(start.init_folder(config), backbone, **options)
         if config.model and name != saved["model"]["name"]:
             raise ConfigError(f"--init holds {saved['model']['name']}, not {config.model}. Leave out --model.")
@@ -57,7 +65,7 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
     )
     settings = replace(settings, loss=settings.loss or ("graded" if model.on_owl else "matched"))
     where = backbone if eye["kind"] == "foveal" else eye["name"]
-    return replace(config, model=model.describe()["name"], backbone=where, detect=settings), model
+    return replace(config, model=model.describe()["name"], backbone=where, detect=settings), model, new
 
 
 def completed(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from foveal.config import TrainConfig
 from foveal.data.boxes.episodes import questions
@@ -15,12 +16,13 @@ from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import CellCache
 from foveal.runs.finding.data import BoxData, named, read_box_data
-from foveal.runs.finding.results import conclude
+from foveal.runs.finding.results import conclude, untrained_like
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
 from foveal.runs.finding.sights import Sights
 from foveal.runs.images import plan
 from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
+from foveal.runs.training.baseline import Baseline
 from foveal.runs.training.facts import origin, schedule
 from foveal.runs.training.job import Job
 from foveal.tasks.detect import Detection
@@ -39,7 +41,7 @@ def train_detector(job: Job) -> Run:
         model.load_own_state(state.weights)
         model.classes = state.run["classes"]
     else:
-        config, model = start.first_model(job.asked, console)
+        config, model, new = start.first_model(job.asked, console)
     settings, model.classes = config.detect, sorted({*model.classes, *data.seen})
     if known := [label for label in named(config.unseen or (), data.unseen, "--unseen") if label in model.classes]:
         raise ConfigError(f"--init was trained on {some(known)}, so that cannot be unseen. Leave it out of --unseen.")
@@ -61,15 +63,18 @@ def train_detector(job: Job) -> Run:
     sights.prepare("Encoding training images", data.splits["train"], chain(*batches.pool.values()), console)
     frozen.prepare("Encoding validation images", choosing, examples_in(asked), console)
 
-    def validate(_: object) -> dict[str, float]:
-        tallies = tally(answers_of(model, frozen), choosing, asked, Console(quiet=True), control=False)
+    def validate(detector: Any) -> dict[str, float]:
+        tallies = tally(answers_of(detector, frozen), choosing, asked, Console(quiet=True), control=False)
         return {"ap50": summary(tallies, data.seen)["ap50"] or 0.0}
 
     if not state:
-        if not config.init:
+        if new:
             start.fit_metric(model, frozen, batches.pool)
+        rival = None
+        if (plain := untrained_like(model)) and config.adapt.fallback and not settings.pretrain:
+            rival = Baseline(plain, validate(plain), {"model": plain.describe()})
         run = {"model": model.describe(), "data": data.fingerprint("train", "val")}
-        state = job.begin({**run, "classes": model.classes}, model, config)
+        state = job.begin({**run, "classes": model.classes}, model, config, rival)
     record = {"train": data.digests(data.splits["train"]), "val": data.digests(data.splits["val"]), "untrained": []}
     job.describe("detect", model, config, {"classes": model.classes}, splits=record)
 
@@ -81,7 +86,8 @@ def train_detector(job: Job) -> Run:
         scored * settings.draws * min(len(data.seen + data.unseen), 2 * settings.absent + 2) / 4 / batches.batch_size
     )
     task = Detection(validate, contrast=settings.pretrain, graded=settings.loss == "graded")
-    job.loop(model, task, batches, looped, state, closing_steps=closing)
+    adapting = model.on_owl or (config.model == "iadetr" and bool(config.init))  # The paper's keep to its schedule.
+    job.loop(model, task, batches, looped, state, closing_steps=closing, adapting=adapting)
     return job.conclude(conclude, out, model, data, frozen, config, console, state=state, facts=facts)
 
 

@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from foveal.config import TrainConfig
 from foveal.data.images.image_set import ImageSet
+from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
-from foveal.models.pretrained.probe import PENALTIES, fit_heads
 from foveal.nn.prompts import GatedPrompts
 from foveal.runs.console import Console
 from foveal.runs.images import heads
+from foveal.runs.images.start import Start
 from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.storage import publishing
+from foveal.runs.training import baseline
+from foveal.runs.training.job import Job
 from foveal.runs.training.loop import write_metrics
 from foveal.runs.training.state import State
 from foveal.tasks.classify import Classification, summary
@@ -30,34 +33,37 @@ def _spread_over(images: ImageSet, most: int) -> torch.Tensor:
     return images.preprocessing.normalise(images.pixels(indices))
 
 
-def prepare(
-    model: AdaptedViT,
-    sets: dict[str, ImageSet],
-    task: Classification,
-    config: TrainConfig,
-    console: Console,
-    *,
-    new_head: bool,
-) -> dict[str, ClassificationScores]:
-    """Fit the linear probe and return its scores, then give the head and the prompts their first values.
+class Probe(NamedTuple):
+    model: AdaptedViT
+    scores: dict[str, ClassificationScores]  # By split.
+
+
+def probe_of(model: AdaptedViT) -> AdaptedViT:
+    """With a head that is yet to be fitted or loaded."""
+    with torch.random.fork_rng(devices=[]):
+        return model.without_prompts()
+
+
+def prepare(first: Start, sets: dict[str, ImageSet], task: Classification, console: Console) -> Probe:
+    """Fit the linear probe, then give the head and the prompts their first values.
 
     The probe's test score is taken now, while the backbone is surely as it came. It steers nothing.
     """
-    features = heads.extract(model.without_prompts().trunk, sets, "Features for the linear probe", console)
-    balance = bool(config.input.balance)
-    probe = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
-    scores = probe.scores(task.labels)
-    if model.method == "linear":
-        probe.head.install(model)
-        return scores
-    console.say(f"Linear probe: validation {scores['val']['accuracy']:.1%}.")
-    if new_head and config.adapt.start_from_probe:
-        # The probe itself is already sure of every training image, which would leave the prompts nothing to learn.
-        (unsure,) = fit_heads(features["train"], model.num_classes, balance=balance, penalties=PENALTIES[:1])
-        unsure.install(model)
-    if config.adapt.calibrate and not config.init:
+    model, config = first.model, first.config
+    assert isinstance(model, AdaptedViT)
+    probe, balance = model if model.method == "linear" else probe_of(model), bool(config.input.balance)
+    features = heads.extract(probe.trunk, sets, "Features for the linear probe", console)
+    fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
+    fitted.head.install(probe)
+    scores = fitted.scores(task.labels)
+    if probe is model:
+        return Probe(probe, scores)
+    console.say(f"Linear probe: validation mean recall {scores['val']['mean_recall']:.1%}.")
+    if first.new_head and config.adapt.start_from_probe:
+        fitted.head.softened(features["train"]).install(model)
+    if config.adapt.calibrate and first.new_prompts:
         calibrate(model, sets["train"])
-    return scores
+    return Probe(probe, scores)
 
 
 def calibrate(model: AdaptedViT, train: ImageSet) -> None:
@@ -89,27 +95,33 @@ def keep_probe(state: State, out: Path) -> None:
     write_metrics(out, [{"step": 0} | {f"val_{name}": value for name, value in scores.items()}])
 
 
-def refit(
-    model: AdaptedViT,
-    sets: dict[str, ImageSet],
-    task: Classification,
-    config: TrainConfig,
-    console: Console,
-    *,
-    state: State,
-    out: Path,
-) -> bool:
-    """Fit the kept model's head again, on unaugmented images, and keep that head if validation prefers it."""
-    model.load_own_state(state.best)
-    chosen = {split: sets[split] for split in ("train", "val")}
-    features = heads.extract(model.trunk, chosen, "Fitting the head again", console)
-    fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=bool(config.input.balance))
-    scores = summary(fitted.scores(task.labels)["val"])
-    if not config.input.train_on_val and task.rank(scores) <= task.rank(state.progress.best_scores()):
-        return False
-    fitted.head.install(model)
-    publishing.write_weights(out, model.own_state())
-    return True
+class Verdict(NamedTuple):
+    model: Classifier  # Into which the saved weights fit.
+    refitted: bool = False
+    beaten: dict[str, float] | None = None  # The adapted model's validation scores, if the probe was saved instead.
+
+
+def settle(
+    job: Job, model: AdaptedViT, sets: dict[str, ImageSet], task: Classification, config: TrainConfig, state: State
+) -> Verdict:
+    """Save the best on validation data: the adapted model, that with a head fitted as the probe's was, or the probe.
+
+    The trained head has seen only windows and changing features. The fitted one sees whole frames, as predictions do.
+    """
+    scores, weights, refitted = state.progress.best_scores(), state.best, False
+    if config.adapt.refit:
+        model.load_own_state(state.best)
+        chosen = {split: sets[split] for split in ("train", "val")}
+        features = heads.extract(model.trunk, chosen, "Fitting the head again", job.console)
+        fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=bool(config.input.balance))
+        theirs = summary(fitted.scores(task.labels)["val"])
+        if refitted := config.input.train_on_val or task.rank(theirs) > task.rank(scores):
+            fitted.head.install(model)
+            scores, weights = theirs, model.own_state()
+    beaten = baseline.wins(state, task, config, scores)
+    if refitted:
+        baseline.publish(job.out, state, weights, baseline=beaten)
+    return Verdict(probe_of(model), beaten=scores) if beaten else Verdict(model, refitted)
 
 
 def account(model: AdaptedViT, validation: ImageSet, probe: Any, *, refitted: bool) -> Adaptation:

@@ -27,6 +27,8 @@ _DENSE_SIDE, _GPU_DENSE_SIDE = 320, 512  # Likewise for masks, where the detail 
 _DENSE_IMAGES = 6000  # Seen in a run on masks whose length is left open.
 _FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
 _CALIBRATED_RATE, _PROMPT_RATE, _FINETUNE_RATE, _HEAD_RATE, _UNIT_RATE = 0.3, 1e-2, 2e-5, 3e-3, 1e-2
+_MANY_CLASSES = 40  # From which the prompts and the head get their full rates.
+_REFIT_EPOCHS = 0.75  # What fitting the head again costs.
 
 
 def inherited(init: Saved | None, backbone: Backbone | None) -> Preprocessing | None:
@@ -59,7 +61,7 @@ def complete(
     if config.task == "segment":
         config = _for_masks(config, len(samples), facts, device, tuning=init is not None)
     if config.model in METHODS:
-        config = _for_backbone(config, len(samples), facts, backbone, device)
+        config = _for_backbone(config, samples, facts, backbone, device)
     else:
         config = _from_scratch(config, len(samples), facts, tuning=init is not None)
 
@@ -115,8 +117,9 @@ def _from_scratch(config: TrainConfig, count: int, facts: list[ImageFacts], *, t
 
 
 def _for_backbone(
-    config: TrainConfig, count: int, facts: list[ImageFacts], backbone: Backbone | None, device: torch.device
+    config: TrainConfig, samples: list[Sample], facts: list[ImageFacts], backbone: Backbone | None, device: torch.device
 ) -> TrainConfig:
+    count, classifying = len(samples), config.task in (None, "classify")
     size, adapt, seen = config.image_size, config.adapt, 5000 if device.type == "cpu" else 20_000
     if backbone:
         patch = backbone.stride
@@ -129,14 +132,20 @@ def _for_backbone(
     if config.optim.name == "sgd":
         rate = 1e-3 if config.model == "finetune" else RATES["sgd"]
     else:
-        rate = _FINETUNE_RATE if config.model == "finetune" else _CALIBRATED_RATE if adapt.calibrate else _PROMPT_RATE
-        head = _HEAD_RATE if adapt.head_lr is None else adapt.head_lr
+        # With few classes every batch pulls the same few ways, and Adam's steps of one size add up to far more.
+        classes = len({sample.label for sample in samples})
+        scale = 1 if config.task == "match" or adapt.paper else min(1, max(0.1, classes / _MANY_CLASSES))
+        prompts = _CALIBRATED_RATE * scale if adapt.calibrate else _PROMPT_RATE
+        rate = _FINETUNE_RATE if config.model == "finetune" else prompts
+        head = _HEAD_RATE * (scale if classifying else 1) if adapt.head_lr is None else adapt.head_lr
         if config.model == "linear" and adapt.head_lr is None and config.task in ("match", "segment"):
             head = config.lr or head  # Nothing else trains.
         adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
     return replace(
         config,
-        epochs=None if config.minutes else config.epochs or max(1, min(20, round(seen / count))),
+        epochs=None
+        if config.minutes
+        else config.epochs or max(1, min(20, round(seen / count - _REFIT_EPOCHS * (classifying and adapt.refit)))),
         image_size=size,
         batch_size=batch_size,
         lr=config.lr or rate * min(1, batch_size / 8),  # Smaller batches diverge at the full rate.

@@ -11,6 +11,7 @@ import torch
 from foveal.config import TrainConfig, from_dict
 from foveal.data.batches import window_size
 from foveal.data.images.preprocess import Preprocessing
+from foveal.data.images.survey import ImageFacts
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
@@ -25,6 +26,7 @@ from foveal.runs.images.data import RunData
 from foveal.runs.images.saved import Saved, read_classifier
 from foveal.runs.storage import folder
 from foveal.runs.storage.hub import model_folder
+from foveal.runs.training import baseline
 from foveal.runs.training.job import Job
 
 
@@ -33,6 +35,7 @@ class Start(NamedTuple):
     model: Classifier
     preprocessing: Preprocessing
     new_head: bool = False
+    new_prompts: bool = False
 
 
 def init_folder(config: TrainConfig) -> Path:
@@ -48,30 +51,23 @@ def read_init(config: TrainConfig) -> Saved | None:
     elif name and find_model(config.model or name) and config.backbone:
         raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
     init = read_classifier(init_folder(config), config.backbone) if config.init else None
-    if init and name not in (None, init.config["model"]["name"].lower()):
-        raise ConfigError(f"--init holds {init.config['model']['name']}, not {config.model}. Leave out --model.")
+    held = init.config["model"]["name"] if init else None
+    if held and name not in (None, held.lower(), *(METHODS if held == "linear" else ())):
+        raise ConfigError(f"--init holds {held}, not {config.model}. Leave out --model.")
     return init
 
 
 def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: torch.device, console: Console) -> Start:
     samples = data.images.splits["train"]
     facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
-    name = init.config["model"]["name"] if init else given.model or recipes.default_model(facts, given)
-    name, backbone = name.lower() if name.lower() in METHODS else name, None
-    if name in METHODS and not init:
-        _check_arch(name, given)
-        console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
-        try:
-            backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
-        except ModelError as error:
-            raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
-    elif name not in METHODS and "adapt" in asked:
+    name, backbone = _method_after(init, given) if init else _first_method(facts, given, console)
+    if name not in METHODS and "adapt" in asked:
         raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
     unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
     if name == "linear" and given.task not in ("match", "segment") and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
-    config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone))
+    config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone, len(data.classes)))
     if config.task == "segment" and not init:
         config = replace(config, arch=dense_options(name) | config.arch)
     config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
@@ -83,7 +79,31 @@ def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: t
     if isinstance(model, AdaptedViT):
         config = replace(config, backbone=model.describe()["backbone"]["name"])
         _check_clusters(model, preprocessing, config.augment.window)
-    return Start(config, model, preprocessing, not init or init.classes != data.classes)
+    new = not init or backbone is not None
+    return Start(config, model, preprocessing, new or not init or init.classes != data.classes, new)
+
+
+def _first_method(facts: list[ImageFacts], given: TrainConfig, console: Console) -> tuple[str, Backbone | None]:
+    name = given.model or recipes.default_model(facts, given)
+    if name.lower() not in METHODS:
+        return name, None
+    _check_arch(name.lower(), given)
+    console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
+    try:
+        backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
+    except ModelError as error:
+        raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
+    return name.lower() if given.model or backbone.takes_prompts else "linear", backbone
+
+
+def _method_after(init: Saved, given: TrainConfig) -> tuple[str, Backbone | None]:
+    """A probe hands on only its backbone. If a run saved it as the baseline, the default is that run's method."""
+    held, beaten = init.config["model"]["name"], init.config.get(baseline.REPLACES)
+    beaten = beaten if beaten in list(METHODS) else None
+    name = (given.model or beaten or held).lower()
+    if isinstance(init.model, AdaptedViT) and (beaten or name != held):
+        return name, init.model.backbone()
+    return held, None
 
 
 def _check_arch(name: str, given: TrainConfig) -> None:

@@ -79,7 +79,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
             _keep_projections(model, config)
         else:
             model.head.text_mean.copy_(captions["train"].features.mean(0))
-        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and not init:
+        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and first.new_prompts:
             adapting.calibrate(tower, sets["train"])
         run = {"model": tower.describe(), "preprocessing": asdict(first.preprocessing)}
         state = job.begin(
@@ -100,7 +100,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     task = kind(captions["train"], captions["val"], inputs["val"], device)
     workers = plan.workers_for(config, sets["train"].cache is not None and not data.streamed, device)
     looped = replace(config, input=replace(config.input, workers=workers))
-    job.loop(model, task, batches, looped, state, closing_steps=closing)
+    job.loop(model, task, batches, looped, state, closing_steps=closing, adapting=isinstance(tower, AdaptedViT))
     held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
     data = data.after(state.run, console)
     return job.conclude(conclude, out, model, data, held, config, state=state, facts=facts)

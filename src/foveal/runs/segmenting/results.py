@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from foveal.runs.console import Console
 from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.segmenting.data import MaskData
 from foveal.runs.storage import files, folder
+from foveal.runs.training import baseline
 from foveal.runs.training.facts import page_facts
 from foveal.runs.training.state import State
 from foveal.tasks.pixels import each_coarse, mask_of, tally
@@ -35,6 +37,7 @@ def conclude(
     config: TrainConfig,
     *,
     state: State,
+    beaten: bool,
     facts: Mapping[str, str],
     console: Console,
 ) -> Run:
@@ -58,7 +61,13 @@ def conclude(
         )
 
     worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
+    caution, probed = None, state.run.get("baseline", {}).get("scores")
+    if beaten:
+        caution = baseline.caution("the linear probe", "mIoU", probed["miou"], state.progress.best_scores()["miou"])
+    facts = {**facts, **({"Linear probe": f"validation mIoU {probed['miou']:.3f}"} if probed else {})}
+    verdict: Any = {"caution": caution, "baseline_saved": beaten}
     page = segmentation_report(
+        **verdict,
         **page_facts(config, data.run.name, state.progress, facts, data.run.images.notes),
         scores=scores,
         colours=colours,
@@ -70,7 +79,8 @@ def conclude(
         unit="pixel",
     )
     described = {"name": data.run.name, "fingerprint": data.fingerprint("train", "val", "test")}
-    return finish(out, state.progress, page, data=described, skipped=len(data.run.found.unreadable), scores=scores)
+    skipped = len(data.run.found.unreadable)
+    return finish(out, state.progress, page, data=described, skipped=skipped, scores=scores, **verdict)
 
 
 def _augmented(batches: MaskBatches, index: int) -> Image.Image:

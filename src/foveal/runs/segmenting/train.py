@@ -19,10 +19,12 @@ from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.preparing import run_facts
 from foveal.runs.images.saved import Saved
 from foveal.runs.run import Run
+from foveal.runs.segmenting import probe
 from foveal.runs.segmenting.data import MaskData, read_mask_data
 from foveal.runs.segmenting.results import conclude
 from foveal.runs.storage import files, folder
 from foveal.runs.storage.provenance import adopted
+from foveal.runs.training import baseline
 from foveal.runs.training.job import Job
 from foveal.tasks.pixels import Segmentation
 
@@ -55,9 +57,11 @@ def train_segmenter(job: Job) -> Run:
     sets = {split: MaskSet(data.pairs(split), data.legend, frame) for split in data.run.images.splits}
     encoding = _fill_caches(model, sets, config, console)
     batches = MaskBatches(sets["train"], config, model.stride)
+    task, adapted = Segmentation(config.segment.overlap, sets["val"]), isinstance(tower, AdaptedViT)
 
     if not state:
-        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and not init:
+        rival = _baseline(first, model, task, sets["train"], console) if adapted else None
+        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and first.new_prompts:
             adapting.calibrate(tower, sets["train"])
         run = {
             "model": tower.describe(),
@@ -68,6 +72,7 @@ def train_segmenter(job: Job) -> Run:
             {**run, "data": data.run.fingerprint("train", "val"), "masks": data.fingerprint("train", "val")},
             model,
             config,
+            rival,
         )
         if allowed := state.progress.allowed:  # The test images have yet to pass through the backbone.
             state.progress.allowed = max(allowed / 2, allowed - encoding * len(sets.get("test", ())))
@@ -80,24 +85,46 @@ def train_segmenter(job: Job) -> Run:
     closing = scored / 2 / (batches.batch_size * math.prod(batches.size))
     workers = plan.workers_for(config, sets["train"].cache is not None, job.device)
     looped = replace(config, input=replace(config.input, workers=workers))
-    task = Segmentation(config.segment.overlap, sets["val"])
-    job.loop(model, task, batches, looped, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS)
-    return job.conclude(conclude, out, model, data, sets, batches, config, state=state, facts=facts, console=console)
+    job.loop(model, task, batches, looped, state, closing_steps=closing, fewest_steps=_FEWEST_STEPS, adapting=adapted)
+    beaten = baseline.wins(state, task, config, state.progress.best_scores())
+    saved, told = probe.linear_segmenter(model) if beaten else model, {"facts": facts, "console": console}
+    return job.conclude(conclude, out, saved, data, sets, batches, config, state=state, beaten=beaten, **told)
+
+
+def _baseline(
+    first: start.Start, model: Segmenter, task: Segmentation, train: MaskSet, console: Console
+) -> baseline.Baseline | None:
+    """The linear probe, which a new head also starts from."""
+    starts = first.new_head and first.config.adapt.start_from_probe
+    if not (starts or first.config.adapt.fallback):
+        return None
+    fitted = probe.fit_probe(model, train, console)
+    if starts:
+        probe.start_as(fitted, model)
+    scores = task.validate(fitted)
+    console.say(f"Linear probe: {task.status(scores)}.")
+    return baseline.Baseline(fitted, scores, {"model": fitted.tower.describe(), "segmenter": fitted.describe()})
 
 
 def _begun(job: Job, data: MaskData, init: Saved | None) -> tuple[start.Start, Segmenter]:
     asked = overlay(job.asked, {"task": "segment"})
     first = start.begin(asked, data.run, init, job.device, job.console)
-    settings, before = first.config.segment, init.config.get("segmenter") if init else None
+    settings = first.config.segment
+    before = init.config.get("segmenter") if init and baseline.REPLACES not in init.config else None
     spec: dict[str, Any] = {"head": "fpn", "detail": True} | (before or {}) | {"num_classes": len(data.legend.classes)}
     chosen = {"head": settings.head, "head_width": settings.width, "detail": settings.detail}
     spec |= {key: value for key, value in chosen.items() if value is not None}
-    model = build_segmenter(made_dense(first.model), spec)
+    if isinstance(first.model, AdaptedViT) and first.config.adapt.start_from_probe and not before:
+        spec["residual"] = spec["head"] == "fpn"
+    model, new_head = build_segmenter(made_dense(first.model), spec), True
     if init and before and {**before, "num_classes": model.num_classes} == model.describe():
         weights = folder.under("head.", files.read_tensors(start.init_folder(first.config) / folder.WEIGHTS))
         same = tuple(init.config["classes"]) == data.legend.classes
-        model.head.load_state_dict({k: x for k, x in weights.items() if same or not k.startswith("fc.")}, strict=False)
-    return first._replace(config=replace(first.config, segment=replace(settings, head=spec["head"]))), model
+        kept = {key: x for key, x in weights.items() if same or not key.startswith(("fc.", "linear.fc."))}
+        model.head.load_state_dict(kept, strict=False)
+        new_head = not same
+    config = replace(first.config, segment=replace(settings, head=spec["head"]))
+    return first._replace(config=config, new_head=new_head), model
 
 
 def _resumed(job: Job, data: MaskData) -> tuple[start.Start, Segmenter]:

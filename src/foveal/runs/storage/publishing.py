@@ -120,10 +120,23 @@ def stage_config(
     files.write_json(staged(out / CONFIG), {"checksum": folder.checksum(config), **config})
 
 
+def amend(out: Path, changes: Mapping[str, Any]) -> None:
+    """Replace entries of the description, for the weights that come next. None removes one. The backbone stays."""
+    if world.current().leads:
+        old = {key: value for key, value in _next_config(out).items() if key != "checksum"}
+        new = {key: value for key, value in {**old, **changes}.items() if value is not None}
+        new["model"] = {**new["model"], "backbone": old["model"]["backbone"]}
+        if folder.checksum(new) != folder.checksum(old):
+            stage_config(out, new)
+
+
+def _next_config(out: Path) -> dict[str, Any]:
+    return files.read_json(staged(out / CONFIG) if staged(out / CONFIG).exists() else out / CONFIG)
+
+
 def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:
     if world.current().leads:
-        described = staged(out / CONFIG) if staged(out / CONFIG).exists() else out / CONFIG
-        tie = folder.tie(files.read_json(described))
+        tie = folder.tie(_next_config(out))
         files.write_tensors(out / WEIGHTS, weights, tie, renaming=exports.retiring(out))
         _follow(out)
 

@@ -17,6 +17,7 @@ from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
 from foveal.runs.storage import folder, publishing
 from foveal.runs.training import trackers
+from foveal.runs.training.baseline import Baseline
 from foveal.runs.training.loop import Batches, Loop, accelerator_for
 from foveal.runs.training.processes import launcher_asks
 from foveal.runs.training.replicas import LARGE, Replica, ShardedReplica
@@ -53,7 +54,7 @@ class Job:
                 f"or start a new run from its model with --init {self.out} and another --out."
             )
 
-    def begin(self, run: dict[str, Any], model: Model, config: TrainConfig) -> State:
+    def begin(self, run: dict[str, Any], model: Model, config: TrainConfig, baseline: Baseline | None = None) -> State:
         """Start a new run. `run` is what resuming it will need besides the settings; "data" is the fingerprint.
 
         An earlier model in the folder stays there until this run has one of its own.
@@ -70,6 +71,8 @@ class Job:
                 )
             progress.allowed = max(budget - spent, budget / 2)
         state = State({"settings": asdict(config), **run}, progress, weights=model.own_state())
+        if baseline and config.adapt.fallback:
+            baseline.enter(state)
         world.current().led(lambda: publishing.make_way(self.out))
         state.write(self.out / folder.RESUME)
         world.current().led(lambda: trackers.remove_events(self.out / folder.LOGS))
@@ -83,7 +86,7 @@ class Job:
     def loop(
         self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, **pacing: Any
     ) -> None:
-        """`pacing` is `closing_steps`, and perhaps `fewest_steps`, as in `Loop`."""
+        """`pacing` is `closing_steps`, and perhaps `fewest_steps` and `adapting`, as in `Loop`."""
         if self.state:
             self.console.say(f"Resuming {self.out} at {state.progress.done:.0%}.")
         size, replica = world.current().size, Replica

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,8 +20,8 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.parallel import rows, shards, world
 from foveal.runs.console import Console, clock
-from foveal.runs.storage import files, folder, publishing
-from foveal.runs.training import trackers
+from foveal.runs.storage import files, folder
+from foveal.runs.training import backoff, baseline, trackers
 from foveal.runs.training.optimizers import create_optimizer, learning_rate, own_rates
 from foveal.runs.training.replicas import Replica
 from foveal.runs.training.state import State
@@ -61,6 +61,9 @@ class Loop:
 
     The scoring afterwards takes as long as `closing_steps` steps, for which a time budget leaves room. Validation
     follows every epoch, or as few epochs as have `fewest_steps` steps.
+
+    A run that is `adapting` starts from a model that already works. If its loss rises, it goes back to its best weights
+    and lowers the learning rate.
     """
 
     def __init__(
@@ -77,16 +80,20 @@ class Loop:
         out: Path,
         closing_steps: float,
         fewest_steps: int = 1,
+        adapting: bool = False,
     ) -> None:
         self.task, self.batches, self.config, self.accelerator = task, batches, config, accelerator
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
-        self.closing_steps = closing_steps
+        self.closing_steps, self.backs_off = closing_steps, adapting and config.adapt.back_off
+        self.start_competes = adapting and config.adapt.fallback and config.init is not None
         self.period = -(-fewest_steps // batches.steps_per_epoch) * batches.steps_per_epoch
         self.world = world.current()
         self.deal = rows.Deal(self.world.rank, self.world.size, config.optim.accumulate)
         if isinstance(batches, DealtBatches):
             batches.deal = self.deal
         model.load_own_state(state.weights)
+        if self.backs_off and not state.best:
+            state.best = _copied(model)
         self.model, self.replica = model, replica(model, accelerator, device, self.world)
         optimizer = create_optimizer(self.replica.learner, config.optim, own_rates(config))
         self.parts: tuple[Any, ...] = optimizer, accelerator.scaler, device
@@ -96,17 +103,20 @@ class Loop:
         # They stay on the device, so that a step never waits for it.
         sums = self.progress.loss_sums.items()
         self.loss_sums = {name: torch.tensor(value * self.world.leads, device=device) for name, value in sums}
+        self.step_losses: list[Tensor] = []
 
     def run(self, console: Console) -> None:
         progress = self.progress
-        if self.state.best:  # The folder may be ahead of the saved state, if the last sitting was killed.
-            publishing.write_weights(self.out, self.state.best)
+        if progress.history:  # The folder may be ahead of the saved state, if the last sitting was killed.
+            self._publish(progress.best_scores())
             write_metrics(self.out, progress.history)
         self._save()
 
         saved, began = progress.seconds, time.monotonic() - progress.seconds
         stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
         with stop_requests() as requests, console.training() as show, closing(stream), self.replica.training():
+            if self.start_competes and not progress.history:
+                self._validate(0.0, console)
             while progress.done < 1:
                 asked = time.monotonic()
                 batch = next(stream)
@@ -117,8 +127,10 @@ class Loop:
                 own = [time.monotonic() - began, requests[0] if requests else 0]
                 progress.seconds, stop = self.world.greatest(torch.tensor(own, dtype=torch.float64)).tolist()
                 progress.done = self._share_done()
+                if self.backs_off and progress.done < 1:
+                    self._watch_loss(console)
                 if progress.done >= 1 or progress.step % self.period == 0:
-                    self._validate(rate)
+                    self._validate(rate, console)
                 show(progress.done, self._status())
                 if stop or progress.done >= 1 or progress.seconds - saved >= self.config.save_every:
                     self._save()
@@ -132,6 +144,7 @@ class Loop:
         assert self.config.lr is not None
         alone = self.config.epochs == self.batches.steps_per_epoch == 1  # It would stay at the foot of the warm-up.
         rate = self.config.lr if alone else learning_rate(done, self.config.lr, settings)
+        rate *= backoff.FACTOR ** len(self.progress.back_offs)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["share"]
         replica.learner.set_progress(done)
@@ -139,6 +152,7 @@ class Loop:
         size, own = self._own_rows(batch)
         hands = self.deal.hands(size)
         parts = zip(*(_sent(x, self.device).split([len(hand.rows) for hand in hands]) for x in own), strict=True)
+        total: Any = 0
         for hand, part in zip(hands, parts, strict=True):
             held = rows.holding(hand if self.world.size > 1 else None)
             with held, nullcontext() if hand is hands[-1] else replica.accumulating():
@@ -147,6 +161,8 @@ class Loop:
                 replica.backward(torch.stack(list(terms.values())).sum())
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
+                total = total + term.detach()
+        self.step_losses += [total] * self.backs_off
         replica.finish_gradients(settings.clip_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -167,46 +183,87 @@ class Loop:
         available = max(progress.allowed - scoring - _REPORT_SECONDS, 0.5 * progress.allowed)
         return min(1.0, max(progress.done, progress.seconds / available))
 
-    def _validate(self, rate: float) -> None:
+    def _watch_loss(self, console: Console) -> None:
         progress = self.progress
-        steps = progress.step - (progress.history[-1]["step"] if progress.history else 0)
-        losses = {name: total / steps for name, total in self._checked_losses().items()}
-        self.loss_sums = {}
-        with self.replica.scoring():
-            scores = self.task.validate(self.model.eval())
-        self.replica.stepping.train()
-        self._require_finite(self.task.rank(scores), "the validation score")
+        if progress.step % backoff.window(self.config.batch_size or 1) == 0:
+            self._gather_losses()
+            latest, progress.latest_losses = progress.latest_losses, []
+            progress.first_losses = progress.first_losses or latest
+            if backoff.has_risen(progress.first_losses, latest):
+                self._back_off(console)
+
+    def _gather_losses(self) -> None:
+        if self.step_losses:
+            self.progress.latest_losses += self.world.summed(torch.stack(self.step_losses)).tolist()
+        self.step_losses = []
+
+    def _back_off(self, console: Console) -> None:
+        progress = self.progress
+        self.replica.load(self.state.best)
+        self.optimizer.state.clear()
+        self.loss_sums, self.step_losses, progress.latest_losses = {}, [], []
+        progress.back_offs.append(progress.step)
+        if len(progress.back_offs) == 1:
+            console.say("The training loss rose, so the run goes back to its best weights, at a lower learning rate.")
+
+    def _validate(self, rate: float, console: Console) -> None:
+        progress, scores = self.progress, self._scores()
+        if self.backs_off and self._not_finite(scores):
+            self._back_off(console)
+            scores = self._scores()
+        self._require_finite(scores)
         best = progress.best_scores()
         if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
-            progress.best_step = progress.step
-            self.state.best = {key: value.to("cpu", copy=True) for key, value in self.model.own_state().items()}
-            publishing.write_weights(self.out, self.state.best)
+            progress.best_step, self.state.best = progress.step, _copied(self.model)
+            self._publish(scores)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
-        row |= {"seconds": round(progress.seconds, 2), "lr": rate, "train_loss": sum(losses.values())}
-        row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
+        row |= {"seconds": round(progress.seconds, 2), "lr": rate}
+        steps = progress.step - max([0, *progress.back_offs, *(x["step"] for x in progress.history[-1:])])
+        if losses := {name: total / steps for name, total in self._sums().items()}:
+            row["train_loss"] = sum(losses.values())
+            row |= {f"train_{name}": value for name, value in losses.items() if len(losses) > 1}
+        self.loss_sums = {}
         progress.history.append(row | {f"val_{name}": value for name, value in scores.items()})
         write_metrics(self.out, progress.history)
         if self.world.leads:
             trackers.log(self.accelerator, progress.history[-1])
 
-    def _checked_losses(self) -> dict[str, float]:
-        """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
-        losses = {name: float(self.world.summed(total)) for name, total in self.loss_sums.items()}
-        sums = [shards.whole(parameter.detach().sum()) for parameter in self.replica.trained]  # A NaN survives a sum.
-        self._require_finite(losses.values(), "the loss")
-        self._require_finite([float(torch.stack(sums).sum())], "a weight")
-        return losses
+    def _scores(self) -> dict[str, float]:
+        """None of a model that has diverged, which some metrics could not take."""
+        if self._not_finite():
+            return {}
+        with self.replica.scoring():
+            scores = self.task.validate(self.model.eval())
+        self.replica.stepping.train()
+        return scores
 
-    def _require_finite(self, values: Iterable[float], what: str) -> None:
-        if not all(map(math.isfinite, values)):
-            kept = f" The best model so far is in {self.out}." if self.state.best else ""
+    def _publish(self, scores: Mapping[str, float]) -> None:
+        beaten = baseline.wins(self.state, self.task, self.config, scores)
+        baseline.publish(self.out, self.state, self.state.best, baseline=beaten)
+
+    def _sums(self) -> dict[str, float]:
+        return {name: float(self.world.summed(total)) for name, total in self.loss_sums.items()}
+
+    def _not_finite(self, scores: Mapping[str, float] = {}) -> str | None:
+        sums = [shards.whole(parameter.detach().sum()) for parameter in self.replica.trained]  # A NaN survives a sum.
+        found = {"the loss": self._sums().values(), "a weight": [float(torch.stack(sums).sum())]}
+        ranked = {"the validation score": self.task.rank(scores) if scores else ()}
+        return next((what for what, values in (found | ranked).items() if not all(map(math.isfinite, values))), None)
+
+    def _require_finite(self, scores: Mapping[str, float] = {}) -> None:
+        """Called before anything is saved, so that a run which diverges leaves its last good files alone."""
+        if what := self._not_finite(scores):
+            kept = f" The best model so far is in {self.out}." if self.progress.history else ""
             raise ConfigError(
                 f"Training diverged by step {self.progress.step}: {what} is not finite.{kept} "
                 f"Train again with --overwrite and an --lr well below {self.config.lr:g}."
             )
 
     def _save(self) -> None:
-        self.progress.loss_sums = self._checked_losses()
+        if not self.backs_off:  # Otherwise the best weights are there to go back to.
+            self._require_finite()
+        self.progress.loss_sums = self._sums()
+        self._gather_losses()
         self.replica.catch_up()
         self.state.capture(self.model, *self.parts)
         self.state.write(self.out / folder.RESUME)
@@ -219,6 +276,10 @@ class Loop:
         if progress.history:
             parts.append(self.task.status({k.removeprefix("val_"): v for k, v in progress.history[-1].items()}))
         return ", ".join(parts)
+
+
+def _copied(model: Model) -> dict[str, Tensor]:
+    return {key: value.to("cpu", copy=True) for key, value in model.own_state().items()}
 
 
 def _sent(x: Tensor, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from inspect import signature
@@ -86,6 +86,9 @@ class Replica:
         if limit:
             self.accelerator.clip_grad_norm_(self.trained, limit)
 
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self.model.load_own_state(weights)
+
     def catch_up(self) -> None:
         """Give `model` the weights as they now are. Every process must ask."""
 
@@ -160,6 +163,13 @@ class ShardedReplica(Replica):
             norms: list[Tensor] = [shards.whole(nn.utils.get_total_norm([p.grad for p in part])) for part in parts]
             for part in parts:
                 nn.utils.clip_grads_with_norm_(part, limit, torch.stack(norms).norm())
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        super().load(weights)
+        for name, p in self._cut.items():
+            part = self.learner.get_parameter(name)
+            part.copy_(shards.cut_like(p.detach(), part))
 
     @torch.no_grad()
     def catch_up(self) -> None:

@@ -24,7 +24,10 @@ class Progress:
     allowed: float | None = None  # Seconds that the loop and the final scoring may take, under a time budget.
     best_step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)  # A row for each validation.
-    loss_sums: dict[str, float] = field(default_factory=dict)  # Since the last row.
+    loss_sums: dict[str, float] = field(default_factory=dict)  # Since the last row or back-off.
+    first_losses: list[float] = field(default_factory=list)  # Of each step, in a run that may back off.
+    latest_losses: list[float] = field(default_factory=list)  # Those that are yet to be judged.
+    back_offs: list[int] = field(default_factory=list)  # The steps after which the learning rate was lowered.
 
     @property
     def epochs(self) -> float:
@@ -43,6 +46,7 @@ class State:
     progress: Progress = field(default_factory=Progress)
     weights: dict[str, Tensor] = field(default_factory=dict)
     best: dict[str, Tensor] = field(default_factory=dict)
+    baseline: dict[str, Tensor] = field(default_factory=dict)
     moments: dict[str, Tensor] = field(default_factory=dict)  # The optimiser's tensors, as "parameter.name".
     random: dict[str, Tensor] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)  # The rest of the optimiser, and the loss scaler.
@@ -107,7 +111,7 @@ class State:
             return cls(rest["run"], Progress(**rest["progress"]), scalars=rest["scalars"], **parts)
 
 
-_TENSORS = ("weights", "best", "moments", "random")
+_TENSORS = ("weights", "best", "baseline", "moments", "random")
 
 
 def _read_own(path: Path) -> dict[str, Tensor]:
