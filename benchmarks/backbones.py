@@ -119,23 +119,26 @@ def report(name: str, source: str, library: Callable[[], Any]) -> None:
     start = time.perf_counter()
     model = foveal.add_prompts(source, "linear", num_classes=0).eval()
     seconds, backbone, original = time.perf_counter() - start, model.backbone(), library()
-    pooled = tokens = largest = 0.0
+    pooled = tokens = rounding = 0.0
+    path = "fused" if "architecture" in model.describe()["backbone"] else "library"
     for size in [backbone.fixed_size] if backbone.fixed_size else [(224, 224), (448, 224)]:
         images = torch.randn(1, 3, *size)
         features, feature = own_features(original, images)
         pooled = max(pooled, float((model(images) - feature).abs().max()))
         tokens = max(tokens, float((model.forward_features(images) - features).abs().max()))
-        largest = max(largest, float(features.abs().max()))
-    path = "fused" if "architecture" in model.describe()["backbone"] else "library"
+        if path == "fused":
+            exact = own_features(copy.deepcopy(original).double(), images.double())[0]
+            rounding = max(rounding, float((exact - features).abs().max()))
     facts = path, "yes" if backbone.takes_prompts else "no", "its own" if backbone.fixed_size else "any"
-    print(f"| {name} | {' | '.join(facts)} | {pooled:.1e} | {tokens:.1e} | {largest:.0f} | {seconds:.1f} |", flush=True)
+    figures = f"{pooled:.1e}", f"{tokens:.1e}", f"{rounding:.1e}" if rounding else "", f"{seconds:.1f}"
+    print(f"| {' | '.join((name, *facts, *figures))} |", flush=True)
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| Backbone | Path | Prompts | Size | Pooled | Tokens | Largest token value | Seconds to load |")
+    print("| Backbone | Path | Prompts | Size | Pooled | Tokens | Library's float32 - float64 | Seconds to load |")
     print("| --- " * 8 + "|")
     for name in sys.argv[1:] or [*PUBLISHED, *RANDOM]:
         torch.manual_seed(0)

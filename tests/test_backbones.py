@@ -292,7 +292,7 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("[" * 9), "Cannot read"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "its type is bert"),
-        (lambda folder: (folder / "config.json").write_text('{"architecture": "test_resnet"}'), "Missing key"),
+        (lambda folder: (folder / "config.json").write_text('{"architecture": "test_resnet"}'), "tensors, such as bn1"),
         (lambda folder: edit(folder, mlp_ratio=2), "other shapes than its config.json says"),
         (
             lambda folder: edit(folder, num_hidden_layers=2, out_features=None, out_indices=None),

@@ -38,7 +38,10 @@ def publish(tmp_path, monkeypatch):
 def nudge(folder):
     """One number, which a sample of the weights would miss."""
     weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
-    key = max((key for key in weights if "text" not in key and "fc." not in key), key=lambda key: weights[key].numel())
+    key = max(
+        (key for key in weights if not key.startswith(("owlvit.text", "fc.", "head.w"))),
+        key=lambda key: weights[key].numel(),
+    )
     weights[key].view(-1)[1] += 1
     (folder / "model.safetensors").unlink()
     save_file(weights, folder / "model.safetensors")
@@ -58,6 +61,7 @@ def rewrite(folder, change):
         ("linear", lambda: from_transformers("DINOv3ViT")),
         ("iadetr", lambda: from_transformers("SiglipVision")),
         ("iadetr", lambda: timm_net("test_resnet")),
+        ("iadetr", lambda: from_timm("beit_base_patch16_224")),
         ("iadetr", None),
     ],
 )

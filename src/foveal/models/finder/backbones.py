@@ -5,6 +5,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -234,11 +235,14 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
             return Eye(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
         plain = str(files.alias or config.get("architecture")).startswith(("vit_", "deit"))
         if "architecture" in config and not plain and "backbone" not in (saved or {}):
-            net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
-            if saved or type(net).__name__ != "FeatureGetterNet":  # Those are Transformers, mostly of one size.
+            # A model that gives no feature maps at any size goes the way of a classifier's backbone.
+            with nullcontext() if saved else suppress(ModelError):
+                net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
                 with files.loading():
                     stride, channels = net.feature_info.reduction()[-1], net.feature_info.channels()[-1]
-                    return Eye(net, spec, stride, channels, net.pretrained_cfg)
+                    eye = Eye(net, spec, stride, channels, net.pretrained_cfg)
+                    if saved or eye.cells(torch.zeros(1, len(eye.mean), 2 * stride, 3 * stride)).shape[1:3] == (2, 3):
+                        return eye
         elif "architecture" not in config and vision_config(config) is None:
             raise ModelError(
                 f"{files.name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. "

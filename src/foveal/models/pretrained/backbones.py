@@ -123,7 +123,8 @@ def vision_config(config: dict[str, Any]) -> dict[str, Any] | None:
     if f"{kind}_vision_model" in preprocessing.TRANSFORMERS_TYPES:
         towers = (config.get(key) for key in ("vision_config", "vision_config_dict"))
         merged = {key: x for tower in towers if isinstance(tower, dict) for key, x in tower.items()}
-        return merged | {"model_type": f"{kind}_vision_model", "quantization_config": config.get("quantization_config")}
+        quantised = {key: x for key, x in config.items() if key == "quantization_config" and x}
+        return merged | quantised | {"model_type": f"{kind}_vision_model"}
     return config if kind in preprocessing.TRANSFORMERS_TYPES else None
 
 

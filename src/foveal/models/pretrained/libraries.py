@@ -32,6 +32,7 @@ _SPARE = re.compile(
     r"|(\w+_)?decoder(_\w+)?|fpn\w*|text(_model)?|logit_(scale|bias))(\.|$)"
     r"|(.*\.)?(mask_token|position_ids|token_type_ids|relative_position_index|num_batches_tracked)$"
 )
+_UNMAPPED = "siglip2_vision_model"  # Older releases have its classes, but do not list them.
 _OF_TIMM_HEADS = "attn_pool.", "conv_head.", "fc_norm.", "head."
 
 
@@ -82,7 +83,7 @@ def blank_transformers_model(source: Repository, config: dict[str, Any]) -> Any:
 def transformers_class(settings: Any) -> Any:
     import transformers
 
-    if settings.model_type == "siglip2_vision_model":  # Not every release maps it.
+    if settings.model_type == _UNMAPPED:
         return transformers.Siglip2VisionModel
     return transformers.MODEL_MAPPING[type(settings)]
 
@@ -91,12 +92,16 @@ def _transformers_config(source: Repository, config: dict[str, Any]) -> Any:
     import transformers
 
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+    if kind == _UNMAPPED:
+        make: Any = transformers.Siglip2VisionConfig
+    elif isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        make = transformers.CONFIG_MAPPING[kind]
+    else:
         raise ModelError(
             f"The {source} has the type {kind}, which transformers lacks, and foveal runs no code that comes with a "
             f"model. Give {source.role.flag} one such as {source.role.example}."
         )
-    made_of_others = transformers.CONFIG_MAPPING[kind].sub_configs or kind.startswith("timm")
+    made_of_others = make.sub_configs or kind.startswith("timm")
     if made_of_others or config.get("quantization_config"):
         raise ModelError(
             f"The {source} is quantised, or wraps other models. Give {source.role.flag} a plain one such as "
@@ -105,7 +110,7 @@ def _transformers_config(source: Repository, config: dict[str, Any]) -> Any:
     kept = {key: x for key, x in config.items() if key not in _DIRECTIONS and not key.startswith("_")}
     kept = {key: x for key, x in kept.items() if not key.endswith("_implementation")}
     with source.loading(), _quiet(transformers.logging):
-        settings = transformers.CONFIG_MAPPING[kind](**kept)
+        settings = make(**kept)
         check_sizes({ours: getattr(settings, theirs, None) for theirs, ours in _SIZES.items()})
         check_sizes({"depth": sum(getattr(settings, "depths", [1]))})
     return settings
@@ -152,7 +157,11 @@ def timm_model(source: Repository, config: Mapping[str, Any], *, strict: bool = 
     """`options` are for the model's constructor. Unless `strict`, the weights are checked only as timm checks them."""
     config, weights = timm_config(source, config), source.weights()
     with source.loading():
-        model = _create(config, dict(weights), options)
+        try:
+            model = _create(config, dict(weights), options)
+        except RuntimeError:  # If it is for the weights' names, our message is the shorter.
+            _check_names(source, _create(config, None, {}), weights, optional=())
+            raise
         if strict:  # A model of feature maps has renamed its parts, and does without the head.
             whole = _create(config, None, {}) if options else model
             _check_names(source, whole, weights, optional=_OF_TIMM_HEADS if options else ())
