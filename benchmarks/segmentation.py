@@ -26,6 +26,9 @@ RUNS = {
     "bixt_linear": {"model": "bixt", "minutes": 15, "segment.head": "linear"},
     "defocus_mamba": {"model": "defocus_mamba", "minutes": 15},
     "vpt_deep": {"model": "vpt_deep", "minutes": 15},
+    "short_default": {"epochs": 1, "image_size": (126, 168)},
+    "short_vpt_deep": {"model": "vpt_deep", "epochs": 1, "image_size": (126, 168)},
+    "short_finetune": {"model": "finetune", "epochs": 1, "image_size": (126, 168)},
 }
 
 

@@ -132,7 +132,8 @@ def test_a_stopped_run_holds_the_probe_while_that_is_better(train, uneven, tmp_p
     with pytest.raises(KeyboardInterrupt):
         train(**STUCK)
     assert read(tmp_path / "run", "config.json")["model"]["name"] == "linear"
-    assert foveal.load(tmp_path / "run").evaluate(uneven, quiet=True)["mean_recall"] > 0.9
+    with pytest.warns(UserWarning, match="has not finished"):
+        assert foveal.load(tmp_path / "run").evaluate(uneven, quiet=True)["mean_recall"] > 0.9
 
 
 def test_a_few_validation_images_cannot_prefer_a_model_by_its_loss(train, tmp_path):
@@ -151,7 +152,8 @@ def test_a_saved_probe_starts_another_run_with_the_method_that_it_beat(train):
 
 def test_further_training_that_does_harm_keeps_the_model_it_started_from(train):
     first = train("first", adapt={"fallback": False})
-    second = train(init=first.folder, **RUINOUS)
+    with pytest.warns(UserWarning, match="No epoch validated better"):
+        second = train(init=first.folder, **RUINOUS)
     assert history(second)[0]["step"] == read(second.folder, "scores.json")["best_step"] == 0
     assert history(second)[0]["val_loss"] == pytest.approx(first.scores["val"]["loss"], abs=1e-5)
 

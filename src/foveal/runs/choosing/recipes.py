@@ -85,6 +85,8 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
     if segmenting:  # Nothing reads the pooled feature.
         defaults = overlay(overlay(defaults, _SEGMENTING), {"arch.head_norm": False})
         defaults = overlay(defaults, _SEGMENTING_LINEAR if name == "linear" else {})
+    if backbone and backbone.fixed_size:  # It would enlarge a window, which then saves nothing.
+        defaults = overlay(defaults, {"augment.window": 1.0})
     if backbone is None:
         defaults.pop("arch", None)
     elif backbone.is_mae and not segmenting:  # Its class token was never trained to sum up the image.

@@ -57,6 +57,7 @@ def complete(
             raise ConfigError(f"arch.{key} is decided by {flag}. Leave it out.")
 
     size = config.image_size or (init and (init.preprocessing.height, init.preprocessing.width))
+    size = size or (backbone and backbone.fixed_size)
     config = replace(config, image_size=(size, size) if isinstance(size, int) else size or None)
     if config.task == "segment":
         config = _for_masks(config, len(samples), facts, device, tuning=init is not None)

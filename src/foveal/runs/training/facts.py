@@ -38,6 +38,8 @@ def page_facts(
         warned.append(
             f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr."
         )
+    if epochs and progress.best_step == 0:
+        warned.append(f"No epoch validated better than the model in {config.init} did before this training.")
     if 0 < epochs < 1:
         warned.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
     for warning in warned:
