@@ -124,7 +124,7 @@ def _for_backbone(
     size, adapt, seen = config.image_size, config.adapt, 5000 if device.type == "cpu" else 20_000
     if backbone:
         patch = backbone.stride
-        most = _CPU_PATCHES * patch if device.type == "cpu" else 224
+        most = min(224, _CPU_PATCHES * patch) if device.type == "cpu" else 224
         size = size or _natural_size(facts, min(most, _FEWEST_PATCHES * patch), most)
         assert isinstance(size, tuple)
         height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
