@@ -8,7 +8,7 @@ from foveal.cli.arguments import parse
 from foveal.runs.choosing.settings import requested
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "\n".join(path.read_text(encoding="utf-8") for path in PAGES)
 
 
