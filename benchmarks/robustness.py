@@ -1,4 +1,4 @@
-"""Short default runs beside `--model linear`, on whole data sets and on 5 images a class. The figure is test mean recall.
+"""Test mean recall of short default runs beside `--model linear`, on whole data sets and on 5 images a class.
 
 python benchmarks/robustness.py DATA... [--model finetune] [--seeds 0 1 2] [--shots 0 5]
 

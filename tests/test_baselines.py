@@ -1,6 +1,7 @@
 """A run that adapts a pretrained model backs off a rate that is too high, and never saves less than its baseline."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -18,7 +19,7 @@ from foveal.runs.training.loop import Loop
 # Finite, but it wrecks the model.
 RUINOUS = {"lr": 30.0, "adapt.head_lr": 30.0, "adapt.back_off": False, "optim.min_lr": 30.0}
 STUCK = {"lr": 1e-9, "adapt": {"start_from_probe": False, "head_lr": 0.0, "refit": False}}  # Its head stays random.
-pytestmark = pytest.mark.filterwarnings("ignore:The training loss rose")
+pytestmark = pytest.mark.filterwarnings("ignore:The training loss rose", "ignore:No epoch validated")
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,7 @@ def test_a_collapsed_classifier_gives_way_to_the_linear_probe(train, uneven, met
     assert [row["label"] for row in ours] == [row["label"] for row in theirs]
     assert [row["score"] for row in ours] == pytest.approx([row["score"] for row in theirs], abs=1e-4)
     assert any(".vit." in key for key in load_file(run.folder / "model.safetensors")) == (method == "finetune")
+    assert [row["baseline_saved"] for row in foveal.compare([run, linear])] == [[True], [False]]
     assert foveal.train(uneven, out=run.folder, resume=True, quiet=True) == run
 
 
@@ -150,6 +152,23 @@ def test_a_saved_probe_starts_another_run_with_the_method_that_it_beat(train):
         assert read(run.folder, "config.json")["model"]["name"] == wanted
 
 
+@pytest.mark.parametrize("method", ["linear", "vpt_deep"])
+def test_a_probe_given_as_init_competes_with_one_fitted_on_worse_labels(train, uneven, tmp_path, method):
+    first, data = train("first", model="linear"), shutil.copytree(uneven, tmp_path / "swapped")
+    (data / "test").rename(data / "val")
+    for old, new in (("across", "x"), ("down", "across"), ("x", "down")):
+        (data / "train" / old).rename(data / "train" / new)
+    run = train(data=data, init=first.folder, model=method, epochs=1)
+    assert run.scores["val"]["mean_recall"] >= first.scores["test"]["mean_recall"] > 0.9
+
+
+def test_validation_images_that_init_was_trained_on_are_named(train, capsys):
+    first = train("first", model="linear")
+    for seed in (0, 1):
+        train(str(seed), init=first.folder, seed=seed, quiet=False)
+        assert ("validation inputs, which flatters" in capsys.readouterr().err) == bool(seed)
+
+
 def test_further_training_that_does_harm_keeps_the_model_it_started_from(train):
     first = train("first", adapt={"fallback": False})
     with pytest.warns(UserWarning, match="No epoch validated better"):
@@ -163,7 +182,7 @@ def test_a_collapsed_segmenter_gives_way_to_its_linear_probe(train, masks, metho
     run = train(data=masks, model=method, image_size=None, **RUINOUS)
     assert run.baseline_saved
     assert run.scores["val"]["miou"] > max(row["val_miou"] for row in history(run))
-    assert f"{run.scores['val']['miou']:.1%}" in run.caution
+    assert f"{run.scores['val']['miou']:.3f}" in run.caution
     assert foveal.load(run).evaluate(masks, quiet=True)["miou"] == pytest.approx(run.scores["test"]["miou"])
     again = train("again", masks, init=run.folder, image_size=None, epochs=1, adapt={"fallback": False})
     config = read(again.folder, "config.json")

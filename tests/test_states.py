@@ -145,3 +145,12 @@ def test_states_pass_in_and_out_of_compiled_code(name):
     torch.compiler.reset()
     assert_near(found, wanted)
     assert_near(use(module, compiled_after)[0], use(module, after)[0])
+
+
+@pytest.mark.parametrize("name", ["attention", "retention", "mamba"])
+@torch.no_grad()
+def test_a_stream_goes_on_in_a_wider_type(name):
+    layer = STREAMS[name][0]().eval()
+    _, state = layer.step(X, None)
+    wanted, _ = layer.step(X, state)
+    assert_near(layer.double().step(X.double(), state)[0], wanted)

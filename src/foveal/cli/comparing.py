@@ -8,7 +8,7 @@ from typing import Any
 
 import foveal
 from foveal.cli.output import one_line, percent, print_json, print_table, to_stderr, to_stdout
-from foveal.data.text import figure
+from foveal.data.text import figure, some
 
 _SCORES = {
     "miou": "mIoU",
@@ -31,6 +31,11 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     found = foveal.compare(runs)
     if len({row["data"]["fingerprint"] for row in found}) > 1:
         to_stderr("Note: These runs were made on different data, so their scores may not be comparable.")
+    if beaten := [run for row in found for run, saved in zip(row["runs"], row["baseline_saved"], strict=True) if saved]:
+        to_stderr(
+            f"Note: These runs saved their baseline, and have its scores: {some(beaten)}. To compare methods, train "
+            "with --adapt.fallback false."
+        )
     if as_json:
         return print_json(found)
     rows, width = [_cells(row) for row in found], math.inf
@@ -47,9 +52,11 @@ def compare(runs: list[str], as_json: bool = False) -> None:
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, str]:
+    beaten, count = sum(row["baseline_saved"]), len(row["runs"])
+    marks = ["(baseline saved)" if beaten == count else f"(baseline saved in {beaten} of {count})"] * bool(beaten)
     return {
         "run": row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
-        "model": " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items())]),
+        "model": " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items()), *marks]),
         "data": f"{row['data']['name']} {row['split']}",
         "seed": ",".join(map(str, row["seeds"])),
         **{name: _score(key, row[key], row[f"{key}_std"]) for key, name in _SCORES.items() if key in row},

@@ -106,7 +106,7 @@ class Adapt:
     Args:
         paper: Leave out what foveal adds to the papers: the switches below, windows and its --arch defaults.
         fallback: Save the baseline if it validates better: the linear probe, the untrained search, or --init's model.
-        back_off: If the training loss rises, go back to the best weights and take a quarter of the learning rate.
+        back_off: If the training loss rises, go back to the best weights and lower the learning rate.
         calibrate: Start the prompts as patch tokens of the data, and scale them to each block.
         start_from_probe: Start the head as the fitted linear probe.
         refit: After training, fit the head again by logistic regression, and keep it if validation prefers it.

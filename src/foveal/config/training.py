@@ -22,7 +22,7 @@ class TrainConfig:
 
     Args:
         model: A name from `foveal models`. Default: one that suits the data.
-        backbone: A pretrained ViT's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
+        backbone: A pretrained model's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder or hub name to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.

@@ -49,7 +49,7 @@ def retention(
         if state is None and count == 1:
             return y.flatten(2, 3)[:, :, :length], sums[:, :, 0]
 
-        states = [torch.zeros_like(sums[:, :, 0]) if state is None else state]
+        states = [torch.zeros_like(sums[:, :, 0]) if state is None else state.to(sums.dtype)]
         shares = [None] * count if kept is None else kept[..., -1:, :].unbind(2)
         for added, share in zip(sums.unbind(2), shares, strict=True):
             states.append(added + states[-1] if share is None else added.addcmul(states[-1], share))

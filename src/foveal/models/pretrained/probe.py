@@ -30,6 +30,14 @@ class Head(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
 
+    @classmethod
+    @torch.no_grad()
+    def of(cls, layer: nn.Linear, train: Features) -> "Head":
+        """The same logits, in terms of these features' statistics."""
+        mean, spread = _statistics(train.values)
+        weight, bias = layer.weight.float().cpu(), layer.bias.float().cpu()
+        return cls(mean, spread, weight * spread, bias + weight @ mean)
+
     def softened(self, train: Features) -> "Head":
         """The same answers, less sure. A probe is sure of every training image, which would leave nothing to learn."""
         logits, scales = self(train.values), torch.logspace(-2, 0, 41)
@@ -54,6 +62,10 @@ class Head(NamedTuple):
             self.fold_into(head)
 
 
+def _statistics(values: Tensor) -> tuple[Tensor, Tensor]:
+    return values.mean(0), (values.var(0, correction=0) + 1e-5).sqrt()
+
+
 def _whitener(x: Tensor, targets: Tensor, strength: float) -> Tensor:
     """A matrix that evens out the scatter within classes, which is first shrunk towards a sphere."""
     counts = targets.bincount().clamp(min=1)
@@ -69,7 +81,7 @@ def fit_heads(
     train: Features, num_classes: int, *, balance: bool, penalties: tuple[float, ...], whitening: float = 0.0
 ) -> list[Head]:
     """A head for each penalty. Each fit starts from the one before."""
-    mean, spread = train.values.mean(0), (train.values.var(0, correction=0) + 1e-5).sqrt()
+    mean, spread = _statistics(train.values)
     x = (train.values - mean) / spread
     basis = _whitener(x, train.targets, whitening) if whitening else torch.eye(x.shape[1])
     x = x @ basis

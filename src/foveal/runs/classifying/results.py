@@ -65,7 +65,7 @@ def conclude(
     caution = None
     if beaten:
         recalls = state.run["baseline"]["scores"]["mean_recall"], beaten["mean_recall"]
-        caution = baseline.caution("the linear probe", "mean recall", *recalls)
+        caution = baseline.caution("the linear probe", "mean recall", *(f"{x:.1%}" for x in recalls))
     page = classification_report(
         **page_facts(config, data.name, progress, facts, data.images.notes),
         scores=scores,

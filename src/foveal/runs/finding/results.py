@@ -98,7 +98,7 @@ def conclude(
     val, tallies = scores_on("val")
     ours, theirs = val["seen_ap50"] or 0.0, val.get("untrained", {}).get("seen_ap50") or 0.0
     if beaten := "baseline" in state.run and theirs > ours:
-        caution = baseline.caution("the untrained search", "AP50 of the seen classes", theirs, ours)
+        caution = baseline.caution("the untrained search", "AP50 on seen classes", f"{theirs:.1%}", f"{ours:.1%}")
         model = untrained_like(model) or model
         val, tallies = scores_on("val")
     model.threshold = best_threshold(tallies, data.seen) or model.threshold

@@ -10,6 +10,7 @@ from foveal.config import TrainConfig
 from foveal.data.images.image_set import ImageSet
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
+from foveal.models.pretrained.probe import Head
 from foveal.nn.prompts import GatedPrompts
 from foveal.runs.console import Console
 from foveal.runs.images import heads
@@ -20,7 +21,7 @@ from foveal.runs.training import baseline
 from foveal.runs.training.job import Job
 from foveal.runs.training.loop import write_metrics
 from foveal.runs.training.state import State
-from foveal.tasks.classify import Classification, summary
+from foveal.tasks.classify import Classification, score, summary
 from foveal.types import Adaptation, ClassificationScores
 
 _CALIBRATION_IMAGES, _FORGETTING_IMAGES = 16, 64
@@ -54,6 +55,9 @@ def prepare(first: Start, sets: dict[str, ImageSet], task: Classification, conso
     probe, balance = model if model.method == "linear" else probe_of(model), bool(config.input.balance)
     features = heads.extract(probe.trunk, sets, "Features for the linear probe", console)
     fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
+    if first.earlier_probe and not config.input.train_on_val:
+        earlier = fitted._replace(head=Head.of(first.earlier_probe, features["train"]))
+        fitted = max(fitted, earlier, key=lambda x: task.rank(summary(score(x.outcome("val"), task.labels))))
     fitted.head.install(probe)
     scores = fitted.scores(task.labels)
     if probe is model:

@@ -36,6 +36,7 @@ class Start(NamedTuple):
     preprocessing: Preprocessing
     new_head: bool = False
     new_prompts: bool = False
+    earlier_probe: torch.nn.Linear | None = None  # The head of --init, if that is a probe of the same classes.
 
 
 def init_folder(config: TrainConfig) -> Path:
@@ -80,7 +81,12 @@ def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: t
         config = replace(config, backbone=model.describe()["backbone"]["name"])
         _check_clusters(model, preprocessing, config.augment.window)
     new = not init or backbone is not None
-    return Start(config, model, preprocessing, new or not init or init.classes != data.classes, new)
+    if not init or init.classes != data.classes:
+        return Start(config, model, preprocessing, True, new)
+    old: Any = init.model
+    probe = isinstance(old, AdaptedViT) and not old.trunk.num_prompts and isinstance(old.fc_norm, torch.nn.Identity)
+    fits = probe and old.global_pool == model.global_pool
+    return Start(config, model, preprocessing, new, new, old.head if fits else None)
 
 
 def _first_method(facts: list[ImageFacts], given: TrainConfig, console: Console) -> tuple[str, Backbone | None]:

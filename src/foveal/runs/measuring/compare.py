@@ -35,6 +35,7 @@ class _Finished(NamedTuple):
     scores: dict[str, float | None]
     epochs: float
     length: int
+    baseline_saved: bool
 
 
 def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[dict[str, Any]]:
@@ -91,7 +92,8 @@ def _read(path: Path) -> _Finished:
         # One may be None, where there are no unseen classes.
         scores = {key: checked(record["scores"][split][key], float | None, key) for key in _SCORES[config["task"]]}
         length = checked(record["length"], int, "length") if "kind" in config else 0
-        return _Finished(path, settings, data, split, scores, checked(record["epochs"], float, "epochs"), length)
+        epochs = checked(record["epochs"], float, "epochs")
+        return _Finished(path, settings, data, split, scores, epochs, length, bool(record.get("baseline_saved")))
 
 
 def _row(members: list[_Finished], differing: set[str]) -> dict[str, Any]:
@@ -103,6 +105,7 @@ def _row(members: list[_Finished], differing: set[str]) -> dict[str, Any]:
         "seeds": [run.settings["seed"] for run in members],
         "data": first.data,
         "split": first.split,
+        "baseline_saved": [run.baseline_saved for run in members],
     }
     for name in first.scores:
         values = [value for run in members if (value := run.scores[name]) is not None]

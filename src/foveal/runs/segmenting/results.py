@@ -63,7 +63,8 @@ def conclude(
     worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
     caution, probed = None, state.run.get("baseline", {}).get("scores")
     if beaten:
-        caution = baseline.caution("the linear probe", "mIoU", probed["miou"], state.progress.best_scores()["miou"])
+        overlaps = (f"{x['miou']:.3f}" for x in (probed, state.progress.best_scores()))
+        caution = baseline.caution("the linear probe", "mIoU", *overlaps)
     facts = {**facts, **({"Linear probe": f"validation mIoU {probed['miou']:.3f}"} if probed else {})}
     verdict: Any = {"caution": caution, "baseline_saved": beaten}
     page = segmentation_report(

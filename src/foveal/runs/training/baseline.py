@@ -49,9 +49,12 @@ def publish(out: Path, state: State, weights: Mapping[str, Tensor], *, baseline:
     publishing.write_weights(out, state.baseline if baseline else weights)
 
 
-def caution(name: str, score: str, theirs: float, ours: float) -> str:
-    """What a user is told when the baseline was saved."""
+def caution(name: str, score: str, theirs: str, ours: str) -> str:
+    """What a user is told when the baseline was saved. `theirs` and `ours` are the two values of `score`."""
+    found = f"its {score} is {theirs}, and the best trained model's {ours}"
+    if theirs == ours:
+        found = f"the {score} of both is {ours}, and nothing shows the trained model to be better"
     return (
-        f"The saved model is {name}, since training did not improve on it: on validation data its {score} is "
-        f"{theirs:.1%}, and the trained model's {ours:.1%}. --adapt.fallback false saves the trained one regardless."
+        f"The saved model is {name}, since training did not improve on it: on validation data {found}. "
+        "--adapt.fallback false saves the trained one regardless."
     )

@@ -7,7 +7,6 @@ from typing import Any
 from foveal.config import TrainConfig
 from foveal.data.text import counted
 from foveal.runs.console import clock
-from foveal.runs.training import backoff
 from foveal.runs.training.state import Progress
 
 _UNBOUNDED = "regress", "complete", "detect"  # Their losses may start near zero, so a ratio means nothing.
@@ -34,23 +33,22 @@ def page_facts(
     passes = f"{round(epochs, 1):,.10g} epoch{'s' * (epochs != 1)}"
     length = f"{passes}, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     losses = [row["train_loss"] for row in progress.history if "train_loss" in row]
-    if losses and losses[-1] > 2 * losses[0] > 0 and config.task not in _UNBOUNDED:
+    if losses and not progress.back_offs and losses[-1] > 2 * losses[0] > 0 and config.task not in _UNBOUNDED:
         warned.append(
             f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr."
         )
+    if steps := progress.back_offs:
+        warned.append(
+            f"The training loss rose {counted(len(steps), 'time')}, last by step {steps[-1]:,} of {progress.step:,}. "
+            f"Each time the run went back to its best weights, and in all the learning rate fell from {config.lr:g} to "
+            f"{(config.lr or 0) * progress.lr_scale:.2g}. A run that starts with that --lr may do better."
+        )
     if epochs and progress.best_step == 0:
-        warned.append(f"No epoch validated better than the model in {config.init} did before this training.")
+        warned.append(f"No epoch validated better than the model that this run started with, from {config.init}.")
     if 0 < epochs < 1:
         warned.append(f"The time ran out after {epochs:.0%} of one pass over the data. Give more --minutes.")
     for warning in warned:
         warnings.warn(warning, stacklevel=4)
-    if steps := progress.back_offs:
-        lowered = f"{config.lr:g} to {(config.lr or 0) * backoff.FACTOR ** len(steps):.2g}"
-        notes = [
-            *notes,
-            f"The training loss rose {counted(len(steps), 'time')}, first by step {steps[0]:,}. Each time the run went "
-            f"back to its best weights. In all, that lowered the learning rate from {lowered}.",
-        ]
     return {
         "title": f"{config.model} on {name}",
         "facts": {**facts, **({"Trained for": length} if epochs else {}), "Seed": str(config.seed)},

@@ -1,6 +1,7 @@
 """A call of `train`, checked, as each task's training gets it."""
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,9 +14,11 @@ from foveal.errors import DatasetError
 from foveal.models.base import Model
 from foveal.parallel import world
 from foveal.runs.console import Console
+from foveal.runs.evaluation import read_record
 from foveal.runs.measuring.costs import count_parameters
 from foveal.runs.run import Run
 from foveal.runs.storage import folder, publishing
+from foveal.runs.storage.hub import model_folder
 from foveal.runs.training import trackers
 from foveal.runs.training.baseline import Baseline
 from foveal.runs.training.loop import Batches, Loop, accelerator_for
@@ -80,8 +83,19 @@ class Job:
 
     def describe(self, task: str, model: Model, config: TrainConfig, facts: Mapping[str, Any], **beside: Any) -> None:
         """`facts` go into config.json. `beside` is `splits` or `context`, as in `publishing.stage`."""
+        if config.init and not self.state and "splits" in beside:
+            self._note_overlap(config.init, beside["splits"].get("val", ()))
         described = {**facts, "training": asdict(config)}
         publishing.stage(self.out, task, model, described, outdated=publishing.OF_A_RUN, **beside)
+
+    def _note_overlap(self, init: str, validation: Sequence[str]) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            known = set(validation).intersection(read_record(model_folder(init))["train"])
+        if known:
+            self.console.say(
+                f"Note: {init} was trained on {len(known):,} of these {len(validation):,} validation inputs, which "
+                "flatters their scores. Use its --seed, or give a val split of your own."
+            )
 
     def loop(
         self, model: Model, task: Task, batches: Batches, config: TrainConfig, state: State, **pacing: Any

@@ -127,7 +127,7 @@ class Loop:
                 own = [time.monotonic() - began, requests[0] if requests else 0]
                 progress.seconds, stop = self.world.greatest(torch.tensor(own, dtype=torch.float64)).tolist()
                 progress.done = self._share_done()
-                if self.backs_off and progress.done < 1:
+                if self.backs_off and (progress.step % backoff.PERIOD == 0 or progress.done >= 1):
                     self._watch_loss(console)
                 if progress.done >= 1 or progress.step % self.period == 0:
                     self._validate(rate, console)
@@ -144,7 +144,7 @@ class Loop:
         assert self.config.lr is not None
         alone = self.config.epochs == self.batches.steps_per_epoch == 1  # It would stay at the foot of the warm-up.
         rate = self.config.lr if alone else learning_rate(done, self.config.lr, settings)
-        rate *= backoff.FACTOR ** len(self.progress.back_offs)
+        rate *= self.progress.lr_scale
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["share"]
         replica.learner.set_progress(done)
@@ -185,31 +185,34 @@ class Loop:
 
     def _watch_loss(self, console: Console) -> None:
         progress = self.progress
-        if progress.step % backoff.window(self.config.batch_size or 1) == 0:
-            self._gather_losses()
-            latest, progress.latest_losses = progress.latest_losses, []
-            progress.first_losses = progress.first_losses or latest
+        self._gather_losses()
+        latest = progress.latest_losses
+        if backoff.has_exploded((progress.first_losses or latest)[0], latest[-backoff.PERIOD :]):
+            self._back_off(backoff.EXPLODED, console)
+        elif progress.done < 1 and len(latest) >= backoff.window(self.config.batch_size or 1):
+            progress.first_losses, progress.latest_losses = progress.first_losses or latest, []
             if backoff.has_risen(progress.first_losses, latest):
-                self._back_off(console)
+                self._back_off(backoff.RISEN, console)
 
     def _gather_losses(self) -> None:
         if self.step_losses:
             self.progress.latest_losses += self.world.summed(torch.stack(self.step_losses)).tolist()
         self.step_losses = []
 
-    def _back_off(self, console: Console) -> None:
+    def _back_off(self, factor: float, console: Console) -> None:
         progress = self.progress
         self.replica.load(self.state.best)
         self.optimizer.state.clear()
         self.loss_sums, self.step_losses, progress.latest_losses = {}, [], []
         progress.back_offs.append(progress.step)
+        progress.lr_scale *= factor
         if len(progress.back_offs) == 1:
             console.say("The training loss rose, so the run goes back to its best weights, at a lower learning rate.")
 
     def _validate(self, rate: float, console: Console) -> None:
         progress, scores = self.progress, self._scores()
         if self.backs_off and self._not_finite(scores):
-            self._back_off(console)
+            self._back_off(backoff.EXPLODED, console)
             scores = self._scores()
         self._require_finite(scores)
         best = progress.best_scores()

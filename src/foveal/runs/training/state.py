@@ -28,6 +28,7 @@ class Progress:
     first_losses: list[float] = field(default_factory=list)  # Of each step, in a run that may back off.
     latest_losses: list[float] = field(default_factory=list)  # Those that are yet to be judged.
     back_offs: list[int] = field(default_factory=list)  # The steps after which the learning rate was lowered.
+    lr_scale: float = 1.0  # What that leaves of it.
 
     @property
     def epochs(self) -> float:
