@@ -190,8 +190,11 @@ def test_a_collapsed_segmenter_gives_way_to_its_linear_probe(train, masks, metho
 
 
 def test_a_segmenter_starts_as_its_linear_probe(train, masks):
-    options = {"data": masks, "image_size": None, "epochs": 1}
-    probe, still = train("a", **options, **RUINOUS), train("b", **options, lr=1e-12, adapt={"fallback": False})
+    options = {"data": masks, "model": "finetune", "image_size": None, "epochs": 1}
+    probe, still = (
+        train("a", **options, **RUINOUS),
+        train("b", **options, lr=1e-12, adapt={"fallback": False, "head_lr": 0.0}),
+    )
     assert (probe.baseline_saved, still.baseline_saved) == (True, False)
     assert still.scores["val"]["miou"] == pytest.approx(probe.scores["val"]["miou"], abs=0.02)
 

@@ -40,6 +40,7 @@ _MATCHING_LINEAR = {"arch.head_norm": True, "augment.window": 1.0, "epochs": 30,
 # A frozen backbone that sees each image as it is need encode it only once.
 _SEGMENTING = {"batch_size": 4, "augment": {"jitter": 0.3, "shrink": 0.0, "window": 1.0}}
 _SEGMENTING_LINEAR = {
+    "adapt.start_from_probe": False,  # With no backbone to upset, a pyramid that starts at random ends a little better.
     "augment.jitter": 0.0,
     "segment.zoom": 1.0,
     "optim.name": "muon",
