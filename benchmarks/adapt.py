@@ -136,9 +136,9 @@ def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
                 yield row(name, [train(cartons, out / str(index), epochs=3, **settings, **UNWEIGHTED)])
 
 
-def default(data: Path, out: Path) -> None:
+def default(data: Path, out: Path, python: str = sys.executable) -> None:
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "foveal", "train", data, "--out", out, "--overwrite"], check=True)
+    subprocess.run([python, "-m", "foveal", "train", data, "--out", out, "--overwrite"], check=True)
     size = (out / "model.safetensors").stat().st_size
     print(f"{(time.perf_counter() - began) / 60:.1f} minutes in all; the adapter has {size / 1e6:.2f} MB")
 
@@ -150,10 +150,13 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", default="", help="Only the rows that match this pattern.")
+    parser.add_argument("--against", metavar="PYTHON", help="For default: also time the foveal that this Python has.")
     given = parser.parse_args()
     start(given.threads)
     if given.suite == "default":
         default(given.data, given.out / "default")
+        if given.against:
+            default(given.data, given.out / "against", given.against)
     else:
         header = ["Method", "Test %", "Validation %", "Trained, without the head", "Training, s", "Forgetting"]
         # The two suites on the cartons are about accuracy alone, and may share the machine.

@@ -183,6 +183,7 @@ def test_compare_fits_a_terminal(cli, monkeypatch):
     costs = {"parameters": 12_345, "trained_parameters": 12_345, "macs": 10**7, "latency_ms": 2.0}
     scores = {"accuracy": 0.9, "accuracy_std": 0.01, "mean_recall": 0.8, "mean_recall_std": 0.02}
     same = {"data": {"name": "photos", "fingerprint": ""}, "split": "test", "seeds": [0, 1], **costs, **scores}
+    same["baseline_saved"] = [False]
     rows = [{"model": x, "settings": {"epochs": 5}, "runs": [f"runs/{x}"], **same} for x in ("bixt", "defocus_mamba")]
     asked = []
     monkeypatch.setattr("foveal.runs.measuring.compare.compare", lambda runs: asked.append(runs) or rows)

@@ -31,6 +31,7 @@ ITEMS = {"arch.embed_dim": 16, "arch.depth": 2}
 CONV = {"arch": TINY["arch"] | {"tokenizer": "conv", "drop_path_rate": 0.3}}
 MIXED = {"crop": True, "flip": True, "three_augment": True, "mixup": 0.8, "cutmix": 1.0}
 ADAPTED = {"backbone": "@backbone", "image_size": 16}
+WRECKED = {"model": "finetune", **ADAPTED, "lr": 1e15, "adapt.fallback": False}  # It keeps going back to its start.
 MATCH = {"text_encoder": "@encoder", "match.dim": 8}
 DETECT = {"arch": SMALL, "image_size": 48, "epochs": 1, "detect": {"episodes": 1, "draws": 1}}
 PRETRAIN = {"backbone": "bixt", "detect": {"pretrain": True, "draws": 1, "backbone_share": 0.5}}
@@ -43,6 +44,7 @@ CASES = {
     "prompts": ("stripes", {"model": "gapt", **ADAPTED, "arch.prompt_dropout": 0.2, "adapt.refit": True}),
     "probe": ("stripes", {"model": "linear", **ADAPTED}),
     "masks": ("masks", {"model": "bixt", **ITEMS, "augment.flip": True}),
+    "masks on a backbone": ("masks", {"model": "vpt_deep", "backbone": "@backbone", "epochs": 1}),
     "captions": ("squares", {**CONV, **MATCH}),
     "captions on features": ("squares", {"model": "linear", **ADAPTED, **MATCH}),
     "boxes": ("scenes", {**DETECT, "backbone": "@owl"}),
@@ -56,12 +58,13 @@ CASES = {
     "pairs": ("pairs", {**ITEMS, "arch.drop_rate": 0.2}),
 }
 SHARDED = {
+    "backing off": ("stripes", WRECKED),
     "finetune": ("stripes", {"model": "finetune", **ADAPTED, "optim.checkpointing": True, "optim.accumulate": 2}),
     **{name: CASES[name] for name in ("bixt", "mamba", "masks", "captions", "boxes pretraining", "activity")},
     **{name: ("stripes", {**CONV, "optim.name": name, "lr": 2e-3, "stop_at": 4}) for name in ("muon", "adamw", "lamb")},
 }
 if not os.environ.get("FOVEAL_THOROUGH"):  # These take paths that the others take too.
-    SHARDED = {name: SHARDED[name] for name in ("bixt", "finetune", "masks", "muon")}
+    SHARDED = {name: SHARDED[name] for name in ("bixt", "finetune", "masks", "muon", "backing off")}
     CASES = {name: case for name, case in CASES.items() if name not in ("captions on features", "table", "series")}
 CASES |= {f"sharded {name}": (data, options | {"shard": True}) for name, (data, options) in SHARDED.items()}
 
@@ -118,6 +121,7 @@ def train_alone(job, root):
     return foveal.train(out=tempfile.mkdtemp(dir=root), **json.loads(job))
 
 
+@pytest.mark.filterwarnings("ignore:The training loss rose")
 @pytest.mark.parametrize("case", CASES)
 def test_several_processes_match_one(case, together):
     root, jobs, results = together

@@ -189,8 +189,13 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(options, out):
 def test_a_run_that_diverges_is_stopped_with_the_cure(name, tmp_path, monkeypatch):
     if name == "prompts":  # The backbone's norms tame any rate.
         failing_at(monkeypatch, 1, FAULTS["not finite"])
+    settings = job(name, tmp_path) | {"lr": 1e15, "optim.name": "sgd", "epochs": 3}
+    if name in ("prompts", "detect"):  # They adapt a pretrained model, and so have weights to go back to.
+        with pytest.warns(UserWarning, match="went back to its best weights"):
+            assert foveal.load(foveal.train(out=tmp_path / "backed", **settings))
+        settings["adapt.back_off"] = False
     with pytest.raises(ConfigError, match=r"diverged.*--lr"):
-        foveal.train(out=tmp_path / "out", lr=1e15, **job(name, tmp_path) | {"optim.name": "sgd", "epochs": 3})
+        foveal.train(out=tmp_path / "out", **settings)
 
 
 def test_a_model_that_answers_nan_does_not_get_the_best_loss():
