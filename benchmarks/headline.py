@@ -67,7 +67,12 @@ def draw(ratios: dict[str, dict[str, float]]) -> Figure:
     axes.minorticks_off()
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.text(0.011, 0.955, "Float32 on two cores of a Xeon, or for the tree an EPYC; forward passes, but for the last", color=INK)
+    figure.text(
+        0.011,
+        0.955,
+        "Float32 on two cores of a Xeon, or for the tree an EPYC; forward passes, but for the last",
+        color=INK,
+    )
     return figure
 
 
