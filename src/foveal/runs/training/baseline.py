@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.config import TrainConfig
 from foveal.models.base import Model
 from foveal.runs.storage import publishing
-from foveal.runs.training.state import State
+from foveal.runs.training.state import State, snapshot
 from foveal.tasks.task import Task
 
 REPLACES = "baseline_of"  # In the config.json of a saved baseline: the model that it beat.
@@ -28,7 +28,7 @@ class Baseline(NamedTuple):
             "descriptions": self.descriptions,
             "takes_ties": self.takes_ties,
         }
-        state.baseline = {key: value.to("cpu", copy=True) for key, value in self.model.own_state().items()}
+        state.baseline = snapshot(self.model)
 
 
 def wins(state: State, task: Task, config: TrainConfig, scores: Mapping[str, float]) -> bool:

@@ -24,7 +24,7 @@ from foveal.runs.storage import files, folder
 from foveal.runs.training import backoff, baseline, trackers
 from foveal.runs.training.optimizers import create_optimizer, learning_rate, own_rates
 from foveal.runs.training.replicas import Replica
-from foveal.runs.training.state import State
+from foveal.runs.training.state import State, snapshot
 from foveal.runs.training.stopping import Stopped, stop_requests
 from foveal.tasks.task import Task
 from foveal.types import Batch
@@ -93,7 +93,7 @@ class Loop:
             batches.deal = self.deal
         model.load_own_state(state.weights)
         if self.backs_off and not state.best:
-            state.best = _copied(model)
+            state.best = snapshot(model)
         self.model, self.replica = model, replica(model, accelerator, device, self.world)
         optimizer = create_optimizer(self.replica.learner, config.optim, own_rates(config))
         self.parts: tuple[Any, ...] = optimizer, accelerator.scaler, device
@@ -217,7 +217,7 @@ class Loop:
         self._require_finite(scores)
         best = progress.best_scores()
         if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
-            progress.best_step, self.state.best = progress.step, _copied(self.model)
+            progress.best_step, self.state.best = progress.step, snapshot(self.model)
             self._publish(scores)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}
         row |= {"seconds": round(progress.seconds, 2), "lr": rate}
@@ -232,7 +232,7 @@ class Loop:
             trackers.log(self.accelerator, progress.history[-1])
 
     def _scores(self) -> dict[str, float]:
-        """None of a model that has diverged, which some metrics could not take."""
+        """Empty for a model that has diverged, whose outputs some metrics could not take."""
         if self._not_finite():
             return {}
         with self.replica.scoring():
@@ -279,10 +279,6 @@ class Loop:
         if progress.history:
             parts.append(self.task.status({k.removeprefix("val_"): v for k, v in progress.history[-1].items()}))
         return ", ".join(parts)
-
-
-def _copied(model: Model) -> dict[str, Tensor]:
-    return {key: value.to("cpu", copy=True) for key, value in model.own_state().items()}
 
 
 def _sent(x: Tensor, device: torch.device) -> Tensor:

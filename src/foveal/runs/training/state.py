@@ -115,6 +115,11 @@ class State:
 _TENSORS = ("weights", "best", "baseline", "moments", "random")
 
 
+def snapshot(model: Model) -> dict[str, Tensor]:
+    """Its weights as they now are, on the CPU."""
+    return {key: value.to("cpu", copy=True) for key, value in model.own_state().items()}
+
+
 def _read_own(path: Path) -> dict[str, Tensor]:
     if not files.read_stamp(path):
         raise ModelError(f"{path} was written by another program. Restore it, or train again with --overwrite.")
