@@ -17,7 +17,7 @@ from pathlib import Path
 from common import start, table, write_list
 
 import foveal
-from foveal.runs.run import read_run
+from foveal.engine.run import read_run
 
 RUNS = {
     "fashion": ["--model bixt --minutes 15"],

@@ -27,7 +27,7 @@ from common import start, table, write_list
 from lora import with_lora
 
 import foveal
-from foveal.data.images.image_set import ImageSet
+from foveal.data.modalities.images.image_set import ImageSet
 from foveal.models.pretrained.probe import Features
 from foveal.runs.images import heads
 from foveal.runs.images import start as starting

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import foveal
+from foveal.bench.timing import median_seconds
 from foveal.models.finder.backbones import Pictures
-from foveal.runs.measuring.timing import median_seconds
 
 SMALL = "bixt", "sequential", "perceiver", "transformer", "defocus_mamba", "defocus_vit", "defocus_retnet"
 

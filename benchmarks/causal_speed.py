@@ -14,7 +14,7 @@ import torch
 from common import start, table
 
 import foveal
-from foveal.runs.measuring.timing import median_seconds
+from foveal.bench.timing import median_seconds
 
 DEPTH = 4  # The blocks are all alike, and a short stack allows many more turns.
 WITHOUT = {

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import foveal
-from foveal.runs.measuring.timing import median_seconds
+from foveal.bench.timing import median_seconds
 
 
 def start(threads: int = 2) -> None:

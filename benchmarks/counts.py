@@ -5,7 +5,7 @@ from common import table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
-from foveal.runs.measuring.costs import count_macs, count_parameters
+from foveal.bench.costs import count_macs, count_parameters
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.convolution)

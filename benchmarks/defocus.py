@@ -13,7 +13,7 @@ import torch
 from common import start, table, write_list
 
 import foveal
-from foveal.data.images.preprocess import Preprocessing
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.models.defocus.trunk import DefocusTrunk
 
 TRAIN, TEST, EPOCHS = 1000, 400, 5  # Images of each class.

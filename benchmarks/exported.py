@@ -13,11 +13,11 @@ import torch
 from common import start, table
 
 import foveal
+from foveal.bench.timing import median_seconds
+from foveal.exporters.checking import convert
+from foveal.exporters.export import graphs_of
+from foveal.exporters.tracing import evaluating
 from foveal.models.matcher import Matcher
-from foveal.runs.exporting.checking import convert
-from foveal.runs.exporting.export import graphs_of
-from foveal.runs.exporting.tracing import evaluating
-from foveal.runs.measuring.timing import median_seconds
 
 
 def named(name: str, **options: Any) -> Callable[[], Any]:

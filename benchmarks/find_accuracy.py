@@ -13,15 +13,15 @@ import torch
 from common import start, table
 from owl_peer import Peer
 
-from foveal.data.boxes import Scene, read_boxes
-from foveal.data.boxes.episodes import Instance, questions
+from foveal.console import Console
+from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.finder.build import untrained
 from foveal.models.finder.owl_proposals import corners
-from foveal.runs.console import Console
-from foveal.runs.finding.cache import CellCache, default_folder
+from foveal.runs.finding.cache import FeatureCache, default_folder
 from foveal.runs.finding.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
 from foveal.runs.finding.search import Boxes, merged
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.episodes import Instance, questions
 
 
 def peer_answers(peer: Peer, overlap: float) -> Answer:
@@ -41,7 +41,7 @@ def rows(given: argparse.Namespace) -> Iterator[list[str]]:
     protocols = [questions(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
     answers = {}
     for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
-        sights = Sights(model, 0, CellCache(model.eye), crops=crops)
+        sights = ExampleFeatures(model, 0, FeatureCache(model.eye), crops=crops)
         sights.prepare("Encoding", scenes, examples_in(protocols[1]), console)
         answers[name] = answers_of(model, sights)
     answers["transformers, crop"] = peer_answers(Peer(given.peer_cache), model.nms)

@@ -12,14 +12,14 @@ from pathlib import Path
 from common import start, table
 from PIL import Image
 
-from foveal.data.boxes import Scene, read_boxes
-from foveal.data.boxes.episodes import Question, clear_instances, in_drawn_order
-from foveal.data.boxes.tiles import DEFAULT_TILE
+from foveal.console import Console
+from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.finder.build import untrained
-from foveal.runs.console import Console
-from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.episodes import Question, clear_instances, in_drawn_order
+from foveal.tasks.detect.tiles import DEFAULT_TILE
 
 
 def mosaic(scenes: list[Scene], across: int, file: Path) -> Scene:
@@ -45,14 +45,14 @@ if __name__ == "__main__":
     given = parser.parse_args()
     start(given.threads)
     model, console, scenes, rows = untrained().eval(), Console(), read_boxes(given.data).splits[given.split], []
-    cache, count = CellCache(model.eye), given.across**2
+    cache, count = FeatureCache(model.eye), given.across**2
     for seed in range(given.mosaics):
         order = random.Random(seed).sample(scenes, len(scenes))
         whole, pool = mosaic(order[:count], given.across, given.out / f"{seed}.png"), clear_instances(order[count:])
         asked = [Question(n, label, in_drawn_order(own, n)[0], None) for label, own in pool.items() for n in range(5)]
         rows.append([f"{whole.width:,} px, {len(whole.boxes):,} things"])
         for own, tile in ((order[:count], 0), ([whole], DEFAULT_TILE), ([whole], 0)):
-            sights = Sights(model, tile, cache)
+            sights = ExampleFeatures(model, tile, cache)
             sights.prepare("Encoding", own, examples_in([asked]), console)
             answer, anything = (
                 answers_of(model, sights),

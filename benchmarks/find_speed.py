@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision.ops import nms
 
 import foveal
-from foveal.data.images.decoding import find_images
+from foveal.data.io.images.decoding import find_images
 from foveal.models.finder.build import untrained
 from foveal.models.finder.owl_proposals import corners
 

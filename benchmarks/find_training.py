@@ -16,17 +16,17 @@ import torch
 from common import start, table
 
 import foveal
-from foveal.data.boxes import read_boxes
-from foveal.data.boxes.episodes import questions
-from foveal.models.finder.backbones import Eye
+from foveal.bench.costs import count_parameters, macs_of
+from foveal.bench.timing import median_seconds
+from foveal.console import Console
+from foveal.data.layouts.boxes import read_boxes
+from foveal.models.finder.backbones import DetectorBackbone
 from foveal.models.finder.catalogue import CHANNELS
-from foveal.runs.console import Console
-from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.scoring import answers_of, summary, tally
 from foveal.runs.finding.search import one_search
-from foveal.runs.finding.sights import Sights
-from foveal.runs.measuring.costs import count_parameters, macs_of
-from foveal.runs.measuring.timing import median_seconds
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.episodes import questions
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
 FUSIONS = "indirect", "double", "misaligned"
@@ -59,12 +59,12 @@ def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
         name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}
         trained(given, name, arch=arch, epochs=1, detect={"episodes": 8, "draws": 1, "absent": 0})
         model = foveal.load(given.out / name, device="cpu").model
-        answer = answers_of(model, Sights(model, 0, CellCache(model.eye)))
+        answer = answers_of(model, ExampleFeatures(model, 0, FeatureCache(model.eye)))
         scores = summary(tally(answer, scenes, asked, console, control=True), ())
         yield [kind, "yes" if similarity else "no", *(f"{100 * scores[key]:.1f}" for key in KEYS[:2])]
 
 
-class Blank(Eye):
+class Blank(DetectorBackbone):
     """The backbone is the same under every fusion, so it is left out of the costs."""
 
     def cells(self, images: torch.Tensor) -> torch.Tensor:

@@ -24,12 +24,12 @@ import torch.nn.functional as F
 from torch import Tensor, bfloat16, float32
 
 import foveal
+from foveal.bench.bench import plain_pytorch
 from foveal.ops import bidirectional_attention, gpu
 from foveal.ops.bidirectional import attention, reference, two_attentions
 from foveal.ops.decayed import decayed_attention, without_decay
 from foveal.ops.scan import scan
 from foveal.ops.trial import largest_error
-from foveal.runs.measuring.bench import plain_pytorch
 
 DRY = "--dry-run" in sys.argv
 DEVICE = torch.device("cpu" if DRY else "cuda")

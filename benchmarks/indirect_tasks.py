@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from common import start, table
 from torch import Tensor, nn
 
+from foveal.engine.muon import Muon
 from foveal.nn import IndirectDecoder
-from foveal.runs.training.muon import Muon
 
 LETTERS, DIM, HEADS, DEPTH, BATCH, TESTS = 10, 64, 4, 4, 64, 5000
 ORDERS = torch.rand(5, LETTERS, generator=torch.Generator().manual_seed(1)).argsort(1)

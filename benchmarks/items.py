@@ -21,9 +21,9 @@ import torch
 from common import start, table
 
 import foveal
-from foveal.data.series import read_series
-from foveal.data.texts import read_texts
-from foveal.runs.storage.files import read_json
+from foveal.data.layouts.series import read_series
+from foveal.data.layouts.texts import read_texts
+from foveal.storage.files import read_json
 
 SEEDS = 0, 1, 2
 # As MiniRocket does, these use all the training data. They keep their last weights.

@@ -15,8 +15,8 @@ from common import start, table
 from torch import Tensor, nn
 
 import foveal
-from foveal.runs.measuring.costs import macs_of
-from foveal.runs.measuring.timing import median_seconds
+from foveal.bench.costs import macs_of
+from foveal.bench.timing import median_seconds
 
 REPEATS = 3
 

@@ -4,8 +4,8 @@ import torch
 from common import best_product_rate, peer, start, table
 
 import foveal
-from foveal.runs.measuring.costs import count_macs
-from foveal.runs.measuring.timing import median_seconds
+from foveal.bench.costs import count_macs
+from foveal.bench.timing import median_seconds
 
 if __name__ == "__main__":
     start()

@@ -6,7 +6,7 @@ from statistics import median
 import torch
 from common import best_product_rate, start, table
 
-from foveal.runs.measuring.bench import time_op
+from foveal.bench.bench import time_op
 
 REPEATS = 3
 CASES = [

@@ -13,13 +13,13 @@ from common import products, start, table
 from torch import Tensor, nn
 
 import foveal
+from foveal.bench.costs import count_macs
+from foveal.bench.timing import median_seconds
 from foveal.nn.frozen import FrozenMap
 from foveal.nn.fused import project
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
 from foveal.ops.gated_norm import gated_norm
-from foveal.runs.measuring.costs import count_macs
-from foveal.runs.measuring.timing import median_seconds
 
 COPIED = 2**26  # Floats: far more than any cache holds.
 

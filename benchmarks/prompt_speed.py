@@ -10,8 +10,8 @@ from common import best_product_rate, start, table
 from torch import Tensor, nn
 
 import foveal
+from foveal.bench.timing import median_seconds
 from foveal.nn import frozen
-from foveal.runs.measuring.timing import median_seconds
 
 BACKBONE, PROMPTS, CLASSES = "facebook/dinov2-small", 10, 81
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import foveal
+from foveal.bench.timing import median_seconds
 from foveal.config import Optim, Policy
-from foveal.runs.measuring.timing import median_seconds
-from foveal.runs.training.optimizers import create_optimizer, learning_rate
+from foveal.engine.optimizers import create_optimizer, learning_rate
 from foveal.tasks.retrieval import retrieval_losses
 
 OPTIM = Optim(weight_decay=0.0, warmup=0.02)

@@ -13,17 +13,17 @@ import numpy as np
 from PIL import Image
 from refusals_syntax import sparse, written
 
-from foveal.data.boxes import read_boxes
-from foveal.data.captions.read import read_captions
-from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.images.decoding import open_image
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.masks import read_masked_images, survey_masks
-from foveal.data.masks.class_files import read_class_list
-from foveal.data.masks.decoding import decode_mask
-from foveal.data.shards.finding import find_shards
-from foveal.data.shards.glance import glance_at
-from foveal.data.shards.labels import recognise
+from foveal.data.io.images.decoding import open_image
+from foveal.data.layouts.boxes import read_boxes
+from foveal.data.layouts.captions.read import read_captions
+from foveal.data.layouts.galleries.idx import idx_sets, read_idx
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.masks import read_masked_images, survey_masks
+from foveal.data.layouts.masks.class_files import read_class_list
+from foveal.data.layouts.masks.decoding import decode_mask
+from foveal.data.layouts.shards.finding import find_shards
+from foveal.data.layouts.shards.labels import recognise
+from foveal.data.layouts.shards.preview import preview_shards
 
 
 def _encoded(kind: str) -> bytes:
@@ -38,7 +38,7 @@ def _boxes(folder: Path, name: str, *parts: object) -> partial:
 
 
 def _shard(path: Path) -> object:
-    return recognise(glance_at([str(path)]).seen, None, path.name)
+    return recognise(preview_shards([str(path)]).seen, None, path.name)
 
 
 def _masks(folder: Path, side: int) -> object:

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from foveal.data.syntax.jsons import parse_json
-from foveal.data.syntax.yamls import read_yaml
-from foveal.data.text import read_lines, read_text
+from foveal.data.io.syntax.jsons import parse_json
+from foveal.data.io.syntax.yamls import read_yaml
+from foveal.data.io.text import read_lines, read_text
 
 
 def written(path: Path, head: bytes, unit: bytes = b"", times: int = 0, tail: bytes = b"") -> Path:

@@ -10,10 +10,10 @@ import numpy as np
 from openpyxl import Workbook
 from refusals_syntax import sparse, written
 
-from foveal.data.clouds import read_clouds
-from foveal.data.series import read_series
-from foveal.data.tables import read_table
-from foveal.data.texts import read_texts
+from foveal.data.io.tables import read_table
+from foveal.data.layouts.clouds import read_clouds
+from foveal.data.layouts.series import read_series
+from foveal.data.layouts.texts import read_texts
 
 TS = b"@classLabel true a\n@data\n"
 PLY = b"ply\nformat %b 1.0\nelement vertex %d\nproperty float x\nproperty float y\nproperty float z\n%bend_header\n"

@@ -17,7 +17,7 @@ from adapt import listing, probing_once
 from common import start, table
 
 import foveal
-from foveal.runs.run import Run
+from foveal.engine.run import Run
 
 
 def runs(data: Path, out: Path, shots: int, seed: int, model: str | None) -> tuple[Run, Run]:

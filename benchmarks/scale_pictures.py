@@ -33,18 +33,18 @@ from PIL import Image
 
 from foveal import load, train
 from foveal.config import TrainConfig
-from foveal.data.boxes import has_boxes, read_boxes
-from foveal.data.captions.read import has_captions, read_captions
-from foveal.data.galleries.folders import list_images
-from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.images.decoding import open_image
-from foveal.data.images.duplicates import find_copies
-from foveal.data.images.survey import survey
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.masks import has_masks, read_masked_images
-from foveal.data.shards.archive import read_shard
+from foveal.console import Console
+from foveal.data.io.images.decoding import open_image
+from foveal.data.layouts.boxes import has_boxes, read_boxes
+from foveal.data.layouts.captions.read import has_captions, read_captions
+from foveal.data.layouts.galleries.folders import list_images
+from foveal.data.layouts.galleries.idx import idx_sets, read_idx
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.masks import has_masks, read_masked_images
+from foveal.data.layouts.shards.archive import read_shard
+from foveal.data.modalities.images.duplicates import find_copies
+from foveal.data.modalities.images.survey import survey
 from foveal.data.splits import make_splits
-from foveal.runs.console import Console
 from foveal.runs.finding.data import read_box_data
 from foveal.runs.segmenting.data import read_mask_data
 

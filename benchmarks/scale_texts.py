@@ -19,13 +19,13 @@ from common import table
 from openpyxl import Workbook
 
 from foveal.config import TrainConfig
-from foveal.data.clouds import read_clouds
+from foveal.data.io.tables import read_table
 from foveal.data.items import Items
-from foveal.data.point_survey import survey
-from foveal.data.series import read_series
-from foveal.data.sets.coding import CODINGS
-from foveal.data.tables import read_table
-from foveal.data.texts import read_texts, write_listops
+from foveal.data.layouts.clouds import read_clouds
+from foveal.data.layouts.series import read_series
+from foveal.data.layouts.texts import read_texts, write_listops
+from foveal.data.modalities.items.coding import CODINGS
+from foveal.data.modalities.tables.measurements import survey
 from foveal.runs.items.data import labelled_for, split_items
 
 RANDOM = np.random.default_rng(0)

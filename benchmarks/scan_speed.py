@@ -19,9 +19,9 @@ from mambapy.pscan import pscan
 from transformers.models.mamba import modeling_mamba
 
 import foveal
+from foveal.bench.timing import median_seconds
 from foveal.models.defocus.classifier import loss_terms
 from foveal.nn import mamba
-from foveal.runs.measuring.timing import median_seconds
 
 CHANNELS, STATES = 768, 16
 

@@ -14,9 +14,9 @@ from common import start, table
 
 import foveal
 from foveal.config import TrainConfig
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.masks.batches import MaskSet
-from foveal.runs.console import Console
+from foveal.console import Console
+from foveal.data.modalities.images.masks import MaskSet
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.runs.segmenting.data import read_mask_data
 from foveal.tasks.segment import Tally
 

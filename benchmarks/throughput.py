@@ -8,7 +8,7 @@ from common import peer, start, table
 from matplotlib.figure import Figure
 
 import foveal
-from foveal.runs.measuring.timing import median_seconds
+from foveal.bench.timing import median_seconds
 
 SIZES = [(224, 16), (384, 16), (224, 8), (384, 8), (224, 4), (384, 4)]  # Image side and stride.
 PEERS = {

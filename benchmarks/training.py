@@ -16,8 +16,8 @@ from common import costliest, start, table
 
 import foveal
 from foveal.cli.heap import keep_heap
-from foveal.data.texts import write_listops
-from foveal.runs.training.loop import Loop
+from foveal.data.layouts.texts import write_listops
+from foveal.engine.loop import Loop
 
 STEEL, GROCERIES = "classification/neu_steel", "classification/grocery81"
 FLICKR, CAMVID = "captions/flickr8k_subset", "segmentation/camvid"

@@ -11,8 +11,8 @@ from common import start, table
 from torch import Tensor
 
 import foveal
+from foveal.bench.timing import median_seconds
 from foveal.nn import TreeCrossAttention, TreeMemory
-from foveal.runs.measuring.timing import median_seconds
 
 DIM, HEADS, QUERIES = 64, 4, 256
 POOL = 512  # Batches of queries. At a million tokens their paths cover far more memory than any cache holds.

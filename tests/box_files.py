@@ -4,7 +4,7 @@ import json
 
 from PIL import ExifTags, Image
 
-from foveal.data.boxes import read_boxes
+from foveal.data.layouts.boxes import read_boxes
 
 SIZE = (100, 50)
 DOG = ("dog", (10.0, 5.0, 50.0, 25.0))

@@ -17,9 +17,9 @@ from safetensors.torch import load, save
 from saved_folders import CASES, DATA, ROOT, answers
 
 import foveal
+from foveal.bench.compare import _SCORES
+from foveal.engine.job import Job
 from foveal.errors import ModelError
-from foveal.runs.measuring.compare import _SCORES
-from foveal.runs.training.job import Job
 
 GONE = object()
 # Every folder has all the settings. Each kind is tried with the sections that opening it reads, and one with all.
@@ -191,7 +191,7 @@ def outcomes(name, folder, file="config.json", *, settings=False):
 
     with (
         mock.patch.object(constants, "HF_HUB_OFFLINE", True),
-        mock.patch("foveal.runs.measuring.saved_costs.median_seconds", return_value={"use": 1.0}),
+        mock.patch("foveal.bench.saved_costs.median_seconds", return_value={"use": 1.0}),
     ):
         predictor = file != "scores.json" and attempt("load", partial(foveal.load, folder, device="cpu"))
         if predictor and file != "splits.json":

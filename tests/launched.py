@@ -10,8 +10,8 @@ import torch
 
 import foveal
 from foveal.cli import main
+from foveal.engine.loop import Loop
 from foveal.parallel import shards
-from foveal.runs.training.loop import Loop
 
 RANK, step = int(os.environ["RANK"]), Loop._step
 

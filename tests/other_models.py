@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal.models.field import Field
-from foveal.models.finder.backbones import Eye, Pictures
+from foveal.models.finder.backbones import DetectorBackbone, Pictures
 from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower
 from foveal.models.pretrained.vit import Architecture
 from foveal.types import Points
@@ -47,7 +47,9 @@ def field(name, **options):
 
 def owl_eye():
     shape = Architecture(16, 1, 2, 32, 8, grid=(8, 8), pre_norm=True, layer_scale=False, activation="quick_gelu")
-    return Eye(OwlTower(shape, 16), {"kind": "owl", "name": "tiny"}, 8, 22, {"mean": OWL_MEAN, "std": OWL_STD})
+    return DetectorBackbone(
+        OwlTower(shape, 16), {"kind": "owl", "name": "tiny"}, 8, 22, {"mean": OWL_MEAN, "std": OWL_STD}
+    )
 
 
 def detector(backbone, **options):
@@ -88,7 +90,7 @@ MODELS = {
 }
 
 
-def some(*names):
+def format_names(*names):
     return list(MODELS if THOROUGH else names)
 
 

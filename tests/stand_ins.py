@@ -8,7 +8,7 @@ import numpy as np
 from box_files import build, xml
 from PIL import Image
 
-from foveal.data.texts import write_listops
+from foveal.data.layouts.texts import write_listops
 
 WNIDS = "n01440764", "n01443537"
 VOC = "aeroplane", "bicycle", "cat", "cow", "dog", "sheep"

@@ -13,13 +13,13 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.cli import main
-from foveal.data.images import preprocess
+from foveal.data.modalities.images import preprocess
+from foveal.engine import loop
 from foveal.errors import ConfigError, ModelError
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.runs.choosing import recipes
 from foveal.runs.images import start
-from foveal.runs.training import loop
 
 
 @pytest.fixture(scope="module")

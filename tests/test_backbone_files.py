@@ -24,7 +24,7 @@ from tiny_vits import (
 from torch.testing import assert_close
 
 import foveal
-from foveal.data.images.preprocess import Preprocessing
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
 
 

@@ -14,7 +14,7 @@ from tiny_vits import from_transformers
 from torch.testing import assert_close
 
 import foveal
-from foveal.runs.training.loop import Loop
+from foveal.engine.loop import Loop
 
 # Finite, but it wrecks the model.
 RUINOUS = {"lr": 30.0, "adapt.head_lr": 30.0, "adapt.back_off": False, "optim.min_lr": 30.0}

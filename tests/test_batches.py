@@ -13,12 +13,12 @@ from torchvision.transforms import v2
 
 from foveal.config import Augment
 from foveal.data.batches import TrainingBatches
-from foveal.data.images.augment import augment, stretched
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.labels.folders import read_labelled_images
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.modalities.images.augment import augment, stretched
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import DatasetError
-from foveal.parallel.rows import Deal
+from foveal.parallel.rows import MicroBatches
 
 
 def grey(fit="pad", height=16, width=16):
@@ -129,6 +129,6 @@ def test_defocuss_batches_repeat_images_and_are_the_same_in_any_number_of_proces
     assert list(Counter(indices.tolist()).values()) == [3, 3, 3]
     assert (indices != indices.roll(1)).all()
     assert {batch.targets.ndim for batch in whole} == {1, 2}
-    source.deal = Deal(rank=1, size=2, parts=2)
+    source.micro_batches = MicroBatches(rank=1, size=2, parts=2)
     for step, batch in enumerate(whole):
-        assert_close(tuple(source[step]), tuple(x[source.deal.rows(9)] for x in batch))
+        assert_close(tuple(source[step]), tuple(x[source.micro_batches.rows(9)] for x in batch))

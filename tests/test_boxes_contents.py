@@ -4,8 +4,8 @@ import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, photo, xml
 from PIL import ExifTags, Image, ImageFile
 
-from foveal.data.boxes import elements, read_boxes
-from foveal.data.images.decoding import open_image
+from foveal.data.io.images.decoding import open_image
+from foveal.data.layouts.boxes import elements, read_boxes
 from foveal.errors import DatasetError
 
 

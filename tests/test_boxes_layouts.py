@@ -4,7 +4,7 @@ import random
 import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, photo, xml
 
-from foveal.data.boxes import Box, Scene, has_boxes, read_boxes
+from foveal.data.layouts.boxes import Box, Scene, has_boxes, read_boxes
 from foveal.errors import DatasetError
 
 YAML = "names: [cat, dog]\n"

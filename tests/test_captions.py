@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.data import text
-from foveal.data.captions import read as captions
-from foveal.data.captions.read import clean, has_captions, read_captions, read_texts, split_captions
-from foveal.data.images.survey import survey
+from foveal.data.io import text
 from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.layouts.captions import read as captions
+from foveal.data.layouts.captions.read import clean, has_captions, read_captions, read_texts, split_captions
+from foveal.data.modalities.images.survey import survey
 from foveal.errors import ConfigError, DatasetError
 
 LIST = "image,caption\na.jpg,A dog runs\n"

@@ -7,8 +7,8 @@ from command_line import call
 from PIL import Image
 
 import foveal
-from foveal.runs import demo
-from foveal.runs.measuring import bench, costs
+from foveal.bench import bench, costs
+from foveal.engine import demo
 
 
 @pytest.fixture

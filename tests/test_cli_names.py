@@ -17,8 +17,8 @@ import foveal
 from foveal.cli import output
 from foveal.cli.destinations import Mirror
 from foveal.cli.finding import example_from
-from foveal.runs.console import Console
-from foveal.runs.storage import hub
+from foveal.console import Console
+from foveal.storage import hub
 
 HOSTILE = "=SUM(A1)<script>[bold][/]{0}\x1b[2J\u202ea\tb\nc猫"
 SHOWN = r"=SUM(A1)<script>[bold][/]{0}\x1b[2J\u202ea\tb\nc猫"
@@ -99,7 +99,7 @@ def test_init_takes_a_name_on_the_hub(cli, root, monkeypatch):
 def test_class_names_stay_text(cli, monkeypatch, model, source, columns):
     predictor = foveal.load(f"runs/{model}", device="cpu")
     predictor.classes[:] = [f"{HOSTILE}{index}" for index in range(len(predictor.classes))]
-    monkeypatch.setattr("foveal.runs.loading.load", lambda *_: predictor)
+    monkeypatch.setattr("foveal.engine.loading.load", lambda *_: predictor)
     predict = partial(cli, "predict", f"runs/{model}", source, "--overwrite", *["--top-k", 2] * (columns == 5))
     place = ["--out", f"of-{model}"] * (columns == 3)
     lines = predict(*place).out.splitlines()
@@ -186,7 +186,7 @@ def test_compare_fits_a_terminal(cli, monkeypatch):
     same["baseline_saved"] = [False]
     rows = [{"model": x, "settings": {"epochs": 5}, "runs": [f"runs/{x}"], **same} for x in ("bixt", "defocus_mamba")]
     asked = []
-    monkeypatch.setattr("foveal.runs.measuring.compare.compare", lambda runs: asked.append(runs) or rows)
+    monkeypatch.setattr("foveal.bench.compare.compare", lambda runs: asked.append(runs) or rows)
     piped = cli("compare", "runs/bix?", "runs/defocus").out
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "80")

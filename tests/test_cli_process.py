@@ -60,7 +60,7 @@ def test_it_runs_with_no_standard_streams():
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
 def test_a_full_disk_under_the_results_is_an_error_and_under_the_notes_is_not():
-    note = "from foveal.runs.console import Console; Console().say('Note'); "
+    note = "from foveal.console import Console; Console().say('Note'); "
     with open("/dev/full", "wb") as full:
         results, notes = python(RESULT + MAIN, stdout=full), python(note + RESULT + MAIN, stderr=full)
     assert (results.returncode, notes.returncode) == (2, 0)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from foveal.data.clouds import load_cloud, read_clouds, write_labelled_ply
+from foveal.data.layouts.clouds import load_cloud, read_clouds, write_labelled_ply
 from foveal.errors import ConfigError, DatasetError
 
 POINTS = np.array([[0.5, -1.25, 2], [3, 4.5, -6], [0.125, 8, 9], [1, 1, 1.5]], dtype=np.float32)
@@ -222,5 +222,5 @@ def test_arrays_are_copied_and_arguments_checked():
 
 def test_reading_clouds_does_not_load_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.clouds; assert 'torch' not in sys.modules"], check=True
+        [sys.executable, "-c", "import sys, foveal.data.layouts.clouds; assert 'torch' not in sys.modules"], check=True
     )

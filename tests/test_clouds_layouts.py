@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from foveal.data.clouds import find_clouds, has_clouds, read_clouds
+from foveal.data.layouts.clouds import find_clouds, has_clouds, read_clouds
 from foveal.errors import DatasetError
 
 POINTS = np.random.default_rng(0).normal(size=(6, 3)).round(3)

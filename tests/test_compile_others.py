@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import assert_near, fake_gpu
-from other_models import MODELS, case, floats, some
+from other_models import MODELS, case, floats
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -90,7 +90,8 @@ def test_a_training_step_stays_on_its_device(name):
 
 
 @pytest.mark.parametrize(
-    "name", some("hierarchy", "tree_head", "text", "causal_pairs", "retreever", "field", "indirect", "owl", "iadetr")
+    "name",
+    some("hierarchy", "tree_head", "text", "causal_pairs", "retreever", "field", "indirect", "owl", "iadetr"),
 )
 @fake_gpu
 @torch.no_grad()

@@ -13,13 +13,13 @@ from PIL import ExifTags, Image
 import foveal
 from foveal.cli import main
 from foveal.config import TrainConfig
-from foveal.data.galleries.canvas import Canvas
-from foveal.data.galleries.holes import open_holed
+from foveal.console import Console
+from foveal.data.io.holes import open_holed
+from foveal.data.modalities.images.canvas import Canvas
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import Answers, QueryModel
 from foveal.runs.completing.data import read_data, read_gallery
-from foveal.runs.console import Console
-from foveal.runs.training.loop import Loop
 from foveal.tasks.complete import score
 
 QUICK = {"task": "complete", "arch.embed_dim": 16, "batch_size": 8, "device": "cpu", "quiet": True}

@@ -11,7 +11,7 @@ from saved_folders import CASES
 
 import foveal
 from foveal.errors import ModelError
-from foveal.runs.storage.allowance import Allowance
+from foveal.storage.allowance import Allowance
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))  # Tries every damage, which takes minutes.
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from foveal.data.images.decoding import decode_file, find_images, open_image
+from foveal.data.io.images.decoding import decode_file, find_images, open_image
 from foveal.errors import DatasetError
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.data import text
-from foveal.data.labels.folders import read_labelled_images
+from foveal.data.io import text
+from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.errors import DatasetError
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from foveal.data.images.duplicates import find_copies
-from foveal.data.images.survey import ImageFacts, Survey, survey
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.data.labels.folders import read_labelled_images
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.modalities.images.duplicates import find_copies
+from foveal.data.modalities.images.survey import ImageFacts, Survey, survey
 from foveal.data.splits import make_splits
 from foveal.errors import DatasetError
 

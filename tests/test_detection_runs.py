@@ -14,14 +14,14 @@ from tiny_scenes import COLOURS, SMALL
 import foveal
 from foveal.cli import main
 from foveal.config import Detect, TrainConfig
-from foveal.data.boxes import read_boxes
-from foveal.data.boxes.episodes import questions
+from foveal.data.layouts.boxes import read_boxes
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.finder.backbones import Eye
+from foveal.models.finder.backbones import DetectorBackbone
 from foveal.runs.choosing.recognising import subject_of
 from foveal.runs.finding.batches import EpisodeBatches
-from foveal.runs.finding.sights import Sights
-from foveal.runs.training.loop import Loop
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.episodes import questions
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 
@@ -81,7 +81,7 @@ def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train
                 lines.append(" ".join([str(data.classes.index(label)), *(f"{x:f}" for x in shares)]))
             (tmp_path / "yolo/labels" / split / f"{path.stem}.txt").write_text("\n".join(lines))
     (tmp_path / "yolo/classes.txt").write_text("\n".join(data.classes))
-    monkeypatch.setattr(Eye, "cells", None)
+    monkeypatch.setattr(DetectorBackbone, "cells", None)
     again = train(tmp_path / "run", tmp_path / "yolo")
     same_weights(run, again)
     assert again.scores == run.scores
@@ -122,11 +122,11 @@ def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):
 def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(scenes, owl):
     own, model = read_boxes(scenes).splits["train"], foveal.create_model("iadetr", backbone=owl, **SMALL)
     config = TrainConfig(batch_size=64, detect=Detect(loss="matched", absent_share=0.5))
-    batch = EpisodeBatches(own, Sights(model, 0, None), config)[0]
+    batch = EpisodeBatches(own, ExampleFeatures(model, 0, None), config)[0]
     assert 16 < (batch.kinds == 0).any(1).sum() < 48
     assert not any(torch.equal(*pair) for pair in zip(batch.targets, batch.examples, strict=True))
     always = replace(config, detect=replace(config.detect, absent_share=0.0))
-    assert (EpisodeBatches(own, Sights(model, 0, None), always)[0].kinds == 0).any(1).all()
+    assert (EpisodeBatches(own, ExampleFeatures(model, 0, None), always)[0].kinds == 0).any(1).all()
 
 
 @pytest.mark.parametrize("own_examples", [False, True])
@@ -183,7 +183,9 @@ def test_mixed_precision_accumulation_and_a_time_budget(train, tmp_path, options
 
 def test_a_large_image_is_trained_on_and_scored_in_tiles(scenes, owl):
     model, scene = foveal.create_model("iadetr", backbone=owl, **SMALL), read_boxes(scenes).splits["train"][0]
-    batches = EpisodeBatches([scene], Sights(model, 32, None), TrainConfig(batch_size=14, detect=Detect(loss="graded")))
+    batches = EpisodeBatches(
+        [scene], ExampleFeatures(model, 32, None), TrainConfig(batch_size=14, detect=Detect(loss="graded"))
+    )
     batch = batches[0]
     assert len(batches.views) == 7
     for pixels, (rows, columns), boxes, kinds in zip(*batch[:2], batch.boxes, batch.kinds, strict=True):

@@ -13,12 +13,12 @@ from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
 import foveal
 from foveal.errors import ConfigError, ModelError
-from foveal.models.finder.backbones import Pictures, open_eye
+from foveal.models.finder.backbones import Pictures, open_detector_backbone
 from foveal.models.finder.build import outline_detector, untrained
 from foveal.models.finder.decoder import BoxBias
-from foveal.tasks.average_precision import Tally, judge
-from foveal.tasks.box_losses import Truth, contrastive_loss, generalised_iou, graded_losses, match, set_losses
 from foveal.tasks.detect import detection_losses
+from foveal.tasks.detect.average_precision import Tally, judge
+from foveal.tasks.detect.box_losses import Truth, contrastive_loss, generalised_iou, graded_losses, match, set_losses
 
 
 def pictures(stride, *grids):
@@ -60,7 +60,7 @@ def test_the_untrained_search_is_owl_vits(tmp_path):
 
 
 def test_a_smaller_image_keeps_the_boxes_of_its_cells_in_pixels(owl):
-    eye = open_eye(owl)
+    eye = open_detector_backbone(owl)
     torch.nn.init.zeros_(eye.net.box3.weight)
     whole, part = (eye([torch.zeros(*size, 3, dtype=torch.uint8)], [0])[0][..., -6:-2] for size in ((64, 64), (24, 40)))
     assert_near(part * torch.tensor([40, 24, 40, 24]), whole[:3, :5] * 64)
@@ -131,7 +131,7 @@ def test_any_trunk_is_a_backbone_and_every_weight_trains(tmp_path, kind):
         backbone = saved_timm(tmp_path / "timm", "test_resnet")
     elif kind == "swin":
         backbone = saved_timm(tmp_path / "timm", "swinv2_small_window16_256", embed_dim=12, depths=(1, 1, 2, 1))
-    stride = open_eye(backbone).stride
+    stride = open_detector_backbone(backbone).stride
     model = randomised(small(None, backbone, image_size=4 * stride, example_size=2 * stride, extra_queries=4))
     model.prepare_training(1.0, contrast=True)
     inputs, boxes = episodes(stride), torch.rand(2, 2, 4) / 2 + 0.2

@@ -213,7 +213,7 @@ def test_every_row_and_every_sample_is_dealt_once(size):
     for total in range(1, 20):
         assert [x for rank in range(size) for x in range(total)[World(rank, size).part(total)]] == list(range(total))
         for parts in (1, 2, 5):
-            deals = [rows.Deal(rank, size, parts) for rank in range(size)]
-            real = [[not hand.idle for hand in deal.hands(total) for _ in hand.rows] for deal in deals]
+            deals = [rows.MicroBatches(rank, size, parts) for rank in range(size)]
+            real = [[not hand.idle for hand in deal.split(total) for _ in hand.rows] for deal in deals]
             dealt = torch.cat([deal.rows(total)[own] for deal, own in zip(deals, real, strict=True)])
             assert sorted(dealt.tolist()) == list(range(total))

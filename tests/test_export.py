@@ -22,17 +22,17 @@ from torch import nn
 
 import foveal
 from foveal.cli import main
-from foveal.data.images.preprocess import Preprocessing
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
+from foveal.exporters import images
+from foveal.exporters.checking import convert, difference, native
+from foveal.exporters.export import graphs_of, write
+from foveal.exporters.formats import listed
+from foveal.exporters.graph import Graph
+from foveal.exporters.tracing import trace
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.text import TextEncoder
 from foveal.ops.exported import is_exporting
-from foveal.runs.exporting import images
-from foveal.runs.exporting.checking import convert, difference, native
-from foveal.runs.exporting.export import graphs_of, write
-from foveal.runs.exporting.formats import listed
-from foveal.runs.exporting.graph import Graph
-from foveal.runs.exporting.tracing import trace
 
 ROOT = Path(__file__).parents[1]
 # The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
@@ -249,13 +249,13 @@ def test_the_docs_decode_a_jpeg_as_foveal_does(run, stripes, recipe, tmp_path, m
 def test_the_hubs_cache_is_left_alone(run, trivial, tmp_path, monkeypatch):
     cached = shutil.copytree(run.folder, tmp_path / "models--owner--model" / "snapshots" / "abc")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("foveal.runs.loading.model_folder", lambda _: cached)
+    monkeypatch.setattr("foveal.engine.loading.model_folder", lambda _: cached)
     assert foveal.export("owner/model", format="pt2")[0].path.resolve() == tmp_path.resolve() / "model.pt2"
     assert not list(cached.glob("*.pt2*"))
 
 
 def test_onnx_names_what_it_lacks(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("foveal.runs.exporting.formats.LARGEST_ONNX", 100)
+    monkeypatch.setattr("foveal.exporters.formats.LARGEST_ONNX", 100)
     with pytest.raises(ModelError, match=r"holds 2 GB. Use --format pt2"):
         foveal.export(run, out=tmp_path)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -9,17 +9,21 @@ import pandas as pd
 import pytest
 import torch
 from conftest import assert_near, randomised
-from other_models import MODELS, THOROUGH, case, item, mask_of, query_model, some
+from other_models import MODELS, THOROUGH, case, item, mask_of, query_model
 from PIL import Image
 from torch import nn
 from torchvision.ops import nms
 
 import foveal
-from foveal.data.boxes.framing import Framing
 from foveal.data.items import Item
-from foveal.data.points import Column, Columns, Rows
-from foveal.data.sets.coding import SeriesCoding
+from foveal.data.modalities.items.coding import SeriesCoding
+from foveal.data.modalities.tables.points import Column, Columns, Rows
 from foveal.errors import ConfigError
+from foveal.exporters import items, queries, tables
+from foveal.exporters.checking import convert, difference, native
+from foveal.exporters.export import export, graphs_of
+from foveal.exporters.graph import Graph
+from foveal.exporters.tracing import trace
 from foveal.models.field import Field
 from foveal.models.finder.backbones import Pictures
 from foveal.models.items.grouping import interpolated
@@ -27,11 +31,7 @@ from foveal.models.items.neighbours import farthest, gathered, nearest
 from foveal.nn import IndirectDecoder
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
-from foveal.runs.exporting import items, queries, tables
-from foveal.runs.exporting.checking import convert, difference, native
-from foveal.runs.exporting.export import export, graphs_of
-from foveal.runs.exporting.graph import Graph
-from foveal.runs.exporting.tracing import trace
+from foveal.tasks.detect.framing import Framing
 from foveal.tasks.regress import Estimator
 from foveal.types import Tokens
 

@@ -17,11 +17,11 @@ from safetensors.torch import load_file, save_file
 from tiny_jobs import JOBS, job, outcome
 
 import foveal
+from foveal.engine import memory
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, FovealError, ModelError
-from foveal.runs import memory
-from foveal.runs.storage import files, folder
-from foveal.runs.storage.lock import locked
-from foveal.runs.training.loop import Loop
+from foveal.storage import files, folder
+from foveal.storage.lock import locked
 from foveal.tasks.classify import outcome_of, score
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))

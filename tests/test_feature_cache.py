@@ -14,10 +14,10 @@ import torch
 from saved_folders import DATA, ROOT
 
 import foveal
-from foveal.data.boxes import read_boxes
+from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError
-from foveal.runs.finding.cache import CellCache
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.cache import FeatureCache
+from foveal.runs.finding.sights import ExampleFeatures
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +43,12 @@ def on_disk(home):
 
 
 def test_the_longest_unused_go_and_a_run_never_evicts_its_own(predictor, home, monkeypatch):
-    old = list(add(CellCache(predictor.model.eye), range(4)))
+    old = list(add(FeatureCache(predictor.model.eye), range(4)))
     for age, name in enumerate(old):
         os.utime(on_disk(home)[name], (1000 + age, 1000 + age))
     monkeypatch.setenv("FOVEAL_CACHE_GB", str(4.5 * on_disk(home)[old[0]].stat().st_size / 2**30))
     (home / "cells" / "notes.txt").write_text("The user's own.")
-    cache = CellCache(predictor.model.eye, 0)
+    cache = FeatureCache(predictor.model.eye, 0)
     new = list(add(cache, [0, 10, 11]))
     assert on_disk(home).keys() == {*new, old[3], "notes"}
     with pytest.warns(UserWarning, match="FOVEAL_CACHE_GB"):
@@ -57,17 +57,17 @@ def test_the_longest_unused_go_and_a_run_never_evicts_its_own(predictor, home, m
     assert set(new) < on_disk(home).keys()
     monkeypatch.setenv("FOVEAL_CACHE_GB", "lots")
     with pytest.raises(ConfigError, match="FOVEAL_CACHE_GB"):
-        CellCache(predictor.model.eye)
+        FeatureCache(predictor.model.eye)
 
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "swapped"])
 def test_a_damaged_entry_is_made_again(predictor, home, damage):
-    wanted = add(CellCache(predictor.model.eye), [0, 200])
+    wanted = add(FeatureCache(predictor.model.eye), [0, 200])
     path, other = (on_disk(home)[name] for name in wanted)
     whole = path.read_bytes()
     forms = {"cut": whole[:-5], "empty": b"", "flipped": whole[:-1] + bytes([whole[-1] ^ 1])}
     path.write_bytes(forms.get(damage, other.read_bytes()))
-    cache = CellCache(predictor.model.eye)
+    cache = FeatureCache(predictor.model.eye)
     torch.testing.assert_close(add(cache, [0, 200]), wanted)
     assert cache.encoded == 1
 
@@ -86,7 +86,7 @@ def test_scores_need_no_disk_nor_memory(predictor, home, monkeypatch, trouble):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
     else:
         monkeypatch.setattr(Path, "write_bytes" if trouble == "full" else "mkdir", refuse)
-    monkeypatch.setattr("foveal.runs.finding.evaluation.CellCache", lambda eye: CellCache(eye, 0))
+    monkeypatch.setattr("foveal.runs.finding.evaluation.FeatureCache", lambda eye: FeatureCache(eye, 0))
     with pytest.warns(UserWarning, match=trouble) as caught:
         assert predictor.evaluate(DATA / "scenes", draws=1, quiet=True) == wanted
     assert len(caught) == 1
@@ -95,8 +95,8 @@ def test_scores_need_no_disk_nor_memory(predictor, home, monkeypatch, trouble):
 
 def test_runs_can_share_the_folder(predictor, home):
     with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda _: add(CellCache(predictor.model.eye, 0), range(20)), range(3)))
-    cache = CellCache(predictor.model.eye)
+        found = list(pool.map(lambda _: add(FeatureCache(predictor.model.eye, 0), range(20)), range(3)))
+    cache = FeatureCache(predictor.model.eye)
     for own in found:
         torch.testing.assert_close(add(cache, range(20)), own)
     assert (cache.encoded, len(list(home.rglob("*.*")))) == (0, 20)
@@ -104,13 +104,13 @@ def test_runs_can_share_the_folder(predictor, home):
 
 def test_a_change_to_one_weight_starts_another_cache(predictor):
     eye = copy.deepcopy(predictor.model.eye)
-    add(CellCache(eye), [0])
+    add(FeatureCache(eye), [0])
     max(eye.parameters(), key=torch.numel).data.view(-1)[1] += 1
-    add(cache := CellCache(eye), [0])
+    add(cache := FeatureCache(eye), [0])
     assert cache.encoded == 1
 
 
 def test_a_spawned_worker_gets_the_same_pixels(predictor):
-    sights, scene = Sights(predictor.model, 0, None), read_boxes(DATA / "scenes").splits["train"][0]
+    sights, scene = ExampleFeatures(predictor.model, 0, None), read_boxes(DATA / "scenes").splits["train"][0]
     (view,) = sights.views(scene)
     assert torch.equal(pickle.loads(pickle.dumps(sights)).target(scene, view), sights.target(scene, view))

@@ -18,15 +18,15 @@ import foveal
 from foveal.cli import main
 from foveal.cli.arguments import parse
 from foveal.cli.finding import example_from
-from foveal.data.boxes import read_boxes
-from foveal.data.boxes.framing import Framing
-from foveal.data.boxes.tiles import views
+from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.finder.backbones import Eye
+from foveal.models.finder.backbones import DetectorBackbone
 from foveal.models.finder.build import untrained
+from foveal.tasks.detect.framing import Framing
+from foveal.tasks.detect.tiles import views
 
 
-class Blobs(Eye):
+class Blobs(DetectorBackbone):
     """Stands in for OWL-ViT: a cell's box is that of a red or blue blob, and its embedding the blob's colour."""
 
     def __init__(self):

@@ -11,19 +11,19 @@ from box_files import DOG_ROW, NAMES, build, coco, xml
 from fuzzing import fuzz
 from PIL import ExifTags, Image
 
-from foveal.data.boxes import has_boxes, read_boxes
-from foveal.data.boxes.headers import read_header
-from foveal.data.captions.read import has_captions, read_captions, read_texts
-from foveal.data.galleries.folders import list_images
-from foveal.data.galleries.holes import open_holed
-from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.masks import load_mask, make_legend, read_masked_images, survey_masks
-from foveal.data.masks.decoding import decode_mask
-from foveal.data.shards.finding import find_shards, is_shards
-from foveal.data.shards.glance import glance_at
-from foveal.data.shards.indexes import class_names_beside, indexed_count
-from foveal.data.shards.labels import recognise
+from foveal.data.io.holes import open_holed
+from foveal.data.layouts.boxes import has_boxes, read_boxes
+from foveal.data.layouts.boxes.headers import read_header
+from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
+from foveal.data.layouts.galleries.folders import list_images
+from foveal.data.layouts.galleries.idx import idx_sets, read_idx
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.masks import load_mask, make_legend, read_masked_images, survey_masks
+from foveal.data.layouts.masks.decoding import decode_mask
+from foveal.data.layouts.shards.finding import find_shards, is_shards
+from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
+from foveal.data.layouts.shards.labels import recognise
+from foveal.data.layouts.shards.preview import preview_shards
 
 ROUNDS = 12
 
@@ -92,7 +92,7 @@ def streamed(root):
     shards = find_shards(root)
     assert (indexed_count(shards) or 1) > 0
     require_text(class_names_beside(shards[0]))
-    seen = glance_at(shards).seen
+    seen = preview_shards(shards).seen
     labels = recognise(seen, None, "shards")[0]
     require_text(text for record in seen for text in labels.of(record))
 
@@ -195,4 +195,4 @@ def test_a_sound_header_with_any_size_is_a_fault(tmp_path, name, kind, size):
     header.type, header.size = kind, size
     content = SHARD["a.tar"][:2048] + header.tobuf(tarfile.GNU_FORMAT) + bytes(1024)
     build(tmp_path, {name: gzip.compress(content) if name.endswith("gz") else content})
-    assert glance_at([str(tmp_path / name)]).seen[-1].fault
+    assert preview_shards([str(tmp_path / name)]).seen[-1].fault

@@ -11,12 +11,12 @@ from fuzzing import fuzz
 from test_clouds_files import CLOUDS, MESHES, WITH_NORMALS
 
 from foveal.config import TrainConfig
-from foveal.data.clouds import has_clouds, read_clouds
-from foveal.data.point_survey import survey
-from foveal.data.series import has_series, read_series, series_columns
-from foveal.data.sets.coding import CODINGS
-from foveal.data.sets.splits import Digests
-from foveal.data.texts import has_texts, read_texts
+from foveal.data.layouts.clouds import has_clouds, read_clouds
+from foveal.data.layouts.series import has_series, read_series, series_columns
+from foveal.data.layouts.texts import has_texts, read_texts
+from foveal.data.modalities.items.coding import CODINGS
+from foveal.data.modalities.items.splits import Digests
+from foveal.data.modalities.tables.measurements import survey
 
 TABLE = "x,day,zinc,use,split\n" + "".join(f'{i}.5,2024-01-{10 + i},{i * i},"a, {i % 2}",train\n' for i in range(13))
 EUROPEAN = "# Soil\nx;day;zinc;use\nm;-;ppm;-\n" + "".join(

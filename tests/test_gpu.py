@@ -15,8 +15,8 @@ from tiny_scenes import SMALL
 from tiny_vits import from_transformers
 
 import foveal
+from foveal.engine.loop import Loop
 from foveal.models.pretrained.adapted import METHODS
-from foveal.runs.training.loop import Loop
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

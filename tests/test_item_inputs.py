@@ -9,14 +9,14 @@ from openpyxl import Workbook
 
 from foveal.config import TrainConfig
 from foveal.data import items
-from foveal.data.clouds import has_clouds, load_cloud, read_clouds
-from foveal.data.series import read_series, series_columns
-from foveal.data.sets.splits import Digests, make_splits
-from foveal.data.tables import formats, grid, read_table, workbook
-from foveal.data.tables.grid import Grid
-from foveal.data.text import for_terminal, normalise
-from foveal.data.texts import has_texts, read_texts
+from foveal.data.io.tables import formats, grid, read_table, workbook
+from foveal.data.io.tables.grid import Grid
+from foveal.data.layouts.clouds import has_clouds, load_cloud, read_clouds
+from foveal.data.layouts.series import read_series, series_columns
+from foveal.data.layouts.texts import has_texts, read_texts
+from foveal.data.modalities.items.splits import Digests, make_splits
 from foveal.errors import DatasetError
+from foveal.text import for_terminal, normalise
 
 POINTS = "0.5 1 2\n3 4.5 6\n7 8 9.5\n"
 TS = "@classLabel true a b\n@data\n1,2:a\n3,4:b\n"
@@ -64,7 +64,7 @@ def test_model_folders_among_texts_are_passed_over(tmp_path, write):
 
 
 def test_a_split_of_series_is_found_among_many_files(tmp_path, write, monkeypatch):
-    monkeypatch.setattr("foveal.data.series.layouts._MAX_ENTRIES", 0)
+    monkeypatch.setattr("foveal.data.layouts.series.layouts._MAX_ENTRIES", 0)
     for split in ("TRAIN", "dev", "TEST"):
         write(f"A_{split}.ts", TS)
     assert list(read_series(tmp_path).splits) == ["train", "val", "test"]

@@ -3,12 +3,12 @@ import torch
 from conftest import assert_near, randomised
 
 import foveal
+from foveal.bench.costs import macs_of
 from foveal.errors import ConfigError
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.items.convolutions import MaskedBatchNorm
 from foveal.models.items.grouping import AffineGrouping
 from foveal.models.items.neighbours import farthest, nearest
-from foveal.runs.measuring.costs import macs_of
 from foveal.types import Tokens
 
 SEQUENTIAL = ["bixt", "bixt_causal", "sequential", "transformer", "defocus_mamba", "defocus_vit", "defocus_retnet"]

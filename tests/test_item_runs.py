@@ -12,14 +12,14 @@ from tiny_items import SMALL, write_activity, write_clouds, write_series, write_
 import foveal
 from foveal.cli import main
 from foveal.config import TrainConfig, from_dict
-from foveal.data.clouds import read_clouds
 from foveal.data.items import Item, Items
-from foveal.data.sets.batches import ItemBatches, moved
-from foveal.data.sets.coding import CloudCoding, SeriesCoding, TextCoding
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.sets.splits import Digests, make_splits
+from foveal.data.layouts.clouds import read_clouds
+from foveal.data.modalities.items.batches import ItemBatches, moved
+from foveal.data.modalities.items.coding import CloudCoding, SeriesCoding, TextCoding
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.data.modalities.items.splits import Digests, make_splits
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs.training.loop import Loop
 
 QUICK = {**SMALL, "batch_size": 8, "epochs": 12}
 CASES = {

@@ -11,9 +11,9 @@ from other_models import FILTERS, item
 
 import foveal
 from foveal.config import TrainConfig
-from foveal.data.series import read_series
-from foveal.data.sets.coding import SeriesCoding
-from foveal.data.sets.item_set import ItemSet
+from foveal.data.layouts.series import read_series
+from foveal.data.modalities.items.coding import SeriesCoding
+from foveal.data.modalities.items.item_set import ItemSet
 from foveal.nn import DefocusAttention, DefocusMamba, DefocusRetention, TreeCrossAttention, TreeMemory
 from foveal.nn.positions import phases
 

@@ -9,7 +9,15 @@ import pytest
 from PIL import Image, ImageDraw
 
 from foveal.config import from_dict
-from foveal.data.masks import IGNORED, Legend, encode_mask, load_mask, make_legend, read_masked_images, survey_masks
+from foveal.data.layouts.masks import (
+    IGNORED,
+    Legend,
+    encode_mask,
+    load_mask,
+    make_legend,
+    read_masked_images,
+    survey_masks,
+)
 from foveal.errors import ConfigError, DatasetError
 
 SIZE = 24, 36

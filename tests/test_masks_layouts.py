@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from foveal.data.masks import has_masks, read_masked_images
+from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.errors import DatasetError
 
 
@@ -160,5 +160,5 @@ def test_odd_paths_have_no_masks(tmp_path):
 
 
 def test_reading_masks_needs_no_torch():
-    code = "import sys, foveal.data.masks; sys.exit('torch' in sys.modules)"
+    code = "import sys, foveal.data.layouts.masks; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

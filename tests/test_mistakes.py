@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 import foveal
 from foveal import nn
+from foveal.bench.bench import bench
 from foveal.errors import ConfigError
 from foveal.models import registry
-from foveal.runs.measuring.bench import bench
 from foveal.types import Encoding, Tokens
 
 LAYERS = {

@@ -9,10 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import foveal
+from foveal.bench.costs import count_macs, count_parameters
 from foveal.errors import ConfigError
 from foveal.models import catalogue, registry
 from foveal.ops.bidirectional import chunks, cpu
-from foveal.runs.measuring.costs import count_macs, count_parameters
 from foveal.types import Encoding, Tokens
 
 FAMILIES = ["bixt", "sequential", "perceiver", "transformer"]

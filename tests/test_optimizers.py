@@ -4,8 +4,8 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.config import Optim
-from foveal.runs.training.muon import Muon, orthogonalise
-from foveal.runs.training.optimizers import create_optimizer, learning_rate
+from foveal.engine.muon import Muon, orthogonalise
+from foveal.engine.optimizers import create_optimizer, learning_rate
 
 
 def test_warm_up_then_cosine():

@@ -10,19 +10,19 @@ import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, xml
 from tiny_shards import write_shard
 
-from foveal.data.boxes import coco as coco_boxes
-from foveal.data.boxes import has_boxes, read_boxes, yolo_rows
-from foveal.data.captions.read import has_captions, read_captions
-from foveal.data.files import holds_images, list_folder
-from foveal.data.galleries.folders import list_images
-from foveal.data.galleries.idx import idx_sets, read_idx
-from foveal.data.images.survey import survey
-from foveal.data.labels import rows as list_rows
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.masks import has_masks, read_masked_images
-from foveal.data.masks.class_files import read_class_list
-from foveal.data.shards import archive, is_shards
-from foveal.data.shards.indexes import indexed_count
+from foveal.data.io.files import holds_images, list_folder
+from foveal.data.layouts.boxes import coco as coco_boxes
+from foveal.data.layouts.boxes import has_boxes, read_boxes, yolo_rows
+from foveal.data.layouts.captions.read import has_captions, read_captions
+from foveal.data.layouts.galleries.folders import list_images
+from foveal.data.layouts.galleries.idx import idx_sets, read_idx
+from foveal.data.layouts.labels import rows as list_rows
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.masks import has_masks, read_masked_images
+from foveal.data.layouts.masks.class_files import read_class_list
+from foveal.data.layouts.shards import archive, is_shards
+from foveal.data.layouts.shards.indexes import indexed_count
+from foveal.data.modalities.images.survey import survey
 from foveal.errors import DatasetError
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege, and there are no named pipes")

@@ -8,10 +8,10 @@ from tiny_vits import from_timm, from_transformers
 from torch.testing import assert_close
 
 import foveal
+from foveal.bench.costs import count_parameters
 from foveal.errors import ConfigError
 from foveal.nn.prompt_coding import centroids
 from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
-from foveal.runs.measuring.costs import count_parameters
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 POOLS = ["cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]

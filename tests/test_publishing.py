@@ -18,7 +18,7 @@ from tiny_jobs import JOBS, job
 
 import foveal
 from foveal.errors import ConfigError, ModelError
-from foveal.runs.exporting import export
+from foveal.exporters import export
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))
 EXPORTS = {"model.pt2", "model.pt2.json", "large.pt2", "large.pt2.json"}

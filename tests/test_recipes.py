@@ -15,8 +15,8 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli.arguments import parse
-from foveal.runs.choosing.config_files import RECIPES
-from foveal.runs.choosing.settings import flatten, requested
+from foveal.engine.config_files import RECIPES
+from foveal.engine.settings import flatten, requested
 
 PAGE = (Path(__file__).parents[1] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
 LINES = {

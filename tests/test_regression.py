@@ -11,11 +11,11 @@ from PIL import Image
 
 import foveal
 from foveal.cli import main
-from foveal.data.point_batches import PointBatches
-from foveal.data.point_survey import survey
+from foveal.data.modalities.tables.batches import PointBatches
+from foveal.data.modalities.tables.measurements import survey
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs.storage import files
-from foveal.runs.training.loop import Loop
+from foveal.storage import files
 from foveal.tasks.regress import Estimates, calibration, score
 from foveal.types import Points
 

@@ -3,7 +3,6 @@ import pytest
 from PIL import Image, ImageColor
 from test_report import PETS, Page, noise, report
 
-from foveal.data.text import counted
 from foveal.report.axis import Axis
 from foveal.report.classification import Picture
 from foveal.report.clouds import cloud_attention, cloud_picture
@@ -15,6 +14,7 @@ from foveal.report.segmentation import Triple, segmentation_report
 from foveal.report.series import series_attention, series_picture
 from foveal.report.sheets import HEADER, MARGIN
 from foveal.report.texts import _cells, _most_attended, text_attention
+from foveal.text import counted
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -10,8 +10,8 @@ import pytest
 from conftest import TINY, write_stripes
 
 import foveal
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs.training.loop import Loop
 
 OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3, "quiet": True}
 

@@ -16,12 +16,12 @@ from tiny_vits import from_transformers
 import foveal
 from foveal.cli import main
 from foveal.config import TrainConfig, from_dict
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.masks.batches import MaskBatches, MaskSet
+from foveal.console import Console
+from foveal.data.modalities.images.masks import MaskBatches, MaskSet
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.console import Console
 from foveal.runs.segmenting.data import read_mask_data
-from foveal.runs.training.loop import Loop
 from foveal.tasks import pixels
 from foveal.tasks.segment import Tally, losses
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from foveal.data.series import has_series, read_series, series_columns
+from foveal.data.layouts.series import has_series, read_series, series_columns
 from foveal.errors import ConfigError, DatasetError
 
 NAN = np.nan
@@ -112,7 +112,7 @@ def test_bad_ts_names_the_cause(tmp_path, text, message):
 
 
 def test_size_is_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr("foveal.data.series.values.MAX_VALUES", 9)
+    monkeypatch.setattr("foveal.data.layouts.series.values.MAX_VALUES", 9)
     with pytest.raises(DatasetError, match="limit of 9 values"):
         series(tmp_path / "a.ts", TINY)
 
@@ -223,5 +223,5 @@ def test_missing_path(tmp_path):
 
 def test_torch_is_not_imported():
     subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.series; assert 'torch' not in sys.modules"], check=True
+        [sys.executable, "-c", "import sys, foveal.data.layouts.series; assert 'torch' not in sys.modules"], check=True
     )

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from openpyxl import Workbook
 
-from foveal.data.series import has_series, read_series, series_columns
+from foveal.data.layouts.series import has_series, read_series, series_columns
 from foveal.errors import ConfigError, DatasetError
 
 NAN = np.nan

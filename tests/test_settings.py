@@ -3,8 +3,8 @@ from fuzzing import fuzz
 
 from foveal.cli.arguments import parse
 from foveal.config import TrainConfig, from_dict
+from foveal.engine.settings import requested
 from foveal.errors import ConfigError
-from foveal.runs.choosing.settings import requested
 
 CLEAN = "# A comment, café\nepochs: 3\nlr: 1e-3\noptim:\n  name: adamw\n  accumulate: 2\n"
 

@@ -9,13 +9,14 @@ import pytest
 from conftest import write_stripes
 from tiny_shards import captioned, classed, serving, square, write_shard, write_shards
 
-from foveal.data.shards import archive, glance, is_shards, streams
-from foveal.data.shards.archive import read_shard
-from foveal.data.shards.finding import find_shards, shards_name, split_shards
-from foveal.data.shards.glance import HoldOut, glance_at
-from foveal.data.shards.indexes import indexed_count, read_class_names
-from foveal.data.shards.labels import Labels, Unusable, recognise
-from foveal.data.shards.order import Reader, Windows, pieces
+from foveal.data.layouts.shards import archive, is_shards, streams
+from foveal.data.layouts.shards import preview as glance
+from foveal.data.layouts.shards.archive import read_shard
+from foveal.data.layouts.shards.finding import find_shards, shards_name, split_shards
+from foveal.data.layouts.shards.indexes import indexed_count, read_class_names
+from foveal.data.layouts.shards.labels import Labels, Unusable, recognise
+from foveal.data.layouts.shards.order import Reader, Windows, pieces
+from foveal.data.layouts.shards.preview import HoldOut, preview_shards
 from foveal.errors import DatasetError
 
 
@@ -166,7 +167,7 @@ def test_a_glance_is_bounded_and_estimates_the_rest(tmp_path, monkeypatch, suffi
     for name, value in {"SEEN": 200, "SEEN_SHARDS": 2, "KEPT": 10}.items():
         monkeypatch.setattr(glance, name, value)
     with serving(tmp_path) as server:
-        for found in glance_at(shards), glance_at(find_shards(f"{server.url}/a-{{00..03}}{suffix}")):
+        for found in preview_shards(shards), preview_shards(find_shards(f"{server.url}/a-{{00..03}}{suffix}")):
             assert keys(found.seen) == [*range(100), *range(450, 550)]
             assert sum(bool(x.image.read()) for x in found.seen) == 10
             assert found.estimate == pytest.approx(600, rel=0.15)

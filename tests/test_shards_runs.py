@@ -14,15 +14,15 @@ from tiny_vits import from_transformers
 import foveal
 from foveal.cli import main
 from foveal.config import TrainConfig, from_dict
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import Preprocessing
 from foveal.data.labelled import Sample
-from foveal.data.shards import glance
-from foveal.data.shards.batches import Pairs, Source, StreamedBatches
-from foveal.data.shards.labels import Labels
+from foveal.data.layouts.shards import preview as glance
+from foveal.data.layouts.shards.labels import Labels
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.data.modalities.images.streamed import Pairs, Source, StreamedBatches
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.matcher import Matcher
-from foveal.parallel.rows import Deal
+from foveal.parallel.rows import MicroBatches
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
 from foveal.types import Batch
@@ -146,7 +146,7 @@ def test_processes_and_their_workers_make_their_own_rows_of_different_samples(tm
     config, met = from_dict(TrainConfig, {"batch_size": 8 * repeat, "augment": {"repeat": repeat}}), []
     for rank in range(2):
         batches = StreamedBatches(source, images, config, stride=1, saved={"places": [[[0, 0, []]] * 2] * 2})
-        batches.deal = Deal(rank, 2)
+        batches.micro_batches = MicroBatches(rank, 2)
         for worker in range(2):
             own = pickle.loads(pickle.dumps(batches))
             made = [own[step] for step in range(worker, 6, 2)]

@@ -11,16 +11,16 @@ from PIL import Image
 
 from foveal.config import Augment, TrainConfig
 from foveal.data.batches import SeededBatches, TrainingBatches
-from foveal.data.galleries.canvas import Canvas, PuzzleBatches
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.masks import Legend, Pair
-from foveal.data.masks.batches import MaskBatches, MaskSet
-from foveal.data.shards.batches import Source, StreamedBatches
-from foveal.data.shards.glance import HoldOut
-from foveal.data.shards.labels import Labels
-from foveal.data.shards.order import Reader
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.masks import Legend, Pair
+from foveal.data.layouts.shards.labels import Labels
+from foveal.data.layouts.shards.order import Reader
+from foveal.data.layouts.shards.preview import HoldOut
+from foveal.data.modalities.images.canvas import Canvas, PuzzleBatches
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.masks import MaskBatches, MaskSet
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.data.modalities.images.streamed import Source, StreamedBatches
 
 FRAME = Preprocessing(8, 8, "crop", (0.5,), (0.5,))
 

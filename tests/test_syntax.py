@@ -7,11 +7,11 @@ from fuzzing import fuzz
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.data import text
-from foveal.data.syntax.jsons import parse_json, parse_json_lines
-from foveal.data.syntax.rows import cut, cut_as_written, first_rows
-from foveal.data.syntax.yamls import read_yaml, read_yaml_nodes
-from foveal.data.text import read_lines, read_text
+from foveal.data.io import text
+from foveal.data.io.syntax.jsons import parse_json, parse_json_lines
+from foveal.data.io.syntax.rows import cut, cut_as_written, first_rows
+from foveal.data.io.syntax.yamls import read_yaml, read_yaml_nodes
+from foveal.data.io.text import read_lines, read_text
 from foveal.errors import DatasetError
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from foveal.data.tables import grid, read_table, workbook
+from foveal.data.io.tables import grid, read_table, workbook
 from foveal.errors import DatasetError
 
 WANTED = ["site", "day", "x", "zinc"]
@@ -398,5 +398,5 @@ def test_a_bad_table_in_memory(source, cause):
 
 
 def test_importing_the_reader_loads_nothing_heavy():
-    code = "import sys, foveal.data.tables; assert not {'torch', 'pandas', 'openpyxl'} & set(sys.modules)"
+    code = "import sys, foveal.data.io.tables; assert not {'torch', 'pandas', 'openpyxl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

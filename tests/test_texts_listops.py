@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from scipy.stats import chisquare, ks_2samp
 
-from foveal.data.texts import write_listops
+from foveal.data.layouts.texts import write_listops
 from foveal.errors import ConfigError, DatasetError
 
 RULES = {"[MIN": min, "[MAX": max, "[MED": lambda xs: int(statistics.median(xs)), "[SM": lambda xs: sum(xs) % 10}
@@ -100,7 +100,7 @@ def test_a_split_depends_on_the_seed_alone(tmp_path):
 
 
 def test_files_are_replaced_only_on_request_and_only_when_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("foveal.data.texts.listops._PATIENCE", 10)
+    monkeypatch.setattr("foveal.data.layouts.texts.listops._PATIENCE", 10)
     before = rows(write_listops(tmp_path, train=2, val=1, test=1))
     with pytest.raises(ConfigError, match="--overwrite"):
         write_listops(tmp_path, train=2)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from openpyxl import Workbook
 
-from foveal.data.texts import decoded, has_texts, lra, read_texts, text_items, write_listops
+from foveal.data.layouts.texts import decoded, has_texts, lra, read_texts, text_items, write_listops
 from foveal.errors import ConfigError, DatasetError
 
 AWKWARD = ['She said "no", twice;\tthen\n\nleft', "NA", "null", "# A heading", "42", '"Quoted"', "Café\u2028crème"]
@@ -232,5 +232,5 @@ def test_texts_in_memory():
 
 def test_torch_is_not_imported():
     subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.texts; assert 'torch' not in sys.modules"], check=True
+        [sys.executable, "-c", "import sys, foveal.data.layouts.texts; assert 'torch' not in sys.modules"], check=True
     )

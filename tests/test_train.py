@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import foveal
+from foveal.engine import job, loop
+from foveal.engine import train as train_module
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.runs import train as train_module
-from foveal.runs.training import job, loop
 from foveal.tasks.classify import Classification
 
 

@@ -11,11 +11,11 @@ from conftest import fake_gpu
 from torch._subclasses import FakeTensorMode
 
 import foveal
+from foveal.bench.bench import bench
 from foveal.errors import BackendError, ConfigError
 from foveal.ops import bidirectional_attention, gpu, gpu_choice, trial
 from foveal.ops.bidirectional import attention, reference, two_attentions
 from foveal.ops.decayed import without_decay
-from foveal.runs.measuring.bench import bench
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 CPU, OPS = torch.device("cpu"), ["scan", "bidirectional", "decayed"]

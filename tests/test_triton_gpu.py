@@ -8,10 +8,10 @@ import triton_cases as cases
 from torch import bfloat16, float16, float32
 
 import foveal
+from foveal.bench.bench import bench
 from foveal.ops import bidirectional_attention, gpu_choice, trial
 from foveal.ops.backend import checkpoint
 from foveal.ops.bidirectional import triton as exchange
-from foveal.runs.measuring.bench import bench
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

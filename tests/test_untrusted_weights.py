@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.errors import ModelError
-from foveal.models.finder.backbones import open_eye
+from foveal.models.finder.backbones import open_detector_backbone
 from foveal.models.pretrained.text import TextEncoder
 
 KEYWORDS = {"num_heads": 2, "stride": 4}
@@ -118,7 +118,9 @@ def test_a_checkpoint_with_a_strange_tensor(change, message, golden, tmp_path):
         foveal.import_checkpoint(tmp_path / "a.pth", "bixt", **KEYWORDS)
 
 
-@pytest.mark.parametrize(("folder", "read"), [("vit", foveal.add_prompts), ("timm_vit", open_eye), ("bert", open_text)])
+@pytest.mark.parametrize(
+    ("folder", "read"), [("vit", foveal.add_prompts), ("timm_vit", open_detector_backbone), ("bert", open_text)]
+)
 def test_a_folder_whose_files_are_none(folder, read, canary, request):
     folder = request.getfixturevalue(folder)
     weights = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
@@ -169,7 +171,7 @@ def test_a_timm_folder_cannot_name_other_weights(timm_vit, canary):
 def test_a_timm_model_of_feature_maps_keeps_its_weights_and_no_copy(tmp_path):
     net, images = timm.create_model("test_resnet").eval(), torch.randn(1, 3, 32, 32)
     timm.models._hub.save_for_hf(net, tmp_path, safe_serialization=True)
-    eye = open_eye(tmp_path)
+    eye = open_detector_backbone(tmp_path)
     assert_close(eye.cells(images).permute(0, 3, 1, 2), net.forward_features(images))
     assert "state_dict" not in eye.net.pretrained_cfg
 

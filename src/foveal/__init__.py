@@ -7,18 +7,18 @@ from foveal.errors import FovealError
 
 if TYPE_CHECKING:
     from foveal import nn, ops
+    from foveal.bench.compare import compare
+    from foveal.bench.info import info
+    from foveal.engine.loading import load
+    from foveal.engine.saving import save
+    from foveal.engine.train import train
+    from foveal.exporters.export import export
     from foveal.models.checkpoints import import_checkpoint
     from foveal.models.defocus.dense import dense_backbone
     from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
-    from foveal.runs.exporting.export import export
     from foveal.runs.finding.find import Example, find
-    from foveal.runs.info import info
-    from foveal.runs.loading import load
-    from foveal.runs.measuring.compare import compare
-    from foveal.runs.saving import save
-    from foveal.runs.train import train
 
 __all__ = [
     "Example",
@@ -44,18 +44,18 @@ __all__ = [
 _HOMES = {
     "Example": "runs.finding.find",
     "add_prompts": "models.pretrained.adapted",
-    "compare": "runs.measuring.compare",
+    "compare": "bench.compare",
     "create_model": "models.registry",
     "dense_backbone": "models.defocus.dense",
-    "export": "runs.exporting.export",
+    "export": "exporters.export",
     "find": "runs.finding.find",
     "import_checkpoint": "models.checkpoints",
-    "info": "runs.info",
+    "info": "bench.info",
     "list_models": "models.registry",
-    "load": "runs.loading",
+    "load": "engine.loading",
     "register_trunk": "models.registry",
-    "save": "runs.saving",
-    "train": "runs.train",
+    "save": "engine.saving",
+    "train": "engine.train",
     "use_backend": "ops.backend",
 }
 

@@ -44,7 +44,7 @@ def _run(words: Sequence[str], *, ours: bool) -> None:
 
     from foveal.cli.commands import RUN
     from foveal.cli.heap import keep_heap
-    from foveal.runs import memory
+    from foveal.engine import memory
 
     if ours:
         keep_heap()

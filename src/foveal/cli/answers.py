@@ -27,7 +27,7 @@ def of(predictor: Any, inputs: Sequence[str], **options: Any) -> Answers:
 def _labels(
     predictor: Any, inputs: Sequence[str], top_k: int = 1, skip_unreadable: bool = False, text: Sequence[str] = ()
 ) -> Answers:
-    from foveal.runs.console import Console
+    from foveal.console import Console
 
     if not reads_items(predictor):
         return _ranked(predictor._predictions(inputs, top_k, skip_unreadable, Console()))
@@ -44,8 +44,8 @@ def _matches(
     texts: str | None = None,
     query: Sequence[str] = (),
 ) -> Answers:
-    from foveal.data.captions.read import has_captions, read_captions, read_texts
-    from foveal.runs.console import Console
+    from foveal.console import Console
+    from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
 
     if query and (text or texts):
         raise ConfigError("--query ranks the images, and --text or --texts ranks texts. Give one or the other.")
@@ -73,7 +73,7 @@ def _ranked(results: Iterable[Result]) -> Answers:
 
 def _series(predictor: Any, inputs: Sequence[str]) -> Answers:
     """With a label for each time point."""
-    from foveal.runs.console import Console
+    from foveal.console import Console
 
     def plain(result: Result) -> Result:
         times = result["times"].tolist() if "times" in result else range(len(result["mask"]))

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from foveal.cli import values
 from foveal.cli.flags import build
 from foveal.config import unknown_name
-from foveal.data.text import some
 from foveal.errors import ConfigError
+from foveal.text import format_names
 
 _FLAG = re.compile(r"(--?|[–—])([A-Za-z][\w.-]*)(=.*)?", re.DOTALL)
 _OTHER_WORDS = {"test": "eval", "score": "eval", "validate": "eval", "fit": "train", "infer": "predict"}
@@ -83,7 +83,7 @@ def _no_flag(flag: str, name: str, commands: Mapping[str, argparse.ArgumentParse
     owners = [other for other, command in commands.items() if flag in command._option_string_actions]
     hint = " The model's own options start with --arch." * (name == "train")
     if owners and not any(other.endswith(f".{bare}") for other in own):
-        return f"{flag} does not apply to {name}. It is a flag of {some(owners)}.{hint}"
+        return f"{flag} does not apply to {name}. It is a flag of {format_names(owners)}.{hint}"
     problem = unknown_name("flag", flag, own, listed=False)
     return problem if problem.endswith("?") else problem + hint
 
@@ -100,4 +100,4 @@ def _refuse_extra(extra: Sequence[str], command: argparse.ArgumentParser) -> NoR
     else:
         cure = "Put quotes around a path that has spaces, and commas without spaces in a list"
         cure += ". The place for the results goes after --out" * ("--out" in flags)
-    command.error(f"Too many arguments: {some(extra, 3)}. {cure}")
+    command.error(f"Too many arguments: {format_names(extra, 3)}. {cure}")

@@ -17,16 +17,16 @@ from foveal.cli.finding import find
 from foveal.cli.opening import check_model, open_model, reading
 from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
 from foveal.cli.predicting import predict
-from foveal.data.text import figure
 from foveal.errors import ConfigError
+from foveal.text import figure
 
 if TYPE_CHECKING:
-    from foveal.runs.run import Run
+    from foveal.engine.run import Run
 
 
 def train(**arguments: Any) -> None:
-    from foveal.runs.choosing.config_files import NOT_SETTINGS
-    from foveal.runs.choosing.settings import requested
+    from foveal.engine.config_files import NOT_SETTINGS
+    from foveal.engine.settings import requested
 
     # A wrong setting need not wait for torch to load.
     requested(None, {key: value for key, value in arguments.items() if key not in NOT_SETTINGS})
@@ -36,13 +36,13 @@ def train(**arguments: Any) -> None:
 
 
 def demo(**arguments: Any) -> None:
-    from foveal.runs.demo import demo
+    from foveal.engine.demo import demo
 
     _print_run(demo(**arguments))
 
 
 def _print_run(run: Run) -> None:
-    from foveal.runs.run import headline_split
+    from foveal.engine.run import headline_split
 
     split = headline_split(run.scores)
     if run.caution:
@@ -71,7 +71,7 @@ def evaluate(model: str, data: str, as_json: bool = False, **options: Any) -> No
 def import_checkpoint(checkpoint: str, name: str, **arguments: Any) -> None:
     if os.path.isfile(name) and not os.path.exists(checkpoint):
         raise ConfigError(f"The file comes first: foveal import {name} {checkpoint} ...")
-    from foveal.runs.importing import import_as_folder
+    from foveal.engine.importing import import_as_folder
 
     to_stdout(f"Model: {import_as_folder(checkpoint, name, **arguments)}")
 
@@ -82,7 +82,7 @@ def export(model: str, device: str = "cpu", **arguments: Any) -> None:
     check_model(model)
     if "out" in arguments:
         check_folder(Path(arguments["out"]).parent)
-    from foveal.runs.exporting.export import RowsError
+    from foveal.exporters.export import RowsError
 
     as_folder = arguments.get("format") == "folder"
     if not as_folder:
@@ -103,7 +103,7 @@ def export(model: str, device: str = "cpu", **arguments: Any) -> None:
 
 
 def listops(out: str, **arguments: Any) -> None:
-    from foveal.data.texts import write_listops
+    from foveal.data.layouts.texts import write_listops
 
     paths = [Path(out, f"basic_{split}.tsv") for split in ("train", "val", "test")]  # The published files' names too.
     for path in paths:
@@ -116,8 +116,8 @@ def listops(out: str, **arguments: Any) -> None:
 
 
 def models(as_json: bool = False) -> None:
+    from foveal.bench.costs import describe_models
     from foveal.runs.choosing.recipes import purpose
-    from foveal.runs.measuring.costs import describe_models
 
     rows = [row | {"for": purpose(row["name"])} for row in describe_models()]
     if as_json:
@@ -142,7 +142,7 @@ def info(as_json: bool = False) -> None:
 
 
 def bench(as_json: bool = False, **arguments: Any) -> None:
-    from foveal.runs.measuring.bench import bench
+    from foveal.bench.bench import bench
 
     rows = bench(**arguments)
     if as_json:

@@ -8,7 +8,7 @@ from typing import Any
 
 import foveal
 from foveal.cli.output import one_line, percent, print_json, print_table, to_stderr, to_stdout
-from foveal.data.text import figure, some
+from foveal.text import figure, format_names
 
 _SCORES = {
     "miou": "mIoU",
@@ -33,7 +33,8 @@ def compare(runs: list[str], as_json: bool = False) -> None:
         to_stderr("Note: These runs were made on different data, so their scores may not be comparable.")
     if beaten := [run for row in found for run, saved in zip(row["runs"], row["baseline_saved"], strict=True) if saved]:
         to_stderr(
-            f"Note: These runs saved their baseline, and have its scores: {some(beaten)}. To compare methods, train "
+            f"Note: These runs saved their baseline, and have its scores: {format_names(beaten)}. To compare "
+            "methods, train "
             "with --adapt.fallback false."
         )
     if as_json:

@@ -10,7 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from foveal.errors import ConfigError
-from foveal.runs.storage import provenance
+from foveal.storage import provenance
 
 LISTINGS = ".csv", ".jsonl", ".json"
 _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
@@ -19,7 +19,7 @@ _LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending 
 
 
 def _write(path: Path, content: bytes) -> None:
-    from foveal.runs.storage.files import write_bytes  # It loads torch.
+    from foveal.storage.files import write_bytes  # It loads torch.
 
     write_bytes(path, content)
 
@@ -168,7 +168,7 @@ class Mirror:
 
     def _foreign(self, folder: Path, mirrored: Iterable[Path]) -> Iterator[Path]:
         """In this folder, and in those below it that results can go to."""
-        from foveal.data.files import is_hidden, is_image_name
+        from foveal.data.io.files import is_hidden, is_image_name
 
         for path in sorted(folder.glob("*")):
             if is_hidden(path.name):

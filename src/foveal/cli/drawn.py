@@ -6,7 +6,7 @@ from typing import Any
 from foveal.cli.answers import Answers, Result
 from foveal.cli.destinations import Mirror, write_with_preview
 from foveal.cli.output import csv_file, picture_file, tabbed
-from foveal.data.text import counted
+from foveal.text import counted
 
 _PANEL = 256  # The longer side of each part of a completion's overview.
 
@@ -14,7 +14,7 @@ _PANEL = 256  # The longer side of each part of a completion's overview.
 def of(
     predictor: Any, inputs: Sequence[str], names: Mirror, skip_unreadable: bool = False, share: float | None = None
 ) -> Answers:
-    from foveal.runs.console import Console
+    from foveal.console import Console
 
     if predictor.task == "complete":
         results = _completed(predictor._predictions(inputs, share, skip_unreadable, Console()), names)
@@ -42,7 +42,7 @@ def _masks(predictor: Any, predictions: Iterator[tuple[Any, Result]], names: Mir
 def _clouds(predictor: Any, predictions: Iterator[tuple[Any, Result]], names: Mirror) -> Iterator[Result]:
     import numpy as np
 
-    from foveal.data.clouds import write_labelled_ply
+    from foveal.data.layouts.clouds import write_labelled_ply
     from foveal.report.clouds import cloud_picture
     from foveal.report.colours import as_rgb, distinct_colours
     from foveal.report.masks import with_legend

@@ -11,7 +11,7 @@ from foveal.cli.destinations import check_folder, is_among, stem_of, write_pictu
 from foveal.cli.opening import item_sources, open_model, reading, reads_items, table_queries
 from foveal.cli.output import one_line, picture_file, to_stderr, to_stdout
 from foveal.errors import ConfigError
-from foveal.runs.storage import provenance
+from foveal.storage import provenance
 
 Drawn = tuple[str, dict[str, Any]]  # The start of the files' names, and a picture for each ending.
 

@@ -23,9 +23,9 @@ from foveal.cli.destinations import (
 )
 from foveal.cli.opening import is_model
 from foveal.cli.output import csv_file, json_file, json_line, one_line, picture_file, print_json, to_stderr, to_stdout
-from foveal.data.text import counted, printable
 from foveal.errors import ConfigError
-from foveal.runs.storage import provenance
+from foveal.storage import provenance
+from foveal.text import counted, printable
 
 if TYPE_CHECKING:
     from foveal.runs.finding.find import Example, Found

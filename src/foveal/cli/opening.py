@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import foveal
-from foveal.data.text import some
 from foveal.errors import ConfigError, DatasetError
+from foveal.text import format_names
 
 _LOADING = "device", "backbone", "image_size", "text_encoder"
 _COLUMNS = {"series": ("target", "series_id", "series_time", "day_first"), "text": ("target", "text_columns")}
@@ -84,7 +84,7 @@ def check_model(model: str, others: Sequence[str] = ()) -> None:
     if os.path.isfile(path) and is_model(path.parent):
         raise ConfigError(f"{model} is one file of a model. Give its folder, {path.parent}.")
     if os.path.isdir(path) and (inside := sorted(filter(is_model, path.iterdir()))):
-        raise ConfigError(f"{model} is a folder of models. Give one of them: {some(inside)}.")
+        raise ConfigError(f"{model} is a folder of models. Give one of them: {format_names(inside)}.")
     if not os.path.exists(path) and os.path.isdir(path.parent):
         from foveal.runs.choosing.contents import likely_path
 

@@ -14,8 +14,8 @@ from typing import Any
 from rich.cells import cell_len
 
 from foveal.cli.process import abandon
-from foveal.data.text import for_terminal
 from foveal.errors import FovealError
+from foveal.text import for_terminal
 
 
 def write_stdout(text: str) -> None:

@@ -10,9 +10,9 @@ from foveal.cli import answers, drawn
 from foveal.cli.destinations import LISTINGS, Mirror, check_file, require_new, write_listing
 from foveal.cli.opening import open_model, reading, reads_items
 from foveal.cli.output import json_file, json_line, to_stderr, write_stdout
-from foveal.data.text import counted
 from foveal.errors import ConfigError
-from foveal.runs.storage.provenance import mark_of
+from foveal.storage.provenance import mark_of
+from foveal.text import counted
 
 _MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".npy", ".txt", ".tsv", ".xlsx"
 _FOLDERS = {"segment": "masks", "complete": "completed"}
@@ -51,7 +51,7 @@ def predict(
 
 
 def _truth_of(predictor: Any) -> Callable[[Path], bool]:
-    from foveal.runs.evaluation import read_record
+    from foveal.engine.evaluation import read_record
 
     @cache
     def marks() -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from foveal.cli.output import percent, print_table, to_stdout
-from foveal.data.text import counted, figure
+from foveal.text import counted, figure
 
 Scores = Mapping[str, Any]
 

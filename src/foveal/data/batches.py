@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from foveal.config import Augment
-from foveal.data.images.augment import augment, mix, resized_crops, windows
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import Preprocessing
+from foveal.data.modalities.images.augment import augment, mix, resized_crops, windows
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import DatasetError
-from foveal.parallel.rows import Deal, Hand, holding
+from foveal.parallel.rows import MicroBatches, RankRows, holding
 from foveal.types import Batch
 
 
@@ -31,17 +31,17 @@ def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, i
     return (height, width) if share < 1 and (height, width) != sides else None
 
 
-class DealtBatches:
+class RankBatches:
     """Batches of `batch_size` rows, of which this process makes only those that are dealt to it.
 
     Of any other batches each process makes the whole, and the loop takes its rows.
     """
 
     batch_size: int
-    deal = Deal()
+    micro_batches = MicroBatches()
 
     def holding(self, rows: Tensor) -> AbstractContextManager:
-        return holding(Hand(rows, self.batch_size) if self.deal.size > 1 else None)
+        return holding(RankRows(rows, self.batch_size) if self.micro_batches.size > 1 else None)
 
 
 class SeededBatches(Dataset[Any]):
@@ -101,7 +101,7 @@ class ShuffledBatches(SeededBatches):
         return random.permutation(np.concatenate(drawn))[:length]
 
 
-class TrainingBatches(ShuffledBatches, DealtBatches):
+class TrainingBatches(ShuffledBatches, RankBatches):
     def __init__(
         self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
     ) -> None:
@@ -126,7 +126,7 @@ class TrainingBatches(ShuffledBatches, DealtBatches):
         return augment((windows(pixels, self.window) if self.window else pixels).float(), self.settings)
 
     def make(self, step: int) -> Batch:
-        own = rows = self.deal.rows(self.batch_size)
+        own = rows = self.micro_batches.rows(self.batch_size)
         if self.settings.mixup or self.settings.cutmix:  # They need the row before each.
             rows = torch.cat([own, (own - 1) % self.batch_size]).unique()
         indices = self.indices(step)[rows]

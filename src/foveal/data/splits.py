@@ -9,12 +9,12 @@ from itertools import combinations
 from typing import Any, TypeVar
 
 from foveal.config import TrainConfig
-from foveal.data.images.duplicates import Copies, find_copies
-from foveal.data.images.survey import Survey
 from foveal.data.items import Items
 from foveal.data.labelled import LabelledImages, Sample, in_split_order
-from foveal.data.text import counted, printable, some
+from foveal.data.modalities.images.duplicates import Copies, find_copies
+from foveal.data.modalities.images.survey import Survey
 from foveal.errors import ConfigError, DatasetError
+from foveal.text import counted, format_names, printable
 
 Split = TypeVar("Split", LabelledImages, Items)
 
@@ -31,7 +31,7 @@ def make_splits(found: Survey, *, val_fraction: float = 0.1, seed: int = 0) -> L
     copies = find_copies(found.facts[sample.path] for sample in splits["train"])
     groups = _groups(found, copies, splits["train"])
     if mixed := [group for group in groups.values() if len({sample.label for sample in group}) > 1]:
-        example = some(f"{path} ({label})" for label, path in {s.label: s.path for s in mixed[0]}.items())
+        example = format_names(f"{path} ({label})" for label, path in {s.label: s.path for s in mixed[0]}.items())
         count = counted(len(mixed), "training image")
         notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if not splits.get("val"):
@@ -86,7 +86,8 @@ def check_splittable(data: LabelledImages, val_fraction: float) -> None:
 def _check_trainable(data: LabelledImages) -> None:
     if len(labels := _labels(data.splits["train"])) < 2:
         raise DatasetError(
-            f"{printable(data.source)} has only one class to train on ({some(labels)}), and a classifier needs two. "
+            f"{printable(data.source)} has only one class to train on ({format_names(labels)}), and a "
+            "classifier needs two. "
             "Give the folder that holds one folder per class."
         )
 
@@ -140,7 +141,7 @@ def _notes_on_holding_out(splits: dict[str, list[Sample]], pictures: int, lookal
             "that split. If they show the same objects, give a val split of your own."
         )
     if kept := sorted(_labels(splits["train"]).keys() - _labels(splits["val"]).keys()):
-        notes.append(f"Too few distinct images to hold one out, so trained on but not validated: {some(kept)}.")
+        notes.append(f"Too few distinct images to hold one out, so trained on but not validated: {format_names(kept)}.")
     return notes
 
 
@@ -151,9 +152,11 @@ def notes_on_labels(classes: list[str]) -> list[str]:
         spellings[re.sub(r"[\s_-]+", " ", label).strip().casefold()].append(label)
     notes = []
     if alike := [" / ".join(group) for group in spellings.values() if len(group) > 1]:
-        notes.append(f"These count as different classes; if they are one, spell them alike: {some(alike)}.")
+        notes.append(f"These count as different classes; if they are one, spell them alike: {format_names(alike)}.")
     if missing := [label for label in classes if label.casefold() in _MISSING_LABELS]:
-        notes.append(f"These count as classes; if they mean that there is no label, remove them: {some(missing)}.")
+        notes.append(
+            f"These count as classes; if they mean that there is no label, remove them: {format_names(missing)}."
+        )
     return notes
 
 
@@ -163,12 +166,12 @@ def _notes_on_classes(data: LabelledImages) -> list[str]:
     for split, samples in data.splits.items():
         present = _labels(samples)
         if missing := sorted(trained - present.keys()):
-            notes.append(f"The {split} split has no images of: {some(missing)}.")
+            notes.append(f"The {split} split has no images of: {format_names(missing)}.")
         if unknown := sorted(present.keys() - trained):
             count = counted(sum(present[label] for label in unknown), "image")
             notes.append(
                 f"The {split} split has {count} of classes with no training images, which will count as mistakes: "
-                f"{some(unknown)}."
+                f"{format_names(unknown)}."
             )
     return notes
 

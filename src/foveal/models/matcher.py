@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.classifier import Classifier
-from foveal.models.towered import Towered
+from foveal.models.towered import BackboneModel
 from foveal.nn.options import checks_options
 
 
@@ -25,7 +25,7 @@ class Projections(nn.Module):
         self.register_buffer("text_mean", torch.zeros(text_width))  # What all the training captions have in common.
 
 
-class Matcher(Towered):
+class Matcher(BackboneModel):
     """`tower` is any image model, which loses its head."""
 
     @checks_options

@@ -14,12 +14,12 @@ from foveal.models.image_tokens import check_images, padded, rounded_up
 from foveal.models.options import checked_classes, share_out, takes
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT
 from foveal.models.registry import build, create_model, find_model
-from foveal.models.towered import Towered
+from foveal.models.towered import BackboneModel
 from foveal.models.trunks import TRUNKS
 from foveal.nn.decoders import LinearDecoder, PyramidDecoder
 
 
-class Segmenter(Towered):
+class Segmenter(BackboneModel):
     """Made by `foveal.create_model` with the task segment.
 
     Args:

@@ -8,7 +8,7 @@ from foveal.models.base import Model
 from foveal.models.classifier import Classifier
 
 
-class Towered(Model):
+class BackboneModel(Model):
     """A subclass adds `head`."""
 
     head: Any

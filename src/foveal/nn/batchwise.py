@@ -45,9 +45,9 @@ def normalised(norm: Any, x: Tensor, real: Tensor | None = None) -> Tensor:
 
 class BatchNorm1d(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:
-        return normalised(self, x) if self.training and rows.is_dealt() else super().forward(x)
+        return normalised(self, x) if self.training and rows.is_split() else super().forward(x)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
-        return normalised(self, x) if self.training and rows.is_dealt() else super().forward(x)
+        return normalised(self, x) if self.training and rows.is_split() else super().forward(x)

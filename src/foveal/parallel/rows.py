@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Hand(NamedTuple):
+class RankRows(NamedTuple):
     """The rows that this process holds, of `total`. One that was dealt none goes through the motions on a copy."""
 
     rows: range | Tensor
@@ -27,25 +27,27 @@ class Hand(NamedTuple):
         return 0 if self.idle else len(self.rows)
 
 
-class Deal(NamedTuple):
+class MicroBatches(NamedTuple):
     """A batch is cut into `parts`, which pass through the model one at a time, and each part among `size` processes."""
 
     rank: int = 0
     size: int = 1
     parts: int = 1
 
-    def hands(self, total: int) -> list[Hand]:
+    def split(self, total: int) -> list[RankRows]:
         """For each part. The rows count from the start of that part."""
         hands = []
         for length in _lengths(total, min(total, self.parts)):
             counts = _lengths(length, self.size)
             start, count = sum(counts[: self.rank]), counts[self.rank]
-            hands.append(Hand(range(start, start + count), length) if count else Hand(range(1), length, idle=True))
+            hands.append(
+                RankRows(range(start, start + count), length) if count else RankRows(range(1), length, idle=True)
+            )
         return hands
 
     def rows(self, total: int) -> Tensor:
         """Those of all its hands, counted from the start of the batch."""
-        hands = self.hands(total)
+        hands = self.split(total)
         starts = accumulate((hand.total for hand in hands), initial=0)
         return torch.tensor([start + row for start, hand in zip(starts, hands, strict=False) for row in hand.rows])
 
@@ -55,11 +57,11 @@ def _lengths(total: int, count: int) -> list[int]:
 
 
 # Not local to a thread, since on a GPU another thread recomputes layers in the backward pass.
-_hand: Hand | None = None
+_hand: RankRows | None = None
 
 
 @contextmanager
-def holding(hand: Hand | None) -> Iterator[None]:
+def holding(hand: RankRows | None) -> Iterator[None]:
     global _hand
     previous, _hand = _hand, hand
     try:
@@ -68,7 +70,7 @@ def holding(hand: Hand | None) -> Iterator[None]:
         _hand = previous
 
 
-def is_dealt() -> bool:
+def is_split() -> bool:
     return _hand is not None
 
 

@@ -23,53 +23,53 @@ class World:
     group: Any = None  # Of gloo, so that nothing here waits for a GPU.
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def part(self, count: int) -> slice:
         """This process's share of `count` things. The shares are in order, hold each thing once, and may be empty."""
         return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
-    def summed(self, x: Tensor) -> Tensor:
+    def all_sum(self, x: Tensor) -> Tensor:
         return self._reduced(x, "SUM")
 
-    def greatest(self, x: Tensor) -> Tensor:
+    def all_max(self, x: Tensor) -> Tensor:
         return self._reduced(x, "MAX")
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+    def all_cat(self, parts: Sequence[Tensor]) -> Tensor:
         """Every process's parts, one after another along the first axis."""
         if self.size == 1:
             return torch.cat(list(parts))
         own = safetensors.torch.save({"x": torch.cat(list(parts)).cpu()} if parts else {})
         return torch.cat([x for data in self._exchanged(own) for x in safetensors.torch.load(data).values()])
 
-    def everyones(self, data: Any) -> list[Any]:
+    def all_gather(self, data: Any) -> list[Any]:
         """Each process's JSON data."""
         return [data] if self.size == 1 else [json.loads(x) for x in self._exchanged(json.dumps(data).encode())]
 
-    def leaders(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def broadcast(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The leader's tensors. The others' are ignored."""
         if self.size == 1:
             return dict(tensors)
-        own = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items() if self.leads}
+        own = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items() if self.is_main}
         data = _as_tensor(safetensors.torch.save(own))
-        length = int(self.greatest(torch.tensor(len(data))))
-        data = data if self.leads else torch.empty(length, dtype=torch.uint8)
+        length = int(self.all_max(torch.tensor(len(data))))
+        data = data if self.is_main else torch.empty(length, dtype=torch.uint8)
         dist.broadcast(data, 0, self.group)
         return safetensors.torch.load(data.numpy().tobytes())
 
-    def led(self, work: Callable[[], Any]) -> Any:
+    def on_main_process(self, work: Callable[[], Any]) -> Any:
         """The leader does this alone while the others wait. All get its result, which is JSON data, or its error."""
         if self.size == 1:
             return work()
         try:
             with working_in(ALONE):
-                result = work() if self.leads else None
+                result = work() if self.is_main else None
         except errors.FovealError as error:
             kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-            self.everyones({"error": kind, "message": str(error)})
+            self.all_gather({"error": kind, "message": str(error)})
             raise
-        said = self.everyones({"result": result})[0]
+        said = self.all_gather({"result": result})[0]
         if "error" in said:
             raise getattr(errors, said["error"], errors.FovealError)(said["message"])
         return said["result"]
@@ -80,7 +80,7 @@ class World:
         return x
 
     def _exchanged(self, data: bytes) -> list[bytes]:
-        lengths = self.summed(len(data) * (torch.arange(self.size) == self.rank)).tolist()
+        lengths = self.all_sum(len(data) * (torch.arange(self.size) == self.rank)).tolist()
         found = [torch.empty(max(lengths), dtype=torch.uint8) for _ in lengths]
         dist.all_gather(found, _as_tensor(data.ljust(max(lengths))), self.group)
         return [x[:length].numpy().tobytes() for x, length in zip(found, lengths, strict=True)]

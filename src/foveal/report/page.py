@@ -7,9 +7,9 @@ from typing import Any, NotRequired, TypedDict
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from foveal.data.text import counted, figure, for_terminal
 from foveal.report.curves import LEARNING_RATE, History, Panel, draw_curves
 from foveal.report.images import embed, thumbnail
+from foveal.text import counted, figure, for_terminal
 
 MOST_CLASSES = 1000  # In a table or a key, so that a page's size is bounded.
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from foveal.data.text import counted, figure
 from foveal.report.axis import Axis
 from foveal.report.colours import BLUE, INK, MUTED, RULE, WASH, check_labels, label_colours
 from foveal.report.heat import LEFT, STRIP, first_in_columns, gains, heat_strip, legend
 from foveal.report.lettering import font, length, shortened, write
 from foveal.report.sheets import WIDTH, stacked
+from foveal.text import counted, figure
 
 THUMBNAIL = 320, 200
 THUMBNAIL_LANES, SHEET_LANES = 6, 12

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from foveal.engine.predictor import Predictor
 from foveal.errors import ModelError
 from foveal.models.retreever import create_query_model
-from foveal.runs.predictor import Predictor
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 
 class BareModel(Predictor):

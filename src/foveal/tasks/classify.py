@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.config import Optim
-from foveal.data.images.image_set import ImageSet
+from foveal.data.modalities.images.image_set import ImageSet
 from foveal.models.defocus.classifier import loss_terms
 from foveal.parallel import world
 from foveal.types import Batch, ClassificationScores, ClassScore
@@ -84,7 +84,7 @@ def judge(model: nn.Module, inputs: Iterable[Tensor], targets: Tensor) -> Outcom
 
 def joined(parts: Sequence[Outcome]) -> Outcome:
     """Those of every process."""
-    return Outcome(*(world.current().joined([part[i] for part in parts]) for i in range(len(Outcome._fields))))
+    return Outcome(*(world.current().all_cat([part[i] for part in parts]) for i in range(len(Outcome._fields))))
 
 
 def outcome_of(logs: Tensor, targets: Tensor) -> Outcome:

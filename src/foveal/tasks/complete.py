@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
 from foveal.config import Policy
-from foveal.data.galleries.canvas import Canvas, Puzzle
+from foveal.data.modalities.images.canvas import Canvas, Puzzle
 from foveal.parallel import world
 from foveal.tasks.regress import Z90
 from foveal.tasks.retrieval import retrieval_losses
@@ -83,7 +83,7 @@ def score(
         sums += len(errors) * torch.stack([term.double().mean() for term in terms])
         advance()
     likelihood, squared, covered, baseline = (
-        world.current().summed(sums) / (len(images) * len(numbers) // len(parts))
+        world.current().all_sum(sums) / (len(images) * len(numbers) // len(parts))
     ).tolist()
     return {
         "count": len(images),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config import Optim, TrainConfig
-from foveal.data.sets.item_set import ItemSet, Padded, View
+from foveal.data.modalities.items.item_set import ItemSet, Padded, View
 from foveal.parallel import world
 from foveal.tasks import classify, segment
 from foveal.tasks.retrieval import retrieval_losses
@@ -47,7 +47,7 @@ def judge(model: nn.Module, items: ItemSet, advance: Callable[[], None] = lambda
     for index, row in log_probabilities(model, items, world.current().part(len(items))):
         logs[index] = row
         advance()
-    whole = world.current().joined([logs[index][None] for index in sorted(logs)])
+    whole = world.current().all_cat([logs[index][None] for index in sorted(logs)])
     return classify.outcome_of(whole, torch.tensor(items.targets))
 
 

@@ -67,10 +67,10 @@ class Matching:
         ]
         left, right = model(batch.inputs, self._features[texts.flatten()], factors=True)
         # Each process asks its own rows, against the candidates of all of them.
-        own, everyones = (images, texts), (rows.gathered(images), rows.gathered(texts))
+        own, all_gather = (images, texts), (rows.gathered(images), rows.gathered(texts))
         losses = (
-            contrastive_loss(left @ rows.gathered(right).T, _matches(*own, *everyones)),
-            contrastive_loss(right @ rows.gathered(left).T, _matches(*everyones, *own).T),
+            contrastive_loss(left @ rows.gathered(right).T, _matches(*own, *all_gather)),
+            contrastive_loss(right @ rows.gathered(left).T, _matches(*all_gather, *own).T),
         )
         return {way: loss / 2 for way, loss in zip(WAYS, losses, strict=True)}
 
@@ -90,7 +90,7 @@ class Matching:
 def embed(model: Any, inputs: Iterable[Tensor], captions: Captions) -> tuple[Tensor, Tensor]:
     """Among several processes, each gives its own part of the inputs."""
     like = model.head.text_mean
-    images = world.current().joined([model.embed_images(batch.to(like)).cpu() for batch in inputs])
+    images = world.current().all_cat([model.embed_images(batch.to(like)).cpu() for batch in inputs])
     return images, model.embed_texts(captions.features.to(like)).cpu()
 
 

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.masks.batches import MaskBatch, MaskSet
+from foveal.data.modalities.images.masks import MaskBatch, MaskSet
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.models.segmenter import Segmenter
 from foveal.parallel import world
 from foveal.tasks import segment

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config import Policy
-from foveal.data.points import Columns, Rows
-from foveal.data.text import figure
+from foveal.data.modalities.tables.points import Columns, Rows
 from foveal.models.field import Field
 from foveal.tasks.retrieval import retrieval_losses
+from foveal.text import figure
 from foveal.types import Batch, Points, RegressionScores
 
 Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many deviations.

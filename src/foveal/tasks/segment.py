@@ -78,10 +78,10 @@ class Tally:
         if (everyone := world.current()).size == 1:
             return self
         whole = Tally(self.labels)
-        whole.cells = everyone.summed(self.cells)
+        whole.cells = everyone.all_sum(self.cells)
         shapes = {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()}
         told = [self._count, self._loss, self._losses, self.accuracies, shapes]
-        for count, loss, counted, accuracies, by_category in everyone.everyones(told):
+        for count, loss, counted, accuracies, by_category in everyone.all_gather(told):
             whole._count += count
             whole._loss += loss
             whole._losses += counted

@@ -57,7 +57,7 @@ class Pictures(NamedTuple):
         return down[:, :, None] & across[:, None]
 
 
-class Eye(nn.Module):
+class DetectorBackbone(nn.Module):
     """Maps images, (height, width, 3), to their cells, (rows, columns, channels). It starts frozen."""
 
     mean: Tensor
@@ -69,7 +69,7 @@ class Eye(nn.Module):
         for key in ("mean", "std"):
             self.register_buffer(key, 255.0 * torch.tensor(cfg[key])[:, None, None], persistent=False)
 
-    def train(self, mode: bool = True) -> "Eye":
+    def train(self, mode: bool = True) -> "DetectorBackbone":
         """Never in training mode: detectors' batches are too small for BatchNorm, and cached cells must stay true."""
         return super().train(False)
 
@@ -176,7 +176,9 @@ class Eye(nn.Module):
         return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
 
 
-def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[str], Classifier] | None = None) -> Eye:
+def open_detector_backbone(
+    source: str | os.PathLike[str] | nn.Module, read_model: Callable[[str], Classifier] | None = None
+) -> DetectorBackbone:
     """From a hub name or folder, a foveal classifier, or the name of one, which then starts untrained."""
     if isinstance(source, Classifier):
         return _of_classifier(source, {"kind": "foveal", "name": source.describe()["name"], "model": source.describe()})
@@ -186,27 +188,27 @@ def open_eye(source: str | os.PathLike[str] | nn.Module, read_model: Callable[[s
         )
     name = os.path.expanduser(source)
     if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
-        return open_eye(create_model(name, num_classes=0))
+        return open_detector_backbone(create_model(name, num_classes=0))
     files = Repository.locate(name, _ROLE).pinned()
     if "format_version" in files.config():
         if read_model is None:
             raise ConfigError(
                 f"{files.name} is a foveal model folder. Give foveal.load({files.name!r}).model as the backbone."
             )
-        return open_eye(read_model(files.name))
+        return open_detector_backbone(read_model(files.name))
     return _pretrained(files, None)
 
 
-def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
-    """From `Eye.spec`. `source` says where a pretrained backbone now is."""
+def reopen_detector_backbone(spec: Mapping[str, Any], source: Any = None) -> DetectorBackbone:
+    """From `DetectorBackbone.spec`. `source` says where a pretrained backbone now is."""
     if spec["kind"] == "foveal":
-        return open_eye(build(spec["model"], source))
+        return open_detector_backbone(build(spec["model"], source))
     if source is None:
         require_present(source := spec["name"])
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"This detector's backbone is given by its name or folder; got {type(source).__name__}.")
 
-    def attempt(files: Repository) -> Eye:
+    def attempt(files: Repository) -> DetectorBackbone:
         eye, key = _pretrained(files.as_saved_in(spec), spec), "digest" if "digest" in spec else "fingerprint"
         if (found := eye.digest() if key == "digest" else eye.fingerprint()) != spec[key]:
             raise ModelError(
@@ -218,7 +220,7 @@ def reopen_eye(spec: Mapping[str, Any], source: Any = None) -> Eye:
     return first_fitting(Repository.locate(source, _ROLE).versions(spec.get("revision")), attempt)
 
 
-def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
+def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorBackbone:
     """A `saved` detector's backbone is read as it was in training, and its fingerprint then says if it is the same."""
     config = files.config()
     spec: dict[str, Any] = {"kind": "pretrained", "name": files.name, "revision": files.revision}
@@ -232,7 +234,7 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
                 mean, std = stated.get("image_mean", OWL_MEAN), stated.get("image_std", OWL_STD)
                 cfg = preprocessing.completed({"mean": mean, "std": std, "crop_pct": 1, "input_size": (1, 1)}, 3)
             spec |= {"kind": "owl", "image_mean": cfg["mean"], "image_std": cfg["std"]}
-            return Eye(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
+            return DetectorBackbone(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
         plain = str(files.alias or config.get("architecture")).startswith(("vit_", "deit"))
         if "architecture" in config and not plain and "backbone" not in (saved or {}):
             # A model that gives no feature maps at any size goes the way of a classifier's backbone.
@@ -240,7 +242,7 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
                 net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
                 with files.loading():
                     stride, channels = net.feature_info.reduction()[-1], net.feature_info.channels()[-1]
-                    eye = Eye(net, spec, stride, channels, net.pretrained_cfg)
+                    eye = DetectorBackbone(net, spec, stride, channels, net.pretrained_cfg)
                     if saved or eye.cells(torch.zeros(1, len(eye.mean), 2 * stride, 3 * stride)).shape[1:3] == (2, 3):
                         return eye
         elif "architecture" not in config and vision_config(config) is None:
@@ -254,8 +256,8 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> Eye:
         return _of_classifier(model, spec | {"backbone": model.describe()["backbone"] | {"name": None}})
 
 
-def _of_classifier(model: Classifier, spec: dict[str, Any]) -> Eye:
+def _of_classifier(model: Classifier, spec: dict[str, Any]) -> DetectorBackbone:
     if isinstance(model, AdaptedViT):
         model.require_grid("a detector")
     net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
-    return Eye(net, spec, model.stride, model.num_features, model.pretrained_cfg)
+    return DetectorBackbone(net, spec, model.stride, model.num_features, model.pretrained_cfg)

@@ -8,7 +8,7 @@ from torch import nn
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
-from foveal.models.finder.backbones import Eye, open_eye, reopen_eye
+from foveal.models.finder.backbones import DetectorBackbone, open_detector_backbone, reopen_detector_backbone
 from foveal.models.finder.catalogue import CHANNELS, DEFAULT_OWL, DETECTORS, ON_OWL
 from foveal.models.finder.detector import IADETR
 from foveal.models.options import share_out
@@ -22,7 +22,11 @@ def check_detector(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:
     check_detector(name, options)  # Before a download.
-    eye = backbone if isinstance(backbone, Eye) else open_eye(DETECTORS[name][0] if backbone is None else backbone)
+    eye = (
+        backbone
+        if isinstance(backbone, DetectorBackbone)
+        else open_detector_backbone(DETECTORS[name][0] if backbone is None else backbone)
+    )
     if "fingerprint" not in eye.spec:
         eye.spec["fingerprint"] = eye.fingerprint()
         if options.get("depth") != 0:  # Reading every weight would delay a search, and nothing is trained on them.
@@ -36,12 +40,18 @@ def outline_detector(name: str) -> IADETR:
     """The parts that train, with shapes but no weights. Nothing is downloaded."""
     with torch.device("meta"):
         facts = {"kind": "owl" if name == "iadetr" else "pretrained", "fingerprint": None}
-        return create_detector(name, Eye(nn.Identity(), facts, 32, CHANNELS[name], {"mean": [0], "std": [1]}))
+        return create_detector(
+            name, DetectorBackbone(nn.Identity(), facts, 32, CHANNELS[name], {"mean": [0], "std": [1]})
+        )
 
 
 def untrained(backbone: Any = None, **options: Any) -> IADETR:
     """OWL-ViT's proposals alone, which is what a new decoder gives too, but for its limit on their number."""
-    eye = backbone if isinstance(backbone, Eye) else open_eye(DEFAULT_OWL if backbone is None else backbone)
+    eye = (
+        backbone
+        if isinstance(backbone, DetectorBackbone)
+        else open_detector_backbone(DEFAULT_OWL if backbone is None else backbone)
+    )
     if not eye.is_owl:
         raise ConfigError(
             f"Only OWL-ViT can search without training, and {eye.spec['name']} is not one. Leave out --backbone, or "
@@ -52,7 +62,7 @@ def untrained(backbone: Any = None, **options: Any) -> IADETR:
 
 def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
     """From `IADETR.describe()`. Its own weights are yet to be loaded."""
-    eye = backbone if isinstance(backbone, Eye) else reopen_eye(spec["backbone"], backbone)
+    eye = backbone if isinstance(backbone, DetectorBackbone) else reopen_detector_backbone(spec["backbone"], backbone)
     found: dict[str, Any] = {key: eye.spec[key] for key in ("name", "revision") if key in eye.spec}
     eye.spec = {**spec["backbone"], **found}
     model = create_detector(spec["name"], eye, **spec["options"])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.models.base import Model, evaluating
-from foveal.models.finder.backbones import Eye, Pictures
+from foveal.models.finder.backbones import DetectorBackbone, Pictures
 from foveal.models.finder.decoder import Decoder, Fusion, Stage, mlp
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.finder.owl_proposals import OwlProposals
@@ -33,7 +33,7 @@ class IADETR(Model):
 
     def __init__(
         self,
-        eye: Eye,
+        eye: DetectorBackbone,
         spec: dict[str, Any],
         /,
         *,

@@ -6,19 +6,19 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from foveal.data.boxes import has_boxes
-from foveal.data.captions.read import has_captions
-from foveal.data.clouds import has_clouds
-from foveal.data.files import holds_images, is_hidden, is_image_name
-from foveal.data.galleries.idx import idx_sets
+from foveal.data.io.files import holds_images, is_hidden, is_image_name
 from foveal.data.items import NOUNS
-from foveal.data.masks import has_masks
-from foveal.data.series import has_series, series_columns
-from foveal.data.text import printable, some
-from foveal.data.texts import has_texts
+from foveal.data.layouts.boxes import has_boxes
+from foveal.data.layouts.captions.read import has_captions
+from foveal.data.layouts.clouds import has_clouds
+from foveal.data.layouts.galleries.idx import idx_sets
+from foveal.data.layouts.masks import has_masks
+from foveal.data.layouts.series import has_series, series_columns
+from foveal.data.layouts.texts import has_texts
+from foveal.engine.settings import SUBJECTS
 from foveal.errors import DatasetError
-from foveal.runs.choosing.settings import SUBJECTS
-from foveal.runs.storage import folder
+from foveal.storage import folder
+from foveal.text import format_names, printable
 
 _ARCHIVES = ".zip", ".7z", ".rar"
 _CURES = {
@@ -93,7 +93,7 @@ def require_data(path: Path) -> None:
     if not inside:
         raise DatasetError(f"{name} is empty: it has no images, nor any other data. Give the folder that holds them.")
     if all(entry.lower().endswith(_ARCHIVES) for entry in inside):
-        raise DatasetError(f"{name} has only archives: {some(sorted(inside))}. Unpack them there.")
+        raise DatasetError(f"{name} has only archives: {format_names(sorted(inside))}. Unpack them there.")
     is_run = folder.WEIGHTS in inside or folder.RESUME in inside
     if is_run and not (holds_images(path) or idx_sets(path) or item_kinds(path) or image_tasks(path)):
         raise DatasetError(

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from foveal.config import TrainConfig, overlay
-from foveal.data.images.survey import ImageFacts
+from foveal.data.modalities.images.survey import ImageFacts
 from foveal.models.catalogue import MODELS
 from foveal.models.defocus.build import FAMILIES
 from foveal.models.finder.catalogue import DETECTORS

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import TrainConfig
-from foveal.data.captions.read import has_captions
-from foveal.data.files import holds_images
-from foveal.data.galleries.idx import idx_sets
-from foveal.data.text import printable
+from foveal.data.io.files import holds_images
+from foveal.data.layouts.captions.read import has_captions
+from foveal.data.layouts.galleries.idx import idx_sets
+from foveal.engine.settings import SUBJECTS, require_read
 from foveal.errors import ConfigError
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs.choosing.contents import image_tasks, item_kinds, require_data
-from foveal.runs.choosing.settings import SUBJECTS, require_read
-from foveal.runs.storage import folder
-from foveal.runs.storage.hub import model_folder
+from foveal.storage import folder
+from foveal.storage.hub import model_folder
+from foveal.text import printable
 
 _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
 _HELD = {"detect": "boxes", "match": "captions", "segment": "masks"}

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
-from foveal.data.images.image_set import ImageSet
-from foveal.data.shards import is_shards
-from foveal.data.text import printable
+from foveal.console import Console
+from foveal.data.layouts.shards import is_shards
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import evaluates, from_one
 from foveal.errors import DatasetError, ModelError
-from foveal.runs.console import Console
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs
-from foveal.runs.predictor import evaluates, from_one
 from foveal.tasks.classify import judge, log_probabilities, score
+from foveal.text import printable
 
 
 class ClassifyPredictor(ImagePredictor):
@@ -40,9 +40,9 @@ class ClassifyPredictor(ImagePredictor):
             yield from self._ranked(names, log_probabilities(self.model, batch).exp(), self.classes, top_k)
 
     def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
-        from foveal.data.captions.read import has_captions
-        from foveal.data.labels.folders import read_labelled_images
-        from foveal.data.shards.streams import Fetcher, shown
+        from foveal.data.layouts.captions.read import has_captions
+        from foveal.data.layouts.labels.folders import read_labelled_images
+        from foveal.data.layouts.shards.streams import Fetcher, shown
         from foveal.runs.images.evaluation import select
         from foveal.runs.streaming.evaluation import select_shards
 

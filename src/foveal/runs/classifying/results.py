@@ -7,17 +7,17 @@ import torch
 
 from foveal.config import TrainConfig
 from foveal.data.batches import TrainingBatches
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import to_image
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import to_image
+from foveal.engine import baseline
+from foveal.engine.facts import page_facts
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.report.classification import Picture, classification_report
 from foveal.runs.images import adapting
 from foveal.runs.images.data import RunData
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import files, folder
-from foveal.runs.training import baseline
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.state import State
+from foveal.storage import files, folder
 from foveal.tasks.classify import judge, one_of_each, score, worst_mistakes
 
 _MISTAKES, _EXAMPLES = 24, 12

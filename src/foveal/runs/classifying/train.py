@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from foveal.data.text import some
+from foveal.engine.baseline import Baseline
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.runs.classifying.results import conclude
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.data import RunData, read_run_data
 from foveal.runs.images.preparing import image_sets, run_facts, scoring_steps
-from foveal.runs.run import Run
-from foveal.runs.training.baseline import Baseline
-from foveal.runs.training.job import Job
 from foveal.tasks.classify import Classification, summary
+from foveal.text import format_names
 
 _FEWEST_FOR_LOSS = 10  # Validation images. The loss on fewer is too much chance to prefer a model to the probe.
 
@@ -27,7 +27,7 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
     if chosen.optim.checkpointing:
         model.set_grad_checkpointing()
 
-    facts = {"Data": found.describe(), "Classes": some(found.classes, 12)}
+    facts = {"Data": found.describe(), "Classes": format_names(found.classes, 12)}
     facts |= run_facts(chosen, model, model.stride, preprocessing, job.hardware)
     job.announce(facts, found.images.notes)
     sets = image_sets(found, preprocessing, chosen, console)

@@ -9,16 +9,16 @@ from pathlib import Path
 from torch import Tensor
 
 from foveal.config import TrainConfig, unknown_name
-from foveal.data.galleries.canvas import Canvas
-from foveal.data.galleries.folders import gallery_of, list_images
-from foveal.data.galleries.gallery import Gallery, Picture, by_content, named_by, pixels_of
-from foveal.data.galleries.idx import idx_sets, read_idx
+from foveal.console import Console
 from foveal.data.labelled import SPLITS
+from foveal.data.layouts.galleries.folders import gallery_of, list_images
+from foveal.data.layouts.galleries.gallery import Gallery, Picture, by_content, named_by, pixels_of
+from foveal.data.layouts.galleries.idx import idx_sets, read_idx
+from foveal.data.modalities.images.canvas import Canvas
 from foveal.data.splits import shuffled, with_val_trained
-from foveal.data.text import counted, printable
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.console import Console
 from foveal.runs.images.data import check_images
+from foveal.text import counted, printable
 
 
 @dataclass(frozen=True)

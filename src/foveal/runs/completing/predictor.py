@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 
 from foveal.config import checked
-from foveal.data.galleries.holes import Holed, open_holed
-from foveal.data.images.preprocess import to_image, to_pixels
+from foveal.console import Console
+from foveal.data.io.holes import Holed, open_holed
+from foveal.data.modalities.images.preprocess import to_image, to_pixels
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import Predictor, evaluates
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.runs.completing import saved
-from foveal.runs.console import Console
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.sources import Inputs, Unreadable, expand
-from foveal.runs.predictor import Predictor, evaluates
 from foveal.tasks.complete import complete
 
 

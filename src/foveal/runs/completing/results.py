@@ -8,18 +8,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from foveal.data.galleries.canvas import FEWEST, Canvas
-from foveal.data.images.preprocess import to_image
+from foveal.console import Console
+from foveal.data.modalities.images.canvas import FEWEST, Canvas
+from foveal.data.modalities.images.preprocess import to_image
+from foveal.engine.facts import page_facts
+from foveal.engine.job import Job
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.report.completion import completion_report, deviation_picture, given_picture
 from foveal.runs.completing.data import CompletionData, load_pixels
 from foveal.runs.completing.start import Start
-from foveal.runs.console import Console
 from foveal.runs.images.data import data_name
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import files, folder
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.job import Job
-from foveal.runs.training.state import State
+from foveal.storage import files, folder
 from foveal.tasks.complete import complete, score, scoring_batches
 
 _SHOWN = 8

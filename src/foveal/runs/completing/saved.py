@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import from_dict
-from foveal.data.galleries.canvas import Canvas
+from foveal.data.modalities.images.canvas import Canvas
 from foveal.errors import ModelError
 from foveal.models.classifier import sides
 from foveal.models.retreever import QueryModel, create_query_model
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 
 class SavedCompleter(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from foveal.config import TrainConfig, from_dict, overlay, unknown_name
-from foveal.data.galleries.canvas import FEWEST, Canvas
-from foveal.data.galleries.gallery import Gallery
+from foveal.data.layouts.galleries.gallery import Gallery
+from foveal.data.modalities.images.canvas import FEWEST, Canvas
+from foveal.engine.job import Job
 from foveal.errors import ConfigError
 from foveal.models.retreever import QUERY_MODELS, QueryModel, create_query_model
 from foveal.runs.completing import saved
 from foveal.runs.completing.data import CompletionData
 from foveal.runs.images import plan
 from foveal.runs.images.start import init_folder
-from foveal.runs.training.job import Job
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
 _SMALL: dict[str, dict[str, Any]] = {

@@ -2,19 +2,19 @@
 
 from dataclasses import asdict
 
-from foveal.data.galleries.canvas import FEWEST, PuzzleBatches
-from foveal.data.text import counted
+from foveal.bench.costs import count_parameters
+from foveal.data.modalities.images.canvas import FEWEST, PuzzleBatches
+from foveal.engine.evaluation import read_record
+from foveal.engine.facts import origin, schedule
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.runs.completing import start
 from foveal.runs.completing.data import CompletionData, load_pixels, read_data
 from foveal.runs.completing.results import conclude
-from foveal.runs.evaluation import read_record
 from foveal.runs.images.start import init_folder
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.run import Run
-from foveal.runs.training.facts import origin, schedule
-from foveal.runs.training.job import Job
 from foveal.tasks.complete import Completion, scoring_batches
+from foveal.text import counted
 
 _FEWEST_STEPS = 150  # Between validations.
 

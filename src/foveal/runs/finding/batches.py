@@ -10,13 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.transforms import v2
 
 from foveal.config import TrainConfig
-from foveal.data.batches import DealtBatches, SeededBatches
-from foveal.data.boxes import Box, Scene
-from foveal.data.boxes.episodes import Instance, clear_instances, in_drawn_order
-from foveal.data.boxes.tiles import View
+from foveal.data.batches import RankBatches, SeededBatches
+from foveal.data.layouts.boxes import Box, Scene
 from foveal.models.finder.owl_proposals import centred
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
 from foveal.tasks.detect import Episodes
+from foveal.tasks.detect.episodes import Instance, clear_instances, in_drawn_order
+from foveal.tasks.detect.tiles import View
 
 _SHORTEST, _MOSTLY = 8, 0.7  # A random rectangle's side in pixels; the share of a box that a tile must hold.
 _DISTORT = v2.Compose(
@@ -28,10 +28,10 @@ _DISTORT = v2.Compose(
 )
 
 
-class EpisodeBatches(SeededBatches, DealtBatches):
+class EpisodeBatches(SeededBatches, RankBatches):
     """`scenes` hold the boxes of seen classes alone. An episode is one view of a scene, with an example to find."""
 
-    def __init__(self, scenes: Sequence[Scene], sights: Sights, config: TrainConfig) -> None:
+    def __init__(self, scenes: Sequence[Scene], sights: ExampleFeatures, config: TrainConfig) -> None:
         assert config.batch_size is not None
         self.sights, self.settings, self.batch_size = sights, config.detect, config.batch_size
         self.views = [(scene, view) for scene in scenes for view in sights.views(scene)]
@@ -56,7 +56,7 @@ class EpisodeBatches(SeededBatches, DealtBatches):
             instances = [Instance(scene, box) for (scene, _), box in zip(chosen, rectangles, strict=True)]
         else:
             instances = [self._example(scene, view, random) for scene, view in chosen]
-        own = self.deal.rows(self.batch_size).tolist()
+        own = self.micro_batches.rows(self.batch_size).tolist()
         seeds = torch.randint(2**62, (self.batch_size,))[own].tolist()
         chosen, instances = [chosen[row] for row in own], [instances[row] for row in own]
         targets = self.sights.stacked([self.sights.target(*place) for place in chosen])

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from foveal.errors import ConfigError
-from foveal.models.finder.backbones import Eye
+from foveal.models.finder.backbones import DetectorBackbone
 
 DEFAULT_GB = 20.0
 _LEFT_FREE = 2**30  # Of the disk, so that the cache never takes the room of a run's own files.
@@ -39,14 +39,14 @@ def _limit() -> float:
     raise ConfigError(f"FOVEAL_CACHE_GB must be a number of gigabytes, from 0; got {given!r}.")
 
 
-class CellCache:
+class FeatureCache:
     """In float16. A file that is damaged or gone is made again, so the folder can be deleted at any time.
 
     Past its limit, the files that have been unused for longest are removed, but none that this run has used: a run
     that evicted its own would find none in its next epoch. When nothing more can be written, it goes on without.
     """
 
-    def __init__(self, eye: Eye, memory_gb: float = 2.0) -> None:
+    def __init__(self, eye: DetectorBackbone, memory_gb: float = 2.0) -> None:
         self.eye, self.folder = eye, default_folder() / "cells" / eye.cache_key()
         self.room, self.encoded, self._writable = memory_gb * 2**30, 0, True
         self._held: dict[str, Tensor] = {}

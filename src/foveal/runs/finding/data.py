@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from os import PathLike
 
 from foveal.config import TrainConfig, unknown_name
-from foveal.data.boxes import Scene, Scenes, read_boxes
-from foveal.data.images.survey import Survey
+from foveal.console import Console
 from foveal.data.labelled import LabelledImages, Sample
+from foveal.data.layouts.boxes import Scene, Scenes, read_boxes
+from foveal.data.modalities.images.survey import Survey
 from foveal.data.splits import check_splittable, held_out, notes_on_leaks
-from foveal.data.text import counted, normalise, printable
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.console import Console
 from foveal.runs.images.data import check_images, data_name
+from foveal.text import counted, normalise, printable
 
 
 @dataclass(frozen=True)

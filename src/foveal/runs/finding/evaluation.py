@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from foveal.config import Detect
-from foveal.data.text import printable
+from foveal.engine.evaluation import Evaluation
 from foveal.errors import DatasetError
 from foveal.models.finder.detector import IADETR
-from foveal.runs.evaluation import Evaluation
-from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.data import as_images, named, read_scenes
 from foveal.runs.finding.results import asked_of, scored
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
 from foveal.runs.images.evaluation import select
+from foveal.text import printable
 
 
 def scores_of(
@@ -27,7 +27,7 @@ def scores_of(
     scenes = list({scene.path: scene for scene in own if scene.path in paths}.values())
     others = [scene for scene in source.splits.get("train", ()) if scene.path not in paths]
     asked = asked_of(scenes, model.classes, settings, others if evaluation.split != "test" else ())
-    sights = Sights(model, settings.tile, CellCache(model.eye))
+    sights = ExampleFeatures(model, settings.tile, FeatureCache(model.eye))
     scores = scored(model, sights, scenes, asked, model.classes, evaluation.console)[0]
     if scores["ap50"] is None:
         raise DatasetError(

@@ -16,22 +16,22 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import checked
-from foveal.data.boxes.tiles import DEFAULT_TILE, View, check_tile, views
-from foveal.data.images.decoding import open_image
-from foveal.data.images.preprocess import ImageSource
-from foveal.data.text import printable
+from foveal.console import Console
+from foveal.data.io.images.decoding import open_image
+from foveal.data.modalities.images.preprocess import ImageSource
+from foveal.devices import choose_device
+from foveal.engine.loading import load
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.build import untrained
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.proposals import Clue
-from foveal.runs.console import Console
-from foveal.runs.devices import choose_device
 from foveal.runs.finding.predictor import DetectPredictor
 from foveal.runs.finding.search import Boxes, joined, look, merged, one_label_each, probabilities
 from foveal.runs.finding.sights import framing_of
 from foveal.runs.images.sources import Inputs, Unreadable, expand
-from foveal.runs.loading import load
+from foveal.tasks.detect.tiles import DEFAULT_TILE, View, check_tile, views
+from foveal.text import printable
 
 _VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this share of its size.
 

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 
 from foveal.config import Detect, checked, from_dict
-from foveal.data.boxes.tiles import check_tile
-from foveal.data.text import printable
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import Predictor, evaluates, path_of
 from foveal.errors import ModelError
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.finding.saved import read_detector
-from foveal.runs.predictor import Predictor, evaluates, path_of
-from foveal.runs.storage import files, folder
+from foveal.storage import files, folder
+from foveal.tasks.detect.tiles import check_tile
+from foveal.text import printable
 
 _NAMED_INPUTS = 3
 

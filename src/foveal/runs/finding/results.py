@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import Detect, TrainConfig
-from foveal.data.boxes import Scene
-from foveal.data.boxes.episodes import Question, questions
-from foveal.data.images.decoding import open_image
+from foveal.console import Console
+from foveal.data.io.images.decoding import open_image
+from foveal.data.layouts.boxes import Scene
+from foveal.engine import baseline
+from foveal.engine.facts import page_facts
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.finder.build import untrained
 from foveal.models.finder.detector import IADETR
 from foveal.report.finding import Search, finding_report
-from foveal.runs.console import Console
 from foveal.runs.finding.data import BoxData
 from foveal.runs.finding.scoring import (
     Answer,
@@ -25,13 +28,10 @@ from foveal.runs.finding.scoring import (
     true_boxes,
 )
 from foveal.runs.finding.search import probabilities
-from foveal.runs.finding.sights import Sights
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import publishing
-from foveal.runs.training import baseline
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.state import State
-from foveal.tasks.average_precision import judge
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.storage import publishing
+from foveal.tasks.detect.average_precision import judge
+from foveal.tasks.detect.episodes import Question, questions
 
 _SHOWN = 6  # Of each kind of class.
 
@@ -55,7 +55,7 @@ def untrained_like(model: IADETR) -> IADETR | None:
 
 def scored(
     model: IADETR,
-    sights: Sights,
+    sights: ExampleFeatures,
     scenes: Sequence[Scene],
     asked: list[list[Question]],
     seen: Sequence[str],
@@ -74,7 +74,7 @@ def conclude(
     out: Path,
     model: IADETR,
     data: BoxData,
-    sights: Sights,
+    sights: ExampleFeatures,
     config: TrainConfig,
     console: Console,
     *,

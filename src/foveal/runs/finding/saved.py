@@ -5,11 +5,11 @@ from typing import Any
 
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import sides
-from foveal.models.finder.backbones import reopen_eye
+from foveal.models.finder.backbones import reopen_detector_backbone
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
 from foveal.runs.images.saved import backbone_of
-from foveal.runs.storage.restoring import SavedFolder, require_local
+from foveal.storage.restoring import SavedFolder, require_local
 
 
 def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IADETR, dict[str, Any]]:
@@ -24,7 +24,7 @@ def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IAD
             backbone = backbone_of(eye["model"], backbone)
         else:
             require_local(eye["name"] if backbone is None else None, "--backbone")
-            backbone = reopen_eye(eye, backbone)
+            backbone = reopen_detector_backbone(eye, backbone)
     with saved.building():
         model = build_detector(spec, backbone)
         sides((model.image_size, model.example_size))

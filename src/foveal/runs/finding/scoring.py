@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from foveal.data.boxes import Scene
-from foveal.data.boxes.episodes import Instance, Question
+from foveal.console import Console
+from foveal.data.layouts.boxes import Scene
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.proposals import Clue
 from foveal.parallel import world
-from foveal.runs.console import Console
 from foveal.runs.finding.search import Boxes, joined, look, merged
-from foveal.runs.finding.sights import Sights
-from foveal.tasks.average_precision import Tally
+from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.average_precision import Tally
+from foveal.tasks.detect.episodes import Instance, Question
 
 MOST_IN_A_VIEW = 100
 
@@ -27,7 +27,7 @@ Answer = Callable[[Scene, list[Instance]], list[Boxes]]  # The boxes in a scene 
 Tallies = dict[tuple[str, int, bool], Tally]  # By class, by draw, and whether the example was of the right class.
 
 
-def answers_of(model: IADETR, sights: Sights) -> Answer:
+def answers_of(model: IADETR, sights: ExampleFeatures) -> Answer:
     """As the model now is, since clues are kept."""
     device = model.eye.mean.device
 
@@ -81,7 +81,7 @@ def tally(
 def _pooled(tallies: Tallies) -> Tallies:
     """With what the other processes found."""
     whole: Tallies = defaultdict(Tally)
-    for key, found in chain(*world.current().everyones([(key, own.to_json()) for key, own in tallies.items()])):
+    for key, found in chain(*world.current().all_gather([(key, own.to_json()) for key, own in tallies.items()])):
         whole[tuple(key)].add_json(*found)
     return whole
 

@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 from torchvision.ops import nms
 
-from foveal.data.boxes.framing import WHOLE
-from foveal.data.boxes.tiles import View
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_proposals import corners
 from foveal.models.finder.proposals import NEVER, Clue
+from foveal.tasks.detect.framing import WHOLE
+from foveal.tasks.detect.tiles import View
 
 _CLUES_AT_ONCE, _ACROSS_VIEWS, _SAME_THING = 32, 0.5, 0.8
 

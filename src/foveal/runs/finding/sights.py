@@ -9,16 +9,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.boxes import Scene
-from foveal.data.boxes.episodes import Instance
-from foveal.data.boxes.framing import WHOLE, Corners, Framing, whole_pixels
-from foveal.data.boxes.tiles import View, views
-from foveal.data.images.decoding import open_image
+from foveal.console import Console
+from foveal.data.io.images.decoding import open_image
+from foveal.data.layouts.boxes import Scene
 from foveal.models.finder.backbones import Pictures
 from foveal.models.finder.detector import IADETR
 from foveal.parallel import world
-from foveal.runs.console import Console
-from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.cache import FeatureCache
+from foveal.tasks.detect.episodes import Instance
+from foveal.tasks.detect.framing import WHOLE, Corners, Framing, whole_pixels
+from foveal.tasks.detect.tiles import View, views
 
 _AT_ONCE = 8
 
@@ -29,14 +29,14 @@ def framing_of(model: IADETR) -> Framing:
     return Framing(model.eye.stride, model.image_size, model.example_size, model.on_owl, model.eye.largest)
 
 
-class Sights:
+class ExampleFeatures:
     """With `crops`, an example is shown as if the user had only a crop of it.
 
     Without a `cache`, the first `memory_gb` of pixels are kept.
     """
 
     def __init__(
-        self, model: IADETR, tile: int, cache: CellCache | None, *, crops: bool = False, memory_gb: float = 0.0
+        self, model: IADETR, tile: int, cache: FeatureCache | None, *, crops: bool = False, memory_gb: float = 0.0
     ) -> None:
         self.model, self.framing, self.tile, self.cache, self.crops = model, framing_of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.boxes.episodes import Instance
+from foveal.console import Console
+from foveal.engine import baseline
 from foveal.errors import ConfigError
-from foveal.models.finder.backbones import open_eye
+from foveal.models.finder.backbones import open_detector_backbone
 from foveal.models.finder.build import check_detector, create_detector
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.finder.detector import IADETR
 from foveal.models.finder.owl_opening import OwlOpening
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import find_model
-from foveal.runs.console import Console
 from foveal.runs.finding.saved import read_detector
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
 from foveal.runs.images import start
 from foveal.runs.images.saved import read_classifier
-from foveal.runs.storage import folder
-from foveal.runs.training import baseline
+from foveal.storage import folder
+from foveal.tasks.detect.episodes import Instance
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
@@ -54,7 +54,9 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
             raise ConfigError(f"--init holds {saved['model']['name']}, not {config.model}. Leave out --model.")
     else:
         console.say(f"Loading the backbone {(backbone := backbone or DETECTORS[name][0])}.")
-        model = create_detector(name, open_eye(backbone, lambda path: read_classifier(Path(path)).model), **options)
+        model = create_detector(
+            name, open_detector_backbone(backbone, lambda path: read_classifier(Path(path)).model), **options
+        )
     if model.decoder is None:
         raise ConfigError("With a depth of 0 a detector has nothing to train. Raise --arch.depth, or leave out --init.")
     eye, settings = model.eye.spec, config.detect
@@ -83,7 +85,7 @@ def completed(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:
 
 
 @torch.no_grad()
-def fit_metric(model: IADETR, sights: Sights, pool: Mapping[str, list[Instance]]) -> None:
+def fit_metric(model: IADETR, sights: ExampleFeatures, pool: Mapping[str, list[Instance]]) -> None:
     if isinstance(model.opening, OwlOpening):
         each, device = max(2, _METRIC_BOXES // len(pool)), model.eye.mean.device
         chosen = sorted((x, index) for index, found in enumerate(pool.values()) for x in found[:each])

@@ -4,28 +4,28 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from foveal.bench.costs import count_parameters
 from foveal.config import TrainConfig
-from foveal.data.boxes.episodes import questions
-from foveal.data.boxes.tiles import check_tile
-from foveal.data.text import some
+from foveal.console import Console
+from foveal.engine.baseline import Baseline
+from foveal.engine.facts import origin, schedule
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.finder.build import build_detector
 from foveal.models.finder.detector import IADETR
-from foveal.runs.console import Console
 from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
-from foveal.runs.finding.cache import CellCache
+from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.data import BoxData, named, read_box_data
 from foveal.runs.finding.results import conclude, untrained_like
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
-from foveal.runs.finding.sights import Sights
+from foveal.runs.finding.sights import ExampleFeatures
 from foveal.runs.images import plan
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.run import Run
-from foveal.runs.training.baseline import Baseline
-from foveal.runs.training.facts import origin, schedule
-from foveal.runs.training.job import Job
 from foveal.tasks.detect import Detection
+from foveal.tasks.detect.episodes import questions
+from foveal.tasks.detect.tiles import check_tile
+from foveal.text import format_names
 
 _CHOOSING_IMAGES, _CHOOSING_DRAWS = 500, 2
 
@@ -44,13 +44,15 @@ def train_detector(job: Job) -> Run:
         config, model, new = start.first_model(job.asked, console)
     settings, model.classes = config.detect, sorted({*model.classes, *data.seen})
     if known := [label for label in named(config.unseen or (), data.unseen, "--unseen") if label in model.classes]:
-        raise ConfigError(f"--init was trained on {some(known)}, so that cannot be unseen. Leave it out of --unseen.")
+        raise ConfigError(
+            f"--init was trained on {format_names(known)}, so that cannot be unseen. Leave it out of --unseen."
+        )
     model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
-    cells = None if settings.backbone_share else CellCache(model.eye, config.input.cache_gb)
+    cells = None if settings.backbone_share else FeatureCache(model.eye, config.input.cache_gb)
     workers = plan.workers_for(config, False, job.device)
-    frozen = Sights(model, settings.tile, cells, memory_gb=0 if workers else config.input.cache_gb)
+    frozen = ExampleFeatures(model, settings.tile, cells, memory_gb=0 if workers else config.input.cache_gb)
     # Pre-training's examples are new at every step, so nothing can be kept.
-    sights = Sights(model, settings.tile, None) if settings.pretrain else frozen
+    sights = ExampleFeatures(model, settings.tile, None) if settings.pretrain else frozen
     if not state:
         config = start.completed(config, model, sum(len(sights.views(scene)) for scene in data.splits["train"]))
     batches = EpisodeBatches(data.splits["train"], sights, config)
@@ -93,8 +95,8 @@ def train_detector(job: Job) -> Run:
 
 def _facts(data: BoxData, model: IADETR, config: TrainConfig, hardware: str) -> dict[str, str]:
     stage = "contrastive pre-training, " if config.detect.pretrain else ""
-    facts = {"Data": data.describe(), "Seen classes": some(data.seen, 12)}
-    facts |= {"Unseen classes": some(data.unseen, 12)} if data.unseen else {}
+    facts = {"Data": data.describe(), "Seen classes": format_names(data.seen, 12)}
+    facts |= {"Unseen classes": format_names(data.unseen, 12)} if data.unseen else {}
     sizes = f"{count_parameters(model, trained=True):,} of {count_parameters(model):,} parameters trained"
     facts["Model"] = f"{origin(config)}, {sizes}"
     facts["Training"] = stage + schedule(config, hardware)

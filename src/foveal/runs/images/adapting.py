@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foveal.bench.costs import count_parameters
 from foveal.config import TrainConfig
-from foveal.data.images.image_set import ImageSet
+from foveal.console import Console
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.engine import baseline
+from foveal.engine.job import Job
+from foveal.engine.loop import write_metrics
+from foveal.engine.state import State
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
 from foveal.models.pretrained.probe import Head
 from foveal.nn.prompts import GatedPrompts
-from foveal.runs.console import Console
 from foveal.runs.images import heads
 from foveal.runs.images.start import Start
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.storage import publishing
-from foveal.runs.training import baseline
-from foveal.runs.training.job import Job
-from foveal.runs.training.loop import write_metrics
-from foveal.runs.training.state import State
+from foveal.storage import publishing
 from foveal.tasks.classify import Classification, score, summary
 from foveal.types import Adaptation, ClassificationScores
 

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from foveal.config import Shards, TrainConfig
+from foveal.console import Console
 from foveal.data.batches import TrainingBatches
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.survey import Survey, survey
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.data.labels.folders import read_labelled_images
-from foveal.data.shards.finding import is_shards, shards_name
+from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.shards.finding import is_shards, shards_name
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.survey import Survey, survey
 from foveal.data.splits import make_splits, with_val_trained
-from foveal.data.text import counted, printable
 from foveal.errors import ConfigError
-from foveal.runs.console import Console
+from foveal.text import counted, printable
 
 
 @dataclass(frozen=True)

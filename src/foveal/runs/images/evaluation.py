@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.images.survey import ImageFacts
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.runs.evaluation import Evaluation
+from foveal.data.modalities.images.survey import ImageFacts
+from foveal.engine.evaluation import Evaluation
 from foveal.runs.images.data import check_images
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import checked
-from foveal.data.images.preprocess import ImageSource, Preprocessing
+from foveal.data.modalities.images.preprocess import ImageSource, Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier

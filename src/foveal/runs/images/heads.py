@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.data.images.image_set import ImageSet
+from foveal.console import Console
+from foveal.data.modalities.images.image_set import ImageSet
 from foveal.errors import ModelError
 from foveal.models.pretrained.probe import PENALTIES, WHITENINGS, Features, Head, fit_heads
 from foveal.parallel import world
-from foveal.runs.console import Console
 from foveal.tasks.classify import Classification, Outcome, outcome_of, score, summary
 from foveal.types import ClassificationScores
 
@@ -39,7 +39,7 @@ def extract(trunk: Any, sets: dict[str, ImageSet], title: str, console: Console)
             for batch in images.inputs(everyone.part(len(images))):
                 parts.append(trunk.pooled(batch.to(like)).float().cpu())
                 advance(len(batch) * everyone.size)
-            features[split] = Features(everyone.joined(parts), images.targets)
+            features[split] = Features(everyone.all_cat(parts), images.targets)
     trunk.train(was_training)
     return features
 

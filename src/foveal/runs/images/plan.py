@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.images.survey import ImageFacts
 from foveal.data.labelled import Sample
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.data.modalities.images.survey import ImageFacts
+from foveal.engine.processes import own_cores
 from foveal.errors import ConfigError
 from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from foveal.models.defocus.build import FAMILIES
@@ -19,7 +20,6 @@ from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
 from foveal.runs.images.saved import Saved
-from foveal.runs.training.processes import own_cores
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
 RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}

@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.images.image_set import ImageSet, decode_all, inference_batch_size
-from foveal.data.images.preprocess import ImageSource
+from foveal.console import Console
+from foveal.data.modalities.images.image_set import ImageSet, decode_all, inference_batch_size
+from foveal.data.modalities.images.preprocess import ImageSource
+from foveal.engine.predictor import Predictor, evaluates
 from foveal.models.pretrained.backbones import Source
-from foveal.runs.console import Console
 from foveal.runs.images.saved import classifier_in
 from foveal.runs.images.sources import Inputs, Unreadable, expand
-from foveal.runs.predictor import Predictor, evaluates
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 
 class ImagePredictor(Predictor):

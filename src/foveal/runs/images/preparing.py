@@ -2,16 +2,16 @@
 
 import math
 
+from foveal.bench.costs import count_parameters
 from foveal.config import TrainConfig
+from foveal.console import Console
 from foveal.data.batches import TrainingBatches, window_size
-from foveal.data.images.image_set import ImageSet
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.text import counted
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.engine.facts import origin, schedule
 from foveal.models.base import Model
-from foveal.runs.console import Console
 from foveal.runs.images.data import RunData
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.training.facts import origin, schedule
+from foveal.text import counted
 
 
 def scoring_steps(samples: int, batches: TrainingBatches, config: TrainConfig) -> float:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import from_dict
-from foveal.data.images.preprocess import Preprocessing
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ModelError
 from foveal.models.classifier import Classifier, sides
 from foveal.models.pretrained.backbones import Source, reopen_backbone
 from foveal.models.registry import build
 from foveal.runs.matching.saved import encoder_in, matcher_on
-from foveal.runs.storage.restoring import SavedFolder, require_local
+from foveal.storage.restoring import SavedFolder, require_local
 
 
 class Saved(NamedTuple):

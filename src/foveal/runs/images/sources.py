@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.images.decoding import find_images
-from foveal.data.images.preprocess import ImageSource
-from foveal.data.shards import is_shards
-from foveal.data.text import counted, printable
+from foveal.console import Console
+from foveal.data.io.images.decoding import find_images
+from foveal.data.layouts.shards import is_shards
+from foveal.data.modalities.images.preprocess import ImageSource
 from foveal.errors import DatasetError
-from foveal.runs.console import Console
+from foveal.text import counted, printable
 
 Inputs = ImageSource | Iterable[ImageSource]
 Named = tuple[Any, ImageSource]  # A file goes by its path, and anything else by its place in the inputs.

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from foveal.config import TrainConfig, from_dict
+from foveal.console import Console
 from foveal.data.batches import window_size
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.images.survey import ImageFacts
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.data.modalities.images.survey import ImageFacts
+from foveal.engine import baseline
+from foveal.engine.job import Job
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
@@ -20,14 +23,11 @@ from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.registry import build, create_model, find_model
 from foveal.models.segmenter import dense_options
 from foveal.runs.choosing import recipes
-from foveal.runs.console import Console
 from foveal.runs.images import plan
 from foveal.runs.images.data import RunData
 from foveal.runs.images.saved import Saved, read_classifier
-from foveal.runs.storage import folder
-from foveal.runs.storage.hub import model_folder
-from foveal.runs.training import baseline
-from foveal.runs.training.job import Job
+from foveal.storage import folder
+from foveal.storage.hub import model_folder
 
 
 class Start(NamedTuple):

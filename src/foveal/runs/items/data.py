@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.config import TrainConfig
-from foveal.data.bulk import without_collection
-from foveal.data.clouds import read_clouds
+from foveal.console import Console
+from foveal.data.io.bulk import without_collection
 from foveal.data.items import NOUNS, Item, Items
-from foveal.data.series import read_series
-from foveal.data.sets.coding import Coding
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.sets.splits import Digests, label_counts, make_splits
-from foveal.data.text import counted, printable
-from foveal.data.texts import read_texts
+from foveal.data.layouts.clouds import read_clouds
+from foveal.data.layouts.series import read_series
+from foveal.data.layouts.texts import read_texts
+from foveal.data.modalities.items.coding import Coding
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.data.modalities.items.splits import Digests, label_counts, make_splits
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.console import Console
+from foveal.text import counted, printable
 
 UNITS = {"clouds": "point", "series": "time point"}
 

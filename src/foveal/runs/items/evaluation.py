@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from foveal.data.items import NOUNS
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.sets.splits import Digests, label_counts, make_splits
-from foveal.runs.evaluation import Evaluation
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.data.modalities.items.splits import Digests, label_counts, make_splits
+from foveal.engine.evaluation import Evaluation
 from foveal.runs.items.data import labelled_for, read_items
 from foveal.runs.items.saved import Saved
 from foveal.tasks import classify

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.sets.coding import CloudCoding, Coded, Coding, SeriesCoding
-from foveal.data.sets.item_set import ItemSet, padded
+from foveal.data.modalities.items.coding import CloudCoding, Coded, Coding, SeriesCoding
+from foveal.data.modalities.items.item_set import ItemSet, padded
 from foveal.models.items.heads import TreeHead
 from foveal.models.items.model import ItemModel
 from foveal.report.clouds import cloud_attention

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from foveal.data.clouds import find_clouds, load_cloud
+from foveal.console import Console
 from foveal.data.items import Item, Items
-from foveal.data.series.values import narrowed
-from foveal.data.sets.coding import SeriesCoding, TextCoding
-from foveal.data.text import printable
-from foveal.data.texts import text_items
+from foveal.data.layouts.clouds import find_clouds, load_cloud
+from foveal.data.layouts.series.values import narrowed
+from foveal.data.layouts.texts import text_items
+from foveal.data.modalities.items.coding import SeriesCoding, TextCoding
 from foveal.errors import DatasetError
-from foveal.runs.console import Console
 from foveal.runs.images.sources import Unreadable
 from foveal.runs.items.saved import Saved
+from foveal.text import printable
 
 Named = list[tuple[Any, Item]]  # A file's item goes by its own name, and one in memory by its place in the inputs.
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from foveal.data.sets.coding import CloudCoding, Coded, Coding, SeriesCoding, TextCoding
-from foveal.data.texts import decoded
+from foveal.data.layouts.texts import decoded
+from foveal.data.modalities.items.coding import CloudCoding, Coded, Coding, SeriesCoding, TextCoding
 from foveal.report.clouds import cloud_picture
 from foveal.report.series import series_picture
 

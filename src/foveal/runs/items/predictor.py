@@ -10,17 +10,17 @@ import torch
 from PIL import Image
 
 from foveal.config import TrainConfig, checked, from_dict, overlay
+from foveal.console import Console
 from foveal.data.items import Item, Items
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.text import printable
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import Predictor, evaluates, from_one
 from foveal.errors import ConfigError
-from foveal.runs.console import Console
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.items import saved
 from foveal.runs.items.inputs import Named, read_inputs
-from foveal.runs.predictor import Predictor, evaluates, from_one
 from foveal.tasks.items import log_probabilities
 from foveal.tasks.segment import shares_of
+from foveal.text import printable
 
 _COLUMN_FLAGS = {
     "target": "target",

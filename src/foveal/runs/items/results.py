@@ -8,26 +8,26 @@ import numpy as np
 import torch
 
 from foveal.config import TrainConfig
+from foveal.console import Console
 from foveal.data.items import NOUNS, Item
-from foveal.data.sets.batches import ItemBatches
-from foveal.data.sets.coding import Coded
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.text import printable
+from foveal.data.modalities.items.batches import ItemBatches
+from foveal.data.modalities.items.coding import Coded
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.engine.facts import page_facts
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.items.model import ItemModel
 from foveal.report.classification import Picture, classification_report
 from foveal.report.colours import distinct_colours
 from foveal.report.segmentation import Triple, segmentation_report
-from foveal.runs.console import Console
 from foveal.runs.images.data import data_name
 from foveal.runs.items.data import UNITS, ItemData
 from foveal.runs.items.pictures import picture
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import files, folder
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.state import State
+from foveal.storage import files, folder
 from foveal.tasks import classify
 from foveal.tasks.items import judge, log_probabilities, tally
 from foveal.tasks.segment import Tally
+from foveal.text import printable
 
 _MISTAKES, _EXAMPLES, _TRIPLES = 24, 12, 4
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from foveal.config import TrainConfig, checked, from_dict
-from foveal.data.sets.coding import CODINGS, CloudCoding, Coding, SeriesCoding, TextCoding
+from foveal.data.modalities.items.coding import CODINGS, CloudCoding, Coding, SeriesCoding, TextCoding
 from foveal.errors import ConfigError, ModelError
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 _NAMES = tuple[str, ...] | str | None
 _COLUMNS = {"columns": _NAMES, "features": _NAMES, "unit": Literal["bytes", "symbols"] | None}  # Others are one name.

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foveal.config import TrainConfig, from_dict, overlay
-from foveal.data.sets.coding import CODINGS, CloudCoding, Coding, SeriesCoding
+from foveal.data.modalities.items.coding import CODINGS, CloudCoding, Coding, SeriesCoding
+from foveal.engine.evaluation import read_record
+from foveal.engine.job import Job
 from foveal.errors import ConfigError
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
 from foveal.models.registry import create_model, item_entry
-from foveal.runs.evaluation import read_record
 from foveal.runs.images import plan
 from foveal.runs.images.start import init_folder
 from foveal.runs.items import saved
 from foveal.runs.items.data import ItemData
-from foveal.runs.storage import folder
-from foveal.runs.training.job import Job
+from foveal.storage import folder
 
 _RECIPES: dict[tuple[Any, Any], dict[str, Any]] = {
     ("clouds", "classify"): {"batch_size": 16, "cloud.points": 256},

@@ -4,19 +4,19 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from foveal.data.sets.batches import ItemBatches
-from foveal.data.sets.item_set import ItemSet
-from foveal.data.text import some
+from foveal.bench.costs import count_parameters
+from foveal.data.modalities.items.batches import ItemBatches
+from foveal.data.modalities.items.item_set import ItemSet
+from foveal.engine import settings
+from foveal.engine.facts import origin, schedule
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import DatasetError
-from foveal.runs.choosing import settings
 from foveal.runs.items import saved, start
 from foveal.runs.items.data import UNITS, ItemData, labelled_for, read_items, split_items
 from foveal.runs.items.results import conclude
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.run import Run
-from foveal.runs.training.facts import origin, schedule
-from foveal.runs.training.job import Job
 from foveal.tasks.items import ItemClassification, ItemSegmentation
+from foveal.text import format_names
 
 _FEWEST_STEPS = 50  # Between validations. An epoch of a hundred series has four.
 
@@ -91,7 +91,7 @@ def _facts(data: ItemData, first: start.Start, train: ItemSet, hardware: str) ->
     sampled = [f"{config.cloud.points:,} points of each"] if thinned else []
     return {
         "Data": data.describe(),
-        "Classes": some(data.counts, 12),
+        "Classes": format_names(data.counts, 12),
         "Input": f"{coding.describe()}; {UNITS.get(model.kind, 'length')}s: {span}",
         "Model": ", ".join(parts),
         "Training": schedule(config, hardware, *sampled),

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from itertools import chain
 
-from foveal.data.captions.read import read_captions
 from foveal.data.labelled import Sample
-from foveal.data.shards import is_shards
-from foveal.data.shards.streams import Fetcher
-from foveal.runs.evaluation import Evaluation
+from foveal.data.layouts.captions.read import read_captions
+from foveal.data.layouts.shards import is_shards
+from foveal.data.layouts.shards.streams import Fetcher
+from foveal.engine.evaluation import Evaluation
 from foveal.runs.images.evaluation import select
 from foveal.runs.matching.train import by_image, images_of
 from foveal.runs.streaming.evaluation import select_shards

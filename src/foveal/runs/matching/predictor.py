@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.data.captions.read import clean
-from foveal.data.images.image_set import ImageSet
+from foveal.console import Console
+from foveal.data.layouts.captions.read import clean
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import evaluates, from_one
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.text import TextEncoder
-from foveal.runs.console import Console
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs
 from foveal.runs.matching.saved import encoder_in, matcher_on
-from foveal.runs.predictor import evaluates, from_one
-from foveal.runs.storage.restoring import SavedFolder, require_local
+from foveal.storage.restoring import SavedFolder, require_local
 from foveal.tasks.match import embed, score
 
 
@@ -74,7 +74,7 @@ class MatchPredictor(ImagePredictor):
         self.model = matcher_on(self._tower, saved)
 
     def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
-        from foveal.data.shards.streams import Fetcher
+        from foveal.data.layouts.shards.streams import Fetcher
         from foveal.runs.matching.evaluation import select_pairs
         from foveal.runs.matching.train import encoded
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.images.image_set import ImageSet
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.engine.facts import page_facts
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.matcher import Matcher
 from foveal.report.matching import Example, matching_report
 from foveal.runs.images.data import RunData
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import files, folder
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.state import State
+from foveal.storage import files, folder
 from foveal.tasks.match import Captions, embed, score
 
 _EXAMPLES, _SHOWN = 6, 5

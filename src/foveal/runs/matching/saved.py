@@ -3,11 +3,11 @@
 from typing import Any
 
 from foveal.config import checked
+from foveal.engine.predictor import from_one
 from foveal.models.classifier import Classifier
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.text import saved_pipeline
-from foveal.runs.predictor import from_one
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 
 def encoder_in(saved: SavedFolder) -> dict[str, Any]:

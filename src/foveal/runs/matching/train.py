@@ -11,26 +11,26 @@ import torch
 from torch import Tensor
 
 from foveal.config import TrainConfig, overlay
+from foveal.console import Console
 from foveal.data.batches import TrainingBatches
-from foveal.data.captions.read import read_captions, split_captions
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.data.shards.batches import StreamedBatches
-from foveal.data.text import counted
+from foveal.data.layouts.captions.read import read_captions, split_captions
+from foveal.data.modalities.images.streamed import StreamedBatches
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder
-from foveal.runs.console import Console
 from foveal.runs.images import adapting, heads, plan, start
 from foveal.runs.images.data import RunData, check_images, require_no_shard_settings
 from foveal.runs.images.preparing import image_sets, run_facts, scoring_steps
 from foveal.runs.matching.results import conclude
-from foveal.runs.run import Run
-from foveal.runs.storage import files, folder
-from foveal.runs.storage.restoring import require_local
-from foveal.runs.training.job import Job
+from foveal.storage import files, folder
+from foveal.storage.restoring import require_local
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
+from foveal.text import counted
 from foveal.types import Batch
 
 
@@ -142,7 +142,7 @@ class _FeatureBatches(TrainingBatches):
         self.features = features
 
     def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
-        own = self.deal.rows(self.batch_size)
+        own = self.micro_batches.rows(self.batch_size)
         return (Batch(self.features[indices[own]], indices[own]) for indices in map(self.indices, count(step)))
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.config import TrainConfig
-from foveal.data.images.survey import ImageFacts, Survey
+from foveal.console import Console
 from foveal.data.labelled import LabelledImages, Sample, in_split_order
-from foveal.data.masks import (
+from foveal.data.layouts.masks import (
     Legend,
     MaskedImages,
     MaskFacts,
@@ -21,11 +21,11 @@ from foveal.data.masks import (
     read_masked_images,
     survey_masks,
 )
+from foveal.data.modalities.images.survey import ImageFacts, Survey
 from foveal.data.splits import check_splittable, held_out, notes_on_leaks, with_val_trained
-from foveal.data.text import counted, printable
 from foveal.errors import DatasetError
-from foveal.runs.console import Console
 from foveal.runs.images.data import RunData, check_images
+from foveal.text import counted, printable
 
 
 class MaskData(NamedTuple):

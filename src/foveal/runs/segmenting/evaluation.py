@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foveal.data.images.preprocess import Preprocessing
-from foveal.data.masks import Legend, MaskedImages, MaskFacts, make_legend, read_masked_images
-from foveal.data.masks.batches import MaskSet
-from foveal.data.text import printable, some
+from foveal.data.layouts.masks import Legend, MaskedImages, MaskFacts, make_legend, read_masked_images
+from foveal.data.modalities.images.masks import MaskSet
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.engine.evaluation import Evaluation
 from foveal.errors import DatasetError
 from foveal.models.segmenter import Segmenter
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.evaluation import select
 from foveal.runs.segmenting.data import check_masks, images_of, require_known
 from foveal.tasks.pixels import tally
+from foveal.text import format_names, printable
 
 
 def scores_of(
@@ -48,5 +48,5 @@ def _require_same_names(data: MaskedImages, facts: dict[Path, MaskFacts], legend
     if theirs.coloured == legend.coloured and (moved := [name for name, x in pairs if values.get(name, x) != x]):
         raise DatasetError(
             f"{printable(data.class_list.source)} gives other values than the model's training masks had to: "
-            f"{some(moved)}. Save the masks with the values in the model's config.json."
+            f"{format_names(moved)}. Save the masks with the values in the model's config.json."
         )

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.data.images.decoding import decode_file, open_image
-from foveal.data.images.preprocess import ImageSource, to_pixels
-from foveal.data.masks import encode_mask, has_masks, read_masked_images
-from foveal.data.text import counted
+from foveal.console import Console
+from foveal.data.io.images.decoding import decode_file, open_image
+from foveal.data.layouts.masks import encode_mask, has_masks, read_masked_images
+from foveal.data.modalities.images.preprocess import ImageSource, to_pixels
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import evaluates
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.console import Console
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.predictor import ImagePredictor
 from foveal.runs.images.sources import Inputs, Named, Unreadable, expand
-from foveal.runs.predictor import evaluates
 from foveal.runs.segmenting.saved import segmenter_on
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 from foveal.tasks.pixels import coarse_logits, mask_of
 from foveal.tasks.segment import shares_of
+from foveal.text import counted
 
 
 class SegmentPredictor(ImagePredictor):

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from foveal.data.masks.batches import MaskSet
+from foveal.console import Console
+from foveal.data.modalities.images.masks import MaskSet
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.models.segmenter import Segmenter
 from foveal.nn.decoders import LinearDecoder
 from foveal.parallel import world
-from foveal.runs.console import Console
 from foveal.runs.images.adapting import probe_of
 from foveal.tasks.pixels import coarse_logits
 
@@ -37,7 +37,7 @@ def fit_probe(model: Segmenter, train: MaskSet, console: Console) -> Segmenter:
             parts.append((probe.sampled(planes, places[None], train.shape[2:])[0], targets))
             advance(everyone.size)
     probe.head.fc = fc
-    features = Features(*(everyone.joined([part[i] for part in parts]) for i in range(2)))
+    features = Features(*(everyone.all_cat([part[i] for part in parts]) for i in range(2)))
     if len(features.targets):
         (head,) = fit_heads(features, model.num_classes, balance=False, penalties=(_PENALTY,))
         head.fold_into(fc)

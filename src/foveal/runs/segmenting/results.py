@@ -10,19 +10,19 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from foveal.config import TrainConfig
-from foveal.data.images.decoding import open_image
-from foveal.data.images.preprocess import to_image
-from foveal.data.masks.batches import MaskBatches, MaskSet
+from foveal.console import Console
+from foveal.data.io.images.decoding import open_image
+from foveal.data.modalities.images.masks import MaskBatches, MaskSet
+from foveal.data.modalities.images.preprocess import to_image
+from foveal.engine import baseline
+from foveal.engine.facts import page_facts
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.segmenter import Segmenter
 from foveal.report.masks import overlay
 from foveal.report.segmentation import Triple, segmentation_report
-from foveal.runs.console import Console
-from foveal.runs.run import Run, finish, headline_split
 from foveal.runs.segmenting.data import MaskData
-from foveal.runs.storage import files, folder
-from foveal.runs.training import baseline
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.state import State
+from foveal.storage import files, folder
 from foveal.tasks.pixels import each_coarse, mask_of, tally
 
 _TRIPLES, _EXAMPLES, _SIDE = 4, 8, 480

@@ -1,10 +1,10 @@
 """What a segmenter's folder holds beside its image tower."""
 
 from foveal.config import checked, from_dict
-from foveal.data.masks import Legend
+from foveal.data.layouts.masks import Legend
 from foveal.models.classifier import Classifier
 from foveal.models.segmenter import Segmenter, build_segmenter
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage.restoring import SavedFolder
 
 
 def segmenter_on(tower: Classifier, saved: SavedFolder) -> tuple[Segmenter, Legend]:

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 
 from foveal.config import TrainConfig, overlay
-from foveal.data.masks.batches import MaskBatches, MaskSet, is_still
-from foveal.data.text import counted, some
+from foveal.console import Console
+from foveal.data.modalities.images.masks import MaskBatches, MaskSet, is_still
+from foveal.engine import baseline
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.segmenter import Segmenter, build_segmenter, dense_options, made_dense
-from foveal.runs.console import Console
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.preparing import run_facts
 from foveal.runs.images.saved import Saved
-from foveal.runs.run import Run
 from foveal.runs.segmenting import probe
 from foveal.runs.segmenting.data import MaskData, read_mask_data
 from foveal.runs.segmenting.results import conclude
-from foveal.runs.storage import files, folder
-from foveal.runs.storage.provenance import adopted
-from foveal.runs.training import baseline
-from foveal.runs.training.job import Job
+from foveal.storage import files, folder
+from foveal.storage.provenance import adopted
 from foveal.tasks.pixels import Segmentation
+from foveal.text import counted, format_names
 
 _FEWEST_STEPS = 20  # Between validations.
 
@@ -49,7 +49,7 @@ def train_segmenter(job: Job) -> Run:
     sizes = ", ".join(f"{len(samples):,} {split}" for split, samples in data.run.images.splits.items())
     facts = {"Data": f"{counted(model.num_classes, 'class')} of pixels in {data.run.images.layout}; images: {sizes}"}
     facts |= {
-        "Classes": some(data.legend.classes, 12),
+        "Classes": format_names(data.legend.classes, 12),
         **run_facts(config, model, model.stride, frame, job.hardware),
     }
     facts["Model"] += f", {config.segment.head} head"

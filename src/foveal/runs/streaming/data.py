@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, Self
 
 from foveal.config import TrainConfig
-from foveal.data.images.image_set import ImageSet
+from foveal.console import Console
 from foveal.data.labelled import Sample
-from foveal.data.shards.batches import MOST_SKIPPED, Source, StreamedBatches
-from foveal.data.shards.streams import base_name
-from foveal.data.text import counted, printable, some
-from foveal.runs.console import Console
+from foveal.data.layouts.shards.streams import base_name
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.streamed import MOST_SKIPPED, Source, StreamedBatches
 from foveal.runs.images.data import RunData
+from foveal.text import counted, format_names, printable
 
 _PLANNED = 100_000  # No choice of the plan depends on the count beyond this.
 
@@ -56,7 +56,7 @@ class ShardData(RunData):
         if not (new := [name for name in skipped if name not in self.found.unreadable]):
             return self
         count = f"{'at least ' * (len(skipped) == MOST_SKIPPED)}{counted(len(new), 'unreadable sample')}"
-        note = f"Training met and skipped {count}: {some(new, 3)}."
+        note = f"Training met and skipped {count}: {format_names(new, 3)}."
         console.say(f"Note: {note}")
         found = replace(self.found, unreadable=self.found.unreadable | dict.fromkeys(new, ""))
         return replace(self, found=found, images=replace(self.images, notes=[*self.images.notes, note]))

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from foveal.data.shards.archive import Record
-from foveal.data.shards.finding import split_shards
-from foveal.data.shards.glance import HoldOut, glance_at
-from foveal.data.shards.indexes import class_names_beside
-from foveal.data.shards.labels import Labels, number_of, recognise, require_usable
-from foveal.data.shards.listing import list_shards, with_copies_merged
-from foveal.data.shards.streams import Fetcher, base_name, shown
-from foveal.data.text import counted, some
+from foveal.data.layouts.shards.archive import Record
+from foveal.data.layouts.shards.finding import split_shards
+from foveal.data.layouts.shards.indexes import class_names_beside
+from foveal.data.layouts.shards.labels import Labels, number_of, recognise, require_usable
+from foveal.data.layouts.shards.listing import list_shards, with_copies_merged
+from foveal.data.layouts.shards.preview import HoldOut, preview_shards
+from foveal.data.layouts.shards.streams import Fetcher, base_name, shown
+from foveal.engine.evaluation import Evaluation
 from foveal.errors import DatasetError
-from foveal.runs.evaluation import Evaluation
 from foveal.runs.images.evaluation import Selection
 from foveal.runs.streaming.reading import identity, is_unlabelled
+from foveal.text import counted, format_names
 
 _PEEK = 32
 
@@ -27,7 +27,7 @@ def select_shards(
     """As `select`. A matcher has no `classes`, and gets a sample for each caption."""
     asked, splits, source = evaluation.asked, split_shards(data), shown(os.fspath(data))
     known, first = evaluation.record.get("shards", {}), next(iter(splits.values()))
-    seen = glance_at(first[:1], _PEEK).seen or glance_at(first, _PEEK).seen
+    seen = preview_shards(first[:1], _PEEK).seen or preview_shards(first, _PEEK).seen
     labels, notes = _labels(seen, first[0], classes, known, source)
     same = bool(known) and known.items() >= identity(splits.get("train", []), seen).items()
     held = HoldOut.of(splits["train"], known["fraction"], known["seed"]) if same and known["fraction"] else HoldOut()
@@ -53,7 +53,7 @@ def select_shards(
     if not samples:
         raise DatasetError(f"{source} has no samples for {name}. Give other shards, or another --split.")
     if faults:
-        notes.append(f"Skipped {counted(len(faults), 'unreadable sample')}: {some(faults, 3)}.")
+        notes.append(f"Skipped {counted(len(faults), 'unreadable sample')}: {format_names(faults, 3)}.")
     if classes is None:
         samples = with_copies_merged(samples, facts)
     images: dict[Any, str] = {sample.path: facts[sample.path].digest for sample in samples}
@@ -77,5 +77,5 @@ def _labels(
         return replace(labels, names=own), []
     if known.get("names") or all(number_of(label) is not None for label in classes):
         return replace(labels, names=tuple(known.get("names", ()))), []
-    note = f"The shards' classes are numbers, which count through the model's own from 0: {some(classes, 3)}."
+    note = f"The shards' classes are numbers, which count through the model's own from 0: {format_names(classes, 3)}."
     return replace(labels, names=tuple(classes)), [note]

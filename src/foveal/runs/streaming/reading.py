@@ -8,23 +8,23 @@ from itertools import pairwise
 from typing import Any
 
 from foveal.config import Input, TrainConfig
-from foveal.data.images.survey import Survey
+from foveal.console import Console
 from foveal.data.labelled import LabelledImages, Sample
-from foveal.data.shards.archive import Record
-from foveal.data.shards.batches import Source
-from foveal.data.shards.finding import split_shards
-from foveal.data.shards.glance import Glance, HoldOut, glance_at, spread
-from foveal.data.shards.indexes import class_names_beside, indexed_count, read_class_names
-from foveal.data.shards.labels import Labels, Unusable, number_of, recognise, require_usable
-from foveal.data.shards.listing import Listing, checked, list_shards, with_copies_merged
-from foveal.data.shards.streams import Fetcher, base_name, shown
+from foveal.data.layouts.shards.archive import Record
+from foveal.data.layouts.shards.finding import split_shards
+from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count, read_class_names
+from foveal.data.layouts.shards.labels import Labels, Unusable, number_of, recognise, require_usable
+from foveal.data.layouts.shards.listing import Listing, checked, list_shards, with_copies_merged
+from foveal.data.layouts.shards.preview import HoldOut, Preview, preview_shards, spread
+from foveal.data.layouts.shards.streams import Fetcher, base_name, shown
+from foveal.data.modalities.images.streamed import Source
+from foveal.data.modalities.images.survey import Survey
 from foveal.data.splits import notes_on_labels
-from foveal.data.text import counted, some
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.pretrained.adapted import METHODS
-from foveal.runs.console import Console
 from foveal.runs.images.data import data_name
 from foveal.runs.streaming.data import ShardData
+from foveal.text import counted, format_names
 
 _MOST_HELD = 50_000  # Unless --input.val-fraction asks for more.
 _PEEK, _SPARES = 20, 32
@@ -34,7 +34,7 @@ _PEEK, _SPARES = 20, 32
 class Look:
     source: str
     splits: dict[str, list[str]]
-    glance: Glance
+    glance: Preview
     labels: Labels
     total: int  # Of the samples in the training shards.
     exact: bool
@@ -53,7 +53,7 @@ def look_at(data: str | os.PathLike[str], config: TrainConfig, task: str | None,
             "Give the training shards too, or rename these."
         )
     console.say(f"Looking into {counted(len(shards), 'training shard')}.")
-    glance = glance_at(shards)
+    glance = preview_shards(shards)
     labels, notes = recognise(glance.seen, task, source)
     if labels.task == "match" and config.shards.classes:
         raise ConfigError(f"--shards.classes names classes, but this run is on the captions in {source}. Leave it out.")
@@ -94,7 +94,7 @@ def read_shards(look: Look, config: TrainConfig, fetcher: Fetcher, console: Cons
         where = counted(len(held.shards), "training shard")
         notes.append(f"Held out {counted(len(parts['val'].facts), 'image')} of {where} for validation.")
     if faults:
-        notes.append(f"Skipped {counted(len(faults), 'unreadable sample')}: {some(faults, 3)}.")
+        notes.append(f"Skipped {counted(len(faults), 'unreadable sample')}: {format_names(faults, 3)}.")
     notes += _notes_on_leaks(parts)
     if labels.task == "match":
         splits, counts = {split: with_copies_merged(x, facts) for split, x in splits.items()}, {"": count}
@@ -169,7 +169,7 @@ def _scored(look: Look, held: HoldOut, fetcher: Fetcher, notes: list[str], conso
 
 def is_unlabelled(shards: list[str], labels: Labels) -> bool:
     """Published test sets often have no label, or -1 for each."""
-    seen, found = glance_at(shards, _PEEK).seen, set()
+    seen, found = preview_shards(shards, _PEEK).seen, set()
     for record in seen:
         with suppress(Unusable, KeyError):
             found.update(labels.texts(record))
@@ -205,7 +205,8 @@ def _class_counts(look: Look, seen: list[str], count: int) -> dict[str, int]:
         classes = sorted(present)
     if len(classes) < 2:
         raise DatasetError(
-            f"{shown(look.source)} shows only one class to train on ({some(classes)}), and a classifier needs two. "
+            f"{shown(look.source)} shows only one class to train on ({format_names(classes)}), and a "
+            "classifier needs two. "
             "Give all the shards, or name the classes with --shards.classes."
         )
     return {
@@ -221,7 +222,9 @@ def _notes_on_classes(
     if not look.glance.complete:
         notes.append(f"The classes, and their numbers of training images, go by the first {len(seen):,} labels read.")
     if absent := [label for label in counts if label not in present]:
-        notes.append(f"{'There are' if look.glance.complete else 'Those have'} no training images of: {some(absent)}.")
+        notes.append(
+            f"{'There are' if look.glance.complete else 'Those have'} no training images of: {format_names(absent)}."
+        )
     if max(present.values()) > 3 * min(present.values()) and len(seen) > 100 * len(present):
         notes.append("Some classes are much rarer than others, and a stream draws them as seldom as they come.")
     alike = sum(a == b for a, b in pairwise(seen)) / len(seen)
@@ -234,7 +237,8 @@ def _notes_on_classes(
     for split, samples in splits.items():
         if unknown := sorted({sample.label for sample in samples} - counts.keys()):
             notes.append(
-                f"The {split} split has classes that training lacks, which will count as mistakes: {some(unknown)}."
+                f"The {split} split has classes that training lacks, which will count as mistakes: "
+                f"{format_names(unknown)}."
             )
     return notes
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from foveal.config import TrainConfig, overlay
-from foveal.data.shards.streams import Fetcher
+from foveal.data.layouts.shards.streams import Fetcher
+from foveal.engine import settings
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.finder.catalogue import DETECTORS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.parallel import world
-from foveal.runs.choosing import settings
 from foveal.runs.classifying.train import train_classifier
 from foveal.runs.matching.train import train_matcher
-from foveal.runs.run import Run
 from foveal.runs.streaming.reading import Look, look_at, read_shards
-from foveal.runs.training.job import Job
 
 _LINEAR_PAIRS, _LINEAR_EPOCHS = 100_000, 30  # Pairs that stream pass through the backbone in every epoch.
 

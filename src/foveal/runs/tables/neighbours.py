@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 from scipy.spatial import KDTree
 
-from foveal.data.point_survey import Measurements
-from foveal.data.points import Rows
+from foveal.data.modalities.tables.measurements import Measurements
+from foveal.data.modalities.tables.points import Rows
 
 _COUNTS, _POWERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32), (0, 1, 2)
 

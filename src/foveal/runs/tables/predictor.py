@@ -12,16 +12,16 @@ import torch
 from PIL import Image
 
 from foveal.config import checked
-from foveal.data.point_survey import left_out, named_splits
-from foveal.data.points import Columns, Rows
-from foveal.data.tables import Table, read_table
-from foveal.data.text import counted, some
+from foveal.data.io.tables import Table, read_table
+from foveal.data.modalities.tables.measurements import left_out, named_splits
+from foveal.data.modalities.tables.points import Columns, Rows
+from foveal.engine.evaluation import Evaluation
+from foveal.engine.predictor import Predictor, evaluates
 from foveal.errors import ConfigError, DatasetError
 from foveal.nn.fingerprints import fingerprint
-from foveal.runs.evaluation import Evaluation
-from foveal.runs.predictor import Predictor, evaluates
 from foveal.runs.tables import saved
 from foveal.tasks.regress import Estimates, Estimator, score
+from foveal.text import counted, format_names
 
 _MARGIN = 0.1  # Of the measurements' extent along an axis.
 
@@ -161,7 +161,7 @@ class TablePredictor(Predictor):
         if lines := [table.lines[index] for index in np.flatnonzero(~rows.placed)]:
             notes.append(
                 f"No prediction for {counted(len(lines), 'row')} of {table.name} with an empty coordinate: "
-                f"line {some(lines)}."
+                f"line {format_names(lines)}."
             )
         notes += self._outside(table.name, table.lines, rows, estimator)
         for note in notes:
@@ -173,14 +173,14 @@ class TablePredictor(Predictor):
     def _outside(self, name: str, lines: Sequence[int], rows: Rows, estimator: Estimator) -> list[str]:
         outside = [lines[index] for index in np.flatnonzero(estimator.beyond(rows) > _MARGIN).tolist()]
         advice = "well outside the measurements, where the mean and the deviation are guesses. Check the units."
-        return [f"{name}, line {some(outside)}: {advice}"] if outside else []
+        return [f"{name}, line {format_names(outside)}: {advice}"] if outside else []
 
     def _strangers(self, table: Table) -> list[str]:
         notes = []
         for column in self._columns.features:
             if column.kind == "text" and (new := sorted(set(table.texts(column.name)) - {"", *column.categories})):
                 notes.append(
-                    f"{table.name}, column {column.name!r}: the model does not know {some(map(repr, new))}, "
+                    f"{table.name}, column {column.name!r}: the model does not know {format_names(map(repr, new))}, "
                     "which count as empty."
                 )
         return notes

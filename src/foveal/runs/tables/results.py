@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from os import PathLike
 
 from foveal.config import TrainConfig
-from foveal.data.point_survey import Measurements
-from foveal.data.text import counted, figure
+from foveal.data.modalities.tables.measurements import Measurements
+from foveal.engine.facts import page_facts
+from foveal.engine.job import Job
+from foveal.engine.run import Run, finish, headline_split
+from foveal.engine.state import State
 from foveal.models.field import Field
 from foveal.report.regression import regression_report
 from foveal.runs.images.data import data_name
-from foveal.runs.run import Run, finish, headline_split
-from foveal.runs.storage import publishing
 from foveal.runs.tables.neighbours import neighbour_errors
 from foveal.runs.tables.views import survey_of
-from foveal.runs.training.facts import page_facts
-from foveal.runs.training.job import Job
-from foveal.runs.training.state import State
+from foveal.storage import publishing
 from foveal.tasks.regress import Estimator, calibration, score
+from foveal.text import counted, figure
 
 
 def conclude(

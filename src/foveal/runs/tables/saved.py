@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from foveal.config import from_dict
-from foveal.data.points import Column, Columns, Rows
+from foveal.data.modalities.tables.points import Column, Columns, Rows
 from foveal.errors import ModelError
 from foveal.models.field import Field
-from foveal.runs.storage import files, folder
-from foveal.runs.storage.restoring import SavedFolder
+from foveal.storage import files, folder
+from foveal.storage.restoring import SavedFolder
 
 _LARGEST = 1e100  # As in a table, so that squares stay finite.
 

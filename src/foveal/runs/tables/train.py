@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
+from foveal.bench.costs import count_parameters
 from foveal.config import TrainConfig, from_dict, overlay, unknown_name
-from foveal.data.point_batches import PointBatches
-from foveal.data.point_survey import Measurements, survey
-from foveal.data.points import Columns
-from foveal.data.text import counted, some
+from foveal.data.modalities.tables.batches import PointBatches
+from foveal.data.modalities.tables.measurements import Measurements, survey
+from foveal.data.modalities.tables.points import Columns
+from foveal.engine.facts import schedule
+from foveal.engine.job import Job
+from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.field import Field
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs.images.start import init_folder
-from foveal.runs.measuring.costs import count_parameters
-from foveal.runs.run import Run
 from foveal.runs.tables import saved
 from foveal.runs.tables.results import conclude
-from foveal.runs.training.facts import schedule
-from foveal.runs.training.job import Job
 from foveal.tasks.regress import Regression
+from foveal.text import counted, format_names
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
 _ARCH: dict[str, dict[str, Any]] = {
@@ -99,7 +99,9 @@ def _new_model(data: Measurements, config: TrainConfig, init: saved.SavedField |
     columns = replace(data.columns, absolute=absolute)
     if init:
         if _roles(columns) != _roles(init.columns):
-            raise ConfigError(f"--init reads {some(init.columns.inputs, 20)}. Name those in --coords and --features.")
+            raise ConfigError(
+                f"--init reads {format_names(init.columns.inputs, 20)}. Name those in --coords and --features."
+            )
         columns = replace(init.columns, target=columns.target, day_first=columns.day_first)
         data = replace(data, rows=columns.read(data.table))
     model = Field(
@@ -119,7 +121,7 @@ def _facts(
 ) -> dict[str, str]:
     columns, arch = data.columns, model.describe()["options"]
     named = [
-        some((c.name + ("" if c.kind == "number" else f" ({c.kind})") for c in part), 12)
+        format_names((c.name + ("" if c.kind == "number" else f" ({c.kind})") for c in part), 12)
         for part in (columns.coords, columns.features)
     ]
     trees = f", {counted(len(model.turns), 'tree')} of branching {arch['branching']}" if model.walks else ""

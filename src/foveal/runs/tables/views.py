@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from foveal.data.points import Rows
+from foveal.data.modalities.tables.points import Rows
 from foveal.errors import ModelError
 from foveal.report.maps import Axis, Survey, Walk
 from foveal.tasks.regress import Estimates, Estimator

@@ -1,1 +1,0 @@
-"""Image files: decoded, surveyed, compared, fitted to a model and augmented."""

@@ -1,0 +1,152 @@
+"""Pascal VOC: an XML file for each image, and lists of their names for the splits."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from foveal.data.labelled import split_in, split_named
+from foveal.data.layouts.boxes.elements import Element, read_xml
+from foveal.data.layouts.boxes.folders import MAX_CANDIDATES, BoxTree, is_for_labels, sample_of, split_below
+from foveal.data.layouts.boxes.records import Found, Mark, Sheet
+from foveal.data.layouts.places import Place
+from foveal.data.layouts.split_lists import Names, find_lists, with_trainval_parted
+from foveal.data.layouts.tree import folded, parts_of
+from foveal.data.layouts.values import to_flag, to_label, to_number, to_size
+from foveal.text import counted, format_names
+
+LAYOUT = "Pascal VOC annotations"
+
+_LISTS = (("ImageSets", "Main"), ("ImageSets",))
+_SIDES = ("xmin", "ymin", "xmax", "ymax")
+
+
+def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
+    groups: dict[Path, list[Path]] = defaultdict(list)
+    for folder in tree.walk(root):
+        files = tree.files(folder, ".xml")
+        if any(map(_is_voc, files[:MAX_CANDIDATES])) or (files and not certain and is_for_labels(folder)):
+            groups[_top(root, folder)] += files
+    if not groups:
+        return None
+    return Found(LAYOUT, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
+
+
+def _is_voc(file: Path) -> bool:
+    return re.search(rb"<(?:\w+:)?annotation[\s/>]", sample_of(file), re.I) is not None
+
+
+def _top(root: Path, folder: Path) -> Path:
+    """Annotations/, for Annotations/day/. The folders below it mirror those of the images."""
+    for above in (folder, *folder.parents):
+        if split_in(above.name) or not above.is_relative_to(root):
+            break
+        if is_for_labels(above):
+            return above
+    return folder
+
+
+def _read(tree: BoxTree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Sheet]:
+    used: set[Path] = set()
+    for top, files in groups.items():
+        split = split_below(root, top)
+        folders = tree.image_folders(top, split)
+        names = {file: file.relative_to(top).with_suffix("").as_posix() for file in files}
+        lists = {} if split else find_lists(tree, top.parent, _LISTS)
+        members = _members(lists, names, notes) if lists else {split or "train": files}
+        listed = {file for chosen in members.values() for file in chosen}
+        for split, chosen in members.items():
+            for file in chosen:
+                if sheet := _sheet(tree, folders, file, names[file], split, notes):
+                    used.add(sheet.image)
+                    yield sheet
+        used.update(image for file in set(files) - listed for image in tree.find_images(folders, names[file]))
+        if lists:  # The lists say which images count.
+            used.update(image for folder in folders for image in tree.images(folder))
+    homes = sorted(folder for folder in {image.parent for image in used} if os.path.isdir(folder))
+    if bare := [image.name for folder in homes for image in tree.images(folder) if image not in used]:
+        notes.append(f"Left out {counted(len(bare), 'image')} with no XML file: {format_names(bare, 3)}.")
+
+
+def _members(lists: dict[str, Path], names: dict[Path, str], notes: list[str]) -> dict[str, list[Path]]:
+    """The XML files of each split."""
+    index = Names({file: name.split("/") for file, name in names.items()})
+    if "train" in lists and "val" in lists:
+        lists.pop("trainval", None)
+    members = with_trainval_parted({role: _listed(file, index, notes) for role, file in lists.items()})
+    listed = {file for chosen in members.values() for file in chosen}
+    if rest := [file for file in names if file not in listed]:
+        which = f"{counted(len(rest), 'XML file')} that no list in ImageSets names"
+        if members.get("train"):
+            notes.append(f"Left out {which}: {format_names((file.name for file in rest), 3)}.")
+        else:
+            members["train"] = rest
+            notes.append(f"Took for training the {which}.")
+    return members
+
+
+def _listed(file: Path, index: Names[Path], notes: list[str]) -> list[Path]:
+    found, absent = index.listed(file)
+    if absent:
+        if not found and split_named(file.stem) != "test":  # VOC2012's test annotations were never published.
+            raise Place(file, 1).error(
+                f"no name in this list has an XML file: {format_names(absent, 3)}. "
+                "Write one name on each line, such as 000005 for Annotations/000005.xml."
+            )
+        notes.append(
+            f"Left out {counted(len(absent), 'name')} in {file.name} with no XML file: {format_names(absent, 3)}."
+        )
+    return found
+
+
+def _sheet(tree: BoxTree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]) -> Sheet | None:
+    root = read_xml(file)
+    # The file's own name goes first, because <filename> is left behind when files are renamed.
+    stated = root.text_of("filename")
+    found = tree.find_images(folders, name)
+    if root.tag != "annotation":
+        if found or is_for_labels(file.parent):
+            raise root.place.error(f"Pascal VOC starts with <annotation>, not <{root.tag[:60]}>. Move the file away.")
+        notes.append(f"Left out {file.name}, which is not Pascal VOC.")
+        return None
+    if len(found) > 1:
+        if not (chosen := [image for image in found if [folded(image.name)] == parts_of(folded(stated))[-1:]]):
+            raise root.place.error(
+                f"the image could be any of {format_names(f.name for f in found)}. Name it in <filename>."
+            )
+        found = chosen
+    found = found or tree.find_images(folders, stated)
+    image = found[0] if found else tree.expected(folders, name + (os.path.splitext(stated)[1][:10] or ".jpg"))
+    marks = [_mark(element) for element in _objects(root)]
+    if size := root.child("size"):
+        return Sheet(
+            size.place, image, split, marks, to_size(size.text_of("width"), size.text_of("height"), size.place)
+        )
+    return Sheet(root.place, image, split, marks)
+
+
+def _objects(element: Element) -> Iterator[Element]:
+    """Nothing inside an object is another: its <part> elements are hands, heads and feet."""
+    for child in element.children:
+        if child.tag == "object":
+            yield child
+        elif child.tag == "bndbox":
+            raise child.place.error("<bndbox> is not inside an <object>. Put it in one, with a <name>.")
+        else:
+            yield from _objects(child)
+
+
+def _mark(element: Element) -> Mark:
+    if not (box := element.child("bndbox")):
+        raise element.place.error("the object has no <bndbox>. Add one with xmin, ymin, xmax and ymax, or remove it.")
+    sides = []
+    for tag in _SIDES:
+        if not (side := box.child(tag)):
+            raise box.place.error(f"<bndbox> has no <{tag}>. Add it, in pixels.")
+        sides.append(to_number(side.text, f"<{tag}>", side.place))
+    name, flag = element.child("name"), element.child("difficult")
+    label = to_label(name.text, name.place) if name else to_label("", element.place)
+    difficult = flag is not None and to_flag(flag.text, "<difficult>", flag.place)
+    return Mark(box.place, label, (sides[0], sides[1], sides[2], sides[3]), difficult=difficult)

@@ -1,0 +1,62 @@
+"""CelebA: a folder of aligned faces, and a list that puts each in a split."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
+from foveal.data.layouts.labels.rows import read_rows
+from foveal.data.layouts.places import Place
+from foveal.data.layouts.tree import parts_of, stem_of
+from foveal.data.layouts.values import as_whole, shown
+from foveal.errors import DatasetError
+from foveal.text import counted, format_names, printable
+
+_PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
+_PARTS = {"0": "train", "1": "val", "2": "test"}
+_ALIGNED = "img_align_celeba"
+
+
+def partition_list(root: Path) -> Path | None:
+    paths = (root / place / f"list_eval_partition.{end}" for place in _PLACES for end in ("txt", "csv"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> LabelledImages:
+    """Images are matched by their stems, since the list says .jpg for the PNG release too."""
+    aligned = [path for path in images if path.parent.name.startswith(_ALIGNED)] or images
+    by_stem = {path.stem: path for path in reversed(aligned)}
+    parts = _partition(listed)
+    splits: dict[str, list[Sample]] = {split: [] for split in SPLITS}
+    for stem, split in parts.items():
+        if stem in by_stem:
+            splits[split].append(Sample(by_stem[stem], ""))
+    if not any(splits.values()):
+        raise DatasetError(
+            f"{printable(root)} has none of the images that {printable(listed)} names. Unpack {_ALIGNED}.zip there."
+        )
+    notes = []
+    if absent := [stem for stem in parts if stem not in by_stem]:
+        notes.append(
+            f"Could not find {counted(len(absent), 'image')} of {printable(listed)}: {format_names(absent, 3)}."
+        )
+    if unlisted := sorted(path for stem, path in by_stem.items() if stem not in parts):
+        notes.append(f"Left out {counted(len(unlisted), 'image')} with no partition: {format_names(unlisted, 3)}.")
+    return LabelledImages(root, "CelebA", in_split_order(splits), notes)
+
+
+def _partition(path: Path) -> dict[str, str]:
+    parts: dict[str, str] = {}
+    column = None  # Under a header such as Kaggle's, there may be others.
+    for row in read_rows(path):
+        place, at = Place(path, row.line), row.image_column
+        if at is None and not parts:
+            column = next((index for index, name in enumerate(row.names) if name.startswith("partition")), column)
+            continue
+        own = [x for index, x in enumerate(row.cells) if x and index != at] if column is None else [row.cell(column)]
+        if at is None or len(own) != 1 or not (split := _PARTS.get(as_whole(own[0])) or split_named(own[0])):
+            raise place.error("this is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
+        if parts.setdefault(stem_of(parts_of(row.cells[at])[-1]), split) != split:
+            raise place.error(f"this puts {shown(row.cells[at])} in a second split. Remove it.")
+    if not parts:
+        raise DatasetError(f"{printable(path)} names no image. Fetch it again.")
+    return parts

@@ -1,0 +1,108 @@
+"""What the readers of series share: numbers, labels, and readings laid out by time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from foveal.data.io.tables.grid import BadCell, is_missing, read_rows_text
+from foveal.data.io.tables.numbers import as_label
+from foveal.data.io.text import check_line_length
+from foveal.errors import DatasetError
+from foveal.text import printable, quoted
+
+MAX_VALUES = 2**27
+"""In a file, gaps included. Channels read at different times take far more room in memory than on disk."""
+
+MAX_LINE = 16 * 2**20  # Characters.
+MAX_TIME = 1e100
+_BLUR = 1e-6  # Of a channel's range.
+
+
+def read_series_text(path: Path) -> str:
+    """Of a file with a whole series, or a reading, on each line."""
+    check_line_length(printable(path), text := read_rows_text(path), MAX_LINE)
+    return text
+
+
+def check_values(name: str, count: int) -> None:
+    if count > MAX_VALUES:
+        raise DatasetError(
+            f"{name} is over the limit of {MAX_VALUES:,} values (time points times channels). Give a part of it."
+        )
+
+
+@contextmanager
+def reading(place: str) -> Iterator[None]:
+    """Say where a bad cell is."""
+    try:
+        yield
+    except BadCell as bad:
+        raise DatasetError(f"{place}: {quoted(bad.cell.strip())} {bad.problem}") from None
+
+
+def single(values: np.ndarray, place: str) -> np.ndarray:
+    """One channel, `narrowed`. A model reads float32, in which a larger number would turn into infinity."""
+    if (large := np.abs(values) > np.finfo(np.float32).max).any():
+        raise DatasetError(f"{place}: {values[large][0]:g} is too large a value. Rescale it, or mark it as missing.")
+    return narrowed(values)
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """(n,) or (n, channels) as float32, unless that would blur a channel far from 0, such as a map coordinate."""
+    wide = values.astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = wide.astype(np.float32)
+        error = np.fmax.reduce(np.abs(narrow - wide), 0, initial=0)
+        spread = np.fmax.reduce(wide, 0, initial=-np.inf) - np.fmin.reduce(wide, 0, initial=np.inf)
+    return wide if np.any(np.isfinite(error) & (error > _BLUR * np.where(spread > 0, spread, 1))) else narrow
+
+
+def exact_times(times: np.ndarray, cells: Sequence[str]) -> np.ndarray:
+    """As int64 if they are whole numbers that float64 has rounded, such as Unix times in nanoseconds."""
+    if len(times) and times.max() > 2**53 and all(re.fullmatch(r"\s*[0-9]{1,19}\s*", cell) for cell in cells):
+        with suppress(OverflowError):
+            return np.array(list(map(int, cells)), np.int64)
+    return times
+
+
+def check_times(times: np.ndarray, place: str) -> None:
+    if (large := np.abs(times) > MAX_TIME).any():
+        raise DatasetError(f"{place}: the time {times[large][0]:g} is over the limit of {MAX_TIME:g}. Correct it.")
+
+
+def label_of(cell: str) -> str | None:
+    """None for a blank."""
+    return None if is_missing(cell := cell.strip()) else as_label(cell)
+
+
+def in_natural_order(names: Sequence[str] | set[str]) -> list[str]:
+    """With 2 before 10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
+
+
+def without_padding(values: np.ndarray, place: str) -> np.ndarray:
+    """Without the gaps at the end, with which the archives bring series to one length."""
+    seen = np.flatnonzero(~np.isnan(values).all(1))
+    if not len(seen):
+        raise DatasetError(f"{place}: the series has no values. Remove the line.")
+    return values[: seen[-1] + 1]
+
+
+def lay_out(
+    points: np.ndarray, channels: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, int]:
+    """Put each reading at its time point and channel. Also count the places where several met, and were averaged."""
+    seen = ~np.isnan(values)
+    places, slots, counts = np.unique((points * shape[1] + channels)[seen], return_inverse=True, return_counts=True)
+    grid = np.full(shape, np.nan, values.dtype)
+    grid.flat[places] = np.bincount(slots, values[seen], len(places)) / counts
+    return grid, int((counts > 1).sum())
+
+
+def averaged(name: str, count: int) -> list[str]:
+    """The note, if one is due."""
+    note = f"{name} has several readings of a channel at one time ({count:,} times). Each gives its mean."
+    return [note] if count else []

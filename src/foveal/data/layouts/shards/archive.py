@@ -1,0 +1,148 @@
+"""The samples of a shard. Neighbouring files whose names agree up to the first dot are one sample.
+
+`tarfile` parses each header. Its own loop is not used: that takes a cut-off or damaged header for the end of the
+archive, keeps every header that it has met, and cannot start in the middle.
+"""
+
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from foveal.data.io.files import is_hidden, is_image_name
+from foveal.data.io.images.members import Member
+from foveal.data.layouts.shards.streams import Damaged, Stream, shown
+from foveal.text import printable
+
+MAX_IMAGE_BYTES, MAX_TEXT_BYTES = 128 * 2**20, 2**20
+CLASS_FIELDS = "cls", "class", "label"
+TEXT_FIELDS = "txt", "text", "caption"
+_FIELDS = *CLASS_FIELDS, *TEXT_FIELDS, "json"
+_BLOCK = tarfile.BLOCKSIZE
+_MOST_PADDING = 16 * 2**20  # More zeros are a hole that a download left, or never end.
+_LARGEST = 2**40  # Of a file that is passed over.
+_NAMING = tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE
+
+
+class Record(NamedTuple):
+    """A sample as it is stored."""
+
+    shard: str
+    key: str
+    image: Member | None
+    fields: dict[str, bytes]  # By suffix.
+    end: int | None  # Where the next sample begins; None after the last.
+    fault: str | None = None  # Why it cannot be used, and the cure.
+    checksum: int = 0  # Of the image's bytes.
+
+    @property
+    def name(self) -> str:
+        return printable(self.image or (f"{self.key} in {shown(self.shard)}" if self.key else shown(self.shard)))
+
+
+class _Entry(NamedTuple):
+    name: str
+    start: int  # Of its first header.
+    offset: int
+    size: int
+
+
+def read_shard(
+    address: str, start: int = 0, wanted: Callable[[], bool] = lambda: True
+) -> Generator[Record, None, None]:
+    with closing(Stream(address)) as stream:
+        yield from records(stream, start, wanted)
+
+
+def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[Record]:
+    """From the sample at byte `start`. One that begins while `wanted()` is false comes without its contents.
+
+    Damage gives a last record with a fault.
+    """
+    record, name, keep = None, "", True
+    try:
+        for entry in _entries(stream, start):
+            folder, slash, file = entry.name.rpartition("/")
+            stem, _, suffix = file.partition(".")
+            if is_hidden(file) or "__MACOSX" in folder or not (is_image_name(file) or suffix.lower() in _FIELDS):
+                continue
+            if record and record.key != folder + slash + stem:
+                yield record._replace(end=entry.start)
+                record = None
+            if record is None:
+                record, keep = Record(stream.address, folder + slash + stem, None, {}, None), wanted()
+            name = entry.name
+            if keep:
+                record = _with_member(record, stream, entry, suffix.lower())
+    except Damaged as error:
+        if name or start:
+            fault = f"it {error}, at or after {printable(name) or f'byte {start:,}'}. Copy or write it again."
+        else:
+            fault = f"it {error}. Shards are whole tar files, named .tar, or .tar.gz if they are compressed."
+        record = Record(stream.address, "", None, {}, None, fault)
+    if record:
+        yield record
+
+
+def _with_member(record: Record, stream: Stream, entry: _Entry, suffix: str) -> Record:
+    pictured = suffix not in _FIELDS
+    if pictured and record.image and _rank(record.image.name) <= _rank(entry.name):
+        return record
+    if entry.size > (limit := MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES):
+        return record._replace(fault=f"its .{printable(suffix)} is over the limit of {limit >> 20} MiB. Shrink it.")
+    content = _exactly(stream, entry.offset, entry.size)
+    if pictured:
+        image = Member(shown(stream.address), entry.offset, entry.name, content)
+        return record._replace(image=image, checksum=entry.size << 32 | zlib.crc32(content))
+    if suffix in record.fields:
+        return record._replace(fault=f"it has two .{suffix} files. Give each sample a key of its own.")
+    return record._replace(fields=record.fields | {suffix: content})
+
+
+def _rank(name: str) -> tuple[int, bool]:
+    """Of a sample's images, 7.jpg comes before 7.png, and both before 7.depth.png."""
+    return name.rpartition("/")[2].count("."), not name.lower().endswith((".jpg", ".jpeg"))
+
+
+def _entries(stream: Stream, start: int) -> Iterator[_Entry]:
+    """The plain files. Archives that were joined end to end are read as one."""
+    offset, long_name, zeros = start, None, 0
+    while True:
+        block, offset = stream.read(offset, _BLOCK), offset + _BLOCK
+        if zeros and not block:
+            return
+        if block and not block.strip(b"\0"):
+            if (zeros := zeros + _BLOCK) > _MOST_PADDING:
+                raise Damaged(f"has over {_MOST_PADDING >> 20} MiB of zeros between its files")
+            start = offset
+            continue
+        zeros = 0
+        try:
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        except tarfile.HeaderError:
+            cause = "is cut short" if len(block) < _BLOCK else "is damaged"
+            raise Damaged(cause if offset > _BLOCK else "is not a tar file" if block else "is empty") from None
+        if not 0 <= header.size <= (MAX_TEXT_BYTES if header.type in _NAMING else _LARGEST):
+            raise Damaged("is damaged")
+        following = offset + -(-header.size // _BLOCK) * _BLOCK
+        if header.type in _NAMING:
+            long_name = _long_name(header, _exactly(stream, offset, header.size)) or long_name
+        else:
+            if header.type in (tarfile.REGTYPE, tarfile.AREGTYPE):
+                yield _Entry(long_name or header.name, start, offset, header.size)
+            start, long_name = following, None
+        offset = following
+
+
+def _long_name(header: tarfile.TarInfo, content: bytes) -> str | None:
+    gnu = header.type == tarfile.GNUTYPE_LONGNAME
+    found = re.search(rb"([^\0]+)" if gnu else rb"(?m)^\d+ path=(.*)$", content)
+    return found[1].decode("utf-8", "surrogateescape") if found else None
+
+
+def _exactly(stream: Stream, offset: int, count: int) -> bytes:
+    if len(content := stream.read(offset, count)) < count:
+        raise Damaged("is cut short")
+    return content

@@ -1,0 +1,113 @@
+"""What the files beside the shards say: how many samples each holds, and what the classes are called."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from foveal.data.io.syntax.jsons import parse_json
+from foveal.data.io.text import decode, read_text
+from foveal.data.labelled import split_named
+from foveal.data.layouts.captions.text import clean
+from foveal.data.layouts.shards.streams import Download, base_name, is_url, shown
+from foveal.data.layouts.tree import parts_of
+from foveal.data.layouts.values import as_whole
+from foveal.errors import DatasetError
+
+MAX_NAMES = 1_000_000
+
+_INDEXES = "_info.json", "sizes.json", "info.json", "shardindex.json", "index.json"
+_ASKED_OF_SERVERS = 2  # Of those, since each miss is a request.
+_CLASS_FILES = "classnames.txt", "classes.txt"
+_MOST_BYTES = 64 * 2**20
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError  # DatasetError is a ValueError.
+
+
+def indexed_count(shards: Sequence[str]) -> int | None:
+    """The samples in all of these shards, if an index has each. One that cannot be understood is passed over."""
+    known: dict[str, dict[str, Any]] = {}
+    total = 0
+    for address in shards:
+        if (folder := _folder_of(address)) not in known:
+            known[folder] = _counts_in(folder)
+        count = known[folder].get(base_name(address))
+        if count is None and not is_url(address):
+            with suppress(*_MALFORMED):  # img2dataset's.
+                count = _json(re.sub(r"\.tar$", "", address) + "_stats.json")["successes"]
+        if not (isinstance(count, str) and re.fullmatch(r"[0-9]{1,12}", count := as_whole(count))):
+            return None
+        total += int(count)
+    return total or None
+
+
+def _counts_in(folder: str) -> dict[str, Any]:
+    names = _INDEXES[:_ASKED_OF_SERVERS] if is_url(folder) else _INDEXES
+    for name in names:
+        with suppress(*_MALFORMED):
+            index = _json(f"{folder}/{name}")
+            if "splits" in index:  # timm's.
+                pairs = [
+                    x for s in index["splits"].values() for x in zip(s["filenames"], s["shard_lengths"], strict=True)
+                ]
+            elif "shardlist" in index:  # That of wids.
+                pairs = [(shard["url"], shard["nsamples"]) for shard in index["shardlist"]]
+            else:  # open_clip's.
+                pairs = list(index.items())
+            return {parts_of(shown(file))[-1]: count for file, count in pairs}
+    return {}
+
+
+def _json(address: str) -> Any:
+    return parse_json(shown(address), _text(address), "{}")
+
+
+def _text(address: str) -> str:
+    if not is_url(address):
+        return read_text(Path(address), limit=_MOST_BYTES) if os.path.isfile(address) else ""
+    with closing(Download(address)) as download:
+        if len(raw := download.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+            raise DatasetError(f"{shown(address)} is over the limit of {_MOST_BYTES // 2**20} MiB. Give a smaller one.")
+    return decode(raw, shown(address))
+
+
+def _folder_of(address: str) -> str:
+    return (
+        address.partition("?")[0].rpartition("/")[0] if is_url(address) else os.path.dirname(os.path.abspath(address))
+    )
+
+
+def class_names_beside(shard: str) -> tuple[str, ...]:
+    """From a file in the shard's folder, or above it if that is the folder of a split. Empty if there is none."""
+    folder = _folder_of(shard)
+    places = [folder, _folder_of(folder)] if split_named(os.path.basename(folder)) else [folder]
+    for address in (f"{place}/{name}" for place in places for name in _CLASS_FILES):
+        try:
+            text = _text(address)
+        except ValueError:
+            if not is_url(address):
+                raise
+        else:
+            if text.strip() and not text.lstrip().startswith("<"):  # Some servers answer anything with a page.
+                return _names(text, address)
+    return ()
+
+
+def read_class_names(file: str) -> tuple[str, ...]:
+    return _names(_text(file) if is_url(file) else read_text(Path(file).expanduser(), limit=_MOST_BYTES), file)
+
+
+def _names(text: str, address: str) -> tuple[str, ...]:
+    """The first line names class 0. Classes that share a name, as two of ImageNet's do, get their numbers added."""
+    if (text := text.rstrip()).count("\n") >= MAX_NAMES:
+        raise DatasetError(f"{shown(address)} is over the limit of {MAX_NAMES:,} classes. Give a list of their names.")
+    names = [clean(line) for line in text.split("\n")]
+    if "" in names:
+        raise DatasetError(
+            f"{shown(address)}, line {names.index('') + 1}: it is empty. "
+            "Write one class on each line, with class 0 on the first."
+        )
+    uses = Counter(names)
+    return tuple(name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names))

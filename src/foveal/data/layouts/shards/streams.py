@@ -1,0 +1,180 @@
+"""The bytes of a shard, from a file or a web address."""
+
+import gzip
+import os
+import re
+import time
+import urllib.request
+import zlib
+from http.client import HTTPException, IncompleteRead
+from typing import Any
+from urllib.error import HTTPError, URLError
+
+from foveal.errors import DatasetError
+from foveal.text import printable
+
+WAITS = 0.0, 1.0, 4.0, 15.0  # Seconds before each further try. The first mends a connection that lay idle too long.
+_TIMEOUT = 60
+_NEAR = 4 * 2**20  # Up to here, reading on is quicker than a new request.
+_PASSING = 408, 425, 429, 500, 502, 503, 504
+
+
+class Damaged(DatasetError):
+    """The bytes arrived, and are not those of a whole shard. The message has the cause alone."""
+
+
+def is_url(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))
+
+
+def shown(address: str) -> str:
+    """Without a URL's password and query, which may be secrets."""
+    return printable(re.sub(r"(?<=://)[^/]*@|[?#].*", "", address) if is_url(address) else address)
+
+
+def base_name(address: str) -> str:
+    return os.path.basename(shown(address))
+
+
+class _WebOnly(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
+        return super().redirect_request(req, fp, code, msg, headers, newurl) if is_url(newurl) else None
+
+
+class Download:
+    """A file on a web server. After a failure it goes on from the same byte, by a range request if it can."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.size: int | None = None
+        self._response: Any = None
+        self._position = self._received = 0
+        self._ranges = True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int) -> None:
+        self._position = offset
+
+    def read(self, count: int) -> bytes:
+        waits = iter(WAITS)
+        while True:
+            try:
+                return self._read(count)
+            except (OSError, HTTPException, ValueError) as error:
+                self.close()
+                if isinstance(error, HTTPError):
+                    error.close()
+                    if error.code == 416:  # Past the end.
+                        return b""
+                lasting = error.code not in _PASSING if isinstance(error, HTTPError) else isinstance(error, ValueError)
+                if lasting or (wait := next(waits, None)) is None:
+                    raise self._failure(error, lasting) from None
+                time.sleep(wait)
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        self._response = None
+
+    def _read(self, count: int) -> bytes:
+        gap = self._position - self._received
+        if self._response is None or gap < 0 or (gap > _NEAR and self._ranges):
+            self._connect()
+        while self._received < self._position:
+            if not self._receive(min(_NEAR, self._position - self._received)):
+                return b""
+        data = self._receive(count)
+        self._position += len(data)
+        return data
+
+    def _receive(self, count: int) -> bytes:
+        data = self._response.read(count)
+        self._received += len(data)
+        if len(data) < count and self._received < (self.size or 0):
+            raise IncompleteRead(b"")
+        return data
+
+    def _connect(self) -> None:
+        self.close()
+        headers = {"User-Agent": "foveal"} | ({"Range": f"bytes={self._position}-"} if self._position else {})
+        request = urllib.request.Request(self.url, headers=headers)
+        self._response = response = urllib.request.build_opener(_WebOnly).open(request, timeout=_TIMEOUT)
+        part = re.match(r"bytes (\d+)-\d+/(\d+)?", response.headers.get("Content-Range", ""))
+        self._ranges = bool(part) or not self._position
+        self._received, self.size = (int(part[1]), int(part[2] or 0) or None) if part else (0, response.length)
+        if self._received > self._position:
+            raise HTTPException("the server sent another part of the file")
+
+    def _failure(self, error: Exception, lasting: bool) -> DatasetError:
+        if isinstance(error, HTTPError):
+            cause = f"the server answers {error.code} {error.reason}"
+        elif isinstance(error, IncompleteRead):
+            cause = f"the connection broke at byte {self._received:,}"
+        else:
+            cause = (
+                "it is not a valid address" if lasting else str(error.reason if isinstance(error, URLError) else error)
+            )
+        if lasting:
+            return DatasetError(f"Cannot fetch {shown(self.url)}: {cause}. Check the address, and who may read it.")
+        return DatasetError(
+            f"Cannot fetch {shown(self.url)} in {len(WAITS) + 1} tries: {cause}. "
+            "Check the server and the network. A run that had begun goes on with --resume."
+        )
+
+
+class Stream:
+    """Offsets count the bytes of the tar file, after any decompression."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        try:
+            self._raw: Any = Download(address) if is_url(address) else open(address, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise self._unreadable(error) from error
+        self._file = gzip.GzipFile(fileobj=self._raw, mode="rb") if shown(address).lower().endswith("gz") else self._raw
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Fewer only at the end."""
+        try:
+            self._file.seek(offset)
+            return self._file.read(count)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise Damaged("is cut short" if isinstance(error, EOFError) else "is not sound gzip data") from error
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def stored(self) -> tuple[int, int | None]:
+        """How far the reading has come in the file as it is stored, and its size if that is known."""
+        return self._raw.tell(), self._raw.size if is_url(self.address) else os.fstat(self._raw.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
+        self._raw.close()
+
+    def _unreadable(self, error: OSError) -> DatasetError:
+        return DatasetError(f"Cannot read {shown(self.address)}: {error.strerror}. Check the path and its permissions.")
+
+
+class Fetcher:
+    """Reads members again by their places. It keeps the last shard open, so reading them in order is one stream."""
+
+    def __init__(self) -> None:
+        self._stream: Stream | None = None
+
+    def read(self, address: str, offset: int, count: int) -> bytes:
+        if self._stream is None or self._stream.address != address:
+            self.close()
+            self._stream = Stream(address)
+        try:
+            if len(data := self._stream.read(offset, count)) == count:
+                return data
+        except Damaged:
+            pass
+        raise DatasetError(f"{shown(address)} has changed since it was first read. Restore it, and try again.")
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None

@@ -1,0 +1,90 @@
+"""The images of one split, decoded to the model's size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+
+from foveal.data.io.images.members import fetched
+from foveal.data.labelled import Sample
+from foveal.data.modalities.images.preprocess import Preprocessing
+
+_THREADED_PIXELS = 64 * 64  # Smaller images spend their time in Python, where threads only fight over the lock.
+
+
+def inference_batch_size(preprocessing: Preprocessing) -> int:
+    return max(1, min(256, 2**21 // (preprocessing.height * preprocessing.width)))
+
+
+def decode_all(load: Callable[[Any], Any], sources: Sequence[Any], preprocessing: Preprocessing) -> list[Any]:
+    if preprocessing.height * preprocessing.width < _THREADED_PIXELS or torch.get_num_threads() == 1:
+        return [load(source) for source in sources]
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        return list(pool.map(load, sources))
+
+
+class ImageSet:
+    """One split, at the model's size. `labels` must hold every sample's label."""
+
+    def __init__(self, samples: Sequence[Sample], labels: Sequence[str], preprocessing: Preprocessing) -> None:
+        self.samples, self.preprocessing = samples, preprocessing
+        index = {label: position for position, label in enumerate(labels)}
+        self.targets = torch.tensor([index[sample.label] for sample in samples])
+        self.cache: Tensor | None = None
+        # One tensor, since a spawned worker needs an open file for each that it shares.
+        self._uncropped = torch.empty(0, dtype=torch.uint8)
+        self._spans: list[tuple[int, torch.Size]] = []
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), self.preprocessing.channels, self.preprocessing.height, self.preprocessing.width))
+
+    def keep_in_memory(self, advance: Callable[[int], None]) -> None:
+        cache = torch.empty(self.shape, dtype=torch.uint8)
+        for indices in self._in_order():
+            cache[indices] = self.pixels(indices)
+            advance(len(indices))
+        self.cache = cache
+
+    def keep_uncropped(self, room: float, advance: Callable[[int], None]) -> None:
+        """As many as fit in `room` bytes."""
+        kept, spans = bytearray(), []
+        for indices in self._in_order():
+            images = self.uncropped(indices)
+            if len(kept) + sum(image.numel() for image in images) > room:
+                break
+            for image in images:
+                spans.append((len(kept), image.shape))
+                kept += image.numpy().tobytes()
+            advance(len(indices))
+        if spans:
+            self._uncropped, self._spans = torch.frombuffer(kept, dtype=torch.uint8), spans
+
+    def uncropped(self, indices: Tensor) -> list[Tensor]:
+        def load(index: int) -> Tensor:
+            if index >= len(self._spans):
+                return self.preprocessing.uncropped(self.samples[index].path)
+            start, shape = self._spans[index]
+            return self._uncropped[start : start + shape.numel()].view(shape)
+
+        return decode_all(load, indices.tolist(), self.preprocessing)
+
+    def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
+        if self.cache is not None:
+            return self.cache[indices]
+        paths = [fetched(self.samples[index].path) for index in indices.tolist()]
+        return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
+
+    def inputs(self, part: slice = slice(None)) -> Iterator[Tensor]:
+        """Every image of this part once, in order, unchanged."""
+        return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order(part))
+
+    def _in_order(self, part: slice = slice(None)) -> Sequence[Tensor]:
+        indices = torch.arange(len(self))[part]
+        return indices.split(inference_batch_size(self.preprocessing)) if len(indices) else ()

@@ -1,0 +1,118 @@
+"""The items of one split, coded, and in padded batches of similar lengths."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.data.items import Item, Items
+from foveal.data.modalities.items.coding import Coded, Coding
+
+_BATCH_ELEMENTS = 2**15
+_ROUNDING = 0.01  # Of a typical step of time.
+_MOST_VIEWS = 8  # Of a cloud that gets one label.
+
+
+class Padded(NamedTuple):
+    """A batch holds tensors only, so a mask or times that are not needed have no columns."""
+
+    values: Tensor
+    mask: Tensor
+    times: Tensor
+    targets: Tensor
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return self.values, self.mask if self.mask.numel() else None, self.times if self.times.numel() else None
+
+
+def padded(samples: Sequence[Coded], targets: Any = None) -> Padded:
+    """`targets` has a class for each sample, or an array of them. Padding's is -1."""
+    pair, none = samples[0].second is not None, torch.empty(len(samples), 0)
+    rows: list[Any] = [x for sample in samples for x in (sample.values, sample.second)[: 1 + pair]]
+    lengths = torch.tensor([len(row) for row in rows])
+    longest = max(1, int(lengths.max()))
+
+    def stacked(arrays: Sequence[np.ndarray], filler: int = 0) -> Tensor:
+        whole = np.full((len(arrays), longest, *arrays[0].shape[1:]), filler, arrays[0].dtype)
+        for row, array in zip(whole, arrays, strict=True):
+            row[: len(array)] = array
+        return torch.from_numpy(whole)
+
+    values, mask = stacked(rows), torch.arange(longest) < lengths[:, None]
+    if pair:
+        values, mask = values.unflatten(0, (-1, 2)), mask.unflatten(0, (-1, 2))
+    times = [sample.times for sample in samples if sample.times is not None]
+    if all(np.abs(own.astype(np.float32) - own).max(initial=0) <= _ROUNDING for own in times):
+        times = [own.astype(np.float32) for own in times]  # Which every device has.
+    if targets is not None:
+        targets = stacked(targets, -1).long() if np.ndim(targets[0]) else torch.tensor(targets)
+    return Padded(
+        values, none if mask.all() else mask, stacked(times) if times else none, none if targets is None else targets
+    )
+
+
+class View(NamedTuple):
+    """A part of an item that the model reads at once."""
+
+    item: int
+    part: slice
+
+
+class ItemSet:
+    """With `labels`, which must hold all of the items', it has targets: one for each item, or for `each` element."""
+
+    def __init__(
+        self, items: Sequence[Item], data: Items, coding: Coding, labels: Sequence[str] | None, *, each: bool
+    ) -> None:
+        self.items, self.coding, self.each = items, coding, each
+        self.coded = coding.code(items, data.channels)
+        self.targets: list[Any] = []
+        index = {label: place for place, label in enumerate(labels or ())}
+        if labels is not None and not each:
+            self.targets = [index[str(item.label)] for item in items]
+        elif labels is not None:
+            table = np.array([*(index.get(part, -1) for part in data.parts), -1], np.int32)
+            self.targets = [
+                table[item.labels if coded.places is None else item.labels[coded.places]]  # type: ignore[index]
+                for item, coded in zip(items, self.coded, strict=True)
+            ]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def views(self, index: int) -> list[View]:
+        """All of one length, and together they cover the item."""
+        length, span = self.coded[index].length, self.coding.span
+        if span is None or length <= span:
+            return [View(index, slice(0, length))]
+        starts = [*range(0, length - span, -(-span // 2) if self.coding.overlap else span), length - span]
+        return [View(index, slice(start, start + span)) for start in starts[: None if self.each else _MOST_VIEWS]]
+
+    def sample(self, view: View) -> Coded:
+        return from_zero(self.coded[view.item].part(view.part))
+
+    def batches(self, part: slice = slice(None)) -> Iterator[tuple[list[View], Padded]]:
+        """Every view once, longest first. An item's views follow one another."""
+        views = [view for index in range(len(self))[part] for view in self.views(index)]
+        views.sort(key=lambda view: view.part.start - view.part.stop)
+        start = 0
+        while start < len(views):
+            longest = views[start].part.stop - views[start].part.start
+            some = views[start : start + max(1, min(256, _BATCH_ELEMENTS // max(1, longest)))]
+            yield some, padded([self.sample(view) for view in some])
+            start += len(some)
+
+    def in_file_order(self, index: int, values: np.ndarray, filler: float) -> np.ndarray:
+        """From something for each coded element. Elements that were left out get `filler`."""
+        if (places := self.coded[index].places) is None:
+            return values
+        whole = np.full((len(self.items[index].values), *values.shape[1:]), filler, values.dtype)
+        whole[places] = values
+        return whole
+
+
+def from_zero(sample: Coded) -> Coded:
+    return sample if sample.times is None else sample._replace(times=sample.times - sample.times[0])

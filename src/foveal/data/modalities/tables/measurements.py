@@ -1,0 +1,188 @@
+"""A first look at a table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from foveal.data.io.tables import Table, read_table
+from foveal.data.layouts.item_layouts import split_of
+from foveal.data.modalities.tables.points import (
+    MAX_AXES,
+    MAX_CATEGORIES,
+    MAX_FEATURES,
+    Column,
+    Columns,
+    Rows,
+    usual_gap,
+)
+from foveal.errors import ConfigError, DatasetError
+from foveal.text import counted, format_names
+
+FEWEST_ROWS = 10
+_SPLIT = "split"
+
+
+@dataclass(frozen=True)
+class Measurements:
+    table: Table
+    columns: Columns
+    rows: Rows
+    splits: dict[str, np.ndarray]  # Indices of the complete rows: "train", "val" and perhaps "test".
+    val_fraction: float
+    notes: list[str]
+
+    def split(self, *names: str) -> Rows:
+        return self.rows.take(np.concatenate([self.splits[name] for name in names]))
+
+    def fingerprint(self, *names: str, features: bool = True) -> str:
+        rows = self.rows if features else self.rows._replace(features=self.rows.features[:, :0])
+        parts = (b"".join(rows.take(self.splits[name]).keys()) for name in names if name in self.splits)
+        return hashlib.sha256(b"/".join(parts)).hexdigest()[:16]
+
+
+def survey(
+    source: Any,
+    target: str,
+    coords: tuple[str, ...],
+    features: tuple[str, ...],
+    *,
+    day_first: bool | None,
+    val_fraction: float | None,
+    seed: int,
+) -> Measurements:
+    if len(coords) > MAX_AXES or len(features) > MAX_FEATURES:
+        raise ConfigError(f"Name at most {MAX_AXES} columns in --coords, and {MAX_FEATURES} in --features.")
+    table = read_table(source, [target, *coords, *features])
+    names = [table.spelling(name) for name in (target, *coords, *features)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        cause = "A row must not see its own target" if twice[0] == names[0] else "A column has one role"
+        raise ConfigError(
+            f"{cause}, but {twice[0]!r} is named twice. Give it once, in --target, --coords or --features."
+        )
+    kinds = [Column(name, table.kind(name)) for name in names]
+    _check_kinds(table, kinds[0], kinds[1 : 1 + len(coords)])
+    # Every text at first, so that a row is told from another. Training's own are chosen after the split.
+    kinds = [
+        replace(c, categories=tuple(sorted(set(table.texts(c.name)) - {""}))) if c.kind == "text" else c for c in kinds
+    ]
+    draft = Columns(kinds[0], tuple(kinds[1 : 1 + len(coords)]), tuple(kinds[1 + len(coords) :]), day_first=day_first)
+    rows = draft.read(table)
+    notes: list[str] = []
+    val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
+    splits = _split(table, rows, val_fraction, seed)
+    columns = _fitted(draft, rows.take(splits["train"]), table, notes)
+    columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
+    if (sites := columns.sites(rows.take(splits["train"]))) is not None:
+        notes.append(
+            f"The rows come from {sites.max() + 1:,} sites, and those held out come from the same. So the scores and "
+            "the intervals' coverage hold at these sites, and say little of a new one."
+        )
+    rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
+    return Measurements(
+        table, columns, rows, splits, val_fraction, [*table.notes, *left_out(table, rows, columns), *notes]
+    )
+
+
+def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
+    lines = [table.lines[index] for index in np.flatnonzero(~rows.complete)]
+    what = f"an empty coordinate or {columns.target.name!r}"
+    return [f"Left out {counted(len(lines), 'row')} of {table.name} with {what}: line {format_names(lines)}."] * bool(
+        lines
+    )
+
+
+def named_splits(table: Table) -> np.ndarray | None:
+    """Each row's split, if a column of that name gives them. An empty cell means training."""
+    if not (table.has(_SPLIT) and any(map(split_of, set(table.texts(_SPLIT))))):
+        return None
+    return np.array(table.splits(_SPLIT, blank="train"))
+
+
+def _day_order(table: Table, columns: Columns, rows: Rows) -> bool | None:
+    """Whether the day comes first, if some date shows it. A short table of queries may not."""
+    for column, seconds in zip((*columns.coords, *columns.features), np.hstack(rows[:2]).T, strict=True):
+        if column.kind == "date":
+            days = np.nan_to_num(seconds).astype("int64").astype("datetime64[s]").astype("datetime64[D]")
+            late = np.flatnonzero((days - days.astype("datetime64[M]")).astype(int) > 13)[:1]
+            for index in late:
+                one = read_table({"date": [table.texts(column.name)[index]]}, ["date"])
+                for order in (True, False):
+                    try:
+                        one.dates("date", day_first=order)
+                    except DatasetError:
+                        return not order
+    return None
+
+
+def _check_kinds(table: Table, target: Column, coords: list[Column]) -> None:
+    for column in (target, *coords):
+        if column.kind == "text" or (column is target and column.kind == "date"):
+            example = next(text for text in table.texts(column.name) if text)
+            need = "--target takes numbers" if column is target else "--coords take numbers or dates; --features any"
+            raise DatasetError(
+                f"{table.name}, column {column.name!r} holds {column.kind}s, such as {example[:40]!r}. {need}."
+            )
+
+
+def _split(table: Table, rows: Rows, fraction: float, seed: int) -> dict[str, np.ndarray]:
+    named = named_splits(table)
+    named = np.full(len(table), "train") if named is None else named
+    splits = {name: np.flatnonzero(rows.complete & (named == name)) for name in ("train", "val", "test")}
+    if len(train := splits["train"]) < FEWEST_ROWS:
+        raise DatasetError(
+            f"{table.name} has {counted(len(train), 'row')} for training with every coordinate and the target. "
+            f"Give at least {FEWEST_ROWS}."
+        )
+    if not len(splits["val"]):
+        # Copies of a row stay together, or one would give the other away.
+        firsts: dict[bytes, int] = {}
+        group = np.array([firsts.setdefault(key, len(firsts)) for key in rows.take(train).keys()])  # noqa: SIM118
+        if len(firsts) < FEWEST_ROWS:
+            raise DatasetError(
+                f"{table.name} has only {counted(len(firsts), 'different row')}. Give {FEWEST_ROWS} or more."
+            )
+        count = min(max(2, round(fraction * len(firsts))), len(firsts) - 4)
+        held = np.random.default_rng(seed).permutation(len(firsts))[group] < count
+        splits |= {"train": train[~held], "val": train[held]}
+    return {name: indices for name, indices in splits.items() if len(indices)}
+
+
+def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Columns:
+    """Scales and categories, from the training rows alone."""
+    if not np.ptp(train.values):
+        raise DatasetError(
+            f"{table.name}, column {draft.target.name!r} is the same in every training row. Name another."
+        )
+    target = replace(draft.target, centre=float(train.values.mean()), scale=float(train.values.std()))
+    spreads = np.where(np.ptp(train.coords, axis=0) > 0, train.coords.std(0), 0)
+    plain = [spread for c, spread in zip(draft.coords, spreads, strict=True) if c.kind == "number" and spread]
+    shared = max(plain) if plain and max(plain) < 10 * min(plain) else None  # Probably one unit, as on a map.
+    coords = []
+    for column, centre, spread in zip(draft.coords, train.coords.mean(0), spreads, strict=True):
+        if not spread:
+            notes.append(f"The coordinate {column.name!r} is the same in every training row.")
+        scale = shared if shared and column.kind == "number" else spread or 1.0
+        coords.append(replace(column, centre=float(centre), scale=float(scale)))
+    features = [_fitted_feature(c, cells, notes) for c, cells in zip(draft.features, train.features.T, strict=True)]
+    gap = usual_gap(train.coords / [c.scale for c in coords])
+    return replace(draft, target=target, coords=tuple(coords), features=tuple(features), gap=gap)
+
+
+def _fitted_feature(column: Column, cells: np.ndarray, notes: list[str]) -> Column:
+    known = cells[~np.isnan(cells)]
+    if not len(known):
+        raise DatasetError(f"The feature {column.name!r} is empty in every training row. Leave it out of --features.")
+    if column.kind != "text":
+        low, centre, high = np.percentile(known, [16, 50, 84])
+        scale = (high - low) / 2 or (known.std() if np.ptp(known) else 1.0)
+        return replace(column, centre=float(centre), scale=float(scale), gaps=len(known) < len(cells))
+    counts = Counter(known.astype(int).tolist())
+    if len(counts) > MAX_CATEGORIES:
+        notes.append(
+            f"The feature {column.name!r} has {len(counts):,} values. "
+            f"All but the {MAX_CATEGORIES} commonest count as empty."
+        )
+    return replace(column, categories=tuple(column.categories[code] for code, _ in counts.most_common(MAX_CATEGORIES)))

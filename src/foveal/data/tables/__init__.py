@@ -1,7 +1,0 @@
-"""Tables of measurements as people save them: delimited text, Excel workbooks, and columns in memory."""
-
-from foveal.data.tables.formats import TABLE_SUFFIXES
-from foveal.data.tables.read import read_table
-from foveal.data.tables.table import Kind, Table
-
-__all__ = ["TABLE_SUFFIXES", "Kind", "Table", "read_table"]

@@ -1,8 +1,0 @@
-"""Long texts with a label each, from tables, JSON Lines, folders and Long Range Arena's files; and the ListOps task."""
-
-from foveal.data.texts.detect import has_texts
-from foveal.data.texts.encoding import Unit, decoded, text_items
-from foveal.data.texts.listops import write_listops
-from foveal.data.texts.read import read_texts
-
-__all__ = ["Unit", "decoded", "has_texts", "read_texts", "text_items", "write_listops"]

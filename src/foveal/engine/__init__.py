@@ -1,0 +1,1 @@
+"""Training and prediction for any task: `fit`, its loop, and the `Predictor`."""

@@ -1,0 +1,152 @@
+"""The graphs of image classifiers, segmenters, matchers and dense backbones."""
+
+import copy
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.exporters.graph import Graph
+from foveal.models.defocus.dense import DenseBackbone
+from foveal.models.matcher import Matcher, Projections
+from foveal.models.pretrained.text import TextEncoder
+from foveal.models.pretrained.wrapped import Wrapped
+from foveal.models.segmenter import Segmenter
+
+_NOTES = {
+    "pixels": "Images, fitted to the size in `preprocessing`, divided by 255, less `mean`, and divided by `std`.",
+    "logits": "A score for each of `classes`, on axis 1. Their softmax gives the probabilities.",
+    "features": "What a head would read.",
+    "embedding": "A unit vector. Its product with one from the other file is the score of an image and a text.",
+    "input_ids": "From the tokenizer in `text_encoder`, cut to its `max_length`, and padded on the right.",
+    "attention_mask": "1 for a real token, and 0 for padding.",
+    "text_features": "The text encoder's pooled output, as a unit vector.",
+}
+
+
+class _ImageEmbedding(nn.Module):
+    def __init__(self, matcher: Matcher) -> None:
+        super().__init__()
+        self.tower, self.projection = matcher.tower, matcher.head.image
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return F.normalize(self.projection(self.tower(pixels)))
+
+
+class _TextProjection(nn.Module):
+    def __init__(self, head: Projections) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(self.head.text(features - self.head.text_mean))
+
+
+class _TextEmbedding(nn.Module):
+    def __init__(self, encoder: nn.Module, pooling: nn.Module, head: Projections) -> None:
+        super().__init__()
+        self.encoder, self.pooling, self.projection = encoder, pooling, _TextProjection(head)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        return self.projection(self.pooling(tokens, attention_mask))
+
+
+class _Maps(nn.Module):
+    def __init__(self, backbone: DenseBackbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.backbone(pixels).values())
+
+
+def graphs(predictor: Any) -> dict[str, Graph]:
+    model = predictor.model
+    if isinstance(model, Matcher):
+        image = _image_side(model, predictor._preprocessing)
+        return {"image": image, "text": _text_side(model, predictor._encoder)}
+    return {"": _labeller(model, predictor._preprocessing, predictor.classes)}
+
+
+def graphs_of_model(model: Any) -> dict[str, Graph]:
+    if isinstance(model, DenseBackbone):
+        return {"": _backbone(model)}
+    cfg = getattr(model, "tower", model).pretrained_cfg
+    frame = Preprocessing.from_timm(cfg)
+    if isinstance(model, Matcher):
+        traced, checked = ({"text_features": torch.randn(count, len(model.head.text_mean))} for count in (2, 3))
+        axes, module = {"text_features": {0: "batch"}}, _TextProjection(model.head)
+        text = Graph(module=module, inputs=traced, checks=checked, axes=axes, outputs=("embedding",), notes=_NOTES)
+        return {"image": _image_side(model, frame), "text": text}
+    classes = cfg.get("label_names")
+    if isinstance(model, Segmenter):
+        classes = model.legend and model.legend["classes"]
+        frame = Preprocessing.from_timm(cfg | {"fit": "pad"}) if frame.fit == "crop" else frame  # As when it is saved.
+    return {"": _labeller(model, frame, classes or [str(index) for index in range(model.num_classes)])}
+
+
+def _labeller(model: Any, frame: Preprocessing, classes: list[str]) -> Graph:
+    facts = {"task": "classify", "preprocessing": asdict(frame), "classes": list(classes)}
+    if isinstance(model, Segmenter):
+        facts |= {"task": "segment"} | ({"legend": model.legend} if model.legend else {})
+    size = frame.channels, frame.height, frame.width
+    return _of_pixels(model, size, model.stride, ("logits" if classes else "features",), facts)
+
+
+def _image_side(model: Matcher, frame: Preprocessing) -> Graph:
+    size, facts = (frame.channels, frame.height, frame.width), {"task": "match", "preprocessing": asdict(frame)}
+    return _of_pixels(_ImageEmbedding(model), size, model.tower.stride, ("embedding",), facts)
+
+
+def _backbone(model: DenseBackbone) -> Graph:
+    stride = model.tokenizer.size
+    size = model.tokenizer.in_chans, 4 * stride, 6 * stride
+    if isinstance(model.pyramid, nn.Identity):
+        return _of_pixels(model, size, stride, ("features",), {})
+    return _of_pixels(_Maps(model), size, stride, ("level_0", "level_1", "level_2", "level_3", "pool"), {})
+
+
+def _of_pixels(
+    module: nn.Module, size: tuple[int, int, int], stride: int, outputs: tuple[str, ...], facts: dict[str, Any]
+) -> Graph:
+    """It is traced at a size that needs padding, and checked at the model's own.
+
+    Another library's code branches on the size, so a graph of that takes the model's own size only.
+    """
+    channels, height, width = size
+    traced, axes = (height + 2 * stride + 1, width + 3 * stride + 2), {0: "batch", 2: "height", 3: "width"}
+    if any(isinstance(part, Wrapped) for part in module.modules()):
+        traced, axes = (height, width), {0: "batch"}
+    return Graph(
+        module=module,
+        inputs={"pixels": torch.randn(2, channels, *traced)},
+        checks={"pixels": torch.randn(3, *size)},
+        axes={"pixels": axes},
+        outputs=outputs,
+        facts=facts,
+        notes=_NOTES if facts else {},
+    )
+
+
+def _text_side(model: Matcher, encoder: TextEncoder) -> Graph:
+    def tokens(count: int, length: int) -> dict[str, Tensor]:
+        real = torch.arange(length) < length - torch.arange(count)[:, None]
+        ids = torch.randint(encoder.tokenizer.vocab_size, (count, length)).where(real, encoder.tokenizer.pad_token_id)
+        return {"input_ids": ids, "attention_mask": real.long()}
+
+    body = encoder.model if encoder.model.device.type == "cpu" else copy.deepcopy(encoder.model).cpu()
+    reading = {"prompt": encoder.pipeline.prompt, "lower_case": encoder.pipeline.lower_case}
+    reading = {key: x for key, x in (reading | {"revision": encoder.revision}).items() if x}
+    return Graph(
+        module=_TextEmbedding(body, copy.deepcopy(encoder.head).cpu(), model.head),
+        inputs=tokens(2, 5),
+        checks=tokens(3, min(12, encoder.max_length)),
+        axes={name: {0: "batch", 1: "tokens"} for name in ("input_ids", "attention_mask")},
+        outputs=("embedding",),
+        facts={"task": "match", "text_encoder": {"name": encoder.name, "max_length": encoder.max_length} | reading},
+        notes=_NOTES,
+    )

@@ -1,0 +1,136 @@
+"""The graph of a table's model. It holds the built context, and works in the table's own units."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.data.modalities.tables.points import _OCTAVES, Columns, Frame
+from foveal.errors import ConfigError
+from foveal.exporters import queries
+from foveal.exporters.graph import Graph
+from foveal.models.field import Field
+from foveal.nn.tree_memory import TreeMemory
+from foveal.ops.tree.reference import Tree
+from foveal.tasks.regress import _WHOLLY_OUTSIDE, Estimator
+from foveal.types import Points
+
+_NOTES = {
+    "coords": "A column for each of `coords`, in the table's units. A date is in seconds since 1970.",
+    "features": (
+        "A column for each of `features`. A date is in seconds since 1970, and a text is its place in that column's "
+        "`categories`, from 0. An empty cell, or any other text, is NaN."
+    ),
+    "target_mean": "Of `target`, in its units. NaN where a coordinate is NaN.",
+    "target_std": "The calibrated standard deviation. The mean ± 1.645 of it is a 90% interval.",
+}
+_NUMBER, _GAP = -1, -2  # What an input of the model says of its column, if not whether it holds a certain category.
+_FAR = 1e30  # Finite in float32.
+
+
+def _wide(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64)
+
+
+class _Encoding(nn.Module):
+    """`Columns.encode` in torch. Differences are taken in float64, since float32 could not hold a date's seconds."""
+
+    def __init__(self, columns: Columns, frame: Frame) -> None:
+        super().__init__()
+        self.absolute, self.far, inputs = columns.absolute, frame.far, []
+        for index, column in enumerate(columns.features):
+            roles = range(len(column.categories)) if column.kind == "text" else [_NUMBER, *[_GAP] * column.gaps]
+            inputs += [(index, role, column.centre, column.scale) for role in roles]
+        sources, roles, centres, scales = _wide(inputs).view(-1, 4).T.clone()
+        self.sources, self.roles = nn.Buffer(sources.long()), nn.Buffer(roles.float())
+        self.centres, self.scales = nn.Buffer(centres.clone()), nn.Buffer(scales.clone())
+        self.middles = nn.Buffer(_wide([column.centre for column in columns.coords]))
+        self.spreads = nn.Buffer(_wide([column.scale for column in columns.coords]))
+        self.origin, self.units = nn.Buffer(_wide(frame.origin)), nn.Buffer(self.spreads * columns.gap)
+
+    def forward(self, coords: Tensor, features: Tensor | None) -> Points:
+        parts = []
+        if features is not None:
+            cells = features.index_select(1, self.sources)
+            numbers, empty = _narrowed((cells - self.centres) / self.scales).asinh(), cells.isnan()
+            marks = (cells.float() == self.roles).float().where(self.roles != _GAP, empty.float())
+            parts.append(numbers.masked_fill(empty, 0).where(self.roles == _NUMBER, marks))
+        if self.absolute:
+            place = _narrowed((coords - self.middles) / self.spreads)
+            angles = torch.cat([place * 2**octave for octave in range(_OCTAVES)], 1)
+            parts += [place.asinh(), angles.sin(), angles.cos()]
+        places = (coords - self.origin) / self.units
+        places = (places if self.far else places.float()).clamp(-1e12, 1e12)
+        return Points(places[None], (torch.cat(parts, 1) if parts else places[:, :0].float())[None], None)
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    return x.float().clamp(-_FAR, _FAR)
+
+
+class _Estimates(nn.Module):
+    """`Estimator` in torch, with its trees side by side in one memory."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        super().__init__()
+        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.frame)
+        self.layout = estimator.memories[0]._tree.layout
+        each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in estimator.memories]
+        for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):
+            self.register_buffer(name, None if parts[0] is None else torch.cat(parts))
+        self.low, self.high = nn.Buffer(_wide(estimator._low)), nn.Buffer(_wide(estimator._high))
+        self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.spreads) * _WHOLLY_OUTSIDE)
+        self.centre, self.scale = (nn.Buffer(_wide([x])) for x in (estimator.frame.centre, estimator.frame.scale))
+
+    def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        empty = coords.isnan()
+        coords, unplaced = coords.where(~empty, self.low), empty.any(1)
+        tree = Tree(self.layout, self.table, None, self.boxes)
+        trees = TreeMemory(tree, self.model.core.attn.branching, origin=self.origin)
+        mean, std = (x[0] for x in self.model.ask_at_once(self.encoding(coords, features), trees))
+        beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
+        mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))
+        return mean * self.scale + self.centre, std * self.scale
+
+
+def graphs(predictor: Any) -> dict[str, Graph]:
+    estimator = Estimator(predictor.model, predictor._columns, predictor._context)
+    columns, context = estimator.columns, estimator.context
+
+    def rows(count: int) -> dict[str, Tensor]:
+        """Among the measurements, but every tenth is further off."""
+        near = context.take(torch.randint(len(context.values), (count,)).numpy())
+        steps = torch.where(torch.arange(count) % 10 == 9, 1.0, columns.gap)[:, None]
+        moves = torch.randn(near.coords.shape) * steps * _wide([column.scale for column in columns.coords])
+        features = {"features": _wide(near.features)} if columns.features else {}
+        return {"coords": _wide(near.coords) + moves, **features}
+
+    def described(column: Any) -> dict[str, Any]:
+        kept = "name", "kind", *["categories"] * (column.kind == "text")
+        return {key: value for key, value in asdict(column).items() if key in kept}
+
+    inputs, walks = rows(7), predictor.model.walks
+    graph = Graph(
+        module=_Estimates(estimator),
+        inputs=inputs,
+        checks=rows(queries.CHECKED_QUERIES if walks else 64),
+        axes={name: {0: "batch"} for name in inputs},
+        outputs=("target_mean", "target_std"),  # Plain "mean" would clash with a name of the converter's.
+        facts={
+            "task": "regress",
+            "target": columns.target.name,
+            "coords": list(map(described, columns.coords)),
+            "features": list(map(described, columns.features)),
+            "context_rows": len(context.values),
+        },
+        notes=_NOTES,
+        share=queries.TREE_SHARE if walks else 1.0,
+    )
+    return {"": graph}
+
+
+def graphs_of_model(model: Any, *, length: int | None = None) -> dict[str, Graph]:
+    if isinstance(model, Field):
+        raise ConfigError("A table's model needs its columns and its context too. Export its folder instead.")
+    return queries.graphs_of_model(model, length=length)
