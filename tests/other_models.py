@@ -90,7 +90,7 @@ MODELS = {
 }
 
 
-def format_names(*names):
+def some(*names):
     return list(MODELS if THOROUGH else names)
 
 

@@ -36,10 +36,8 @@ def load_mask(path: str | os.PathLike[str], legend: Legend) -> np.ndarray:
         cure = "Correct the mask, or add what is not a class to --segment.ignore."
         if by_colour and not legend.coloured:
             cure = "The classes are known by index, as are the values of --segment.ignore: save it like the others."
-        raise DatasetError(
-            f"{printable(path)} holds {format_names(unknown)}, but the classes are "
-            f"{format_names(spelt(value, by_colour) for value in (legend.colours if by_colour else legend.values))}. {cure}"
-        )
+        known = format_names(spelt(value, by_colour) for value in (legend.colours if by_colour else legend.values))
+        raise DatasetError(f"{printable(path)} holds {format_names(unknown)}, but the classes are {known}. {cure}")
     table = np.array([indices[value] for value in found], np.int16)
     return np.repeat(table[np.searchsorted(used, run_values)], lengths).reshape(values.shape)
 

@@ -1,0 +1,35 @@
+"""Every task, modality, layout and adapter by name. Each is imported when it is first used."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+from foveal.errors import ConfigError
+
+
+class Registry(Mapping[str, Any]):
+    """An entry is the object itself, or "module:name" for one in foveal."""
+
+    def __init__(self, kind: str, entries: Mapping[str, Any]) -> None:
+        self.kind, self._entries = kind, dict(entries)
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(entry := self._entries[name], str):
+            return entry
+        module, _, attribute = entry.partition(":")
+        return getattr(import_module(f"foveal.{module}"), attribute)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def register(self, name: str, entry: Any) -> None:
+        """A name of your own can be registered again, as when a notebook's cell reruns. foveal's cannot."""
+        if isinstance(self._entries.get(name), str):
+            raise ConfigError(f"foveal already has a {self.kind} named {name!r}. Choose another name.")
+        self._entries[name] = entry
