@@ -29,6 +29,7 @@ from common import start, table
 import foveal
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from tiny_jobs import JOBS, job, outcome
 
 

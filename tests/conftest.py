@@ -114,3 +114,18 @@ def scenes(tmp_path_factory):
     from tiny_scenes import write_scenes
 
     return write_scenes(tmp_path_factory.mktemp("data") / "rectangles")
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny BERT."""
+    from tiny_captions import write_encoder
+
+    return write_encoder(tmp_path_factory.mktemp("encoder"), 0)
+
+
+@pytest.fixture(scope="session")
+def squares(tmp_path_factory):
+    from tiny_captions import write_squares
+
+    return write_squares(tmp_path_factory.mktemp("squares"))

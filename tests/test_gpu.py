@@ -3,13 +3,12 @@
 import copy
 import signal
 
+import item_jobs
+import item_models
 import pytest
-import test_item_models
-import test_item_runs
 import torch
 from conftest import TINY, assert_near, randomised
-from test_matching import encoder, squares  # noqa: F401
-from test_regression import ROLES, field
+from tiny_fields import ROLES, field
 from tiny_items import write_masks
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
@@ -131,7 +130,7 @@ def test_a_table_trains_and_opens_on_either_device(tmp_path):
         assert scores["rmse"] == pytest.approx(run.scores["val"]["rmse"], rel=0.05)
 
 
-def test_a_matcher_trains_and_opens_on_either_device(squares, encoder, tmp_path):  # noqa: F811
+def test_a_matcher_trains_and_opens_on_either_device(squares, encoder, tmp_path):
     run = foveal.train(squares, out=tmp_path, text_encoder=encoder, epochs=8, **TINY | ON_GPU)
     for device in ("cpu", "cuda"):
         scores = foveal.load(run, device=device).evaluate(squares)
@@ -145,17 +144,17 @@ def test_a_detector_trains_and_opens_on_either_device(scenes, owl, tmp_path):
         assert scores["ap50"] == pytest.approx(run.scores[scores["split"]]["ap50"], abs=0.05)
 
 
-@pytest.mark.parametrize(("name", "kind", "task", "options"), test_item_models.CASES)
+@pytest.mark.parametrize(("name", "kind", "task", "options"), item_models.CASES)
 def test_a_model_of_items_matches_the_cpu(name, kind, task, options):
-    model, (values, mask, times) = test_item_models.small(name, kind, task, **options), test_item_models.ragged(kind)
+    model, (values, mask, times) = item_models.small(name, kind, task, **options), item_models.ragged(kind)
     assert_same_on_both(randomised(model).eval(), values, mask, *[] if times is None else [times])
 
 
-@pytest.mark.parametrize("case", [*test_item_runs.CASES, "bixt", "linear", "vpt_deep"])
+@pytest.mark.parametrize("case", [*item_jobs.CASES, "bixt", "linear", "vpt_deep"])
 def test_items_and_masks_train_and_open_on_either_device(case, backbone, tmp_path):
-    if case in test_item_runs.CASES:
-        write, options = test_item_runs.CASES[case]
-        options = test_item_runs.QUICK | options
+    if case in item_jobs.CASES:
+        write, options = item_jobs.CASES[case]
+        options = item_jobs.QUICK | options
     else:
         write, options = write_masks, {"model": case, "epochs": 8, **({} if case == "bixt" else {"backbone": backbone})}
     data = write(tmp_path / "data")
@@ -165,4 +164,4 @@ def test_items_and_masks_train_and_open_on_either_device(case, backbone, tmp_pat
         scores = predictor.evaluate(data, quiet=True)
         assert scores["loss"] == pytest.approx(run.scores[scores["split"]]["loss"], abs=2e-3)
         assert scores["accuracy"] >= 0.8
-        assert predictor.explain(data if case in test_item_runs.CASES else data / "test" / "images" / "0.png")
+        assert predictor.explain(data if case in item_jobs.CASES else data / "test" / "images" / "0.png")

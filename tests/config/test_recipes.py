@@ -10,7 +10,7 @@ import pytest
 import stand_ins
 import torch
 from safetensors.torch import load_file
-from test_matching import write_encoder
+from tiny_captions import write_encoder
 from tiny_vits import from_transformers
 
 import foveal
@@ -18,7 +18,7 @@ from foveal.cli.arguments import parse
 from foveal.engine.config_files import RECIPES
 from foveal.engine.settings import flatten, requested
 
-PAGE = (Path(__file__).parents[1] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
 LINES = {
     Path(arguments["out"]).name: arguments
     for _, arguments in (

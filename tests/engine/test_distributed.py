@@ -13,8 +13,7 @@ import pytest
 import torch
 from conftest import TINY, assert_near
 from safetensors.torch import load_file
-from test_matching import encoder, squares  # noqa: F401
-from test_regression import ROLES, field, write
+from tiny_fields import ROLES, field, write
 from tiny_items import write_activity, write_clouds, write_masks, write_series, write_texts
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
@@ -24,7 +23,7 @@ from foveal.errors import ConfigError
 from foveal.parallel import rows
 from foveal.parallel.world import World
 
-SCRIPT = Path(__file__).with_name("launched.py")
+SCRIPT = Path(__file__).parents[1] / "support" / "launched.py"
 SIZE = int(os.environ.get("FOVEAL_TEST_PROCESSES", 2))
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={SIZE}"
 ITEMS = {"arch.embed_dim": 16, "arch.depth": 2}
@@ -78,7 +77,7 @@ def launch(*words, fails=False):
 
 
 @pytest.fixture(scope="module")
-def together(request, tmp_path_factory, stripes, squares, encoder, scenes, owl):  # noqa: F811
+def together(request, tmp_path_factory, stripes, squares, encoder, scenes, owl):
     """One launch for all the cases that were selected, since starting costs more than any of them."""
     root = tmp_path_factory.mktemp("together")
     from_transformers("Dinov2").save_pretrained(root / "backbone")

@@ -9,10 +9,10 @@ import subprocess
 import sys
 import threading
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
+from interruptions import left_by_kills
 from safetensors.torch import load_file, save_file
 from tiny_jobs import JOBS, job, outcome
 
@@ -72,25 +72,6 @@ def out(earlier, tmp_path):
 
 def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir()}
-
-
-def left_by_kills(out, work):
-    """Copies of `out` as it stands around each rename of `work`."""
-    copies, replace = [], os.replace
-
-    def copy():
-        # Closing a copy's source would release the lock.
-        copies.append(shutil.copytree(out, out.with_name(f"kill{len(copies)}"), ignore=lambda *_: [".lock"]))
-
-    def renaming(old, new):
-        if Path(new).parent == out:
-            copy()
-        replace(old, new)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "replace", renaming)
-        work()
-    return copies
 
 
 def test_a_kill_at_any_rename_leaves_the_old_model_or_the_new_and_resumes(options, unbroken, out):

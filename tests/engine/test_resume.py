@@ -8,9 +8,9 @@ import time
 
 import pytest
 from conftest import TINY, write_stripes
+from interruptions import stop_after
 
 import foveal
-from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
 
 OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3, "quiet": True}
@@ -19,17 +19,6 @@ OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3,
 def outcome(out):
     rows = [json.loads(line) | {"seconds": 0} for line in (out / "metrics.jsonl").read_text().splitlines()]
     return (out / "model.safetensors").read_bytes(), rows, sorted(path.name for path in out.iterdir())
-
-
-def stop_after(monkeypatch, step, number=signal.SIGINT):
-    original = Loop._step
-
-    def stepping(self, batch):
-        if self.progress.step + 1 == step:
-            signal.raise_signal(number)
-        return original(self, batch)
-
-    monkeypatch.setattr(Loop, "_step", stepping)
 
 
 @pytest.mark.parametrize("optimiser", ["muon", "adamw", "lamb"])

@@ -34,7 +34,7 @@ from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.text import TextEncoder
 from foveal.ops.exported import is_exporting
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
 SIZES = (1, 3, 9, 12), (2, 3, 70, 65)
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import assert_near, randomised
-from other_models import MODELS, THOROUGH, case, item, mask_of, query_model
+from other_models import MODELS, THOROUGH, case, item, mask_of, query_model, some
 from PIL import Image
 from torch import nn
 from torchvision.ops import nms

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from test_backbones import BACKBONES
+from tiny_backbones import BACKBONES
 from tiny_vits import (
     TIMM_SIZES,
     from_timm,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import assert_near, fake_gpu
-from other_models import MODELS, case, floats
+from other_models import MODELS, case, floats, some
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode

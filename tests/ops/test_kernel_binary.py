@@ -62,7 +62,7 @@ def test_a_binary_of_another_version(monkeypatch):
 
 
 def test_a_binary_of_other_sources(monkeypatch, tmp_path):
-    sources = shutil.copytree(Path(__file__).parents[1] / "csrc", tmp_path / "csrc")
+    sources = shutil.copytree(Path(__file__).parents[2] / "csrc", tmp_path / "csrc")
     monkeypatch.setattr(binary, "_SOURCES", sources)
     assert binary.load()[1] is None
     (sources / "scan.cpp").write_bytes(b"// Changed.\n")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from pages import AWKWARD, PETS, ROADS, Page, noise, report
 from PIL import Image, ImageColor
-from test_report import PETS, Page, noise, report
 
 from foveal.report.axis import Axis
 from foveal.report.classification import Picture
@@ -20,7 +20,6 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 RED, BLUE = 0xFF0000, 0x0000FF
 HOTTEST = heat(np.ones(1))[0]
-AWKWARD = '"><script>$x$ {{ 7 }} &amp; 傷 خدش'
 
 
 def where(picture, colour):
@@ -202,24 +201,6 @@ def test_an_excerpt_stays_text():
 
 def test_classification_leaves_out_empty_sections():
     assert set(Page(report(noun="text")).rows) == {"confusion", "classes"}
-
-
-ROADS = {
-    "count": 2,
-    "elements": 2000,
-    "miou": 0.625,
-    "accuracy": 0.8,
-    "mean_recall": 0.867,
-    "loss": 0.5,
-    "instance_miou": None,
-    "category_miou": None,
-    "classes": [
-        {"label": "road", "count": 1500, "precision": 1.0, "recall": 0.733, "iou": 0.733},
-        {"label": "sky", "count": 0, "precision": None, "recall": None, "iou": None},
-        {"label": AWKWARD, "count": 500, "precision": 0.556, "recall": 1.0, "iou": 0.556},
-    ],
-    "confusions": [{"label": "road", "predicted": AWKWARD, "count": 400}],
-}
 
 
 def segmentation(**changes):

@@ -6,9 +6,8 @@ import re
 import matplotlib
 import numpy as np
 import pytest
+from pages import HISTORY, PETS, ROADS, Page, make_scores, noise, report
 from PIL import Image, ImageColor
-from test_report import HISTORY, PETS, Page, make_scores, noise, report
-from test_report_inputs import ROADS
 
 from foveal.config import Detect
 from foveal.report import boxes

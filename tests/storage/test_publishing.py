@@ -12,8 +12,8 @@ import pytest
 import torch
 from command_line import call
 from conftest import TINY
+from interruptions import left_by_kills
 from saved_folders import CASES, DATA, ROOT, answers
-from test_faults import left_by_kills
 from tiny_jobs import JOBS, job
 
 import foveal

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import foveal
 
-ROOT = Path(__file__).parent / "format_1"
+ROOT = Path(__file__).parents[1] / "format_1"
 DATA = ROOT / "data"
 TEXTS = ["a red square", "a blue square", "green"]
 

@@ -3,8 +3,8 @@
 import json
 
 from conftest import TINY, write_stripes
-from test_matching import write_encoder
-from test_regression import ROLES, field, write
+from tiny_captions import write_encoder
+from tiny_fields import ROLES, field, write
 from tiny_items import write_clouds, write_masks, write_series, write_table, write_texts
 from tiny_scenes import SMALL, tiny_owl, write_scenes
 from tiny_shards import write_shards

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny_items import SMALL, write_activity, write_clouds, write_series, write_table, write_texts
+from item_jobs import CASES, QUICK
+from tiny_items import write_activity, write_table
 
 import foveal
 from foveal.cli import main
@@ -20,16 +21,6 @@ from foveal.data.modalities.items.item_set import ItemSet
 from foveal.data.modalities.items.splits import Digests, make_splits
 from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
-
-QUICK = {**SMALL, "batch_size": 8, "epochs": 12}
-CASES = {
-    "clouds": (write_clouds, {"cloud.points": 32}),
-    "parts": (lambda path: write_clouds(path, parts=True), {"cloud.points": 32, "task": "segment", "epochs": 30}),
-    "series": (write_series, {"epochs": 20}),
-    "activity": (lambda path: write_activity(path.with_suffix(".csv")), {"series.span": 32}),
-    "texts": (lambda path: write_texts(path.with_suffix(".csv")), {}),
-    "pairs": (lambda path: write_texts(path.with_suffix(".csv"), pairs=True), {"text.unit": "symbols"}),
-}
 
 
 @pytest.fixture(scope="module")

@@ -1,55 +1,21 @@
-import csv
 import json
 import shutil
 import signal
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from conftest import TINY
 from huggingface_hub.errors import LocalEntryNotFoundError
-from PIL import Image
+from tiny_captions import HOSTILE, write_encoder
 
 import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.text import TextEncoder
 from foveal.tasks.match import Matching, contrastive_loss, score
-
-COLOURS = {"red": (220, 0, 0), "green": (0, 220, 0), "blue": (0, 0, 220), "yellow": (220, 220, 0)}
-HOSTILE = "=SUM(A1) <script>red\x1b[2J"
-
-
-def write_encoder(folder, seed):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "square", *COLOURS]
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    torch.manual_seed(seed)
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
-    (folder / "vocab.txt").write_text("\n".join(words))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return write_encoder(tmp_path_factory.mktemp("encoder"), 0)
-
-
-@pytest.fixture(scope="module")
-def squares(tmp_path_factory):
-    root, random = tmp_path_factory.mktemp("squares"), np.random.default_rng(0)
-    for split, count in (("train", 10), ("test", 3)):
-        rows = [("image", "caption")]
-        for name, colour in COLOURS.items():
-            for index in range(count):
-                file = f"{split}-{name}-{index}.png"
-                Image.fromarray((colour + random.integers(0, 30, (16, 16, 3))).astype(np.uint8)).save(root / file)
-                rows += [(file, f"a {name} square"), (file, HOSTILE if name == "red" else name)]
-        with open(root / f"{split}.csv", "w", encoding="utf-8", newline="") as stream:
-            csv.writer(stream).writerows(rows)
-    return root
 
 
 @pytest.fixture(scope="module")

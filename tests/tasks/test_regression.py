@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from tiny_fields import ROLES, field, write
 
 import foveal
 from foveal.cli import main
@@ -20,20 +21,6 @@ from foveal.tasks.regress import Estimates, calibration, score
 from foveal.types import Points
 
 QUICK = {"device": "cpu", "quiet": True, "batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
-ROLES = {"target": "zinc", "coords": "x,y"}
-
-
-def field(count, seed=0):
-    """A smooth surface with noise of 10, far from the origin."""
-    random = np.random.default_rng(seed)
-    x, y = random.uniform(0, 6, (2, count))
-    zinc = 500 + 200 * np.sin(x) * np.cos(y) + random.normal(0, 10, count)
-    return {"x": (180_000 + 100 * x).round(2), "y": (330_000 + 100 * y).round(2), "zinc": zinc.round(1)}
-
-
-def write(path, columns, **options):
-    pd.DataFrame(columns).to_csv(path, index=False, **options)
-    return path
 
 
 def answers(results):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import TINY
+from interruptions import stop_after
 from PIL import Image
-from test_matching import write_encoder
-from test_resume import outcome, stop_after
+from tiny_jobs import outcome
 from tiny_shards import COLOURS, captioned, classed, serving, square, write_shard, write_shards
 from tiny_vits import from_transformers
 
@@ -52,11 +52,6 @@ def pairs(tmp_path_factory):
     root = tmp_path_factory.mktemp("data") / "pairs"
     write_shards(root, "part", [32, 32], captioned)
     return root
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return write_encoder(tmp_path_factory.mktemp("encoder"), 0)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +128,7 @@ def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
     monkeypatch.setattr(glance, "KEPT", kept)
     options = {"text_encoder": encoder, "backbone": backbone, "image_size": 32, "batch_size": 16, "epochs": 3}
     run = foveal.train(pairs, out=tmp_path / "run", device="cpu", quiet=True, lr=0.02, **options)
-    losses = [row["train_loss"] for row in outcome(run.folder)[1]]
+    losses = [row["train_loss"] for row in outcome(run.folder)["metrics.jsonl"]]
     assert losses[-1] < losses[0]
     assert ("The plan goes by a sample" in run.report.read_text(encoding="utf-8")) == (kept == 16)
 

@@ -7,8 +7,8 @@ import zipfile
 import numpy as np
 import openpyxl
 import pytest
+from cloud_files import CLOUDS, MESHES, WITH_NORMALS
 from fuzzing import fuzz
-from test_clouds_files import CLOUDS, MESHES, WITH_NORMALS
 
 from foveal.config import TrainConfig
 from foveal.data.layouts.clouds import has_clouds, read_clouds
