@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal.bench.timing import median_seconds
-from foveal.models.finder.backbones import Pictures
+from foveal.models.detector.backbones import PaddedImages
 
 SMALL = "bixt", "sequential", "perceiver", "transformer", "defocus_mamba", "defocus_vit", "defocus_retnet"
 
@@ -25,7 +25,7 @@ def images(batch: int, side: int) -> tuple[Tensor]:
 
 
 def episodes(batch: int) -> tuple[Any, ...]:
-    pictures = (Pictures.of([torch.randint(256, (x, x, 3), dtype=torch.uint8)] * batch, 8) for x in (192, 64))
+    pictures = (PaddedImages.of([torch.randint(256, (x, x, 3), dtype=torch.uint8)] * batch, 8) for x in (192, 64))
     return *pictures, torch.tensor([[0.1, 0.1, 0.9, 0.9]] * batch)
 
 

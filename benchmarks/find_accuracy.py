@@ -15,8 +15,8 @@ from owl_peer import Peer
 
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene, read_boxes
-from foveal.models.finder.build import untrained
-from foveal.models.finder.owl_proposals import corners
+from foveal.models.detector.build import untrained
+from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 from foveal.runs.finding.cache import FeatureCache, default_folder
 from foveal.runs.finding.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
 from foveal.runs.finding.search import Boxes, merged
@@ -28,7 +28,7 @@ def peer_answers(peer: Peer, overlap: float) -> Answer:
     def answer(scene: Scene, examples: list[Instance]) -> list[Boxes]:
         target = peer.target(scene.path)
         queries = torch.cat([peer.query(x.scene.path, x.pixels) for x in examples], 1)
-        boxes = corners(target["boxes"]).numpy() * np.float32([scene.width, scene.height] * 2)
+        boxes = cxcywh_to_xyxy(target["boxes"]).numpy() * np.float32([scene.width, scene.height] * 2)
         best = peer.logits(target, queries).topk(MOST_IN_A_VIEW)
         return [merged([Boxes(boxes[i.numpy()], x.numpy())], overlap) for x, i in zip(*best, strict=True)]
 
@@ -41,7 +41,7 @@ def rows(given: argparse.Namespace) -> Iterator[list[str]]:
     protocols = [questions(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
     answers = {}
     for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
-        sights = ExampleFeatures(model, 0, FeatureCache(model.eye), crops=crops)
+        sights = ExampleFeatures(model, 0, FeatureCache(model.backbone), crops=crops)
         sights.prepare("Encoding", scenes, examples_in(protocols[1]), console)
         answers[name] = answers_of(model, sights)
     answers["transformers, crop"] = peer_answers(Peer(given.peer_cache), model.nms)

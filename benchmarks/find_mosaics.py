@@ -14,7 +14,7 @@ from PIL import Image
 
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene, read_boxes
-from foveal.models.finder.build import untrained
+from foveal.models.detector.build import untrained
 from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
 from foveal.runs.finding.sights import ExampleFeatures
@@ -45,7 +45,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     start(given.threads)
     model, console, scenes, rows = untrained().eval(), Console(), read_boxes(given.data).splits[given.split], []
-    cache, count = FeatureCache(model.eye), given.across**2
+    cache, count = FeatureCache(model.backbone), given.across**2
     for seed in range(given.mosaics):
         order = random.Random(seed).sample(scenes, len(scenes))
         whole, pool = mosaic(order[:count], given.across, given.out / f"{seed}.png"), clear_instances(order[count:])

@@ -18,8 +18,8 @@ from torchvision.ops import nms
 
 import foveal
 from foveal.data.io.images.decoding import find_images
-from foveal.models.finder.build import untrained
-from foveal.models.finder.owl_proposals import corners
+from foveal.models.detector.build import untrained
+from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 
 BOX, TURN = [20, 20, 200, 200], 20
 
@@ -38,7 +38,7 @@ if __name__ == "__main__":
             features = peer.model.image_embedder(peer.processor(images=images, return_tensors="pt")["pixel_values"])[0]
             flat = features.flatten(1, 2)
             scores = peer.model.class_predictor(flat, query.expand(len(flat), -1, -1))[0][..., 0].sigmoid()
-            for boxes, own in zip(corners(peer.model.box_predictor(flat, features)), scores, strict=True):
+            for boxes, own in zip(cxcywh_to_xyxy(peer.model.box_predictor(flat, features)), scores, strict=True):
                 nms(boxes[own >= model.threshold], own[own >= model.threshold], model.nms)
 
     def timed(call, *arguments) -> float:

@@ -20,8 +20,8 @@ from foveal.bench.costs import count_parameters, macs_of
 from foveal.bench.timing import median_seconds
 from foveal.console import Console
 from foveal.data.layouts.boxes import read_boxes
-from foveal.models.finder.backbones import DetectorBackbone
-from foveal.models.finder.catalogue import CHANNELS
+from foveal.models.detector.backbones import DetectorBackbone
+from foveal.models.detector.catalogue import CHANNELS
 from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.scoring import answers_of, summary, tally
 from foveal.runs.finding.search import one_search
@@ -59,7 +59,7 @@ def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
         name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}
         trained(given, name, arch=arch, epochs=1, detect={"episodes": 8, "draws": 1, "absent": 0})
         model = foveal.load(given.out / name, device="cpu").model
-        answer = answers_of(model, ExampleFeatures(model, 0, FeatureCache(model.eye)))
+        answer = answers_of(model, ExampleFeatures(model, 0, FeatureCache(model.backbone)))
         scores = summary(tally(answer, scenes, asked, console, control=True), ())
         yield [kind, "yes" if similarity else "no", *(f"{100 * scores[key]:.1f}" for key in KEYS[:2])]
 
@@ -67,7 +67,7 @@ def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
 class Blank(DetectorBackbone):
     """The backbone is the same under every fusion, so it is left out of the costs."""
 
-    def cells(self, images: torch.Tensor) -> torch.Tensor:
+    def patch_features(self, images: torch.Tensor) -> torch.Tensor:
         return torch.rand(len(images), images.shape[2] // 32, images.shape[3] // 32, self.channels)
 
 

@@ -29,7 +29,7 @@ from foveal.ops import bidirectional_attention, gpu
 from foveal.ops.bidirectional import attention, reference, two_attentions
 from foveal.ops.decayed import decayed_attention, without_decay
 from foveal.ops.scan import scan
-from foveal.ops.trial import largest_error
+from foveal.ops.self_test import largest_error
 
 DRY = "--dry-run" in sys.argv
 DEVICE = torch.device("cpu" if DRY else "cuda")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import foveal
 from foveal.bench.costs import count_macs
 from foveal.bench.timing import median_seconds
-from foveal.nn.frozen import FrozenMap
+from foveal.nn.frozen import FrozenMLP
 from foveal.nn.fused import project
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
@@ -45,7 +45,7 @@ def kernels() -> Iterator[Kernel]:
     yield Kernel("Token map, FFN of 192", call, [randn(1, n, 192)], 16 * n * 192**2, 3)
     first, rest = ffn(384)
     nn.ModuleList([first, *rest.values()]).requires_grad_(False)
-    call = partial(FrozenMap(), first=first, **rest)
+    call = partial(FrozenMLP(), first=first, **rest)
     yield Kernel("Frozen map, FFN of 384", call, [randn(16, 267, 384)], 16 * 16 * 267 * 384**2, 2)
     inputs = [*randn(3, 4, 6, 785, 64), torch.rand(4, 6, 785).cumsum(2) / 100]
     yield Kernel("Decayed attention, 785 tokens", decayed_attention, inputs, 4 * 24 * 785 * 786 / 2 * 64, 3)

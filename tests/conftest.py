@@ -23,7 +23,7 @@ def _seeded():
 @pytest.fixture(params=["avx512", "avx2", "baseline"])
 def isa(request, monkeypatch):
     """Runs a test on the kernels of each instruction set."""
-    assert native.kernels, native.PROBLEM
+    assert native.kernels, native.LOAD_ERROR
     if request.param not in native.INSTRUCTION_SETS:
         pytest.skip(f"this processor lacks {request.param}")
     monkeypatch.setenv("FOVEAL_ISA", request.param)

@@ -24,10 +24,10 @@ from foveal.exporters.checking import convert, difference, native
 from foveal.exporters.export import export, graphs_of
 from foveal.exporters.graph import Graph
 from foveal.exporters.tracing import trace
-from foveal.models.field import Field
-from foveal.models.finder.backbones import Pictures
+from foveal.models.detector.backbones import PaddedImages
 from foveal.models.items.grouping import interpolated
-from foveal.models.items.neighbours import farthest, gathered, nearest
+from foveal.models.items.neighbours import farthest, nearest, pool_neighbours
+from foveal.models.regressor import SpatialRegressor
 from foveal.nn import IndirectDecoder
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
@@ -55,7 +55,7 @@ def small_graphs(name):
     model = case(name)[0]
     if name in ("tree_head", "mamba_tree", "retreever"):
         return (queries if name == "retreever" else items).graphs_of_model(model, length=14)
-    return {Field: table_graphs, IndirectDecoder: decoder_graphs}.get(type(model), graphs_of)(model)
+    return {SpatialRegressor: table_graphs, IndirectDecoder: decoder_graphs}.get(type(model), graphs_of)(model)
 
 
 def first_of(graph, **lengths):
@@ -88,7 +88,7 @@ class Geometry(nn.Module):
         chosen = farthest(points, mask, (points.shape[1] + 1) // 2)
         order = stable_order(points[..., 0], descending=True)
         mixed = interpolated(coarse, coarse, stable=True)
-        return indices, distances.clamp(max=99), chosen, order, mixed, gathered(points, indices, None)
+        return indices, distances.clamp(max=99), chosen, order, mixed, pool_neighbours(points, indices, None)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch cannot export farthest-point sampling")
@@ -138,7 +138,9 @@ def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monk
 
 def test_a_tables_graph_gives_a_model_without_distances_its_coordinates():
     columns = Columns(Column("z"), (Column("x", centre=3, scale=2),), absolute=True)
-    model = randomised(Field("perceiver_io", {"embed_dim": 16, "depth": 1}, axes=1, features=11, trees=1)).eval()
+    model = randomised(
+        SpatialRegressor("perceiver_io", {"embed_dim": 16, "depth": 1}, axes=1, features=11, trees=1)
+    ).eval()
     rows = Rows(torch.randn(20, 1).double().numpy(), np.empty((20, 0)), torch.randn(20).double().numpy())
     graph = tables.graphs(SimpleNamespace(model=model, _columns=columns, _context=rows))[""]
     found = native(graph, {"coords": torch.from_numpy(rows.coords)})
@@ -187,7 +189,7 @@ def test_a_detectors_graph_and_its_description_give_what_find_does(name):
     graph = graphs_of(model)[""]
     framing = Framing(**graph.facts["framing"])
     (shown,) = framing.example(example, box)
-    inputs = [*Pictures.of([framing.target(target)]), *Pictures.of([shown.pixels])]
+    inputs = [*PaddedImages.of([framing.target(target)]), *PaddedImages.of([shown.pixels])]
     inputs += [torch.tensor([shown.box])] * ("box" in graph.inputs)
     threshold, pages = 1e-6, []
     for page in range(30 if "page" in graph.inputs else 1):

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from foveal.models.field import _orthogonal
 from foveal.models.items.neighbours import farthest
+from foveal.models.regressor import _orthogonal
 
 
 @pytest.fixture(autouse=True)

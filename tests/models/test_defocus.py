@@ -15,7 +15,7 @@ import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, ModelError
 from foveal.models.defocus.classifier import loss_terms
-from foveal.models.defocus.dropping import Dropping
+from foveal.models.defocus.dropping import DropSchedule
 from foveal.models.defocus.focus import over_focus
 from foveal.models.defocus.trunk import tiled_order
 from foveal.types import Tokens
@@ -195,7 +195,7 @@ def test_the_trunk_keeps_the_contract_with_masks_and_layers(name):
 
 
 def test_the_rate_follows_its_schedule_and_grows_with_depth():
-    dropping, x = Dropping("path", 0.7, 0.1), torch.zeros(20_000, 1, 1)
+    dropping, x = DropSchedule("path", 0.7, 0.1), torch.zeros(20_000, 1, 1)
     dropping.progress = 0.5
     factors = dropping.factors(x, 0.5, 1, None, None)
     assert float((factors == 0).float().mean()) == pytest.approx(0.2, abs=0.01)
@@ -205,7 +205,7 @@ def test_the_rate_follows_its_schedule_and_grows_with_depth():
 
 @pytest.mark.parametrize("drop", ["spatial", "block"])
 def test_every_token_is_dropped_at_the_rate(drop):
-    gone = Dropping(drop, 0.4).factors(torch.zeros(4000, 37, 1), 1.0, 1, (6, 6), None)[0, :, :36, 0] == 0
+    gone = DropSchedule(drop, 0.4).factors(torch.zeros(4000, 37, 1), 1.0, 1, (6, 6), None)[0, :, :36, 0] == 0
     assert (gone.float().mean(0) - 0.4).abs().max() < 0.04
     together = float((gone[:, 14] & gone[:, 15]).float().mean())
     assert together > 0.28 if drop == "block" else together < 0.19
@@ -321,8 +321,8 @@ def test_it_learns_with_its_auxiliary_loss(trained):
 
 
 def test_training_moves_the_schedule_on(stripes, tmp_path, monkeypatch):
-    rates, factors = [], Dropping.factors
-    monkeypatch.setattr(Dropping, "factors", lambda self, *rest: rates.append(self.rate) or factors(self, *rest))
+    rates, factors = [], DropSchedule.factors
+    monkeypatch.setattr(DropSchedule, "factors", lambda self, *rest: rates.append(self.rate) or factors(self, *rest))
     arch = TINY["arch"] | {"drop_path_start": 0.1, "drop_path_rate": 0.7, "pos_embed": True, "aux_loss": "pooled"}
     run = foveal.train(stripes, out=tmp_path, epochs=1, augment={"mixup": 1.0}, **TINY | {"arch": arch})
     assert rates[::2] == pytest.approx([0.1, 0.22, 0.34, 0.46, 0.58])

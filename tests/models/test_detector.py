@@ -13,16 +13,18 @@ from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
 import foveal
 from foveal.errors import ConfigError, ModelError
-from foveal.models.finder.backbones import Pictures, open_detector_backbone
-from foveal.models.finder.build import outline_detector, untrained
-from foveal.models.finder.decoder import BoxBias
+from foveal.models.detector.backbones import PaddedImages, open_detector_backbone
+from foveal.models.detector.build import outline_detector, untrained
+from foveal.models.detector.decoder import BoxBias
 from foveal.tasks.detect import detection_losses
 from foveal.tasks.detect.average_precision import Tally, judge
 from foveal.tasks.detect.box_losses import Truth, contrastive_loss, generalised_iou, graded_losses, match, set_losses
 
 
 def pictures(stride, *grids):
-    return Pictures.of([torch.randint(256, (r * stride, c * stride, 3), dtype=torch.uint8) for r, c in grids], stride)
+    return PaddedImages.of(
+        [torch.randint(256, (r * stride, c * stride, 3), dtype=torch.uint8) for r, c in grids], stride
+    )
 
 
 def episodes(stride):
@@ -31,7 +33,9 @@ def episodes(stride):
 
 
 def alone(images, index):
-    return Pictures.of([images.data[index, : images.cells[index, 0] * 8, : images.cells[index, 1] * 8]], 8)
+    return PaddedImages.of(
+        [images.data[index, : images.grid_sizes[index, 0] * 8, : images.grid_sizes[index, 1] * 8]], 8
+    )
 
 
 def small(owl, backbone, **options):
@@ -44,11 +48,11 @@ def small(owl, backbone, **options):
 def test_the_untrained_search_is_owl_vits(tmp_path):
     theirs, model = tiny_owl(tmp_path), untrained(tmp_path).eval()
     images = pictures(8, (8, 8), (8, 8))
-    features = theirs.image_embedder(torch.stack([model.eye.normalised(x) for x in images.data]))[0]
+    features = theirs.image_embedder(torch.stack([model.backbone.normalised(x) for x in images.data]))[0]
     flat, whole = features.flatten(1, 2), torch.tensor([[0.0, 0.0, 1.0, 1.0]])
     boxes = box_convert(theirs.box_predictor(flat, features), "cxcywh", "xyxy").clamp(0, 1)
-    clue = model.clue(alone(images, 1), whole)
-    found = model.search(model.see(alone(images, 0)), clue).layers[-1]
+    clue = model.embed_examples(alone(images, 1), whole)
+    found = model.search(model.encode_images(alone(images, 0)), clue).layers[-1]
     assert_near(box_convert(found.boxes, "cxcywh", "xyxy"), boxes[:1])
     assert_near(found.logits, theirs.class_predictor(flat[:1], clue.vector[None])[0])
 
@@ -137,9 +141,9 @@ def test_any_trunk_is_a_backbone_and_every_weight_trains(tmp_path, kind):
     inputs, boxes = episodes(stride), torch.rand(2, 2, 4) / 2 + 0.2
     truth = Truth(boxes, torch.tensor([[0, 1], [0, 1]]), torch.tensor([[-1, 3], [-1, 3]]))
     sum(detection_losses(model(*inputs, contrast=True), truth, contrast=True).values()).backward()
-    own = {name: p for name, p in model.named_parameters() if p.requires_grad and not name.startswith("eye.")}
+    own = {name: p for name, p in model.named_parameters() if p.requires_grad and not name.startswith("backbone.")}
     assert [name for name, p in own.items() if p.grad is None or not p.grad.isfinite().all()] == []
-    assert any(p.grad is not None and p.grad.any() for p in model.eye.parameters())
+    assert any(p.grad is not None and p.grad.any() for p in model.backbone.parameters())
 
     loaded = foveal.load(foveal.save(model, tmp_path / "model")).model
     assert_near(loaded(*inputs).layers[-1].boxes, model.eval()(*inputs).layers[-1].boxes)
@@ -150,7 +154,7 @@ def test_the_papers_sizes():
     layer = model.decoder.layers[0]
     assert (len(model.decoder.layers), model.groups, layer.reading.attention.num_heads) == (6, [300, 1500], 8)
     assert (layer.reading.mlp[1][0].weight.shape, layer.bias.across[0].weight.shape) == ((2048, 256), (512, 2))
-    assert (layer.bias.unit, model.opening.neck.groups, model.opening.likeness) == (16, 32, None)
+    assert (layer.bias.unit, model.proposal_network.neck.groups, model.proposal_network.likeness) == (16, 32, None)
 
 
 def test_a_changed_backbone_is_refused(owl, tmp_path):
@@ -233,3 +237,13 @@ def test_average_precision_is_pooled_over_images():
 def test_a_detection_takes_the_best_true_box_that_is_still_free():
     true = np.array([[0.0, 0, 10, 10], [2, 0, 12, 10]])
     assert judge(true[[0, 0, 0]], true, true[:0])[0].tolist() == [True, True, False]
+
+
+def test_saved_weights_keep_the_names_of_the_first_format():
+    model, other = (foveal.create_model("iadetr", backbone="bixt", embed_dim=16, depth=1) for _ in range(2))
+    saved = model.own_state()
+    assert {key.partition(".")[0] for key in saved} == {"eye", "opening", "decoder", "head_contrast"}
+    other.load_state_dict(saved)
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+    torch.nn.Sequential(other).load_state_dict({f"0.{key}": x for key, x in saved.items()})
+    other.load_state_dict(model.state_dict())

@@ -55,7 +55,7 @@ def test_a_training_step_stays_on_its_device(name):
 @pytest.mark.parametrize("name", ["vpt_deep", "mamba", "vit", "retnet"])
 def test_a_share_of_a_batch_draws_on_its_device(name):
     model, inputs = model_named(name).to("meta").train(), inputs_for(name, "meta")
-    with rows.holding(rows.RankRows(range(4, 8), 8)), NoLists(), Staying():
+    with rows.use_rank_rows(rows.RankRows(range(4, 8), 8)), NoLists(), Staying():
         assert model(*inputs).is_meta
 
 

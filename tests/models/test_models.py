@@ -108,7 +108,7 @@ def test_inference_in_chunks_gives_the_same(monkeypatch, threads, name, rows):
     before, expected = tokens.features.clone(), trunk(tokens)
 
     seen, kernel = [], cpu.forward
-    monkeypatch.setattr(chunks, "CHUNK_NUMBERS", rows * 16)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", rows * 16)
     monkeypatch.setattr(cpu, "forward", lambda *given: seen.append(len(given[2]) * given[2].shape[2]) or kernel(*given))
     with torch.no_grad():
         found = trunk(tokens)
@@ -119,7 +119,7 @@ def test_inference_in_chunks_gives_the_same(monkeypatch, threads, name, rows):
 
 def test_hooks_see_whole_tensors_and_change_nothing(monkeypatch):
     model, images, seen = small(), torch.randn(2, 3, 32, 32), []
-    monkeypatch.setattr(chunks, "CHUNK_NUMBERS", 20 * 16)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 20 * 16)
     with torch.no_grad():
         expected = model(images)
         model.trunk.blocks[0].cross.attn.register_forward_hook(lambda *call: seen.append(call[2].tokens.shape))

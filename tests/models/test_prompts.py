@@ -11,7 +11,7 @@ import foveal
 from foveal.bench.costs import count_parameters
 from foveal.errors import ConfigError
 from foveal.nn.prompt_coding import centroids
-from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
+from foveal.nn.prompts import DeepPrompts, GatedPrompts, LongTermSpatialPrompts, ShallowPrompts, ViTSizes
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 POOLS = ["cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]
@@ -146,7 +146,7 @@ def test_centroids():
 )
 def test_parameter_counts_on_vit_b(kind, options, count):
     with torch.device("meta"):
-        assert count_parameters(kind(Host(768, 12, 12, 16), **options)) == count
+        assert count_parameters(kind(ViTSizes(768, 12, 12, 16), **options)) == count
 
 
 @pytest.mark.parametrize(("method", "options"), VARIANTS)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.errors import ModelError
-from foveal.models.finder.backbones import open_detector_backbone
+from foveal.models.detector.backbones import open_detector_backbone
 from foveal.models.pretrained.text import TextEncoder
 
 KEYWORDS = {"num_heads": 2, "stride": 4}
@@ -172,7 +172,7 @@ def test_a_timm_model_of_feature_maps_keeps_its_weights_and_no_copy(tmp_path):
     net, images = timm.create_model("test_resnet").eval(), torch.randn(1, 3, 32, 32)
     timm.models._hub.save_for_hf(net, tmp_path, safe_serialization=True)
     eye = open_detector_backbone(tmp_path)
-    assert_close(eye.cells(images).permute(0, 3, 1, 2), net.forward_features(images))
+    assert_close(eye.patch_features(images).permute(0, 3, 1, 2), net.forward_features(images))
     assert "state_dict" not in eye.net.pretrained_cfg
 
 

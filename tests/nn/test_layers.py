@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import foveal
 from foveal.errors import ConfigError
 from foveal.nn import BiCrossAttention
-from foveal.nn.steps import LocalRefinement, Residual, Sizes
+from foveal.nn.sublayers import LocalRefinement, Residual, Sizes
 from foveal.types import Tokens
 
 

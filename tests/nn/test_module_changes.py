@@ -40,7 +40,7 @@ CASES = [*LAYERS, *IMAGES, *OTHERS, "token_causal"]
 UNCALLED = {
     "hierarchy": "trunk.inner",
     "pyramid": "tower|tower.fc_norm|tower.head",
-    "iadetr": "eye.net|eye.net.fc_norm|eye.net.head",
+    "iadetr": "backbone.net|backbone.net.fc_norm|backbone.net.head",
     "perceiver_io": "attn.aggregator",
     "token_causal": ".*attn_drop",
 }
@@ -203,7 +203,7 @@ def test_lora_gives_the_merged_weights_answer_and_learns(name):
 @pytest.mark.parametrize("training", [False, True])
 def test_what_a_hook_makes_of_a_defocus_trunks_encoding_reaches_the_heads(name, training):
     model, images = case(name)[0].train(training), torch.randn(2, 3, 16, 12)
-    model.trunk.dropping.drop_path_rate = 0.5
+    model.trunk.drop_schedule.drop_path_rate = 0.5
 
     def features():
         torch.manual_seed(1)
@@ -269,7 +269,7 @@ def test_a_replaced_module_gets_all_the_tokens_at_once(monkeypatch):
     for block in model.trunk.blocks:
         block.cross.norm_tokens = Centred()
     whole = answer(model)
-    monkeypatch.setattr(chunks, "CHUNK_NUMBERS", 64)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 64)
     assert_near(answer(model), whole)
 
 

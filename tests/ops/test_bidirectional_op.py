@@ -228,7 +228,7 @@ def test_auto_falls_back_and_a_named_backend_says_why_not(monkeypatch):
     monkeypatch.setenv("FOVEAL_ISA", "sse9")
     with pytest.raises(BackendError, match=r"FOVEAL_ISA.*baseline"):
         bidirectional_attention(*inputs())
-    monkeypatch.setattr(native, "PROBLEM", "They are not built.")
+    monkeypatch.setattr(native, "LOAD_ERROR", "They are not built.")
     assert_matches_reference(inputs())
     with pytest.raises(BackendError, match="not built"), foveal.use_backend("cpu"):
         pass

@@ -79,8 +79,8 @@ def test_without_kernels_the_reference_runs_after_one_warning(monkeypatch, compi
 
     wanted = run(exchange)
     monkeypatch.setattr(native, "kernels", None)
-    monkeypatch.setattr(native, "PROBLEM", "It is cut short.")
-    monkeypatch.setattr(backend, "_unsaid", threading.Lock())
+    monkeypatch.setattr(native, "LOAD_ERROR", "It is cut short.")
+    monkeypatch.setattr(backend, "_warn_once", threading.Lock())
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", RuntimeWarning)
         with foveal.use_backend("reference"):

@@ -15,17 +15,17 @@ from torch.utils.data import DataLoader
 
 import foveal
 from foveal.errors import ConfigError
-from foveal.nn.frozen import FrozenMap
+from foveal.nn.frozen import FrozenMLP
 from foveal.ops import bidirectional_attention, gpu, native
 from foveal.ops.backend import chosen_backend
 from foveal.ops.bidirectional import triton as exchange_kernels
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
 from foveal.ops.decayed import triton as decayed_kernels
+from foveal.ops.fused_mlp import cpu as map_cpu
 from foveal.ops.gated_norm import gated_norm
 from foveal.ops.scan import scan
 from foveal.ops.scan import triton as scan_kernels
-from foveal.ops.token_map import cpu as map_cpu
 from foveal.ops.tree import cpu as tree_cpu
 from foveal.ops.tree.layout import Layout
 
@@ -46,7 +46,7 @@ def test_every_kernel_gives_the_same_bits_from_several_threads_at_once(threads):
 
 
 def test_threads_share_packed_weights_and_keep_their_own_backends():
-    first, frozen, x = torch.nn.Linear(32, 48).requires_grad_(False), FrozenMap(), torch.randn(20, 32)
+    first, frozen, x = torch.nn.Linear(32, 48).requires_grad_(False), FrozenMLP(), torch.randn(20, 32)
 
     def run(backend):
         with foveal.use_backend(backend):
@@ -182,6 +182,6 @@ def test_a_table_of_over_two_to_the_32_numbers(isa):
 def test_maps_of_over_two_to_the_31_numbers():
     x, first = untouched(2**31 + 2**16).view(-1, 1024), torch.nn.Linear(1024, 16).requires_grad_(False)
     x[-3:] = torch.randn(3, 1024)
-    assert native.RIVALS_BLAS
-    for y in (FrozenMap()(x, first), map_cpu.forward(x, None, None, first.weight, first.bias, None, None, None, 0.0)):
+    assert native.MATCHES_BLAS
+    for y in (FrozenMLP()(x, first), map_cpu.forward(x, None, None, first.weight, first.bias, None, None, None, 0.0)):
         assert_close(y[-5:], first(x[-5:]))

@@ -8,7 +8,7 @@ from foveal.ops import native
 from foveal.ops.tree import cpu, reference, tree_attention
 from foveal.ops.tree.geometry import kd_order, node_boxes
 from foveal.ops.tree.layout import Layout, level_sizes
-from foveal.ops.tree.reference import Nearness, Tree
+from foveal.ops.tree.reference import QueryGeometry, Tree
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 
@@ -21,7 +21,7 @@ def case(length, branching, dim, heads, count, *, masked=False, axes=0, noisy=Fa
         valid[0] = False
     if axes:
         boxes = node_boxes(torch.randn(batch, length, axes) * 5, None, layout).requires_grad_()
-        near = Nearness(torch.randn(batch, count, axes).requires_grad_(), (-torch.rand(3, heads)).requires_grad_())
+        near = QueryGeometry(torch.randn(batch, count, axes).requires_grad_(), (-torch.rand(3, heads)).requires_grad_())
     tree = Tree(layout, torch.randn(batch, rows, 2 * dim, requires_grad=True), valid, boxes)
     noise = 1 / torch.empty(batch, len(layout.sizes()) - 1, layout.branching, count).exponential_() if noisy else None
     return torch.randn(batch, count, dim, requires_grad=True), tree, heads, near, noise
@@ -61,7 +61,7 @@ def test_the_fused_maps(isa, sizes):
     first, last, bias = torch.randn(sizes[2], sizes[2]) / 8, torch.randn(sizes[2], sizes[2]) / 8, torch.randn(sizes[2])
     with torch.no_grad():
         expected = reference.tree_attention(queries @ first.T, tree, heads).out @ last.T + bias
-        assert_close(cpu.answer(queries, tree, heads, first, last, bias), expected, **CLOSE)
+        assert_close(cpu.fused_layer(queries, tree, heads, first, last, bias), expected, **CLOSE)
 
 
 def test_a_tie_goes_to_the_first_child(isa):
@@ -112,7 +112,7 @@ def test_the_ops_are_well_formed():
     sizes = (*tree.layout, heads)
     torch.library.opcheck(cpu.forward.registered, (queries, tree.table, tree.valid, tree.boxes, *near, noise, sizes))
     maps = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
-    torch.library.opcheck(torch.ops.foveal.tree_answer, (queries.detach(), tree.table.detach(), None, *maps, sizes))
+    torch.library.opcheck(torch.ops.foveal.tree_layer, (queries.detach(), tree.table.detach(), None, *maps, sizes))
 
 
 @pytest.mark.parametrize("sizes", [(12, 11, 2, 2), (11, 40, 2, 2), (11, 14, 1, 2), (11, 14, 2, 3), (0, 14, 2, 2)])

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import foveal
 from foveal.bench.bench import bench
 from foveal.errors import BackendError, ConfigError
-from foveal.ops import bidirectional_attention, gpu, gpu_choice, trial
+from foveal.ops import bidirectional_attention, gpu, gpu_choice, self_test
 from foveal.ops.bidirectional import attention, reference, two_attentions
 from foveal.ops.decayed import without_decay
 
@@ -25,10 +25,10 @@ CPU, OPS = torch.device("cpu"), ["scan", "bidirectional", "decayed"]
 def launches(monkeypatch):
     """The CPU passes for a GPU that has had no trial, and whose kernels leave their outputs unwritten."""
     names = []
-    for record in ("_passed", "_failed", "_said"):
-        monkeypatch.setattr(trial, record, set())
+    for record in ("_passed", "_failed", "_warned"):
+        monkeypatch.setattr(self_test, record, set())
     monkeypatch.setattr(gpu, "is_gpu", lambda _: True)
-    monkeypatch.setattr(gpu, "problem", lambda _: gpu.missing())
+    monkeypatch.setattr(gpu, "device_error", lambda _: gpu.import_error())
     monkeypatch.setattr(gpu, "launch", lambda kernel, *_, **__: names.append(kernel.__name__))
     return names
 
@@ -38,8 +38,8 @@ def assert_falls_back(names, message):
         warnings.simplefilter("always")
         for op, inputs in (cases.small_call(name, CPU) for name in names * 2):
             with foveal.use_backend("reference"):
-                wanted = trial.results(op, inputs, CPU)
-            assert trial.largest_error(trial.results(op, inputs, CPU), wanted) < 1e-5
+                wanted = self_test.results(op, inputs, CPU)
+            assert self_test.largest_error(self_test.results(op, inputs, CPU), wanted) < 1e-5
     (warning,) = (str(w.message) for w in caught if w.category is RuntimeWarning)
     assert message in warning
 
@@ -107,20 +107,20 @@ def test_a_call_runs_the_code_that_was_tried(launches, monkeypatch, name, width,
     }[name]
     monkeypatch.setattr(gpu, "launch", launch)
     monkeypatch.setattr(gpu_choice, "TORCH_FIRST", frozenset())
-    monkeypatch.setattr(trial, "largest_error", lambda *_: 0.0)
+    monkeypatch.setattr(self_test, "largest_error", lambda *_: 0.0)
     op(*inputs)
     tried = set(launches[: -{"scan": 2, "bidirectional": 2, "decayed": 1}[name]])
     launches.clear()
-    trial.results(lambda *x: op(*map(move, x)), inputs, CPU)
+    self_test.results(lambda *x: op(*map(move, x)), inputs, CPU)
     assert set(launches) == tried
 
 
 def test_no_trial_runs_during_graph_capture(launches, monkeypatch):
-    monkeypatch.setattr(trial, "_capturing", lambda _: True)
+    monkeypatch.setattr(self_test, "_capturing", lambda _: True)
     op, inputs = cases.small_call("scan", CPU)
     assert op(*inputs).y.isfinite().all()
     assert not launches
-    assert not trial._failed
+    assert not self_test._failed
 
 
 def traced(op, inputs):
@@ -175,7 +175,7 @@ def test_off_the_cpu_auto_takes_fused_attention_and_reference_does_not():
     ],
 )
 def test_auto_takes_the_bidirectional_kernel_for_large_inputs(batch, latents, width, dtype, wanted, monkeypatch):
-    for name in ("gpu.is_gpu", "gpu.is_present", "trial.passed"):
+    for name in ("gpu.is_gpu", "gpu.is_present", "self_test.passed"):
         monkeypatch.setattr(f"foveal.ops.{name}", lambda *_: True)
     r_latents, r_tokens = (torch.empty(batch, 6, rows, width, dtype=dtype, device="meta") for rows in (latents, 9216))
     assert foveal.ops.bidirectional.triton.chosen(r_latents, r_latents, r_tokens, None) == wanted
@@ -184,16 +184,16 @@ def test_auto_takes_the_bidirectional_kernel_for_large_inputs(batch, latents, wi
 @pytest.mark.parametrize("masked", [False, True])
 def test_two_fused_calls_are_bidirectional_attention(masked):
     inputs = cases.exchange_inputs((3, 2, 5, 20, 8), masked=masked)
-    found, wanted = (trial.results(op, inputs, CPU) for op in (two_attentions, reference.bidirectional_attention))
-    assert trial.largest_error(found, wanted) < 1e-5
+    found, wanted = (self_test.results(op, inputs, CPU) for op in (two_attentions, reference.bidirectional_attention))
+    assert self_test.largest_error(found, wanted) < 1e-5
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "padded"), [(9, False), (4, False), (9, True), (1, True)])
 def test_one_fused_call_is_decayed_attention_without_a_clock(queries, padded, causal):
     inputs = cases.decayed_inputs((2, 2, queries, 9, 8), timed=False, padded=padded)
-    found = trial.results(lambda q, k, v, _, lengths: [without_decay(q, k, v, lengths, causal)], inputs, CPU)
-    assert trial.largest_error(found, trial.results(lambda *x: [cases.decayed(*x, causal)], inputs, CPU)) < 1e-5
+    found = self_test.results(lambda q, k, v, _, lengths: [without_decay(q, k, v, lengths, causal)], inputs, CPU)
+    assert self_test.largest_error(found, self_test.results(lambda *x: [cases.decayed(*x, causal)], inputs, CPU)) < 1e-5
 
 
 @needs_triton

@@ -9,7 +9,7 @@ from torch import bfloat16, float16, float32
 
 import foveal
 from foveal.bench.bench import bench
-from foveal.ops import bidirectional_attention, gpu_choice, trial
+from foveal.ops import bidirectional_attention, gpu_choice, self_test
 from foveal.ops.backend import checkpoint
 from foveal.ops.bidirectional import triton as exchange
 
@@ -110,9 +110,9 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("dtype", [float32, bfloat16], ids=["fp32", "bf16"])
 def test_fused_attention_treats_padding_as_the_reference_does(dtype):
     inputs = cases.exchange_inputs((3, 6, 64, 197, 32), dtype, masked=True)
-    found = trial.results(bidirectional_attention, inputs, CUDA)
-    wanted = trial.results(foveal.use_backend("reference")(bidirectional_attention), inputs, CUDA)
-    assert trial.largest_error(found, wanted) < cases.TOLERANCES[dtype]
+    found = self_test.results(bidirectional_attention, inputs, CUDA)
+    wanted = self_test.results(foveal.use_backend("reference")(bidirectional_attention), inputs, CUDA)
+    assert self_test.largest_error(found, wanted) < cases.TOLERANCES[dtype]
 
 
 def captured(op, *inputs):
@@ -144,15 +144,15 @@ WAYS = {
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("way", WAYS)
 def test_auto_tries_a_kernel_and_uses_it(name, way, monkeypatch):
-    for record in ("_passed", "_failed", "_said"):
-        monkeypatch.setattr(trial, record, set())
+    for record in ("_passed", "_failed", "_warned"):
+        monkeypatch.setattr(self_test, record, set())
     monkeypatch.setattr(gpu_choice, "TORCH_FIRST", frozenset())
     op, inputs = cases.small_call(name, CUDA)
     before = torch.get_rng_state(), torch.cuda.get_rng_state()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Triton", RuntimeWarning)
         found = WAYS[way](op, *inputs)
-    assert [key[0] for key in trial._passed] == [name]
+    assert [key[0] for key in self_test._passed] == [name]
     assert way == "captured" or all(map(torch.equal, before, (torch.get_rng_state(), torch.cuda.get_rng_state())))
     with foveal.use_backend("triton"):
         torch.testing.assert_close(tuple(found), tuple(op(*inputs)), rtol=0, atol=0)

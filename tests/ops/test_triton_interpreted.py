@@ -12,7 +12,7 @@ import triton_cases as cases
 from torch import bfloat16, float16, float32
 
 import foveal
-from foveal.ops import gpu, trial
+from foveal.ops import gpu, self_test
 from foveal.ops.bidirectional import triton as exchange_kernels
 from foveal.ops.scan import triton as scan_kernels
 
@@ -23,7 +23,7 @@ def start():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about lanes that are masked afterwards.
     # The interpreter is slow, so short inputs must do for several segments and parts.
-    scan_kernels._SHORTEST, exchange_kernels._FEWEST_TILES = 8, 1
+    scan_kernels._MIN_SEGMENT, exchange_kernels._MIN_TILES = 8, 1
 
 
 def a_cpu_op_imports_triton():
@@ -114,7 +114,7 @@ def trials_pass(device):
         "one-sided": (float16, 16, 16, False),
     }
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        assert all(trial.passed(form, torch.device(device), variant) for form, variant in variants.items())
+        assert all(self_test.passed(form, torch.device(device), variant) for form, variant in variants.items())
 
 
 def test_the_kernels_pass_their_trials_whatever_the_callers_modes(interpret):
@@ -125,13 +125,13 @@ def auto_tries_once(device):
     op, inputs = cases.small_call("decayed", device)
     compiled, before = torch.compile(op, fullgraph=True, backend="aot_eager"), torch.get_rng_state()
     with patch.object(gpu, "is_gpu", lambda _: True), patch.object(gpu, "launch", wraps=gpu.launch) as launch:
-        found = trial.results(compiled, inputs, torch.device(device))
+        found = self_test.results(compiled, inputs, torch.device(device))
         assert launch.call_count == 6 + 3  # The trial, while the call was being traced, and then the call.
         op(*inputs)
         assert launch.call_count == 6 + 3 + 1
     assert torch.equal(before, torch.get_rng_state())
     with foveal.use_backend("reference"):
-        assert trial.largest_error(found, trial.results(op, inputs, torch.device(device))) < 1e-5
+        assert self_test.largest_error(found, self_test.results(op, inputs, torch.device(device))) < 1e-5
 
 
 def test_auto_tries_a_kernel_once_even_while_compiling_and_then_uses_it(interpret):

@@ -10,9 +10,8 @@ from pages import HISTORY, PETS, Page, make_scores, noise, report
 from PIL import Image
 
 import foveal.report
-from foveal.report.attention import attention_sheet, overlay
-from foveal.report.classification import PANELS, Picture
-from foveal.report.confusion import confusion_rows
+from foveal.report.attention import attention_figure, overlay
+from foveal.report.classification import PANELS, Sample, confusion_rows
 from foveal.report.curves import draw_curves, plot
 from foveal.report.images import embed, thumbnail
 from foveal.report.page import percent
@@ -83,7 +82,7 @@ def test_1000_classes_give_an_excerpt_that_accounts_for_every_image():
 def test_a_page_is_bounded_whatever_the_classes_and_the_inputs():
     entry = PETS["classes"][0]
     scores = PETS | {"classes": [entry | {"label": f"{i}" + "x" * 400} for i in range(20_000)], "confusions": []}
-    pictures = [Picture(Image.new("L", (2000, 1000)), "a.png", "cat")] * 12
+    pictures = [Sample(Image.new("L", (2000, 1000)), "a.png", "cat")] * 12
     html = report(scores={"val": scores}, inputs=pictures)
     assert len(html) < 700_000
     assert "scores.json has all 20,000 classes" in html
@@ -96,7 +95,7 @@ def test_many_classes_and_no_confusion():
 
 
 def test_a_file_name_that_is_not_unicode_can_be_written():
-    assert rb"caf\xe9.png" in report(mistakes=[Picture(noise(8, 8), "caf\udce9.png", "cat")]).encode()
+    assert rb"caf\xe9.png" in report(mistakes=[Sample(noise(8, 8), "caf\udce9.png", "cat")]).encode()
 
 
 def test_importing_loads_neither_torch_nor_pyplot():
@@ -173,7 +172,7 @@ def test_a_peak_survives_a_grid_finer_than_the_tile():
     ("size", "mode", "count"), [((8, 8), "L", 1), ((3000, 8), "RGB", 5), ((8, 3000), "L", 2), ((64, 48), "RGB", 128)]
 )
 def test_a_sheet_has_a_handy_size_whatever_the_image(size, mode, count):
-    sheet = attention_sheet(noise(*size).convert(mode), np.full((count, 2, 3), 1 / 6), caption="layer 1 of 2")
+    sheet = attention_figure(noise(*size).convert(mode), np.full((count, 2, 3), 1 / 6), caption="layer 1 of 2")
     assert sheet.mode == "RGB"
     assert 600 < sheet.width < 1300
     assert sheet.height < 3000
@@ -181,4 +180,4 @@ def test_a_sheet_has_a_handy_size_whatever_the_image(size, mode, count):
 
 def test_maps_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match=r"got \(4, 4\)"):
-        attention_sheet(noise(8, 8), np.ones((4, 4)), caption="")
+        attention_figure(noise(8, 8), np.ones((4, 4)), caption="")

@@ -3,16 +3,15 @@ import pytest
 from pages import AWKWARD, PETS, ROADS, Page, noise, report
 from PIL import Image, ImageColor
 
-from foveal.report.axis import Axis
-from foveal.report.classification import Picture
+from foveal.report.classification import Sample
 from foveal.report.clouds import cloud_attention, cloud_picture
 from foveal.report.colours import WASH, as_rgb, distinct_colours
-from foveal.report.heat import LEFT, STRIP, gains, heat
-from foveal.report.lettering import length, shortened
+from foveal.report.fonts import shortened, text_width
+from foveal.report.heatmap import LEFT, STRIP, Axis, heat, relative_attention
+from foveal.report.layout import HEADER, MARGIN
 from foveal.report.masks import overlay, with_legend
-from foveal.report.segmentation import Triple, segmentation_report
+from foveal.report.segmentation import Comparison, segmentation_report
 from foveal.report.series import series_attention, series_picture
-from foveal.report.sheets import HEADER, MARGIN
 from foveal.report.texts import _cells, _most_attended, text_attention
 from foveal.text import counted
 
@@ -75,7 +74,7 @@ def test_long_names_are_cut_to_fit():
     assert shortened("short", 12, 100) == "short"
     cut = shortened("long" * 1000, 12, 100)
     assert cut.endswith("…")
-    assert 85 < length(cut, 12) <= 100
+    assert 85 < text_width(cut, 12) <= 100
 
 
 @pytest.mark.parametrize("up", "xyz")
@@ -136,9 +135,9 @@ def test_ticks_are_round_times():
 
 def test_gains_are_multiples_of_an_even_spread():
     weights = np.array([[0.25, 0.25, 0, 0], [np.nan] * 4, [0.25] * 4])
-    assert gains(weights, 4).tolist() == [[2, 2, 0, 0], [0] * 4, [1] * 4]
+    assert relative_attention(weights, 4).tolist() == [[2, 2, 0, 0], [0] * 4, [1] * 4]
     with pytest.raises(ValueError, match=r"\(rows, 5\)"):
-        gains(weights, 5)
+        relative_attention(weights, 5)
 
 
 @pytest.mark.parametrize("fill", [0.0, np.nan])
@@ -187,14 +186,14 @@ def test_series_is_its_own_plural():
 @pytest.mark.parametrize(("noun", "plural"), [("shape", "shapes"), ("series", "series"), ("text", "texts")])
 @pytest.mark.parametrize("splits", [["val"], ["val", "test"]])
 def test_classification_speaks_of_the_inputs_it_had(noun, plural, splits):
-    pictures = [Picture("words" if noun == "text" else noise(8, 8), "a", "cat")]
+    pictures = [Sample("words" if noun == "text" else noise(8, 8), "a", "cat")]
     text = Page(report(noun=noun, scores=dict.fromkeys(splits, PETS), mistakes=pictures, inputs=pictures)).text
     assert f"Training {plural}" in text
     assert not any(word in text.lower() for word in ("image", "pixel", "picture", "seriess", "serieses"))
 
 
 def test_an_excerpt_stays_text():
-    page = Page(report(noun="text", mistakes=[Picture(AWKWARD + "\0" + "z" * 10_000, "a", "cat")]))
+    page = Page(report(noun="text", mistakes=[Sample(AWKWARD + "\0" + "z" * 10_000, "a", "cat")]))
     assert f"{AWKWARD}\\x00{'z' * (399 - len(AWKWARD))}…" in page.text
     assert not {"script", "img"} & set(dict(page.tags))
 
@@ -238,8 +237,8 @@ def test_segmentation_shows_examples_and_curves():
     picture = noise(8, 8)
     page = segmentation(
         history=[{"step": step, "epoch": step, "val_miou": 0.5} for step in (1, 2)],
-        worst=[Triple(AWKWARD, picture, picture, picture, 0.125)],
-        typical=[Triple("b", None, picture, picture, 0.9)],
+        worst=[Comparison(AWKWARD, picture, picture, picture, 0.125)],
+        typical=[Comparison("b", None, picture, picture, 0.9)],
         augmented=[picture],
     )
     assert [attrs["alt"] for tag, attrs in page.tags if tag == "img"] == [

@@ -11,16 +11,16 @@ from PIL import Image, ImageColor
 
 from foveal.config import Detect
 from foveal.report import boxes
-from foveal.report.attention import attention_sheet, focus_sheet, prompt_sheet
-from foveal.report.boxes import PALETTE, Drawn, with_boxes
-from foveal.report.classification import Picture, classification_report
-from foveal.report.completion import completion_report, deviation_picture
-from foveal.report.finding import Search, finding_report
-from foveal.report.maps import Axis, Survey, Walk, draw_walk, drawable
+from foveal.report.attention import attention_figure, focus_figure, prompt_figure
+from foveal.report.boxes import PALETTE, DrawnBox, with_boxes
+from foveal.report.classification import Sample, classification_report
+from foveal.report.completion import completion_report, std_picture
+from foveal.report.detection import Search, detection_report
 from foveal.report.matching import Example, matching_report
 from foveal.report.plots import date_ticks, tick_text
 from foveal.report.regression import regression_report
-from foveal.report.segmentation import Triple, segmentation_report
+from foveal.report.scatter import Coordinate, PredictionGrid, TreePath, draw_tree_path, drawable
+from foveal.report.segmentation import Comparison, segmentation_report
 from foveal.report.series import series_attention
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -35,7 +35,7 @@ USERS_STYLE = {"text.usetex": True, "font.size": 40, "axes.facecolor": "black", 
 def classify(x, header):
     scores = make_scores([NAME, "b"], [[1, 1], [1, 1]]) | {"accuracy": x, "mean_recall": x}
     scores["classes"][0] |= {"recall": x, "f1": x}
-    pictures = [Picture(IMAGE, NAME, NAME, NAME, x), Picture(NAME, NAME, NAME)]
+    pictures = [Sample(IMAGE, NAME, NAME, NAME, x), Sample(NAME, NAME, NAME)]
     counts = {"backbone": 1, "trained": 1, "method": 1, "head": 0}
     adaptation = {"backbone": NAME, "method": "gapt", "parameters": counts, "refitted": False, "forgetting": x}
     return classification_report(
@@ -57,7 +57,7 @@ def segment(x, header):
         scores={"val": ROADS | {"classes": classes, "confusions": confusions, "miou": x}},
         colours=[1, 2],
         train_counts={},
-        worst=[Triple(NAME, IMAGE, IMAGE, IMAGE, x)],
+        worst=[Comparison(NAME, IMAGE, IMAGE, IMAGE, x)],
         typical=[],
         augmented=[IMAGE],
         noun="image",
@@ -79,7 +79,7 @@ def detect(x, header):
     rows = [{"label": NAME, "seen": True, "boxes": 1, "ap50": x, "wrong_example_ap50": x}]
     scores = {f"{kind}{part}_ap50": x for kind in ("seen", "unseen") for part in ("", "_wrong_example")}
     result = IMAGE, np.zeros((0, 4)), np.full((1, 4), x, float), np.array([x], float), np.array([False])
-    return finding_report(
+    return detection_report(
         **header,
         scores={"val": scores | {"count": 1, "classes": rows, "untrained": scores | {"classes": rows}}},
         settings=Detect(),
@@ -92,15 +92,15 @@ def complete(x, header):
     return completion_report(
         **header,
         scores={"val": dict.fromkeys(names, x) | {"count": 1, "unseen_count": 1}},
-        sheets={"Images": {"Its deviation": [deviation_picture(np.full((4, 4), x, float))]}},
+        galleries={"Images": {"Its deviation": [std_picture(np.full((4, 4), x, float))]}},
     )
 
 
 def regress(x, header, axes=None):
     """Of a constant target, with one answer that is `x` and one that is right."""
-    axes = axes or [Axis(0, MARKUP, False, 1), Axis(1, NAME, False, 1)]
+    axes = axes or [Coordinate(0, MARKUP, False, 1), Coordinate(1, NAME, False, 1)]
     places = np.repeat([[0.0], [1.0]], len(axes), 1)
-    view = Survey(
+    view = PredictionGrid(
         target=NAME,
         axes=axes,
         ticks=[np.arange(3.0)] * len(axes),
@@ -108,7 +108,7 @@ def regress(x, header, axes=None):
         context=np.c_[places, [5, 5]],
         held_out=np.c_[places, np.array([[5, x, x], [5, 5, 1 if len(axes) > 1 else x]], float)],
         lines=[2, 3],
-        hidden=[(Axis(2, NAME, True, 1), -3e10)],
+        hidden=[(Coordinate(2, NAME, True, 1), -3e10)],
         featured=False,
     )
     scores = dict.fromkeys(("rmse", "mae", "r2", "coverage_90"), x) | {"count": 2}
@@ -116,7 +116,7 @@ def regress(x, header, axes=None):
 
 
 def forecast(x, header):
-    return regress(x, header, [Axis(0, NAME, True, 1)])
+    return regress(x, header, [Coordinate(0, NAME, True, 1)])
 
 
 def page_of(kind, x):
@@ -162,10 +162,12 @@ def test_the_users_matplotlib_settings_neither_count_nor_change():
 
 
 def test_a_walk_with_no_finite_answer_is_drawn():
-    axes, rows = [Axis(0, MARKUP, True, 1), Axis(1, NAME, False, 2)], np.ones((1, 3))
-    walk = Walk(MARKUP, axes, rows, np.array([1, 1, np.nan, np.inf]), np.ones(1), np.array([np.nan]), 1, 1, axes[1:])
+    axes, rows = [Coordinate(0, MARKUP, True, 1), Coordinate(1, NAME, False, 2)], np.ones((1, 3))
+    walk = TreePath(
+        MARKUP, axes, rows, np.array([1, 1, np.nan, np.inf]), np.ones(1), np.array([np.nan]), 1, 1, axes[1:]
+    )
     with matplotlib.rc_context(USERS_STYLE):
-        assert max(draw_walk(walk).size) < 2000
+        assert max(draw_tree_path(walk).size) < 2000
 
 
 @pytest.mark.parametrize(("name", "drawn"), [("$x^{$", "$x^{$"), ("a\r\n(m)", "a (m)"), ("傷", "x"), ("\0", "x")])
@@ -198,9 +200,9 @@ def test_ticks_keep_the_digits_of_large_and_small_values():
 def test_attention_that_is_no_number_is_drawn_as_none(fill):
     def sheets(maps):
         return [
-            attention_sheet(IMAGE, maps[:1], caption=NAME),
-            prompt_sheet(IMAGE, maps[:1], caption=NAME, first="class token", discarded=False),
-            focus_sheet(IMAGE, {"gradient": maps[0]}, {"gradient": math.nan}, caption=""),
+            attention_figure(IMAGE, maps[:1], caption=NAME),
+            prompt_figure(IMAGE, maps[:1], caption=NAME, first="class token", discarded=False),
+            focus_figure(IMAGE, {"gradient": maps[0]}, {"gradient": math.nan}, caption=""),
         ]
 
     assert sheets(np.full((1, 2, 2), fill)) == sheets(np.zeros((1, 2, 2)))
@@ -208,15 +210,15 @@ def test_attention_that_is_no_number_is_drawn_as_none(fill):
 
 def test_boxes_may_be_reversed_huge_or_undefined():
     image, colour = Image.new("RGB", (40, 40)), PALETTE[0]
-    upright = with_boxes(image, [Drawn((5, 5, 30, 30), colour)])
+    upright = with_boxes(image, [DrawnBox((5, 5, 30, 30), colour)])
     assert upright.getpixel((5, 20)) == ImageColor.getrgb(colour)
     others = [(30, 30, 5, 5), (-1e30, -1e30, 1e30, 1e30), (0, 0, math.nan, math.inf)]
-    assert with_boxes(image, [Drawn(corners, colour) for corners in others]) == upright
+    assert with_boxes(image, [DrawnBox(corners, colour) for corners in others]) == upright
 
 
 def test_a_long_name_on_a_box_keeps_its_score(monkeypatch):
     written = []
-    monkeypatch.setattr(boxes, "write", lambda draw, at, text, *_: written.append(text))
-    with_boxes(noise(300, 40), [Drawn((5, 20, 30, 30), PALETTE[0], f"{NAME} 0.75")])
+    monkeypatch.setattr(boxes, "draw_text", lambda draw, at, text, *_: written.append(text))
+    with_boxes(noise(300, 40), [DrawnBox((5, 20, 30, 30), PALETTE[0], f"{NAME} 0.75")])
     assert written[0].startswith("$x^{$ _hidden")
     assert written[0].endswith("… 0.75")

@@ -11,7 +11,7 @@ from saved_folders import CASES
 
 import foveal
 from foveal.errors import ModelError
-from foveal.storage.allowance import Allowance
+from foveal.storage.allocation import AllocationLimit
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))  # Tries every damage, which takes minutes.
 
@@ -69,7 +69,7 @@ def test_a_description_that_was_edited_on_purpose_opens(tmp_path):
 
 def test_building_is_stopped_before_it_outgrows_the_weights():
     weights = [torch.zeros(10, 10)]
-    with Allowance(weights), pytest.raises(ValueError, match="far larger"):
+    with AllocationLimit(weights), pytest.raises(ValueError, match="far larger"):
         torch.nn.Linear(2**20, 2**20)
-    with Allowance(weights), pytest.raises(ValueError, match="far larger"):
+    with AllocationLimit(weights), pytest.raises(ValueError, match="far larger"):
         [torch.zeros(1) for _ in range(10**9)]

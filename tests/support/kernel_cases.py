@@ -10,16 +10,16 @@ import torch
 from foveal.ops.bidirectional import attention, bidirectional_attention
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
-from foveal.ops.frozen_map import cpu as frozen_cpu
-from foveal.ops.frozen_map.reference import frozen_map
+from foveal.ops.frozen_mlp import cpu as frozen_cpu
+from foveal.ops.frozen_mlp.reference import frozen_mlp
+from foveal.ops.fused_mlp import cpu as map_cpu
+from foveal.ops.fused_mlp.reference import fused_mlp
 from foveal.ops.gated_norm import gated_norm
 from foveal.ops.scan import scan
-from foveal.ops.token_map import cpu as map_cpu
-from foveal.ops.token_map.reference import token_map
 from foveal.ops.tree import cpu as tree_cpu
 from foveal.ops.tree import tree_attention
 from foveal.ops.tree.layout import Layout
-from foveal.ops.tree.reference import Nearness, Tree
+from foveal.ops.tree.reference import QueryGeometry, Tree
 
 EDGES = [1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 96, 97, 143, 144, 145, 385]
 
@@ -101,7 +101,7 @@ def _token_map(draw):
     second = draw.maybe(_linear(out, middle)) or [None] * 2
     residual = draw.maybe(torch.randn(*rows, middle if second[0] is None else out))
     inputs = [torch.randn(*rows, width), *norm, *_linear(middle, width), *second, residual]
-    return Case(lambda *x: map_cpu.forward(*x, 0.01), inputs, lambda *x: token_map(*x, 0.01), takes_empty=False)
+    return Case(lambda *x: map_cpu.forward(*x, 0.01), inputs, lambda *x: fused_mlp(*x, 0.01), takes_empty=False)
 
 
 def _frozen_map(draw):
@@ -117,7 +117,7 @@ def _frozen_map(draw):
         return frozen_cpu.forward(x, maps[0], biases[0], maps[1], biases[1], residual, eps, *back)[0]
 
     inputs = [torch.randn(*rows, width), *_linear(middle, width), *second, residual]
-    return Case(kernel, inputs, lambda *x: frozen_map(*x, eps), constant=(1, 2, 3, 4), takes_empty=False)
+    return Case(kernel, inputs, lambda *x: frozen_mlp(*x, eps), constant=(1, 2, 3, 4), takes_empty=False)
 
 
 def _tree_inputs(draw):
@@ -143,7 +143,7 @@ def _tree(draw):
         if taken:  # Rounding decides a near tie, so the reference is all but made to go the kernel's way.
             nudge = 1 + 1e-3 * torch.nn.functional.one_hot(taken[0], layout.branching).mT
             noise = nudge if noise is None else noise * nudge
-        near = None if points is None else Nearness(points.contiguous(), slopes.contiguous())
+        near = None if points is None else QueryGeometry(points.contiguous(), slopes.contiguous())
         reading = tree_attention(queries, Tree(layout, table, valid, boxes), heads, near, noise)
         taken.append(reading.path)
         return reading.out, reading.scores.clamp(min=-50), reading.log_sum
@@ -156,7 +156,7 @@ def _tree_answer(draw):
     dim = inputs[0].shape[2]
 
     def kernel(queries, table, valid, *maps):
-        return tree_cpu.answer(queries, Tree(layout, table, valid), heads, *maps)
+        return tree_cpu.fused_layer(queries, Tree(layout, table, valid), heads, *maps)
 
     def plain(queries, table, valid, first, last, bias):
         return tree_attention(queries @ first.T, Tree(layout, table, valid), heads).out @ last.T + bias

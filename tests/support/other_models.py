@@ -7,10 +7,10 @@ from conftest import randomised
 from torch.utils._pytree import tree_leaves
 
 import foveal
-from foveal.models.field import Field
-from foveal.models.finder.backbones import DetectorBackbone, Pictures
-from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower
+from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
+from foveal.models.detector.owl import OWL_MEAN, OWL_STD, OwlTower
 from foveal.models.pretrained.vit import Architecture
+from foveal.models.regressor import SpatialRegressor
 from foveal.types import Points
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))  # Compiles and converts every model, which takes minutes.
@@ -41,7 +41,9 @@ def field(name, **options):
     def points(count):
         return Points(torch.randn(2, count, 2), torch.randn(2, count, 1), torch.randn(2, count))
 
-    model = Field(name, TINY | {"encoder": "none", "distance_bias": True, **options}, axes=2, features=1, trees=2)
+    model = SpatialRegressor(
+        name, TINY | {"encoder": "none", "distance_bias": True, **options}, axes=2, features=1, trees=2
+    )
     return model, (points(14), points(5))
 
 
@@ -54,7 +56,7 @@ def owl_eye():
 
 def detector(backbone, **options):
     def pictures(*grids):
-        return Pictures.of([torch.randint(256, (8 * r, 8 * c, 3), dtype=torch.uint8) for r, c in grids], 8)
+        return PaddedImages.of([torch.randint(256, (8 * r, 8 * c, 3), dtype=torch.uint8) for r, c in grids], 8)
 
     eye = owl_eye() if backbone == "owl" else foveal.create_model(backbone, num_classes=0, **TINY)
     sizes = {"num_heads": 2, "num_queries": 6, "bias_dim": 8, "example_size": 16, "image_size": 32}

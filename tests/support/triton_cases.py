@@ -9,7 +9,7 @@ from foveal.ops import bidirectional_attention
 from foveal.ops.bidirectional import attention
 from foveal.ops.decayed import decayed_attention
 from foveal.ops.scan import scan
-from foveal.ops.trial import largest_error, results
+from foveal.ops.self_test import largest_error, results
 
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # Latents and widths whose products are of both kinds on Hopper, where loads that run ahead meet a race.

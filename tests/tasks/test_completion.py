@@ -18,7 +18,7 @@ from foveal.data.io.holes import open_holed
 from foveal.data.modalities.images.canvas import Canvas
 from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.models.retreever import Answers, QueryModel
+from foveal.models.retreever import QueryModel, QueryOutput
 from foveal.runs.completing.data import read_data, read_gallery
 from foveal.tasks.complete import score
 
@@ -94,7 +94,7 @@ def test_pixels_are_drawn_as_in_the_paper():
 def test_the_score_is_a_gaussians_log_density_summed_over_channels(floor, std):
     class Grey(torch.nn.Linear):
         def forward(self, context, queries, **_):
-            return Answers(torch.zeros(*queries.shape[:2], 6))
+            return QueryOutput(torch.zeros(*queries.shape[:2], 6))
 
     scores = score(Grey(1, 1), Canvas(4, 4, 3, 8, floor, "kd", plain=True), torch.full((19, 3, 4, 4), 255).byte())
     assert scores["log_likelihood"] == pytest.approx(3 * (-0.125 / std**2 - np.log(std * np.sqrt(2 * np.pi))))

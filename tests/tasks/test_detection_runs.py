@@ -17,7 +17,7 @@ from foveal.config import Detect, TrainConfig
 from foveal.data.layouts.boxes import read_boxes
 from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.finder.backbones import DetectorBackbone
+from foveal.models.detector.backbones import DetectorBackbone
 from foveal.runs.choosing.recognising import subject_of
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.sights import ExampleFeatures
@@ -81,7 +81,7 @@ def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train
                 lines.append(" ".join([str(data.classes.index(label)), *(f"{x:f}" for x in shares)]))
             (tmp_path / "yolo/labels" / split / f"{path.stem}.txt").write_text("\n".join(lines))
     (tmp_path / "yolo/classes.txt").write_text("\n".join(data.classes))
-    monkeypatch.setattr(DetectorBackbone, "cells", None)
+    monkeypatch.setattr(DetectorBackbone, "patch_features", None)
     again = train(tmp_path / "run", tmp_path / "yolo")
     same_weights(run, again)
     assert again.scores == run.scores

@@ -43,12 +43,12 @@ def on_disk(home):
 
 
 def test_the_longest_unused_go_and_a_run_never_evicts_its_own(predictor, home, monkeypatch):
-    old = list(add(FeatureCache(predictor.model.eye), range(4)))
+    old = list(add(FeatureCache(predictor.model.backbone), range(4)))
     for age, name in enumerate(old):
         os.utime(on_disk(home)[name], (1000 + age, 1000 + age))
     monkeypatch.setenv("FOVEAL_CACHE_GB", str(4.5 * on_disk(home)[old[0]].stat().st_size / 2**30))
     (home / "cells" / "notes.txt").write_text("The user's own.")
-    cache = FeatureCache(predictor.model.eye, 0)
+    cache = FeatureCache(predictor.model.backbone, 0)
     new = list(add(cache, [0, 10, 11]))
     assert on_disk(home).keys() == {*new, old[3], "notes"}
     with pytest.warns(UserWarning, match="FOVEAL_CACHE_GB"):
@@ -57,17 +57,17 @@ def test_the_longest_unused_go_and_a_run_never_evicts_its_own(predictor, home, m
     assert set(new) < on_disk(home).keys()
     monkeypatch.setenv("FOVEAL_CACHE_GB", "lots")
     with pytest.raises(ConfigError, match="FOVEAL_CACHE_GB"):
-        FeatureCache(predictor.model.eye)
+        FeatureCache(predictor.model.backbone)
 
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "swapped"])
 def test_a_damaged_entry_is_made_again(predictor, home, damage):
-    wanted = add(FeatureCache(predictor.model.eye), [0, 200])
+    wanted = add(FeatureCache(predictor.model.backbone), [0, 200])
     path, other = (on_disk(home)[name] for name in wanted)
     whole = path.read_bytes()
     forms = {"cut": whole[:-5], "empty": b"", "flipped": whole[:-1] + bytes([whole[-1] ^ 1])}
     path.write_bytes(forms.get(damage, other.read_bytes()))
-    cache = FeatureCache(predictor.model.eye)
+    cache = FeatureCache(predictor.model.backbone)
     torch.testing.assert_close(add(cache, [0, 200]), wanted)
     assert cache.encoded == 1
 
@@ -95,15 +95,15 @@ def test_scores_need_no_disk_nor_memory(predictor, home, monkeypatch, trouble):
 
 def test_runs_can_share_the_folder(predictor, home):
     with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda _: add(FeatureCache(predictor.model.eye, 0), range(20)), range(3)))
-    cache = FeatureCache(predictor.model.eye)
+        found = list(pool.map(lambda _: add(FeatureCache(predictor.model.backbone, 0), range(20)), range(3)))
+    cache = FeatureCache(predictor.model.backbone)
     for own in found:
         torch.testing.assert_close(add(cache, range(20)), own)
     assert (cache.encoded, len(list(home.rglob("*.*")))) == (0, 20)
 
 
 def test_a_change_to_one_weight_starts_another_cache(predictor):
-    eye = copy.deepcopy(predictor.model.eye)
+    eye = copy.deepcopy(predictor.model.backbone)
     add(FeatureCache(eye), [0])
     max(eye.parameters(), key=torch.numel).data.view(-1)[1] += 1
     add(cache := FeatureCache(eye), [0])

@@ -20,8 +20,8 @@ from foveal.cli.arguments import parse
 from foveal.cli.finding import example_from
 from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.finder.backbones import DetectorBackbone
-from foveal.models.finder.build import untrained
+from foveal.models.detector.backbones import DetectorBackbone
+from foveal.models.detector.build import untrained
 from foveal.tasks.detect.framing import Framing
 from foveal.tasks.detect.tiles import views
 
@@ -34,7 +34,7 @@ class Blobs(DetectorBackbone):
         super().__init__(torch.nn.Identity(), spec, 16, 9, {"mean": [0.0] * 3, "std": [1.0] * 3})
         self.calls = 0
 
-    def cells(self, images):
+    def patch_features(self, images):
         height, width = images.shape[2:]
         cells = torch.tensor([0, 1, 0, 0.5, 0.5, 0.01, 0.01, -0.5, 20]).repeat(len(images), height * width // 256, 1)
         for image, own in zip(images, cells, strict=True):
@@ -89,7 +89,7 @@ def test_examples_are_encoded_once_and_an_absent_thing_gives_nothing(model):
         painted((1, 1)),
     ]
     results = foveal.find([RED, BLUE, RED], images, model)
-    assert model.eye.calls == 7  # A crop is shown in two ways.
+    assert model.backbone.calls == 7  # A crop is shown in two ways.
     assert [(x.input, x.counts) for x in results] == [
         (0, {"red": 1, "=blue": 1}),
         (1, {"red": 1, "=blue": 0}),

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from foveal.bench.timing import median_seconds
-from foveal.models.finder.build import outline_detector
-from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.detector.build import outline_detector
+from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone

@@ -13,9 +13,9 @@ from foveal.ops import gpu, gpu_choice, native
 def info() -> dict[str, Any]:
     """Versions, the CPU kernels, what a GPU would run, and the device and precision that `train` would choose."""
     device = choose_device("auto")
-    warning = f"{native.PROBLEM} {native.FALLBACK}" if native.PROBLEM else None
+    warning = f"{native.LOAD_ERROR} {native.FALLBACK}" if native.LOAD_ERROR else None
     on_gpu = device if device.type == "cuda" else None
-    if on_gpu and (problem := gpu.problem(on_gpu)):
+    if on_gpu and (problem := gpu.device_error(on_gpu)):
         warning = f"{warning or ''} {problem} The GPU runs plain PyTorch, which is slower.".strip()
     return {
         "foveal": version("foveal"),

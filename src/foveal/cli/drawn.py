@@ -75,13 +75,13 @@ def _overview(result: Result) -> Any:
     """The pixels given, the completion and its deviation, side by side."""
     from PIL import Image
 
-    from foveal.report.completion import deviation_picture, given_picture
+    from foveal.report.completion import context_picture, std_picture
 
     small = result["given"].shape[::-1]
     width, height = (side * max(1, _PANEL // max(small)) for side in small)
-    given = given_picture(result["image"].resize(small, Image.Resampling.BILINEAR), result["given"])
+    given = context_picture(result["image"].resize(small, Image.Resampling.BILINEAR), result["given"])
     sheet = Image.new("RGB", (3 * width + 16, height), "white")
-    for index, part in enumerate((given, result["image"], deviation_picture(result["std"]))):
+    for index, part in enumerate((given, result["image"], std_picture(result["std"]))):
         method = Image.Resampling.NEAREST if part.width <= width else Image.Resampling.BILINEAR
         sheet.paste(part.resize((width, height), method), (index * (width + 8), 0))
     return sheet

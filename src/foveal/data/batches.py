@@ -20,7 +20,7 @@ from foveal.data.modalities.images.augment import augment, mix, resized_crops, w
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import DatasetError
-from foveal.parallel.rows import MicroBatches, RankRows, holding
+from foveal.parallel.rows import MicroBatches, RankRows, use_rank_rows
 from foveal.types import Batch
 
 
@@ -41,7 +41,7 @@ class RankBatches:
     micro_batches = MicroBatches()
 
     def holding(self, rows: Tensor) -> AbstractContextManager:
-        return holding(RankRows(rows, self.batch_size) if self.micro_batches.size > 1 else None)
+        return use_rank_rows(RankRows(rows, self.batch_size) if self.micro_batches.size > 1 else None)
 
 
 class SeededBatches(Dataset[Any]):

@@ -154,10 +154,10 @@ class Loop:
         parts = zip(*(_sent(x, self.device).split([len(hand.rows) for hand in hands]) for x in own), strict=True)
         total: Any = 0
         for hand, part in zip(hands, parts, strict=True):
-            held = rows.holding(hand if self.world.size > 1 else None)
+            held = rows.use_rank_rows(hand if self.world.size > 1 else None)
             with held, nullcontext() if hand is hands[-1] else replica.accumulating():
                 terms = self.task.loss(replica.stepping, type(batch)(*part), done)
-                terms = {name: term * (hand.counted / size) for name, term in terms.items()}
+                terms = {name: term * (hand.num_rows / size) for name, term in terms.items()}
                 replica.backward(torch.stack(list(terms.values())).sum())
             for name, term in terms.items():
                 self.loss_sums[name] = self.loss_sums.get(name, 0) + term.detach()
@@ -248,7 +248,9 @@ class Loop:
         return {name: float(self.world.all_sum(total)) for name, total in self.loss_sums.items()}
 
     def _not_finite(self, scores: Mapping[str, float] = {}) -> str | None:
-        sums = [shards.whole(parameter.detach().sum()) for parameter in self.replica.trained]  # A NaN survives a sum.
+        sums = [
+            shards.full_tensor(parameter.detach().sum()) for parameter in self.replica.trained
+        ]  # A NaN survives a sum.
         found = {"the loss": self._sums().values(), "a weight": [float(torch.stack(sums).sum())]}
         ranked = {"the validation score": self.task.rank(scores) if scores else ()}
         return next((what for what, values in (found | ranked).items() if not all(map(math.isfinite, values))), None)

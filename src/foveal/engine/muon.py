@@ -52,13 +52,13 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for p, momentum in zip(parameters, self._moments(parameters, "momentum"), strict=True):
             momentum.lerp_(p.grad, 1 - _MOMENTUM)
-            direction = shards.whole(p.grad.lerp(momentum, _MOMENTUM)).flatten(1)
+            direction = shards.full_tensor(p.grad.lerp(momentum, _MOMENTUM)).flatten(1)
             by_shape[direction.shape].append((p, direction))
         for shape, pairs in by_shape.items():
             updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
             for (p, _), update in zip(pairs, updates, strict=True):
                 p.mul_(1 - lr * decay).add_(
-                    shards.cut_like(update.reshape(p.shape), p), alpha=-lr * 0.2 * max(shape) ** 0.5
+                    shards.shard_like(update.reshape(p.shape), p), alpha=-lr * 0.2 * max(shape) ** 0.5
                 )
 
     def _adamw(self, parameters: list[Any], lr: float, decay: float) -> None:

@@ -19,7 +19,7 @@ def own_rates(config: TrainConfig) -> dict[str, float]:
     assert config.lr is not None
     head, unit = config.adapt.head_lr, config.adapt.unit_lr
     rates = {"head.": head, "trunk.prompts.memory.": unit, "trunk.prompts.temperatures": unit}
-    rates["eye."] = config.detect.backbone_lr
+    rates["backbone."] = config.detect.backbone_lr
     return {start: rate / config.lr for start, rate in rates.items() if rate is not None}
 
 

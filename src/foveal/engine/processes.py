@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from foveal.devices import choose_device
 from foveal.errors import ConfigError, FovealError
-from foveal.parallel.world import ALONE, World, working_in
+from foveal.parallel.world import SINGLE_PROCESS, World, use_world
 
 _PATIENCE = timedelta(days=1)  # The others wait while the leader scores the test split.
 _LOST = "Connection closed by peer", "Connection reset by peer", "Broken pipe"
@@ -58,9 +58,9 @@ def own_device(name: str) -> torch.device:
 @contextmanager
 def processes() -> Iterator[World]:
     """Inside, `parallel.world.current()` is the world that this yields."""
-    world, store = _joined() if _number("WORLD_SIZE", 1) > 1 else (ALONE, None)
+    world, store = _joined() if _number("WORLD_SIZE", 1) > 1 else (SINGLE_PROCESS, None)
     try:
-        with working_in(world):
+        with use_world(world):
             yield world
     except FovealError as error:
         if store is not None:

@@ -136,7 +136,7 @@ class ShardedReplica(Replica):
         options: Any = {"mesh": mesh, "ignored_params": {x for x in common if isinstance(x, nn.Parameter)}}
         for name, block in learner.named_modules():
             # A detector's backbone runs once for each size of image, which differs between the processes.
-            is_block = name.rpartition(".")[0].endswith("blocks") and not name.startswith("eye.")
+            is_block = name.rpartition(".")[0].endswith("blocks") and not name.startswith("backbone.")
             if is_block and any(key.startswith(f"{name}.") for key in self._cut):
                 fully_shard(block, **options)
         fully_shard(learner, reshard_after_forward=True, **options)
@@ -160,7 +160,9 @@ class ShardedReplica(Replica):
                 grad.copy_(mean.view_as(grad))
         if limit:
             parts: list[Any] = [part for part in (cut, whole) if part]
-            norms: list[Tensor] = [shards.whole(nn.utils.get_total_norm([p.grad for p in part])) for part in parts]
+            norms: list[Tensor] = [
+                shards.full_tensor(nn.utils.get_total_norm([p.grad for p in part])) for part in parts
+            ]
             for part in parts:
                 nn.utils.clip_grads_with_norm_(part, limit, torch.stack(norms).norm())
 
@@ -169,12 +171,12 @@ class ShardedReplica(Replica):
         super().load(weights)
         for name, p in self._cut.items():
             part = self.learner.get_parameter(name)
-            part.copy_(shards.cut_like(p.detach(), part))
+            part.copy_(shards.shard_like(p.detach(), part))
 
     @torch.no_grad()
     def catch_up(self) -> None:
         for name, p in self._cut.items():
-            p.copy_(shards.whole(self.learner.get_parameter(name)))
+            p.copy_(shards.full_tensor(self.learner.get_parameter(name)))
 
     @contextmanager
     def scoring(self) -> Iterator[None]:

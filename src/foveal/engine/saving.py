@@ -14,14 +14,14 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
-from foveal.models.field import Field
-from foveal.models.finder.build import build_detector
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.build import build_detector
+from foveal.models.detector.iadetr import IADETR
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedViT
 from foveal.models.registry import outline
+from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QueryModel, create_query_model
 from foveal.models.segmenter import Segmenter, build_segmenter
 from foveal.report.colours import distinct_colours
@@ -62,9 +62,9 @@ def save(
     elif isinstance(model, QueryModel | IADETR) and (classes is not None or image_size is not None):
         raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
     elif isinstance(model, IADETR):
-        task, more, blank = "detect", {"classes": model.classes}, build_detector(model.describe(), model.eye)
-        if model.eye.has_changed():
-            model.eye.spec["tuned"] = True  # So the folder holds the backbone too.
+        task, more, blank = "detect", {"classes": model.classes}, build_detector(model.describe(), model.backbone)
+        if model.backbone.has_changed():
+            model.backbone.spec["tuned"] = True  # So the folder holds the backbone too.
     elif isinstance(model, QueryModel):
         with torch.device("meta"):
             task, more, blank = "query", {}, create_query_model(**model.describe())
@@ -72,7 +72,7 @@ def save(
         raise ConfigError("A matcher needs its text encoder too. Copy its folder instead, or save model.tower.")
     elif isinstance(model, DenseBackbone):
         raise ConfigError("A detector's backbone is no model by itself. Use it in Python, and save its state_dict.")
-    elif isinstance(model, Field):
+    elif isinstance(model, SpatialRegressor):
         raise ConfigError("A table's model needs its columns and its context too. Copy its folder instead.")
     else:
         raise ConfigError(f"foveal.save takes a model that foveal made, not a {type(model).__name__}.")

@@ -57,7 +57,7 @@ class State:
         found = {f"{index}.{name}": value for index, own in saved["state"].items() for name, value in own.items()}
         entries = {key: found[key] for key in sorted(found)}  # The processes must gather them in one order.
         self.weights = model.own_state()
-        self.moments = {key: shards.whole(x).cpu() for key, x in entries.items() if isinstance(x, Tensor)}
+        self.moments = {key: shards.full_tensor(x).cpu() for key, x in entries.items() if isinstance(x, Tensor)}
         self.scalars = {
             "entries": {key: value for key, value in entries.items() if key not in self.moments},
             # Some optimisers count their steps in the group, as a number or as a tensor.
@@ -76,7 +76,7 @@ class State:
         for key, value in {**self.moments, **self.scalars["entries"]}.items():
             index, name = key.split(".", 1)
             saved["state"].setdefault(int(index), {})[name] = (
-                shards.cut_like(value, parameters[int(index)]) if key in self.moments else value
+                shards.shard_like(value, parameters[int(index)]) if key in self.moments else value
             )
         for group, step in zip(saved["param_groups"], self.scalars["steps"], strict=True):
             if step is not None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from foveal.exporters.graph import Graph
-from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.detector import IADETR
-from foveal.models.finder.owl_proposals import corners
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 from foveal.runs.finding.sights import framing_of
 from foveal.tasks.detect.framing import Framing
 
@@ -32,18 +32,18 @@ class _Search(nn.Module):
     def __init__(self, model: IADETR) -> None:
         super().__init__()
         self.model = model
-        self.paged = model.decoder is not None and (model.on_owl or model.opening.anchors)
+        self.paged = model.decoder is not None and (model.on_owl or model.proposal_network.anchors)
 
     def forward(
         self, target: Tensor, target_size: Tensor, example: Tensor, example_size: Tensor, *more: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`more` is the box on OWL-ViT, and then the page if there are any. Other backbones read no box."""
-        model, stride = self.model, self.model.eye.stride
+        model, stride = self.model, self.model.backbone.stride
         box: Any = more[0] if model.on_owl else None
-        clue = model.clue(Pictures(example, example_size // stride), box)
-        cells = model.see(Pictures(target, target_size // stride))
+        clue = model.embed_examples(PaddedImages(example, example_size // stride), box)
+        cells = model.encode_images(PaddedImages(target, target_size // stride))
         found = model.search(cells, clue, more[-1] if self.paged else 0).layers[-1]
-        return corners(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
+        return cxcywh_to_xyxy(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
 
 
 def graphs(predictor: Any) -> dict[str, Graph]:
@@ -73,7 +73,7 @@ def graphs_of_model(model: IADETR) -> dict[str, Graph]:
 
 def _inputs(module: _Search, batch: int, grids: list[Any]) -> dict[str, Tensor]:
     """The second sample's images are smaller, and it reads the second page."""
-    inputs, stride, second = {}, module.model.eye.stride, torch.arange(batch) == 1
+    inputs, stride, second = {}, module.model.backbone.stride, torch.arange(batch) == 1
     for name, (rows, columns) in zip(("target", "example"), grids, strict=True):
         cells = torch.tensor([rows, columns]) - second[:, None] * torch.tensor([rows // 2, columns // 4])
         inputs[name] = torch.randint(256, (batch, rows * stride, columns * stride, 3), dtype=torch.uint8)

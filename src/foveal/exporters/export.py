@@ -19,10 +19,10 @@ from foveal.exporters.graph import Graph
 from foveal.exporters.published import publish
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
-from foveal.models.field import Field
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.iadetr import IADETR
 from foveal.models.items.model import ItemModel
 from foveal.models.pretrained.backbones import Source
+from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QueryModel
 from foveal.models.towered import BackboneModel
 from foveal.nn import TreeCrossAttention
@@ -31,7 +31,7 @@ from foveal.storage import exports, folder
 _FAMILIES: dict[str, tuple[type, ...]] = {
     "items": (ItemModel,),
     "images": (Classifier, BackboneModel, DenseBackbone),
-    "tables": (Field, QueryModel, TreeCrossAttention),
+    "tables": (SpatialRegressor, QueryModel, TreeCrossAttention),
     "detector": (IADETR,),
 }
 

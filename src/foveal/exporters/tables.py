@@ -10,7 +10,7 @@ from foveal.data.modalities.tables.points import _OCTAVES, Columns, Frame
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
-from foveal.models.field import Field
+from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
 from foveal.ops.tree.reference import Tree
 from foveal.tasks.regress import _WHOLLY_OUTSIDE, Estimator
@@ -88,7 +88,7 @@ class _Estimates(nn.Module):
         coords, unplaced = coords.where(~empty, self.low), empty.any(1)
         tree = Tree(self.layout, self.table, None, self.boxes)
         trees = TreeMemory(tree, self.model.core.attn.branching, origin=self.origin)
-        mean, std = (x[0] for x in self.model.ask_at_once(self.encoding(coords, features), trees))
+        mean, std = (x[0] for x in self.model.ask_batched(self.encoding(coords, features), trees))
         beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
         mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))
         return mean * self.scale + self.centre, std * self.scale
@@ -110,7 +110,7 @@ def graphs(predictor: Any) -> dict[str, Graph]:
         kept = "name", "kind", *["categories"] * (column.kind == "text")
         return {key: value for key, value in asdict(column).items() if key in kept}
 
-    inputs, walks = rows(7), predictor.model.walks
+    inputs, walks = rows(7), predictor.model.uses_tree
     graph = Graph(
         module=_Estimates(estimator),
         inputs=inputs,
@@ -131,6 +131,6 @@ def graphs(predictor: Any) -> dict[str, Graph]:
 
 
 def graphs_of_model(model: Any, *, length: int | None = None) -> dict[str, Graph]:
-    if isinstance(model, Field):
+    if isinstance(model, SpatialRegressor):
         raise ConfigError("A table's model needs its columns and its context too. Export its folder instead.")
     return queries.graphs_of_model(model, length=length)

@@ -49,9 +49,9 @@ class Model(nn.Module):
 
     def load_own_state(self, weights: Mapping[str, Tensor]) -> None:
         # The frozen weights are not touched, so their packed forms stay good.
-        missing, unexpected = self.load_state_dict(weights, strict=False)
+        assert self.own_state().keys() <= weights.keys()
+        unexpected = self.load_state_dict(weights, strict=False).unexpected_keys
         assert not unexpected
-        assert not self.own_state().keys() & missing
 
     def no_weight_decay(self) -> set[str]:
         """Names of parameters with several dimensions that are no maps. The papers do decay latents and prompts."""

@@ -6,8 +6,8 @@ from typing import Literal
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.trunk import Trunk, drop_rates
-from foveal.nn.steps import CrossAttention, FeedForward, LocalRefinement, SelfAttention, Sizes
+from foveal.models.trunk import Trunk, drop_path_rates
+from foveal.nn.sublayers import CrossAttention, FeedForward, LocalRefinement, SelfAttention, Sizes
 from foveal.types import Tokens
 
 
@@ -50,7 +50,7 @@ class Perceiver(Trunk):
         sizes = Sizes(embed_dim, num_heads, mlp_ratio, init_values)
         owner = {"none": depth, "all": 0, "after_first": 1}[share]
         blocks: list[PerceiverBlock] = []
-        for index, rate in enumerate(drop_rates(drop_path_rate, depth)):
+        for index, rate in enumerate(drop_path_rates(drop_path_rate, depth)):
             shared = blocks[owner] if index > owner else None
             blocks.append(PerceiverBlock(replace(sizes, drop_path=rate), self_depth, shared))
         super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents, latent_std=latent_std)
@@ -87,6 +87,6 @@ class Transformer(Trunk):
         sizes = Sizes(embed_dim, num_heads, mlp_ratio, init_values)
         blocks = [
             TransformerBlock(replace(sizes, drop_path=rate), refine=refine and index < depth - 1)
-            for index, rate in enumerate(drop_rates(drop_path_rate, depth))
+            for index, rate in enumerate(drop_path_rates(drop_path_rate, depth))
         ]
         super().__init__(blocks, embed_dim=embed_dim, num_latents=None)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.trunk import Trunk, drop_rates
+from foveal.models.trunk import Trunk, drop_path_rates
 from foveal.nn.bidirectional import BiCrossAttention
 from foveal.nn.fused import is_stock, project
 from foveal.nn.heads import attend, join_heads, split_heads
 from foveal.nn.init import linear
-from foveal.nn.steps import (
+from foveal.nn.sublayers import (
     CrossAttention,
     FeedForward,
     LocalRefinement,
@@ -168,8 +168,8 @@ class BiXT(Trunk):
         dense: bool = False,
     ) -> None:
         sizes = Sizes(embed_dim, num_heads, mlp_ratio, init_values)
-        rates = drop_rates(drop_path_rate, depth)
-        latent_rates = rates if latent_drop_path_rate is None else drop_rates(latent_drop_path_rate, depth)
+        rates = drop_path_rates(drop_path_rate, depth)
+        latent_rates = rates if latent_drop_path_rate is None else drop_path_rates(latent_drop_path_rate, depth)
         blocks = [
             Block(
                 replace(sizes, drop_path=rates[index]),

@@ -13,13 +13,13 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from foveal.models.bixt import BidirectionalExchange
-from foveal.models.trunk import Trunk, check_tokens, drop_rates
+from foveal.models.trunk import Trunk, check_tokens, drop_path_rates
 from foveal.nn.bidirectional import BiCrossAttention
 from foveal.nn.causal_bixt import CausalRefinement, GroupCausalSelfAttention, group_causal_attention, rotated
 from foveal.nn.fused import project
 from foveal.nn.heads import attend, join_heads
-from foveal.nn.padding import real_first, reordered, spelt_out
-from foveal.nn.steps import CrossAttention, FeedForward, Sizes, add_projected
+from foveal.nn.padding import explicit_mask, real_first, reordered
+from foveal.nn.sublayers import CrossAttention, FeedForward, Sizes, add_projected
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.bidirectional.reference import Exchange
 from foveal.ops.exported import is_exporting
@@ -49,7 +49,7 @@ def _fold_mask(mask: Tensor | None, groups: int) -> Tensor | None:
     return None if mask is None else _fold(mask, groups)
 
 
-def _read_own_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, groups: int) -> Tensor:
+def _attend_within_groups(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, groups: int) -> Tensor:
     queries, keys, values = _fold_heads(groups, queries, keys, values)
     return join_heads(_unfold_heads(attend(queries, keys, values, _fold_mask(mask, groups)), groups))
 
@@ -83,7 +83,7 @@ class TokenCausalAttention(BiCrossAttention):
     def updates(self, heads: Sequence[Tensor], mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
         """That of the latents before its projection, and that of the tokens after its own."""
         r_latents, v_latents, r_tokens, v_tokens = heads
-        to_latents = _read_own_group(r_latents, r_tokens, v_tokens, mask, groups)
+        to_latents = _attend_within_groups(r_latents, r_tokens, v_tokens, mask, groups)
 
         # Without the first group's tokens and the last one's latents, "earlier" becomes "the same or earlier".
         size, count = r_tokens.shape[2] // groups, r_latents.shape[2] // groups
@@ -111,7 +111,7 @@ class GroupRead(CrossAttention):
 
     def forward(self, latents: Tensor, tokens: Tensor, mask: Tensor | None, groups: int = 1) -> Tensor:
         keys, values = self._keys_values(tokens)
-        update = _read_own_group(self._queries(latents), keys, values, mask, groups)
+        update = _attend_within_groups(self._queries(latents), keys, values, mask, groups)
         return add_projected(self.residual, latents, update, self.proj)
 
 
@@ -191,34 +191,34 @@ class CausalBiXT(Trunk):
                 num_latents=num_latents,
                 refine=refine,
             )
-            for index, rate in enumerate(drop_rates(drop_path_rate, depth))
+            for index, rate in enumerate(drop_path_rates(drop_path_rate, depth))
         ]
         super().__init__(blocks, embed_dim=embed_dim, num_latents=num_latents, latent_std=latent_std)
         self.num_latents, self.group_size, self.causal = num_latents, group_size, causal
 
     def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
         """`layers` names the layers whose token features to return too; -1 is the last."""
-        packed, places = self._packed(tokens)
+        packed, indices = self._packed(tokens)
         latents, result, kept = super().forward(packed, layers)
-        features, *others = (_unpacked(x, tokens, places) for x in (result.features, *kept))
+        features, *others = (_unpacked(x, tokens, indices) for x in (result.features, *kept))
         return Encoding(self._last_group(latents, tokens.mask), tokens._replace(features=features), tuple(others))
 
     def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
         """For each layer, what latent m of each group looks at there, with the groups side by side. Rows sum to 1."""
-        packed, places = self._packed(tokens)
-        return [_unpacked(weights.mT, tokens, places).mT for weights in super().attention_maps(packed)]
+        packed, indices = self._packed(tokens)
+        return [_unpacked(weights.mT, tokens, indices).mT for weights in super().attention_maps(packed)]
 
     def _packed(self, tokens: Tokens) -> tuple[Tokens, Int[Tensor, "b n"] | None]:
         """The real tokens first, in whole groups, and the place that each token went to."""
         check_tokens(tokens, self.embed_dim)
-        x, mask, places = tokens.features, tokens.mask, None
+        x, mask, indices = tokens.features, tokens.mask, None
         if mask is not None:
             order = real_first(mask)
-            x, mask, places = reordered(x, order), mask.gather(1, order), order.argsort(dim=1)
+            x, mask, indices = reordered(x, order), mask.gather(1, order), order.argsort(dim=1)
         missing = self._missing(x.shape[1])
         if is_exporting() or missing:
-            x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(spelt_out(mask, x), (0, missing))
-        return Tokens(x, mask), places
+            x, mask = F.pad(x, (0, 0, 0, missing)), F.pad(explicit_mask(mask, x), (0, missing))
+        return Tokens(x, mask), indices
 
     def _missing(self, length: int) -> int:
         size = self.group_size
@@ -239,5 +239,5 @@ class CausalBiXT(Trunk):
         return reordered(latents, last * self.num_latents + torch.arange(self.num_latents, device=mask.device))
 
 
-def _unpacked(x: Tensor, tokens: Tokens, places: Tensor | None) -> Tensor:
-    return x[:, : tokens.features.shape[1]] if places is None else reordered(x, places)
+def _unpacked(x: Tensor, tokens: Tokens, indices: Tensor | None) -> Tensor:
+    return x[:, : tokens.features.shape[1]] if indices is None else reordered(x, indices)

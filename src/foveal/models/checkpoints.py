@@ -60,8 +60,8 @@ def import_checkpoint(
 
 def _bixt(theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keywords: dict[str, Any]) -> Classifier:
     grid = theirs.pop(bixt_published.POSITIONS, None)
-    weights, shown = _translated(bixt_published, theirs, path, "BiXT")
-    options = _agreed(shown, keywords, path, name, entry, required=_KEYWORDS["bixt"])
+    weights, inferred = _convert(bixt_published, theirs, path, "BiXT")
+    options = _merge_options(inferred, keywords, path, name, entry, required=_KEYWORDS["bixt"])
     if grid is not None and grid.ndim and not entry.family and grid.shape[-1] * options["stride"] != entry.image_size:
         warnings.warn(
             f"{path} was trained on {grid.shape[-1]} tokens a side, but {name} has "
@@ -70,30 +70,30 @@ def _bixt(theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keyword
         )
     if not options["num_classes"]:  # A backbone may have lost the head's norm along with the head.
         weights = torch.nn.LayerNorm(options["embed_dim"]).state_dict(prefix="fc_norm.") | weights
-    return _loaded(name, options, weights, path)
+    return _build_and_load(name, options, weights, path)
 
 
 def _defocus(
     theirs: dict[str, Tensor], path: Any, name: str, entry: Entry, keywords: dict[str, Any]
 ) -> torch.nn.Module:
-    weights, shown = _translated(published, theirs, path, "De-focus Mamba")
-    required = ["group_size", "delta_scale", *(["rope_scale"] if shown["rope"] != "none" else [])]
+    weights, inferred = _convert(published, theirs, path, "De-focus Mamba")
+    required = ["group_size", "delta_scale", *(["rope_scale"] if inferred["rope"] != "none" else [])]
     if detector := published.is_detector(theirs):
         required.append("tile")
         entry = entry._replace(options={**entry.options, **published.DETECTION.get(name.lower(), {})})
-    elif name.lower() == "defocus_mamba_large" and shown["num_classes"] == MODELS[f"{name.lower()}_21k"].num_classes:
+    elif name.lower() == "defocus_mamba_large" and inferred["num_classes"] == MODELS[f"{name.lower()}_21k"].num_classes:
         raise ConfigError(f"{path} has ImageNet-21k's classes, and that stage has other scales. Give {name}_21k.")
-    options = _agreed(shown, keywords, path, name, entry, required=required)
-    if shown["pos_embed"]:
+    options = _merge_options(inferred, keywords, path, name, entry, required=required)
+    if inferred["pos_embed"]:
         grid = (options["img_size"] // options["patch_size"],) * 2
         weights["trunk.pos_embed"] = published.positions_on_grid(weights["trunk.pos_embed"], grid, options.get("tile"))
-    model = _loaded(name, options, weights, path)
+    model = _build_and_load(name, options, weights, path)
     if detector and len(weights) < len(theirs):
         warnings.warn(f"Only the backbone of {path} is read, and not its neck or its detector.", stacklevel=3)
     return dense_backbone(model, out_channels=None) if detector else model
 
 
-def _loaded(name: str, options: dict[str, Any], weights: dict[str, Tensor], path: Any) -> Any:
+def _build_and_load(name: str, options: dict[str, Any], weights: dict[str, Tensor], path: Any) -> Any:
     """A few tensors give the sizes, so nothing is allocated until the file is known to hold all the others."""
     with torch.device("meta"):
         check_fit(create_model(name, **options), weights, path)
@@ -101,12 +101,12 @@ def _loaded(name: str, options: dict[str, Any], weights: dict[str, Tensor], path
     return model
 
 
-def _translated(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) -> tuple[dict[str, Tensor], Any]:
+def _convert(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) -> tuple[dict[str, Tensor], Any]:
     """The weights under our names, and the options that their shapes show."""
     try:
         weights = layout.renamed(theirs)
-        check_sizes(shown := layout.sizes(weights), may_be_zero=["num_classes"])
-        return weights, shown
+        check_sizes(inferred := layout.sizes(weights), may_be_zero=["num_classes"])
+        return weights, inferred
     except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:  # A key is missing, or has another rank.
         raise ModelError(
             f"{path} does not have the keys of a {kind} checkpoint; it starts with {', '.join(list(theirs)[:3])}. "
@@ -114,15 +114,16 @@ def _translated(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) ->
         ) from error
 
 
-def _agreed(
-    shown: Mapping[str, Any], keywords: Mapping[str, Any], path: Any, name: str, entry: Entry, *, required: Any
+def _merge_options(
+    inferred: Mapping[str, Any], keywords: Mapping[str, Any], path: Any, name: str, entry: Entry, *, required: Any
 ) -> dict[str, Any]:
-    options = dict(shown)
+    options = dict(inferred)
     for source, claims in (("the keywords", keywords), (f"the name {name}", {} if entry.family else entry.options)):
         for key, value in claims.items():
             if options.setdefault(key, value) != value:
                 raise ConfigError(
-                    f"{key} is {value} by {source}, but {options[key]} by {path if key in shown else 'the keywords'}. "
+                    f"{key} is {value} by {source}, but {options[key]} by "
+                    f"{path if key in inferred else 'the keywords'}. "
                     f"Give the checkpoint's own model name, or {entry.trunk} with {' and '.join(required)}."
                 )
     if missing := [key for key in required if key not in options]:

@@ -13,21 +13,21 @@ from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_linear
 from foveal.nn.inputs import check_type, require_tensor
-from foveal.ops.exported import is_exporting, surely_equal
+from foveal.ops.exported import is_exporting, statically_equal
 from foveal.types import Tokens
 
 AXIS_CHANNELS = 32
 
 
-def check_images(images: Tensor, channels: int, reader: nn.Module | None = None, *, least: int = 1) -> None:
-    """With sides of `least` pixels or more. `reader` is a layer whose weights they must match."""
+def check_images(images: Tensor, channels: int, layer: nn.Module | None = None, *, min_side: int = 1) -> None:
+    """With sides of `min_side` pixels or more. `layer` is a layer whose weights they must match."""
     require_tensor("images", images)
-    if images.ndim != 4 or images.shape[1] != channels or any(side < least for side in images.shape[2:]):
-        sides = f", with sides of at least {least}" if least else ""
+    if images.ndim != 4 or images.shape[1] != channels or any(side < min_side for side in images.shape[2:]):
+        sides = f", with sides of at least {min_side}" if min_side else ""
         raise ConfigError(
             f"images must have shape (batch, {channels}, height, width){sides}; got {tuple(images.shape)}."
         )
-    check_type("images", images, reader)
+    check_type("images", images, layer)
 
 
 def rounded_up(length: int, step: int) -> int:
@@ -38,9 +38,9 @@ def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int, extra: int
     """To multiples of these, and `extra` more, at the bottom and the right."""
     height, width = images.shape[2:]
     below, right = rounded_up(height, rows) - height + extra, rounded_up(width, columns) - width + extra
-    if surely_equal(images.shape[2:3], (0,)):  # A stream's first rows may be none, which torch 2.9 cannot pad.
+    if statically_equal(images.shape[2:3], (0,)):  # A stream's first rows may be none, which torch 2.9 cannot pad.
         return images.new_zeros(*images.shape[:3], images.shape[3] + right)
-    return images if surely_equal((below, right), (0, 0)) else F.pad(images, (0, right, 0, below))
+    return images if statically_equal((below, right), (0, 0)) else F.pad(images, (0, right, 0, below))
 
 
 def channels_last(images: Float[Tensor, "b c h w"]) -> Tensor:
@@ -76,11 +76,11 @@ def conv_embedding(in_chans: int, dim: int, stride: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])  # The authors' code has no GELU after the last stage, though the paper does.
 
 
-def sinusoids(places: Float[Tensor, "..."]) -> Float[Tensor, "... 32"]:
+def sinusoids(positions: Float[Tensor, "..."]) -> Float[Tensor, "... 32"]:
     """The paper's φ: sines and cosines in turn, at ever longer periods."""
-    steps = torch.arange(0, AXIS_CHANNELS, 2, device=places.device, dtype=torch.float32)
-    angles = places[..., None] / 10000 ** (steps / AXIS_CHANNELS)
-    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2).to(places.dtype)
+    steps = torch.arange(0, AXIS_CHANNELS, 2, device=positions.device, dtype=torch.float32)
+    angles = positions[..., None] / 10000 ** (steps / AXIS_CHANNELS)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2).to(positions.dtype)
 
 
 def grid_positions(rows: int, columns: int, device: torch.device) -> Float[Tensor, "n 64"]:
@@ -120,8 +120,8 @@ class ImageTokenizer(nn.Module):
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
         check_images(images, self.in_chans, self.position)
-        planes = self.embed(channels_last(images))
-        grid = planes.shape[2], planes.shape[3]
-        features = planes.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
+        feature_map = self.embed(channels_last(images))
+        grid = feature_map.shape[2], feature_map.shape[3]
+        features = feature_map.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
         positions = grid_positions(*grid, images.device).to(images.dtype)[None]
         return Tokens(project(positions, self.position, residual=features), grid=grid)

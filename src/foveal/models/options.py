@@ -9,7 +9,7 @@ from foveal.errors import ConfigError
 from foveal.nn.options import check_sizes
 
 
-def share_out(
+def split_options(
     name: str,
     given: Mapping[str, Any],
     *factories: Callable[..., Any],
@@ -17,13 +17,13 @@ def share_out(
     may_be_zero: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """For each factory, the options that it takes: those given, checked for type and size, and its defaults."""
-    shares = [_options(factory, given, hidden) for factory in factories]
-    known = merged(shares)
+    per_part = [_options(factory, given, hidden) for factory in factories]
+    known = merged(per_part)
     for key in given:
         if key not in known:
             raise ConfigError(unknown_name(f"option of {name}", key, known))
-    check_sizes(merged(shares), may_be_zero)
-    return shares
+    check_sizes(merged(per_part), may_be_zero)
+    return per_part
 
 
 def checked_classes(num_classes: Any, options: Mapping[str, Any], *, may_be_zero: bool = False) -> int:
@@ -33,8 +33,8 @@ def checked_classes(num_classes: Any, options: Mapping[str, Any], *, may_be_zero
     return count
 
 
-def merged(shares: list[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for share in shares for key, value in share.items()}
+def merged(per_part: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: value for share in per_part for key, value in share.items()}
 
 
 def takes(factory: Callable[..., Any], option: str) -> bool:

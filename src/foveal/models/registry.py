@@ -11,11 +11,11 @@ from foveal.errors import ConfigError
 from foveal.models.catalogue import MODELS, SMALL, Entry
 from foveal.models.classifier import Classifier, ImageClassifier
 from foveal.models.defocus.build import FAMILIES, build_defocus
-from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.items.build import create_item_model
 from foveal.models.items.catalogue import ITEM_MODELS
-from foveal.models.options import checked_classes, share_out, takes
+from foveal.models.options import checked_classes, split_options, takes
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, build_adapted
 from foveal.models.pretrained.backbones import Source
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
@@ -112,7 +112,7 @@ def create_model(
             raise ConfigError(f"num_classes is another name for the out_dim of {name}. Give only one.")
         return create_query_model(known, options)
     if known in DETECTORS:
-        from foveal.models.finder.build import create_detector  # It takes the models here as backbones.
+        from foveal.models.detector.build import create_detector  # It takes the models here as backbones.
 
         if num_classes is not None:
             raise ConfigError(f"{name} finds whatever its example shows, so it has no classes. Leave out num_classes.")
@@ -136,7 +136,7 @@ def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier
     if spec["trunk"] in FAMILIES:
         return build_defocus(spec)
     make_trunk = trunk_named(spec["trunk"])
-    for_tokenizer, for_trunk = share_out(spec["name"], spec["options"], ImageTokenizer, make_trunk)
+    for_tokenizer, for_trunk = split_options(spec["name"], spec["options"], ImageTokenizer, make_trunk)
     spec = {**spec, "options": for_tokenizer | for_trunk}
     checked_classes(spec["num_classes"], spec["options"], may_be_zero=True)
     tokenizer, trunk = ImageTokenizer(**for_tokenizer), make_trunk(**for_trunk)

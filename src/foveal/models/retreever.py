@@ -14,14 +14,14 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model
 from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT
-from foveal.models.options import share_out
+from foveal.models.options import split_options
 from foveal.nn.fingerprints import fingerprint, unchecked
 from foveal.nn.fused import is_stock, project
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence
-from foveal.nn.options import MOST_BRANCHES
+from foveal.nn.options import MAX_BRANCHING
 from foveal.nn.padding import zero_padding
-from foveal.nn.steps import GatedFeedForward, Sizes
+from foveal.nn.sublayers import GatedFeedForward, Sizes
 from foveal.nn.tree import TreeCrossAttention, check_builder
 from foveal.nn.tree_levels import Aggregation
 from foveal.nn.tree_memory import TreeMemory
@@ -31,12 +31,12 @@ from foveal.types import Tokens
 Encoder = Literal["transformer", "bixt", "none"]
 
 
-class Answers(NamedTuple):
+class QueryOutput(NamedTuple):
     out: Float[Tensor, "b m out_dim"]
     sample: TreeSample | None = None  # While a tree trains. Its `out` and `full` have been through the head.
 
     @classmethod
-    def drawn(cls, sample: TreeSample, finish: Callable[[Tensor], Tensor]) -> "Answers":
+    def from_sample(cls, sample: TreeSample, finish: Callable[[Tensor], Tensor]) -> "QueryOutput":
         out = finish(sample.out)
         full = None if sample.full is None else finish(sample.full)
         # torch 2.9 cannot compile a result that _replace made.
@@ -118,16 +118,16 @@ class QueryModel(Model):
         query_coords: Float[Tensor, "b m axes"] | None = None,
         full: bool = True,
         gumbel: float | None = None,
-    ) -> Answers:
+    ) -> QueryOutput:
         """`build`, then `ask`. A tree that is training draws its paths, with `full` and `gumbel` as in `sample`."""
         with unchecked():
             memory = self.build(context, mask, coords)
         if not (self.training and isinstance(self, ReTreever)):
-            return Answers(self.ask(queries, memory, query_coords))
+            return QueryOutput(self.ask(queries, memory, query_coords))
         x, normed = self._embedded(queries)
         where = query_coords if self.attn.distance_bias else None
-        drawn = self.attn.sample(normed, memory, coords=where, full=full, gumbel=gumbel)
-        return Answers.drawn(drawn, partial(self._finish, x))
+        sample = self.attn.sample(normed, memory, coords=where, full=full, gumbel=gumbel)
+        return QueryOutput.from_sample(sample, partial(self._finish, x))
 
     def _leaves(
         self, context: Tensor, mask: Tensor | None, coords: Tensor | None
@@ -222,7 +222,7 @@ QUERY_MODELS: dict[str, Any] = {
 def create_query_model(name: str, options: Mapping[str, Any]) -> QueryModel:
     if checked(name, str, "name") not in QUERY_MODELS:
         raise ConfigError(unknown_name("query model", name, QUERY_MODELS))
-    shared, own = share_out(name, options, QueryModel, QUERY_MODELS[name])
+    shared, own = split_options(name, options, QueryModel, QUERY_MODELS[name])
     return QUERY_MODELS[name]({"name": name, "options": shared | own}, shared, **own)
 
 
@@ -243,5 +243,5 @@ def _token_encoder(kind: Encoder, depth: int, num_latents: int, shared: Mapping[
 def _flat(shared: Mapping[str, Any], *, distance_bias: bool) -> TreeCrossAttention:
     """A tree that is one level of leaves."""
     return TreeCrossAttention(
-        shared["embed_dim"], shared["num_heads"], MOST_BRANCHES, aggregation="mean", distance_bias=distance_bias
+        shared["embed_dim"], shared["num_heads"], MAX_BRANCHING, aggregation="mean", distance_bias=distance_bias
     )

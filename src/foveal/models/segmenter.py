@@ -11,7 +11,7 @@ from torch import Tensor
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.image_tokens import check_images, padded, rounded_up
-from foveal.models.options import checked_classes, share_out, takes
+from foveal.models.options import checked_classes, split_options, takes
 from foveal.models.pretrained.adapted import METHODS, AdaptedViT
 from foveal.models.registry import build, create_model, find_model
 from foveal.models.towered import BackboneModel
@@ -125,7 +125,7 @@ def made_dense(tower: Classifier) -> Classifier:
 def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
     options = {key: value for key, value in spec.items() if key != "num_classes"}
     count = checked_classes(spec["num_classes"], {"embed_dim": tower.embed_dim})
-    return Segmenter(tower, count, **share_out("the segmenter", options, Segmenter)[0])
+    return Segmenter(tower, count, **split_options("the segmenter", options, Segmenter)[0])
 
 
 def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:

@@ -15,9 +15,9 @@ from foveal.ops.backend import checkpoint
 from foveal.types import Encoding, Tokens
 
 
-def drop_rates(most: float, depth: int) -> list[float]:
+def drop_path_rates(max_rate: float, depth: int) -> list[float]:
     """Drop path grows evenly from none in the first layer."""
-    return [most * index / max(1, depth - 1) for index in range(depth)]
+    return [max_rate * index / max(1, depth - 1) for index in range(depth)]
 
 
 def chosen_layers(layers: Sequence[int], depth: int) -> list[int]:
@@ -26,9 +26,9 @@ def chosen_layers(layers: Sequence[int], depth: int) -> list[int]:
     return [layer % depth for layer in layers]
 
 
-def run_block(block: nn.Module, *arguments: Any, again: bool) -> Any:
-    """With `again`, the backward pass computes the block a second time, in place of keeping its results."""
-    return checkpoint(block, *arguments) if again and torch.is_grad_enabled() else block(*arguments)
+def run_block(block: nn.Module, *arguments: Any, checkpointing: bool) -> Any:
+    """With `checkpointing`, the backward pass computes the block a second time, in place of keeping its results."""
+    return checkpoint(block, *arguments) if checkpointing and torch.is_grad_enabled() else block(*arguments)
 
 
 class Trunk(nn.Module):
@@ -53,7 +53,7 @@ class Trunk(nn.Module):
         wanted, kept = chosen_layers(layers, len(self.blocks)), {}
         latents, tokens = self.start(tokens)
         for index, block in enumerate(self.blocks):
-            latents, features = run_block(block, latents, tokens, again=self.grad_checkpointing)
+            latents, features = run_block(block, latents, tokens, checkpointing=self.grad_checkpointing)
             tokens = tokens._replace(features=features)
             if index in wanted:
                 kept[index] = zero_padding(features, tokens.mask)

@@ -20,16 +20,16 @@ class Dropout(nn.Dropout):
         return torch.empty(shape, **options).bernoulli_(1 - self.p) / max(1 - self.p, 1e-12)
 
 
-def normalised(norm: Any, x: Tensor, real: Tensor | None = None) -> Tensor:
+def sync_batch_norm(norm: Any, x: Tensor, real: Tensor | None = None) -> Tensor:
     """A training step of BatchNorm over axis 1. torch's SyncBatchNorm has no mask, and runs on GPUs only.
 
     With `real`, which broadcasts against `x`, only those elements count, and the running variance is the biased one.
     """
     wide, axes = x.to(torch.promote_types(x.dtype, torch.float32)), [0, *range(2, x.ndim)]
-    count: Any = rows.whole(x.numel() // x.shape[1]) if real is None else rows.total(real.sum()).clamp(min=1)
+    count: Any = rows.global_count(x.numel() // x.shape[1]) if real is None else rows.all_sum(real.sum()).clamp(min=1)
 
     def mean_of(y: Tensor) -> Tensor:
-        return rows.total((y if real is None else y * real).sum(axes, keepdim=True)) / count
+        return rows.all_sum((y if real is None else y * real).sum(axes, keepdim=True)) / count
 
     centred = wide - (mean := mean_of(wide))
     variance = mean_of(centred.square())
@@ -45,9 +45,9 @@ def normalised(norm: Any, x: Tensor, real: Tensor | None = None) -> Tensor:
 
 class BatchNorm1d(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:
-        return normalised(self, x) if self.training and rows.is_split() else super().forward(x)
+        return sync_batch_norm(self, x) if self.training and rows.is_split() else super().forward(x)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
-        return normalised(self, x) if self.training and rows.is_split() else super().forward(x)
+        return sync_batch_norm(self, x) if self.training and rows.is_split() else super().forward(x)

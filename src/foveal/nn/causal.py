@@ -9,11 +9,11 @@ from jaxtyping import Bool, Float, Real
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fingerprints import checked_maker
+from foveal.nn.fingerprints import checked_producer
 from foveal.nn.fused import is_hooked
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.padding import real_first, reordered, zero_padding
-from foveal.nn.positions import counted, exact
+from foveal.nn.positions import lossless, position_range
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
@@ -28,7 +28,7 @@ _streams = _Streams()
 
 
 class CausalMixer(nn.Module):
-    """A layer in which a token reads those before it. Subclasses give `_mix`, `_weights` and `_fits`."""
+    """A layer in which a token reads those before it. Subclasses give `_mix`, `_weights` and `_state_fits`."""
 
     _state_type: Any
     in_proj: nn.Linear
@@ -81,10 +81,10 @@ class CausalMixer(nn.Module):
         check_sequence("x", x, self.dim, self.in_proj)
         if state is not None:
             self._check_state(state, x)
-        maker = checked_maker(self, state and state.maker, *self._scales())
-        positions = self._counted(x, state.position if state else 0)
+        producer = checked_producer(self, state and state.producer, *self._scales())
+        positions = self._default_positions(x, state.position if state else 0)
         y, after = self._mix(x, positions, state, lengths=None, streaming=True)
-        return y, type(after)(*after[:-1], maker)
+        return y, type(after)(*after[:-1], producer)
 
     def _in_stream(self, state: Any, call: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, Any]:
         """The result of a call in which this layer's `forward` goes on from `state`, and the state after it.
@@ -106,7 +106,7 @@ class CausalMixer(nn.Module):
 
     def _last_weights(self, x: Float[Tensor, "b l dim"]) -> Float[Tensor, "b h l"]:
         """The last row of `attention_maps`."""
-        return self._weights(x, self._counted(x, 0), None, x.shape[1] - 1)[:, :, 0]
+        return self._weights(x, self._default_positions(x, 0), None, x.shape[1] - 1)[:, :, 0]
 
     def _mix(
         self, x: Tensor, positions: Tensor, state: Any, *, lengths: Tensor | None, streaming: bool
@@ -117,11 +117,11 @@ class CausalMixer(nn.Module):
         """The rows from `start`."""
         raise NotImplementedError
 
-    def _fits(self, state: Any) -> bool:
+    def _state_fits(self, state: Any) -> bool:
         """Whether a state of the right type has this layer's sizes."""
         raise NotImplementedError
 
-    def _hold(self, name: str, value: Tensor, *, learned: bool, **factory: Any) -> None:
+    def _register(self, name: str, value: Tensor, *, learned: bool, **factory: Any) -> None:
         value = value.to(device=factory["device"], dtype=factory["dtype"] or torch.get_default_dtype())
         self.register_parameter(name, nn.Parameter(value)) if learned else self.register_buffer(name, value)
 
@@ -130,7 +130,7 @@ class CausalMixer(nn.Module):
             found = f"a {type(state).__name__}"
         elif len(state[0]) != len(x):
             found = f"one for {len(state[0])}"
-        elif not self._fits(state) or state[0].device != x.device:
+        elif not self._state_fits(state) or state[0].device != x.device:
             found = "one from a layer of other sizes, or from another device"
         else:
             return
@@ -138,14 +138,16 @@ class CausalMixer(nn.Module):
             f"state must be None, or what this layer's step returned for a batch of {len(x)}; got {found}."
         )
 
-    def _counted(self, x: Tensor, start: int) -> Float[Tensor, "1 l"]:
-        return counted(start, x.shape[1], x.device)[None]
+    def _default_positions(self, x: Tensor, start: int) -> Float[Tensor, "1 l"]:
+        return position_range(start, x.shape[1], x.device)[None]
 
     def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
         check_sequence("x", x, self.dim, self.in_proj, mask)
         order = None if mask is None else real_first(mask)
-        positions = self._counted(x, 0) if positions is None else _checked_positions(positions, x, mask, order)
+        positions = (
+            self._default_positions(x, 0) if positions is None else _checked_positions(positions, x, mask, order)
+        )
         return x if order is None else reordered(zero_padding(x, mask), order), positions, order
 
 
@@ -156,7 +158,7 @@ def _checked_positions(positions: Tensor, x: Tensor, mask: Tensor | None, order:
             f"positions must have shape ({x.shape[1]},) or {tuple(x.shape[:2])}, and be numbers; got "
             f"{positions.dtype} with shape {tuple(positions.shape)}."
         )
-    positions = exact(torch.atleast_2d(positions)).to(x.device)
+    positions = lossless(torch.atleast_2d(positions)).to(x.device)
     if mask is not None and order is not None:
         positions = reordered(positions.where(mask, 0), order)
     if is_readable(positions):

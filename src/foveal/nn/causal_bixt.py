@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from foveal.nn.heads import join_heads
 from foveal.nn.init import lecun_init
-from foveal.nn.steps import Residual, SelfAttention, Sizes, add_projected
-from foveal.ops.backend import recomputed, widened
+from foveal.nn.sublayers import Residual, SelfAttention, Sizes, add_projected
+from foveal.ops.backend import maybe_checkpoint, upcast
 from foveal.ops.exported import is_exporting
 
 _CHUNK_ROWS = 1024  # Of queries. A chunk's mask is this many rows by all the keys so far.
@@ -20,9 +20,9 @@ def rotated(x: Float[Tensor, "b h n d"], groups: int) -> Float[Tensor, "b h n d"
 
     Within a group the rotations cancel. Channel c pairs with c + d // 2, and an odd one out stays as it is.
     """
-    wide, half = widened(x).unflatten(2, (groups, -1)), x.shape[3] // 2
-    speeds = 10000 ** -(torch.arange(half, device=x.device, dtype=wide.dtype) / max(1, half))
-    angles = torch.arange(groups, device=x.device, dtype=wide.dtype)[:, None, None] * speeds
+    wide, half = upcast(x).unflatten(2, (groups, -1)), x.shape[3] // 2
+    frequencies = 10000 ** -(torch.arange(half, device=x.device, dtype=wide.dtype) / max(1, half))
+    angles = torch.arange(groups, device=x.device, dtype=wide.dtype)[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     first, second, rest = wide.split([half, half, x.shape[3] % 2], -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1).flatten(2, 3).to(x.dtype)
@@ -34,20 +34,20 @@ def group_causal_attention(
     """Each group of queries reads the keys of the same group and of those before it."""
     if not queries.numel():
         return queries
-    asking, held = queries.shape[2] // groups, keys.shape[2] // groups
+    queries_per_group, keys_per_group = queries.shape[2] // groups, keys.shape[2] // groups
 
     def attend(chunk: Tensor, first: int) -> Tensor:
-        own = torch.arange(chunk.shape[2], device=chunk.device) // asking + first
-        end = (first + chunk.shape[2] // asking) * held
-        visible = torch.arange(end, device=chunk.device) // held <= own[:, None]
+        own = torch.arange(chunk.shape[2], device=chunk.device) // queries_per_group + first
+        end = (first + chunk.shape[2] // queries_per_group) * keys_per_group
+        visible = torch.arange(end, device=chunk.device) // keys_per_group <= own[:, None]
         return F.scaled_dot_product_attention(chunk, keys[:, :, :end], values[:, :, :end], visible)
 
-    span = max(1, _CHUNK_ROWS // asking)
+    span = max(1, _CHUNK_ROWS // queries_per_group)
     if is_exporting() or groups <= span:  # A number of chunks would fix the length.
         return attend(queries, 0)
     # Recomputed, because the masks that the backward pass would keep add up to a quadratic size.
-    chunks = queries.split(span * asking, 2)
-    return torch.cat([recomputed(attend, chunk, index * span) for index, chunk in enumerate(chunks)], 2)
+    chunks = queries.split(span * queries_per_group, 2)
+    return torch.cat([maybe_checkpoint(attend, chunk, index * span) for index, chunk in enumerate(chunks)], 2)
 
 
 class GroupCausalSelfAttention(SelfAttention):

@@ -10,39 +10,41 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
-from foveal.nn.fingerprints import Maker
+from foveal.nn.fingerprints import Producer
 from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, wide_dtype
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
 from foveal.nn.positions import difference, phases
-from foveal.ops.backend import full_precision, kernel_fits, widened
+from foveal.ops.backend import can_use_kernel, no_autocast, upcast
 from foveal.ops.decayed import decayed_attention, reference
 from foveal.ops.gated_norm import gated_norm
-from foveal.ops.retention import fading, retention
+from foveal.ops.retention import decay_matrix, retention
 
 
 class AttentionState(NamedTuple):
     keys: Float[Tensor, "b h n d"]
     values: Float[Tensor, "b h n d"]
-    clock: Float[Tensor, "#b h n"] | None
+    cum_decay: Float[Tensor, "#b h n"] | None
     position: int
-    maker: Maker | None = None
+    producer: Producer | None = None
 
 
 class RetentionState(NamedTuple):
     hidden: Float[Tensor, "b h d d"]
     position: int
-    maker: Maker | None = None
+    producer: Producer | None = None
 
 
 def rotate(angles: Float[Tensor, "#b l h pairs"], *vectors: Float[Tensor, "b l h d"]) -> list[Tensor]:
     """Turn each pair of neighbouring channels. The results are at least float32."""
     cos, sin = angles.cos(), angles.sin()
-    pairs = [widened(x).unflatten(-1, (x.shape[-1] // 2, 2)) for x in vectors]
-    if kernel_fits(angles, torch.float32) and not torch.compiler.is_compiling() and pairs[0].numel():
-        turn = torch.complex(cos, sin)  # One pass in place of five. Compilers and exporters have no complex numbers.
-        return [torch.view_as_real(torch.view_as_complex(x) * turn).flatten(-2) for x in pairs]
+    pairs = [upcast(x).unflatten(-1, (x.shape[-1] // 2, 2)) for x in vectors]
+    if can_use_kernel(angles, torch.float32) and not torch.compiler.is_compiling() and pairs[0].numel():
+        rotation = torch.complex(
+            cos, sin
+        )  # One pass in place of five. Compilers and exporters have no complex numbers.
+        return [torch.view_as_real(torch.view_as_complex(x) * rotation).flatten(-2) for x in pairs]
     halves = (x.unbind(-1) for x in pairs)
     return [torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2) for even, odd in halves]
 
@@ -66,14 +68,14 @@ class BandPass(CausalMixer):
         # RetNet's decays and frequencies, since the paper gives no first values.
         if self.decay != "none":
             rates = -(-(2.0 ** -torch.arange(5, 5 + num_heads, dtype=torch.float64))).log1p()
-            self._hold("decay_log", rates.log(), learned=self.decay != "fixed", **factory)
+            self._register("decay_log", rates.log(), learned=self.decay != "fixed", **factory)
         if self.decay == "data":  # Every step starts at 1.
             self.dt_proj = nn.Linear(dim, num_heads, **factory)
             nn.init.zeros_(self.dt_proj.weight)
             nn.init.constant_(self.dt_proj.bias, math.log(math.e - 1))
         if self.rope != "none":
             freq = torch.logspace(0, -4, self.head_dim // 2, dtype=torch.float64).repeat(num_heads, 1)
-            self._hold("freq", freq, learned=self.rope == "learned", **factory)
+            self._register("freq", freq, learned=self.rope == "learned", **factory)
 
     def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Only differences count. From a far origin, the frequencies' gradient would be lost in rounding."""
@@ -90,15 +92,15 @@ class BandPass(CausalMixer):
             parts[:2] = rotate(angles, *parts[:2])
         return [part.transpose(1, 2) for part in parts]
 
-    def _ticks(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
+    def _step_decay(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
         """Minus the logarithm of the decay from the token before."""
         if self.decay == "none":
             return None
         gaps = positions.diff(dim=1, prepend=positions[:, :1] - 1).clamp(min=0)[:, None].to(wide_dtype(x))
-        ticks = gaps * (widened(self.decay_log).exp() / self.delta_scale)[:, None]
-        ticks = ticks * F.softplus(widened(self.dt_proj(x))).mT if self.decay == "data" else ticks
+        step_decay = gaps * (upcast(self.decay_log).exp() / self.delta_scale)[:, None]
+        step_decay = step_decay * F.softplus(upcast(self.dt_proj(x))).mT if self.decay == "data" else step_decay
         # Nothing is left after such a pause. A longer one would round away the ticks that are added to it.
-        return ticks.clamp(max=-1.25 * math.log(torch.finfo(ticks.dtype).eps))
+        return step_decay.clamp(max=-1.25 * math.log(torch.finfo(step_decay.dtype).eps))
 
 
 class DefocusAttention(BandPass):
@@ -140,27 +142,27 @@ class DefocusAttention(BandPass):
         if streaming and not self.causal:
             raise ConfigError("With causal=False a token reads later ones too, so there is no stream. Call the model.")
         q, k, v = self._project(x, positions)
-        clock = self._clock(x, positions)
+        cum_decay = self._cum_decay(x, positions)
         if state and state.position:
             k, v = torch.cat([state.keys, k], 2), torch.cat([state.values, v], 2)
-            if clock is not None and state.clock is not None:
-                clock = torch.cat([state.clock, clock + state.clock[..., -1:]], 2)
-        y = decayed_attention(q, k, v, clock, lengths=None if self.causal else lengths, causal=self.causal)
-        return project(join_heads(y), self.out_proj), AttentionState(k, v, clock, k.shape[2])
+            if cum_decay is not None and state.cum_decay is not None:
+                cum_decay = torch.cat([state.cum_decay, cum_decay + state.cum_decay[..., -1:]], 2)
+        y = decayed_attention(q, k, v, cum_decay, lengths=None if self.causal else lengths, causal=self.causal)
+        return project(join_heads(y), self.out_proj), AttentionState(k, v, cum_decay, k.shape[2])
 
-    def _fits(self, state: AttentionState) -> bool:
-        timed = self.decay != "none"
-        return state.keys.shape[1::2] == (self.num_heads, self.head_dim) and timed == (state.clock is not None)
+    def _state_fits(self, state: AttentionState) -> bool:
+        has_decay = self.decay != "none"
+        return state.keys.shape[1::2] == (self.num_heads, self.head_dim) and has_decay == (state.cum_decay is not None)
 
-    def _clock(self, x: Tensor, positions: Tensor) -> Tensor | None:
-        ticks = self._ticks(x, positions)
-        return None if ticks is None else ticks.cumsum(2)
+    def _cum_decay(self, x: Tensor, positions: Tensor) -> Tensor | None:
+        step_decay = self._step_decay(x, positions)
+        return None if step_decay is None else step_decay.cumsum(2)
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
-        (q, k, _), clock = map(widened, self._project(x, positions)), self._clock(x, positions)
+        (q, k, _), cum_decay = map(upcast, self._project(x, positions)), self._cum_decay(x, positions)
         hidden = reference.hidden_keys(start, x.shape[1] - start, k, lengths, self.causal)
-        with full_precision(x):
-            return reference.weights(q[:, :, start:], k, clock, hidden, start)
+        with no_autocast(x):
+            return reference.weights(q[:, :, start:], k, cum_decay, hidden, start)
 
 
 class DefocusRetention(BandPass):
@@ -191,16 +193,16 @@ class DefocusRetention(BandPass):
         self, x: Tensor, positions: Tensor, state: RetentionState | None, *, lengths: Tensor | None, streaming: bool
     ) -> tuple[Tensor, RetentionState]:
         q, k, v, gate = self._project(x, positions)
-        y, hidden = retention(q, k, v, self._ticks(x, positions), state and state.hidden)
+        y, hidden = retention(q, k, v, self._step_decay(x, positions), state and state.hidden)
         y = project(gated_norm(join_heads(y), join_heads(gate), group=self.head_dim), self.out_proj)
         return y, RetentionState(hidden, (state.position if state else 0) + x.shape[1])
 
-    def _fits(self, state: RetentionState) -> bool:
+    def _state_fits(self, state: RetentionState) -> bool:
         return state.hidden.shape[1:3] == (self.num_heads, self.head_dim)
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
         """With their signs, since there is no softmax."""
-        (q, k, *_), ticks = map(widened, self._project(x, positions)), self._ticks(x, positions)
-        with full_precision(x):
+        (q, k, *_), step_decay = map(upcast, self._project(x, positions)), self._step_decay(x, positions)
+        with no_autocast(x):
             scores = (q[:, :, start:] @ k.mT).tril(start) * self.head_dim**-0.5
-        return scores if ticks is None else scores * fading(ticks.cumsum(2), start)
+        return scores if step_decay is None else scores * decay_matrix(step_decay.cumsum(2), start)

@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
-from foveal.ops.exported import larger, surely_equal
+from foveal.ops.exported import statically_equal, sym_max
 
-_FINEST = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
+_MIN_STRIDE = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
 
 
-def _planes(tokens: Float[Tensor, "b n c"], grid: tuple[int, int]) -> Float[Tensor, "b c rows columns"]:
+def _to_feature_map(tokens: Float[Tensor, "b n c"], grid: tuple[int, int]) -> Float[Tensor, "b c rows columns"]:
     return tokens.unflatten(1, grid).permute(0, 3, 1, 2)
 
 
-def _resized(planes: Tensor, size: Sequence[int]) -> Tensor:
-    return planes if surely_equal(planes.shape[2:], size) else F.interpolate(planes, tuple(size), mode="bilinear")
+def _resized(feature_map: Tensor, size: Sequence[int]) -> Tensor:
+    return (
+        feature_map
+        if statically_equal(feature_map.shape[2:], size)
+        else F.interpolate(feature_map, tuple(size), mode="bilinear")
+    )
 
 
 def _convolution(in_chans: int, out_chans: int, stride: int = 1) -> nn.Sequential:
@@ -39,18 +43,18 @@ class LinearDecoder(nn.Module):
         self.norm, self.fc = nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, num_classes)
 
     def forward(self, layers: Sequence[Tensor], grid: tuple[int, int], images: Tensor) -> Float[Tensor, "b k h w"]:
-        return _planes(project(layers[-1], self.fc, norm=self.norm), grid)
+        return _to_feature_map(project(layers[-1], self.fc, norm=self.norm), grid)
 
 
 class Lateral(nn.Module):
     """Maps each token to one cell, or to 2 × 2 of them."""
 
-    def __init__(self, dim: int, width: int, cells: int) -> None:
+    def __init__(self, dim: int, width: int, scale: int) -> None:
         super().__init__()
-        self.cells, self.norm, self.fc = cells, nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, width * cells**2)
+        self.scale, self.norm, self.fc = scale, nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, width * scale**2)
 
     def forward(self, tokens: Float[Tensor, "b n d"], grid: tuple[int, int]) -> Float[Tensor, "b width h w"]:
-        x = project(tokens, self.fc, norm=self.norm).unflatten(2, (self.cells, self.cells, -1)).unflatten(1, grid)
+        x = project(tokens, self.fc, norm=self.norm).unflatten(2, (self.scale, self.scale, -1)).unflatten(1, grid)
         return x.transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
@@ -69,13 +73,13 @@ class PyramidDecoder(nn.Module):
         self, dim: int, num_classes: int, *, stride: int, width: int, detail_chans: int, residual: bool = False
     ) -> None:
         super().__init__()
-        most = 4 if stride >= 4 * _FINEST else 2 if stride >= 2 * _FINEST else 1
-        self.factors = [min(most, factor) for factor in (4, 2, 1, 1)]
+        max_factor = 4 if stride >= 4 * _MIN_STRIDE else 2 if stride >= 2 * _MIN_STRIDE else 1
+        self.factors = [min(max_factor, factor) for factor in (4, 2, 1, 1)]
         self.laterals = nn.ModuleList(Lateral(dim, width, min(2, factor)) for factor in self.factors)
         self.levels = nn.ModuleDict({str(factor): _convolution(width, width) for factor in sorted(set(self.factors))})
         self.detail = None
         if detail_chans:
-            halvings = [_convolution(detail_chans, 16, 2), _convolution(16, width, 2 if stride / most > 2 else 1)]
+            halvings = [_convolution(detail_chans, 16, 2), _convolution(16, width, 2 if stride / max_factor > 2 else 1)]
             self.detail = nn.Sequential(*halvings)
         self.fc = nn.Conv2d(width, num_classes, 1)
         self.linear = LinearDecoder(dim, num_classes) if residual else None
@@ -88,7 +92,7 @@ class PyramidDecoder(nn.Module):
             parts = []
             if self.detail is not None and factor == self.factors[0] and all(side >= 4 for side in images.shape[2:]):
                 parts.append(self.detail(images.contiguous(memory_format=torch.channels_last)))
-                size = tuple(map(larger, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]
+                size = tuple(map(sym_max, size, parts[0].shape[2:])) if factor < 4 else parts[0].shape[2:]
             members = zip(self.laterals, layers, self.factors, strict=True)
             parts += [lateral(tokens, grid) for lateral, tokens, own in members if own == factor]
             above = None if above is None else _resized(above, size)

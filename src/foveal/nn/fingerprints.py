@@ -77,14 +77,14 @@ def _unchecked() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Maker:
+class Producer:
     """The module that made a stream's state, and its weights at that time."""
 
     identity: str
     weights: str
 
 
-def checked_maker(module: nn.Module, before: Maker | None, *settings: float) -> Maker | None:
+def checked_producer(module: nn.Module, before: Producer | None, *settings: float) -> Producer | None:
     """The maker of the stream's next state. Refuses to go on from one that other weights made.
 
     Truncated backpropagation carries a state across optimiser steps, so a module that is training takes its own.
@@ -93,7 +93,7 @@ def checked_maker(module: nn.Module, before: Maker | None, *settings: float) -> 
         return None
     identity = _identities.get(module) or _identities.setdefault(module, uuid.uuid4().hex)
     if before is None or before.weights == weights:
-        return Maker(identity, weights)
+        return Producer(identity, weights)
     if before.identity != identity:
         raise ConfigError(
             f"This state comes from another model or layer, with other weights than this {type(module).__name__}. "
@@ -104,4 +104,4 @@ def checked_maker(module: nn.Module, before: Maker | None, *settings: float) -> 
             f"The weights or scales of this {type(module).__name__} have changed since it made this state. Start a "
             "new stream with None. Only in training mode, with gradients on, does a stream outlast a change."
         )
-    return Maker(identity, weights)
+    return Producer(identity, weights)

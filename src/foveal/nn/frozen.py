@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from foveal.nn.fused import project, stock_parameters
 from foveal.nn.versions import version
 from foveal.ops import native
-from foveal.ops.backend import autocast_dtype, is_transformed, kernel_fits, plain_only, widened
-from foveal.ops.frozen_map import cpu, reference
+from foveal.ops.backend import autocast_dtype, can_use_kernel, is_transformed, reference_only, upcast
+from foveal.ops.frozen_mlp import cpu, reference
 
 Weights = tuple[Any, ...]  # The first map and its bias, then the second and its bias, or two Nones.
 
@@ -27,17 +27,17 @@ class _Prepared:
 
     def __init__(self, versions: list[Hashable]) -> None:
         self.versions = versions
-        self._forms: dict[object, Weights] = {}
+        self._variants: dict[object, Weights] = {}
 
-    def form(self, name: object, make: Callable[[], Weights]) -> Weights:
-        if name not in self._forms:
+    def variant(self, name: object, make: Callable[[], Weights]) -> Weights:
+        if name not in self._variants:
             # A tensor made in inference mode could never serve a later backward pass.
             with torch.inference_mode(False), torch.no_grad():
-                self._forms[name] = make()
-        return self._forms[name]
+                self._variants[name] = make()
+        return self._variants[name]
 
 
-class FrozenMap:
+class FrozenMLP:
     """residual + scale * second(gelu(first(norm(x)))), for one place in a model.
 
     It notices every change to the weights. Modules that train or have hooks are just called.
@@ -47,7 +47,7 @@ class FrozenMap:
         self._prepared = _Prepared([])
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return FrozenMap, ()  # A copy of the model starts with nothing prepared.
+        return FrozenMLP, ()  # A copy of the model starts with nothing prepared.
 
     def __call__(
         self,
@@ -72,20 +72,20 @@ class FrozenMap:
             prepared = self._prepared = _Prepared(versions)
         eps, dtype = None if norm is None else norm.eps, autocast_dtype(x)
         if not _suits_kernel(x, dtype, given, residual):
-            cast = prepared.form(dtype, lambda: tuple(w if w is None else w.to(dtype) for w in _fold(*given)))
-            return reference.frozen_map(x, cast[0], cast[1], cast[2], cast[3], residual, eps)
+            cast = prepared.variant(dtype, lambda: tuple(w if w is None else w.to(dtype) for w in _fold(*given)))
+            return reference.frozen_mlp(x, cast[0], cast[1], cast[2], cast[3], residual, eps)
 
-        packed = prepared.form("packed", lambda: tuple(_packed(w) for w in _fold(*given)))
+        packed = prepared.variant("packed", lambda: tuple(_packed(w) for w in _fold(*given)))
         back: Weights = None, None
         if x.requires_grad and torch.is_grad_enabled():
-            back = prepared.form(
+            back = prepared.variant(
                 "back", lambda: tuple(None if w is None else cpu.pack(w.T) for w in _fold(*given)[::2])
             )
         return cpu.forward(x, *packed, residual, eps, *back)[0]
 
 
 def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | None) -> Weights | None:
-    if torch.compiler.is_compiling() or plain_only() or is_transformed():
+    if torch.compiler.is_compiling() or reference_only() or is_transformed():
         return None
     a = stock_parameters(norm, nn.LayerNorm)
     b, c = stock_parameters(first, nn.Linear), stock_parameters(second, nn.Linear)
@@ -97,14 +97,17 @@ def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | No
 def _fold(*given: Any) -> Weights:
     """The norm's gain and shift go into the first map, and the scale into the last."""
     # Copies, since `version` has to hash a weight whose memory anything else holds.
-    copies: list[Any] = [w if w is None else widened(w.detach()).clone() for w in given]
-    gain, shift, *maps, scale = copies
-    if gain is not None:
-        maps[:2] = maps[0] * gain, maps[1] + (maps[0] * shift).sum(1)  # No matrix product, which autocast would round.
+    copies: list[Any] = [w if w is None else upcast(w.detach()).clone() for w in given]
+    norm_weight, norm_bias, *linears, scale = copies
+    if norm_weight is not None:
+        linears[:2] = (
+            linears[0] * norm_weight,
+            linears[1] + (linears[0] * norm_bias).sum(1),
+        )  # No matrix product, which autocast would round.
     if scale is not None:
-        last = 0 if maps[2] is None else 2
-        maps[last : last + 2] = maps[last] * scale[:, None], maps[last + 1] * scale
-    return tuple(maps)
+        last = 0 if linears[2] is None else 2
+        linears[last : last + 2] = linears[last] * scale[:, None], linears[last + 1] * scale
+    return tuple(linears)
 
 
 def _packed(weight: Tensor | None) -> Tensor | None:
@@ -113,8 +116,8 @@ def _packed(weight: Tensor | None) -> Tensor | None:
 
 def _suits_kernel(x: Tensor, dtype: torch.dtype, given: Weights, residual: Tensor | None) -> bool:
     return (
-        kernel_fits(x, torch.float32)
-        and native.RIVALS_BLAS
+        can_use_kernel(x, torch.float32)
+        and native.MATCHES_BLAS
         and (dtype == torch.float32 or not has_fast_bfloat16())
         and x.numel() > 0
         and (residual is None or (residual.dtype, residual.shape[:-1]) == (torch.float32, x.shape[:-1]))

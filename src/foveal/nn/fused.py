@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from foveal.ops import native
-from foveal.ops.backend import autocast_dtype, kernel_fits
-from foveal.ops.token_map import cpu
+from foveal.ops.backend import autocast_dtype, can_use_kernel
+from foveal.ops.fused_mlp import cpu
 
 # The kernel keeps a panel of tokens in cache and runs them across the lanes. Outside these sizes BLAS is faster.
-_WIDEST, _FEWEST_ROWS = 1024, 16
+_MAX_WIDTH, _MIN_ROWS = 1024, 16
 # Likewise in training, from this many weights in all and for each token. Backward then loses more by computing the
 # hidden layer again than it gains by keeping it in cache.
-_HEAVY, _HEAVY_EACH = 2**16, 250
+_LARGE_WEIGHTS, _WEIGHTS_PER_TOKEN = 2**16, 250
 _PLAIN = nn.Parameter, Tensor
-_TORCHS = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Dropout)}
+_TORCH_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Dropout)}
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -31,13 +31,13 @@ def is_stock(module: nn.Module | None, kind: Any) -> bool:
     """Whether calling `module` would run `kind`'s own forward and nothing else. Only then may a fast path skip it."""
     if type(module) is not kind or module is None or is_hooked(module):
         return False
-    return kind not in _TORCHS or kind.forward is _TORCHS[kind]
+    return kind not in _TORCH_FORWARDS or kind.forward is _TORCH_FORWARDS[kind]
 
 
 def is_all_stock(module: nn.Module) -> bool:
     """The same for all its parts, which must be ours or torch's plainest. Only then may they get a batch in pieces."""
     return all(
-        (type(part) in _TORCHS or type(part).__module__.startswith("foveal.")) and is_stock(part, type(part))
+        (type(part) in _TORCH_FORWARDS or type(part).__module__.startswith("foveal.")) and is_stock(part, type(part))
         for part in module.modules()
     )
 
@@ -71,7 +71,7 @@ def project(
     if _suits_kernel(x):
         a = stock_parameters(norm, nn.LayerNorm)
         b, c = stock_parameters(first, nn.Linear, zero_bias=True), stock_parameters(second, nn.Linear)
-        if a and b and c and first.in_features == x.shape[-1] and not _learns_faster_in_torch(x, b[0], c[0]):
+        if a and b and c and first.in_features == x.shape[-1] and not _trains_faster_in_torch(x, b[0], c[0]):
             eps = 0.0 if norm is None else norm.eps
             if residual is None or (residual.dtype, residual.shape[:-1]) == (x.dtype, x.shape[:-1]):
                 return cpu.forward(x, *a, *b, *c, residual, eps)
@@ -82,18 +82,18 @@ def project(
     return x if residual is None else residual + x
 
 
-def _learns_faster_in_torch(x: Tensor, first: Any, second: Any) -> bool:
-    if native.OUTRUNS_BLAS or not (torch.is_grad_enabled() and (x.requires_grad or first.requires_grad)):
+def _trains_faster_in_torch(x: Tensor, first: Any, second: Any) -> bool:
+    if native.BEATS_BLAS or not (torch.is_grad_enabled() and (x.requires_grad or first.requires_grad)):
         return False
     weights = first.numel() + (0 if second is None else second.numel())
-    return weights >= _HEAVY and weights * x.shape[-1] >= _HEAVY_EACH * x.numel()
+    return weights >= _LARGE_WEIGHTS and weights * x.shape[-1] >= _WEIGHTS_PER_TOKEN * x.numel()
 
 
 def _suits_kernel(x: Tensor) -> bool:
     return (
-        kernel_fits(x, torch.float32)
-        and native.RIVALS_BLAS
+        can_use_kernel(x, torch.float32)
+        and native.MATCHES_BLAS
         and autocast_dtype(x) == torch.float32
-        and x.shape[-1] <= _WIDEST
-        and x.numel() >= _FEWEST_ROWS * x.shape[-1]
+        and x.shape[-1] <= _MAX_WIDTH
+        and x.numel() >= _MIN_ROWS * x.shape[-1]
     )

@@ -12,8 +12,8 @@ from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, split_heads, wide_dtype
 from foveal.nn.inputs import check_padding, check_sequence, require_tensor
 from foveal.nn.options import checks_options
-from foveal.nn.padding import spelt_out
-from foveal.ops.exported import is_exporting, larger
+from foveal.nn.padding import explicit_mask
+from foveal.ops.exported import is_exporting, sym_max
 
 BiasKind = Literal["mlp", "identity", "none"]
 
@@ -21,13 +21,13 @@ BiasKind = Literal["mlp", "identity", "none"]
 class OffsetBias(nn.Module):
     """The paper's f, from an offset to a score for each head. With no hidden layers it is the identity."""
 
-    def __init__(self, num_heads: int, width: int, depth: int, **where: Any) -> None:
+    def __init__(self, num_heads: int, width: int, depth: int, **factory: Any) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for index in range(depth):
-            layers += [nn.Linear(width if index else 1, width, **where), nn.ReLU()]
+            layers += [nn.Linear(width if index else 1, width, **factory), nn.ReLU()]
         # A last bias would be the same for every slot, and softmax would ignore it.
-        self.mlp = nn.Sequential(*layers, *([nn.Linear(width, num_heads, bias=False, **where)] if depth else []))
+        self.mlp = nn.Sequential(*layers, *([nn.Linear(width, num_heads, bias=False, **factory)] if depth else []))
 
     def forward(self, offsets: Tensor | None, rows: int, slots: int, like: Tensor) -> Float[Tensor, "#b #h m n"]:
         if offsets is None:  # j - i takes only m + n - 1 values, and each row is a window on them.
@@ -35,11 +35,11 @@ class OffsetBias(nn.Module):
             if not is_exporting():
                 return scores.T.unfold(1, slots, 1).flip(1)[None]
             # There the width of a window would be fixed.
-            places = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
-            return F.embedding(places + (rows - 1), scores).permute(2, 0, 1)[None]
+            indices = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
+            return F.embedding(indices + (rows - 1), scores).permute(2, 0, 1)[None]
         if offsets.ndim == 2 and not (offsets.requires_grad or torch.compiler.is_compiling()) and offsets.is_cpu:
-            distinct, places = offsets.unique(return_inverse=True)  # Elsewhere, this would wait for the device.
-            return self.mlp(distinct[:, None].to(like.dtype)).T[:, places][None]
+            distinct, indices = offsets.unique(return_inverse=True)  # Elsewhere, this would wait for the device.
+            return self.mlp(distinct[:, None].to(like.dtype)).T[:, indices][None]
         return self.mlp(offsets.reshape(-1, rows, slots, 1).to(like.dtype)).permute(0, 3, 1, 2)
 
 
@@ -76,15 +76,15 @@ class IndirectAttention(nn.Module):
     ) -> None:
         super().__init__()
         check_heads(dim, num_heads)
-        where: dict[str, Any] = {"device": device, "dtype": dtype}
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.num_heads, self._widths = num_heads, (dim, key_dim or dim, value_dim or dim)
-        self.query, self.key, self.value = (nn.Linear(width, dim, **where) for width in self._widths)
-        self.proj = nn.Linear(dim, dim, **where)
+        self.query, self.key, self.value = (nn.Linear(width, dim, **factory) for width in self._widths)
+        self.proj = nn.Linear(dim, dim, **factory)
         self.key_padding, self.value_padding = (
-            nn.Parameter(torch.zeros(width, **where)) if learned_padding else None for width in self._widths[1:]
+            nn.Parameter(torch.zeros(width, **factory)) if learned_padding else None for width in self._widths[1:]
         )
         depth = bias_depth if offset_bias == "mlp" else 0
-        self.offset_bias = None if offset_bias == "none" else OffsetBias(num_heads, bias_dim, depth, **where)
+        self.offset_bias = None if offset_bias == "none" else OffsetBias(num_heads, bias_dim, depth, **factory)
 
     def forward(
         self,
@@ -153,8 +153,8 @@ class IndirectAttention(nn.Module):
         self, queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor | None, bias: Tensor | None
     ) -> None:
         inputs = ("queries", queries, self.query), ("keys", keys, self.key), ("values", values, self.value)
-        for (name, x, reader), width in zip(inputs, self._widths, strict=True):
-            check_sequence(name, x, width, reader)
+        for (name, x, layer), width in zip(inputs, self._widths, strict=True):
+            check_sequence(name, x, width, layer)
             if x.shape[0] != queries.shape[0]:
                 raise ConfigError(f"{name} must have the queries' batch of {len(queries)}; got {len(x)}.")
         for name, added in (("offsets", offsets), ("bias", bias)):
@@ -164,7 +164,7 @@ class IndirectAttention(nn.Module):
                     raise ConfigError(
                         f"{name} must be floating-point, not bool. A mask goes in key_mask and value_mask."
                     )
-        full = queries.shape[0], self.num_heads, queries.shape[1], larger(keys.shape[1], values.shape[1])
+        full = queries.shape[0], self.num_heads, queries.shape[1], sym_max(keys.shape[1], values.shape[1])
         if offsets is not None and self.offset_bias is None:
             raise ConfigError('This layer has offset_bias="none", so it reads no offsets. Leave them out.')
         if offsets is not None and offsets.shape != (full[2:] if offsets.ndim == 2 else (full[0], *full[2:])):
@@ -196,12 +196,12 @@ def pair_up(
     value_padding: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
-    slots: Any = larger(keys.shape[1], values.shape[1])
+    slots: Any = sym_max(keys.shape[1], values.shape[1])
     padded, real = [], []
     sides = ("key_mask", keys, key_mask, key_padding), ("value_mask", values, value_mask, value_padding)
     for name, x, mask, padding in sides:
         check_padding(x, mask, name)
-        mask = F.pad(spelt_out(mask, x), (0, slots - x.shape[1]))
+        mask = F.pad(explicit_mask(mask, x), (0, slots - x.shape[1]))
         filling = x.new_zeros(()) if padding is None else padding.to(x.dtype)
         padded.append(F.pad(x, (0, 0, 0, slots - x.shape[1])).where(mask[..., None], filling))
         real.append(mask)

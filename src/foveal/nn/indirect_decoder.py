@@ -13,10 +13,10 @@ from foveal.nn.heads import join_heads, split_heads
 from foveal.nn.indirect import BiasKind, IndirectAttention, pair_up
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.options import checks_options
-from foveal.ops.exported import larger
+from foveal.ops.exported import sym_max
 
 
-def sine_code(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
+def sine_encoding(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
     """For each axis, `width` sines and cosines with periods from 2π to 2π × `longest`."""
     angles = places[..., None] * longest ** -torch.linspace(0, 1, -(-width // 2), device=places.device)
     return torch.cat([angles.sin(), angles.cos()], -1)[..., :width].flatten(-2)
@@ -149,8 +149,10 @@ class IndirectDecoder(nn.Module):
         self._check(keys, values, places)
         keys, values, mask = pair_up(keys, values, key_mask, value_mask, self.key_padding, self.value_padding)
         slots = torch.arange(keys.shape[1], device=keys.device)
-        code = sine_code(slots[:, None].float(), keys.shape[2]) if self.positions is None else self.positions[slots]
-        keys, values = keys + code.to(keys.dtype), values + code.to(keys.dtype)
+        encoding = (
+            sine_encoding(slots[:, None].float(), keys.shape[2]) if self.positions is None else self.positions[slots]
+        )
+        keys, values = keys + encoding.to(keys.dtype), values + encoding.to(keys.dtype)
         starts = torch.arange(len(self.queries), device=keys.device) if places is None else places
         z = self.queries.expand(keys.shape[0], -1, -1)
         if self.content:
@@ -175,7 +177,7 @@ class IndirectDecoder(nn.Module):
             check_sequence(name, x, dim, self.norm)
         if (batch := keys.shape[0]) != values.shape[0]:
             raise ConfigError(f"keys and values must have one batch; got {batch} and {len(values)}.")
-        slots = larger(keys.shape[1], values.shape[1])
+        slots = sym_max(keys.shape[1], values.shape[1])
         if self.positions is not None and slots > len(self.positions):
             raise ConfigError(f"This decoder has length={len(self.positions)}, but got a sequence of {slots}.")
         if places is None:

@@ -12,18 +12,18 @@ from foveal.ops.backend import autocast_dtype, is_transformed
 
 def require_tensor(name: str, x: Any, device: torch.device | None = None) -> None:
     if not isinstance(x, Tensor):
-        cure = "Use torch.as_tensor." if isinstance(x, list) or hasattr(x, "__array__") else "Check the arguments."
-        raise ConfigError(f"{name} must be a tensor; got {type(x).__name__}. {cure}")
+        advice = "Use torch.as_tensor." if isinstance(x, list) or hasattr(x, "__array__") else "Check the arguments."
+        raise ConfigError(f"{name} must be a tensor; got {type(x).__name__}. {advice}")
     if device is not None and x.device != device:
         raise ConfigError(f"{name} is on {x.device}, but the other inputs are on {device}. Move it with .to(...).")
 
 
-def check_sequence(name: str, x: Tensor, width: int, reader: Any = None, mask: Tensor | None = None) -> None:
-    """`x` is a batch of tokens that suits `reader`, the first layer to read it."""
+def check_sequence(name: str, x: Tensor, width: int, layer: Any = None, mask: Tensor | None = None) -> None:
+    """`x` is a batch of tokens that suits `layer`, the first layer to read it."""
     require_tensor(name, x)
     if x.ndim != 3 or x.shape[2] != width:
         raise ConfigError(f"{name} must have shape (batch, tokens, {width}); got {tuple(x.shape)}.")
-    check_type(name, x, reader)
+    check_type(name, x, layer)
     check_padding(x, mask)
 
 
@@ -37,14 +37,14 @@ def check_padding(x: Tensor, mask: Tensor | None, name: str = "mask") -> None:
             )
 
 
-def check_type(name: str, x: Tensor, reader: nn.Module | None) -> None:
-    """Floating-point, and with the type and the device of `reader`'s weight."""
+def check_type(name: str, x: Tensor, layer: nn.Module | None) -> None:
+    """Floating-point, and with the type and the device of `layer`'s weight."""
     if not x.is_floating_point():
         raise ConfigError(f"{name} must be floating-point; got {x.dtype}. Convert it, and scale it as in training.")
-    weight = None if reader is None else reader._parameters.get("weight")
-    if reader is None or weight is None or (weight.dtype == x.dtype and weight.device == x.device):
+    weight = None if layer is None else layer._parameters.get("weight")
+    if layer is None or weight is None or (weight.dtype == x.dtype and weight.device == x.device):
         return
-    if is_hooked(reader) or not type(reader).__module__.startswith("torch.nn."):  # It may cast or move by itself.
+    if is_hooked(layer) or not type(layer).__module__.startswith("torch.nn."):  # It may cast or move by itself.
         return
     if weight.device != x.device or autocast_dtype(weight) != autocast_dtype(x):
         raise ConfigError(

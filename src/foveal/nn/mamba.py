@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
-from foveal.nn.fingerprints import Maker
+from foveal.nn.fingerprints import Producer
 from foveal.nn.fused import project, stock_parameters
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
 from foveal.nn.positions import phases
-from foveal.ops.backend import full_precision, widened
+from foveal.ops.backend import no_autocast, upcast
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.gated_norm import gated_norm
 from foveal.ops.scan import scan
@@ -24,7 +24,7 @@ class MambaState(NamedTuple):
     hidden: Float[Tensor, "b e n"]
     recent: Float[Tensor, "b taps e"]  # The convolution's last inputs.
     position: int
-    maker: Maker | None = None
+    producer: Producer | None = None
 
 
 def _is_causal_depthwise(conv: nn.Conv1d) -> bool:
@@ -89,12 +89,12 @@ class DefocusMamba(CausalMixer):
             with torch.no_grad():
                 self.dt_proj.bias.copy_(steps)
         else:
-            self._hold("dt_bias", steps, learned=decay == "learned", **factory)
+            self._register("dt_bias", steps, learned=decay == "learned", **factory)
         counts = torch.arange(1, state_size + 1, dtype=torch.float64)
         if decay != "none":
-            self._hold("A_log", counts.log().repeat(inner, 1), learned=decay != "fixed", **factory)
+            self._register("A_log", counts.log().repeat(inner, 1), learned=decay != "fixed", **factory)
         if rope != "none":
-            self._hold("freq", (100 ** (-counts / state_size) - 0.01) / 0.99, learned=rope == "learned", **factory)
+            self._register("freq", (100 ** (-counts / state_size) - 0.01) / 0.99, learned=rope == "learned", **factory)
         self.D = nn.Parameter(torch.ones(inner, **factory))
         self.out_proj = normal_linear(inner, dim, bias=False, **factory)
 
@@ -110,14 +110,14 @@ class DefocusMamba(CausalMixer):
         if not streaming:
             return y, None
         # A copy, since a view would keep all the new tokens alive.
-        recent = a[:, max(0, a.shape[1] - self._reach()) :].clone()
+        recent = a[:, max(0, a.shape[1] - self._conv_history()) :].clone()
         return y, MambaState(hidden, recent, (state.position if state else 0) + x.shape[1])
 
-    def _fits(self, state: MambaState) -> bool:
-        taps = min(state.position, self._reach())
+    def _state_fits(self, state: MambaState) -> bool:
+        taps = min(state.position, self._conv_history())
         return state.hidden.shape[1:] == (len(self.D), self.state_size) and state.recent.shape[1] == taps
 
-    def _reach(self) -> int:
+    def _conv_history(self) -> int:
         """How many earlier tokens the convolution reads. An adapter holds the real one inside."""
         own = (part for part in self.conv1d.modules() if isinstance(part, nn.Conv1d))
         return max(part.dilation[0] * (part.kernel_size[0] - 1) for part in own)
@@ -127,19 +127,19 @@ class DefocusMamba(CausalMixer):
         if (stock := stock_parameters(conv, nn.Conv1d)) and _is_causal_depthwise(conv):
             weight, bias = stock
             return causal_conv(a, weight[:, 0], bias)  # type: ignore[index, arg-type]
-        return widened(F.silu(conv(a.mT)[..., : a.shape[1]].mT))
+        return upcast(F.silu(conv(a.mT)[..., : a.shape[1]].mT))
 
     def _selection(self, u: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The step before its softplus, the decay rates, the keys and the queries."""
         rank, pair = project(u, self.x_proj).split([self.dt_rank, 2 * self.state_size], -1)
         delta = project(rank, self.dt_proj) if self.decay == "data" else self.dt_bias.expand_as(u)
-        pair = widened(pair).unflatten(-1, (2, self.state_size))
+        pair = upcast(pair).unflatten(-1, (2, self.state_size))
         if self.rope != "none":
             # The two members of a pair have different frequencies, as in the authors' code. That is no true rotation.
             angles = phases(positions[..., None, None], self.freq, pair.dtype, self.rope_scale)
-            turned = torch.stack([-pair[..., 1::2], pair[..., ::2]], -1).flatten(-2)
-            pair = (pair * angles.cos()).addcmul(turned, angles.sin())
-        A = pair.new_zeros(len(self.D), self.state_size) if self.decay == "none" else -widened(self.A_log).exp()
+            rotated = torch.stack([-pair[..., 1::2], pair[..., ::2]], -1).flatten(-2)
+            pair = (pair * angles.cos()).addcmul(rotated, angles.sin())
+        A = pair.new_zeros(len(self.D), self.state_size) if self.decay == "none" else -upcast(self.A_log).exp()
         B, C = pair.unbind(2)
         return delta, A, B, C
 
@@ -147,11 +147,11 @@ class DefocusMamba(CausalMixer):
         """The size of the scan's weights, averaged over each group of channels, without convolution or gate."""
         a, _ = self.in_proj(x).chunk(2, -1)
         delta, A, B, C = self._selection(self._convolve(a).to(a.dtype), positions)
-        step, length = F.softplus(widened(delta)) / self.delta_scale, x.shape[1]
-        clock, rows = step.cumsum(1), []
-        with full_precision(x):
+        step, length = F.softplus(upcast(delta)) / self.delta_scale, x.shape[1]
+        cum_decay, rows = step.cumsum(1), []
+        with no_autocast(x):
             for t in range(start, length):
-                decays = ((clock[:, t, None] - clock[:, : t + 1])[..., None] * A).exp()
+                decays = ((cum_decay[:, t, None] - cum_decay[:, : t + 1])[..., None] * A).exp()
                 row = step[:, : t + 1] * (decays @ (C[:, t, None] * B[:, : t + 1])[..., None])[..., 0]
                 rows.append(F.pad(row.abs().unflatten(2, (-1, self.group_size)).mean(3).mT, (0, length - t - 1)))
         return torch.stack(rows, 2) if rows else step.new_zeros(len(x), len(A) // self.group_size, 0, 0)

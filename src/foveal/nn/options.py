@@ -13,9 +13,9 @@ from foveal.errors import ConfigError
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
-MOST_WEIGHTS = 4 * 10**9  # The papers' largest model has 458 million.
-MOST_LAYERS = 1024
-MOST_BRANCHES = 2**24
+MAX_WEIGHTS = 4 * 10**9  # The papers' largest model has 458 million.
+MAX_LAYERS = 1024
+MAX_BRANCHING = 2**24
 
 _BY_LIMIT = [
     (1, "nms norm_eps eps"),
@@ -23,19 +23,19 @@ _BY_LIMIT = [
     (64, "mlp_ratio axes trees"),
     (256, "patch_size conv_kernel"),
     (1024, "num_heads state_size neighbours edges num_prefix"),
-    (MOST_LAYERS, "depth self_depth"),
+    (MAX_LAYERS, "depth self_depth"),
     (4096, "num_prompts dt_rank bias_dim head_width out_channels"),
     (8192, "image_size example_size img_size tile grid memory_dim"),
     (2**14, "dim embed_dim token_dim attn_dim key_dim value_dim text_width filters"),
     (2**16, "inner_dim hidden_dim num_latents num_queries extra_queries stride group_size queries"),
     (10**6, "num_classes out_dim in_chans context_dim query_dim features vocab_size rope_scale delta_scale latent_std"),
-    (MOST_BRANCHES, "branching length trained_patches"),
+    (MAX_BRANCHING, "branching length trained_patches"),
 ]
-_LIMITS = {name: most for most, names in _BY_LIMIT for name in names.split()}
+_LIMITS = {name: limit for limit, names in _BY_LIMIT for name in names.split()}
 _MAY_BE_ZERO = {"self_depth", "edges", "num_prefix", "num_prompts", "extra_queries", "features"}
 _MAY_BE_ZERO |= {"latent_std", "trained_patches"}
-_RATES = {"drop_rate", "drop_path_rate", "latent_drop_path_rate", "drop_path_start"}
-_RATES |= {"attn_drop", "proj_drop", "prompt_dropout"}
+_DROP_RATES = {"drop_rate", "drop_path_rate", "latent_drop_path_rate", "drop_path_start"}
+_DROP_RATES |= {"attn_drop", "proj_drop", "prompt_dropout"}
 _TABLES = "num_classes", "out_dim", "context_dim", "query_dim", "vocab_size", "num_latents", "num_queries"
 
 
@@ -43,19 +43,19 @@ def check_sizes(options: Mapping[str, Any], may_be_zero: Collection[str] = ()) -
     """Refuse what is out of range before anything is allocated. Other names, and what is no number, pass."""
     for name, value in options.items():
         for number in _numbers(value):
-            if name in _RATES and not 0 <= number < 1:
+            if name in _DROP_RATES and not 0 <= number < 1:
                 raise ConfigError(f"{name} must be at least 0 and below 1; got {value}.")
             zero = name in _MAY_BE_ZERO or name in may_be_zero
             if name in _LIMITS and not (0 < number <= _LIMITS[name] or (zero and number == 0)):
-                least = "0 or more" if zero else "above 0"
-                raise ConfigError(f"{name} must be {least} and at most {_LIMITS[name]:,}; got {value}.")
+                lower = "0 or more" if zero else "above 0"
+                raise ConfigError(f"{name} must be {lower} and at most {_LIMITS[name]:,}; got {value}.")
 
     def size(name: str) -> float:
         return math.prod(_numbers(options.get(name)) or [0])
 
     width, layers = size("embed_dim") or size("dim"), max(1, size("depth")) * (1 + size("self_depth"))
-    if layers > MOST_LAYERS:
-        raise ConfigError(f"depth and self_depth make {layers:,} layers, and {MOST_LAYERS:,} are allowed. Lower one.")
+    if layers > MAX_LAYERS:
+        raise ConfigError(f"depth and self_depth make {layers:,} layers, and {MAX_LAYERS:,} are allowed. Lower one.")
     # Each part of a model is mostly maps between its width and some other size. This sum errs on the low side.
     inner = 4 * width + 2 * (size("mlp_ratio") * width + size("hidden_dim") + size("inner_dim"))
     side = size("patch_size") or size("stride") * (options.get("tokenizer") == "patch")
@@ -63,9 +63,9 @@ def check_sizes(options: Mapping[str, Any], may_be_zero: Collection[str] = ()) -
     if options.get("pos_embed") and side:
         ends += max(_numbers(options.get("img_size")) or [0]) ** 2 / side**2
     weights = width * (layers * inner + ends) + 9 * size("in_chans") * size("filters")
-    if weights > MOST_WEIGHTS:
+    if weights > MAX_WEIGHTS:
         raise ConfigError(
-            f"These sizes make over {weights / 1e9:,.0f} billion weights, and {MOST_WEIGHTS // 10**9} billion are "
+            f"These sizes make over {weights / 1e9:,.0f} billion weights, and {MAX_WEIGHTS // 10**9} billion are "
             f"allowed. Lower the largest of: {', '.join(f'{key} {options[key]}' for key in _LIMITS if size(key) > 64)}."
         )
 

@@ -14,7 +14,7 @@ def zero_padding(tokens: Float[Tensor, "b n d"], mask: Mask) -> Float[Tensor, "b
     return tokens if mask is None else tokens.where(mask[..., None], 0)
 
 
-def spelt_out(mask: Mask, tokens: Tensor) -> Bool[Tensor, "b n"]:
+def explicit_mask(mask: Mask, tokens: Tensor) -> Bool[Tensor, "b n"]:
     return tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
 
 

@@ -8,22 +8,22 @@ import math
 import torch
 from torch import Tensor
 
-from foveal.ops.backend import widened
+from foveal.ops.backend import upcast
 from foveal.ops.exported import is_exporting
 
 _LIMB = 2**21  # Three of these make an int64, and float64 multiplies one with 32 bits to spare.
 
 
-def exact(positions: Tensor) -> Tensor:
+def lossless(positions: Tensor) -> Tensor:
     """As int64, float64 or float32, whichever loses nothing."""
-    return widened(positions) if positions.is_floating_point() else positions.long()
+    return upcast(positions) if positions.is_floating_point() else positions.long()
 
 
 def finest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64.
 
 
-def counted(start: int, length: int, device: torch.device) -> Tensor:
+def position_range(start: int, length: int, device: torch.device) -> Tensor:
     """start, start + 1 ... In export as float32, since not every runtime has float64."""
     return torch.arange(start, start + length, device=device).to(
         torch.float32 if is_exporting() else finest_dtype(device)
@@ -33,7 +33,7 @@ def counted(start: int, length: int, device: torch.device) -> Tensor:
 def difference(positions: Tensor, origin: Tensor) -> Tensor:
     """As floating-point numbers. torch itself would subtract a float32 from an int64 in float32."""
     if positions.is_floating_point() and origin.is_floating_point():
-        return widened(positions) - widened(origin)
+        return upcast(positions) - upcast(origin)
     finest = finest_dtype(positions.device)
     if positions.is_floating_point() or origin.is_floating_point():
         return positions.to(finest) - origin.to(finest)
@@ -41,7 +41,7 @@ def difference(positions: Tensor, origin: Tensor) -> Tensor:
 
 
 def phases(positions: Tensor, frequencies: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """positions × frequencies / scale, less whole turns. The two broadcast, and the positions are `exact`."""
+    """positions × frequencies / scale, less whole turns. The two broadcast, and the positions are `lossless`."""
     if positions.dtype == torch.float32 or positions.is_mps:  # The product rounds no more than such positions have.
         return (positions.to(dtype) / scale) * frequencies.to(dtype)
     turn = 2 * math.pi * scale  # The converter to ONNX would round a plain number to float32.

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.batchwise import Dropout
-from foveal.nn.prompt_coding import Memory, MemoryKind, centroids
+from foveal.nn.prompt_coding import MemoryKind, RecurrentUnit, centroids
 
 
-class Host(NamedTuple):
+class ViTSizes(NamedTuple):
     """What a method needs to know of the ViT."""
 
     embed_dim: int
@@ -29,7 +29,7 @@ class Carry(NamedTuple):
     """What passes from block to block. Nothing passes from image to image."""
 
     prompts: Float[Tensor, "b p d"]
-    cells: tuple[Tensor, ...] = ()
+    cell_states: tuple[Tensor, ...] = ()
 
 
 class ShallowPrompts(nn.Module):
@@ -41,21 +41,21 @@ class ShallowPrompts(nn.Module):
     reads_output = True  # Whether a block has to compute its prompts' outputs.
     scales: Tensor
 
-    def __init__(self, host: Host, /, *, num_prompts: int = 10, prompt_dropout: float = 0.0) -> None:
+    def __init__(self, vit_sizes: ViTSizes, /, *, num_prompts: int = 10, prompt_dropout: float = 0.0) -> None:
         super().__init__()
-        self.host, self.num_prompts, self.dropout = host, num_prompts, Dropout(prompt_dropout)
+        self.vit_sizes, self.num_prompts, self.dropout = vit_sizes, num_prompts, Dropout(prompt_dropout)
         self.learned = self._random(1)
-        self.register_buffer("scales", torch.ones(host.depth))
+        self.register_buffer("scales", torch.ones(vit_sizes.depth))
 
     def _random(self, blocks: int) -> nn.Parameter:
-        bound = (6 / (3 * self.host.patch_size**2 + self.host.embed_dim)) ** 0.5
-        return nn.Parameter(torch.empty(blocks, self.num_prompts, self.host.embed_dim).uniform_(-bound, bound))
+        bound = (6 / (3 * self.vit_sizes.patch_size**2 + self.vit_sizes.embed_dim)) ** 0.5
+        return nn.Parameter(torch.empty(blocks, self.num_prompts, self.vit_sizes.embed_dim).uniform_(-bound, bound))
 
-    def _own(self, block: int, batch: int) -> Float[Tensor, "b p d"]:
+    def _learned_prompts(self, block: int, batch: int) -> Float[Tensor, "b p d"]:
         return self.dropout((self.learned[block] * self.scales[block]).expand(batch, -1, -1))
 
     def start(self, batch: int) -> Carry:
-        return Carry(self._own(0, batch))
+        return Carry(self._learned_prompts(0, batch))
 
     def forward(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Carry:
         """What goes into `block`, from the prompts and the patches that the block before it put out."""
@@ -77,11 +77,11 @@ class ShallowPrompts(nn.Module):
         for block, tokens in enumerate(x.flatten(0, 1).float() for x in patches):
             sizes = tokens.square().mean(1).sqrt().clamp(min=1e-6)
             self.scales[block] = sizes.median()  # A few tokens have huge norms.
-            if block < self._drawn_blocks():
-                drawn = torch.randint(len(tokens), (self.num_prompts,))
-                self.learned[block] = tokens[drawn] / sizes[drawn, None]
+            if block < self._sampled_blocks():
+                sampled = torch.randint(len(tokens), (self.num_prompts,))
+                self.learned[block] = tokens[sampled] / sizes[sampled, None]
 
-    def _drawn_blocks(self) -> int:
+    def _sampled_blocks(self) -> int:
         return len(self.learned)
 
 
@@ -90,12 +90,12 @@ class DeepPrompts(ShallowPrompts):
 
     reads_output = False
 
-    def __init__(self, host: Host, /, *, num_prompts: int = 10, prompt_dropout: float = 0.1) -> None:
-        super().__init__(host, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
-        self.learned = self._random(host.depth)
+    def __init__(self, vit_sizes: ViTSizes, /, *, num_prompts: int = 10, prompt_dropout: float = 0.1) -> None:
+        super().__init__(vit_sizes, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
+        self.learned = self._random(vit_sizes.depth)
 
     def forward(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Carry:
-        return Carry(self._own(block, patches.shape[0]))
+        return Carry(self._learned_prompts(block, patches.shape[0]))
 
 
 class GatedPrompts(ShallowPrompts):
@@ -103,7 +103,7 @@ class GatedPrompts(ShallowPrompts):
 
     def __init__(
         self,
-        host: Host,
+        vit_sizes: ViTSizes,
         /,
         *,
         num_prompts: int = 10,
@@ -112,10 +112,10 @@ class GatedPrompts(ShallowPrompts):
         temperature: bool = True,
         hard_gates: bool = False,
     ) -> None:
-        super().__init__(host, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
+        super().__init__(vit_sizes, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
         # The paper lists the value without its sign: 5 is a gate that starts nearly shut.
-        self.gates = nn.Parameter(torch.full((host.depth - 1,), -float(gate_init)))
-        self.temperatures = nn.Parameter(torch.ones(host.depth)) if temperature else None
+        self.gates = nn.Parameter(torch.full((vit_sizes.depth - 1,), -float(gate_init)))
+        self.temperatures = nn.Parameter(torch.ones(vit_sizes.depth)) if temperature else None
         self.hard_gates = hard_gates
 
     def _gate(self, logit: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class LongTermSpatialPrompts(ShallowPrompts):
 
     def __init__(
         self,
-        host: Host,
+        vit_sizes: ViTSizes,
         /,
         *,
         num_prompts: int = 10,
@@ -165,18 +165,20 @@ class LongTermSpatialPrompts(ShallowPrompts):
         deep: bool = False,
         gate: bool = False,
     ) -> None:
-        super().__init__(host, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
+        super().__init__(vit_sizes, num_prompts=num_prompts, prompt_dropout=prompt_dropout)
         if gate and not deep:
             raise ConfigError("gate starts at zero, which leaves only the deep prompts. Set deep too.")
         self.spatial, self.normalise, self.deep = spatial, normalise, deep
-        self.memory = None if memory == "none" else Memory(memory, host.embed_dim, memory_dim, host.num_heads)
-        self.gates = nn.Parameter(torch.zeros(host.depth - 1)) if gate else None
+        self.memory = (
+            None if memory == "none" else RecurrentUnit(memory, vit_sizes.embed_dim, memory_dim, vit_sizes.num_heads)
+        )
+        self.gates = nn.Parameter(torch.zeros(vit_sizes.depth - 1)) if gate else None
         if deep:
-            self.learned = self._random(host.depth)
-            self.learned.data[self._drawn_blocks() :] = 0
+            self.learned = self._random(vit_sizes.depth)
+            self.learned.data[self._sampled_blocks() :] = 0
 
-    def _drawn_blocks(self) -> int:
-        return 1 if self.gates is None else self.host.depth
+    def _sampled_blocks(self) -> int:
+        return 1 if self.gates is None else self.vit_sizes.depth
 
     def _coded(self, output: Tensor, patches: Tensor) -> Tensor:
         if self.spatial == "none":
@@ -185,17 +187,17 @@ class LongTermSpatialPrompts(ShallowPrompts):
 
     def _for_memory(self, block: int, carry: Carry, coded: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         if self.normalise:
-            return F.rms_norm(coded, coded.shape[-1:]), F.rms_norm(carry.prompts, coded.shape[-1:]), carry.cells
-        return coded / self.scales[block], carry.prompts / self.scales[block - 1], carry.cells
+            return F.rms_norm(coded, coded.shape[-1:]), F.rms_norm(carry.prompts, coded.shape[-1:]), carry.cell_states
+        return coded / self.scales[block], carry.prompts / self.scales[block - 1], carry.cell_states
 
     def forward(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Carry:
-        prompts, cells = self._coded(output, patches), ()
+        prompts, cell_states = self._coded(output, patches), ()
         if self.memory is not None:
-            hidden, cells = self.memory(*self._for_memory(block, carry, prompts))
+            hidden, cell_states = self.memory(*self._for_memory(block, carry, prompts))
             prompts = hidden.to(output.dtype) * self.scales[block]
         if self.gates is not None:
             prompts = prompts * self.gates[block - 1]
-        return Carry(prompts + self._own(block, patches.shape[0]) if self.deep else prompts, cells)
+        return Carry(prompts + self._learned_prompts(block, patches.shape[0]) if self.deep else prompts, cell_states)
 
     def forgetting(self, block: int, carry: Carry, output: Tensor, patches: Tensor) -> Tensor | None:
         if self.memory is None:

@@ -14,7 +14,7 @@ from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.options import checks_options
 from foveal.nn.padding import zero_padding
-from foveal.nn.positions import difference, exact
+from foveal.nn.positions import difference, lossless
 from foveal.nn.tree_file import Builder
 from foveal.nn.tree_levels import Aggregation, Aggregator, filled_table, grow, joined_table, keys_values
 from foveal.nn.tree_memory import Nodes, Patch, TreeMemory
@@ -24,10 +24,10 @@ from foveal.ops.tree import cpu, reference, runs_on_kernel, tree_attention
 from foveal.ops.tree.dense import attend_to_leaves, weights_over_leaves
 from foveal.ops.tree.geometry import kd_order, node_boxes
 from foveal.ops.tree.layout import Layout
-from foveal.ops.tree.reference import Nearness, Reading, Tree
+from foveal.ops.tree.reference import QueryGeometry, Tree, TreeOutput
 
-_WIDEST_FUSED = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
-_FARTHEST_NARROW = 2**22  # From here float32 has steps of half the distance between neighbours.
+_MAX_FUSED_WIDTH = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
+_MAX_FLOAT32_DISTANCE = 2**22  # From here float32 has steps of half the distance between neighbours.
 
 
 class TreeCrossAttention(nn.Module):
@@ -85,8 +85,8 @@ class TreeCrossAttention(nn.Module):
         self._check_context("context", context, mask)
         length, order, boxes, origin = context.shape[1], None, None, None
         plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
-        room = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
-        layout = Layout.fitting(length, length + room, self.branching)
+        spare = length // 8 + 16 if plain and coords is None else 0  # For the first tokens that are appended.
+        layout = Layout.fitting(length, length + spare, self.branching)
         if coords is not None or self.distance_bias:
             coords = _checked_coords(coords, context, mask)
             order = kd_order(_sortable(coords, mask), mask, self.branching)
@@ -94,7 +94,7 @@ class TreeCrossAttention(nn.Module):
             if self.distance_bias:
                 coords = reference.pick(coords, order)
                 origin = coords[:, :1].detach().sum(1, keepdim=True)  # float32 could not hold Unix times themselves.
-                boxes = node_boxes(_narrowed(zero_padding(difference(coords, origin), mask), context), mask, layout)
+                boxes = node_boxes(_downcast(zero_padding(difference(coords, origin), mask), context), mask, layout)
         levels, waiting = grow(self.aggregator, Nodes(zero_padding(context, mask), mask))
         tree = (filled_table if plain else joined_table)(layout, levels, self.kv)
         return TreeMemory(
@@ -114,12 +114,12 @@ class TreeCrossAttention(nn.Module):
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b m dim"]:
         """Take the likeliest path. A tensor for `memory` is built first, so `tree(x, x)` is self-attention."""
-        flat, tree, near = self._prepare(queries, memory, coords)
-        if near is None and (maps := self._fusable_maps(flat, tree)):
-            out = cpu.answer(flat, tree, self.num_heads, *maps)
+        flat, tree, geometry = self._prepare(queries, memory, coords)
+        if geometry is None and (fused_weights := self._fusable_weights(flat, tree)):
+            out = cpu.fused_layer(flat, tree, self.num_heads, *fused_weights)
         else:
-            reading = tree_attention(self.q(flat), tree, self.num_heads, near)
-            out = self._finish(reading.out, reading.log_sum)
+            result = tree_attention(self.q(flat), tree, self.num_heads, geometry)
+            out = self._finish(result.out, result.log_sum)
         return out if flat is queries else out.view(queries.shape)
 
     def full(
@@ -130,8 +130,8 @@ class TreeCrossAttention(nn.Module):
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b m dim"]:
         """Attend to every leaf, with the same weights, at a cost linear in the context."""
-        flat, tree, near = self._prepare(queries, memory, coords)
-        return self._finish(*attend_to_leaves(self.q(flat), tree, self.num_heads, near)).view(queries.shape)
+        flat, tree, geometry = self._prepare(queries, memory, coords)
+        return self._finish(*attend_to_leaves(self.q(flat), tree, self.num_heads, geometry)).view(queries.shape)
 
     def sample(
         self,
@@ -149,14 +149,14 @@ class TreeCrossAttention(nn.Module):
         """
         if gumbel is not None and (isinstance(gumbel, bool) or not (isinstance(gumbel, int | float) and gumbel > 0)):
             raise ConfigError(f"gumbel must be a temperature above 0, or None; got {gumbel!r}.")
-        flat, tree, near = self._prepare(queries, memory, coords)
+        flat, tree, geometry = self._prepare(queries, memory, coords)
         projected, noise = self.q(flat), gumbel_factors(flat, tree.layout)
         if gumbel is None:
-            reading = tree_attention(projected, tree, self.num_heads, near, noise)
+            result = tree_attention(projected, tree, self.num_heads, geometry, noise)
         else:
-            reading = reference.tree_attention(projected, tree, self.num_heads, near, noise, gumbel)
-        every = self._finish(*attend_to_leaves(projected, tree, self.num_heads, near)) if full else None
-        parts = self._finish(reading.out, reading.log_sum), every, *path_statistics(reading), reading.path.mT
+            result = reference.tree_attention(projected, tree, self.num_heads, geometry, noise, gumbel)
+        every = self._finish(*attend_to_leaves(projected, tree, self.num_heads, geometry)) if full else None
+        parts = self._finish(result.out, result.log_sum), every, *path_statistics(result), result.path.mT
         return TreeSample(*(None if x is None else x.reshape(*queries.shape[:2], *x.shape[2:]) for x in parts))  # type: ignore[arg-type]
 
     @torch.no_grad()
@@ -200,35 +200,37 @@ class TreeCrossAttention(nn.Module):
     def extra_repr(self) -> str:
         return f"dim={self.dim}, num_heads={self.num_heads}, branching={self.branching}"
 
-    def _walk(self, queries: Tensor, memory: TreeMemory, coords: Tensor | None) -> Reading:
-        flat, tree, near = self._prepare(queries, memory, coords)
-        return tree_attention(self.q(flat), tree, self.num_heads, near)
+    def _walk(self, queries: Tensor, memory: TreeMemory, coords: Tensor | None) -> TreeOutput:
+        flat, tree, geometry = self._prepare(queries, memory, coords)
+        return tree_attention(self.q(flat), tree, self.num_heads, geometry)
 
     def _finish(self, attended: Tensor, log_sum: Tensor | None) -> Tensor:
         """With distances, the softmax's denominator says how much lies near a query, which its weights do not."""
         out = project(attended, self.proj)
         return out + self.support(log_sum.mT.to(attended.dtype)) if self.distance_bias and log_sum is not None else out
 
-    def _fusable_maps(self, queries: Tensor, tree: Tree) -> tuple[Tensor, ...]:
+    def _fusable_weights(self, queries: Tensor, tree: Tree) -> tuple[Tensor, ...]:
         """The weights for the kernel that runs the whole layer, or nothing if it may not."""
         first: Any = self._modules["q"]
         last = self._modules["proj"]
         if not is_stock(first, nn.Linear) or first.bias is not None or not (out := stock_parameters(last, nn.Linear)):
             return ()
-        maps: Any = first.weight, *out
-        if type(maps[0]) not in (nn.Parameter, Tensor) or any(x.dtype != torch.float32 for x in maps):
+        fused_weights: Any = first.weight, *out
+        if type(fused_weights[0]) not in (nn.Parameter, Tensor) or any(x.dtype != torch.float32 for x in fused_weights):
             return ()
-        if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, tree.table, *maps)):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (queries, tree.table, *fused_weights)):
             return ()
-        fits = self.dim <= _WIDEST_FUSED and not torch.is_autocast_enabled("cpu") and runs_on_kernel(queries, tree)
-        return maps if fits else ()
+        fits = self.dim <= _MAX_FUSED_WIDTH and not torch.is_autocast_enabled("cpu") and runs_on_kernel(queries, tree)
+        return fused_weights if fits else ()
 
-    def _prepare(self, queries: Tensor, memory: Any, coords: Tensor | None) -> tuple[Tensor, Tree, Nearness | None]:
+    def _prepare(
+        self, queries: Tensor, memory: Any, coords: Tensor | None
+    ) -> tuple[Tensor, Tree, QueryGeometry | None]:
         """One context may serve a whole batch of queries, which then become one sample."""
         check_sequence("queries", queries, self.dim, self._modules["q"])
         if isinstance(memory, Tensor):
             memory, coords = self._built(memory, queries, coords)
-        tree, near = self._checked_tree(memory, queries), None
+        tree, geometry = self._checked_tree(memory, queries), None
         batch = tree.table.shape[0]
         if batch != queries.shape[0] and batch != 1:
             raise ConfigError(f"queries must have the memory's batch of {batch}; got {len(queries)}.")
@@ -237,13 +239,13 @@ class TreeCrossAttention(nn.Module):
             if tree.boxes is None or memory._origin is None or memory._origin.shape[2] != points.shape[2]:
                 raise ConfigError(f"coords have {points.shape[2]} axes. Build the memory with this layer and as many.")
             points = points if batch == queries.shape[0] else points.flatten(0, 1)[None]
-            near = Nearness(
+            geometry = QueryGeometry(
                 difference(points, memory._origin).to(tree.boxes.dtype), self.slopes.to(wide_dtype(tree.table))
             )
         elif coords is not None:
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
         self._check_builder(memory)
-        return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, near
+        return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, geometry
 
     def _built(self, context: Tensor, queries: Tensor, coords: Tensor | None) -> tuple[TreeMemory, Tensor | None]:
         """In self-attention the queries' `coords` are the context's too. Returns those that are still to be read."""
@@ -290,11 +292,11 @@ def _sortable(coords: Tensor, mask: Tensor | None) -> Tensor:
     return difference(coords, coords[:, :1] if mask is None else reference.pick(coords, mask.int().argmax(1)[:, None]))
 
 
-def _narrowed(places: Tensor, context: Tensor) -> Tensor:
+def _downcast(coords: Tensor, context: Tensor) -> Tensor:
     """As the kernel reads them, unless they may lie too far apart for that."""
-    if places.dtype == torch.float64 and not (is_readable(places) and not (places.abs() > _FARTHEST_NARROW).any()):
-        return places
-    return places.to(wide_dtype(context))
+    if coords.dtype == torch.float64 and not (is_readable(coords) and not (coords.abs() > _MAX_FLOAT32_DISTANCE).any()):
+        return coords
+    return coords.to(wide_dtype(context))
 
 
 def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) -> Tensor:
@@ -304,4 +306,4 @@ def _checked_coords(coords: Tensor | None, tokens: Tensor, mask: Tensor | None) 
     if coords.ndim != 3 or coords.shape[:2] != tokens.shape[:2] or not coords.shape[2]:
         shape = f"({tokens.shape[0]}, {tokens.shape[1]}, axes)"
         raise ConfigError(f"coords must have shape {shape}; got {tuple(coords.shape)}.")
-    return zero_padding(exact(coords), mask)
+    return zero_padding(lossless(coords), mask)

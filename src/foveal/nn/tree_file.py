@@ -42,21 +42,21 @@ def write(path: Path, contents: Contents) -> None:
     for level, (vectors, valid) in enumerate(waiting):
         tensors |= {f"waiting.{level}.vectors": vectors, f"waiting.{level}.valid": valid}
     present = {name: x.detach().cpu().contiguous() for name, x in tensors.items() if x is not None}
-    facts = {"format": _FORMAT, "length": str(tree.layout.length), "branching": str(branching)}
-    facts |= {name: weights for name, weights in builder._asdict().items() if weights}
+    metadata = {"format": _FORMAT, "length": str(tree.layout.length), "branching": str(branching)}
+    metadata |= {name: weights for name, weights in builder._asdict().items() if weights}
     # The old file may be mapped, and others may be saving to it too.
-    aside = path.parent / f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial"
+    temporary = path.parent / f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(present, aside, facts)
-        with open(aside, "r+b") as file:
+        safetensors.torch.save_file(present, temporary, metadata)
+        with open(temporary, "r+b") as file:
             os.fsync(file.fileno())
-        os.replace(aside, path)
+        os.replace(temporary, path)
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(f"Cannot write {path}: {error}. Make room, or choose another file.") from error
     finally:
         with suppress(OSError):
-            aside.unlink()
+            temporary.unlink()
 
 
 def read(path: Path, *, mmap: bool) -> Contents:
@@ -65,12 +65,12 @@ def read(path: Path, *, mmap: bool) -> Contents:
         if not path.is_file():  # Opening a pipe would wait for ever.
             raise ValueError("it is not a file" if path.exists() else "there is no such file")
         with safetensors.safe_open(path, "pt") as file:
-            facts = file.metadata() or {}
-            if facts.get("format") != _FORMAT:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
                 raise ValueError("it is not a tree memory of this version of foveal")
             tensors = {name: _tensor(file, name) for name in file.keys()}  # noqa: SIM118
-        builder = Builder(*map(facts.get, Builder._fields))
-        return _checked(tensors, _number(facts, "length"), _number(facts, "branching"), builder, mmap=mmap)
+        builder = Builder(*map(metadata.get, Builder._fields))
+        return _checked(tensors, _number(metadata, "length"), _number(metadata, "branching"), builder, mmap=mmap)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Give a file that TreeMemory.save wrote.") from error
 
@@ -82,8 +82,8 @@ def _tensor(file: Any, name: str) -> Tensor:
         raise ValueError(f"its {name!r} has a shape or a type that torch cannot hold") from error
 
 
-def _number(facts: dict[str, str], name: str) -> int:
-    text = facts.get(name, "")
+def _number(metadata: dict[str, str], name: str) -> int:
+    text = metadata.get(name, "")
     if not text.isdecimal() or len(text) > 18:
         raise ValueError(f"its {name} is not a whole number in range")
     return int(text)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from foveal.nn.fused import project
 from foveal.nn.padding import zero_padding
-from foveal.nn.steps import FeedForward, SelfAttention, Sizes
+from foveal.nn.sublayers import FeedForward, SelfAttention, Sizes
 from foveal.nn.tree_memory import Nodes, blank_tree
 from foveal.ops.backend import autocast_dtype
 from foveal.ops.tree.geometry import in_groups
@@ -20,7 +20,7 @@ from foveal.ops.tree.reference import Tree
 Aggregation = Literal["learned", "mean"]
 
 _CHUNK = 4096  # Nodes at a time, so that the steps' results stay in cache however long the context is.
-_FIRST_SCALE = 0.1
+_INIT_SCALE = 0.1
 
 
 class Aggregator(nn.Module):
@@ -37,8 +37,8 @@ class Aggregator(nn.Module):
             sizes = Sizes(dim, num_heads, mlp_ratio=2.0)
             self.attn, self.ffn = SelfAttention(sizes), FeedForward(sizes)
             with torch.no_grad():
-                self.attn.proj.weight.mul_(_FIRST_SCALE)
-                self.ffn.fc2.weight.mul_(_FIRST_SCALE)
+                self.attn.proj.weight.mul_(_INIT_SCALE)
+                self.ffn.fc2.weight.mul_(_INIT_SCALE)
 
     def forward(self, children: Nodes) -> Nodes:
         vectors, valid = children

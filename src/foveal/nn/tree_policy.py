@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.errors import ConfigError
 from foveal.nn.inputs import check_padding, require_tensor
 from foveal.ops.tree.layout import Layout
-from foveal.ops.tree.reference import Reading, head_policies
+from foveal.ops.tree.reference import TreeOutput, head_policies
 from foveal.parallel import rows
 
 
@@ -29,11 +29,11 @@ def gumbel_factors(queries: Tensor, layout: Layout) -> Float[Tensor, "b steps br
     return -1 / rows.rand(*shape, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
 
 
-def path_statistics(reading: Reading) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
+def path_statistics(result: TreeOutput) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
     """The log-probability and the entropy. Both are 0 where there is nothing to choose."""
-    weights = head_policies(reading.scores[:, :, :-1])
-    taken = weights.mean(1).gather(2, reading.path[:, :, None])[:, :, 0]
-    entropy = -(weights * (weights + 1e-9).log()).sum((2, 3)).mean(1) / max(1, reading.path.shape[1])
+    weights = head_policies(result.scores[:, :, :-1])
+    taken = weights.mean(1).gather(2, result.path[:, :, None])[:, :, 0]
+    entropy = -(weights * (weights + 1e-9).log()).sum((2, 3)).mean(1) / max(1, result.path.shape[1])
     return taken.where(taken != 0, 1).log().sum(1), entropy
 
 
@@ -69,7 +69,7 @@ def policy_loss(
     counted = torch.ones_like(like, dtype=torch.bool) if mask is None else mask
     reward, count = reward.detach().to(like).where(counted, 0), counted.sum()
     if isinstance(expected := baseline, str):
-        expected = (rows.total(reward.sum()) - reward) / (rows.total(count) - 1).clamp(min=1)
+        expected = (rows.all_sum(reward.sum()) - reward) / (rows.all_sum(count) - 1).clamp(min=1)
     advantage = (reward - expected).detach().where(counted, 0)
     gain = advantage * sample.log_prob + entropy_weight * sample.entropy
-    return -gain.where(counted, 0).sum() / rows.divisor(count)
+    return -gain.where(counted, 0).sum() / rows.mean_divisor(count)

@@ -24,7 +24,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
-_unsaid = threading.Lock()  # The first thread to take it gives the warning, and never lets go.
+_warn_once = threading.Lock()  # The first thread to take it gives the warning, and never lets go.
 
 
 @contextmanager
@@ -36,10 +36,10 @@ def use_backend(name: Backend) -> Iterator[None]:
     """
     if name not in get_args(Backend):
         raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu, triton.")
-    if name == "triton" and (absent := gpu.missing()):
+    if name == "triton" and (absent := gpu.import_error()):
         raise BackendError(f'{absent} Use the backend "auto" or "reference".')
-    if name == "cpu" and native.PROBLEM:
-        raise BackendError(native.PROBLEM)
+    if name == "cpu" and native.LOAD_ERROR:
+        raise BackendError(native.LOAD_ERROR)
     previous, _choice.backend = _choice.backend, name
     try:
         yield
@@ -51,23 +51,23 @@ def chosen_backend() -> Backend:
     return _choice.backend
 
 
-def plain_only() -> bool:
+def reference_only() -> bool:
     """Whether the caller asked for plain eager PyTorch."""
     return _choice.backend == "reference"
 
 
-@gpu.untraced
+@gpu.constant_result
 def _warn_of_no_kernels() -> None:
-    if _unsaid.acquire(blocking=False):
-        warnings.warn(f"{native.PROBLEM} {native.FALLBACK}", RuntimeWarning, stacklevel=2)
+    if _warn_once.acquire(blocking=False):
+        warnings.warn(f"{native.LOAD_ERROR} {native.FALLBACK}", RuntimeWarning, stacklevel=2)
 
 
-def _obstacle(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
+def _why_no_kernel(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | None:
     if not x.is_cpu:
         return f"The CPU kernel cannot read tensors on {x.device}."
-    if native.PROBLEM:
+    if native.LOAD_ERROR:
         _warn_of_no_kernels()
-        return native.PROBLEM
+        return native.LOAD_ERROR
     if x.dtype not in dtypes:
         return f"The CPU kernel takes {' or '.join(map(str, dtypes))}, not {x.dtype}."
     if torch.compiler.is_compiling():
@@ -81,16 +81,16 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
-def kernel_fits(x: Tensor, *dtypes: torch.dtype) -> bool:
+def can_use_kernel(x: Tensor, *dtypes: torch.dtype) -> bool:
     """Whether a CPU kernel that takes `dtypes` may run on `x`. For speed-ups that fall back under any backend."""
-    return _choice.backend != "reference" and _obstacle(x, dtypes) is None
+    return _choice.backend != "reference" and _why_no_kernel(x, dtypes) is None
 
 
-def kernel_chosen(x: Tensor, *dtypes: torch.dtype) -> bool:
+def should_use_kernel(x: Tensor, *dtypes: torch.dtype) -> bool:
     """The same for a public op, which must not fall back when its kernel was asked for by name."""
-    if _choice.backend == "cpu" and (obstacle := _obstacle(x, dtypes)):
-        raise BackendError(f'{obstacle} Use the backend "auto" or "reference".')
-    return kernel_fits(x, *dtypes)
+    if _choice.backend == "cpu" and (reason := _why_no_kernel(x, dtypes)):
+        raise BackendError(f'{reason} Use the backend "auto" or "reference".')
+    return can_use_kernel(x, *dtypes)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
@@ -101,23 +101,23 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """At least float32."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def full_precision(x: Tensor) -> AbstractContextManager:
+def no_autocast(x: Tensor) -> AbstractContextManager:
     """Turns autocast off, for sums that run along a whole sequence."""
     device = x.device.type
     active = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
-def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
+def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
+def maybe_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
     """A call that keeps only its arguments for the backward pass, wherever torch allows that."""
     needed = torch.is_grad_enabled() and (torch.compiler.is_compiling() or not is_transformed())
     return checkpoint(function, *arguments) if needed else function(*arguments)

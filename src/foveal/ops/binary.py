@@ -24,12 +24,12 @@ def load() -> tuple[ModuleType | None, str | None]:
     if spec is None or spec.origin is None or spec.loader is None:
         if given:
             return None, f"FOVEAL_BINARY is {given}, which is no extension module. Name one, or unset it."
-        cure = "Install a C++ compiler (GCC, Clang, or clang-cl on Windows), then install foveal again."
-        return None, f"foveal's CPU kernels are not built. {cure}"
+        advice = "Install a C++ compiler (GCC, Clang, or clang-cl on Windows), then install foveal again."
+        return None, f"foveal's CPU kernels are not built. {advice}"
     try:
         _check_file(Path(spec.origin))
         spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
-        _check_age(kernels)
+        _check_up_to_date(kernels)
     except (ImportError, OSError) as error:
         cause = str(getattr(error, "strerror", None) or error).removeprefix(f"{spec.origin}: ").rstrip(".")
         return None, f"foveal's CPU kernels did not load from {spec.origin}: {cause}. Install foveal again."
@@ -42,8 +42,8 @@ def _check_file(path: Path) -> None:
     if not content.startswith(_ELF):
         return  # Other systems' loaders say what is wrong.
     with open(torch._C.__file__, "rb") as file:
-        working = file.read(20)
-    if len(content) >= 20 and (content[4:6], content[18:20]) != (working[4:6], working[18:20]):
+        torch_header = file.read(20)
+    if len(content) >= 20 and (content[4:6], content[18:20]) != (torch_header[4:6], torch_header[18:20]):
         raise ImportError("it was built for another kind of processor")
     with suppress(struct.error, OverflowError):
         start, size, count = struct.unpack_from("=32xQ14xHH", content)  # torch has only 64-bit builds.
@@ -53,7 +53,7 @@ def _check_file(path: Path) -> None:
     raise ImportError("it is cut short")
 
 
-def _check_age(kernels: ModuleType) -> None:
+def _check_up_to_date(kernels: ModuleType) -> None:
     if getattr(kernels, "INTERFACE", None) != INTERFACE:
         raise ImportError("it was built for another version of foveal")
     if not (_SOURCES / "kernels.h").is_file():

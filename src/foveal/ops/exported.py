@@ -12,7 +12,7 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
-def surely_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
+def statically_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
     """For skipping a step that would change nothing. In export, sizes must be equal for every input."""
     if not is_exporting():
         return tuple(sizes) == tuple(others)
@@ -21,12 +21,12 @@ def surely_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
     return all(statically_known_true(size == other) for size, other in zip(sizes, others, strict=True))
 
 
-def larger(a: Any, b: Any) -> Any:
+def sym_max(a: Any, b: Any) -> Any:
     """Of two sizes, without fixing either in an export. torch 2.9 cannot compile sym_max of plain numbers."""
     return torch.sym_max(a, b) if is_exporting() else max(a, b)
 
 
-def recur(
+def scan_op(
     step: Callable[..., list[Tensor]], state: Tensor, sequences: Sequence[Tensor], *constants: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`state, y = step(state, *elements, *constants)` along the first axis. Returns the last state and every y.

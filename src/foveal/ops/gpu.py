@@ -17,12 +17,12 @@ from foveal.ops import native
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ("cuda", "cpu")  # The CPU is for Triton's interpreter.
 FLOAT32 = (torch.float32,)
-_LONGEST = 2**30
+_MAX_AXIS = 2**30
 
 Function = TypeVar("Function", bound=Callable)
 
 
-def untraced(function: Function) -> Function:
+def constant_result(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing the compiler, which keeps the call's result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -36,8 +36,8 @@ def _triton() -> ModuleType | str:
         return f"Triton is not installed or did not load ({error}). On Linux it comes with torch's CUDA build."
 
 
-@untraced
-def missing() -> str | None:
+@constant_result
+def import_error() -> str | None:
     found = _triton()
     return found if isinstance(found, str) else None
 
@@ -55,16 +55,16 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@untraced
+@constant_result
 def is_present(device: torch.device) -> bool:
     """Fake tensors can name a GPU on a machine that has none."""
     return device.type != "cuda" or torch.cuda.is_available()
 
 
-@untraced
-def problem(device: torch.device) -> str | None:
+@constant_result
+def device_error(device: torch.device) -> str | None:
     """Why no Triton kernel can take tensors on this device."""
-    if absent := missing():
+    if absent := import_error():
         return absent
     if device.type == "meta" or not is_present(device) or (device.type == "cpu" and interpreted()):
         return None
@@ -86,19 +86,19 @@ def precision(dtype: torch.dtype) -> str:
     return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
-def padded(size: int, least: int = 16) -> int:
+def next_power_of_2(size: int, minimum: int = 16) -> int:
     """The power of two that holds `size`. By comparisons, so that a symbolic size gives a plain number."""
-    while least < size:
-        least *= 2
-    return least
+    while minimum < size:
+        minimum *= 2
+    return minimum
 
 
-def exact(size: int) -> int:
+def concrete(size: int) -> int:
     """A plain number, even of a symbolic size."""
     return operator.index(size)
 
 
-def blocks(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
@@ -110,8 +110,8 @@ def require(like: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], *
                 f"foveal's kernels need {' or '.join(map(str, dtypes))} with shape {tuple(shape)} on {like.device} "
                 f"here; got {x.dtype} with shape {tuple(x.shape)} on {x.device}."
             )
-    if min(shape) < 1 or max(shape) > _LONGEST:
-        raise ConfigError(f"The Triton kernels need axes of 1 to {_LONGEST:,} elements; got {tuple(shape)}.")
+    if min(shape) < 1 or max(shape) > _MAX_AXIS:
+        raise ConfigError(f"The Triton kernels need axes of 1 to {_MAX_AXIS:,} elements; got {tuple(shape)}.")
 
 
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -123,13 +123,13 @@ def strided_input(x: Tensor | None) -> tuple[Any, ...] | None:
     """Triton compiles other code where addresses and strides are multiples of 16. A slice in which that does not
     follow from the last axis' length is copied, so that a call runs the code that its trial did."""
     if x is not None:
-        whole = all(stride % 16 == 0 for stride in x.stride()[:-1])
-        if x.data_ptr() % 16 or whole != (x.shape[-1] % 16 == 0):
+        aligned = all(stride % 16 == 0 for stride in x.stride()[:-1])
+        if x.data_ptr() % 16 or aligned != (x.shape[-1] % 16 == 0):
             x = x.clone(memory_format=torch.contiguous_format)
     return strided(x)
 
 
-def dense_input(x: Tensor) -> Tensor:
+def contiguous_input(x: Tensor) -> Tensor:
     """Likewise, for a tensor that a kernel takes without strides."""
     return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
 

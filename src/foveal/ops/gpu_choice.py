@@ -6,42 +6,42 @@ import torch
 from torch import Tensor
 
 from foveal.errors import BackendError
-from foveal.ops import gpu, trial
+from foveal.ops import gpu, self_test
 from foveal.ops.backend import chosen_backend, is_transformed
 from foveal.ops.exported import is_exporting
 
-Form = Literal["scan", "bidirectional", "one-sided", "decayed", "decayed without a clock"]
+Kernel = Literal["scan", "bidirectional", "one-sided", "decayed", "decayed with no decay"]
 
 # Where "auto" prefers torch's fused attention, unless the input is large. benchmarks/gpu.py shows that launching a
 # kernel from Python costs more than it saves. Fused attention cannot express the other two forms.
-TORCH_FIRST: frozenset[Form] = frozenset({"bidirectional", "one-sided", "decayed without a clock"})
+TORCH_FIRST: frozenset[Kernel] = frozenset({"bidirectional", "one-sided", "decayed with no decay"})
 
 
 def _transformed() -> bool:
     return not torch.compiler.is_compiling() and is_transformed()
 
 
-def triton_wanted(form: Form, x: Tensor, *, large: bool = False) -> bool:
+def triton_wanted(kernel_name: Kernel, x: Tensor, *, large: bool = False) -> bool:
     """The quick first question."""
     backend = chosen_backend()
     if backend != "auto":
         return backend == "triton"
-    return gpu.is_gpu(x.device) and (large or form not in TORCH_FIRST) and not is_exporting()
+    return gpu.is_gpu(x.device) and (large or kernel_name not in TORCH_FIRST) and not is_exporting()
 
 
-def triton_runs(form: Form, x: Tensor, too_large: str | None, variant: tuple[Any, ...]) -> bool:
+def triton_runs(kernel_name: Kernel, x: Tensor, too_large: str | None, variant: tuple[Any, ...]) -> bool:
     """The second. `variant` is what selects the compiled kernel, and is passed to the form's trial."""
-    obstacle = too_large
+    reason = too_large
     if x.dtype not in gpu.DTYPES:
-        obstacle = f"The Triton kernels take {' or '.join(map(str, gpu.DTYPES))}, not {x.dtype}."
+        reason = f"The Triton kernels take {' or '.join(map(str, gpu.DTYPES))}, not {x.dtype}."
     elif _transformed():
-        obstacle = "The Triton kernels do not run under torch.func, forward-mode differentiation or torch.jit.trace."
+        reason = "The Triton kernels do not run under torch.func, forward-mode differentiation or torch.jit.trace."
     if chosen_backend() == "auto":
-        return obstacle is None and gpu.is_present(x.device) and trial.passed(form, x.device, variant)
-    obstacle = obstacle or gpu.problem(x.device)
-    if obstacle and form != "one-sided":  # That is ordinary attention, which falls back under any backend.
-        raise BackendError(f'{obstacle} Use the backend "auto" or "reference".')
-    return obstacle is None
+        return reason is None and gpu.is_present(x.device) and self_test.passed(kernel_name, x.device, variant)
+    reason = reason or gpu.device_error(x.device)
+    if reason and kernel_name != "one-sided":  # That is ordinary attention, which falls back under any backend.
+        raise BackendError(f'{reason} Use the backend "auto" or "reference".')
+    return reason is None
 
 
 def fused_attention_runs(x: Tensor) -> bool:
@@ -51,6 +51,6 @@ def fused_attention_runs(x: Tensor) -> bool:
 
 def plan(device: torch.device | None) -> dict[str, str]:
     """What "auto" would run on a GPU for each public op, if the kernels pass their trials."""
-    usable = (gpu.missing() if device is None else gpu.problem(device)) is None
+    usable = (gpu.import_error() if device is None else gpu.device_error(device)) is None
     ours, fused = ("Triton", "torch SDPA, or Triton if large") if usable else ("reference", "torch SDPA")
     return {"scan": ours, "bi-directional attention": fused, "decayed attention": ours}

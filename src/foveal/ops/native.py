@@ -10,12 +10,12 @@ from torch.utils.dlpack import to_dlpack
 from foveal.errors import BackendError, ConfigError
 from foveal.ops import binary
 
-kernels, PROBLEM = binary.load()
+kernels, LOAD_ERROR = binary.load()
 FALLBACK = "Until then everything runs as plain PyTorch, more slowly and in more memory."
 INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
-RIVALS_BLAS = "avx2" in INSTRUCTION_SETS  # Without that, our matrix products are no match for the platform's BLAS.
+MATCHES_BLAS = "avx2" in INSTRUCTION_SETS  # Without that, our matrix products are no match for the platform's BLAS.
 # MKL does not use AVX-512 on AMD's processors, and reaches about half of our rate there.
-OUTRUNS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
+BEATS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
 
 
 def instruction_set() -> str:
@@ -31,12 +31,12 @@ def rows(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous().view(-1, x.shape[-1])
 
 
-def spaced_rows(x: Tensor | None) -> Tensor | None:
+def strided_rows(x: Tensor | None) -> Tensor | None:
     """The same for kernels whose rows may lie apart, so that half of a projection is not copied."""
     return None if x is None else unit_stride(x).reshape(-1, x.shape[-1])
 
 
-def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
@@ -44,7 +44,7 @@ def unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def jobs(most: int) -> int:
+def num_partial_sums(most: int) -> int:
     """How many partial sums a backward kernel gets: enough to keep the threads busy."""
     return max(1, min(most, 4 * torch.get_num_threads()))
 
@@ -52,7 +52,7 @@ def jobs(most: int) -> int:
 def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
     """Run a kernel, which writes into some of `tensors`. The module files in csrc/ give their order."""
     if kernels is None:
-        raise BackendError(PROBLEM)
+        raise BackendError(LOAD_ERROR)
     try:
         capsules = [None if x is None else to_dlpack(x) for x in tensors]
         getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)

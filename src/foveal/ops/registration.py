@@ -22,7 +22,7 @@ class Op:
         torch.library.impl(f"foveal::{name}", devices, kernel)
         torch.library.register_fake(f"foveal::{name}", fake)
         self.name, self.registered = name, getattr(torch.ops.foveal, name).default
-        self._kernel, self._recorded = kernel, self.registered
+        self._kernel, self._with_autograd = kernel, self.registered
 
     def set_derivative(self, differentiate: Callable, save: Callable) -> None:
         """As for `torch.library.register_autograd`."""
@@ -35,18 +35,18 @@ class Op:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
-        self._recorded = function.apply
+        self._with_autograd = function.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_watched() or arguments[0].is_meta:
+        if torch.compiler.is_compiling() or _is_intercepted() or arguments[0].is_meta:
             return self.registered(*arguments)
-        wanted = False
+        requires_grad = False
         for x in arguments:
             if isinstance(x, Tensor):
                 if x.is_neg() or not (type(x) is nn.Parameter or _is_plain(x)):  # `z.conj().imag` stores -x.
                     return self.registered(*arguments)
-                wanted = wanted or x.requires_grad
-        return (self._recorded if wanted and torch.is_grad_enabled() else self._kernel)(*arguments)
+                requires_grad = requires_grad or x.requires_grad
+        return (self._with_autograd if requires_grad and torch.is_grad_enabled() else self._kernel)(*arguments)
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -54,5 +54,5 @@ def _is_plain(x: Tensor) -> bool:
     return type(x) is Tensor and torch._C._has_storage(x) and not x._is_zerotensor()
 
 
-def _is_watched() -> bool:
+def _is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch.autograd._profiler_enabled()

@@ -13,6 +13,6 @@ def stable_order(x: Tensor, *, descending: bool = False) -> Int[Tensor, "..."]:
         return x.argsort(dim=-1, descending=descending, stable=True)
     # ONNX export has no stable sort. So each run of equal values is numbered, and sorted again by its indices.
     values, order = x.sort(dim=-1, descending=descending)
-    places = torch.arange(x.shape[-1], device=x.device)
-    runs = (values != values.index_select(-1, (places - 1).clamp(min=0))).long().cumsum(-1)
+    indices = torch.arange(x.shape[-1], device=x.device)
+    runs = (values != values.index_select(-1, (indices - 1).clamp(min=0))).long().cumsum(-1)
     return order.gather(-1, (runs * x.shape[-1] + order).sort(dim=-1).indices)

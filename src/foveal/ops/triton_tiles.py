@@ -26,7 +26,7 @@ def store_rows(x, sample, head, rows, real, width, values):
 
 
 @triton.jit
-def product(a, b, total, PRECISION: tl.constexpr):
+def dot(a, b, total, PRECISION: tl.constexpr):
     """a · b in the type of b, summed in float32 onto `total`, which may be None."""
     a = a.to(b.dtype)
     if PRECISION == "ieee":  # Only in the interpreter, which would multiply the bits of bfloat16 as integers.

@@ -9,12 +9,12 @@ def is_sharded(x: Tensor) -> bool:
     return hasattr(x, "device_mesh")  # Importing DTensor takes most of a second.
 
 
-def whole(x: Any) -> Tensor:
+def full_tensor(x: Any) -> Tensor:
     """Every process must ask."""
     return x.full_tensor() if is_sharded(x) else x
 
 
-def cut_like(x: Tensor, like: Any) -> Tensor:
+def shard_like(x: Tensor, like: Any) -> Tensor:
     """This process's part of `x`, if it has the shape of a sharded tensor. Every process has all of `x`."""
     if not is_sharded(like) or x.shape != like.shape:
         return x

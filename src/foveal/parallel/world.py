@@ -63,16 +63,16 @@ class World:
         if self.size == 1:
             return work()
         try:
-            with working_in(ALONE):
+            with use_world(SINGLE_PROCESS):
                 result = work() if self.is_main else None
         except errors.FovealError as error:
             kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
             self.all_gather({"error": kind, "message": str(error)})
             raise
-        said = self.all_gather({"result": result})[0]
-        if "error" in said:
-            raise getattr(errors, said["error"], errors.FovealError)(said["message"])
-        return said["result"]
+        reply = self.all_gather({"result": result})[0]
+        if "error" in reply:
+            raise getattr(errors, reply["error"], errors.FovealError)(reply["message"])
+        return reply["result"]
 
     def _reduced(self, x: Tensor, how: str) -> Tensor:
         if self.size > 1:
@@ -90,16 +90,16 @@ def _as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-ALONE = _current = World()
+SINGLE_PROCESS = _current = World()
 
 
 def current() -> World:
-    """`ALONE`, except inside a call of `train` that a launcher started in several processes."""
+    """`SINGLE_PROCESS`, except inside a call of `train` that a launcher started in several processes."""
     return _current
 
 
 @contextmanager
-def working_in(world: World) -> Iterator[None]:
+def use_world(world: World) -> Iterator[None]:
     global _current
     previous, _current = _current, world
     try:

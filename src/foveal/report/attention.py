@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from foveal.report.colours import MUTED
-from foveal.report.heat import MIN_FULL_SCALE, gains, heat, legend, levels, peak_text
-from foveal.report.lettering import font
-from foveal.report.sheets import GAP, WIDTH, grid, stacked
+from foveal.report.fonts import font
+from foveal.report.heatmap import MIN_FULL_SCALE, heat, legend, levels, peak_text, relative_attention
+from foveal.report.layout import GAP, WIDTH, grid, stacked
 
 OPACITY = 0.55
 
@@ -23,7 +23,7 @@ _FOCUS_NOTES = (
 )
 
 
-def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Image.Image:
+def attention_figure(image: Image.Image, maps: np.ndarray, *, caption: str) -> Image.Image:
     """Show `image`, the mean of `maps` over it, and then each map, numbered from 0.
 
     `maps` is (latents, rows, columns). Each sums to 1 and covers the whole image. A single map is shown once.
@@ -32,25 +32,25 @@ def attention_sheet(image: Image.Image, maps: np.ndarray, *, caption: str) -> Im
         raise ValueError(f"maps must have the shape (latents, rows, columns), got {maps.shape}.")
     count = len(maps)
     overview = {"attention" if count == 1 else f"mean of {count} latents": maps.mean(0)}
-    return _sheet(image, overview, maps if count > 1 else maps[:0], caption)
+    return _figure(image, overview, maps if count > 1 else maps[:0], caption)
 
 
-def prompt_sheet(image: Image.Image, maps: np.ndarray, *, caption: str, first: str, discarded: bool) -> Image.Image:
+def prompt_figure(image: Image.Image, maps: np.ndarray, *, caption: str, first: str, discarded: bool) -> Image.Image:
     """The same for a ViT: the map of `first`, which is its class token, the prompts' mean, and each prompt's.
 
     A map sums to the share of attention that goes to the patches, and is drawn as if that were all of it.
     """
     maps = np.nan_to_num(maps, posinf=0, neginf=0)
-    shares = maps.sum((1, 2), keepdims=True)
-    maps = maps / np.maximum(shares, np.finfo(np.float32).tiny)
-    overview = {f"{first}, {shares[0].item():.0%} on patches": maps[0]}
+    totals = maps.sum((1, 2), keepdims=True)
+    maps = maps / np.maximum(totals, np.finfo(np.float32).tiny)
+    overview = {f"{first}, {totals[0].item():.0%} on patches": maps[0]}
     if len(maps) > 1:
-        overview[f"mean of {len(maps) - 1} prompts, {shares[1:].mean():.0%} on patches"] = maps[1:].mean(0)
+        overview[f"mean of {len(maps) - 1} prompts, {totals[1:].mean():.0%} on patches"] = maps[1:].mean(0)
     caption += "; what VPT-deep's prompts gather is discarded" if discarded and len(maps) > 1 else ""
-    return _sheet(image, overview, maps[1:], caption)
+    return _figure(image, overview, maps[1:], caption)
 
 
-def focus_sheet(
+def focus_figure(
     image: Image.Image, maps: Mapping[str, np.ndarray], scores: Mapping[str, float], *, caption: str
 ) -> Image.Image:
     """A De-focus layer: its attention matrix, and its receptive field and any gradient map over the image."""
@@ -61,7 +61,7 @@ def focus_sheet(
         if name == "attention":
             picture = Image.fromarray(_colours(np.nan_to_num(values), side, side))
         else:
-            picture = overlay(_backdrop(shown), _gain(values))
+            picture = overlay(_backdrop(shown), _relative(values))
         score = "" if math.isnan(scores[name]) else f"over-focus {scores[name]:.2f}"
         tiles.append((picture, name.replace("_", " "), score))
     notes = Image.new("RGB", (WIDTH, 20 * len(_FOCUS_NOTES)), "white")
@@ -69,10 +69,13 @@ def focus_sheet(
     return stacked([grid(tiles, columns=4, min_width=side), notes], caption)
 
 
-def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
+def _figure(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray, caption: str) -> Image.Image:
     across = len(overview) + 1
     large = _fit(image.convert("RGB"), (WIDTH + GAP) // across - GAP, 420)
-    tiles = [(overlay(_backdrop(large), _gain(x)), name, f"peak {peak_text(_gain(x))}") for name, x in overview.items()]
+    tiles = [
+        (overlay(_backdrop(large), _relative(x)), name, f"peak {peak_text(_relative(x))}")
+        for name, x in overview.items()
+    ]
     blocks = [grid([(large, "image", ""), *tiles], columns=across, min_width=250 if across == 2 else 380)]
     if len(maps):
         columns = 5 if len(maps) == 10 else 4 if len(maps) <= 16 else 8
@@ -80,19 +83,22 @@ def _sheet(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarray
         if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
-        tiles = [(overlay(backdrop, gain), f"#{index}", peak_text(gain)) for index, gain in enumerate(map(_gain, maps))]
+        tiles = [
+            (overlay(backdrop, relative), f"#{index}", peak_text(relative))
+            for index, relative in enumerate(map(_relative, maps))
+        ]
         blocks.append(grid(tiles, columns=(WIDTH + GAP) // (max(backdrop.width, 100) + GAP), min_width=100))
     blocks.insert(1, legend(OPACITY))
     return stacked(blocks, caption)
 
 
-def _gain(weights: np.ndarray) -> np.ndarray:
-    return gains(weights.reshape(1, -1), weights.size).reshape(weights.shape)
+def _relative(weights: np.ndarray) -> np.ndarray:
+    return relative_attention(weights.reshape(1, -1), weights.size).reshape(weights.shape)
 
 
-def overlay(backdrop: Image.Image, gain: np.ndarray) -> Image.Image:
+def overlay(backdrop: Image.Image, relative: np.ndarray) -> Image.Image:
     """Colour an RGB picture by a map in multiples of uniform attention. Tokens stay blocks, as the model has them."""
-    colours = _colours(levels(gain.ravel()).reshape(gain.shape), backdrop.height, backdrop.width)
+    colours = _colours(levels(relative.ravel()).reshape(relative.shape), backdrop.height, backdrop.width)
     return Image.blend(backdrop, Image.fromarray(colours), OPACITY)
 
 

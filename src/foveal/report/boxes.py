@@ -7,19 +7,19 @@ from typing import NamedTuple
 from PIL import Image, ImageColor, ImageDraw
 
 from foveal.report.colours import INK
-from foveal.report.lettering import length, shortened, write
+from foveal.report.fonts import draw_text, shortened, text_width
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
-class Drawn(NamedTuple):
+class DrawnBox(NamedTuple):
     corners: Sequence[float]
     colour: str
     caption: str = ""
 
 
-def with_boxes(image: Image.Image, boxes: Iterable[Drawn], side: int | None = None) -> Image.Image:
+def with_boxes(image: Image.Image, boxes: Iterable[DrawnBox], side: int | None = None) -> Image.Image:
     """A copy with its long side at `side`, or its own. Later boxes lie on top. Any that is not finite is left out."""
     scale = (side or max(image.size)) / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
@@ -39,10 +39,10 @@ def with_boxes(image: Image.Image, boxes: Iterable[Drawn], side: int | None = No
     for x1, y1, colour, text in placed:
         if text:
             text = _abridged(text, letters, min(20 * letters, size[0] - 6))
-            wide, high = length(text, letters) + 6, letters + 5
+            wide, high = text_width(text, letters) + 6, letters + 5
             left, top = max(0, min(x1, size[0] - wide)), y1 - high if y1 >= high else max(0, y1)
             draw.rectangle((left, top, left + wide, top + high), colour)
-            write(draw, (left + 3, top + 1), text, INK if _is_pale(colour) else "white", letters)
+            draw_text(draw, (left + 3, top + 1), text, INK if _is_pale(colour) else "white", letters)
     return picture
 
 
@@ -51,7 +51,7 @@ def _abridged(caption: str, size: int, width: float) -> str:
     name, _, score = caption.rpartition(" ")
     if not name:
         return shortened(caption, size, max(width, 3 * size))
-    return f"{shortened(name, size, max(size, width - length(f' {score}', size)))} {score}"
+    return f"{shortened(name, size, max(size, width - text_width(f' {score}', size)))} {score}"
 
 
 def _is_pale(colour: str) -> bool:

@@ -1,20 +1,22 @@
-"""The report of a classification run."""
+"""The report of a classification run, and its confusion matrix."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Unpack
 
 from PIL import Image
 
-from foveal.report.confusion import confusion_rows
 from foveal.report.curves import LOSS, Panel
 from foveal.report.page import Header, render, shown_split
-from foveal.types import Adaptation
+from foveal.types import Adaptation, ClassificationScores
 
 PANELS = LOSS, Panel("Validation scores", {"val_accuracy": "accuracy", "val_mean_recall": "mean recall"}, percent=True)
 _STRIP_PIXELS = 2**20
+MAX_WHOLE = 100  # Beyond this many classes the cells are too small to read, and too many to send.
+EXCERPT = 24
 
 
-class Picture(NamedTuple):
+class Sample(NamedTuple):
     """A picture of an input, or an excerpt of a text, and its caption."""
 
     image: Image.Image | str
@@ -27,9 +29,9 @@ class Picture(NamedTuple):
 def classification_report(
     *,
     train_counts: Mapping[str, int],
-    mistakes: Sequence[Picture],
-    inputs: Sequence[Picture],
-    augmented: Sequence[Picture],
+    mistakes: Sequence[Sample],
+    inputs: Sequence[Sample],
+    augmented: Sequence[Sample],
     adaptation: Adaptation | None = None,
     noun: str = "image",
     **header: Unpack[Header],
@@ -55,8 +57,49 @@ def classification_report(
     )
 
 
-def _few(pictures: Sequence[Picture]) -> Sequence[Picture]:
+def _few(pictures: Sequence[Sample]) -> Sequence[Sample]:
     """Of large inputs, fewer are shown. Shrinking them would hide what the model sees."""
     if not pictures or isinstance(first := pictures[0].image, str):
         return pictures
     return pictures[: max(1, _STRIP_PIXELS // (first.width * first.height))]
+
+
+class Row(NamedTuple):
+    """Where the images of one true class went."""
+
+    number: int  # The class's place in the model's order, from 1. It tells apart names that are cut short.
+    label: str
+    total: int
+    cells: list[int]
+    elsewhere: int  # Predictions of classes that have no column.
+
+
+def confusion_rows(scores: ClassificationScores) -> list[Row]:
+    """Return a square matrix in the model's order: of every class, or of the most confused if there are many."""
+    counts = Counter({(entry["label"], entry["label"]): entry["count"] for entry in scores["classes"]})
+    for confusion in scores["confusions"]:
+        counts[confusion["label"], confusion["predicted"]] += confusion["count"]
+        counts[confusion["label"], confusion["label"]] -= confusion["count"]
+
+    labels = [entry["label"] for entry in scores["classes"]]
+    if len(labels) > MAX_WHOLE:
+        chosen = _most_confused(scores)
+        labels = [label for label in labels if label in chosen]
+
+    rows = []
+    for number, entry in enumerate(scores["classes"], 1):
+        if entry["label"] in labels:
+            cells = [counts[entry["label"], predicted] for predicted in labels]
+            rows.append(Row(number, entry["label"], entry["count"], cells, entry["count"] - sum(cells)))
+    return rows
+
+
+def _most_confused(scores: ClassificationScores) -> set[str]:
+    # Classes join in pairs: a class without the one it is taken for would show an empty row.
+    chosen: set[str] = set()
+    for confusion in scores["confusions"]:
+        grown = chosen | {confusion["label"], confusion["predicted"]}
+        if len(grown) > EXCERPT:
+            break
+        chosen = grown
+    return chosen

@@ -13,16 +13,18 @@ from foveal.report.page import Header, render
 _WHITE_STD = 96  # Of 255.
 
 
-def given_picture(image: Image.Image, known: np.ndarray) -> Image.Image:
+def context_picture(image: Image.Image, known: np.ndarray) -> Image.Image:
     """Blue where a pixel is not given."""
     return Image.composite(image.convert("RGB"), Image.new("RGB", image.size, BLUE), Image.fromarray(known))
 
 
-def deviation_picture(std: np.ndarray) -> Image.Image:
+def std_picture(std: np.ndarray) -> Image.Image:
     """On one scale for all pictures, from black for none. An undefined deviation is white."""
     return Image.fromarray((255 * np.nan_to_num(std / _WHITE_STD, nan=1).clip(0, 1)).round().astype(np.uint8))
 
 
-def completion_report(*, sheets: Mapping[str, Mapping[str, Sequence[Image.Image]]], **header: Unpack[Header]) -> str:
+def completion_report(*, galleries: Mapping[str, Mapping[str, Sequence[Image.Image]]], **header: Unpack[Header]) -> str:
     """A sheet is named rows of pictures."""
-    return render("completion.html", header, likelihood_panels(header["history"]), sheets=sheets, white=_WHITE_STD)
+    return render(
+        "completion.html", header, likelihood_panels(header["history"]), galleries=galleries, white=_WHITE_STD
+    )

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from foveal.report.colours import INK, as_rgb, check_labels, css
-from foveal.report.lettering import length, shortened, write
+from foveal.report.fonts import draw_text, shortened, text_width
 
 OPACITY = 0.6
 _NARROWEST = 240  # Of a legend. A smaller picture is centred above it.
@@ -38,16 +38,16 @@ def with_legend(picture: Image.Image, names: Sequence[str], colours: Sequence[in
     placed, left, row = [], margin, 0
     for name in names:
         name = shortened(name, size, min(24 * size, width - 2 * margin - swatch))
-        wide = swatch + math.ceil(length(name, size))
+        wide = swatch + math.ceil(text_width(name, size))
         if left > margin and left + wide > width - margin:
             left, row = margin, row + 1
         placed.append((name, left, picture.height + margin + row * pitch))
         left += wide + size
 
-    sheet = Image.new("RGB", (width, picture.height + (row + 1) * pitch + 3 * margin // 2), "white")
-    sheet.paste(picture.convert("RGB"), ((width - picture.width) // 2, 0))
-    draw = ImageDraw.Draw(sheet)
+    canvas = Image.new("RGB", (width, picture.height + (row + 1) * pitch + 3 * margin // 2), "white")
+    canvas.paste(picture.convert("RGB"), ((width - picture.width) // 2, 0))
+    draw = ImageDraw.Draw(canvas)
     for (name, left, top), colour in zip(placed, colours, strict=True):
         draw.rectangle((left, top + 1, left + size, top + 1 + size), css(colour))
-        write(draw, (left + swatch, top), name, INK, size)
-    return sheet
+        draw_text(draw, (left + swatch, top), name, INK, size)
+    return canvas

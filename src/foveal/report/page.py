@@ -11,7 +11,7 @@ from foveal.report.curves import LEARNING_RATE, History, Panel, draw_curves
 from foveal.report.images import embed, thumbnail
 from foveal.text import counted, figure, for_terminal
 
-MOST_CLASSES = 1000  # In a table or a key, so that a page's size is bounded.
+MAX_CLASSES = 1000  # In a table or a key, so that a page's size is bounded.
 
 
 class Header(TypedDict):
@@ -85,7 +85,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(most_classes=MOST_CLASSES)
+    environment.globals.update(most_classes=MAX_CLASSES)
     environment.filters.update(
         percent=percent,
         number=number,

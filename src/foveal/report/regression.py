@@ -11,16 +11,16 @@ from scipy.special import ndtri
 
 from foveal.report.colours import BLUE, MUTED, ORANGE
 from foveal.report.curves import likelihood_panels
-from foveal.report.maps import Axis, Survey, colour_bar, dot_size, dots, label, thinned
 from foveal.report.page import Header, number, render, shown_split
 from foveal.report.plots import Chart, own_style, png_chart
+from foveal.report.scatter import Coordinate, PredictionGrid, colour_bar, dot_size, dots, label, thinned
 
-_SURPRISES = 10
-_MOST_MARKED = 2000  # More dots would hide the map.
+_OUTLIERS = 10
+_MAX_MARKED = 2000  # More dots would hide the map.
 _Z90 = float(ndtri(0.95))
 
 
-def regression_report(*, neighbours: Mapping[str, float], view: Survey, **header: Unpack[Header]) -> str:
+def regression_report(*, neighbours: Mapping[str, float], view: PredictionGrid, **header: Unpack[Header]) -> str:
     """`view` holds the rows of the split that the page is about."""
     answered = np.isfinite(view.held_out).all(1) & (view.held_out[:, -1] > 0)
     view = view._replace(held_out=view.held_out[answered], lines=np.asarray(view.lines)[answered].tolist())
@@ -34,7 +34,7 @@ def regression_report(*, neighbours: Mapping[str, float], view: Survey, **header
         unanswered=int((~answered).sum()),
         maps=_charts(_maps(view) if len(view.axes) == 2 else _series(view)),
         checks=_charts(_checks(view)) if answered.any() else [],
-        surprises=_surprises(view),
+        outliers=_outliers(view),
     )
 
 
@@ -47,7 +47,7 @@ def _charts(plots: Iterator[tuple[str, Axes]]) -> list[Chart]:
     return [png_chart(title, plot.figure) for title, plot in plots]  # type: ignore[arg-type]
 
 
-def _maps(view: Survey) -> Iterator[tuple[str, Axes]]:
+def _maps(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     context, held = thinned(view.context), thinned(view.held_out)
     low, high = np.percentile(context[:, 2], [2, 98])
     residuals = held[:, 2] - held[:, 3]
@@ -63,7 +63,7 @@ def _maps(view: Survey) -> Iterator[tuple[str, Axes]]:
         std.pcolormesh(*view.ticks, view.grid[1], cmap="magma"),
         dots(errors, held[order], c=residuals[order], s=2 * dot_size(len(held)), cmap="RdBu_r", clim=(-reach, reach)),
     )
-    for plot in (mean, std) if len(context) <= _MOST_MARKED else ():
+    for plot in (mean, std) if len(context) <= _MAX_MARKED else ():
         dots(plot, context, s=dot_size(len(context)) / 6, color="white", alpha=0.7)
     for (title, plot), colours in zip(plots.items(), drawn, strict=True):
         plot.set(xlim=view.ticks[0][[0, -1]], ylim=view.ticks[1][[0, -1]])
@@ -72,18 +72,18 @@ def _maps(view: Survey) -> Iterator[tuple[str, Axes]]:
         yield title, plot
 
 
-def _series(view: Survey) -> Iterator[tuple[str, Axes]]:
+def _series(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     context, held, (mean, std) = thinned(view.context), thinned(view.held_out), _with_gaps(view.grid)
     plots = {
         title: _plot(2.7)
         for title in ("Predicted, with its 90% interval", "Uncertainty: one deviation", "Measured minus predicted")
     }
-    line, spread, errors = plots.values()
+    line, std_plot, errors = plots.values()
     line.fill_between(view.ticks[0], mean - _Z90 * std, mean + _Z90 * std, color=BLUE, alpha=0.2, lw=0)
     dots(line, context, s=dot_size(len(context)) / 2, color=ORANGE)
     line.plot(view.ticks[0], mean, color=BLUE, lw=1)
-    spread.plot(view.ticks[0], std, color=BLUE, lw=1)
-    spread.set_ylim(0)
+    std_plot.plot(view.ticks[0], std, color=BLUE, lw=1)
+    std_plot.set_ylim(0)
     errors.axhline(0, color=MUTED, lw=0.7)
     errors.scatter(held[:, 0], held[:, 1] - held[:, 2], s=dot_size(len(held)), color=BLUE, lw=0)
     for title, plot in plots.items():
@@ -96,7 +96,7 @@ def _with_gaps(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _checks(view: Survey) -> Iterator[tuple[str, Axes]]:
+def _checks(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     values, mean, std = thinned(view.held_out).T[-3:]
     plot = _plot(2.9)
     plot.scatter(mean, values, s=dot_size(len(mean)), color=BLUE, lw=0, alpha=0.6)
@@ -116,11 +116,11 @@ def _checks(view: Survey) -> Iterator[tuple[str, Axes]]:
     yield "How much the intervals hold", plot
 
 
-def _surprises(view: Survey) -> list[list[str]]:
+def _outliers(view: PredictionGrid) -> list[list[str]]:
     """The held-out rows that lie the most deviations from their prediction."""
     values, mean, std = view.held_out.T[-3:]
     z, rows = (values - mean) / std, []
-    for index in np.abs(z).argsort()[::-1][:_SURPRISES]:
+    for index in np.abs(z).argsort()[::-1][:_OUTLIERS]:
         row = view.held_out[index]
         place = [_place(axis, x) for axis, x in zip(view.axes, row, strict=False)]
         rows.append(
@@ -129,7 +129,7 @@ def _surprises(view: Survey) -> list[list[str]]:
     return rows
 
 
-def _place(axis: Axis, x: float) -> str:
+def _place(axis: Coordinate, x: float) -> str:
     if axis.dates:
         return str(np.datetime64(round(x), "s")).replace("T", " ").removesuffix(" 00:00:00")
     return f"{x:.13g}"

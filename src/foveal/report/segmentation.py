@@ -12,7 +12,7 @@ from foveal.report.page import Header, render, shown_split
 PANELS = LOSS, Panel("Validation scores", {"val_miou": "mean IoU", "val_accuracy": "accuracy"}, percent=True)
 
 
-class Triple(NamedTuple):
+class Comparison(NamedTuple):
     """One input, with its labels and with the model's."""
 
     name: str
@@ -26,8 +26,8 @@ def segmentation_report(
     *,
     colours: Sequence[int],
     train_counts: Mapping[str, int],
-    worst: Sequence[Triple],
-    typical: Sequence[Triple],
+    worst: Sequence[Comparison],
+    typical: Sequence[Comparison],
     augmented: Sequence[Image.Image],
     noun: str,
     unit: str,

@@ -41,13 +41,13 @@ class WriteError(ModelError):
     """The disk refused."""
 
 
-def refusal(path: object, error: OSError) -> WriteError:
-    cure = "Choose another --out."
+def write_error(path: object, error: OSError) -> WriteError:
+    advice = "Choose another --out."
     if error.errno in _FULL:
-        cure = "Make room on that disk, or choose another --out."
+        advice = "Make room on that disk, or choose another --out."
     elif error.errno in _FORBIDDEN:
-        cure = "Give --out a place that you may write in." + " Close any program that holds it open." * _WINDOWS
-    return WriteError(f"Cannot write {path}: {error.strerror}. {cure}")
+        advice = "Give --out a place that you may write in." + " Close any program that holds it open." * _WINDOWS
+    return WriteError(f"Cannot write {path}: {error.strerror}. {advice}")
 
 
 @contextmanager
@@ -56,10 +56,10 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise refusal(path, error) from error
+        raise write_error(path, error) from error
 
 
-def aside(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
@@ -67,7 +67,7 @@ def write_bytes(path: Path, *parts: bytes | memoryview, renaming: AbstractContex
     """`renaming` is entered round the step that replaces the file."""
     if not world.current().is_main:
         return
-    partial = aside(path)
+    partial = temporary_path(path)
     with writing(path):
         try:
             partial.unlink(missing_ok=True)  # A link of that name would take the bytes elsewhere.

@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
             stack.callback(_remove_empty, list(takewhile(lambda path: not path.exists(), (real, *real.parents))))
             stack.callback(_release, real / LOCK, _acquire(folder))
         except OSError as error:
-            raise files.refusal(f"in {folder}", error) from error
+            raise files.write_error(f"in {folder}", error) from error
         yield
 
 

@@ -63,7 +63,7 @@ def tidy(out: Path) -> None:
         with files.writing(out / RESUME):
             files.rename(out / _EARLIER, out / RESUME)
     for path in (out / name for name in (*reversed(_STAGED), WEIGHTS)):
-        for leftover in (staged(path), files.aside(staged(path)), files.aside(path)):
+        for leftover in (staged(path), files.temporary_path(staged(path)), files.temporary_path(path)):
             with files.writing(path):
                 leftover.unlink(missing_ok=True)
 

@@ -14,7 +14,7 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.base import Model
 from foveal.models.weights import load_weights
 from foveal.storage import bundles, files, folder
-from foveal.storage.allowance import Allowance
+from foveal.storage.allocation import AllocationLimit
 
 _SECTION = dict[str, Any]
 # The entries of a model's description, and of a backbone's. The builders check the options themselves.
@@ -58,7 +58,7 @@ class SavedFolder:
     @contextmanager
     def building(self) -> Iterator[None]:
         """Around the making of a model that the weights are to fit. Any backbone must be open already."""
-        allowance = Allowance(self.weights.values())
+        allowance = AllocationLimit(self.weights.values())
         with self.opening(), allowance:
             yield
 

@@ -67,10 +67,10 @@ class Matching:
         ]
         left, right = model(batch.inputs, self._features[texts.flatten()], factors=True)
         # Each process asks its own rows, against the candidates of all of them.
-        own, all_gather = (images, texts), (rows.gathered(images), rows.gathered(texts))
+        own, all_gather = (images, texts), (rows.all_gather(images), rows.all_gather(texts))
         losses = (
-            contrastive_loss(left @ rows.gathered(right).T, _matches(*own, *all_gather)),
-            contrastive_loss(right @ rows.gathered(left).T, _matches(*all_gather, *own).T),
+            contrastive_loss(left @ rows.all_gather(right).T, _matches(*own, *all_gather)),
+            contrastive_loss(right @ rows.all_gather(left).T, _matches(*all_gather, *own).T),
         )
         return {way: loss / 2 for way, loss in zip(WAYS, losses, strict=True)}
 

@@ -13,6 +13,6 @@ class StreamedMatching(Matching):
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
         left, right = model(batch.inputs, batch.features, factors=True)
-        same_image, same_text = (x[:, None] == rows.gathered(x) for x in (batch.images, batch.texts))
-        logits = left @ rows.gathered(right).T, right @ rows.gathered(left).T
+        same_image, same_text = (x[:, None] == rows.all_gather(x) for x in (batch.images, batch.texts))
+        logits = left @ rows.all_gather(right).T, right @ rows.all_gather(left).T
         return {way: contrastive_loss(x, same_image | same_text) / 2 for way, x in zip(WAYS, logits, strict=True)}

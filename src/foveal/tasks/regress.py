@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from foveal.config import Policy
 from foveal.data.modalities.tables.points import Columns, Rows
-from foveal.models.field import Field
+from foveal.models.regressor import SpatialRegressor
 from foveal.tasks.retrieval import retrieval_losses
 from foveal.text import figure
 from foveal.types import Batch, Points, RegressionScores
@@ -33,7 +33,7 @@ class Estimator:
     """A model with a context built, once."""
 
     @torch.inference_mode()
-    def __init__(self, model: Field, columns: Columns, context: Rows) -> None:
+    def __init__(self, model: SpatialRegressor, columns: Columns, context: Rows) -> None:
         self.model, self.columns, self.context, self.frame = model, columns, context, columns.frame(context)
         self.memories = model.build(self.encode(context))
         self._low, self._high = context.coords.min(0), context.coords.max(0)

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.config import Policy
-from foveal.models.retreever import Answers
+from foveal.models.retreever import QueryOutput
 from foveal.nn.tree_policy import policy_loss
 from foveal.parallel import rows
 
@@ -15,7 +15,7 @@ PerQuery = Callable[[Float[Tensor, "b m out"]], Float[Tensor, "b m"]]
 
 
 def retrieval_losses(
-    answers: Answers, loss: PerQuery, settings: Policy, reward: PerQuery | None = None, mask: Tensor | None = None
+    answers: QueryOutput, loss: PerQuery, settings: Policy, reward: PerQuery | None = None, mask: Tensor | None = None
 ) -> dict[str, Tensor]:
     """A model with no tree has the first alone. The reward is minus the loss, unless another is given.
 
@@ -23,7 +23,7 @@ def retrieval_losses(
     """
 
     def mean(losses: Tensor) -> Tensor:
-        return losses.mean() if mask is None else losses.where(mask, 0).sum() / rows.divisor(mask.sum())
+        return losses.mean() if mask is None else losses.where(mask, 0).sum() / rows.mean_divisor(mask.sum())
 
     sample, own = answers.sample, loss(answers.out)
     terms = {"task": mean(own)}

@@ -28,13 +28,13 @@ def overlap_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n
     shares = logits.float().flatten(0, 1).softmax(1) * real[:, None]
     zeros = shares.new_zeros(shares.shape[1])
     both, true = zeros.index_add(0, flat, shares.gather(1, flat[:, None])[:, 0]), zeros.index_add(0, flat, real.float())
-    both, true, claimed = rows.total(torch.stack([both, true, shares.sum(0)]))
+    both, true, claimed = rows.all_sum(torch.stack([both, true, shares.sum(0)]))
     missed = 1 - both / (claimed + true - both).clamp(min=1)
     return (missed * (true > 0)).sum() / (true > 0).sum().clamp(min=1)
 
 
 def losses(logits: Tensor, targets: Tensor, overlap: float) -> dict[str, Tensor]:
-    terms = {"ce": cross_entropy(logits, targets).sum() / rows.divisor((targets >= 0).sum())}
+    terms = {"ce": cross_entropy(logits, targets).sum() / rows.mean_divisor((targets >= 0).sum())}
     return terms | ({"overlap": overlap * overlap_loss(logits, targets)} if overlap else {})
 
 

@@ -11,7 +11,7 @@ from foveal.nn.fused import is_all_stock, is_stock, project
 from foveal.nn.init import normal_linear
 
 
-class Sequence(NamedTuple):
+class MixerInput(NamedTuple):
     """Tokens in the order in which they are read, with the arguments of a mixer."""
 
     x: Float[Tensor, "b l d"]
@@ -33,7 +33,7 @@ class Block(nn.Module):
             self.fc1, self.fc2 = normal_linear(dim, hidden), normal_linear(hidden, dim)
         self.gamma = None if init_values is None else nn.Parameter(torch.full((self.branches, dim), init_values))
 
-    def forward(self, tokens: Sequence, factors: Float[Tensor, "branches b #l 1"] | None = None) -> Tensor:
+    def forward(self, tokens: MixerInput, factors: Float[Tensor, "branches b #l 1"] | None = None) -> Tensor:
         """`factors` multiply each branch's update: 0 for what is dropped."""
         for branch in range(self.branches):
             tokens = tokens._replace(x=self._add(branch, tokens, None if factors is None else factors[branch]))
@@ -41,12 +41,12 @@ class Block(nn.Module):
 
     def step(self, x: Float[Tensor, "b l d"], state: Any) -> tuple[Float[Tensor, "b l d"], Any]:
         if not is_stock(self, Block):
-            return self.mixer._in_stream(state, self, Sequence(x))
+            return self.mixer._in_stream(state, self, MixerInput(x))
         update, state = self.mixer.step(self.norm(x), state)
         x = x + self._scaled(0, update)
-        return x if self.branches == 1 else self._add(1, Sequence(x), None), state
+        return x if self.branches == 1 else self._add(1, MixerInput(x), None), state
 
-    def _add(self, branch: int, tokens: Sequence, factor: Tensor | None) -> Tensor:
+    def _add(self, branch: int, tokens: MixerInput, factor: Tensor | None) -> Tensor:
         x = tokens.x
         if factor is None:
             return x + self._update(branch, tokens)
@@ -54,11 +54,11 @@ class Block(nn.Module):
         if factor.shape[1] == 1 and x.device.type == "cpu" and not torch.compiler.is_compiling():
             kept = factor.flatten().nonzero()[:, 0]
             if 0 < len(kept) < len(x) and is_all_stock(self):
-                some = Sequence(*(part if part is None else part.index_select(0, kept) for part in tokens))  # type: ignore[arg-type]
-                return x.index_add(0, kept, self._update(branch, some) * factor[kept])
+                subset = MixerInput(*(part if part is None else part.index_select(0, kept) for part in tokens))  # type: ignore[arg-type]
+                return x.index_add(0, kept, self._update(branch, subset) * factor[kept])
         return x.addcmul(self._update(branch, tokens), factor)
 
-    def _update(self, branch: int, tokens: Sequence) -> Tensor:
+    def _update(self, branch: int, tokens: MixerInput) -> Tensor:
         if branch == 0:
             return self._scaled(0, self.mixer(self.norm(tokens.x), tokens.mask, tokens.positions))
         return self._scaled(1, project(tokens.x, self.fc1, norm=self.mlp_norm, second=self.fc2))

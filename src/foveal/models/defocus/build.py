@@ -7,10 +7,10 @@ from foveal.errors import ConfigError
 from foveal.models.classifier import sides
 from foveal.models.defocus.blocks import Block
 from foveal.models.defocus.classifier import DefocusClassifier
-from foveal.models.defocus.dropping import Dropping
-from foveal.models.defocus.patches import Patches
+from foveal.models.defocus.dropping import DropSchedule
+from foveal.models.defocus.patches import PatchTokenizer
 from foveal.models.defocus.trunk import DefocusTrunk
-from foveal.models.options import checked_classes, merged, share_out
+from foveal.models.options import checked_classes, merged, split_options
 from foveal.nn import DefocusAttention, DefocusMamba, DefocusRetention
 from foveal.nn.causal import CausalMixer
 
@@ -39,14 +39,14 @@ FAMILIES: dict[str, tuple[Any, Any]] = {
 
 def trunk_parts(family: str) -> list[Callable[..., Any]]:
     """What takes the trunk's options."""
-    return [*FAMILIES[family], Dropping, DefocusTrunk]
+    return [*FAMILIES[family], DropSchedule, DefocusTrunk]
 
 
-def build_trunk(family: str, dim: int, grid: tuple[int, int], shares: list[dict[str, Any]]) -> DefocusTrunk:
-    """`shares` are the options of `trunk_parts`."""
-    (mixer, stack), (for_mixer, for_stack, for_dropping, for_trunk) = FAMILIES[family], shares
+def build_trunk(family: str, dim: int, grid: tuple[int, int], per_part: list[dict[str, Any]]) -> DefocusTrunk:
+    """`per_part` are the options of `trunk_parts`."""
+    (mixer, stack), (for_mixer, for_stack, for_dropping, for_trunk) = FAMILIES[family], per_part
     blocks = stack(lambda: mixer(dim, **for_mixer), **for_stack)
-    return DefocusTrunk(blocks, Dropping(**for_dropping), grid, **for_trunk)
+    return DefocusTrunk(blocks, DropSchedule(**for_dropping), grid, **for_trunk)
 
 
 def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
@@ -56,10 +56,12 @@ def build_defocus(spec: Mapping[str, Any]) -> DefocusClassifier:
     for key in given.keys() & {"num_heads", "mlp_ratio", "init_values"} if family == "defocus_mamba" else ():
         raise ConfigError(f"{key} is for the ViT and RetNet, since Mamba has no heads and no MLP. Leave it out.")
     given.setdefault("img_size", spec["image_size"])
-    parts = Patches, *trunk_parts(family), DefocusClassifier
-    shares = share_out(spec["name"], given, *parts, hidden=("dim", "device", "dtype"))
-    classes = checked_classes(spec["num_classes"], merged(shares), may_be_zero=True)
-    for_patches, *for_trunk, for_heads = shares
-    tokenizer = Patches(**for_patches)
+    parts = PatchTokenizer, *trunk_parts(family), DefocusClassifier
+    per_part = split_options(spec["name"], given, *parts, hidden=("dim", "device", "dtype"))
+    classes = checked_classes(spec["num_classes"], merged(per_part), may_be_zero=True)
+    for_patches, *for_trunk, for_heads = per_part
+    tokenizer = PatchTokenizer(**for_patches)
     trunk = build_trunk(family, for_patches["embed_dim"], tokenizer.grid(*sides(for_heads["img_size"])), for_trunk)
-    return DefocusClassifier(tokenizer, trunk, {**spec, "options": merged(shares), "num_classes": classes}, **for_heads)
+    return DefocusClassifier(
+        tokenizer, trunk, {**spec, "options": merged(per_part), "num_classes": classes}, **for_heads
+    )

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier, paper_evaluation
 from foveal.models.defocus.focus import Focus, focus_maps, on_grid
-from foveal.models.defocus.patches import Patches
+from foveal.models.defocus.patches import PatchTokenizer
 from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
 from foveal.models.image_tokens import check_images
 from foveal.models.intermediates import Intermediates
-from foveal.nn.fingerprints import Maker, checked_maker, unchecked
+from foveal.nn.fingerprints import Producer, checked_producer, unchecked
 from foveal.nn.fused import is_stock
 from foveal.nn.init import normal_linear
 from foveal.nn.inputs import check_sequence, require_tensor
@@ -27,7 +27,7 @@ class Stream(NamedTuple):
     trunk: TrunkState
     pending: Float[Tensor, "b c rows w"] | None  # Rows of pixels that do not yet fill a row of patches, or of tiles.
     width: int | None  # Of the rows so far.
-    maker: Maker | None = None
+    producer: Producer | None = None
 
 
 def loss_terms(
@@ -52,7 +52,7 @@ class DefocusClassifier(Classifier, Intermediates):
 
     def __init__(
         self,
-        tokenizer: Patches,
+        tokenizer: PatchTokenizer,
         trunk: DefocusTrunk,
         spec: dict[str, Any],
         /,
@@ -112,15 +112,15 @@ class DefocusClassifier(Classifier, Intermediates):
         if state is not None and not isinstance(state, Stream):
             raise ConfigError(f"state must be None, or what feed or step returned; got a {type(state).__name__}.")
         require_tensor("pixels", pixels)
-        maker = self._checked_maker(state)
+        producer = self._checked_producer(state)
         with unchecked():
-            return Stream(*self._fed(pixels, *state[:3] if state else (None, None, None)), maker)
+            return Stream(*self._fed(pixels, *state[:3] if state else (None, None, None)), producer)
 
     def predict(self, state: Stream) -> Float[Tensor, "b classes"]:
         """The logits of an image that ends here. The stream can go on."""
         if not isinstance(state, Stream):
             raise ConfigError(f"predict takes the state that feed or step returned; got a {type(state).__name__}.")
-        self._checked_maker(state)
+        self._checked_producer(state)
         with unchecked():
             trunk = state.trunk if state.pending is None else self._read_rows(state.pending, state.trunk)
             return self.head(self.trunk.summary(trunk)[:, 0])
@@ -133,10 +133,10 @@ class DefocusClassifier(Classifier, Intermediates):
         self._spec = {**self._spec, "options": {**self._spec["options"], **scales}}
 
     def set_progress(self, share: float) -> None:
-        self.trunk.dropping.progress = share
+        self.trunk.drop_schedule.progress = share
 
     def no_weight_decay(self) -> set[str]:
-        return {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.UNDECAYED)}
+        return {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.NO_WEIGHT_DECAY)}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         blocks = [(r"^trunk\.blocks\.(\d+)", None), (r"^trunk\.norm", (99999,))]
@@ -145,10 +145,10 @@ class DefocusClassifier(Classifier, Intermediates):
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b 1 rows columns"]]:
         """For each layer, the shares of the last token's weights that go to each patch, averaged over heads."""
         tokens, maps = self.tokenizer(images), []
-        sequence, places = self.trunk.start(tokens)
+        sequence, indices = self.trunk.start(tokens)
         for block in self.trunk.blocks:
             weights = block.mixer._last_weights(block.norm(sequence.x)).abs().mean(1)[:, : tokens.features.shape[1]]
-            maps.append(on_grid(F.normalize(weights, p=1), places, tokens.grid)[:, None])
+            maps.append(on_grid(F.normalize(weights, p=1), indices, tokens.grid)[:, None])
             sequence = sequence._replace(x=block(sequence))
         return maps
 
@@ -204,9 +204,9 @@ class DefocusClassifier(Classifier, Intermediates):
         patches = features[:, :-1] if self.aux_loss == "tokens" else features[:, :-1].mean(1, keepdim=True)
         return torch.cat([self.head2(patches), self.head(features[:, -1:])], 1)
 
-    def _checked_maker(self, state: Stream | None) -> Maker | None:
+    def _checked_producer(self, state: Stream | None) -> Producer | None:
         """Once for the whole model, so that its layers need not read their weights again."""
-        return checked_maker(self, state.maker if state else None, *self.trunk.blocks[0].mixer._scales())
+        return checked_producer(self, state.producer if state else None, *self.trunk.blocks[0].mixer._scales())
 
     def _fed(
         self, pixels: Tensor, before: TrunkState | None, pending: Tensor | None, width: int | None
@@ -218,7 +218,7 @@ class DefocusClassifier(Classifier, Intermediates):
                     f"follow whole rows of patches; got {tuple(pixels.shape)}."
                 )
             return self._read(self.tokenizer(pixels.transpose(1, 2).flatten(2, 3)).features, before), None, width
-        check_images(pixels, self.in_chans, least=0)
+        check_images(pixels, self.in_chans, min_side=0)
         # Patches side by side are read alike whether or not they fill a row.
         if width or self.trunk.tile or pixels.shape[2] != self.stride or pixels.shape[3] % self.stride:
             width = self._row_width(pixels.shape[3], width)

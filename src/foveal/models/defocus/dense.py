@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from foveal.config import checked
 from foveal.errors import ConfigError
 from foveal.models.defocus.classifier import DefocusClassifier
-from foveal.models.defocus.patches import Patches
+from foveal.models.defocus.patches import PatchTokenizer
 from foveal.models.defocus.trunk import DefocusTrunk
 from foveal.models.image_tokens import check_images, padded
 from foveal.nn.options import check_sizes
@@ -18,7 +18,7 @@ from foveal.nn.pyramid import FeaturePyramid
 class DenseBackbone(nn.Module):
     """Made by `foveal.dense_backbone`. Gives one map at the patches' stride, or the pyramid's maps by name."""
 
-    def __init__(self, tokenizer: Patches, trunk: DefocusTrunk, out_channels: int | None) -> None:
+    def __init__(self, tokenizer: PatchTokenizer, trunk: DefocusTrunk, out_channels: int | None) -> None:
         super().__init__()
         self.tokenizer, self.trunk = tokenizer, trunk
         self.pyramid = nn.Identity() if out_channels is None else FeaturePyramid(trunk.embed_dim, out_channels)
@@ -64,5 +64,5 @@ def dense_backbone(
         model.set_input_size(model.pretrained_cfg["input_size"][1:] if image_size is None else image_size)
     elif image_size is not None:
         raise ConfigError("A detector's backbone has its scales already. Leave out image_size.")
-    model.trunk.tile, model.trunk.norm.eps, model.trunk.dropping.progress = tile, 1e-5, 1.0
+    model.trunk.tile, model.trunk.norm.eps, model.trunk.drop_schedule.progress = tile, 1e-5, 1.0
     return DenseBackbone(model.tokenizer, model.trunk, out_channels).to(model.trunk.like()).train(model.training)

@@ -12,11 +12,11 @@ from foveal.errors import ConfigError
 from foveal.parallel import rows
 
 _BLOCK = 3  # Tokens along the side of DropBlock's squares.
-_PARTS = 2**24  # Of a rate, as an integer, which a cast of the model to half precision leaves alone.
+_RATE_SCALE = 2**24  # Of a rate, as an integer, which a cast of the model to half precision leaves alone.
 _STAGES = 3
 
 
-class Dropping(nn.Module):
+class DropSchedule(nn.Module):
     """
     Args:
         drop: A sample's whole update, single tokens' updates, squares of them, or input tokens altogether.
@@ -24,7 +24,7 @@ class Dropping(nn.Module):
         drop_path_start: The same at the start. By default the rate never changes.
     """
 
-    parts: Tensor
+    scaled_rate: Tensor
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Dropping(nn.Module):
     ) -> None:
         super().__init__()
         self.drop, self.drop_path_rate, self.drop_path_start = drop, drop_path_rate, drop_path_start
-        self.register_buffer("parts", torch.zeros((), dtype=torch.int32), persistent=False)
+        self.register_buffer("scaled_rate", torch.zeros((), dtype=torch.int32), persistent=False)
         self.progress = 1.0
 
     @property
@@ -42,14 +42,14 @@ class Dropping(nn.Module):
         return self._progress
 
     @progress.setter
-    def progress(self, share: float) -> None:
+    def progress(self, fraction: float) -> None:
         """Compiled code must not read a number that changes at every step, or it would be compiled at every step.
 
         So it takes the rate from a tensor. The number of tokens is a shape, and there it follows in a few stages.
         """
-        share = min(1.0, max(0.0, checked(share, float, "The share of training")))
-        self._progress, self._stage = share, round(share * _STAGES)
-        self.parts.fill_(round(self.rate * _PARTS))
+        fraction = min(1.0, max(0.0, checked(fraction, float, "The share of training")))
+        self._progress, self._stage = fraction, round(fraction * _STAGES)
+        self.scaled_rate.fill_(round(self.rate * _RATE_SCALE))
 
     @property
     def rate(self) -> float:
@@ -80,7 +80,7 @@ class Dropping(nn.Module):
             or not (self.drop_path_rate or self.drop_path_start if compiled else self.rate)
         ):
             return None
-        rate = self.parts * (depth / _PARTS) if compiled else self.rate * depth
+        rate = self.scaled_rate * (depth / _RATE_SCALE) if compiled else self.rate * depth
         if self.drop != "block":
             draws = rows.rand(
                 branches, x.shape[0], 1 if self.drop == "path" else x.shape[1], 1, axis=1, device=x.device

@@ -13,7 +13,7 @@ from foveal.models.trunk import chosen_layers
 from foveal.nn.options import checked_size
 from foveal.types import Tokens
 
-_TOKENS_A_PASS = 8192
+_TOKENS_PER_PASS = 8192
 
 
 class Focus(NamedTuple):
@@ -33,8 +33,8 @@ def over_focus(weights: Float[Tensor, "*b m"], allowed: Tensor) -> Tensor:
     return (1 - entropy / allowed.log()).clamp(0, 1).where((allowed > 1) & (total[..., 0] > 0), torch.nan)
 
 
-def on_grid(values: Float[Tensor, "b m"], places: Tensor | None, grid: Any) -> Float[Tensor, "b rows columns"]:
-    return (values if places is None else torch.empty_like(values).scatter(1, places, values)).unflatten(1, grid)
+def on_grid(values: Float[Tensor, "b m"], indices: Tensor | None, grid: Any) -> Float[Tensor, "b rows columns"]:
+    return (values if indices is None else torch.empty_like(values).scatter(1, indices, values)).unflatten(1, grid)
 
 
 @torch.inference_mode(False)
@@ -49,26 +49,26 @@ def focus_maps(
     queries = checked_size(queries, "queries")
     depth, count, device = len(trunk.blocks), tokens.features.shape[1], tokens.features.device
     wanted = range(depth) if layers is None else chosen_layers(layers, depth)
-    sequence, places = trunk.start(tokens._replace(features=tokens.features.detach().clone().requires_grad_()))
+    sequence, indices = trunk.start(tokens._replace(features=tokens.features.detach().clone().requires_grad_()))
     inputs = [sequence.x]
     for block in trunk.blocks:
-        inputs.append(block(blocks.Sequence(inputs[-1])))
-    slopes = torch.autograd.grad(loss(trunk.norm(inputs[-1])), inputs[:-1]) if loss else None
+        inputs.append(block(blocks.MixerInput(inputs[-1])))
+    grads = torch.autograd.grad(loss(trunk.norm(inputs[-1])), inputs[:-1]) if loss else None
 
     rows = torch.linspace(count - 1, 0, min(queries, count), device=device).round().long().flip(0)
     last, every, found = rows.new_tensor([sequence.x.shape[1] - 1]), rows.new_tensor(count), {}
     for index in wanted:
         block, x = trunk.blocks[index], inputs[index].detach()
         causal = getattr(block.mixer, "causal", True)
-        parts = rows.split(max(1, _TOKENS_A_PASS // x.shape[:2].numel()))
+        parts = rows.split(max(1, _TOKENS_PER_PASS // x.shape[:2].numel()))
         attention = torch.cat([_influence(block, x, part, causal) for part in parts], 1)[..., :count]
         maps = {"receptive_field": _influence(block, x, last, causal)[:, 0, :count]}
-        if slopes:
-            maps["gradient"] = slopes[index][:, :count].float().norm(dim=2)
+        if grads:
+            maps["gradient"] = grads[index][:, :count].float().norm(dim=2)
         scores = {"attention": over_focus(attention, rows if causal else every - 1).nanmean(1)}
         scores |= {name: over_focus(values, every) for name, values in maps.items()}
-        shown = {name: on_grid(_to_peak(values), places, tokens.grid) for name, values in maps.items()}
-        found[index] = Focus(_to_peak(attention), rows, shown["receptive_field"], shown.get("gradient"), scores)
+        shown = {name: on_grid(_scale_to_peak(values), indices, tokens.grid) for name, values in maps.items()}
+        found[index] = Focus(_scale_to_peak(attention), rows, shown["receptive_field"], shown.get("gradient"), scores)
     return found
 
 
@@ -77,12 +77,12 @@ def _influence(block: blocks.Block, x: Tensor, rows: Tensor, causal: bool) -> Fl
     length = int(rows[-1]) + 1 if causal else x.shape[1]
     copies = x[:, :length].repeat_interleave(len(rows), 0).requires_grad_()
     own = torch.arange(len(copies), device=x.device), rows.repeat(len(x))
-    (slope,) = torch.autograd.grad(block(blocks.Sequence(copies))[own].norm(dim=1).sum(), copies)
+    (grad,) = torch.autograd.grad(block(blocks.MixerInput(copies))[own].norm(dim=1).sum(), copies)
     sizes = x.new_zeros(len(copies), x.shape[1], dtype=torch.float32)
-    sizes[:, :length] = slope.float().norm(dim=2)
+    sizes[:, :length] = grad.float().norm(dim=2)
     sizes[own] = 0
     return sizes.unflatten(0, (len(x), len(rows)))
 
 
-def _to_peak(values: Tensor) -> Tensor:
+def _scale_to_peak(values: Tensor) -> Tensor:
     return values / values.amax(-1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)

@@ -35,7 +35,7 @@ def renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
 def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
     dim, channels, patch, _ = weights["tokenizer.proj.weight"].shape
     inner, states = weights["trunk.blocks.0.mixer.A_log"].shape
-    shown: dict[str, Any] = {
+    inferred: dict[str, Any] = {
         "embed_dim": dim,
         "in_chans": channels,
         "patch_size": patch,
@@ -49,12 +49,12 @@ def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
         "pos_embed": "trunk.pos_embed" in weights,
         "num_classes": 0,
     }
-    if shown["pos_embed"]:
-        shown["img_size"] = math.isqrt(weights["trunk.pos_embed"].shape[1]) * patch  # Their images are square.
+    if inferred["pos_embed"]:
+        inferred["img_size"] = math.isqrt(weights["trunk.pos_embed"].shape[1]) * patch  # Their images are square.
     if (last := weights.get("head.weight", weights.get("head.2.weight"))) is not None:
-        shown |= {"num_classes": len(last), "head": "linear" if "head.weight" in weights else "mlp"}
-        shown["aux_loss"] = "tokens" if any(key.startswith("head2.") for key in weights) else "none"
-    return shown
+        inferred |= {"num_classes": len(last), "head": "linear" if "head.weight" in weights else "mlp"}
+        inferred["aux_loss"] = "tokens" if any(key.startswith("head2.") for key in weights) else "none"
+    return inferred
 
 
 def positions_on_grid(table: Tensor, grid: tuple[int, int], tile: tuple[int, int] | None) -> Tensor:

@@ -1,7 +1,6 @@
 """The stack of causal blocks, with its order of reading, its class token and its stream."""
 
-from collections.abc import Iterable
-from collections.abc import Sequence as Several
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.models.defocus.blocks import Block, Sequence
-from foveal.models.defocus.dropping import Dropping
+from foveal.models.defocus.blocks import Block, MixerInput
+from foveal.models.defocus.dropping import DropSchedule
 from foveal.models.trunk import check_tokens, chosen_layers, mean_token, run_block
-from foveal.nn.padding import reordered, spelt_out, zero_padding
-from foveal.ops.exported import surely_equal
+from foveal.nn.padding import explicit_mask, reordered, zero_padding
+from foveal.ops.exported import statically_equal
 from foveal.types import Encoding, Tokens
 
 
@@ -43,12 +42,12 @@ class DefocusTrunk(nn.Module):
         norm_eps: Of the last norm.
     """
 
-    UNDECAYED = "A_log", "freq", "gamma", "cls_token", "pos_embed"
+    NO_WEIGHT_DECAY = "A_log", "freq", "gamma", "cls_token", "pos_embed"
 
     def __init__(
         self,
         blocks: Iterable[Block],
-        dropping: Dropping,
+        drop_schedule: DropSchedule,
         grid: tuple[int, int],
         /,
         *,
@@ -64,26 +63,26 @@ class DefocusTrunk(nn.Module):
         self.cls_token = nn.Parameter(torch.randn(1, 1, dim) * 0.02) if class_token else None
         self.pos_embed = nn.Parameter(torch.randn(1, *grid, dim) * 0.02) if pos_embed else None
         self.norm = nn.LayerNorm(dim, eps=norm_eps)
-        self.dropping, self.tile, self.grad_checkpointing = dropping, tile, False
+        self.drop_schedule, self.tile, self.grad_checkpointing = drop_schedule, tile, False
 
-    def forward(self, tokens: Tokens, layers: Several[int] = ()) -> Encoding:
+    def forward(self, tokens: Tokens, layers: Sequence[int] = ()) -> Encoding:
         """Token features come back in the order given. `layers` names those to return too, without the last norm."""
         return self.encode(tokens, layers)[1]
 
-    def encode(self, tokens: Tokens, layers: Several[int]) -> tuple[Float[Tensor, "b l d"], Encoding]:
+    def encode(self, tokens: Tokens, layers: Sequence[int]) -> tuple[Float[Tensor, "b l d"], Encoding]:
         """What `sequence` and `forward` give, from one pass."""
         wanted = chosen_layers(layers, len(self.blocks))
-        (last, places, kept), count = self._run(tokens, wanted), tokens.features.shape[1]
+        (last, indices, kept), count = self._run(tokens, wanted), tokens.features.shape[1]
 
         def restored(x: Tensor) -> Tensor:
             x = x[:, : x.shape[1] - int(self.cls_token is not None)]
-            if places is None:
+            if indices is None:
                 return x
-            return x.new_zeros(x.shape[0], count, x.shape[2]).scatter(1, places[..., None].expand_as(x), x)
+            return x.new_zeros(x.shape[0], count, x.shape[2]).scatter(1, indices[..., None].expand_as(x), x)
 
         mask = tokens.mask
-        if places is not None and places.shape[1] < count:  # Dropped tokens become padding.
-            read = places.new_zeros(places.shape[0], count, dtype=torch.bool).scatter(1, places, True)
+        if indices is not None and indices.shape[1] < count:  # Dropped tokens become padding.
+            read = indices.new_zeros(indices.shape[0], count, dtype=torch.bool).scatter(1, indices, True)
             mask = read if mask is None else mask & read
         features, *inner = (zero_padding(restored(x), mask) for x in (last, *(kept[index] for index in wanted)))
         tokens = tokens._replace(features=features, mask=mask)
@@ -107,26 +106,26 @@ class DefocusTrunk(nn.Module):
         weight = self.norm._parameters.get("weight")
         return next(self.parameters()) if weight is None else weight
 
-    def start(self, tokens: Tokens, *, dropping: bool = False) -> tuple[Sequence, Int[Tensor, "b m"] | None]:
+    def start(self, tokens: Tokens, *, drop_schedule: bool = False) -> tuple[MixerInput, Int[Tensor, "b m"] | None]:
         """The first block's input, and where each of its tokens came from, unless from the same place."""
         check_tokens(tokens, self.embed_dim)
-        x, mask, places = tokens.features.to(self.like().dtype), tokens.mask, None
+        x, mask, indices = tokens.features.to(self.like().dtype), tokens.mask, None
         x = zero_padding(x, mask)
         if self.pos_embed is not None:
             x = x + self._positions(tokens.grid)
         if (order := self.order(tokens.grid)) is not None:
-            x, mask, places = x[:, order], None if mask is None else mask[:, order], order.expand(x.shape[0], -1)
+            x, mask, indices = x[:, order], None if mask is None else mask[:, order], order.expand(x.shape[0], -1)
         positions = None
-        if dropping and (kept := self.dropping.kept_tokens(x)) is not None:
-            counts = spelt_out(mask, x).cumsum(1)
+        if drop_schedule and (kept := self.drop_schedule.kept_tokens(x)) is not None:
+            counts = explicit_mask(mask, x).cumsum(1)
             positions = reordered(counts - 1, kept)
             positions = positions if self.cls_token is None else torch.cat([positions, counts[:, -1:]], 1)
             x, mask = reordered(x, kept), None if mask is None else reordered(mask, kept)
-            places = kept if places is None else reordered(places, kept)
+            indices = kept if indices is None else reordered(indices, kept)
         if self.cls_token is not None:
             x = torch.cat([x, self.cls_token.expand(x.shape[0], -1, -1)], 1)
             mask = None if mask is None else F.pad(mask, (0, 1), value=True)
-        return Sequence(x, mask, positions), places
+        return MixerInput(x, mask, positions), indices
 
     def order(self, grid: tuple[int, int] | None) -> Tensor | None:
         return None if self.tile is None else tiled_order(_required(grid, "tile"), self.tile, self.like().device)
@@ -165,17 +164,17 @@ class DefocusTrunk(nn.Module):
             block.mixer.delta_scale, block.mixer.rope_scale = scales.values()
         return scales
 
-    def _run(self, tokens: Tokens, wanted: Several[int]) -> tuple[Tensor, Tensor | None, dict[int, Tensor]]:
-        (sequence, places), kept = self.start(tokens, dropping=self.training), {}
-        order = self.order(tokens.grid) if self.training and self.dropping.drop == "block" else None
+    def _run(self, tokens: Tokens, wanted: Sequence[int]) -> tuple[Tensor, Tensor | None, dict[int, Tensor]]:
+        (sequence, indices), kept = self.start(tokens, drop_schedule=self.training), {}
+        order = self.order(tokens.grid) if self.training and self.drop_schedule.drop == "block" else None
         for index, block in enumerate(self.blocks):
             factors, depth = None, index / max(1, len(self.blocks) - 1)
             if self.training:
-                factors = self.dropping.factors(sequence.x, depth, block.branches, tokens.grid, order)
-            sequence = sequence._replace(x=run_block(block, sequence, factors, again=self.grad_checkpointing))
+                factors = self.drop_schedule.factors(sequence.x, depth, block.branches, tokens.grid, order)
+            sequence = sequence._replace(x=run_block(block, sequence, factors, checkpointing=self.grad_checkpointing))
             if index in wanted:
                 kept[index] = sequence.x
-        return self.norm(sequence.x), places, kept
+        return self.norm(sequence.x), indices, kept
 
     def _advance(self, x: Tensor, state: TrunkState | None) -> tuple[Tensor, tuple[Any, ...]]:
         if state and len(state.layers) != len(self.blocks):
@@ -188,7 +187,7 @@ class DefocusTrunk(nn.Module):
 
     def _positions(self, grid: tuple[int, int] | None) -> Float[Tensor, "1 m d"]:
         table: Any = self.pos_embed
-        if not surely_equal(table.shape[1:3], _required(grid, "pos_embed")):
+        if not statically_equal(table.shape[1:3], _required(grid, "pos_embed")):
             table = F.interpolate(table.permute(0, 3, 1, 2), grid, mode="bicubic").permute(0, 2, 3, 1)
         return table.flatten(1, 2)
 

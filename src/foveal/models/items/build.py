@@ -11,10 +11,10 @@ from foveal.models.catalogue import Entry
 from foveal.models.defocus.build import FAMILIES, build_trunk, trunk_parts
 from foveal.models.items.catalogue import FAMILY_OPTIONS
 from foveal.models.items.grouping import GroupedTrunk
-from foveal.models.items.heads import TokenHead, TreeHead, WholeHead
+from foveal.models.items.heads import PooledHead, TokenHead, TreeHead
 from foveal.models.items.model import ItemModel
 from foveal.models.items.tokenizers import CloudTokenizer, SeriesTokenizer, TextTokenizer
-from foveal.models.options import checked_classes, merged, share_out, takes
+from foveal.models.options import checked_classes, merged, split_options, takes
 from foveal.models.trunks import trunk_named
 
 _TOKENIZERS: dict[str, Any] = {"clouds": CloudTokenizer, "series": SeriesTokenizer, "text": TextTokenizer}
@@ -48,7 +48,7 @@ def _parts(spec: Mapping[str, Any]) -> list[Callable[..., Any]]:
     name, kind, family = spec["name"], spec["kind"], spec["trunk"]
     if kind == "clouds" and family in (*FAMILIES, "bixt_causal"):
         raise ConfigError(f"{name} reads in one direction, and a cloud's points have no order. Use --model bixt.")
-    head: Any = WholeHead
+    head: Any = PooledHead
     if spec["task"] == "segment":
         if family == "perceiver":
             raise ConfigError(f"{name} never updates its tokens, so it cannot label each one. Use --model bixt.")
@@ -62,29 +62,29 @@ def _parts(spec: Mapping[str, Any]) -> list[Callable[..., Any]]:
 
 
 def build_item_model(spec: Mapping[str, Any]) -> ItemModel:
-    parts, given, each = _parts(spec), dict(spec["options"]), spec["task"] == "segment"
+    parts, given, per_element = _parts(spec), dict(spec["options"]), spec["task"] == "segment"
     dim = checked(given.pop("embed_dim"), int, "embed_dim")
-    kept = {"embed_dim": dim, **({"head": given.pop("head")} if each else {})}
-    shares = share_out(spec["name"], given, *parts, hidden=(*_SET_HERE, "embed_dim"))
-    options = kept | merged(shares)
+    kept = {"embed_dim": dim, **({"head": given.pop("head")} if per_element else {})}
+    per_part = split_options(spec["name"], given, *parts, hidden=(*_SET_HERE, "embed_dim"))
+    options = kept | merged(per_part)
     count = checked_classes(spec["num_classes"], options)
-    if each and options.get("stride", 1) != 1:
+    if per_element and options.get("stride", 1) != 1:
         raise ConfigError("A label for each time point needs a token for each. Leave out stride.")
     if options.get("pair") and spec["kind"] != "text":
         raise ConfigError("pair is for texts. Leave it out.")
 
     if spec["kind"] == "clouds":
-        tokenizer = CloudTokenizer(dim, **shares[0])
+        tokenizer = CloudTokenizer(dim, **per_part[0])
     else:
-        tokenizer = parts[0](dim, spec["trunk"] == "bixt_causal", **shares[0])
+        tokenizer = parts[0](dim, spec["trunk"] == "bixt_causal", **per_part[0])
     trunk: nn.Module
     if spec["trunk"] in FAMILIES:
-        trunk = build_trunk(spec["trunk"], dim, (1, 1), shares[2:])
+        trunk = build_trunk(spec["trunk"], dim, (1, 1), per_part[2:])
     else:
-        dense = {"dense": each or options.get("pool") != "summary"} if takes(parts[-1], "dense") else {}
-        trunk = parts[-1](embed_dim=dim, **shares[-1], **dense)
+        dense = {"dense": per_element or options.get("pool") != "summary"} if takes(parts[-1], "dense") else {}
+        trunk = parts[-1](embed_dim=dim, **per_part[-1], **dense)
     if options.get("grouping", "none") != "none":
-        trunk = GroupedTrunk(trunk, each, **shares[2])  # type: ignore[arg-type]
+        trunk = GroupedTrunk(trunk, per_element, **per_part[2])  # type: ignore[arg-type]
     return ItemModel(
-        tokenizer, trunk, parts[1](dim, count, **shares[1]), {**spec, "num_classes": count, "options": options}
+        tokenizer, trunk, parts[1](dim, count, **per_part[1]), {**spec, "num_classes": count, "options": options}
     )

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.nn.batchwise import BatchNorm1d, normalised
+from foveal.nn.batchwise import BatchNorm1d, sync_batch_norm
 from foveal.nn.fused import project
 from foveal.nn.init import lecun_init, linear
-from foveal.nn.padding import Mask, spelt_out, zero_padding
+from foveal.nn.padding import Mask, explicit_mask, zero_padding
 from foveal.ops.exported import is_exporting
 from foveal.parallel import rows
 
@@ -18,9 +18,9 @@ class MaskedBatchNorm(BatchNorm1d):
 
     def forward(self, x: Float[Tensor, "b n c"], mask: Mask = None) -> Float[Tensor, "b n c"]:
         flat, kept = x.flatten(0, 1), (self.running_mean, self.running_var)
-        if not self.training or rows.whole(len(flat)) < 2:
+        if not self.training or rows.global_count(len(flat)) < 2:
             return F.batch_norm(flat, *kept, self.weight, self.bias, eps=self.eps).view_as(x)
-        return (super().forward(flat) if mask is None else normalised(self, flat, mask.reshape(-1, 1))).view_as(x)
+        return (super().forward(flat) if mask is None else sync_batch_norm(self, flat, mask.reshape(-1, 1))).view_as(x)
 
 
 class Convolution(nn.Conv2d):
@@ -45,7 +45,7 @@ def pooled(x: Float[Tensor, "b n c"], mask: Mask, stride: int) -> tuple[Float[Te
     short = count * stride - x.shape[1]
     if mask is None and not is_exporting() and not short:
         return x.unflatten(1, (-1, stride)).mean(2), None
-    counts = F.pad(spelt_out(mask, x), (0, short)).unflatten(1, (count, stride)).sum(2)
+    counts = F.pad(explicit_mask(mask, x), (0, short)).unflatten(1, (count, stride)).sum(2)
     sums = F.pad(zero_padding(x, mask), (0, 0, 0, short)).unflatten(1, (count, stride)).sum(2)
     return sums / counts.clamp(min=1)[..., None], None if mask is None else counts > 0
 

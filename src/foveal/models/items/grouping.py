@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.models.items.neighbours import farthest, flat, gathered, nearest, taken
+from foveal.models.items.neighbours import farthest, flat_indices, nearest, pool_neighbours, select_points
 from foveal.models.trunk import Trunk, mean_token, run_block
 from foveal.nn.fused import project
 from foveal.nn.init import linear
@@ -37,20 +37,20 @@ class AffineGrouping(nn.Module):
         """The centres are the first of the points."""
         f, count = self.norm(points.features), centres.features.shape[1]
         mapped = project(f * self.alpha, self.differences).float()
-        highest = gathered(mapped, neighbours, None)
+        highest = pool_neighbours(mapped, neighbours, None)
         own = project(f.narrow(1, 0, count), self.centre) + self.differences(self.beta)
-        spread = _spread(f, centres, neighbours, distances)
-        hidden = torch.addcdiv(own, highest - mapped.narrow(1, 0, count), spread + 1e-5)
+        std = _difference_std(f, centres, neighbours, distances)
+        hidden = torch.addcdiv(own, highest - mapped.narrow(1, 0, count), std + 1e-5)
         return project(F.relu(hidden).to(f.dtype), self.proj, residual=centres.features)
 
 
-def _spread(f: Tensor, centres: Tokens, neighbours: Tensor, distances: Tensor) -> Float[Tensor, "b 1 1"]:
+def _difference_std(f: Tensor, centres: Tokens, neighbours: Tensor, distances: Tensor) -> Float[Tensor, "b 1 1"]:
     """σ: the root mean square of all the differences in a cloud, whose mean is next to nothing. From sums of f."""
     f, count, counted = f.float(), centres.features.shape[1], distances.isfinite()
     counted = (counted if centres.mask is None else counted & centres.mask[..., None]).float()
     f = f - f[:, 0, None].detach()  # Sums of squares about a far origin would cancel badly.
-    squares, sums = f.square().sum(2), gathered(f, neighbours, counted)
-    theirs = (squares.flatten()[flat(neighbours, f.shape[1])] * counted).sum((1, 2))
+    squares, sums = f.square().sum(2), pool_neighbours(f, neighbours, counted)
+    theirs = (squares.flatten()[flat_indices(neighbours, f.shape[1])] * counted).sum((1, 2))
     own = (squares.narrow(1, 0, count) * counted.sum(2)).sum(1)
     total = theirs + own - 2 * (sums * f.narrow(1, 0, count)).sum((1, 2))
     return (total / (counted.sum((1, 2)).clamp(min=1) * f.shape[2])).clamp(min=1e-8).sqrt()[:, None, None]
@@ -72,7 +72,7 @@ class Propagation(nn.Module):
 def interpolated(coarse: Tokens, fine: Any, *, stable: bool) -> Float[Tensor, "b n d"]:
     indices, distances = nearest(fine.coords, coarse.coords, coarse.mask, 3, stable=stable)  # type: ignore[arg-type]
     # 1 / (d + 1e-8), in a form that ONNX's optimiser does not take for adding zero.
-    return gathered(coarse.features, indices, F.normalize(1e8 / (1e8 * distances + 1), 1, 2))
+    return pool_neighbours(coarse.features, indices, F.normalize(1e8 / (1e8 * distances + 1), 1, 2))
 
 
 class GroupedTrunk(nn.Module):
@@ -96,10 +96,10 @@ class GroupedTrunk(nn.Module):
         super().__init__()
         if not isinstance(inner, Trunk):
             raise ConfigError("grouping is for bixt, sequential and transformer. Set it to none.")
-        self.inner, self.neighbours, self.thin = inner, neighbours, grouping == "hierarchical"
+        self.inner, self.neighbours, self.downsample = inner, neighbours, grouping == "hierarchical"
         self.embed_dim, self.grad_checkpointing = inner.embed_dim, False
         self.groupings = nn.ModuleList(AffineGrouping(inner.embed_dim) for _ in inner.blocks)
-        self.decoder = nn.ModuleList(Propagation(inner.embed_dim) for _ in inner.blocks if decode and self.thin)
+        self.decoder = nn.ModuleList(Propagation(inner.embed_dim) for _ in inner.blocks if decode and self.downsample)
 
     def forward(self, tokens: Tokens) -> Encoding:
         latents, first, order = self._start(tokens)
@@ -111,7 +111,7 @@ class GroupedTrunk(nn.Module):
             return Encoding(summary, last)
         for step, fine in zip(self.decoder, [*(stage[3] for stage in stages[-2::-1]), first], strict=True):
             last = step(fine, last)
-        features = last.features if order is None else taken(last.features, order.argsort(1))
+        features = last.features if order is None else select_points(last.features, order.argsort(1))
         return Encoding(summary, tokens._replace(features=zero_padding(features, tokens.mask)))
 
     def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
@@ -120,7 +120,7 @@ class GroupedTrunk(nn.Module):
         for block, (before, read, _, _) in zip(self.inner.blocks, self._stages(latents, first), strict=True):
             weights = block.attention_map(before, read)  # type: ignore[operator]
             maps.append(
-                interpolated(read._replace(features=weights.mT), tokens, stable=True).mT if self.thin else weights
+                interpolated(read._replace(features=weights.mT), tokens, stable=True).mT if self.downsample else weights
             )
         return maps
 
@@ -129,28 +129,28 @@ class GroupedTrunk(nn.Module):
         latents, tokens = self.inner.start(tokens)
         if tokens.coords is None:
             raise ConfigError("Grouping needs the points' places. Set Tokens.coords.")
-        if not self.thin:
+        if not self.downsample:
             return latents, tokens, None
         length, device = tokens.coords.shape[1], tokens.coords.device
         chosen = farthest(tokens.coords, tokens.mask, (length + 1) // 2)
-        places = torch.arange(length, device=device).expand(chosen.shape[0], -1)
-        turns = places.narrow(1, 0, chosen.shape[1])
+        indices = torch.arange(length, device=device).expand(chosen.shape[0], -1)
+        steps = indices.narrow(1, 0, chosen.shape[1])
         if tokens.mask is not None:  # A short cloud's turns end sooner.
-            turns = turns.where(2 * turns < tokens.mask.sum(1, keepdim=True), 2 * length)
-        rank = (places + length).scatter_reduce(1, chosen, turns, "amin")
+            steps = steps.where(2 * steps < tokens.mask.sum(1, keepdim=True), 2 * length)
+        rank = (indices + length).scatter_reduce(1, chosen, steps, "amin")
         order = stable_order(rank if tokens.mask is None else rank.where(tokens.mask, 3 * length))
         mask = None if tokens.mask is None else tokens.mask.gather(1, order)
-        return latents, Tokens(taken(tokens.features, order), mask, taken(tokens.coords, order)), order
+        return latents, Tokens(select_points(tokens.features, order), mask, select_points(tokens.coords, order)), order
 
     def _stages(self, latents: Tensor | None, points: Any) -> Iterator[tuple[Any, Tokens, Any, Tokens]]:
         """The latents and the tokens before each layer, and after it."""
         found = None
         for grouping, block in zip(self.groupings, self.inner.blocks, strict=True):
-            centres = _first_half(points) if self.thin else points
-            if self.thin or found is None:
+            centres = _first_half(points) if self.downsample else points
+            if self.downsample or found is None:
                 found = nearest(centres.coords, points.coords, points.mask, self.neighbours, stable=not self.training)
             read = centres._replace(features=zero_padding(grouping(points, centres, *found), centres.mask))
-            after, features = run_block(block, latents, read, again=self.grad_checkpointing)
+            after, features = run_block(block, latents, read, checkpointing=self.grad_checkpointing)
             points = read._replace(features=features)
             yield latents, read, after, points
             latents = after

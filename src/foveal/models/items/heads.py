@@ -8,21 +8,21 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.image_tokens import AXIS_CHANNELS
-from foveal.models.items.tokenizers import time_code
-from foveal.models.retreever import Answers, Mlp
+from foveal.models.items.tokenizers import time_encoding
+from foveal.models.retreever import Mlp, QueryOutput
 from foveal.models.trunk import mean_token
 from foveal.nn.batchwise import Dropout
 from foveal.nn.fingerprints import unchecked
 from foveal.nn.fused import project
 from foveal.nn.padding import reordered
-from foveal.nn.steps import GatedFeedForward
+from foveal.nn.sublayers import GatedFeedForward
 from foveal.nn.tree import TreeCrossAttention
 from foveal.types import Encoding, Tokens
 
 _MLP_WIDTH = 128  # The Long Range Arena's.
 
 
-class WholeHead(nn.Module):
+class PooledHead(nn.Module):
     """
     Args:
         head: One linear map, or two with a ReLU between them. A pair (a, b) is read as [a, b, a b, a - b], by two.
@@ -52,14 +52,14 @@ class WholeHead(nn.Module):
         self.hidden = nn.Sequential(*hidden, Dropout(drop_rate))
         self.fc = nn.Linear(_MLP_WIDTH if hidden else width, num_classes)
 
-    def forward(self, encoding: Encoding) -> Answers:
+    def forward(self, encoding: Encoding) -> QueryOutput:
         x, tokens = self.norm(encoding.summary.mean(1)), encoding.tokens
         if self.token_norm is not None:
             x = torch.cat([x, self.token_norm(_POOLS[self.pool](tokens)).flatten(1)], 1)
         if self.pair:
             a, b = x.unflatten(0, (-1, 2)).unbind(1)
             x = torch.cat([a, b, a * b, a - b], 1)
-        return Answers(self.fc(self.hidden(x)))
+        return QueryOutput(self.fc(self.hidden(x)))
 
 
 def _highest(tokens: Tokens) -> Float[Tensor, "b d"]:
@@ -86,8 +86,8 @@ class TokenHead(nn.Module):
         super().__init__()
         self.norm, self.fc = nn.LayerNorm(dim, eps=1e-6), nn.Linear(dim, num_classes)
 
-    def forward(self, encoding: Encoding) -> Answers:
-        return Answers(project(encoding.tokens.features, self.fc, norm=self.norm))
+    def forward(self, encoding: Encoding) -> QueryOutput:
+        return QueryOutput(project(encoding.tokens.features, self.fc, norm=self.norm))
 
 
 class TreeHead(nn.Module):
@@ -107,15 +107,15 @@ class TreeHead(nn.Module):
         self.attn = TreeCrossAttention(dim, 4 if dim % 4 == 0 else 1, branching)
         self.ffn, self.fc = GatedFeedForward(dim, 2 * dim), nn.Linear(dim, num_classes)
 
-    def forward(self, encoding: Encoding, *, full: bool = False, gumbel: float | None = None) -> Answers:
+    def forward(self, encoding: Encoding, *, full: bool = False, gumbel: float | None = None) -> QueryOutput:
         """In training the paths are drawn, with `full` and `gumbel` as in `TreeCrossAttention.sample`."""
         x, leaves = self._embedded(encoding.tokens)
         with unchecked():
             memory = self.attn.build(leaves, encoding.tokens.mask)
         if not self.training:
-            return Answers(self._finish(x, self.attn(self.norm_queries(x), memory)))
-        drawn = self.attn.sample(self.norm_queries(x), memory, full=full, gumbel=gumbel)
-        return Answers.drawn(drawn, partial(self._finish, x))
+            return QueryOutput(self._finish(x, self.attn(self.norm_queries(x), memory)))
+        sample = self.attn.sample(self.norm_queries(x), memory, full=full, gumbel=gumbel)
+        return QueryOutput.from_sample(sample, partial(self._finish, x))
 
     def attention_map(self, tokens: Tokens, chosen: Tensor) -> Float[Tensor, "b m n"]:
         """What the chosen time points read."""
@@ -124,7 +124,7 @@ class TreeHead(nn.Module):
 
     def _embedded(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         assert tokens.coords is not None
-        when = self.when(time_code(tokens.coords[..., 0], tokens.features.dtype))
+        when = self.when(time_encoding(tokens.coords[..., 0], tokens.features.dtype))
         leaves = self.norm_tokens(tokens.features) + when
         return leaves if self.own_token else when, leaves
 

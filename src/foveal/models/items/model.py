@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.base import Model, set_checkpointing
 from foveal.models.defocus.trunk import DefocusTrunk
-from foveal.models.items.heads import WholeHead
-from foveal.models.retreever import Answers
+from foveal.models.items.heads import PooledHead
+from foveal.models.retreever import QueryOutput
 from foveal.nn.inputs import check_padding, is_readable, require_tensor
 from foveal.types import Tokens
 
@@ -26,7 +26,7 @@ class ItemModel(Model):
         self.kind, self.task, self.num_classes = spec["kind"], spec["task"], spec["num_classes"]
         self.stride = int(spec["options"].get("stride", 1))
         self.origin: Any = None  # What its folder held besides, for `foveal.save`.
-        self.pair = isinstance(head, WholeHead) and head.pair
+        self.pair = isinstance(head, PooledHead) and head.pair
 
     def forward(
         self,
@@ -39,10 +39,10 @@ class ItemModel(Model):
         """Logits, (b, classes) or for each element (b, n, classes).
 
         `values` are (b, n, channels), or a text's integers (b, n). A pair's values and mask are (b, 2, n). Padding
-        comes last. `sampling` is for training a tree head, and gives `Answers` with the paths that were drawn.
+        comes last. `sampling` is for training a tree head, and gives `QueryOutput` with the paths that were drawn.
         """
-        answers: Answers = self.head(self.trunk(self.tokens(values, mask, times)), **sampling or {})
-        return answers.out if sampling is None else answers
+        output: QueryOutput = self.head(self.trunk(self.tokens(values, mask, times)), **sampling or {})
+        return output.out if sampling is None else output
 
     def tokens(self, values: Tensor, mask: Tensor | None, times: Tensor | None) -> Tokens:
         require_tensor("values", values)
@@ -89,8 +89,8 @@ class ItemModel(Model):
 
     def set_progress(self, share: float) -> None:
         if isinstance(self.trunk, DefocusTrunk):
-            self.trunk.dropping.progress = share
+            self.trunk.drop_schedule.progress = share
 
     def no_weight_decay(self) -> set[str]:
         tables = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Embedding)}
-        return tables | {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.UNDECAYED)}
+        return tables | {name for name, _ in self.named_parameters() if name.endswith(DefocusTrunk.NO_WEIGHT_DECAY)}

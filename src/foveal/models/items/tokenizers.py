@@ -14,24 +14,24 @@ from foveal.nn.fused import is_stock, project
 from foveal.nn.init import lecun_linear
 from foveal.nn.inputs import check_type, is_readable, require_tensor
 from foveal.nn.padding import Mask, zero_padding
-from foveal.nn.positions import counted, exact, finest_dtype, phases
+from foveal.nn.positions import finest_dtype, lossless, phases, position_range
 from foveal.types import Tokens
 
 _EXACT, _BUCKETS = 16, 64  # Places in a text: exact at first, and then four buckets to a doubling.
-_NARROW = 16  # The width of the embeddings that filters read.
+_FILTER_INPUT_WIDTH = 16  # The width of the embeddings that filters read.
 _EDGE_GAIN = 3.0  # So that the edges stand out from the start, or attention takes long to find them.
 
 
-def _check_channels(values: Tensor, channels: int, elements: str, reader: nn.Module) -> None:
+def _check_channels(values: Tensor, channels: int, elements: str, layer: nn.Module) -> None:
     if values.ndim != 3 or values.shape[2] != channels or not values.shape[1]:
         raise ConfigError(
             f"The input must have shape (batch, {elements}, {channels}), with at least one of the {elements}; got "
             f"{tuple(values.shape)}."
         )
-    check_type("The input", values, reader)
+    check_type("The input", values, layer)
 
 
-def time_code(times: Real[Tensor, "b n"], dtype: torch.dtype) -> Float[Tensor, "b n 32"]:
+def time_encoding(times: Real[Tensor, "b n"], dtype: torch.dtype) -> Float[Tensor, "b n 32"]:
     """The `sinusoids` of times of any size."""
     steps = torch.arange(0, AXIS_CHANNELS, 2, device=times.device)
     steps = steps.to(torch.float32 if times.dtype == torch.float32 else finest_dtype(times.device))
@@ -55,8 +55,8 @@ class CloudTokenizer(nn.Module):
     def forward(self, points: Float[Tensor, "b n c"], mask: Mask, times: None) -> Tokens:
         _check_channels(points, self.in_chans, "points", self.embed)
         points = zero_padding(points, mask)
-        code = sinusoids(math.pi * (points + 1)).flatten(2) if self.sine else points
-        return Tokens(project(code, self.embed), mask, points[..., :3])
+        encoding = sinusoids(math.pi * (points + 1)).flatten(2) if self.sine else points
+        return Tokens(project(encoding, self.embed), mask, points[..., :3])
 
 
 class SeriesTokenizer(nn.Module):
@@ -93,17 +93,17 @@ class SeriesTokenizer(nn.Module):
     def forward(self, values: Float[Tensor, "b n c"], mask: Mask, times: Real[Tensor, "b n"] | None) -> Tokens:
         _check_channels(values, self.in_chans, "time points", getattr(self.embed, "mix", self.embed))
         if times is None:
-            times = counted(0, values.shape[1], values.device).expand(values.shape[0], -1)
+            times = position_range(0, values.shape[1], values.device).expand(values.shape[0], -1)
         require_tensor("times", times, values.device)
         if times.shape != values.shape[:2]:
             raise ConfigError(f"times must have shape {tuple(values.shape[:2])}; got {tuple(times.shape)}.")
-        coords = zero_padding(exact(times)[..., None], mask)[:, :: self.stride]
+        coords = zero_padding(lossless(times)[..., None], mask)[:, :: self.stride]
         if isinstance(self.embed, FilterBank):
             x, mask = self.embed(values, mask)
         else:
             x, mask = pooled(project(zero_padding(values, mask), self.embed), mask, self.stride)
         if self.position is not None:
-            x = project(time_code(coords[..., 0], values.dtype), self.position, residual=x)
+            x = project(time_encoding(coords[..., 0], values.dtype), self.position, residual=x)
         return Tokens(x, mask, coords, (1, x.shape[1]))
 
 
@@ -135,10 +135,10 @@ class TextTokenizer(nn.Module):
     ) -> None:
         super().__init__()
         self.stride, self.coarse, self.edges = stride, position == "coarse", 0 if causal else edges
-        width = _NARROW if tokenizer == "conv" else embed_dim
+        width = _FILTER_INPUT_WIDTH if tokenizer == "conv" else embed_dim
         self.embed = nn.Embedding(vocab_size, width)
-        self.vocab_size, self.places = vocab_size, _BUCKETS if self.coarse else -(-length // stride)
-        self.position = nn.Embedding(self.places, embed_dim)
+        self.vocab_size, self.num_positions = vocab_size, _BUCKETS if self.coarse else -(-length // stride)
+        self.position = nn.Embedding(self.num_positions, embed_dim)
         nn.init.normal_(self.position.weight, std=0.02)
         self.bank = None
         if tokenizer == "conv":
@@ -155,26 +155,26 @@ class TextTokenizer(nn.Module):
                 f"Texts must be integers with shape (batch, length), and a length of at least 1; got {ids.dtype} "
                 f"with shape {tuple(ids.shape)}."
             )
-        if not self.coarse and ids.shape[1] > (most := self.places * self.stride):
-            raise ConfigError(f"The model has positions for {most:,} symbols; got {ids.shape[1]:,}. Cut the texts.")
+        if not self.coarse and ids.shape[1] > (limit := self.num_positions * self.stride):
+            raise ConfigError(f"The model has positions for {limit:,} symbols; got {ids.shape[1]:,}. Cut the texts.")
         if is_stock(self.embed, nn.Embedding) and ids.device != self.embed.weight.device:
             raise ConfigError(f"The ids are on {ids.device}, and the model on {self.embed.weight.device}. Move one.")
         ids = ids.long() if mask is None else ids.long().where(mask, 0)
         if is_readable(ids) and ((ids < 0) | (ids >= (count := self.vocab_size))).any():
             raise ConfigError(f"A text's ids must be from 0 to {count - 1}. Mask the padding, or raise vocab_size.")
         x, kept = self.bank(self.embed(ids), mask) if self.bank else pooled(self.embed(ids), mask, self.stride)
-        places = torch.arange(x.shape[1], device=ids.device)
-        x = x + self.position(_buckets(places) if self.coarse else places)
+        positions = torch.arange(x.shape[1], device=ids.device)
+        x = x + self.position(_buckets(positions) if self.coarse else positions)
         return Tokens(self._with_edges(x, ids, mask) if self.edges else x, kept, grid=(1, x.shape[1]))
 
     def _with_edges(self, x: Tensor, ids: Tensor, mask: Mask) -> Tensor:
         lengths = torch.full_like(ids[:, :1], ids.shape[1]) if mask is None else mask.sum(1, keepdim=True)
         steps = torch.arange(self.edges, device=ids.device).expand(ids.shape[0], -1)
-        for end, places in zip(self.ends, (steps, lengths - 1 - steps), strict=True):
-            places = places.clamp(0, ids.shape[1] - 1)
-            update = end(zero_padding(self.embed(ids.gather(1, places)), steps < lengths).flatten(1))[:, None]
+        for end, positions in zip(self.ends, (steps, lengths - 1 - steps), strict=True):
+            positions = positions.clamp(0, ids.shape[1] - 1)
+            update = end(zero_padding(self.embed(ids.gather(1, positions)), steps < lengths).flatten(1))[:, None]
             x = x.scatter_add(
-                1, (places[:, :1, None] // self.stride).expand_as(update), _EDGE_GAIN * update.to(x.dtype)
+                1, (positions[:, :1, None] // self.stride).expand_as(update), _EDGE_GAIN * update.to(x.dtype)
             )
         return x
 

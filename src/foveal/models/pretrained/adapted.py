@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
-from foveal.models.options import checked_classes, share_out
+from foveal.models.options import checked_classes, split_options
 from foveal.models.pretrained import trials
 from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
 from foveal.models.pretrained.prompted import Pool, PromptedViT, default_pool
 from foveal.models.pretrained.wrapped import Wrapped
 from foveal.nn.batchwise import BatchNorm1d
-from foveal.nn.prompts import DeepPrompts, GatedPrompts, Host, LongTermSpatialPrompts, ShallowPrompts
-from foveal.ops.exported import surely_equal
+from foveal.nn.prompts import DeepPrompts, GatedPrompts, LongTermSpatialPrompts, ShallowPrompts, ViTSizes
+from foveal.ops.exported import statically_equal
 from foveal.parallel import rows
 
 METHODS: dict[str, type[ShallowPrompts] | None] = {
@@ -39,7 +39,7 @@ class FeatureNorm(BatchNorm1d):
         super().__init__(width, affine=False, device=device)
 
     def forward(self, x: Float[Tensor, "b d"]) -> Float[Tensor, "b d"]:
-        if not self.training or rows.whole(len(x)) >= _FEWEST_FOR_STATISTICS:
+        if not self.training or rows.global_count(len(x)) >= _FEWEST_FOR_STATISTICS:
             return super().forward(x)
         return F.batch_norm(x, self.running_mean, self.running_var, eps=self.eps)
 
@@ -119,7 +119,7 @@ class AdaptedViT(Classifier):
     def on_stride(self, tokens: Float[Tensor, "b n d"], grid: Any, images: Tensor) -> Float[Tensor, "b m d"]:
         """One token for each whole stride of the images, also from a backbone that resizes them or trims its maps."""
         wanted = [side // self.stride for side in images.shape[2:]]
-        if not isinstance(self.trunk.vit, Wrapped) or surely_equal(grid, wanted):
+        if not isinstance(self.trunk.vit, Wrapped) or statically_equal(grid, wanted):
             return tokens
         return F.interpolate(tokens.mT.unflatten(2, grid), wanted, mode="bilinear").flatten(2).mT
 
@@ -192,7 +192,7 @@ def add_prompts(
 
 def check_options(method: str, options: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The options of the read-out, and then those of the prompts if there are any."""
-    return share_out(method, options, AdaptedViT, *filter(None, [METHODS[method]]))
+    return split_options(method, options, AdaptedViT, *filter(None, [METHODS[method]]))
 
 
 def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedViT:
@@ -203,7 +203,7 @@ def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedViT:
             f"{backbone.name or 'This backbone'} has no attention over all its patches, which prompts need. Use linear "
             f"or finetune in place of {spec['name']}."
         )
-    host = Host(shape.embed_dim, shape.depth, shape.num_heads, shape.patch_size)
+    host = ViTSizes(shape.embed_dim, shape.depth, shape.num_heads, shape.patch_size)
     prompts = kind(host, **shares[1]) if kind else None
     return AdaptedViT(backbone, prompts, {**spec, "options": shares[0] | shares[-1]}, **shares[0])
 

@@ -17,7 +17,7 @@ from foveal.models.trunk import chosen_layers
 from foveal.nn.inputs import check_sequence
 from foveal.nn.prompts import Carry, ShallowPrompts
 from foveal.ops.backend import checkpoint
-from foveal.ops.exported import surely_equal
+from foveal.ops.exported import statically_equal
 from foveal.types import Encoding, Tokens
 
 Pool = Literal["backbone", "cls", "patch_mean", "prompt_mean", "patch_prompt_mean"]
@@ -209,7 +209,7 @@ class PromptedViT(nn.Module):
     def _bias(self, tokens: Tensor) -> Float[Tensor, "1 p"] | None:
         """Of the prompts' scores."""
         patches = tokens.shape[1] - self.num_prefix
-        if not self.trained_patches or surely_equal([self.trained_patches], [patches]):
+        if not self.trained_patches or statically_equal([self.trained_patches], [patches]):
             return None
         return (tokens.new_full((1, self.num_prompts), patches, dtype=torch.float32) / self.trained_patches).log()
 

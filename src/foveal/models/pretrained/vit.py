@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from foveal.models.image_tokens import check_images
 from foveal.models.pretrained.fingerprints import digest
-from foveal.nn.frozen import FrozenMap
+from foveal.nn.frozen import FrozenMLP
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.inputs import check_type
 from foveal.nn.options import check_sizes
-from foveal.ops.exported import surely_equal
+from foveal.ops.exported import statically_equal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 # A backbone's own pooled feature: the class token; the patches' mean, with the last norm after it or before it; the
@@ -67,7 +67,7 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(dim, shape.hidden_dim * (2 if shape.activation == "swiglu" else 1))
         self.fc2 = nn.Linear(shape.hidden_dim, dim)
         self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if shape.layer_scale else None for _ in range(2))
-        self._maps = {name: FrozenMap() for name in ("query", "key_value", "proj", "mlp", "fc1", "fc2")}
+        self._maps = {name: FrozenMLP() for name in ("query", "key_value", "proj", "mlp", "fc1", "fc2")}
 
     def forward(
         self,
@@ -122,7 +122,7 @@ class ViT(nn.Module):
     def grid_of(self, images: Tensor) -> tuple[int, int]:
         """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
         side = self.shape.patch_size
-        check_images(images, self.shape.in_chans, least=side)
+        check_images(images, self.shape.in_chans, min_side=side)
         return images.shape[2] // side, images.shape[3] // side
 
     def embed(self, images: Float[Tensor, "b c h w"], *, corner: bool = False) -> Float[Tensor, "b tokens d"]:
@@ -136,7 +136,7 @@ class ViT(nn.Module):
         positions: Tensor = self.positions
         if corner:
             positions = positions[: grid[0], : grid[1]]
-        elif not surely_equal(grid, self.shape.grid):
+        elif not statically_equal(grid, self.shape.grid):
             planes = positions.permute(2, 0, 1)[None].to(torch.promote_types(positions.dtype, torch.float32))
             planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
             positions = planes[0].permute(1, 2, 0).to(positions.dtype)

@@ -103,7 +103,7 @@ class Wrapped(nn.Module):
 
     def forward(self, images: Float[Tensor, "b c h w"], step: injection.Step | None = None) -> Output:
         shape = self.shape
-        check_images(images, shape.in_chans, least=shape.patch_size if shape.layout == "NLC" else 1)
+        check_images(images, shape.in_chans, min_side=shape.patch_size if shape.layout == "NLC" else 1)
         images = images.to(next(self.parameters()).dtype)
         if (size := self._size_for(images)) != tuple(images.shape[2:]):
             images = F.interpolate(images, size, mode="bilinear", antialias=True)

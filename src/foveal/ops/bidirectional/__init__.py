@@ -6,13 +6,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from foveal.errors import ConfigError
-from foveal.ops.backend import autocast_dtype, kernel_chosen, kernel_fits
+from foveal.ops.backend import autocast_dtype, can_use_kernel, should_use_kernel
 from foveal.ops.bidirectional import cpu, reference, triton
 from foveal.ops.bidirectional.reference import Exchange
 from foveal.ops.gpu_choice import fused_attention_runs, triton_wanted
 
 # The kernel keeps every query of a head in cache. With more than this, torch's tiled attention is faster.
-_MOST_QUERIES = 320
+_MAX_QUERIES = 320
 
 
 def bidirectional_attention(
@@ -32,7 +32,7 @@ def bidirectional_attention(
     _check(inputs, mask)
     if triton.chosen(inputs[0], inputs[1], inputs[2], mask):
         return Exchange(*triton.exchange(*inputs, mask))
-    if kernel_chosen(inputs[0], *cpu.DTYPES) and r_latents.numel() and r_tokens.numel():
+    if should_use_kernel(inputs[0], *cpu.DTYPES) and r_latents.numel() and r_tokens.numel():
         return Exchange(*cpu.forward(*inputs, mask)[:2])
     if fused_attention_runs(inputs[0]) and r_latents.numel() and r_tokens.numel():
         return two_attentions(inputs[0], inputs[1], inputs[2], inputs[3], mask)
@@ -50,8 +50,8 @@ def attention(
         queries, keys, values = (x.to(autocast_dtype(values)) for x in (queries, keys, values))
         if triton.chosen(queries, None, keys, mask):
             return triton.exchange(queries, None, keys, values, mask)[0]
-    few = queries.shape[2] <= _MOST_QUERIES
-    if few and kernel_fits(queries, *cpu.DTYPES) and queries.numel() and keys.numel():
+    few = queries.shape[2] <= _MAX_QUERIES
+    if few and can_use_kernel(queries, *cpu.DTYPES) and queries.numel() and keys.numel():
         return cpu.forward(queries, None, keys, values, mask)[0]
     if few and queries.device.type == "cpu":
         return reference.attention(queries, keys, values, mask)

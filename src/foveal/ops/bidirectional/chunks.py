@@ -6,22 +6,22 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from foveal.ops.backend import autocast_dtype, kernel_fits
+from foveal.ops.backend import autocast_dtype, can_use_kernel
 from foveal.ops.bidirectional import cpu
 
 # Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
-CHUNK_NUMBERS = 2**21
+CHUNK_ELEMENTS = 2**21
 
 
 def worth_chunking(tokens: Float[Tensor, "b n d"]) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    fits = kernel_fits(tokens, *cpu.DTYPES) and autocast_dtype(tokens) in cpu.DTYPES
-    return fits and tokens.numel() > _chunk_numbers()
+    fits = can_use_kernel(tokens, *cpu.DTYPES) and autocast_dtype(tokens) in cpu.DTYPES
+    return fits and tokens.numel() > _chunk_elements()
 
 
-def _chunk_numbers() -> int:
-    return CHUNK_NUMBERS * max(1, torch.get_num_threads() // 2)
+def _chunk_elements() -> int:
+    return CHUNK_ELEMENTS * max(1, torch.get_num_threads() // 2)
 
 
 def attend_in_chunks(
@@ -39,7 +39,7 @@ def attend_in_chunks(
     update. Without it and `v_latents`, the tokens stay as they are.
     """
     batch, length, width = tokens.shape
-    rows = max(1, _chunk_numbers() // width)
+    rows = max(1, _chunk_elements() // width)
     group, span = max(1, rows // length), -(-length // -(-length // rows))  # Whole samples, or even parts of one.
     starts = range(0, length, span)
     # Allocated up front: small tensors kept from chunk to chunk would pin the heap, and grow it by gigabytes.

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.ops import gpu, trial
+from foveal.ops import gpu, self_test
 from foveal.ops.bidirectional import op
 from foveal.ops.exported import is_exporting
-from foveal.ops.gpu_choice import Form, triton_runs, triton_wanted
+from foveal.ops.gpu_choice import Kernel, triton_runs, triton_wanted
 
 # A head's latents stay in shared memory, float32 ones as two TF32 halves. Widths count as at least 32.
-_MOST_NUMBERS, _MOST_IN_FLOAT32, _MOST_WIDTH = 8192, 2048, 128
-_BUSY = 1536  # Programs that fill a large GPU a few times over.
-_FEWEST_TILES = 4  # Of a part. Fewer do not repay the joining.
+_MAX_ELEMENTS, _MAX_IN_FLOAT32, _MAX_WIDTH = 8192, 2048, 128
+_TARGET_PROGRAMS = 1536  # Programs that fill a large GPU a few times over.
+_MIN_TILES = 4  # Of a part. Fewer do not repay the joining.
 _JOINED_ROWS, _WGMMA_ROWS = 16, 64
 
 
-def _outruns_fused(r_tokens: Tensor, mask: Tensor | None) -> bool:
+def _beats_sdpa(r_tokens: Tensor, mask: Tensor | None) -> bool:
     """From about where, on an H200, two fused calls take longer than launching ours. They are slowest in float32."""
     if r_tokens.is_cpu:
         return False
@@ -27,20 +27,23 @@ def _outruns_fused(r_tokens: Tensor, mask: Tensor | None) -> bool:
 
 
 def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: Tensor | None) -> bool:
-    form: Form = "one-sided" if v_latents is None else "bidirectional"
-    large = v_latents is not None and not is_exporting() and _outruns_fused(r_tokens, mask)
-    if not (triton_wanted(form, r_latents, large=large) and r_latents.numel() and r_tokens.numel()):
+    kernel_name: Kernel = "one-sided" if v_latents is None else "bidirectional"
+    large = v_latents is not None and not is_exporting() and _beats_sdpa(r_tokens, mask)
+    if not (triton_wanted(kernel_name, r_latents, large=large) and r_latents.numel() and r_tokens.numel()):
         return False
-    latents, width, too_large = gpu.padded(r_latents.shape[2]), gpu.padded(r_latents.shape[3]), None
-    most = _MOST_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MOST_NUMBERS
+    latents, width, too_large = gpu.next_power_of_2(r_latents.shape[2]), gpu.next_power_of_2(r_latents.shape[3]), None
+    limit = _MAX_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MAX_ELEMENTS
     # 128 latents of width 64 met the race that `_stages` avoids. They stay refused until the cure has run on a GPU.
-    if width > _MOST_WIDTH or latents * max(width, 32) > most or (latents > 64 and width > 32):
+    if width > _MAX_WIDTH or latents * max(width, 32) > limit or (latents > 64 and width > 32):
         too_large = (
             "The Triton kernel takes up to 256 latents in heads of width 32, or 64 of width 128; in float32, "
             "64 of width 32, 32 of width 64 or 16 of width 128."
         )
     return triton_runs(
-        form, r_latents, too_large, (r_latents.dtype, latents, gpu.exact(r_latents.shape[3]), mask is not None)
+        kernel_name,
+        r_latents,
+        too_large,
+        (r_latents.dtype, latents, gpu.concrete(r_latents.shape[3]), mask is not None),
     )
 
 
@@ -51,27 +54,27 @@ def exchange(*inputs: Tensor | None) -> tuple[Tensor, Tensor]:
 def _plan(r_latents: Tensor, r_tokens: Tensor, *, backward: bool) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
     """The number of parts, then the sizes and the options that both kernels end with."""
     (batch, heads, latents, width), tokens = r_latents.shape, r_tokens.shape[2]
-    rows, columns, wide = gpu.padded(latents), gpu.padded(width), r_latents.dtype == torch.float32
+    rows, columns, fp32 = gpu.next_power_of_2(latents), gpu.next_power_of_2(width), r_latents.dtype == torch.float32
     small = rows * max(columns, 32) <= 2048
-    tile = 64 if small and not (wide and (backward or columns > 32)) else 32
-    if rows > 128 or (columns > 64 and (wide or (backward and rows > 32))):
+    tile = 64 if small and not (fp32 and (backward or columns > 32)) else 32
+    if rows > 128 or (columns > 64 and (fp32 or (backward and rows > 32))):
         tile = 16  # So that every shape fits the 99 KB of shared memory that sm_86 and sm_89 give a program.
-    parts = max(1, min(_BUSY // (batch * heads), gpu.blocks(tokens, tile) // _FEWEST_TILES))
-    span = gpu.blocks(tokens, tile * parts) * tile
+    parts = max(1, min(_TARGET_PROGRAMS // (batch * heads), gpu.cdiv(tokens, tile) // _MIN_TILES))
+    span = gpu.cdiv(tokens, tile * parts) * tile
     options = {"LATENTS": rows, "TILE": tile, "WIDTH": columns, "PRECISION": gpu.precision(r_latents.dtype)}
-    options |= {"num_warps": 4 if small else 8, "num_stages": _stages(rows, tile, wide, backward)}
-    return gpu.blocks(tokens, span), (width**-0.5, heads, latents, tokens, span, width), options
+    options |= {"num_warps": 4 if small else 8, "num_stages": _stages(rows, tile, fp32, backward)}
+    return gpu.cdiv(tokens, span), (width**-0.5, heads, latents, tokens, span, width), options
 
 
-def _stages(rows: int, tile: int, wide: bool, backward: bool) -> int:
+def _stages(rows: int, tile: int, fp32: bool, backward: bool) -> int:
     """How far loads run ahead of the products. With 1 they do not, and nothing is copied asynchronously.
 
     On Hopper a product with 64 rows or more is an asynchronous wgmma, and a smaller one is not. A tile that feeds both
     kinds gets a buffer too few, and Triton 3.6 to 3.8 then start to refill it while a wgmma may still be reading it.
     """
-    if (rows < _WGMMA_ROWS) != (tile < _WGMMA_ROWS) or (wide and backward):
+    if (rows < _WGMMA_ROWS) != (tile < _WGMMA_ROWS) or (fp32 and backward):
         return 1
-    return 2 if wide else 3
+    return 2 if fp32 else 3
 
 
 def _parts(like: Tensor, count: int) -> Tensor:
@@ -86,7 +89,7 @@ def _inputs(*inputs: Any) -> list[Any]:
     gpu.require(like, like.shape, gpu.DTYPES, *tensors[:2])
     gpu.require(like, (batch, heads, tokens, width), gpu.DTYPES, *tensors[2:])
     gpu.require(like, (batch, tokens), (torch.bool,), mask)
-    return [*map(gpu.strided_input, tensors), None if mask is None else gpu.dense_input(mask).view(torch.uint8)]
+    return [*map(gpu.strided_input, tensors), None if mask is None else gpu.contiguous_input(mask).view(torch.uint8)]
 
 
 def _forward(
@@ -103,7 +106,7 @@ def _forward(
     written = gpu.strided(to_latents), None if v_latents is None else gpu.strided(to_tokens), log_sums, parts
     gpu.launch(triton_kernels.forward, (batch * heads, count), device, *inputs, *written, *sizes, **options)
     if count > 1:
-        grid = batch * heads, gpu.blocks(latents, _JOINED_ROWS)
+        grid = batch * heads, gpu.cdiv(latents, _JOINED_ROWS)
         joined = parts, log_sums, written[0], log_sum, heads, latents, count, width
         gpu.launch(triton_kernels.join, grid, device, *joined, ROWS=_JOINED_ROWS, WIDTH=options["WIDTH"])
     return to_latents, to_tokens, log_sum
@@ -134,17 +137,17 @@ forward, backward = op.define("triton_bidirectional", _forward, _backward, gpu.D
 
 
 def _case(
-    both: bool, random: torch.Generator, dtype: torch.dtype, latents: int, width: int, masked: bool
-) -> trial.Case:
+    both: bool, generator: torch.Generator, dtype: torch.dtype, latents: int, width: int, masked: bool
+) -> self_test.Case:
     """Several parts, of which the last ends within a tile. With a mask, one sample is empty and padding is NaN."""
-    tokens = 2 * 64 * _FEWEST_TILES - 5
-    r_latents, v_latents = torch.randn(2, 2, 2, latents - 1, width, generator=random).to(dtype)
-    pair, mask = torch.randn(2, 2, 2, tokens, width, generator=random).to(dtype), None
+    tokens = 2 * 64 * _MIN_TILES - 5
+    r_latents, v_latents = torch.randn(2, 2, 2, latents - 1, width, generator=generator).to(dtype)
+    pair, mask = torch.randn(2, 2, 2, tokens, width, generator=generator).to(dtype), None
     if masked:
-        mask = torch.rand(2, tokens, generator=random) < torch.tensor([[0.7], [0.0]])
+        mask = torch.rand(2, tokens, generator=generator) < torch.tensor([[0.7], [0.0]])
         pair = pair.where(mask[:, None, :, None], torch.nan)
     inputs = r_latents, v_latents if both else None, *pair, mask
-    return trial.Case(lambda *x: exchange(*x)[: 1 + both], op.plain, inputs)
+    return self_test.Case(lambda *x: exchange(*x)[: 1 + both], op.plain, inputs)
 
 
-trial.CASES["bidirectional"], trial.CASES["one-sided"] = partial(_case, True), partial(_case, False)
+self_test.CASES["bidirectional"], self_test.CASES["one-sided"] = partial(_case, True), partial(_case, False)

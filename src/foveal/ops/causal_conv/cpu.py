@@ -15,7 +15,7 @@ def _output(x: Tensor, *_: Tensor) -> Tensor:
 
 
 def _call(kernel: str, x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor | None) -> None:
-    native.call(kernel, [native.spaced_rows(x), weight.T.contiguous(), bias.contiguous(), *rest], len(x))
+    native.call(kernel, [native.strided_rows(x), weight.T.contiguous(), bias.contiguous(), *rest], len(x))
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -28,8 +28,11 @@ def _gradients(x: Tensor, weight: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _backward(x: Tensor, weight: Tensor, bias: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    dx, sums = _output(x), x.new_empty(native.jobs(x.shape[0] * x.shape[1] // 32), weight.shape[1] + 1, len(weight))
-    _call("causal_conv_backward", x, weight, bias, native.spaced_rows(grad), native.rows(dx), sums)
+    dx, sums = (
+        _output(x),
+        x.new_empty(native.num_partial_sums(x.shape[0] * x.shape[1] // 32), weight.shape[1] + 1, len(weight)),
+    )
+    _call("causal_conv_backward", x, weight, bias, native.strided_rows(grad), native.rows(dx), sums)
     return dx, sums.sum(0)
 
 

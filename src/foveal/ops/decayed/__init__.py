@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from foveal.ops.backend import full_precision, kernel_chosen, widened
+from foveal.ops.backend import no_autocast, should_use_kernel, upcast
 from foveal.ops.decayed import cpu, reference, triton
 from foveal.ops.gpu_choice import fused_attention_runs
 
@@ -14,7 +14,7 @@ def decayed_attention(
     q: Float[Tensor, "b h m d"],
     k: Float[Tensor, "b h n d"],
     v: Float[Tensor, "b h n d"],
-    clock: Float[Tensor, "b h n"] | None,
+    cum_decay: Float[Tensor, "b h n"] | None,
     *,
     lengths: Int[Tensor, " b"] | None = None,
     causal: bool = True,
@@ -23,21 +23,21 @@ def decayed_attention(
 
     Computed in at least float32, except that on a GPU the matrix products read their inputs in the type of `v`.
     """
-    if triton.chosen(q, v, clock, lengths):
-        return triton.attend(q, k, v, clock, lengths, causal)
-    if clock is None and fused_attention_runs(q) and q.numel():
+    if triton.chosen(q, v, cum_decay, lengths):
+        return triton.attend(q, k, v, cum_decay, lengths, causal)
+    if cum_decay is None and fused_attention_runs(q) and q.numel():
         return without_decay(q, k, v, lengths, causal)
-    inputs = widened(q), widened(k), widened(v), None if clock is None else clock.expand(k.shape[:3])
-    if kernel_chosen(inputs[0], torch.float32) and q.numel():
+    inputs = upcast(q), upcast(k), upcast(v), None if cum_decay is None else cum_decay.expand(k.shape[:3])
+    if should_use_kernel(inputs[0], torch.float32) and q.numel():
         return cpu.forward(*inputs, lengths, causal)[0].to(v.dtype)
-    with full_precision(q):
+    with no_autocast(q):
         return reference.decayed_attention(*inputs, lengths, causal).to(v.dtype)
 
 
 def without_decay(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, causal: bool) -> Tensor:
     """The op by way of torch's fused attention."""
     q, k, earlier = q.to(v.dtype), k.to(v.dtype), k.shape[2] - q.shape[2]
-    with full_precision(q):
+    with no_autocast(q):
         if lengths is None and earlier == 0:
             return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
         hidden = reference.hidden_keys(earlier, q.shape[2], k, lengths, causal)

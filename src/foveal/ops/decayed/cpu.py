@@ -9,7 +9,7 @@ from foveal.ops.decayed import op
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, *dense: Tensor | None) -> list[Tensor | None]:
-    return [*map(native.unit_stride, (q, k, v)), *native.dense(*dense)]
+    return [*map(native.unit_stride, (q, k, v)), *native.contiguous(*dense)]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:

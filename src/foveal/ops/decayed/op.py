@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from foveal.ops import native
-from foveal.ops.backend import widened
+from foveal.ops.backend import upcast
 from foveal.ops.bidirectional.op import empty_heads
 from foveal.ops.decayed import reference
 from foveal.ops.registration import Op
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? clock, Tensor? lengths"
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? cum_decay, Tensor? lengths"
 
 
 def outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -21,9 +21,9 @@ def outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return empty_heads(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def gradients(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    d_clock = q.new_empty(0) if clock is None else clock.new_empty(clock.shape)
-    return empty_heads(q), empty_heads(k), empty_heads(v), d_clock
+def gradients(q: Tensor, k: Tensor, v: Tensor, cum_decay: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
+    d_cum_decay = q.new_empty(0) if cum_decay is None else cum_decay.new_empty(cum_decay.shape)
+    return empty_heads(q), empty_heads(k), empty_heads(v), d_cum_decay
 
 
 def define(name: str, forward: Callable, backward: Callable, devices: Sequence[str]) -> tuple[Callable, Callable]:
@@ -35,9 +35,11 @@ def define(name: str, forward: Callable, backward: Callable, devices: Sequence[s
     return forward, backward
 
 
-def plain(q: Tensor, k: Tensor, v: Tensor, clock: Tensor | None, lengths: Tensor | None, causal: bool) -> list[Tensor]:
+def plain(
+    q: Tensor, k: Tensor, v: Tensor, cum_decay: Tensor | None, lengths: Tensor | None, causal: bool
+) -> list[Tensor]:
     """The reference, with the op's arguments."""
-    return [reference.decayed_attention(widened(q), widened(k), widened(v), clock, lengths, causal).to(v.dtype)]
+    return [reference.decayed_attention(upcast(q), upcast(k), upcast(v), cum_decay, lengths, causal).to(v.dtype)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -50,5 +52,5 @@ def _differentiate(backward: Callable, ctx: Any, grad: Tensor, _: Tensor) -> tup
     saved = ctx.saved_tensors
     if torch.is_grad_enabled():
         return *native.differentiable_gradients(partial(plain, causal=ctx.causal), saved[:5], [grad]), None
-    dq, dk, dv, d_clock = backward(*saved, grad, ctx.causal)
-    return dq, dk, dv, None if saved[3] is None else d_clock, None, None
+    dq, dk, dv, d_cum_decay = backward(*saved, grad, ctx.causal)
+    return dq, dk, dv, None if saved[3] is None else d_cum_decay, None, None

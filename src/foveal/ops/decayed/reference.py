@@ -4,19 +4,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from foveal.ops.backend import recomputed
+from foveal.ops.backend import maybe_checkpoint
 from foveal.ops.exported import is_exporting
 
 TILE = 128  # Queries.
 
 
 def weights(
-    q: Float[Tensor, "b h m d"], k: Float[Tensor, "b h n d"], clock: Tensor | None, hidden: Tensor | None, start: int
+    q: Float[Tensor, "b h m d"],
+    k: Float[Tensor, "b h n d"],
+    cum_decay: Tensor | None,
+    hidden: Tensor | None,
+    start: int,
 ) -> Float[Tensor, "b h m n"]:
     """Of the queries of the tokens from `start`. The decay takes a far logit to 0, and not to minus infinity."""
     logits = q * q.shape[-1] ** -0.5 @ k.mT
-    if clock is not None:
-        logits = logits * (-(clock[..., start : start + q.shape[2], None] - clock[..., None, :]).abs()).exp()
+    if cum_decay is not None:
+        logits = logits * (-(cum_decay[..., start : start + q.shape[2], None] - cum_decay[..., None, :]).abs()).exp()
     return (logits if hidden is None else logits.masked_fill(hidden, -torch.inf)).softmax(-1)
 
 
@@ -33,7 +37,7 @@ def decayed_attention(
     q: Float[Tensor, "b h m d"],
     k: Float[Tensor, "b h n d"],
     v: Float[Tensor, "b h n d"],
-    clock: Float[Tensor, "b h n"] | None,
+    cum_decay: Float[Tensor, "b h n"] | None,
     lengths: Int[Tensor, " b"] | None,
     causal: bool,
 ) -> Float[Tensor, "b h m d"]:
@@ -43,15 +47,17 @@ def decayed_attention(
     """
 
     def attend(
-        tile: Tensor, k: Tensor, v: Tensor, clock: "Tensor | None", start: int
+        tile: Tensor, k: Tensor, v: Tensor, cum_decay: "Tensor | None", start: int
     ) -> Tensor:  # Quoted for torch 2.9.
         if causal and tile is not q:
             end = start + tile.shape[2]
-            k, v, clock = k[:, :, :end], v[:, :, :end], None if clock is None else clock[..., :end]
-        return weights(tile, k, clock, hidden_keys(start, tile.shape[2], k, lengths, causal), start) @ v
+            k, v, cum_decay = k[:, :, :end], v[:, :, :end], None if cum_decay is None else cum_decay[..., :end]
+        return weights(tile, k, cum_decay, hidden_keys(start, tile.shape[2], k, lengths, causal), start) @ v
 
     first = k.shape[2] - q.shape[2]
     if is_exporting() or q.shape[2] <= TILE:
-        return attend(q, k, v, clock, first)
+        return attend(q, k, v, cum_decay, first)
     tiles = enumerate(q.split(TILE, 2))
-    return torch.cat([recomputed(attend, tile, k, v, clock, first + index * TILE) for index, tile in tiles], 2)
+    return torch.cat(
+        [maybe_checkpoint(attend, tile, k, v, cum_decay, first + index * TILE) for index, tile in tiles], 2
+    )

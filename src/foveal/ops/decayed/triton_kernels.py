@@ -8,13 +8,13 @@ then one that owns keys, so nothing is added atomically and results repeat exact
 import triton
 import triton.language as tl
 
-from foveal.ops.triton_tiles import LOG2E, load_rows, product, store_rows
+from foveal.ops.triton_tiles import LOG2E, dot, load_rows, store_rows
 
 _SIZES = ["heads", "queries", "keys", "causal"]
 
 
 @triton.jit
-def _place(lengths, heads, rows, keys, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr):
+def _locate(lengths, heads, rows, keys, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr):
     """The head among all, its sample, its place there, the first row owned, and the number of real keys."""
     blocks = (rows + ROWS - 1) // ROWS
     index, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
@@ -27,128 +27,131 @@ def _place(lengths, heads, rows, keys, ROWS: tl.constexpr, LAST_FIRST: tl.conste
 
 
 @triton.jit
-def _reach(position, length, causal):
+def _visible_keys(position, length, causal):
     """How many keys the query at `position` reads."""
     return tl.where(causal != 0, tl.minimum(position + 1, length), length)
 
 
 @triton.jit
-def _fading(own, other):
+def _decay_factor(own, other):
     gap = own[:, None] - other[None, :]
     return gap, tl.exp2(tl.abs(gap) * -LOG2E)
 
 
 @triton.jit
-def _pull(gap, d_log_factor):
+def _decay_grad(gap, d_log_factor):
     """Each row's gradient in its own clock. Where two clocks are equal, it is 0, as for torch's `abs`."""
     return tl.sum(tl.where(gap > 0, -d_log_factor, tl.where(gap < 0, d_log_factor, 0.0)), 1) * (1 / LOG2E)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
-    Q, K, V, clock, lengths, out, log_sum, scale, heads, queries, keys, causal, width,
+    Q, K, V, cum_decay, lengths, out, log_sum, scale, heads, queries, keys, causal, width,
     ROWS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    index, sample, head, first, length = _place(lengths, heads, queries, keys, ROWS, True)
+    index, sample, head, first, length = _locate(lengths, heads, queries, keys, ROWS, True)
     m, earlier = first + tl.arange(0, ROWS), keys - queries
-    live, reach = m < queries, _reach(earlier + m, length, causal)
-    q = load_rows(Q, sample, head, m, live, width, WIDTH)
-    if clock is not None:
-        now = tl.load(clock + index * keys + earlier + m, mask=live, other=0.0)
-    most, total = tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], 0, tl.float32)
+    valid, visible = m < queries, _visible_keys(earlier + m, length, causal)
+    q = load_rows(Q, sample, head, m, valid, width, WIDTH)
+    if cum_decay is not None:
+        q_decay = tl.load(cum_decay + index * keys + earlier + m, mask=valid, other=0.0)
+    row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], 0, tl.float32)
     result = tl.full([ROWS, WIDTH], 0, tl.float32)
 
-    for start in range(0, _reach(earlier + first + ROWS - 1, length, causal), TILE):
+    for start in range(0, _visible_keys(earlier + first + ROWS - 1, length, causal), TILE):
         n = start + tl.arange(0, TILE)
         k = load_rows(K, sample, head, n, n < length, width, WIDTH)
         v = load_rows(V, sample, head, n, n < length, width, WIDTH)
-        logits = product(q, tl.trans(k), None, PRECISION) * (scale * LOG2E)
-        if clock is not None:
-            _gap, factor = _fading(now, tl.load(clock + index * keys + n, mask=n < length, other=0.0))
+        logits = dot(q, tl.trans(k), None, PRECISION) * (scale * LOG2E)
+        if cum_decay is not None:
+            _gap, factor = _decay_factor(q_decay, tl.load(cum_decay + index * keys + n, mask=n < length, other=0.0))
             logits *= factor
-        logits = tl.where(n[None, :] < reach[:, None], logits, float("-inf"))
-        higher = tl.maximum(most, tl.max(logits, 1))
-        weights, kept = tl.exp2(logits - higher[:, None]), tl.exp2(most - higher)
-        result = product(weights, v, result * kept[:, None], PRECISION)
-        most, total = higher, total * kept + tl.sum(weights, 1)
+        logits = tl.where(n[None, :] < visible[:, None], logits, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(logits, 1))
+        weights, rescale = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
+        result = dot(weights, v, result * rescale[:, None], PRECISION)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
-    store_rows(out, sample, head, m, live, width, result / total[:, None])
-    tl.store(log_sum + index * queries + m, most + tl.log2(total), mask=live)
+    store_rows(out, sample, head, m, valid, width, result / row_sum[:, None])
+    tl.store(log_sum + index * queries + m, row_max + tl.log2(row_sum), mask=valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def backward_queries(
-    Q, K, V, clock, lengths, out, log_sum, grad, means, dQ, d_clock, scale, heads, queries, keys, causal, width,
+    Q, K, V, cum_decay, lengths, out, log_sum, grad, means, dQ, d_cum_decay, scale, heads, queries, keys, causal, width,
     ROWS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Also leaves each query's mean gradient of its weights, and its part of the clock's, for the keys' pass."""
-    index, sample, head, first, length = _place(lengths, heads, queries, keys, ROWS, True)
+    index, sample, head, first, length = _locate(lengths, heads, queries, keys, ROWS, True)
     m, earlier = first + tl.arange(0, ROWS), keys - queries
-    live, reach = m < queries, _reach(earlier + m, length, causal)
-    q, g = load_rows(Q, sample, head, m, live, width, WIDTH), load_rows(grad, sample, head, m, live, width, WIDTH)
-    mean = tl.sum(g.to(tl.float32) * load_rows(out, sample, head, m, live, width, WIDTH).to(tl.float32), 1)
-    tl.store(means + index * queries + m, mean, mask=live)
-    shift = tl.load(log_sum + index * queries + m, mask=live, other=float("inf"))
+    valid, visible = m < queries, _visible_keys(earlier + m, length, causal)
+    q, g = load_rows(Q, sample, head, m, valid, width, WIDTH), load_rows(grad, sample, head, m, valid, width, WIDTH)
+    mean = tl.sum(g.to(tl.float32) * load_rows(out, sample, head, m, valid, width, WIDTH).to(tl.float32), 1)
+    tl.store(means + index * queries + m, mean, mask=valid)
+    shift = tl.load(log_sum + index * queries + m, mask=valid, other=float("inf"))
     dq = tl.full([ROWS, WIDTH], 0, tl.float32)
-    if clock is not None:
-        now, d_now = tl.load(clock + index * keys + earlier + m, mask=live, other=0.0), tl.full([ROWS], 0, tl.float32)
+    if cum_decay is not None:
+        q_decay, d_q_decay = (
+            tl.load(cum_decay + index * keys + earlier + m, mask=valid, other=0.0),
+            tl.full([ROWS], 0, tl.float32),
+        )
 
-    for start in range(0, _reach(earlier + first + ROWS - 1, length, causal), TILE):
+    for start in range(0, _visible_keys(earlier + first + ROWS - 1, length, causal), TILE):
         n = start + tl.arange(0, TILE)
         k = load_rows(K, sample, head, n, n < length, width, WIDTH)
         v = load_rows(V, sample, head, n, n < length, width, WIDTH)
-        logits = product(q, tl.trans(k), None, PRECISION) * (scale * LOG2E)
-        if clock is not None:
-            gap, factor = _fading(now, tl.load(clock + index * keys + n, mask=n < length, other=0.0))
+        logits = dot(q, tl.trans(k), None, PRECISION) * (scale * LOG2E)
+        if cum_decay is not None:
+            gap, factor = _decay_factor(q_decay, tl.load(cum_decay + index * keys + n, mask=n < length, other=0.0))
             logits *= factor
-        weights = tl.exp2(tl.where(n[None, :] < reach[:, None], logits - shift[:, None], float("-inf")))
-        d_logits = weights * (product(g, tl.trans(v), None, PRECISION) - mean[:, None])
-        if clock is not None:
-            d_now += _pull(gap, d_logits * logits)
+        weights = tl.exp2(tl.where(n[None, :] < visible[:, None], logits - shift[:, None], float("-inf")))
+        d_logits = weights * (dot(g, tl.trans(v), None, PRECISION) - mean[:, None])
+        if cum_decay is not None:
+            d_q_decay += _decay_grad(gap, d_logits * logits)
             d_logits *= factor
-        dq = product(d_logits, k, dq, PRECISION)
+        dq = dot(d_logits, k, dq, PRECISION)
 
-    store_rows(dQ, sample, head, m, live, width, dq * scale)
-    if clock is not None:
-        tl.store(d_clock + index * keys + earlier + m, d_now, mask=live)
+    store_rows(dQ, sample, head, m, valid, width, dq * scale)
+    if cum_decay is not None:
+        tl.store(d_cum_decay + index * keys + earlier + m, d_q_decay, mask=valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def backward_keys(
-    Q, K, V, clock, lengths, log_sum, grad, means, dK, dV, d_clock, scale, heads, queries, keys, causal, width,
+    Q, K, V, cum_decay, lengths, log_sum, grad, means, dK, dV, d_cum_decay, scale, heads, queries, keys, causal, width,
     ROWS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Every matrix here has a row for each key."""
-    index, sample, head, first, length = _place(lengths, heads, keys, keys, ROWS, False)
+    index, sample, head, first, length = _locate(lengths, heads, keys, keys, ROWS, False)
     n, earlier = first + tl.arange(0, ROWS), keys - queries
     real = n < length
     k, v = load_rows(K, sample, head, n, real, width, WIDTH), load_rows(V, sample, head, n, real, width, WIDTH)
     dk, dv = tl.full([ROWS, WIDTH], 0, tl.float32), tl.full([ROWS, WIDTH], 0, tl.float32)
-    if clock is not None:
-        then = tl.load(clock + index * keys + n, mask=real, other=0.0)
-        d_then = tl.load(d_clock + index * keys + n, mask=(n >= earlier) & (n < keys), other=0.0)
-    reader = tl.where(real, tl.where(causal != 0, n - earlier, 0), queries)  # The first query that reads each key.
+    if cum_decay is not None:
+        k_decay = tl.load(cum_decay + index * keys + n, mask=real, other=0.0)
+        d_k_decay = tl.load(d_cum_decay + index * keys + n, mask=(n >= earlier) & (n < keys), other=0.0)
+    first_query = tl.where(real, tl.where(causal != 0, n - earlier, 0), queries)  # The first query that reads each key.
 
     for start in range(tl.where(causal != 0, tl.maximum(first - earlier, 0), 0), queries, TILE):
         m = start + tl.arange(0, TILE)
-        live = m < queries
-        q, g = load_rows(Q, sample, head, m, live, width, WIDTH), load_rows(grad, sample, head, m, live, width, WIDTH)
-        shift = tl.load(log_sum + index * queries + m, mask=live, other=float("inf"))
-        mean = tl.load(means + index * queries + m, mask=live, other=0.0)
-        logits = product(k, tl.trans(q), None, PRECISION) * (scale * LOG2E)
-        if clock is not None:
-            gap, factor = _fading(then, tl.load(clock + index * keys + earlier + m, mask=live, other=0.0))
+        valid = m < queries
+        q, g = load_rows(Q, sample, head, m, valid, width, WIDTH), load_rows(grad, sample, head, m, valid, width, WIDTH)
+        shift = tl.load(log_sum + index * queries + m, mask=valid, other=float("inf"))
+        mean = tl.load(means + index * queries + m, mask=valid, other=0.0)
+        logits = dot(k, tl.trans(q), None, PRECISION) * (scale * LOG2E)
+        if cum_decay is not None:
+            gap, factor = _decay_factor(k_decay, tl.load(cum_decay + index * keys + earlier + m, mask=valid, other=0.0))
             logits *= factor
-        seen = (m[None, :] >= reader[:, None]) & live[None, :]
+        seen = (m[None, :] >= first_query[:, None]) & valid[None, :]
         weights = tl.exp2(tl.where(seen, logits - shift[None, :], float("-inf")))
-        dv = product(weights, g, dv, PRECISION)
-        d_logits = weights * (product(v, tl.trans(g), None, PRECISION) - mean[None, :])
-        if clock is not None:
-            d_then += _pull(gap, d_logits * logits)
+        dv = dot(weights, g, dv, PRECISION)
+        d_logits = weights * (dot(v, tl.trans(g), None, PRECISION) - mean[None, :])
+        if cum_decay is not None:
+            d_k_decay += _decay_grad(gap, d_logits * logits)
             d_logits *= factor
-        dk = product(d_logits, q, dk, PRECISION)
+        dk = dot(d_logits, q, dk, PRECISION)
 
     store_rows(dK, sample, head, n, n < keys, width, dk * scale)
     store_rows(dV, sample, head, n, n < keys, width, dv)
-    if clock is not None:
-        tl.store(d_clock + index * keys + n, d_then, mask=n < keys)
+    if cum_decay is not None:
+        tl.store(d_cum_decay + index * keys + n, d_k_decay, mask=n < keys)

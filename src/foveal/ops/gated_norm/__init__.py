@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from foveal.ops.backend import kernel_fits
+from foveal.ops.backend import can_use_kernel
 from foveal.ops.gated_norm import cpu, reference
 
 
@@ -20,5 +20,5 @@ def gated_norm(
 ) -> Float[Tensor, "b l e"]:
     """Computed in the type of `y`, which is at least float32. The result has the type of `z`."""
     others = (x if x is None or x.dtype == y.dtype else x.to(y.dtype) for x in (z, u, skip))
-    run: Any = cpu.forward if kernel_fits(y, torch.float32) and y.numel() else reference.gated_norm
+    run: Any = cpu.forward if can_use_kernel(y, torch.float32) and y.numel() else reference.gated_norm
     return run(y, *others, group).to(z.dtype)

@@ -15,7 +15,7 @@ def _output(y: Tensor, *_: Any) -> Tensor:
 
 
 def _inputs(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None) -> list[Tensor | None]:
-    return [*map(native.spaced_rows, (y, z, u)), *native.dense(skip)]
+    return [*map(native.strided_rows, (y, z, u)), *native.contiguous(skip)]
 
 
 def _forward(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None, group: int) -> Tensor:
@@ -29,9 +29,9 @@ def _gradients(y: Tensor, z: Tensor, u: Tensor | None, *_: Any) -> list[Tensor]:
 
 def _backward(y: Tensor, z: Tensor, u: Tensor | None, skip: Tensor | None, grad: Tensor, group: int) -> list[Tensor]:
     grads, width = _gradients(y, z, u)[:3], y.shape[-1]
-    sums = y.new_empty(native.jobs(y.numel() // width // 32), width)
+    sums = y.new_empty(native.num_partial_sums(y.numel() // width // 32), width)
     written = [*map(native.rows, grads), None][:3]
-    tensors = [*_inputs(y, z, u, skip), native.spaced_rows(grad), *written, sums]
+    tensors = [*_inputs(y, z, u, skip), native.strided_rows(grad), *written, sums]
     native.call("gated_norm_backward", tensors, group, reference.EPS)
     return grads if u is None else [*grads, sums.sum(0)]
 

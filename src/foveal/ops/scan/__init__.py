@@ -7,9 +7,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.errors import ConfigError
-from foveal.ops.backend import full_precision, kernel_chosen
+from foveal.ops.backend import no_autocast, should_use_kernel
 from foveal.ops.scan import cpu, reference, triton
-from foveal.ops.scan.reference import Scanned
+from foveal.ops.scan.reference import ScanOutput
 
 
 def selective_scan(
@@ -19,7 +19,7 @@ def selective_scan(
     B: Float[Tensor, "b l n"],
     C: Float[Tensor, "b l n"],
     state: Float[Tensor, "b e n"] | None = None,
-) -> Scanned:
+) -> ScanOutput:
     """Run h = exp(delta · A) · h + delta · B · u along the tokens, and read y = C · h at each.
 
     `state` is h before the first token; zeros by default. Returns y, in the type of `u`, and h after the last token.
@@ -27,20 +27,20 @@ def selective_scan(
     """
     _check(u, delta, A, B, C, state)
     y, state = scan(u, delta, A, B, C, state)
-    return Scanned(y.to(u.dtype), state)
+    return ScanOutput(y.to(u.dtype), state)
 
 
 def scan(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None, scale: float | None = None
-) -> Scanned:
+) -> ScanOutput:
     """Unchecked, and y stays in full precision. With a `scale`, the step is scale * softplus(delta)."""
     if triton.chosen(u, delta, A, scale):
-        return Scanned(*triton.scan(u, delta, A, B, C, state, scale=scale))
+        return ScanOutput(*triton.scan(u, delta, A, B, C, state, scale=scale))
     dtype = torch.promote_types(u.dtype, torch.float32)
     inputs: list[Any] = [x if x is None or x.dtype == dtype else x.to(dtype) for x in (u, delta, A, B, C, state)]
-    if kernel_chosen(inputs[0], torch.float32) and u.numel() and A.numel():
-        return Scanned(*cpu.scan(inputs, scale)[:2])
-    with full_precision(u):
+    if should_use_kernel(inputs[0], torch.float32) and u.numel() and A.numel():
+        return ScanOutput(*cpu.scan(inputs, scale)[:2])
+    with no_autocast(u):
         return reference.selective_scan(*inputs, scale)  # type: ignore[call-arg]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from foveal.ops import native
-from foveal.ops.backend import wants_gradient
+from foveal.ops.backend import needs_grad
 from foveal.ops.scan import op
 
 _CHUNK, _WIDTH = 32, 32  # The tokens and the channels of the kernel's tiles.
@@ -18,24 +18,24 @@ def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, T
 
 
 def _inputs(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> list[Tensor | None]:
-    return [*map(native.spaced_rows, (u, delta)), A.contiguous(), *map(native.spaced_rows, (B, C))]
+    return [*map(native.strided_rows, (u, delta)), A.contiguous(), *map(native.strided_rows, (B, C))]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, state, scale, keep = arguments
-    y, last, borders = _outputs(*arguments)
+    y, last, chunk_states = _outputs(*arguments)
     first = None if state is None else state.contiguous()
-    native.call("scan", [*_inputs(*inputs), borders if keep else None, first, native.rows(y), last], len(y), scale)
-    return y, last, borders
+    native.call("scan", [*_inputs(*inputs), chunk_states if keep else None, first, native.rows(y), last], len(y), scale)
+    return y, last, chunk_states
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
+    u, delta, A, B, C, chunk_states, g_y, g_last, scale, has_state = arguments
     batch = len(u)
-    parts = -(-native.jobs(batch * borders.shape[2]) // batch)
+    parts = -(-native.num_partial_sums(batch * chunk_states.shape[2]) // batch)
     du, d_delta, (dB, dC) = u.new_empty(u.shape), u.new_empty(u.shape), u.new_empty(2, parts, *B.shape)
     dA, d_first = u.new_empty(batch, *A.shape), u.new_empty(batch if has_state else 0, *A.shape)
-    given = borders.contiguous(), native.spaced_rows(g_y), *native.dense(g_last)
+    given = chunk_states.contiguous(), native.strided_rows(g_y), *native.contiguous(g_last)
     written = native.rows(du), native.rows(d_delta), dB, dC, dA, d_first if has_state else None
     native.call("scan_backward", [*_inputs(u, delta, A, B, C), *given, *written], batch, scale)
     return du, d_delta, dA.sum(0), dB.sum(0), dC.sum(0), d_first
@@ -45,4 +45,4 @@ forward, backward = op.define("scan", _forward, _backward, _outputs, ["cpu"])
 
 
 def scan(inputs: list[Any], scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    return forward(*inputs, scale, wants_gradient(inputs))
+    return forward(*inputs, scale, needs_grad(inputs))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.ops import native
-from foveal.ops.backend import widened
+from foveal.ops.backend import upcast
 from foveal.ops.registration import Op
 from foveal.ops.scan import reference
 
@@ -26,7 +26,7 @@ def define(
     schema = f"({_INPUTS}, Tensor? state, float? scale, bool keep) -> (Tensor, Tensor, Tensor)"
     forward = Op(name, schema, kernel=forward, fake=outputs, devices=devices)
     schema = (
-        f"({_INPUTS}, Tensor borders, Tensor g_y, Tensor? g_last, float? scale, bool has_state)"
+        f"({_INPUTS}, Tensor chunk_states, Tensor g_y, Tensor? g_last, float? scale, bool has_state)"
         " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     backward = Op(f"{name}_backward", schema, kernel=backward, fake=gradients, devices=devices)
@@ -34,9 +34,9 @@ def define(
     return forward, backward
 
 
-def plain(u: Tensor, delta: Tensor, *rest: Any, scale: float | None) -> reference.Scanned:
+def plain(u: Tensor, delta: Tensor, *rest: Any, scale: float | None) -> reference.ScanOutput:
     """The reference, with the op's arguments."""
-    return reference.selective_scan(widened(u), widened(delta), *rest, scale=scale)  # type: ignore[misc]
+    return reference.selective_scan(upcast(u), upcast(delta), *rest, scale=scale)  # type: ignore[misc]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -49,10 +49,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _differentiate(
     backward: Callable, ctx: Any, g_y: Tensor | None, g_last: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
-    *inputs, state, borders = ctx.saved_tensors
-    g_y = borders.new_zeros(inputs[0].shape) if g_y is None else g_y
+    *inputs, state, chunk_states = ctx.saved_tensors
+    g_y = chunk_states.new_zeros(inputs[0].shape) if g_y is None else g_y
     if torch.is_grad_enabled():
         given = [g_y, g_y.new_zeros(len(g_y), *inputs[2].shape) if g_last is None else g_last]
         return *native.differentiable_gradients(partial(plain, scale=ctx.scale), [*inputs, state], given), None, None
-    *grads, d_first = backward(*inputs, borders, g_y, g_last, ctx.scale, state is not None)
+    *grads, d_first = backward(*inputs, chunk_states, g_y, g_last, ctx.scale, state is not None)
     return *grads, None if state is None else d_first, None, None

@@ -6,33 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.ops import gpu, trial
-from foveal.ops.backend import wants_gradient
+from foveal.ops import gpu, self_test
+from foveal.ops.backend import needs_grad
 from foveal.ops.gpu_choice import triton_runs, triton_wanted
 from foveal.ops.scan import op
 
 _GROUP = 8  # The kernels' GROUP of tokens. Forward keeps the state before each group.
 _STRIP = 16  # Channels of a program.
-_MOST_STATES = 64
-_BUSY = 1536  # Programs, of one warp each, that fill a large GPU.
-_SHORTEST = 128  # Tokens of a segment. Fewer do not repay the extra launch.
+_MAX_STATES = 64
+_TARGET_PROGRAMS = 1536  # Programs, of one warp each, that fill a large GPU.
+_MIN_SEGMENT = 128  # Tokens of a segment. Fewer do not repay the extra launch.
 
 
 def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
     if not (triton_wanted("scan", u) and u.numel() and A.numel()):
         return False
-    states = gpu.exact(A.shape[1])
+    states = gpu.concrete(A.shape[1])
     channels = 1 if A.shape[0] == 1 else 2 * _STRIP if A.shape[0] % 16 == 0 else 2 * _STRIP - 3  # Triton's three cases.
-    too_large = f"The Triton scan takes up to {_MOST_STATES} states." if states > _MOST_STATES else None
-    return triton_runs("scan", u, too_large, (u.dtype, _readable(delta.dtype), states, scale is not None, channels))
+    too_large = f"The Triton scan takes up to {_MAX_STATES} states." if states > _MAX_STATES else None
+    return triton_runs("scan", u, too_large, (u.dtype, _kernel_dtype(delta.dtype), states, scale is not None, channels))
 
 
 def scan(u: Tensor, delta: Tensor, *rest: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
-    inputs: list[Any] = [u, delta.to(_readable(delta.dtype)), *(x if x is None else x.float() for x in rest)]
-    return forward(*inputs, scale, wants_gradient(inputs))[:2]
+    inputs: list[Any] = [u, delta.to(_kernel_dtype(delta.dtype)), *(x if x is None else x.float() for x in rest)]
+    return forward(*inputs, scale, needs_grad(inputs))[:2]
 
 
-def _readable(dtype: torch.dtype) -> torch.dtype:
+def _kernel_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype in gpu.DTYPES else torch.float32
 
 
@@ -41,12 +41,12 @@ class _Plan:
 
     def __init__(self, u: Tensor, A: Tensor, scale: float | None) -> None:
         (self.batch, length, channels), states = u.shape, A.shape[1]
-        self.strips, width = gpu.blocks(channels, _STRIP), gpu.padded(states, 4)
-        wanted = _BUSY // (self.batch * self.strips)
+        self.strips, width = gpu.cdiv(channels, _STRIP), gpu.next_power_of_2(states, 4)
+        wanted = _TARGET_PROGRAMS // (self.batch * self.strips)
         # Segments are each walked twice, so two would gain nothing.
-        span = length if wanted < 3 else max(_SHORTEST, gpu.blocks(length, wanted))
-        span = gpu.blocks(length if 2 * span >= length else span, _GROUP) * _GROUP
-        self.segments, self.A = gpu.blocks(length, span), gpu.dense_input(A)
+        span = length if wanted < 3 else max(_MIN_SEGMENT, gpu.cdiv(length, wanted))
+        span = gpu.cdiv(length if 2 * span >= length else span, _GROUP) * _GROUP
+        self.segments, self.A = gpu.cdiv(length, span), gpu.contiguous_input(A)
         self.sizes = 1.0 if scale is None else float(scale), length, span, channels
         self.options = {"STATES": states, "PADDED": width, "STRIP": _STRIP}
         self.options |= {"SOFTPLUS": scale is not None, "num_warps": max(1, width // 16), "num_stages": 1}
@@ -76,7 +76,7 @@ def _check(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Ten
 
 
 def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, groups = u.shape[0], gpu.blocks(u.shape[1], _GROUP) if rest[-1] else 0
+    batch, groups = u.shape[0], gpu.cdiv(u.shape[1], _GROUP) if rest[-1] else 0
     return A.new_empty(u.shape), A.new_empty(batch, *A.shape), A.new_empty(batch, groups, *A.shape)
 
 
@@ -85,27 +85,27 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
     u, delta, A, B, C, state, scale, keep = arguments
     _check(u, delta, A, B, C, state)
-    (y, last, borders), plan = _outputs(*arguments), _Plan(u, A, scale)
+    (y, last, chunk_states), plan = _outputs(*arguments), _Plan(u, A, scale)
     u, delta, B, C = map(gpu.strided_input, (u, delta, B, C))
-    given = last if state is None else gpu.dense_input(state), *plan.summaries(u, delta, B, backward=False)
-    written = y, last, borders if keep else last
+    given = last if state is None else gpu.contiguous_input(state), *plan.summaries(u, delta, B, backward=False)
+    written = y, last, chunk_states if keep else last
     plan.launch(triton_kernels.forward, u, delta, plan.A, B, C, *given, *written, int(state is not None), int(keep))
-    return y, last, borders
+    return y, last, chunk_states
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     from foveal.ops.scan import triton_kernels
 
-    u, delta, A, B, C, borders, g_y, g_last, scale, has_state = arguments
+    u, delta, A, B, C, chunk_states, g_y, g_last, scale, has_state = arguments
     _check(u, delta, A, B, C, g_last)
     gpu.require(u, u.shape, gpu.DTYPES, g_y)
-    gpu.require(u, (len(u), gpu.blocks(u.shape[1], _GROUP), *A.shape), gpu.FLOAT32, borders)
+    gpu.require(u, (len(u), gpu.cdiv(u.shape[1], _GROUP), *A.shape), gpu.FLOAT32, chunk_states)
     plan = _Plan(u, A, scale)
     du, d_delta = u.new_empty(u.shape), delta.new_empty(u.shape)
     dA, d_first = (A.new_empty(rows, *A.shape) for rows in (plan.batch * plan.segments, plan.batch * has_state))
     dB, dC = (A.new_empty(plan.batch, plan.strips, *B.shape[1:]) for _ in range(2))
     u, delta, B, C, g_y = map(gpu.strided_input, (u, delta, B, C, g_y))
-    given = borders.contiguous(), g_y, dA if g_last is None else gpu.dense_input(g_last)
+    given = chunk_states.contiguous(), g_y, dA if g_last is None else gpu.contiguous_input(g_last)
     summaries = plan.summaries(g_y, delta, C, backward=True)
     written = du, d_delta, dA, dB, dC, d_first if has_state else dA
     flags = int(has_state), int(g_last is not None)
@@ -117,13 +117,17 @@ forward, backward = op.define("triton_scan", _forward, _backward, _outputs, gpu.
 
 
 def _case(
-    random: torch.Generator, dtype: torch.dtype, step_dtype: torch.dtype, states: int, soft: bool, channels: int
-) -> trial.Case:
+    generator: torch.Generator, dtype: torch.dtype, step_dtype: torch.dtype, states: int, softplus: bool, channels: int
+) -> self_test.Case:
     """Three segments, of which the last ends within a group."""
-    draw, tokens, scale = partial(torch.randn, generator=random), (2, 2 * _SHORTEST + 3), 0.5 if soft else None
+    draw, tokens, scale = (
+        partial(torch.randn, generator=generator),
+        (2, 2 * _MIN_SEGMENT + 3),
+        0.5 if softplus else None,
+    )
     u, delta, A = draw(*tokens, channels), draw(*tokens, channels) - 4, -draw(channels, states).exp()
-    inputs = u.to(dtype), (delta if soft else delta.exp()).to(step_dtype), A, *draw(2, *tokens, states)
-    return trial.Case(partial(scan, scale=scale), partial(op.plain, scale=scale), [*inputs, draw(2, *A.shape)])
+    inputs = u.to(dtype), (delta if softplus else delta.exp()).to(step_dtype), A, *draw(2, *tokens, states)
+    return self_test.Case(partial(scan, scale=scale), partial(op.plain, scale=scale), [*inputs, draw(2, *A.shape)])
 
 
-trial.CASES["scan"] = _case
+self_test.CASES["scan"] = _case

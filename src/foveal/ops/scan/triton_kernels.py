@@ -16,13 +16,13 @@ GROUP = tl.constexpr(8)  # Tokens whose states fit in the backward kernel's regi
 
 
 @triton.jit
-def _place(A, channels, STATES: tl.constexpr, STRIP: tl.constexpr, PADDED: tl.constexpr):
+def _locate(A, channels, STATES: tl.constexpr, STRIP: tl.constexpr, PADDED: tl.constexpr):
     """The program's sample, channels and states; their cells in an (E, N) matrix; and their rates, in base 2."""
     strips = (channels + STRIP - 1) // STRIP
     e, n = tl.program_id(0) % strips * STRIP + tl.arange(0, STRIP), tl.arange(0, PADDED)
-    cells, inside = e[:, None] * STATES + n[None, :], (e < channels)[:, None] & (n < STATES)[None, :]
-    rates = tl.load(A + cells, mask=inside, other=0.0) * LOG2E
-    return (tl.program_id(0) // strips).to(tl.int64), e, n, cells, inside, rates
+    offsets, inside = e[:, None] * STATES + n[None, :], (e < channels)[:, None] & (n < STATES)[None, :]
+    rates = tl.load(A + offsets, mask=inside, other=0.0) * LOG2E
+    return (tl.program_id(0) // strips).to(tl.int64), e, n, offsets, inside, rates
 
 
 @triton.jit
@@ -73,10 +73,10 @@ def _steps(delta, sample, t, length, e, channels, scale, SOFTPLUS: tl.constexpr)
 
 
 @triton.jit
-def _across(h, added, elapsed, part, rates, e, cells, inside, channels, STATES: tl.constexpr):
+def _skip_segment(h, added, elapsed, part, rates, e, offsets, inside, channels, STATES: tl.constexpr):
     """Carry a state, or its gradient, through a segment that has been summarised."""
     steps = tl.load(elapsed + part * channels + e, mask=e < channels, other=0.0)
-    gain = tl.load(added + part * channels * STATES + cells, mask=inside, other=0.0)
+    gain = tl.load(added + part * channels * STATES + offsets, mask=inside, other=0.0)
     return h * tl.exp2(steps[:, None] * rates) + gain
 
 
@@ -90,7 +90,7 @@ def summarise(
 
     Going backward, given y's gradient and C, it is the gradient that the segment sends to the state before it.
     """
-    sample, e, n, cells, inside, rates = _place(A, channels, STATES, STRIP, PADDED)
+    sample, e, n, offsets, inside, rates = _locate(A, channels, STATES, STRIP, PADDED)
     first = tl.program_id(1).to(tl.int64) * span
     h, total = tl.full(rates.shape, 0, tl.float32), tl.full(e.shape, 0, tl.float32)
     for offset in tl.range(0, tl.minimum(span, length - first), GROUP, num_stages=3):
@@ -107,25 +107,25 @@ def summarise(
             else:
                 h = h * tl.exp2(steps[i][:, None] * rates) + values[i][:, None] * vectors[i][None, :]
     part = sample * tl.num_programs(1) + tl.program_id(1)
-    tl.store(added + part * channels * STATES + cells, h, mask=inside)
+    tl.store(added + part * channels * STATES + offsets, h, mask=inside)
     tl.store(elapsed + part * channels + e, total, mask=e < channels)
 
 
 @triton.jit(do_not_specialize=["length", "span", "has_state", "keep"])
 def forward(
-    u, delta, A, B, C, state, added, elapsed, y, last, borders, has_state, keep, scale, length, span, channels,
+    u, delta, A, B, C, state, added, elapsed, y, last, chunk_states, has_state, keep, scale, length, span, channels,
     STATES: tl.constexpr, PADDED: tl.constexpr, STRIP: tl.constexpr, SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
-    sample, e, n, cells, inside, rates = _place(A, channels, STATES, STRIP, PADDED)
+    sample, e, n, offsets, inside, rates = _locate(A, channels, STATES, STRIP, PADDED)
     segment, segments, size = tl.program_id(1), tl.num_programs(1), channels * STATES
-    h = tl.load(state + sample * size + cells, mask=inside & (has_state != 0), other=0.0)
+    h = tl.load(state + sample * size + offsets, mask=inside & (has_state != 0), other=0.0)
     for earlier in range(segment):
-        h = _across(h, added, elapsed, sample * segments + earlier, rates, e, cells, inside, channels, STATES)
+        h = _skip_segment(h, added, elapsed, sample * segments + earlier, rates, e, offsets, inside, channels, STATES)
 
     first, groups = segment.to(tl.int64) * span, (length + GROUP - 1) // GROUP
     for offset in tl.range(0, tl.minimum(span, length - first), GROUP, num_stages=3):
         start = first + offset
-        tl.store(borders + (sample * groups + start // GROUP) * size + cells, h, mask=inside & (keep != 0))
+        tl.store(chunk_states + (sample * groups + start // GROUP) * size + offsets, h, mask=inside & (keep != 0))
         t = start + tl.arange(0, GROUP)
         step, _slope = _steps(delta, sample, t, length, e, channels, scale, SOFTPLUS)
         steps, values = _columns(step), _columns(step * _load(u, sample, t, length, e, channels))
@@ -136,29 +136,29 @@ def forward(
             h = h * tl.exp2(steps[i][:, None] * rates) + values[i][:, None] * keys[i][None, :]
             outputs += (tl.sum(h * queries[i][None, :], 1),)
         _store(y, sample, t, length, e, channels, _tile(outputs))
-    tl.store(last + sample * size + cells, h, mask=inside & (segment == segments - 1))
+    tl.store(last + sample * size + offsets, h, mask=inside & (segment == segments - 1))
 
 
 @triton.jit(do_not_specialize=["length", "span", "has_state", "has_g_last"])
 def backward(
-    u, delta, A, B, C, borders, g_y, g_last, added, elapsed, du, d_delta, dA, dB, dC, d_first, has_state, has_g_last,
-    scale, length, span, channels,
+    u, delta, A, B, C, chunk_states, g_y, g_last, added, elapsed, du, d_delta, dA, dB, dC, d_first, has_state,
+    has_g_last, scale, length, span, channels,
     STATES: tl.constexpr, PADDED: tl.constexpr, STRIP: tl.constexpr, SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     """dA has a part for each segment, and dB and dC one for each strip. With no atomics, results repeat exactly."""
-    sample, e, n, cells, inside, rates = _place(A, channels, STATES, STRIP, PADDED)
+    sample, e, n, offsets, inside, rates = _locate(A, channels, STATES, STRIP, PADDED)
     segment, segments, size = tl.program_id(1), tl.num_programs(1), channels * STATES
-    dh = tl.load(g_last + sample * size + cells, mask=inside & (has_g_last != 0), other=0.0)
+    dh = tl.load(g_last + sample * size + offsets, mask=inside & (has_g_last != 0), other=0.0)
     for later in range(segments - 1 - segment):
         part = (sample + 1) * segments - 1 - later
-        dh = _across(dh, added, elapsed, part, rates, e, cells, inside, channels, STATES)
+        dh = _skip_segment(dh, added, elapsed, part, rates, e, offsets, inside, channels, STATES)
 
     first, groups = segment.to(tl.int64) * span, (length + GROUP - 1) // GROUP
     count = (tl.minimum(span, length - first) + GROUP - 1) // GROUP
-    d_rates, own = tl.full(rates.shape, 0, tl.float32), tl.program_id(0).to(tl.int64)
+    d_rates, program = tl.full(rates.shape, 0, tl.float32), tl.program_id(0).to(tl.int64)
     for done in tl.range(count, num_stages=2):
         start = first + (count - 1 - done) * GROUP
-        h = tl.load(borders + (sample * groups + start // GROUP) * size + cells, mask=inside, other=0.0)
+        h = tl.load(chunk_states + (sample * groups + start // GROUP) * size + offsets, mask=inside, other=0.0)
         t = start + tl.arange(0, GROUP)
         step, slope = _steps(delta, sample, t, length, e, channels, scale, SOFTPLUS)
         value = _load(u, sample, t, length, e, channels)
@@ -171,7 +171,7 @@ def backward(
             before += (h,)
             h = h * tl.exp2(steps[i][:, None] * rates) + values[i][:, None] * keys[i][None, :]
             d_queries += (tl.sum(h * grads[i][:, None], 0),)
-        _store(dC, own, t, length, n, STATES, _tile(d_queries))
+        _store(dC, program, t, length, n, STATES, _tile(d_queries))
 
         d_values, d_exponents, d_keys = (), (), ()
         for i in tl.static_range(GROUP - 1, -1, -1):
@@ -186,6 +186,6 @@ def backward(
         d_step = d_value * value + _tile(d_exponents) * (1 / LOG2E)
         _store(du, sample, t, length, e, channels, d_value * step)
         _store(d_delta, sample, t, length, e, channels, d_step * slope)
-        _store(dB, own, t, length, n, STATES, _tile(d_keys))
-    tl.store(dA + (sample * segments + segment) * size + cells, d_rates, mask=inside)
-    tl.store(d_first + sample * size + cells, dh, mask=inside & (segment == 0) & (has_state != 0))
+        _store(dB, program, t, length, n, STATES, _tile(d_keys))
+    tl.store(dA + (sample * segments + segment) * size + offsets, d_rates, mask=inside)
+    tl.store(d_first + sample * size + offsets, dh, mask=inside & (segment == 0) & (has_state != 0))

@@ -9,28 +9,28 @@ from foveal.ops import native
 from foveal.ops.registration import Op
 from foveal.ops.tree import reference
 from foveal.ops.tree.layout import Layout
-from foveal.ops.tree.reference import Nearness, Tree
+from foveal.ops.tree.reference import QueryGeometry, Tree
 
 
-def _answer(queries: Tensor, table: Tensor, valid: Tensor | None, *rest: Any) -> Tensor:
-    *maps, sizes = rest
+def _fused_layer(queries: Tensor, table: Tensor, valid: Tensor | None, *rest: Any) -> Tensor:
+    *weights, sizes = rest
     out = queries.new_empty(queries.shape)
-    native.call("tree_answer", native.dense(queries, table, valid, *maps, out), *sizes)
+    native.call("tree_answer", native.contiguous(queries, table, valid, *weights, out), *sizes)
     return out
 
 
-_answer_op = Op(
-    "tree_answer",
+_fused_layer_op = Op(
+    "tree_layer",
     "(Tensor queries, Tensor table, Tensor? valid, Tensor query_weight, Tensor out_weight, Tensor out_bias, "
     "SymInt[] sizes) -> Tensor",
-    kernel=_answer,
+    kernel=_fused_layer,
     fake=lambda queries, *_: queries.new_empty(queries.shape),
 )
 
 
-def answer(queries: Tensor, tree: Tree, num_heads: int, *maps: Tensor) -> Tensor:
+def fused_layer(queries: Tensor, tree: Tree, num_heads: int, *weights: Tensor) -> Tensor:
     """The whole layer with no gradient: the query map, a greedy descent, the attention and the output map."""
-    return _answer_op(queries, tree.table, tree.valid, *maps, (*tree.layout, num_heads))
+    return _fused_layer_op(queries, tree.table, tree.valid, *weights, (*tree.layout, num_heads))
 
 
 def _outputs(queries: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -48,7 +48,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, noise, sizes = arguments
     out, scores, path, log_sum = _outputs(*arguments)
     steps = (noise, path) if path.numel() else (None, None)
-    native.call("tree", native.dense(*inputs, *steps, out, scores, log_sum), *sizes)
+    native.call("tree", native.contiguous(*inputs, *steps, out, scores, log_sum), *sizes)
     return out, scores, path, log_sum
 
 
@@ -58,7 +58,7 @@ def _gradients(queries: Tensor, table: Tensor, rows: Tensor, weights: Tensor, *_
 
 def _backward(*arguments: Tensor) -> tuple[Tensor, ...]:
     grads = _gradients(*arguments)
-    native.call("tree_backward", native.dense(*arguments, *grads))
+    native.call("tree_backward", native.contiguous(*arguments, *grads))
     return grads
 
 
@@ -88,11 +88,11 @@ def _differentiate(ctx: Any, grad: Tensor, grad_scores: Tensor, _: Any, grad_log
     layout, heads = Layout(*ctx.sizes[:3]), ctx.sizes[3]
     if torch.is_grad_enabled():
 
-        def again(queries: Any, table: Any, valid: Any, boxes: Any, points: Any, slopes: Any, noise: Any) -> Any:
-            near = None if points is None else Nearness(points, slopes)
-            return reference.tree_attention(queries, Tree(layout, table, valid, boxes), heads, near, noise)
+        def recompute(queries: Any, table: Any, valid: Any, boxes: Any, points: Any, slopes: Any, noise: Any) -> Any:
+            geometry = None if points is None else QueryGeometry(points, slopes)
+            return reference.tree_attention(queries, Tree(layout, table, valid, boxes), heads, geometry, noise)
 
-        return *native.differentiable_gradients(again, inputs, [grad, grad_scores, path, grad_log_sum]), None
+        return *native.differentiable_gradients(recompute, inputs, [grad, grad_scores, path, grad_log_sum]), None
 
     queries, table, _, boxes, points, slopes, _ = inputs
     weights, rows = reference.final_weights(scores, path)[0], layout.rows(path)
@@ -100,14 +100,14 @@ def _differentiate(ctx: Any, grad: Tensor, grad_scores: Tensor, _: Any, grad_log
     shared = grad_log_sum - (grad * out).unflatten(2, (heads, -1)).sum(3).mT
     grad_scores = grad_scores * (scores > reference.ABSENT) + weights * shared[:, :, None, None]
     grad_queries, grad_table, grad_scores = backward(queries, table, rows, weights, grad, grad_scores)
-    geometry: Any = None, None, None
+    geometry_grads: Any = None, None, None
     if points is not None:
 
         def bias(boxes: Tensor, points: Tensor, slopes: Tensor) -> Tensor:
-            return reference.distance_bias(reference.pick(boxes, rows), Nearness(points, slopes))
+            return reference.distance_bias(reference.pick(boxes, rows), QueryGeometry(points, slopes))
 
-        geometry = torch.func.vjp(bias, boxes, points, slopes)[1](grad_scores)
-    return grad_queries, grad_table, None, *geometry, None, None
+        geometry_grads = torch.func.vjp(bias, boxes, points, slopes)[1](grad_scores)
+    return grad_queries, grad_table, None, *geometry_grads, None, None
 
 
 forward.set_derivative(_differentiate, _save)

@@ -55,5 +55,7 @@ class Layout(NamedTuple):
 
     def rows(self, path: Int[Tensor, "b steps m"]) -> Int[Tensor, "b levels branching m"]:
         """The same nodes as rows of the table."""
-        met = self.children(path).unbind(1)
-        return torch.stack([x + first for x, first in zip(met, self.offsets()[: len(met)][::-1], strict=True)], 1)
+        visited = self.children(path).unbind(1)
+        return torch.stack(
+            [x + first for x, first in zip(visited, self.offsets()[: len(visited)][::-1], strict=True)], 1
+        )

@@ -26,12 +26,12 @@ class Tree(NamedTuple):
     boxes: Float[Tensor, "b rows box"] | None = None  # Lowest corner, highest corner, log of the number of tokens.
 
 
-class Nearness(NamedTuple):
+class QueryGeometry(NamedTuple):
     points: Float[Tensor, "b m axes"]  # Where the queries lie.
     slopes: Float[Tensor, "3 h"]
 
 
-class Reading(NamedTuple):
+class TreeOutput(NamedTuple):
     out: Float[Tensor, "b m dim"]
     scores: Scores
     path: Int[Tensor, "b steps m"]  # Which child was opened at each step.
@@ -48,15 +48,18 @@ def _pick_columns(table: Tensor, rows: Tensor, columns: slice) -> Tensor:
     return pick(table, rows)[..., columns] if is_exporting() else pick(table[..., columns], rows)
 
 
-def distance_bias(boxes: Float[Tensor, "b ... m box"], near: Nearness) -> Float[Tensor, "b h ... m"]:
+def distance_bias(boxes: Float[Tensor, "b ... m box"], geometry: QueryGeometry) -> Float[Tensor, "b h ... m"]:
     """Linear in the logs of 1 + the least and the greatest squared distance to a box, and of its count."""
-    axes = near.points.shape[2]
-    points = near.points.view(boxes.shape[0], *[1] * (boxes.ndim - 3), *near.points.shape[1:])
+    axes = geometry.points.shape[2]
+    points = geometry.points.view(boxes.shape[0], *[1] * (boxes.ndim - 3), *geometry.points.shape[1:])
     below, above = boxes.narrow(-1, 0, axes) - points, points - boxes.narrow(-1, axes, axes)
-    below, above = below.to(near.slopes.dtype), above.to(near.slopes.dtype)  # Far places are subtracted in float64.
+    below, above = (
+        below.to(geometry.slopes.dtype),
+        above.to(geometry.slopes.dtype),
+    )  # Far places are subtracted in float64.
     least, greatest = torch.maximum(below, above).relu(), torch.minimum(below, above)
     logs = least.square().sum(-1).log1p(), greatest.square().sum(-1).log1p(), boxes[..., -1].to(below.dtype)
-    slopes = near.slopes.view(3, -1, *[1] * (boxes.ndim - 2))
+    slopes = geometry.slopes.view(3, -1, *[1] * (boxes.ndim - 2))
     return logs[0][:, None] * slopes[0] + logs[1][:, None] * slopes[1] + logs[2][:, None] * slopes[2]
 
 
@@ -66,30 +69,30 @@ def head_policies(scores: Scores) -> Scores:
 
 
 def descend(
-    queries: Float[Tensor, "b m dim"], tree: Tree, num_heads: int, near: Nearness | None, noise: Tensor | None
+    queries: Float[Tensor, "b m dim"], tree: Tree, num_heads: int, geometry: QueryGeometry | None, noise: Tensor | None
 ) -> tuple[Scores, Int[Tensor, "b steps m"]]:
     """Open the likeliest child at each step. `noise` (b, steps, branching, m) multiplies the policy first."""
     layout, dim, wide = tree.layout, queries.shape[2], torch.promote_types(queries.dtype, torch.float32)
     heads = queries.to(wide).unflatten(2, (num_heads, -1))[:, None] * (dim // num_heads) ** -0.5
     node = queries.new_zeros(queries.shape[:2], dtype=torch.long)
     each, offsets = torch.arange(layout.branching, device=node.device)[:, None], layout.offsets()
-    met, path = [], [node[:, None][:, :0]]
+    visited, path = [], [node[:, None][:, :0]]
     for step, (level, size) in enumerate(reversed(list(enumerate(layout.sizes())))):
         children = node[:, None] * layout.branching + each
         rows = children + offsets[level]
         keys = _pick_columns(tree.table, rows, slice(dim)).unflatten(3, (num_heads, -1))
         scores = (heads * keys).sum(4).permute(0, 3, 1, 2)
-        if near is not None and tree.boxes is not None:
-            scores = scores + distance_bias(pick(tree.boxes, rows), near)
+        if geometry is not None and tree.boxes is not None:
+            scores = scores + distance_bias(pick(tree.boxes, rows), geometry)
         real = children < size if tree.valid is None else (children < size) & pick(tree.valid, rows)
-        met.append(scores.where(real[:, None], ABSENT))
+        visited.append(scores.where(real[:, None], ABSENT))
         if level:
-            policy = head_policies(met[-1].detach()).mean(1)
+            policy = head_policies(visited[-1].detach()).mean(1)
             # Whatever the noise, only a child with some weight may win, or else the first, which always exists.
             choice = (policy if noise is None else (policy * noise[:, step]).clamp(min=0)).nan_to_num(0).argmax(1)
             path.append(choice[:, None])
             node = node * layout.branching + choice
-    return torch.stack(met, 2), torch.cat(path, 1)
+    return torch.stack(visited, 2), torch.cat(path, 1)
 
 
 def opened(path: Int[Tensor, "b steps m"], branching: int) -> Bool[Tensor, "b levels branching m"]:
@@ -131,15 +134,15 @@ def tree_attention(
     queries: Float[Tensor, "b m dim"],
     tree: Tree,
     num_heads: int,
-    near: Nearness | None = None,
+    geometry: QueryGeometry | None = None,
     noise: Tensor | None = None,
     temperature: float | None = None,
-) -> Reading:
+) -> TreeOutput:
     """With a `temperature`, the choices get the gradient of their relaxation."""
-    scores, path = descend(queries, tree, num_heads, near, noise)
+    scores, path = descend(queries, tree, num_heads, geometry, noise)
     gates = None if temperature is None or noise is None else straight_through(scores, path, noise, temperature)
     weights, log_sum = final_weights(scores, path, gates)
     values = _pick_columns(tree.table, tree.layout.rows(path), slice(queries.shape[2], None))
     values = values.unflatten(4, (num_heads, -1))
     out = (weights.permute(0, 2, 3, 4, 1)[..., None] * values).sum((1, 2))
-    return Reading(out.flatten(2).to(queries.dtype), scores, path, log_sum)
+    return TreeOutput(out.flatten(2).to(queries.dtype), scores, path, log_sum)

@@ -9,7 +9,7 @@ from foveal.config import TrainConfig, overlay
 from foveal.data.modalities.images.survey import ImageFacts
 from foveal.models.catalogue import MODELS
 from foveal.models.defocus.build import FAMILIES
-from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone

@@ -12,7 +12,7 @@ from foveal.data.layouts.captions.read import has_captions
 from foveal.data.layouts.galleries.idx import idx_sets
 from foveal.engine.settings import SUBJECTS, require_read
 from foveal.errors import ConfigError
-from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs.choosing.contents import image_tasks, item_kinds, require_data

@@ -14,7 +14,7 @@ from foveal.engine.facts import page_facts
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
 from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.report.classification import Picture, classification_report
+from foveal.report.classification import Sample, classification_report
 from foveal.runs.images import adapting
 from foveal.runs.images.data import RunData
 from foveal.storage import files, folder
@@ -45,7 +45,7 @@ def conclude(
 
     shown, outcome = sets[headline_split(scores)], outcomes[headline_split(scores)]
     mistakes = [
-        Picture(
+        Sample(
             shown.preprocessing.enlarged(shown.samples[index].path, 320),
             data.relative(shown.samples[index]),
             shown.samples[index].label,
@@ -58,9 +58,9 @@ def conclude(
     train = sets["train"]
     examples = one_of_each(train.targets, _EXAMPLES)
 
-    def pictures(pixels: torch.Tensor) -> list[Picture]:
+    def pictures(pixels: torch.Tensor) -> list[Sample]:
         samples = [train.samples[index] for index in examples.tolist()]
-        return [Picture(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
+        return [Sample(to_image(x), data.relative(s), s.label) for x, s in zip(pixels, samples, strict=True)]
 
     caution = None
     if beaten:

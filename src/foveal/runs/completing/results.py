@@ -15,7 +15,7 @@ from foveal.engine.facts import page_facts
 from foveal.engine.job import Job
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
-from foveal.report.completion import completion_report, deviation_picture, given_picture
+from foveal.report.completion import completion_report, context_picture, std_picture
 from foveal.runs.completing.data import CompletionData, load_pixels
 from foveal.runs.completing.start import Start
 from foveal.runs.images.data import data_name
@@ -61,7 +61,7 @@ def conclude(
         **page_facts(config, name, progress, facts, data.seen.notes),
         scores=scores,
         caution=caution,
-        sheets={title: _sheet(model, canvas, images[:_SHOWN]) for title, images in parts.items() if len(images)},
+        galleries={title: _sheet(model, canvas, images[:_SHOWN]) for title, images in parts.items() if len(images)},
     )
     source = {"name": name, "fingerprint": data.fingerprint("train", "val", "test")}
     return finish(out, progress, page, data=source, skipped=data.whole.skipped, scores=scores, caution=caution)
@@ -75,7 +75,7 @@ def _sheet(model: nn.Module, canvas: Canvas, images: Tensor) -> dict[str, list[I
         for count in sorted({max(FEWEST, canvas.pixels // 5), canvas.pixels}):
             mean, std = complete(model, canvas, image, order[:count])
             known = (order.argsort() < count).view(canvas.height, canvas.width)
-            rows[f"{count:,} pixels given"].append(given_picture(whole, known.numpy()))
+            rows[f"{count:,} pixels given"].append(context_picture(whole, known.numpy()))
             rows[f"Completed from {count:,}"].append(to_image(mean))
-        rows["Its deviation"].append(deviation_picture(std.mean(0).numpy()))
+        rows["Its deviation"].append(std_picture(std.mean(0).numpy()))
     return rows

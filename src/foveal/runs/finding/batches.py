@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from foveal.config import TrainConfig
 from foveal.data.batches import RankBatches, SeededBatches
 from foveal.data.layouts.boxes import Box, Scene
-from foveal.models.finder.owl_proposals import centred
+from foveal.models.detector.owl_proposals import xyxy_to_cxcywh
 from foveal.runs.finding.sights import ExampleFeatures
 from foveal.tasks.detect import Episodes
 from foveal.tasks.detect.episodes import Instance, clear_instances, in_drawn_order
@@ -62,7 +62,7 @@ class EpisodeBatches(SeededBatches, RankBatches):
         targets = self.sights.stacked([self.sights.target(*place) for place in chosen])
         examples, example_boxes = self.sights.examples(instances)
         if self.settings.pretrain:
-            sizes = (examples.cells * self.sights.framing.stride).tolist()
+            sizes = (examples.grid_sizes * self.sights.framing.stride).tolist()
             for image, (height, width), seed in zip(examples.data, sizes, seeds, strict=True):
                 torch.default_generator.manual_seed(seed)
                 image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
@@ -103,7 +103,7 @@ class EpisodeBatches(SeededBatches, RankBatches):
         found = torch.tensor([box.corners for box in boxes], dtype=torch.float32).view(-1, 4)
         shares = ((found - window[:2].repeat(2)) / (window[2:] - window[:2]).repeat(2)).clamp(0, 1)
         classes = torch.tensor([self.classes.get(box.label, -1) for box in boxes], dtype=torch.long)
-        return centred(shares), (classes != self.classes.get(example.label, -1)).long(), classes
+        return xyxy_to_cxcywh(shares), (classes != self.classes.get(example.label, -1)).long(), classes
 
 
 def _rectangle(view: View, random: np.random.Generator) -> Box:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from foveal.errors import ConfigError
-from foveal.models.finder.backbones import DetectorBackbone
+from foveal.models.detector.backbones import DetectorBackbone
 
 DEFAULT_GB = 20.0
 _LEFT_FREE = 2**30  # Of the disk, so that the cache never takes the room of a run's own files.
@@ -47,7 +47,7 @@ class FeatureCache:
     """
 
     def __init__(self, eye: DetectorBackbone, memory_gb: float = 2.0) -> None:
-        self.eye, self.folder = eye, default_folder() / "cells" / eye.cache_key()
+        self.backbone, self.folder = eye, default_folder() / "cells" / eye.cache_key()
         self.room, self.encoded, self._writable = memory_gb * 2**30, 0, True
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}
@@ -62,7 +62,7 @@ class FeatureCache:
         ]
         self._latest = {name: cells for name in names if (cells := self.get(name)) is not None}
         new = {name: place for place, name in enumerate(names) if name not in self._latest}
-        encoded = self.eye([images[place] for place in new.values()], [canvases[place] for place in new.values()])
+        encoded = self.backbone([images[place] for place in new.values()], [canvases[place] for place in new.values()])
         for name, cells in zip(new, encoded, strict=True):
             self._latest[name] = self._hold(name, cells.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
             self._write(name, self._latest[name])

@@ -6,7 +6,7 @@ from typing import Any
 from foveal.config import Detect
 from foveal.engine.evaluation import Evaluation
 from foveal.errors import DatasetError
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.iadetr import IADETR
 from foveal.runs.finding.cache import FeatureCache
 from foveal.runs.finding.data import as_images, named, read_scenes
 from foveal.runs.finding.results import asked_of, scored
@@ -27,7 +27,7 @@ def scores_of(
     scenes = list({scene.path: scene for scene in own if scene.path in paths}.values())
     others = [scene for scene in source.splits.get("train", ()) if scene.path not in paths]
     asked = asked_of(scenes, model.classes, settings, others if evaluation.split != "test" else ())
-    sights = ExampleFeatures(model, settings.tile, FeatureCache(model.eye))
+    sights = ExampleFeatures(model, settings.tile, FeatureCache(model.backbone))
     scores = scored(model, sights, scenes, asked, model.classes, evaluation.console)[0]
     if scores["ap50"] is None:
         raise DatasetError(

@@ -22,10 +22,10 @@ from foveal.data.modalities.images.preprocess import ImageSource
 from foveal.devices import choose_device
 from foveal.engine.loading import load
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.build import untrained
-from foveal.models.finder.detector import IADETR
-from foveal.models.finder.proposals import Clue
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.build import untrained
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.proposals import ExampleEmbedding
 from foveal.runs.finding.predictor import DetectPredictor
 from foveal.runs.finding.search import Boxes, joined, look, merged, one_label_each, probabilities
 from foveal.runs.finding.sights import framing_of
@@ -67,13 +67,13 @@ class Found:
 
     def draw(self, image: ImageSource | None = None) -> Image.Image:
         """The image with its boxes. Give it again if it was not a file."""
-        from foveal.report.boxes import PALETTE, Drawn, with_boxes  # Slow to import.
+        from foveal.report.boxes import PALETTE, DrawnBox, with_boxes  # Slow to import.
 
         if image is None and self._file is None:
             raise ConfigError("This image was not a file, so it was not kept. Give it again: found.draw(image).")
         colours = {label: PALETTE[index % len(PALETTE)] for index, label in enumerate(self.counts)}
         boxes = [
-            Drawn(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
+            DrawnBox(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
             for box, score, label in zip(self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
         return with_boxes(open_image(self._file if image is None else image), boxes[::-1])
@@ -148,9 +148,9 @@ def finds(
             labels, clues = _clues(detector, shown)
         while batch := list(islice(stream, _VIEWS_AT_ONCE)):
             with detector.searching():
-                cells = detector.eye([piece[3] for piece in batch], [detector.canvas()] * len(batch))
+                cells = detector.backbone([piece[3] for piece in batch], [detector.canvas()] * len(batch))
                 looked = [
-                    look(detector, Pictures.of([x]), piece[2], clues, least)
+                    look(detector, PaddedImages.of([x]), piece[2], clues, least)
                     for piece, x in zip(batch, cells, strict=True)
                 ]
             for (origin, size, _, _, count), boxes in zip(batch, looked, strict=True):
@@ -215,12 +215,16 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
     return model, DEFAULT_TILE
 
 
-def _clues(model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None]]) -> tuple[list[str], Clue]:
+def _clues(
+    model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None]]
+) -> tuple[list[str], ExampleEmbedding]:
     """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
-    by_label, framing, device = defaultdict(list), framing_of(model), model.eye.mean.device
+    by_label, framing, device = defaultdict(list), framing_of(model), model.backbone.mean.device
     for label, image, box in shown:
         ways = [
-            model.clue(Pictures.of([pixels], framing.stride).to(device), torch.tensor([corners], device=device))
+            model.embed_examples(
+                PaddedImages.of([pixels], framing.stride).to(device), torch.tensor([corners], device=device)
+            )
             for pixels, corners in framing.example(image, box)
         ]
         by_label[label].append(joined(ways).mean())

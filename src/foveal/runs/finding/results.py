@@ -13,9 +13,9 @@ from foveal.engine import baseline
 from foveal.engine.facts import page_facts
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
-from foveal.models.finder.build import untrained
-from foveal.models.finder.detector import IADETR
-from foveal.report.finding import Search, finding_report
+from foveal.models.detector.build import untrained
+from foveal.models.detector.iadetr import IADETR
+from foveal.report.detection import Search, detection_report
 from foveal.runs.finding.data import BoxData
 from foveal.runs.finding.scoring import (
     Answer,
@@ -48,7 +48,7 @@ def untrained_like(model: IADETR) -> IADETR | None:
     """The search that the model's backbone can do with no training, if it can and the model is not that already."""
     if not model.on_owl or model.decoder is None:
         return None
-    plain = untrained(model.eye, image_size=model.image_size, example_size=model.example_size).eval()
+    plain = untrained(model.backbone, image_size=model.image_size, example_size=model.example_size).eval()
     plain.classes = model.classes
     return plain
 
@@ -108,7 +108,7 @@ def conclude(
     publishing.write_weights(out, model.own_state())
 
     shown = headline_split(scores)
-    page = finding_report(
+    page = detection_report(
         **page_facts(config, data.name, progress, {**facts, "Threshold": f"{model.threshold:g}"}, data.notes),
         scores=scores,
         caution=caution,

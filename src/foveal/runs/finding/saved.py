@@ -5,9 +5,9 @@ from typing import Any
 
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import sides
-from foveal.models.finder.backbones import reopen_detector_backbone
-from foveal.models.finder.build import build_detector
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.backbones import reopen_detector_backbone
+from foveal.models.detector.build import build_detector
+from foveal.models.detector.iadetr import IADETR
 from foveal.runs.images.saved import backbone_of
 from foveal.storage.restoring import SavedFolder, require_local
 
@@ -28,7 +28,7 @@ def read_detector(path: Path, backbone: Any = None, **options: Any) -> tuple[IAD
     with saved.building():
         model = build_detector(spec, backbone)
         sides((model.image_size, model.example_size))
-        if model.eye.is_owl != (model.eye.largest is not None) or not 0 <= model.threshold <= 1:
+        if model.backbone.is_owl != (model.backbone.max_grid_size is not None) or not 0 <= model.threshold <= 1:
             raise ValueError("its backbone is of another kind than it says, or its threshold is not from 0 to 1")
     if changed and _shapes(saved.weights) != _shapes(model.own_state()):
         raise ConfigError(f"The weights in {path} do not fit the model with {options}. Leave out --arch.")

@@ -13,8 +13,8 @@ import torch
 
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene
-from foveal.models.finder.detector import IADETR
-from foveal.models.finder.proposals import Clue
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.proposals import ExampleEmbedding
 from foveal.parallel import world
 from foveal.runs.finding.search import Boxes, joined, look, merged
 from foveal.runs.finding.sights import ExampleFeatures
@@ -29,18 +29,18 @@ Tallies = dict[tuple[str, int, bool], Tally]  # By class, by draw, and whether t
 
 def answers_of(model: IADETR, sights: ExampleFeatures) -> Answer:
     """As the model now is, since clues are kept."""
-    device = model.eye.mean.device
+    device = model.backbone.mean.device
 
     @lru_cache(4096)
-    def clue(example: Instance) -> Clue:
+    def clue(example: Instance) -> ExampleEmbedding:
         shown = (sights.examples([example], way) for way in sights.ways)
-        return joined([model.clue(images.to(device), boxes.to(device)) for images, boxes in shown]).mean()
+        return joined([model.embed_examples(images.to(device), boxes.to(device)) for images, boxes in shown]).mean()
 
     @torch.no_grad()
     def answer(scene: Scene, examples: list[Instance]) -> list[Boxes]:
         clues, by_view = joined([clue(example) for example in examples]), []
         for view in sights.views(scene):
-            target = model.see(sights.stacked([sights.target(scene, view)]).to(device))
+            target = model.encode_images(sights.stacked([sights.target(scene, view)]).to(device))
             by_view.append(look(model, target, view, clues, -math.inf, MOST_IN_A_VIEW))
         return [merged(parts, model.nms) for parts in zip(*by_view, strict=True)]
 

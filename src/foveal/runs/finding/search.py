@@ -9,10 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torchvision.ops import nms
 
-from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.detector import IADETR
-from foveal.models.finder.owl_proposals import corners
-from foveal.models.finder.proposals import NEVER, Clue
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
+from foveal.models.detector.proposals import ABSENT_LOGIT, ExampleEmbedding
 from foveal.tasks.detect.framing import WHOLE
 from foveal.tasks.detect.tiles import View
 
@@ -24,16 +24,16 @@ class Boxes(NamedTuple):
     logits: Float[np.ndarray, " n"]  # Ranked by these, since probabilities tie near 1.
 
 
-def joined(clues: Sequence[Clue]) -> Clue:
-    tokens = Pictures.of(
-        [x[:h, :w] for c in clues for x, (h, w) in zip(c.tokens.data, c.tokens.cells.tolist(), strict=True)]
+def joined(clues: Sequence[ExampleEmbedding]) -> ExampleEmbedding:
+    tokens = PaddedImages.of(
+        [x[:h, :w] for c in clues for x, (h, w) in zip(c.tokens.data, c.tokens.grid_sizes.tolist(), strict=True)]
     )
-    return Clue(tokens, torch.cat([clue.vector for clue in clues]))
+    return ExampleEmbedding(tokens, torch.cat([clue.vector for clue in clues]))
 
 
 @torch.no_grad()
 def look(
-    model: IADETR, target: Pictures, view: View, clues: Clue, least: float, most: int | None = None
+    model: IADETR, target: PaddedImages, view: View, clues: ExampleEmbedding, least: float, most: int | None = None
 ) -> list[Boxes]:
     """For each clue, the boxes in one view whose logits reach `least`, before any is suppressed.
 
@@ -44,21 +44,27 @@ def look(
     for places in torch.arange(len(clues.vector), device=clues.vector.device).split(_CLUES_AT_ONCE):
         logits, boxes = _pages(model, target, clues.repeated(places), least, paging=most is None)
         logits, order = logits.topk(min(most or logits.shape[1], logits.shape[1]))
-        found = corners(boxes.gather(1, order[..., None].expand(-1, -1, 4))).float().cpu().numpy() * size + origin
+        found = (
+            cxcywh_to_xyxy(boxes.gather(1, order[..., None].expand(-1, -1, 4))).float().cpu().numpy() * size + origin
+        )
         for own, scores in zip(found, logits.float().cpu().numpy(), strict=True):
-            kept = (scores >= max(least, NEVER / 2)) & (own[:, 2:] > own[:, :2]).all(1) & view.believes(own)
+            kept = (scores >= max(least, ABSENT_LOGIT / 2)) & (own[:, 2:] > own[:, :2]).all(1) & view.believes(own)
             results.append(Boxes(own[kept], scores[kept]))
     return results
 
 
-def _pages(model: IADETR, target: Pictures, clues: Clue, least: float, *, paging: bool) -> tuple[Tensor, Tensor]:
+def _pages(
+    model: IADETR, target: PaddedImages, clues: ExampleEmbedding, least: float, *, paging: bool
+) -> tuple[Tensor, Tensor]:
     pages = [model.search(target, clues)]
     while (
         paging
         and pages[-1].proposals is not None
-        and len(pages) * pages[0].ordinary < pages[-1].proposals.boxes.shape[1]
+        and len(pages) * pages[0].num_queries < pages[-1].proposals.boxes.shape[1]
     ):
-        if not (pages[-1].layers[-1].logits[:, pages[0].ordinary * 3 // 4 :, 0] >= max(least, NEVER / 2)).any():
+        if not (
+            pages[-1].layers[-1].logits[:, pages[0].num_queries * 3 // 4 :, 0] >= max(least, ABSENT_LOGIT / 2)
+        ).any():
             break
         pages.append(model.search(target, clues, len(pages)))
     answers = [page.layers[-1] for page in pages]
@@ -81,12 +87,15 @@ def one_label_each(boxes: np.ndarray, logits: np.ndarray, labels: int) -> np.nda
 
 def one_search(model: IADETR, side: int, *, backbone: bool = True) -> Callable[[], object]:
     """For measuring costs: a search of a blank square image, with or without its pass through the backbone."""
-    cells = (max(1, round(length / model.eye.stride)) for length in (side, model.example_size))
-    sides = (min(count, model.eye.largest or count) * model.eye.stride for count in cells)
-    target, example = (Pictures.of([torch.zeros(n, n, 3, dtype=torch.uint8)], model.eye.stride) for n in sides)
+    cells = (max(1, round(length / model.backbone.stride)) for length in (side, model.example_size))
+    sides = (min(count, model.backbone.max_grid_size or count) * model.backbone.stride for count in cells)
+    target, example = (PaddedImages.of([torch.zeros(n, n, 3, dtype=torch.uint8)], model.backbone.stride) for n in sides)
     with model.searching():
-        clue, target = model.clue(example, torch.tensor([WHOLE])), target if backbone else model.see(target)
-    return lambda: model.search(model.see(target), clue)
+        clue, target = (
+            model.embed_examples(example, torch.tensor([WHOLE])),
+            target if backbone else model.encode_images(target),
+        )
+    return lambda: model.search(model.encode_images(target), clue)
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from torch import Tensor
 from foveal.console import Console
 from foveal.data.io.images.decoding import open_image
 from foveal.data.layouts.boxes import Scene
-from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
 from foveal.runs.finding.cache import FeatureCache
 from foveal.tasks.detect.episodes import Instance
@@ -26,7 +26,9 @@ _Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a b
 
 
 def framing_of(model: IADETR) -> Framing:
-    return Framing(model.eye.stride, model.image_size, model.example_size, model.on_owl, model.eye.largest)
+    return Framing(
+        model.backbone.stride, model.image_size, model.example_size, model.on_owl, model.backbone.max_grid_size
+    )
 
 
 class ExampleFeatures:
@@ -72,12 +74,12 @@ class ExampleFeatures:
     def target(self, scene: Scene, view: View) -> Tensor:
         return self._get((scene.path, view.window, None))[0]
 
-    def examples(self, instances: Iterable[Instance], way: int = 0) -> tuple[Pictures, Tensor]:
+    def examples(self, instances: Iterable[Instance], way: int = 0) -> tuple[PaddedImages, Tensor]:
         images, boxes = zip(*(self._get((x.scene.path, x.box.corners, way)) for x in instances), strict=True)
         return self.stacked(images), torch.tensor(boxes)
 
-    def stacked(self, images: Sequence[Tensor]) -> Pictures:
-        return Pictures.of(images, 1 if self.cache else self.framing.stride)
+    def stacked(self, images: Sequence[Tensor]) -> PaddedImages:
+        return PaddedImages.of(images, 1 if self.cache else self.framing.stride)
 
     def _pixels(self, key: _Key) -> tuple[Tensor, Corners]:
         image: Image.Image = self._open(key[0])

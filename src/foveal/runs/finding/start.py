@@ -11,11 +11,11 @@ from foveal.config import TrainConfig, from_dict, overlay
 from foveal.console import Console
 from foveal.engine import baseline
 from foveal.errors import ConfigError
-from foveal.models.finder.backbones import open_detector_backbone
-from foveal.models.finder.build import check_detector, create_detector
-from foveal.models.finder.catalogue import DETECTORS
-from foveal.models.finder.detector import IADETR
-from foveal.models.finder.owl_opening import OwlOpening
+from foveal.models.detector.backbones import open_detector_backbone
+from foveal.models.detector.build import check_detector, create_detector
+from foveal.models.detector.catalogue import DETECTORS
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.owl_proposals import OwlProposalNetwork
 from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import find_model
 from foveal.runs.finding.saved import read_detector
@@ -47,7 +47,7 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
     if config.init and new:  # The untrained search, which a run saved as its baseline.
         plain = read_detector(start.init_folder(config), backbone)[0]
         sizes = {"image_size": plain.image_size, "example_size": plain.example_size}
-        model = create_detector(name, plain.eye, **sizes | options)
+        model = create_detector(name, plain.backbone, **sizes | options)
     elif config.init:
         model, saved = read_detector(start.init_folder(config), backbone, **options)
         if config.model and name != saved["model"]["name"]:
@@ -59,7 +59,7 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
         )
     if model.decoder is None:
         raise ConfigError("With a depth of 0 a detector has nothing to train. Raise --arch.depth, or leave out --init.")
-    eye, settings = model.eye.spec, config.detect
+    eye, settings = model.backbone.spec, config.detect
     blank = eye["kind"] == "foveal" and not config.init and not Path(str(backbone)).expanduser().is_dir()
     share = float(blank) if settings.backbone_share is None else settings.backbone_share
     settings = replace(
@@ -86,9 +86,9 @@ def completed(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:
 
 @torch.no_grad()
 def fit_metric(model: IADETR, sights: ExampleFeatures, pool: Mapping[str, list[Instance]]) -> None:
-    if isinstance(model.opening, OwlOpening):
-        each, device = max(2, _METRIC_BOXES // len(pool)), model.eye.mean.device
+    if isinstance(model.proposal_network, OwlProposalNetwork):
+        each, device = max(2, _METRIC_BOXES // len(pool)), model.backbone.mean.device
         chosen = sorted((x, index) for index, found in enumerate(pool.values()) for x in found[:each])
         batches = (sights.examples(x for x, _ in chosen[at : at + 16]) for at in range(0, len(chosen), 16))
-        things = ((model.see(images.to(device), example=True), boxes.to(device)) for images, boxes in batches)
-        model.opening.metric.fit(things, torch.tensor([index for _, index in chosen]))
+        things = ((model.encode_images(images.to(device), example=True), boxes.to(device)) for images, boxes in batches)
+        model.proposal_network.metric.fit(things, torch.tensor([index for _, index in chosen]))

@@ -12,8 +12,8 @@ from foveal.engine.facts import origin, schedule
 from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
-from foveal.models.finder.build import build_detector
-from foveal.models.finder.detector import IADETR
+from foveal.models.detector.build import build_detector
+from foveal.models.detector.iadetr import IADETR
 from foveal.runs.finding import start
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.cache import FeatureCache
@@ -48,7 +48,7 @@ def train_detector(job: Job) -> Run:
             f"--init was trained on {format_names(known)}, so that cannot be unseen. Leave it out of --unseen."
         )
     model.to(job.device).prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
-    cells = None if settings.backbone_share else FeatureCache(model.eye, config.input.cache_gb)
+    cells = None if settings.backbone_share else FeatureCache(model.backbone, config.input.cache_gb)
     workers = plan.workers_for(config, False, job.device)
     frozen = ExampleFeatures(model, settings.tile, cells, memory_gb=0 if workers else config.input.cache_gb)
     # Pre-training's examples are new at every step, so nothing can be kept.

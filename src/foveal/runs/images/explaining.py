@@ -14,7 +14,7 @@ from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.report.attention import attention_sheet, focus_sheet, prompt_sheet
+from foveal.report.attention import attention_figure, focus_figure, prompt_figure
 
 
 @torch.no_grad()
@@ -31,16 +31,16 @@ def explain(
             maps = {name: getattr(focus, name)[0].cpu().numpy() for name in focus.over_focus}
             scores = {name: float(score) for name, score in focus.over_focus.items()}
             patches = _whole_patches(shown, frame, focus.receptive_field.shape[1:], model.stride)
-            pictures[index] = focus_sheet(patches, maps, scores, caption=captions[index])
+            pictures[index] = focus_figure(patches, maps, scores, caption=captions[index])
             pictures[index].info["over_focus"] = scores
         return pictures
 
     weights = model.attention_maps(inputs)
-    draw: Any = attention_sheet
+    draw: Any = attention_figure
     if isinstance(model, AdaptedViT):
         shown, trunk = _whole_patches(shown, frame, weights[0].shape[2:], model.stride), model.trunk
         first = "class token" if trunk.vit.shape.class_token else "mean patch"
-        draw = partial(prompt_sheet, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
+        draw = partial(prompt_figure, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
     captions = captions_of(len(weights), layer)
     return {
         i: draw(shown, finite(weights[i][0]).float().cpu().numpy(), caption=caption) for i, caption in captions.items()

@@ -17,9 +17,9 @@ from foveal.engine.facts import page_facts
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
 from foveal.models.items.model import ItemModel
-from foveal.report.classification import Picture, classification_report
+from foveal.report.classification import Sample, classification_report
 from foveal.report.colours import distinct_colours
-from foveal.report.segmentation import Triple, segmentation_report
+from foveal.report.segmentation import Comparison, segmentation_report
 from foveal.runs.images.data import data_name
 from foveal.runs.items.data import UNITS, ItemData
 from foveal.runs.items.pictures import picture
@@ -84,9 +84,9 @@ def _page_of_wholes(
 ) -> str:
     train = batches.items
 
-    def card(items: ItemSet, index: int, sample: Coded, *more: Any) -> Picture:
+    def card(items: ItemSet, index: int, sample: Coded, *more: Any) -> Sample:
         item = items.items[index]
-        return Picture(picture(sample, items.coding), _name(item, data), str(item.label), *more)
+        return Sample(picture(sample, items.coding), _name(item, data), str(item.label), *more)
 
     mistakes = [
         card(shown, i, shown.coded[i], data.labels[outcome.predicted[i]], float(outcome.confidence[i]))
@@ -112,11 +112,11 @@ def _page_of_elements(
     def drawn(sample: Coded, labels: np.ndarray) -> Any:
         return picture(sample, shown.coding, labels, colours)
 
-    def triple(index: int) -> Triple:
+    def triple(index: int) -> Comparison:
         item, sample = shown.items[index], shown.coded[index]
         ((_, logs),) = log_probabilities(model, ItemSet([item], data.items, shown.coding, None, each=True))
         truth, predicted = drawn(sample, shown.targets[index]), drawn(sample, logs.argmax(1).numpy())
-        return Triple(_name(item, data), None, truth, predicted, found.accuracies[index])
+        return Comparison(_name(item, data), None, truth, predicted, found.accuracies[index])
 
     worst, typical = ([triple(index) for index in indices] for indices in found.worst_and_typical(_TRIPLES))
     examples = batches.owners[np.linspace(0, len(batches.owners) - 1, min(8, len(batches.owners))).astype(int)].tolist()

@@ -20,7 +20,7 @@ from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
 from foveal.models.segmenter import Segmenter
 from foveal.report.masks import overlay
-from foveal.report.segmentation import Triple, segmentation_report
+from foveal.report.segmentation import Comparison, segmentation_report
 from foveal.runs.segmenting.data import MaskData
 from foveal.storage import files, folder
 from foveal.tasks.pixels import each_coarse, mask_of, tally
@@ -49,14 +49,14 @@ def conclude(
     scores = {split: found.scores() for split, found in tallies.items()}
     shown, found, colours = sets[headline_split(scores)], tallies[headline_split(scores)], data.legend.colours
 
-    def triple(index: int) -> Triple:
+    def triple(index: int) -> Comparison:
         image = open_image(shown.pairs[index].image, at_least=(_SIDE, _SIDE))
         image = ImageOps.contain(image, (_SIDE, _SIDE)) if max(image.size) > _SIDE else image
         truth = Image.fromarray(shown.mask(index).astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
         ((_, coarse),) = each_coarse(model, shown, torch.tensor([index]))
         masks = np.asarray(truth), mask_of(model, coarse, shown.preprocessing, image.size[::-1])
         name = data.run.relative(shown.samples[index])
-        return Triple(
+        return Comparison(
             name, image, overlay(image, masks[0], colours), overlay(image, masks[1], colours), found.accuracies[index]
         )
 

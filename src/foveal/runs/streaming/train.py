@@ -11,7 +11,7 @@ from foveal.engine import settings
 from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
-from foveal.models.finder.catalogue import DETECTORS
+from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.retreever import QUERY_MODELS
 from foveal.parallel import world
 from foveal.runs.classifying.train import train_classifier

@@ -95,7 +95,7 @@ class TablePredictor(Predictor):
     @evaluates
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
-        from foveal.report.maps import draw_walk
+        from foveal.report.scatter import draw_tree_path
         from foveal.runs.tables.views import walk_of
 
         table, row = read_table(_as_columns(query), self._columns.inputs), checked(row, int, "row")
@@ -110,7 +110,7 @@ class TablePredictor(Predictor):
         for note in [*table.notes, *self._outside(table.name, table.lines[row - 1 :], chosen, estimator)]:
             _note(note)
         self._finite(np.stack(estimator(chosen)))
-        return draw_walk(walk_of(estimator, chosen))
+        return draw_tree_path(walk_of(estimator, chosen))
 
     def _answered(
         self, sources: Sequence[Any], context: Any = None, day_first: bool | None = None

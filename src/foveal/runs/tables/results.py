@@ -9,7 +9,7 @@ from foveal.engine.facts import page_facts
 from foveal.engine.job import Job
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
-from foveal.models.field import Field
+from foveal.models.regressor import SpatialRegressor
 from foveal.report.regression import regression_report
 from foveal.runs.images.data import data_name
 from foveal.runs.tables.neighbours import neighbour_errors
@@ -21,7 +21,7 @@ from foveal.text import counted, figure
 
 def conclude(
     job: Job,
-    model: Field,
+    model: SpatialRegressor,
     data: Measurements,
     config: TrainConfig,
     *,

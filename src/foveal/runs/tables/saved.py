@@ -9,7 +9,7 @@ import torch
 from foveal.config import from_dict
 from foveal.data.modalities.tables.points import Column, Columns, Rows
 from foveal.errors import ModelError
-from foveal.models.field import Field
+from foveal.models.regressor import SpatialRegressor
 from foveal.storage import files, folder
 from foveal.storage.restoring import SavedFolder
 
@@ -17,7 +17,7 @@ _LARGEST = 1e100  # As in a table, so that squares stay finite.
 
 
 class SavedField(NamedTuple):
-    model: Field
+    model: SpatialRegressor
     columns: Columns
     context: Rows  # The training rows, and then the validation rows.
     trained: int  # How many are training rows.
@@ -36,7 +36,7 @@ def read(path: Path) -> SavedField:
         raise ModelError(f"{path} does not hold a table's model. Give a folder that was trained with --target.")
     spec = saved.spec()
     with saved.building():
-        model = Field(**spec)
+        model = SpatialRegressor(**spec)
     with saved.reading():
         columns = columns_from(saved.config["columns"])
         if (len(columns.coords), columns.num_features) != (model.axes, model.features):

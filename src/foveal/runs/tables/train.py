@@ -15,7 +15,7 @@ from foveal.engine.facts import schedule
 from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
-from foveal.models.field import Field
+from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QUERY_MODELS
 from foveal.runs.images.start import init_folder
 from foveal.runs.tables import saved
@@ -49,7 +49,10 @@ def train_regressor(job: Job) -> Run:
         seed=config.seed,
     )
     if state:
-        data, model = replace(data, columns=saved.columns_from(state.run["columns"])), Field(**state.run["model"])
+        data, model = (
+            replace(data, columns=saved.columns_from(state.run["columns"])),
+            SpatialRegressor(**state.run["model"]),
+        )
         data = replace(data, rows=data.columns.read(data.table))
         job.require_same("rows", data.table.name, data.fingerprint("train", "val"))
     else:
@@ -92,7 +95,9 @@ def _with_defaults(job: Job, init: saved.SavedField | None) -> TrainConfig:
     )
 
 
-def _new_model(data: Measurements, config: TrainConfig, init: saved.SavedField | None) -> tuple[Measurements, Field]:
+def _new_model(
+    data: Measurements, config: TrainConfig, init: saved.SavedField | None
+) -> tuple[Measurements, SpatialRegressor]:
     assert config.model
     # An encoder would be blind without the coordinates, and so would attention that knows no distances.
     absolute = not config.arch.get("distance_bias") or config.arch.get("encoder") != "none"
@@ -104,7 +109,7 @@ def _new_model(data: Measurements, config: TrainConfig, init: saved.SavedField |
             )
         columns = replace(init.columns, target=columns.target, day_first=columns.day_first)
         data = replace(data, rows=columns.read(data.table))
-    model = Field(
+    model = SpatialRegressor(
         config.model, config.arch, axes=len(columns.coords), features=columns.num_features, trees=config.table.trees
     )
     if init:
@@ -117,14 +122,14 @@ def _roles(columns: Columns) -> list[list[tuple[str, str]]]:
 
 
 def _facts(
-    data: Measurements, model: Field, batches: PointBatches, config: TrainConfig, hardware: str
+    data: Measurements, model: SpatialRegressor, batches: PointBatches, config: TrainConfig, hardware: str
 ) -> dict[str, str]:
     columns, arch = data.columns, model.describe()["options"]
     named = [
         format_names((c.name + ("" if c.kind == "number" else f" ({c.kind})") for c in part), 12)
         for part in (columns.coords, columns.features)
     ]
-    trees = f", {counted(len(model.turns), 'tree')} of branching {arch['branching']}" if model.walks else ""
+    trees = f", {counted(len(model.turns), 'tree')} of branching {arch['branching']}" if model.uses_tree else ""
     samples = f"{counted(batches.batch_size, 'sample')} of {batches.size:,} rows"
     return {
         "Data": f"{Path(data.table.name).name}; rows: "

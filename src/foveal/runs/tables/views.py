@@ -8,21 +8,21 @@ from scipy.spatial import KDTree
 
 from foveal.data.modalities.tables.points import Rows
 from foveal.errors import ModelError
-from foveal.report.maps import Axis, Survey, Walk
+from foveal.report.scatter import Coordinate, PredictionGrid, TreePath
 from foveal.tasks.regress import Estimates, Estimator
 
 _CELLS, _LINE = 120, 600  # Along a side of a map, and along one coordinate.
 
 
-def _axes(estimator: Estimator) -> tuple[list[Axis], list[Axis]]:
+def _axes(estimator: Estimator) -> tuple[list[Coordinate], list[Coordinate]]:
     """The coordinates to draw, and the others: a plane of numbers if there is one, or else time across."""
-    axes = [Axis(index, c.name, c.kind == "date", c.scale) for index, c in enumerate(estimator.columns.coords)]
+    axes = [Coordinate(index, c.name, c.kind == "date", c.scale) for index, c in enumerate(estimator.columns.coords)]
     planar = sum(not axis.dates for axis in axes) > 1
     axes.sort(key=lambda axis: axis.dates == planar)
     return axes[:2], axes[2:]
 
 
-def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> Survey:
+def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> PredictionGrid:
     """On the grid, any further coordinate is at its median, and the features are those of the nearest row."""
     context, (axes, hidden) = estimator.context, _axes(estimator)
     shown, scales = [axis.column for axis in axes], np.array([axis.scale for axis in axes])
@@ -37,7 +37,7 @@ def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines:
     coords[:, shown] = places
     nearest = KDTree(context.coords[:, shown] / scales).query(places / scales)[1]
     grid = estimator(Rows(coords, context.features[nearest], np.full(len(places), np.nan)))
-    return Survey(
+    return PredictionGrid(
         target=estimator.columns.target.name,
         axes=axes,
         ticks=ticks,
@@ -51,13 +51,13 @@ def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines:
 
 
 @torch.inference_mode()
-def walk_of(estimator: Estimator, query: Rows) -> Walk:
+def walk_of(estimator: Estimator, query: Rows) -> TreePath:
     model, memory, context = estimator.model, estimator.memories[0], estimator.context
-    if not model.walks:
+    if not model.uses_tree:
         raise ModelError("This model reads no tree, so a query takes no path. Explain a retreever.")
     points, (axes, hidden) = estimator.encode(query), _axes(estimator)
     shown = [axis.column for axis in axes]
-    return Walk(
+    return TreePath(
         target=estimator.columns.target.name,
         axes=axes,
         context=np.column_stack([context.coords[:, shown], context.values]),

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from foveal.models.finder.backbones import Pictures
-from foveal.models.finder.decoder import Stage
-from foveal.models.finder.detector import Detections
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.decoder import BoxOutput
+from foveal.models.detector.iadetr import Detections
 from foveal.tasks.detect.box_losses import Truth, contrastive_loss, graded_losses, match, set_losses
 
 REPEATS = 6  # Of the truth, for the extra queries.
 
 
 class Episodes(NamedTuple):
-    """The parts of two `Pictures`, the things' corners in the examples, and the parts of a `Truth`."""
+    """The parts of two `PaddedImages`, the things' corners in the examples, and the parts of a `Truth`."""
 
     targets: Tensor
     target_cells: Tensor
@@ -32,7 +32,7 @@ class Detection:
         self.validate, self.contrast, self.graded = validate, contrast, graded
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
-        found = model(Pictures(*batch[:2]), Pictures(*batch[2:4]), batch.example_boxes, contrast=self.contrast)
+        found = model(PaddedImages(*batch[:2]), PaddedImages(*batch[2:4]), batch.example_boxes, contrast=self.contrast)
         return detection_losses(found, Truth(*batch[5:]), contrast=self.contrast, graded=self.graded)
 
     def rank(self, scores: Mapping[str, float]) -> tuple[float, ...]:
@@ -48,7 +48,7 @@ def detection_losses(
     """Summed over the proposals and every layer, each with its own matching unless the losses are `graded`."""
     terms: dict[str, Any] = defaultdict(float)
 
-    def add(stage: Stage, own: Truth) -> None:
+    def add(stage: BoxOutput, own: Truth) -> None:
         pairs = match(*stage[:2], own) if contrast or not graded else None
         losses = graded_losses(*stage[:2], own) if graded or pairs is None else set_losses(*stage[:2], own, pairs)
         if contrast and pairs is not None and stage.states is not None:
@@ -59,7 +59,7 @@ def detection_losses(
     if found.proposals is not None:
         add(found.proposals, truth)
     for layer in found.layers:
-        add(Stage(*(part if part is None else part[:, : found.ordinary] for part in layer)), truth)  # type: ignore[arg-type]
-        if layer.logits.shape[1] > found.ordinary:
-            add(Stage(*(part[:, found.ordinary :] for part in layer[:2])), truth.repeated(REPEATS))
+        add(BoxOutput(*(part if part is None else part[:, : found.num_queries] for part in layer)), truth)  # type: ignore[arg-type]
+        if layer.logits.shape[1] > found.num_queries:
+            add(BoxOutput(*(part[:, found.num_queries :] for part in layer[:2])), truth.repeated(REPEATS))
     return dict(terms)

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from foveal.models.finder.owl_proposals import corners, overlaps
+from foveal.models.detector.owl_proposals import cxcywh_to_xyxy, pairwise_iou
 from foveal.parallel import rows
 
 ALPHA, FOCAL, L1, GIOU, CONTRAST, TEMPERATURE = 0.25, 2.0, 5.0, 2.0, 2.0, 0.5
@@ -66,7 +66,7 @@ def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> di
     sample, query, place = pairs
     wanted = torch.zeros_like(logits, dtype=torch.bool)
     wanted[sample, query, truth.kinds[sample, place].clamp(max=logits.shape[2] - 1)] = True
-    found, true, count = boxes[sample, query], truth.boxes[sample, place], rows.divisor((truth.kinds >= 0).sum())
+    found, true, count = boxes[sample, query], truth.boxes[sample, place], rows.mean_divisor((truth.kinds >= 0).sum())
     return {
         "score": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
         "l1": L1 * (found - true).abs().sum() / count,
@@ -80,14 +80,14 @@ def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"],
     The first logit learns from the boxes that match the example. The second, and the boxes, learn from all of them.
     """
     true, kinds = F.pad(truth.boxes, (0, 0, 0, 1)), F.pad(truth.kinds, (0, 1), value=-1)[:, None]  # There may be none.
-    fits = overlaps(corners(boxes.detach()), corners(true))
+    fits = pairwise_iou(cxcywh_to_xyxy(boxes.detach()), cxcywh_to_xyxy(true))
     grades = ((fits - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
     wanted = torch.stack([(grades * (kinds == 0)).amax(2), (grades * (kinds >= 0)).amax(2)], 2)
     nearest, weights = true.gather(1, fits.argmax(2)[..., None].expand_as(boxes)), fits.amax(2) * (fits.amax(2) > _POOR)
-    weights = weights / rows.divisor(weights.sum())
+    weights = weights / rows.mean_divisor(weights.sum())
     return {
         "score": F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
-        / rows.divisor(wanted[..., 1].sum()),
+        / rows.mean_divisor(wanted[..., 1].sum()),
         "l1": L1 * ((boxes - nearest).abs().sum(2) * weights).sum(),
         "giou": GIOU * ((1 - generalised_iou(boxes, nearest)) * weights).sum(),
     }
@@ -95,7 +95,7 @@ def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"],
 
 def contrastive_loss(vectors: Float[Tensor, "n d"], classes: Int[Tensor, " n"]) -> Tensor:
     """Each ordered pair of one class against all the other vectors, which are detached. Class -1 is never a pair."""
-    vectors, classes = rows.gathered_unevenly(F.normalize(vectors.float())), rows.gathered_unevenly(classes)
+    vectors, classes = rows.all_gather_uneven(F.normalize(vectors.float())), rows.all_gather_uneven(classes)
     same = classes[:, None] == classes
     against = (vectors @ vectors.detach().T / TEMPERATURE).masked_fill(same, -1e4).logsumexp(1, keepdim=True)
     pairs = same & (classes >= 0)[:, None]

@@ -10,22 +10,22 @@ from torch import Tensor
 
 from foveal.errors import ConfigError
 from foveal.models.base import Model, evaluating
-from foveal.models.finder.backbones import DetectorBackbone, Pictures
-from foveal.models.finder.decoder import Decoder, Fusion, Stage, mlp
-from foveal.models.finder.owl_opening import OwlOpening
-from foveal.models.finder.owl_proposals import OwlProposals
-from foveal.models.finder.proposals import Clue, LearnedProposals, Page
+from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
+from foveal.models.detector.decoder import BoxOutput, Decoder, Fusion, mlp
+from foveal.models.detector.owl_proposals import OwlProposalNetwork, UntrainedProposals
+from foveal.models.detector.proposals import AnchorProposalNetwork, ExampleEmbedding, Page
 from foveal.nn.heads import check_heads
 
 _UNTRAINED_THRESHOLD = 0.4  # Near the best F1 on some of COCO's training images, with half of the boxes right.
+_STORED_NAMES = {"backbone.": "eye.", "proposal_network.": "opening."}  # The prefixes of these modules in saved files.
 
 
 class Detections(NamedTuple):
     """The last layer's is the answer. In training, the extra queries follow the first `ordinary`."""
 
-    layers: list[Stage]
-    proposals: Stage | None
-    ordinary: int
+    layers: list[BoxOutput]
+    proposals: BoxOutput | None
+    num_queries: int
 
 
 class IADETR(Model):
@@ -33,7 +33,7 @@ class IADETR(Model):
 
     def __init__(
         self,
-        eye: DetectorBackbone,
+        backbone: DetectorBackbone,
         spec: dict[str, Any],
         /,
         *,
@@ -53,7 +53,7 @@ class IADETR(Model):
         nms: float,
     ) -> None:
         super().__init__(spec)
-        self.eye, self.on_owl, self.nms = eye, eye.is_owl, nms
+        self.backbone, self.on_owl, self.nms = backbone, backbone.is_owl, nms
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
         self._tuning = False  # Apart from the progress, so that a compiled model is not compiled again at each step.
@@ -65,66 +65,70 @@ class IADETR(Model):
             raise ConfigError("depth must be above 0, since only OWL-ViT proposes boxes without training.")
         if self.on_owl and not proposals:
             raise ConfigError("OWL-ViT's boxes are the proposals. Leave out proposals, or use another backbone.")
-        self.opening: Any = OwlProposals()
+        self.proposal_network: Any = UntrainedProposals()
         self.decoder = self.head_contrast = None
         if not depth:
             return
-        doubles = eye.stride >= 32 and not self.on_owl
+        doubles = backbone.stride >= 32 and not self.on_owl
         if self.on_owl:
-            self.opening = OwlOpening(eye.channels - 6, embed_dim, similarity=similarity)
+            self.proposal_network = OwlProposalNetwork(backbone.channels - 6, embed_dim, similarity=similarity)
         else:
             count = sum(self.groups)
-            self.opening = LearnedProposals(
-                eye.channels, embed_dim, count, doubles=doubles, similarity=similarity, anchors=proposals
+            self.proposal_network = AnchorProposalNetwork(
+                backbone.channels, embed_dim, count, doubles=doubles, similarity=similarity, anchors=proposals
             )
-        unit = 1.0 if bias_unit == "cells" else eye.stride / (1 + doubles)
+        unit = 1.0 if bias_unit == "cells" else backbone.stride / (1 + doubles)
         sizes: Any = {"hidden": max(1, int(mlp_ratio * embed_dim)), "bias_dim": bias_dim, "bias_unit": unit}
         self.decoder = Decoder(embed_dim, num_heads, depth, fusion=fusion, corrects=self.on_owl, **sizes)
         self.head_contrast = mlp(embed_dim, embed_dim, embed_dim, 128).requires_grad_(False)  # For pre-training.
 
     def forward(
-        self, targets: Pictures, examples: Pictures, boxes: Float[Tensor, "b 4"], *, contrast: bool = False
+        self, targets: PaddedImages, examples: PaddedImages, boxes: Float[Tensor, "b 4"], *, contrast: bool = False
     ) -> Detections:
         """`boxes` are corners in `examples`, as shares. With `contrast`, the states are pre-training's vectors."""
-        found = self.search(self.see(targets), self.clue(examples, boxes))
+        found = self.search(self.encode_images(targets), self.embed_examples(examples, boxes))
         if contrast and self.head_contrast:
-            layers = [Stage(x.logits, x.boxes, self.head_contrast(x.states)) for x in found.layers]
-            return Detections(layers, found.proposals, found.ordinary)
+            layers = [BoxOutput(x.logits, x.boxes, self.head_contrast(x.states)) for x in found.layers]
+            return Detections(layers, found.proposals, found.num_queries)
         return found
 
     def canvas(self, example: bool = False) -> int:
         """The side of the square of zeros on which an image lies, as in the paper. OWL-ViT needs none."""
         return 0 if self.on_owl else self.example_size if example else self.image_size
 
-    def see(self, images: Pictures, *, example: bool = False) -> Pictures:
+    def encode_images(self, images: PaddedImages, *, example: bool = False) -> PaddedImages:
         """Cells, from pixels or from cached cells."""
         if images.data.dtype != torch.uint8:
-            return images._replace(data=images.data.to(self.eye.mean.dtype))
+            return images._replace(data=images.data.to(self.backbone.mean.dtype))
         canvas = self.canvas(example)
-        fits = self.on_owl or max(images.data.shape[1:3]) <= self.eye.in_whole_cells(canvas)
+        fits = self.on_owl or max(images.data.shape[1:3]) <= self.backbone.round_to_stride(canvas)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._tuning):
-            if fits and (torch.compiler.is_compiling() or not images.cells.is_cpu):
-                return self.eye.together(images, canvas)
-            sizes = (images.cells * self.eye.stride).tolist()  # On a CPU this is free, and spares work on padding.
+            if fits and (torch.compiler.is_compiling() or not images.grid_sizes.is_cpu):
+                return self.backbone.forward_padded(images, canvas)
+            sizes = (
+                images.grid_sizes * self.backbone.stride
+            ).tolist()  # On a CPU this is free, and spares work on padding.
             own = [image[:height, :width] for image, (height, width) in zip(images.data, sizes, strict=True)]
-            return Pictures.of(self.eye(own, [canvas] * len(own)))
+            return PaddedImages.of(self.backbone(own, [canvas] * len(own)))
 
-    def clue(self, examples: Pictures, boxes: Float[Tensor, "b 4"]) -> Clue:
+    def embed_examples(self, examples: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
         """All that a search needs of the examples, so that each is read once."""
-        return self.opening.clue(self.see(examples, example=True), boxes)
+        return self.proposal_network.embed_examples(self.encode_images(examples, example=True), boxes)
 
-    def search(self, targets: Pictures, clue: Clue, page: Page = 0) -> Detections:
+    def search(self, targets: PaddedImages, example: ExampleEmbedding, page: Page = 0) -> Detections:
         """Of cells: one target for each clue, or one for all. A later `page` takes the next best proposals."""
         if self.decoder is None:
-            every = self.opening(targets, clue)
+            every = self.proposal_network(targets, example)
             return Detections([every], None, every.logits.shape[1])
         if not self.on_owl:
-            targets = Pictures(*(part.expand(clue.vector.shape[0], *part.shape[1:]) for part in targets))
+            targets = PaddedImages(*(part.expand(example.vector.shape[0], *part.shape[1:]) for part in targets))
         groups = self.groups if self.training and self.groups[1] else self.groups[:1]
-        opening = self.opening(targets, clue, groups, page)
-        layers = self.decoder(opening, groups)
+        inputs = self.proposal_network(targets, example, groups, page)
+        layers = self.decoder(inputs, groups)
         return Detections(
-            list(map(self.opening.weighed, layers)) if self.on_owl else layers, opening.proposals, groups[0]
+            list(map(self.proposal_network.with_objectness, layers)) if self.on_owl else layers,
+            inputs.proposals,
+            groups[0],
         )
 
     @contextmanager
@@ -142,22 +146,36 @@ class IADETR(Model):
                 "OWL-ViT's tower stays frozen. Leave out --detect.backbone-share, or use another backbone."
             )
         self.backbone_share, self._tuning = share, self._progress < share
-        self.eye.requires_grad_(share > 0)
-        self.eye.spec["tuned"] = self.eye.spec.get("tuned", False) or share > 0
+        self.backbone.requires_grad_(share > 0)
+        self.backbone.spec["tuned"] = self.backbone.spec.get("tuned", False) or share > 0
 
     def set_progress(self, share: float) -> None:
         self._progress, self._tuning = share, share < self.backbone_share
 
     def own_state(self) -> dict[str, Tensor]:
-        net, spec = self.eye.net, self.eye.spec
+        net, spec = self.backbone.net, self.backbone.spec
         kept: Mapping[str, Tensor] = net.state_dict() if spec.get("tuned") or spec["kind"] == "foveal" else {}
         if kept and isinstance(net, Model) and not spec.get("tuned"):
             kept = net.own_state()
-        own = {key: x for key, x in self.state_dict().items() if not key.startswith("eye.")}
-        return own | {f"eye.net.{key}": x for key, x in kept.items()}
+        own = {key: x for key, x in self.state_dict().items() if not key.startswith("backbone.")}
+        return _renamed(own | {f"backbone.net.{key}": x for key, x in kept.items()}, _STORED_NAMES)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Accepts the stored names as well as the attributes'."""
+        renamed = _renamed(state_dict, {prefix + stored: prefix + name for name, stored in _STORED_NAMES.items()})
+        state_dict.clear()  # The children are loaded from this same dictionary, which is torch's own copy.
+        state_dict.update(renamed)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def no_weight_decay(self) -> set[str]:
-        return {"decoder.padding", "opening.queries", "opening.first_boxes"}
+        return {"decoder.padding", "proposal_network.queries", "proposal_network.first_boxes"}
 
     def describe(self) -> dict[str, Any]:
-        return {**self._spec, "backbone": dict(self.eye.spec), "threshold": self.threshold}
+        return {**self._spec, "backbone": dict(self.backbone.spec), "threshold": self.threshold}
+
+
+def _renamed(weights: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(key: str) -> str:
+        return next((new + key.removeprefix(old) for old, new in prefixes.items() if key.startswith(old)), key)
+
+    return {rename(key): x for key, x in weights.items()}

@@ -25,25 +25,25 @@ CASES: dict[str, Callable[..., Case]] = {}
 
 _passed: set[tuple[Any, ...]] = set()
 _failed: set[tuple[str, torch.device]] = set()
-_said: set[str] = set()
+_warned: set[str] = set()
 _lock = threading.Lock()
 
 
-@gpu.untraced
-def passed(form: str, device: torch.device, variant: tuple[Any, ...]) -> bool:
+@gpu.constant_result
+def passed(kernel_name: str, device: torch.device, variant: tuple[Any, ...]) -> bool:
     """Each variant is tried once. After a failure the form's kernels stay off on that device."""
-    if (form, device) in _failed:
+    if (kernel_name, device) in _failed:
         return False
-    key = form, device, variant, torch.backends.cuda.matmul.fp32_precision
+    key = kernel_name, device, variant, torch.backends.cuda.matmul.fp32_precision
     if key in _passed:
         return True
     if _capturing(device):  # Nothing can be read back now, so the trial waits for a later call.
         return False
     with _lock:
-        if key not in _passed and (form, device) not in _failed:
-            if fault := gpu.problem(device) or _fault(form, device, variant):
-                _failed.add((form, device))
-                _warn(fault)
+        if key not in _passed and (kernel_name, device) not in _failed:
+            if problem := gpu.device_error(device) or _find_problem(kernel_name, device, variant):
+                _failed.add((kernel_name, device))
+                _warn(problem)
             else:
                 _passed.add(key)
     return key in _passed
@@ -53,44 +53,48 @@ def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _warn(fault: str) -> None:
-    if fault not in _said:
-        _said.add(fault)
-        warnings.warn(f"{fault} foveal runs plain PyTorch instead, which is slower.", RuntimeWarning, stacklevel=2)
+def _warn(problem: str) -> None:
+    if problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(f"{problem} foveal runs plain PyTorch instead, which is slower.", RuntimeWarning, stacklevel=2)
 
 
-def _fault(form: str, device: torch.device, variant: tuple[Any, ...]) -> str | None:
+def _find_problem(kernel_name: str, device: torch.device, variant: tuple[Any, ...]) -> str | None:
     # torch's modes belong to a thread, so a new one is free of the caller's: inference mode, autocast, fake tensors,
     # a default device, checkpointing's hooks and the compiler's tracing.
     with ThreadPoolExecutor(1) as pool:
         try:
-            error, allowed = pool.submit(_compare, form, device, variant).result()
+            error, tolerance = pool.submit(_compare, kernel_name, device, variant).result()
         except Exception as failure:  # Triton, ptxas, the C compiler and the driver each raise their own.
             reason = (str(failure).strip().splitlines() or [""])[-1]
-            return f"The Triton kernel ({form}) did not compile or run on {device}: {type(failure).__name__}: {reason}."
-    if error <= allowed:
+            return (
+                f"The Triton kernel ({kernel_name}) did not compile or run on {device}: "
+                f"{type(failure).__name__}: {reason}."
+            )
+    if error <= tolerance:
         return None
     return (
-        f"The Triton kernel ({form}) differs from the reference by {error:.1e} on {device}; {allowed:.0e} is allowed."
+        f"The Triton kernel ({kernel_name}) differs from the reference by {error:.1e} on {device}; "
+        f"{tolerance:.0e} is allowed."
     )
 
 
-def _compare(form: str, device: torch.device, variant: tuple[Any, ...]) -> tuple[float, float]:
-    case = CASES[form](torch.Generator().manual_seed(0), *variant)
+def _compare(kernel_name: str, device: torch.device, variant: tuple[Any, ...]) -> tuple[float, float]:
+    case = CASES[kernel_name](torch.Generator().manual_seed(0), *variant)
     exact = [x.double() if x is not None and x.is_floating_point() else x for x in case.inputs]
     # The caller may be autograd's own thread for the device, which would never get to our backward pass.
     with torch.autograd.set_multithreading_enabled(False):
         found, wanted = results(case.kernel, case.inputs, device), results(case.reference, exact, torch.device("cpu"))
     dtypes = {x.dtype for x in found}
-    rounded = torch.float16 in dtypes or (form != "scan" and gpu.precision(torch.float32) == "tf32")
+    rounded = torch.float16 in dtypes or (kernel_name != "scan" and gpu.precision(torch.float32) == "tf32")
     return largest_error(found, wanted), 5e-2 if torch.bfloat16 in dtypes else 2e-2 if rounded else 2e-4
 
 
 def results(function: Callable[..., Any], inputs: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
     """The outputs, then the gradient in each floating-point input, for cotangents that every type holds exactly."""
     moved = [None if x is None else x.detach().to(device).requires_grad_(x.is_floating_point()) for x in inputs]
-    outputs, random = [y for y in function(*moved) if y is not None], torch.Generator().manual_seed(1)
-    cotangents = [(torch.randint(-32, 33, y.shape, generator=random) / 16).to(y) for y in outputs]
+    outputs, generator = [y for y in function(*moved) if y is not None], torch.Generator().manual_seed(1)
+    cotangents = [(torch.randint(-32, 33, y.shape, generator=generator) / 16).to(y) for y in outputs]
     gradients = torch.autograd.grad(outputs, [x for x in moved if x is not None and x.requires_grad], cotangents)
     return [x.detach() for x in (*outputs, *gradients)]
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from foveal.nn.fused import project
-from foveal.ops.token_map import cpu, reference
+from foveal.ops.fused_mlp import cpu, reference
 
 
 def arguments(rows, width, middle, out, norm, second, residual):
@@ -32,7 +32,7 @@ def with_gradients(op, tensors):
 
 
 def assert_matches_reference(tensors):
-    expected = with_gradients(reference.token_map, [x if x is None else x.double() for x in tensors])
+    expected = with_gradients(reference.fused_mlp, [x if x is None else x.double() for x in tensors])
     for found, wanted in zip(with_gradients(cpu.forward, tensors), expected, strict=True):
         assert_close(found.double(), wanted, rtol=0, atol=1e-5 * max(1.0, float(wanted.detach().abs().max())))
 
@@ -87,7 +87,7 @@ def test_second_derivatives():
         (slope,) = torch.autograd.grad(op(*tensors, 1e-6).square().sum(), tensors[0], create_graph=True)
         return torch.autograd.grad(slope.square().sum(), tensors[3])
 
-    assert_close(penalty_gradient(cpu.forward), penalty_gradient(reference.token_map), rtol=1e-4, atol=1e-3)
+    assert_close(penalty_gradient(cpu.forward), penalty_gradient(reference.fused_mlp), rtol=1e-4, atol=1e-3)
 
 
 class Doubled(nn.Linear):

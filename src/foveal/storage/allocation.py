@@ -13,7 +13,7 @@ _SPARE = 2**26  # Numbers, for what a model holds but does not save.
 _LEAST = 2**15  # What any tensor counts as, which ends an endless stack of small layers soon.
 
 
-class Allowance(TorchFunctionMode):
+class AllocationLimit(TorchFunctionMode):
     """In this thread, making far more numbers than `weights` holds raises ValueError, before they are allocated."""
 
     def __init__(self, weights: Collection[Tensor]) -> None:

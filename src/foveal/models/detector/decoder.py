@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from foveal.models.finder.backbones import Pictures
+from foveal.models.detector.backbones import PaddedImages
 from foveal.nn.indirect import IndirectAttention
-from foveal.nn.indirect_decoder import SelfAttention, sine_code
-from foveal.ops.exported import larger
+from foveal.nn.indirect_decoder import SelfAttention, sine_encoding
+from foveal.ops.exported import sym_max
 
 Fusion = Literal["indirect", "double", "misaligned"]
 Slots = tuple[Tensor, Tensor, Tensor, tuple[int, int]]  # Keys, values, their mask and their grid.
-RARE = -math.log(99)  # The logit of a probability of 0.01.
+PRIOR_LOGIT = -math.log(99)  # The logit of a probability of 0.01.
 
 
-class Stage(NamedTuple):
+class BoxOutput(NamedTuple):
     """The proposals, or one layer's answer. The first logit is for "matches the example", a second for an object."""
 
     logits: Float[Tensor, "b k kinds"]
@@ -27,15 +27,15 @@ class Stage(NamedTuple):
     states: Float[Tensor, "b k d"] | None = None
 
 
-class Opening(NamedTuple):
+class DecoderInputs(NamedTuple):
     """What the decoder starts from."""
 
-    keys: Pictures  # The example's tokens.
-    values: Pictures  # The target's.
+    keys: PaddedImages  # The example's tokens.
+    values: PaddedImages  # The target's.
     queries: Float[Tensor, "b k d"]
     boxes: Float[Tensor, "b k 4"]  # Logits of the centre and size.
     prior: Float[Tensor, "b k 2"] | None  # Logits, to which each layer adds its own.
-    proposals: Stage | None
+    proposals: BoxOutput | None
 
 
 def mlp(*widths: int, zero: bool = False) -> nn.Sequential:
@@ -56,17 +56,19 @@ class BoxBias(nn.Module):
             nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, num_heads, bias=False)) for _ in range(2)
         )
 
-    def forward(self, boxes: Float[Tensor, "b k 4"], cells: Tensor, grid: tuple[int, int]) -> Float[Tensor, "b h k n"]:
+    def forward(
+        self, boxes: Float[Tensor, "b k 4"], grid_sizes: Tensor, grid: tuple[int, int]
+    ) -> Float[Tensor, "b h k n"]:
         parts = []
         for axis, (net, count) in enumerate(zip((self.across, self.down), grid[::-1], strict=True)):
             centre, size = boxes[..., axis, None], boxes[..., axis + 2, None]
-            edges = torch.cat([centre - size / 2, centre + size / 2], 2) * cells[:, 1 - axis, None, None]
+            edges = torch.cat([centre - size / 2, centre + size / 2], 2) * grid_sizes[:, 1 - axis, None, None]
             offsets = edges[:, :, None] - (torch.arange(count, device=boxes.device)[:, None] + 0.5)
             parts.append(net(offsets * self.unit).permute(0, 3, 1, 2).contiguous())
         return (parts[1][..., None] + parts[0][..., None, :]).flatten(3)
 
 
-class Reading(nn.Module):
+class CrossAttentionBlock(nn.Module):
     """Attention and an MLP, each with a norm before it and a residual round it."""
 
     def __init__(self, dim: int, num_heads: int, hidden: int) -> None:
@@ -82,20 +84,24 @@ class Reading(nn.Module):
         return z + self.mlp(z)
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, dim: int, num_heads: int, hidden: int, bias: BoxBias | None, first_logit: float) -> None:
         super().__init__()
-        self.among, self.reading, self.bias = SelfAttention(dim, num_heads), Reading(dim, num_heads, hidden), bias
+        self.among, self.reading, self.bias = (
+            SelfAttention(dim, num_heads),
+            CrossAttentionBlock(dim, num_heads, hidden),
+            bias,
+        )
         self.head_score, self.head_box = nn.Linear(dim, 2), mlp(dim, dim, dim, 4, zero=True)
         nn.init.zeros_(self.head_score.weight)
         nn.init.constant_(self.head_score.bias, first_logit)
 
     def forward(
-        self, z: Tensor, position: Tensor, groups: list[int] | None, slots: Slots, boxes: Tensor, cells: Tensor
+        self, z: Tensor, position: Tensor, groups: list[int] | None, slots: Slots, boxes: Tensor, grid_sizes: Tensor
     ) -> Tensor:
         """The new queries. The decoder norms them before the heads read them."""
         keys, values, mask, grid = slots
-        bias = None if self.bias is None else self.bias(boxes, cells, grid)
+        bias = None if self.bias is None else self.bias(boxes, grid_sizes, grid)
         return self.reading(self.among(z, position, groups), position, keys, values, mask, bias)
 
 
@@ -118,53 +124,57 @@ class Decoder(nn.Module):
         self.fusion = fusion
         self.position = nn.Sequential(nn.Linear(2 * dim, dim), nn.LayerNorm(dim))
         self.padding = None if fusion == "double" else nn.Parameter(torch.randn(2, dim))
-        self.fusing = nn.ModuleList(Reading(dim, num_heads, hidden) for _ in range(depth if fusion == "double" else 0))
+        self.fusing = nn.ModuleList(
+            CrossAttentionBlock(dim, num_heads, hidden) for _ in range(depth if fusion == "double" else 0)
+        )
         biases = (None if fusion == "misaligned" else BoxBias(num_heads, bias_dim, bias_unit) for _ in range(depth))
-        self.layers = nn.ModuleList(Layer(dim, num_heads, hidden, bias, 0 if corrects else RARE) for bias in biases)
+        self.layers = nn.ModuleList(
+            DecoderLayer(dim, num_heads, hidden, bias, 0 if corrects else PRIOR_LOGIT) for bias in biases
+        )
         self.norm = nn.LayerNorm(dim)
 
-    def forward(self, opening: Opening, groups: list[int] | None = None) -> list[Stage]:
+    def forward(self, inputs: DecoderInputs, groups: list[int] | None = None) -> list[BoxOutput]:
         """`groups` are the sizes of runs of queries that do not see one another."""
-        slots = self._slots(opening.keys, opening.values)
-        z, stages = opening.queries, []
-        reference, carried = opening.boxes.detach(), opening.boxes
-        position = self.position(sine_code(2 * math.pi * carried.sigmoid(), z.shape[2] // 2))
-        layer: Layer
+        slots = self._slots(inputs.keys, inputs.values)
+        z, stages = inputs.queries, []
+        reference, carried = inputs.boxes.detach(), inputs.boxes
+        position = self.position(sine_encoding(2 * math.pi * carried.sigmoid(), z.shape[2] // 2))
+        layer: DecoderLayer
         for layer in self.layers:  # type: ignore[assignment]
-            z = layer(z, position, groups, slots, reference.sigmoid(), opening.values.cells)
+            z = layer(z, position, groups, slots, reference.sigmoid(), inputs.values.grid_sizes)
             state = self.norm(z)
-            logits, step = layer.head_score(state).float(), layer.head_box(state).float()
-            if opening.prior is not None:
-                logits = logits + opening.prior
-            stages.append(Stage(logits, (carried + step).sigmoid(), state))
-            carried = reference + step  # A layer's box loss reaches the layer before it, and no further.
+            logits, delta = layer.head_score(state).float(), layer.head_box(state).float()
+            if inputs.prior is not None:
+                logits = logits + inputs.prior
+            stages.append(BoxOutput(logits, (carried + delta).sigmoid(), state))
+            carried = reference + delta  # A layer's box loss reaches the layer before it, and no further.
             reference = carried.detach()
         return stages
 
-    def _slots(self, example: Pictures, target: Pictures) -> Slots:
+    def _slots(self, example: PaddedImages, target: PaddedImages) -> Slots:
         """The example lies in its top left corner, and is never stretched."""
         if self.padding is None:
-            asked, x = (_placed(side.data, side.cells).flatten(1, 2) for side in (example, target))
+            examples, x = (_with_positions(side.data, side.grid_sizes).flatten(1, 2) for side in (example, target))
             for layer in self.fusing:
-                x = layer(x, 0.0, asked, asked, example.filled().flatten(1), None)
-            return x, x, target.filled().flatten(1), (target.data.shape[1], target.data.shape[2])
-        grid: list[Any] = [larger(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2)]
+                x = layer(x, 0.0, examples, examples, example.mask().flatten(1), None)
+            return x, x, target.mask().flatten(1), (target.data.shape[1], target.data.shape[2])
+        grid: list[Any] = [sym_max(example.data.shape[axis], target.data.shape[axis]) for axis in (1, 2)]
         rows, columns = grid
-        sides, real = [], [side.filled(rows, columns) for side in (example, target)]
+        sides, real = [], [side.mask(rows, columns) for side in (example, target)]
         for side, own, padding in zip((example, target), real, self.padding, strict=True):
             x = F.pad(side.data, (0, 0, 0, columns - side.data.shape[2], 0, rows - side.data.shape[1]))
-            sides.append(_placed(x.where(own[..., None], padding.to(x.dtype)), target.cells).flatten(1, 2))
+            sides.append(_with_positions(x.where(own[..., None], padding.to(x.dtype)), target.grid_sizes).flatten(1, 2))
         return sides[0], sides[1], (real[0] | real[1]).flatten(1), (rows, columns)
 
 
-def centres(rows: int, columns: int, cells: Tensor) -> Float[Tensor, "b rows columns 2"]:
-    """Each cell's x and y, as shares of an image that fills `cells`."""
-    down, across = (torch.arange(count, device=cells.device) + 0.5 for count in (rows, columns))
-    return torch.stack(torch.meshgrid(across, down, indexing="xy"), 2) / cells.flip(1)[:, None, None]
+def centres(rows: int, columns: int, grid_sizes: Tensor) -> Float[Tensor, "b rows columns 2"]:
+    """Each cell's x and y, as shares of an image that fills `grid_sizes`."""
+    down, across = (torch.arange(count, device=grid_sizes.device) + 0.5 for count in (rows, columns))
+    return torch.stack(torch.meshgrid(across, down, indexing="xy"), 2) / grid_sizes.flip(1)[:, None, None]
 
 
-def _placed(x: Float[Tensor, "b rows columns d"], cells: Tensor) -> Tensor:
+def _with_positions(x: Float[Tensor, "b rows columns d"], grid_sizes: Tensor) -> Tensor:
     """With 2-D sine positions, worked out once for each row and each column."""
-    across = sine_code(2 * math.pi * centres(1, x.shape[2], cells)[..., :1], x.shape[3] // 2)
-    down = sine_code(2 * math.pi * centres(x.shape[1], 1, cells)[..., 1:], x.shape[3] // 2)
+    across = sine_encoding(2 * math.pi * centres(1, x.shape[2], grid_sizes)[..., :1], x.shape[3] // 2)
+    down = sine_encoding(2 * math.pi * centres(x.shape[1], 1, grid_sizes)[..., 1:], x.shape[3] // 2)
     return x + torch.cat(torch.broadcast_tensors(across, down), 3).to(x.dtype)

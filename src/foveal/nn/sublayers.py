@@ -39,9 +39,9 @@ class Sizes:
         return nn.LayerNorm(self.dim, eps=1e-6)
 
 
-def can_chunk(step: nn.Module, tokens: Tensor) -> bool:
+def can_chunk(sublayer: nn.Module, tokens: Tensor) -> bool:
     """Hooks expect one call with all the tokens, and drop path one draw for each sample."""
-    return not step.training and worth_chunking(tokens) and is_all_stock(step)
+    return not sublayer.training and worth_chunking(tokens) and is_all_stock(sublayer)
 
 
 def mean_weights(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
@@ -111,9 +111,9 @@ class SelfAttention(nn.Module):
         """The attention that each token receives, averaged over the real tokens."""
         q, k, _ = self._split(x)
         real = x.new_ones(x.shape[:2]) if mask is None else mask.to(x.dtype)
-        shares = (real / real.sum(1, keepdim=True).clamp(min=1))[:, None]
-        parts = zip(shares.split(256, 2), q.split(256, 2), strict=True)
-        return torch.stack([share @ mean_weights(queries, k, mask) for share, queries in parts]).sum(0)
+        query_weights = (real / real.sum(1, keepdim=True).clamp(min=1))[:, None]
+        parts = zip(query_weights.split(256, 2), q.split(256, 2), strict=True)
+        return torch.stack([weights @ mean_weights(queries, k, mask) for weights, queries in parts]).sum(0)
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
         return split_heads(project(x, self.qkv, norm=self.norm), 3, self.num_heads)
@@ -168,8 +168,8 @@ class LocalRefinement(nn.Module):
 
         def convolve(conv: nn.Module, y: Tensor) -> Tensor:
             # Masked tokens count as the zeros beyond the grid's edge do.
-            planes = zero_padding(y, tokens.mask).unflatten(1, grid).permute(0, 3, 1, 2)
-            return conv(planes).permute(0, 2, 3, 1).flatten(1, 2)
+            feature_map = zero_padding(y, tokens.mask).unflatten(1, grid).permute(0, 3, 1, 2)
+            return conv(feature_map).permute(0, 2, 3, 1).flatten(1, 2)
 
         hidden = self.inner_norm(F.gelu(convolve(self.conv1, self.norm(x))))
         return self.residual(x, convolve(self.conv2, hidden))

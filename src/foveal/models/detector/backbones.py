@@ -18,8 +18,8 @@ from foveal.models.catalogue import MODELS
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier
 from foveal.models.defocus.dense import dense_backbone
-from foveal.models.finder.catalogue import DEFAULT_OWL
-from foveal.models.finder.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
+from foveal.models.detector.catalogue import DEFAULT_OWL
+from foveal.models.detector.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
 from foveal.models.pretrained import preprocessing
 from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
 from foveal.models.pretrained.backbones import load_backbone, read_as, vision_config
@@ -31,29 +31,31 @@ from foveal.models.registry import build, create_model
 from foveal.nn.fingerprints import fingerprint
 
 _ROLE = BACKBONE._replace(example=DEFAULT_OWL)
-_BATCH_CELLS = 1600  # On a CPU, enough rows for a matrix product to run at its best.
+_BATCH_PATCHES = 1600  # On a CPU, enough rows for a matrix product to run at its best.
 
 
-class Pictures(NamedTuple):
+class PaddedImages(NamedTuple):
     """Images of unlike sizes, each in the top left corner: as pixels, or as the cells that a backbone made of them."""
 
     data: UInt8[Tensor, "b height width 3"] | Float[Tensor, "b rows columns channels"]
-    cells: Int[Tensor, "b 2"]  # The rows and columns that each image fills.
+    grid_sizes: Int[Tensor, "b 2"]  # The rows and columns that each image fills.
 
     @classmethod
-    def of(cls, images: Sequence[Tensor], stride: int = 1) -> "Pictures":
+    def of(cls, images: Sequence[Tensor], stride: int = 1) -> "PaddedImages":
         sizes = torch.tensor([image.shape[:2] for image in images])
         rows, columns = sizes.amax(0).tolist()
         data = torch.stack([F.pad(x, (0, 0, 0, columns - x.shape[1], 0, rows - x.shape[0])) for x in images])
         return cls(data, (sizes // stride).to(data.device))
 
-    def to(self, device: torch.device) -> "Pictures":
-        return Pictures(self.data.to(device), self.cells.to(device))
+    def to(self, device: torch.device) -> "PaddedImages":
+        return PaddedImages(self.data.to(device), self.grid_sizes.to(device))
 
-    def filled(self, rows: int | None = None, columns: int | None = None) -> Tensor:
+    def mask(self, rows: int | None = None, columns: int | None = None) -> Tensor:
         """(b, rows, columns): true where a grid of cells holds its image."""
         sizes = self.data.shape[1:3] if rows is None or columns is None else (rows, columns)
-        down, across = (torch.arange(n, device=self.cells.device) < self.cells[:, i, None] for i, n in enumerate(sizes))
+        down, across = (
+            torch.arange(n, device=self.grid_sizes.device) < self.grid_sizes[:, i, None] for i, n in enumerate(sizes)
+        )
         return down[:, :, None] & across[:, None]
 
 
@@ -81,12 +83,14 @@ class DetectorBackbone(nn.Module):
             x = 0.299 * red + 0.587 * green + 0.114 * blue
         return (x - self.mean) / self.std
 
-    def cells(self, images: Float[Tensor, "b c h w"], real: Tensor | None = None) -> Float[Tensor, "b rows columns d"]:
+    def patch_features(
+        self, images: Float[Tensor, "b c h w"], real: Tensor | None = None
+    ) -> Float[Tensor, "b rows columns d"]:
         """`real` (b, rows, columns) says which cells OWL-ViT reads. Other backbones read the whole canvas."""
         net: Any = self.net
         if isinstance(net, OwlTower):
-            seen = net(images, real)
-            packed = torch.cat([seen.embeddings, seen.boxes, seen.shift[..., None], seen.scale[..., None]], 2)
+            output = net(images, real)
+            packed = torch.cat([output.embeddings, output.boxes, output.shift[..., None], output.scale[..., None]], 2)
             return packed.unflatten(1, net.vit.grid_of(images))
         if isinstance(net, AdaptedViT):
             tokens, grid = net.trunk(images).tokens, [side // self.stride for side in images.shape[2:]]
@@ -103,34 +107,34 @@ class DetectorBackbone(nn.Module):
         """Each lies on a square of zeros with at least its canvas's side, so its cells do not depend on the batch."""
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for index, (image, canvas) in enumerate(zip(images, canvases, strict=True)):
-            by_size[tuple(max(side, self.in_whole_cells(canvas)) for side in image.shape[:2])].append(index)
+            by_size[tuple(max(side, self.round_to_stride(canvas)) for side in image.shape[:2])].append(index)
         found = {}
         for (height, width), members in by_size.items():
-            count = max(1, _BATCH_CELLS * self.stride**2 // (height * width)) if self.mean.is_cpu else len(members)
+            count = max(1, _BATCH_PATCHES * self.stride**2 // (height * width)) if self.mean.is_cpu else len(members)
             for part in (members[start : start + count] for start in range(0, len(members), count)):
                 own = [self.normalised(images[index].to(self.mean.device)) for index in part]
-                cells = self.cells(
+                features = self.patch_features(
                     torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in own])
                 )
-                for index, x, grid in zip(part, own, cells, strict=True):
+                for index, x, grid in zip(part, own, features, strict=True):
                     found[index] = grid[: x.shape[1] // self.stride, : x.shape[2] // self.stride]
         return [found[index] for index in range(len(images))]
 
-    def together(self, images: Pictures, canvas: int) -> Pictures:
+    def forward_padded(self, images: PaddedImages, canvas: int) -> PaddedImages:
         """The same cells from one pass over a padded batch, whose sizes are never read back from the device.
 
         Unless this is OWL-ViT, the batch must fit on the canvas.
         """
         rows, columns = (side // self.stride for side in images.data.shape[1:3])
-        real, x = images.filled(rows, columns), self.normalised(images.data)
+        real, x = images.mask(rows, columns), self.normalised(images.data)
         if self.is_owl:
-            return images._replace(data=self.cells(x, real).where(real[..., None], 0))
-        inside = images._replace(cells=images.cells * self.stride).filled()
-        side = self.in_whole_cells(canvas)
+            return images._replace(data=self.patch_features(x, real).where(real[..., None], 0))
+        inside = images._replace(grid_sizes=images.grid_sizes * self.stride).mask()
+        side = self.round_to_stride(canvas)
         x = F.pad(x.where(inside[:, None], 0), (0, side - x.shape[3], 0, side - x.shape[2]))
-        return images._replace(data=self.cells(x)[:, :rows, :columns].where(real[..., None], 0))
+        return images._replace(data=self.patch_features(x)[:, :rows, :columns].where(real[..., None], 0))
 
-    def in_whole_cells(self, side: int) -> int:
+    def round_to_stride(self, side: int) -> int:
         return round(side / self.stride) * self.stride
 
     def digest(self) -> str:
@@ -171,7 +175,7 @@ class DetectorBackbone(nn.Module):
         return self.spec["kind"] == "owl"
 
     @property
-    def largest(self) -> int | None:
+    def max_grid_size(self) -> int | None:
         """The most cells along a side."""
         return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
 
@@ -209,13 +213,14 @@ def reopen_detector_backbone(spec: Mapping[str, Any], source: Any = None) -> Det
         raise ConfigError(f"This detector's backbone is given by its name or folder; got {type(source).__name__}.")
 
     def attempt(files: Repository) -> DetectorBackbone:
-        eye, key = _pretrained(files.as_saved_in(spec), spec), "digest" if "digest" in spec else "fingerprint"
-        if (found := eye.digest() if key == "digest" else eye.fingerprint()) != spec[key]:
+        backbone, key = _pretrained(files.as_saved_in(spec), spec), "digest" if "digest" in spec else "fingerprint"
+        if (found := backbone.digest() if key == "digest" else backbone.fingerprint()) != spec[key]:
             raise ModelError(
                 f"This detector was trained on {spec['name']} with the fingerprint {spec[key]}, but "
-                f"{eye.spec['name']} has other weights ({found}). Give the one that it was trained on, as --backbone."
+                f"{backbone.spec['name']} has other weights ({found}). Give the one that it was trained on, "
+                "as --backbone."
             )
-        return eye
+        return backbone
 
     return first_fitting(Repository.locate(source, _ROLE).versions(spec.get("revision")), attempt)
 
@@ -242,16 +247,18 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorB
                 net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
                 with files.loading():
                     stride, channels = net.feature_info.reduction()[-1], net.feature_info.channels()[-1]
-                    eye = DetectorBackbone(net, spec, stride, channels, net.pretrained_cfg)
-                    if saved or eye.cells(torch.zeros(1, len(eye.mean), 2 * stride, 3 * stride)).shape[1:3] == (2, 3):
-                        return eye
+                    backbone = DetectorBackbone(net, spec, stride, channels, net.pretrained_cfg)
+                    if saved or backbone.patch_features(
+                        torch.zeros(1, len(backbone.mean), 2 * stride, 3 * stride)
+                    ).shape[1:3] == (2, 3):
+                        return backbone
         elif "architecture" not in config and vision_config(config) is None:
             raise ModelError(
                 f"{files.name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. "
                 f"{SUPPORTED.replace('Use ', 'Use OWL-ViT, ')}"
             )
-        backbone = read_as(saved.get("backbone"), files) if saved else load_backbone(files)
-        model = add_prompts(backbone, "linear", num_classes=0)
+        pretrained = read_as(saved.get("backbone"), files) if saved else load_backbone(files)
+        model = add_prompts(pretrained, "linear", num_classes=0)
         # How it is read. Where it lies is said once, by the name in `spec`.
         return _of_classifier(model, spec | {"backbone": model.describe()["backbone"] | {"name": None}})
 

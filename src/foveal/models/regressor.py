@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.models.base import Model
-from foveal.models.retreever import Answers, ReTreever, create_query_model
+from foveal.models.retreever import QueryOutput, ReTreever, create_query_model
 from foveal.nn.options import checks_options
 from foveal.nn.tree_memory import TreeMemory
 from foveal.parallel import rows
 from foveal.types import Points
 
-_LEAST_STD = 0.002  # Of the context's own.
-_STRETCH = 4.0  # Lets the axes' scales move by orders of magnitude in a short run.
+_MIN_STD = 0.002  # Of the context's own.
+_LOG_SCALE_GAIN = 4.0  # Lets the axes' scales move by orders of magnitude in a short run.
 _CHUNK = 4096  # Queries at a time.
 
 
-class Field(Model):
+class SpatialRegressor(Model):
     """A query model on a table's coordinates and features, with a Gaussian head.
 
     A tree reads its neighbourhood unevenly, since a query may lie beside a cut. So training turns the coordinates at
@@ -43,49 +43,60 @@ class Field(Model):
         super().__init__({"name": name, "options": own, "axes": axes, "features": features, "trees": trees})
         nn.init.zeros_(core.head.fc2.weight)  # It starts at the mean, with a deviation near the values' own.
         self.core, self.axes, self.features = core, axes, features
-        self.walks = isinstance(core, ReTreever) and not core.all_leaves
+        self.uses_tree = isinstance(core, ReTreever) and not core.all_leaves
         self.log_scales = nn.Parameter(torch.zeros(axes), requires_grad=core.attn.distance_bias)
-        self.register_buffer("turns", _even_turns(axes, min(trees, 2 if axes == 1 else trees) if self.walks else 1))
+        self.register_buffer(
+            "turns", _even_rotations(axes, min(trees, 2 if axes == 1 else trees) if self.uses_tree else 1)
+        )
         self.register_buffer("calibration", torch.ones(()))  # Multiplies every deviation. Set on validation data.
 
-    def forward(self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None) -> Answers:
+    def forward(
+        self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None
+    ) -> QueryOutput:
         """Through one tree, turned at random. Each answer is a mean and a deviation."""
         draws = rows.rand(len(context.coords), self.axes, self.axes, device=self.turns.device, draw=torch.randn)
-        turn = _orthogonal(draws).to(self.turns.dtype)
+        rotation = _orthogonal(draws).to(self.turns.dtype)
         out, sample = self.core(
             _inputs(context),
             _inputs(queries._replace(values=None)),
-            coords=self._placed(context, turn),
-            query_coords=self._placed(queries, turn),
+            coords=self._rotated_coords(context, rotation),
+            query_coords=self._rotated_coords(queries, rotation),
             full=full,
             gumbel=gumbel,
         )
-        return Answers(_gaussian(out)) if sample is None else Answers.drawn(sample, _gaussian)
+        return QueryOutput(_gaussian(out)) if sample is None else QueryOutput.from_sample(sample, _gaussian)
 
     def build(self, context: Points) -> list[TreeMemory]:
-        return [self.core.build(_inputs(context), coords=self._placed(context, turn)) for turn in self.turns]
+        return [
+            self.core.build(_inputs(context), coords=self._rotated_coords(context, rotation)) for rotation in self.turns
+        ]
 
     def ask(self, queries: Points, memories: Sequence[TreeMemory]) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
         """The mean and the calibrated deviation."""
         inputs, trees = _inputs(queries._replace(values=None)), []
-        for turn, memory in zip(self.turns, memories, strict=True):
-            parts = zip(inputs.split(_CHUNK, 1), self._placed(queries, turn).split(_CHUNK, 1), strict=True)
+        for rotation, memory in zip(self.turns, memories, strict=True):
+            parts = zip(inputs.split(_CHUNK, 1), self._rotated_coords(queries, rotation).split(_CHUNK, 1), strict=True)
             trees.append(_gaussian(torch.cat([self.core.ask(part, memory, coords) for part, coords in parts], 1)))
         return self._pooled(torch.stack(trees))
 
-    def ask_at_once(self, queries: Points, trees: TreeMemory) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
+    def ask_batched(self, queries: Points, trees: TreeMemory) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
         """The same for one sample, from a memory whose batch is the trees. This is the form that is exported."""
         inputs = _inputs(queries._replace(values=None)).expand(len(self.turns), -1, -1)
-        return self._pooled(_gaussian(self.core.ask(inputs, trees, self._placed(queries, self.turns)))[:, None])
+        return self._pooled(_gaussian(self.core.ask(inputs, trees, self._rotated_coords(queries, self.turns)))[:, None])
 
     def attention(self, query: Points, memory: TreeMemory) -> Tensor:
         """One query's weights over the context in the first tree, averaged over the heads."""
-        return self.core.attn.attention_maps(self._normed(query), memory, coords=self._where(query))[0, :, 0].mean(0)
+        return self.core.attn.attention_maps(self._normed(query), memory, coords=self._query_coords(query))[
+            0, :, 0
+        ].mean(0)
 
     def depths(self, query: Points, memory: TreeMemory) -> Tensor:
         """For each row of the context, how many of one query's steps down the first tree kept it below the path."""
         assert memory._order is not None
-        layout, path = memory._tree.layout, self.core.attn._walk(self._normed(query), memory, self._where(query)).path
+        layout, path = (
+            memory._tree.layout,
+            self.core.attn._walk(self._normed(query), memory, self._query_coords(query)).path,
+        )
         leaves, node = memory._order[0].argsort(), 0
         depths = torch.zeros_like(leaves)
         for step, choice in enumerate(path[0, :, 0].tolist()):
@@ -93,19 +104,19 @@ class Field(Model):
             depths += leaves // layout.branching ** (path.shape[1] - step) == node
         return depths
 
-    def _pooled(self, answers: Float[Tensor, "trees b m 2"]) -> tuple[Tensor, Tensor]:
-        means, deviations = answers.unbind(3)
-        return means.mean(0), deviations.square().mean(0).sqrt() * self.calibration
+    def _pooled(self, outputs: Float[Tensor, "trees b m 2"]) -> tuple[Tensor, Tensor]:
+        means, stds = outputs.unbind(3)
+        return means.mean(0), stds.square().mean(0).sqrt() * self.calibration
 
     def _normed(self, query: Points) -> Tensor:
         return self.core._embedded(_inputs(query._replace(values=None)))[1]
 
-    def _where(self, query: Points) -> Tensor | None:
-        return self._placed(query, self.turns[0]) if self.core.attn.distance_bias else None
+    def _query_coords(self, query: Points) -> Tensor | None:
+        return self._rotated_coords(query, self.turns[0]) if self.core.attn.distance_bias else None
 
-    def _placed(self, points: Points, turn: Tensor) -> Tensor:
+    def _rotated_coords(self, points: Points, rotation: Tensor) -> Tensor:
         # Not as a matrix product, which autocast would round to less than the gap between neighbours.
-        return ((points.coords * (self.log_scales * _STRETCH).exp())[..., None] * turn.unsqueeze(-3)).sum(2)
+        return ((points.coords * (self.log_scales * _LOG_SCALE_GAIN).exp())[..., None] * rotation.unsqueeze(-3)).sum(2)
 
 
 def _inputs(points: Points) -> Tensor:
@@ -118,8 +129,8 @@ def _inputs(points: Points) -> Tensor:
 
 
 def _gaussian(out: Tensor) -> Tensor:
-    mean, spread = out.float().unbind(2)
-    return torch.stack([mean, _LEAST_STD + F.softplus(spread)], 2)
+    mean, raw_std = out.float().unbind(2)
+    return torch.stack([mean, _MIN_STD + F.softplus(raw_std)], 2)
 
 
 def _orthogonal(x: Float[Tensor, "b n n"]) -> Float[Tensor, "b n n"]:
@@ -135,7 +146,7 @@ def _orthogonal(x: Float[Tensor, "b n n"]) -> Float[Tensor, "b n n"]:
     return q
 
 
-def _even_turns(axes: int, count: int) -> Float[Tensor, "count axes axes"]:
+def _even_rotations(axes: int, count: int) -> Float[Tensor, "count axes axes"]:
     """The first leaves the axes as they are. In a plane the others share a right angle out evenly."""
     turns = torch.eye(axes, device="cpu").repeat(count, 1, 1)
     for index in range(1, count):

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.ops import native
-from foveal.ops.frozen_map import reference
+from foveal.ops.frozen_mlp import reference
 from foveal.ops.registration import Op
 
 MULTIPLE = 16  # Of every width.
@@ -52,14 +52,14 @@ def _backward(x: Tensor, first: Tensor, second: Tensor | None, slope: Tensor, gr
 # The maps are packed. Those named _back are their transposes, and are needed only if x is to get a gradient.
 # Returns y, and the slope of the GELU, which is empty without `second_back`.
 forward = Op(
-    "frozen_map",
+    "frozen_mlp",
     "(Tensor x, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias, Tensor? residual, float? eps,"
     " Tensor? first_back, Tensor? second_back) -> (Tensor, Tensor)",
     kernel=_forward,
     fake=_outputs,
 )
 backward = Op(
-    "frozen_map_backward",
+    "frozen_mlp_backward",
     "(Tensor x, Tensor first_back, Tensor? second_back, Tensor slope, Tensor grad, float? eps) -> Tensor",
     kernel=_backward,
     fake=_gradient,
@@ -80,7 +80,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         dx = None
     elif torch.is_grad_enabled():
         plain = _unpack(first, first_bias), first_bias, _unpack(second, second_bias), second_bias, None, ctx.eps
-        (dx,) = native.differentiable_gradients(lambda x: [reference.frozen_map(x, *plain)], saved[:1], [grad])
+        (dx,) = native.differentiable_gradients(lambda x: [reference.frozen_mlp(x, *plain)], saved[:1], [grad])
     else:
         dx = backward(*saved, grad, ctx.eps)
     return dx, None, None, None, None, grad if ctx.has_residual else None, None, None, None

@@ -5,7 +5,7 @@ import math
 from PIL import Image, ImageDraw
 
 from foveal.report.colours import INK, MUTED
-from foveal.report.lettering import font, length, shortened, write
+from foveal.report.fonts import draw_text, font, shortened, text_width
 
 WIDTH, MARGIN, GAP, LABEL, HEADER = 1240, 24, 16, 22, 40
 
@@ -14,15 +14,15 @@ Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left a
 
 def stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
     caption = shortened(caption, 20, 3 * WIDTH)
-    width = max(math.ceil(length(caption, 20)), *(block.width for block in blocks))
+    width = max(math.ceil(text_width(caption, 20)), *(block.width for block in blocks))
     height = HEADER + sum(block.height for block in blocks)
-    sheet = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
-    write(ImageDraw.Draw(sheet), (MARGIN, MARGIN), caption, INK, 20)
+    canvas = Image.new("RGB", (width + 2 * MARGIN, height + 2 * MARGIN), "white")
+    draw_text(ImageDraw.Draw(canvas), (MARGIN, MARGIN), caption, INK, 20)
     top = MARGIN + HEADER
     for block in blocks:
-        sheet.paste(block, (MARGIN, top))
+        canvas.paste(block, (MARGIN, top))
         top += block.height
-    return sheet
+    return canvas
 
 
 def grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:

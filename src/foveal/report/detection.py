@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.config import Detect
-from foveal.report.boxes import PALETTE, Drawn, with_boxes
+from foveal.report.boxes import PALETTE, DrawnBox, with_boxes
 from foveal.report.colours import INK
 from foveal.report.curves import Panel
 from foveal.report.images import THUMBNAIL_SIDE, Embedded, embed
@@ -30,18 +30,18 @@ class Search(NamedTuple):
     def of(
         cls, label: str, seen: bool, example: Image.Image, box: Sequence[float], results: Iterable[Result]
     ) -> "Search":
-        pictures = [(with_boxes(example, [Drawn(box, PALETTE[2])], THUMBNAIL_SIDE), "The example")]
+        pictures = [(with_boxes(example, [DrawnBox(box, PALETTE[2])], THUMBNAIL_SIDE), "The example")]
         for image, true, found, scores, right in results:
             boxes = [
-                Drawn(x, PALETTE[0 if ok else 1], f"{p:.2f}") for x, p, ok in zip(found, scores, right, strict=True)
+                DrawnBox(x, PALETTE[0 if ok else 1], f"{p:.2f}") for x, p, ok in zip(found, scores, right, strict=True)
             ]
-            words = f"{right.sum()} of {len(true)} found" if len(true) else "Not there"
-            drawn = with_boxes(image, [*(Drawn(x, INK) for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
-            pictures.append((drawn, f"{words}, {(~right).sum()} wrong"))
-        return cls(label, seen, [(embed(picture), words) for picture, words in pictures])
+            text = f"{right.sum()} of {len(true)} found" if len(true) else "Not there"
+            drawn = with_boxes(image, [*(DrawnBox(x, INK) for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
+            pictures.append((drawn, f"{text}, {(~right).sum()} wrong"))
+        return cls(label, seen, [(embed(picture), text) for picture, text in pictures])
 
 
-def finding_report(*, settings: Detect, searches: Sequence[Search], **header: Unpack[Header]) -> str:
+def detection_report(*, settings: Detect, searches: Sequence[Search], **header: Unpack[Header]) -> str:
     plain = header["scores"][shown_split(header)].get("untrained", {})
     untrained = {row["label"]: row["ap50"] for row in plain.get("classes", ())}
-    return render("finding.html", header, PANELS, settings=settings, searches=searches, untrained=untrained)
+    return render("detection.html", header, PANELS, settings=settings, searches=searches, untrained=untrained)

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from foveal.ops import native
+from foveal.ops.fused_mlp import reference
 from foveal.ops.registration import Op
-from foveal.ops.token_map import reference
 
 
-def _output(x: Tensor, gain: Any, shift: Any, first: Tensor, first_bias: Any, second: Tensor | None, *_: Any) -> Tensor:
+def _output(
+    x: Tensor, norm_weight: Any, norm_bias: Any, first: Tensor, first_bias: Any, second: Tensor | None, *_: Any
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], (first if second is None else second).shape[0]))
 
 
 def _forward(*arguments: Any) -> Tensor:
     x, *weights, residual, eps = arguments
     y = _output(*arguments)
-    native.call("token_map", [native.rows(x), *native.dense(*weights), native.rows(residual), native.rows(y)], eps)
+    native.call("token_map", [native.rows(x), *native.contiguous(*weights), native.rows(residual), native.rows(y)], eps)
     return y
 
 
@@ -26,7 +28,7 @@ def _gradients(*arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in arguments[:7] if x is not None]
 
 
-def _spread(grads: list[Tensor], over: Any) -> list[Tensor | None]:
+def _with_nones(grads: list[Tensor], over: Any) -> list[Tensor | None]:
     remaining = iter(grads)
     return [None if x is None else next(remaining) for x in over]
 
@@ -34,16 +36,19 @@ def _spread(grads: list[Tensor], over: Any) -> list[Tensor | None]:
 def _backward(*arguments: Any) -> list[Tensor]:
     x, *weights, grad, eps = arguments
     grads = _gradients(*arguments)
-    written = native.rows(grads[0]), *_spread(grads[1:], weights)
-    native.call("token_map_backward", [native.rows(x), *native.dense(*weights), native.rows(grad), *written], eps)
+    written = native.rows(grads[0]), *_with_nones(grads[1:], weights)
+    native.call("token_map_backward", [native.rows(x), *native.contiguous(*weights), native.rows(grad), *written], eps)
     return grads
 
 
-_INPUTS = "Tensor x, Tensor? gain, Tensor? shift, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias"
+_INPUTS = (
+    "Tensor x, Tensor? norm_weight, Tensor? norm_bias, Tensor first, Tensor first_bias, Tensor? "
+    "second, Tensor? second_bias"
+)
 
-forward = Op("token_map", f"({_INPUTS}, Tensor? residual, float eps) -> Tensor", kernel=_forward, fake=_output)
+forward = Op("fused_mlp", f"({_INPUTS}, Tensor? residual, float eps) -> Tensor", kernel=_forward, fake=_output)
 backward = Op(
-    "token_map_backward", f"({_INPUTS}, Tensor grad, float eps) -> Tensor[]", kernel=_backward, fake=_gradients
+    "fused_mlp_backward", f"({_INPUTS}, Tensor grad, float eps) -> Tensor[]", kernel=_backward, fake=_gradients
 )
 
 
@@ -58,10 +63,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         options: Any = {"residual": None, "eps": ctx.eps}
         grads = native.differentiable_gradients(
-            lambda *inputs: [reference.token_map(*inputs, **options)], saved, [grad]
+            lambda *inputs: [reference.fused_mlp(*inputs, **options)], saved, [grad]
         )
     else:
-        grads = _spread(backward(*saved, grad, ctx.eps), saved)
+        grads = _with_nones(backward(*saved, grad, ctx.eps), saved)
     return *grads, grad if ctx.has_residual else None, None
 
 

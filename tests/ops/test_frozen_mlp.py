@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.nn import frozen, versions
-from foveal.nn.frozen import FrozenMap
-from foveal.ops.frozen_map import cpu, reference
+from foveal.nn.frozen import FrozenMLP
+from foveal.ops.frozen_mlp import cpu, reference
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -40,7 +40,7 @@ def test_the_kernel_matches_the_reference(isa, rows, widths, eps, residual):
     x, weights, residual = case(rows, widths, residual)
     ours, expected = (
         cpu.forward(*arguments(x, weights, residual, eps))[0],
-        reference.frozen_map(x, *weights, residual, eps),
+        reference.frozen_mlp(x, *weights, residual, eps),
     )
     assert_close(ours, expected, **CLOSE)
     inputs, grad = [x] if residual is None else [x, residual], torch.randn_like(ours)
@@ -69,7 +69,7 @@ def test_opcheck_and_second_derivatives(widths):
         return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square().sum(), x)
 
     ours = curvature(cpu.forward(*arguments(x, weights, residual, 1e-6))[0])
-    assert_close(ours, curvature(reference.frozen_map(x, *weights, residual, 1e-6)), rtol=1e-3, atol=1e-3)
+    assert_close(ours, curvature(reference.frozen_mlp(x, *weights, residual, 1e-6)), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("place", [0, 1, 2, 3, 4, 5])
@@ -84,7 +84,7 @@ class Step(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.norm, self.first, self.second = nn.LayerNorm(width), nn.Linear(width, 48), nn.Linear(48, width)
-        self.scale, self.map = nn.Parameter(torch.ones(width)), FrozenMap()
+        self.scale, self.map = nn.Parameter(torch.ones(width)), FrozenMLP()
         randomised(self).requires_grad_(False)
 
     def forward(self, x):
@@ -155,7 +155,7 @@ def test_no_write_leaves_prepared_weights_stale(write, width, inference):
     with torch.inference_mode(inference):
         step, x = Step(width), torch.randn(20, width)
         twin = copy.copy(step)  # Another cache of the same weights.
-        twin.map = FrozenMap()
+        twin.map = FrozenMLP()
         for weight in step.parameters():
             change = WRITES[write](weight)
             for _ in range(2):
@@ -179,7 +179,7 @@ def test_unchanged_matrices_are_not_read_or_moved(monkeypatch):
 
 def test_weights_are_packed_once(monkeypatch):
     step, x, packs, pack = Step(32), torch.randn(9, 32, requires_grad=True), [], cpu.pack
-    monkeypatch.setattr(frozen.native, "RIVALS_BLAS", True)
+    monkeypatch.setattr(frozen.native, "MATCHES_BLAS", True)
     monkeypatch.setattr(cpu, "pack", lambda weight: packs.append(weight.shape) or pack(weight))
     with foveal.use_backend("reference"):
         step(x)

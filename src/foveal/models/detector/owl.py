@@ -8,12 +8,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError, ModelError
-from foveal.models.finder.catalogue import DEFAULT_OWL
+from foveal.models.detector.catalogue import DEFAULT_OWL
 from foveal.models.pretrained.hub import Repository
 from foveal.models.pretrained.libraries import require_fit
 from foveal.models.pretrained.preprocessing import CLIP_MEAN, CLIP_STD
 from foveal.models.pretrained.vit import Architecture, ViT
-from foveal.nn.frozen import FrozenMap
+from foveal.nn.frozen import FrozenMLP
 from foveal.nn.options import check_sizes
 
 OWL_MEAN, OWL_STD = CLIP_MEAN, CLIP_STD
@@ -22,7 +22,7 @@ _OTHER_TOWER = "owlvit.text_", "owlvit.visual_projection.", "owlvit.logit_scale"
 _KINDS, _EMBEDDINGS = ("weight", "bias"), ("patch_embedding.weight", "position_embedding.weight", "class_embedding")
 
 
-class Guesses(NamedTuple):
+class OwlOutput(NamedTuple):
     """What OWL-ViT says of each cell. Its logit for a query q is (cos(embedding, q) + shift) * scale."""
 
     embeddings: Float[Tensor, "b n e"]
@@ -38,9 +38,11 @@ class OwlTower(nn.Module):
         self.vit, self.merged_norm = ViT(shape), nn.LayerNorm(dim, shape.eps)
         self.embedding, self.shift_scale = nn.Linear(dim, class_dim), nn.Linear(dim, 2)
         self.box1, self.box2, self.box3 = nn.Linear(dim, dim), nn.Linear(dim, dim), nn.Linear(dim, 4)
-        self._maps = {"box": FrozenMap(), "embedding": FrozenMap()}
+        self._maps = {"box": FrozenMLP(), "embedding": FrozenMLP()}
 
-    def forward(self, images: Float[Tensor, "b 3 h w"], real: Bool[Tensor, "b rows columns"] | None = None) -> Guesses:
+    def forward(
+        self, images: Float[Tensor, "b 3 h w"], real: Bool[Tensor, "b rows columns"] | None = None
+    ) -> OwlOutput:
         """An image smaller than the trained size is read as its top left corner, with no tokens for the rest.
 
         OWL-ViT was trained on padded images and mosaics, so its boxes stay sharp that way. Resized positions blur them.
@@ -61,12 +63,12 @@ class OwlTower(nn.Module):
         x = self.merged_norm(x[:, 1:] * x[:, :1])
         shift, scale = self.shift_scale(x).unbind(2)
         boxes = self.box3(F.gelu(self._maps["box"](x, self.box1, second=self.box2)))
-        boxes = (boxes + _cell_boxes(rows, columns, full, x.device)).sigmoid()
+        boxes = (boxes + _default_boxes(rows, columns, full, x.device)).sigmoid()
         boxes = torch.stack([side * (full[1 - i % 2] / sizes[1 - i % 2]) for i, side in enumerate(boxes.unbind(2))], 2)
-        return Guesses(self._maps["embedding"](x, self.embedding), boxes, shift, F.elu(scale) + 1)
+        return OwlOutput(self._maps["embedding"](x, self.embedding), boxes, shift, F.elu(scale) + 1)
 
 
-def _cell_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
+def _default_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
     """The logits of the box that each cell starts from: a cell's size, about its lower right corner."""
     down, across = (torch.arange(1, count + 1, device=device) for count in (rows, columns))
     x, y = (side.flatten() for side in torch.meshgrid(across / full[1], down / full[0], indexing="xy"))

@@ -5,10 +5,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 
-def token_map(
+def fused_mlp(
     x: Float[Tensor, "*rows d_in"],
-    gain: Float[Tensor, " d_in"] | None,
-    shift: Float[Tensor, " d_in"] | None,
+    norm_weight: Float[Tensor, " d_in"] | None,
+    norm_bias: Float[Tensor, " d_in"] | None,
     first: Float[Tensor, "middle d_in"],
     first_bias: Float[Tensor, " middle"],
     second: Float[Tensor, "d_out middle"] | None,
@@ -17,8 +17,8 @@ def token_map(
     eps: float,
 ) -> Float[Tensor, "*rows d_out"]:
     """residual + second(gelu(first(norm(x)))). Only the first map is required; the GELU goes with the second."""
-    if gain is not None:
-        x = F.layer_norm(x, gain.shape, gain, shift, eps)
+    if norm_weight is not None:
+        x = F.layer_norm(x, norm_weight.shape, norm_weight, norm_bias, eps)
     x = F.linear(x, first, first_bias)
     if second is not None:
         x = F.linear(F.gelu(x), second, second_bias)

@@ -12,51 +12,51 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from foveal.report.colours import BLUE, ORANGE, UNLABELLED, css
-from foveal.report.lettering import in_own_font, shortened
+from foveal.report.fonts import in_own_font, shortened
 from foveal.report.page import number
 from foveal.report.plots import as_png, date_ticks, own_style, tick_text
 
-_MOST_DOTS, _MOST_STEPS = 20_000, 7
-_MOST_OBLONG = 4  # A map that is longer than this for its width is stretched, or it would be a line.
+_MAX_DOTS, _MAX_STEPS = 20_000, 7
+_MAX_ASPECT = 4  # A map that is longer than this for its width is stretched, or it would be a line.
 
 
-class Axis(NamedTuple):
+class Coordinate(NamedTuple):
     column: int  # Among the coordinates.
     name: str
     dates: bool
     scale: float  # Axes of one scale share a unit, and are drawn undistorted.
 
 
-class Survey(NamedTuple):
+class PredictionGrid(NamedTuple):
     """One or two coordinates are drawn. Each array of rows starts with those."""
 
     target: str
-    axes: Sequence[Axis]
+    axes: Sequence[Coordinate]
     ticks: Sequence[np.ndarray]  # Of the grid, along each axis.
     grid: np.ndarray  # The mean and the deviation; each (rows, columns), or (columns,).
     context: np.ndarray  # Then the value.
     held_out: np.ndarray  # Then the value, the mean and the deviation.
     lines: Sequence[int]  # Of the held-out rows, in their file.
-    hidden: Sequence[tuple[Axis, float]]  # The other coordinates, and where the grid has them.
+    hidden: Sequence[tuple[Coordinate, float]]  # The other coordinates, and where the grid has them.
     featured: bool
 
 
-class Walk(NamedTuple):
+class TreePath(NamedTuple):
     target: str
-    axes: Sequence[Axis]
+    axes: Sequence[Coordinate]
     context: np.ndarray  # The drawn coordinates, then the value.
     query: np.ndarray  # The drawn coordinates, the mean and the deviation.
     depths: np.ndarray  # For each row of the context, how many steps it stayed below the path.
     weights: np.ndarray
     most_read: int
     trees: int
-    hidden: Sequence[Axis]
+    hidden: Sequence[Coordinate]
 
 
 def thinned(rows: np.ndarray) -> np.ndarray:
-    if len(rows) <= _MOST_DOTS:
+    if len(rows) <= _MAX_DOTS:
         return rows
-    return rows[np.random.default_rng(0).choice(len(rows), _MOST_DOTS, replace=False)]
+    return rows[np.random.default_rng(0).choice(len(rows), _MAX_DOTS, replace=False)]
 
 
 def dot_size(count: int) -> float:
@@ -73,7 +73,7 @@ def drawable(name: str, otherwise: str) -> str:
     return name if name and in_own_font(name) else otherwise
 
 
-def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
+def label(plot: Axes, axes: Sequence[Coordinate], upright: str | None = None) -> None:
     """Name and number both sides. `upright` names the vertical one, if that is no coordinate."""
     if upright is not None:
         plot.set_ylabel(drawable(upright, "value"))
@@ -82,7 +82,7 @@ def label(plot: Axes, axes: Sequence[Axis], upright: str | None = None) -> None:
     if len(axes) == 2 and axes[0].scale == axes[1].scale:
         if plot.get_adjustable() == "datalim":
             plot.set_aspect("equal")
-        elif max(wide, high) <= _MOST_OBLONG * min(wide, high):
+        elif max(wide, high) <= _MAX_ASPECT * min(wide, high):
             plot.set_aspect("equal")
             inches *= min(1, wide / high)
     for side, axis in zip((plot.xaxis, plot.yaxis), [*axes, None, None], strict=False):
@@ -115,39 +115,39 @@ def colour_bar(plot: Axes, drawn: Any) -> None:
 
 
 @own_style()
-def draw_walk(walk: Walk) -> Image.Image:
+def draw_tree_path(path: TreePath) -> Image.Image:
     """A panel for each step, each a close-up of the one before, and then one of the final weights."""
-    last = int(walk.depths.max())
-    steps = sorted(set(np.linspace(1, last, min(last, _MOST_STEPS)).round().astype(int).tolist()))
+    last = int(path.depths.max())
+    steps = sorted(set(np.linspace(1, last, min(last, _MAX_STEPS)).round().astype(int).tolist()))
     columns = min(len(steps) + 1, 3 if len(steps) in (4, 5) else 4)
     rows = -(-(len(steps) + 1) // columns)
     figure = Figure(figsize=(max(7.5, 3.7 * columns), 3.4 * rows + 0.8), layout="constrained")
     plots = [figure.add_subplot(rows, columns, index + 1) for index in range(len(steps) + 1)]
     for plot, before, step in zip(plots, [0, *steps], steps, strict=False):
-        left, kept = walk.context[(walk.depths >= before) & (walk.depths < step)], walk.context[walk.depths >= step]
+        left, kept = path.context[(path.depths >= before) & (path.depths < step)], path.context[path.depths >= step]
         for part, colour in ((left, css(UNLABELLED)), (kept, BLUE)):
             dots(plot, thinned(part), s=dot_size(len(left) + len(kept)), color=colour)
         title = f"Step {step}" if step == before + 1 else f"Steps {before + 1} to {step}"
         plot.set_title(f"{title}: {len(kept):,} of {len(kept) + len(left):,} rows")
 
-    weights = np.nan_to_num(walk.weights, posinf=0, neginf=0)
+    weights = np.nan_to_num(path.weights, posinf=0, neginf=0)
     order = weights.argsort()[::-1]
-    heaviest = order[: max(8, int(np.searchsorted(weights[order].cumsum(), 0.9)) + 1)][:_MOST_DOTS]
-    near, sizes = walk.context[heaviest], 4 + 240 * weights[heaviest] / (weights.max() or 1)
+    heaviest = order[: max(8, int(np.searchsorted(weights[order].cumsum(), 0.9)) + 1)][:_MAX_DOTS]
+    near, sizes = path.context[heaviest], 4 + 240 * weights[heaviest] / (weights.max() or 1)
     colour_bar(plots[-1], dots(plots[-1], near, s=sizes, c=near[:, -1], alpha=0.85))
     plots[-1].set_title(f"{weights[heaviest].sum():.0%} of the weight (area), and the values")
     for plot in plots:
-        dots(plot, walk.query[None], marker="*", s=170, color=ORANGE, edgecolor="white", lw=0.7, zorder=3)
+        dots(plot, path.query[None], marker="*", s=170, color=ORANGE, edgecolor="white", lw=0.7, zorder=3)
         plot.margins(0.08)
         plot.set_adjustable("datalim")
-        label(plot, walk.axes, walk.target if len(walk.axes) == 1 else None)
-    mean, std = walk.query[-2:]
+        label(plot, path.axes, path.target if len(path.axes) == 1 else None)
+    mean, std = path.query[-2:]
     figure.suptitle(
-        f"{drawable(walk.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. "
-        f"The query reads at most {walk.most_read} nodes of this tree, the first of {walk.trees}.\n"
+        f"{drawable(path.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. "
+        f"The query reads at most {path.most_read} nodes of this tree, the first of {path.trees}.\n"
         "It opens the blue rows, and reads the grey ones as summaries."
         + "".join(
-            f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in walk.hidden[:1]
+            f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in path.hidden[:1]
         ),
     )
     return Image.open(io.BytesIO(as_png(figure))).convert("RGB")

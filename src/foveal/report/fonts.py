@@ -13,7 +13,7 @@ from PIL import ImageDraw, ImageFont
 # matplotlib ships these fonts, so a picture looks the same everywhere.
 _SHIPPED = Path(matplotlib.get_data_path(), "fonts", "ttf")
 SANS, MONO = str(_SHIPPED / "DejaVuSans.ttf"), str(_SHIPPED / "DejaVuSansMono.ttf")
-_SPELT = {"\n": "↵", "\t": "→", "\r": "\\r"}
+_ESCAPES = {"\n": "↵", "\t": "→", "\r": "\\r"}
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}  # These could write 0.19 as 91.0.
 
 
@@ -22,11 +22,11 @@ def font(size: int, face: str = SANS) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(face, size)
 
 
-def length(text: str, size: int, face: str = SANS) -> float:
+def text_width(text: str, size: int, face: str = SANS) -> float:
     return sum(font(size, file).getlength(run) for run, file in _runs(text, face))
 
 
-def write(
+def draw_text(
     draw: ImageDraw.ImageDraw, at: tuple[float, float], text: str, fill: str, size: int, face: str = SANS
 ) -> None:
     """One line, from its top left corner. Control characters, and letters that no font has, are spelt out."""
@@ -39,15 +39,15 @@ def write(
 def shortened(text: str, size: int, width: float) -> str:
     """As much of the text as fits, with "…" for the rest."""
     shown = kept = text[: int(width) + 1]  # Cut first, since measuring a huge text is slow.
-    while kept and length(shown, size) > width:
-        kept = kept[: min(len(kept) - 1, int(len(kept) * 1.2 * width / length(shown, size)))]
+    while kept and text_width(shown, size) > width:
+        kept = kept[: min(len(kept) - 1, int(len(kept) * 1.2 * width / text_width(shown, size)))]
         shown = kept + "…"
     return shown
 
 
 def in_own_font(text: str) -> bool:
     """Whether the text can be drawn as it is by matplotlib, which tries no other font."""
-    return all(ord(letter) in _repertoire(SANS) and not _is_control(letter) for letter in text)
+    return all(ord(letter) in _charset(SANS) and not _is_control(letter) for letter in text)
 
 
 def _is_control(letter: str) -> bool:
@@ -65,9 +65,9 @@ def _letter(letter: str, face: str) -> tuple[str, str]:
     code = ord(letter)
     if not _is_control(letter):
         for file in itertools.chain((face, SANS), _installed() if code > 127 else ()):
-            if code in _repertoire(file):
+            if code in _charset(file):
                 return letter, file
-    return _SPELT.get(letter) or (f"\\x{code:02x}" if code < 256 else f"‹{code:04X}›"), face
+    return _ESCAPES.get(letter) or (f"\\x{code:02x}" if code < 256 else f"‹{code:04X}›"), face
 
 
 @cache
@@ -79,7 +79,7 @@ def _installed() -> list[str]:
 
 
 @cache
-def _repertoire(file: str) -> frozenset[int]:
+def _charset(file: str) -> frozenset[int]:
     try:
         ImageFont.truetype(file, 13)  # A font of bitmaps, as for emoji, has only a few sizes.
         return frozenset(FT2Font(file).get_charmap())

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from foveal.ops.token_map.reference import token_map
+from foveal.ops.fused_mlp.reference import fused_mlp
 
 
-def frozen_map(
+def frozen_mlp(
     x: Float[Tensor, "*rows d_in"],
     first: Float[Tensor, "middle d_in"],
     first_bias: Float[Tensor, " middle"],
@@ -18,4 +18,4 @@ def frozen_map(
 ) -> Float[Tensor, "*rows d_out"]:
     """residual + second(gelu(first(standardise(x)))). With no `eps`, x is taken as it is."""
     x = x if eps is None else F.layer_norm(x, x.shape[-1:], eps=eps)
-    return token_map(x, None, None, first, first_bias, second, second_bias, residual, 0.0)
+    return fused_mlp(x, None, None, first, first_bias, second, second_bias, residual, 0.0)
