@@ -4,14 +4,14 @@ import peft
 import transformers
 from torch import Tensor, nn
 
-from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.models.pretrained.prompted import PromptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
+from foveal.models.pretrained.trunk import PretrainedTrunk
 
 
-class LoraViT(PromptedViT):
+class LoraViT(PretrainedTrunk):
     """Rank 8 on the queries and values, as in the LoRA paper."""
 
-    def __init__(self, like: PromptedViT, name: str) -> None:
+    def __init__(self, like: PretrainedTrunk, name: str) -> None:
         super().__init__(like.vit, None, pool="cls")
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=r".*\.(q_proj|v_proj|query|value)")
         stock = peft.get_peft_model(transformers.AutoModel.from_pretrained(name), config).get_base_model().eval()
@@ -23,6 +23,6 @@ class LoraViT(PromptedViT):
         return self.encode(self.vit.embed(images))
 
 
-def with_lora(model: AdaptedViT) -> AdaptedViT:
+def with_lora(model: AdaptedModel) -> AdaptedModel:
     model.trunk = LoraViT(model.trunk, model.describe()["backbone"]["name"])
     return model

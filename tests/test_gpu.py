@@ -15,7 +15,7 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.engine.loop import Loop
-from foveal.models.pretrained.adapted import METHODS
+from foveal.registry import ADAPTERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -56,7 +56,7 @@ def test_a_family_matches_the_cpu(name):
     assert_same_on_both(randomised(foveal.create_model(name, num_classes=5)).eval(), torch.randn(2, 3, 40, 56))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ADAPTERS)
 def test_an_adapter_matches_the_cpu(method):
     model = foveal.add_prompts(from_transformers("Dinov2"), method, num_classes=5)
     assert_same_on_both(model.eval(), torch.randn(2, 3, 16, 24))
@@ -87,14 +87,14 @@ def test_a_tree_matches_the_cpu():
 @pytest.mark.parametrize(
     ("model", "precision"),
     [
-        *((name, "auto") for name in (*FAMILIES, *METHODS)),
+        *((name, "auto") for name in (*FAMILIES, *ADAPTERS)),
         ("bixt", "fp16"),
         ("defocus_mamba", "fp16"),
         ("lspt", "fp16"),
     ],
 )
 def test_a_classifier_trains_and_opens_on_either_device(model, precision, stripes, backbone, tmp_path):
-    options = {"backbone": backbone, "image_size": 16} if model in METHODS else {}
+    options = {"backbone": backbone, "image_size": 16} if model in ADAPTERS else {}
     options |= {"model": model, "precision": precision, "epochs": 6, "batch_size": 8, "input.workers": 0}
     run = foveal.train(stripes, out=tmp_path, **options, **ON_GPU)
     image, loss = next(stripes.glob("test/down/*")), run.scores["test"]["loss"]
@@ -102,7 +102,7 @@ def test_a_classifier_trains_and_opens_on_either_device(model, precision, stripe
         predictor = foveal.load(run, device=device)
         assert predictor.evaluate(stripes, quiet=True)["loss"] == pytest.approx(loss, abs=2e-3)
         assert predictor.explain(image)
-    assert model in METHODS or run.scores["test"]["accuracy"] >= 0.8  # The backbone's weights are random.
+    assert model in ADAPTERS or run.scores["test"]["accuracy"] >= 0.8  # The backbone's weights are random.
 
 
 def test_a_stopped_run_resumes_to_the_same_scores(stripes, tmp_path, monkeypatch):

@@ -33,3 +33,16 @@ class Registry(Mapping[str, Any]):
         if isinstance(self._entries.get(name), str):
             raise ConfigError(f"foveal already has a {self.kind} named {name!r}. Choose another name.")
         self._entries[name] = entry
+
+
+ADAPTERS = Registry(
+    "adapter",
+    {
+        "lspt": "models.adapters.prompts:LSPT",
+        "gapt": "models.adapters.prompts:GaPT",
+        "vpt_deep": "models.adapters.prompts:VPTDeep",
+        "vpt_shallow": "models.adapters.prompts:VPTShallow",
+        "linear": "models.adapters.linear:LinearProbe",
+        "finetune": "models.adapters.finetune:FineTuning",
+    },
+)

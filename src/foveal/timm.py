@@ -16,8 +16,7 @@ from foveal.models.catalogue import MODELS
 from foveal.models.classifier import paper_evaluation
 from foveal.models.defocus.build import FAMILIES
 from foveal.models.intermediates import Indices
-from foveal.models.registry import create_model
-from foveal.models.segmenter import dense_options
+from foveal.models.registry import create_model, dense_options
 
 __all__: list[str] = []
 

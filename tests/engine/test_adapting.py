@@ -16,9 +16,8 @@ from foveal.cli import main
 from foveal.data.modalities.images import preprocess
 from foveal.engine import loop
 from foveal.errors import ConfigError, ModelError
-from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.probe import Features, fit_heads
-from foveal.runs.choosing import recipes
+from foveal.registry import ADAPTERS
 from foveal.runs.images import start
 
 
@@ -49,7 +48,7 @@ def weights(run):
     return load_file(run.folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ADAPTERS)
 def test_each_method_learns_and_opens_as_it_was_scored(train, stripes, method):
     run = train(model=method)
     predictor, adaptation = foveal.load(run), record(run)["adaptation"]
@@ -59,7 +58,7 @@ def test_each_method_learns_and_opens_as_it_was_scored(train, stripes, method):
     assert adaptation["parameters"]["trained"] == sum(
         p.numel() for p in predictor.model.parameters() if p.requires_grad
     )
-    assert (adaptation["forgetting"] is None) == (METHODS[method] is None)
+    assert (adaptation["forgetting"] is None) == (not ADAPTERS[method].uses_prompts)
     page = run.report.read_text(encoding="utf-8")
     assert f"{adaptation['parameters']['trained']:,}" in page
     assert ("Linear probe" in page) == (run.probe is not None) == (method != "linear")
@@ -172,7 +171,7 @@ def test_photos_get_prompts_and_tiny_images_a_small_model(train, run, backbone, 
     for path in write_stripes(tmp_path / "photos", {"a": 6, "b": 6}).glob("*/*"):
         Image.open(path).resize((90, 60)).save(path)
     config = record(train(data=tmp_path / "photos", backbone=None, image_size=None, epochs=1), "config.json")
-    assert (config["model"]["name"], config["training"]["backbone"]) == (recipes.DEFAULT_METHOD, str(backbone))
+    assert (config["model"]["name"], config["training"]["backbone"]) == ("vpt_deep", str(backbone))
     assert [config["preprocessing"][key] for key in ("height", "width", "mean")] == [40, 60, [0.485, 0.456, 0.406]]
     assert record(run, "config.json")["model"]["name"] == "bixt"
 

@@ -13,12 +13,12 @@ from foveal.bench.timing import median_seconds
 from foveal.config import checked
 from foveal.devices import choose_device, choose_precision
 from foveal.errors import ConfigError
-from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import create_model, find_model
 from foveal.nn.options import checked_size
 from foveal.ops.backend import use_backend
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.scan import selective_scan
+from foveal.registry import ADAPTERS
 
 _CPU = torch.device("cpu")
 _MOST_PIXELS = 2**28
@@ -94,7 +94,7 @@ def bench(
     batch of 64 by default, which the op takes too.
     """
     where = choose_device(device)
-    if checked(model, str, "model").lower() not in METHODS:
+    if checked(model, str, "model").lower() not in ADAPTERS:
         find_model(model)  # It refuses what reads no images, before anything is timed.
     image_size, usual = checked_size(image_size, "image_size"), 1 if where.type == "cpu" else 64
     batch_size = usual if batch_size is None else checked(batch_size, int, "batch_size")

@@ -11,12 +11,12 @@ from foveal.bench.timing import median_seconds
 from foveal.models.detector.build import outline_detector
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
-from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.models.registry import create_model, list_models
 from foveal.models.retreever import QUERY_MODELS
 from foveal.ops.backend import use_backend
+from foveal.registry import ADAPTERS
 
 
 def count_parameters(model: nn.Module, *, trained: bool = False) -> int:
@@ -59,7 +59,7 @@ def describe_models() -> list[dict[str, Any]]:
             continue
         with torch.device("meta"):
             empty = Backbone(ViT(Architecture()), None, {"input_size": (3, 224, 224)}, False)
-            model = create_model(name, backbone=empty) if name in METHODS else create_model(name)
+            model = create_model(name, backbone=empty) if name in ADAPTERS else create_model(name)
         tokens = None if name in QUERY_MODELS or name in ITEM_MODELS else (224 // model.stride) ** 2
         rows.append({"name": name, "parameters": count_parameters(model, trained=True), "tokens": tokens})
     return rows

@@ -11,6 +11,7 @@ import torch
 
 from foveal.bench.costs import macs_of
 from foveal.bench.timing import median_seconds
+from foveal.models.adapters import needs_backbone
 from foveal.models.pretrained.adapted import empty_adapted
 from foveal.runs.completing import saved as completers
 from foveal.runs.finding.saved import read_detector
@@ -50,7 +51,7 @@ def costs_of(path: Path, length: int) -> Costs:
 def _image(saved: SavedFolder) -> _Use:
     spec, frame = saved.spec(), preprocessing_in(saved)
     tower: Any
-    if "backbone" in spec and spec.get("name") != "finetune":
+    if needs_backbone(spec):
         with saved.opening():  # Costs do not depend on the weights, so the backbone need not be at hand.
             tower = empty_adapted(spec)
             if tower.stride > min(frame.height, frame.width) or {tower.in_chans, tower.trunk.vit.shape.in_chans} != {

@@ -12,14 +12,15 @@ from torch import nn
 from foveal.config import Optim, TrainConfig
 from foveal.engine.muon import Muon
 from foveal.models.base import Model
+from foveal.registry import ADAPTERS
 
 
 def own_rates(config: TrainConfig) -> dict[str, float]:
     """The parts that have a rate of their own, by the start of their names, and its ratio to the main rate."""
     assert config.lr is not None
-    head, unit = config.adapt.head_lr, config.adapt.unit_lr
-    rates = {"head.": head, "trunk.prompts.memory.": unit, "trunk.prompts.temperatures": unit}
-    rates["backbone."] = config.detect.backbone_lr
+    rates = {"head.": config.adapt.head_lr, "backbone.": config.detect.backbone_lr}
+    if adapter := ADAPTERS.get(str(config.model)):
+        rates |= adapter.parameter_lrs(config.adapt)
     return {start: rate / config.lr for start, rate in rates.items() if rate is not None}
 
 

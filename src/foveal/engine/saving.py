@@ -12,6 +12,7 @@ from foveal.data.layouts.masks import Legend
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.base import Model
+from foveal.models.build import outline
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.detector.build import build_detector
@@ -19,8 +20,7 @@ from foveal.models.detector.iadetr import IADETR
 from foveal.models.items.build import build_item_model
 from foveal.models.items.model import ItemModel
 from foveal.models.matcher import Matcher
-from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.models.registry import outline
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QueryModel, create_query_model
 from foveal.models.segmenter import Segmenter, build_segmenter
@@ -79,7 +79,7 @@ def save(
     if shapes(blank) != shapes(model):
         raise ConfigError("The model's layers were replaced, so it could not be loaded again. Save its state_dict.")
     described: Any = model.tower if isinstance(model, Segmenter) else model
-    if isinstance(described, AdaptedViT):
+    if isinstance(described, AdaptedModel):
         described.require_backbone_unchanged()
 
     with locked(path):

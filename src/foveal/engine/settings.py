@@ -9,6 +9,7 @@ from typing import Any
 from foveal.config import TrainConfig, from_dict, overlay
 from foveal.engine.config_files import read_settings
 from foveal.errors import ConfigError
+from foveal.registry import ADAPTERS
 
 # These change how a run is carried out, and not what it learns, so they may differ when it resumes.
 _FREE = {"device", "save_every", "skip_unreadable", "input.workers", "input.cache_gb", "optim.checkpointing"}
@@ -72,8 +73,9 @@ def requested(config: str | PathLike[str] | None, arguments: Mapping[str, Any]) 
     """Only what was asked for, checked, and without the defaults."""
     given = {key: value for key, value in arguments.items() if value is not None}
     base = {} if config is None else read_settings(config)
-    if str(given.get("model")).lower() in ("linear", "finetune"):  # So that a protocol can run its baselines.
-        base.get("arch", {}).pop("num_prompts", None)
+    name = str(given.get("model")).lower()
+    if "num_prompts" in base.get("arch", {}) and name in ADAPTERS and not ADAPTERS[name].uses_prompts:
+        del base["arch"]["num_prompts"]  # So that a protocol can run its baselines.
     asked = overlay(base, given)
     from_dict(TrainConfig, asked)
     return asked

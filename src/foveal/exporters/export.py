@@ -17,6 +17,7 @@ from foveal.exporters.checking import convert
 from foveal.exporters.formats import FORMATS, require_onnx
 from foveal.exporters.graph import Graph
 from foveal.exporters.published import publish
+from foveal.models.backbone_model import BackboneModel
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.detector.iadetr import IADETR
@@ -24,7 +25,6 @@ from foveal.models.items.model import ItemModel
 from foveal.models.pretrained.backbones import Source
 from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QueryModel
-from foveal.models.towered import BackboneModel
 from foveal.nn import TreeCrossAttention
 from foveal.storage import exports, folder
 

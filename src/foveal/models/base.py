@@ -60,6 +60,9 @@ class Model(nn.Module):
     def set_progress(self, share: float) -> None:
         """Say how far training has come, from 0 to 1, for any schedule of the model's own."""
 
+    def merge(self) -> None:
+        """For inference: fold any adapter into the weights that run. The model can still be trained and saved."""
+
     def describe(self) -> dict[str, Any]:
         """All that is needed to build this model again, as JSON data."""
         return self._spec

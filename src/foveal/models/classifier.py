@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from foveal.config import checked
 from foveal.errors import ConfigError
-from foveal.models.base import Model, set_checkpointing
+from foveal.models.encoder import Encoder
 from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.intermediates import Intermediates
 from foveal.models.options import checked_classes
@@ -38,10 +38,9 @@ def paper_evaluation(channels: int, size: int | tuple[int, int]) -> dict[str, An
     }
 
 
-class Classifier(Model):
+class Classifier(Encoder):
     """What training, saving and prediction ask of a model from images to logits."""
 
-    trunk: Any
     global_pool: str
 
     def __init__(self, spec: dict[str, Any], *, embed_dim: int, stride: int, pretrained_cfg: dict[str, Any]) -> None:
@@ -72,9 +71,6 @@ class Classifier(Model):
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
         raise NotImplementedError
 
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        set_checkpointing(self.trunk, enable)
-
     @property
     def has_auxiliary(self) -> bool:
         """Whether `forward` takes `auxiliary=True`."""
@@ -89,7 +85,7 @@ class Classifier(Model):
 
 
 class ImageClassifier(Classifier, Intermediates):
-    """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear map. Made by `foveal.create_model`."""
+    """Tokenizer, trunk, mean of the trunk's summary, LayerNorm, linear layer. Made by `foveal.create_model`."""
 
     def __init__(self, tokenizer: ImageTokenizer, trunk: nn.Module, spec: dict[str, Any]) -> None:
         cfg = paper_evaluation(tokenizer.in_chans, spec["image_size"])
@@ -131,8 +127,7 @@ class ImageClassifier(Classifier, Intermediates):
         return [weights.unflatten(2, tokens.grid) for weights in self.trunk.attention_maps(tokens)]
 
     def _encode(self, images: Tensor, layers: list[int]) -> tuple[Tensor, Encoding]:
-        tokens = self.tokenizer(images)
-        encoding = self.trunk(tokens, layers) if layers else self.trunk(tokens)
+        encoding = self.encode(images, layers)
         if not isinstance(encoding, Encoding) or encoding.summary.ndim != 3:
             raise ConfigError(
                 f"The trunk {type(self.trunk).__name__} must return foveal.types.Encoding(summary, tokens), with a "

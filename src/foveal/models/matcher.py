@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from foveal.models.backbone_model import BackboneModel
 from foveal.models.classifier import Classifier
-from foveal.models.towered import BackboneModel
 from foveal.nn.options import checks_options
 
 

@@ -1,33 +1,33 @@
 """Models by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
+from foveal.models.build import can_be_dense, create_classifier
 from foveal.models.catalogue import MODELS, SMALL, Entry
-from foveal.models.classifier import Classifier, ImageClassifier
-from foveal.models.defocus.build import FAMILIES, build_defocus
+from foveal.models.defocus.build import FAMILIES
+from foveal.models.detector.build import create_detector
 from foveal.models.detector.catalogue import DETECTORS
-from foveal.models.image_tokens import ImageTokenizer
 from foveal.models.items.build import create_item_model
 from foveal.models.items.catalogue import ITEM_MODELS
-from foveal.models.options import checked_classes, split_options, takes
-from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, build_adapted
-from foveal.models.pretrained.backbones import Source
+from foveal.models.options import takes
+from foveal.models.pretrained.adapted import add_prompts
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.retreever import QUERY_MODELS, create_query_model
-from foveal.models.trunks import TRUNKS, trunk_named
+from foveal.models.segmenter import build_segmenter
+from foveal.models.trunks import TRUNKS
+from foveal.registry import ADAPTERS
 
 _REGISTERED: dict[str, object] = {}  # Users' trunks, by the names of their classes.
 
 
 def list_models() -> list[str]:
     """The names that `create_model` and `train` accept."""
-    return [*METHODS, *MODELS, *ITEM_MODELS, *QUERY_MODELS, *DETECTORS]
+    return [*ADAPTERS, *MODELS, *ITEM_MODELS, *QUERY_MODELS, *DETECTORS]
 
 
 def register_trunk(name: str, trunk: Callable[..., nn.Module], **defaults: Any) -> None:
@@ -58,7 +58,7 @@ def find_model(name: str) -> Entry:
             return entry._replace(image_size=384)
     if wanted in ITEM_MODELS:
         raise ConfigError(f"{name} reads {' or '.join(ITEM_MODELS[wanted].kinds)}, not images. Use --model bixt.")
-    if wanted in (*METHODS, *QUERY_MODELS, *DETECTORS):
+    if wanted in (*ADAPTERS, *QUERY_MODELS, *DETECTORS):
         raise ConfigError(f"{name} has no image trunk of its own, which this needs. Use a model such as bixt.")
     raise ConfigError(
         f"{unknown_name('model', name, list_models(), listed=False)} `foveal models` lists them all. A pretrained ViT "
@@ -72,7 +72,7 @@ def item_entry(name: str, kind: str) -> Entry:
         if kind in named.kinds:
             return named.entry
         raise ConfigError(f"{name} reads {' or '.join(named.kinds)}, not {kind}. Use --model bixt.")
-    if name.lower() in (*METHODS, *QUERY_MODELS, *DETECTORS):
+    if name.lower() in (*ADAPTERS, *QUERY_MODELS, *DETECTORS):
         own = "a table" if name.lower() in QUERY_MODELS else "images"
         raise ConfigError(f"{name} is a model of {own}, not of {kind}. Use --model bixt.")
     return find_model(name)
@@ -95,7 +95,7 @@ def create_model(
     checked(kind, Literal["images", "clouds", "series", "text"] | None, "kind")
     checked(task, Literal["classify", "segment"], "task")
     known = checked(name, str, "name").lower()
-    if checked(pretrained, bool, "pretrained") and known not in (*METHODS, *DETECTORS):  # Their backbones are.
+    if checked(pretrained, bool, "pretrained") and known not in (*ADAPTERS, *DETECTORS):  # Their backbones are.
         raise ConfigError("No weights come with foveal. Download the authors', and use foveal.import_checkpoint.")
     classes, named = 1000 if num_classes is None else num_classes, ITEM_MODELS.get(known)
     if (reads := kind or (named.kinds[0] if named else "images")) != "images":
@@ -104,50 +104,30 @@ def create_model(
             name, entry, kind=reads, task=task, num_classes=classes, own=bool(named), options=options
         )
     if task == "segment":
-        from foveal.models.segmenter import create_segmenter  # It is built on the classifiers here.
-
-        return create_segmenter(name, classes, **options)
+        own: dict[str, Any] = {
+            key: options.pop(key) for key in ("head", "head_width", "detail", "residual") if key in options
+        }
+        tower = create_model(name, num_classes=0, **dense_options(name) | options)
+        return build_segmenter(tower, {"num_classes": classes, **own})
     if known in QUERY_MODELS:
         if num_classes is not None and options.setdefault("out_dim", num_classes) != num_classes:
             raise ConfigError(f"num_classes is another name for the out_dim of {name}. Give only one.")
         return create_query_model(known, options)
     if known in DETECTORS:
-        from foveal.models.detector.build import create_detector  # It takes the models here as backbones.
-
         if num_classes is not None:
             raise ConfigError(f"{name} finds whatever its example shows, so it has no classes. Leave out num_classes.")
         return create_detector(known, **options)
-    if known in METHODS:
+    if known in ADAPTERS:
         return add_prompts(options.pop("backbone", DEFAULT_BACKBONE), known, num_classes=classes, **options)
     entry = find_model(name)
-    preset = dict(entry.options)
-    if options.get("tokenizer") == "conv" or (entry.trunk in FAMILIES and "stride" in options):
-        preset.pop("patch_size", None)
-    spec = {"name": name, "trunk": entry.trunk, "image_size": entry.image_size, "options": {**preset, **options}}
-    return build({**spec, "num_classes": entry.num_classes if num_classes is None else num_classes})
+    return create_classifier(name, entry, entry.num_classes if num_classes is None else num_classes, options)
 
 
-def build(spec: Mapping[str, Any], backbone: Source | None = None) -> Classifier:
-    """Build from `Classifier.describe()`. It holds every option, so a saved model outlives changed defaults."""
-    if "backbone" in spec:
-        return build_adapted(spec, backbone)
-    if backbone is not None:
-        raise ConfigError(f"{spec['name']} has no backbone. Leave out --backbone.")
-    if spec["trunk"] in FAMILIES:
-        return build_defocus(spec)
-    make_trunk = trunk_named(spec["trunk"])
-    for_tokenizer, for_trunk = split_options(spec["name"], spec["options"], ImageTokenizer, make_trunk)
-    spec = {**spec, "options": for_tokenizer | for_trunk}
-    checked_classes(spec["num_classes"], spec["options"], may_be_zero=True)
-    tokenizer, trunk = ImageTokenizer(**for_tokenizer), make_trunk(**for_trunk)
-    if not isinstance(trunk, nn.Module):
-        raise ConfigError(f"The trunk {spec['trunk']} must be a torch.nn.Module; got {type(trunk).__name__}.")
-    return ImageClassifier(tokenizer, trunk, spec)
-
-
-def outline(model: Classifier) -> Classifier:
-    """The layers that its description would give, for which nothing is read or downloaded."""
-    if isinstance(model, AdaptedViT):
-        return model.outline()
-    with torch.device("meta"):
-        return build(model.describe())
+def dense_options(name: str) -> dict[str, Any]:
+    """What the model of this name needs for its last layer to update the tokens."""
+    if name.lower() in ADAPTERS:
+        return {}
+    trunk = find_model(name).trunk
+    if trunk == "perceiver":
+        raise ConfigError(f"{name} never updates its tokens, so it cannot label each pixel. Use --model bixt.")
+    return {"dense": True} if can_be_dense(trunk) else {}

@@ -9,13 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from foveal.errors import ConfigError
+from foveal.models.backbone_model import BackboneModel
+from foveal.models.build import build, can_be_dense
 from foveal.models.classifier import Classifier
 from foveal.models.image_tokens import check_images, padded, rounded_up
-from foveal.models.options import checked_classes, split_options, takes
-from foveal.models.pretrained.adapted import METHODS, AdaptedViT
-from foveal.models.registry import build, create_model, find_model
-from foveal.models.towered import BackboneModel
-from foveal.models.trunks import TRUNKS
+from foveal.models.options import checked_classes, split_options
 from foveal.nn.decoders import LinearDecoder, PyramidDecoder
 
 
@@ -23,7 +21,7 @@ class Segmenter(BackboneModel):
     """Made by `foveal.create_model` with the task segment.
 
     Args:
-        head: One linear map of the last tokens, or a feature pyramid.
+        head: One linear layer on the last tokens, or a feature pyramid.
         head_width: The pyramid's channels. Default: 48 to 256, by the classes.
         detail: Let the pyramid see the pixels too.
         residual: Let the pyramid correct a linear head's logits, so that it can start as a linear probe.
@@ -40,8 +38,7 @@ class Segmenter(BackboneModel):
         detail: bool = True,
         residual: bool = False,
     ) -> None:
-        if isinstance(tower, AdaptedViT):
-            tower.require_grid("segmentation")
+        tower.require_grid("segmentation")
         width = min(256, max(48, 16 * -(-num_classes // 8))) if head_width is None else head_width
         super().__init__(tower, {"num_classes": num_classes, "head": head, "head_width": width, "detail": detail})
         self._spec |= {"residual": True} if residual else {}
@@ -72,16 +69,11 @@ class Segmenter(BackboneModel):
 
     def encode(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b n d"]]:
         """The tokens of evenly spaced layers, the last one last."""
-        tower: Any = self.tower
-        images = padded(images, self.stride, self.stride)
-        adapted = isinstance(tower, AdaptedViT)
-        depth = tower.trunk.vit.shape.depth if adapted else len(getattr(tower.trunk, "blocks", ()))
+        depth = self.tower.depth
         earlier = [max(0, depth * tap // self.head.taps - 1) for tap in range(1, self.head.taps)]
-        inputs = images if adapted else tower.tokenizer(images)
-        encoding = tower.trunk(inputs, earlier) if earlier and depth else tower.trunk(inputs)
+        encoding = self.tower.encode(padded(images, self.stride, self.stride), earlier if depth else ())
         last = encoding.tokens.features
-        layers = [*(encoding.layers or [last] * len(earlier)), last]
-        return [tower.on_stride(x, encoding.tokens.grid, images) for x in layers] if adapted else layers
+        return [*(encoding.layers or [last] * len(earlier)), last]
 
     def coarse(self, images: Tensor, layers: Sequence[Tensor] | None = None) -> Float[Tensor, "b classes rows columns"]:
         """Logits at the head's own stride. They cover the image, padded to whole tokens."""
@@ -93,26 +85,16 @@ class Segmenter(BackboneModel):
     def sampled(
         self, coarse: Tensor, places: Float[Tensor, "b p 2"], size: Sequence[int]
     ) -> Float[Tensor, "b p classes"]:
-        shares = [side / rounded_up(side, self.stride) for side in size]
-        x, y = ((places[..., axis] + 1) * shares[1 - axis] - 1 for axis in range(2))
+        fractions = [side / rounded_up(side, self.stride) for side in size]
+        x, y = ((places[..., axis] + 1) * fractions[1 - axis] - 1 for axis in range(2))
         grid = torch.stack([x, y], 2)[:, None].float()
         return F.grid_sample(coarse.float(), grid, padding_mode="border", align_corners=False)[:, :, 0].mT
-
-
-def dense_options(name: str) -> dict[str, Any]:
-    """What the model of this name needs for its last layer to update the tokens."""
-    if name.lower() in METHODS:
-        return {}
-    trunk = find_model(name).trunk
-    if trunk == "perceiver":
-        raise ConfigError(f"{name} never updates its tokens, so it cannot label each pixel. Use --model bixt.")
-    return {"dense": True} if trunk in TRUNKS and takes(TRUNKS[trunk], "dense") else {}
 
 
 def made_dense(tower: Classifier) -> Classifier:
     """A BiXT classifier loses its one-sided last layer, as in the paper."""
     spec = tower.describe()
-    if not dense_options(spec["name"]) or spec["options"]["dense"]:
+    if not can_be_dense(spec.get("trunk", "")) or spec["options"]["dense"]:
         return tower
     if (depth := spec["options"]["depth"]) < 2:
         raise ConfigError("A classifier of one layer has never updated its tokens. Leave out --init.")
@@ -126,11 +108,3 @@ def build_segmenter(tower: Classifier, spec: Mapping[str, Any]) -> Segmenter:
     options = {key: value for key, value in spec.items() if key != "num_classes"}
     count = checked_classes(spec["num_classes"], {"embed_dim": tower.embed_dim})
     return Segmenter(tower, count, **split_options("the segmenter", options, Segmenter)[0])
-
-
-def create_segmenter(name: str, num_classes: int, **options: Any) -> Segmenter:
-    own: dict[str, Any] = {
-        key: options.pop(key) for key in ("head", "head_width", "detail", "residual") if key in options
-    }
-    tower = create_model(name, num_classes=0, **dense_options(name) | options)
-    return build_segmenter(tower, {"num_classes": num_classes, **own})

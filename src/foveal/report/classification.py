@@ -6,6 +6,7 @@ from typing import NamedTuple, Unpack
 
 from PIL import Image
 
+from foveal.registry import ADAPTERS
 from foveal.report.curves import LOSS, Panel
 from foveal.report.page import Header, render, shown_split
 from foveal.types import Adaptation, ClassificationScores
@@ -41,6 +42,7 @@ def classification_report(
     `noun` is what an input is: "image", "shape", "series" or "text".
     """
     scores = header["scores"][shown_split(header)]
+    adapter = ADAPTERS[adaptation["method"]] if adaptation else None
     return render(
         "classification.html",
         header,
@@ -49,7 +51,8 @@ def classification_report(
         matrix=confusion_rows(scores),
         train_counts=train_counts,
         adaptation=adaptation,
-        probe=adaptation["probe"] if adaptation and adaptation["method"] != "linear" else None,
+        adapter=adapter,
+        probe=adaptation["probe"] if adaptation and adapter and not adapter.frozen else None,
         noun=noun,
         mistakes=mistakes,
         inputs=_few(inputs),

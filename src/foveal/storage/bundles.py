@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from foveal.models.adapters import holds_backbone
 from foveal.storage import files, folder
 
 _ROLES = "backbone", "text_encoder"
@@ -29,7 +30,7 @@ def pretrained(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any],
     for role in _ROLES:
         if isinstance(part := config.get(role), dict):
             # Fine-tuning saves every weight, and so does a detector on a model of foveal's.
-            yield role, part, config.get("name") != "finetune" and part.get("kind") != "foveal"
+            yield role, part, not holds_backbone(config) and part.get("kind") != "foveal"
             yield from pretrained(part)
     if isinstance(config.get("model"), dict):
         yield from pretrained(config["model"])

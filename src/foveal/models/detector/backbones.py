@@ -14,6 +14,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError, ModelError
+from foveal.models.build import build, create_classifier
 from foveal.models.catalogue import MODELS
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier
@@ -21,13 +22,12 @@ from foveal.models.defocus.dense import dense_backbone
 from foveal.models.detector.catalogue import DEFAULT_OWL
 from foveal.models.detector.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
 from foveal.models.pretrained import preprocessing
-from foveal.models.pretrained.adapted import AdaptedViT, add_prompts
+from foveal.models.pretrained.adapted import AdaptedModel, add_prompts
 from foveal.models.pretrained.backbones import load_backbone, read_as, vision_config
 from foveal.models.pretrained.fingerprints import unordered_digest
 from foveal.models.pretrained.hub import BACKBONE, Repository, first_fitting, require_present
 from foveal.models.pretrained.libraries import timm_model
 from foveal.models.pretrained.sources import SUPPORTED
-from foveal.models.registry import build, create_model
 from foveal.nn.fingerprints import fingerprint
 
 _ROLE = BACKBONE._replace(example=DEFAULT_OWL)
@@ -92,11 +92,8 @@ class DetectorBackbone(nn.Module):
             output = net(images, real)
             packed = torch.cat([output.embeddings, output.boxes, output.shift[..., None], output.scale[..., None]], 2)
             return packed.unflatten(1, net.vit.grid_of(images))
-        if isinstance(net, AdaptedViT):
-            tokens, grid = net.trunk(images).tokens, [side // self.stride for side in images.shape[2:]]
-            return net.on_stride(tokens.features, tokens.grid, images).unflatten(1, grid)
         if isinstance(net, Classifier):
-            tokens = net.trunk(net.tokenizer(images)).tokens  # type: ignore[operator]
+            tokens = net.encode(images).tokens
             return tokens.features.unflatten(1, tokens.grid)
         maps = net(images)
         if isinstance(maps, Tensor):
@@ -142,7 +139,7 @@ class DetectorBackbone(nn.Module):
         vit = getattr(getattr(self.net, "trunk", self.net), "vit", None)
         architecture = getattr(self.net, "pretrained_cfg", {}).get("architecture")
         use = [self.stride, self.mean.tolist(), self.std.tolist(), architecture]
-        if isinstance(self.net, AdaptedViT):
+        if isinstance(self.net, AdaptedModel):
             use, weights = [*use, self.net.trunk.vit.fingerprint()], self.net.own_state()
         else:
             use, weights = [*use, vit and [vit.shape.num_heads, vit.shape.activation]], self.net.state_dict()
@@ -191,8 +188,9 @@ def open_detector_backbone(
             f"A detector's backbone is a name, a folder or foveal's own model; got {type(source).__name__}."
         )
     name = os.path.expanduser(source)
-    if name.lower() in map(str.lower, MODELS) and not os.path.isdir(name):
-        return open_detector_backbone(create_model(name, num_classes=0))
+    entry = next((entry for known, entry in MODELS.items() if known.lower() == name.lower()), None)
+    if entry and not os.path.isdir(name):
+        return open_detector_backbone(create_classifier(name, entry, 0, {}))
     files = Repository.locate(name, _ROLE).pinned()
     if "format_version" in files.config():
         if read_model is None:
@@ -264,7 +262,6 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorB
 
 
 def _of_classifier(model: Classifier, spec: dict[str, Any]) -> DetectorBackbone:
-    if isinstance(model, AdaptedViT):
-        model.require_grid("a detector")
+    model.require_grid("a detector")
     net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
     return DetectorBackbone(net, spec, model.stride, model.num_features, model.pretrained_cfg)

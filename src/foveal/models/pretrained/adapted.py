@@ -1,7 +1,7 @@
-"""A classifier on a pretrained backbone: by prompts, by a linear probe, or by fine-tuning."""
+"""A classifier on a pretrained backbone, with any adapter."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,21 +14,17 @@ from foveal.models.classifier import Classifier
 from foveal.models.options import checked_classes, split_options
 from foveal.models.pretrained import trials
 from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
-from foveal.models.pretrained.prompted import Pool, PromptedViT, default_pool
+from foveal.models.pretrained.trunk import Pool, PretrainedTrunk, default_pool
 from foveal.models.pretrained.wrapped import Wrapped
 from foveal.nn.batchwise import BatchNorm1d
-from foveal.nn.prompts import DeepPrompts, GatedPrompts, LongTermSpatialPrompts, ShallowPrompts, ViTSizes
 from foveal.ops.exported import statically_equal
 from foveal.parallel import rows
+from foveal.registry import ADAPTERS
+from foveal.types import Encoding, Tokens
 
-METHODS: dict[str, type[ShallowPrompts] | None] = {
-    "lspt": LongTermSpatialPrompts,
-    "gapt": GatedPrompts,
-    "vpt_deep": DeepPrompts,
-    "vpt_shallow": ShallowPrompts,
-    "linear": None,
-    "finetune": None,
-}
+if TYPE_CHECKING:
+    from foveal.models.adapters import Adapter
+
 _FEWEST_FOR_STATISTICS = 4
 
 
@@ -44,15 +40,16 @@ class FeatureNorm(BatchNorm1d):
         return F.batch_norm(x, self.running_mean, self.running_var, eps=self.eps)
 
 
-class AdaptedViT(Classifier):
+class AdaptedModel(Classifier):
     """Made by `foveal.add_prompts`."""
 
-    trunk: PromptedViT
+    adapter: "Adapter"
+    trunk: PretrainedTrunk
 
     def __init__(
         self,
         backbone: Backbone,
-        prompts: ShallowPrompts | None,
+        adapter: Any,
         spec: dict[str, Any],
         /,
         *,
@@ -60,12 +57,12 @@ class AdaptedViT(Classifier):
         head_norm: bool = False,
         trained_patches: int = 0,
     ) -> None:
-        vit, cfg = backbone.vit.requires_grad_(spec["name"] == "finetune"), dict(backbone.pretrained_cfg)
+        vit, cfg = adapter.adapt(backbone.vit), dict(backbone.pretrained_cfg)
         device = next(vit.parameters()).device
-        trunk = PromptedViT(vit, prompts, pool=pool, trained_patches=trained_patches).to(device)
+        trunk = PretrainedTrunk(vit, adapter.prompts(vit), pool=pool, trained_patches=trained_patches).to(device)
         super().__init__(spec, embed_dim=trunk.width, stride=backbone.stride, pretrained_cfg=cfg)
         self.method, self.global_pool, self.num_features = spec["name"], pool, vit.shape.embed_dim
-        self.trunk = trunk
+        self.adapter, self.trunk = adapter, trunk
         self.fc_norm = FeatureNorm(trunk.width, device) if head_norm else nn.Identity()
         self.reset_classifier(spec["num_classes"])
         self.train()
@@ -74,7 +71,7 @@ class AdaptedViT(Classifier):
         return self.head(self.fc_norm(self.trunk.pooled(images)))
 
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Tensor:
-        """The class token and any registers, the prompts, then the patches. A convolutional net gives its last map."""
+        """The class token and any registers, the prompts, then the patches. A ConvNet gives its last feature map."""
         return self.trunk.sequence(images)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
@@ -109,53 +106,74 @@ class AdaptedViT(Classifier):
         return self.trunk.forgetting(images)
 
     def calibrate(self, images: Float[Tensor, "b c h w"]) -> None:
-        """Before training: start the prompts as patch tokens of these images, and scale them to each block."""
-        self.trunk.calibrate(images)
+        """Before training: start any prompts as patch tokens of these images, and scale them to each block."""
+        self.adapter.calibrate(self.trunk, images)
+
+    def adaptation(self, images: Float[Tensor, "b c h w"]) -> dict[str, Any]:
+        """What was added to the backbone, for scores.json and the report. `images` are some of the validation split."""
+        backbone, head = _size(self.backbone().vit.parameters()), _size(self.head.parameters())
+        trained = _size(weight for weight in self.parameters() if weight.requires_grad)
+        return {
+            "method": self.method,
+            "backbone": self._spec["backbone"]["name"],
+            "parameters": {"backbone": backbone, "method": self.adapter_size(), "head": head, "trained": trained},
+            **self.adapter.statistics(self.trunk, images.to(next(self.parameters()))),
+        }
+
+    def adapter_size(self) -> int:
+        """The number of parameters that the adapter added."""
+        return _size(self.trunk.parameters()) - _size(self.backbone().vit.parameters())
+
+    @property
+    def depth(self) -> int:
+        return self.trunk.vit.shape.depth
+
+    def encode(self, images: Float[Tensor, "b c h w"], layers: Sequence[int] = ()) -> Encoding:
+        """Also from a backbone that resizes the images or trims its feature maps."""
+        encoding = self.trunk(images, layers)
+        grid, wanted = encoding.tokens.grid, (images.shape[2] // self.stride, images.shape[3] // self.stride)
+        if not isinstance(self.trunk.vit, Wrapped) or grid is None or statically_equal(grid, wanted):
+            return encoding
+        last, *earlier = (
+            F.interpolate(tokens.mT.unflatten(2, grid), wanted, mode="bilinear").flatten(2).mT
+            for tokens in (encoding.tokens.features, *encoding.layers)
+        )
+        return Encoding(encoding.summary, Tokens(last, grid=wanted), tuple(earlier))
 
     def require_grid(self, task: str) -> None:
         if self.trunk.layout == "none":
             raise ConfigError(f"This backbone's last features are no grid, which {task} needs. Use another.")
-
-    def on_stride(self, tokens: Float[Tensor, "b n d"], grid: Any, images: Tensor) -> Float[Tensor, "b m d"]:
-        """One token for each whole stride of the images, also from a backbone that resizes them or trims its maps."""
-        wanted = [side // self.stride for side in images.shape[2:]]
-        if not isinstance(self.trunk.vit, Wrapped) or statically_equal(grid, wanted):
-            return tokens
-        return F.interpolate(tokens.mT.unflatten(2, grid), wanted, mode="bilinear").flatten(2).mT
 
     def backbone(self) -> Backbone:
         """The one that this model runs, to build another model on."""
         saved = self._spec["backbone"]
         return Backbone(self.trunk.vit, saved["name"], self.pretrained_cfg, False, saved.get("revision"))
 
-    def backbone_size(self) -> int:
-        return sum(weight.numel() for weight in self.trunk.vit.parameters())
-
-    def without_prompts(self) -> "AdaptedViT":
-        """A model with a new head that shares this one's backbone. Fine-tuning has no prompts, and keeps its name."""
+    def probe(self) -> "AdaptedModel":
+        """A linear probe that shares this model's backbone, with a head that is yet to be fitted or loaded."""
         options = {"pool": "patch_mean" if self.global_pool == "prompt_mean" else self.global_pool}
-        name = "finetune" if self.method == "finetune" else "linear"
-        return _assemble(self.backbone(), {**self.describe(), "name": name, "options": options})
+        with torch.random.fork_rng(devices=[]):
+            return _assemble(self.backbone(), {**self.describe(), "name": self.adapter.baseline, "options": options})
 
     def own_state(self) -> dict[str, Tensor]:
-        whole = self.method == "finetune"
+        whole = self.adapter.trains_backbone
         return {key: x for key, x in self.state_dict().items() if whole or not key.startswith("trunk.vit.")}
 
     def require_backbone_unchanged(self) -> None:
-        if self.method != "finetune" and self.trunk.vit.fingerprint() != self._spec["backbone"]["fingerprint"]:
+        if not self.adapter.trains_backbone and self.trunk.vit.fingerprint() != self._spec["backbone"]["fingerprint"]:
             raise ConfigError(
                 "The backbone's weights have changed, and an adapter does not hold them. Save the model's "
                 'state_dict, or use method="finetune".'
             )
 
-    def outline(self) -> "AdaptedViT":
+    def outline(self) -> "AdaptedModel":
         """A model as a folder would give it, to compare the layers with. Its weights may lack values."""
         vit, spec = self.trunk.vit, self.describe()
         if not isinstance(vit, Wrapped):
             with torch.device("meta"):
                 return empty_adapted(spec)
         with torch.random.fork_rng(devices=[]):
-            if self.method != "finetune":  # Its fingerprint tells of any change to the backbone.
+            if not self.adapter.trains_backbone:  # Its fingerprint tells of any change to the backbone.
                 return _assemble(self.backbone(), spec)
             model = empty_adapted(spec)
         if not trials.can_stand_in(model.trunk.vit, vit):
@@ -168,19 +186,19 @@ class AdaptedViT(Classifier):
 
 def add_prompts(
     vit: Source, method: str = "lspt", *, num_prompts: int | None = None, num_classes: int = 1000, **options: Any
-) -> AdaptedViT:
-    """Build a classifier on a frozen copy of a pretrained backbone, in which only the prompts and the head train.
+) -> AdaptedModel:
+    """Build a classifier on a frozen copy of a pretrained backbone, in which only an adapter and the head train.
 
     Args:
         vit: A model from transformers or timm, or its hub name or folder. It is left as it was.
-        method: lspt, gapt, vpt_deep or vpt_shallow; or the baselines linear and finetune, which have no prompts.
+        method: An adapter's name: a prompt method such as lspt or vpt_deep, or one without prompts such as linear.
         num_prompts: For each block. Default: 10.
         num_classes: With 0 the model returns the pooled feature.
         options: Of the method and the read-out; docs/api.md lists them.
     """
-    if checked(method, str, "method") not in METHODS:
-        raise ConfigError(unknown_name("method", method, METHODS))
-    if num_prompts is not None and (num_prompts or METHODS[method]):
+    if checked(method, str, "method") not in ADAPTERS:
+        raise ConfigError(unknown_name("method", method, ADAPTERS))
+    if num_prompts is not None and (num_prompts or ADAPTERS[method].uses_prompts):
         options["num_prompts"] = num_prompts
     check_options(method, options)  # Before a download.
     num_classes = checked_classes(num_classes, {}, may_be_zero=True)
@@ -190,33 +208,35 @@ def add_prompts(
     return _assemble(backbone, spec)
 
 
-def check_options(method: str, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The options of the read-out, and then those of the prompts if there are any."""
-    return split_options(method, options, AdaptedViT, *filter(None, [METHODS[method]]))
+def check_options(method: str, options: Mapping[str, Any]) -> tuple["Adapter", dict[str, Any], dict[str, Any]]:
+    """The adapter, the options of the read-out, and the adapter's. Both include the defaults."""
+    readout, own = split_options(method, options, AdaptedModel, ADAPTERS[method].signature())
+    return ADAPTERS[method](**own), readout, own
 
 
-def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedViT:
-    shape, kind = backbone.vit.shape, METHODS[spec["name"]]
-    shares = check_options(spec["name"], spec["options"])
-    if kind and not backbone.takes_prompts:
+def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedModel:
+    adapter, readout, own = check_options(spec["name"], spec["options"])
+    if not adapter.fits(backbone):
         raise ConfigError(
             f"{backbone.name or 'This backbone'} has no attention over all its patches, which prompts need. Use linear "
             f"or finetune in place of {spec['name']}."
         )
-    host = ViTSizes(shape.embed_dim, shape.depth, shape.num_heads, shape.patch_size)
-    prompts = kind(host, **shares[1]) if kind else None
-    return AdaptedViT(backbone, prompts, {**spec, "options": shares[0] | shares[-1]}, **shares[0])
+    return AdaptedModel(backbone, adapter, {**spec, "options": readout | own}, **readout)
 
 
-def empty_adapted(spec: Mapping[str, Any]) -> AdaptedViT:
+def _size(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def empty_adapted(spec: Mapping[str, Any]) -> AdaptedModel:
     return _assemble(blank_backbone(spec["backbone"]), spec)
 
 
-def build_adapted(spec: Mapping[str, Any], source: Source | None = None) -> AdaptedViT:
+def build_adapted(spec: Mapping[str, Any], source: Source | None = None) -> AdaptedModel:
     """Build from `describe()`, on the backbone that it names or on `source`. Its own weights are yet to be loaded."""
-    if spec["name"] not in METHODS:
+    if spec["name"] not in ADAPTERS:
         raise ConfigError(f"There is no method {spec['name']!r} in this foveal. Upgrade foveal.")
-    if spec["name"] == "finetune":  # It holds every weight.
+    if ADAPTERS[spec["name"]].trains_backbone:
         return empty_adapted(spec)
     backbone = reopen_backbone(spec["backbone"], source)
     found = {"name": backbone.name, "revision": backbone.revision} if backbone.name else {}

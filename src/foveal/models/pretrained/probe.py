@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 
 # On the squared weights, against the sum of the images' losses, for features of unit variance. Strongest first.
 PENALTIES = (100.0, 10.0, 1.0, 0.1)
@@ -51,7 +51,7 @@ class Head(NamedTuple):
         layer.bias.copy_(self.bias - weight @ self.mean)
 
     @torch.no_grad()
-    def install(self, model: AdaptedViT) -> None:
+    def install(self, model: AdaptedModel) -> None:
         head, norm = model.head, model.fc_norm
         assert isinstance(head, nn.Linear)
         if isinstance(norm, nn.BatchNorm1d):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal.models.pretrained import injection
-from foveal.models.pretrained.prompted import PromptedViT
+from foveal.models.pretrained.trunk import PretrainedTrunk
 from foveal.models.pretrained.vit import ViT
 from foveal.models.pretrained.wrapped import Geometry, Output, Wrapped
 from foveal.ops.backend import use_backend
@@ -45,7 +45,7 @@ def matches(vit: ViT, model: Wrapped) -> bool:
     At its own, where the positions are not resized, the first block's input is compared. A whole pass there would take
     longer than loading DINOv2 does.
     """
-    side, trunk = vit.shape.patch_size, PromptedViT(vit, None, pool="backbone")
+    side, trunk = vit.shape.patch_size, PretrainedTrunk(vit, None, pool="backbone")
     images, own, inputs = _image(model, (3 * side + 1, 4 * side + 2)), _image(model, model.image_size), []
 
     def stop(_: int, __: injection.BlockCall, x: Tensor) -> Tensor:

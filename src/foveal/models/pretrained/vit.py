@@ -104,7 +104,7 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """The weights and the embedding step. `PromptedViT` runs the blocks."""
+    """The weights and the embedding step. `PretrainedTrunk` runs the blocks."""
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from foveal.engine import baseline
 from foveal.engine.facts import page_facts
 from foveal.engine.run import Run, finish, headline_split
 from foveal.engine.state import State
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.report.classification import Sample, classification_report
 from foveal.runs.images import adapting
 from foveal.runs.images.data import RunData
@@ -38,7 +38,7 @@ def conclude(
     model, refitted, beaten = verdict
     model.eval().load_own_state(files.read_tensors(out / folder.WEIGHTS))
     labels, progress, adaptation = data.classes + data.untrained, state.progress, None
-    if isinstance(model, AdaptedViT):
+    if isinstance(model, AdaptedModel):
         adaptation = adapting.account(model, sets["val"], state.run["probe"], refitted=refitted)
     outcomes = {split: judge(model, sets[split].inputs(), sets[split].targets) for split in sets if split != "train"}
     scores = {split: score(outcome, labels) for split, outcome in outcomes.items()}

@@ -7,7 +7,7 @@ from typing import Any
 from foveal.engine.baseline import Baseline
 from foveal.engine.job import Job
 from foveal.engine.run import Run
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.runs.classifying.results import conclude
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.data import RunData, read_run_data
@@ -36,7 +36,7 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
     if not state:
         run: dict[str, Any] = {"model": model.describe(), "preprocessing": asdict(preprocessing)}
         rival = None
-        if isinstance(model, AdaptedViT):
+        if isinstance(model, AdaptedModel):
             probe, run["probe"] = adapting.prepare(first, sets, task, console)
             if probe is not model:
                 few = len(sets["val"]) < _FEWEST_FOR_LOSS
@@ -46,10 +46,10 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
     job.describe("classify", model, chosen, described, splits=found.record())
 
     batches, verdict = found.batches(sets["train"], chosen, model.stride, state.run), adapting.Verdict(model)
-    if chosen.model == "linear":
+    if isinstance(model, AdaptedModel) and model.adapter.frozen:
         adapting.keep_probe(state, out)
     else:
-        adapted = isinstance(model, AdaptedViT)
+        adapted = isinstance(model, AdaptedModel)
         refit = adapted and chosen.adapt.refit
         closing = (2 + refit) * len(sets["val"]) + len(sets.get("test", ())) + refit * len(sets["train"])
         workers = plan.workers_for(chosen, sets["train"].cache is not None and not found.streamed, device)
@@ -57,7 +57,7 @@ def train_classifier(job: Job, read: Callable[[], RunData] | None = None) -> Run
         task = adapting.task_for(model, task, sets["train"])
         closing_steps = scoring_steps(closing, batches, chosen)
         job.loop(model, task, batches, looped, state, closing_steps=closing_steps, adapting=adapted)
-        if isinstance(model, AdaptedViT):
+        if isinstance(model, AdaptedModel):
             verdict = adapting.settle(job, model, sets, task, chosen, state)
     found = found.after(state.run, console)
     return job.conclude(conclude, out, verdict, found, sets, batches, chosen, state=state, facts=facts)

@@ -16,8 +16,8 @@ from foveal.models.detector.build import check_detector, create_detector
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.owl_proposals import OwlProposalNetwork
-from foveal.models.pretrained.adapted import METHODS
 from foveal.models.registry import find_model
+from foveal.registry import ADAPTERS
 from foveal.runs.finding.saved import read_detector
 from foveal.runs.finding.sights import ExampleFeatures
 from foveal.runs.images import start
@@ -36,7 +36,7 @@ def first_model(asked: Mapping[str, Any], console: Console) -> tuple[TrainConfig
         raise ConfigError("A detector keeps each image's shape. Give --image-size one side.")
     options |= {"image_size": config.image_size} if config.image_size else {}
     if name not in DETECTORS:
-        if name not in METHODS:
+        if name not in ADAPTERS:
             find_model(name)
         raise ConfigError(
             f"{name} is no detector. For boxes --model is one of {', '.join(DETECTORS)}, and the trunk under it is "

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveal.bench.costs import count_parameters
 from foveal.config import TrainConfig
 from foveal.console import Console
 from foveal.data.modalities.images.image_set import ImageSet
@@ -15,9 +14,8 @@ from foveal.engine.job import Job
 from foveal.engine.loop import write_metrics
 from foveal.engine.state import State
 from foveal.models.classifier import Classifier
-from foveal.models.pretrained.adapted import AdaptedViT, FeatureNorm
+from foveal.models.pretrained.adapted import AdaptedModel, FeatureNorm
 from foveal.models.pretrained.probe import Head
-from foveal.nn.prompts import GatedPrompts
 from foveal.runs.images import heads
 from foveal.runs.images.start import Start
 from foveal.storage import publishing
@@ -35,14 +33,8 @@ def _spread_over(images: ImageSet, most: int) -> torch.Tensor:
 
 
 class Probe(NamedTuple):
-    model: AdaptedViT
+    model: AdaptedModel
     scores: dict[str, ClassificationScores]  # By split.
-
-
-def probe_of(model: AdaptedViT) -> AdaptedViT:
-    """With a head that is yet to be fitted or loaded."""
-    with torch.random.fork_rng(devices=[]):
-        return model.without_prompts()
 
 
 def prepare(first: Start, sets: dict[str, ImageSet], task: Classification, console: Console) -> Probe:
@@ -51,8 +43,8 @@ def prepare(first: Start, sets: dict[str, ImageSet], task: Classification, conso
     The probe's test score is taken now, while the backbone is surely as it came. It steers nothing.
     """
     model, config = first.model, first.config
-    assert isinstance(model, AdaptedViT)
-    probe, balance = model if model.method == "linear" else probe_of(model), bool(config.input.balance)
+    assert isinstance(model, AdaptedModel)
+    probe, balance = model if model.adapter.frozen else model.probe(), bool(config.input.balance)
     features = heads.extract(probe.trunk, sets, "Features for the linear probe", console)
     fitted = heads.fit(features, sets, task, classes=model.num_classes, balance=balance)
     if first.earlier_probe and not config.input.train_on_val:
@@ -70,7 +62,7 @@ def prepare(first: Start, sets: dict[str, ImageSet], task: Classification, conso
     return Probe(probe, scores)
 
 
-def calibrate(model: AdaptedViT, train: ImageSet) -> None:
+def calibrate(model: AdaptedModel, train: ImageSet) -> None:
     model.calibrate(_spread_over(train, _CALIBRATION_IMAGES).to(next(model.parameters())))
 
 
@@ -88,7 +80,7 @@ class FewShot(Classification):
 
 
 def task_for(model: object, task: Classification, train: ImageSet) -> Classification:
-    normed = isinstance(model, AdaptedViT) and isinstance(model.fc_norm, FeatureNorm)
+    normed = isinstance(model, AdaptedModel) and isinstance(model.fc_norm, FeatureNorm)
     return FewShot(task.settings, task.validation, task.labels, train) if normed and 1 < len(train) <= _FEW else task
 
 
@@ -106,7 +98,7 @@ class Verdict(NamedTuple):
 
 
 def settle(
-    job: Job, model: AdaptedViT, sets: dict[str, ImageSet], task: Classification, config: TrainConfig, state: State
+    job: Job, model: AdaptedModel, sets: dict[str, ImageSet], task: Classification, config: TrainConfig, state: State
 ) -> Verdict:
     """Save the best on validation data: the adapted model, that with a head fitted as the probe's was, or the probe.
 
@@ -125,24 +117,10 @@ def settle(
     beaten = baseline.wins(state, task, config, scores)
     if refitted:
         baseline.publish(job.out, state, weights, baseline=beaten)
-    return Verdict(probe_of(model), beaten=scores) if beaten else Verdict(model, refitted)
+    return Verdict(model.probe(), beaten=scores) if beaten else Verdict(model, refitted)
 
 
-def account(model: AdaptedViT, validation: ImageSet, probe: Any, *, refitted: bool) -> Adaptation:
+def account(model: AdaptedModel, validation: ImageSet, probe: Any, *, refitted: bool) -> Adaptation:
     """What the report says of the model as it was saved."""
-    prompts = model.trunk.prompts
-    inputs = _spread_over(validation, _FORGETTING_IMAGES if model.method == "lspt" else 1)
-    return {
-        "method": model.method,
-        "backbone": model.describe()["backbone"]["name"],
-        "parameters": {
-            "backbone": model.backbone_size(),
-            "method": count_parameters(prompts) if prompts else 0,
-            "head": count_parameters(model.head),
-            "trained": count_parameters(model, trained=True),
-        },
-        "forgetting": model.forgetting(inputs.to(next(model.parameters()))) if prompts else None,
-        "selection": prompts.selection() if isinstance(prompts, GatedPrompts) else None,
-        "refitted": refitted,
-        "probe": probe,
-    }
+    found: Any = model.adaptation(_spread_over(validation, _FORGETTING_IMAGES))
+    return found | {"refitted": refitted, "probe": probe}

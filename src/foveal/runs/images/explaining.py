@@ -13,7 +13,7 @@ from foveal.data.modalities.images.preprocess import ImageSource, Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.defocus.classifier import DefocusClassifier
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.report.attention import attention_figure, focus_figure, prompt_figure
 
 
@@ -37,7 +37,7 @@ def explain(
 
     weights = model.attention_maps(inputs)
     draw: Any = attention_figure
-    if isinstance(model, AdaptedViT):
+    if isinstance(model, AdaptedModel):
         shown, trunk = _whole_patches(shown, frame, weights[0].shape[2:], model.stride), model.trunk
         first = "class token" if trunk.vit.shape.class_token else "mean patch"
         draw = partial(prompt_figure, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))

@@ -16,9 +16,9 @@ from foveal.engine.processes import own_cores
 from foveal.errors import ConfigError
 from foveal.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from foveal.models.defocus.build import FAMILIES
-from foveal.models.pretrained.adapted import METHODS
 from foveal.models.pretrained.backbones import Backbone
 from foveal.models.registry import find_model
+from foveal.registry import ADAPTERS
 from foveal.runs.images.saved import Saved
 
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
@@ -26,8 +26,6 @@ RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}
 _DENSE_SIDE, _GPU_DENSE_SIDE = 320, 512  # Likewise for masks, where the detail is what is wanted.
 _DENSE_IMAGES = 6000  # Seen in a run on masks whose length is left open.
 _FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
-_CALIBRATED_RATE, _PROMPT_RATE, _FINETUNE_RATE, _HEAD_RATE, _UNIT_RATE = 0.3, 1e-2, 2e-5, 3e-3, 1e-2
-_MANY_CLASSES = 40  # From which the prompts and the head get their full rates.
 _REFIT_EPOCHS = 0.75  # What fitting the head again costs.
 
 
@@ -61,7 +59,7 @@ def complete(
     config = replace(config, image_size=(size, size) if isinstance(size, int) else size or None)
     if config.task == "segment":
         config = _for_masks(config, len(samples), facts, device, tuning=init is not None)
-    if config.model in METHODS:
+    if config.model in ADAPTERS:
         config = _for_backbone(config, samples, facts, backbone, device)
     else:
         config = _from_scratch(config, len(samples), facts, tuning=init is not None)
@@ -87,9 +85,10 @@ def _for_masks(
 ) -> TrainConfig:
     size: Any = config.image_size or _natural_size(facts, 8, _DENSE_SIDE if device.type == "cpu" else _GPU_DENSE_SIDE)
     arch, name = dict(config.arch), str(config.model)
-    if name not in METHODS and find_model(name).family and not tuning and "patch_size" not in arch:
+    if name not in ADAPTERS and find_model(name).family and not tuning and "patch_size" not in arch:
         arch.setdefault("stride", 4 if math.prod(size) < 128**2 else 8 if math.prod(size) < 640**2 else 16)
-    slow = name in METHODS and name != "linear" and device.type == "cpu"  # Each step passes through the backbone twice.
+    # Each step passes through the backbone twice.
+    slow = name in ADAPTERS and not ADAPTERS[name].frozen and device.type == "cpu"
     epochs = max(1, min(100, round(_DENSE_IMAGES / count / (5 if slow else 1))))
     return replace(config, image_size=size, arch=arch, epochs=None if config.minutes else config.epochs or epochs)
 
@@ -129,29 +128,10 @@ def _for_backbone(
         assert isinstance(size, tuple)
         height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
         size = height, width
+    epochs = config.epochs or max(1, min(20, round(seen / count - _REFIT_EPOCHS * (classifying and adapt.refit))))
     batch_size = min(count, config.batch_size or (8 if count < 500 else 16))
-    if config.optim.name == "sgd":
-        rate = 1e-3 if config.model == "finetune" else RATES["sgd"]
-    else:
-        # With few classes every batch pulls the same few ways, and Adam's steps of one size add up to far more.
-        classes = len({sample.label for sample in samples})
-        scale = 1 if config.task == "match" or adapt.paper else min(1, max(0.1, classes / _MANY_CLASSES))
-        prompts = _CALIBRATED_RATE * scale if adapt.calibrate else _PROMPT_RATE
-        rate = _FINETUNE_RATE if config.model == "finetune" else prompts
-        head = _HEAD_RATE * (scale if classifying else 1) if adapt.head_lr is None else adapt.head_lr
-        if config.model == "linear" and adapt.head_lr is None and config.task in ("match", "segment"):
-            head = config.lr or head  # Nothing else trains.
-        adapt = replace(adapt, head_lr=head, unit_lr=_UNIT_RATE if adapt.unit_lr is None else adapt.unit_lr)
-    return replace(
-        config,
-        epochs=None
-        if config.minutes
-        else config.epochs or max(1, min(20, round(seen / count - _REFIT_EPOCHS * (classifying and adapt.refit)))),
-        image_size=size,
-        batch_size=batch_size,
-        lr=config.lr or rate * min(1, batch_size / 8),  # Smaller batches diverge at the full rate.
-        adapt=adapt,
-    )
+    config = replace(config, epochs=None if config.minutes else epochs, image_size=size, batch_size=batch_size)
+    return ADAPTERS[str(config.model)].with_learning_rates(config, len({sample.label for sample in samples}))
 
 
 def _natural_size(facts: list[ImageFacts], least: int, most: int) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from foveal.console import Console
 from foveal.data.modalities.images.image_set import ImageSet, decode_all, inference_batch_size
 from foveal.data.modalities.images.preprocess import ImageSource
 from foveal.engine.predictor import Predictor, evaluates
+from foveal.models.adapters import holds_backbone
 from foveal.models.pretrained.backbones import Source
 from foveal.runs.images.saved import classifier_in
 from foveal.runs.images.sources import Inputs, Unreadable, expand
@@ -33,7 +34,7 @@ class ImagePredictor(Predictor):
     ) -> None:
         saved = SavedFolder(path)
         self._tower, preprocessing, classes, config = classifier_in(saved, backbone)
-        if backbone is not None and config["model"]["name"] == "finetune":
+        if backbone is not None and holds_backbone(config["model"]):
             warnings.warn(f"{path} holds all its weights, so the backbone that was given is not used.", stacklevel=3)
         if image_size is not None:
             self._tower.set_input_size(image_size)
@@ -41,7 +42,7 @@ class ImagePredictor(Predictor):
         self._preprocessing = replace(preprocessing, height=height, width=width)
         super().__init__(path, self._tower, classes)
         self._add_head(saved)
-        self.model.to(device)
+        self.model.to(device).merge()
 
     @evaluates
     def explain(self, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:

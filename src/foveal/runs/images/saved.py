@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from foveal.config import from_dict
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ModelError
+from foveal.models.adapters import needs_backbone
+from foveal.models.build import build
 from foveal.models.classifier import Classifier, sides
 from foveal.models.pretrained.backbones import Source, reopen_backbone
-from foveal.models.registry import build
 from foveal.runs.matching.saved import encoder_in, matcher_on
 from foveal.storage.restoring import SavedFolder, require_local
 
@@ -63,7 +64,7 @@ def preprocessing_in(saved: SavedFolder) -> Preprocessing:
 
 def backbone_of(spec: Mapping[str, Any], source: Source | None) -> Source | None:
     """An adapter's backbone, opened."""
-    if "backbone" not in spec or spec["name"] == "finetune":
+    if not needs_backbone(spec):
         return source
     if source is None:
         require_local(spec["backbone"]["name"], "--backbone")

@@ -1,6 +1,5 @@
 """The model that a run starts with: new, on a backbone, from another run, or as it was when the run stopped."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +15,14 @@ from foveal.data.modalities.images.survey import ImageFacts
 from foveal.engine import baseline
 from foveal.engine.job import Job
 from foveal.errors import ConfigError, ModelError
+from foveal.models.adapters import PROBE
+from foveal.models.build import build
 from foveal.models.classifier import Classifier
-from foveal.models.pretrained.adapted import METHODS, AdaptedViT, add_prompts, check_options
+from foveal.models.pretrained.adapted import AdaptedModel, add_prompts, check_options
 from foveal.models.pretrained.backbones import Backbone, load_backbone
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
-from foveal.models.registry import build, create_model, find_model
-from foveal.models.segmenter import dense_options
+from foveal.models.registry import create_model, dense_options, find_model
+from foveal.registry import ADAPTERS
 from foveal.runs.choosing import recipes
 from foveal.runs.images import plan
 from foveal.runs.images.data import RunData
@@ -47,13 +48,16 @@ def init_folder(config: TrainConfig) -> Path:
 def read_init(config: TrainConfig) -> Saved | None:
     """Also checks the names, which should not wait for the data to be read."""
     name = config.model and config.model.lower()
-    if name in METHODS:
+    if name and name in ADAPTERS:
         check_options(name, config.arch)
     elif name and find_model(config.model or name) and config.backbone:
-        raise ConfigError(f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(METHODS)}.")
+        raise ConfigError(
+            f"{config.model} has no backbone. Leave out --backbone, or use one of: {', '.join(ADAPTERS)}."
+        )
     init = read_classifier(init_folder(config), config.backbone) if config.init else None
     held = init.config["model"]["name"] if init else None
-    if held and name not in (None, held.lower(), *(METHODS if held == "linear" else ())):
+    probe = held in ADAPTERS and ADAPTERS[str(held)].frozen
+    if held and name not in (None, held.lower(), *(ADAPTERS if probe else ())):
         raise ConfigError(f"--init holds {held}, not {config.model}. Leave out --model.")
     return init
 
@@ -62,10 +66,10 @@ def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: t
     samples = data.images.splits["train"]
     facts, given = [data.found.facts[sample.path] for sample in samples], from_dict(TrainConfig, asked)
     name, backbone = _method_after(init, given) if init else _first_method(facts, given, console)
-    if name not in METHODS and "adapt" in asked:
+    if name not in ADAPTERS and "adapt" in asked:
         raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
     unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
-    if name == "linear" and given.task not in ("match", "segment") and unused:
+    if name in ADAPTERS and ADAPTERS[name].frozen and given.task not in ("match", "segment") and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
     config = from_dict(TrainConfig, recipes.with_defaults(name, asked, backbone, len(data.classes)))
@@ -73,25 +77,26 @@ def begin(asked: Mapping[str, Any], data: RunData, init: Saved | None, device: t
         config = replace(config, arch=dense_options(name) | config.arch)
     config = plan.complete(config, samples, facts, init=init, backbone=backbone, device=device)
     preprocessing = plan.preprocessing_for(config, samples, plan.inherited(init, backbone))
-    if backbone and METHODS[name] and not config.adapt.paper:
-        window = window_size(preprocessing, config.augment.window, side := backbone.stride)
-        config = replace(config, arch={"trained_patches": math.prod(window or [0]) // side**2, **config.arch})
+    if backbone:
+        window = window_size(preprocessing, config.augment.window, backbone.stride)
+        config = ADAPTERS[name].with_window(config, window, backbone.stride)
     model = _new_model(config, data.classes, init, backbone)
-    if isinstance(model, AdaptedViT):
+    if isinstance(model, AdaptedModel):
         config = replace(config, backbone=model.describe()["backbone"]["name"])
-        _check_clusters(model, preprocessing, config.augment.window)
+        window = window_size(preprocessing, config.augment.window, model.stride)
+        model.adapter.check_input(window or (preprocessing.height, preprocessing.width), model.stride)
     new = not init or backbone is not None
     if not init or init.classes != data.classes:
         return Start(config, model, preprocessing, True, new)
     old: Any = init.model
-    probe = isinstance(old, AdaptedViT) and not old.trunk.num_prompts and isinstance(old.fc_norm, torch.nn.Identity)
+    probe = isinstance(old, AdaptedModel) and not old.adapter_size() and isinstance(old.fc_norm, torch.nn.Identity)
     fits = probe and old.global_pool == model.global_pool
     return Start(config, model, preprocessing, new, new, old.head if fits else None)
 
 
 def _first_method(facts: list[ImageFacts], given: TrainConfig, console: Console) -> tuple[str, Backbone | None]:
     name = given.model or recipes.default_model(facts, given)
-    if name.lower() not in METHODS:
+    if name.lower() not in ADAPTERS:
         return name, None
     _check_arch(name.lower(), given)
     console.say(f"Loading the backbone {given.backbone or DEFAULT_BACKBONE}.")
@@ -99,15 +104,15 @@ def _first_method(facts: list[ImageFacts], given: TrainConfig, console: Console)
         backbone = load_backbone(given.backbone or DEFAULT_BACKBONE)
     except ModelError as error:
         raise ModelError(f"{error} `--model bixt` trains with no backbone.") from error
-    return name.lower() if given.model or backbone.takes_prompts else "linear", backbone
+    return name.lower() if given.model or ADAPTERS[name].fits(backbone) else PROBE, backbone
 
 
 def _method_after(init: Saved, given: TrainConfig) -> tuple[str, Backbone | None]:
     """A probe hands on only its backbone. If a run saved it as the baseline, the default is that run's method."""
     held, beaten = init.config["model"]["name"], init.config.get(baseline.REPLACES)
-    beaten = beaten if beaten in list(METHODS) else None
+    beaten = beaten if beaten in ADAPTERS else None
     name = (given.model or beaten or held).lower()
-    if isinstance(init.model, AdaptedViT) and (beaten or name != held):
+    if isinstance(init.model, AdaptedModel) and (beaten or name != held):
         return name, init.model.backbone()
     return held, None
 
@@ -117,17 +122,6 @@ def _check_arch(name: str, given: TrainConfig) -> None:
         check_options(name, given.arch)
     except ConfigError as error:
         raise ConfigError(f"{error} {name} is the default for photos; --model names another.") from None
-
-
-def _check_clusters(model: AdaptedViT, frame: Preprocessing, share: float) -> None:
-    """Now, rather than after the probe's pass over the data."""
-    height, width = window_size(frame, share, model.stride) or (frame.height, frame.width)
-    patches, prompts = height * width // model.stride**2, model.trunk.num_prompts
-    if model.describe()["options"].get("spatial") == "kmeans" and prompts > patches:
-        raise ConfigError(
-            f"k-means needs a patch for each of {prompts} prompts, but training sees {patches}, in {height} × {width} "
-            "pixels. Lower --arch.num_prompts, or raise --image-size or --augment.window."
-        )
 
 
 def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, backbone: Backbone | None) -> Classifier:
@@ -140,7 +134,7 @@ def _new_model(config: TrainConfig, classes: list[str], init: Saved | None, back
     assert config.image_size is not None
     old.set_input_size(config.image_size)
     spec = {**old.describe(), "options": {**old.describe()["options"], **config.arch}}
-    if isinstance(old, AdaptedViT):
+    if isinstance(old, AdaptedModel):
         model = build(spec, old.backbone())
     else:
         model = build({key: value for key, value in spec.items() if key != "global_pool"})

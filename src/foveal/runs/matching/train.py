@@ -20,7 +20,7 @@ from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
 from foveal.models.matcher import Matcher
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder
 from foveal.runs.images import adapting, heads, plan, start
 from foveal.runs.images.data import RunData, check_images, require_no_shard_settings
@@ -69,7 +69,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     sets["train"].targets = torch.arange(len(sets["train"]))
     inputs: dict[str, Any] = {split: images.inputs for split, images in sets.items()}
     features = {}
-    if config.model == "linear":  # Nothing in the tower trains, so each image passes through it once.
+    if isinstance(tower, AdaptedModel) and tower.adapter.frozen:  # Each image passes through it once.
         known = {split: images for split, images in sets.items() if split != "train" or data.whole}
         features = heads.extract(tower.trunk, known, "Features of the images", console)
         inputs = {split: partial(_in_batches, found.values) for split, found in features.items()}
@@ -79,7 +79,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
             _keep_projections(model, config)
         else:
             model.head.text_mean.copy_(captions["train"].features.mean(0))
-        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and first.new_prompts:
+        if isinstance(tower, AdaptedModel) and config.adapt.calibrate and first.new_prompts:
             adapting.calibrate(tower, sets["train"])
         run = {"model": tower.describe(), "preprocessing": asdict(first.preprocessing)}
         state = job.begin(
@@ -100,7 +100,7 @@ def train_matcher(job: Job, read: Callable[[], RunData] | None = None) -> Run:
     task = kind(captions["train"], captions["val"], inputs["val"], device)
     workers = plan.workers_for(config, sets["train"].cache is not None and not data.streamed, device)
     looped = replace(config, input=replace(config.input, workers=workers))
-    job.loop(model, task, batches, looped, state, closing_steps=closing, adapting=isinstance(tower, AdaptedViT))
+    job.loop(model, task, batches, looped, state, closing_steps=closing, adapting=isinstance(tower, AdaptedModel))
     held = {split: (sets[split], inputs[split], captions[split]) for split in sets if split != "train"}
     data = data.after(state.run, console)
     return job.conclude(conclude, out, model, data, held, config, state=state, facts=facts)

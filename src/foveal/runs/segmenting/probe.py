@@ -5,12 +5,11 @@ from torch import Tensor
 
 from foveal.console import Console
 from foveal.data.modalities.images.masks import MaskSet
-from foveal.models.pretrained.adapted import AdaptedViT
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.models.segmenter import Segmenter
 from foveal.nn.decoders import LinearDecoder
 from foveal.parallel import world
-from foveal.runs.images.adapting import probe_of
 from foveal.tasks.pixels import coarse_logits
 
 _PIXELS, _MOST_IMAGES, _MOST_CACHED, _PENALTY = 30_000, 100, 1000, 100.0
@@ -18,9 +17,9 @@ _PIXELS, _MOST_IMAGES, _MOST_CACHED, _PENALTY = 30_000, 100, 1000, 100.0
 
 def linear_segmenter(model: Segmenter) -> Segmenter:
     """On the model's backbone, with a head that is yet to be fitted or loaded."""
-    assert isinstance(model.tower, AdaptedViT)
+    assert isinstance(model.tower, AdaptedModel)
     with torch.random.fork_rng(devices=[]):
-        return Segmenter(probe_of(model.tower), model.num_classes, head="linear").eval()
+        return Segmenter(model.tower.probe(), model.num_classes, head="linear").eval()
 
 
 @torch.no_grad()

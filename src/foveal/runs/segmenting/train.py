@@ -15,8 +15,9 @@ from foveal.engine import baseline
 from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
-from foveal.models.pretrained.adapted import AdaptedViT
-from foveal.models.segmenter import Segmenter, build_segmenter, dense_options, made_dense
+from foveal.models.pretrained.adapted import AdaptedModel
+from foveal.models.registry import dense_options
+from foveal.models.segmenter import Segmenter, build_segmenter, made_dense
 from foveal.runs.images import adapting, plan, start
 from foveal.runs.images.preparing import run_facts
 from foveal.runs.images.saved import Saved
@@ -57,11 +58,11 @@ def train_segmenter(job: Job) -> Run:
     sets = {split: MaskSet(data.pairs(split), data.legend, frame) for split in data.run.images.splits}
     encoding = _fill_caches(model, sets, config, console)
     batches = MaskBatches(sets["train"], config, model.stride)
-    task, adapted = Segmentation(config.segment.overlap, sets["val"]), isinstance(tower, AdaptedViT)
+    task, adapted = Segmentation(config.segment.overlap, sets["val"]), isinstance(tower, AdaptedModel)
 
     if not state:
         rival = _baseline(first, model, task, sets["train"], console) if adapted else None
-        if isinstance(tower, AdaptedViT) and tower.trunk.prompts and config.adapt.calibrate and first.new_prompts:
+        if isinstance(tower, AdaptedModel) and config.adapt.calibrate and first.new_prompts:
             adapting.calibrate(tower, sets["train"])
         run = {
             "model": tower.describe(),
@@ -114,7 +115,7 @@ def _begun(job: Job, data: MaskData, init: Saved | None) -> tuple[start.Start, S
     spec: dict[str, Any] = {"head": "fpn", "detail": True} | (before or {}) | {"num_classes": len(data.legend.classes)}
     chosen = {"head": settings.head, "head_width": settings.width, "detail": settings.detail}
     spec |= {key: value for key, value in chosen.items() if value is not None}
-    if isinstance(first.model, AdaptedViT) and first.config.adapt.start_from_probe and not before:
+    if isinstance(first.model, AdaptedModel) and first.config.adapt.start_from_probe and not before:
         spec["residual"] = spec["head"] == "fpn"
     model, new_head = build_segmenter(made_dense(first.model), spec), True
     if init and before and {**before, "num_classes": model.num_classes} == model.describe():
@@ -147,7 +148,8 @@ def _fill_caches(model: Segmenter, sets: Mapping[str, MaskSet], config: TrainCon
                     images.keep_masks(advance)
     tokens = math.prod(-(-side // model.stride) for side in train.shape[2:])
     shape, began = (model.head.taps, tokens, model.tower.num_features), time.monotonic()
-    if config.model != "linear" or not is_still(config) or math.prod(shape) * (2 * len(train) + 4 * len(val)) > room:
+    frozen = isinstance(model.tower, AdaptedModel) and model.tower.adapter.frozen
+    if not frozen or not is_still(config) or math.prod(shape) * (2 * len(train) + 4 * len(val)) > room:
         return 0.0
     like = next(model.eval().parameters())
     with console.counting("Features of the images", len(train) + len(val)) as advance, torch.no_grad():

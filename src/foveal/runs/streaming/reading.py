@@ -21,7 +21,7 @@ from foveal.data.modalities.images.streamed import Source
 from foveal.data.modalities.images.survey import Survey
 from foveal.data.splits import notes_on_labels
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.pretrained.adapted import METHODS
+from foveal.registry import ADAPTERS
 from foveal.runs.images.data import data_name
 from foveal.runs.streaming.data import ShardData
 from foveal.text import counted, format_names
@@ -104,7 +104,7 @@ def read_shards(look: Look, config: TrainConfig, fetcher: Fetcher, console: Cons
         splits["train"].sort(key=lambda sample: order[sample.label])
         notes += _notes_on_classes(look, seen, counts, splits, config)
     if not look.whole:
-        probe = labels.task == "classify" and (config.backbone or (config.model or "linear").lower() in METHODS)
+        probe = labels.task == "classify" and (config.backbone or (config.model or "linear").lower() in ADAPTERS)
         also = ", as do a backbone's linear probe and calibration" if probe else ""
         notes.append(f"The plan goes by a sample of {counted(len(sample.facts), 'training image')}{also}.")
 

@@ -21,6 +21,9 @@ class BackboneModel(Model):
     def own_state(self) -> dict[str, Tensor]:
         return {f"tower.{key}": x for key, x in self.tower.own_state().items()} | self.head.state_dict(prefix="head.")
 
+    def merge(self) -> None:
+        self.tower.merge()
+
     def no_weight_decay(self) -> set[str]:
         return {f"tower.{name}" for name in self.tower.no_weight_decay()}
 

@@ -1,4 +1,4 @@
-"""The trunk that runs a backbone with prompts."""
+"""The trunk of every adapted model: it runs a pretrained backbone, with any prompts."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -52,7 +52,7 @@ def default_pool(vit: ViT | Wrapped) -> Pool:
     return "patch_mean" if pool == "cls" and not vit.shape.class_token else pool
 
 
-class PromptedViT(nn.Module):
+class PretrainedTrunk(nn.Module):
     """Takes pixels, since a pretrained backbone owns its embedding step.
 
     Inside, the prompts travel apart from the tokens. In our own ViT they join them at the end of the sequence, since
@@ -174,13 +174,6 @@ class PromptedViT(nn.Module):
         self(images, watch=measure)
         defined = [share.float() for share in shares if share is not None]
         return float(torch.stack(defined).mean()) if defined else None
-
-    @torch.no_grad()
-    def calibrate(self, images: Float[Tensor, "b c h w"]) -> None:
-        if self.prompts and self.num_prompts:
-            inputs: list[Tensor] = []
-            self(images, watch=lambda visit: inputs.append(visit.tokens[:, self.num_prefix :]), prompted=False)
-            self.prompts.calibrate(inputs)
 
     def _normed(self, x: Tensor, wanted: bool) -> Tensor:
         return self.vit.norm(x) if wanted and self.vit.shape.depth else x
