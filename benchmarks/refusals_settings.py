@@ -5,7 +5,7 @@ from pathlib import Path
 
 from refusals_syntax import sparse, written
 
-from foveal.engine.config_files import read_settings
+from foveal.config.files import read_settings
 
 
 def case_config_of_10_GB(folder: Path) -> partial:

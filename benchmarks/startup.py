@@ -5,7 +5,15 @@ import sys
 import time
 from statistics import median
 
-LINES = "--help", "train --help", "predict --help", "trian photos", "train photos --epoch 3", "train photos --lr 0"
+LINES = (
+    "--help",
+    "train --help",
+    "train --help all",
+    "predict --help",
+    "trian photos",
+    "train photos --epoch 3",
+    "train photos --lr 0",
+)
 
 
 def seconds(line: str) -> float:

@@ -15,7 +15,7 @@ from typing import Any
 from common import costliest, start, table
 
 import foveal
-from foveal.cli.heap import keep_heap
+from foveal.cli.process import keep_heap
 from foveal.data.layouts.texts import write_listops
 from foveal.engine.loop import Loop
 

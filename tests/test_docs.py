@@ -5,7 +5,7 @@ import pytest
 
 import foveal
 from foveal.cli.arguments import parse
-from foveal.engine.settings import requested
+from foveal.config.resolve import requested
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -2,9 +2,9 @@
 
 import errno
 import os
+import re
 import shlex
 import shutil
-from functools import cache
 
 import huggingface_hub
 import pytest
@@ -13,7 +13,7 @@ from command_line import call, workplace
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import foveal
-from foveal.cli import arguments, flags
+from foveal.cli import flags
 
 FIND = "find a.png --model runs/detect_bixt --example"
 WORDS = """
@@ -37,6 +37,9 @@ train photos —epochs 3 | two hyphens: --epochs
 train photos --flip | Did you mean --augment.flip
 train photos --depth 3 | start with --arch.
 train photos --epochs | give it a value
+train photos --optim a.pdf | no flag named '--optim'
+train photos --print_config | no flag named
+train --help optm | Did you mean optim
 train photos --out --resume | give it a value
 train photos --json | does not apply to train
 train 'photos" --epochs 3' | A backslash before a quote
@@ -63,6 +66,7 @@ train photos --lr -1e-3 | lr must be above 0
 train photos --epochs 2.5 | a whole number
 train photos --image-size 8x8x3 | a pair of numbers
 train photos --task classification | one of classify
+train photos --input.kind photos | one of images
 train photos --model bixtt | Did you mean bixt
 train photos --model bixt_lra | reads text
 train photos --arch.dept 1 | Did you mean depth
@@ -209,7 +213,6 @@ find photos --example a.png --draw photos/new | among the images
 """
 TABLES = WORDS, SETTINGS, DATA, MODELS, FLAGS, PLACES
 MISTAKES = [line.split(" | ") for table in TABLES for line in table.strip().split("\n")]
-BUILD_ONCE = cache(flags.build)  # It would take most of these tests' time.
 REQUIRED = {"train": "d", "eval": "m d", "predict": "m i", "find": "i --example e", "explain": "m i"}
 REQUIRED |= {"import": "c n --out o", "export": "m", "demo": "", "listops": "d", "bench": ""}
 
@@ -232,7 +235,6 @@ def _there_and_offline(root, monkeypatch):
         raise LocalEntryNotFoundError("The connection failed.")
 
     monkeypatch.chdir(root)
-    monkeypatch.setattr(arguments, "build", BUILD_ONCE)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
 
@@ -252,9 +254,9 @@ def test_a_mistake(capsys, line, words):
 @pytest.mark.parametrize("command", REQUIRED)
 def test_every_flag_refuses_a_value_of_the_wrong_kind(capsys, monkeypatch, command):
     numbers = ["", "many", "nan", "inf", "1e999", "1,5,", *["-1", "1e30"] * (command == "train")]
-    for action in arguments.build()[1][command]._actions:
+    for action in flags.build(command)._actions:
         if action.option_strings and action.metavar:
-            if action.metavar in ("N", "X") or ("|" in action.metavar and command == "train"):
+            if action.metavar in ("N", "X") or (command == "train" and re.search(r"\||SIZE", action.metavar)):
                 wrong = numbers
             else:
                 wrong = [] if action.metavar == "TEXT" or "..." in action.metavar else [""]

@@ -21,7 +21,7 @@ def python(code, **options):
 
 def test_help_and_usage_errors_load_nothing_heavy():
     lines = [[], ["--version"], ["help", "eval"], ["trian"], ["eval"], ["train", "x", "--epochs", "0"]]
-    lines += [[name, "--help"] for name in flags.build()[1]]
+    lines += [[name, "--help"] for name in flags.COMMANDS] + [["train", "--help", "all"]]
     code = f"""
 import contextlib, sys
 from foveal.cli import main

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -14,16 +13,13 @@ from command_line import call, workplace
 from PIL import Image
 
 import foveal
-from foveal.cli import arguments, flags
 
 FIND = "find a.png --model runs/detect_bixt --example a.png"
-BUILD_ONCE = cache(flags.build)
 
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(workplace(tmp_path))
-    monkeypatch.setattr(arguments, "build", BUILD_ONCE)
     return lambda line, status=0: call(capsys, *shlex.split(line), status=status)
 
 

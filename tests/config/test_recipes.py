@@ -15,8 +15,8 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli.arguments import parse
-from foveal.engine.config_files import RECIPES
-from foveal.engine.settings import flatten, requested
+from foveal.config.files import RECIPES
+from foveal.config.resolve import flatten, requested
 
 PAGE = (Path(__file__).parents[2] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
 LINES = {

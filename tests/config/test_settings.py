@@ -1,9 +1,12 @@
+import os
+import sys
+
 import pytest
 from fuzzing import fuzz
 
 from foveal.cli.arguments import parse
 from foveal.config import TrainConfig, from_dict
-from foveal.engine.settings import requested
+from foveal.config.resolve import requested, require_applicable
 from foveal.errors import ConfigError
 
 CLEAN = "# A comment, café\nepochs: 3\nlr: 1e-3\noptim:\n  name: adamw\n  accumulate: 2\n"
@@ -47,8 +50,8 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
     [
         ("epoch: 3", r"run\.yaml.*Did you mean epochs"),
         ("optim:\n  nam: lamb", r"Did you mean optim\.name"),
-        ("lr: 1\nflip: true", r"line 2: .*Did you mean augment\.flip"),
-        ("optim:\n  name: sgd\n  epochs: 3", r"line 3: .*optim\.epochs"),
+        ("lr: 1\nflip: true", r"Did you mean augment\.flip"),
+        ("optim:\n  name: sgd\n  epochs: 3", r"optim\.epochs"),
         ("optim: {name: sgd}\noptim.name: lamb", r"optim\.name is given twice"),
         ("epochs:\n  lr: 1", "indentation"),
         ("data: photos", "on the command line"),
@@ -56,7 +59,12 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
         ("minutes: 1:30", "minutes must be a number"),
         ("lr: 1e99", "lr must be at most"),
         ("optim: lamb", "optim must be a section"),
-        ("epochs: 1\nlr: 1\nepochs: 2", "line 3: epochs is given twice"),
+        ("epochs: 1\nlr: 1\nepochs: 2", "epochs is given twice"),
+        ("optim: {name: sgd}\noptim: {accumulate: 2}", "optim is given twice"),
+        ("optimizer: {name: sgd}", "Did you mean optim"),
+        ("coords: &a [x]\nfeatures: *a", "aliases may stand only for single values"),
+        ('lr: "\\U99999999"', "a character is not allowed"),
+        pytest.param("#" * 100_001, "over the limit of 100,000 bytes", id="large"),
         ("epochs: [1", "line 1"),
         ("", "names and values"),
         ("epochs: 2.5", "epochs must be a whole number"),
@@ -67,14 +75,15 @@ def test_flags_override_the_file_setting_by_setting(tmp_path):
         ("minutes: 0", "minutes must be above 0"),
         ("epochs: 1\nminutes: 1", "not both"),
         ("input: {fit: zoom}", "one of pad, stretch, crop"),
-        ("epochs: !!python/name:os.getcwd", "line 1"),
+        ("epochs: !!python/name:os.getcwd", "tags, such as"),
         ("arch: " + "[" * 5000, "nested too deeply"),
     ],
 )
 def test_a_bad_file_gets_its_cause(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, match=message) as raised:
         settings(tmp_path / "run.yaml")
+    assert "run.yaml" in str(raised.value)
 
 
 def test_a_value_means_in_a_file_what_it_means_after_a_flag(tmp_path):
@@ -100,3 +109,79 @@ def test_a_value_means_in_a_file_what_it_means_after_a_flag(tmp_path):
 def test_a_damaged_file_gives_settings_or_our_error(tmp_path, text):
     (path := tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     assert fuzz(path, lambda: settings(path, model="linear"), rounds=100).keys() == {"read", "refused"}
+
+
+def test_only_what_was_asked_for_is_requested(tmp_path):
+    (tmp_path / "run.yaml").write_text("seed: 0\noptim: {name: muon}")
+    arguments = parse(["train", "data", "--augment.flip", "false", "--coords", "x", "--coords", "y"])[1]
+    del arguments["data"]
+    asked = {"seed": 0, "optim": {"name": "muon"}, "augment": {"flip": False}, "coords": "x,y"}
+    assert requested(tmp_path / "run.yaml", arguments) == asked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "optim: {class_path: planted.Optim}",
+        "class_path: planted.Optim",
+        "optim: other.yaml",
+        "arch: other.yaml",
+        "coords+: [x]",
+    ],
+)
+def test_a_config_file_imports_nothing_and_reads_no_other_file(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "planted.py").write_text("class Optim: ...")
+    (tmp_path / "other.yaml").write_text("name: sgd")
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=r"no setting named|must be a section"):
+        requested("run.yaml", {})
+    assert "planted" not in sys.modules
+
+
+def test_a_models_options_and_the_environment_mean_nothing_to_the_parser(tmp_path, monkeypatch):
+    for name, value in {"JSONARGPARSE_DEFAULT_ENV": "true", "FOVEAL_SEED": "5", "PYTEST_SEED": "5"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "run.yaml").write_text("arch: {class_path: planted.Optim, __path__: 1}\nmodel: ${oc.env:HOME}")
+    asked = {"arch": {"class_path": "planted.Optim", "__path__": 1}, "model": "${oc.env:HOME}"}
+    assert requested(tmp_path / "run.yaml", {}) == asked
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="it needs POSIX pipes")
+def test_a_shells_pipe_is_read_but_a_named_one_is_not_waited_for(tmp_path):
+    read, write = os.pipe()
+    os.write(write, b"seed: 3")
+    os.close(write)
+    assert requested(f"/dev/fd/{read}", {}) == {"seed": 3}
+    os.close(read)
+    os.mkfifo(tmp_path / "run.yaml")
+    with pytest.raises(ConfigError, match="a pipe or device"):
+        requested(tmp_path / "run.yaml", {})
+
+
+@pytest.mark.parametrize(
+    ("key", "task", "modality", "message"),
+    [
+        ("cloud.points", "classify", "images", "for point clouds, but this run is on labelled images"),
+        ("augment.flip", "regress", "table", "for images, but this run is on a table"),
+        ("augment.mixup", "match", "images", "for labelled images, but this run is on images and captions"),
+        ("series.span", "classify", "series", "for series labelled point by point, but this run is on series with one"),
+        ("image_size", None, "clouds", r"for images, but this run is on point clouds\."),
+    ],
+)
+def test_a_setting_with_no_effect_is_refused(key, task, modality, message):
+    with pytest.raises(ConfigError, match=f"{key} is a setting {message}"):
+        require_applicable(requested(None, {key: True if key == "augment.flip" else 4}), task, modality)
+
+
+def test_a_setting_passes_while_some_task_may_use_it():
+    require_applicable({"series": {"span": 8, "warp": 0.1}, "image_size": None}, None, "series")
+
+
+@pytest.mark.parametrize(
+    ("task", "modality"), [("count", "images"), ("classify", "audio"), ("classify", "table"), (None, "audio")]
+)
+def test_a_job_of_ones_own_may_use_any_setting(task, modality):
+    asked = {"epochs": 1, "target": "y", "optim": {"accumulate": 2, "smoothing": 0}, "input": {"workers": 0}}
+    require_applicable(asked, task, modality)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from foveal.bench.costs import count_parameters
 from foveal.bench.saved_costs import costs_of
 from foveal.config import checked
+from foveal.config.resolve import what_is_learnt
 from foveal.engine.run import headline_split
-from foveal.engine.settings import what_is_learnt
 from foveal.errors import ConfigError, ModelError
 from foveal.storage import files, folder
 

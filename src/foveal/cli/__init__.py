@@ -43,11 +43,10 @@ def _run(words: Sequence[str], *, ours: bool) -> None:
     name, arguments = parse(words)  # Help, and a wrong word, need nothing more.
 
     from foveal.cli.commands import RUN
-    from foveal.cli.heap import keep_heap
     from foveal.engine import memory
 
     if ours:
-        keep_heap()
+        process.keep_heap()
     with memory.explained(_LESS_MEMORY):
         RUN[name](**arguments)
 

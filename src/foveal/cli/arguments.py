@@ -4,15 +4,19 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
+import foveal
 from foveal.cli import values
-from foveal.cli.flags import build
+from foveal.cli.flags import COMMANDS, build, overview
+from foveal.cli.output import write_stdout
 from foveal.config import unknown_name
 from foveal.errors import ConfigError
 from foveal.text import format_names
 
+_HELP = "-h", "--help"
 _FLAG = re.compile(r"(--?|[–—])([A-Za-z][\w.-]*)(=.*)?", re.DOTALL)
 _OTHER_WORDS = {"test": "eval", "score": "eval", "validate": "eval", "fit": "train", "infer": "predict"}
 _OTHER_WORDS |= {"detect": "find", "search": "find", "list": "models", "resume": "train --resume"}
@@ -20,37 +24,64 @@ _OTHER_WORDS |= {"detect": "find", "search": "find", "list": "models", "resume":
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and the arguments that were given. Asking for help prints it and exits."""
-    parser, commands = build()
     name, *words = argv or ["help"]
-    if name in ("help", "-help", "/?", "-?"):
-        commands.get("".join(words[:1]), parser).parse_args(["--help"])
-    if name in ("-h", "--help", "--version", "-V", "version"):
-        parser.parse_args(["--help" if "h" in name else "--version"])
-    if name not in commands:
-        raise ConfigError(_no_command(name, words, commands))
-    command = commands[name]
-    if {"-h", "--help"} & set(words):
-        command.parse_args(["--help"])
-    arguments, extra = command.parse_known_intermixed_args(_tidied(words, name, commands))
+    if name in ("--version", "-V", "version"):
+        _exit_with(f"foveal {foveal.__version__}\n")
+    if name in ("help", "-help", "/?", "-?", *_HELP):
+        if not words or words[0] not in COMMANDS:
+            _exit_with(overview())
+        name, words = words[0], ["--help", *words[1:]]
+    if name not in COMMANDS:
+        raise ConfigError(_no_command(name, words))
+    command = build(name)
+    for word, following in pairwise([*words, ""]):
+        flag, _, topic = word.partition("=")
+        if flag in _HELP:
+            _exit_with(_help(name, command, topic or following))
+    namespace, extra = command.parse_known_intermixed_args(_tidied(words, name, command))
     if extra:
         _refuse_extra(extra, command)
-    return name, vars(arguments)
+    return name, _with_typed_settings(vars(namespace)) if name == "train" else vars(namespace)
 
 
-def _no_command(name: str, words: Sequence[str], commands: Mapping[str, Any]) -> str:
-    if later := next((word for word in words if word in commands), None):
+def _exit_with(text: str) -> NoReturn:
+    write_stdout(text)
+    raise SystemExit(0)
+
+
+def _help(name: str, command: argparse.ArgumentParser, following: str) -> str:
+    if name != "train":
+        return command.format_help()
+    from foveal.cli.train_help import TOPICS, train_help
+
+    # After --help may also come the rest of a command line.
+    is_topic = following in TOPICS or (following.isalpha() and not os.path.lexists(following))
+    return train_help(command, following.lower() if is_topic else None)
+
+
+def _with_typed_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    from foveal.config.parser import parse_settings
+    from foveal.config.resolve import requested
+    from foveal.config.training import SETTINGS
+
+    settings = parse_settings({key: text for key, text in arguments.items() if key in SETTINGS or "." in key})
+    requested(None, settings)  # A wrong setting need not wait for torch to load.
+    return arguments | settings
+
+
+def _no_command(name: str, words: Sequence[str]) -> str:
+    if later := next((word for word in words if word in COMMANDS), None):
         return f"The command comes first, as in `foveal {later} ...`; got {name}."
     if name in _OTHER_WORDS:
         return f"There is no command named {name!r}. Did you mean {_OTHER_WORDS[name]}?"
-    if os.path.exists(name) and name.lower() not in commands:
+    if os.path.exists(name) and name.lower() not in COMMANDS:
         return f"Give a command first, as in `foveal train {name}`. See `foveal --help`."
-    return unknown_name("command", name, commands)
+    return unknown_name("command", name, COMMANDS)
 
 
-def _tidied(words: Sequence[str], name: str, commands: Mapping[str, argparse.ArgumentParser]) -> list[str]:
+def _tidied(words: Sequence[str], name: str, command: argparse.ArgumentParser) -> list[str]:
     """Every flag is known, and is joined to its value where argparse would otherwise mistake that."""
-    command, tidy = commands[name], list(words)
-    actions = command._option_string_actions
+    tidy, actions = list(words), command._option_string_actions
     for index, word in enumerate(words):
         if word == "--":
             break
@@ -62,9 +93,10 @@ def _tidied(words: Sequence[str], name: str, commands: Mapping[str, argparse.Arg
         flag = found[1] + found[2].replace("_", "-")  # Config files spell --image-size as image_size.
         if name == "train" and re.fullmatch(r"--arch\.[\w-]+", flag) and flag not in actions:
             # A model's options are its own, so their flags are made as they appear.
-            command.add_argument(flag, type=values.value, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
+            command.add_argument(flag, type=values.name, dest=flag[2:].replace("-", "_"))
         if flag not in actions:
-            raise ConfigError(f"{_no_flag(flag, name, commands)} See `{command.prog} --help`.")
+            everything = "--help all" if name == "train" else "--help"
+            raise ConfigError(f"{_no_flag(flag, name, command)} See `{command.prog} {everything}`.")
         tidy[index], following = flag + (found[3] or ""), "".join(words[index + 1 : index + 2])
         if not found[3] and actions[flag].nargs == "?" and not values.is_switch(following):
             tidy[index] += "=true"  # Or the switch would swallow the path after it.
@@ -73,14 +105,14 @@ def _tidied(words: Sequence[str], name: str, commands: Mapping[str, argparse.Arg
     return [new for new, old in zip(tidy, words, strict=True) if new or not old]
 
 
-def _no_flag(flag: str, name: str, commands: Mapping[str, argparse.ArgumentParser]) -> str:
-    own, bare = commands[name]._option_string_actions, flag.lstrip("-–—")
+def _no_flag(flag: str, name: str, command: argparse.ArgumentParser) -> str:
+    own, bare = command._option_string_actions, flag.lstrip("-–—")
     if f"--{bare}" in own:
         return f"A flag starts with two hyphens: --{bare}."
-    for action in commands[name]._get_positional_actions():
+    for action in command._get_positional_actions():
         if bare.upper().removesuffix("S") == action.metavar:
             return f"{action.metavar} takes no flag before it. Leave out {flag}."
-    owners = [other for other, command in commands.items() if flag in command._option_string_actions]
+    owners = [other for other in COMMANDS if flag in build(other)._option_string_actions]
     hint = " The model's own options start with --arch." * (name == "train")
     if owners and not any(other.endswith(f".{bare}") for other in own):
         return f"{flag} does not apply to {name}. It is a flag of {format_names(owners)}.{hint}"

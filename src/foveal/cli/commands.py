@@ -25,11 +25,6 @@ if TYPE_CHECKING:
 
 
 def train(**arguments: Any) -> None:
-    from foveal.engine.config_files import NOT_SETTINGS
-    from foveal.engine.settings import requested
-
-    # A wrong setting need not wait for torch to load.
-    requested(None, {key: value for key, value in arguments.items() if key not in NOT_SETTINGS})
     run = foveal.train(**arguments)
     if not process.number():
         _print_run(run)

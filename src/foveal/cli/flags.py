@@ -4,18 +4,40 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import foveal
 from foveal.cli import values
-from foveal.cli.output import write_stdout
-from foveal.cli.setting_flags import Joined, add_settings
 from foveal.errors import ConfigError
 
 Add = Callable[..., object]
 
 # An argument's placeholder says how it is read.
-_TYPES: dict[str, Any] = {"N": values.whole, "X": values.real, "SIZE": values.value, "true|false": values.switch}
-_TYPES |= dict.fromkeys(("FILE", "DIR", "PATH", "DATA", "MODEL", "INPUT", "CHECKPOINT", "BACKBONE"), values.path)
-_TYPES |= {"TEXT": str}
+_PATHS = "FILE", "DIR", "PATH", "DATA", "MODEL", "INPUT", "CHECKPOINT", "BACKBONE", "ENCODER", "SHARDS"
+_TYPES: dict[str, Any] = {"N": values.whole, "X": values.real, "SIZE": values.value, "TEXT": str}
+_TYPES |= dict.fromkeys(_PATHS, values.path)
+
+# The flags that only some tasks or modalities take: the commands, the flag, its placeholder and its help.
+_READERS = "eval predict explain"
+_MODEL_FLAGS = [
+    ("eval", "--unseen", "CLASS,...", "For boxes: classes that the model must not have been trained on."),
+    ("eval", "--detect.draws", "N", "For boxes: examples to try of each class. Default: the run's."),
+    ("eval", "--detect.absent", "N", "For boxes: absent classes to ask of an image. Default: the run's."),
+    ("eval", "--detect.tile", "N", "For boxes: the smallest tile of a large image. Default: the run's."),
+    ("predict", "--top-k", "N", "Give this many answers for each input. Default: 1 label, or 10 matches."),
+    ("predict", "--text", "TEXT", "A text to classify, or to rank for each image. Give the flag once for each."),
+    ("predict", "--texts", "FILE", "For captions: texts to rank, one on each line or in a caption file."),
+    ("predict", "--query", "TEXT", "For captions: a text for which to rank the images."),
+    ("predict", "--share", "X", "For completion: read only this random fraction of each image's pixels."),
+    ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),
+    ("explain", "--row", "N", "Which series, text or row of the file, counted from 1. Default: 1."),
+    ("explain", "--layer", "N", "Counted from 0, and -1 is the last. Default: every layer."),
+    (_READERS, "--context", "FILE", "For a table: the context rows to predict from. Default: the saved ones."),
+    (_READERS, "--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it."),
+    (_READERS, "--target", "COL", "This file's column of labels. Default: as in training."),
+    (_READERS, "--series.id", "COL", "This file's column of series' names. Default: as in training."),
+    (_READERS, "--series.time", "COL", "This file's column of times. Default: as in training."),
+    (_READERS, "--text.columns", "COL", "This file's column of texts. Default: as in training."),
+]
+# The keyword that such a flag becomes, if it is not the flag's name with underscores.
+_KEYWORDS = {"--table.day-first": "day_first", **{f"--detect.{name}": name for name in ("draws", "absent", "tile")}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,14 +47,29 @@ class _Parser(argparse.ArgumentParser):
         message = message.replace("ignored explicit argument", "it takes no value; got")
         raise ConfigError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
 
-    def print_help(self, file: Any = None) -> None:
-        write_stdout(self.format_help())
+    def add(self, name: str, placeholder: str | None, text: str, **options: Any) -> None:
+        """With no placeholder, it is a switch."""
+        reading: dict[str, Any]
+        if placeholder is None:
+            reading = {"action": "store_true"}
+        elif placeholder == "true|false":
+            reading = {"type": values.switch, "nargs": "?", "const": True}
+        elif placeholder.endswith(",..."):
+            reading = {"action": _Joined}
+        elif options.get("nargs") in ("*", "+"):
+            reading = {"action": _Expanded}
+        else:
+            reading = {"type": _TYPES.get(placeholder, values.name)}
+        if placeholder is not None:
+            reading["metavar"] = placeholder
+        self.add_argument(name, help=text.replace("%", "%%"), **reading | options)
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        write_stdout(f"foveal {foveal.__version__}\n")  # Slow to look up, so only now.
-        parser.exit()
+class _Joined(argparse.Action):
+    """A list with commas grows when its flag is given again. An empty one clears a config file's."""
+
+    def __call__(self, parser: Any, namespace: Any, given: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, ",".join(filter(None, [getattr(namespace, self.dest, None), given])))
 
 
 class _Expanded(argparse.Action):
@@ -45,47 +82,36 @@ class _Expanded(argparse.Action):
             raise argparse.ArgumentError(self, str(error)) from None
 
 
-def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The top parser, which only gives help, and each command's."""
-    parser = _Parser(
+def overview() -> str:
+    """The help of `foveal` itself."""
+    parser = argparse.ArgumentParser(
         "foveal",
         description="Attention that stays cheap. Start with `foveal demo` or `foveal train photos/`.",
         epilog="`foveal COMMAND --help` lists a command's flags.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (usage, summary, fill) in _COMMANDS.items():
-        command = commands.add_parser(
-            name,
-            prog=f"foveal {name}",
-            usage=" ".join(filter(None, ["%(prog)s", usage, "[FLAGS]"])),
-            help=summary,
-            description=summary,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        fill(_adder(command))
-    add_settings(train := commands.choices["train"])
-    train.epilog = (
-        "--arch.OPTION VALUE sets an option of the model, such as --arch.depth 6 or --arch.num_prompts 20. The "
-        "defaults shown are for labelled images from scratch. A backbone or another task changes some of them, and a "
-        "run's config.json has those that it used."
+    for name, (_, summary, _) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.format_help()
+
+
+def build(name: str) -> _Parser:
+    """One command's parser. It gives only the arguments that were typed."""
+    usage, summary, fill = COMMANDS[name]
+    command = _Parser(
+        f"foveal {name}",
+        usage=" ".join(filter(None, ["%(prog)s", usage, "[FLAGS]"])),
+        description=summary,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
     )
-    return parser, dict(commands.choices)
-
-
-def _adder(command: argparse.ArgumentParser) -> Add:
-    def add(name: str, placeholder: str | None, text: str, **options: Any) -> None:
-        """With no placeholder, it is a switch."""
-        if placeholder is None:
-            options["action"] = "store_true"
-        elif options.get("nargs") in ("*", "+"):
-            options |= {"metavar": placeholder, "action": _Expanded}
-        else:
-            options |= {"metavar": placeholder, "type": _TYPES.get(placeholder, values.name)}
-        command.add_argument(name, help=text, **options)
-
-    return add
+    fill(command.add)
+    for commands, flag, placeholder, text in _MODEL_FLAGS:
+        if name in commands.split():
+            dest = _KEYWORDS.get(flag, flag[2:].replace("-", "_").replace(".", "_"))
+            command.add(flag, placeholder, text, dest=dest, **{"action": "append"} if placeholder == "TEXT" else {})
+    return command
 
 
 def _json(add: Add) -> None:
@@ -93,7 +119,7 @@ def _json(add: Add) -> None:
 
 
 def _skip(add: Add) -> None:
-    add("--skip-unreadable", None, "Leave out files that cannot be read, and count them.")
+    add("--skip-unreadable", None, "Skip and count the files that cannot be read.")
 
 
 def _device(add: Add) -> None:
@@ -107,27 +133,24 @@ def _model(add: Add) -> None:
 def _loading(add: Add) -> None:
     add("--image-size", "SIZE", "A side, or HEIGHTxWIDTH. Default: the size that it was trained at.")
     add("--backbone", "BACKBONE", "The model's backbone, if it has moved.")
-    add("--text-encoder", "PATH", "The model's text encoder, if it has moved.")
-
-
-def _reading(add: Add) -> None:
-    """For the commands in which a model reads data."""
-    _device(add)
-    _loading(add)
-    add("--context", "FILE", "For a table: measurements to answer from. Default: the saved ones.")
-    add("--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it.", dest="day_first")
-    columns = {"target": "labels", "series.id": "series' names", "series.time": "times", "text.columns": "texts"}
-    for flag, what in columns.items():
-        add(f"--{flag}", "COL", f"This file's column of {what}. Default: as in training.", dest=flag.replace(".", "_"))
+    add("--text-encoder", "ENCODER", "The model's text encoder, if it has moved.")
 
 
 def _train(add: Add) -> None:
+    from foveal.config.parser import setting_flags  # Only this command waits for jsonargparse.
+
     add("data", "DATA", "Images by class, or with masks, captions or boxes; shards; clouds; series; texts; a table.")
     add("--out", "DIR", "The model folder. Default: runs/ and the data's name.")
     add("--config", "FILE", "A YAML or JSON file of settings, or a recipe such as bixt_imagenet. Flags override it.")
-    add("--resume", None, "Go on with the run in --out.")
+    add("--resume", None, "Resume the run in --out.")
     add("--overwrite", None, "Replace the run in --out.")
-    add("--quiet", None, "Print the result alone.")
+    add("--quiet", None, "Print only the result.")
+    for flag in setting_flags():
+        if flag.dest == "arch":  # This one is for the help. The real flags are made as they appear.
+            add("--arch.OPTION", flag.metavar, flag.help, dest="arch.OPTION")
+        else:  # A number stays text here, and is then read and checked as a config file's is.
+            as_text = {"type": values.name} if flag.metavar in ("N", "X") else {}
+            add(flag.option_strings[0], flag.metavar, flag.help, dest=flag.dest, **as_text)
 
 
 def _eval(add: Add) -> None:
@@ -136,11 +159,8 @@ def _eval(add: Add) -> None:
     add("--split", "train|val|test|all", "Default: test, or else the data that it was not trained on.")
     _json(add)
     _skip(add)
-    add("--unseen", "CLASS,...", "For boxes: classes that the model must not have been trained on.", action=Joined)
-    add("--detect.draws", "N", "For boxes: examples to try of each class. Default: the run's.", dest="draws")
-    add("--detect.absent", "N", "For boxes: absent classes to ask of an image. Default: the run's.", dest="absent")
-    add("--detect.tile", "N", "For boxes: the smallest tile of a large image. Default: the run's.", dest="tile")
-    _reading(add)
+    _device(add)
+    _loading(add)
 
 
 def _predict(add: Add) -> None:
@@ -150,23 +170,19 @@ def _predict(add: Add) -> None:
     add("--overwrite", None, "Replace earlier results in --out. No other file is ever replaced.")
     _json(add)
     _skip(add)
-    add("--top-k", "N", "Give this many answers for each. Default: 1 label, or 10 matches.")
-    add("--text", "TEXT", "A text to label, or to rank for each image. Give the flag once for each.", action="append")
-    add("--texts", "FILE", "For captions: texts to rank, one on each line or in a caption file.")
-    add("--query", "TEXT", "For captions: a text for which to rank the images.", action="append")
-    add("--share", "X", "For completion: read only this random share of each image's pixels.")
-    _reading(add)
+    _device(add)
+    _loading(add)
 
 
 def _find(add: Add) -> None:
     add("images", "IMAGE", "Images to search, folders of them, or patterns such as new/*.jpg.", nargs="+")
     example = (
-        "A picture of the thing, best with a box round it in pixels, or a folder of crops. Give the flag once for "
-        "each. Those with one label, or with none, are of one kind of thing."
+        "An image of the object, best with a box around it in pixels, or a folder of crops. Give the flag once for "
+        "each. Those with one label, or with none, are one class."
     )
     add("--example", "[LABEL=]FILE[:X1,Y1,X2,Y2]", example, action="append", required=True)
-    add("--model", "MODEL", "A detector that train made. Default: OWL-ViT's image tower, untrained.")
-    add("--threshold", "X", "The least score, from 0 to 1. Default: the model's own.")
+    add("--model", "MODEL", "A trained detector. Default: OWL-ViT's image encoder, with no training.")
+    add("--threshold", "X", "The minimum score, from 0 to 1. Default: the model's own.")
     add("--draw", "DIR", "Write each image with its boxes into this folder.")
     add("--out", "FILE", "Write the results to a .csv, .jsonl, .json or .coco.json file.")
     add("--overwrite", None, "Replace earlier results in --out and --draw. No other file is ever replaced.")
@@ -181,12 +197,10 @@ def _explain(add: Add) -> None:
     _model(add)
     source = "An image, a cloud, a file of series or texts, a table, or a query: x=1.5,y=2."
     add("inputs", "INPUT", source, nargs="*")
-    add("--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair.", action="append")
-    add("--row", "N", "Which series, text or row of the file, counted from 1. Default: 1.")
-    add("--layer", "N", "Counted from 0, and -1 is the last. Default: every layer.")
     add("--out", "DIR", "The folder for the pictures. Default: explain/.")
     add("--overwrite", None, "Replace earlier pictures of the same names, in place of numbering the new ones.")
-    _reading(add)
+    _device(add)
+    _loading(add)
 
 
 def _compare(add: Add) -> None:
@@ -201,8 +215,8 @@ def _import(add: Add) -> None:
     add("--overwrite", None, "Replace the model in --out.")
     add("--classes", "FILE", "A class name on each line. Default: ImageNet's if there are 1,000, or else numbers.")
     add("--image-size", "N", "The size that it was trained at. Default: by the name or the file, or 224.")
-    add("--ema", None, "Take the averaged weights of a file that has both.")
-    add("--num-heads", "N", "For BiXT: its heads, which the checkpoint does not show.")
+    add("--ema", None, "Take the EMA weights of a checkpoint that has both.")
+    add("--num-heads", "N", "For BiXT: its number of attention heads, which the checkpoint does not show.")
     add("--stride", "N", "For BiXT: the stride of its patch tokenizer.")
     add("--group-size", "N", "For De-focus: its group_norm_size.")
     add("--rope-scale", "X", "For De-focus: its rope_scale_factor.")
@@ -212,11 +226,11 @@ def _import(add: Add) -> None:
 
 def _export(add: Add) -> None:
     _model(add)
-    add("--format", "onnx|pt2|folder", "A folder is for publishing. Default: by the ending of --out, or onnx.")
+    add("--format", "onnx|pt2|folder", "A folder is for publishing. Default: by the extension of --out, or onnx.")
     add("--out", "PATH", "A file, or a folder. Default: model.onnx or model.pt2, in the model folder.")
     add("--overwrite", None, "Replace an earlier export in --out.")
     add("--include-rows", None, "For a table: let the export hold the training rows, without asking.")
-    add("--length", "N", "For a tree whose data did not fix it: the most elements of an input.")
+    add("--length", "N", "For a tree whose data did not fix it: the maximum input length.")
     add("--device", "cpu", "Export runs on the CPU, and its file on any device.")
     _loading(add)
 
@@ -244,18 +258,18 @@ def _bench(add: Add) -> None:
     _json(add)
 
 
-_COMMANDS: dict[str, tuple[str, str, Callable[[Add], None]]] = {
+COMMANDS: dict[str, tuple[str, str, Callable[[Add], None]]] = {
     "train": ("DATA", "Train a model on images, point clouds, series, texts or a table.", _train),
-    "eval": ("MODEL DATA", "Score a model on labelled data.", _eval),
-    "predict": ("MODEL INPUT...", "Give a model's labels, masks, matches or values for new inputs.", _predict),
-    "find": ("IMAGE... --example FILE", "Find things in images from an example, with no training.", _find),
-    "explain": ("MODEL INPUT", "Draw what a model looks at in an input.", _explain),
-    "compare": ("RUN...", "Put runs side by side: scores, parameters, MACs and latency.", _compare),
-    "import": ("CHECKPOINT NAME --out DIR", "Turn a published checkpoint into a model folder.", _import),
+    "eval": ("MODEL DATA", "Evaluate a model on labelled data.", _eval),
+    "predict": ("MODEL INPUT...", "Predict labels, masks, matches or values for new inputs.", _predict),
+    "find": ("IMAGE... --example FILE", "Find objects in images from an example, with no training.", _find),
+    "explain": ("MODEL INPUT", "Draw what a model attends to in an input.", _explain),
+    "compare": ("RUN...", "Compare runs: scores, parameters, MACs and latency.", _compare),
+    "import": ("CHECKPOINT NAME --out DIR", "Convert a published checkpoint to a model folder.", _import),
     "export": ("MODEL", "Write a model for ONNX Runtime, torch.export or publishing, and check it.", _export),
     "demo": ("[DATA]", "Train for about a minute, on digits or on your own images.", _demo),
     "listops": ("DIR", "Generate the ListOps task of the Long Range Arena.", _listops),
     "models": ("", "List the models, and what each is for.", _json),
     "info": ("", "Show versions, the kernels in use and the device.", _json),
-    "bench": ("", "Time a kernel and a model beside plain PyTorch.", _bench),
+    "bench": ("", "Time a kernel and a model against plain PyTorch.", _bench),
 }

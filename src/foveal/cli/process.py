@@ -1,16 +1,20 @@
-"""The command's own process: its standard streams, Ctrl-C, and its place among others."""
+"""The command's own process: its standard streams, Ctrl-C, its heap and its rank."""
 
+import ctypes
 import io
 import os
+import platform
 import signal
 import sys
 from contextlib import suppress
 from types import FrameType
 from typing import TextIO
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
 
 def number() -> int | None:
-    """Among those that a launcher started."""
+    """Its rank, if a launcher started several."""
     several, rank = os.environ.get("WORLD_SIZE", "1") != "1", os.environ.get("RANK", "")
     return int(rank) if several and rank.isdecimal() else None
 
@@ -53,3 +57,16 @@ def end_at_once_in_imports() -> None:
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job ignores Ctrl-C.
         signal.signal(signal.SIGINT, interrupt)
+
+
+def keep_heap() -> None:
+    """glibc hands each step's freed tensors back to the system, and the next step faults them in page by page.
+
+    This keeps up to 1 GiB of them. Tensors over 32 MiB, the most that glibc allows, still come and go. The library
+    leaves this choice to the program that imports it.
+    """
+    chosen = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys()
+    if not chosen and sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        if libc.mallopt(_MMAP_THRESHOLD, 2**25):  # Either setting stops the other from adapting, so this one is first.
+            libc.mallopt(_TRIM_THRESHOLD, 2**30)

@@ -10,7 +10,7 @@ import reprlib
 import types
 from collections.abc import Iterable, Mapping
 from dataclasses import field, is_dataclass
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypedDict, TypeVar, Union, Unpack, get_args, get_origin, get_type_hints
 
 from foveal.errors import ConfigError
 
@@ -32,9 +32,24 @@ def typed(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
-def within(low: float, high: float = math.inf, *, default: Any, open_ends: bool = False) -> Any:
+class Metadata(TypedDict, total=False):
+    """What a setting may declare beside its type and default."""
+
+    scope: frozenset[tuple[str, str]]  # The jobs on which it has an effect. Default: its section's, or all.
+    runtime: bool  # It changes how a run is carried out, not what is learnt, so it may differ when the run resumes.
+    metavar: str  # Its flag's placeholder, which also says how the command line reads it. Default: by its type.
+    common: bool  # It is on the first screen of `foveal train --help`.
+
+
+def setting(default: Any, **metadata: Unpack[Metadata]) -> Any:
+    return field(default=default, metadata=metadata)
+
+
+def within(
+    low: float, high: float = math.inf, *, default: Any, open_ends: bool = False, **metadata: Unpack[Metadata]
+) -> Any:
     """A field whose range `from_dict` checks."""
-    return field(default=default, metadata={"range": (low, high, open_ends)})
+    return field(default=default, metadata={"range": (low, high, open_ends), **metadata})
 
 
 def from_dict(kind: type[Settings], values: Any, prefix: str = "") -> Settings:

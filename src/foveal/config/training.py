@@ -1,13 +1,21 @@
-"""The settings of a whole run, and how one set is laid over another."""
+"""The settings of a whole run, and how one set overrides another."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+# ruff: noqa: RUF009  (`_section` gives a field with a factory, so no default is shared.)
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
-from foveal.config.checking import within
-from foveal.config.learning import Adapt, Augment, Input, Optim, Policy
+from foveal.config.checking import setting, within
+from foveal.config.jobs import JOBS, image_tasks, modalities, tasks
+from foveal.config.learning import WITH_BACKBONE, Adapt, Augment, Input, Optim, Policy
 from foveal.config.tasks import Cloud, Complete, Detect, Match, Segment, Series, Shards, Tabular, Text
 from foveal.errors import ConfigError
+
+
+def _section(kind: type, scope: frozenset[tuple[str, str]] = JOBS) -> Any:
+    """`scope` holds for each of its settings that declares none."""
+    return field(default_factory=kind, metadata={"scope": scope})
 
 
 def _split_lists(settings: Any, *keys: str) -> None:
@@ -26,61 +34,63 @@ class TrainConfig:
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder or hub name to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
-        minutes: A time budget for the whole run, in place of epochs. The schedule fits itself to it.
-        task: What to learn; segment labels each pixel, point or time point. Default: what the data suggests.
+        minutes: A time budget for the whole run, in place of epochs. The learning-rate schedule adapts to it.
+        task: classify, segment, regress, match, detect or complete. Default: what the data suggests.
         target: A table's column to predict.
-        coords: Its columns that say where or when, with commas between them.
+        coords: A table's columns that say where or when.
         features: Other columns to predict from, which every query must then have. For series, the channels.
-        unseen: For boxes and completion: classes to keep out of training and score apart, with commas between them.
+        unseen: For boxes and completion: classes to hold out of training and evaluate separately.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
-        batch_size: Inputs, or samples of a table, in each update. Default: by the size of the data.
-        lr: The highest learning rate. Default: by the optimiser and the model.
-        seed: Decides the first weights, the held-out data, the order and the augmentation.
+        batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
+        lr: The peak learning rate. Default: by the optimizer and the model.
+        seed: Seeds the initial weights, the held-out split, the data order and the augmentation.
         device: cpu, cuda, cuda:1, mps ... auto is CUDA if there is one, or else the CPU.
         precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
-        skip_unreadable: Leave out files that cannot be read, and count them, rather than stop.
-        save_every: Seconds between saves of the state that --resume needs.
-        shard: Among several processes, give each only a part of the weights. Default: from 500 million that train.
-        trackers: Also log to tensorboard, wandb, mlflow ..., with commas between them.
-        arch: Options of the model, such as --arch.stride 2 or --arch.depth 6.
+        skip_unreadable: Skip and count the files that cannot be read, rather than stop.
+        save_every: Seconds between the checkpoints that --resume needs.
+        shard: Shard the weights across the processes. Default: from 500 million trainable parameters.
+        trackers: Also log to tensorboard, wandb, mlflow ...
+        arch: An option of the model, as in --arch.depth 6, --arch.stride 2 or --arch.num_prompts 20.
     """
 
-    model: str | None = None
-    backbone: str | None = None
-    text_encoder: str | None = None
-    init: str | None = None
-    epochs: int | None = within(1, 10**7, default=None)
-    minutes: float | None = within(0, default=None, open_ends=True)
-    task: Literal["classify", "segment", "regress", "match", "detect", "complete"] | None = None
-    target: str | None = None
-    coords: tuple[str, ...] | str | None = None
-    features: tuple[str, ...] | str | None = None
-    unseen: tuple[str, ...] | str | None = None
-    image_size: int | tuple[int, int] | None = within(1, 8192, default=None)
-    batch_size: int | None = within(1, 2**20, default=None)
-    lr: float | None = within(0, default=None, open_ends=True)
+    model: str | None = setting(None, common=True)
+    backbone: str | None = setting(None, scope=WITH_BACKBONE, metavar="BACKBONE", common=True)
+    text_encoder: str | None = setting(None, scope=tasks("match"), metavar="ENCODER")
+    init: str | None = setting(None, metavar="MODEL")
+    epochs: int | None = within(1, 10**7, default=None, common=True)
+    minutes: float | None = within(0, default=None, open_ends=True, common=True)
+    task: str | None = setting(None, common=True)
+    target: str | None = setting(None, scope=modalities("table", "series", "text"), metavar="COL", common=True)
+    coords: tuple[str, ...] | str | None = setting(None, scope=modalities("table"), metavar="COL,...", common=True)
+    features: tuple[str, ...] | str | None = setting(None, scope=modalities("table", "series"), metavar="COL,...")
+    unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
+    image_size: int | tuple[int, int] | None = within(
+        1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
+    )
+    batch_size: int | None = within(1, 2**20, default=None, common=True)
+    lr: float | None = within(0, default=None, open_ends=True, common=True)
     seed: int = within(0, 2**32 - 1, default=0)
-    device: str = "auto"
+    device: str = setting("auto", runtime=True, common=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    skip_unreadable: bool = False
-    save_every: float = within(0, default=60.0)
-    shard: bool | None = None
-    trackers: tuple[str, ...] | str | None = None
-    arch: dict[str, Any] = field(default_factory=dict)
-    adapt: Adapt = field(default_factory=Adapt)
-    optim: Optim = field(default_factory=Optim)
-    input: Input = field(default_factory=Input)
-    augment: Augment = field(default_factory=Augment)
-    table: Tabular = field(default_factory=Tabular)
-    policy: Policy = field(default_factory=Policy)
-    complete: Complete = field(default_factory=Complete)
-    match: Match = field(default_factory=Match)
-    detect: Detect = field(default_factory=Detect)
-    segment: Segment = field(default_factory=Segment)
-    cloud: Cloud = field(default_factory=Cloud)
-    series: Series = field(default_factory=Series)
-    text: Text = field(default_factory=Text)
-    shards: Shards = field(default_factory=Shards)
+    skip_unreadable: bool = setting(False, scope=modalities("images", "clouds"), runtime=True)
+    save_every: float = within(0, default=60.0, runtime=True)
+    shard: bool | None = setting(None, runtime=True)
+    trackers: tuple[str, ...] | str | None = setting(None, runtime=True)
+    arch: dict[str, Any] = field(default_factory=dict, metadata={"metavar": "VALUE"})
+    adapt: Adapt = _section(Adapt, image_tasks("classify", "segment", "match"))
+    optim: Optim = _section(Optim)
+    input: Input = _section(Input, image_tasks("classify", "segment", "match"))
+    augment: Augment = _section(Augment, image_tasks("classify", "segment", "match"))
+    table: Tabular = _section(Tabular, modalities("table"))
+    policy: Policy = _section(Policy, tasks("regress", "complete") | (tasks("segment") & modalities("series")))
+    complete: Complete = _section(Complete, tasks("complete"))
+    match: Match = _section(Match, tasks("match"))
+    detect: Detect = _section(Detect, tasks("detect"))
+    segment: Segment = _section(Segment, tasks("segment"))
+    cloud: Cloud = _section(Cloud, modalities("clouds"))
+    series: Series = _section(Series, modalities("series"))
+    text: Text = _section(Text, modalities("text"))
+    shards: Shards = _section(Shards, image_tasks("classify", "match"))
 
     def __post_init__(self) -> None:
         _split_lists(self, "coords", "features", "unseen", "trackers")
@@ -92,8 +102,19 @@ class TrainConfig:
             raise ConfigError("Give augment.offset_crop or augment.crop, not both.")
 
 
+_TOP = {top.name: top for top in fields(TrainConfig)}
+SECTIONS: dict[str, Any] = {name: top.type for name, top in _TOP.items() if is_dataclass(top.type)}
+# Each setting's field, and the jobs on which it has an effect, by its dotted name.
+SETTINGS = {name: top for name, top in _TOP.items() if name not in SECTIONS}
+SETTINGS |= {f"{name}.{inner.name}": inner for name, kind in SECTIONS.items() for inner in fields(kind)}
+SCOPES = {
+    key: own.metadata.get("scope") or _TOP[key.partition(".")[0]].metadata.get("scope", JOBS)
+    for key, own in SETTINGS.items()
+}
+
+
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay settings over others, section by section. A new length of training replaces the old, in either unit."""
+    """Override settings, section by section. A new length of training replaces the old, in either unit."""
     merged = dict(base)
     if changes.get("epochs") is not None or changes.get("minutes") is not None:
         merged.update(epochs=None, minutes=None)
@@ -103,3 +124,12 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         old = merged.get(section)
         merged[section] = {**old, **value} if isinstance(value, Mapping) and isinstance(old, Mapping) else value
     return merged
+
+
+def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each setting under its dotted name."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{name}", inner) for name, inner in value.items())
+        else:
+            yield key, value

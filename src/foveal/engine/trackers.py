@@ -9,7 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from foveal.config import TrainConfig, unknown_name
-from foveal.engine import settings
+from foveal.config.resolve import flatten
 from foveal.errors import ConfigError
 from foveal.storage import files
 
@@ -31,7 +31,7 @@ def check_trackers(names: Sequence[str]) -> None:
 def tracking(accelerator: Accelerator, config: TrainConfig) -> Iterator[None]:
     """Only the leader's trackers do anything."""
     if config.trackers:
-        given = {key: x for key, x in settings.flatten(asdict(config)) if x is not None}
+        given = {key: x for key, x in flatten(asdict(config)) if x is not None}
         accelerator.init_trackers(PROJECT, {k: x if isinstance(x, int | float) else str(x) for k, x in given.items()})
     try:
         yield

@@ -7,16 +7,17 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from foveal.config import TrainConfig, from_dict
+from foveal.config import TrainConfig, checked, from_dict
+from foveal.config.resolve import requested, resumed
 from foveal.console import Console
 from foveal.data.items import NOUNS
 from foveal.data.layouts.shards import is_shards
 from foveal.devices import choose_precision
-from foveal.engine import memory, settings
+from foveal.engine import memory
 from foveal.engine.job import Job, run_on_main_process
 from foveal.engine.processes import may_restart, own_device, processes
 from foveal.engine.run import Run, read_run
@@ -72,7 +73,7 @@ def train(
         if out is None
         else Path(out).expanduser()
     )
-    asked = settings.requested(config, options)
+    asked = requested(config, options)
     if resume and overwrite:
         raise ConfigError("Give --resume or --overwrite, not both. To go on with a stopped run, leave out --overwrite.")
     if overwrite and may_restart():
@@ -106,7 +107,7 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
     if resume and (out / folder.SCORES).exists():
         with files.reading(out / folder.CONFIG):
             saved = asdict(from_dict(TrainConfig, folder.read_config(out)["training"]))
-        settings.resumed(saved, asked, out)
+        resumed(saved, asked, out)
         files.read_tensors(out / folder.WEIGHTS)  # Success must mean that there is a model.
         with files.reading(out / folder.SCORES):
             name = files.read_json(out / folder.SCORES)["data"]["name"]
@@ -124,14 +125,16 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
 
 
 def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float) -> Run:
-    chosen = settings.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
+    chosen = resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     if chosen.init and not state and not (chosen.target or chosen.coords):
-        asked = settings.with_columns_of(model_folder(chosen.init), asked)
+        asked = with_columns_of(model_folder(chosen.init), asked)
         chosen = from_dict(TrainConfig, asked)
+    checked(chosen.task, Literal["classify", "segment", "regress", "match", "detect", "complete"] | None, "task")
+    checked(chosen.input.kind, Literal["images", "clouds", "series", "text"] | None, "input.kind")
     check_trackers(chosen.trackers or ())
     subject = "shards" if is_shards(data) else subject_of(data, chosen, asked)
     if subject in NOUNS:
-        chosen = replace(chosen, input=replace(chosen.input, kind=subject))  # type: ignore[arg-type]
+        chosen = replace(chosen, input=replace(chosen.input, kind=subject))
     if isinstance(data, str | PathLike):
         provenance.disown(Path(data).expanduser())
     device = own_device(chosen.device)
@@ -142,3 +145,12 @@ def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, con
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(chosen.seed)
         return trainer(job)
+
+
+def with_columns_of(init: Path, asked: dict[str, Any]) -> dict[str, Any]:
+    """A run that starts from a table's model reads the same columns."""
+    config = folder.read_config(init)
+    saved = config.get("training") or {}
+    if "kind" in config:
+        return dict(asked)
+    return {**{key: saved[key] for key in ("target", "coords", "features") if saved.get(key)}, **asked}

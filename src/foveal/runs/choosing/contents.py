@@ -15,7 +15,6 @@ from foveal.data.layouts.galleries.idx import idx_sets
 from foveal.data.layouts.masks import has_masks
 from foveal.data.layouts.series import has_series, series_columns
 from foveal.data.layouts.texts import has_texts
-from foveal.engine.settings import SUBJECTS
 from foveal.errors import DatasetError
 from foveal.storage import folder
 from foveal.text import format_names, printable
@@ -27,6 +26,17 @@ _CURES = {
     (".wav", ".mp3", ".flac", ".ogg"): "a recording. Save its samples as a table of series, in .csv",
     (".parquet", ".feather", ".h5", ".hdf5", ".mat", ".pkl"): "in a format that is not read. Save a table as .csv",
     (".pt", ".pth", ".ckpt", ".safetensors", ".onnx"): "a model, not data. A checkpoint goes to `foveal import`",
+}
+SUBJECTS = {
+    "classify": "labelled images",
+    "segment": "images with masks",
+    "match": "images and captions",
+    "detect": "images with boxes",
+    "complete": "images to complete",
+    "regress": "a table (--target and --coords)",
+    "clouds": "point clouds",
+    "series": "series",
+    "text": "texts",
 }
 
 

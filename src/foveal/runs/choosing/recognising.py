@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import TrainConfig
+from foveal.config.resolve import require_applicable
 from foveal.data.io.files import holds_images
 from foveal.data.layouts.captions.read import has_captions
 from foveal.data.layouts.galleries.idx import idx_sets
-from foveal.engine.settings import SUBJECTS, require_read
 from foveal.errors import ConfigError
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
 from foveal.models.retreever import QUERY_MODELS
-from foveal.runs.choosing.contents import image_tasks, item_kinds, require_data
+from foveal.runs.choosing.contents import SUBJECTS, image_tasks, item_kinds, require_data
 from foveal.storage import folder
 from foveal.storage.hub import model_folder
 from foveal.text import printable
@@ -51,7 +51,10 @@ def subject_of(data: object, config: TrainConfig, asked: Mapping[str, Any]) -> s
             f"{printable(path)} is a folder, but the settings are for a table. Give the table's file, or leave out "
             "whichever asks for one: --target, --coords, --task regress, or the model in --model or --init."
         )
-    require_read(asked, subject)
+    if subject in _SECTIONS.values():
+        require_applicable(asked, None, subject)
+    else:
+        require_applicable(asked, subject, "table" if subject == "regress" else "images")
     if subject == "regress" and not (config.target and config.coords):
         raise ConfigError(
             "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y. "

@@ -5,9 +5,9 @@ from statistics import median
 from typing import Any
 
 from foveal.bench.costs import count_parameters
+from foveal.config.resolve import require_applicable
 from foveal.data.modalities.items.batches import ItemBatches
 from foveal.data.modalities.items.item_set import ItemSet
-from foveal.engine import settings
 from foveal.engine.facts import origin, schedule
 from foveal.engine.job import Job
 from foveal.engine.run import Run
@@ -29,7 +29,7 @@ def train_items(job: Job) -> Run:
             config, text=replace(init.settings.text, columns=config.text.columns, unit=init.columns.get("unit"))
         )
     found, task = labelled_for(read_items(job.data, config, console), config.task)
-    settings.require_read(job.asked, f"{found.kind} {task}")
+    require_applicable(job.asked, task, found.kind)
     if not state:
         config = replace(start.with_defaults(job.asked, found.kind, task, init), text=config.text)
     config = replace(config, table=replace(config.table, day_first=found.day_first)) if found.dated else config

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from foveal.config import TrainConfig, overlay
+from foveal.config.resolve import require_applicable
 from foveal.data.layouts.shards.streams import Fetcher
-from foveal.engine import settings
 from foveal.engine.job import Job
 from foveal.engine.run import Run
 from foveal.errors import ConfigError
@@ -25,7 +25,7 @@ def train_on_shards(job: Job) -> Run:
     config = job.config
     _require_streamable(config)
     look = look_at(job.data, config, _task_asked(config, job.asked), job.console)
-    settings.require_read(job.asked, look.labels.task)
+    require_applicable(job.asked, look.labels.task, "images")
     if job.state and len(places := job.state.run.get("stream", {}).get("places", ())) not in (0, world.current().size):
         job.console.say(
             f"Note: The run had another number of processes ({len(places)}), so a new pass over the shards begins."
