@@ -5,6 +5,10 @@ python benchmarks/accuracy.py mamba DATA       the same with De-focus Mamba
 python benchmarks/accuracy.py baselines DATA   5 runs of 3 minutes, on the same
 python benchmarks/accuracy.py imbalance DATA   2 short runs on a 10:1 subset of the same
 python benchmarks/accuracy.py steel DATA       5 minutes; DATA is NEU steel, as {train,test}/<class>/
+
+All models share their tokenizer, width, depth, recipe and kernels. The steel has 1,000 training and 510 test images,
+the latter from later in each class. Its test split was scored twice: it gave 88.2% with a jitter of 0.15, and the
+default of 0.5 was then chosen on the training images alone.
 """
 
 import argparse

@@ -7,6 +7,12 @@ python benchmarks/adapt.py variants GROCERY    LSPT's parts and variants, on the
 python benchmarks/adapt.py backbones GROCERY   LSPT, GaPT and VPT-shallow on two ViT-B, likewise; about 12 minutes
 
 GROCERY and STEEL are laid out as {train,test}/<class>/.
+
+The groceries' validation photos resemble the training photos far more than the test photos do, which flatters every
+method, and the probe most. So the recipes were chosen on the training photos of 32 classes, each cut in two along its
+features' main direction to imitate that shift. The shared recipe was worked out on VPT-deep, and each other method then
+got one to five short runs. MAE's pooling and refit were chosen after a first try that was worse on validation and test
+data alike.
 """
 
 import argparse

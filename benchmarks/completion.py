@@ -84,7 +84,7 @@ def rows(given: Any) -> Iterator[list[Any]]:
 if __name__ == "__main__":
     parser = arguments(__doc__, 1.5, list(MODELS))
     parser.add_argument("--data", type=Path, default=DEBIAN, help="The folder of IDX files.")
-    parser.add_argument("--picture", type=Path, default=Path("docs/jobs/completion.png"))
+    parser.add_argument("--picture", type=Path, default=Path("completion.png"))
     given = parser.parse_args()
     start(given.threads)
     table(["Model", "Log-likelihood", "Steps", *COSTS], rows(given))

@@ -1,4 +1,8 @@
-"""The paper's copy task: give back N/2 symbols in reverse. Training stops early at 99.9% on validation data."""
+"""The paper's copy task: give back N/2 symbols in reverse. Training stops early at 99.9% on validation data.
+
+The context has N/2 tokens, and there is no encoder. The published figures have --minutes 3 for N = 256, and 6 for 512.
+There a step has only a few sequences, which may be why the attention does not form.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,6 +1,10 @@
 """Plain causal models beside De-focus ones, and drop path beside its alternatives, at equal steps.
 
 python benchmarks/defocus.py FASHION     about 3 minutes a row on one thread; FASHION comes from fashion_folder.py
+
+It takes 9,000 training and 4,000 test images at 24², and models of width 64 with 4 layers, for 5 epochs. A plain model
+has a position embedding, a constant drop path rate of 0.1 and no auxiliary loss; its ViT has neither decay nor
+rotation, its RetNet fixed ones, and its Mamba no rotation.
 """
 
 import argparse

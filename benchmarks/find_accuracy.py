@@ -1,6 +1,10 @@
 """Untrained `find` beside transformers' image-guided OWL-ViT, on the same episodes and with the same NMS.
 
 python benchmarks/find_accuracy.py ANNOTATIONS [--split val]     about 15 minutes for 100 images, the first time
+
+An image is asked for its classes and one absent class, with five draws of examples. Settings were chosen on training
+images of COCO and of the seen groceries. Reading a crop in two ways was added after a first scoring, so that row is not
+a clean test.
 """
 
 import argparse

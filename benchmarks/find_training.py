@@ -3,6 +3,10 @@
 python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 20 minutes the first time
 python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
 python benchmarks/find_training.py costs                  their parameters, MACs and time
+
+Six of the 25 classes are unseen, and all six are asked of all 500 test images. Longer training does not move their
+score. A metric trained by gradient, the backbone's earlier layers and scoring against the known classes gained little
+or lost.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""The paper's GP regression: train on functions of an RBF kernel, and test on those and on Matérn 5/2."""
+"""The paper's GP regression: train on functions of an RBF kernel, and test on those and on Matérn 5/2.
+
+The models have width 48 and 3 layers, and Perceiver IO as many latents as the tree reads nodes.
+"""
 
 from collections.abc import Iterator
 from functools import partial

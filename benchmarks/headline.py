@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the tables of docs/benchmarks.md, so that the two cannot disagree. It times nothing."""
+"""Draws the README's plot from the tables of docs/benchmarks.md, so that the two cannot disagree. It times nothing."""
 
 import re
 from pathlib import Path
@@ -22,31 +22,29 @@ def throughput(tokens: str, peer: str) -> float:
     return cell("Throughput", (tokens,), "BiXT-Ti") / cell("Throughput", (tokens,), peer)
 
 
+def speed_ups(row: str, *sizes: str) -> dict[str, float]:
+    return {size: cell("Speed", (row, size), "Speed-up") for size in sizes}
+
+
 def groups() -> dict[str, dict[str, float]]:
-    scan, lead = "The selective scan", "Against the better"
     return {
-        "Tree Cross Attention\nagainst fused attention": {
-            f"{n} tokens": cell("Tree Cross Attention", (n,), "Speed-up") for n in ("256", "4,096", "65,536")
-        },
-        "Selective scan\nagainst mambapy or transformers": {
-            f"{n} tokens": cell(scan, ("forward, ms", n), lead) for n in ("197", "3,137")
-        },
-        "Bi-directional attention\nagainst plain or fused PyTorch": {
-            f"{n} tokens": cell("The op", ("float32, forward", n), "Speed-up") for n in ("3,136", "9,216")
-        },
+        "Tree Cross Attention\nagainst fused attention": speed_ups(
+            "Tree Cross Attention", "256 tokens", "4,096 tokens", "65,536 tokens"
+        ),
+        "Selective scan\nagainst mambapy or transformers": speed_ups("Selective scan", "197 tokens", "3,137 tokens"),
+        "Bi-directional attention\nagainst plain or fused PyTorch": speed_ups(
+            "Bi-directional attention", "3,136 tokens", "9,216 tokens"
+        ),
         "BiXT-Ti\nagainst timm's DeiT-Ti": {f"{n} tokens": throughput(n, "DeiT-Ti") for n in ("196", "3,136", "9,216")},
         "BiXT-Ti\nagainst Swin-T, which merges tokens": {
             f"{n} tokens": throughput(n, "Swin-T") for n in ("196", "9,216")
         },
-        "VPT training step\nagainst stock transformers": {
-            "16 images at 224²": cell("The speed of prompts", ("float32", "16 × 224²"), "Plain VPT, s")
-            / cell("The speed of prompts", ("float32", "16 × 224²"), "vpt_deep, s")
-        },
+        "VPT training step\nagainst stock transformers": speed_ups("VPT-deep, a training step", "16 × 224²"),
     }
 
 
 def draw(ratios: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure((8.6, 5.1), dpi=110)
+    figure = Figure((8.6, 5.1), dpi=90)
     axes, y = figure.add_axes((0.47, 0.11, 0.51, 0.81)), 0.0
     beside = {"transform": axes.get_yaxis_transform(), "va": "center", "color": INK, "size": 9.5}
     for name, cases in ratios.items():
@@ -77,4 +75,4 @@ def draw(ratios: dict[str, dict[str, float]]) -> Figure:
 
 
 if __name__ == "__main__":
-    draw(groups()).savefig(DOCS / "speed.png")
+    draw(groups()).savefig(DOCS / "images" / "speed.png")

@@ -1,6 +1,9 @@
 """California's house values from their coordinates alone, with a random 20% of the rows held out.
 
 The peers choose their settings by 5-fold cross-validation on the other rows, and are then fitted on all of those.
+
+foveal's settings were chosen on validation rows. The held-out rows were scored twice: once before the head was made to
+start at zero, with an RMSE of 51,301.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """The synthetic tasks of Indirect Attention, on fresh data at every step, with baselines and ablations.
 
 python benchmarks/indirect_tasks.py sorting|any_order|retrieval|noisy [--only NAME ...]
+
+Models have 4 layers of width 64, and train with Muon. The learning rate and the steps were chosen for Indirect
+Attention on other examples, and every model gets the same. The noisy task is our design.
 """
 
 import argparse

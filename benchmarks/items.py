@@ -4,6 +4,11 @@ python benchmarks/items.py shapes DATA          3 seeds of 3 minutes, for the de
 python benchmarks/items.py series DATA...       3 seeds of the default model and of aeon's MiniRocket, on each set
 python benchmarks/items.py listops DATA         15 minutes each; DATA comes from `foveal listops DATA --test 10000`
 python benchmarks/items.py listops_lra DATA     the same with the paper's two models
+
+Settings were chosen on splits of the training data, and in the first two suites every model then trains on all of it.
+The defaults for series were chosen on ShoulderExercises and ACSF1. The small text model reads the first and last eight
+symbols exactly, which was designed on ListOps, so its score is not comparable with the paper's 39.4%. The paper's
+models get through under one of its 40 epochs.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Image-text retrieval through `foveal train`: from scratch, and on a pretrained trunk.
 
 python benchmarks/matching.py CAPTIONS     about 10 minutes; CAPTIONS has train.csv and test.csv
+
+The published figures are on 1,000 photos of Flickr8k, mostly of dogs, with 3 captions each: 720 to train, 80 to
+validate and 200 to test.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""`bidirectional_attention` beside plain PyTorch and two SDPA calls. About two minutes."""
+"""`bidirectional_attention` beside plain PyTorch and two SDPA calls. About two minutes.
+
+Batch 1, with 64 latents in 6 heads of width 32. "Large scores" are past the limit below which one exponential serves
+both softmaxes. The kernel computes bfloat16 in float32, so its lead is smaller where torch need not emulate that type.
+"""
 
 from collections.abc import Iterator
 from statistics import median

@@ -1,4 +1,8 @@
-"""A training step and inference with prompts, beside plain VPT on the stock transformers model. About two minutes."""
+"""A training step and inference with prompts, beside plain VPT on the stock transformers model. About two minutes.
+
+The backbone is dinov2-small with 10 prompts, and a step is forward, backward and AdamW. Most of it is the frozen linear
+layers, which already run near torch's best speed, so the lead is small.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -4,6 +4,9 @@ python benchmarks/robustness.py DATA... [--model finetune] [--seeds 0 1 2] [--sh
 
 Each DATA is laid out as {train,test}/<class>/. A run on a whole set sees about 1,500 images, or takes two epochs if
 that is less; with --shots it sees about 1,000, or takes ten. Sets of over 500 images are read at 126².
+
+A seed also draws the five images, of which one validates. On Kolektor one crack is 3.1 points of mean recall. The
+learning rates, the head's start and its refit were chosen on parts of these sets' training splits.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 python benchmarks/scan_speed.py scan      time and memory of the op; about 5 minutes
 python benchmarks/scan_speed.py model     defocus_mamba_small on either scan; about 2 minutes
+
+The op has batch 1 and 768 channels of 16 states, and the peers' results are checked against ours. The backward pass of
+transformers' loop is quadratic, and is left out at 3,137 tokens. Memory is what a call adds to a new process.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Test mIoU on a folder of images and masks such as CamVid, beside the commonest class at each pixel.
 
 python benchmarks/segmentation.py DATA [--runs default bixt] [--threads 1]
+
+The published figures are on the 11 classes of Kendall, Badrinarayanan and Cipolla, with 367, 101 and 233 images reduced
+to 320 × 240. The minutes include encoding and scoring.
 """
 
 import argparse

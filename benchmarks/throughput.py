@@ -1,4 +1,8 @@
-"""Images a second from 196 to 9,216 tokens, beside timm's models. Draws docs/throughput.png. About five minutes."""
+"""Images a second from 196 to 9,216 tokens, beside timm's models. Draws throughput.png. About five minutes.
+
+The peers' patch size is BiXT's stride. Swin-T has that many tokens only in its first stage, and its usual setting is
+the row of 3,136.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -57,4 +61,4 @@ if __name__ == "__main__":
         rates[tokens] = measure(side, stride, batch)
         rows.append([f"{tokens:,}", f"{side}² / {stride}", batch, *(f"{rate:.3g}" for rate in rates[tokens].values())])
     table(["Tokens", "Image / stride", "Batch", *rates[196]], rows)
-    draw(rates, Path(__file__).parents[1] / "docs" / "throughput.png")
+    draw(rates, Path("throughput.png"))

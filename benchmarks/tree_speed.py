@@ -1,4 +1,9 @@
-"""TreeCrossAttention beside torch's fused attention: width 64, 4 heads, 256 fresh queries a call. A few minutes."""
+"""TreeCrossAttention beside torch's fused attention: width 64, 4 heads, 256 fresh queries a call. A few minutes.
+
+The tree's time includes its query and output projections, and about 0.05 ms to check that these weights built the
+memory. The peer is bare attention on ready queries, keys and values. A build has paid off once the queries have saved
+what it costs beyond the peer's own projection of keys and values.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

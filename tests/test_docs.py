@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -23,9 +24,12 @@ def test_python_examples_run(code):
     assert names["foveal"] is foveal
 
 
-@pytest.mark.parametrize("line", re.findall(r"^foveal ([^#\n]+)", "".join(blocks("sh")), re.MULTILINE))
+COMMANDS = re.findall(r"^(?:\$ )?foveal ([^#\n]+)", "".join(blocks("sh") + blocks("console")), re.MULTILINE)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
 def test_commands_parse(line):
-    assert parse(line.split())[0] == line.split()[0]
+    assert parse(shlex.split(line))[0] == line.split()[0]
 
 
 def test_the_config_example_is_valid(tmp_path):
