@@ -69,7 +69,9 @@ def _create(
 
 
 def _features(model: Any, out_indices: Indices) -> Any:
-    """Parameters that no map depends on are frozen, since DistributedDataParallel would wait for their gradients."""
+    """Parameters that no feature map depends on are frozen, since DistributedDataParallel would wait for their
+    gradients.
+    """
     indices = min(3, len(model.trunk.blocks)) if out_indices is None else out_indices
     net = FeatureGetterNet(model, indices)  # type: ignore[arg-type]
     getattr(model, "fc_norm", nn.Identity()).requires_grad_(False)

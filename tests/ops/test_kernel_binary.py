@@ -50,7 +50,7 @@ def test_a_missing_binary(monkeypatch, tmp_path):
     monkeypatch.setenv("FOVEAL_BINARY", str(tmp_path / f"_native{EXTENSION_SUFFIXES[0]}"))
     assert "No such file" in binary.load()[1]
     monkeypatch.setenv("FOVEAL_BINARY", str(tmp_path))
-    assert "no extension module" in binary.load()[1]
+    assert "not an extension module" in binary.load()[1]
     monkeypatch.delenv("FOVEAL_BINARY")
     monkeypatch.setattr(binary, "_NAME", "foveal._absent")
     assert "not built" in binary.load()[1]

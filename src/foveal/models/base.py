@@ -1,4 +1,4 @@
-"""What training and saving ask of every model."""
+"""The interface that training and saving need from every model."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 
 _lock = threading.Lock()
-_evaluated: dict[nn.Module, tuple[int, dict[nn.Module, bool]]] = {}  # How many need each so, and its modes before.
+# For each module: how many callers need it in eval mode, and its submodules' previous modes.
+_evaluated: dict[nn.Module, tuple[int, dict[nn.Module, bool]]] = {}
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """In evaluation mode for a while. Each part gets back the mode that it had, once the last thread is done."""
+    """Temporarily switch to eval mode. Each submodule gets its mode back once the last thread is done."""
     with _lock:
         users, modes = _evaluated.get(module) or (0, {part: part.training for part in module.modules()})
         if any(modes.values()):
@@ -48,17 +49,17 @@ class Model(nn.Module):
         return self.state_dict()
 
     def load_own_state(self, weights: Mapping[str, Tensor]) -> None:
-        # The frozen weights are not touched, so their packed forms stay good.
+        # The frozen weights are not touched, so their packed copies stay valid.
         assert self.own_state().keys() <= weights.keys()
         unexpected = self.load_state_dict(weights, strict=False).unexpected_keys
         assert not unexpected
 
     def no_weight_decay(self) -> set[str]:
-        """Names of parameters with several dimensions that are no maps. The papers do decay latents and prompts."""
+        """Names of multi-dimensional parameters that get no weight decay. The papers do decay latents and prompts."""
         return set()
 
     def set_progress(self, share: float) -> None:
-        """Say how far training has come, from 0 to 1, for any schedule of the model's own."""
+        """Set the fraction of training that is done, from 0 to 1, for any schedule that the model has."""
 
     def merge(self) -> None:
         """For inference: fold any adapter into the weights that run. The model can still be trained and saved."""

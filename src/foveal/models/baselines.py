@@ -1,4 +1,4 @@
-"""The trunks that BiXT is measured against. They are built from the same steps, and run on the same kernels."""
+"""The trunks that BiXT is measured against. They are built from the same sublayers, and run on the same kernels."""
 
 from dataclasses import replace
 from typing import Literal

@@ -1,4 +1,4 @@
-"""BiXT (Hiller, Ehinger and Drummond, 2024), and the sequential baseline that differs from it in one step."""
+"""BiXT (Hiller, Ehinger and Drummond, 2024), and the sequential baseline that differs from it in one sublayer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,7 +59,7 @@ class BidirectionalExchange(nn.Module):
         return mean_weights(self._split_latents(latents)[0], self._split_tokens(tokens)[0], mask)
 
     def _fuses(self) -> bool:
-        """Whether `attn` need not be called."""
+        """Whether the fused path may bypass `attn.forward`."""
         if not is_stock(self.attn, self.attention):
             return False
         drops = self.attn.attn_drop, self.attn.proj_drop
@@ -128,7 +128,7 @@ class Block(nn.Module):
         return latents, features
 
     def freeze_latents(self) -> None:
-        """For a last layer whose latents nobody reads. Distributed training would wait for their gradients."""
+        """Freeze the latent side of a last layer whose latents are unused, or DDP would wait for its gradients."""
         cross = self.cross
         own = [cross.attn.proj_latents, cross.residual] if isinstance(cross, BidirectionalExchange) else []
         for part in (self.cross_ffn, self.self_attn, self.self_ffn, *own):
@@ -142,10 +142,10 @@ class BiXT(Trunk):
     """A few latents and many tokens refine each other in every layer, at a cost linear in the tokens.
 
     Args:
-        latent_std: The spread of the latents' first values.
-        init_values: Where the layer scale starts; None for no layer scale.
-        drop_path_rate: In the last layer's cross-attention and its FFNs.
-        latent_drop_path_rate: In its latent self-attention and that FFN; `drop_path_rate` by default.
+        latent_std: Standard deviation of the initial latents.
+        init_values: Initial value of the layer scale; None for no layer scale.
+        drop_path_rate: The rate in the last layer's cross-attention and its FFNs.
+        latent_drop_path_rate: The rate in its latent self-attention and that FFN; `drop_path_rate` by default.
         refine: End each two-sided layer with local convolutions over the token grid.
         dense: Update the tokens in the last layer too, for heads that read them.
     """

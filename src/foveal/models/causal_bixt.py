@@ -81,7 +81,7 @@ class TokenCausalAttention(BiCrossAttention):
         return Exchange(self.proj_drop(project(to_latents, self.proj_latents)), self.proj_drop(to_tokens))
 
     def updates(self, heads: Sequence[Tensor], mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
-        """That of the latents before its projection, and that of the tokens after its own."""
+        """The latents' update before its output projection, and the tokens' update after theirs."""
         r_latents, v_latents, r_tokens, v_tokens = heads
         to_latents = _attend_within_groups(r_latents, r_tokens, v_tokens, mask, groups)
 
@@ -134,7 +134,7 @@ class CausalBlock(nn.Module):
             latents, features = self.cross(latents, tokens.features, tokens.mask, groups)
         else:
             latents, features = self.cross(latents, tokens.features, tokens.mask, groups), tokens.features
-        # The steps that look back need no mask, since nothing real comes after padding.
+        # The sublayers that look back need no mask, since nothing real comes after padding.
         latents = self.self_ffn(self.self_attn(self.cross_ffn(latents), groups))
         return latents, features if self.refine is None else self.refine(features)
 
@@ -154,10 +154,10 @@ class CausalBiXT(Trunk):
     A masked token counts as deleted, wherever it is. The summary is the latents of the last group with a real token.
 
     Args:
-        num_latents: For each group. All groups start from the same ones.
-        latent_std: The spread of the latents' first values.
-        init_values: Where the layer scale starts; None for no layer scale.
-        drop_path_rate: In the last layer.
+        num_latents: Latents per group. All groups start from the same ones.
+        latent_std: Standard deviation of the initial latents.
+        init_values: Initial value of the layer scale; None for no layer scale.
+        drop_path_rate: The rate in the last layer.
         group_size: Tokens in a group.
         causal: With "group" a token sees all of its own group, later tokens too, and the earlier groups. With
             "token" it sees itself and the earlier groups, as predicting the next token requires.
@@ -209,7 +209,7 @@ class CausalBiXT(Trunk):
         return [_unpacked(weights.mT, tokens, indices).mT for weights in super().attention_maps(packed)]
 
     def _packed(self, tokens: Tokens) -> tuple[Tokens, Int[Tensor, "b n"] | None]:
-        """The real tokens first, in whole groups, and the place that each token went to."""
+        """The real tokens first, in whole groups, and each token's new index."""
         check_tokens(tokens, self.embed_dim)
         x, mask, indices = tokens.features, tokens.mask, None
         if mask is not None:

@@ -37,8 +37,8 @@ def import_checkpoint(
 ) -> Any:
     """Load a checkpoint of the authors' code (.pth, .pth.tar or .safetensors), in evaluation mode.
 
-    Sizes come from the tensors. Some settings do not show in them, and wrong values would load silently. So give one
-    of the paper's model names; or "bixt" with `num_heads` and `stride`; or "defocus_mamba" with `group_size`,
+    Sizes come from the tensors. Some settings cannot be inferred from them, and wrong values would load silently. So
+    give one of the paper's model names; or "bixt" with `num_heads` and `stride`; or "defocus_mamba" with `group_size`,
     `rope_scale`, `delta_scale` and, unless it reads row by row, `tile`. `ema` takes the averaged weights of a file that
     has both. A De-focus detector's file gives its backbone, as `dense_backbone` would with no pyramid.
     """
@@ -102,7 +102,7 @@ def _build_and_load(name: str, options: dict[str, Any], weights: dict[str, Tenso
 
 
 def _convert(layout: Any, theirs: dict[str, Tensor], path: Any, kind: str) -> tuple[dict[str, Tensor], Any]:
-    """The weights under our names, and the options that their shapes show."""
+    """The weights under our names, and the options inferred from their shapes."""
     try:
         weights = layout.renamed(theirs)
         check_sizes(inferred := layout.sizes(weights), may_be_zero=["num_classes"])

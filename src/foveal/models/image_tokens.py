@@ -1,4 +1,4 @@
-"""Images to tokens, as in BiXT: an embedding of patches plus an encoding of their places."""
+"""Images to tokens, as in BiXT: an embedding of patches plus an encoding of their positions."""
 
 import math
 from typing import Literal
@@ -20,7 +20,7 @@ AXIS_CHANNELS = 32
 
 
 def check_images(images: Tensor, channels: int, layer: nn.Module | None = None, *, min_side: int = 1) -> None:
-    """With sides of `min_side` pixels or more. `layer` is a layer whose weights they must match."""
+    """Check a batch of images with sides of at least `min_side`. `layer`'s weights give the dtype and device."""
     require_tensor("images", images)
     if images.ndim != 4 or images.shape[1] != channels or any(side < min_side for side in images.shape[2:]):
         sides = f", with sides of at least {min_side}" if min_side else ""
@@ -35,7 +35,7 @@ def rounded_up(length: int, step: int) -> int:
 
 
 def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int, extra: int = 0) -> Tensor:
-    """To multiples of these, and `extra` more, at the bottom and the right."""
+    """Pad the bottom and the right to multiples of `rows` and `columns`, plus `extra`."""
     height, width = images.shape[2:]
     below, right = rounded_up(height, rows) - height + extra, rounded_up(width, columns) - width + extra
     if statically_equal(images.shape[2:3], (0,)):  # A stream's first rows may be none, which torch 2.9 cannot pad.
@@ -44,7 +44,10 @@ def padded(images: Float[Tensor, "b c h w"], rows: int, columns: int, extra: int
 
 
 def channels_last(images: Float[Tensor, "b c h w"]) -> Tensor:
-    """A convolution's output is then already laid out as tokens. Another runtime chooses its own layout."""
+    """Copy to channels-last, so that a convolution's output is laid out as tokens.
+
+    Export leaves that to the runtime.
+    """
     return images if is_exporting() else torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
 
 
@@ -84,7 +87,7 @@ def sinusoids(positions: Float[Tensor, "..."]) -> Float[Tensor, "... 32"]:
 
 
 def grid_positions(rows: int, columns: int, device: torch.device) -> Float[Tensor, "n 64"]:
-    """Those of the row, then of the column. They are relative to the grid, so any size works."""
+    """The row's encoding, then the column's. They are relative to the grid, so any size works."""
 
     def encode(count: int) -> Tensor:
         return sinusoids(

@@ -16,7 +16,7 @@ def split_options(
     hidden: Collection[str] = (),
     may_be_zero: Collection[str] = (),
 ) -> list[dict[str, Any]]:
-    """For each factory, the options that it takes: those given, checked for type and size, and its defaults."""
+    """Split `given` among the factories by their signatures. Values are checked, and defaults filled in."""
     per_part = [_options(factory, given, hidden) for factory in factories]
     known = merged(per_part)
     for key in given:
@@ -34,7 +34,7 @@ def checked_classes(num_classes: Any, options: Mapping[str, Any], *, may_be_zero
 
 
 def merged(per_part: list[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for share in per_part for key, value in share.items()}
+    return {key: value for options in per_part for key, value in options.items()}
 
 
 def takes(factory: Callable[..., Any], option: str) -> bool:

@@ -1,4 +1,4 @@
-"""A value and its uncertainty at any place, from measurements at others."""
+"""Predicts a value and its uncertainty at any coordinates, from measurements at others."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from foveal.nn.tree_memory import TreeMemory
 from foveal.parallel import rows
 from foveal.types import Points
 
-_MIN_STD = 0.002  # Of the context's own.
+_MIN_STD = 0.002  # In units of the context's standard deviation.
 _LOG_SCALE_GAIN = 4.0  # Lets the axes' scales move by orders of magnitude in a short run.
 _CHUNK = 4096  # Queries at a time.
 
@@ -25,11 +25,11 @@ _CHUNK = 4096  # Queries at a time.
 class SpatialRegressor(Model):
     """A query model on a table's coordinates and features, with a Gaussian head.
 
-    A tree reads its neighbourhood unevenly, since a query may lie beside a cut. So training turns the coordinates at
-    random, and a prediction is the mean over several trees that are turned differently.
+    A tree reads its neighbourhood unevenly, since a query may lie beside a cut. So training rotates the coordinates at
+    random, and a prediction is the mean over several trees that are rotated differently.
     """
 
-    turns: Tensor
+    turns: Tensor  # One rotation matrix for each tree.
     calibration: Tensor
 
     @checks_options
@@ -41,19 +41,19 @@ class SpatialRegressor(Model):
         )
         own = {key: x for key, x in core.describe()["options"].items() if key == "embed_dim" or "_dim" not in key}
         super().__init__({"name": name, "options": own, "axes": axes, "features": features, "trees": trees})
-        nn.init.zeros_(core.head.fc2.weight)  # It starts at the mean, with a deviation near the values' own.
+        nn.init.zeros_(core.head.fc2.weight)  # It starts at the mean, with about the values' own std.
         self.core, self.axes, self.features = core, axes, features
         self.uses_tree = isinstance(core, ReTreever) and not core.all_leaves
         self.log_scales = nn.Parameter(torch.zeros(axes), requires_grad=core.attn.distance_bias)
         self.register_buffer(
             "turns", _even_rotations(axes, min(trees, 2 if axes == 1 else trees) if self.uses_tree else 1)
         )
-        self.register_buffer("calibration", torch.ones(()))  # Multiplies every deviation. Set on validation data.
+        self.register_buffer("calibration", torch.ones(()))  # Multiplies every std. Fitted on validation data.
 
     def forward(
         self, context: Points, queries: Points, *, full: bool = True, gumbel: float | None = None
     ) -> QueryOutput:
-        """Through one tree, turned at random. Each answer is a mean and a deviation."""
+        """Predict through one randomly rotated tree. Each output is a mean and a standard deviation."""
         draws = rows.rand(len(context.coords), self.axes, self.axes, device=self.turns.device, draw=torch.randn)
         rotation = _orthogonal(draws).to(self.turns.dtype)
         out, sample = self.core(
@@ -72,7 +72,7 @@ class SpatialRegressor(Model):
         ]
 
     def ask(self, queries: Points, memories: Sequence[TreeMemory]) -> tuple[Float[Tensor, "b m"], Float[Tensor, "b m"]]:
-        """The mean and the calibrated deviation."""
+        """The mean and the calibrated standard deviation."""
         inputs, trees = _inputs(queries._replace(values=None)), []
         for rotation, memory in zip(self.turns, memories, strict=True):
             parts = zip(inputs.split(_CHUNK, 1), self._rotated_coords(queries, rotation).split(_CHUNK, 1), strict=True)
@@ -80,7 +80,7 @@ class SpatialRegressor(Model):
         return self._pooled(torch.stack(trees))
 
     def ask_batched(self, queries: Points, trees: TreeMemory) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
-        """The same for one sample, from a memory whose batch is the trees. This is the form that is exported."""
+        """`ask` for one sample, from a memory whose batch axis is the trees. This is the form that is exported."""
         inputs = _inputs(queries._replace(values=None)).expand(len(self.turns), -1, -1)
         return self._pooled(_gaussian(self.core.ask(inputs, trees, self._rotated_coords(queries, self.turns)))[:, None])
 
@@ -91,7 +91,7 @@ class SpatialRegressor(Model):
         ].mean(0)
 
     def depths(self, query: Points, memory: TreeMemory) -> Tensor:
-        """For each row of the context, how many of one query's steps down the first tree kept it below the path."""
+        """For each context row, the number of steps for which it stays in the subtree that the query descends into."""
         assert memory._order is not None
         layout, path = (
             memory._tree.layout,
@@ -115,7 +115,7 @@ class SpatialRegressor(Model):
         return self._rotated_coords(query, self.turns[0]) if self.core.attn.distance_bias else None
 
     def _rotated_coords(self, points: Points, rotation: Tensor) -> Tensor:
-        # Not as a matrix product, which autocast would round to less than the gap between neighbours.
+        # Not a matmul, which autocast would round to less than the gap between neighbours.
         return ((points.coords * (self.log_scales * _LOG_SCALE_GAIN).exp())[..., None] * rotation.unsqueeze(-3)).sum(2)
 
 
@@ -147,7 +147,7 @@ def _orthogonal(x: Float[Tensor, "b n n"]) -> Float[Tensor, "b n n"]:
 
 
 def _even_rotations(axes: int, count: int) -> Float[Tensor, "count axes axes"]:
-    """The first leaves the axes as they are. In a plane the others share a right angle out evenly."""
+    """Evenly spaced rotations, starting with the identity. In a plane they divide a right angle evenly."""
     turns = torch.eye(axes, device="cpu").repeat(count, 1, 1)
     for index in range(1, count):
         cos, sin = math.cos(angle := math.pi / 2 * index / count), math.sin(angle)

@@ -33,7 +33,7 @@ Encoder = Literal["transformer", "bixt", "none"]
 
 class QueryOutput(NamedTuple):
     out: Float[Tensor, "b m out_dim"]
-    sample: TreeSample | None = None  # While a tree trains. Its `out` and `full` have been through the head.
+    sample: TreeSample | None = None  # Set while a tree trains. Its `out` and `full` have been through the head.
 
     @classmethod
     def from_sample(cls, sample: TreeSample, finish: Callable[[Tensor], Tensor]) -> "QueryOutput":
@@ -98,7 +98,7 @@ class QueryModel(Model):
         memory: TreeMemory,
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b m out_dim"]:
-        """Answer from a built context. `coords` are read only with a distance bias."""
+        """Predict from a built context. `coords` are read only with a distance bias."""
         if isinstance(memory, Tensor):  # The layer would build it, without the encoder.
             raise ConfigError("memory must be what model.build(context) returns, not a tensor.")
         built = None if torch.compiler.is_compiling() or not isinstance(memory, TreeMemory) else memory._builder.model
@@ -119,7 +119,7 @@ class QueryModel(Model):
         full: bool = True,
         gumbel: float | None = None,
     ) -> QueryOutput:
-        """`build`, then `ask`. A tree that is training draws its paths, with `full` and `gumbel` as in `sample`."""
+        """`build`, then `ask`. A tree that is training samples its paths, with `full` and `gumbel` as in `sample`."""
         with unchecked():
             memory = self.build(context, mask, coords)
         if not (self.training and isinstance(self, ReTreever)):
@@ -155,7 +155,7 @@ class QueryModel(Model):
 
 
 class ReTreever(QueryModel):
-    """Queries walk a tree of the encoded tokens. With `all_leaves` it trains alike, but answers from every leaf."""
+    """Queries walk a tree of the encoded tokens. With `all_leaves` it trains alike, but predicts from every leaf."""
 
     def __init__(
         self,
@@ -234,7 +234,7 @@ def _token_encoder(kind: Encoder, depth: int, num_latents: int, shared: Mapping[
     if kind != "bixt":
         return Transformer(depth=depth, **_widths(shared)) if kind == "transformer" else None
     if depth < 2:
-        raise ConfigError("In BiXT tokens hear of each other only from the second layer on. Give depth 2 or more.")
+        raise ConfigError("In BiXT tokens exchange information only from the second layer on. Give depth 2 or more.")
     trunk = BiXT(depth=depth, num_latents=num_latents, latent_std=1.0, dense=True, **_widths(shared))
     trunk.blocks[-1].freeze_latents()  # type: ignore[operator]
     return trunk

@@ -16,7 +16,7 @@ from foveal.types import Encoding, Tokens
 
 
 def drop_path_rates(max_rate: float, depth: int) -> list[float]:
-    """Drop path grows evenly from none in the first layer."""
+    """The drop path rate rises linearly from 0 in the first layer."""
     return [max_rate * index / max(1, depth - 1) for index in range(depth)]
 
 
@@ -27,14 +27,14 @@ def chosen_layers(layers: Sequence[int], depth: int) -> list[int]:
 
 
 def run_block(block: nn.Module, *arguments: Any, checkpointing: bool) -> Any:
-    """With `checkpointing`, the backward pass computes the block a second time, in place of keeping its results."""
+    """With `checkpointing`, the backward pass recomputes the block in place of storing its activations."""
     return checkpoint(block, *arguments) if checkpointing and torch.is_grad_enabled() else block(*arguments)
 
 
 class Trunk(nn.Module):
     """Runs blocks that map (latents, tokens) to new latents and new token features.
 
-    A trunk with no latents passes None for them, and is summed up by its tokens.
+    A trunk with no latents passes None for them, and is summarised by its tokens.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ def check_tokens(tokens: Tokens, width: int) -> None:
 
 
 def mean_token(tokens: Tokens) -> Float[Tensor, "b 1 d"]:
-    """Of the real ones, given that the others are zeros."""
+    """The mean of the real tokens, given that the padding is zeros."""
     if tokens.mask is None:
         return tokens.features.mean(1, keepdim=True)
     return tokens.features.sum(1, keepdim=True) / tokens.mask.sum(1).clamp(min=1)[:, None, None]

@@ -1,4 +1,4 @@
-"""Files of weights that others made. Nothing in them runs, and they are loaded only where they fit."""
+"""Untrusted weight files. No code in them runs, and they are loaded only if they fit the model."""
 
 import argparse
 import re
@@ -16,7 +16,8 @@ from torch import Tensor
 from foveal.errors import ModelError
 from foveal.models.base import Model
 
-_MAX_EXPANSION = 16  # From a file to its tensors. Weights hardly compress, but a few may be stored once for many names.
+# Tensor bytes per file byte. Weights hardly compress, but tied ones may be stored once for many names.
+_MAX_EXPANSION = 16
 
 
 class _Placeholder:
@@ -56,7 +57,7 @@ def read_weights(path: Path, ema: bool = False) -> dict[str, Tensor]:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Also refuses what a failed download leaves in a file's place."""
+    """The start of a file. Refuses what a failed download leaves in its place."""
     with open(path, "rb") as file:
         start = file.read(256)
     if not start:

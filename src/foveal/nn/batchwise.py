@@ -9,7 +9,7 @@ from foveal.parallel import rows
 
 
 class Dropout(nn.Dropout):
-    """The first axis is the batch."""
+    """Dropout whose mask does not depend on the number of processes. The first axis is the batch."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p):

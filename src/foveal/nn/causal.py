@@ -28,7 +28,7 @@ _streams = _Streams()
 
 
 class CausalMixer(nn.Module):
-    """A layer in which a token reads those before it. Subclasses give `_mix`, `_weights` and `_state_fits`."""
+    """A causal token mixer. Subclasses implement `_mix`, `_weights` and `_state_fits`."""
 
     _state_type: Any
     in_proj: nn.Linear
@@ -87,7 +87,7 @@ class CausalMixer(nn.Module):
         return y, type(after)(*after[:-1], producer)
 
     def _in_stream(self, state: Any, call: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, Any]:
-        """The result of a call in which this layer's `forward` goes on from `state`, and the state after it.
+        """Run `call` with this layer's `forward` continuing from `state`. Returns the result and the new state.
 
         So hooks and subclasses see the pieces of a stream just as they see a whole sequence.
         """
@@ -114,7 +114,7 @@ class CausalMixer(nn.Module):
         raise NotImplementedError
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
-        """The rows from `start`."""
+        """The rows of the attention map from `start` onwards."""
         raise NotImplementedError
 
     def _state_fits(self, state: Any) -> bool:
@@ -142,7 +142,7 @@ class CausalMixer(nn.Module):
         return position_range(start, x.shape[1], x.device)[None]
 
     def _packed(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """With the real tokens first, where no causal layer can see the padding; and the order that did it."""
+        """Move the padding to the end, where a causal layer cannot see it. Also returns the permutation."""
         check_sequence("x", x, self.dim, self.in_proj, mask)
         order = None if mask is None else real_first(mask)
         positions = (

@@ -1,4 +1,4 @@
-"""The steps of causal BiXT that look back along the sequence. Rows lie group after group, in groups of one size."""
+"""The sublayers of causal BiXT that look back along the sequence. Rows are ordered by group, all of one size."""
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,12 @@ from foveal.nn.sublayers import Residual, SelfAttention, Sizes, add_projected
 from foveal.ops.backend import maybe_checkpoint, upcast
 from foveal.ops.exported import is_exporting
 
-_CHUNK_ROWS = 1024  # Of queries. A chunk's mask is this many rows by all the keys so far.
+_CHUNK_ROWS = 1024  # Queries per chunk. A chunk's mask is this many rows by all the keys so far.
 _TAPS = 3
 
 
 def rotated(x: Float[Tensor, "b h n d"], groups: int) -> Float[Tensor, "b h n d"]:
-    """Rotary positions that count groups. A product of two rows then depends on how many groups lie between them.
+    """Rotary positions that count groups. The dot product of two rows then depends on how many groups lie between them.
 
     Within a group the rotations cancel. Channel c pairs with c + d // 2, and an odd one out stays as it is.
     """

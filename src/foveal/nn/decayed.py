@@ -37,7 +37,7 @@ class RetentionState(NamedTuple):
 
 
 def rotate(angles: Float[Tensor, "#b l h pairs"], *vectors: Float[Tensor, "b l h d"]) -> list[Tensor]:
-    """Turn each pair of neighbouring channels. The results are at least float32."""
+    """Rotate each pair of neighbouring channels. The results are at least float32."""
     cos, sin = angles.cos(), angles.sin()
     pairs = [upcast(x).unflatten(-1, (x.shape[-1] // 2, 2)) for x in vectors]
     if can_use_kernel(angles, torch.float32) and not torch.compiler.is_compiling() and pairs[0].numel():
@@ -65,7 +65,7 @@ class BandPass(CausalMixer):
                 'other sizes, or rope="none".'
             )
         self.in_proj, self.out_proj = normal_linear(dim, parts * dim, **factory), normal_linear(dim, dim, **factory)
-        # RetNet's decays and frequencies, since the paper gives no first values.
+        # RetNet's decays and frequencies, since the paper gives no initial values.
         if self.decay != "none":
             rates = -(-(2.0 ** -torch.arange(5, 5 + num_heads, dtype=torch.float64))).log1p()
             self._register("decay_log", rates.log(), learned=self.decay != "fixed", **factory)
@@ -93,13 +93,13 @@ class BandPass(CausalMixer):
         return [part.transpose(1, 2) for part in parts]
 
     def _step_decay(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
-        """Minus the logarithm of the decay from the token before."""
+        """The negative log of the decay between each token and the one before."""
         if self.decay == "none":
             return None
         gaps = positions.diff(dim=1, prepend=positions[:, :1] - 1).clamp(min=0)[:, None].to(wide_dtype(x))
         step_decay = gaps * (upcast(self.decay_log).exp() / self.delta_scale)[:, None]
         step_decay = step_decay * F.softplus(upcast(self.dt_proj(x))).mT if self.decay == "data" else step_decay
-        # Nothing is left after such a pause. A longer one would round away the ticks that are added to it.
+        # The state has vanished after such a gap. A larger value would round away later terms of the cumulative sum.
         return step_decay.clamp(max=-1.25 * math.log(torch.finfo(step_decay.dtype).eps))
 
 
@@ -110,7 +110,7 @@ class DefocusAttention(BandPass):
         dim: Width of the tokens.
         num_heads: Must divide `dim`, into heads of even width unless `rope` is "none".
         causal: Without it every token reads all the others, with a decay by their distance, and there is no `step`.
-        decay: One rate for each head, learned or fixed; with "data", each token also scales it.
+        decay: One decay rate for each head, learned or fixed; with "data", each token also scales it.
         rope: Whether the frequencies are learned, fixed, or there is no rotation.
         rope_scale: Divides the positions, for another resolution.
         delta_scale: Divides the decay rates, likewise.
@@ -201,7 +201,7 @@ class DefocusRetention(BandPass):
         return state.hidden.shape[1:3] == (self.num_heads, self.head_dim)
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
-        """With their signs, since there is no softmax."""
+        """Signed weights, since there is no softmax."""
         (q, k, *_), step_decay = map(upcast, self._project(x, positions)), self._step_decay(x, positions)
         with no_autocast(x):
             scores = (q[:, :, start:] @ k.mT).tril(start) * self.head_dim**-0.5

@@ -1,4 +1,4 @@
-"""From maps of tokens to a map of class logits."""
+"""Segmentation decoders: from token features to a map of class logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 from foveal.ops.exported import statically_equal, sym_max
 
-_MIN_STRIDE = 3.5  # The least stride of a level, in pixels: a quarter of DINOv2's patch.
+_MIN_STRIDE = 3.5  # The smallest stride of a level, in pixels: a quarter of DINOv2's patch.
 
 
 def _to_feature_map(tokens: Float[Tensor, "b n c"], grid: tuple[int, int]) -> Float[Tensor, "b c rows columns"]:
@@ -34,7 +34,7 @@ def _convolution(in_chans: int, out_chans: int, stride: int = 1) -> nn.Sequentia
 
 
 class LinearDecoder(nn.Module):
-    """LayerNorm and a linear map, of the last layer's tokens."""
+    """LayerNorm and a linear layer on the last layer's tokens."""
 
     taps = 1
 
@@ -47,7 +47,7 @@ class LinearDecoder(nn.Module):
 
 
 class Lateral(nn.Module):
-    """Maps each token to one cell, or to 2 × 2 of them."""
+    """Projects each token to `scale` × `scale` pixels of a feature map."""
 
     def __init__(self, dim: int, width: int, scale: int) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class PyramidDecoder(nn.Module):
             parts += [lateral(tokens, grid) for lateral, tokens, own in members if own == factor]
             above = None if above is None else _resized(above, size)
             x = sum((_resized(part, size) for part in parts[1:]), _resized(parts[0], size))
-            # What goes down is the sum of all the levels so far, which is also what the classes are read from.
+            # The sum of all levels so far goes to the next finer level, and is also what the classifier reads.
             above = level(x) if above is None else above + level(x + above)
         logits = self.fc(above)
         return logits if self.linear is None else logits + _resized(self.linear(layers, grid, images), logits.shape[2:])

@@ -28,14 +28,14 @@ _identities: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # Unlike a
 
 
 def digest(x: Tensor) -> bytes:
-    """Of every byte."""
+    """A hash of every byte of `x`."""
     x = x.contiguous() if x.is_cpu else x.detach().cpu().contiguous()
     # Not through NumPy, after which the tensor's storage could never be resized.
     return xxhash.xxh3_64_digest((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
 
 
 def fingerprint(module: nn.Module, *settings: float) -> str | None:
-    """Of `settings` and of every weight as float32, so that it is the same on any device and in any wider type.
+    """A hash of `settings` and every weight as float32, so that it is the same on any device and in any wider dtype.
 
     It reads the weights on each call, since torch counts no write through `.data`. None if they cannot be read.
     """
@@ -63,7 +63,7 @@ def differ(one: str | None, other: str | None) -> bool:
 
 
 def unchecked() -> AbstractContextManager:
-    """No fingerprints in this thread, for a memory or a state that stays within one call or has just been checked."""
+    """Skip fingerprints in this thread, for a memory or state that stays within one call or has just been checked."""
     return nullcontext() if torch.compiler.is_compiling() else _unchecked()
 
 
@@ -85,7 +85,7 @@ class Producer:
 
 
 def checked_producer(module: nn.Module, before: Producer | None, *settings: float) -> Producer | None:
-    """The maker of the stream's next state. Refuses to go on from one that other weights made.
+    """The producer of the stream's next state. Raises if the previous state came from other weights.
 
     Truncated backpropagation carries a state across optimiser steps, so a module that is training takes its own.
     """

@@ -13,7 +13,7 @@ from foveal.ops import native
 from foveal.ops.backend import autocast_dtype, can_use_kernel, is_transformed, reference_only, upcast
 from foveal.ops.frozen_mlp import cpu, reference
 
-Weights = tuple[Any, ...]  # The first map and its bias, then the second and its bias, or two Nones.
+Weights = tuple[Any, ...]  # The first layer's weight and bias, then the second's, or two Nones.
 
 
 @cache
@@ -23,7 +23,7 @@ def has_fast_bfloat16() -> bool:
 
 
 class _Prepared:
-    """The forms that one set of weights has been needed in."""
+    """The cached variants (cast, packed, transposed) of one set of weights."""
 
     def __init__(self, versions: list[Hashable]) -> None:
         self.versions = versions
@@ -95,7 +95,7 @@ def _frozen_weights(norm: Any, first: nn.Module, second: Any, scale: Tensor | No
 
 
 def _fold(*given: Any) -> Weights:
-    """The norm's gain and shift go into the first map, and the scale into the last."""
+    """Fold the norm's weight and bias into the first linear layer, and the scale into the last."""
     # Copies, since `version` has to hash a weight whose memory anything else holds.
     copies: list[Any] = [w if w is None else upcast(w.detach()).clone() for w in given]
     norm_weight, norm_bias, *linears, scale = copies
@@ -103,7 +103,7 @@ def _fold(*given: Any) -> Weights:
         linears[:2] = (
             linears[0] * norm_weight,
             linears[1] + (linears[0] * norm_bias).sum(1),
-        )  # No matrix product, which autocast would round.
+        )  # No matmul, which autocast would round.
     if scale is not None:
         last = 0 if linears[2] is None else 2
         linears[last : last + 2] = linears[last] * scale[:, None], linears[last + 1] * scale

@@ -1,4 +1,4 @@
-"""Runs stock LayerNorm and Linear modules through the fused per-token kernel, when nobody could tell."""
+"""Runs unmodified ("stock") LayerNorm and Linear modules through the fused MLP kernel, where results stay the same."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from foveal.ops.fused_mlp import cpu
 
 # The kernel keeps a panel of tokens in cache and runs them across the lanes. Outside these sizes BLAS is faster.
 _MAX_WIDTH, _MIN_ROWS = 1024, 16
-# Likewise in training, from this many weights in all and for each token. Backward then loses more by computing the
-# hidden layer again than it gains by keeping it in cache.
+# In training BLAS is also faster from this many weights, in total and per token. Backward then loses more by
+# recomputing the hidden layer than it gains by keeping it in cache.
 _LARGE_WEIGHTS, _WEIGHTS_PER_TOKEN = 2**16, 250
 _PLAIN = nn.Parameter, Tensor
 _TORCH_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Dropout)}
@@ -35,7 +35,10 @@ def is_stock(module: nn.Module | None, kind: Any) -> bool:
 
 
 def is_all_stock(module: nn.Module) -> bool:
-    """The same for all its parts, which must be ours or torch's plainest. Only then may they get a batch in pieces."""
+    """`is_stock` for every submodule, each of which must be foveal's or a basic torch layer.
+
+    Only then may a fast path split the batch.
+    """
     return all(
         (type(part) in _TORCH_FORWARDS or type(part).__module__.startswith("foveal.")) and is_stock(part, type(part))
         for part in module.modules()
@@ -50,7 +53,7 @@ def stock_parameters(
         return None, None
     if not is_stock(module, kind):
         return None
-    own: dict[str, Any] = module._parameters  # As attributes they are slow to get.
+    own: dict[str, Any] = module._parameters  # Attribute access on a module is slow.
     weight, bias = own.get("weight"), own.get("bias")
     if type(weight) not in _PLAIN:
         return None

@@ -16,7 +16,7 @@ def check_heads(width: int, num_heads: int) -> None:
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
-    """That of scores, sums and positions: at least float32."""
+    """The dtype of scores, sums and positions: at least float32."""
     return torch.promote_types(x.dtype, torch.float32)
 
 

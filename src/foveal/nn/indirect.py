@@ -34,7 +34,7 @@ class OffsetBias(nn.Module):
             scores = self.mlp(torch.arange(1 - rows, slots, device=like.device).to(like.dtype)[:, None])
             if not is_exporting():
                 return scores.T.unfold(1, slots, 1).flip(1)[None]
-            # There the width of a window would be fixed.
+            # In export, `unfold` would fix the window's width.
             indices = torch.arange(slots, device=like.device) - torch.arange(rows, device=like.device)[:, None]
             return F.embedding(indices + (rows - 1), scores).permute(2, 0, 1)[None]
         if offsets.ndim == 2 and not (offsets.requires_grad or torch.compiler.is_compiling()) and offsets.is_cpu:
@@ -132,7 +132,7 @@ class IndirectAttention(nn.Module):
         offsets: Tensor | None,
         bias: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The heads, all that adds to their scores, and whether each sample has any slot."""
+        """The queries, keys and values by head, the total attention bias, and whether each sample has any slot."""
         self._check(queries, keys, values, offsets, bias)
         keys, values, mask = pair_up(keys, values, key_mask, value_mask, self.key_padding, self.value_padding)
         added, visible, rows, slots = bias, None, queries.shape[1], keys.shape[1]
@@ -195,7 +195,7 @@ def pair_up(
     key_padding: Tensor | None,
     value_padding: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Both sequences at one length, with the padding vectors in every gap, and the slots that either one fills."""
+    """Pad both sequences to one length with the padding vectors, and return the mask of slots that either one fills."""
     slots: Any = sym_max(keys.shape[1], values.shape[1])
     padded, real = [], []
     sides = ("key_mask", keys, key_mask, key_padding), ("value_mask", values, value_mask, value_padding)

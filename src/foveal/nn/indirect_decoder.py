@@ -1,4 +1,4 @@
-"""Layers of indirect attention, which move their offsets as they go."""
+"""Layers of indirect attention, each of which updates the offsets for the next."""
 
 from typing import Any, Literal
 
@@ -16,14 +16,14 @@ from foveal.nn.options import checks_options
 from foveal.ops.exported import sym_max
 
 
-def sine_encoding(places: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
+def sine_encoding(positions: Float[Tensor, "*batch axes"], width: int, longest: float = 10_000.0) -> Tensor:
     """For each axis, `width` sines and cosines with periods from 2π to 2π × `longest`."""
-    angles = places[..., None] * longest ** -torch.linspace(0, 1, -(-width // 2), device=places.device)
+    angles = positions[..., None] * longest ** -torch.linspace(0, 1, -(-width // 2), device=positions.device)
     return torch.cat([angles.sin(), angles.cos()], -1)[..., :width].flatten(-2)
 
 
 class SelfAttention(nn.Module):
-    """`position` joins the queries and the keys, and not the values."""
+    """Pre-norm self-attention. `position` is added to the queries and the keys, but not the values."""
 
     def __init__(self, dim: int, num_heads: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class SelfAttention(nn.Module):
         self.query_key, self.value, self.proj = nn.Linear(dim, 2 * dim), nn.Linear(dim, dim), nn.Linear(dim, dim)
 
     def forward(self, z: Tensor, position: Tensor | float = 0.0, groups: list[int] | None = None) -> Tensor:
-        """`groups` are the sizes of runs of queries, none of which sees another."""
+        """`groups` are the sizes of consecutive groups of queries. Attention stays within a group."""
         x = self.norm(z)
         heads = split_heads(self.query_key(x + position), 2, self.num_heads)
         heads += split_heads(self.value(x), 1, self.num_heads)
@@ -63,7 +63,7 @@ class IndirectDecoder(nn.Module):
     Args:
         dim: Width of both sequences and of the result.
         num_heads: Must divide `dim`.
-        num_queries: Each is a learned vector, plus the content at its place.
+        num_queries: Each is a learned vector, plus the content at its starting slot.
         depth: The number of layers.
         length: The most slots, each with a learned position. Default: any number, with sines as positions.
         update: How a layer's output moves the next one's offsets. "shift" moves each query's by one number; "row"
@@ -71,7 +71,7 @@ class IndirectDecoder(nn.Module):
         offset_bias: As for `IndirectAttention`. With "none" there are no offsets to update.
         bias_dim: As for `IndirectAttention`.
         bias_depth: As for `IndirectAttention`.
-        content: Whether a query starts with the content at its place.
+        content: Whether a query starts with the content at its starting slot.
         self_attention: Whether the queries also attend to one another.
         mlp_ratio: The hidden width of each layer's MLP, in units of `dim`.
     """

@@ -1,4 +1,4 @@
-"""Stock layers, initialised as in the papers."""
+"""Standard layers, initialised as in the papers."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import nn
 
 
 def linear(in_features: int, out_features: int, *, bias_std: float = 0.0, **factory: Any) -> nn.Linear:
-    """BiXT's: Xavier-uniform over the fused matrix as a whole."""
+    """BiXT's initialisation: Xavier-uniform over the fused matrix as a whole."""
     layer = nn.Linear(in_features, out_features, **factory)
     nn.init.xavier_uniform_(layer.weight)
     nn.init.normal_(layer.bias, std=bias_std)
@@ -14,7 +14,7 @@ def linear(in_features: int, out_features: int, *, bias_std: float = 0.0, **fact
 
 
 def normal_linear(in_features: int, out_features: int, *, bias: bool = True, **factory: Any) -> nn.Linear:
-    """De-focus's."""
+    """De-focus's initialisation: normal, with a standard deviation of 0.02."""
     layer = nn.Linear(in_features, out_features, bias, **factory)
     nn.init.normal_(layer.weight, std=0.02)
     if bias:
@@ -36,7 +36,8 @@ def convolution(
 
 
 def lecun_init(layer: nn.Conv2d | nn.Linear) -> None:
-    std = layer.weight[0].numel() ** -0.5 / 0.8796256610342398  # A normal cut at two deviations is this much narrower.
+    # Truncating a normal at two standard deviations scales its standard deviation by this factor.
+    std = layer.weight[0].numel() ** -0.5 / 0.8796256610342398
     nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)

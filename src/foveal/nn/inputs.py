@@ -1,4 +1,4 @@
-"""Checks of the tensors that layers and models are given. None waits for a GPU, or stops a compiler."""
+"""Checks of the tensors that layers and models are given. None syncs with a GPU or breaks a compiled graph."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def require_tensor(name: str, x: Any, device: torch.device | None = None) -> Non
 
 
 def check_sequence(name: str, x: Tensor, width: int, layer: Any = None, mask: Tensor | None = None) -> None:
-    """`x` is a batch of tokens that suits `layer`, the first layer to read it."""
+    """Check that `x` is a batch of tokens that suits `layer`, the first layer to read it."""
     require_tensor(name, x)
     if x.ndim != 3 or x.shape[2] != width:
         raise ConfigError(f"{name} must have shape (batch, tokens, {width}); got {tuple(x.shape)}.")
@@ -38,7 +38,7 @@ def check_padding(x: Tensor, mask: Tensor | None, name: str = "mask") -> None:
 
 
 def check_type(name: str, x: Tensor, layer: nn.Module | None) -> None:
-    """Floating-point, and with the type and the device of `layer`'s weight."""
+    """Check that `x` is floating-point, with the dtype and the device of `layer`'s weight."""
     if not x.is_floating_point():
         raise ConfigError(f"{name} must be floating-point; got {x.dtype}. Convert it, and scale it as in training.")
     weight = None if layer is None else layer._parameters.get("weight")

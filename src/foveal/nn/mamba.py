@@ -39,7 +39,7 @@ class DefocusMamba(CausalMixer):
         dim: Width of the tokens.
         inner_dim: Channels of the scan; twice `dim` by default.
         state_size: States of each channel. Even, unless `rope` is "none".
-        dt_rank: Rank of the map that gives each token's step.
+        dt_rank: Rank of the projection that gives each token's step size.
         conv_kernel: Tokens that the convolution reads.
         group_size: Channels that are normed together. Default: the largest divisor of `inner_dim` up to 64.
         decay: "data" is the paper's, with a step for each token. The others have one step for each channel.
@@ -118,7 +118,7 @@ class DefocusMamba(CausalMixer):
         return state.hidden.shape[1:] == (len(self.D), self.state_size) and state.recent.shape[1] == taps
 
     def _conv_history(self) -> int:
-        """How many earlier tokens the convolution reads. An adapter holds the real one inside."""
+        """How many earlier tokens the convolution reads. An adapter may wrap the real convolution."""
         own = (part for part in self.conv1d.modules() if isinstance(part, nn.Conv1d))
         return max(part.dilation[0] * (part.kernel_size[0] - 1) for part in own)
 
@@ -144,7 +144,7 @@ class DefocusMamba(CausalMixer):
         return delta, A, B, C
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
-        """The size of the scan's weights, averaged over each group of channels, without convolution or gate."""
+        """The magnitude of the scan's weights, averaged over each group of channels, without convolution or gate."""
         a, _ = self.in_proj(x).chunk(2, -1)
         delta, A, B, C = self._selection(self._convolve(a).to(a.dtype), positions)
         step, length = F.softplus(upcast(delta)) / self.delta_scale, x.shape[1]

@@ -40,7 +40,7 @@ _TABLES = "num_classes", "out_dim", "context_dim", "query_dim", "vocab_size", "n
 
 
 def check_sizes(options: Mapping[str, Any], may_be_zero: Collection[str] = ()) -> None:
-    """Refuse what is out of range before anything is allocated. Other names, and what is no number, pass."""
+    """Refuse what is out of range before anything is allocated. Other names, and other types, are ignored."""
     for name, value in options.items():
         for number in _numbers(value):
             if name in _DROP_RATES and not 0 <= number < 1:
@@ -56,7 +56,7 @@ def check_sizes(options: Mapping[str, Any], may_be_zero: Collection[str] = ()) -
     width, layers = size("embed_dim") or size("dim"), max(1, size("depth")) * (1 + size("self_depth"))
     if layers > MAX_LAYERS:
         raise ConfigError(f"depth and self_depth make {layers:,} layers, and {MAX_LAYERS:,} are allowed. Lower one.")
-    # Each part of a model is mostly maps between its width and some other size. This sum errs on the low side.
+    # Each part of a model is mostly linear layers between its width and some other size. This sum errs on the low side.
     inner = 4 * width + 2 * (size("mlp_ratio") * width + size("hidden_dim") + size("inner_dim"))
     side = size("patch_size") or size("stride") * (options.get("tokenizer") == "patch")
     ends = sum(map(size, (*_TABLES, "length", "grid"))) + size("in_chans") * max(1, side) ** 2
@@ -80,7 +80,7 @@ def checked_size(value: Any, name: str) -> int:
 
 
 def checks_options(init: Init) -> Init:
-    """For a constructor that users call: each argument gets its annotated type and its range, or is refused."""
+    """Decorates a public constructor to check each argument against its annotated type and its range."""
     signature, hints = inspect.signature(init), cache(lambda: get_type_hints(init))
 
     @wraps(init)

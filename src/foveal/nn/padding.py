@@ -24,5 +24,5 @@ def real_first(mask: Bool[Tensor, "b n"]) -> Int[Tensor, "b n"]:
 
 
 def reordered(x: Tensor, order: Int[Tensor, "b m"]) -> Tensor:
-    """Of each sample, the tokens at its own places."""
+    """Gather each sample's tokens at its own indices."""
     return x.gather(1, order.view(*order.shape, *[1] * (x.ndim - 2)).expand(x.shape[0], -1, *x.shape[2:]))

@@ -1,6 +1,6 @@
 """Positions, times and coordinates may be as large as Unix times, which float32 rounds to 128 seconds.
 
-So differences are taken, and phases reduced, in the type that was given. Only those results are narrowed.
+So differences are taken, and phases reduced, in the type that was given. Only those results are downcast.
 """
 
 import math
@@ -15,7 +15,7 @@ _LIMB = 2**21  # Three of these make an int64, and float64 multiplies one with 3
 
 
 def lossless(positions: Tensor) -> Tensor:
-    """As int64, float64 or float32, whichever loses nothing."""
+    """Cast to int64, float64 or float32, whichever loses nothing."""
     return upcast(positions) if positions.is_floating_point() else positions.long()
 
 
@@ -24,14 +24,14 @@ def finest_dtype(device: torch.device) -> torch.dtype:
 
 
 def position_range(start: int, length: int, device: torch.device) -> Tensor:
-    """start, start + 1 ... In export as float32, since not every runtime has float64."""
+    """start, start + 1, ... in float64; in export in float32, since not every runtime has float64."""
     return torch.arange(start, start + length, device=device).to(
         torch.float32 if is_exporting() else finest_dtype(device)
     )
 
 
 def difference(positions: Tensor, origin: Tensor) -> Tensor:
-    """As floating-point numbers. torch itself would subtract a float32 from an int64 in float32."""
+    """positions - origin, as floats. torch itself would subtract a float32 from an int64 in float32."""
     if positions.is_floating_point() and origin.is_floating_point():
         return upcast(positions) - upcast(origin)
     finest = finest_dtype(positions.device)
@@ -41,14 +41,14 @@ def difference(positions: Tensor, origin: Tensor) -> Tensor:
 
 
 def phases(positions: Tensor, frequencies: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """positions × frequencies / scale, less whole turns. The two broadcast, and the positions are `lossless`."""
+    """positions × frequencies / scale, modulo 2π. The two broadcast, and the positions come from `lossless`."""
     if positions.dtype == torch.float32 or positions.is_mps:  # The product rounds no more than such positions have.
         return (positions.to(dtype) / scale) * frequencies.to(dtype)
     turn = 2 * math.pi * scale  # The converter to ONNX would round a plain number to float32.
     rates = frequencies.double() / (torch.tensor(turn, dtype=torch.float64) if is_exporting() else turn)
     if positions.is_floating_point():
         turns = positions * rates
-    else:  # Even float64 would round nanoseconds. Whole turns drop out of each limb's rate, which is exact.
+    else:  # Even float64 would round nanoseconds. Whole turns drop out of each limb's frequency, which is exact.
         sizes, turns = positions.abs(), rates.new_zeros(())
         for unit in (1, _LIMB, _LIMB**2):
             turns = turns + (sizes // unit % _LIMB * positions.sign()) * (rates * unit).frac()

@@ -37,7 +37,7 @@ def centroids(patches: Float[Tensor, "b n d"], count: int) -> Float[Tensor, "b c
 class RecurrentUnit(nn.Module):
     """Maps a block's coded output prompts and its input prompts, which are the hidden state, to the next prompts.
 
-    With a `width` below `dim`, both go through one linear map down to it, and the result through one back up.
+    With a `width` below `dim`, both go through a down-projection, and the result through an up-projection.
     """
 
     def __init__(self, kind: MemoryKind, dim: int, width: int | None, num_heads: int) -> None:

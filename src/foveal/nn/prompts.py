@@ -17,7 +17,7 @@ from foveal.nn.prompt_coding import MemoryKind, RecurrentUnit, centroids
 
 
 class ViTSizes(NamedTuple):
-    """What a method needs to know of the ViT."""
+    """The sizes of the ViT that a prompt method needs."""
 
     embed_dim: int
     depth: int
@@ -26,7 +26,7 @@ class ViTSizes(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """What passes from block to block. Nothing passes from image to image."""
+    """The recurrent state that passes from block to block. Nothing passes from image to image."""
 
     prompts: Float[Tensor, "b p d"]
     cell_states: tuple[Tensor, ...] = ()
@@ -70,7 +70,7 @@ class ShallowPrompts(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, patches: Sequence[Float[Tensor, "b n d"]]) -> None:
-        """Start as patch tokens drawn from each block's input, and measure the prompts in units of their size.
+        """Initialise the prompts to patch tokens sampled from each block's input, and set `scales` to their RMS.
 
         Such prompts barely disturb the backbone, and one learning rate then suits every block of every backbone.
         """
@@ -138,7 +138,7 @@ class GatedPrompts(ShallowPrompts):
         return self._gate(self.gates[block - 1])
 
     def selection(self) -> list[float]:
-        """The share of each block's output in the prompts that the last block reads."""
+        """The weight of each block's output in the prompts that the last block reads."""
         gates = self._gate(self.gates.detach()).cpu().double()
         later = F.pad((1 - gates).flip(0).cumprod(0).flip(0)[1:], (0, 1), value=1.0)
         return F.normalize(gates * later, p=1, dim=0).tolist()

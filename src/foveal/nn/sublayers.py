@@ -1,4 +1,4 @@
-"""The pre-norm residual steps that trunks are made of. Each returns its input plus an update."""
+"""The pre-norm residual sublayers that trunks are made of. Each returns its input plus an update."""
 
 from dataclasses import dataclass
 
@@ -20,12 +20,12 @@ from foveal.types import Tokens
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the steps of one layer have in common."""
+    """The hyperparameters that the sublayers of one block share."""
 
     dim: int
     num_heads: int
     mlp_ratio: float = 4.0
-    init_values: float | None = None  # Where the layer scale starts; None for no layer scale.
+    init_values: float | None = None  # Initial value of the layer scale; None for no layer scale.
     drop_path: float = 0.0
 
     def __post_init__(self) -> None:
@@ -84,7 +84,7 @@ class FeedForward(nn.Module):
 
 
 class GatedFeedForward(nn.Module):
-    """ReTreever's GEGLU. Its products let an answer be a slope times a distance."""
+    """ReTreever's GEGLU. Its elementwise product lets a prediction be a slope times a distance."""
 
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
@@ -152,7 +152,7 @@ class CrossAttention(nn.Module):
 class LocalRefinement(nn.Module):
     """Local patch interaction, from XCiT: two depthwise 3×3 convolutions over the grid.
 
-    BiXT's paper does not give its wiring. We make it a pre-norm residual step like the others.
+    BiXT's paper does not give its wiring. We make it a pre-norm residual sublayer like the others.
     """
 
     def __init__(self, sizes: Sizes) -> None:

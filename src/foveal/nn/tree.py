@@ -26,7 +26,7 @@ from foveal.ops.tree.geometry import kd_order, node_boxes
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import QueryGeometry, Tree, TreeOutput
 
-_MAX_FUSED_WIDTH = 128  # Beyond this the maps outweigh the walk, and are better left to BLAS.
+_MAX_FUSED_WIDTH = 128  # Beyond this the projections cost more than the descent, and BLAS is faster.
 _MAX_FLOAT32_DISTANCE = 2**22  # From here float32 has steps of half the distance between neighbours.
 
 
@@ -81,7 +81,7 @@ class TreeCrossAttention(nn.Module):
         mask: Bool[Tensor, "b n"] | None = None,
         coords: Float[Tensor, "b n axes"] | None = None,
     ) -> TreeMemory:
-        """Sum up and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
+        """Summarise and project a context, once. The leaves keep its order, or take a k-d order from `coords`."""
         self._check_context("context", context, mask)
         length, order, boxes, origin = context.shape[1], None, None, None
         plain = not torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_transformed()
@@ -189,7 +189,7 @@ class TreeCrossAttention(nn.Module):
         *,
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b h m n"]:
-        """Each query's weights over the tokens, in their own order. A node's is shared evenly by those below it."""
+        """Each query's weights over the tokens, in their own order. A node's weight is divided among its leaves."""
         if isinstance(memory, Tensor):
             memory, coords = self._built(memory, queries, coords)
         weights = weights_over_leaves(self._walk(queries, memory, coords), memory._current())
@@ -293,7 +293,7 @@ def _sortable(coords: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _downcast(coords: Tensor, context: Tensor) -> Tensor:
-    """As the kernel reads them, unless they may lie too far apart for that."""
+    """Cast to the kernel's dtype, unless the coordinates may lie too far apart for float32."""
     if coords.dtype == torch.float64 and not (is_readable(coords) and not (coords.abs() > _MAX_FLOAT32_DISTANCE).any()):
         return coords
     return coords.to(wide_dtype(context))

@@ -1,4 +1,4 @@
-"""The file of a tree memory. It is input like any other, so all of it is checked but the numbers themselves."""
+"""The file of a tree memory. It is untrusted input, so everything is checked but the keys and values."""
 
 import os
 import threading
@@ -24,7 +24,7 @@ class Builder(NamedTuple):
     """Fingerprints of the weights that built a memory. The first release's files have none."""
 
     layer: str | None = None
-    model: str | None = None  # Of a query model, whose encoder made the layer's tokens.
+    model: str | None = None  # That of a query model, whose encoder made the layer's tokens.
 
 
 class Contents(NamedTuple):
@@ -60,7 +60,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def read(path: Path, *, mmap: bool) -> Contents:
-    """The table lies in the file, and with `mmap` so does the rest."""
+    """The table is memory-mapped, and with `mmap` so is the rest."""
     try:
         if not path.is_file():  # Opening a pipe would wait for ever.
             raise ValueError("it is not a file" if path.exists() else "there is no such file")

@@ -19,7 +19,7 @@ from foveal.ops.tree.reference import Tree
 
 Aggregation = Literal["learned", "mean"]
 
-_CHUNK = 4096  # Nodes at a time, so that the steps' results stay in cache however long the context is.
+_CHUNK = 4096  # Nodes at a time, so that intermediate results stay in cache however long the context is.
 _INIT_SCALE = 0.1
 
 
@@ -123,7 +123,7 @@ def filled_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree
 
 
 def joined_table(layout: Layout, levels: Sequence[Level], kv: nn.Module) -> Tree:
-    """The same with nothing written in place, for gradients and for tracing."""
+    """`filled_table` without in-place writes, for gradients and for tracing."""
     offsets, vectors, valid = layout.offsets(), [], []
     for level, (_, nodes) in enumerate(levels):
         start, end = offsets[level], offsets[level + 1]

@@ -101,7 +101,7 @@ class TreeMemory:
         builder: Builder = _UNKNOWN,
     ) -> None:
         self._tree, self._branching, self._order, self._builder = tree, branching, order, builder
-        self._origin = origin  # Of the boxes' coordinates.
+        self._origin = origin  # The origin of the boxes' coordinates.
         self._in_a_graph = False  # Whether a backward pass may yet need the table as it is.
         # For each level, the finished nodes whose parent is not. They are all that `append` needs of the past.
         self._waiting = list(waiting)

@@ -18,13 +18,13 @@ class TreeSample(NamedTuple):
 
     out: Float[Tensor, "b m dim"]  # Attention to the nodes beside the path.
     full: Float[Tensor, "b m dim"] | None  # Attention to every leaf, if it was asked for.
-    log_prob: Float[Tensor, "b m"]  # Of the whole path.
-    entropy: Float[Tensor, "b m"]  # Of each head's weights over the children, averaged over heads and steps.
+    log_prob: Float[Tensor, "b m"]  # Summed over the whole path.
+    entropy: Float[Tensor, "b m"]  # Of each head's policy over the children, averaged over heads and steps.
     path: Int[Tensor, "b m steps"]  # Which child was opened at each step, from the top.
 
 
 def gumbel_factors(queries: Tensor, layout: Layout) -> Float[Tensor, "b steps branching m"]:
-    """exp(Gumbel noise). The greatest product of it and the policy is a draw from the policy."""
+    """exp(Gumbel noise). The argmax of this times the policy is a sample from the policy."""
     shape = len(queries), len(layout.sizes()) - 1, layout.branching, queries.shape[1]
     return -1 / rows.rand(*shape, device=queries.device).clamp(1e-20, 1 - 1e-7).log()
 
@@ -49,9 +49,9 @@ def policy_loss(
 
     Args:
         reward: Any score of each query's prediction from `sample.out`. It needs no gradient, and may be boolean.
-        baseline: Taken from the reward, to lower the variance: "mean" is the mean reward of the other queries. It may
-            be anything that does not depend on the query's own path. The paper's is 0.
-        entropy_weight: Of the bonus for keeping choices open.
+        baseline: Subtracted from the reward, to lower the variance: "mean" is the mean reward of the other queries. It
+            may be anything that does not depend on the query's own path. The paper's is 0.
+        entropy_weight: Weight of the entropy bonus.
         mask: True for the queries that count.
     """
     if not isinstance(sample, TreeSample):

@@ -3,7 +3,7 @@
 A tensor's `_version` misses writes through `.data` and NumPy, and an inference tensor has none. Copy-on-write
 storage misses none of these: torch drops that mark whenever it hands out a pointer that could be written through.
 With no other owner nothing is copied, so the mark serves as a free dirty bit. A pointer that was handed out earlier
-would go round it, so a weight that anything else holds or shares is hashed instead.
+would bypass it, so a weight that anything else holds or shares is hashed instead.
 """
 
 import os

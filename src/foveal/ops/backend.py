@@ -24,15 +24,15 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
-_warn_once = threading.Lock()  # The first thread to take it gives the warning, and never lets go.
+_warn_once = threading.Lock()  # The first thread to take it gives the warning, and never releases it.
 
 
 @contextmanager
 def use_backend(name: Backend) -> Iterator[None]:
     """Choose how ops run in this thread.
 
-    "auto" takes a kernel where one fits and the reference elsewhere. "reference" is plain eager PyTorch. "cpu" and
-    "triton" run their fused attention and scan kernels, or say why they cannot.
+    "auto" uses a kernel where one supports the input, and the reference elsewhere. "reference" is plain eager PyTorch.
+    "cpu" and "triton" run their fused attention and scan kernels, or say why they cannot.
     """
     if name not in get_args(Backend):
         raise ConfigError(f"There is no backend {name!r}. Choose one of: auto, reference, cpu, triton.")
@@ -82,27 +82,27 @@ def is_transformed() -> bool:
 
 
 def can_use_kernel(x: Tensor, *dtypes: torch.dtype) -> bool:
-    """Whether a CPU kernel that takes `dtypes` may run on `x`. For speed-ups that fall back under any backend."""
+    """Whether a CPU kernel that supports `dtypes` may run on `x`. For optimisations that can always fall back."""
     return _choice.backend != "reference" and _why_no_kernel(x, dtypes) is None
 
 
 def should_use_kernel(x: Tensor, *dtypes: torch.dtype) -> bool:
-    """The same for a public op, which must not fall back when its kernel was asked for by name."""
+    """`can_use_kernel` for a public op, which raises if the "cpu" backend was requested and cannot run."""
     if _choice.backend == "cpu" and (reason := _why_no_kernel(x, dtypes)):
         raise BackendError(f'{reason} Use the backend "auto" or "reference".')
     return can_use_kernel(x, *dtypes)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
-    """The type that a matrix product of `x` would have."""
-    device = "cpu" if x.is_cpu else x.device.type  # The usual answer comes several times as quickly.
+    """The dtype that a matrix multiplication of `x` would have."""
+    device = "cpu" if x.is_cpu else x.device.type  # `is_cpu` is several times faster than `device.type`.
     if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
 
 
 def upcast(x: Tensor) -> Tensor:
-    """At least float32."""
+    """`x` in at least float32."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
@@ -118,7 +118,7 @@ def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def maybe_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A call that keeps only its arguments for the backward pass, wherever torch allows that."""
+    """Call `function` under gradient checkpointing, wherever torch allows that."""
     needed = torch.is_grad_enabled() and (torch.compiler.is_compiling() or not is_transformed())
     return checkpoint(function, *arguments) if needed else function(*arguments)
 

@@ -1,4 +1,4 @@
-"""Finds the compiled kernels, and loads them only if they are whole and belong to this copy of foveal."""
+"""Finds the compiled kernels, and loads them only if they are intact and were built for this copy of foveal."""
 
 import hashlib
 import importlib.util
@@ -23,7 +23,7 @@ def load() -> tuple[ModuleType | None, str | None]:
     spec = importlib.util.spec_from_file_location(_NAME, given) if given else importlib.util.find_spec(_NAME)
     if spec is None or spec.origin is None or spec.loader is None:
         if given:
-            return None, f"FOVEAL_BINARY is {given}, which is no extension module. Name one, or unset it."
+            return None, f"FOVEAL_BINARY is {given}, which is not an extension module. Name one, or unset it."
         advice = "Install a C++ compiler (GCC, Clang, or clang-cl on Windows), then install foveal again."
         return None, f"foveal's CPU kernels are not built. {advice}"
     try:
@@ -37,7 +37,7 @@ def load() -> tuple[ModuleType | None, str | None]:
 
 
 def _check_file(path: Path) -> None:
-    """Linux maps a short library and then dies of SIGBUS, and it calls one for another processor missing."""
+    """Linux loads a truncated library and then dies of SIGBUS, and reports one for another processor as missing."""
     content = path.read_bytes()
     if not content.startswith(_ELF):
         return  # Other systems' loaders say what is wrong.

@@ -1,4 +1,4 @@
-"""What the ops' forms for export share. There a length is a symbol, which no Python loop or test may read."""
+"""Helpers for `torch.export`, under which a length is symbolic, so that no Python loop or branch may read it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def is_exporting() -> bool:
-    """Never under torch.compile, for which older releases of torch also answer yes."""
+    """`torch.compiler.is_exporting`, but false under torch.compile, where older releases of torch return true."""
     return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
 def statically_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
-    """For skipping a step that would change nothing. In export, sizes must be equal for every input."""
+    """Whether the sizes are equal; in export, for every input. Used to skip a step that would change nothing."""
     if not is_exporting():
         return tuple(sizes) == tuple(others)
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy.
@@ -22,7 +22,7 @@ def statically_equal(sizes: Sequence[int], others: Sequence[int]) -> bool:
 
 
 def sym_max(a: Any, b: Any) -> Any:
-    """Of two sizes, without fixing either in an export. torch 2.9 cannot compile sym_max of plain numbers."""
+    """The larger size, without specialising either in export. torch 2.9 cannot compile `sym_max` of plain ints."""
     return torch.sym_max(a, b) if is_exporting() else max(a, b)
 
 

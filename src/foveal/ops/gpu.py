@@ -80,21 +80,21 @@ def _too_old(device: torch.device) -> str | None:
 
 
 def precision(dtype: torch.dtype) -> str:
-    """For `tl.dot`. Three TF32 products are as accurate as one in float32, and still run on the tensor cores."""
+    """The `input_precision` of `tl.dot`. Three TF32 matmuls are as accurate as float32, and still use tensor cores."""
     if interpreted():
         return "ieee"
     return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
 def next_power_of_2(size: int, minimum: int = 16) -> int:
-    """The power of two that holds `size`. By comparisons, so that a symbolic size gives a plain number."""
+    """The smallest power of two >= `size`. Found by comparisons, so that a symbolic size gives a plain int."""
     while minimum < size:
         minimum *= 2
     return minimum
 
 
 def concrete(size: int) -> int:
-    """A plain number, even of a symbolic size."""
+    """A plain int, even for a symbolic size."""
     return operator.index(size)
 
 
@@ -103,7 +103,7 @@ def cdiv(size: int, block: int) -> int:
 
 
 def require(like: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], *tensors: Tensor | None) -> None:
-    """A Triton kernel gets bare pointers, and counts along an axis in 32 bits. `like` gives the device."""
+    """Check shapes, dtypes and the device (that of `like`): Triton kernels get raw pointers and use 32-bit counters."""
     for x in tensors:
         if x is not None and (x.shape != shape or x.dtype not in dtypes or x.device != like.device):
             raise ConfigError(
@@ -115,13 +115,16 @@ def require(like: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], *
 
 
 def strided(x: Tensor | None) -> tuple[Any, ...] | None:
-    """A tensor as the kernels take it. It is copied only if its last axis is not dense."""
+    """A tensor as the kernels take it: (tensor, *strides). It is copied only if its last axis is not contiguous."""
     return None if x is None else (x := native.unit_stride(x), *x.stride()[:-1])
 
 
 def strided_input(x: Tensor | None) -> tuple[Any, ...] | None:
-    """Triton compiles other code where addresses and strides are multiples of 16. A slice in which that does not
-    follow from the last axis' length is copied, so that a call runs the code that its trial did."""
+    """`strided`, but a slice with unusual alignment is copied.
+
+    Triton compiles different code when addresses and strides are multiples of 16, and a call must run the same code
+    that the self-test checked.
+    """
     if x is not None:
         aligned = all(stride % 16 == 0 for stride in x.stride()[:-1])
         if x.data_ptr() % 16 or aligned != (x.shape[-1] % 16 == 0):
@@ -130,7 +133,7 @@ def strided_input(x: Tensor | None) -> tuple[Any, ...] | None:
 
 
 def contiguous_input(x: Tensor) -> Tensor:
-    """Likewise, for a tensor that a kernel takes without strides."""
+    """Like `strided_input`, for a tensor that a kernel takes without strides."""
     return x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
 
 

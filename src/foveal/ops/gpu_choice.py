@@ -13,7 +13,7 @@ from foveal.ops.exported import is_exporting
 Kernel = Literal["scan", "bidirectional", "one-sided", "decayed", "decayed with no decay"]
 
 # Where "auto" prefers torch's fused attention, unless the input is large. benchmarks/gpu.py shows that launching a
-# kernel from Python costs more than it saves. Fused attention cannot express the other two forms.
+# kernel from Python costs more than it saves. Fused attention cannot express the other two kernels.
 TORCH_FIRST: frozenset[Kernel] = frozenset({"bidirectional", "one-sided", "decayed with no decay"})
 
 
@@ -22,7 +22,7 @@ def _transformed() -> bool:
 
 
 def triton_wanted(kernel_name: Kernel, x: Tensor, *, large: bool = False) -> bool:
-    """The quick first question."""
+    """The cheap first check: whether the backend asks for Triton at all."""
     backend = chosen_backend()
     if backend != "auto":
         return backend == "triton"
@@ -30,7 +30,7 @@ def triton_wanted(kernel_name: Kernel, x: Tensor, *, large: bool = False) -> boo
 
 
 def triton_runs(kernel_name: Kernel, x: Tensor, too_large: str | None, variant: tuple[Any, ...]) -> bool:
-    """The second. `variant` is what selects the compiled kernel, and is passed to the form's trial."""
+    """Whether the kernel can run. `variant` selects the compiled kernel, and is passed to its self-test."""
     reason = too_large
     if x.dtype not in gpu.DTYPES:
         reason = f"The Triton kernels take {' or '.join(map(str, gpu.DTYPES))}, not {x.dtype}."
@@ -50,7 +50,7 @@ def fused_attention_runs(x: Tensor) -> bool:
 
 
 def plan(device: torch.device | None) -> dict[str, str]:
-    """What "auto" would run on a GPU for each public op, if the kernels pass their trials."""
+    """What "auto" would run on a GPU for each public op, if the kernels pass their self-tests."""
     usable = (gpu.import_error() if device is None else gpu.device_error(device)) is None
     ours, fused = ("Triton", "torch SDPA, or Triton if large") if usable else ("reference", "torch SDPA")
     return {"scan": ours, "bi-directional attention": fused, "decayed attention": ours}

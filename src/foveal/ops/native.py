@@ -13,8 +13,8 @@ from foveal.ops import binary
 kernels, LOAD_ERROR = binary.load()
 FALLBACK = "Until then everything runs as plain PyTorch, more slowly and in more memory."
 INSTRUCTION_SETS: tuple[str, ...] = tuple(kernels.instruction_sets()) if kernels else ()  # Fastest first.
-MATCHES_BLAS = "avx2" in INSTRUCTION_SETS  # Without that, our matrix products are no match for the platform's BLAS.
-# MKL does not use AVX-512 on AMD's processors, and reaches about half of our rate there.
+MATCHES_BLAS = "avx2" in INSTRUCTION_SETS  # Without AVX2, the platform's BLAS is much faster.
+# MKL does not use AVX-512 on AMD's processors, and reaches about half of our speed there.
 BEATS_BLAS = kernels is not None and "avx512" in INSTRUCTION_SETS and kernels.is_amd()
 
 
@@ -27,12 +27,12 @@ def instruction_set() -> str:
 
 
 def rows(x: Tensor | None) -> Tensor | None:
-    """As a contiguous matrix, with a row for each token."""
+    """View as a contiguous matrix, with a row for each token."""
     return None if x is None else x.contiguous().view(-1, x.shape[-1])
 
 
 def strided_rows(x: Tensor | None) -> Tensor | None:
-    """The same for kernels whose rows may lie apart, so that half of a projection is not copied."""
+    """Like `rows`, for kernels that take a row stride, so that half of a projection is not copied."""
     return None if x is None else unit_stride(x).reshape(-1, x.shape[-1])
 
 
@@ -57,7 +57,7 @@ def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) 
         capsules = [None if x is None else to_dlpack(x) for x in tensors]
         getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
     except (ValueError, BufferError) as error:
-        # Looking only after a refusal costs the usual call nothing. Results are ours, and so never copied here.
+        # Checking only after a failure keeps the usual call fast. Outputs are our own, so they are never copied here.
         if any(map(_is_misaligned, tensors)):
             return call(kernel, [x.clone() if x is not None and _is_misaligned(x) else x for x in tensors], *scalars)
         given = ", ".join(f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in tensors if x is not None)
@@ -72,7 +72,7 @@ def _is_misaligned(x: Tensor | None) -> bool:
 def differentiable_gradients(
     reference: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """Gradients by way of the reference, for `create_graph=True`: the backward kernels have no derivative."""
+    """Gradients through the reference, for `create_graph=True`: the backward kernels have no derivative."""
     # Views keep the gradients apart when one tensor is given for two arguments.
     inputs = [None if x is None else x.view_as(x) for x in inputs]
     wanted = [x for x in inputs if x is not None and x.requires_grad]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 class Op:
     """`registered` is the `torch.library` op, which the compiler, fake tensors, modes and the profiler see.
 
-    Where none of those is watching, a call goes straight to the kernel. The dispatcher's way from Python and back
+    When none of those is active, a call goes straight to the kernel. A round trip from Python through the dispatcher
     costs more than a small layer's arithmetic.
     """
 

@@ -1,4 +1,4 @@
-"""Retention in chunks. It is batched matrix products on any device, so it has no kernel of its own."""
+"""Retention in chunks. It is batched matmuls on any device, so it has no kernel of its own."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ CHUNK = 64
 
 
 def decay_matrix(cum_decay: Float[Tensor, "*b n"], start: int = 0) -> Float[Tensor, "*b rows n"]:
-    """exp(clock[s] - clock[t]) where s <= t, and 0 elsewhere, for each t from `start`."""
+    """exp(cum_decay[s] - cum_decay[t]) where s <= t, and 0 elsewhere, for each t from `start`."""
     gaps = cum_decay[..., None, :] - cum_decay[..., start:, None]
     return gaps.tril(start).exp().tril(start)  # Masked before the exponential too, which would overflow.
 
@@ -26,13 +26,16 @@ def retention(
     step_decay: Float[Tensor, "#b h l"] | None,
     state: Float[Tensor, "b h d d"] | None = None,
 ) -> tuple[Float[Tensor, "b h l d"], Float[Tensor, "b h d d"]]:
-    """Z = exp(-ticks[t]) · Z + k[t] v[t]ᵀ / √d, and y[t] = Zᵀ q[t]. Returns y and the last Z, in at least float32."""
+    """Z = exp(-step_decay[t]) · Z + k[t] v[t]ᵀ / √d, and y[t] = Zᵀ q[t].
+
+    Returns y and the last Z, in at least float32.
+    """
     if is_exporting():
         return _of_any_length(q, k, v, q.new_zeros(1, *q.shape[1:3]) if step_decay is None else step_decay, state)
     length, width = q.shape[2:]
     count = max(1, (length + CHUNK - 1) // CHUNK)
     size = max(1, (length + count - 1) // count)
-    extra = count * size - length  # Padding adds nothing to the state, and takes no time.
+    extra = count * size - length  # Padding adds nothing to the state, and does not decay it.
 
     def chunked(x: Tensor) -> Tensor:
         return (F.pad(x, (0, 0, 0, extra)) if extra else x).unflatten(2, (count, size)).contiguous()
@@ -43,9 +46,7 @@ def retention(
         if step_decay is None:
             y, sums = scores.tril() @ v, k.mT @ v
         else:
-            cum_decay = chunked(step_decay[..., None]).cumsum(
-                3
-            )  # It starts again in each chunk, and so keeps its digits.
+            cum_decay = chunked(step_decay[..., None]).cumsum(3)  # It restarts in each chunk, to keep its precision.
             decay = (-cum_decay).exp()
             y, sums = (
                 (scores * decay_matrix(cum_decay[..., 0])) @ v,
@@ -64,7 +65,7 @@ def retention(
 
 
 def _of_any_length(q: Tensor, k: Tensor, v: Tensor, step_decay: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The same with chunks of one size, and the loop over them as an operator."""
+    """`retention` for export: chunks have a fixed size, and the loop over them is an operator."""
     batch, heads, length, width = q.shape
     # If it were traced with one chunk, the graph would never have more.
     count: Any = torch.sym_max(2, (length + CHUNK - 1) // CHUNK)

@@ -20,7 +20,7 @@ class Case(NamedTuple):
     inputs: Sequence[Tensor | None]
 
 
-# For each form, a function of a random generator and the variant.
+# For each kernel, a function that makes its test case from a random generator and the variant.
 CASES: dict[str, Callable[..., Case]] = {}
 
 _passed: set[tuple[Any, ...]] = set()
@@ -31,13 +31,13 @@ _lock = threading.Lock()
 
 @gpu.constant_result
 def passed(kernel_name: str, device: torch.device, variant: tuple[Any, ...]) -> bool:
-    """Each variant is tried once. After a failure the form's kernels stay off on that device."""
+    """Whether a kernel passes its self-test. Each variant is tested once, and a failure disables the kernel there."""
     if (kernel_name, device) in _failed:
         return False
     key = kernel_name, device, variant, torch.backends.cuda.matmul.fp32_precision
     if key in _passed:
         return True
-    if _capturing(device):  # Nothing can be read back now, so the trial waits for a later call.
+    if _capturing(device):  # Nothing can be read back now, so the test waits for a later call.
         return False
     with _lock:
         if key not in _passed and (kernel_name, device) not in _failed:
@@ -100,6 +100,6 @@ def results(function: Callable[..., Any], inputs: Sequence[Tensor | None], devic
 
 
 def largest_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """Each tensor's on the scale of its largest value, or of 1. NaN anywhere gives NaN."""
+    """The largest error, relative to each tensor's largest value or to 1. NaN anywhere gives NaN."""
     pairs = zip(found, wanted, strict=True)
     return float(torch.stack([(x.to(y) - y).abs().max() / y.abs().max().clamp(min=1) for x, y in pairs]).max())

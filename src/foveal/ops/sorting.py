@@ -8,7 +8,7 @@ from foveal.ops.exported import is_exporting
 
 
 def stable_order(x: Tensor, *, descending: bool = False) -> Int[Tensor, "..."]:
-    """The indices that sort the last axis, with equal values in the order in which they came."""
+    """The indices that sort the last axis, with equal values in their original order."""
     if not is_exporting():
         return x.argsort(dim=-1, descending=descending, stable=True)
     # ONNX export has no stable sort. So each run of equal values is numbered, and sorted again by its indices.

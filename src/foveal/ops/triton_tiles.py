@@ -1,6 +1,7 @@
 """What the Triton kernels share. Importing this imports Triton, so only they do.
 
-A strided tensor reaches a kernel as a tuple: its pointer, then the strides of all but its last axis, which is dense.
+A strided tensor reaches a kernel as a tuple: its pointer, then the strides of all but its last axis, which has stride
+1.
 """
 
 # mypy: ignore-errors
@@ -27,7 +28,7 @@ def store_rows(x, sample, head, rows, real, width, values):
 
 @triton.jit
 def dot(a, b, total, PRECISION: tl.constexpr):
-    """a · b in the type of b, summed in float32 onto `total`, which may be None."""
+    """a @ b in the dtype of b, accumulated in float32 onto `total`, which may be None."""
     a = a.to(b.dtype)
     if PRECISION == "ieee":  # Only in the interpreter, which would multiply the bits of bfloat16 as integers.
         a, b = a.to(tl.float32), b.to(tl.float32)

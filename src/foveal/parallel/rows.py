@@ -1,7 +1,7 @@
-"""A batch whose rows are dealt to several processes.
+"""A batch whose rows are split across processes.
 
-Random draws, statistics and losses go through the functions here, which act on the whole batch. So the result does
-not depend on how many processes share it. Outside `use_rank_rows`, each is the plain operation.
+Random draws, statistics and losses go through the functions here, which act on the global batch. So the result does not
+depend on the number of processes. Outside `use_rank_rows`, each is the plain operation.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 class RankRows(NamedTuple):
-    """The rows that this process holds, of `total`. One that was dealt none goes through the motions on a copy."""
+    """This rank's rows of a batch of `total`. An `idle` rank has none, and runs on a dummy row that does not count."""
 
     rows: range | Tensor
     total: int
@@ -28,14 +28,14 @@ class RankRows(NamedTuple):
 
 
 class MicroBatches(NamedTuple):
-    """A batch is cut into `parts`, which pass through the model one at a time, and each part among `size` processes."""
+    """Splits a batch into `parts` micro-batches, and each micro-batch across `size` ranks."""
 
     rank: int = 0
     size: int = 1
     parts: int = 1
 
     def split(self, total: int) -> list[RankRows]:
-        """For each part. The rows count from the start of that part."""
+        """This rank's rows of each micro-batch, counted from the start of that micro-batch."""
         splits = []
         for length in _lengths(total, min(total, self.parts)):
             counts = _lengths(length, self.size)
@@ -46,7 +46,7 @@ class MicroBatches(NamedTuple):
         return splits
 
     def rows(self, total: int) -> Tensor:
-        """Those of all its hands, counted from the start of the batch."""
+        """This rank's rows of all micro-batches, counted from the start of the batch."""
         splits = self.split(total)
         starts = accumulate((rank_rows.total for rank_rows in splits), initial=0)
         return torch.tensor(
@@ -58,7 +58,7 @@ def _lengths(total: int, count: int) -> list[int]:
     return [total // count + (index < total % count) for index in range(count)]
 
 
-# Not local to a thread, since on a GPU another thread recomputes layers in the backward pass.
+# Not thread-local, since on a GPU another thread recomputes layers in the backward pass.
 _current: RankRows | None = None
 
 
@@ -77,12 +77,15 @@ def is_split() -> bool:
 
 
 def global_count(count: int) -> int:
-    """How many the whole batch has, of things of which each row has equally many."""
+    """Scale a count over this rank's rows to the global batch. Every row must contribute equally."""
     return count if _current is None else count * _current.total // len(_current.rows)
 
 
 def rand(*shape: int, axis: int = 0, device: torch.device | None = None, draw: Any = torch.rand) -> Tensor:
-    """In float32. `axis` runs over the batch. Every process draws for all rows, so their generators stay alike."""
+    """Random float32 numbers, with the batch along `axis`.
+
+    Every rank draws for all rows, so generators stay in sync.
+    """
     if _current is None or shape[axis] % len(_current.rows):
         return draw(shape, dtype=torch.float32, device=device)
     rows, each = _current.rows, shape[axis] // len(_current.rows)
@@ -103,21 +106,22 @@ class _Sum(torch.autograd.Function):
 
 
 def all_sum(x: Tensor) -> Tensor:
-    """The sum over the processes, with its gradient."""
+    """A differentiable sum over all ranks."""
     return x if _current is None else _Sum.apply(x * (not _current.idle))
 
 
 def mean_divisor(count: Tensor) -> Tensor:
-    """What to divide a sum over these rows by, for a mean over `count` things in each process. At least 1 in all.
+    """The divisor that turns this rank's sum into its part of a global mean, given its `count` of terms.
 
-    The loop weighs each process's loss by its share of the rows, which this allows for.
+    It allows for the training loop weighting each rank's loss by its fraction of the rows. The global count is at least
+    1.
     """
     count = all_sum(count).clamp(min=1)
     return count if _current is None else count * (len(_current.rows) / _current.total)
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """The rows of every process, in order, with their gradients. Each row of the batch has equally many of them."""
+    """A differentiable concatenation over all ranks. `x` must have equally many rows for each row of the batch."""
     if _current is None:
         return x
     each = len(x) // len(_current.rows)
@@ -125,7 +129,7 @@ def all_gather(x: Tensor) -> Tensor:
 
 
 def all_gather_uneven(x: Tensor) -> Tensor:
-    """The same where the processes have any numbers of rows. It waits for the device."""
+    """`all_gather` for any number of rows on each rank. It synchronises with the device."""
     if _current is None:
         return x
     rank, x = dist.get_rank(), x[: 0 if _current.idle else None]

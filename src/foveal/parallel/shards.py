@@ -1,4 +1,4 @@
-"""Tensors of which `fully_shard` has left this process a part. Plain ones pass unchanged."""
+"""Helpers for tensors that `fully_shard` has sharded. Plain tensors pass through unchanged."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ def is_sharded(x: Tensor) -> bool:
 
 
 def full_tensor(x: Any) -> Tensor:
-    """Every process must ask."""
+    """Gather a sharded tensor. Every process must call this."""
     return x.full_tensor() if is_sharded(x) else x
 
 
 def shard_like(x: Tensor, like: Any) -> Tensor:
-    """This process's part of `x`, if it has the shape of a sharded tensor. Every process has all of `x`."""
+    """Shard `x`, which every process has in full, if `like` is sharded and has the same shape."""
     if not is_sharded(like) or x.shape != like.shape:
         return x
     from torch.distributed.tensor import distribute_tensor

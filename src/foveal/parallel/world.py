@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell one another on the CPU. Only JSON and safetensors travel."""
+"""The processes of a run, and their communication on the CPU. Only JSON and safetensors are sent."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,18 +16,18 @@ from foveal import errors
 
 @dataclass(frozen=True)
 class World:
-    """Every process must make the same calls in the same order. The first one leads: it alone writes and prints."""
+    """Every process must make the same calls in the same order. Only the main process, rank 0, writes and prints."""
 
     rank: int = 0
     size: int = 1
-    group: Any = None  # Of gloo, so that nothing here waits for a GPU.
+    group: Any = None  # A gloo group, so that nothing here waits for a GPU.
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def part(self, count: int) -> slice:
-        """This process's share of `count` things. The shares are in order, hold each thing once, and may be empty."""
+        """This rank's slice of `count` items. The slices are in order, cover each item once, and may be empty."""
         return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
     def all_sum(self, x: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class World:
         return [data] if self.size == 1 else [json.loads(x) for x in self._exchanged(json.dumps(data).encode())]
 
     def broadcast(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The leader's tensors. The others' are ignored."""
+        """The main process's tensors. Those of the other ranks are ignored."""
         if self.size == 1:
             return dict(tensors)
         own = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items() if self.is_main}
@@ -59,7 +59,10 @@ class World:
         return safetensors.torch.load(data.numpy().tobytes())
 
     def on_main_process(self, work: Callable[[], Any]) -> Any:
-        """The leader does this alone while the others wait. All get its result, which is JSON data, or its error."""
+        """Run `work` on the main process while the others wait.
+
+        All get its result, which is JSON data, or its error.
+        """
         if self.size == 1:
             return work()
         try:

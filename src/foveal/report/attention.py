@@ -1,4 +1,4 @@
-"""A contact sheet of what each latent, prompt or causal layer attends to."""
+"""Figures of what each latent, prompt or causal layer attends to."""
 
 import math
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ from foveal.report.layout import GAP, WIDTH, grid, stacked
 OPACITY = 0.55
 
 _FOCUS_NOTES = (
-    "Attention: a row for each patch and a column for each patch that it draws on, both in the order of reading. Each "
+    "Attention: a row for each patch and a column for each patch that it attends to, both in reading order. Each "
     "row is scaled to its peak.",
-    "Receptive field: the patches that the last token draws on in this layer. Gradient, of a classifier: those on "
+    "Receptive field: the patches that the last token depends on in this layer. Gradient, of a classifier: those on "
     "which the loss of the predicted class depends.",
-    f"Colour runs from zero to a map's peak, or to {MIN_FULL_SCALE:g}× an even spread. Over-focus is 0 for an even "
-    "spread and 1 for a single patch; bright columns are its mark.",
+    f"Colour runs from zero to a map's peak, or to {MIN_FULL_SCALE:g}× uniform. Over-focus is 0 for a uniform "
+    "map and 1 for a single patch; it shows as bright columns.",
 )
 
 
@@ -36,9 +36,9 @@ def attention_figure(image: Image.Image, maps: np.ndarray, *, caption: str) -> I
 
 
 def prompt_figure(image: Image.Image, maps: np.ndarray, *, caption: str, first: str, discarded: bool) -> Image.Image:
-    """The same for a ViT: the map of `first`, which is its class token, the prompts' mean, and each prompt's.
+    """`attention_figure` for a ViT: the map of `first`, which is its class token, the prompts' mean, and each prompt's.
 
-    A map sums to the share of attention that goes to the patches, and is drawn as if that were all of it.
+    A map sums to the fraction of attention that goes to the patches, and is drawn as if that were all of it.
     """
     maps = np.nan_to_num(maps, posinf=0, neginf=0)
     totals = maps.sum((1, 2), keepdims=True)
@@ -80,7 +80,7 @@ def _figure(image: Image.Image, overview: dict[str, np.ndarray], maps: np.ndarra
     if len(maps):
         columns = 5 if len(maps) == 10 else 4 if len(maps) <= 16 else 8
         side = (WIDTH + GAP) // columns - GAP
-        if image.width > 2 * image.height:  # A strip needs the width more than the sheet needs to be short.
+        if image.width > 2 * image.height:  # A strip needs the width more than the figure needs to be short.
             columns //= 2
         backdrop = _backdrop(_fit(image, (WIDTH + GAP) // columns - GAP, side * 4 // 3))
         tiles = [

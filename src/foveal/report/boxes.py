@@ -33,7 +33,8 @@ def with_boxes(image: Image.Image, boxes: Iterable[DrawnBox], side: int | None =
                 sorted(min(max(float(value) * scale, -2 * line), size[axis] + 2 * line) for value in corners[axis::2])
                 for axis in (0, 1)
             )
-            draw.rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="white", width=line + 2)  # To show on any ground.
+            # To show on any background.
+            draw.rectangle((x1 - 1, y1 - 1, x2 + 1, y2 + 1), outline="white", width=line + 2)
             draw.rectangle((x1, y1, x2, y2), outline=colour, width=line)
             placed.append((x1, y1, colour, " ".join(caption.split())))
     for x1, y1, colour, text in placed:

@@ -61,7 +61,7 @@ def classification_report(
 
 
 def _few(pictures: Sequence[Sample]) -> Sequence[Sample]:
-    """Of large inputs, fewer are shown. Shrinking them would hide what the model sees."""
+    """Show fewer pictures if they are large. Shrinking them would hide what the model sees."""
     if not pictures or isinstance(first := pictures[0].image, str):
         return pictures
     return pictures[: max(1, _STRIP_PIXELS // (first.width * first.height))]

@@ -12,7 +12,7 @@ BLUE, ORANGE = "#2563a8", "#d96e1e"  # They stay apart under colour blindness.
 # Okabe and Ito's colours come first, since they stay apart under colour blindness.
 # Their sky blue is left out: it is what their blue becomes when laid over something pale.
 _FIRST = (0x0072B2, 0xE69F00, 0x009E73, 0xCC79A7, 0xD55E00, 0xF0E442)
-_SEARCHED = 256  # No eye tells more colours apart, so the rest need only differ.
+_SEARCHED = 256  # No one can tell more colours apart, so the rest need only differ.
 UNLABELLED = 0xB4BCC6
 
 

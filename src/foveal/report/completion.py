@@ -10,7 +10,7 @@ from foveal.report.colours import BLUE
 from foveal.report.curves import likelihood_panels
 from foveal.report.page import Header, render
 
-_WHITE_STD = 96  # Of 255.
+_WHITE_STD = 96  # On the pixels' scale of 0 to 255.
 
 
 def context_picture(image: Image.Image, known: np.ndarray) -> Image.Image:
@@ -19,12 +19,12 @@ def context_picture(image: Image.Image, known: np.ndarray) -> Image.Image:
 
 
 def std_picture(std: np.ndarray) -> Image.Image:
-    """On one scale for all pictures, from black for none. An undefined deviation is white."""
+    """The standard deviation on one scale for all pictures: black is 0, and an undefined value is white."""
     return Image.fromarray((255 * np.nan_to_num(std / _WHITE_STD, nan=1).clip(0, 1)).round().astype(np.uint8))
 
 
 def completion_report(*, galleries: Mapping[str, Mapping[str, Sequence[Image.Image]]], **header: Unpack[Header]) -> str:
-    """A sheet is named rows of pictures."""
+    """Each gallery maps row names to pictures."""
     return render(
         "completion.html", header, likelihood_panels(header["history"]), galleries=galleries, white=_WHITE_STD
     )

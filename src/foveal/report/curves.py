@@ -27,7 +27,7 @@ LEARNING_RATE = Panel("Learning rate", {"lr": "learning rate"})
 
 
 def likelihood_panels(history: History) -> tuple[Panel, Panel]:
-    """For a model that predicts a mean and a deviation."""
+    """For a model that predicts a mean and a standard deviation."""
     own = "train_task" if any("train_task" in row for row in history) else "train_loss"  # A tree has further terms.
     return (
         Panel("Negative log-likelihood", {own: "training", "val_loss": "validation"}),

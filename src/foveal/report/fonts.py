@@ -1,4 +1,4 @@
-"""Write users' words on a picture, in whatever script they are."""
+"""Draws users' text on a picture, in any script, with font fallback."""
 
 import itertools
 import unicodedata
@@ -29,7 +29,7 @@ def text_width(text: str, size: int, face: str = SANS) -> float:
 def draw_text(
     draw: ImageDraw.ImageDraw, at: tuple[float, float], text: str, fill: str, size: int, face: str = SANS
 ) -> None:
-    """One line, from its top left corner. Control characters, and letters that no font has, are spelt out."""
+    """One line, from its top left corner. Control characters, and letters that no font has, are escaped."""
     left, baseline = at[0], at[1] + font(size, face).getmetrics()[0]
     for run, file in _runs(text, face):
         draw.text((left, baseline), run, fill, font(size, file), anchor="ls")

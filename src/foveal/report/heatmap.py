@@ -17,14 +17,14 @@ from foveal.report.plots import own_style, tick_text
 # Stretching every map to its own range would make a ripple look like a sharp focus.
 MIN_FULL_SCALE = 4.0
 
-LEFT, RIGHT = 130, 70  # Room beside a strip for names and for figures.
+LEFT, RIGHT = 130, 70  # Room beside a strip for names and for numbers.
 STRIP = WIDTH - LEFT - RIGHT
 _TALLEST, _ROW, _LINE = 384, 18, 14
 
 
 class Axis(NamedTuple):
     order: np.ndarray | slice  # Puts the elements in the order of their times.
-    positions: np.ndarray  # Of the elements in that order, from 0 to 1.
+    positions: np.ndarray  # The elements' positions in that order, from 0 to 1.
     start: float  # The times at 0 and at 1.
     end: float
     whole: bool
@@ -47,7 +47,7 @@ class Axis(NamedTuple):
 
     @own_style()
     def ticks(self) -> list[tuple[float, str]]:
-        """Round times, each with its place."""
+        """Round tick values, each with its position."""
         values = MaxNLocator(8, steps=[1, 2, 5, 10], integer=self.whole, min_n_ticks=1).tick_values(
             self.start, self.end
         )
@@ -59,7 +59,7 @@ class Axis(NamedTuple):
 
 
 def relative_attention(weights: np.ndarray, count: int) -> np.ndarray:
-    """Each row of `weights` (rows, count), in multiples of attention spread evenly."""
+    """Each row of `weights` (rows, count), as a multiple of uniform attention."""
     if weights.ndim != 2 or weights.shape[1] != count or not len(weights):
         raise ValueError(f"weights must have the shape (rows, {count}), got {weights.shape}.")
     relative = weights.astype(np.float32)
@@ -90,7 +90,7 @@ def legend(opacity: float, where: str = "on a tile") -> Image.Image:
     draw, letters = ImageDraw.Draw(block), font(13)
     draw.text((0, 30), "0", MUTED, letters)
     draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
-    draw.text((224, 10), f"The figure {where} is its peak, as a multiple of an even spread (1×).", MUTED, letters)
+    draw.text((224, 10), f"The number {where} is its peak, as a multiple of uniform attention (1×).", MUTED, letters)
     draw.text(
         (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
     )
@@ -126,8 +126,8 @@ def heat_strip(relative: np.ndarray, positions: np.ndarray, rows: str, ticks: li
         block.paste(Image.fromarray(heat(levels(each)).repeat(pitch, 0)), (LEFT, top))
         for index in range(0, count, 2 ** max(0, math.ceil(math.log2(_LINE / pitch)))):
             name(top + (index + 0.5) * pitch, f"{rows} {index}", each[index])
-    for place, text in ticks:
-        x = LEFT + round(place * (STRIP - 1))
+    for position, text in ticks:
+        x = LEFT + round(position * (STRIP - 1))
         draw.line((x, bottom, x, bottom + 4), MUTED)
         draw.text((x, bottom + 6), text, MUTED, font(12), anchor="ma")
     return block

@@ -1,4 +1,4 @@
-"""Lay out the pictures of `foveal explain`: a caption above blocks, some of which are grids of tiles."""
+"""Lays out the figures of `foveal explain`: a caption above blocks, some of which are grids of tiles."""
 
 import math
 
@@ -9,7 +9,7 @@ from foveal.report.fonts import draw_text, font, shortened, text_width
 
 WIDTH, MARGIN, GAP, LABEL, HEADER = 1240, 24, 16, 22, 40
 
-Tile = tuple[Image.Image, str, str]  # A picture, and the words above its left and right corners.
+Tile = tuple[Image.Image, str, str]  # A picture, and the labels above its left and right corners.
 
 
 def stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
@@ -27,7 +27,7 @@ def stacked(blocks: list[Image.Image], caption: str) -> Image.Image:
 
 def grid(tiles: list[Tile], *, columns: int, min_width: int) -> Image.Image:
     width, height = tiles[0][0].width, max(picture.height for picture, _, _ in tiles)
-    width = max(width, min_width)  # Room for the words, however narrow the picture.
+    width = max(width, min_width)  # Room for the labels, however narrow the picture.
     columns = min(columns, len(tiles))
     pitch = LABEL + height + GAP
     block = Image.new("RGB", (columns * (width + GAP) - GAP, math.ceil(len(tiles) / columns) * pitch), "white")

@@ -10,7 +10,7 @@ from foveal.report.colours import INK, as_rgb, check_labels, css
 from foveal.report.fonts import draw_text, shortened, text_width
 
 OPACITY = 0.6
-_NARROWEST = 240  # Of a legend. A smaller picture is centred above it.
+_NARROWEST = 240  # A legend's minimum width. A smaller picture is centred above it.
 
 
 def overlay(image: Image.Image, indices: np.ndarray, colours: Sequence[int]) -> Image.Image:

@@ -18,7 +18,7 @@ class Example(NamedTuple):
 
     query: Any
     top: Sequence[tuple[Any, bool]]  # The first candidates, and whether each matches.
-    rank: int  # Of the best match, from 1.
+    rank: int  # The rank of the best match, from 1.
     match: Any
 
 

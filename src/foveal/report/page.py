@@ -1,4 +1,4 @@
-"""Put a page together. Every task's template extends `templates/base.html`."""
+"""Renders a report. Every task's template extends `templates/base.html`."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from foveal.report.curves import LEARNING_RATE, History, Panel, draw_curves
 from foveal.report.images import embed, thumbnail
 from foveal.text import counted, figure, for_terminal
 
-MAX_CLASSES = 1000  # In a table or a key, so that a page's size is bounded.
+MAX_CLASSES = 1000  # Classes listed in a table or a legend, so that a page's size is bounded.
 
 
 class Header(TypedDict):
@@ -22,9 +22,9 @@ class Header(TypedDict):
     notes: Sequence[str]
     history: History
     best_step: int
-    scores: Mapping[str, Any]  # Of "val", and perhaps of "test".
+    scores: Mapping[str, Any]  # By split: "val", and perhaps "test".
     caution: NotRequired[str | None]
-    baseline_saved: NotRequired[bool]  # In place of the trained model, which the curves show.
+    baseline_saved: NotRequired[bool]  # Whether the baseline was saved in place of the trained model.
     trained_on_val: NotRequired[bool]
 
 
@@ -61,7 +61,7 @@ def percent(ratio: float | None) -> str:
 
 
 def number(value: float | None, decimals: int | None = None, *, within: float | None = None) -> str:
-    """With so many decimals, or with the digits that the terminal shows."""
+    """Format with `decimals` decimals, or else with the digits that the terminal shows."""
     if value is None or not math.isfinite(value):
         return "–"
     return figure(value, within) if decimals is None else f"{value:,.{decimals}f}"
@@ -72,7 +72,7 @@ def _cut(text: str, most: int = 300) -> str:
 
 
 def _weakest_first(classes: Iterable[Mapping[str, Any]], key: str) -> list[Mapping[str, Any]]:
-    """Those are the classes to act on. Those with no score come last."""
+    """Lowest score first, since those are the classes to act on. Classes with no score come last."""
     return sorted(classes, key=lambda entry: math.inf if entry[key] is None or math.isnan(entry[key]) else entry[key])
 
 

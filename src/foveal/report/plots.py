@@ -1,4 +1,4 @@
-"""What every matplotlib plot shares: its style, its ticks, and the way into a page."""
+"""What every matplotlib plot shares: its style, its ticks, and how it is embedded in a page."""
 
 import io
 from collections.abc import Iterator
@@ -41,7 +41,10 @@ class Chart(NamedTuple):
 
 @contextmanager
 def own_style() -> Iterator[None]:
-    """Draw and save within this. The user's settings, which may ask for LaTeX or a dark ground, return afterwards."""
+    """Draw and save within this.
+
+    The user's settings, which may ask for LaTeX or a dark background, return afterwards.
+    """
     defaults: Any = {key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"}
     defaults.update(_STYLE)
     with matplotlib.rc_context(defaults):
@@ -70,7 +73,7 @@ def tick_text(value: float, span: float) -> str:
 
 
 def date_ticks(low: float, high: float, most: int) -> dict[float, str]:
-    """Round moments between two times, in seconds since 1970.
+    """Round dates between two times, in seconds since 1970.
 
     matplotlib's own would follow the user's epoch, and fix it for the rest of the process.
     """

@@ -30,7 +30,7 @@ def regression_report(*, neighbours: Mapping[str, float], view: PredictionGrid, 
         likelihood_panels(header["history"]),
         neighbours=neighbours[shown_split(header)],
         view=view,
-        hidden=[(axis.name, _place(axis, x)) for axis, x in view.hidden],
+        hidden=[(axis.name, _format_coordinate(axis, x)) for axis, x in view.hidden],
         unanswered=int((~answered).sum()),
         maps=_charts(_maps(view) if len(view.axes) == 2 else _series(view)),
         checks=_charts(_checks(view)) if answered.any() else [],
@@ -52,9 +52,7 @@ def _maps(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     low, high = np.percentile(context[:, 2], [2, 98])
     residuals = held[:, 2] - held[:, 3]
     order, reach = np.abs(residuals).argsort(), np.percentile(np.abs(residuals), 95) if len(held) else 1
-    plots = {
-        title: _plot() for title in ("Measured", "Predicted", "Uncertainty: one deviation", "Measured minus predicted")
-    }
+    plots = {title: _plot() for title in ("Measured", "Predicted", "Standard deviation", "Measured minus predicted")}
     measured, mean, std, errors = plots.values()
     errors.set_facecolor("#eceff2")
     drawn = (
@@ -76,7 +74,7 @@ def _series(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     context, held, (mean, std) = thinned(view.context), thinned(view.held_out), _with_gaps(view.grid)
     plots = {
         title: _plot(2.7)
-        for title in ("Predicted, with its 90% interval", "Uncertainty: one deviation", "Measured minus predicted")
+        for title in ("Predicted, with its 90% interval", "Standard deviation", "Measured minus predicted")
     }
     line, std_plot, errors = plots.values()
     line.fill_between(view.ticks[0], mean - _Z90 * std, mean + _Z90 * std, color=BLUE, alpha=0.2, lw=0)
@@ -113,23 +111,23 @@ def _checks(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
     label(plot, [], "rows within it")
     for side in (plot.xaxis, plot.yaxis):
         side.set_major_formatter(PercentFormatter(1))
-    yield "How much the intervals hold", plot
+    yield "Coverage of the intervals", plot
 
 
 def _outliers(view: PredictionGrid) -> list[list[str]]:
-    """The held-out rows that lie the most deviations from their prediction."""
+    """The held-out rows with the largest errors, in predicted standard deviations."""
     values, mean, std = view.held_out.T[-3:]
     z, rows = (values - mean) / std, []
     for index in np.abs(z).argsort()[::-1][:_OUTLIERS]:
         row = view.held_out[index]
-        place = [_place(axis, x) for axis, x in zip(view.axes, row, strict=False)]
+        coordinates = [_format_coordinate(axis, x) for axis, x in zip(view.axes, row, strict=False)]
         rows.append(
-            [str(view.lines[index]), *place, *(number(x, within=row[-1]) for x in row[-3:]), f"{z[index]:+.1f}"]
+            [str(view.lines[index]), *coordinates, *(number(x, within=row[-1]) for x in row[-3:]), f"{z[index]:+.1f}"]
         )
     return rows
 
 
-def _place(axis: Coordinate, x: float) -> str:
+def _format_coordinate(axis: Coordinate, x: float) -> str:
     if axis.dates:
         return str(np.datetime64(round(x), "s")).replace("T", " ").removesuffix(" 00:00:00")
     return f"{x:.13g}"

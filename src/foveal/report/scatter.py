@@ -1,4 +1,4 @@
-"""Pictures of values at places or times: maps of a model's answers, and the path of one query."""
+"""Scatter plots of a table's rows, and the figure of one query's path down a tree."""
 
 import io
 from collections.abc import Sequence
@@ -21,22 +21,22 @@ _MAX_ASPECT = 4  # A map that is longer than this for its width is stretched, or
 
 
 class Coordinate(NamedTuple):
-    column: int  # Among the coordinates.
+    column: int  # Its index among the coordinates.
     name: str
     dates: bool
     scale: float  # Axes of one scale share a unit, and are drawn undistorted.
 
 
 class PredictionGrid(NamedTuple):
-    """One or two coordinates are drawn. Each array of rows starts with those."""
+    """A model's predictions on a grid of one or two coordinates. Each array of rows starts with those coordinates."""
 
     target: str
     axes: Sequence[Coordinate]
-    ticks: Sequence[np.ndarray]  # Of the grid, along each axis.
-    grid: np.ndarray  # The mean and the deviation; each (rows, columns), or (columns,).
-    context: np.ndarray  # Then the value.
-    held_out: np.ndarray  # Then the value, the mean and the deviation.
-    lines: Sequence[int]  # Of the held-out rows, in their file.
+    ticks: Sequence[np.ndarray]  # The grid's coordinates along each axis.
+    grid: np.ndarray  # The mean and the standard deviation; each (rows, columns), or (columns,).
+    context: np.ndarray  # The coordinates, then the value.
+    held_out: np.ndarray  # The coordinates, then the value, the mean and the standard deviation.
+    lines: Sequence[int]  # The held-out rows' line numbers in their file.
     hidden: Sequence[tuple[Coordinate, float]]  # The other coordinates, and where the grid has them.
     featured: bool
 
@@ -45,8 +45,8 @@ class TreePath(NamedTuple):
     target: str
     axes: Sequence[Coordinate]
     context: np.ndarray  # The drawn coordinates, then the value.
-    query: np.ndarray  # The drawn coordinates, the mean and the deviation.
-    depths: np.ndarray  # For each row of the context, how many steps it stayed below the path.
+    query: np.ndarray  # The drawn coordinates, the mean and the standard deviation.
+    depths: np.ndarray  # For each row of the context, for how many steps it stayed in the query's subtree.
     weights: np.ndarray
     most_read: int
     trees: int

@@ -1,1 +1,1 @@
-"""The model folder on a disk or the hub: writing it whole, and reading it with care."""
+"""The model folder on disk or on the hub: atomic writes and checked reads."""

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _SHAPED = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
-_SPARE = 2**26  # Numbers, for what a model holds but does not save.
-_LEAST = 2**15  # What any tensor counts as, which ends an endless stack of small layers soon.
+_SPARE = 2**26  # Elements, for what a model holds but does not save.
+_LEAST = 2**15  # The minimum charged for any tensor, so that an endless stack of small layers fails soon.
 
 
 class AllocationLimit(TorchFunctionMode):
-    """In this thread, making far more numbers than `weights` holds raises ValueError, before they are allocated."""
+    """Raises ValueError before this thread allocates far more elements than `weights` holds."""
 
     def __init__(self, weights: Collection[Tensor]) -> None:
         super().__init__()

@@ -44,7 +44,7 @@ def locate(config: Mapping[str, Any], path: Path) -> None:
 
 
 def listed(config: Mapping[str, Any]) -> list[str]:
-    """The copied files, from the model folder. No name leads out of it."""
+    """The copied files, relative to the model folder. No name leads out of it."""
     with suppress(LookupError, TypeError):
         return [name for name in config[folder.PUBLISHED]["files"] if _FILE.fullmatch(name)]
     return []
@@ -86,7 +86,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def without_paths(settings: Any) -> Any:
-    """The libraries note in their settings where they were loaded from."""
+    """Remove the local paths that the libraries record in their settings."""
 
     def is_path(key: str, value: Any) -> bool:
         named = key.endswith(("path", "file", "dir")) and isinstance(value, str)

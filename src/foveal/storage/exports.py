@@ -1,4 +1,4 @@
-"""Exported files, which are known by the JSON file beside each. In a model folder they go with their model."""
+"""Exported files, recognised by the JSON file beside each. In a model folder they are removed with their model."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def _description(path: Path) -> dict[str, Any] | None:
 
 
 def undescribed(out: Path) -> list[str]:
-    """Files that are named as the model's exports are, but that foveal cannot tell for its own, and so leaves."""
+    """Files that are named as the model's exports are, but that foveal does not recognise, and so leaves alone."""
     return sorted(x.name for x in out.glob("model*") if x.suffix in (".onnx", ".pt2") and not _description(x))
 
 
@@ -72,7 +72,7 @@ def remove(out: Path, identity: str | None) -> None:
 
 @contextmanager
 def retiring(out: Path) -> Iterator[None]:
-    """Round the step that may replace the folder's model. Its exports are hidden, until `settle` knows if it did.
+    """Wraps the step that may replace the folder's model. Its exports are hidden, until `settle` knows if it did.
 
     An export that does not name its model, such as a bare module's, counts as this one's.
     """
@@ -90,7 +90,7 @@ def retiring(out: Path) -> Iterator[None]:
 
 
 def settle(out: Path) -> None:
-    """Hidden exports come back if their model is still there, and otherwise go."""
+    """Restore the hidden exports if their model is still there, and otherwise delete them."""
     for found in filter(None, map(_RETIRED.fullmatch, sorted(os.listdir(out), reverse=True))):
         with files.writing(path := out / found["name"]):
             if found["identity"] == folder.identity(out) and not os.path.lexists(path):

@@ -1,6 +1,6 @@
-"""Files that are either whole or absent: written aside, flushed, and renamed into place.
+"""Atomic writes: each file is written under a temporary name, flushed, and renamed into place.
 
-Of the processes of a run, only the leader writes.
+In a distributed run, only the main process writes.
 """
 
 import errno
@@ -31,14 +31,14 @@ _TYPES |= {torch.complex64: "C64"}
 
 
 class Stamp(NamedTuple):
-    """What a file of tensors says of itself. It tells of accidents, and is no defence against a forger."""
+    """The metadata of a tensor file. It detects accidents, not forgery."""
 
     tensors: str  # Their checksum.
-    belongs_to: str  # That of the description which they go with, if any.
+    belongs_to: str  # The checksum of the config that they go with, if any.
 
 
 class WriteError(ModelError):
-    """The disk refused."""
+    """The file system refused a write."""
 
 
 def write_error(path: object, error: OSError) -> WriteError:
@@ -64,7 +64,7 @@ def temporary_path(path: Path) -> Path:
 
 
 def write_bytes(path: Path, *parts: bytes | memoryview, renaming: AbstractContextManager[None] | None = None) -> None:
-    """`renaming` is entered round the step that replaces the file."""
+    """`renaming` is a context around the step that replaces the file."""
     if not world.current().is_main:
         return
     partial = temporary_path(path)
@@ -112,7 +112,7 @@ def write_tensors(
     *,
     renaming: AbstractContextManager[None] | None = None,
 ) -> None:
-    """As safetensors. That library's writers copy everything twice, or hide the cause of a failed write."""
+    """Write safetensors. That library's own writers copy everything twice, or hide the cause of a failed write."""
     if not world.current().is_main:
         return
     order = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
@@ -194,7 +194,7 @@ def read_stamp(path: Path) -> Stamp | None:
 
 
 def read_tensor(path: Path, key: str) -> Tensor:
-    """One of many, unchecked."""
+    """One tensor of the file, without verifying the checksum."""
     with _opened(path) as (file, _):
         return file.get_tensor(key).clone()
 

@@ -1,7 +1,7 @@
 """One writer at a time in a model folder.
 
-The lock is the system's, so it ends with its process however that dies. It is not `flock`, which filelock uses: forked
-data workers would inherit that, and hold it for seconds after a kill.
+The lock is the operating system's, so it ends with its process however that dies. It is not `flock`, which filelock
+uses: forked data workers would inherit that, and hold it for seconds after a kill.
 """
 
 import errno
@@ -19,7 +19,7 @@ from foveal.storage import files
 LOCK = ".lock"
 _TAKEN = errno.EACCES, errno.EAGAIN, errno.EDEADLK
 
-# The system tells processes apart, not threads.
+# The operating system's lock tells processes apart, but not threads.
 _held: set[Path] = set()
 _guard = threading.Lock()
 
@@ -79,7 +79,7 @@ def _take(descriptor: int) -> None:
 
 
 def _release(path: Path, descriptor: int) -> None:
-    """Elsewhere the file must go while it is locked. Windows cannot remove an open file, so it keeps a newcomer's."""
+    """On Unix the file must be removed while locked. Windows cannot remove an open file, so a new holder's survives."""
     if sys.platform == "win32":
         os.close(descriptor)
     with suppress(OSError):

@@ -65,7 +65,7 @@ def adopted(masks: Iterable[Path]) -> dict[str, list[str]]:
 
 
 def mark_of(mask: Path) -> str:
-    """With its folder's name, since a later prediction elsewhere may have the same pixels."""
+    """A mask's digest. It includes the folder's name, since a later prediction elsewhere may have the same pixels."""
     return _digest(os.fsencode("/".join(mask.resolve().parts[-2:])) + mask.read_bytes()).decode()
 
 

@@ -50,7 +50,7 @@ class Block(nn.Module):
         x = tokens.x
         if factor is None:
             return x + self._update(branch, tokens)
-        # A dropped sample need not be computed. But finding out which would stall a GPU or the compiler.
+        # A dropped sample need not be computed. But finding out which would sync a GPU or break a compiled graph.
         if factor.shape[1] == 1 and x.device.type == "cpu" and not torch.compiler.is_compiling():
             kept = factor.flatten().nonzero()[:, 0]
             if 0 < len(kept) < len(x) and is_all_stock(self):

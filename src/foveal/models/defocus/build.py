@@ -38,12 +38,12 @@ FAMILIES: dict[str, tuple[Any, Any]] = {
 
 
 def trunk_parts(family: str) -> list[Callable[..., Any]]:
-    """What takes the trunk's options."""
+    """The constructors that take the trunk's options."""
     return [*FAMILIES[family], DropSchedule, DefocusTrunk]
 
 
 def build_trunk(family: str, dim: int, grid: tuple[int, int], per_part: list[dict[str, Any]]) -> DefocusTrunk:
-    """`per_part` are the options of `trunk_parts`."""
+    """`per_part` has the options for each of `trunk_parts`."""
     (mixer, stack), (for_mixer, for_stack, for_dropping, for_trunk) = FAMILIES[family], per_part
     blocks = stack(lambda: mixer(dim, **for_mixer), **for_stack)
     return DefocusTrunk(blocks, DropSchedule(**for_dropping), grid, **for_trunk)

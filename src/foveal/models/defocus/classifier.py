@@ -26,7 +26,7 @@ from foveal.types import Encoding
 class Stream(NamedTuple):
     trunk: TrunkState
     pending: Float[Tensor, "b c rows w"] | None  # Rows of pixels that do not yet fill a row of patches, or of tiles.
-    width: int | None  # Of the rows so far.
+    width: int | None  # The width of the rows so far.
     producer: Producer | None = None
 
 
@@ -43,7 +43,7 @@ class DefocusClassifier(Classifier, Intermediates):
 
     Args:
         img_size: The size that the model is made for, and from which the transfer rule starts.
-        head: One linear map, or two with a tanh between them.
+        head: One linear layer, or two with a tanh between them.
         aux_loss: A second head reads each image token, as in the authors' code, or their mean, as in their paper.
     """
 
@@ -143,7 +143,7 @@ class DefocusClassifier(Classifier, Intermediates):
         return {"stem": r"^tokenizer|^trunk\.(cls_token|pos_embed)", "blocks": blocks}
 
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b 1 rows columns"]]:
-        """For each layer, the shares of the last token's weights that go to each patch, averaged over heads."""
+        """For each layer, the fraction of the last token's attention that goes to each patch, averaged over heads."""
         tokens, maps = self.tokenizer(images), []
         sequence, indices = self.trunk.start(tokens)
         for block in self.trunk.blocks:
@@ -205,7 +205,7 @@ class DefocusClassifier(Classifier, Intermediates):
         return torch.cat([self.head2(patches), self.head(features[:, -1:])], 1)
 
     def _checked_producer(self, state: Stream | None) -> Producer | None:
-        """Once for the whole model, so that its layers need not read their weights again."""
+        """Checked once for the whole model, so that its layers need not hash their weights again."""
         return checked_producer(self, state.producer if state else None, *self.trunk.blocks[0].mixer._scales())
 
     def _fed(

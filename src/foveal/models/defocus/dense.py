@@ -16,7 +16,7 @@ from foveal.nn.pyramid import FeaturePyramid
 
 
 class DenseBackbone(nn.Module):
-    """Made by `foveal.dense_backbone`. Gives one map at the patches' stride, or the pyramid's maps by name."""
+    """Made by `foveal.dense_backbone`. Returns one feature map at the patch stride, or the pyramid's maps by name."""
 
     def __init__(self, tokenizer: PatchTokenizer, trunk: DefocusTrunk, out_channels: int | None) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ def dense_backbone(
         model: From `create_model`, `import_checkpoint` or `load(...).model`. It is left as it was.
         image_size: The usual size of the detector's images, for the transfer rule. Default: the model's own.
         tile: Rows and columns of patches that are read together. Default: the model's tiles, or else its whole image.
-        out_channels: Of each level of the pyramid. None for no pyramid.
+        out_channels: Channels of each level of the pyramid. None for no pyramid.
     """
     if not isinstance(model, DefocusClassifier | DenseBackbone):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""What training drops, and how that grows. Only drop path is in the authors' code; the others are our reading."""
+"""Drop path and its variants, with a rising schedule. Only drop path is in the authors' code; the others are ours."""
 
 from typing import Literal
 
@@ -12,7 +12,8 @@ from foveal.errors import ConfigError
 from foveal.parallel import rows
 
 _BLOCK = 3  # Tokens along the side of DropBlock's squares.
-_RATE_SCALE = 2**24  # Of a rate, as an integer, which a cast of the model to half precision leaves alone.
+# The rate is stored as a fixed-point integer, which casting the model to half precision leaves alone.
+_RATE_SCALE = 2**24
 _STAGES = 3
 
 
@@ -47,7 +48,7 @@ class DropSchedule(nn.Module):
 
         So it takes the rate from a tensor. The number of tokens is a shape, and there it follows in a few stages.
         """
-        fraction = min(1.0, max(0.0, checked(fraction, float, "The share of training")))
+        fraction = min(1.0, max(0.0, checked(fraction, float, "The fraction of training")))
         self._progress, self._stage = fraction, round(fraction * _STAGES)
         self.scaled_rate.fill_(round(self.rate * _RATE_SCALE))
 
@@ -60,7 +61,7 @@ class DropSchedule(nn.Module):
         return start + (self.drop_path_rate - start) * progress
 
     def kept_tokens(self, x: Float[Tensor, "b m d"]) -> Int[Tensor, "b kept"] | None:
-        """As many of each sample, in their order."""
+        """The indices of the tokens to keep, in order, and equally many for each sample."""
         if self.drop != "tokens":
             return None
         rate = self._rate_at(self._stage / _STAGES) if torch.compiler.is_compiling() else self.rate
@@ -72,7 +73,7 @@ class DropSchedule(nn.Module):
     def factors(
         self, x: Float[Tensor, "b l d"], depth: float, branches: int, grid: tuple[int, int] | None, order: Tensor | None
     ) -> Float[Tensor, "branches b #l 1"] | None:
-        """For a block that lies `depth` of the way from the first to the last."""
+        """The scaled keep masks of a block at relative `depth`, from 0 for the first to 1 for the last."""
         compiled = torch.compiler.is_compiling()
         if (
             self.drop == "tokens"
@@ -92,4 +93,4 @@ class DropSchedule(nn.Module):
         draws = rows.rand(branches, x.shape[0], grid[0] + _BLOCK - 1, grid[1] + _BLOCK - 1, axis=1, device=x.device)
         kept = (F.max_pool2d(draws, _BLOCK, 1) < (1 - rate) ** _BLOCK**-2).flatten(2).to(x.dtype) / (1 - rate)
         kept = kept if order is None else kept[..., order]
-        return F.pad(kept, (0, x.shape[1] - kept.shape[2]), value=1.0)[..., None]  # The class token has no place.
+        return F.pad(kept, (0, x.shape[1] - kept.shape[2]), value=1.0)[..., None]  # The class token is off the grid.

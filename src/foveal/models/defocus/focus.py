@@ -21,9 +21,9 @@ class Focus(NamedTuple):
 
     attention: Float[Tensor, "b queries m"]  # Patches are in the order of reading, and a query's own entry is 0.
     queries: Int[Tensor, " queries"]  # The patch of each row.
-    receptive_field: Float[Tensor, "b rows columns"]  # Of the last token.
-    gradient: Float[Tensor, "b rows columns"] | None  # Of the loss; None without a head.
-    over_focus: dict[str, Float[Tensor, " b"]]  # For each map, from 0 for an even spread to 1 for a single patch.
+    receptive_field: Float[Tensor, "b rows columns"]  # The last token's.
+    gradient: Float[Tensor, "b rows columns"] | None  # The loss's gradient; None without a head.
+    over_focus: dict[str, Float[Tensor, " b"]]  # For each map, from 0 for a uniform map to 1 for a single patch.
 
 
 def over_focus(weights: Float[Tensor, "*b m"], allowed: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from foveal.types import Tokens
 
 
 class PatchTokenizer(nn.Module):
-    """A linear map of each patch, which reads no other. The far edges are padded with zeros to whole patches."""
+    """A linear projection of each patch, with no overlap. The far edges are zero-padded to whole patches."""
 
     def __init__(self, embed_dim: int, *, in_chans: int = 3, patch_size: int = 16) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ def is_detector(theirs: dict[str, Tensor]) -> bool:
 
 
 def renamed(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Of a detector, the backbone alone."""
+    """The weights under our names. Of a detector, only the backbone's are kept."""
     if any(key.startswith("backbone.") for key in theirs):
         theirs = {key.removeprefix("backbone."): x for key, x in theirs.items() if key.startswith("backbone.")}
 
@@ -58,7 +58,7 @@ def sizes(weights: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def positions_on_grid(table: Tensor, grid: tuple[int, int], tile: tuple[int, int] | None) -> Tensor:
-    """They store the position embedding in the order of reading, and we by place, so that it can be resized."""
+    """They store the position embedding in the order of reading, and we by grid position, so that it can be resized."""
     if table.shape[1] != math.prod(grid):
-        return table  # Loading names the misfit.
+        return table  # Loading reports the mismatch.
     return (table if tile is None else table[:, tiled_order(grid, tile, table.device).argsort()]).unflatten(1, grid)

@@ -26,7 +26,7 @@ def tiled_order(grid: tuple[int, int], tile: tuple[int, int], device: torch.devi
 
 class TrunkState(NamedTuple):
     layers: tuple[Any, ...]
-    total: Float[Tensor, "b 1 d"] | None  # Of the outputs, when there is no class token.
+    total: Float[Tensor, "b 1 d"] | None  # The sum of the outputs, when there is no class token.
 
     @property
     def position(self) -> int:
@@ -36,10 +36,10 @@ class TrunkState(NamedTuple):
 class DefocusTrunk(nn.Module):
     """
     Args:
-        class_token: Append one, last. Without it the input is summed up by the mean of its tokens.
+        class_token: Append one, last. Without it the input is summarised by the mean of its tokens.
         tile: Rows and columns of tokens. The grid is read tile by tile, and not row by row.
         pos_embed: Add a learned position embedding, of the size of `grid`. It is resized to other grids.
-        norm_eps: Of the last norm.
+        norm_eps: The epsilon of the final norm.
     """
 
     NO_WEIGHT_DECAY = "A_log", "freq", "gamma", "cls_token", "pos_embed"
@@ -93,7 +93,7 @@ class DefocusTrunk(nn.Module):
         return self._run(tokens, ())[0]
 
     def sequence_of(self, encoding: Encoding) -> Float[Tensor, "b l d"]:
-        """The same from what `forward` returned, for tokens of which none was padding."""
+        """`sequence`, recovered from what `forward` returned, for tokens without padding."""
         x, read, _, grid = encoding.tokens
         if (order := self.order(grid)) is not None:
             x, read = x[:, order], None if read is None else read[:, order]
@@ -107,7 +107,7 @@ class DefocusTrunk(nn.Module):
         return next(self.parameters()) if weight is None else weight
 
     def start(self, tokens: Tokens, *, drop_schedule: bool = False) -> tuple[MixerInput, Int[Tensor, "b m"] | None]:
-        """The first block's input, and where each of its tokens came from, unless from the same place."""
+        """The first block's input, and each token's original index if they were reordered or dropped."""
         check_tokens(tokens, self.embed_dim)
         x, mask, indices = tokens.features.to(self.like().dtype), tokens.mask, None
         x = zero_padding(x, mask)
@@ -150,7 +150,7 @@ class DefocusTrunk(nn.Module):
         return y, TrunkState(layers, total if state is None or state.total is None else total + state.total)
 
     def summary(self, state: TrunkState) -> Float[Tensor, "b 1 d"]:
-        """Of the tokens so far. The class token reads a fork of the stream."""
+        """The summary of the tokens so far. The class token reads a fork of the stream."""
         if self.cls_token is not None:
             return self._advance(self.cls_token.expand(len(state.layers[0][0]), -1, -1), state)[0]
         assert state.total is not None

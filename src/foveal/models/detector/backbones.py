@@ -1,4 +1,4 @@
-"""What a detector looks with: OWL-ViT, a pretrained ViT, a timm model or a foveal one. Each gives a grid of cells."""
+"""A detector's backbone: OWL-ViT, a pretrained ViT, a timm model or a foveal one. Each gives patch features."""
 
 import hashlib
 import json
@@ -31,14 +31,14 @@ from foveal.models.pretrained.sources import SUPPORTED
 from foveal.nn.fingerprints import fingerprint
 
 _ROLE = BACKBONE._replace(example=DEFAULT_OWL)
-_BATCH_PATCHES = 1600  # On a CPU, enough rows for a matrix product to run at its best.
+_BATCH_PATCHES = 1600  # On a CPU, enough rows for a matmul to reach full speed.
 
 
 class PaddedImages(NamedTuple):
-    """Images of unlike sizes, each in the top left corner: as pixels, or as the cells that a backbone made of them."""
+    """A batch of images of different sizes, padded at the bottom and right: pixels, or a backbone's patch features."""
 
     data: UInt8[Tensor, "b height width 3"] | Float[Tensor, "b rows columns channels"]
-    grid_sizes: Int[Tensor, "b 2"]  # The rows and columns that each image fills.
+    grid_sizes: Int[Tensor, "b 2"]  # The rows and columns of patches that each image fills.
 
     @classmethod
     def of(cls, images: Sequence[Tensor], stride: int = 1) -> "PaddedImages":
@@ -51,7 +51,7 @@ class PaddedImages(NamedTuple):
         return PaddedImages(self.data.to(device), self.grid_sizes.to(device))
 
     def mask(self, rows: int | None = None, columns: int | None = None) -> Tensor:
-        """(b, rows, columns): true where a grid of cells holds its image."""
+        """(b, rows, columns): true for a real patch, and false for padding."""
         sizes = self.data.shape[1:3] if rows is None or columns is None else (rows, columns)
         down, across = (
             torch.arange(n, device=self.grid_sizes.device) < self.grid_sizes[:, i, None] for i, n in enumerate(sizes)
@@ -60,7 +60,7 @@ class PaddedImages(NamedTuple):
 
 
 class DetectorBackbone(nn.Module):
-    """Maps images, (height, width, 3), to their cells, (rows, columns, channels). It starts frozen."""
+    """Maps images, (height, width, 3), to their patch features, (rows, columns, channels). It starts frozen."""
 
     mean: Tensor
     std: Tensor
@@ -72,11 +72,11 @@ class DetectorBackbone(nn.Module):
             self.register_buffer(key, 255.0 * torch.tensor(cfg[key])[:, None, None], persistent=False)
 
     def train(self, mode: bool = True) -> "DetectorBackbone":
-        """Never in training mode: detectors' batches are too small for BatchNorm, and cached cells must stay true."""
+        """Stays in eval mode: a detector's batches are too small for BatchNorm, and cached features must stay valid."""
         return super().train(False)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """Of one image or of a batch, with the channels first."""
+        """Normalise one image or a batch, and move the channels first."""
         x = pixels.movedim(-1, -3).to(self.mean.dtype)
         if len(self.mean) == 1:
             red, green, blue = x.split(1, -3)
@@ -86,7 +86,7 @@ class DetectorBackbone(nn.Module):
     def patch_features(
         self, images: Float[Tensor, "b c h w"], real: Tensor | None = None
     ) -> Float[Tensor, "b rows columns d"]:
-        """`real` (b, rows, columns) says which cells OWL-ViT reads. Other backbones read the whole canvas."""
+        """`real` (b, rows, columns) says which patches OWL-ViT reads. Other backbones read the whole canvas."""
         net: Any = self.net
         if isinstance(net, OwlTower):
             output = net(images, real)
@@ -101,7 +101,7 @@ class DetectorBackbone(nn.Module):
         return maps[-1] if str(getattr(net, "output_fmt", "")).endswith("NHWC") else maps[-1].permute(0, 2, 3, 1)
 
     def forward(self, images: Sequence[UInt8[Tensor, "height width 3"]], canvases: Sequence[int]) -> list[Tensor]:
-        """Each lies on a square of zeros with at least its canvas's side, so its cells do not depend on the batch."""
+        """Patch features. Each image is zero-padded to at least its canvas's side, so the batch cannot affect them."""
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for index, (image, canvas) in enumerate(zip(images, canvases, strict=True)):
             by_size[tuple(max(side, self.round_to_stride(canvas)) for side in image.shape[:2])].append(index)
@@ -118,7 +118,7 @@ class DetectorBackbone(nn.Module):
         return [found[index] for index in range(len(images))]
 
     def forward_padded(self, images: PaddedImages, canvas: int) -> PaddedImages:
-        """The same cells from one pass over a padded batch, whose sizes are never read back from the device.
+        """Like `forward`, but in one pass over a padded batch, whose sizes are never read back from the device.
 
         Unless this is OWL-ViT, the batch must fit on the canvas.
         """
@@ -135,7 +135,7 @@ class DetectorBackbone(nn.Module):
         return round(side / self.stride) * self.stride
 
     def digest(self) -> str:
-        """Of every weight, and of how they are used."""
+        """A hash of every weight, and of the settings that affect the features."""
         vit = getattr(getattr(self.net, "trunk", self.net), "vit", None)
         architecture = getattr(self.net, "pretrained_cfg", {}).get("architecture")
         use = [self.stride, self.mean.tolist(), self.std.tolist(), architecture]
@@ -146,7 +146,7 @@ class DetectorBackbone(nn.Module):
         return unordered_digest(weights.values(), json.dumps(use))
 
     def fingerprint(self) -> str:
-        """Of a sample of every tensor. It is quick, and all that a folder without a `digest` has to go by."""
+        """A quick hash of a sample of every tensor. Folders that were saved without a `digest` have only this."""
         digest = hashlib.sha256(
             json.dumps(
                 [self.stride, self.mean.tolist(), self.std.tolist(), self.spec.get("model")], sort_keys=True
@@ -158,12 +158,12 @@ class DetectorBackbone(nn.Module):
         return digest.hexdigest()[:16]
 
     def has_changed(self) -> bool:
-        """Since it was opened."""
+        """Whether the weights have changed since the backbone was opened."""
         spec = self.spec
         return self.fingerprint() != spec["fingerprint"] or ("digest" in spec and self.digest() != spec["digest"])
 
     def cache_key(self) -> str:
-        """The same only for backbones that give the same cells."""
+        """A key that is equal only for backbones that give the same features."""
         how = json.dumps([self.fingerprint(), self.spec.get("backbone"), str(self.net)], sort_keys=True)
         return hashlib.sha256(f"{fingerprint(self)}{how}".encode()).hexdigest()[:16]
 
@@ -173,14 +173,14 @@ class DetectorBackbone(nn.Module):
 
     @property
     def max_grid_size(self) -> int | None:
-        """The most cells along a side."""
+        """The maximum number of patches along a side, if there is one."""
         return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
 
 
 def open_detector_backbone(
     source: str | os.PathLike[str] | nn.Module, read_model: Callable[[str], Classifier] | None = None
 ) -> DetectorBackbone:
-    """From a hub name or folder, a foveal classifier, or the name of one, which then starts untrained."""
+    """Open a hub name, a folder, a foveal classifier, or the name of one, which then starts untrained."""
     if isinstance(source, Classifier):
         return _of_classifier(source, {"kind": "foveal", "name": source.describe()["name"], "model": source.describe()})
     if not isinstance(source, str | os.PathLike):
@@ -202,7 +202,7 @@ def open_detector_backbone(
 
 
 def reopen_detector_backbone(spec: Mapping[str, Any], source: Any = None) -> DetectorBackbone:
-    """From `DetectorBackbone.spec`. `source` says where a pretrained backbone now is."""
+    """Rebuild from `DetectorBackbone.spec`. `source` says where a pretrained backbone now is."""
     if spec["kind"] == "foveal":
         return open_detector_backbone(build(spec["model"], source))
     if source is None:
@@ -229,7 +229,7 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorB
     spec: dict[str, Any] = {"kind": "pretrained", "name": files.name, "revision": files.revision}
     with torch.random.fork_rng(devices=[]):
         if config.get("model_type") == "owlvit":
-            # Those who have its weights need no network for the rest.
+            # If the weights are cached, do not use the network for the rest.
             offline = files.find("model.safetensors", offline=True) is not None
             stated = saved or preprocessing.stated_by(files, offline=offline)
             tower = open_owl(files, config, strict=not saved)
@@ -240,7 +240,7 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorB
             return DetectorBackbone(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
         plain = str(files.alias or config.get("architecture")).startswith(("vit_", "deit"))
         if "architecture" in config and not plain and "backbone" not in (saved or {}):
-            # A model that gives no feature maps at any size goes the way of a classifier's backbone.
+            # A model that gives no feature maps at any size is loaded like a classifier's backbone.
             with nullcontext() if saved else suppress(ModelError):
                 net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
                 with files.loading():
@@ -257,7 +257,7 @@ def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorB
             )
         pretrained = read_as(saved.get("backbone"), files) if saved else load_backbone(files)
         model = add_prompts(pretrained, "linear", num_classes=0)
-        # How it is read. Where it lies is said once, by the name in `spec`.
+        # This says how to load it. Its location is stored once, as the name in `spec`.
         return _of_classifier(model, spec | {"backbone": model.describe()["backbone"] | {"name": None}})
 
 

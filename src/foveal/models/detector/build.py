@@ -56,7 +56,7 @@ def untrained(backbone: Any = None, **options: Any) -> IADETR:
 
 
 def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
-    """From `IADETR.describe()`. Its own weights are yet to be loaded."""
+    """Build from `IADETR.describe()`, without loading the detector's own weights."""
     if not isinstance(backbone, DetectorBackbone):
         backbone = reopen_detector_backbone(spec["backbone"], backbone)
     found: dict[str, Any] = {key: backbone.spec[key] for key in ("name", "revision") if key in backbone.spec}

@@ -40,4 +40,4 @@ DETECTORS = {
     "iadetr_swin_s": ("timm/swinv2_small_window16_256.ms_in1k", _PAPER),
     "iadetr_r50": ("timm/resnet50.a1_in1k", _PAPER),
 }
-CHANNELS = {"iadetr": 518, "iadetr_swin_s": 768, "iadetr_r50": 2048}  # Of those backbones' cells.
+CHANNELS = {"iadetr": 518, "iadetr_swin_s": 768, "iadetr_r50": 2048}  # The width of those backbones' features.

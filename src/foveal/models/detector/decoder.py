@@ -20,18 +20,21 @@ PRIOR_LOGIT = -math.log(99)  # The logit of a probability of 0.01.
 
 
 class BoxOutput(NamedTuple):
-    """The proposals, or one layer's answer. The first logit is for "matches the example", a second for an object."""
+    """The proposals, or one layer's predictions.
+
+    The first logit is for "matches the example", a second for an object.
+    """
 
     logits: Float[Tensor, "b k kinds"]
-    boxes: Float[Tensor, "b k 4"]  # Centre and size, as shares of the image.
+    boxes: Float[Tensor, "b k 4"]  # Centre and size, as fractions of the image.
     states: Float[Tensor, "b k d"] | None = None
 
 
 class DecoderInputs(NamedTuple):
-    """What the decoder starts from."""
+    """What a proposal network gives the decoder."""
 
     keys: PaddedImages  # The example's tokens.
-    values: PaddedImages  # The target's.
+    values: PaddedImages  # The target's tokens.
     queries: Float[Tensor, "b k d"]
     boxes: Float[Tensor, "b k 4"]  # Logits of the centre and size.
     prior: Float[Tensor, "b k 2"] | None  # Logits, to which each layer adds its own.
@@ -39,7 +42,7 @@ class DecoderInputs(NamedTuple):
 
 
 def mlp(*widths: int, zero: bool = False) -> nn.Sequential:
-    """With `zero`, it starts by adding nothing."""
+    """With `zero`, the last layer is initialised to zero."""
     layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())][:-1]
     for parameter in layers[-1].parameters() if zero else ():
         nn.init.zeros_(parameter)
@@ -47,7 +50,7 @@ def mlp(*widths: int, zero: bool = False) -> nn.Sequential:
 
 
 class BoxBias(nn.Module):
-    """Plain-DETR's box-relative bias (Lin et al., 2023): one MLP for each row and each column, and not each cell."""
+    """Plain-DETR's box-relative bias (Lin et al., 2023): one MLP for each row and each column, and not each patch."""
 
     def __init__(self, num_heads: int, width: int, unit: float) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ class BoxBias(nn.Module):
 
 
 class CrossAttentionBlock(nn.Module):
-    """Attention and an MLP, each with a norm before it and a residual round it."""
+    """Attention and an MLP, each with a norm before it and a residual around it."""
 
     def __init__(self, dim: int, num_heads: int, hidden: int) -> None:
         super().__init__()
@@ -106,7 +109,7 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """With `corrects`, scores start at the opening's prior. Boxes always start at the opening's."""
+    """With `corrects`, the logits are added to the inputs' prior. Boxes always refine the inputs' boxes."""
 
     def __init__(
         self,
@@ -134,7 +137,7 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, inputs: DecoderInputs, groups: list[int] | None = None) -> list[BoxOutput]:
-        """`groups` are the sizes of runs of queries that do not see one another."""
+        """`groups` are the sizes of consecutive groups of queries. Self-attention stays within a group."""
         slots = self._slots(inputs.keys, inputs.values)
         z, stages = inputs.queries, []
         reference, carried = inputs.boxes.detach(), inputs.boxes
@@ -168,13 +171,13 @@ class Decoder(nn.Module):
 
 
 def centres(rows: int, columns: int, grid_sizes: Tensor) -> Float[Tensor, "b rows columns 2"]:
-    """Each cell's x and y, as shares of an image that fills `grid_sizes`."""
+    """Each patch centre's x and y, as fractions of an image that fills `grid_sizes`."""
     down, across = (torch.arange(count, device=grid_sizes.device) + 0.5 for count in (rows, columns))
     return torch.stack(torch.meshgrid(across, down, indexing="xy"), 2) / grid_sizes.flip(1)[:, None, None]
 
 
 def _with_positions(x: Float[Tensor, "b rows columns d"], grid_sizes: Tensor) -> Tensor:
-    """With 2-D sine positions, worked out once for each row and each column."""
+    """Add 2-D sine position encodings, computed once for each row and each column."""
     across = sine_encoding(2 * math.pi * centres(1, x.shape[2], grid_sizes)[..., :1], x.shape[3] // 2)
     down = sine_encoding(2 * math.pi * centres(x.shape[1], 1, grid_sizes)[..., 1:], x.shape[3] // 2)
     return x + torch.cat(torch.broadcast_tensors(across, down), 3).to(x.dtype)

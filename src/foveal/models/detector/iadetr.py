@@ -1,4 +1,4 @@
-"""IA-DETR (Bahaduri et al., 2025): a backbone, an opening that proposes boxes, and a decoder that settles them."""
+"""IA-DETR (Bahaduri et al., 2025): a backbone, a proposal network, and a decoder that refines its boxes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _STORED_NAMES = {"backbone.": "eye.", "proposal_network.": "opening."}  # The pr
 
 
 class Detections(NamedTuple):
-    """The last layer's is the answer. In training, the extra queries follow the first `ordinary`."""
+    """The last layer's output is the prediction. In training, the extra queries follow the first `num_queries`."""
 
     layers: list[BoxOutput]
     proposals: BoxOutput | None
@@ -56,7 +56,7 @@ class IADETR(Model):
         self.backbone, self.on_owl, self.nms = backbone, backbone.is_owl, nms
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
-        self._tuning = False  # Apart from the progress, so that a compiled model is not compiled again at each step.
+        self._tuning = False  # Kept apart from the progress, so that a compiled model is not recompiled at each step.
         self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
         check_heads(embed_dim, num_heads)
         if embed_dim % 4:
@@ -85,7 +85,7 @@ class IADETR(Model):
     def forward(
         self, targets: PaddedImages, examples: PaddedImages, boxes: Float[Tensor, "b 4"], *, contrast: bool = False
     ) -> Detections:
-        """`boxes` are corners in `examples`, as shares. With `contrast`, the states are pre-training's vectors."""
+        """`boxes` are corners in `examples`, as fractions. With `contrast`, the states pass the contrastive head."""
         found = self.search(self.encode_images(targets), self.embed_examples(examples, boxes))
         if contrast and self.head_contrast:
             layers = [BoxOutput(x.logits, x.boxes, self.head_contrast(x.states)) for x in found.layers]
@@ -93,11 +93,11 @@ class IADETR(Model):
         return found
 
     def canvas(self, example: bool = False) -> int:
-        """The side of the square of zeros on which an image lies, as in the paper. OWL-ViT needs none."""
+        """The side of the square to which an image is zero-padded, as in the paper. OWL-ViT needs no padding."""
         return 0 if self.on_owl else self.example_size if example else self.image_size
 
     def encode_images(self, images: PaddedImages, *, example: bool = False) -> PaddedImages:
-        """Cells, from pixels or from cached cells."""
+        """Patch features, from pixels or from cached features."""
         if images.data.dtype != torch.uint8:
             return images._replace(data=images.data.to(self.backbone.mean.dtype))
         canvas = self.canvas(example)
@@ -112,11 +112,14 @@ class IADETR(Model):
             return PaddedImages.of(self.backbone(own, [canvas] * len(own)))
 
     def embed_examples(self, examples: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
-        """All that a search needs of the examples, so that each is read once."""
+        """Embed the examples once, for any number of searches."""
         return self.proposal_network.embed_examples(self.encode_images(examples, example=True), boxes)
 
     def search(self, targets: PaddedImages, example: ExampleEmbedding, page: Page = 0) -> Detections:
-        """Of cells: one target for each clue, or one for all. A later `page` takes the next best proposals."""
+        """Search patch features: one target per example, or one for all.
+
+        A later `page` takes the next best proposals.
+        """
         if self.decoder is None:
             every = self.proposal_network(targets, example)
             return Detections([every], None, every.logits.shape[1])
@@ -133,21 +136,21 @@ class IADETR(Model):
 
     @contextmanager
     def searching(self) -> Iterator[None]:
-        """In evaluation mode and with no gradients, for a while."""
+        """Temporarily switch to eval mode, without gradients."""
         with torch.no_grad(), evaluating(self):
             yield
 
-    def prepare_training(self, share: float, *, contrast: bool = False) -> None:
-        """The backbone learns for this share of the training that follows. `contrast` is for pre-training."""
+    def prepare_training(self, fraction: float, *, contrast: bool = False) -> None:
+        """Train the backbone for the first `fraction` of the coming run. `contrast` is for pre-training."""
         if self.head_contrast:
             self.head_contrast.requires_grad_(contrast)
-        if share and self.on_owl:
+        if fraction and self.on_owl:
             raise ConfigError(
                 "OWL-ViT's tower stays frozen. Leave out --detect.backbone-share, or use another backbone."
             )
-        self.backbone_share, self._tuning = share, self._progress < share
-        self.backbone.requires_grad_(share > 0)
-        self.backbone.spec["tuned"] = self.backbone.spec.get("tuned", False) or share > 0
+        self.backbone_share, self._tuning = fraction, self._progress < fraction
+        self.backbone.requires_grad_(fraction > 0)
+        self.backbone.spec["tuned"] = self.backbone.spec.get("tuned", False) or fraction > 0
 
     def set_progress(self, share: float) -> None:
         self._progress, self._tuning = share, share < self.backbone_share

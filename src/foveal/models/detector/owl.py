@@ -23,10 +23,10 @@ _KINDS, _EMBEDDINGS = ("weight", "bias"), ("patch_embedding.weight", "position_e
 
 
 class OwlOutput(NamedTuple):
-    """What OWL-ViT says of each cell. Its logit for a query q is (cos(embedding, q) + shift) * scale."""
+    """OWL-ViT's output for each patch. Its logit for a query q is (cos(embedding, q) + shift) * scale."""
 
     embeddings: Float[Tensor, "b n e"]
-    boxes: Float[Tensor, "b n 4"]  # Centre and size, as shares of the image.
+    boxes: Float[Tensor, "b n 4"]  # Centre and size, as fractions of the image.
     shift: Float[Tensor, "b n"]
     scale: Float[Tensor, "b n"]
 
@@ -46,11 +46,11 @@ class OwlTower(nn.Module):
         """An image smaller than the trained size is read as its top left corner, with no tokens for the rest.
 
         OWL-ViT was trained on padded images and mosaics, so its boxes stay sharp that way. Resized positions blur them.
-        In a padded batch, `real` marks the cells that each image fills.
+        In a padded batch, `real` marks the patches that each image fills.
         """
         (rows, columns), full = self.vit.grid_of(images), self.vit.shape.grid
         if rows > full[0] or columns > full[1]:
-            raise ConfigError(f"This OWL-ViT has places for {full[0]} × {full[1]} cells; got {rows} × {columns}.")
+            raise ConfigError(f"This OWL-ViT has positions for {full[0]} × {full[1]} patches; got {rows} × {columns}.")
         x = self.vit.embed(images, corner=True)
         bias: Tensor | None = None
         sizes: Any = rows, columns
@@ -69,7 +69,7 @@ class OwlTower(nn.Module):
 
 
 def _default_boxes(rows: int, columns: int, full: tuple[int, int], device: torch.device) -> Float[Tensor, "n 4"]:
-    """The logits of the box that each cell starts from: a cell's size, about its lower right corner."""
+    """The logits of each patch's default box: one patch in size, centred on its lower right corner."""
     down, across = (torch.arange(1, count + 1, device=device) for count in (rows, columns))
     x, y = (side.flatten() for side in torch.meshgrid(across / full[1], down / full[0], indexing="xy"))
     boxes = torch.stack([x, y, torch.full_like(x, 1 / full[1]), torch.full_like(y, 1 / full[0])], 1)
@@ -114,7 +114,7 @@ def open_owl(files: Repository, config: dict[str, Any], *, strict: bool = True) 
 
 
 def _layers(depth: int) -> dict[str, list[str]]:
-    """For each of ours, those of the file that it joins."""
+    """For each of our layers, the checkpoint's layers that are concatenated into it."""
     layers = {
         "vit.norm_pre": [f"{_TOWER}pre_layernorm"],
         "vit.norm": [f"{_TOWER}post_layernorm"],

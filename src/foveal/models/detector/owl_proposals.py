@@ -17,11 +17,11 @@ from foveal.ops.exported import is_exporting
 _IOU_FRACTION, _CENTRING = 0.8, 0.3
 _RANK, _SHRINKAGE, _IOU_SHARPNESS, _TOKENS = 192, 4.0, 5.0, 4
 _DESCRIPTORS, _SIMILARITIES = 7, 6
-_SCORE_GAIN = 8.0  # The few weights of the score have far to go from zero.
+_SCORE_GAIN = 8.0  # The score's few weights start at zero and have far to go, so they learn faster.
 
 
 def cxcywh_to_xyxy(boxes: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch 4"]:
-    """From centres and sizes, and inside the image."""
+    """From centres and sizes to corners, clamped to the image."""
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1).clamp(0, 1)
 
 
@@ -31,7 +31,7 @@ def xyxy_to_cxcywh(boxes: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch 4"
 
 
 def pairwise_iou(a: Float[Tensor, "b m 4"], b: Float[Tensor, "b n 4"]) -> Float[Tensor, "b m n"]:
-    """Intersection over union of corners."""
+    """Intersection over union of boxes given as corners."""
     rows, columns = a.permute(2, 0, 1).contiguous()[..., None], b.permute(2, 0, 1).contiguous()[:, :, None]
     wide, high = ((rows[i + 2].minimum(columns[i + 2]) - rows[i].maximum(columns[i])).relu() for i in (0, 1))
     shared, (first, second) = wide * high, ((x[2] - x[0]) * (x[3] - x[1]) for x in (rows, columns))
@@ -39,7 +39,7 @@ def pairwise_iou(a: Float[Tensor, "b m 4"], b: Float[Tensor, "b n 4"]) -> Float[
 
 
 def dots(patches: Float[Tensor, "#b n e"], vectors: Float[Tensor, "b k e"]) -> Float[Tensor, "b k n"]:
-    """One target may serve every example."""
+    """Dot products of patches and vectors. One target may serve every example."""
     return vectors @ (patches[0] if not is_exporting() and len(patches) == 1 else patches).mT
 
 
@@ -59,7 +59,11 @@ class OwlFeatures(NamedTuple):
         return (self.real / self.real.sum(1, keepdim=True)).to(x.dtype)[:, None] @ x
 
     def best_embedding(self, boxes: Float[Tensor, "b 4"]) -> Float[Tensor, "b e"]:
-        """Of the cells whose boxes fit best, the one least like the image's mean. The others speak for background."""
+        """The embedding that represents each box.
+
+        Of the patches whose predicted boxes fit it best, this is the one least like the image's mean, since the others
+        tend to represent background.
+        """
         nearness = (-20 * (self.boxes - boxes[:, None]).abs().mean(2)).exp()  # It decides only if no box overlaps.
         fit = (pairwise_iou(boxes[:, None], self.boxes)[:, 0] + 1e-6 * nearness).where(self.real, -1)
         typicality = dots(self.embeddings, self.mean(self.embeddings))[:, 0]
@@ -75,7 +79,7 @@ class OwlFeatures(NamedTuple):
 
 
 class UntrainedProposals(nn.Module):
-    """The whole of an untrained search."""
+    """OWL-ViT's own box and logit for every patch. It has no weights, and is the whole of an untrained search."""
 
     def embed_examples(self, example: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
         query = OwlFeatures.of(example).query(boxes)
@@ -88,10 +92,10 @@ class UntrainedProposals(nn.Module):
 
 
 class Metric(nn.Module):
-    """Compares things in three ways: by a cell, by the region round its box, and by the whole image.
+    """Describes an object in three ways: by its best patch, by the region around its box, and by the whole image.
 
-    The cell that speaks for a box says what kind of thing it is, and the cells round it say more of how it looks. The
-    map plays down what varies within a class. It is fitted once: trained by gradient, it forgot unseen classes.
+    The best patch says what kind of object it is, and the patches around it say more of how it looks. The projection
+    `map` suppresses variation within a class. It is fitted once: trained by gradient, it forgot unseen classes.
     """
 
     means: Tensor
@@ -104,7 +108,7 @@ class Metric(nn.Module):
 
     @staticmethod
     def regions(patches: OwlFeatures, boxes: Float[Tensor, "b m 4"]) -> Float[Tensor, "b m n"]:
-        """Each box's weights over the cells."""
+        """Each box's weights over the patches."""
         return (_IOU_SHARPNESS * pairwise_iou(boxes, patches.boxes)).where(patches.real[:, None], -torch.inf).softmax(2)
 
     def raw(self, patches: OwlFeatures, boxes: Float[Tensor, "b 4"]) -> Float[Tensor, "b 3 e"]:
@@ -116,7 +120,7 @@ class Metric(nn.Module):
         return F.normalize((self.raw(patches, boxes) - self.means) @ self.map, dim=2)
 
     def describe_all(self, patches: OwlFeatures) -> tuple[Tensor, Tensor, Tensor]:
-        """The same for every cell and its own box. The map is linear, so it may come before the means over cells."""
+        """`describe` for every patch and its own box. The projection is linear, so it may come before the averaging."""
         x, means = F.normalize(patches.embeddings, dim=2) @ self.map, self.means @ self.map
         own, region, whole = x, self.regions(patches, patches.boxes) @ x, patches.mean(x)
         return (
@@ -127,20 +131,23 @@ class Metric(nn.Module):
 
     @torch.no_grad()
     def fit(self, things: Iterable[tuple[PaddedImages, Tensor]], classes: Int[Tensor, " n"]) -> None:
-        """From batches of images with a box in each, and the class of every box."""
+        """Fit the projection from batches of images with one box in each, and the class of every box."""
         found = torch.cat([self.raw(OwlFeatures.of(images), boxes).cpu() for images, boxes in things]).double()
         self.means.copy_(found.mean(0))
         regions = found[:, 1] - found[:, 1].mean(0)
         axes = torch.linalg.eigh(regions.T @ regions).eigenvectors[:, -self.map.shape[1] :]
         members = F.one_hot(classes).double()
         within = (regions - members @ (members.T @ regions / members.sum(0).clamp(min=1)[:, None])) @ axes
-        spread, turned = torch.linalg.eigh(within.T @ within / len(within))
-        floor = _SHRINKAGE * spread.sum() / len(axes) + 1e-12
-        self.map.copy_(axes @ turned * (floor / (spread.clamp(min=0) + floor)).sqrt())
+        variances, directions = torch.linalg.eigh(within.T @ within / len(within))
+        floor = _SHRINKAGE * variances.sum() / len(axes) + 1e-12
+        self.map.copy_(axes @ directions * (floor / (variances.clamp(min=0) + floor)).sqrt())
 
 
 class OwlProposalNetwork(nn.Module):
-    """Without `similarity`, only OWL-ViT's logit and the decoder's attention compare the target with the example."""
+    """OWL-ViT's proposals, a metric fitted to the user's classes, and learned corrections that start at zero.
+
+    Without `similarity`, only OWL-ViT's logit and the decoder's attention compare the target with the example.
+    """
 
     def __init__(self, width: int, dim: int, *, similarity: bool) -> None:
         super().__init__()
@@ -153,7 +160,7 @@ class OwlProposalNetwork(nn.Module):
         self.head_weights = nn.Parameter(torch.zeros(3 + _SIMILARITIES * similarity))
 
     def embed_examples(self, example: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
-        """The tokens are the cells under an even grid of points in the box."""
+        """The tokens are the patches under an even grid of points in the box."""
         patches, steps = (
             OwlFeatures.of(example),
             centres(_TOKENS, _TOKENS, torch.full_like(example.grid_sizes, _TOKENS)),
@@ -194,7 +201,7 @@ class OwlProposalNetwork(nn.Module):
         logits, values = logits.where(patches.real[..., None], ABSENT_LOGIT), own + self.likeness(similarities)
         proposals = self.with_objectness(BoxOutput(logits, boxes.expand(prior.shape[0], -1, -1)))
 
-        # A grid may have fewer cells than there are queries. The rest are empty, and the same in any batch.
+        # A grid may have fewer patches than there are queries. The rest are empty, and the same in any batch.
         offered = torch.cat([values, proposals.boxes.logit(1e-4)], 2) * patches.real[..., None]
         indices = on_page(proposals.logits[..., 0], page, groups)
         chosen = F.pad(offered, (0, 0, 0, 1))[indices]
@@ -225,7 +232,7 @@ def _log_aspect(boxes: Float[Tensor, "b n 4"], image: PaddedImages) -> Float[Ten
 
 
 def _patch_descriptors(target: PaddedImages, patches: OwlFeatures, boxes: Tensor) -> Float[Tensor, "b n 7"]:
-    """What a cell says whatever the example: where its box lies, and signs of being an object. Each is of order 1."""
+    """A patch's example-independent features: where its box lies, and cues of objectness. Each is of order 1."""
     offsets = 4 * (
         boxes[..., :2] - centres(target.data.shape[1], target.data.shape[2], target.grid_sizes).flatten(1, 2)
     )

@@ -1,4 +1,4 @@
-"""The paper's opening: a neck on any backbone's cells, and proposals learned from anchors at four scales."""
+"""The paper's proposal network: a neck on any backbone's features, and proposals from anchors at four scales."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from foveal.ops.sorting import stable_order
 
 ABSENT_LOGIT = -1e4  # The logit of a box that does not exist.
 
-Page = int | Int[Tensor, " b"]  # Which run of proposals the decoder reads, from 0 for the best.
+Page = int | Int[Tensor, " b"]  # Which page of proposals the decoder reads, from 0 for the best.
 
 
 def on_page(logits: Float[Tensor, "b n"], page: Page, groups: list[int]) -> tuple[Tensor, Int[Tensor, "b k"]]:
@@ -28,7 +28,7 @@ def on_page(logits: Float[Tensor, "b n"], page: Page, groups: list[int]) -> tupl
 
 
 class ExampleEmbedding(NamedTuple):
-    """What is kept of an example."""
+    """An encoded example: its tokens, and one vector that summarises it."""
 
     tokens: PaddedImages
     vector: Float[Tensor, "b channels"]
@@ -37,14 +37,14 @@ class ExampleEmbedding(NamedTuple):
         return ExampleEmbedding(PaddedImages(*(part[indices] for part in self.tokens)), self.vector[indices])
 
     def mean(self) -> "ExampleEmbedding":
-        """Of examples whose tokens have one shape."""
+        """The mean of examples whose tokens have the same shape."""
         return ExampleEmbedding(
             PaddedImages(self.tokens.data.mean(0, True), self.tokens.grid_sizes[:1]), self.vector.mean(0, True)
         )
 
 
 class Neck(nn.Module):
-    """To the decoder's width, and from a stride of 32 to 16. GroupNorm leaves out the batch's padding."""
+    """Projects to the decoder's width, and upsamples stride 32 to 16. Its GroupNorm ignores the batch's padding."""
 
     def __init__(self, channels: int, dim: int, doubles: bool) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Neck(nn.Module):
 
 
 class AnchorProposalNetwork(nn.Module):
-    """With `similarity`, which is our addition, each cell and each proposal also learns how like the example it is."""
+    """With `similarity`, which is our addition, each patch and proposal also gets its similarity to the example."""
 
     def __init__(self, channels: int, dim: int, count: int, *, doubles: bool, similarity: bool, anchors: bool) -> None:
         super().__init__()
@@ -123,7 +123,7 @@ class AnchorProposalNetwork(nn.Module):
 
 
 def _similarities(target: PaddedImages, example: ExampleEmbedding) -> Float[Tensor, "b rows columns 2"]:
-    """Each cell's cosine to the example's mean token, and to the nearest of its tokens."""
+    """Each patch's cosine similarity to the example's mean token, and to the nearest of its tokens."""
     patches, tokens = (F.normalize(side.data.flatten(1, 2), dim=2) for side in (target, example.tokens))
     nearest = (patches @ tokens.mT).where(example.tokens.mask().flatten(1)[:, None], -1).amax(2, keepdim=True)
     return torch.cat([patches @ F.normalize(example.vector)[..., None], nearest], 2).unflatten(

@@ -26,7 +26,10 @@ _SET_HERE = "dim", "device", "dtype", "tile", "pos_embed", "dense"
 def create_item_model(
     name: str, entry: Entry, *, kind: str, task: str, num_classes: int, own: bool, options: dict[str, Any]
 ) -> ItemModel:
-    """`own` says that `entry` was made for this kind of input. One for images gives the sizes of its trunk alone."""
+    """`own` says that `entry` was made for this kind of input.
+
+    An entry for images gives the sizes of its trunk alone.
+    """
     if (kind, task) not in FAMILY_OPTIONS:
         raise ConfigError("A text takes one label as a whole, so its task is classify.")
     preset = {key: x for key, x in entry.options.items() if (own and not entry.family) or key not in _OF_IMAGES}

@@ -27,7 +27,7 @@ ITEM_MODELS = {
     "bixt_points_hierarchical": Named(Entry("bixt", {**_POINTS, "depth": 4, "grouping": "hierarchical"}), ("clouds",)),
 }
 
-# Laid over a family's own options, where the model takes them.
+# These override a family's own options, where the model takes them.
 FAMILY_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("clouds", "classify"): {"refine": False, "grouping": "hierarchical", "neighbours": 16, "pool": "max"},
     ("clouds", "segment"): {"refine": False, "grouping": "hierarchical", "neighbours": 16},

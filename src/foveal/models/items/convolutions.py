@@ -14,7 +14,7 @@ from foveal.parallel import rows
 
 
 class MaskedBatchNorm(BatchNorm1d):
-    """Over the last axis, with statistics from the real elements alone. Prediction uses the running ones."""
+    """BatchNorm over the last axis, with statistics from the real elements alone. Eval mode uses the running ones."""
 
     def forward(self, x: Float[Tensor, "b n c"], mask: Mask = None) -> Float[Tensor, "b n c"]:
         flat, kept = x.flatten(0, 1), (self.running_mean, self.running_var)

@@ -19,9 +19,9 @@ from foveal.types import Encoding, Tokens
 
 
 class AffineGrouping(nn.Module):
-    """Adds to each centre's f a map of the maximum over its neighbours of relu(W [α (f_k - f) / σ + β, f]).
+    """Adds to each centre's f a projection of the maximum over its neighbours of relu(W [α (f_k - f) / σ + β, f]).
 
-    The part inside is linear and relu never falls, so each point is mapped once and the maximum is taken of those
+    The part inside is linear and relu is monotonic, so each point is projected once and the maximum is taken of those
     results. No tensor has an entry for each neighbour and channel.
     """
 
@@ -45,7 +45,7 @@ class AffineGrouping(nn.Module):
 
 
 def _difference_std(f: Tensor, centres: Tokens, neighbours: Tensor, distances: Tensor) -> Float[Tensor, "b 1 1"]:
-    """σ: the root mean square of all the differences in a cloud, whose mean is next to nothing. From sums of f."""
+    """σ: the root mean square of all the differences in a cloud, whose mean is about zero. Computed from sums of f."""
     f, count, counted = f.float(), centres.features.shape[1], distances.isfinite()
     counted = (counted if centres.mask is None else counted & centres.mask[..., None]).float()
     f = f - f[:, 0, None].detach()  # Sums of squares about a far origin would cancel badly.
@@ -81,7 +81,7 @@ class GroupedTrunk(nn.Module):
     Args:
         grouping: local keeps every point. hierarchical keeps half of them each time, by farthest-point sampling, and
             brings features back to every point through a decoder if the head reads them.
-        neighbours: In a group.
+        neighbours: Points in a group.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class GroupedTrunk(nn.Module):
         return Encoding(summary, tokens._replace(features=zero_padding(features, tokens.mask)))
 
     def attention_maps(self, tokens: Tokens) -> list[Float[Tensor, "b m n"]]:
-        """A point that was thinned out shows the weights of those near it."""
+        """A point that was dropped by downsampling gets the interpolated weights of its neighbours."""
         maps, (latents, first, _) = [], self._start(tokens)
         for block, (before, read, _, _) in zip(self.inner.blocks, self._stages(latents, first), strict=True):
             weights = block.attention_map(before, read)  # type: ignore[operator]
@@ -125,17 +125,17 @@ class GroupedTrunk(nn.Module):
         return maps
 
     def _start(self, tokens: Tokens) -> tuple[Tensor | None, Tokens, Tensor | None]:
-        """For thinning, the points are put in an order in which each level is the start of the one before."""
+        """For downsampling, the points are ordered so that each level is a prefix of the one before."""
         latents, tokens = self.inner.start(tokens)
         if tokens.coords is None:
-            raise ConfigError("Grouping needs the points' places. Set Tokens.coords.")
+            raise ConfigError("Grouping needs the points' coordinates. Set Tokens.coords.")
         if not self.downsample:
             return latents, tokens, None
         length, device = tokens.coords.shape[1], tokens.coords.device
         chosen = farthest(tokens.coords, tokens.mask, (length + 1) // 2)
         indices = torch.arange(length, device=device).expand(chosen.shape[0], -1)
         steps = indices.narrow(1, 0, chosen.shape[1])
-        if tokens.mask is not None:  # A short cloud's turns end sooner.
+        if tokens.mask is not None:  # A short cloud needs fewer steps.
             steps = steps.where(2 * steps < tokens.mask.sum(1, keepdim=True), 2 * length)
         rank = (indices + length).scatter_reduce(1, chosen, steps, "amin")
         order = stable_order(rank if tokens.mask is None else rank.where(tokens.mask, 3 * length))

@@ -1,4 +1,4 @@
-"""What reads a trunk's encoding: a label for the whole input, for a pair of them, or for each element."""
+"""Heads on a trunk's encoding: a label for the whole input, for a pair of inputs, or for each element."""
 
 from functools import partial
 from typing import Literal
@@ -25,11 +25,11 @@ _MLP_WIDTH = 128  # The Long Range Arena's.
 class PooledHead(nn.Module):
     """
     Args:
-        head: One linear map, or two with a ReLU between them. A pair (a, b) is read as [a, b, a b, a - b], by two.
+        head: One linear layer, or two with a ReLU between them. A pair (a, b) is read as [a, b, a b, a - b], by two.
         pool: summary is the mean of the latents, as in the paper. mean and max add that of the tokens, and ends the
             first and the last token.
         pair: Whether each input is two texts.
-        drop_rate: Of the dropout before the last map.
+        drop_rate: Dropout before the last linear layer.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ _POOLS = {"mean": mean_token, "max": _highest, "ends": _ends}
 
 
 class TokenHead(nn.Module):
-    """LayerNorm and a linear map, of each token."""
+    """LayerNorm and a linear layer on each token."""
 
     def __init__(self, dim: int, num_classes: int, /) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class TokenHead(nn.Module):
 
 
 class TreeHead(nn.Module):
-    """Each time point asks a tree of the tokens, whose leaves are in the order of time, and reads O(log n) nodes.
+    """Each time point queries a tree of the tokens, whose leaves are in the order of time, and reads O(log n) nodes.
 
     Args:
         queries: time makes a query from the time alone, as we read the paper. token adds the time point's own token.
@@ -108,7 +108,7 @@ class TreeHead(nn.Module):
         self.ffn, self.fc = GatedFeedForward(dim, 2 * dim), nn.Linear(dim, num_classes)
 
     def forward(self, encoding: Encoding, *, full: bool = False, gumbel: float | None = None) -> QueryOutput:
-        """In training the paths are drawn, with `full` and `gumbel` as in `TreeCrossAttention.sample`."""
+        """In training the paths are sampled, with `full` and `gumbel` as in `TreeCrossAttention.sample`."""
         x, leaves = self._embedded(encoding.tokens)
         with unchecked():
             memory = self.attn.build(leaves, encoding.tokens.mask)
@@ -118,7 +118,7 @@ class TreeHead(nn.Module):
         return QueryOutput.from_sample(sample, partial(self._finish, x))
 
     def attention_map(self, tokens: Tokens, chosen: Tensor) -> Float[Tensor, "b m n"]:
-        """What the chosen time points read."""
+        """The attention of the chosen time points."""
         x, leaves = self._embedded(tokens)
         return self.attn.attention_maps(self.norm_queries(x[:, chosen]), self.attn.build(leaves, tokens.mask)).mean(1)
 

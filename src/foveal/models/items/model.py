@@ -25,7 +25,7 @@ class ItemModel(Model):
         self.head: Any = head
         self.kind, self.task, self.num_classes = spec["kind"], spec["task"], spec["num_classes"]
         self.stride = int(spec["options"].get("stride", 1))
-        self.origin: Any = None  # What its folder held besides, for `foveal.save`.
+        self.origin: Any = None  # The rest of what its folder held, for `foveal.save`.
         self.pair = isinstance(head, PooledHead) and head.pair
 
     def forward(
@@ -39,7 +39,7 @@ class ItemModel(Model):
         """Logits, (b, classes) or for each element (b, n, classes).
 
         `values` are (b, n, channels), or a text's integers (b, n). A pair's values and mask are (b, 2, n). Padding
-        comes last. `sampling` is for training a tree head, and gives `QueryOutput` with the paths that were drawn.
+        comes last. `sampling` is for training a tree head, and gives `QueryOutput` with the paths that were sampled.
         """
         output: QueryOutput = self.head(self.trunk(self.tokens(values, mask, times)), **sampling or {})
         return output.out if sampling is None else output
@@ -72,7 +72,7 @@ class ItemModel(Model):
     def influence(
         self, values: Tensor, mask: Tensor | None = None, times: Tensor | None = None
     ) -> Float[Tensor, "b 1 n"]:
-        """The size of the gradient of the highest logits at each token, as a share of all. For any trunk."""
+        """The gradient norm of the highest logits at each token, as a fraction of the total. Works for any trunk."""
         tokens = self.tokens(values, mask, times)
         with torch.enable_grad():
             features = tokens.features.detach().requires_grad_()

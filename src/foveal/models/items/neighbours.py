@@ -10,11 +10,11 @@ from torch import Tensor
 from foveal.ops.backend import upcast
 from foveal.ops.exported import is_exporting
 
-_MAX_DISTANCES = 2**22  # At a time.
+_MAX_DISTANCES = 2**22  # Distances computed at a time.
 
 
 def _squared_distances(a: Float[Tensor, "b 3 m"], b: Float[Tensor, "b 3 n"]) -> Float[Tensor, "b m n"]:
-    """Axis by axis, since the rounding of a matrix product depends on its shape."""
+    """Computed axis by axis, since the rounding of a matmul depends on its shape."""
     total = (a[:, 0, :, None] - b[:, 0, None]).square_()
     for axis in (1, 2):
         total += (a[:, axis, :, None] - b[:, axis, None]).square_()
@@ -22,7 +22,7 @@ def _squared_distances(a: Float[Tensor, "b 3 m"], b: Float[Tensor, "b 3 n"]) -> 
 
 
 def _as_float32(x: Float[Tensor, "b m 3"], points: Float[Tensor, "b n 3"], mask: Tensor | None) -> Tensor:
-    """As float32. float64 is first measured from a real point, since a survey lies far from its origin."""
+    """Cast to float32. float64 is first made relative to a real point, since a scan may lie far from the origin."""
     if x.dtype == torch.float64:
         x = x - (points[:, :1] if mask is None else select_points(points, mask.int().argmax(1, keepdim=True)))
     return x.float()
@@ -59,9 +59,9 @@ def nearest(
 
 
 def _nearest_exported(centres: Tensor, points_t: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """In one part and with a fixed `count`, so that the lengths stay free. ONNX cannot read a float's bits."""
+    """In one part and with a fixed `count`, so that the lengths stay dynamic. ONNX cannot read a float's bits."""
     distances = F.pad(_squared_distances(centres, points_t), (0, count), value=torch.inf)
-    # A point's place goes into the bits that float64 has beyond float32.
+    # A point's index goes into the bits that float64 has beyond float32.
     positions = torch.arange(distances.shape[2], device=points_t.device).double()
     keys = distances.clamp(2.0**-120, 2.0**120).double() * (positions + 2.0**52)
     indices = keys.topk(count, largest=False).indices
@@ -71,7 +71,7 @@ def _nearest_exported(centres: Tensor, points_t: Tensor, count: int) -> tuple[Te
 
 @torch.no_grad()
 def farthest(points: Float[Tensor, "b n 3"], mask: Bool[Tensor, "b n"] | None, count: int) -> Int[Tensor, "b count"]:
-    """Farthest-point sampling from the point farthest from the origin. Every start of the result is such a sample."""
+    """Farthest-point sampling from the point farthest from the origin. Every prefix of the result is such a sample."""
     points_t, min_distances = (
         _as_float32(points, points, mask).mT.contiguous(),
         upcast(points).mT.contiguous().square().sum(1),
@@ -110,7 +110,7 @@ torch.library.register_fake("foveal::farthest", lambda _, __, first, count: firs
 
 
 def _sample_exported(points_t: Tensor, min_distances: Tensor, first: Tensor, count: int) -> Tensor:
-    """As a loop in the graph, so that the number of points stays free."""
+    """`_sample` as a loop in the graph, so that the number of points stays dynamic."""
 
     def unfinished(step_index: Tensor, *others: Tensor) -> Tensor:
         return step_index < others[-1].amax(0)

@@ -17,7 +17,7 @@ from foveal.nn.padding import Mask, zero_padding
 from foveal.nn.positions import finest_dtype, lossless, phases, position_range
 from foveal.types import Tokens
 
-_EXACT, _BUCKETS = 16, 64  # Places in a text: exact at first, and then four buckets to a doubling.
+_EXACT, _BUCKETS = 16, 64  # Positions in a text: exact at first, and then four buckets to a doubling.
 _FILTER_INPUT_WIDTH = 16  # The width of the embeddings that filters read.
 _EDGE_GAIN = 3.0  # So that the edges stand out from the start, or attention takes long to find them.
 
@@ -40,7 +40,8 @@ def time_encoding(times: Real[Tensor, "b n"], dtype: torch.dtype) -> Float[Tenso
 
 
 class CloudTokenizer(nn.Module):
-    """A token for each point: a linear map of sinusoids of its coordinates, as in the paper, or of the coordinates.
+    """A token for each point: a linear projection of sinusoids of its coordinates, as in the paper, or of the
+    coordinates.
 
     They should lie within -1 and 1. Channels after the first three, such as normals, are treated alike.
     """
@@ -64,7 +65,7 @@ class SeriesTokenizer(nn.Module):
 
     Args:
         tokenizer: conv is a bank of `filters` dilated filters, and then convolutions up to `conv_depth` in all. linear
-            maps each time point by itself.
+            projects each time point by itself.
         position: Add sinusoids of the time.
     """
 
@@ -112,10 +113,10 @@ class TextTokenizer(nn.Module):
 
     Args:
         tokenizer: conv passes narrow embeddings through a bank of filters; embedding takes them as they are.
-        position: coarse embeds a token's place ever more roughly, so that any length works. learned has a vector for
-            each place up to `length`, as in the Long Range Arena.
-        edges: Averaging blurs how a text opens and closes. So this many symbols at each end are also mapped as they
-            stand, and added to the first and the last token. This is our addition, and a causal model leaves it out.
+        position: coarse embeds a token's position ever more coarsely, so that any length works. learned has a vector
+            for each position up to `length`, as in the Long Range Arena.
+        edges: Averaging blurs how a text opens and closes. So this many symbols at each end are also projected
+            directly, and added to the first and the last token. This is our addition, and a causal model leaves it out.
     """
 
     def __init__(

@@ -61,7 +61,7 @@ def attention(
 def two_attentions(
     r_latents: Tensor, v_latents: Tensor, r_tokens: Tensor, v_tokens: Tensor, mask: Tensor | None
 ) -> Exchange:
-    """The op by way of torch's fused attention."""
+    """The op as two calls of `scaled_dot_product_attention`."""
     r_tokens = reference.without_padding(r_tokens, mask)
     to_tokens = F.scaled_dot_product_attention(r_tokens, r_latents, v_latents)
     return Exchange(_fused(r_latents, r_tokens, v_tokens, mask), reference.without_padding(to_tokens, mask))
@@ -81,7 +81,7 @@ def check_mask(mask: Tensor | None, batch: int, length: int, device: torch.devic
     if mask is None:
         return
     if not isinstance(mask, Tensor):
-        found = f"a {type(mask).__name__}, which is no tensor"
+        found = f"a {type(mask).__name__}, which is not a tensor"
     elif mask.dtype != torch.bool or mask.shape != (batch, length) or mask.device != device:
         found = f"{mask.dtype} with shape {tuple(mask.shape)} on {mask.device}"
     else:

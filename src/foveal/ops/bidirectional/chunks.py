@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.ops.backend import autocast_dtype, can_use_kernel
 from foveal.ops.bidirectional import cpu
 
-# Of the tokens, for each two threads. Smaller chunks lose more to Python than they gain in cache.
+# Token elements in a chunk, per two threads. Smaller chunks lose more to Python than they gain in cache.
 CHUNK_ELEMENTS = 2**21
 
 
@@ -57,5 +57,5 @@ def attend_in_chunks(
             )
             if finish is not None:
                 result[where] = finish(tokens[where], update)
-    # Each chunk's softmax was normalised by itself. Weigh it by its share of the whole denominator.
+    # Each chunk's softmax was normalised by itself. Weigh it by its fraction of the whole denominator.
     return (updates * log_sums.softmax(0)[..., None]).sum(0).to(updates.dtype), result

@@ -52,7 +52,7 @@ def define(name: str, forward: Callable, backward: Callable, devices: Sequence[s
 
 
 def plain(r_latents: Tensor, v_latents: Tensor | None, *tokens: Any) -> tuple[Tensor, Tensor | None]:
-    """The reference, with the op's arguments."""
+    """The reference, called with the op's arguments."""
     if v_latents is None:
         return reference.attention(r_latents, *tokens), None
     return reference.bidirectional_attention(r_latents, v_latents, *tokens)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Exchange(NamedTuple):
-    """Something for each side: updates, or attention weights."""
+    """One tensor for the latents and one for the tokens: their updates, or their attention weights."""
 
     latents: Tensor
     tokens: Tensor

@@ -14,12 +14,12 @@ from foveal.ops.gpu_choice import Kernel, triton_runs, triton_wanted
 # A head's latents stay in shared memory, float32 ones as two TF32 halves. Widths count as at least 32.
 _MAX_ELEMENTS, _MAX_IN_FLOAT32, _MAX_WIDTH = 8192, 2048, 128
 _TARGET_PROGRAMS = 1536  # Programs that fill a large GPU a few times over.
-_MIN_TILES = 4  # Of a part. Fewer do not repay the joining.
+_MIN_TILES = 4  # Tiles per part. With fewer, joining the parts costs more than splitting saves.
 _JOINED_ROWS, _WGMMA_ROWS = 16, 64
 
 
 def _beats_sdpa(r_tokens: Tensor, mask: Tensor | None) -> bool:
-    """From about where, on an H200, two fused calls take longer than launching ours. They are slowest in float32."""
+    """Whether the input is large enough to beat two SDPA calls, as measured on an H200. SDPA is slowest in float32."""
     if r_tokens.is_cpu:
         return False
     rows = r_tokens.numel() // r_tokens.shape[3]
@@ -33,7 +33,7 @@ def chosen(r_latents: Tensor, v_latents: Tensor | None, r_tokens: Tensor, mask: 
         return False
     latents, width, too_large = gpu.next_power_of_2(r_latents.shape[2]), gpu.next_power_of_2(r_latents.shape[3]), None
     limit = _MAX_IN_FLOAT32 if r_latents.dtype == torch.float32 else _MAX_ELEMENTS
-    # 128 latents of width 64 met the race that `_stages` avoids. They stay refused until the cure has run on a GPU.
+    # 128 latents of width 64 hit the race that `_stages` avoids. They stay refused until the fix has run on a GPU.
     if width > _MAX_WIDTH or latents * max(width, 32) > limit or (latents > 64 and width > 32):
         too_large = (
             "The Triton kernel takes up to 256 latents in heads of width 32, or 64 of width 128; in float32, "
@@ -67,9 +67,9 @@ def _plan(r_latents: Tensor, r_tokens: Tensor, *, backward: bool) -> tuple[int, 
 
 
 def _stages(rows: int, tile: int, fp32: bool, backward: bool) -> int:
-    """How far loads run ahead of the products. With 1 they do not, and nothing is copied asynchronously.
+    """Triton's `num_stages`: how far loads run ahead of the matmuls. With 1, nothing is copied asynchronously.
 
-    On Hopper a product with 64 rows or more is an asynchronous wgmma, and a smaller one is not. A tile that feeds both
+    On Hopper a matmul with 64 rows or more is an asynchronous wgmma, and a smaller one is not. A tile that feeds both
     kinds gets a buffer too few, and Triton 3.6 to 3.8 then start to refill it while a wgmma may still be reading it.
     """
     if (rows < _WGMMA_ROWS) != (tile < _WGMMA_ROWS) or (fp32 and backward):
@@ -78,7 +78,7 @@ def _stages(rows: int, tile: int, fp32: bool, backward: bool) -> int:
 
 
 def _parts(like: Tensor, count: int) -> Tensor:
-    """With one part they stay unwritten, and are there only to spare a second compilation."""
+    """Buffers for partial results. With one part they stay unwritten, and only avoid a second compilation."""
     batch, heads, latents, width = like.shape
     return like.new_empty(batch * heads if count > 1 else 1, count, latents, width, dtype=torch.float32)
 

@@ -1,8 +1,8 @@
 """The Triton kernels of bi-directional attention.
 
-A program holds all the latents of one head, and walks one part of the tokens, reading each once for both directions.
-With a single part it writes the latents' results itself; otherwise they go to float32 parts, joined in a fixed order.
-Without `v_latents` only the latents are updated.
+A program holds all the latents of one head, and loops over one part of the tokens, reading each once for both
+directions. With a single part it writes the latents' results itself; otherwise they go to float32 parts, joined in a
+fixed order. Without `v_latents` only the latents are updated.
 """
 
 # mypy: ignore-errors
@@ -59,7 +59,7 @@ def forward(
         update = dot(weights, v_tok, update * rescale[:, None], PRECISION)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         if v_latents is not None:
-            # A second product is cheaper than a transpose, or than a softmax across warps.
+            # A second matmul is cheaper than a transpose, or than a softmax across warps.
             probs, factor = _over_latents(dot(r_tok, tl.trans(r_lat), None, PRECISION) * (scale * LOG2E), valid)
             token_update = dot(probs, v_lat, None, PRECISION) * tl.where(real, factor, 0.0)[:, None]
             store_rows(to_tokens, sample, head, n, n < tokens, width, token_update)
@@ -75,7 +75,7 @@ def forward(
 
 @triton.jit(do_not_specialize=["heads", "latents", "count"])
 def join(parts, log_sums, to_latents, log_sum, heads, latents, count, width, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Each part's softmax was normalised by itself. Weigh it by its share of the whole denominator."""
+    """Each part's softmax was normalised by itself. Weigh it by its fraction of the whole denominator."""
     index, m = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     valid = m < latents
     row_max, row_sum = tl.full([ROWS], FLOOR, tl.float32), tl.full([ROWS], 0, tl.float32)

@@ -21,7 +21,7 @@ def decayed_attention(
 ) -> Float[Tensor, "b h m d"]:
     """See the reference. Returned in the type of `v`.
 
-    Computed in at least float32, except that on a GPU the matrix products read their inputs in the type of `v`.
+    Computed in at least float32, except that on a GPU the matmuls read their inputs in the type of `v`.
     """
     if triton.chosen(q, v, cum_decay, lengths):
         return triton.attend(q, k, v, cum_decay, lengths, causal)
@@ -35,7 +35,7 @@ def decayed_attention(
 
 
 def without_decay(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, causal: bool) -> Tensor:
-    """The op by way of torch's fused attention."""
+    """The op with no decay, through `scaled_dot_product_attention`."""
     q, k, earlier = q.to(v.dtype), k.to(v.dtype), k.shape[2] - q.shape[2]
     with no_autocast(q):
         if lengths is None and earlier == 0:

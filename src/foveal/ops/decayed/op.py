@@ -17,7 +17,7 @@ _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? cum_decay, Tensor? lengths"
 
 
 def outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The second is the logarithm of each softmax's denominator, which carries no gradient."""
+    """The output, and the log of each softmax's denominator, which carries no gradient."""
     return empty_heads(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
@@ -38,7 +38,7 @@ def define(name: str, forward: Callable, backward: Callable, devices: Sequence[s
 def plain(
     q: Tensor, k: Tensor, v: Tensor, cum_decay: Tensor | None, lengths: Tensor | None, causal: bool
 ) -> list[Tensor]:
-    """The reference, with the op's arguments."""
+    """The reference, called with the op's arguments."""
     return [reference.decayed_attention(upcast(q), upcast(k), upcast(v), cum_decay, lengths, causal).to(v.dtype)]
 
 

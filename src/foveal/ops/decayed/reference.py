@@ -7,7 +7,7 @@ from torch import Tensor
 from foveal.ops.backend import maybe_checkpoint
 from foveal.ops.exported import is_exporting
 
-TILE = 128  # Queries.
+TILE = 128  # Queries per tile.
 
 
 def weights(
@@ -17,7 +17,10 @@ def weights(
     hidden: Tensor | None,
     start: int,
 ) -> Float[Tensor, "b h m n"]:
-    """Of the queries of the tokens from `start`. The decay takes a far logit to 0, and not to minus infinity."""
+    """Attention weights of the queries at positions `start` onwards.
+
+    The decay takes a distant logit to 0, not to -inf.
+    """
     logits = q * q.shape[-1] ** -0.5 @ k.mT
     if cum_decay is not None:
         logits = logits * (-(cum_decay[..., start : start + q.shape[2], None] - cum_decay[..., None, :]).abs()).exp()
@@ -41,9 +44,10 @@ def decayed_attention(
     lengths: Int[Tensor, " b"] | None,
     causal: bool,
 ) -> Float[Tensor, "b h m d"]:
-    """softmax(exp(-|clock[t] - clock[s]|) · q[t] · k[s] / √d) · v, a tile of queries at a time.
+    """softmax(exp(-|c[t] - c[s]|) · q[t] · k[s] / √d) · v, a tile of queries at a time.
 
-    The queries are those of the last m tokens. Only the first `lengths` keys of a sample are read; at least one.
+    c is `cum_decay`, the cumulative sum of the tokens' decay rates. The queries are those of the last m tokens. Only
+    the first `lengths` keys of a sample are read; at least one.
     """
 
     def attend(

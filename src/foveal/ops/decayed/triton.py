@@ -1,4 +1,4 @@
-"""The Triton kernels of `decayed_attention`, as torch ops. q, k and v share one type, and the clock is float32."""
+"""The Triton kernels of `decayed_attention`, as torch ops. q, k and v share one type, and `cum_decay` is float32."""
 
 from functools import partial
 from typing import Any
@@ -34,14 +34,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cum_decay: Tensor | None, lengths: T
 
 
 def _launch(kernel: Any, owned: Tensor, inputs: Any, causal: bool, *others: Any, backward: bool) -> None:
-    """With a program for each block of the rows of `owned`, which is q or k."""
+    """Launch one program for each block of the rows of `owned`, which is q or k."""
     (q, *_), (k, *_), *_ = inputs
     (batch, heads, queries, width), fp32 = q.shape, q.dtype == torch.float32
     columns = gpu.next_power_of_2(width)
     rows = 32 if fp32 and backward and columns > 64 else 64
     tile = 32 if fp32 or backward or columns > 64 else 64
     options = {"ROWS": rows, "TILE": tile, "WIDTH": columns, "PRECISION": gpu.precision(q.dtype)}
-    # Where loads run ahead, every product has 64 rows, so Hopper's race of mixed products cannot arise.
+    # When loads are pipelined, every matmul has 64 rows, so Hopper's race between mixed sizes cannot arise.
     options |= {"num_warps": 4, "num_stages": 1 if fp32 else 3 if columns <= 64 else 2}
     sizes = width**-0.5, heads, queries, k.shape[2], int(causal), width
     grid = (batch * heads * gpu.cdiv(owned.shape[2], rows),)

@@ -1,6 +1,6 @@
 """The Triton kernels of `decayed_attention`: tiled attention with a running maximum, and a factor on each logit.
 
-A program owns some rows of one head and walks the other side in tiles. Backward is one pass that owns queries and
+A program owns some rows of one head and loops over the other side in tiles. Backward is one pass that owns queries and
 then one that owns keys, so nothing is added atomically and results repeat exactly.
 """
 
@@ -15,7 +15,7 @@ _SIZES = ["heads", "queries", "keys", "causal"]
 
 @triton.jit
 def _locate(lengths, heads, rows, keys, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr):
-    """The head among all, its sample, its place there, the first row owned, and the number of real keys."""
+    """The flat (sample, head) index, the sample, the head, the program's first row, and the number of real keys."""
     blocks = (rows + ROWS - 1) // ROWS
     index, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     if LAST_FIRST:  # Late queries read the most keys, and the longest jobs should start first.
@@ -40,7 +40,7 @@ def _decay_factor(own, other):
 
 @triton.jit
 def _decay_grad(gap, d_log_factor):
-    """Each row's gradient in its own clock. Where two clocks are equal, it is 0, as for torch's `abs`."""
+    """Each row's gradient with respect to its cumulative decay. Where two are equal it is 0, as for torch's `abs`."""
     return tl.sum(tl.where(gap > 0, -d_log_factor, tl.where(gap < 0, d_log_factor, 0.0)), 1) * (1 / LOG2E)
 
 
@@ -81,7 +81,7 @@ def backward_queries(
     Q, K, V, cum_decay, lengths, out, log_sum, grad, means, dQ, d_cum_decay, scale, heads, queries, keys, causal, width,
     ROWS: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves each query's mean gradient of its weights, and its part of the clock's, for the keys' pass."""
+    """Also stores, for the keys' pass, each query's mean weight gradient and its part of `d_cum_decay`."""
     index, sample, head, first, length = _locate(lengths, heads, queries, keys, ROWS, True)
     m, earlier = first + tl.arange(0, ROWS), keys - queries
     valid, visible = m < queries, _visible_keys(earlier + m, length, causal)

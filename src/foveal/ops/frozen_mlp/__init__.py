@@ -1,1 +1,1 @@
-"""The token map for weights that do not train, which can be folded and packed once."""
+"""The fused MLP for frozen weights, which can be folded and packed once."""

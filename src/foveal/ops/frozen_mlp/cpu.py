@@ -1,4 +1,4 @@
-"""The fused CPU kernels of `frozen_map`, as torch ops. Only x and the residual get gradients."""
+"""The fused CPU kernels of `frozen_mlp`, as torch ops. Only x and the residual get gradients."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from foveal.ops import native
 from foveal.ops.frozen_mlp import reference
 from foveal.ops.registration import Op
 
-MULTIPLE = 16  # Of every width.
+MULTIPLE = 16  # Every width must be a multiple of this.
 
 
 def pack(weight: Float[Tensor, "d_out d_in"]) -> Float[Tensor, "panels d_in width"]:
-    """Panels as wide as the kernel's tile of registers. Either width is right on any instruction set."""
+    """Pack into panels as wide as the kernel's register tile. Either width is correct on any instruction set."""
     width = 64 if native.instruction_set() == "avx512" else 16
     return F.pad(weight, (0, 0, 0, -len(weight) % width)).unflatten(0, (-1, width)).mT.contiguous()
 
@@ -49,8 +49,8 @@ def _backward(x: Tensor, first: Tensor, second: Tensor | None, slope: Tensor, gr
     return dx
 
 
-# The maps are packed. Those named _back are their transposes, and are needed only if x is to get a gradient.
-# Returns y, and the slope of the GELU, which is empty without `second_back`.
+# The weights are packed. Those named _back are their transposes, and are needed only if x is to get a gradient.
+# Returns y, and the GELU's derivative, which is empty without `second_back`.
 forward = Op(
     "frozen_mlp",
     "(Tensor x, Tensor first, Tensor first_bias, Tensor? second, Tensor? second_bias, Tensor? residual, float? eps,"
@@ -70,7 +70,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     x, *weights, residual, ctx.eps, first_back, second_back = inputs
     ctx.has_residual = residual is not None
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # Or the slope would get a tensor of zeros as large as itself.
+    ctx.set_materialize_grads(False)  # Otherwise `slope` would get a gradient of zeros as large as itself.
     ctx.save_for_backward(x, first_back, second_back, output[1], *weights)
 
 

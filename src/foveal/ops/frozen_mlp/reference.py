@@ -1,4 +1,4 @@
-"""The token map whose norm has no parameters: they are folded into the first map."""
+"""The fused MLP with a LayerNorm that has no parameters: they are folded into the first linear layer."""
 
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -16,6 +16,6 @@ def frozen_mlp(
     residual: Float[Tensor, "*rows d_out"] | None,
     eps: float | None,
 ) -> Float[Tensor, "*rows d_out"]:
-    """residual + second(gelu(first(standardise(x)))). With no `eps`, x is taken as it is."""
+    """residual + second(gelu(first(layer_norm(x)))). With no `eps`, there is no norm."""
     x = x if eps is None else F.layer_norm(x, x.shape[-1:], eps=eps)
     return fused_mlp(x, None, None, first, first_bias, second, second_bias, residual, 0.0)

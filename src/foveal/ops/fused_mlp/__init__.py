@@ -1,1 +1,1 @@
-"""The per-token part of a block as one op. Layers reach it through `foveal.nn.fused`."""
+"""LayerNorm, an MLP or one linear layer, and a residual as one op. Layers call it through `foveal.nn.fused`."""

@@ -1,4 +1,4 @@
-"""The fused CPU kernels of `token_map`, as torch ops. Backward keeps only the input, and computes the rest again."""
+"""The fused CPU kernels of `fused_mlp`, as torch ops. Backward keeps only the input, and recomputes the rest."""
 
 from typing import Any
 

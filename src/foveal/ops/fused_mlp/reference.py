@@ -1,4 +1,4 @@
-"""What a block does to each token by itself: a norm, one or two linear maps, and a residual."""
+"""The fused MLP in plain PyTorch: LayerNorm, one or two linear layers, and a residual."""
 
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -16,7 +16,7 @@ def fused_mlp(
     residual: Float[Tensor, "*rows d_out"] | None,
     eps: float,
 ) -> Float[Tensor, "*rows d_out"]:
-    """residual + second(gelu(first(norm(x)))). Only the first map is required; the GELU goes with the second."""
+    """residual + second(gelu(first(norm(x)))). Only the first layer is required; the GELU goes with the second."""
     if norm_weight is not None:
         x = F.layer_norm(x, norm_weight.shape, norm_weight, norm_bias, eps)
     x = F.linear(x, first, first_bias)

@@ -35,7 +35,7 @@ def define(
 
 
 def plain(u: Tensor, delta: Tensor, *rest: Any, scale: float | None) -> reference.ScanOutput:
-    """The reference, with the op's arguments."""
+    """The reference, called with the op's arguments."""
     return reference.selective_scan(upcast(u), upcast(delta), *rest, scale=scale)  # type: ignore[misc]
 
 

@@ -15,7 +15,7 @@ _GROUP = 8  # The kernels' GROUP of tokens. Forward keeps the state before each 
 _STRIP = 16  # Channels of a program.
 _MAX_STATES = 64
 _TARGET_PROGRAMS = 1536  # Programs, of one warp each, that fill a large GPU.
-_MIN_SEGMENT = 128  # Tokens of a segment. Fewer do not repay the extra launch.
+_MIN_SEGMENT = 128  # Tokens. A shorter segment is not worth the extra launch.
 
 
 def chosen(u: Tensor, delta: Tensor, A: Tensor, scale: float | None) -> bool:
@@ -43,7 +43,7 @@ class _Plan:
         (self.batch, length, channels), states = u.shape, A.shape[1]
         self.strips, width = gpu.cdiv(channels, _STRIP), gpu.next_power_of_2(states, 4)
         wanted = _TARGET_PROGRAMS // (self.batch * self.strips)
-        # Segments are each walked twice, so two would gain nothing.
+        # Segments are each scanned twice, so two would gain nothing.
         span = length if wanted < 3 else max(_MIN_SEGMENT, gpu.cdiv(length, wanted))
         span = gpu.cdiv(length if 2 * span >= length else span, _GROUP) * _GROUP
         self.segments, self.A = gpu.cdiv(length, span), gpu.contiguous_input(A)
@@ -72,7 +72,7 @@ def _check(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Ten
     gpu.require(u, (channels, states), gpu.FLOAT32, A)
     gpu.require(u, (batch, length, states), gpu.DTYPES, B, C)
     gpu.require(u, (batch, channels, states), gpu.FLOAT32, state)
-    gpu.require(u, (channels * states,), gpu.FLOAT32)  # The kernels count a state's cells as one axis.
+    gpu.require(u, (channels * states,), gpu.FLOAT32)  # The kernels count a state's elements as one axis.
 
 
 def _outputs(u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

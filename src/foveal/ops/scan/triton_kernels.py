@@ -1,6 +1,6 @@
 """The Triton kernels of the selective scan.
 
-A program holds the states of a strip of channels in registers, and walks one segment of one sample's tokens, a group
+A program holds the states of a strip of channels in registers, and scans one segment of one sample's tokens, a group
 at a time. A group is read and written as tiles with a column for each token. With too few samples to fill the GPU
 there are several segments, and `summarise` first finds what each does to a state that passes through.
 """
@@ -17,7 +17,7 @@ GROUP = tl.constexpr(8)  # Tokens whose states fit in the backward kernel's regi
 
 @triton.jit
 def _locate(A, channels, STATES: tl.constexpr, STRIP: tl.constexpr, PADDED: tl.constexpr):
-    """The program's sample, channels and states; their cells in an (E, N) matrix; and their rates, in base 2."""
+    """The program's sample, channels and states; their offsets in an (E, N) matrix; and their base-2 decay rates."""
     strips = (channels + STRIP - 1) // STRIP
     e, n = tl.program_id(0) % strips * STRIP + tl.arange(0, STRIP), tl.arange(0, PADDED)
     offsets, inside = e[:, None] * STATES + n[None, :], (e < channels)[:, None] & (n < STATES)[None, :]
@@ -39,7 +39,7 @@ def _store(x, index, t, length, rows, count, tile):
 
 @triton.jit
 def _columns(tile):
-    """A tuple of the eight, since Triton cannot index a tile."""
+    """The tile's eight columns as a tuple, since Triton cannot index a tile."""
     even, odd = tl.split(tl.reshape(tile, [tile.shape[0], 2, 2, 2]))
     c04, c26 = tl.split(even)
     c15, c37 = tl.split(odd)
@@ -58,7 +58,7 @@ def _tile(c):
 
 @triton.jit
 def _steps(delta, sample, t, length, e, channels, scale, SOFTPLUS: tl.constexpr):
-    """The steps and their slopes in delta. Past the end a step is 0, which leaves the state as it is."""
+    """The steps and their derivatives in delta. Past the end a step is 0, which leaves the state as it is."""
     x = _load(delta, sample, t, length, e, channels)
     slope = 1.0
     if SOFTPLUS:

@@ -29,7 +29,7 @@ _fused_layer_op = Op(
 
 
 def fused_layer(queries: Tensor, tree: Tree, num_heads: int, *weights: Tensor) -> Tensor:
-    """The whole layer with no gradient: the query map, a greedy descent, the attention and the output map."""
+    """The whole layer, without gradients: query projection, greedy descent, attention and output projection."""
     return _fused_layer_op(queries, tree.table, tree.valid, *weights, (*tree.layout, num_heads))
 
 

@@ -1,4 +1,4 @@
-"""What reaches every leaf of a tree, at a cost linear in the context: full attention, and maps of the weights."""
+"""Operations on all leaves of a tree, at a cost linear in the context: full attention, and attention maps."""
 
 import torch
 from jaxtyping import Float
@@ -9,7 +9,7 @@ from foveal.ops.exported import is_exporting
 from foveal.ops.tree.geometry import in_groups
 from foveal.ops.tree.reference import ABSENT, QueryGeometry, Tree, TreeOutput, distance_bias, final_weights
 
-_MAX_SCORES = 1 << 20  # Of one head at a time.
+_MAX_SCORES = 1 << 20  # Scores computed at a time, per head.
 
 
 def attend_to_leaves(
@@ -44,7 +44,7 @@ def attend_to_leaves(
 
 
 def weights_over_leaves(result: TreeOutput, tree: Tree) -> Float[Tensor, "b h m n"]:
-    """Each node's weight, shared evenly by the real leaves below it."""
+    """Each node's weight, divided evenly among the real leaves below it."""
     layout, weights = tree.layout, final_weights(result.scores, result.path)[0]
     real = weights.new_ones(len(weights), layout.length) if tree.valid is None else tree.valid[:, : layout.length]
     leaf_weights = weights.new_zeros(*weights.shape[:2], weights.shape[4], layout.length)

@@ -55,7 +55,7 @@ def kd_order(coords: Float[Tensor, "b n axes"], mask: Bool[Tensor, "b n"] | None
 
 
 def node_boxes(coords: Float[Tensor, "b n axes"], mask: Tensor | None, layout: Layout) -> Float[Tensor, "b rows box"]:
-    """From the leaves' coordinates, in their order."""
+    """Each node's bounding box and log token count, from the leaves' coordinates in their order."""
     count = coords.new_ones(*coords.shape[:2], 1) if mask is None else mask[..., None].to(coords.dtype)
     corners, levels = torch.cat([coords, -coords], 2).where(count > 0, torch.inf), []
     for _ in layout.sizes():

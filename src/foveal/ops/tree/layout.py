@@ -46,7 +46,7 @@ class Layout(NamedTuple):
         return (self.branching - 1) * (len(sizes) - 1) + sizes[-1]
 
     def children(self, path: Int[Tensor, "b steps m"]) -> Int[Tensor, "b levels branching m"]:
-        """The nodes that each query meets, from the top down, numbered within their levels."""
+        """The nodes that each query visits, from the top down, numbered within their levels."""
         parents = [path.new_zeros(path.shape[0], path.shape[2])]
         for choice in path.unbind(1):
             parents.append(parents[-1] * self.branching + choice)

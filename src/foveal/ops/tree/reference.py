@@ -1,6 +1,6 @@
 """Tree Cross Attention (Feng, Tung, Hajimirsadeghi, Bengio and Ahmed, 2024) in batched PyTorch.
 
-The scores met on the way down are those of the final attention too. Queries come last in their layout, since the
+The scores computed on the way down are those of the final attention too. Queries come last in their layout, since the
 other axes are short.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from foveal.ops.exported import is_exporting
 from foveal.ops.tree.layout import Layout
 
-ABSENT = -1e38  # The score of a node with no real token below it. Finite, so that a softmax over none is no NaN.
+ABSENT = -1e38  # The score of a node with no real token below it. Finite, so that a softmax over none is not NaN.
 
 Scores = Float[Tensor, "b h levels branching m"]
 
@@ -35,7 +35,7 @@ class TreeOutput(NamedTuple):
     out: Float[Tensor, "b m dim"]
     scores: Scores
     path: Int[Tensor, "b steps m"]  # Which child was opened at each step.
-    log_sum: Float[Tensor, "b h m"]  # Of the final softmax's denominator; 0 for an empty context.
+    log_sum: Float[Tensor, "b h m"]  # Log of the final softmax's denominator; 0 for an empty context.
 
 
 def pick(table: Tensor, rows: Int[Tensor, "b ..."]) -> Tensor:
@@ -56,7 +56,7 @@ def distance_bias(boxes: Float[Tensor, "b ... m box"], geometry: QueryGeometry) 
     below, above = (
         below.to(geometry.slopes.dtype),
         above.to(geometry.slopes.dtype),
-    )  # Far places are subtracted in float64.
+    )  # Large coords are subtracted in float64.
     least, greatest = torch.maximum(below, above).relu(), torch.minimum(below, above)
     logs = least.square().sum(-1).log1p(), greatest.square().sum(-1).log1p(), boxes[..., -1].to(below.dtype)
     slopes = geometry.slopes.view(3, -1, *[1] * (boxes.ndim - 2))
@@ -103,7 +103,7 @@ def opened(path: Int[Tensor, "b steps m"], branching: int) -> Bool[Tensor, "b le
 def final_weights(
     scores: Scores, path: Tensor | None, gates: Tensor | None = None
 ) -> tuple[Scores, Float[Tensor, "b h m"]]:
-    """One softmax over the nodes that were met and not opened, and the log of its denominator.
+    """One softmax over the nodes that were visited and not opened, and the log of its denominator.
 
     With no `path`, none was opened. `gates` (b, levels, branching, m) must equal that selection in value. It is there
     to carry a gradient.
