@@ -30,7 +30,8 @@ import foveal
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
-from tiny_jobs import JOBS, job, outcome
+from run_folders import outcome
+from tiny_jobs import JOBS, job
 
 
 def watch(out: Path, at_each: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from run_folders import without_charts
 from safetensors.torch import load_file
 
 import foveal
@@ -97,6 +98,12 @@ def randomised(model):
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FOVEAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def no_charts():
+    with without_charts():
         yield
 
 

@@ -1,20 +1,19 @@
 """On a CUDA device, models give what they give on a CPU, and every task trains, resumes and predicts."""
 
 import copy
-import signal
 
 import item_jobs
 import item_models
 import pytest
 import torch
 from conftest import TINY, assert_near, randomised
+from interruptions import stopped
 from tiny_fields import ROLES, field
 from tiny_items import write_masks
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
 
 import foveal
-from foveal.engine.loop import Loop
 from foveal.registry import ADAPTERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -105,19 +104,10 @@ def test_a_classifier_trains_and_opens_on_either_device(model, precision, stripe
     assert model in ADAPTERS or run.scores["test"]["accuracy"] >= 0.8  # The backbone's weights are random.
 
 
-def test_a_stopped_run_resumes_to_the_same_scores(stripes, tmp_path, monkeypatch):
-    options, step = {**TINY, **ON_GPU, "epochs": 3}, Loop._step
+def test_a_stopped_run_resumes_to_the_same_scores(stripes, tmp_path):
+    options = {**TINY, **ON_GPU, "epochs": 3}
     whole = foveal.train(stripes, out=tmp_path / "whole", **options)
-
-    def stopping(self, batch):
-        if self.progress.step == 7:
-            signal.raise_signal(signal.SIGINT)
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(stripes, out=tmp_path / "cut", **options)
+    stopped(8, stripes, out=tmp_path / "cut", **options)
     resumed = foveal.train(stripes, out=tmp_path / "cut", resume=True, quiet=True)
     assert resumed.scores["test"]["loss"] == pytest.approx(whole.scores["test"]["loss"], abs=0.01)
 

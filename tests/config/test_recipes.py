@@ -18,6 +18,8 @@ from foveal.cli.arguments import parse
 from foveal.config.files import RECIPES
 from foveal.config.resolve import flatten, requested
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 PAGE = (Path(__file__).parents[2] / "docs" / "methods" / "recipes.md").read_text(encoding="utf-8")
 LINES = {
     Path(arguments["out"]).name: arguments

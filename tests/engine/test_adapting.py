@@ -1,24 +1,23 @@
 import json
 import shutil
-import signal
 
 import pytest
 import torch
 from conftest import write_stripes
+from interruptions import interrupted
 from PIL import Image
-from safetensors.torch import load_file
+from run_folders import weights
 from sklearn.linear_model import LogisticRegression
 from tiny_vits import from_transformers
 from torch.testing import assert_close
 
 import foveal
 from foveal.cli import main
-from foveal.data.modalities.images import preprocess
-from foveal.engine import loop
 from foveal.errors import ConfigError, ModelError
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.registry import ADAPTERS
-from foveal.runs.images import start
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +41,6 @@ def train(stripes, backbone, tmp_path):
 
 def record(run, name="scores.json"):
     return json.loads((run.folder / name).read_text())
-
-
-def weights(run):
-    return load_file(run.folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("method", ADAPTERS)
@@ -110,25 +105,21 @@ def test_the_test_split_steers_nothing(train, stripes, tmp_path):
 
 
 def test_images_are_decoded_once_for_all_epochs(train, monkeypatch):
-    opened, load = [], preprocess.Preprocessing.load
-    monkeypatch.setattr(preprocess.Preprocessing, "load", lambda self, path: opened.append(path) or load(self, path))
-    train()
-    assert len(opened) == len(set(opened)) == 70
+    opened, open_image = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda *given, **more: opened.append(1) or open_image(*given, **more))
+    counts = []
+    for epochs in (1, 3):
+        train(str(epochs), epochs=epochs)
+        counts.append(len(opened) - sum(counts))
+    assert 70 <= counts[0] < 3 * 70  # Once to check each, once to load it, and a few for the report.
+    assert counts[1] < counts[0] + 20
 
 
-def test_a_stopped_run_resumes_to_the_same_weights_on_a_moved_backbone(train, backbone, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_weights_on_a_moved_backbone(train, backbone, tmp_path):
     options = {"model": "lspt", "arch": {"prompt_dropout": 0.1}, "adapt": {"refit": True}, "image_size": 24}
-    whole, step = train("whole", **options), loop.Loop._step
-
-    def stopping(self, batch):
-        if self.progress.step == 4:
-            signal.raise_signal(signal.SIGINT)
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Loop, "_step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            train(**options)
+    whole = train("whole", **options)
+    with interrupted(5):
+        train(**options)
     torch.manual_seed(1)
     from_transformers("Dinov2").save_pretrained(tmp_path / "other")
     with pytest.raises(ModelError, match="other weights"):
@@ -167,11 +158,13 @@ def test_a_fine_tuned_model_needs_no_backbone(train, backbone, tmp_path):
 
 
 def test_photos_get_prompts_and_tiny_images_a_small_model(train, run, backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr(start, "DEFAULT_BACKBONE", str(backbone))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    default = shutil.copytree(backbone, tmp_path / "facebook" / "dinov2-small")  # A folder goes before the hub.
     for path in write_stripes(tmp_path / "photos", {"a": 6, "b": 6}).glob("*/*"):
         Image.open(path).resize((90, 60)).save(path)
     config = record(train(data=tmp_path / "photos", backbone=None, image_size=None, epochs=1), "config.json")
-    assert (config["model"]["name"], config["training"]["backbone"]) == ("vpt_deep", str(backbone))
+    assert (config["model"]["name"], config["training"]["backbone"]) == ("vpt_deep", str(default))
     assert [config["preprocessing"][key] for key in ("height", "width", "mean")] == [40, 60, [0.485, 0.456, 0.406]]
     assert record(run, "config.json")["model"]["name"] == "bixt"
 
@@ -217,9 +210,8 @@ def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):
 
 def test_with_few_images_the_head_has_their_exact_statistics(train, stripes):
     run = train(**{"input.train_on_val": True, "arch.head_norm": True, "adapt.refit": False})
-    predictor = foveal.load(run, device="cpu")
-    frame, model = predictor._preprocessing, predictor.model
-    images = frame.normalise(torch.stack([frame.load(path) for path in stripes.glob("train/*/*")]))
-    with torch.no_grad():
-        deviation, mean = torch.std_mean(model.fc_norm(model.trunk.pooled(images)), 0)
+    predictor, features = foveal.load(run, device="cpu"), []
+    predictor.model.fc_norm.register_forward_hook(lambda _, __, output: features.append(output))
+    predictor.predict(stripes / "train")
+    deviation, mean = torch.std_mean(torch.cat(features), 0)
     assert_close((mean, deviation), (torch.zeros_like(mean), torch.ones_like(mean)), rtol=0, atol=0.02)

@@ -1,12 +1,12 @@
 """A run that adapts a pretrained model backs off a rate that is too high, and never saves less than its baseline."""
 
-import json
 import shutil
-import signal
 
 import pytest
 import torch
 from conftest import write_stripes
+from interruptions import interrupted
+from run_folders import history, read
 from safetensors.torch import load_file
 from tiny_items import write_masks
 from tiny_scenes import SMALL
@@ -14,12 +14,14 @@ from tiny_vits import from_transformers
 from torch.testing import assert_close
 
 import foveal
-from foveal.engine.loop import Loop
 
 # Finite, but it wrecks the model.
 RUINOUS = {"lr": 30.0, "adapt.head_lr": 30.0, "adapt.back_off": False, "optim.min_lr": 30.0}
 STUCK = {"lr": 1e-9, "adapt": {"start_from_probe": False, "head_lr": 0.0, "refit": False}}  # Its head stays random.
-pytestmark = pytest.mark.filterwarnings("ignore:The training loss rose", "ignore:No epoch validated")
+pytestmark = [
+    pytest.mark.usefixtures("no_charts"),
+    pytest.mark.filterwarnings("ignore:The training loss rose", "ignore:No epoch validated"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -49,25 +51,6 @@ def train(uneven, backbone, tmp_path):
         return foveal.train(data, out=tmp_path / name, **settings)
 
     return train
-
-
-def read(folder, name):
-    return json.loads((folder / name).read_text())
-
-
-def history(run):
-    return [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def stop_at(step, monkeypatch):
-    original = Loop._step
-
-    def stopping(self, batch):
-        if self.progress.step == step:
-            signal.raise_signal(signal.SIGINT)
-        return original(self, batch)
-
-    monkeypatch.setattr(Loop, "_step", stopping)
 
 
 @pytest.mark.parametrize("method", ["vpt_deep", "finetune"])
@@ -116,22 +99,19 @@ def test_a_sound_rate_and_a_papers_protocol_are_left_alone(train):
     assert not paper.baseline_saved
 
 
-def test_a_run_that_backs_off_resumes_to_the_same_result(train, monkeypatch):
+def test_a_run_that_backs_off_resumes_to_the_same_result(train):
     options = {"model": "finetune", "lr": 0.3, "epochs": 3, "adapt.fallback": False}
     whole = train("whole", **options)
-    with monkeypatch.context() as patch:
-        stop_at(14, patch)
-        with pytest.raises(KeyboardInterrupt):
-            train(**options)
+    with interrupted(15):
+        train(**options)
     runs = whole, train(resume=True, **options)
     assert_close(*(load_file(run.folder / "model.safetensors") for run in runs), rtol=0, atol=0)
     first, second = (read(run.folder, "scores.json")["back_offs"] for run in runs)
     assert first == second != []
 
 
-def test_a_stopped_run_holds_the_probe_while_that_is_better(train, uneven, tmp_path, monkeypatch):
-    stop_at(12, monkeypatch)
-    with pytest.raises(KeyboardInterrupt):
+def test_a_stopped_run_holds_the_probe_while_that_is_better(train, uneven, tmp_path):
+    with interrupted(13):
         train(**STUCK)
     assert read(tmp_path / "run", "config.json")["model"]["name"] == "linear"
     with pytest.warns(UserWarning, match="has not finished"):

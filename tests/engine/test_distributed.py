@@ -1,20 +1,18 @@
-"""Two gloo processes on loopback give what one gives, at the same global batch."""
+"""Two gloo processes on loopback give what one gives, at the same global batch. test_contract.py has each task."""
 
 import json
 import os
 import socket
-import subprocess
-import sys
 import tempfile
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, assert_near
-from safetensors.torch import load_file
+from conftest import TINY
+from launches import COMPARABLE, SCRIPT, TORCHRUN, assert_same_run, launch, train_together
+from run_folders import history
 from tiny_fields import ROLES, field, write
-from tiny_items import write_activity, write_clouds, write_masks, write_series, write_texts
+from tiny_items import write_activity, write_masks
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
 
@@ -23,9 +21,8 @@ from foveal.errors import ConfigError
 from foveal.parallel import rows
 from foveal.parallel.world import World
 
-SCRIPT = Path(__file__).parents[1] / "support" / "launched.py"
-SIZE = int(os.environ.get("FOVEAL_TEST_PROCESSES", 2))
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={SIZE}"
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 ITEMS = {"arch.embed_dim": 16, "arch.depth": 2}
 CONV = {"arch": TINY["arch"] | {"tokenizer": "conv", "drop_path_rate": 0.3}}
 MIXED = {"crop": True, "flip": True, "three_augment": True, "mixup": 0.8, "cutmix": 1.0}
@@ -35,84 +32,54 @@ MATCH = {"text_encoder": "@encoder", "match.dim": 8}
 DETECT = {"arch": SMALL, "image_size": 48, "epochs": 1, "detect": {"episodes": 1, "draws": 1}}
 PRETRAIN = {"backbone": "bixt", "detect": {"pretrain": True, "draws": 1, "backbone_share": 0.5}}
 
-# With SGD, since Adam and Muon blow up the rounding in gradients that should be zero. Batches of 7 divide unevenly.
 CASES = {
-    "bixt": ("stripes", {**CONV, "stop_at": 4}),
+    "bixt": ("stripes", {**CONV, "stop_at": 5}),
     "mixup in parts": ("stripes", {**CONV, "augment": MIXED, "optim.accumulate": 2}),
     "mamba": ("stripes", {"model": "defocus_mamba", **ITEMS, "arch.drop_path_rate": 0.3}),
     "prompts": ("stripes", {"model": "gapt", **ADAPTED, "arch.prompt_dropout": 0.2, "adapt.refit": True}),
-    "probe": ("stripes", {"model": "linear", **ADAPTED}),
     "masks": ("masks", {"model": "bixt", **ITEMS, "augment.flip": True}),
     "masks on a backbone": ("masks", {"model": "vpt_deep", "backbone": "@backbone", "epochs": 1}),
     "captions": ("squares", {**CONV, **MATCH}),
     "captions on features": ("squares", {"model": "linear", **ADAPTED, **MATCH}),
-    "boxes": ("scenes", {**DETECT, "backbone": "@owl"}),
     "boxes pretraining": ("scenes", DETECT | PRETRAIN),
-    "table": ("table", {**ROLES, "batch_size": 3, "epochs": 1, "table.trees": 1}),
     "a row for one process": ("table", {**ROLES, "batch_size": 1, "epochs": 1, "table.trees": 1}),
-    "parts": ("clouds", {**ITEMS, "cloud.points": 32, "task": "segment"}),
-    "series": ("series", ITEMS),
-    "completion": ("stripes", {"task": "complete", "arch.embed_dim": 16, "epochs": 1}),
     "activity": ("activity", {**ITEMS, "series.span": 32}),
-    "pairs": ("pairs", {**ITEMS, "arch.drop_rate": 0.2}),
 }
 SHARDED = {
     "backing off": ("stripes", WRECKED),
     "finetune": ("stripes", {"model": "finetune", **ADAPTED, "optim.checkpointing": True, "optim.accumulate": 2}),
     **{name: CASES[name] for name in ("bixt", "mamba", "masks", "captions", "boxes pretraining", "activity")},
-    **{name: ("stripes", {**CONV, "optim.name": name, "lr": 2e-3, "stop_at": 4}) for name in ("muon", "adamw", "lamb")},
+    **{name: ("stripes", {**CONV, "optim.name": name, "lr": 2e-3, "stop_at": 5}) for name in ("muon", "adamw", "lamb")},
 }
 if not os.environ.get("FOVEAL_THOROUGH"):  # These take paths that the others take too.
     SHARDED = {name: SHARDED[name] for name in ("bixt", "finetune", "masks", "muon", "backing off")}
-    CASES = {name: case for name, case in CASES.items() if name not in ("captions on features", "table", "series")}
+    CASES = {
+        name: case
+        for name, case in CASES.items()
+        if name not in ("captions on features", "captions", "masks", "activity")
+    }
 CASES |= {f"sharded {name}": (data, options | {"shard": True}) for name, (data, options) in SHARDED.items()}
 
 
-def launch(*words, fails=False):
-    command = [sys.executable, *map(str, words)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
-    assert bool(done.returncode) == fails, done.stderr[-6000:]
-    return done
-
-
 @pytest.fixture(scope="module")
-def together(request, tmp_path_factory, stripes, squares, encoder, scenes, owl):
+def together(request, tmp_path_factory, stripes, squares, encoder, scenes):
     """One launch for all the cases that were selected, since starting costs more than any of them."""
     root = tmp_path_factory.mktemp("together")
     from_transformers("Dinov2").save_pretrained(root / "backbone")
-    paths = {"stripes": stripes, "squares": squares, "encoder": encoder, "scenes": scenes, "owl": owl}
-    paths |= {"backbone": root / "backbone", "masks": write_masks(root / "masks"), "series": write_series(root / "ts")}
-    paths |= {"clouds": write_clouds(root / "clouds", parts=True), "table": write(root / "table.csv", field(80))}
-    paths |= {"activity": write_activity(root / "activity.csv"), "pairs": write_texts(root / "pairs.csv", pairs=True)}
+    paths = {"stripes": stripes, "squares": squares, "encoder": encoder, "scenes": scenes}
+    paths |= {"backbone": root / "backbone", "masks": write_masks(root / "masks")}
+    paths |= {"table": write(root / "table.csv", field(80))}
+    paths |= {"activity": write_activity(root / "activity.csv")}
     selected = {item.callspec.params.get("case") for item in request.session.items if hasattr(item, "callspec")}
     jobs = {}
     for name, (data, options) in CASES.items():
-        job = {"data": f"@{data}", "epochs": 2, "batch_size": 7, "lr": 0.03, "optim.name": "sgd", **options}
+        job = {"data": f"@{data}", "epochs": 2, **COMPARABLE, **options}
         job = {key: str(paths[x[1:]]) if str(x).startswith("@") else x for key, x in job.items()}
         jobs |= {name: job | {"device": "cpu", "quiet": True}} if name in selected else {}
     (root / "process0" / "taken").mkdir(parents=True)
     (root / "process0" / "taken" / "report.html").touch()
     more = {"taken": {"data": str(stripes)}, "timed": {"data": str(stripes), "minutes": 0.02, **TINY}}
-    (root / "jobs.json").write_text(json.dumps(jobs | more))
-    launch(*TORCHRUN, SCRIPT, root / "jobs.json")
-    return root, jobs, [json.loads((root / f"results{rank}.json").read_text()) for rank in range(SIZE)]
-
-
-def history(folder):
-    found = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{key: x for key, x in row.items() if key != "seconds"} for row in found]
-
-
-def assert_same_run(found, wanted, *, weights=True, refitted=False):
-    for ours, theirs in zip(history(found), history(wanted), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
-    if weights:
-        ours, theirs = (load_file(folder / "model.safetensors") for folder in (found, wanted))
-        assert ours.keys() == theirs.keys()
-        for key in ours:
-            solved = key == "calibration" or (refitted and key.startswith("head."))  # Solvers magnify rounding.
-            assert_near(ours[key], theirs[key], 5e-3 if solved else 1e-4)
+    return root, jobs, train_together(root, jobs | more)
 
 
 @cache
@@ -127,7 +94,7 @@ def test_several_processes_match_one(case, together):
     job, (own, *others) = dict(jobs[case]), (result[case] for result in results)
     assert own.get("stopped", False) == bool(job.pop("stop_at", None))
     alone = train_alone(json.dumps(job | {"shard": None}, sort_keys=True), root)
-    exact = {"weights": job["optim.name"] == "sgd", "refitted": "adapt.refit" in job}
+    exact = {"same_weights": job["optim.name"] == "sgd", "refitted": "adapt.refit" in job}
     assert_same_run(root / "process0" / case, alone.folder, **exact)
     assert all(other["scores"] == own["scores"] for other in others)
     for split, scores in alone.scores.items():
@@ -137,8 +104,8 @@ def test_several_processes_match_one(case, together):
         assert own["sharded"] > 0.6 * own["trained"]
         assert own["held"] < 0.6 * own["sharded"]
         assert sum(result["held"] for result in (own, *others)) == own["sharded"]
-    elif case in ("bixt", "masks", "captions", "boxes"):  # Each decodes only its own rows.
-        assert (own["sharded"], sum(result["rows"] for result in (own, *others))) == (0, 7)
+    else:
+        assert own["sharded"] == 0
 
 
 def test_one_process_writes_and_all_hear_of_its_refusal(together):
@@ -158,7 +125,7 @@ FLAGS = "--epochs=2", "--batch-size=7", "--lr=0.03", "--optim.name=sgd", "--arch
 
 @pytest.fixture(scope="module")
 def alone(stripes, tmp_path_factory):
-    options = {"epochs": 2, "batch_size": 7, "lr": 0.03, "optim.name": "sgd", "device": "cpu", **ITEMS}
+    options = {"epochs": 2, **COMPARABLE, "device": "cpu", **ITEMS}
     return foveal.train(stripes, out=tmp_path_factory.mktemp("alone"), quiet=True, **options).folder
 
 

@@ -4,49 +4,27 @@ import errno
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
 import torch
-from interruptions import left_by_kills
+from interruptions import at_step, left_by_kills, spoil, stopped
+from run_folders import outcome
 from safetensors.torch import load_file, save_file
-from tiny_jobs import JOBS, job, outcome
+from tiny_jobs import JOBS, job
 
 import foveal
 from foveal.engine import memory
-from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, FovealError, ModelError
 from foveal.storage import files, folder
 from foveal.storage.lock import locked
-from foveal.tasks.classify import outcome_of, score
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))
-pytestmark = pytest.mark.filterwarnings("ignore:.*has not finished")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_pages():
-    """Drawing would take most of the time."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module, name in REPORTS:
-            patch.setattr(f"foveal.runs.{module}.{name}_report", lambda **_: "page")
-        yield
-
-
-REPORTS = [
-    ("classifying.results", "classification"),
-    ("items.results", "classification"),
-    ("items.results", "segmentation"),
-    ("segmenting.results", "segmentation"),
-    ("matching.results", "matching"),
-    ("finding.results", "finding"),
-    ("tables.results", "regression"),
-    ("completing.results", "completion"),
-]
+pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:.*has not finished")]
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +63,7 @@ def test_a_kill_at_any_rename_leaves_the_old_model_or_the_new_and_resumes(option
         assert outcome(copy) == unbroken
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if THOROUGH or name in ("regress", "detect")])
+@pytest.mark.parametrize("name", [name for name in JOBS if THOROUGH or name in ("regress", "detect", "probe")])
 def test_a_description_and_weights_that_arrive_apart_still_open_and_resume(name, tmp_path):
     """A table's model has a context too, and a detector is described again once it has a threshold."""
     options, out = job(name, tmp_path) | {"epochs": 1}, tmp_path / "out"
@@ -166,65 +144,43 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(options, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if name != "probe"])
-def test_a_run_that_diverges_is_stopped_with_the_cure(name, tmp_path, monkeypatch):
-    if name == "prompts":  # The backbone's norms tame any rate.
-        failing_at(monkeypatch, 1, FAULTS["not finite"])
+@pytest.mark.parametrize("name", [name for name in JOBS if "probe" not in name and name != "pairs"])
+def test_a_run_that_diverges_is_stopped_with_the_cure(name, tmp_path):
+    def train(out):
+        with at_step(2, spoil) if name == "prompts" else nullcontext():  # The backbone's norms tame any rate.
+            return foveal.train(out=tmp_path / out, **settings)
+
     settings = job(name, tmp_path) | {"lr": 1e15, "optim.name": "sgd", "epochs": 3}
     if name in ("prompts", "detect"):  # They adapt a pretrained model, and so have weights to go back to.
         with pytest.warns(UserWarning, match="went back to its best weights"):
-            assert foveal.load(foveal.train(out=tmp_path / "backed", **settings))
+            assert foveal.load(train("backed"))
         settings["adapt.back_off"] = False
     with pytest.raises(ConfigError, match=r"diverged.*--lr"):
-        foveal.train(out=tmp_path / "out", **settings)
-
-
-def test_a_model_that_answers_nan_does_not_get_the_best_loss():
-    logs, targets = torch.tensor([[torch.nan, torch.nan], [-0.5, -1]]), torch.tensor([0, 2])
-    assert score(outcome_of(logs, targets), "abc")["loss"] == torch.inf
-    assert score(outcome_of(logs[1:], targets[1:]), "abc")["loss"] == 0  # It has no such class.
-
-
-def failing_at(monkeypatch, step, fail):
-    original = Loop._step
-
-    def stepping(self, batch):
-        if self.progress.step == step:
-            fail(self)
-        return original(self, batch)
-
-    monkeypatch.setattr(Loop, "_step", stepping)
+        train("out")
 
 
 FAULTS = {
-    "not finite": lambda loop: next(iter(loop.replica.trained)).data.fill_(torch.nan),
+    "not finite": spoil,
     "ran out of memory.*--batch-size": lambda _: torch.empty(2**60, dtype=torch.uint8),
 }
 
 
 @pytest.mark.parametrize("message", FAULTS)
-def test_a_fault_leaves_the_last_good_model(options, unbroken, out, monkeypatch, message):
+def test_a_fault_leaves_the_last_good_model(options, unbroken, out, message):
     before = contents(out)
-    with monkeypatch.context() as patch:
-        failing_at(patch, 1, FAULTS[message])
-        with pytest.raises(FovealError, match=message):
-            foveal.train(out=out, overwrite=True, **options)
+    with at_step(2, FAULTS[message]), pytest.raises(FovealError, match=message):
+        foveal.train(out=out, overwrite=True, **options)
     assert contents(out) == before
-    with monkeypatch.context() as patch:
-        failing_at(patch, unbroken["metrics.jsonl"][0]["step"], FAULTS[message])
-        with pytest.raises(FovealError, match=message):
-            foveal.train(out=out, overwrite=True, **options)
+    with at_step(unbroken["metrics.jsonl"][0]["step"] + 1, FAULTS[message]), pytest.raises(FovealError, match=message):
+        foveal.train(out=out, overwrite=True, **options)
     assert all(x.isfinite().all() for x in foveal.load(out).model.state_dict().values())
     foveal.train(out=out, resume=True, **options)
     assert outcome(out) == unbroken
 
 
-def test_an_overwrite_that_fails_leaves_a_stopped_run_to_be_resumed(options, unbroken, tmp_path, monkeypatch):
+def test_an_overwrite_that_fails_leaves_a_stopped_run_to_be_resumed(options, unbroken, tmp_path):
     out = tmp_path / "out"
-    with monkeypatch.context() as patch:
-        failing_at(patch, unbroken["metrics.jsonl"][0]["step"], lambda _: signal.raise_signal(signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(out=out, **options)
+    stopped(unbroken["metrics.jsonl"][0]["step"] + 1, out=out, **options)
     before = contents(out)
 
     def diverge():

@@ -8,29 +8,33 @@ import time
 
 import pytest
 from conftest import TINY, write_stripes
-from interruptions import stop_after
+from interruptions import stopped
+from run_folders import outcome
 
 import foveal
 from foveal.errors import ConfigError, DatasetError, ModelError
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 OPTIONS = {**TINY, "arch": {**TINY["arch"], "drop_path_rate": 0.2}, "epochs": 3, "quiet": True}
 
 
-def outcome(out):
-    rows = [json.loads(line) | {"seconds": 0} for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return (out / "model.safetensors").read_bytes(), rows, sorted(path.name for path in out.iterdir())
-
-
-@pytest.mark.parametrize("optimiser", ["muon", "adamw", "lamb"])
-def test_stops_at_any_step_give_the_unbroken_runs_weights(stripes, tmp_path, monkeypatch, optimiser):
-    options = {**OPTIONS, "optim": {"name": optimiser}, "augment": {"mixup": 0.5}}
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"optim.name": name} for name in ("muon", "adamw", "lamb")),
+        {"model": "defocus_mamba", "arch": {"embed_dim": 8, "depth": 2, "stride": 8}},  # It drops more as it goes.
+    ],
+    ids=str,
+)
+def test_stops_at_any_step_give_the_unbroken_runs_weights(stripes, tmp_path, settings):
+    options = {**OPTIONS, **settings, "augment": {"mixup": 0.5}}
     foveal.train(stripes, out=tmp_path / "whole", **options)
     handler = signal.getsignal(signal.SIGTERM)
-    for step, number in ((2, signal.SIGINT), (5, signal.SIGTERM), (13, signal.SIGINT), (15, signal.SIGTERM)):
-        stop_after(monkeypatch, step, number)
-        with pytest.raises(KeyboardInterrupt, match="--resume") as stop:
-            foveal.train(stripes, out=tmp_path / "broken", resume=True, **options)
-        assert stop.value.exit_status == 128 + number
+    # Within an epoch, at the end of one, and in the very last step.
+    for steps, number in ((2, signal.SIGINT), (3, signal.SIGTERM), (8, signal.SIGINT), (2, signal.SIGTERM)):
+        stop = stopped(steps, stripes, out=tmp_path / "broken", by=number, resume=True, **options)
+        assert stop.exit_status == 128 + number
     foveal.train(stripes, out=tmp_path / "broken", resume=True, quiet=True)
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
     assert signal.getsignal(signal.SIGTERM) == handler
@@ -55,14 +59,13 @@ def test_real_signals_to_the_command(stripes, tmp_path):
             assert foveal.load(out).classes == ["across", "down"]
     foveal.train(stripes, out=out, resume=True, quiet=True, input={"workers": 0})
     foveal.train(stripes, out=tmp_path / "whole", **{**options, "save_every": 60})
-    assert outcome(out)[:2] == outcome(tmp_path / "whole")[:2]
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert outcome(out)[name] == outcome(tmp_path / "whole")[name]
 
 
-def test_resuming_needs_the_same_data_and_settings_but_not_the_same_place(stripes, tmp_path, monkeypatch):
+def test_resuming_needs_the_same_data_and_settings_but_not_the_same_place(stripes, tmp_path):
     data, out = shutil.copytree(stripes, tmp_path / "moved"), tmp_path / "run"
-    stop_after(monkeypatch, 1)
-    with pytest.raises(KeyboardInterrupt):
-        foveal.train(stripes, out=out, **OPTIONS)
+    stopped(1, stripes, out=out, **OPTIONS)
     with pytest.raises(ModelError, match="no model yet"):
         foveal.load(out)
     with pytest.raises(ModelError, match=r"--resume.*--overwrite"):

@@ -1,32 +1,25 @@
 import json
 import shutil
-from itertools import count
-from types import SimpleNamespace
+import time
 
 import pytest
 import torch
 from conftest import TINY, write_stripes
+from interruptions import at_step, each_step, spoil
 from PIL import Image
+from run_folders import history, weights
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 
 import foveal
-from foveal.engine import job, loop
-from foveal.engine import train as train_module
 from foveal.errors import ConfigError, DatasetError, ModelError
-from foveal.tasks.classify import Classification
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 def train(data, out, **options):
     return foveal.train(data, out=out, **{**TINY, "epochs": 1, "quiet": True, **options})
-
-
-def weights(run):
-    return load_file(run.folder / "model.safetensors")
-
-
-def history(run):
-    return [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def config(run):
@@ -49,15 +42,25 @@ def test_the_test_split_steers_nothing(run, stripes, tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_the_best_model_is_kept_and_not_the_last(stripes, tmp_path, monkeypatch):
-    recalls, seen = iter([0.5, 0.9, 0.7]), []
+def test_the_model_with_the_best_mean_recall_is_kept_and_the_loss_breaks_ties(tmp_path):
+    write_stripes(tmp_path / "data" / "train", {"across": 4, "down": 4})
+    write_stripes(tmp_path / "data" / "val", {"across": 10, "down": 2}, seed=1)
+    # By epoch: how many "across" images are called "down", whether the "down" images are, and how surely.
+    script, steps, seen = [(0, False, 2), (3, True, 0.1), (3, True, 0.5), (3, True, 0.2), (0, False, 2)], [], {}
 
-    def validate(self, model):
-        seen.append({key: value.clone() for key, value in model.state_dict().items()})
-        return {"loss": 1 / len(seen), "accuracy": len(seen) / 10, "mean_recall": next(recalls)}
+    def answer(model, inputs, _):
+        if hasattr(model, "reset_classifier") and steps and not model.training and len(inputs[0]) == 12:
+            seen.setdefault(len(steps), {key: value.clone() for key, value in model.state_dict().items()})
+            wrong, finds_down, margin = script[len(steps) - 1]
+            down = inputs[0].mean(2).std(2)[:, 0] > inputs[0].mean(3).std(2)[:, 0]
+            called = torch.where(down, finds_down, (~down).cumsum(0) <= wrong)
+            return margin * torch.stack([~called, called], 1).float()
 
-    monkeypatch.setattr(Classification, "validate", validate)
-    assert_close(weights(train(stripes, tmp_path, epochs=3)), seen[1], rtol=0, atol=0)
+    with each_step(lambda step, _: steps.append(step)), register_module_forward_hook(answer):
+        run = train(tmp_path / "data", tmp_path / "run", epochs=5)
+    first, _, best, *_ = history(run)
+    assert (first["val_accuracy"] > best["val_accuracy"], first["val_loss"] < best["val_loss"]) == (True, True)
+    assert_close(weights(run), seen[3], rtol=0, atol=0)
 
 
 def test_accumulation_gives_the_same_updates(stripes, tmp_path):
@@ -71,13 +74,10 @@ def test_accumulation_gives_the_same_updates(stripes, tmp_path):
 
 @pytest.mark.parametrize("tick", [0.5, 2.0])
 def test_the_schedule_fits_itself_to_a_time_budget(stripes, tmp_path, monkeypatch, tick):
-    steps, step = [], loop.Loop._step
-    clock = SimpleNamespace(monotonic=lambda: len(steps) * tick)
-    monkeypatch.setattr(loop.Loop, "_step", lambda self, batch: steps.append(step(self, batch)) or steps[-1])
-    monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(train_module, "time", clock)
-    monkeypatch.setattr(job, "time", clock)
-    run = train(stripes, tmp_path, epochs=None, minutes=1, lr=0.01)
+    steps = []  # The learning rate of each.
+    monkeypatch.setattr(time, "monotonic", lambda: len(steps) * tick)
+    with each_step(lambda _, optimizer: steps.append(optimizer.param_groups[0]["lr"])):
+        run = train(stripes, tmp_path, epochs=None, minutes=1, lr=0.01)
     assert 50 <= len(steps) * tick <= 60
     assert max(steps) > 0.0099
     assert steps[-1] < 2e-4
@@ -154,11 +154,7 @@ def test_runs_in_one_process_can_differ_in_precision(stripes, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
 
 
-def test_a_run_that_diverges_says_so_and_keeps_its_best_model(stripes, tmp_path, monkeypatch):
-    steps, loss = count(), Classification.loss
-    monkeypatch.setattr(
-        Classification, "loss", lambda *given: {"ce": loss(*given)["ce"] * (torch.nan if next(steps) > 6 else 1)}
-    )
-    with pytest.raises(ConfigError, match=r"diverged.*--lr"):
+def test_a_run_that_diverges_says_so_and_keeps_its_best_model(stripes, tmp_path):
+    with at_step(8, spoil), pytest.raises(ConfigError, match=r"diverged.*--lr"):
         train(stripes, tmp_path, epochs=3)
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "model.safetensors").values())

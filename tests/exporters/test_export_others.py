@@ -102,7 +102,7 @@ def test_onnx_breaks_ties_between_points_as_the_model_does():
         assert_near(found, wanted)
 
 
-def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monkeypatch):
+def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, no_charts):
     def table(count, reach):
         days, x = random.uniform(0, reach, (2, count))
         depth = np.where(random.random(count) < 0.2, np.nan, random.normal(size=count))
@@ -110,7 +110,6 @@ def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, monk
         soil = random.choice(["clay", "sand", "peat"][: 2 + (reach > 6)], count)
         return pd.DataFrame({"x": 5e6 + x, "when": when, "depth": depth, "soil": soil, "zinc": np.sin(x) + days})
 
-    monkeypatch.setattr("foveal.runs.tables.results.regression_report", lambda **_: "")
     random, quick = np.random.default_rng(0), {"batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
     quick["arch.branching"] = 8
     roles = {"target": "zinc", "coords": "x,when", "features": "depth,soil"}

@@ -13,22 +13,23 @@ import torch
 from command_line import call
 from conftest import TINY
 from interruptions import left_by_kills
+from run_folders import assert_private
 from saved_folders import CASES, DATA, ROOT, answers
-from tiny_jobs import JOBS, job
+from tiny_jobs import job
+from untraced import without_tracing
 
 import foveal
 from foveal.errors import ConfigError, ModelError
-from foveal.exporters import export
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))
 EXPORTS = {"model.pt2", "model.pt2.json", "large.pt2", "large.pt2.json"}
-pytestmark = pytest.mark.filterwarnings("ignore:.*has not finished")
+pytestmark = [pytest.mark.usefixtures("no_charts"), pytest.mark.filterwarnings("ignore:.*has not finished")]
 
 
 @pytest.fixture
-def untraced(monkeypatch):
-    description = {"format": "pt2", "inputs": [], "outputs": [], "relative_error": 0.0}
-    monkeypatch.setattr(export, "convert", lambda *_: (b"a graph", description, 0.0))
+def untraced():
+    with without_tracing():
+        yield
 
 
 @pytest.fixture
@@ -99,13 +100,6 @@ def test_an_export_of_a_stopped_run_goes_when_the_weights_change(untraced, strip
     assert not names(out) & EXPORTS
 
 
-def assert_private(public, *secrets):
-    for path in filter(Path.is_file, public.rglob("*")):
-        assert path.name not in ("splits.json", "scores.json", "report.html", "metrics.jsonl", "trainer_state.json")
-        for secret in secrets:
-            assert json.dumps(str(secret))[1:-1].encode() not in path.read_bytes(), path
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_published_folder_gives_the_same_answers(name, tmp_path):
     source, case = ROOT / "models" / name, CASES[name]
@@ -122,8 +116,8 @@ def test_a_published_folder_gives_the_same_answers(name, tmp_path):
         assert found == wanted | ({} if name == "regress" else {"seen_in_training": None})
 
 
-@pytest.mark.parametrize("name", JOBS if THOROUGH else ["probe"])
-def test_a_published_folder_names_no_path_and_can_be_trained_from(name, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["probe", "match", "detect"] if THOROUGH else ["probe"])
+def test_a_published_folder_brings_its_local_backbone_and_none_of_its_history(name, tmp_path, capsys):
     options, public = job(name, tmp_path / "private") | {"epochs": 1}, tmp_path / "public"
     run = foveal.train(out=tmp_path / "private/run", **options)
     local = [options.pop(key) for key in ("backbone", "text_encoder") if key in options]
@@ -135,7 +129,6 @@ def test_a_published_folder_names_no_path_and_can_be_trained_from(name, tmp_path
     assert_private(public, tmp_path, "private")
     for folder in (run.folder, *local):
         shutil.rmtree(folder)
-    assert ("cannot know" in call(capsys, "eval", public, options["data"]).err) == (name != "regress")
     kept = {key: x for key, x in options.items() if not key.startswith("arch") and key != "model"}
     foveal.train(out=tmp_path / "more", init=public, **kept)
     foveal.export(tmp_path / "more", format="folder", out=public, overwrite=True, include_rows=True)

@@ -1,13 +1,64 @@
-"""Ways to stop a run, or to watch it, part of the way through."""
+"""Ways to stop a run, or to watch it, part of the way through. No other file of the tests hooks into the loop."""
 
 import os
 import shutil
 import signal
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import foveal
 from foveal.engine.loop import Loop
+
+
+def each_step(act):
+    """A context that calls `act(step, optimizer)` before each update. Steps count from 1, also in a resumed run."""
+    steps = count(1)
+
+    def hook(optimizer, *_):
+        if not isinstance(optimizer, torch.optim.LBFGS):  # That fits a linear probe.
+            act(next(steps), optimizer)
+
+    return register_optimizer_step_pre_hook(hook)
+
+
+def at_step(step, act):
+    return each_step(lambda now, optimizer: now == step and act(optimizer))
+
+
+def parameters_of(optimizer):
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def spoil(optimizer):
+    parameters_of(optimizer)[0].data.fill_(torch.nan)
+
+
+@contextmanager
+def interrupted(steps, by=signal.SIGINT):
+    """A signal arrives in the last of `steps` more steps, and must stop the run within."""
+    with at_step(steps, lambda _: signal.raise_signal(by)), pytest.raises(KeyboardInterrupt, match="--resume") as stop:
+        yield stop
+
+
+def stopped(steps, *data, by=signal.SIGINT, **options):
+    """Trains until it is interrupted, and returns what `train` raised."""
+    with interrupted(steps, by) as stop:
+        foveal.train(*data, **options)
+    return stop.value
+
+
+@contextmanager
+def batches_seen():
+    """A list that fills with this process's batches."""
+    seen, step = [], Loop._step
+    with mock.patch.object(Loop, "_step", lambda self, batch: seen.append(batch) or step(self, batch)):
+        yield seen
 
 
 def left_by_kills(out, work):
@@ -27,14 +78,3 @@ def left_by_kills(out, work):
         patch.setattr(os, "replace", renaming)
         work()
     return copies
-
-
-def stop_after(monkeypatch, step, number=signal.SIGINT):
-    original = Loop._step
-
-    def stepping(self, batch):
-        if self.progress.step + 1 == step:
-            signal.raise_signal(number)
-        return original(self, batch)
-
-    monkeypatch.setattr(Loop, "_step", stepping)

@@ -1,11 +1,10 @@
 """A run of a moment for every task, as the arguments of `foveal.train`."""
 
-import json
-
+import torch
 from conftest import TINY, write_stripes
 from tiny_captions import write_encoder
 from tiny_fields import ROLES, field, write
-from tiny_items import write_clouds, write_masks, write_series, write_table, write_texts
+from tiny_items import write_activity, write_clouds, write_masks, write_series, write_table, write_texts
 from tiny_scenes import SMALL, tiny_owl, write_scenes
 from tiny_shards import write_shards
 from tiny_vits import from_transformers
@@ -20,6 +19,11 @@ def _stripes(root):
 def _adapted(root, method):
     from_transformers("Dinov2").save_pretrained(root / "backbone")
     return {"data": _stripes(root), "model": method, "backbone": root / "backbone", "image_size": 16}
+
+
+def _frozen_segmenter(root):
+    from_transformers("Dinov2").save_pretrained(root / "backbone")
+    return {"data": write_masks(root / "masks"), "backbone": root / "backbone", "batch_size": 8}
 
 
 def _captions(root):
@@ -37,6 +41,7 @@ def _boxes(root):
 def _shards(root):
     write_shards(root / "shards", "train", [12, 12])
     write_shards(root / "shards", "val", [8], first=100)
+    _stripes(root)  # Images to predict.
     return {"data": root / "shards", **TINY}
 
 
@@ -44,7 +49,8 @@ JOBS = {
     "classify": lambda root: {"data": _stripes(root), **TINY, "arch.drop_path_rate": 0.2},
     "prompts": lambda root: _adapted(root, "lspt") | {"batch_size": 8, "adapt.refit": True},
     "probe": lambda root: _adapted(root, "linear"),
-    "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", **_THIN},
+    "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", "augment.flip": True, **_THIN},
+    "segment_probe": _frozen_segmenter,
     "match": _captions,
     "detect": _boxes,
     "regress": lambda root: {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1},
@@ -57,7 +63,9 @@ JOBS = {
         **_THIN,
     },
     "series": lambda root: {"data": write_series(root / "series"), **_THIN},
+    "activity": lambda root: {"data": write_activity(root / "activity.csv"), "series.span": 32, **_THIN},
     "text": lambda root: {"data": write_texts(root / "texts.csv"), **_THIN},
+    "pairs": lambda root: {"data": write_texts(root / "pairs.csv", pairs=True), "arch.drop_rate": 0.2, **_THIN},
     "shards": _shards,
 }
 
@@ -65,12 +73,5 @@ JOBS = {
 def job(name, root):
     """Writes its data under `root`."""
     root.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
     return {"epochs": 2, "device": "cpu", "quiet": True} | JOBS[name](root)
-
-
-def outcome(out):
-    """All that a finished run leaves, but for its times."""
-    found = {path.name: path.read_bytes() for path in out.iterdir()}
-    rows = [json.loads(line) | {"seconds": 0} for line in found["metrics.jsonl"].splitlines()]
-    scores = json.loads(found["scores.json"]) | {"seconds": 0, "waited": 0}
-    return found | {"metrics.jsonl": rows, "scores.json": scores, "report.html": None}

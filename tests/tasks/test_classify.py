@@ -3,8 +3,7 @@ import torch
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from foveal.config import Optim
-from foveal.tasks.classify import Classification, Outcome, judge, score, wilson_interval, worst_mistakes
+from foveal.tasks.classify import Outcome, judge, outcome_of, score, wilson_interval, worst_mistakes
 
 
 def test_scores_agree_with_scikit_learn():
@@ -36,8 +35,7 @@ def test_a_class_that_the_model_lacks_is_a_mistake_with_no_loss():
     assert score(outcome, list("abc"))["loss"] == pytest.approx(expected.item())
 
 
-def test_mean_recall_outranks_accuracy_and_loss():
-    rank = Classification(Optim(), None, []).rank
-    ignores_the_rare_class = {"accuracy": 0.91, "mean_recall": 0.5, "loss": 0.2}
-    assert rank({"accuracy": 0.8, "mean_recall": 0.8, "loss": 0.5}) > rank(ignores_the_rare_class)
-    assert rank({**ignores_the_rare_class, "loss": 0.1}) > rank(ignores_the_rare_class)
+def test_a_model_that_answers_nan_does_not_get_the_best_loss():
+    logs, targets = torch.tensor([[torch.nan, torch.nan], [-0.5, -1]]), torch.tensor([0, 2])
+    assert score(outcome_of(logs, targets), "abc")["loss"] == torch.inf
+    assert score(outcome_of(logs[1:], targets[1:]), "abc")["loss"] == 0  # It has no such class.

@@ -16,11 +16,12 @@ from foveal.config import TrainConfig
 from foveal.console import Console
 from foveal.data.io.holes import open_holed
 from foveal.data.modalities.images.canvas import Canvas
-from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import QueryModel, QueryOutput
 from foveal.runs.completing.data import read_data, read_gallery
 from foveal.tasks.complete import score
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {"task": "complete", "arch.embed_dim": 16, "batch_size": 8, "device": "cpu", "quiet": True}
 IMAGES = "train-images-idx3-ubyte"
@@ -168,23 +169,9 @@ def test_bad_settings_leave_no_folder(options, message, ramps, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_resumed_run_matches_a_whole_one_whatever_the_test_split_holds(ramps, tmp_path, monkeypatch):
-    options, step = QUICK | {"epochs": 1, "save_every": 0}, Loop._step
-    whole = foveal.train(ramps, out=tmp_path / "whole", **options)
-
-    def stopping(self, batch):
-        if self.progress.step == 2:
-            raise KeyboardInterrupt
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(ramps / "train", out=tmp_path / "cut", **options)
-    with pytest.raises(DatasetError, match="not those that"):
-        foveal.train(ramps / "train" / "a", out=tmp_path / "cut", resume=True, quiet=True)
-    resumed = foveal.train(ramps / "train", out=tmp_path / "cut", resume=True, quiet=True)
-    assert (resumed.folder / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
+def test_the_test_split_steers_nothing(ramps, tmp_path):
+    runs = [foveal.train(data, out=tmp_path / data.name, epochs=1, **QUICK) for data in (ramps, ramps / "train")]
+    assert len({(run.folder / "model.safetensors").read_bytes() for run in runs}) == 1
 
 
 def test_a_run_starts_from_another_at_a_new_size(trained, ramps, tmp_path):

@@ -1,7 +1,5 @@
 import json
-import os
 import shutil
-import signal
 from dataclasses import replace
 
 import pytest
@@ -15,13 +13,14 @@ import foveal
 from foveal.cli import main
 from foveal.config import Detect, TrainConfig
 from foveal.data.layouts.boxes import read_boxes
-from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.runs.choosing.recognising import subject_of
 from foveal.runs.finding.batches import EpisodeBatches
 from foveal.runs.finding.sights import ExampleFeatures
 from foveal.tasks.detect.episodes import questions
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "quiet": True, "detect.draws": 2}
 
@@ -96,21 +95,6 @@ def test_unseen_boxes_and_the_test_split_never_steer_training(run, train, scenes
     again = train(tmp_path / "run", changed)
     same_weights(run, again)
     assert again.scores["test"] != run.scores["test"]
-
-
-def test_a_stopped_run_resumes_to_the_same_model(run, train, tmp_path, monkeypatch):
-    step = Loop._step
-
-    def interrupted(self, batch):
-        if self.progress.step == 6:
-            os.kill(os.getpid(), signal.SIGINT)
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            train(tmp_path)
-    same_weights(run, train(tmp_path, resume=True))
 
 
 def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):

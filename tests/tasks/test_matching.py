@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +14,9 @@ import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.text import TextEncoder
-from foveal.tasks.match import Matching, contrastive_loss, score
+from foveal.tasks.match import contrastive_loss, score
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 @pytest.fixture(scope="module")
@@ -146,23 +147,6 @@ def test_the_text_encoder_may_move_but_not_change(squares, settings, encoder, tm
         foveal.load(run, text_encoder=tmp_path / "there")
     with pytest.raises(ModelError, match=r"The text encoder .* has no config\.json"):
         foveal.load(run, text_encoder=squares)
-
-
-def test_a_stopped_run_resumes_to_the_same_model(squares, settings, tmp_path, monkeypatch):
-    options = settings | {"model": "defocus_mamba", "arch": {"embed_dim": 8, "depth": 2, "stride": 8}, "epochs": 2}
-    whole, loss = foveal.train(squares, out=tmp_path / "whole", **options), Matching.loss
-
-    def interrupted(self, model, batch, progress):
-        if progress > 0.55:
-            signal.raise_signal(signal.SIGINT)
-        return loss(self, model, batch, progress)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Matching, "loss", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(squares, out=tmp_path / "cut", **options)
-    resumed = foveal.train(squares, out=tmp_path / "cut", resume=True, quiet=True)
-    assert (resumed.folder / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("method", ["linear", "vpt_deep"])

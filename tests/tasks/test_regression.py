@@ -14,11 +14,12 @@ import foveal
 from foveal.cli import main
 from foveal.data.modalities.tables.batches import PointBatches
 from foveal.data.modalities.tables.measurements import survey
-from foveal.engine.loop import Loop
-from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.errors import ConfigError, ModelError
 from foveal.storage import files
 from foveal.tasks.regress import Estimates, calibration, score
 from foveal.types import Points
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {"device": "cpu", "quiet": True, "batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
 
@@ -40,11 +41,6 @@ def trained(points, tmp_path_factory):
 @pytest.fixture
 def predictor(trained):
     return foveal.load(trained, device="cpu")
-
-
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr("foveal.runs.tables.results.regression_report", lambda **_: "")
 
 
 @pytest.fixture
@@ -148,7 +144,6 @@ def test_copies_of_a_row_share_a_split():
     assert not set(data.split("train").keys()) & set(data.split("val").keys())
 
 
-@pytest.mark.usefixtures("no_report")
 def test_noise_cannot_be_learnt(tmp_path):
     columns = {**field(400), "zinc": np.random.default_rng(1).normal(size=400)}
     foveal.train(columns, out=tmp_path, **ROLES, **{**QUICK, "epochs": 3})
@@ -156,7 +151,6 @@ def test_noise_cannot_be_learnt(tmp_path):
     assert last["train_task"] > 1.3  # A standard normal's entropy is 1.42.
 
 
-@pytest.mark.usefixtures("no_report")
 def test_a_test_split_steers_nothing_and_stays_out_of_the_context(tmp_path):
     columns, weights = {**field(80), "Split": ["train"] * 50 + ["val"] * 10 + ["test"] * 20}, []
     for shift in (0, 1000):
@@ -191,7 +185,6 @@ def test_dates_and_features(tmp_path):
     assert predictor.explain({"day": "2024-02-01", "kind": "=sand", "size": 0}).width > 500
 
 
-@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(
     "options",
     [
@@ -207,28 +200,6 @@ def test_other_models_train_and_load(tmp_path, options):
     assert foveal.load(run, device="cpu").evaluate(field(40))["rmse"] == pytest.approx(run.scores["val"]["rmse"])
 
 
-@pytest.mark.usefixtures("no_report")
-def test_a_stopped_run_resumes_to_the_same_model(tmp_path, points, monkeypatch):
-    settings, step = {**ROLES, **QUICK, "epochs": 2, "save_every": 0}, Loop._step
-    whole = foveal.train(points, out=tmp_path / "whole", **settings)
-
-    def stopping(self, batch):
-        if self.progress.step == 31:
-            raise KeyboardInterrupt
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(points, out=tmp_path / "cut", **settings)
-    with pytest.raises(DatasetError, match="not those that"):
-        foveal.train(field(300, seed=5), out=tmp_path / "cut", resume=True, quiet=True)
-    resumed = foveal.train(points, out=tmp_path / "cut", resume=True, quiet=True, **ROLES)
-    assert resumed.scores == whole.scores
-    assert foveal.train(points, out=tmp_path / "cut", resume=True, quiet=True) == resumed
-
-
-@pytest.mark.usefixtures("no_report")
 def test_a_run_can_start_from_another(tmp_path, trained):
     quick = {key: value for key, value in QUICK.items() if not key.startswith("arch")}
     run = foveal.train(field(200, seed=4), out=tmp_path / "a", init=trained.folder, lr=1e-6, **quick)

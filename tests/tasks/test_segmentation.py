@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +18,12 @@ from foveal.config import TrainConfig, from_dict
 from foveal.console import Console
 from foveal.data.modalities.images.masks import MaskBatches, MaskSet
 from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.engine.loop import Loop
 from foveal.errors import ConfigError, DatasetError
 from foveal.runs.segmenting.data import read_mask_data
 from foveal.tasks import pixels
 from foveal.tasks.segment import Tally, losses
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {**SMALL, "model": "bixt", "epochs": 8}
 
@@ -112,31 +112,6 @@ def test_other_trunks_and_heads_train_load_and_explain(options, masks, backbone,
         assert predictor.evaluate(masks, split=split)["loss"] == pytest.approx(run.scores[split]["loss"], rel=1e-4)
     assert predictor.explain(masks / "test" / "images" / "0.png", layer=-1)
     assert options or not any(".vit." in key for key in predictor.model.own_state())
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_stopped_run_resumes_to_the_same_model(frozen, masks, backbone, tmp_path, monkeypatch):
-    options, step = (
-        ({"backbone": backbone, "device": "cpu", "quiet": True} if frozen else QUICK) | {"epochs": 2},
-        Loop._step,
-    )
-    whole = foveal.train(masks, out=tmp_path / "whole", **options)
-
-    def stopping(self, batch):
-        if self.progress.step == 4:
-            signal.raise_signal(signal.SIGINT)
-        return step(self, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            foveal.train(masks, out=tmp_path / "cut", **options)
-    changed = shutil.copytree(masks, tmp_path / "data")
-    shutil.copy(changed / "train" / "masks" / "0.png", changed / "train" / "masks" / "3.png")
-    with pytest.raises(DatasetError, match="The masks in"):
-        foveal.train(changed, out=tmp_path / "cut", resume=True, quiet=True)
-    resumed = foveal.train(masks, out=tmp_path / "cut", resume=True, quiet=True)
-    assert (resumed.folder / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
 
 
 def test_a_classifier_loses_its_last_layer_and_a_segmenter_keeps_its_head(masks, segmenter, tmp_path):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import TINY
-from interruptions import stop_after
+from interruptions import stopped
 from PIL import Image
-from tiny_jobs import outcome
+from run_folders import outcome
 from tiny_shards import COLOURS, captioned, classed, serving, square, write_shard, write_shards
 from tiny_vits import from_transformers
 
@@ -26,6 +26,8 @@ from foveal.parallel.rows import MicroBatches
 from foveal.tasks.match import Captions, Matching
 from foveal.tasks.match_stream import StreamedMatching
 from foveal.types import Batch
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {**TINY, "quiet": True, "epochs": 1}
 
@@ -86,20 +88,20 @@ def test_a_model_of_folders_is_scored_on_numbered_shards(run, stripes, tmp_path)
     assert foveal.load(run).evaluate(shard, quiet=True)["classes"] == run.scores["test"]["classes"]
 
 
-def test_from_a_server_a_stopped_run_ends_as_an_unbroken_one(colours, tmp_path, monkeypatch, large):
+def test_from_a_server_a_stopped_run_ends_as_an_unbroken_one(colours, tmp_path, large):
     options = QUICK | {"epochs": 2, "shards": {"shuffle": 24, "samples": 64}, "augment": {"crop": True, "mixup": 0.5}}
     with serving(colours) as server:
         url = f"{server.url}/train-{{00..02}}.tar"
         whole = foveal.train(url, out=tmp_path / "whole", input={"workers": 2, "val_fraction": 0.2}, **options)
-        for step, workers in ((1, 2), (5, 0), (6, 1), (11, 0)):
-            stop_after(monkeypatch, step)
+        for steps, workers in ((1, 2), (4, 0), (1, 1), (5, 0)):
             own = {"workers": workers, "val_fraction": 0.2}
-            with pytest.raises(KeyboardInterrupt):
-                foveal.train(url, out=tmp_path / "broken", resume=True, input=own, **options)
+            stopped(steps, url, out=tmp_path / "broken", resume=True, input=own, **options)
         with pytest.raises(DatasetError, match="not those that"):
             foveal.train(url.replace("..02", "..01"), out=tmp_path / "broken", resume=True, quiet=True)
     foveal.train(colours / "train-*.tar", out=tmp_path / "broken", resume=True, quiet=True)
-    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    found, wanted = outcome(tmp_path / "broken"), outcome(whole)
+    found["scores.json"]["data"]["name"] = wanted["scores.json"]["data"]["name"]  # One was read from a URL.
+    assert found == wanted
     scores = foveal.load(whole).evaluate(colours / "train-*.tar", quiet=True)
     assert scores == {"split": "val", "skipped": 0, "seen_in_training": 0} | whole.scores["val"]
 
