@@ -14,13 +14,13 @@ from PIL import Image
 from refusals_syntax import sparse, written
 
 from foveal.data.io.images.decoding import open_image
+from foveal.data.io.images.masks import decode_mask
 from foveal.data.layouts.boxes import read_boxes
 from foveal.data.layouts.captions.read import read_captions
 from foveal.data.layouts.galleries.idx import idx_sets, read_idx
 from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.layouts.masks import read_masked_images, survey_masks
-from foveal.data.layouts.masks.class_files import read_class_list
-from foveal.data.layouts.masks.decoding import decode_mask
+from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards.finding import find_shards
 from foveal.data.layouts.shards.labels import recognise
 from foveal.data.layouts.shards.preview import preview_shards

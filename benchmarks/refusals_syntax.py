@@ -3,8 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from foveal.data.io.syntax.jsons import parse_json
-from foveal.data.io.syntax.yamls import read_yaml
+from foveal.data.io.structured import parse_json, read_yaml
 from foveal.data.io.text import read_lines, read_text
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import foveal
 from foveal.cli import main
-from foveal.data.layouts.clouds.columns import read_columns
+from foveal.data.io.clouds.columns import read_columns
 from foveal.errors import DatasetError
 from foveal.models import registry
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from foveal.config import checked, unknown_name
 from foveal.console import Console
-from foveal.data.labelled import SPLITS, split_named
+from foveal.data.labelled import SPLITS
+from foveal.data.layouts.split_names import split_named
 from foveal.errors import ConfigError, DatasetError
 from foveal.storage import files, folder
 from foveal.text import counted, format_names, printable

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.data.io import text
-from foveal.data.io.syntax.jsons import parse_json, parse_json_lines
-from foveal.data.io.syntax.rows import cut, cut_as_written, first_rows
-from foveal.data.io.syntax.yamls import read_yaml, read_yaml_nodes
+from foveal.data.io.delimited import first_rows, parse_rows, raw_rows
+from foveal.data.io.structured import parse_json, parse_json_lines, read_yaml
 from foveal.data.io.text import read_lines, read_text
 from foveal.errors import DatasetError
 
@@ -24,22 +23,22 @@ from foveal.errors import DatasetError
 def test_rows_come_back_as_the_csv_module_wrote_them(rows, delimiter, quoting):
     csv.writer(stream := io.StringIO(), delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows(rows)
     trimmed = [[cell.strip() for cell in row] for row in rows]
-    assert [cells for _, cells in cut("a", stream.getvalue(), delimiter)] == list(filter(any, trimmed))
+    assert [cells for _, cells in parse_rows("a", stream.getvalue(), delimiter)] == list(filter(any, trimmed))
 
 
 def test_quotes_are_markup_only_around_a_whole_cell():
-    rows = cut("a", '"Stop" sign,5" disk, "a,\nb" \n\nx,', ",")
+    rows = parse_rows("a", '"Stop" sign,5" disk, "a,\nb" \n\nx,', ",")
     assert list(rows) == [(1, ['"Stop" sign', '5" disk', "a,\nb"]), (4, ["x", ""])]
-    assert list(cut("a", ' "a b" \t c  \n 1\xa0000  2\n', " ")) == [(1, ["a b", "c"]), (2, ["1\xa0000", "2"])]
-    assert list(cut_as_written("a", '"a\t b"\n', "\t", quotes=False)) == [(1, ['"a', ' b"'])]
+    assert list(parse_rows("a", ' "a b" \t c  \n 1\xa0000  2\n', " ")) == [(1, ["a b", "c"]), (2, ["1\xa0000", "2"])]
+    assert list(raw_rows("a", '"a\t b"\n', "\t", quotes=False)) == [(1, ['"a', ' b"'])]
 
 
 def test_an_open_quote_or_too_many_cells_are_errors_except_in_a_probe():
     with pytest.raises(DatasetError, match="a, line 2: a quote is left open"):
-        list(cut("a", 'x,y\n1,"b\n2,"c"\n', ","))
+        list(parse_rows("a", 'x,y\n1,"b\n2,"c"\n', ","))
     for line in ("1,2,3", '"1",2,3'):
         with pytest.raises(DatasetError, match="line 1 is over the limit of 2 columns"):
-            list(cut("a", line, ",", max_columns=2))
+            list(parse_rows("a", line, ",", max_columns=2))
     assert first_rows('x,y\n1,"b', ",", 5) == [(1, ["x", "y"]), (2, ["1", '"b'])]
 
 
@@ -74,12 +73,10 @@ def test_bad_json_is_explained(written, message):
         ("a: !!python/name:os.getcwd", "tags"),
         ("a: " + "[" * 5000, "nested too deeply"),
         ("- " * 5000, "nested too deeply"),
-        ("a: 2024-13-45", "no valid number or date"),
-        ("a: " + "1:" * 5000 + "1", "no valid number"),
         ('a: "\\U99999999"', "out of range"),
         ("a: 1\nb: \x07", "line 2: a character is not allowed"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_bad_yaml_is_explained(tmp_path, written, message):
     (path := tmp_path / "a.yaml").write_text(written, encoding="utf-8")
@@ -87,10 +84,11 @@ def test_bad_yaml_is_explained(tmp_path, written, message):
         read_yaml(path)
 
 
-def test_yaml_gives_values_or_only_their_spelling(tmp_path):
+def test_yaml_values_stay_as_they_were_written(tmp_path):
     (path := tmp_path / "a.yaml").write_text("a: &x 007\r\nb:\r\n\tc: [no, *x]\r\n", encoding="utf-16", newline="")
-    assert read_yaml(path) == {"a": 7, "b": {"c": [False, 7]}}
-    assert read_yaml_nodes(path).value[0][1].value == "007"
+    assert read_yaml(path) == {"a": "007", "b": {"c": ["no", "007"]}}
+    path.write_text("a: 2024-13-45\nb: " + "1:" * 5000 + "1")
+    assert read_yaml(path) == {"a": "2024-13-45", "b": "1:" * 5000 + "1"}
 
 
 def test_only_files_within_the_limits_are_read(tmp_path, monkeypatch):
@@ -124,4 +122,4 @@ def test_damaged_files_give_data_or_our_error(tmp_path):
     path.write_bytes(b'{"a": [1, 2.5, {"b": null}], "c": "d"}')
     assert len(fuzz(path, lambda: parse_json("a", read_text(path), "{}", numbers=True), 100)) == 2
     path.write_bytes(b'a,"b,""c""",d\n1;2\t"3"\n4 5|6\n')
-    assert len(fuzz(path, lambda: [list(cut("a", read_text(path), mark)) for mark in "; "], 100)) == 2
+    assert len(fuzz(path, lambda: [list(parse_rows("a", read_text(path), mark)) for mark in "; "], 100)) == 2

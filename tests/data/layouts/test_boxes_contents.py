@@ -4,8 +4,9 @@ import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, photo, xml
 from PIL import ExifTags, Image, ImageFile
 
+from foveal.data.io import structured
 from foveal.data.io.images.decoding import open_image
-from foveal.data.layouts.boxes import elements, read_boxes
+from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import DatasetError
 
 
@@ -124,17 +125,17 @@ ALIASES = "train: .\na: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]"
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.json", coco(image_id=4), r"line 1 \(annotation 1\): no image has the id"),
+        ("a.json", coco(image_id=4), "annotation 1: no image has the id"),
         ("a.json", coco(category_id=4), "no category has the id"),
-        ("a.json", coco().replace("dog", "\\u001b[32mdog"), r"\(category 1\).*control character"),
+        ("a.json", coco().replace("dog", "\\u001b[32mdog"), "category 1: .*control character"),
         ("a.json", coco(bbox=[1, 2, 3]), "four numbers"),
         ("a.json", coco(bbox=[1, 2, 3, float("nan")]), "is empty"),
         ("a.json", coco(bbox=[1, 2, 3, 10**400]), "Write a number"),
         ("a.json", coco(bbox=None, segmentation={"counts": "0"}), 'no "bbox"'),
-        ("a.json", coco(bbox=[0.1, 0.1, 0.4, 0.4]), "shares of the image"),
+        ("a.json", coco(bbox=[0.1, 0.1, 0.4, 0.4]), "fractions of the image"),
         ("a.json", coco(bbox=[60, 5, 90, 25]), "far outside.*left, top, width and height"),
-        ("a.json", coco(image={"width": 50, "height": 100}), r"\(image 1\).*50×100, but is 100×50"),
-        ("a.json", coco().replace('"bbox"', '"bbox": [1, 1, 2, 2], "bbox"'), '"bbox" is there twice'),
+        ("a.json", coco(image={"width": 50, "height": 100}), "image 1: .*50×100, but is 100×50"),
+        ("a.json", coco().replace('"bbox"', '"bbox": [1, 1, 2, 2], "bbox"'), "has 'bbox' twice"),
         ("a.json", coco().replace("]}]", "]},\n]"), "line 2"),
         pytest.param("a.json", '{"images": [], "bbox": ' + "[" * 200_000, "nested too deeply", id="deep json"),
         ("a.xml", dog(10, 5, "1,234", 25), "line 5: <xmax>.*1234 or 1.234"),
@@ -152,8 +153,8 @@ ALIASES = "train: .\na: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]"
         ("a.txt", "2 0.3 0.3 0.4 0.4", "line 1: class 2 has no name in .*classes.txt"),
         ("a.txt", "1 0.9 0.3 0.9 0.4", "line 1: .*far outside"),
         ("classes.txt", "cat\n\ndog", "line 2: a blank line"),
-        ("data.yaml", "train: .\nnc: 3\nnames: [cat, dog]", "line 2: nc"),
-        ("data.yaml", "names: [cat, dog]\ntrain: absent", "line 2: .*does not exist"),
+        ("data.yaml", "train: .\nnc: 3\nnames: [cat, dog]", "nc is '3', but names has 2"),
+        ("data.yaml", "names: [cat, dog]\ntrain: absent", "'absent' does not exist"),
         ("data.yaml", "train: .\nnames: [cat, dog]]", "line 2: .*YAML"),
         ("data.yaml", ALIASES, "line 3: aliases"),
         pytest.param("data.yaml", "train: .\nnames: " + "[" * 50_000, "nested too deeply", id="deep yaml"),
@@ -165,16 +166,15 @@ def test_errors_name_the_file_and_line(tmp_path, name, text, message):
         read_boxes(dataset(tmp_path, {**labels, name: text}))
 
 
-def test_the_line_of_a_coco_entry(tmp_path):
+def test_an_error_names_the_coco_entry(tmp_path):
     data = {"info": {"annotations": ["]", {}]}, **json.loads(coco())}
-    data["annotations"] += [{"marker": 0, "image_id": 0}]
+    data["annotations"] += [{"image_id": 0}]
     text = json.dumps(data, indent=1)
-    line = text[: text.index("marker")].count("\n")
-    with pytest.raises(DatasetError, match=rf'line {line} \(annotation 2\): "category_id" is missing'):
+    with pytest.raises(DatasetError, match=r'a\.json, annotation 2: "category_id" is missing'):
         read_boxes(dataset(tmp_path, {"a.json": text}))
 
 
 def test_a_huge_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(elements, "MAX_XML_BYTES", 2**20)
+    monkeypatch.setattr(structured, "MAX_XML_BYTES", 2**20)
     with pytest.raises(DatasetError, match="limit of 1 MiB"):
         read_boxes(dataset(tmp_path, {"a.xml": xml() + " " * 2**20}))

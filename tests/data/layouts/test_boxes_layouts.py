@@ -178,7 +178,7 @@ def test_yolo_backgrounds_and_numbers_as_names(tmp_path):
         (FLAT_YOLO | {"data.yaml": YAML + "train: images\nval: images"}, {"train": 2}, "Left out of val"),
         (VOC | {"ImageSets/Main/train.txt": "a\nb"}, {"train": 1, "val": 1}, "also in val: b.jpg"),
         (YOLO | {"images/test/c.jpg": None}, {"train": 1, "val": 1}, "no label files"),
-        (VOC | {"Annotations/c.xml": xml()}, {"train": 1, "val": 1}, "no list in ImageSets"),
+        (VOC | {"Annotations/c.xml": xml()}, {"train": 1, "val": 1}, "no split list names"),
         ({"a.jpg": None, "a.xml": xml(), "b.jpg": None}, {"train": 1}, "1 image with no XML file: b.jpg"),
     ],
 )

@@ -77,7 +77,7 @@ def test_any_text_survives_a_csv_writer(tmp_path, delimiter):
 def test_notes_say_what_was_skipped_or_guessed(tmp_path):
     write(tmp_path, {"a.csv": "title,image,caption\nT,a.jpg,A dog, wet\nT,b.jpg, \nT,c.jpg,Cat\nT,c.jpg,Cat\n"})
     notes = " ".join(read_captions(tmp_path).notes)
-    for words in ("not title", "outside quotes, first on line 2", "1 empty caption in a.csv: line 3", "1 repeat"):
+    for words in ("not title", "outside quotes: line 2", "1 empty caption in a.csv: line 3", "1 repeat"):
         assert words in notes
 
 
@@ -179,11 +179,11 @@ def test_labels_stand_in_only_for_missing_captions(tmp_path):
         ("a.txt", "a.jpg#0\tDog\nCat\n", "line 2: .* names no image"),
         ("a.txt", "a.jpg#0\tDog\tchecked\n", "line 1: there is a third column"),
         ("a.xlsx", "", "Save it as CSV"),
-        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), r'\(annotation 1\): no image has the id "2"'),
-        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), r"\(image 2\): .* the same id"),
-        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), r'\(annotation 1\): "caption" is not one text'),
+        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), "annotation 1: no image has the id '2'"),
+        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), "image 2: .* the same id"),
+        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), 'annotation 1: "caption" is not one text'),
         ("a.json", coco([(1, "a.jpg")], [(1, "Dog")])[:-3], "line 1: .* at column"),
-        ("a.json", '{"images": [], "annotations": [{"caption": "a", "caption": "b"}]}', '"caption" is there twice'),
+        ("a.json", '{"images": [], "annotations": [{"caption": "a", "caption": "b"}]}', "has 'caption' twice"),
         ("a.json", '{"annotations": [{"caption": ' + "[" * 500_000, "nested too deeply"),
         ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "annotations but no captions"),
     ],

@@ -12,14 +12,14 @@ from fuzzing import fuzz
 from PIL import ExifTags, Image
 
 from foveal.data.io.holes import open_holed
+from foveal.data.io.images.decoding import read_header
+from foveal.data.io.images.masks import decode_mask
 from foveal.data.layouts.boxes import has_boxes, read_boxes
-from foveal.data.layouts.boxes.headers import read_header
 from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
 from foveal.data.layouts.galleries.folders import list_images
 from foveal.data.layouts.galleries.idx import idx_sets, read_idx
 from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.layouts.masks import load_mask, make_legend, read_masked_images, survey_masks
-from foveal.data.layouts.masks.decoding import decode_mask
 from foveal.data.layouts.shards.finding import find_shards, is_shards
 from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
 from foveal.data.layouts.shards.labels import recognise

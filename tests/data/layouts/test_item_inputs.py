@@ -9,7 +9,8 @@ from openpyxl import Workbook
 
 from foveal.config import TrainConfig
 from foveal.data import items
-from foveal.data.io.tables import formats, grid, read_table, workbook
+from foveal.data.io.tables import grid, read_table, workbook
+from foveal.data.io.tables import read as formats
 from foveal.data.io.tables.grid import Grid
 from foveal.data.layouts.clouds import has_clouds, load_cloud, read_clouds
 from foveal.data.layouts.series import read_series, series_columns
@@ -64,7 +65,7 @@ def test_model_folders_among_texts_are_passed_over(tmp_path, write):
 
 
 def test_a_split_of_series_is_found_among_many_files(tmp_path, write, monkeypatch):
-    monkeypatch.setattr("foveal.data.layouts.series.layouts._MAX_ENTRIES", 0)
+    monkeypatch.setattr("foveal.data.layouts.series.files._MAX_ENTRIES", 0)
     for split in ("TRAIN", "dev", "TEST"):
         write(f"A_{split}.ts", TS)
     assert list(read_series(tmp_path).splits) == ["train", "val", "test"]

@@ -78,11 +78,11 @@ def voc(root, **lists):
     ("lists", "expected", "note"),
     [
         ({"train": "a\r\nc d \r\n\r\n", "val": "b\ne"}, {"train": ["a", "c d"], "val": ["b", "e"]}, ""),
-        ({"trainval": "a\nb\ne", "val": "b"}, {"train": ["a", "e"], "val": ["b"]}, "no list of a split names: c d"),
+        ({"trainval": "a\nb\ne", "val": "b"}, {"train": ["a", "e"], "val": ["b"]}, "no split list names: c d"),
         (
             {"train": "a\nb\nc d\ne", "val": "JPEGImages/b.jpg x/b.png"},
             {"train": ["a", "c d", "e"], "val": ["b"]},
-            "Dropped",
+            "Left out of",
         ),
         ({"train": "a\nb\nc d\ne", "test": "z"}, {"train": ["a", "b", "c d", "e"]}, "no image and mask: z"),
         ({"default": "a"}, {"train": ["a", "b", "c d", "e"]}, ""),

@@ -11,15 +11,15 @@ from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, xml
 from tiny_shards import write_shard
 
 from foveal.data.io.files import holds_images, list_folder
+from foveal.data.layouts import image_lists
 from foveal.data.layouts.boxes import coco as coco_boxes
-from foveal.data.layouts.boxes import has_boxes, read_boxes, yolo_rows
+from foveal.data.layouts.boxes import has_boxes, read_boxes, yolo
 from foveal.data.layouts.captions.read import has_captions, read_captions
 from foveal.data.layouts.galleries.folders import list_images
 from foveal.data.layouts.galleries.idx import idx_sets, read_idx
-from foveal.data.layouts.labels import rows as list_rows
 from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
-from foveal.data.layouts.masks.class_files import read_class_list
+from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards import archive, is_shards
 from foveal.data.layouts.shards.indexes import indexed_count
 from foveal.data.modalities.images.survey import survey
@@ -95,7 +95,7 @@ def test_a_header_or_remark_is_no_class(tmp_path, name, text):
 
 
 def test_numbers_beside_class_names_are_not_passed_over(tmp_path):
-    with pytest.raises(DatasetError, match='line 1: the column "code" has numbers'):
+    with pytest.raises(DatasetError, match="line 1: the column 'code' has numbers"):
         read_class_list(build(tmp_path, {"classes.csv": "code,name\n5,sky\n9,road"}) / "classes.csv")
 
 
@@ -177,7 +177,7 @@ def test_folders_without_end_are_refused(tmp_path):
 
 
 def test_too_many_boxes_rows_or_images_are_refused(tmp_path, monkeypatch):
-    for module, name in ((coco_boxes, "MAX_BOXES"), (yolo_rows, "MAX_BOXES"), (list_rows, "MAX_ROWS")):
+    for module, name in ((coco_boxes, "MAX_BOXES"), (yolo, "MAX_BOXES"), (image_lists, "MAX_LIST_ROWS")):
         monkeypatch.setattr(module, name, 2)
     data = json.loads(coco())
     data["annotations"] *= 3

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from openpyxl import Workbook
 
-from foveal.data.layouts.texts import decoded, has_texts, lra, read_texts, text_items, write_listops
+from foveal.data.layouts.texts import decoded, has_texts, read_texts, tables, text_items, write_listops
 from foveal.errors import ConfigError, DatasetError
 
 AWKWARD = ['She said "no", twice;\tthen\n\nleft', "NA", "null", "# A heading", "42", '"Quoted"', "Café\u2028crème"]
@@ -150,8 +150,8 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
     assert (found(data, "val"), spelt(data, data.splits["val"][0].second)) == ([(first, "1")], second)
     assert found(read_texts(path, **data.columns)) == [(first, "1")]
     assert has_texts(tmp_path)
-    for limit in ("MAX_LINE", "MAX_FILE_BYTES"):
-        monkeypatch.setattr(lra, limit, 10)
+    for limit in ("MAX_LRA_LINE", "MAX_LRA_BYTES"):
+        monkeypatch.setattr(tables, limit, 10)
         with pytest.raises(DatasetError, match="over the limit"):
             read_texts(path)
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.errors import DatasetError
-from foveal.text import normalise, printable
+from foveal.text import normalise
 
 MAX_LEVELS = 64
 MAX_VISITS = 32  # Of one folder, by different links. A few links among neighbours can make millions of ways.
@@ -24,7 +24,7 @@ IMAGE_SUFFIXES = (
 )
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _MODEL_FILES = {".lock"}, {"resume.safetensors"}, {"config.json", "model.safetensors"}
-_GLANCED = 300  # Folders, or names in one.
+_SAMPLE_SIZE = 300  # Folders, or names in one.
 
 
 class Entries(NamedTuple):
@@ -55,7 +55,7 @@ def naming_os_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise DatasetError(
-            f"Cannot read {printable(error.filename)}: {error.strerror}. Check the path and its permissions."
+            f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
         ) from error
 
 
@@ -68,7 +68,7 @@ def entries_of(folder: Path) -> Entries:
                 entries.hidden.append(entry.name)
             elif not _is_folder(entry):
                 entries.files.append(entry.name)
-            elif not is_output(entry):
+            elif not is_model_folder(entry):
                 entries.folders.append(entry.name)
     return entries
 
@@ -76,25 +76,27 @@ def entries_of(folder: Path) -> Entries:
 def subfolders(folder: Path) -> list[Path]:
     """As in `entries_of`, but quicker among many images."""
     with os.scandir(folder) as scan:
-        return sorted(folder / x.name for x in scan if _is_folder(x) and not is_hidden(x.name) and not is_output(x))
+        return sorted(
+            folder / x.name for x in scan if _is_folder(x) and not is_hidden(x.name) and not is_model_folder(x)
+        )
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def is_output(folder: os.PathLike[str], depth: int = 2) -> bool:
+def is_model_folder(folder: os.PathLike[str], depth: int = 2) -> bool:
     """Whether this is a model folder, or holds nothing but those."""
     entries = []
     with suppress(OSError), os.scandir(folder) as scan:
-        for entry in islice(scan, _GLANCED):
+        for entry in islice(scan, _SAMPLE_SIZE):
             if is_image_name(entry.name):
                 return False
             entries.append(entry)
     if any(map({entry.name for entry in entries}.issuperset, _MODEL_FILES)):
         return True
     visible = [entry for entry in entries if not is_hidden(entry.name)]
-    return bool(depth and visible) and all(_is_folder(entry) and is_output(entry, depth - 1) for entry in visible)
+    return bool(depth and visible) and all(_is_folder(entry) and is_model_folder(entry, depth - 1) for entry in visible)
 
 
 class Visits:
@@ -115,7 +117,7 @@ class Visits:
         self._counts[real := self.real(folder)] += 1
         if self._counts[real] > MAX_VISITS:
             raise DatasetError(
-                f"Links lead to {printable(real)} in over {MAX_VISITS} ways. Remove those that the data does not need."
+                f"Links lead to {real} in over {MAX_VISITS} ways. Remove those that the data does not need."
             )
         if real not in self._entries:
             self._entries[real] = entries_of(folder)
@@ -128,9 +130,7 @@ def walk(root: Path) -> Iterator[tuple[Path, Entries]]:
 
     def below(folder: Path, above: set[str], level: int) -> Iterator[tuple[Path, Entries]]:
         if level > MAX_LEVELS:
-            raise DatasetError(
-                f"{printable(root)} is over the limit of {MAX_LEVELS} levels of folders. Move the data further up."
-            )
+            raise DatasetError(f"{root} is over the limit of {MAX_LEVELS} levels of folders. Move the data further up.")
         above = above | {visits.real(folder)}
         with naming_os_errors():
             entries = visits.enter(folder)
@@ -145,8 +145,21 @@ def walk(root: Path) -> Iterator[tuple[Path, Entries]]:
 def holds_images(root: Path) -> bool:
     """Whether any of the first few hundred folders has an image."""
     with suppress(DatasetError):  # Reading the folder says what is wrong with it.
-        return any(any(map(is_image_name, entries.files)) for _, entries in islice(walk(root), _GLANCED))
+        return any(any(map(is_image_name, entries.files)) for _, entries in islice(walk(root), _SAMPLE_SIZE))
     return False
+
+
+def sample_folders(root: Path, skip: Callable[[str], bool] = lambda name: False) -> Iterator[tuple[Path, list[Path]]]:
+    """A bounded sample of folders and their files, to detect a layout by. Depth first, so that files are reached."""
+    pending = [root]
+    for _ in range(200):
+        if not pending:
+            return
+        with suppress(OSError), os.scandir(folder := pending.pop()) as scan:
+            paths = sorted(Path(entry) for entry in islice(scan, 500) if not is_hidden(entry.name))
+            folders = set(filter(os.path.isdir, paths))
+            pending += (path for path in paths if path in folders and not (skip(path.name) or is_model_folder(path)))
+            yield folder, [path for path in paths if path not in folders]
 
 
 def list_folder(root: Path) -> Listing:

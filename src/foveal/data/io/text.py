@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from foveal.errors import DatasetError
 from foveal.text import printable, quoted
@@ -21,6 +22,23 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+
+
+class Place(NamedTuple):
+    """Where in a file something was written."""
+
+    file: Path
+    number: int = 0  # From 1, or 0 for the whole file.
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return self.file.name + self._suffix()
+
+    def error(self, message: str) -> DatasetError:
+        return DatasetError(f"{self.file}{self._suffix()}: {message}")
+
+    def _suffix(self) -> str:
+        return f", {self.unit} {self.number}" if self.number else ""
 
 
 def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:
@@ -45,10 +63,29 @@ def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """The first bytes, by which to tell a format. None of what is not a readable file: reading it says why."""
+    """The first bytes, by which to tell a format. Empty if it cannot be read; `read_bytes` says why."""
     if os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read(size)
+    return b""
+
+
+def read_head(path: Path, size: int) -> str:
+    """The first `size` bytes, as text."""
+    return decode_start(read_start(path, size))
+
+
+def sample_bytes(path: Path, size: int = 4096) -> bytes:
+    """The start, middle and end of a file, without zero bytes, so that ASCII is found whatever the encoding."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if (length := os.fstat(file.fileno()).st_size) <= 3 * size:
+                return file.read(3 * size).replace(b"\0", b"")
+            pieces = []
+            for start in (0, length // 2, length - size):
+                file.seek(start)
+                pieces.append(file.read(size))
+            return b"\n".join(pieces).replace(b"\0", b"")
     return b""
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from foveal.data.io.files import HEIC_SUFFIXES, RAW_SUFFIXES, list_folder
 from foveal.data.io.images.members import Member
@@ -61,12 +61,14 @@ def listed_faults(faults: Mapping[Any, str]) -> str:
     return printable("".join(f"\n  {line}" for line in lines))
 
 
-def unreadable_error(faults: Mapping[Any, str], readable: int, layout: str) -> DatasetError:
+def unreadable_error(
+    faults: Mapping[Any, str], readable: int, where: object, noun: str = "image", verb: str = "read"
+) -> DatasetError:
     cure = (
         ", or pass --skip-unreadable to go on without them" if readable else ": --skip-unreadable would leave nothing"
     )
     return DatasetError(
-        f"{len(faults):,} of {counted(len(faults) + readable, 'image')} cannot be read, in {layout}:"
+        f"{len(faults):,} of {counted(len(faults) + readable, noun)} cannot be {verb}, in {where}:"
         f"{listed_faults(faults)}\nRepair or replace them{cure}."
     )
 
@@ -74,7 +76,7 @@ def unreadable_error(faults: Mapping[Any, str], readable: int, layout: str) -> D
 def find_images(path: Path) -> list[Path]:
     """The file itself, or every image under the folder, in a stable order."""
     if not os.path.exists(path):
-        raise DatasetError(f"{printable(path)} does not exist. Give an image or a folder of images.")
+        raise DatasetError(f"{path} does not exist. Give an image or a folder of images.")
     return list_folder(path).images if path.is_dir() else [path]
 
 
@@ -97,7 +99,7 @@ def open_image(
 
 
 def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Decoded:
-    """As `open_image`, with the facts that decoding would otherwise lose."""
+    """As `open_image`, with the size and scale that decoding would otherwise lose."""
     packed = io.BytesIO(path.read()) if isinstance(path, Member) else None
     with reading(path):
         with packed or open_file(path) as file:
@@ -132,7 +134,7 @@ def reading(name: object) -> Iterator[None]:
             yield
     except Exception as error:  # Decoders meet damaged data with almost every type of exception.
         cause = printable(_cause(error))
-        failure = UnreadableImage(f"Cannot read {printable(name)}: {cause}")
+        failure = UnreadableImage(f"Cannot read {name}: {cause}")
         failure.cause = cause
         raise failure from error
 
@@ -219,3 +221,36 @@ def _from_array(array: np.ndarray) -> Image.Image:
     elif array.dtype.kind != "u" or array.itemsize > 2:
         raise DatasetError(f"An image array is uint8, uint16 or float, not {array.dtype}. Convert it with astype.")
     return Image.fromarray(array if array.dtype == np.uint8 else to_8_bits(array)[0])
+
+
+class ImageHeader(NamedTuple):
+    width: int  # Of the upright image.
+    height: int
+    orientation: int  # EXIF's, from 1 (stored upright) to 8.
+
+    @property
+    def sideways(self) -> bool:
+        return self.orientation in SIDEWAYS
+
+
+def read_header(path: Path) -> ImageHeader:
+    """Raises `UnreadableImage`. Damage that lies past the header goes unseen."""
+    with reading(path), open_file(path) as file:
+        image = identify(file, path.name.lower())
+        width, height = image.size
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow reports a TIFF's size already turned.
+            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
+        orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
+    if orientation in SIDEWAYS:
+        width, height = height, width
+    return ImageHeader(width, height, orientation if 1 <= orientation <= 8 else 1)
+
+
+def _png_has_exif(file: BinaryIO) -> bool:
+    file.seek(8)
+    while len(start := file.read(32)) == 32 and start[4:8].isalpha():
+        if start[4:8] == b"eXIf" or start[8:].startswith((b"exif\0", b"Raw profile type exif", b"XML:com.adobe.xmp")):
+            return True
+        file.seek(int.from_bytes(start[:4]) + 12 - len(start), os.SEEK_CUR)
+    return False

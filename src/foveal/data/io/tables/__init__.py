@@ -1,7 +1,6 @@
 """Tables of measurements as people save them: delimited text, Excel workbooks, and columns in memory."""
 
-from foveal.data.io.tables.formats import TABLE_SUFFIXES
-from foveal.data.io.tables.read import read_table
+from foveal.data.io.tables.read import TABLE_SUFFIXES, read_table
 from foveal.data.io.tables.table import Kind, Table
 
 __all__ = ["TABLE_SUFFIXES", "Kind", "Table", "read_table"]

@@ -4,8 +4,16 @@ import re
 from collections.abc import Collection, Sequence
 
 from foveal.data.io.tables.dates import looks_like_date
-from foveal.data.io.tables.grid import Grid, check_size, filled, is_absent
-from foveal.data.io.tables.header import PROBE_ROWS, Names, find_header, key
+from foveal.data.io.tables.grid import (
+    PREVIEW_ROWS,
+    Columns,
+    Grid,
+    check_size,
+    column_key,
+    filled,
+    find_header,
+    is_absent,
+)
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.errors import DatasetError
 from foveal.text import format_names, quoted
@@ -24,7 +32,7 @@ def take_header(grid: Grid, wanted: Sequence[str]) -> list[list[str]]:
     if grid.delimiter == " " and grid.header[0] == "#" and any(grid.header[1:]):
         grid.header = grid.header[1:]
     check_size(grid.name, columns=len(grid.header))
-    _columns(grid, wanted)
+    _wanted_columns(grid, wanted)
     _leave_out(grid, range(index), "above the header")
     del grid.rows[0], grid.lines[0]
     return titles
@@ -32,14 +40,14 @@ def take_header(grid: Grid, wanted: Sequence[str]) -> list[list[str]]:
 
 def drop_repeats(grid: Grid, wanted: Sequence[str], titles: list[list[str]]) -> None:
     """Leave out comments, and the titles and headers in the middle of files that were joined end to end."""
-    columns = _columns(grid, wanted) or range(len(grid.header))
-    names = {column: key(grid.header[column]) for column in columns}
+    columns = _wanted_columns(grid, wanted) or range(len(grid.header))
+    names = {column: column_key(grid.header[column]) for column in columns}
     known = {tuple(title) for title in titles}
     starts = {*grid.header, *(title[0] for title in titles)}
     repeats, comments = [], []
     for index, row in enumerate(grid.rows):
         if row[0] in starts:
-            keys = list(map(key, row))
+            keys = list(map(column_key, row))
             if tuple(row) in known or all(keys[column : column + 1] == [name] for column, name in names.items()):
                 repeats.append(index)
             elif set(names.values()) <= set(keys):
@@ -54,8 +62,8 @@ def drop_repeats(grid: Grid, wanted: Sequence[str], titles: list[list[str]]) -> 
 
 def trim_ends(grid: Grid, wanted: Sequence[str]) -> None:
     """Leave out a row of units under the header, and the totals and notes under the data."""
-    columns = _columns(grid, wanted)
-    top = grid.rows[:PROBE_ROWS]
+    columns = _wanted_columns(grid, wanted)
+    top = grid.rows[:PREVIEW_ROWS]
     measured = [column for column in columns if any(_is_value(_cell(row, column)) for row in top)]
     if not measured or len(grid.header) == 1:
         return
@@ -64,7 +72,7 @@ def trim_ends(grid: Grid, wanted: Sequence[str]) -> None:
     if not any(map(_is_value, first)) and (has_words or set(filled(first)) == {"-"}):  # A dash is for no unit.
         _leave_out(grid, [index for index, row in enumerate(grid.rows) if row == first], "as units")
     end = len(grid.rows)
-    floor = max(1, end - PROBE_ROWS)
+    floor = max(1, end - PREVIEW_ROWS)
     while end > floor and (_is_note(grid, grid.rows[end - 1], measured) or _is_summary(grid.rows, end - 1)):
         end -= 1
     _leave_out(grid, range(end, len(grid.rows)), "as totals or notes")
@@ -99,8 +107,8 @@ def fit_rows(grid: Grid) -> None:
             del row[used:]
 
 
-def _columns(grid: Grid, wanted: Sequence[str]) -> list[int]:
-    return list(map(Names(grid.name, grid.header).one, wanted))
+def _wanted_columns(grid: Grid, wanted: Sequence[str]) -> list[int]:
+    return list(map(Columns(grid.name, grid.header).one, wanted))
 
 
 def _cure(grid: Grid) -> str:

@@ -1,14 +1,17 @@
-"""The cells of a table as text, whatever it came from, and the limits on its size."""
+"""The cells of a table as text, the limits on its size, and how its header and columns are found."""
 
-import datetime
-from collections.abc import Iterable
+import difflib
+import re
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 
-from foveal.data.io.syntax.rows import MAX_COLUMNS
-from foveal.data.io.text import MAX_TEXT_BYTES, decode, likely_encodings, read_bytes
+from foveal.data.io.delimited import MAX_COLUMNS
+from foveal.data.io.text import read_text
 from foveal.errors import DatasetError
-from foveal.text import printable
+from foveal.text import composed, format_names, printable, quoted
 
 MAX_ROWS = 5_000_000
 MAX_CELLS = 20_000_000
@@ -16,6 +19,7 @@ MAX_CELLS = 20_000_000
 _MISSING = frozenset(
     ("", "na", "n/a", "n.a.", "#n/a", "#nv", "<na>", "nan", "nat", "null", "-", "--", "–", "—", "?", ".")
 )
+PREVIEW_ROWS = 1000
 
 
 @dataclass
@@ -57,22 +61,10 @@ def check_size(name: str, *, rows: int = 0, columns: int = 0, cells: int = 0) ->
 
 
 def read_rows_text(path: Path, *, quotes: bool = False) -> str:
-    """The text of a file with a row on each line. Rows are counted in its bytes, which can take far less memory.
-
-    With `quotes`, a line break between them ends no row.
-    """
-    name, raw = printable(path), read_bytes(path, limit=MAX_TEXT_BYTES)
-    if likely_encodings(raw)[0] != "utf-8":
-        raw = decode(raw, name).encode()
-    end = b"\n" if b"\n" in raw else b"\r"
-    if raw.count(end) - 1 > MAX_ROWS:
-        ends = inside = 0
-        for start in range(0, len(raw), 2**20):
-            piece = raw[start : start + 2**20]
-            parts = piece.split(b'"') if quotes else [piece]
-            ends, inside = ends + b"".join(parts[inside::2]).count(end), (inside + len(parts) - 1) % 2
-            check_size(name, rows=ends - 1)
-    return decode(raw, name)
+    """The text of a file with a row on each line. With `quotes`, a line break between them ends no row."""
+    if (text := read_text(path)).count("\n") - 1 > MAX_ROWS:
+        check_size(printable(path), rows=(re.sub(r'"[^"]*"', "", text) if quotes else text).count("\n") - 1)
+    return text
 
 
 def check_cells(name: str, text: str, delimiter: str) -> None:
@@ -105,7 +97,7 @@ def as_text(value: object) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     text = "" if value is None else str(value).strip()
-    if isinstance(value, datetime.date):
+    if isinstance(value, date):
         text = text.removesuffix(" 00:00:00")
     return "" if text in ("NaT", "<NA>") else text
 
@@ -113,3 +105,71 @@ def as_text(value: object) -> str:
 def is_typed(value: object) -> bool:
     """Whether a stored value is a text whose point, unlike that of a stored number, may stand between thousands."""
     return isinstance(value, str) and "." in value
+
+
+def column_key(name: str) -> str:
+    """One key for "Land Use", "land_use" and, as NumPy starts a header, "# landuse"."""
+    return "".join(composed(name, "NFKC").casefold().replace("_", "").split()).lstrip("#") or name
+
+
+def usual_width(rows: Sequence[list[str]]) -> int:
+    return statistics.median_high(len(filled(row)) for row in rows[:PREVIEW_ROWS])
+
+
+def find_header(rows: Sequence[list[str]], wanted: Sequence[str]) -> tuple[int, int]:
+    """The index of the row with most of the wanted names, and how many it has. Titles are narrow, so they lose ties."""
+    keys, width = set(map(column_key, wanted)), usual_width(rows)
+    wide = width - 1 if width > 2 else width
+    best, found = (-1, False, False), 0
+    for index, row in enumerate(rows[:PREVIEW_ROWS]):
+        score = len(keys.intersection(map(column_key, row))), not row[0].startswith("#"), len(filled(row)) >= wide
+        if score > best:
+            best, found = score, index
+        if best == (len(keys), True, True):
+            break
+    return found, best[0]
+
+
+class Columns:
+    """A header's columns by their names. An exact match wins over one in another spelling."""
+
+    def __init__(self, table: str, header: Sequence[str]) -> None:
+        self._table, self._header = table, header
+        self._exact: dict[str, list[int]] = {}
+        self._alike: dict[str, list[int]] = {}
+        for column, cell in enumerate(header):
+            self._exact.setdefault(cell, []).append(column)
+            self._alike.setdefault(column_key(cell), []).append(column)
+
+    def all(self, name: str) -> list[int]:
+        return self._exact.get(name) or self._alike.get(column_key(name), [])
+
+    def one(self, name: str, flag: str | None = None) -> int:
+        """`flag` is where the name came from, for the message."""
+        if len(found := self.all(name)) == 1:
+            return found[0]
+        if found:
+            places = format_names(f"{quoted(self._header[column])} (column {column + 1})" for column in found)
+            problem = f"more than one column named {quoted(name)}: {places}. Rename all but one."
+        else:
+            problem = f"no column named {quoted(name)}. {_instead(self._header, name)}"
+        raise DatasetError(f"{self._table} has {problem}" + (f" The name comes from {flag}." if flag else ""))
+
+
+def has_column(header: Sequence[str], name: str) -> bool:
+    return column_key(name) in map(column_key, header)
+
+
+def format_header(header: Sequence[str]) -> str:
+    """For a message."""
+    return format_names(map(quoted, filled(header)), 30)
+
+
+def _instead(header: Sequence[str], name: str) -> str:
+    spellings = {column_key(cell[:200]): quoted(cell) for cell in filled(header)}
+    longer = [other for other in spellings if other.startswith(column_key(name))]
+    if near := difflib.get_close_matches(column_key(name), spellings, 3) or longer[:3]:
+        return f"Did you mean {' or '.join(spellings[other] for other in near)}?"
+    if all(cell.lstrip("+-")[:1].isdigit() for cell in filled(header)):
+        return "It seems to have no header. Add a first row that names the columns."
+    return f"Its columns are {format_header(header)}."

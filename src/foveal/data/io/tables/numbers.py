@@ -17,7 +17,7 @@ _FORMS = {
     mark: re.compile(rf"[-+]?(\d+|[1-9]\d{{0,2}}([{other} ']\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, other in (".,", ",.")
 }
-_TWO_WAYS = re.compile(r"[-+−–]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[-+−–]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[<>≤≥~($€£¥ +-]*([\d.,' ]*\d) ?[-)%€$£°]?")
 _DECIMAL = re.compile(r"[-+]?\d{1,15}[.,]\d{0,30}([eE][-+]?\d\d?)?")
 _MARK_NAMES = {".": "point", ",": "comma"}
@@ -58,19 +58,19 @@ def is_fraction(cell: str) -> bool:
     return bool(_DECIMAL.fullmatch(as_label(cell.strip())))
 
 
-def proven_mark(cells: Iterable[str]) -> str | None:
+def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark of most cells that can be read in one way only, as 1,5 can and 1,500 cannot."""
-    readings = (_marks(cell) for cell in cells if ("." in cell or "," in cell) and not _TWO_WAYS.fullmatch(cell))
+    readings = (_marks(cell) for cell in cells if ("." in cell or "," in cell) and not _AMBIGUOUS.fullmatch(cell))
     votes = Counter(islice((marks[0] for marks in readings if len(marks) == 1), _VOTES))
     return votes.most_common(1)[0][0] if votes else None
 
 
-def two_way_cell(cells: Iterable[str], mark: str) -> str | None:
+def ambiguous_number(cells: Iterable[str], mark: str) -> str | None:
     """The first cell in which `mark` could stand before decimals or between thousands."""
-    return next((cell for cell in cells if mark in cell and _TWO_WAYS.fullmatch(cell)), None)
+    return next((cell for cell in cells if mark in cell and _AMBIGUOUS.fullmatch(cell)), None)
 
 
-def undecided(cell: str) -> BadCell:
+def ambiguity(cell: str) -> BadCell:
     decimal, whole = cell.replace(",", "."), cell.replace(",", "").replace(".", "")
     return BadCell(
         cell,

@@ -10,10 +10,9 @@ from typing import Literal
 import numpy as np
 
 from foveal.data.io.tables.dates import has_short_year, is_compact_date, is_day_count, looks_like_date, parse_dates
-from foveal.data.io.tables.grid import BadCell, Grid, is_absent, is_missing
-from foveal.data.io.tables.header import Names, key
-from foveal.data.io.tables.numbers import looks_numeric, parse_numbers, proven_mark, two_way_cell, undecided
-from foveal.data.layouts.item_layouts import not_a_split, split_of
+from foveal.data.io.tables.grid import BadCell, Columns, Grid, column_key, is_absent, is_missing
+from foveal.data.io.tables.numbers import ambiguity, ambiguous_number, decimal_mark, looks_numeric, parse_numbers
+from foveal.data.layouts.split_names import not_a_split, split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, quoted
 
@@ -27,7 +26,7 @@ class Table:
 
     Attributes:
         name: For messages: the path, or "the table".
-        header: The column names, as the file spells them.
+        header: The column names, as they are in the file.
         rows: The cells of each row of data, as many as the header has.
         lines: Where each row is in the file or sheet, counted from 1.
         notes: What was decided or left out, for the user to read.
@@ -37,7 +36,7 @@ class Table:
         self._grid = grid
         self.name, self.header, self.notes = grid.name, grid.header, grid.notes
         self.rows, self.lines = grid.rows, grid.lines
-        self._names = Names(grid.name, grid.header)
+        self._columns = Columns(grid.name, grid.header)
         # The first such row of each column.
         rows = set(grid.lines) if grid.uncalculated else ()
         self._uncalculated = {column: line for line, column in sorted(grid.uncalculated, reverse=True) if line in rows}
@@ -46,7 +45,7 @@ class Table:
             raise DatasetError(f"{self.name} has a header but no rows of data. Add some.")
         self._marks: dict[int, str | None] = {}
         for column in dict.fromkeys(columns):
-            self._note_doubts(column)
+            self._note_guesses(column)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,12 +61,12 @@ class Table:
     def decimal_comma(self) -> bool:
         if self._grid.delimiter is None:
             return False
-        # Columns that were read have the say, since others may hold codes such as 1.2.
+        # The columns that were read decide, since others may hold codes such as 1.2.
         read, usual = self._marks.values(), {"," if self._grid.delimiter == ";" else "."}
-        return "," in read or ("." not in read and (self._proven_marks or usual) == {","})
+        return "," in read or ("." not in read and (self._decimal_marks or usual) == {","})
 
     def has(self, name: str) -> bool:
-        return bool(self._names.all(name))
+        return bool(self._columns.all(name))
 
     def spelling(self, name: str) -> str:
         return self.header[self._column(name)]
@@ -105,7 +104,7 @@ class Table:
         return self._grid.place(row) + ("" if name is None else f", column {quoted(name)}")
 
     def _column(self, name: str) -> int:
-        column = self._names.one(name)
+        column = self._columns.one(name)
         if line := self._uncalculated.get(column):
             raise DatasetError(
                 f"{self.name}, row {line}, column {quoted(self.header[column])}: the formula has no saved result. "
@@ -144,23 +143,23 @@ class Table:
         return "date" if 2 * sum(map(looks_like_date, sample)) >= len(sample) else "text"
 
     @cached_property
-    def _proven_marks(self) -> set[str]:
+    def _decimal_marks(self) -> set[str]:
         numeric = (column for column in range(len(self.header)) if self._kind(column) == "number")
-        return {mark for column in numeric if (mark := proven_mark(map(itemgetter(column), self.rows)))}
+        return {mark for column in numeric if (mark := decimal_mark(map(itemgetter(column), self.rows)))}
 
     def _mark(self, column: int, cells: list[str]) -> str | None:
         """The column's decimal mark, or None if it has whole numbers only."""
         if column not in self._marks:
-            mark = proven_mark(cells)
-            comma = two_way_cell(cells, ",") if mark != "," else None
-            point = two_way_cell(cells, ".") if mark != "." else None
+            mark = decimal_mark(cells)
+            comma = ambiguous_number(cells, ",") if mark != "," else None
+            point = ambiguous_number(cells, ".") if mark != "." else None
             if point and self._grid.delimiter is None:
                 # A stored number has a decimal point, but a text need not.
-                if mark or comma or (column in self._grid.typed and "," in self._proven_marks):
-                    raise undecided(comma or point)
+                if mark or comma or (column in self._grid.typed and "," in self._decimal_marks):
+                    raise ambiguity(comma or point)
                 mark = "."
-            elif mark is None and (doubtful := comma or point):
-                mark = self._mark_from_outside(column, doubtful)
+            elif mark is None and (ambiguous := comma or point):
+                mark = self._mark_from_outside(column, ambiguous)
             if grouped := comma if mark == "." else point:
                 whole = grouped.replace(",", "").replace(".", "")
                 self.notes.append(f"{self._place(column, grouped)} is read as {whole}, and others like it likewise.")
@@ -170,22 +169,22 @@ class Table:
     def _mark_from_outside(self, column: int, cell: str) -> str:
         """For a column like 1.234 throughout: the mark of the other columns, or else a point where that is usual."""
         # Stored numbers say nothing of how a text beside them was typed.
-        marks = self._proven_marks if self._grid.delimiter else self._proven_marks - {"."}
+        marks = self._decimal_marks if self._grid.delimiter else self._decimal_marks - {"."}
         if len(marks) == 1:
             return next(iter(marks))
         if "," in cell or self._grid.delimiter == ";":
-            raise undecided(cell)
+            raise ambiguity(cell)
         if self._grid.delimiter != ",":
             self.notes.append(f"{self._place(column, cell)} is taken to have a decimal point.")
         return "."
 
-    def _note_doubts(self, column: int) -> None:
+    def _note_guesses(self, column: int) -> None:
         kind = self._kind(column)
         if kind == "number":
             with suppress(BadCell):  # Reported when the numbers are read.
                 self._mark(column, self._cells(column))
             sample = self._sample(column)
-            if "date" in key(self.header[column]) and sample and all(map(is_day_count, sample)):
+            if "date" in column_key(self.header[column]) and sample and all(map(is_day_count, sample)):
                 self.notes.append(
                     f"{self._place(column, sample[0])} looks like a spreadsheet's count of days, and counts as a "
                     "plain number. For dates, format the column as dates and save it again."
@@ -196,7 +195,7 @@ class Table:
         else:
             spellings: dict[str, list[str]] = {}
             for text in dict.fromkeys(map(_text, dict.fromkeys(self._cells(column)))):
-                spellings.setdefault(key(text).rstrip("."), []).append(text)
+                spellings.setdefault(column_key(text).rstrip("."), []).append(text)
             if alike := [" and ".join(map(quoted, texts[:3])) for texts in spellings.values() if len(texts) > 1]:
                 self.notes.append(
                     f"{self.name}, column {quoted(self.header[column])}: these look alike but count as different "

@@ -8,8 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
-from foveal.data.io.tables.grid import Grid, as_text, check_size, is_typed
-from foveal.data.io.tables.header import PROBE_ROWS, find_header, key
+from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid, as_text, check_size, column_key, find_header, is_typed
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable
 
@@ -48,18 +47,18 @@ def _read_sheet(name: str, file: IO[bytes], wanted: Sequence[str], top: bool) ->
         grid = Grid(name if len(book.worksheets) == 1 else f"{name} (sheet {sheet.title!r})", [], [])
         if len(book.worksheets) > 1:
             grid.notes.append(f"Read the sheet {sheet.title!r} of {name}, and none of the others.")
-        doubtful = set()
+        ambiguous = set()
         for line, cells in _rows(name, sheet, top=top):
             if has_formulas and not top:
-                doubtful |= {(line, column) for column, cell in cells if _lacks_result(cell, stale)}
+                ambiguous |= {(line, column) for column, cell in cells if _lacks_result(cell, stale)}
             if row := _texts(cells):
                 grid.rows.append(row)
                 grid.lines.append(line)
                 grid.typed.update(column for column, cell in cells if is_typed(cell.value))
-    if doubtful:
+    if ambiguous:
         with closing(load_workbook(file, read_only=True, keep_links=False)) as book:
             for line, cells in _rows(name, book[sheet.title]):
-                grid.uncalculated |= {(line, column) for column, cell in cells if cell.data_type == "f"} & doubtful
+                grid.uncalculated |= {(line, column) for column, cell in cells if cell.data_type == "f"} & ambiguous
     return grid
 
 
@@ -95,7 +94,7 @@ def _rows(name: str, sheet: Any, *, top: bool = False) -> Iterator[tuple[int, li
     sheet.reset_dimensions()  # Some programs state the wrong size.
     count = characters = 0
     for line, row in enumerate(sheet.iter_rows(), 1):
-        if top and (line > PROBE_ROWS or count > _TOP_CELLS):
+        if top and (line > PREVIEW_ROWS or count > _TOP_CELLS):
             return
         if row:
             count += len(row)
@@ -132,7 +131,7 @@ def _choose_sheet(name: str, sheets: list[Any], wanted: Sequence[str]) -> Any:
         scores.append((find_header(rows, wanted)[1] if rows else -1, len(rows) > 1, sheet.sheet_state == "visible"))
     top_score = max(scores)
     best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == top_score]
-    if len(best) > 1 and top_score[0] == len(set(map(key, wanted))):
+    if len(best) > 1 and top_score[0] == len(set(map(column_key, wanted))):
         raise DatasetError(
             f"{name} has these columns on more than one sheet: {format_names(repr(sheet.title) for sheet in best)}. "
             "Hide the others, or save the one to use as a file of its own."

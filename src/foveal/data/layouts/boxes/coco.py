@@ -1,19 +1,19 @@
 """COCO's instances: one JSON object with lists of images, categories, and annotations that refer to both by id."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from foveal.data.labelled import split_in
-from foveal.data.layouts.boxes.folders import MAX_CANDIDATES, BoxTree, sample_of, split_below
-from foveal.data.layouts.boxes.records import MAX_BOXES, TOO_MANY_BOXES, Corners, Found, Mark, Sheet, around
-from foveal.data.layouts.coco import OTHER_KINDS, CocoFile, Entry
-from foveal.data.layouts.places import Place
-from foveal.data.layouts.values import shown, to_flag, to_label, to_number, to_size
-from foveal.errors import DatasetError
-from foveal.text import format_names, printable
+from foveal.data.io.text import Place, sample_bytes
+from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, Corners, RawBox, Source, around
+from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, split_below
+from foveal.data.layouts.coco import OTHER_KINDS, CocoEntry, CocoFile
+from foveal.data.layouts.common import to_flag, to_label, to_number, to_size
+from foveal.data.layouts.split_names import split_in
+from foveal.data.layouts.splits import one_file_per_split
+from foveal.data.layouts.tree import single_image
+from foveal.text import quoted
 
 LAYOUT = "COCO annotations"
 
@@ -30,15 +30,15 @@ def has_coco_boxes(file: Path) -> bool:
 
 def _has_keys(file: Path, *patterns: bytes) -> bool:
     """Whether each pattern is the key of a list or object. Nothing is parsed, so damage is left for the reader."""
-    sample = sample_of(file, 2**20)
+    sample = sample_bytes(file, 2**20)
     return all(re.search(rb'"(?:%b)"\s*:\s*[\[{]' % pattern, sample) for pattern in patterns)
 
 
-def coco_file(tree: BoxTree, file: Path) -> Found:
-    return Found(LAYOUT, file, partial(_read_file, tree, file, split_in(file.stem)))
+def coco_file(tree: BoxTree, file: Path) -> Source:
+    return Source(LAYOUT, file, partial(_read_file, tree, file, split_in(file.stem)))
 
 
-def find_coco(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
+def find_coco(tree: BoxTree, root: Path, *, certain: bool) -> Source | None:
     files = []
     for folder in tree.walk(root):
         near = [file for file in tree.files(folder, ".json") if not file.name.lower().startswith(_OTHER_FILES)]
@@ -48,84 +48,66 @@ def find_coco(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
     boxed = list(filter(has_coco_boxes, files))
     if certain and not boxed:
         return None
-    files = [file for file in files if file in boxed or _is_meant(file)]
-    return Found(LAYOUT, (boxed or files)[0], partial(_read_files, tree, root, files)) if files else None
+    files = [file for file in files if file in boxed or _is_named_as_coco(file)]
+    return Source(LAYOUT, (boxed or files)[0], partial(_read_files, tree, root, files)) if files else None
 
 
-def _is_meant(file: Path) -> bool:
+def _is_named_as_coco(file: Path) -> bool:
     """A file with no boxes, or a damaged one, must not vanish from among the splits."""
     named = file.name.lower().startswith("instances_") or file.name.lower().endswith(".coco.json")
     return named or _has_keys(file, rb"images", rb"categories")
 
 
-def _read_files(tree: BoxTree, root: Path, files: list[Path], notes: list[str]) -> Iterator[Sheet]:
-    named: dict[str | None, list[Path]] = defaultdict(list)
-    for file in files:
-        named[split_below(root, file.parent) or split_in(file.stem, loosely=len(files) > 1)].append(file)
-    if "train" in named and (unnamed := named.pop(None, [])):
-        notes.append(
-            f"Read the files that are named for splits, and not {format_names(file.name for file in unnamed)}."
-        )
-    for rivals in named.values():
-        if len(rivals) > 1:
-            raise DatasetError(
-                f"{printable(root)} has several COCO files for one split: "
-                f"{format_names(f.relative_to(root) for f in rivals)}. "
-                "Give the path of the one to use, move the others away, or name them train, val and test."
-            )
-    for split, (file,) in named.items():
+def _read_files(tree: BoxTree, root: Path, files: list[Path], notes: list[str]) -> Iterator[Annotation]:
+    named = ((split_below(root, file.parent) or split_in(file.stem, loosely=len(files) > 1), file) for file in files)
+    for split, file in one_file_per_split(root, named, "COCO files", notes).items():
         yield from _read_file(tree, file, split, notes)
 
 
-def _read_file(tree: BoxTree, file: Path, split: str | None, notes: list[str]) -> Iterator[Sheet]:
+def _read_file(tree: BoxTree, file: Path, split: str | None, notes: list[str]) -> Iterator[Annotation]:
     coco = CocoFile(file, _EXAMPLES)
-    sheets = _sheets(tree, coco, split)
+    annotations = _annotations(tree, coco, split)
     labels: dict[str, str] = {}
     for place, entry in coco.entries("categories"):
         key, label = coco.id(entry, "id", place), to_label(coco.text(entry, "name", place), place)
         if labels.setdefault(key, label) != label:
-            both = f"{shown(labels[key])} and {shown(label)}"
-            raise place.error(f"{both} have the same id, {shown(key)}. Give each its own.")
+            both = f"{quoted(labels[key])} and {quoted(label)}"
+            raise place.error(f"{both} have the same id, {quoted(key)}. Give each its own.")
     for place, entry in coco.entries("annotations"):
         if "caption" in entry and "category_id" not in entry:
             raise place.error("this is a caption, and not a box. Give COCO's instances_*.json.")
-        marks, category = coco.image_of(entry, place, sheets).marks, coco.id(entry, "category_id", place)
+        boxes, category = coco.image_of(entry, place, annotations).boxes, coco.id(entry, "category_id", place)
         if labels and category not in labels:
-            raise place.error(f'no category has the id {shown(category)}. Add it to "categories", or correct the id.')
-        if len(marks) == MAX_BOXES:  # Finding its line would take as long again.
-            raise DatasetError(f"{printable(file)}, {place.where}: {TOO_MANY_BOXES}")
+            raise place.error(f'no category has the id {quoted(category)}. Add it to "categories", or correct the id.')
+        if len(boxes) == MAX_BOXES:
+            raise place.error(TOO_MANY_BOXES)
         label = labels[category] if labels else to_label(category, place)
-        marks.append(Mark(place, label, _corners(entry, place), to_flag(entry.get("iscrowd"), '"iscrowd"', place)))
+        boxes.append(RawBox(place, label, _corners(entry, place), to_flag(entry.get("iscrowd"), '"iscrowd"', place)))
     if coco.data.get("annotations") and not labels:
         notes.append(f'{file.name} has no "categories", so the classes are named by their ids.')
     if any("neg_category_ids" in image for image in coco.data["images"]):
         notes.append(f"{file.name} does not box every class in every image, and what it leaves out counts as absent.")
-    return iter({sheet.place: sheet for sheet in sheets.values()}.values())
+    return iter({annotation.place: annotation for annotation in annotations.values()}.values())
 
 
-def _sheets(tree: BoxTree, coco: CocoFile, split: str | None) -> dict[str, Sheet]:
-    """A sheet with no marks yet for each id. An image that is listed under two ids has one sheet."""
+def _annotations(tree: BoxTree, coco: CocoFile, split: str | None) -> dict[str, Annotation]:
+    """For each image id, with no boxes yet. An image that is listed under two ids gets one."""
     file = coco.file
     folders = tree.image_folders(file.parent, split or split_in(file.stem, loosely=True))
     if split:
         folders.sort(key=lambda folder: not (split_in(folder.name) and folder.name in file.stem))  # 2017 or 2014.
-    by_id: dict[str, Sheet] = {}
-    by_name: dict[str, Sheet] = {}
+    by_id: dict[str, Annotation] = {}
+    by_name: dict[str, Annotation] = {}
     for place, entry, key, name in coco.images():
         if name not in by_name:
-            found = tree.find_images(folders, name)
-            if len(found) > 1:
-                raise place.error(
-                    f"{shown(name)} could be any of {format_names(f.name for f in found)}. Give the whole name."
-                )
-            image = found[0] if found else tree.expected(folders, name)
+            image = single_image(tree.find_images(folders, name), name, place) or tree.expected(folders, name)
             size = to_size(entry.get("width"), entry.get("height"), place)
-            by_name[name] = Sheet(place, image, split or "train", [], size)
+            by_name[name] = Annotation(place, image, split or "train", [], size)
         by_id[key] = by_name[name]
     return by_id
 
 
-def _corners(entry: Entry, place: Place) -> Corners:
+def _corners(entry: CocoEntry, place: Place) -> Corners:
     if box := entry.get("bbox"):
         if not (isinstance(box, list) and len(box) == 4):
             raise place.error('"bbox" is not a list of four numbers. Write [left, top, width, height].')

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from foveal.data.labelled import split_in, split_named
-from foveal.data.layouts.boxes.elements import Element, read_xml
-from foveal.data.layouts.boxes.folders import MAX_CANDIDATES, BoxTree, is_for_labels, sample_of, split_below
-from foveal.data.layouts.boxes.records import Found, Mark, Sheet
-from foveal.data.layouts.places import Place
-from foveal.data.layouts.split_lists import Names, find_lists, with_trainval_parted
+from foveal.data.io.structured import Element, read_xml
+from foveal.data.io.text import Place, sample_bytes
+from foveal.data.layouts.boxes.annotations import Annotation, RawBox, Source
+from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, is_for_labels, split_below
+from foveal.data.layouts.common import add_note, to_flag, to_label, to_number, to_size
+from foveal.data.layouts.split_names import split_in
+from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists
 from foveal.data.layouts.tree import folded, parts_of
-from foveal.data.layouts.values import to_flag, to_label, to_number, to_size
-from foveal.text import counted, format_names
+from foveal.text import format_names
 
 LAYOUT = "Pascal VOC annotations"
 
@@ -23,7 +23,7 @@ _LISTS = (("ImageSets", "Main"), ("ImageSets",))
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
-def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
+def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Source | None:
     groups: dict[Path, list[Path]] = defaultdict(list)
     for folder in tree.walk(root):
         files = tree.files(folder, ".xml")
@@ -31,11 +31,11 @@ def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
             groups[_top(root, folder)] += files
     if not groups:
         return None
-    return Found(LAYOUT, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
+    return Source(LAYOUT, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
 
 
 def _is_voc(file: Path) -> bool:
-    return re.search(rb"<(?:\w+:)?annotation[\s/>]", sample_of(file), re.I) is not None
+    return re.search(rb"<(?:\w+:)?annotation[\s/>]", sample_bytes(file), re.I) is not None
 
 
 def _top(root: Path, folder: Path) -> Path:
@@ -48,60 +48,49 @@ def _top(root: Path, folder: Path) -> Path:
     return folder
 
 
-def _read(tree: BoxTree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Sheet]:
+def _read(tree: BoxTree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Annotation]:
     used: set[Path] = set()
     for top, files in groups.items():
         split = split_below(root, top)
         folders = tree.image_folders(top, split)
         names = {file: file.relative_to(top).with_suffix("").as_posix() for file in files}
-        lists = {} if split else find_lists(tree, top.parent, _LISTS)
+        lists = {} if split else find_split_lists(tree, top.parent, _LISTS)
         members = _members(lists, names, notes) if lists else {split or "train": files}
         listed = {file for chosen in members.values() for file in chosen}
         for split, chosen in members.items():
             for file in chosen:
-                if sheet := _sheet(tree, folders, file, names[file], split, notes):
-                    used.add(sheet.image)
-                    yield sheet
+                if annotation := _annotation(tree, folders, file, names[file], split, notes):
+                    used.add(annotation.image)
+                    yield annotation
         used.update(image for file in set(files) - listed for image in tree.find_images(folders, names[file]))
         if lists:  # The lists say which images count.
             used.update(image for folder in folders for image in tree.images(folder))
     homes = sorted(folder for folder in {image.parent for image in used} if os.path.isdir(folder))
-    if bare := [image.name for folder in homes for image in tree.images(folder) if image not in used]:
-        notes.append(f"Left out {counted(len(bare), 'image')} with no XML file: {format_names(bare, 3)}.")
+    bare = [image.name for folder in homes for image in tree.images(folder) if image not in used]
+    add_note(notes, "Left out", bare, "image", "with no XML file")
 
 
 def _members(lists: dict[str, Path], names: dict[Path, str], notes: list[str]) -> dict[str, list[Path]]:
     """The XML files of each split."""
-    index = Names({file: name.split("/") for file, name in names.items()})
+    index, listed = NameIndex({file: name.split("/") for file, name in names.items()}), {}
     if "train" in lists and "val" in lists:
         lists.pop("trainval", None)
-    members = with_trainval_parted({role: _listed(file, index, notes) for role, file in lists.items()})
-    listed = {file for chosen in members.values() for file in chosen}
-    if rest := [file for file in names if file not in listed]:
-        which = f"{counted(len(rest), 'XML file')} that no list in ImageSets names"
-        if members.get("train"):
-            notes.append(f"Left out {which}: {format_names((file.name for file in rest), 3)}.")
-        else:
-            members["train"] = rest
-            notes.append(f"Took for training the {which}.")
-    return members
-
-
-def _listed(file: Path, index: Names[Path], notes: list[str]) -> list[Path]:
-    found, absent = index.listed(file)
-    if absent:
-        if not found and split_named(file.stem) != "test":  # VOC2012's test annotations were never published.
-            raise Place(file, 1).error(
+    for split, file in lists.items():
+        found, absent = index.read_list(file)
+        if found:
+            listed[split] = found
+        elif absent and split != "test":  # VOC2012's test annotations were never published.
+            raise Place(file).error(
                 f"no name in this list has an XML file: {format_names(absent, 3)}. "
                 "Write one name on each line, such as 000005 for Annotations/000005.xml."
             )
-        notes.append(
-            f"Left out {counted(len(absent), 'name')} in {file.name} with no XML file: {format_names(absent, 3)}."
-        )
-    return found
+        add_note(notes, "Left out", absent, "name", f"in {file.name} with no XML file")
+    return complete_splits(listed, {file: file.name for file in names}, "XML file", notes)
 
 
-def _sheet(tree: BoxTree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]) -> Sheet | None:
+def _annotation(
+    tree: BoxTree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]
+) -> Annotation | None:
     root = read_xml(file)
     # The file's own name goes first, because <filename> is left behind when files are renamed.
     stated = root.text_of("filename")
@@ -119,12 +108,10 @@ def _sheet(tree: BoxTree, folders: list[Path], file: Path, name: str, split: str
         found = chosen
     found = found or tree.find_images(folders, stated)
     image = found[0] if found else tree.expected(folders, name + (os.path.splitext(stated)[1][:10] or ".jpg"))
-    marks = [_mark(element) for element in _objects(root)]
-    if size := root.child("size"):
-        return Sheet(
-            size.place, image, split, marks, to_size(size.text_of("width"), size.text_of("height"), size.place)
-        )
-    return Sheet(root.place, image, split, marks)
+    boxes = [_box(element) for element in _objects(root)]
+    size = root.child("size")
+    stated_size = to_size(size.text_of("width"), size.text_of("height"), size.place) if size else None
+    return Annotation((size or root).place, image, split, boxes, stated_size)
 
 
 def _objects(element: Element) -> Iterator[Element]:
@@ -138,7 +125,7 @@ def _objects(element: Element) -> Iterator[Element]:
             yield from _objects(child)
 
 
-def _mark(element: Element) -> Mark:
+def _box(element: Element) -> RawBox:
     if not (box := element.child("bndbox")):
         raise element.place.error("the object has no <bndbox>. Add one with xmin, ymin, xmax and ymax, or remove it.")
     sides = []
@@ -149,4 +136,4 @@ def _mark(element: Element) -> Mark:
     name, flag = element.child("name"), element.child("difficult")
     label = to_label(name.text, name.place) if name else to_label("", element.place)
     difficult = flag is not None and to_flag(flag.text, "<difficult>", flag.place)
-    return Mark(box.place, label, (sides[0], sides[1], sides[2], sides[3]), difficult=difficult)
+    return RawBox(box.place, label, (sides[0], sides[1], sides[2], sides[3]), difficult=difficult)

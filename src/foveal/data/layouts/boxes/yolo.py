@@ -1,36 +1,209 @@
-"""YOLO's layouts: a text file for each image, beside it or at the same path under labels/."""
+"""YOLO: a text file of boxes for each image, beside it or at the same path under labels/, and a data.yaml."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foveal.data.io.files import is_image_name, list_folder
-from foveal.data.io.text import read_lines
-from foveal.data.labelled import split_in, split_named
-from foveal.data.layouts.boxes.folders import (
+from foveal.data.io.structured import MAX_YAML_BYTES, read_yaml
+from foveal.data.io.text import Place, read_lines, read_text, sample_bytes
+from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, RawBox, Source, around
+from foveal.data.layouts.boxes.search import (
     MAX_CANDIDATES,
     MAX_DEPTH,
     BoxTree,
     is_for_images,
     is_for_labels,
-    sample_of,
     split_below,
 )
-from foveal.data.layouts.boxes.records import Found, Sheet
-from foveal.data.layouts.boxes.yolo_config import classes_in, config_in, is_config, locate, read_config
-from foveal.data.layouts.boxes.yolo_rows import Classes, has_rows, read_rows
-from foveal.data.layouts.places import Place
-from foveal.data.layouts.tree import folded, stem_of
-from foveal.data.layouts.values import shown
+from foveal.data.layouts.common import add_note, to_label, to_number
+from foveal.data.layouts.split_names import split_in, split_named
+from foveal.data.layouts.tree import MAX_PARTS, folded, parts_of, single_image, stem_of
 from foveal.errors import DatasetError
-from foveal.text import counted, format_names, printable
+from foveal.text import format_names, quoted
 
+MAX_SOURCES = 1_000
+YAML_SUFFIXES = (".yaml", ".yml")
+NAME_FILES = ("obj.names", "classes.txt", "classes.names", "_darknet.labels")
+
+_LONGEST = 4096  # Aliases can repeat one value many times.
+MAX_LABEL_BYTES = 8 * 2**20
+
+_ROW = "Write class, centre x, centre y, width and height, as in 0 0.5 0.5 0.2 0.3"
+_LARGEST_FRACTION = 1.5
 LAYOUT = "YOLO labels"
+
+
+class _Config(NamedTuple):
+    names: dict[int, str]  # Of the classes. Empty if their numbers have to serve.
+    file: Path | None = None
+    keypoints: bool = False  # Whether what follows a box is a pose, which would otherwise look like a polygon.
+    base: str = ""
+    splits: Sequence[tuple[str, str]] = ()  # Each split, with a folder or list of its images as it was written.
+
+
+def is_yolo_config(file: Path, *, with_splits: bool = False) -> bool:
+    sample = sample_bytes(file, 2**16)
+    keys = [rb"names|nc", *([rb"train|val|valid|test"] if with_splits else [])]
+    return all(re.search(rb"""(?<![\w-])(?:%b)["']?[ \t]*:""" % key, sample) for key in keys)
+
+
+def _config_in(tree: BoxTree, folder: Path) -> Path | None:
+    files = tree.files(folder, *YAML_SUFFIXES)
+    usual = [file for file in files if file.stem.lower() in ("data", "dataset")]
+    found = list(filter(is_yolo_config, usual)) or [
+        f for f in files[:MAX_CANDIDATES] if is_yolo_config(f, with_splits=True)
+    ]
+    if len(found) > 1 and not usual:
+        raise DatasetError(f"{folder} has {format_names(f.name for f in found)}. Give the path of the one to use.")
+    return found[0] if found else None
+
+
+def _classes_in(tree: BoxTree, folder: Path) -> _Config | None:
+    if (config := _config_in(tree, folder)) and (classes := _parse_config(config)).names:
+        return classes
+    files = {file.name.lower(): file for file in tree.files(folder, *NAME_FILES, ".names")}
+    usual = [files[name] for name in NAME_FILES if name in files]
+    found = usual or [file for name, file in files.items() if name.endswith(".names")]
+    return _read_names(found[0]) if found else None
+
+
+def _read_names(file: Path) -> _Config:
+    names: dict[int, str] = {}
+    for number, line in enumerate(read_text(file, limit=MAX_YAML_BYTES).rstrip().split("\n"), 1):
+        if line.strip():
+            names[len(names)] = to_label(line, Place(file, number))
+        elif names:
+            raise Place(file, number).error("a blank line leaves the later classes' numbers in doubt. Remove it.")
+    return _Config(names, file)
+
+
+def _parse_config(file: Path) -> _Config:
+    place = Place(file)
+    if not isinstance(root := read_yaml(file), dict):
+        raise place.error("this is not a YOLO dataset. It should have lines like train: images and names: [cat, dog]")
+    if len(fields := {_text(key, place).lower(): value for key, value in root.items()}) < len(root):
+        raise place.error("a key is there twice, in different case. Keep one.")
+    splits = {
+        (split, path): None
+        for key, value in fields.items()
+        if (split := split_named(key))
+        for item in (value if isinstance(value, list) else [value])
+        if (path := _optional(item, place))
+    }
+    if len(splits) > MAX_SOURCES:
+        raise place.error(f"the splits are over the limit of {MAX_SOURCES:,} paths. Name folders, not images.")
+    names = _names(fields.get("names", ""), place)
+    if names and (count := _optional(fields.get("nc", ""), place)) not in ("", str(len(names)), f"{len(names)}.0"):
+        raise place.error(f"nc is {quoted(count)}, but names has {len(names)}. Correct one.")
+    return _Config(names, file, "kpt_shape" in fields, _optional(fields.get("path", ""), place), list(splits))
+
+
+def _text(value: object, place: Place) -> str:
+    if not isinstance(value, str):
+        raise place.error("a list or mapping stands where one value should. Write a name or a path.")
+    if len(value) > _LONGEST:
+        raise place.error(f"a value is over the limit of {_LONGEST:,} characters. Shorten it.")
+    return value.strip()
+
+
+def _optional(value: object, place: Place) -> str:
+    return "" if (text := _text(value, place)).lower() in ("null", "none", "~") else text
+
+
+def _names(value: Any, place: Place) -> dict[int, str]:
+    if isinstance(value, str) and _optional(value, place):
+        raise place.error("names is not a list. Write it like names: [cat, dog]")
+    names: dict[int, str] = {}
+    for key, name in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+        if not re.fullmatch(r"\d{1,9}", number := str(key).strip()):
+            raise place.error(f"{quoted(number)} is not a class's number. Write lines like 0: cat")
+        if int(number) in names:
+            raise place.error(f"class {number} is named twice. Give each name its own number.")
+        names[int(number)] = to_label(_text(name, place), place)
+    return names
+
+
+def _locate(tree: BoxTree, file: Path, base: str, written: str) -> Path | None:
+    """The folder or list that a data.yaml means.
+
+    Paths are often those of another machine, and Roboflow's start with a needless "../". So leading folders are
+    dropped until something is found, but never the one that names the split.
+    """
+    for root in (base, ""):
+        literal = os.path.normpath(file.parent.joinpath(*(text.replace("\\", "/") for text in (root, written))))
+        if os.path.exists(literal):
+            return Path(literal)
+    parts = [*parts_of(base), *parts_of(written)][-MAX_PARTS:]
+    last = max((i for i, part in enumerate(parts) if split_in(part)), default=len(parts) - 1)
+    for start in range(last + 1):
+        if folder := tree.descend(file.parent, parts[start:-1]):
+            lists = (path for path in tree.files(folder, ".txt") if folded(path.name) == folded(parts[-1]))
+            if found := tree.descend(folder, parts[-1:]) or next(lists, None):
+                return found
+    return None
+
+
+def _has_rows(file: Path) -> bool:
+    row = rb'(?m)^[^\w\n]{0,8}\d+(?:\.0+|\.\d+[eE]\+0\d)?(?:[ \t,;"]++[-+]?\.?\d[\d.eE+-]*+){4}'
+    return re.search(row, sample_bytes(file).replace(b"\r", b"\n")) is not None
+
+
+def _read_labels(file: Path, classes: _Config) -> list[RawBox]:
+    lines, boxes = list(islice(read_lines(file, limit=MAX_LABEL_BYTES), MAX_BOXES + 1)), []
+    if len(lines) > MAX_BOXES:
+        raise Place(file, lines[-1][0]).error(TOO_MANY_BOXES)
+    for number, line in lines:
+        if cells := _cells(line.partition("#")[0].removesuffix("\x1a")):
+            boxes.append(_box(cells, classes, Place(file, number)))
+    return boxes
+
+
+def _cells(line: str) -> list[str]:
+    """Commas are decimal ones if the row has enough cells without them."""
+    cells = [cell for cell in (cell.strip(',"') for cell in line.replace(";", " ").split()) if cell]
+    return cells if len(cells) >= 4 else [part.strip('"') for cell in cells for part in cell.split(",")]
+
+
+def _box(cells: list[str], classes: _Config, place: Place) -> RawBox:
+    if len(cells) < 5:
+        raise place.error(f"the row has {len(cells)} of the 5 values that a box needs. {_ROW}.")
+    label = _label(cells[0], classes, place)
+    values = [to_number(cell, "a value", place, small=True) for cell in cells[1 : 5 if classes.keypoints else None]]
+    confidence = values.pop() if len(values) % 2 else 1
+    if max(values) > _LARGEST_FRACTION:
+        raise place.error(
+            f"{max(values):g} seems to be in pixels, and YOLO has fractions of the image, from 0 to 1. "
+            "Divide x and width by the image's width, and y and height by its height."
+        )
+    if not 0 <= confidence <= 1:
+        raise place.error(f"the row ends in {confidence:g}, which is not a confidence from 0 to 1. {_ROW}.")
+    if len(values) > 4:
+        return RawBox(place, label, around(values))
+    x, y, width, height = values
+    return RawBox(place, label, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+
+
+def _label(cell: str, classes: _Config, place: Place) -> str:
+    # NumPy's savetxt writes 3 as 3.000e+00.
+    if (
+        not re.fullmatch(r"\+?\d[\d.,]*(?:[eE][-+]?\d+)?", cell)
+        or (number := to_number(cell, "the class", place, small=True)) % 1
+    ):
+        raise place.error(f"the class is {quoted(cell)}, and not a whole number from 0. {_ROW}.")
+    if not classes.names:
+        return str(int(number))
+    if int(number) not in classes.names:
+        raise place.error(
+            f"class {int(number)} has no name in {classes.file}, whose numbers run from {min(classes.names)} to "
+            f"{max(classes.names)}. Add the name, or correct the number."
+        )
+    return classes.names[int(number)]
 
 
 class _Pair(NamedTuple):
@@ -39,21 +212,21 @@ class _Pair(NamedTuple):
     labels: Path | None  # A background image needs no file.
 
 
-def yolo_config(tree: BoxTree, file: Path) -> Found:
-    return Found(LAYOUT, file, partial(_read_config, tree, file))
+def yolo_config(tree: BoxTree, file: Path) -> Source:
+    return Source(LAYOUT, file, partial(_read_config, tree, file))
 
 
-def find_yolo(tree: BoxTree, root: Path, *, certain: bool) -> Found | None:
+def find_yolo(tree: BoxTree, root: Path, *, certain: bool) -> Source | None:
     folder = root
     for _ in range(MAX_DEPTH):  # Unzipping often leaves the data a level down.
-        if (config := config_in(tree, folder)) and is_config(config, with_splits=True):
+        if (config := _config_in(tree, folder)) and is_yolo_config(config, with_splits=True):
             return yolo_config(tree, config)
         if len(tree.children(folder)) != 1:
             break
         (folder,) = tree.children(folder)
     if not (folders := _label_folders(tree, root, certain)):
         return None
-    return Found(LAYOUT, Path(os.path.commonpath(list(folders))), partial(_read_folders, tree, root, folders, None))
+    return Source(LAYOUT, Path(os.path.commonpath(list(folders))), partial(_read_folders, tree, root, folders, None))
 
 
 def _label_folders(tree: BoxTree, root: Path, certain: bool) -> dict[Path, Path]:
@@ -62,8 +235,8 @@ def _label_folders(tree: BoxTree, root: Path, certain: bool) -> dict[Path, Path]
     for folder in tree.walk(root):
         if (files := tree.files(folder, ".txt")) and (images := _images_of(tree, folder)):
             paired = [file for file in files if folded(file.stem) in tree[images].images]
-            filled = islice((file for file in paired if sample_of(file, 16).strip()), MAX_CANDIDATES)
-            rows = any(map(has_rows, filled))
+            filled = islice((file for file in paired if sample_bytes(file, 16).strip()), MAX_CANDIDATES)
+            rows = any(map(_has_rows, filled))
             if rows or (is_for_labels(folder) or is_for_labels(folder.parent) if not paired else True):
                 found[folder] = images
             sure = sure or rows
@@ -91,36 +264,38 @@ def _images_of(tree: BoxTree, labels: Path) -> Path | None:
     return next((folder for folder in tree.image_folders(labels, None) if tree[folder].images), None)
 
 
-def _read_config(tree: BoxTree, file: Path, notes: list[str]) -> Iterator[Sheet]:
-    config = read_config(file)
-    classes = config.classes if config.classes.names else None
+def _read_config(tree: BoxTree, file: Path, notes: list[str]) -> Iterator[Annotation]:
+    config = _parse_config(file)
+    classes = config if config.names else None
     if not config.splits:
         if not (folders := _label_folders(tree, file.parent, certain=False)):
-            raise Place(file, 1).error("no folder of images is named. Add a line like train: images/train")
+            raise Place(file).error("no folder of images is named. Add a line like train: images/train")
         return _read_folders(tree, file.parent, folders, classes, notes)
     pairs: list[_Pair] = []
-    for (split, written), place in config.splits.items():
-        if (path := locate(tree, file, config.base, written)) and path.is_dir():
+    for split, written in config.splits:
+        if (path := _locate(tree, file, config.base, written)) and path.is_dir():
             for folder in (path, *list_folder(path).folders):
                 if tree[folder].images:
                     pairs += _pairs(tree, split, folder, _labels_of(tree, folder))
         elif path:
             pairs += _listed(tree, split, path, file.parent)
         elif split == "train":
-            raise place.error(f"{shown(written)} does not exist. Give the path from this file, such as images/train.")
+            raise Place(file).error(
+                f"{quoted(written)} does not exist. Give the path from this file, such as images/train."
+            )
         else:  # Exports name every split, even the empty ones.
-            notes.append(f"Left out {shown(written)}, which does not exist ({place}).")
-    return _sheets(tree, file.parent, pairs, classes, notes)
+            notes.append(f"Left out {quoted(written)}, which {file.name} names but does not exist.")
+    return _annotations(tree, file.parent, pairs, classes, notes)
 
 
 def _read_folders(
-    tree: BoxTree, root: Path, folders: dict[Path, Path], classes: Classes | None, notes: list[str]
-) -> Iterator[Sheet]:
+    tree: BoxTree, root: Path, folders: dict[Path, Path], classes: _Config | None, notes: list[str]
+) -> Iterator[Annotation]:
     splits = {labels: split_below(root, labels) for labels in folders}
     lists = [file for file in tree.files(root, ".txt") if split_named(file.stem) and _lists_images(file)]
     if len(lists) > 1 and not any(splits.values()):  # Darknet's train.txt and valid.txt.
         pairs = [pair for file in lists for pair in _listed(tree, split_named(file.stem) or "train", file, root)]
-        return _sheets(tree, root, pairs, classes, notes)
+        return _annotations(tree, root, pairs, classes, notes)
     pairs = [
         pair for labels, images in folders.items() for pair in _pairs(tree, splits[labels] or "train", images, labels)
     ]
@@ -128,7 +303,7 @@ def _read_folders(
     for folder in tree.walk(root):
         if tree[folder].images and folder not in paired and (is_for_images(folder) or split_in(folder.name)):
             notes.append(f"Left out the images in {folder}, which have no label files.")
-    return _sheets(tree, root, pairs, classes, notes)
+    return _annotations(tree, root, pairs, classes, notes)
 
 
 def _labels_of(tree: BoxTree, images: Path) -> Path:
@@ -151,11 +326,11 @@ def _pairs(tree: BoxTree, split: str, images: Path, labels: Path) -> list[_Pair]
     pairs = [_pair(split, image, files) for image in tree.images(images)]
     spare = sorted(set(files.values()) - {pair.labels for pair in pairs})
     # Boxes with no image are reported with the unreadable images.
-    return pairs + [_Pair(split, images / f"{file.stem}.jpg", file) for file in spare if has_rows(file)]
+    return pairs + [_Pair(split, images / f"{file.stem}.jpg", file) for file in spare if _has_rows(file)]
 
 
 def _lists_images(file: Path) -> bool:
-    return any(is_image_name(word.decode("latin-1")) for word in sample_of(file).split())
+    return any(is_image_name(word.decode("latin-1")) for word in sample_bytes(file).split())
 
 
 def _listed(tree: BoxTree, split: str, file: Path, root: Path) -> Iterator[_Pair]:
@@ -165,31 +340,29 @@ def _listed(tree: BoxTree, split: str, file: Path, root: Path) -> Iterator[_Pair
         if not (name := line.rstrip(",;").strip('"')) or re.match(r"#(?:\s|$)", name):
             continue
         if not is_image_name(name):
-            raise Place(file, number).error(f"{shown(name)} is not an image. Write one path on each line.")
-        if not (found := tree.find_images(folders, name)):
+            raise Place(file, number).error(f"{quoted(name)} is not an image. Write one path on each line.")
+        if not (image := single_image(tree.find_images(folders, name), name, Place(file, number))):
             yield _Pair(split, file.parent / name.replace("\\", "/"), None)
             continue
-        if len(found) > 1:
-            raise Place(file, number).error(f"the image could be any of {format_names(found)}. Give its whole name.")
-        if (folder := found[0].parent) not in files:
+        if (folder := image.parent) not in files:
             files[folder] = _by_stem(tree, _labels_of(tree, folder))
-        yield _pair(split, found[0], files[folder])
+        yield _pair(split, image, files[folder])
 
 
-def _sheets(
-    tree: BoxTree, root: Path, pairs: Iterable[_Pair], classes: Classes | None, notes: list[str]
-) -> Iterator[Sheet]:
+def _annotations(
+    tree: BoxTree, root: Path, pairs: Iterable[_Pair], classes: _Config | None, notes: list[str]
+) -> Iterator[Annotation]:
     splits: dict[str, list[_Pair]] = defaultdict(list)
     for pair in dict.fromkeys(pairs):
         splits[pair.split].append(pair)
-    known: dict[Path, Classes] = {}
-    named_in = cache(partial(classes_in, tree))
+    known: dict[Path, _Config] = {}
+    named_in = cache(partial(_classes_in, tree))
     bare = []
     for split, members in splits.items():
         if not any(pair.labels for pair in members) and any(os.path.exists(pair.image) for pair in members):
             if split == "train":
                 raise DatasetError(
-                    f"No image in {printable(members[0].image.parent)} has a label file. "
+                    f"No image in {members[0].image.parent} has a label file. "
                     "Put 1.txt beside 1.jpg, or at the same path with labels/ in place of images/."
                 )
             notes.append(f"Left out the {split} split, whose images have no label files.")
@@ -197,23 +370,20 @@ def _sheets(
         for _, image, labels in members:
             if labels and labels.parent not in known:
                 known[labels.parent] = classes or _classes_for(tree, root, labels.parent, named_in)
-            marks = read_rows(labels, known[labels.parent]) if labels else []
+            boxes = _read_labels(labels, known[labels.parent]) if labels else []
             bare += [image.name] if not labels and os.path.exists(image) else []
-            yield Sheet(Place(labels or image, 1), image, split, marks, in_shares=True)
-    if bare:
-        notes.append(
-            f"Took {counted(len(bare), 'image')} with no label file to show no objects: {format_names(bare, 3)}."
-        )
+            yield Annotation(Place(labels or image), image, split, boxes, normalised=True)
+    add_note(notes, "Took for background", bare, "image", "with no label file")
     if unnamed := [folder for folder, found in known.items() if not found.names]:
         if named := [found.file for found in known.values() if found.names]:
             raise DatasetError(
-                f"{printable(named[0])} names the classes of its own folder, and nothing names those of "
-                f"{printable(unnamed[0])}. Move it to {printable(root)}."
+                f"{named[0]} names the classes of its own folder, and nothing names those of "
+                f"{unnamed[0]}. Move it to {root}."
             )
         notes.append("Found no data.yaml, obj.names or classes.txt with names, so the classes are named by number.")
 
 
-def _classes_for(tree: BoxTree, root: Path, folder: Path, named_in: Callable[[Path], Classes | None]) -> Classes:
+def _classes_for(tree: BoxTree, root: Path, folder: Path, named_in: Callable[[Path], _Config | None]) -> _Config:
     """The nearest names: beside the labels, or above them as far as the top of the dataset."""
     for above in (folder, *folder.parents):
         if classes := named_in(above):
@@ -221,4 +391,4 @@ def _classes_for(tree: BoxTree, root: Path, folder: Path, named_in: Callable[[Pa
         inner = above != root and above.is_relative_to(root)
         if not (inner or is_for_labels(above) or split_in(above.name) or (above == folder and not tree[above].images)):
             break
-    return named_in(root) or Classes({})
+    return named_in(root) or _Config({})

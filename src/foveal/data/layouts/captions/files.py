@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from foveal.data.io.files import entries_of, holds_images, subfolders
-from foveal.data.labelled import split_in
 from foveal.data.layouts.coco import OTHER_KINDS
-from foveal.data.layouts.labels.lists import LIST_SUFFIXES, Finder, split_of
+from foveal.data.layouts.image_lists import LIST_SUFFIXES, Finder, list_split
+from foveal.data.layouts.split_names import split_in
 
 MAX_CANDIDATES = 32
 MAX_DEPTH = 3
@@ -17,7 +17,7 @@ _OTHER_COCO_FILES = ("instances_", *OTHER_KINDS)
 
 def split_in_name(file: Path) -> str | None:
     """The split of val.csv, val_captions.csv or captions_val2017.json."""
-    return split_of(file) or _split_in(file.stem)
+    return list_split(file) or _split_in(file.stem)
 
 
 def _split_in(name: str) -> str | None:
@@ -54,8 +54,8 @@ def candidates(folder: Path) -> list[Path]:
 def _likely(names: list[str]) -> list[str]:
     names = sorted(name for name in names if not name.lower().startswith(_OTHER_COCO_FILES))
     if len(names) > MAX_CANDIDATES:  # Some datasets have a text file for each image.
-        telling = re.compile(r"(?:captions?|token|labels|metadata|train|val|test)(?:[a-z_]*|20\d\d|[28]00)\.\w+$", re.I)
-        names = sorted(filter(telling.search, names), key=len)[:MAX_CANDIDATES]
+        usual = re.compile(r"(?:captions?|token|labels|metadata|train|val|test)(?:[a-z_]*|20\d\d|[28]00)\.\w+$", re.I)
+        names = sorted(filter(usual.search, names), key=len)[:MAX_CANDIDATES]
     return names
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order, split_named
-from foveal.data.layouts.labels.rows import read_rows
-from foveal.data.layouts.places import Place
+from foveal.data.io.text import Place
+from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order
+from foveal.data.layouts.common import add_note, as_whole
+from foveal.data.layouts.image_lists import read_list_rows
+from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.tree import parts_of, stem_of
-from foveal.data.layouts.values import as_whole, shown
 from foveal.errors import DatasetError
-from foveal.text import counted, format_names, printable
+from foveal.text import quoted
 
 _PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
 _PARTS = {"0": "train", "1": "val", "2": "test"}
@@ -31,32 +32,27 @@ def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> LabelledIma
         if stem in by_stem:
             splits[split].append(Sample(by_stem[stem], ""))
     if not any(splits.values()):
-        raise DatasetError(
-            f"{printable(root)} has none of the images that {printable(listed)} names. Unpack {_ALIGNED}.zip there."
-        )
-    notes = []
-    if absent := [stem for stem in parts if stem not in by_stem]:
-        notes.append(
-            f"Could not find {counted(len(absent), 'image')} of {printable(listed)}: {format_names(absent, 3)}."
-        )
-    if unlisted := sorted(path for stem, path in by_stem.items() if stem not in parts):
-        notes.append(f"Left out {counted(len(unlisted), 'image')} with no partition: {format_names(unlisted, 3)}.")
+        raise DatasetError(f"{root} has none of the images that {listed} names. Unpack {_ALIGNED}.zip there.")
+    notes: list[str] = []
+    add_note(notes, "Could not find", [stem for stem in parts if stem not in by_stem], "image", f"of {listed}")
+    unlisted = sorted(path for stem, path in by_stem.items() if stem not in parts)
+    add_note(notes, "Left out", unlisted, "image", "with no partition")
     return LabelledImages(root, "CelebA", in_split_order(splits), notes)
 
 
 def _partition(path: Path) -> dict[str, str]:
     parts: dict[str, str] = {}
     column = None  # Under a header such as Kaggle's, there may be others.
-    for row in read_rows(path):
+    for row in read_list_rows(path):
         place, at = Place(path, row.line), row.image_column
         if at is None and not parts:
-            column = next((index for index, name in enumerate(row.names) if name.startswith("partition")), column)
+            column = next((index for index, name in enumerate(row.keys) if name.startswith("partition")), column)
             continue
         own = [x for index, x in enumerate(row.cells) if x and index != at] if column is None else [row.cell(column)]
         if at is None or len(own) != 1 or not (split := _PARTS.get(as_whole(own[0])) or split_named(own[0])):
             raise place.error("this is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
         if parts.setdefault(stem_of(parts_of(row.cells[at])[-1]), split) != split:
-            raise place.error(f"this puts {shown(row.cells[at])} in a second split. Remove it.")
+            raise place.error(f"this puts {quoted(row.cells[at])} in a second split. Remove it.")
     if not parts:
-        raise DatasetError(f"{printable(path)} names no image. Fetch it again.")
+        raise DatasetError(f"{path} names no image. Fetch it again.")
     return parts

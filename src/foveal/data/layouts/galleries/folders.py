@@ -5,9 +5,10 @@ from pathlib import Path
 from statistics import median
 
 from foveal.data.io.files import list_folder
-from foveal.data.labelled import LabelledImages, Sample, in_split_order, split_named
+from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.layouts.galleries.celeba import partition_list, read_celeba
 from foveal.data.layouts.galleries.gallery import Gallery, Picture, by_content
+from foveal.data.layouts.split_names import split_named
 from foveal.data.modalities.images.duplicates import find_copies
 from foveal.data.modalities.images.survey import Survey
 from foveal.data.splits import notes_on_leaks

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from foveal.data.io.files import Listing, is_image_name, list_folder
-from foveal.data.labelled import LabelledImages, Sample, in_split_order, split_named, splits_in
+from foveal.data.labelled import LabelledImages, Sample, in_split_order
+from foveal.data.layouts.common import add_note, existing_path
 from foveal.data.layouts.labels.lists import read_list, read_lists_in
+from foveal.data.layouts.split_names import split_named, splits_in
 from foveal.data.layouts.tree import folded
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, normalise, printable
@@ -38,14 +40,12 @@ class _Folder:
 
 def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
     """Read `class/`, `split/class/` or `class/split/` folders, or a list of paths and labels. Nothing is decoded."""
-    source = Path(os.path.expanduser(path))
-    if not os.path.exists(source):
-        raise DatasetError(f"{printable(source)} does not exist. Give the folder or file that holds the data.")
+    source = existing_path(path, "Give the folder or file that holds the data.")
     if not source.is_dir():
         if is_image_name(source.name):
-            raise DatasetError(f"{printable(source)} is a single image. {_EXPECTED}")
+            raise DatasetError(f"{source} is a single image. {_EXPECTED}")
         if source.suffix.lower() in _ARCHIVES:
-            raise DatasetError(f"{printable(source)} is an archive. Unpack it, and give the folder.")
+            raise DatasetError(f"{source} is an archive. Unpack it, and give the folder.")
         return read_list(source)
 
     listing = list_folder(source)
@@ -54,21 +54,17 @@ def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
     while not (listed := read_lists_in(root.path)) and _is_wrapper(root):
         _note_unused(root, notes)
         root = root.children[0]
-        notes.append(f"Read the data in {printable(root.path)}, the only folder with images.")
+        notes.append(f"Read the data in {root.path}, the only folder with images.")
     if listed:
         # On Windows and macOS a list may spell a path in another case.
         used = {folded(os.path.abspath(sample.path)) for samples in listed.splits.values() for sample in samples}
-        if unlisted := [image for image in root.images if folded(os.path.abspath(image)) not in used]:
-            notes.append(
-                f"Left out {counted(len(unlisted), 'image')} with no label in a list: {format_names(unlisted, 3)}."
-            )
-        return replace(listed, source=source, notes=listed.notes + notes)
+        unlisted = [image for image in root.images if folded(os.path.abspath(image)) not in used]
+        add_note(notes, "Left out", unlisted, "image", "with no label in a list")
+        return replace(listed, source=source, notes=listed.notes + list(map(printable, notes)))
 
     layout, splits = _read_folders(root, notes)
-    if listing.ignored:
-        names = format_names((path.relative_to(source) for path in listing.ignored), 3)
-        notes.append(f"Ignored {counted(len(listing.ignored), 'hidden or non-image file')}: {names}.")
-    return LabelledImages(source, layout, in_split_order(splits), notes)
+    add_note(notes, "Ignored", [path.relative_to(source) for path in listing.ignored], "hidden or non-image file")
+    return LabelledImages(source, layout, in_split_order(splits), list(map(printable, notes)))
 
 
 def _tree(root: Path, listing: Listing) -> _Folder:
@@ -100,7 +96,7 @@ def _is_wrapper(folder: _Folder) -> bool:
 def _read_folders(root: _Folder, notes: list[str]) -> tuple[str, dict[str, list[Sample]]]:
     if not root.children:
         found = f"{counted(len(root.loose), 'image')} but no class folders" if root.loose else "no images"
-        raise DatasetError(f"{printable(root.path)} has {found}. {_EXPECTED}")
+        raise DatasetError(f"{root.path} has {found}. {_EXPECTED}")
     if all(child.split for child in root.children):
         return "split/class folders", _split_then_class(root, notes)
     if any(_is_divided(child) for child in root.children):
@@ -129,10 +125,10 @@ def _split_then_class(root: _Folder, notes: list[str]) -> dict[str, list[Sample]
         if folder.nested or len(folder.children) > 1:
             splits[split] = _classes_in(folder, notes)
         elif split == "train" or not any(child.nested for child in root.children):
-            raise DatasetError(f"{printable(folder.path)} is named as a split, but has no class folders. {_EXPECTED}")
+            raise DatasetError(f"{folder.path} is named as a split, but has no class folders. {_EXPECTED}")
         else:
             count = counted(len(folder.images), "image")
-            notes.append(f"Left out {printable(folder.path)} ({count}): it has no class folders, so no labels.")
+            notes.append(f"Left out {folder.path} ({count}): it has no class folders, so no labels.")
     return splits
 
 
@@ -149,10 +145,9 @@ def _class_then_split(root: _Folder, notes: list[str]) -> dict[str, list[Sample]
         if outside := folder.loose + [child.path for child in folder.children if not child.split]:
             divided = next(child for child in root.children if _is_divided(child))
             raise DatasetError(
-                f"{printable(divided.path)} has split folders ({_names(c for c in divided.children if c.split)}), "
-                f"but some images are in no split: {format_names(outside, 3)}. Move them into a split folder "
-                "of their class, "
-                "or give the folder of one dataset alone."
+                f"{divided.path} has split folders ({_names(c for c in divided.children if c.split)}), "
+                f"but some images are in no split: {format_names(outside, 3)}. "
+                "Move them into a split folder of their class, or give the folder of one dataset alone."
             )
         for split, child in _by_split(folder).items():
             splits[split] += _samples(child, folder)
@@ -167,7 +162,7 @@ def _check_are_classes(root: _Folder, named: list[_Folder]) -> None:
     like_the_others = not named[0].nested or (any(other.nested for other in others) and not inside & elsewhere)
     if len(named) > 1 or not like_the_others:
         raise DatasetError(
-            f"{printable(root.path)} has split folders ({_names(named)}) beside other folders of images "
+            f"{root.path} has split folders ({_names(named)}) beside other folders of images "
             f"({_names(others)}). Move the others away, or rename them to train, val or test. "
             "If they are all classes, rename the ones that read as splits."
         )
@@ -179,16 +174,15 @@ def _check_shared_subfolders(root: _Folder, notes: list[str]) -> None:
     hinted = [child for child in nested if splits_in(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", child.path.name))]
     if len(hinted) > 1 and not all(child.split for child in hinted):
         raise DatasetError(
-            f"{printable(root.path)} has folders that look like splits ({_names(hinted)}), but would be read as "
+            f"{root.path} has folders that look like splits ({_names(hinted)}), but would be read as "
             "classes. Rename them to train, val and test, or if they are classes, to names without those words."
         )
     if len(nested) == len(root.children) > 1:
         shared = set.intersection(*({folder.path.name for folder in child.children} for child in nested))
         if len(shared) > 1:
             notes.append(
-                f"The classes are {_names(nested)}, though each holds the folders "
-                f"{format_names(sorted(shared))}. If those "
-                "are the classes, rename the outer folders to train, val and test, or merge them."
+                f"The classes are {_names(nested)}, though each holds the folders {format_names(sorted(shared))}. "
+                "If those are the classes, rename the outer folders to train, val and test, or merge them."
             )
 
 
@@ -197,7 +191,7 @@ def _by_split(parent: _Folder) -> dict[str, _Folder]:
     for child in parent.children:
         if child.split and found.setdefault(child.split, child) is not child:
             raise DatasetError(
-                f"{printable(parent.path)} has two folders for the {child.split} split: "
+                f"{parent.path} has two folders for the {child.split} split: "
                 f"{_names([found[child.split], child])}. Merge them, or move one away."
             )
     return found
@@ -209,12 +203,8 @@ def _samples(folder: _Folder, class_folder: _Folder) -> list[Sample]:
 
 
 def _note_unused(folder: _Folder, notes: list[str]) -> None:
-    if folder.loose:
-        notes.append(
-            f"Left out {counted(len(folder.loose), 'image')} in no class folder: {format_names(folder.loose, 3)}."
-        )
-    if folder.empty:
-        notes.append(f"Ignored {counted(len(folder.empty), 'folder')} with no images: {format_names(folder.empty, 3)}.")
+    add_note(notes, "Left out", folder.loose, "image", "in no class folder")
+    add_note(notes, "Ignored", folder.empty, "folder", "with no images")
 
 
 def _names(folders: Iterable[_Folder]) -> str:

@@ -1,10 +1,31 @@
 """Images with a class for every pixel, from index, palette and colour masks."""
 
-from foveal.data.layouts.masks.coding import encode_mask, load_mask
-from foveal.data.layouts.masks.layouts import has_masks, read_masked_images
-from foveal.data.layouts.masks.legend import make_legend
-from foveal.data.layouts.masks.records import IGNORED, Legend, MaskedImages, MaskFacts, Pair
-from foveal.data.layouts.masks.survey import survey_masks
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from foveal.data.io.files import naming_os_errors
+from foveal.data.labelled import SPLITS
+from foveal.data.layouts.common import add_note, detector, existing_path
+from foveal.data.layouts.masks.class_lists import find_class_list
+from foveal.data.layouts.masks.inspection import survey_masks
+from foveal.data.layouts.masks.legend import encode_mask, load_mask, make_legend
+from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES, Match, Pairing, pair_up
+from foveal.data.layouts.masks.records import (
+    CITYSCAPES_IDS,
+    CITYSCAPES_TRAIN_IDS,
+    IGNORED,
+    VOC_LAYOUT,
+    Legend,
+    MaskedImages,
+    MaskFacts,
+    Pair,
+)
+from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists, without_overlap
+from foveal.data.layouts.tree import Tree, stem_of
+from foveal.errors import DatasetError
+from foveal.text import counted, format_names, printable
 
 __all__ = [
     "IGNORED",
@@ -19,3 +40,129 @@ __all__ = [
     "read_masked_images",
     "survey_masks",
 ]
+
+_LISTS = (("ImageSets", "Segmentation"), ("splits",), (), ("annotations",))
+_EXPECTED = (
+    "Give the folder that holds both images/ and masks/, with the same names in each, "
+    "or one with masks beside their images, such as 1.jpg and 1_mask.png."
+)
+
+
+@detector
+def has_masks(path: Path) -> bool:
+    """Whether a folder holds images with masks. It goes by names alone."""
+    pairing = pair_up(Tree(), Path(os.path.abspath(path)), sample=True)
+    # Folders called labels or annotations may also hold photos of labels, or with boxes drawn on them.
+    likely = len(pairing.ambiguous) + sum(
+        mask.suffix not in JPEG_SUFFIXES or bool(re.search("mask|seg|gt|truth", " ".join((*mask.folder.kind, affix))))
+        for _, mask, affix in pairing.matches
+    )
+    # Among photos, a few names may end like those of masks by chance.
+    rivals = [image for image in pairing.unpaired_images if image.folder.split != "test"] if pairing.beside else []
+    return likely > 0 and likely >= max(len(pairing.unpaired_masks), len(rivals))
+
+
+def read_masked_images(path: str | os.PathLike[str]) -> MaskedImages:
+    """Pair the images under a folder with their masks, and read its lists of splits and classes."""
+    if not (given := existing_path(path, _EXPECTED)).is_dir():
+        raise DatasetError(f"{given} is not a folder. {_EXPECTED}")
+    root, tree = Path(os.path.abspath(given)), Tree()
+    notes: list[str] = []
+    with naming_os_errors():
+        pairing = pair_up(tree, root)
+        _check(given, pairing)
+        splits = _split(tree, pairing.matches, notes)
+        _report_leftovers(root, pairing, splits, notes)
+        used = [match for split in ("train", "val") for match in splits.get(split, [])] or splits["test"]
+        class_list = find_class_list(tree, root, [match.mask.folder.path for match in used], notes)
+    first = used[0]
+    if first.affix.startswith(("_gtfine", "_gtcoarse")):
+        layout = "Cityscapes masks"
+        class_list = class_list or (CITYSCAPES_TRAIN_IDS if "trainids" in first.affix else CITYSCAPES_IDS)
+    elif first.mask.folder.path.name.lower().startswith("segmentationclass"):
+        layout = VOC_LAYOUT
+    else:
+        layout = "masks beside their images" if pairing.beside else "folders of images and masks"
+    pairs = {split: [Pair(match.image.path, match.mask.path) for match in found] for split, found in splits.items()}
+    return MaskedImages(given, layout, pairs, [printable(note) for note in notes], class_list)
+
+
+def _check(given: Path, pairing: Pairing) -> None:
+    if pairing.ambiguous:
+        mask, images = pairing.ambiguous[0]
+        raise DatasetError(
+            f"{mask.path} could be the mask of any of {format_names(image.path for image in images)}. "
+            "Remove or rename all but one of them."
+        )
+    if pairing.matches:
+        uses = Counter(match.image for match in pairing.matches)
+        if repeated := [match for match in pairing.matches if uses[match.image] > 1]:
+            masks = (match.mask.path for match in repeated if match.image == repeated[0].image)
+            raise DatasetError(f"{repeated[0].image.path} has several masks: {format_names(masks)}. Keep one.")
+    elif pairing.unpaired_images and pairing.unpaired_masks:
+        raise DatasetError(
+            f"No mask in {given} is named like an image: there are images such as "
+            f"{pairing.unpaired_images[0].path} and masks such as {pairing.unpaired_masks[0].path}. " + _EXPECTED
+        )
+    else:
+        raise DatasetError(f"{given} has no {'masks' if pairing.unpaired_images else 'images'}. {_EXPECTED}")
+
+
+def _split(tree: Tree, matches: list[Match], notes: list[str]) -> dict[str, list[Match]]:
+    splits: dict[str, list[Match]] = {split: [m for m in matches if m.split == split] for split in SPLITS}
+    has_train = bool(splits["train"])
+    homes: dict[tuple[Path, Path], Path] = {}
+    by_home = defaultdict(list)
+    for match in matches:
+        if not match.split:
+            if (folders := (match.image.folder.path, match.mask.folder.path)) not in homes:
+                homes[folders] = Path(os.path.commonpath(folders))
+            by_home[homes[folders]].append(match)
+    outside = []
+    for home, found in by_home.items():
+        if lists := find_split_lists(tree, home, _LISTS):
+            for split, members in _listed(lists, home, found, notes).items():
+                splits[split] += members
+        elif has_train:
+            outside += [match.image.path for match in found]
+        else:
+            splits["train"] += found
+    add_note(notes, "Left out", outside, "image", "outside the splits' folders")
+    return {split: found for split, found in splits.items() if found}
+
+
+def _listed(lists: dict[str, Path], home: Path, matches: list[Match], notes: list[str]) -> dict[str, list[Match]]:
+    """`home` is the folder that holds both the images and the masks."""
+    level, listed = len(home.parts), {}
+    index = NameIndex({m: (*m.image.folder.path.parts[level:], stem_of(m.image.name)) for m in matches})
+    for split, file in lists.items():
+        listed[split], absent = index.read_list(file)
+        add_note(notes, "Left out", absent, "name", f"in {file} with no image and mask")
+    if not any(listed.values()):
+        raise DatasetError(
+            f"No line of {format_names(lists.values())} names an image that has a mask. "
+            f"Write one name on each line, such as {matches[0].image.path.stem}, or remove the lists."
+        )
+    splits = complete_splits(listed, {match: match.image.name for match in matches}, "image", notes)
+    splits = without_overlap(splits, lambda match: match.image.path, notes)
+    order = {match: index for index, match in enumerate(matches)}
+    return {split: sorted(members, key=order.__getitem__) for split, members in splits.items()}
+
+
+def _report_leftovers(root: Path, pairing: Pairing, splits: dict[str, list[Match]], notes: list[str]) -> None:
+    lone = pairing.unpaired_images
+    for split in SPLITS:
+        if split not in splits and (images := [image for image in lone if image.folder.split == split]):
+            if split == "train":
+                raise DatasetError(
+                    f"No training image has a mask, {images[0].path} for one. "
+                    "Add their masks, laid out like those of the other splits."
+                )
+            notes.append(f"Left out the {split} split, since its {counted(len(images), 'image')} came with no masks.")
+            lone = [image for image in lone if image.folder.split != split]
+    for files, noun, reason in (
+        (lone, "image", "with no mask"),
+        (pairing.unpaired_masks, "mask", "with no image"),
+        (pairing.spare_masks, "mask", "of a second kind, for images that have one already"),
+    ):
+        add_note(notes, "Left out", [file.path.relative_to(root) for file in files], noun, reason)

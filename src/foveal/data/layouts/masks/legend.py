@@ -1,35 +1,71 @@
-"""Decide which stored values are classes, what they are called, and which are ignored."""
+"""Decide which stored values are classes or are ignored, and convert masks to class indices and back."""
 
+import io
+import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
+from typing import NamedTuple
 
-from foveal.data.layouts.masks.known import VOC, VOC_PALETTE, VOC_VOID, other_colours
-from foveal.data.layouts.masks.layouts import VOC_LAYOUT
-from foveal.data.layouts.masks.naming import is_void, named_colours, named_indices
+import numpy as np
+from PIL import Image
+
+from foveal.data.io.delimited import alphanumeric
+from foveal.data.io.images.masks import decode_mask, is_blurred_binary, run_lengths, threshold
 from foveal.data.layouts.masks.records import (
     GREY,
-    MAX_CLASSES,
+    GREYS,
+    IGNORED,
+    MAX_MASK_CLASSES,
+    VOC,
+    VOC_LAYOUT,
+    VOC_PALETTE,
+    VOC_VOID,
     ClassList,
-    Entry,
     Legend,
+    ListedClass,
     MaskedImages,
     MaskFacts,
-    spelt,
+    format_value,
+    other_colours,
+    sum_counts,
 )
 from foveal.errors import ConfigError, DatasetError
-from foveal.text import counted, format_names, normalise, printable
+from foveal.text import counted, format_names, normalise
 
 Counts = dict[Path, dict[int, int]]
 
-_NUMBER, _COLOUR = re.compile(r"-?\d{1,9}"), re.compile(r"#[0-9a-f]{6}")
+_VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored", "ignoreindex", "ignorelabel"}
+
+
+class _Values(NamedTuple):
+    """What the training masks store."""
+
+    totals: Counter[int]  # Pixels, by value.
+    by_colour: bool
+    palette: dict[int, int]
+
+    def format(self, value: int) -> str:
+        return format_value(value, self.by_colour)
+
+    def parse(self, word: str) -> int | None:
+        if re.fullmatch(r"-?\d{1,9}", word):
+            return self.palette.get(int(word)) if self.by_colour else int(word)
+        if not re.fullmatch(r"#[0-9a-f]{6}", word.lower()):
+            return None
+        colour = int(word[1:], 16)
+        if self.by_colour:
+            return colour
+        if not self.palette and colour % GREY == 0:
+            return colour // GREY
+        return next((index for index, own in self.palette.items() if own == colour), None)
 
 
 def make_legend(
     data: MaskedImages, facts: Mapping[Path, MaskFacts], *, ignore: Sequence[str] | None
 ) -> tuple[Legend, list[str]]:
-    """The legend and new notes, from the list of classes and the train and val masks of surveyed data.
+    """The legend and new notes, from the list of classes and the train and val masks of inspected data.
 
     Args:
         ignore: Values, colours such as "#ff00ff", or names of classes, in place of those that are ignored by
@@ -37,7 +73,7 @@ def make_legend(
     """
     masks = {pair.mask: facts[pair.mask].counts for name in ("train", "val") for pair in data.splits.get(name, [])}
     if not masks:
-        raise DatasetError(f"{printable(data.source)} has only a test split. Add training images with masks.")
+        raise DatasetError(f"{data.source} has only a test split. Add training images with masks.")
     notes: list[str] = []
     class_list, palette = _conventions(data, {value for counts in masks.values() for value in counts}, notes)
     indices = {colour: index for index, colour in palette.items()}
@@ -47,41 +83,101 @@ def make_legend(
     if by_colour and not has_colours and all(counts.keys() <= indices.keys() for counts in masks.values()):
         masks = {path: {indices[value]: n for value, n in counts.items()} for path, counts in masks.items()}
         by_colour = False
-    totals: Counter[int] = Counter()
-    for counts in masks.values():
-        totals.update(counts)
+    totals = sum_counts(masks.values())
+    stored = _Values(totals, by_colour, palette)
 
-    words = (
-        None
-        if ignore is None
-        else [normalise(str(word).strip()) for word in ([ignore] if isinstance(ignore, str) else ignore)]
-    )
-    unwanted = {value for word in words or () if (value := _value_of(word, by_colour, palette)) is not None}
-    named = _names(class_list, totals, unwanted, by_colour, palette, notes)
-    usual = _usually_ignored(totals, named, by_colour, palette)
-    if words is None:
+    words = [normalise(str(word).strip()) for word in ([ignore] if isinstance(ignore, str) else ignore or ())]
+    named: dict[int, ListedClass] = {}
+    if class_list and by_colour and not (named := _named_colours(class_list)):
+        notes.append(
+            f"{class_list.source} does not say which colour each class has, so the classes are called by their "
+            "colours. To name them, add a class_dict.csv with the columns name, r, g and b."
+        )
+    elif class_list and not by_colour:
+        unwanted = {value for word in words if (value := stored.parse(word)) is not None}
+        named = _named_indices(class_list, set(totals), unwanted, palette, notes)
+    ignored = usual = _usually_ignored(stored, named)
+    if ignore is None:
         _check_not_two_binaries(masks, usual, named)
-        ignored = usual
     else:
-        ignored = _asked(words, named, by_colour, palette) | {value for value in usual if value < 0}
+        ignored = _requested(words, named, stored) | {value for value in usual if value < 0}
     if class_list and named:
-        named = _with_unlisted(class_list, named, masks, ignored | usual, by_colour, notes)
-
-    rest = {value: Entry(spelt(value, by_colour)) for value in sorted(totals) if value not in named}
+        named = _with_unlisted(class_list, named, masks, ignored | usual, stored, notes)
+    rest = {value: ListedClass(stored.format(value)) for value in sorted(totals) if value not in named}
     classes = {value: entry for value, entry in (named | rest).items() if value not in ignored}
     if data.coloured and not by_colour:  # A class with no colour cannot occur.
         classes = {value: entry for value, entry in classes.items() if value in palette}
-    _check_count(data, classes, totals, ignored, by_colour)
-    notes += _notes(classes, named, totals, ignored, usual, by_colour, asked=words is not None)
+    _check_count(data.source, classes, ignored, stored)
 
+    def listed(values: set[int]) -> str:
+        return format_names(stored.format(v) + (f" ({named[v].name})" if v in named else "") for v in sorted(values))
+
+    if occurring := {value for value in ignored if value in totals or value in named}:
+        cure = " To keep every value as a class, pass --segment.ignore none." if ignore is None else ""
+        fraction = sum(totals[value] for value in occurring) / totals.total()
+        notes.append(f"Ignoring {listed(occurring)}: {fraction:.1%} of the pixels.{cure}")
+    if ignore is not None and (unused := ignored - occurring):
+        notes.append(f"No training mask holds {listed(unused)}, which --segment.ignore names.")
+    if kept := usual & classes.keys():
+        notes.append(f"Kept {listed(kept)} among the classes, since --segment.ignore replaces the default.")
+    if not by_colour and totals.keys() == classes.keys() == {0, 255}:
+        notes.append("The masks hold only 0 and 255, so 255 is the foreground and is not ignored.")
+    if absent := [entry.name for value, entry in classes.items() if value not in totals]:
+        notes.append(f"The training masks have no pixel of {counted(len(absent), 'class')}: {format_names(absent)}.")
+    return _legend(classes, ignored, stored, data.coloured), notes
+
+
+def _legend(classes: dict[int, ListedClass], ignored: set[int], stored: _Values, coloured: bool) -> Legend:
+    """With no name or colour twice."""
+    _, by_colour, palette = stored
+    uses = Counter(entry.name for entry in classes.values())
+    names = tuple(e.name if uses[e.name] == 1 else f"{e.name} ({stored.format(v)})" for v, e in classes.items())
     drawn = [value if by_colour else palette.get(value, entry.colour) for value, entry in classes.items()]
     values, void = list(classes), sorted(ignored)
-    if data.coloured and not by_colour:
+    if coloured and not by_colour:
         values, void = [palette[value] for value in values], [palette[value] for value in void if value in palette]
     if not by_colour and not palette and set(values) == {0, 255} and None in drawn:
         drawn = [value * GREY for value in values]
-    colours = _distinct(drawn, taken=palette.values())
-    return Legend(_distinct_names(classes, by_colour), tuple(values), colours, tuple(void), data.coloured), notes
+    spare = other_colours({*palette.values(), *filter(None, drawn)})
+    colours = tuple(next(spare) if c is None or c in drawn[:index] else c for index, c in enumerate(drawn))
+    return Legend(names, tuple(values), colours, tuple(void), coloured)
+
+
+def _check_count(source: Path, classes: dict[int, ListedClass], ignored: set[int], stored: _Values) -> None:
+    if len(classes) > MAX_MASK_CLASSES:
+        raise DatasetError(
+            f"The masks in {source} have {len(classes):,} different values, over the limit of "
+            f"{MAX_MASK_CLASSES:,} classes. "
+            "They may number objects instead of classes, or have been blurred by JPEG or by resizing. "
+            "Export them with one value for each class."
+        )
+    if len(present := classes.keys() & stored.totals.keys()) < 2:
+        held = f"only the class {classes[min(present)].name}" if present else "no class"
+        cure = "Check how they were exported."
+        if void := format_names(map(stored.format, sorted(ignored & stored.totals.keys()))):
+            cure = f"If the ignored {void} is a class, change --segment.ignore: none ignores nothing."
+        raise DatasetError(f"The training masks in {source} hold {held}, and two are needed. {cure}")
+
+
+def _requested(words: list[str], named: dict[int, ListedClass], stored: _Values) -> set[int]:
+    """The values that --segment.ignore stands for."""
+    if [word.lower() for word in words] == ["none"]:
+        return set()
+    values = set()
+    for word in words:
+        exact = {value for value, entry in named.items() if entry.name == word}
+        alike = {
+            value
+            for value, entry in named.items()
+            if word.lower() in (entry.name.lower(), entry.colour is not None and format_value(entry.colour, True))
+        }
+        if not (found := exact or alike if (value := stored.parse(word)) is None else {value}):
+            forms = "colours such as #ff00ff" if stored.by_colour else "values such as 255"
+            if named:
+                forms += f", names of classes ({format_names((entry.name for entry in named.values()), 30)})"
+            raise ConfigError(f"--segment.ignore has {word!r}, which these masks lack. Give {forms}, or only none.")
+        values |= found
+    return values
 
 
 def _conventions(data: MaskedImages, seen: set[int], notes: list[str]) -> tuple[ClassList | None, dict[int, int]]:
@@ -102,30 +198,9 @@ def _conventions(data: MaskedImages, seen: set[int], notes: list[str]) -> tuple[
     return class_list, palette
 
 
-def _names(
-    class_list: ClassList | None,
-    totals: Counter[int],
-    unwanted: set[int],
-    by_colour: bool,
-    palette: dict[int, int],
-    notes: list[str],
-) -> dict[int, Entry]:
-    if class_list is None:
-        return {}
-    if not by_colour:
-        return named_indices(class_list, set(totals), unwanted, palette, notes)
-    if not (named := named_colours(class_list)):
-        notes.append(
-            f"{class_list.source} does not say which colour each class has, so the classes are called by their "
-            "colours. To name them, add a class_dict.csv with the columns name, r, g and b."
-        )
-    return named
-
-
-def _usually_ignored(
-    totals: Counter[int], named: dict[int, Entry], by_colour: bool, palette: dict[int, int]
-) -> set[int]:
-    ignored = {value for value, entry in named.items() if is_void(entry)}
+def _usually_ignored(stored: _Values, named: dict[int, ListedClass]) -> set[int]:
+    totals, by_colour, palette = stored
+    ignored = {value for value, entry in named.items() if _is_void(entry)}
     if by_colour:
         return ignored | ({VOC_VOID} & totals.keys() - named.keys())
     others = (totals.keys() | named.keys()) - ignored - {255}
@@ -139,131 +214,162 @@ def _usually_ignored(
     return ignored | {255} if 255 in totals or len(others) > 2 or min(ignored, default=0) < 0 else ignored
 
 
-def _check_not_two_binaries(masks: Counts, usual: set[int], named: dict[int, Entry]) -> None:
+def _check_not_two_binaries(masks: Counts, usual: set[int], named: dict[int, ListedClass]) -> None:
     ones = [path for path, counts in masks.items() if 1 in counts]
     whites = [path for path, counts in masks.items() if 255 in counts]
     is_binary = all(counts.keys() <= {0, 1} or counts.keys() <= {0, 255} for counts in masks.values())
     if is_binary and ones and whites and 255 in usual and 255 not in named:
         raise DatasetError(
-            f"{printable(ones[0])} holds 0 and 1, but {printable(whites[0])} holds 0 and 255. If both mean the "
+            f"{ones[0]} holds 0 and 1, but {whites[0]} holds 0 and 255. If both mean the "
             "foreground, save all the masks in one way. If 255 means unlabelled, pass --segment.ignore 255."
         )
 
 
-def _value_of(word: str, by_colour: bool, palette: dict[int, int]) -> int | None:
-    if _NUMBER.fullmatch(word):
-        return palette.get(int(word)) if by_colour else int(word)
-    if not _COLOUR.fullmatch(word.lower()):
-        return None
-    colour = int(word[1:], 16)
-    if by_colour:
-        return colour
-    if not palette and colour % GREY == 0:
-        return colour // GREY
-    return next((index for index, own in palette.items() if own == colour), None)
-
-
-def _asked(words: list[str], named: dict[int, Entry], by_colour: bool, palette: dict[int, int]) -> set[int]:
-    if [word.lower() for word in words] == ["none"]:
-        return set()
-    values = set()
-    for word in words:
-        if (value := _value_of(word, by_colour, palette)) is not None:
-            values.add(value)
-            continue
-        found = {value for value, entry in named.items() if entry.name == word} or {
-            value
-            for value, entry in named.items()
-            if word.lower() in (entry.name.lower(), entry.colour is not None and spelt(entry.colour, True))
-        }
-        if not found:
-            forms = "colours such as #ff00ff" if by_colour else "values such as 255"
-            names = (
-                f", names of classes ({format_names((entry.name for entry in named.values()), 30)})" if named else ""
-            )
-            raise ConfigError(
-                f"--segment.ignore has {word!r}, which these masks lack. Give {forms}{names}, or only none."
-            )
-        values |= found
-    return values
-
-
 def _with_unlisted(
-    class_list: ClassList, named: dict[int, Entry], masks: Counts, excused: set[int], by_colour: bool, notes: list[str]
-) -> dict[int, Entry]:
+    class_list: ClassList,
+    named: dict[int, ListedClass],
+    masks: Counts,
+    excused: set[int],
+    stored: _Values,
+    notes: list[str],
+) -> dict[int, ListedClass]:
     """Lists often leave out the background. Any other value that they lack is a mistake."""
     first: dict[int, Path] = {}
     for path, counts in masks.items():
         first |= dict.fromkeys(counts.keys() - named.keys() - excused - first.keys(), path)
     if first.pop(0, None):
-        notes.append(f"{class_list.source} has no class for {spelt(0, by_colour)}, so it is called background.")
-        named = {0: Entry("background"), **named}
+        notes.append(f"{class_list.source} has no class for {stored.format(0)}, so it is called background.")
+        named = {0: ListedClass("background"), **named}
     if first:
         raise DatasetError(
-            f"The masks hold {format_names(spelt(value, by_colour) for value in sorted(first))}, which "
-            f"{class_list.source} "
-            f"does not list: see {printable(first[min(first)])}. Add what is a class to the list, and give the rest to "
-            "--segment.ignore. If anti-aliasing or smooth resizing has blended the classes, export the masks again."
+            f"The masks hold {format_names(map(stored.format, sorted(first)))}, which {class_list.source} "
+            "does not list: "
+            f"see {first[min(first)]}. Add what is a class to the list, and give the rest to --segment.ignore. "
+            "If anti-aliasing or smooth resizing has blended the classes, export the masks again."
         )
     return named
 
 
-def _check_count(
-    data: MaskedImages, classes: dict[int, Entry], totals: Counter[int], ignored: set[int], by_colour: bool
-) -> None:
-    if len(classes) > MAX_CLASSES:
-        raise DatasetError(
-            f"The masks in {printable(data.source)} have {len(classes):,} different values, over the limit of "
-            f"{MAX_CLASSES:,} classes. They may number objects instead of classes, or have been blurred by JPEG or "
-            "by resizing. Export them with one value for each class."
+def _is_void(entry: ListedClass) -> bool:
+    return entry.void or alphanumeric(entry.name) in _VOID_NAMES
+
+
+def _named_colours(class_list: ClassList) -> dict[int, ListedClass]:
+    named: dict[int, ListedClass] = {}
+    for entry in class_list.entries:
+        if entry.colour is not None:
+            first = named.setdefault(entry.colour, entry)
+            if first.name != entry.name and not (_is_void(first) and _is_void(entry)):
+                raise DatasetError(
+                    f"{class_list.source} gives {first.name} and {entry.name} the same colour, #{entry.colour:06x}, "
+                    "so the masks cannot tell them apart. Remove one, or change its colour."
+                )
+    return named
+
+
+def _named_indices(
+    class_list: ClassList, seen: Set[int], unwanted: Set[int], palette: Mapping[int, int], notes: list[str]
+) -> dict[int, ListedClass]:
+    """The class of each index, in the list's order. `unwanted` are the values that the user has asked to ignore."""
+    entries = class_list.entries
+    wanted = {value for value in seen - unwanted if value >= 0}
+    if entries[0].colour is not None and entries[0].value is None:
+        # An order is only implied, so colours decide wherever they fit.
+        listed = {entry.colour for entry in entries}
+        for colours, values in ((palette, wanted - {255}), (GREYS, wanted)):
+            if values and all(colours.get(value) in listed for value in values):
+                indices = {colour: value for value, colour in colours.items()}
+                named = _named_colours(class_list)
+                return {indices[colour]: entry for colour, entry in named.items() if colour in indices}
+    if seen == {0, 255} and not unwanted & seen and len(entries) <= 2 and 255 not in (entry.value for entry in entries):
+        ordered = sorted(entries, key=lambda entry: entry.value or 0)
+        return dict(zip((0, 255), [ListedClass("background"), *ordered][-2:], strict=True))
+    if entries[0].value is not None:
+        return {entry.value or 0: entry for entry in entries}
+    return _in_order(class_list, seen, wanted, notes)
+
+
+def _in_order(class_list: ClassList, seen: Set[int], wanted: Set[int], notes: list[str]) -> dict[int, ListedClass]:
+    """For a list that states no values. They count from 0, unless the masks show otherwise."""
+    source, entries = class_list
+    count = len(entries)
+    beyond = {value for value in wanted if value >= count and value != 255}
+    if beyond == {count}:
+        if 0 not in wanted:
+            notes.append(f"The masks' classes run from 1 to {count}, so the first name in {source} is that of 1.")
+            return dict(enumerate(entries, 1))
+        if alphanumeric(entries[0].name) != "background" and not _is_void(entries[0]):
+            raise DatasetError(
+                f"{source} names {counted(count, 'class')}, but the masks hold both 0 and {count}. If 0 is a "
+                f"background with no name, add one as the first line. If 0 or {count} means unlabelled, say which "
+                "with --segment.ignore."
+            )
+    elif beyond:  # Greys that were spread out to be seen, such as 0, 128 and 255.
+        for values in (seen - {255}, seen, wanted - {255}, wanted):
+            if len(values) == count:
+                notes.append(
+                    f"The names in {source} were given in order to the masks' values {format_names(sorted(values))}."
+                )
+                return dict(zip(sorted(values), entries, strict=True))
+    return dict(enumerate(entries))
+
+
+def load_mask(path: str | os.PathLike[str], legend: Legend) -> np.ndarray:
+    """The (height, width) int16 index of each pixel's class, or `IGNORED`. It is upright, at the mask's own size."""
+    values, form, palette = decode_mask(Path(path))
+    indices = dict.fromkeys(legend.ignored, IGNORED) | {value: index for index, value in enumerate(legend.values)}
+    run_values, lengths = run_lengths(values)
+    used = np.unique(run_values)
+    found = used.tolist()
+    is_binary = form == "index" and set(legend.values) == {0, 255} and not legend.coloured
+    if is_binary and not indices.keys() >= set(found) and is_blurred_binary(values):
+        return np.where(threshold(values), indices[255], indices[0]).astype(np.int16)
+
+    by_colour = legend.coloured or form == "colour" or (form == "palette" and _is_reordered(found, palette, legend))
+    if by_colour and form != "colour":
+        found = [palette[value] if palette else value * GREY for value in found]
+    if by_colour and not legend.coloured:
+        indices = {VOC_VOID: IGNORED} if 255 in legend.ignored else {}
+        indices |= {colour: index for index, colour in enumerate(legend.colours)}
+    if unknown := [format_value(value, by_colour) for value in found if value not in indices]:
+        cure = "Correct the mask, or add what is not a class to --segment.ignore."
+        if by_colour and not legend.coloured:
+            cure = "The classes are known by index, as are the values of --segment.ignore: save it like the others."
+        known = format_names(
+            format_value(value, by_colour) for value in (legend.colours if by_colour else legend.values)
         )
-    if len(present := classes.keys() & totals.keys()) < 2:
-        held = f"only the class {classes[min(present)].name}" if present else "no class"
-        void = format_names(spelt(value, by_colour) for value in sorted(ignored & totals.keys()))
-        cure = (
-            f"If the ignored {void} is a class, change --segment.ignore: none ignores nothing."
-            if void
-            else "Check how they were exported."
-        )
-        raise DatasetError(f"The training masks in {printable(data.source)} hold {held}, and two are needed. {cure}")
+        raise DatasetError(f"{path} holds {format_names(unknown)}, but the classes are {known}. {cure}")
+    table = np.array([indices[value] for value in found], np.int16)
+    return np.repeat(table[np.searchsorted(used, run_values)], lengths).reshape(values.shape)
 
 
-def _notes(
-    classes: dict[int, Entry],
-    named: dict[int, Entry],
-    totals: Counter[int],
-    ignored: set[int],
-    usual: set[int],
-    by_colour: bool,
-    *,
-    asked: bool,
-) -> list[str]:
-    def listed(values: set[int]) -> str:
-        return format_names(spelt(v, by_colour) + (f" ({named[v].name})" if v in named else "") for v in sorted(values))
-
-    notes = []
-    if void := {value for value in ignored if value in totals or value in named}:
-        share = sum(totals[value] for value in void) / totals.total()
-        cure = "" if asked else " To keep every value as a class, pass --segment.ignore none."
-        notes.append(f"Ignoring {listed(void)}: {share:.1%} of the pixels.{cure}")
-    if asked and (idle := ignored - void):
-        notes.append(f"No training mask holds {listed(idle)}, which --segment.ignore names.")
-    if kept := usual & classes.keys():
-        notes.append(f"Kept {listed(kept)} among the classes, since --segment.ignore replaces the default.")
-    if not by_colour and totals.keys() == classes.keys() == {0, 255}:
-        notes.append("The masks hold only 0 and 255, so 255 is the foreground and is not ignored.")
-    if absent := [entry.name for value, entry in classes.items() if value not in totals]:
-        notes.append(f"The training masks have no pixel of {counted(len(absent), 'class')}: {format_names(absent)}.")
-    return notes
+def _is_reordered(found: list[int], palette: tuple[int, ...], legend: Legend) -> bool:
+    """Whether an index has the colour of another class, as after an editor or an optimiser has saved the file."""
+    owners = dict(zip(legend.colours, legend.values, strict=True))
+    return any(owners.get(palette[value], value) != value for value in found)
 
 
-def _distinct(colours: list[int | None], taken: Iterable[int]) -> tuple[int, ...]:
-    spare = other_colours({*taken, *filter(None, colours)})
-    return tuple(next(spare) if c is None or c in colours[:index] else c for index, c in enumerate(colours))
-
-
-def _distinct_names(classes: dict[int, Entry], by_colour: bool) -> tuple[str, ...]:
-    uses = Counter(entry.name for entry in classes.values())
-    return tuple(
-        e.name if uses[e.name] == 1 else f"{e.name} ({spelt(value, by_colour)})" for value, e in classes.items()
-    )
+def encode_mask(indices: np.ndarray, legend: Legend) -> bytes:
+    """A PNG in the form of the data's own masks, from which `load_mask` gives `indices` back."""
+    if indices.ndim != 2 or not indices.size or indices.dtype.kind not in "iu":
+        raise ConfigError(f"A mask holds integers of shape (height, width); got {indices.dtype} of {indices.shape}.")
+    low, high = int(indices.min()), int(indices.max())
+    # The least that PNG can store, but 255 where there is a choice, since other tools expect it.
+    void = 255 if 255 in legend.ignored else min((value for value in legend.ignored if value >= 0), default=None)
+    least = 0 if void is None else IGNORED
+    if low < least or high >= len(legend.classes):
+        raise ConfigError(f"This legend has indices from {least} to {len(legend.classes) - 1}; got {low} to {high}.")
+    table = np.array([*legend.values, (void or 0) if low == IGNORED else 0], np.int32)  # IGNORED picks the last.
+    stored = table[indices]
+    if legend.coloured:
+        image = Image.fromarray(np.stack([stored >> 16, stored >> 8, stored], axis=-1).astype(np.uint8))
+    elif table.max() > 255:
+        image = Image.fromarray(stored.astype(np.uint16))
+    else:
+        spare = next(other_colours(legend.colours)) if VOC_VOID in legend.colours else VOC_VOID
+        colours = dict(zip(legend.values, legend.colours, strict=True))
+        image = Image.fromarray(stored.astype(np.uint8))
+        image.putpalette(b"".join(colours.get(value, spare).to_bytes(3) for value in range(256)))
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()

@@ -1,18 +1,80 @@
-"""Find the files under a folder, and give each image its mask."""
+"""Give each image under a folder its mask, by the names of folders and files. No pixel is decoded."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from foveal.data.layouts.masks.names import is_other_mask, meaning_of, preference, without_image_mark, without_mask_mark
+from foveal.data.layouts.split_names import SPLIT_NAMES, split_named
 from foveal.data.layouts.tree import Tree, folded
 
-MAX_DEPTH = 6
+# The likeliest to hold classes come first.
+_MASK_WORDS = (
+    *("mask", "masks", "segmentation", "segmentations", "seg", "segs", "gt", "gts", "groundtruth", "truth"),
+    *("label", "labels", "annotation", "annotations", "annot", "annots", "ann", "anns", "trimap", "trimaps"),
+)
+_IMAGE_WORDS = ("image", "images", "img", "imgs", "photo", "photos", "frames", "input", "inputs", "original", "rgb")
+_FILLERS = (
+    *("dir", "data", "set", "png", "jpg", "jpeg", "npy", "class", "semantic", "ground", "map", "maps", "pixel"),
+    *("fine", "coarse", "aug", "raw", "color", "colour", "binary"),
+)
+_OTHER_MASKS = re.compile(r"segmentation_?object|segmentation\w*visuali[sz]ation")
+_KNOWN = re.compile("|".join(sorted((*_MASK_WORDS, *_IMAGE_WORDS, *SPLIT_NAMES, *_FILLERS), key=len, reverse=True)))
+
+_AFFIX = "mask|masks|segmentation|seg|gt|groundtruth|label|labels|annotation|annot|ann"
+_MASK_AFFIX = re.compile(
+    rf"_gt(?:fine|coarse)_label(?:train)?ids$|[-_. ](?:{_AFFIX}|labelids|labeltrainids|lab|l|m)$|^(?:{_AFFIX})[-_. ]"
+)
+_IMAGE_AFFIX = re.compile(r"[-_. ](?:leftimg8bit|image|img|sat|rgb)$|^(?:image|img)[-_. ]")
+# Cityscapes keeps instances and a picture beside each mask of classes.
+_OTHER_AFFIX = re.compile(r"_gt(?:fine|coarse)_(?:color|instanceids|instancetrainids)$")
+_MAX_DEPTH = 6
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 
 _SAMPLED_FOLDERS = 3
+
+
+class _FolderName(NamedTuple):
+    role: Literal["image", "mask", "other"] | None
+    split: str | None
+    rest: str  # What a folder of images and its folder of masks must have in common.
+    kind: tuple[str, ...] = ()  # The words that set one folder of masks apart from another for the same images.
+
+
+@lru_cache(4096)
+def _parse_folder_name(folder_name: str) -> _FolderName:
+    """For a name in lower case. Words may be run together, as in trainannot and jpegimages."""
+    if _OTHER_MASKS.fullmatch(folder_name):
+        return _FolderName("other", None, folder_name)
+    known, rest = [], []
+    for word in re.findall(r"[^\W\d_]+|\d+", folder_name.replace("leftimg8bit", "images")):
+        if "".join(pieces := _KNOWN.findall(word)) == word:
+            known += pieces
+        else:
+            rest.append(word)
+    splits = {split_named(word) for word in known} - {None}
+    if len(splits) > 1:
+        return _FolderName(None, None, folder_name)
+    is_mask, is_image = (any(word in words for word in known) for words in (_MASK_WORDS, _IMAGE_WORDS))
+    role: Literal["image", "mask"] | None = "mask" if is_mask else "image" if is_image else None
+    common = " ".join(rest)
+    if role and not all(map(str.isdigit, rest)):
+        common += "/"  # So leaf_images pairs with leaf_masks, but the class face does not with the class face_mask.
+    return _FolderName(role, next(iter(splits), None), common, tuple(word for word in known if not split_named(word)))
+
+
+def _strip_mask_affix(stem: str) -> tuple[str, str]:
+    """The stem without an affix such as _mask or gt_, and the affix."""
+    affixes = list(_MASK_AFFIX.finditer(stem))
+    return (stem[: affixes[-1].start()] + stem[affixes[-1].end() :], affixes[-1][0]) if affixes else (stem, "")
+
+
+def _preference(kind: tuple[str, ...]) -> tuple[int, int]:
+    """Among folders of masks, the lowest is the likeliest to be the plain one."""
+    return len(kind), min((_MASK_WORDS.index(word) for word in kind if word in _MASK_WORDS), default=0)
 
 
 class Folder(NamedTuple):
@@ -40,7 +102,7 @@ class File(NamedTuple):
 class Match(NamedTuple):
     image: File
     mask: File
-    mark: str
+    affix: str
 
     @property
     def split(self) -> str | None:
@@ -51,17 +113,10 @@ class Match(NamedTuple):
 class Pairing:
     beside: bool
     matches: list[Match] = field(default_factory=list)
-    lone_images: list[File] = field(default_factory=list)
-    lone_masks: list[File] = field(default_factory=list)
-    spare_masks: list[File] = field(default_factory=list)
-    """Further masks of the same images, in another folder or form."""
-    torn: list[tuple[File, list[File]]] = field(default_factory=list)
-    """Masks that fit several images."""
-
-
-def walk(tree: Tree, root: Path, *, sample: bool = False) -> list[Folder]:
-    """With `sample`, only the first few of the folders whose names say nothing, such as those of classes."""
-    return list(_walk(tree, Folder(root), MAX_DEPTH, {tree.visits.real(root)}, sample, wrapping=True))
+    unpaired_images: list[File] = field(default_factory=list)
+    unpaired_masks: list[File] = field(default_factory=list)
+    spare_masks: list[File] = field(default_factory=list)  # Further masks of the same images.
+    ambiguous: list[tuple[File, list[File]]] = field(default_factory=list)  # Masks that fit several images.
 
 
 def _walk(tree: Tree, folder: Folder, depth: int, above: set[str], sample: bool, wrapping: bool) -> Iterator[Folder]:
@@ -71,7 +126,7 @@ def _walk(tree: Tree, folder: Folder, depth: int, above: set[str], sample: bool,
     wrapping = wrapping and len(children) == 1 and not tree[folder.path].images
     unnamed = 0
     for child in children:
-        role, split, rest, kind = meaning_of(folded(child.name))
+        role, split, rest, kind = _parse_folder_name(folded(child.name))
         unnamed += bool(rest) and not (role or split)
         if role == "other" or (sample and unnamed > _SAMPLED_FOLDERS and rest and not (role or split)):
             continue
@@ -83,28 +138,31 @@ def _walk(tree: Tree, folder: Folder, depth: int, above: set[str], sample: bool,
             yield from _walk(tree, below, depth - 1, above | {real}, sample, wrapping)
 
 
-def pair_up(tree: Tree, folders: list[Folder]) -> Pairing:
-    """By folder if that pairs anything, or else by marks in the names of files."""
+def pair_up(tree: Tree, root: Path, *, sample: bool = False) -> Pairing:
+    """By folder if that pairs anything, or else by affixes in the names of files.
+
+    With `sample`, only the first few of the folders whose names say nothing, such as those of classes, are listed.
+    """
     files = []
-    for folder in folders:
+    for folder in _walk(tree, Folder(root), _MAX_DEPTH, {tree.visits.real(root)}, sample, wrapping=True):
         contents = tree[folder.path]
         files += [File(folder, name, stem) for stem, names in contents.images.items() for name in names]
         files += [File(folder, name, folded(name[:-4])) for name in contents.others if name.lower().endswith(".npy")]
-    files = [file for file in files if not is_other_mask(file.stem)]
+    files = [file for file in files if not _OTHER_AFFIX.search(file.stem)]
     pictures = [file for file in files if file.suffix != ".npy"]
 
     masks = [file for file in files if file.folder.role == "mask"]
     apart = _pair([file for file in pictures if file.folder.role != "mask"], masks, beside=False)
-    if apart.matches or apart.torn:
+    if apart.matches or apart.ambiguous:
         return apart
-    marked = {file: None for file in files if without_mask_mark(file.stem)[1]}
-    beside = _pair([file for file in pictures if file not in marked], list(marked), beside=True)
-    return beside if beside.matches or beside.torn else apart
+    affixed = {file: None for file in files if _strip_mask_affix(file.stem)[1]}
+    beside = _pair([file for file in pictures if file not in affixed], list(affixed), beside=True)
+    return beside if beside.matches or beside.ambiguous else apart
 
 
 def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
     if not masks:
-        return Pairing(beside, lone_images=images)
+        return Pairing(beside, unpaired_images=images)
 
     def place(file: File) -> object:
         return file.folder.path if beside else file.folder.rest
@@ -112,26 +170,26 @@ def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
     exact, loose = defaultdict(list), defaultdict(list)
     for image in images:
         exact[place(image), image.stem].append(image)
-        loose[place(image), without_image_mark(image.stem)].append(image)
+        loose[place(image), _IMAGE_AFFIX.sub("", image.stem)].append(image)
 
     pairing, kinds = Pairing(beside), defaultdict(list)
     for mask in masks:
-        (stem, mark), at = without_mask_mark(mask.stem), place(mask)
+        (stem, affix), at = _strip_mask_affix(mask.stem), place(mask)
         if fitting := _in_split(exact.get((at, mask.stem), []), mask):
-            mark = ""
+            affix = ""
         else:
             fitting = _in_split(exact.get((at, stem), []), mask)
-            fitting = fitting or _in_split(loose.get((at, without_image_mark(stem)), []), mask)
+            fitting = fitting or _in_split(loose.get((at, _IMAGE_AFFIX.sub("", stem)), []), mask)
         if len(fitting) == 1:
-            kinds[mask.folder.kind, mark, mask.suffix].append(Match(fitting[0], mask, mark))
+            kinds[mask.folder.kind, affix, mask.suffix].append(Match(fitting[0], mask, affix))
         elif fitting:
-            pairing.torn.append((mask, fitting))
+            pairing.ambiguous.append((mask, fitting))
         else:
-            pairing.lone_masks.append(mask)
+            pairing.unpaired_masks.append(mask)
 
     def rank(key: tuple[tuple[str, ...], str, str]) -> tuple[object, ...]:
-        kind, mark, suffix = key
-        return -len(kinds[key]), suffix in JPEG_SUFFIXES, preference(kind), "trainids" not in mark, key
+        kind, affix, suffix = key
+        return -len(kinds[key]), suffix in JPEG_SUFFIXES, _preference(kind), "trainids" not in affix, key
 
     # Two kinds of mask may number the classes differently, so one that overlaps another is left out whole.
     taken: set[File] = set()
@@ -142,7 +200,7 @@ def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
             pairing.matches += kinds[key]
             taken.update(match.image for match in kinds[key])
     pairing.matches.sort(key=lambda match: (match.image.folder.path.parts, match.image.stem, match.image.name))
-    pairing.lone_images = [image for image in images if image not in taken]
+    pairing.unpaired_images = [image for image in images if image not in taken]
     return pairing
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from foveal.data.io.tables.numbers import parse_numbers
 from foveal.data.io.text import numbered_lines
 from foveal.data.items import Item, Items
-from foveal.data.layouts.series.roles import Request
-from foveal.data.layouts.series.values import lay_out, read_series_text, reading, single
+from foveal.data.layouts.series.long_form import SeriesColumns
+from foveal.data.layouts.series.values import channel_values, naming_cells, read_series_text, to_grid
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted
 
@@ -37,24 +37,24 @@ _CLASS_INDEX = {activity: index for index, merged in enumerate(_CLASSES.values()
 _Reading = tuple[int, int, int, np.ndarray]  # Ticks, tag, class, and x, y and z.
 
 
-def is_activity(path: Path, start: str, said: bool) -> bool:
+def is_activity(path: Path, start: str, expected: bool) -> bool:
     return bool(_ROW_START.match(start.lstrip()))
 
 
-def read_activity(path: Path, request: Request) -> Items:
+def read_activity(path: Path, wanted: SeriesColumns) -> Items:
     recordings: dict[str, list[_Reading]] = {}
     name = printable(path)
     for number, line in numbered_lines(name, read_series_text(path)):
         if line.strip(", \t"):
             cells = [cell.strip() for cell in line.split(",", 100)]
-            recordings.setdefault(cells[0], []).append(_read_row(f"{name}, line {number}", cells, request.labelled))
+            recordings.setdefault(cells[0], []).append(_activity_row(f"{name}, line {number}", cells, wanted.labelled))
     items = [_recording(title, readings) for title, readings in sorted(recordings.items())]
     channels = [f"{tag}_{axis}" for tag in _TAGS.values() for axis in "xyz"]
     note = "As in the Human Activity benchmark, times are rounded to 10 ms and the 11 activities are merged into 7."
     return Items(path, "series", "Human Activity", {"train": items}, [note], channels, list(_CLASSES))
 
 
-def _read_row(place: str, cells: list[str], labelled: bool) -> _Reading:
+def _activity_row(place: str, cells: list[str], labelled: bool) -> _Reading:
     if len(cells) < 7 or any(cells[8:]) or not cells[0] or not re.fullmatch(r"[0-9]{1,18}", cells[2]):
         raise DatasetError(
             f"{place} is not a recording, tag, count of ticks, date, x, y, z and activity. "
@@ -67,8 +67,8 @@ def _read_row(place: str, cells: list[str], labelled: bool) -> _Reading:
         raise DatasetError(
             f"{place}: {quoted(activity)} is not an activity. Write one of {format_names(_CLASS_INDEX, 11)}."
         )
-    with reading(place):
-        position = single(parse_numbers(cells[4:7], "."), place).astype(np.float32)
+    with naming_cells(place):
+        position = channel_values(parse_numbers(cells[4:7], "."), place).astype(np.float32)
     return int(cells[2]), _TAG_INDEX[cells[1]], _CLASS_INDEX.get(activity, -1), position
 
 
@@ -77,5 +77,5 @@ def _recording(name: str, readings: list[_Reading]) -> Item:
     # The difference is taken in integers, since the ticks have more digits than a float64.
     rounded = np.rint((ticks - ticks[0]) / _TICKS_PER_STEP)
     steps, first, points = np.unique(rounded, return_index=True, return_inverse=True)
-    values, _ = lay_out(points[:, None], 3 * tags[:, None] + np.arange(3), positions, (len(steps), 3 * len(_TAGS)))
+    values, _ = to_grid(points[:, None], 3 * tags[:, None] + np.arange(3), positions, (len(steps), 3 * len(_TAGS)))
     return Item(name, values, labels=classes[first], times=steps / _STEPS_PER_SECOND, group=name[0])

@@ -16,14 +16,14 @@ from foveal.text import printable, quoted
 MAX_VALUES = 2**27
 """In a file, gaps included. Channels read at different times take far more room in memory than on disk."""
 
-MAX_LINE = 16 * 2**20  # Characters.
+MAX_SERIES_LINE = 16 * 2**20  # Characters.
 MAX_TIME = 1e100
-_BLUR = 1e-6  # Of a channel's range.
+_MAX_ROUNDING = 1e-6  # Of a channel's range.
 
 
 def read_series_text(path: Path) -> str:
     """Of a file with a whole series, or a reading, on each line."""
-    check_line_length(printable(path), text := read_rows_text(path), MAX_LINE)
+    check_line_length(printable(path), text := read_rows_text(path), MAX_SERIES_LINE)
     return text
 
 
@@ -35,7 +35,7 @@ def check_values(name: str, count: int) -> None:
 
 
 @contextmanager
-def reading(place: str) -> Iterator[None]:
+def naming_cells(place: str) -> Iterator[None]:
     """Say where a bad cell is."""
     try:
         yield
@@ -43,7 +43,7 @@ def reading(place: str) -> Iterator[None]:
         raise DatasetError(f"{place}: {quoted(bad.cell.strip())} {bad.problem}") from None
 
 
-def single(values: np.ndarray, place: str) -> np.ndarray:
+def channel_values(values: np.ndarray, place: str) -> np.ndarray:
     """One channel, `narrowed`. A model reads float32, in which a larger number would turn into infinity."""
     if (large := np.abs(values) > np.finfo(np.float32).max).any():
         raise DatasetError(f"{place}: {values[large][0]:g} is too large a value. Rescale it, or mark it as missing.")
@@ -51,13 +51,13 @@ def single(values: np.ndarray, place: str) -> np.ndarray:
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
-    """(n,) or (n, channels) as float32, unless that would blur a channel far from 0, such as a map coordinate."""
+    """(n,) or (n, channels) as float32, unless that would distort a channel far from 0, such as a map coordinate."""
     wide = values.astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = wide.astype(np.float32)
         error = np.fmax.reduce(np.abs(narrow - wide), 0, initial=0)
         spread = np.fmax.reduce(wide, 0, initial=-np.inf) - np.fmin.reduce(wide, 0, initial=np.inf)
-    return wide if np.any(np.isfinite(error) & (error > _BLUR * np.where(spread > 0, spread, 1))) else narrow
+    return wide if np.any(np.isfinite(error) & (error > _MAX_ROUNDING * np.where(spread > 0, spread, 1))) else narrow
 
 
 def exact_times(times: np.ndarray, cells: Sequence[str]) -> np.ndarray:
@@ -91,10 +91,10 @@ def without_padding(values: np.ndarray, place: str) -> np.ndarray:
     return values[: seen[-1] + 1]
 
 
-def lay_out(
+def to_grid(
     points: np.ndarray, channels: np.ndarray, values: np.ndarray, shape: tuple[int, int]
 ) -> tuple[np.ndarray, int]:
-    """Put each reading at its time point and channel. Also count the places where several met, and were averaged."""
+    """Put each reading at its time point and channel. Also count the places where several were averaged."""
     seen = ~np.isnan(values)
     places, slots, counts = np.unique((points * shape[1] + channels)[seen], return_inverse=True, return_counts=True)
     grid = np.full(shape, np.nan, values.dtype)
@@ -102,7 +102,7 @@ def lay_out(
     return grid, int((counts > 1).sum())
 
 
-def averaged(name: str, count: int) -> list[str]:
+def note_averaged(name: str, count: int) -> list[str]:
     """The note, if one is due."""
     note = f"{name} has several readings of a channel at one time ({count:,} times). Each gives its mean."
     return [note] if count else []

@@ -11,9 +11,10 @@ from itertools import islice, product, takewhile
 from pathlib import Path
 
 from foveal.data.io.files import holds_images, is_hidden, walk
-from foveal.data.labelled import SPLITS, split_named, splits_in
+from foveal.data.labelled import SPLITS
 from foveal.data.layouts.shards.archive import read_shard
 from foveal.data.layouts.shards.streams import is_url, shown
+from foveal.data.layouts.split_names import split_named, splits_in
 from foveal.errors import DatasetError
 from foveal.text import format_names
 

@@ -8,13 +8,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from foveal.data.io.syntax.jsons import parse_json
+from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode, read_text
-from foveal.data.labelled import split_named
-from foveal.data.layouts.captions.text import clean
+from foveal.data.layouts.common import as_whole, clean
 from foveal.data.layouts.shards.streams import Download, base_name, is_url, shown
+from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.tree import parts_of
-from foveal.data.layouts.values import as_whole
 from foveal.errors import DatasetError
 
 MAX_NAMES = 1_000_000

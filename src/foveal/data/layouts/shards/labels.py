@@ -9,9 +9,10 @@ from statistics import median
 from typing import Any
 
 from foveal.data.io.images.decoding import listed_faults
-from foveal.data.io.syntax.jsons import parse_json
+from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode
-from foveal.data.layouts.captions.text import MAX_CAPTION_CHARACTERS, clean
+from foveal.data.layouts.captions.read import MAX_CAPTION_CHARACTERS
+from foveal.data.layouts.common import clean
 from foveal.data.layouts.shards.archive import CLASS_FIELDS, TEXT_FIELDS, Record
 from foveal.errors import DatasetError
 from foveal.text import counted

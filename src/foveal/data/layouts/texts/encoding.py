@@ -16,12 +16,14 @@ Unit = Literal["bytes", "symbols"]
 
 _LISTOPS = (*OPERATORS, "]", *"0123456789")
 _LISTOPS_START = re.compile(r"(\([(\s]*+)?\[[A-Z]++\s")
-_MARKS = b"\x80\x81\x82\x83"  # For the operators. No ASCII text has them.
-_LISTOPS_CODES = bytes((_MARKS + b"]0123456789").find(byte) % 256 for byte in range(256))  # 255 for any other byte.
+_OPERATOR_BYTES = b"\x80\x81\x82\x83"  # For the operators. No ASCII text has them.
+_LISTOPS_CODES = bytes(
+    (_OPERATOR_BYTES + b"]0123456789").find(byte) % 256 for byte in range(256)
+)  # 255 for any other byte.
 
 
-class Encoder:
-    """Gives symbols a number as they are met. `finish` then sorts them, so that the order of the texts has no say."""
+class TextEncoder:
+    """Gives symbols a number as they are met. `finish` then sorts them, so the order of the texts does not matter."""
 
     def __init__(self, unit: Unit | None, length: int) -> None:
         if unit not in (None, "bytes", "symbols"):
@@ -48,14 +50,14 @@ class Encoder:
             )
         if self.unit != "symbols":
             return []
-        met = np.zeros(len(self._codes), bool)
+        used = np.zeros(len(self._codes), bool)
         for items in splits.values():
             for item in items:
-                met.put(item.values, True)
+                used.put(item.values, True)
                 if item.second is not None:
-                    met.put(item.second, True)
-        symbols = sorted(symbol for symbol, code in self._codes.items() if met[code])
-        table = np.zeros(len(met), np.min_scalar_type(max(len(symbols) - 1, 0)))
+                    used.put(item.second, True)
+        symbols = sorted(symbol for symbol, code in self._codes.items() if used[code])
+        table = np.zeros(len(used), np.min_scalar_type(max(len(symbols) - 1, 0)))
         table[[self._codes[symbol] for symbol in symbols]] = np.arange(len(symbols))
         for items in splits.values():
             for index, item in enumerate(items):
@@ -101,7 +103,7 @@ def _listops_codes(text: str) -> bytes | None:
         return None
     raw = text.encode()
     packed = short = raw.translate(None, b"() ")
-    for operator, mark in zip(OPERATORS, _MARKS, strict=True):
+    for operator, mark in zip(OPERATORS, _OPERATOR_BYTES, strict=True):
         short = short.replace(operator.encode(), bytes([mark]))
     codes = short.translate(_LISTOPS_CODES)
     # With the spaces gone, 12 looks like 1 and 2. Only the letters of operators may have stood side by side.
@@ -121,7 +123,7 @@ def _clean(text: str) -> str:
 
 def text_items(texts: Sequence[str | tuple[str, str]], *, unit: Unit | None, length: int) -> Items:
     """Encode strings, or pairs of them, as `read_texts` would. Each is named by its index, from "0"."""
-    encoder = Encoder(unit, length)
+    encoder = TextEncoder(unit, length)
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise ConfigError(f"Give a list of texts, not one {type(texts).__name__}.")
     rows = [tuple(text) if isinstance(text, tuple | list) and len(text) == 2 else (text,) for text in texts]

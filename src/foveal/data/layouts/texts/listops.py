@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 
 from foveal.errors import ConfigError, DatasetError
-from foveal.text import printable
 
 OPERATORS = ("[MIN", "[MAX", "[MED", "[SM")
 MAX_DEPTH = 10
@@ -60,32 +59,32 @@ def write_listops(
         raise ConfigError(f"No length is strictly between {min_length:,} and {max_length:,}. Raise max_length.")
     paths = {split: folder / f"basic_{split}.tsv" for split in counts}
     if not overwrite and (taken := next(filter(os.path.lexists, paths.values()), None)):
-        raise ConfigError(f"{printable(taken)} exists. Choose another folder, or pass --overwrite to replace it.")
+        raise ConfigError(f"{taken} exists. Choose another folder, or pass --overwrite to replace it.")
 
-    drafts = {split: folder / f".{paths[split].name}.part" for split in counts if counts[split]}
+    partial = {split: folder / f".{paths[split].name}.part" for split in counts if counts[split]}
     seen: set[bytes] = set()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for split, draft in drafts.items():
+        for split, part in partial.items():
             # Unlike Generator, RandomState gives the same numbers in every version of NumPy.
             random = np.random.RandomState(np.random.PCG64([list(counts).index(split), seed]))
-            with open(draft, "wb") as file:
+            with open(part, "wb") as file:
                 file.write(b"Source\tTarget\n")
                 for row in islice(_new_rows(random, min_length, max_length, seen), counts[split]):
                     file.write(row)
                     if advance:
                         advance()
         for split, path in paths.items():
-            if split in drafts:
-                drafts[split].replace(path)
+            if split in partial:
+                partial[split].replace(path)
             else:
                 path.unlink(missing_ok=True)  # An older split might share trees with the new ones.
     except OSError as error:
-        raise DatasetError(f"Cannot write to {printable(folder)}: {error.strerror}. Choose another folder.") from error
+        raise DatasetError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
     finally:
-        for draft in drafts.values():
+        for part in partial.values():
             with contextlib.suppress(OSError):
-                draft.unlink()
+                part.unlink()
     return folder
 
 
@@ -100,7 +99,7 @@ def _new_rows(random: np.random.RandomState, shortest: int, longest: int, seen: 
         arities = _select(arities, keep)
         # A draw below 20 is even both modulo 10, for a digit, and modulo 4, for an operator.
         draws = [random.randint(20, size=len(level), dtype=np.uint8) for level in arities]
-        for source, answer in zip(_spell(arities, draws), _evaluate(arities, draws), strict=True):
+        for source, answer in zip(_format(arities, draws), _evaluate(arities, draws), strict=True):
             if (digest := hashlib.sha256(source).digest()) not in seen:
                 seen.add(digest)
                 idle = 0
@@ -160,7 +159,7 @@ def _evaluate(arities: _Levels, draws: _Levels) -> np.ndarray:
     return below
 
 
-def _spell(arities: _Levels, draws: _Levels) -> list[bytes]:
+def _format(arities: _Levels, draws: _Levels) -> list[bytes]:
     """The text of each tree. Round brackets pair up its parts from the left: `( ( ( [MAX 2 ) 9 ) ] )`."""
     operators = [_operators(level) for level in arities]
     kinds = [draw[places] % 4 for draw, (places, _, _) in zip(draws, operators, strict=True)]

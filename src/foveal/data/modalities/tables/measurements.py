@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foveal.data.io.tables import Table, read_table
-from foveal.data.layouts.item_layouts import split_of
+from foveal.data.layouts.split_names import split_of
 from foveal.data.modalities.tables.points import (
     MAX_AXES,
     MAX_CATEGORIES,
