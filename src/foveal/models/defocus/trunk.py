@@ -106,7 +106,7 @@ class DefocusTrunk(nn.Module):
         weight = self.norm._parameters.get("weight")
         return next(self.parameters()) if weight is None else weight
 
-    def start(self, tokens: Tokens, *, drop_schedule: bool = False) -> tuple[MixerInput, Int[Tensor, "b m"] | None]:
+    def start(self, tokens: Tokens, *, dropping: bool = False) -> tuple[MixerInput, Int[Tensor, "b m"] | None]:
         """The first block's input, and each token's original index if they were reordered or dropped."""
         check_tokens(tokens, self.embed_dim)
         x, mask, indices = tokens.features.to(self.like().dtype), tokens.mask, None
@@ -116,7 +116,7 @@ class DefocusTrunk(nn.Module):
         if (order := self.order(tokens.grid)) is not None:
             x, mask, indices = x[:, order], None if mask is None else mask[:, order], order.expand(x.shape[0], -1)
         positions = None
-        if drop_schedule and (kept := self.drop_schedule.kept_tokens(x)) is not None:
+        if dropping and (kept := self.drop_schedule.kept_tokens(x)) is not None:
             counts = explicit_mask(mask, x).cumsum(1)
             positions = reordered(counts - 1, kept)
             positions = positions if self.cls_token is None else torch.cat([positions, counts[:, -1:]], 1)
@@ -165,7 +165,7 @@ class DefocusTrunk(nn.Module):
         return scales
 
     def _run(self, tokens: Tokens, wanted: Sequence[int]) -> tuple[Tensor, Tensor | None, dict[int, Tensor]]:
-        (sequence, indices), kept = self.start(tokens, drop_schedule=self.training), {}
+        (sequence, indices), kept = self.start(tokens, dropping=self.training), {}
         order = self.order(tokens.grid) if self.training and self.drop_schedule.drop == "block" else None
         for index, block in enumerate(self.blocks):
             factors, depth = None, index / max(1, len(self.blocks) - 1)
