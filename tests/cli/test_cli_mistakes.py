@@ -280,7 +280,7 @@ def test_what_the_system_refuses_is_said_in_words(capsys, monkeypatch, fault, wo
     def fail(*_, **__):
         raise fault
 
-    monkeypatch.setattr("foveal.engine.loading.load", fail)
+    monkeypatch.setattr(f"{foveal.load.__module__}.load", fail)
     assert foveal.load is fail
     assert words in call(capsys, "predict", "runs/bixt", "a.png", status=2).err
 

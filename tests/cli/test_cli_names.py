@@ -99,7 +99,7 @@ def test_init_takes_a_name_on_the_hub(cli, root, monkeypatch):
 def test_class_names_stay_text(cli, monkeypatch, model, source, columns):
     predictor = foveal.load(f"runs/{model}", device="cpu")
     predictor.classes[:] = [f"{HOSTILE}{index}" for index in range(len(predictor.classes))]
-    monkeypatch.setattr("foveal.engine.loading.load", lambda *_: predictor)
+    monkeypatch.setattr(f"{foveal.load.__module__}.load", lambda *_: predictor)
     predict = partial(cli, "predict", f"runs/{model}", source, "--overwrite", *["--top-k", 2] * (columns == 5))
     place = ["--out", f"of-{model}"] * (columns == 3)
     lines = predict(*place).out.splitlines()

@@ -14,6 +14,7 @@ from run_folders import history
 from tiny_fields import ROLES, field, write
 from tiny_items import write_activity, write_masks
 from tiny_scenes import SMALL
+from tiny_shards import write_shards
 from tiny_vits import from_transformers
 
 import foveal
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_charts")
 ITEMS = {"arch.embed_dim": 16, "arch.depth": 2}
 CONV = {"arch": TINY["arch"] | {"tokenizer": "conv", "drop_path_rate": 0.3}}
 MIXED = {"crop": True, "flip": True, "three_augment": True, "mixup": 0.8, "cutmix": 1.0}
+REPEATED = {"crop": True, "rand_augment": 9, "erase": 0.5, "repeat": 3, "mixup": 0.8, "mix_share": 0.5}
 ADAPTED = {"backbone": "@backbone", "image_size": 16}
 WRECKED = {"model": "finetune", **ADAPTED, "lr": 1e15, "adapt.fallback": False}  # It keeps going back to its start.
 MATCH = {"text_encoder": "@encoder", "match.dim": 8}
@@ -35,6 +37,7 @@ PRETRAIN = {"backbone": "bixt", "detect": {"pretrain": True, "draws": 1, "backbo
 CASES = {
     "bixt": ("stripes", {**CONV, "stop_at": 5}),
     "mixup in parts": ("stripes", {**CONV, "augment": MIXED, "optim.accumulate": 2}),
+    "repeats in parts": ("stripes", {**CONV, "augment": REPEATED, "optim.accumulate": 2}),
     "mamba": ("stripes", {"model": "defocus_mamba", **ITEMS, "arch.drop_path_rate": 0.3}),
     "prompts": ("stripes", {"model": "gapt", **ADAPTED, "arch.prompt_dropout": 0.2, "adapt.refit": True}),
     "masks": ("masks", {"model": "bixt", **ITEMS, "augment.flip": True}),
@@ -79,6 +82,11 @@ def together(request, tmp_path_factory, stripes, squares, encoder, scenes):
     (root / "process0" / "taken").mkdir(parents=True)
     (root / "process0" / "taken" / "report.html").touch()
     more = {"taken": {"data": str(stripes)}, "timed": {"data": str(stripes), "minutes": 0.02, **TINY}}
+    write_shards(root / "numbers", "train", [16, 16, 16], lambda n: {"cls": n})
+    write_shards(root / "numbers", "val", [2], lambda _: {"cls": 0}, first=100)
+    for repeat in (1, 2):
+        streamed = {"epochs": repeat, "batch_size": 8 * repeat, "augment.repeat": repeat, "input.workers": 2}
+        more[f"streamed {repeat}"] = {"data": root / "numbers", "quiet": True, **TINY, **streamed}
     return root, jobs, train_together(root, jobs | more)
 
 
@@ -112,6 +120,13 @@ def test_one_process_writes_and_all_hear_of_its_refusal(together):
     root, _, results = together
     assert not (root / "process1").exists()
     assert all("report.html would be lost" in result["taken"]["error"] for result in results)
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_processes_and_their_workers_stream_their_own_rows_of_different_samples(together, repeat):
+    found = [result[f"streamed {repeat}"] for result in together[2]]
+    assert sum(own["rows"] for own in found) == 8 * repeat
+    assert sorted(label for own in found for label in own["labels"]) == sorted([*range(48)] * repeat)
 
 
 def test_under_a_time_budget_all_end_at_the_same_step(together):

@@ -111,18 +111,17 @@ def test_an_iterator_is_not_kept_and_may_fill_one_array_again(name, shape):
     assert repr(predict(name, fresh())) == repr(predict(name, refilled())) == wanted
 
 
-def test_long_inputs_keep_their_places_across_chunks(monkeypatch):
+def test_long_inputs_keep_their_places_across_chunks():
     texts = ["pear", "22", "apple", "", "1 333"]
-    wanted = predict("text", texts)
-    monkeypatch.setattr("foveal.runs.items.inputs._AT_ONCE", {"text": 2})
-    assert predict("text", iter(texts)) == [pytest.approx(result, abs=1e-5) for result in wanted]
+    found, wanted = predict("text", iter(texts * 420)), predict("text", texts) * 420
+    assert found == [pytest.approx(result | {"input": place}, abs=1e-5) for place, result in enumerate(wanted)]
 
 
-def test_search_keeps_the_best_of_many_batches(monkeypatch):
-    monkeypatch.setattr("foveal.runs.images.predictor.inference_batch_size", lambda _: 2)
-    everything = opened("match").search(TEXTS, DATA / "photos")
-    assert len(everything) == 3 * 12
-    assert opened("match").search(TEXTS, DATA / "photos", top_k=2) == [x for x in everything if x["rank"] <= 2]
+def test_search_keeps_the_best_of_many_batches():
+    images = list(np.random.default_rng(0).integers(0, 256, (600, 3, 3, 3), np.uint8))
+    everything = opened("match").search(TEXTS, images)
+    assert len(everything) == 3 * 600
+    assert opened("match").search(TEXTS, images, top_k=2) == [x for x in everything if x["rank"] <= 2]
 
 
 def test_a_detector_gives_the_command_to_run(tmp_path, monkeypatch):
@@ -141,7 +140,7 @@ def test_a_detector_gives_the_command_to_run(tmp_path, monkeypatch):
 def test_predicting_imports_no_other_task_and_no_plotting():
     code = (
         "import sys, foveal; foveal.load(sys.argv[1]).predict(sys.argv[2]);"
-        "slow = 'matplotlib torchvision timm accelerate transformers scipy pandas foveal.runs.tables'.split();"
+        "slow = 'matplotlib torchvision timm accelerate transformers scipy pandas foveal.tasks.regress'.split();"
         "sys.exit(' '.join(name for name in slow if name in sys.modules) or None)"
     )
     subprocess.run([sys.executable, "-c", code, ROOT / "models" / "bixt", DATA / "torn.png"], check=True)

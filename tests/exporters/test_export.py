@@ -6,7 +6,6 @@ import sys
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,6 +17,8 @@ from conftest import assert_near
 from image_models import MODELS, adapted, model_named
 from other_models import THOROUGH
 from PIL import Image
+from tiny_jobs import job
+from tiny_vits import from_transformers
 from torch import nn
 
 import foveal
@@ -30,8 +31,6 @@ from foveal.exporters.export import graphs_of, write
 from foveal.exporters.formats import listed
 from foveal.exporters.graph import Graph
 from foveal.exporters.tracing import trace
-from foveal.models.pretrained.backbones import Backbone
-from foveal.models.pretrained.text import TextEncoder
 from foveal.ops.exported import is_exporting
 
 ROOT = Path(__file__).parents[2]
@@ -73,16 +72,22 @@ def trivial(monkeypatch):
     monkeypatch.setattr(images, "graphs", lambda _: {"": graph_of(torch.sin)})
 
 
-def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd, monkeypatch):
-    model, image = model_named("lspt"), photo(tmp_path / "photo.png")
-    folder = foveal.save(model, tmp_path / "model", classes=["a", "b", "é"])
-    monkeypatch.setattr("foveal.runs.images.saved.reopen_backbone", lambda *_: model_backbone(model))
-    assert main(["export", str(folder), "--backbone", "tiny"]) == 0
+def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd):
+    from_transformers("Dinov2").save_pretrained(tmp_path / "vit")
+    model = foveal.add_prompts(tmp_path / "vit", num_prompts=2, num_classes=3, trained_patches=9, head_norm=True)
+    with torch.no_grad():
+        for parameter in (x for x in model.parameters() if x.requires_grad):
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    image = photo(tmp_path / "photo.png")
+    folder = foveal.save(model, tmp_path / "model", classes=["a", "b", "é"], image_size=16)
+    moved = (tmp_path / "vit").rename(tmp_path / "moved")
+    capfd.readouterr()
+    assert main(["export", str(folder), "--backbone", str(moved)]) == 0
     out, err = capfd.readouterr()
     assert re.fullmatch(r"Wrote .*model.onnx \(0.\d MB\) and model.onnx.json. Relative error: \d.\de-0[5-9]\n", out)
     assert err.count("\n") == 1
 
-    (wanted,) = foveal.load(folder, device="cpu", backbone="tiny").predict(image)
+    (wanted,) = foveal.load(folder, device="cpu", backbone=moved).predict(image)
     assert recipe["predict"](folder / "model.onnx", image) == (
         wanted["label"],
         pytest.approx(wanted["score"], abs=1e-4),
@@ -95,10 +100,6 @@ def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd, m
     assert [x.dim_param for x in proto.graph.input[0].type.tensor_type.shape.dim] == ["batch", "", "height", "width"]
     onnx.checker.check_model(proto)
     assert str(ROOT).encode() not in (folder / "model.onnx").read_bytes()
-
-
-def model_backbone(model):
-    return Backbone(model.trunk.vit, None, model.describe()["backbone"]["pretrained_cfg"], False)
 
 
 def test_a_segmenter_as_onnx_gives_foveals_mask(tmp_path, recipe):
@@ -141,22 +142,22 @@ def test_no_size_is_built_in(name):
             assert_near(x, wanted)
 
 
-def test_a_matchers_two_files_give_its_scores(tmp_path):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "red", "square"]
-    sizes = {"hidden_size": 6, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
-    (tmp_path / "vocab.txt").write_text("\n".join(words))
-    model, encoder = model_named("matcher").eval(), TextEncoder(tmp_path, torch.device("cpu"))
-    frame = Preprocessing.from_timm(model.tower.pretrained_cfg)
-    graphs = images.graphs(SimpleNamespace(model=model, _encoder=encoder, _preprocessing=frame))
-    files = write(graphs, tmp_path / "pair.pt2")
+def test_a_matchers_two_files_give_its_scores(tmp_path, no_charts):
+    options = job("match", tmp_path) | {"epochs": 1, "model": "transformer", "arch": {"embed_dim": 16, "depth": 1}}
+    predictor = foveal.load(foveal.train(out=tmp_path / "run", **options), device="cpu")
+    files = foveal.export(predictor, out=tmp_path / "pair.pt2")
     assert [file.path.name for file in files] == ["pair.image.pt2", "pair.text.pt2"]
 
     see, read = (torch.export.load(file.path).module() for file in files)
-    texts, pixels = ["red", "a red square"], torch.randn(1, 3, 16, 16)
-    tokens = encoder.tokenizer(texts, padding=True, return_tensors="pt")
-    wanted = model.embed_images(pixels) @ model.embed_texts(encoder(texts)).T
-    assert_near(see(pixels) @ read(tokens["input_ids"], tokens["attention_mask"]).T, wanted)
+    texts, image = ["red", "a red square"], np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8)
+    frame = json.loads(files[0].description.read_bytes())["preprocessing"]
+    pixels = torch.tensor((image / 255 - frame["mean"]) / frame["std"]).float()[None, None]
+    tokens = transformers.AutoTokenizer.from_pretrained(options["text_encoder"])(
+        texts, padding=True, return_tensors="pt"
+    )
+    wanted = {guess["label"]: guess["score"] for guess in predictor.predict(image, texts=texts)[0]["top"]}
+    found = see(pixels) @ read(tokens["input_ids"], tokens["attention_mask"]).T
+    assert_near(found[0], torch.tensor([wanted[text] for text in texts]))
     with zipfile.ZipFile(files[0].path) as archive:
         assert not any(str(ROOT).encode() in archive.read(name) for name in archive.namelist())
 
@@ -249,8 +250,7 @@ def test_the_docs_decode_a_jpeg_as_foveal_does(run, stripes, recipe, tmp_path, m
 def test_the_hubs_cache_is_left_alone(run, trivial, tmp_path, monkeypatch):
     cached = shutil.copytree(run.folder, tmp_path / "models--owner--model" / "snapshots" / "abc")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("foveal.engine.loading.model_folder", lambda _: cached)
-    assert foveal.export("owner/model", format="pt2")[0].path.resolve() == tmp_path.resolve() / "model.pt2"
+    assert foveal.export(cached, format="pt2")[0].path.resolve() == tmp_path.resolve() / "model.pt2"
     assert not list(cached.glob("*.pt2*"))
 
 

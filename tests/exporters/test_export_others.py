@@ -1,6 +1,8 @@
 """Models of items, tables, queries and boxes as files. Conversion to ONNX is slow, so most are only traced here."""
 
 import json
+from functools import cache
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,17 +11,18 @@ import pandas as pd
 import pytest
 import torch
 from conftest import assert_near, randomised
-from other_models import MODELS, THOROUGH, case, item, mask_of, query_model, some
+from interruptions import calls_of
+from other_models import MODELS, THOROUGH, case, mask_of, query_model, some
 from PIL import Image
+from tiny_fields import ROLES, field
+from tiny_items import SMALL, write_activity, write_table
 from torch import nn
 from torchvision.ops import nms
+from untraced import without_tracing
 
 import foveal
-from foveal.data.items import Item
-from foveal.data.modalities.items.coding import SeriesCoding
-from foveal.data.modalities.tables.points import Column, Columns, Rows
 from foveal.errors import ConfigError
-from foveal.exporters import items, queries, tables
+from foveal.exporters import items, queries
 from foveal.exporters.checking import convert, difference, native
 from foveal.exporters.export import export, graphs_of
 from foveal.exporters.graph import Graph
@@ -27,19 +30,30 @@ from foveal.exporters.tracing import trace
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.items.grouping import interpolated
 from foveal.models.items.neighbours import farthest, nearest, pool_neighbours
-from foveal.models.regressor import SpatialRegressor
 from foveal.nn import IndirectDecoder
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
 from foveal.tasks.detect.framing import Framing
-from foveal.tasks.regress import Estimator
 from foveal.types import Tokens
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 
-def table_graphs(model):
-    columns = Columns(Column("z"), (Column("x"), Column("y")), (Column("a"),), gap=0.2)
-    context = Rows(*(torch.randn(40, *shape).double().numpy() for shape in ([2], [1], [])))
-    return tables.graphs(SimpleNamespace(model=model.eval(), _columns=columns, _context=context))
+
+TABLES = {
+    "field": {"model": "retreever", "arch.branching": 4, "arch.aggregation": "mean"},
+    "flat_field": {"model": "cross_attention"},
+    "placed_field": {"model": "perceiver_io", "arch.depth": 1},  # It has no distances, so it reads the coordinates.
+}
+
+
+@cache
+def table_predictor(name):
+    quick = {"batch_size": 1, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16, "device": "cpu", "quiet": True}
+    with TemporaryDirectory() as out:
+        run = foveal.train(field(40) | {"a": np.arange(40)}, out=out, features="a", **ROLES, **quick, **TABLES[name])
+        predictor = foveal.load(run, device="cpu")
+    randomised(predictor.model)
+    return predictor
 
 
 def decoder_graphs(decoder):
@@ -52,10 +66,12 @@ def decoder_graphs(decoder):
 
 
 def small_graphs(name):
+    if name in TABLES:
+        return graphs_of(table_predictor(name))
     model = case(name)[0]
     if name in ("tree_head", "mamba_tree", "retreever"):
         return (queries if name == "retreever" else items).graphs_of_model(model, length=14)
-    return {SpatialRegressor: table_graphs, IndirectDecoder: decoder_graphs}.get(type(model), graphs_of)(model)
+    return (decoder_graphs if isinstance(model, IndirectDecoder) else graphs_of)(model)
 
 
 def first_of(graph, **lengths):
@@ -102,7 +118,7 @@ def test_onnx_breaks_ties_between_points_as_the_model_does():
         assert_near(found, wanted)
 
 
-def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, no_charts):
+def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path):
     def table(count, reach):
         days, x = random.uniform(0, reach, (2, count))
         depth = np.where(random.random(count) < 0.2, np.nan, random.normal(size=count))
@@ -136,14 +152,10 @@ def test_a_tables_file_and_its_description_give_what_predict_does(tmp_path, no_c
 
 
 def test_a_tables_graph_gives_a_model_without_distances_its_coordinates():
-    columns = Columns(Column("z"), (Column("x", centre=3, scale=2),), absolute=True)
-    model = randomised(
-        SpatialRegressor("perceiver_io", {"embed_dim": 16, "depth": 1}, axes=1, features=11, trees=1)
-    ).eval()
-    rows = Rows(torch.randn(20, 1).double().numpy(), np.empty((20, 0)), torch.randn(20).double().numpy())
-    graph = tables.graphs(SimpleNamespace(model=model, _columns=columns, _context=rows))[""]
-    found = native(graph, {"coords": torch.from_numpy(rows.coords)})
-    assert_near(torch.stack(found), torch.tensor(np.array(Estimator(model, columns, rows)(rows))))
+    predictor, asked = table_predictor("placed_field"), pd.DataFrame(field(20, seed=1) | {"a": np.arange(20.0)})
+    inputs = {"coords": torch.tensor(asked[["x", "y"]].to_numpy()), "features": torch.tensor(asked[["a"]].to_numpy())}
+    wanted = pd.DataFrame(predictor.predict(asked))[["mean", "std"]].to_numpy(float)
+    assert_near(torch.stack(native(graphs_of(predictor)[""], inputs), 1), torch.tensor(wanted))
 
 
 @pytest.mark.parametrize("near", [False, True])
@@ -162,22 +174,26 @@ def test_build_and_query_answer_a_padded_context_as_the_model_answers_it_unpadde
     assert build.facts.get("fixed_length") == (40 if name == "retreever" and not options else None)
 
 
-def test_a_series_description_holds_its_coding():
-    coding = SeriesCoding(("a",), (5.0,), (2.0,), False, "linear", gaps=True, step=0.5, uneven=True, span=32)
-    model = item("bixt", "series", "segment", in_chans=3)[0]
-    model.origin = coding, ["rest", "walk", "run"]
-    graph = graphs_of(model)[""]
-    facts = json.loads(json.dumps(graph.facts))
-    assert (list(graph.inputs), facts["fixed_length"]) == (["values", "mask", "times"], 32)
-    assert (facts["classes"], len(facts["steps"])) == (["rest", "walk", "run"], 6)
-    assert graph.checks["mask"].sum() >= 2000
+def test_a_series_description_holds_its_coding(tmp_path):
+    options = SMALL | {"epochs": 1, "series.span": 32, "features": "noise"}  # It has gaps, at uneven times.
+    predictor = foveal.load(
+        foveal.train(write_activity(tmp_path / "a.csv"), out=tmp_path / "run", **options), device="cpu"
+    )
+    with without_tracing(graphs := []):
+        (file,) = foveal.export(predictor, format="pt2")
+    facts = json.loads(file.description.read_bytes())
+    assert ([x["name"] for x in facts["inputs"]], facts["fixed_length"]) == (["values", "mask", "times"], 32)
+    assert (facts["classes"], len(facts["steps"])) == (predictor.classes, 6)
+    assert graphs[0].checks["mask"].sum() >= 2000
 
     values, times, told = np.array([1, np.nan, 9.0]), np.array([7, 7.5, 9]), SimpleNamespace(**facts["preprocessing"])
     values, steps = (values - told.mean) / told.std, (times - times[0]) / told.step
     empty = np.isnan(values)
     rows = np.c_[np.interp(steps, steps[~empty], values[~empty]), empty, np.log((1 + np.diff(steps, prepend=-1)) / 2)]
-    (coded,) = coding.code([Item("", np.array([[1], [np.nan], [9.0]]), times=times)], ["a"])
-    np.testing.assert_allclose(rows, coded.values, rtol=1e-6)
+    table = [("id", "time", "noise"), ("a", 7, 1), ("a", 7.5, ""), ("a", 9, 9)]
+    with calls_of(predictor.model) as calls:
+        predictor.predict(write_table(tmp_path / "b.csv", table))
+    np.testing.assert_allclose(rows, calls[0][0][0], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["owl_alone", "owl", "iadetr", "double"])

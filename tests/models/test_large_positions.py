@@ -7,13 +7,10 @@ import numpy as np
 import pytest
 import torch
 from conftest import assert_near, randomised
+from interruptions import calls_of
 from other_models import FILTERS, item
 
 import foveal
-from foveal.config import TrainConfig
-from foveal.data.layouts.series import read_series
-from foveal.data.modalities.items.coding import SeriesCoding
-from foveal.data.modalities.items.item_set import ItemSet
 from foveal.nn import DefocusAttention, DefocusMamba, DefocusRetention, TreeCrossAttention, TreeMemory
 from foveal.nn.positions import phases
 
@@ -116,18 +113,26 @@ def test_grouping_finds_the_same_neighbours_far_from_the_origin():
 def test_a_track_in_nanoseconds_and_utm_reaches_the_model_unrounded(tmp_path, suffix):
     offsets = np.array([0, 100, 200, 350, 450, 10**12, 10**12 + 100, 10**12 + 200])
     north = np.arange(8) * 0.01
-    pairs = [
-        (NANOSECONDS + int(offset), f"{5_400_000 + metres:.2f}") for offset, metres in zip(offsets, north, strict=True)
-    ]
-    text = "id,time,north,label\n" + "".join(f"a,{time},{value},x\n" for time, value in pairs)
-    if suffix == ".ts":
-        text = "@timeStamps true\n@classLabel true x\n@data\n" + ",".join(f"({t},{v})" for t, v in pairs) + ":x\n"
-    (tmp_path / f"track{suffix}").write_text(text, encoding="utf-8")
-    data = read_series(tmp_path / f"track{suffix}")
-    items = ItemSet(data.splits["train"], data, SeriesCoding.fit(data, TrainConfig()), None, each=False)
-    values, _, times = next(items.batches())[1].inputs
+
+    def track(name):
+        pairs = [(NANOSECONDS + int(t), f"{5_400_000 + x:.2f}") for t, x in zip(offsets, north, strict=True)][name:]
+        if suffix == ".ts":
+            return ",".join(f"({time},{value})" for time, value in pairs) + f":{'xy'[name % 2]}\n"
+        return "".join(f"{name},{time},{value},{'xy'[name % 2]}\n" for time, value in pairs)
+
+    header = "@timeStamps true\n@classLabel true x y\n@data\n" if suffix == ".ts" else "id,time,north,label\n"
+    for name, count in (("tracks", 4), ("new", 1)):
+        (tmp_path / f"{name}{suffix}").write_text(header + "".join(map(track, range(count))), encoding="utf-8")
+    options = {"epochs": 1, "arch": {"embed_dim": 16, "depth": 1}, "device": "cpu", "quiet": True}
+    predictor = foveal.load(foveal.train(tmp_path / f"tracks{suffix}", out=tmp_path / "run", **options), device="cpu")
+    with calls_of(predictor.model) as calls:
+        predictor.predict(tmp_path / f"new{suffix}")
+    ((values, _, times),) = calls
     np.testing.assert_allclose(times[0], offsets / 100, rtol=0, atol=1e-3)
-    np.testing.assert_allclose(values[0, :, 0], (north - north.mean()) / north.std(), atol=1e-4)
+    steps = values[0, :, 0].diff()  # A centimetre each, which is about half a standard deviation.
+    np.testing.assert_allclose(steps, steps[0], atol=1e-4)
+    assert 0.4 < steps[0] < 0.8
+    assert abs(values[0, :, 0].mean()) < 1
 
 
 def test_a_tables_model_tells_seconds_apart_in_bursts_that_lie_years_apart(tmp_path):

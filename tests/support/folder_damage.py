@@ -13,12 +13,12 @@ from unittest import mock
 
 import torch
 from huggingface_hub import constants
+from interruptions import prepare
 from safetensors.torch import load, save
 from saved_folders import CASES, DATA, ROOT, answers
 
 import foveal
 from foveal.bench.compare import _SCORES
-from foveal.engine.job import Job
 from foveal.errors import ModelError
 
 GONE = object()
@@ -143,21 +143,11 @@ def damaged(folder, damage):
         path.write_bytes(whole)
 
 
-class _Started(BaseException):
-    """A run has got as far as its first step."""
-
-
 def _init(name, folder):
     settings = json.loads((ROOT / "models" / name / "config.json").read_bytes()).get("training", {})
     roles = {key: settings[key] for key in ("task", "target", "coords", "features") if settings.get(key)}
     roles |= {f"series.{key}": x for key, x in settings.get("series", {}).items() if key in ("id", "time") and x}
-    with mock.patch.object(Job, "begin", side_effect=_Started):
-        try:
-            foveal.train(
-                DATA / CASES[name].data, init=folder, out=folder.with_name("next"), device="cpu", quiet=True, **roles
-            )
-        except _Started:
-            return None
+    prepare(DATA / CASES[name].data, init=folder, device="cpu", quiet=True, **roles)
 
 
 def _explain(name, predictor):

@@ -3,9 +3,10 @@
 import os
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
@@ -59,6 +60,42 @@ def batches_seen():
     seen, step = [], Loop._step
     with mock.patch.object(Loop, "_step", lambda self, batch: seen.append(batch) or step(self, batch)):
         yield seen
+
+
+class _Enough(BaseException):
+    """Ends a run that has shown what was asked for."""
+
+
+def first_batches(number, *data, **options):
+    """What a run trains on first. It writes to a folder that is then removed."""
+
+    def end(_):
+        raise _Enough
+
+    with TemporaryDirectory() as out, batches_seen() as batches, at_step(number, end), pytest.raises(_Enough):
+        foveal.train(*data, out=out, **options)
+    return batches
+
+
+def prepare(*data, **options):
+    """Reads the data and builds the model, and stops where the run first saves its state."""
+    replace = os.replace
+
+    def renaming(old, new):
+        if Path(new).name == "resume.safetensors":
+            raise _Enough
+        replace(old, new)
+
+    with TemporaryDirectory() as out, mock.patch("os.replace", renaming), suppress(_Enough):
+        foveal.train(*data, out=out, **options)
+
+
+@contextmanager
+def calls_of(model):
+    """A list that fills with the positional arguments of each call."""
+    calls = []
+    with model.register_forward_pre_hook(lambda _, given: calls.append(given)):
+        yield calls
 
 
 def left_by_kills(out, work):

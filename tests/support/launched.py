@@ -33,6 +33,7 @@ def run_job(out, stop_at=None, **job):
         except KeyboardInterrupt:
             seen["stopped"] = True
             run = foveal.train(job["data"], out=out, resume=True, quiet=True)
+    seen["labels"] = [x for batch in batches if batch[1].ndim == 1 for x in batch[1].tolist()]
     return {"scores": run.scores, "rows": len(batches[-1][0]) if batches else 0, **seen}
 
 

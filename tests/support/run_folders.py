@@ -1,9 +1,11 @@
 """Reading what a run leaves in its folder."""
 
+import hashlib
 import json
 from pathlib import Path
 from unittest import mock
 
+from PIL import Image
 from safetensors.torch import load_file
 
 
@@ -25,6 +27,12 @@ def outcome(run):
     rows = [row | {"seconds": 0} for row in history(run)]
     scores = read(run, "scores.json") | {"seconds": 0, "waited": 0}
     return found | {"metrics.jsonl": rows, "scores.json": scores, "report.html": None}
+
+
+def digest_of(path):
+    """How splits.json names a small image, in every release."""
+    with Image.open(path) as image:
+        return hashlib.sha256(f"{image.height} {image.width} {image.mode} ".encode() + image.tobytes()).hexdigest()[:16]
 
 
 def assert_private(public, *secrets):

@@ -8,17 +8,15 @@ import pytest
 import stand_ins
 import torch
 from box_files import build
+from interruptions import first_batches, prepare
 from PIL import ExifTags, Image
 
 import foveal
 from foveal.cli import main
-from foveal.config import TrainConfig
-from foveal.console import Console
 from foveal.data.io.holes import open_holed
 from foveal.data.modalities.images.canvas import Canvas
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import QueryModel, QueryOutput
-from foveal.runs.completing.data import read_data, read_gallery
 from foveal.tasks.complete import score
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -45,14 +43,6 @@ def ramps(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(ramps, tmp_path_factory):
     return foveal.train(ramps, out=tmp_path_factory.mktemp("runs") / "a", unseen="B", epochs=16, lr=0.02, **QUICK)
-
-
-def gallery(path):
-    return read_gallery(path, False, Console(quiet=True))
-
-
-def counts(found):
-    return {split: len(pictures) for split, pictures in found.splits.items()}
 
 
 def output(capsys, *words, status=0):
@@ -189,26 +179,35 @@ def test_a_baselines_name_chooses_the_task(model, ramps, tmp_path):
     assert foveal.load(run).predict(ramps / "test" / "a" / "0.png")[0]["given"].sum() == 72
 
 
-def test_emnist_is_turned_upright_however_it_was_unpacked(tmp_path):
+def asked_pixels(data, **options):
+    """The rows and columns, from -1 to 1, and the values from 0 to 255 that the first batch asks for."""
+    (batch,) = first_batches(1, data, **QUICK | options)
+    return batch.queries[..., :2].flatten(0, 1), ((batch.targets + 0.5) * 255).round().flatten()
+
+
+def test_emnist_is_turned_upright_however_it_was_unpacked(tmp_path, capsys):
     stand_ins.emnist(tmp_path)
-    packed = gallery(tmp_path)
-    assert counts(packed) == {"train": 94, "test": 47}
-    assert all((picture.source[0] == 255).all() for picture in packed.pictures)
-    assert counts(gallery(tmp_path / "gzip" / "emnist-digits-test-images-idx3-ubyte.gz")) == {"train": 20, "test": 10}
+    places, values = asked_pixels(tmp_path, quiet=False)
+    assert "images: 85 train, 9 val, 47 test" in capsys.readouterr().err
+    assert torch.equal(values == 255, places[:, 0] == -1)
+    assert (values == 255).any()
+    prepare(tmp_path / "gzip" / "emnist-digits-test-images-idx3-ubyte.gz", **QUICK | {"quiet": False})
+    assert "images: 18 train, 2 val, 10 test" in capsys.readouterr().err
     for index, path in enumerate(sorted(tmp_path.glob("gzip/*.gz"))):
         build(tmp_path / "raw", {path.stem if index % 2 else path.name: gzip.decompress(path.read_bytes())})
-    assert [x[1:] for x in gallery(tmp_path / "raw").pictures] == [x[1:] for x in packed.pictures]
-    data = read_data(tmp_path, TrainConfig(unseen="10-46"), Console(quiet=True))
-    assert {picture.label for picture in data.seen.pictures} == set("0123456789")
+    assert torch.equal(asked_pixels(tmp_path / "raw")[1], values)
+    prepare(tmp_path, unseen="10-46", **QUICK | {"quiet": False})
+    assert "images: 18 train, 2 val, 10 test, 37 unseen" in capsys.readouterr().err
     with pytest.raises(ConfigError, match="Add --task complete"):
         foveal.train(tmp_path, out=tmp_path / "run")
 
 
-def test_mnist_is_not_transposed_and_needs_no_labels(tmp_path):
-    images = np.arange(24).reshape(1, 4, 6)
-    found = gallery(build(tmp_path, {IMAGES: stand_ins.idx(images), "t10k-images.idx3-ubyte": stand_ins.idx(images)}))
-    assert (counts(found), found.size) == ({"train": 1, "test": 1}, (4, 6))
-    assert np.array_equal(found.pictures[0].source, images[0])
+def test_mnist_is_not_transposed_and_needs_no_labels(tmp_path, capsys):
+    images = np.arange(48).reshape(2, 4, 6)
+    build(tmp_path, {IMAGES: stand_ins.idx(images), "t10k-images.idx3-ubyte": stand_ins.idx(images[:1] + 99)})
+    places, values = asked_pixels(tmp_path, quiet=False)
+    assert "images: 1 train, 1 val, 1 test" in capsys.readouterr().err
+    torch.testing.assert_close((places + 1) / 2 @ torch.tensor([3 * 6.0, 5]), values % 24)
 
 
 @pytest.mark.parametrize(
@@ -229,13 +228,14 @@ def test_mnist_is_not_transposed_and_needs_no_labels(tmp_path):
 )
 def test_bad_data_gets_its_cause(files, message, tmp_path):
     with pytest.raises(DatasetError, match=message):
-        read_data(build(tmp_path, files), TrainConfig(), Console(quiet=True))
+        prepare(build(tmp_path, files), **QUICK)
 
 
-def test_celeba_as_kaggle_has_it_and_with_its_wild_images(tmp_path):
+def test_celeba_as_kaggle_has_it_and_with_its_wild_images(tmp_path, capsys):
     rows = ",image_id,partition,Bald\r\n" + "".join(f"{n},{n + 1}.jpg,{x},1\r\n" for n, x in enumerate("00122"))
     aligned = dict.fromkeys(f"img_align_celeba/img_align_celeba/{n}.png" for n in (1, 2, 3, 4, 6))
-    found = gallery(build(tmp_path, {"list_eval_partition.csv": rows, "img_celeba/5.jpg": None, **aligned}))
-    assert (found.layout, counts(found)) == ("CelebA", {"train": 2, "val": 1, "test": 1})
-    assert "Could not find 1 image" in found.notes[0]
-    assert "Left out 1 image" in found.notes[1]
+    build(tmp_path, {"list_eval_partition.csv": rows, "img_celeba/5.jpg": None, **aligned})
+    prepare(tmp_path, **QUICK | {"quiet": False})
+    said = capsys.readouterr().err
+    for words in ("CelebA; images: 2 train, 1 val, 1 test", "Could not find 1 image", "Left out 1 image"):
+        assert words in said

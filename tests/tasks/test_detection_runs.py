@@ -1,23 +1,20 @@
 import json
+import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 from box_files import build, coco
+from interruptions import first_batches, prepare
 from PIL import Image
 from safetensors.torch import load_file
 from tiny_scenes import COLOURS, SMALL
 
 import foveal
 from foveal.cli import main
-from foveal.config import Detect, TrainConfig
 from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
-from foveal.runs.choosing.recognising import subject_of
-from foveal.runs.finding.batches import EpisodeBatches
-from foveal.runs.finding.sights import ExampleFeatures
 from foveal.tasks.detect.episodes import questions
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -104,13 +101,14 @@ def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):
 
 
 def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(scenes, owl):
-    own, model = read_boxes(scenes).splits["train"], foveal.create_model("iadetr", backbone=owl, **SMALL)
-    config = TrainConfig(batch_size=64, detect=Detect(loss="matched", absent_share=0.5))
-    batch = EpisodeBatches(own, ExampleFeatures(model, 0, None), config)[0]
+    def first(fraction):
+        settings = {"backbone": owl, "batch_size": 64, "detect.loss": "matched", "detect.absent_share": fraction}
+        return first_batches(1, scenes, **QUICK | settings)[0]
+
+    batch = first(0.5)
     assert 16 < (batch.kinds == 0).any(1).sum() < 48
     assert not any(torch.equal(*pair) for pair in zip(batch.targets, batch.examples, strict=True))
-    always = replace(config, detect=replace(config.detect, absent_share=0.0))
-    assert (EpisodeBatches(own, ExampleFeatures(model, 0, None), always)[0].kinds == 0).any(1).all()
+    assert (first(0.0).kinds == 0).any(1).all()
 
 
 @pytest.mark.parametrize("own_examples", [False, True])
@@ -165,16 +163,20 @@ def test_mixed_precision_accumulation_and_a_time_budget(train, tmp_path, options
     assert all(x.isfinite().all() for x in load_file(run.folder / "model.safetensors").values())
 
 
-def test_a_large_image_is_trained_on_and_scored_in_tiles(scenes, owl):
-    model, scene = foveal.create_model("iadetr", backbone=owl, **SMALL), read_boxes(scenes).splits["train"][0]
-    batches = EpisodeBatches(
-        [scene], ExampleFeatures(model, 32, None), TrainConfig(batch_size=14, detect=Detect(loss="graded"))
-    )
-    batch = batches[0]
-    assert len(batches.views) == 7
+def test_a_large_image_is_trained_on_in_tiles(scenes, tmp_path):
+    large = shutil.copytree(scenes, tmp_path / "large")
+    for path in large.glob("JPEGImages/*"):
+        (image := Image.open(path)).resize((4 * image.width, 4 * image.height), Image.NEAREST).save(path)
+    for path in large.glob("Annotations/*"):
+        path.write_text(re.sub(r"(min|max|width|height)>(\d+)", lambda x: f"{x[1]}>{4 * int(x[2])}", path.read_text()))
+    settings = {"backbone": "bixt", "batch_size": 32, "detect.tile": 128, "detect.absent_share": 0}
+    (batch,) = first_batches(1, large, **QUICK | settings)
+    stride = batch.targets.shape[1] // batch[1][:, 0].max()
+    assert batch.boxes[..., 2].max() > 0.45  # None is so wide in a whole image.
     for pixels, (rows, columns), boxes, kinds in zip(*batch[:2], batch.boxes, batch.kinds, strict=True):
         for x, y, *_ in boxes[kinds >= 0].tolist():
-            assert tuple(pixels[int(y * rows * 8), int(x * columns * 8)].tolist()) in COLOURS.values()
+            centre = pixels[int(y * rows * stride), int(x * columns * stride)]
+            assert (centre - torch.tensor(list(COLOURS.values()))).abs().amax(1).min() < 10
 
 
 def test_boxes_beside_captions_need_the_task_named(tmp_path):
@@ -182,6 +184,13 @@ def test_boxes_beside_captions_need_the_task_named(tmp_path):
     files = {"annotations/instances_train.json": coco(), "annotations/captions_train.json": json.dumps(captions)}
     build(tmp_path, {**files, "train/a.jpg": None})
     with pytest.raises(ConfigError, match="--task detect or --task match"):
-        subject_of(tmp_path, TrainConfig(), {})
-    assert subject_of(tmp_path, TrainConfig(unseen="dog"), {}) == "detect"
-    assert [subject_of(tmp_path / name, TrainConfig(), {}) for name in files] == ["detect", "match"]
+        prepare(tmp_path)
+    # A setting of another task is refused with the name of the task that was chosen.
+    boxes, captions = (tmp_path / name for name in files)
+    for data, options, task in (
+        (tmp_path, {"unseen": "dog"}, "boxes"),
+        (boxes, {}, "boxes"),
+        (captions, {}, "captions"),
+    ):
+        with pytest.raises(ConfigError, match=f"this run is on images .* {task}"):
+            prepare(data, augment={"mixup": 1}, **options)

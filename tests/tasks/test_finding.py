@@ -168,7 +168,7 @@ def test_the_example_flag(tmp_path, monkeypatch):
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("foveal.runs.finding.find.untrained", lambda _: untrained(Blobs()))
+    monkeypatch.setattr(f"{foveal.find.__module__}.untrained", lambda _: untrained(Blobs()))
     for folder in ("photos/a", "photos/b"):
         Path(folder).mkdir(parents=True)
     painted((128, 96), [(8, 8, 40, 40), (64, 48, 96, 80)]).save("photos/a/1.png")

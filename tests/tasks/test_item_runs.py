@@ -6,18 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from interruptions import calls_of, first_batches
 from item_jobs import CASES, QUICK
 from tiny_items import write_activity, write_table
 
 import foveal
 from foveal.cli import main
-from foveal.config import TrainConfig, from_dict
-from foveal.data.items import Item, Items
 from foveal.data.layouts.clouds import read_clouds
-from foveal.data.modalities.items.batches import ItemBatches, moved
-from foveal.data.modalities.items.coding import CloudCoding, SeriesCoding, TextCoding
-from foveal.data.modalities.items.item_set import ItemSet
-from foveal.data.modalities.items.splits import Digests, make_splits
 from foveal.errors import ConfigError, DatasetError, ModelError
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -256,20 +251,23 @@ def test_an_edited_folder_is_refused(trained, tmp_path):
         foveal.load(config.parent)
 
 
-def series_of(items, **settings):
-    data = Items(Path("x"), "series", "", {"train": items}, channels=["a"], parts=["p", "q"])
-    return data, from_dict(TrainConfig, {"batch_size": 8, **settings})
-
-
 @pytest.mark.parametrize(
     ("fill", "wanted"), [("linear", [2, 2, 5, 6]), ("previous", [0, 2, 2, 6]), ("zero", [0, 2, 0, 6])]
 )
-def test_gaps_are_marked_and_filled_by_the_true_times(fill, wanted):
-    item = Item("s", np.array([[np.nan], [2], [np.nan], [6]], np.float32), times=1.7e9 + np.array([0, 2, 8, 10]))
-    data, config = series_of([item], series={"fill": fill, "normalise": "none"})
-    (coded,) = SeriesCoding.fit(data, config).code([item], ["a"])
-    np.testing.assert_allclose(coded.values.T, [wanted, [1, 0, 1, 0], [0, 0, np.log(2), 0]], atol=1e-6)
-    assert coded.times.tolist() == [0, 1, 4, 5]
+def test_gaps_are_marked_and_filled_by_the_true_times(fill, wanted, tmp_path):
+    def series(name, last):
+        points = zip([0, 2, 8, 10], ["", 2, "", last], strict=True)
+        return [(name, 1_700_000_000 + time, value, "ab"[name % 2]) for time, value in points]
+
+    header = ("id", "time", "level", "label")
+    data = write_table(tmp_path / "a.csv", [header, *(row for name in range(6) for row in series(name, name))])
+    settings = {"epochs": 1, "series": {"fill": fill, "normalise": "none"}}
+    predictor = foveal.load(foveal.train(data, out=tmp_path / "run", **QUICK | settings), device="cpu")
+    with calls_of(predictor.model) as calls:
+        predictor.predict(write_table(tmp_path / "b.csv", [header, *series(0, 6)]))
+    ((values, _, times),) = calls
+    np.testing.assert_allclose(values[0].T, [wanted, [1, 0, 1, 0], [0, 0, np.log(2), 0]], atol=1e-6)
+    assert times[0].tolist() == [0, 1, 4, 5]
 
 
 def test_series_are_shifted_only_if_their_levels_differ(tmp_path):
@@ -282,39 +280,54 @@ def test_series_are_shifted_only_if_their_levels_differ(tmp_path):
     assert json.loads((centred.folder / "config.json").read_text())["training"]["series"]["shift"] == 0
 
 
-def test_a_group_stays_on_one_side_and_a_lone_recording_is_cut_in_time():
-    items = [Item(str(i), np.full((9, 1), i, np.float32), "ab"[i % 2], group=f"person {i // 10}") for i in range(50)]
-    data, config = series_of(items)
-    splits = make_splits(data, config, Digests(data)).splits
-    assert len({item.group for item in splits["val"]}) == 1
-    assert len(splits["val"]) == 10
-    data, config = series_of([Item("s", np.arange(100.0)[:, None], labels=np.arange(100) % 2)], task="segment")
-    splits = make_splits(data, config, Digests(data)).splits
-    assert [splits[name][0].values[[0, -1], 0].tolist() for name in ("train", "val")] == [[0, 89], [90, 99]]
+def test_a_group_stays_on_one_side(tmp_path, capsys):
+    rows = [(i, f"person {i // 10}", time, i, "ab"[i % 2]) for i in range(50) for time in range(9)]
+    data = write_table(tmp_path / "a.csv", [("id", "person", "time", "level", "label"), *rows])
+    options = {"epochs": 1, "quiet": False, "series": {"group": "person", "normalise": "none", "shift": 0}}
+    people = {int(x) // 10 for batch in first_batches(5, data, **QUICK | options) for x in batch.values[:, 0, 0]}
+    (held,) = set(range(5)) - people
+    assert f"Held out 10 of 50 series for validation, as whole groups: person {held}." in capsys.readouterr().err
 
 
-def test_batches_group_similar_lengths_and_an_epoch_holds_each_item_once():
-    lengths = np.random.default_rng(0).integers(10, 1000, 512)
-    items = [Item(str(i), np.zeros(n, np.uint8), "ab"[i % 2]) for i, n in enumerate(lengths)]
-    data, config = series_of(items)
-    texts = ItemSet(items, data, TextCoding("bytes", (), 4096, False), ["a", "b"], each=False)
-    batches = ItemBatches(texts, config)
-    epoch = [batches.indices(step).numpy() for step in range(batches.steps_per_epoch)]
-    assert sorted(np.concatenate(epoch)) == list(range(512))
-    assert sum(8 * lengths[batch].max() for batch in epoch) < 1.15 * lengths.sum()
-    assert sum(batch.values.numel() for _, batch in texts.batches()) < 1.15 * lengths.sum()
+def test_a_lone_recording_is_cut_in_time(tmp_path):
+    data = write_table(
+        tmp_path / "a.csv", [("id", "time", "level", "label"), *((1, i, i, "ab"[i % 2]) for i in range(100))]
+    )
+    options = QUICK | {"epochs": 1, "augment.window": 1, "series": {"normalise": "none", "shift": 0}}
+    assert first_batches(1, data, **options)[0].values[0, :, 0].tolist() == list(range(90))
+    assert foveal.train(data, out=tmp_path / "run", **options).scores["val"]["elements"] == 10
+
+
+def test_batches_group_similar_lengths_and_an_epoch_holds_each_item_once(trained, tmp_path):
+    lengths = np.random.default_rng(0).permutation(np.arange(10, 522))
+    rows = [("x" * n, "ab"[i % 2], "train") for i, n in enumerate(lengths)]
+    data = write_table(tmp_path / "a.csv", [("text", "label", "split"), *rows, ("y", "a", "val")])
+    epoch = first_batches(64, data, **QUICK | {"arch.depth": 1})
+    assert sorted(n for batch in epoch for n in batch.mask.sum(1).tolist()) == sorted(lengths)
+    assert sum(batch.mask.numel() for batch in epoch) < 1.15 * lengths.sum()
+    predictor = foveal.load(trained("texts")[1], device="cpu")
+    with calls_of(predictor.model) as calls:
+        predictor.predict(["x" * n for n in lengths])
+    assert sum(ids.numel() for ids, *_ in calls) < 1.3 * lengths.sum()
 
 
 @pytest.mark.parametrize("rotate", ["none", "x", "y", "z", "right", "any"])
-def test_normals_stay_normal_and_nothing_is_mirrored(rotate):
-    corners = torch.cat([torch.eye(3), torch.ones(3, 3) / 3**0.5], 1).expand(20, -1, -1)
-    changed = moved(corners, from_dict(TrainConfig, {"cloud": {"rotate": rotate, "noise": 0, "stretch": 0.5}}).cloud)
-    edges = changed[:, 1:, :3] - changed[:, :1, :3]
-    torch.testing.assert_close(changed[:, 0, 3:], torch.nn.functional.normalize(torch.linalg.cross(*edges.unbind(1))))
+def test_normals_stay_normal_and_nothing_is_mirrored(rotate, tmp_path):
+    corners = np.eye(3).repeat([1, 2, 3], 0)  # Each is known by its number of copies, wherever it goes.
+    for index in range(24):
+        (folder := tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
+        np.savetxt(folder / f"{index}.xyz", np.c_[corners * (1 + index), np.full((6, 3), 3**-0.5)])
+    settings = {"rotate": rotate, "noise": 0, "stretch": 0.5, "points": 6}
+    for cloud in first_batches(1, tmp_path, cloud=settings, **QUICK | {"batch_size": 16})[0].values:
+        copies = (torch.cdist(cloud[:, :3], cloud[:, :3]) < 1e-2).sum(1)
+        first, second, third = (cloud[copies == count][0] for count in (1, 2, 3))
+        normal = torch.linalg.cross(second[:3] - first[:3], third[:3] - first[:3])
+        torch.testing.assert_close(first[3:], normal / normal.norm())
 
 
-def test_any_start_of_a_coded_cloud_is_spread_over_it():
-    grid = np.stack(np.meshgrid(*[np.arange(16.0)] * 3), -1).reshape(-1, 3)
-    (coded,) = CloudCoding(False).code([Item("grid", grid)], [])
-    counts = np.bincount((coded.values[:512] > 0) @ [1, 2, 4])
-    assert counts.min() > 40
+def test_any_start_of_a_coded_cloud_is_spread_over_it(trained):
+    predictor = foveal.load(trained("clouds")[1], device="cpu")
+    with calls_of(predictor.model) as calls:
+        predictor.predict(np.stack(np.meshgrid(*[np.arange(16.0)] * 3), -1).reshape(-1, 3))
+    points = torch.cat([given[0].flatten(0, 1) for given in calls])[:512].numpy()
+    assert np.bincount((points > 0) @ [1, 2, 4]).min() > 40 * len(points) / 512

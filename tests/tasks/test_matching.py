@@ -42,7 +42,7 @@ def test_with_one_caption_each_the_loss_is_clips():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_recall_is_a_match_among_the_first_k(seed, monkeypatch):
-    monkeypatch.setattr("foveal.tasks.match._QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(f"{score.__module__}._QUERIES_AT_ONCE", 7)
     torch.manual_seed(seed)
     images, texts = torch.randn(20, 3), torch.randn(45, 3)
     pairs = torch.tensor(sorted({(t % 20, t) for t in range(45)} | {(3, 0), (4, 0)}))

@@ -7,17 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from interruptions import first_batches
 from PIL import Image
 from tiny_fields import ROLES, field, write
 
 import foveal
 from foveal.cli import main
-from foveal.data.modalities.tables.batches import PointBatches
-from foveal.data.modalities.tables.measurements import survey
 from foveal.errors import ConfigError, ModelError
 from foveal.storage import files
 from foveal.tasks.regress import Estimates, calibration, score
-from foveal.types import Points
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -124,24 +122,21 @@ def test_empty_rows_keep_their_places(predictor):
     assert [(r["input"], r["mean"] is None) for r in results] == [(0, False), (1, True), (2, False), (3, True)]
 
 
-@pytest.mark.parametrize("count", [4, 9, 100, 700])
+@pytest.mark.parametrize("count", [10, 100, 700])
 def test_no_row_is_in_its_own_context(count):
-    rows = torch.randn(1, count, 3)
-    rows[0, :, 0] = torch.arange(count)
-    twice = Points.unpacked(torch.cat([rows, rows], 1), 2)
-    batches = PointBatches(twice, rows=64, batch_size=3, seed=0)
-    for step in range(60):
-        assert all(torch.equal(*pair) for pair in zip(batches[step], batches[step], strict=True))
-        for context, queries in zip(*batches[step], strict=True):
+    twice = {name: np.tile(column, 2) for name, column in (field(count) | {"x": np.arange(count)}).items()}
+    for batch in first_batches(40, twice, **ROLES, **QUICK | {"epochs": 2, "batch_size": 3, "table.rows": 64}):
+        for context, queries in zip(*batch, strict=True):
             assert min(len(context), len(queries)) > 0
             assert not set(context[:, 0].tolist()) & set(queries[:, 0].tolist())
 
 
-def test_copies_of_a_row_share_a_split():
+def test_copies_of_a_row_share_a_split(tmp_path):
     columns = {name: np.tile(column, 3) for name, column in field(40).items()}
-    data = survey(columns, "zinc", ("x", "y"), (), day_first=None, val_fraction=None, seed=0)
-    assert len(data.splits["val"]) == 24
-    assert not set(data.split("train").keys()) & set(data.split("val").keys())
+    run = foveal.train(columns, out=tmp_path, **ROLES, **QUICK)
+    scores = foveal.load(run, device="cpu").evaluate(field(40))
+    assert run.scores["val"]["count"] == 24
+    assert (scores["split"], scores["count"], scores["seen_in_training"]) == ("val", 8, 0)
 
 
 def test_noise_cannot_be_learnt(tmp_path):

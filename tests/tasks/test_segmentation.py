@@ -7,6 +7,7 @@ import pytest
 import torch
 from box_files import build
 from conftest import assert_near, randomised
+from interruptions import first_batches
 from PIL import Image
 from sklearn.metrics import jaccard_score
 from tiny_items import SMALL, write_masks
@@ -14,13 +15,7 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli import main
-from foveal.config import TrainConfig, from_dict
-from foveal.console import Console
-from foveal.data.modalities.images.masks import MaskBatches, MaskSet
-from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, DatasetError
-from foveal.runs.segmenting.data import read_mask_data
-from foveal.tasks import pixels
 from foveal.tasks.segment import Tally, losses
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -76,10 +71,10 @@ def test_predict_writes_masks_and_overlays_under_the_inputs_names(masks, segment
     assert len(list((tmp_path / "maps").iterdir())) == 2
 
 
-def test_a_large_sideways_photo_gets_an_upright_mask_of_its_own_size(masks, segmenter, tmp_path, monkeypatch):
-    monkeypatch.setattr(pixels, "_BAND_LOGITS", 100_000)
+def test_a_large_sideways_photo_gets_an_upright_mask_of_its_own_size(masks, segmenter, tmp_path):
+    """So large that its logits are decoded in several bands."""
     image, truth = (
-        Image.open(masks / "test" / kind / "0.png").resize((800, 640), Image.Resampling.NEAREST)
+        Image.open(masks / "test" / kind / "0.png").resize((2000, 1600), Image.Resampling.NEAREST)
         for kind in ("images", "masks")
     )
     exif = Image.Exif()
@@ -148,13 +143,10 @@ def test_sampled_logits_are_those_of_the_whole_image_at_any_size(stride, head, s
 
 @pytest.mark.parametrize("fit", ["pad", "stretch"])
 def test_labels_move_with_their_pixels(fit, masks):
-    config = from_dict(TrainConfig, {"batch_size": 24, "augment": {"flip": True, "jitter": 0, "window": 0.8}})
-    data = read_mask_data(masks, config, Console(quiet=True))
-    images = MaskSet(data.pairs("train"), data.legend, Preprocessing(96, 128, fit, (0.0,) * 3, (1.0,) * 3))
-    batch = MaskBatches(images, config, 8)[0]
-    red, green, _ = torch.nn.functional.grid_sample(batch.inputs, batch.places[:, None], align_corners=False)[
-        :, :, 0
-    ].unbind(1)
+    options = {"batch_size": 24, "image_size": (96, 128), "input": {"fit": fit, "normalise": "imagenet"}}
+    (batch,) = first_batches(1, masks, augment={"flip": True, "jitter": 0, "window": 0.8}, **QUICK | options)
+    sampled = torch.nn.functional.grid_sample(batch.inputs, batch.places[:, None], align_corners=False)[:, :, 0]
+    red, green = sampled[:, 0] * 0.229 + 0.485, sampled[:, 1] * 0.224 + 0.456
     seen = (red - green > 0.3) + 2 * (green - red > 0.3)
     assert (seen == batch.targets)[batch.targets >= 0].float().mean() > 0.98
     assert (batch.targets < 0).float().mean() > (0.02 if fit == "pad" else 0)

@@ -1,31 +1,19 @@
 import json
-import pickle
 from pathlib import Path
 
 import pytest
-import torch
 from conftest import TINY
 from interruptions import stopped
 from PIL import Image
-from run_folders import outcome
+from run_folders import history, outcome
+from tiny_items import write_table
 from tiny_shards import COLOURS, captioned, classed, serving, square, write_shard, write_shards
 from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli import main
-from foveal.config import TrainConfig, from_dict
-from foveal.data.labelled import Sample
 from foveal.data.layouts.shards import preview as glance
-from foveal.data.layouts.shards.labels import Labels
-from foveal.data.modalities.images.image_set import ImageSet
-from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.data.modalities.images.streamed import Pairs, Source, StreamedBatches
 from foveal.errors import ConfigError, DatasetError
-from foveal.models.matcher import Matcher
-from foveal.parallel.rows import MicroBatches
-from foveal.tasks.match import Captions, Matching
-from foveal.tasks.match_stream import StreamedMatching
-from foveal.types import Batch
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -135,30 +123,20 @@ def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
     assert ("The plan goes by a sample" in run.report.read_text(encoding="utf-8")) == (kept == 16)
 
 
-@pytest.mark.parametrize("repeat", [1, 2])
-def test_processes_and_their_workers_make_their_own_rows_of_different_samples(tmp_path, repeat):
-    shards = write_shards(tmp_path, "a", [16, 16, 16], lambda n: {"cls": n})
-    source = Source(shards, glance.HoldOut(), Labels("classify", "cls"), list(map(str, range(48))), 48, [])
-    images = ImageSet([Sample(tmp_path, "")], [""], Preprocessing(8, 8, "pad", (0,), (1,)))
-    config, met = from_dict(TrainConfig, {"batch_size": 8 * repeat, "augment": {"repeat": repeat}}), []
-    for rank in range(2):
-        batches = StreamedBatches(source, images, config, stride=1, saved={"places": [[[0, 0, []]] * 2] * 2})
-        batches.micro_batches = MicroBatches(rank, 2)
-        for worker in range(2):
-            own = pickle.loads(pickle.dumps(batches))
-            made = [own[step] for step in range(worker, 6, 2)]
-            assert {x.inputs.shape for x in made} == {(4 * repeat, 1, 8, 8)}
-            met += torch.cat([x.targets for x in made]).tolist()
-    assert sorted(met) == sorted([*range(48)] * repeat)
-
-
-def test_the_streamed_loss_is_the_usual_one():
-    model = Matcher(foveal.create_model("bixt", num_classes=0, **TINY["arch"]), text_width=5, dim=4).eval()
-    captions = Captions.of([["a"], ["b"], ["a"], ["c"]], lambda texts: torch.randn(len(texts), 5))
-    parts, images = (captions, captions, None, torch.device("cpu")), torch.tensor([0, 1, 2, 3, 1])
-    inputs, texts = torch.randn(5, 3, 16, 16), captions.pairs[images, 1]
-    streamed = StreamedMatching(*parts).loss(model, Pairs(inputs, images, texts, captions.features[texts]), 0)
-    torch.testing.assert_close(streamed, Matching(*parts).loss(model, Batch(inputs, images), 0))
+def test_the_streamed_loss_is_the_usual_one(encoder, tmp_path):
+    rows, captions = [("image", "caption", "split")], [*COLOURS, "a", "square", "a red", "red"]  # Two images share one.
+    for split, numbers in (("train", range(8)), ("val", range(8, 12))):
+        write_shard(tmp_path / "shards" / f"{split}-0.tar", numbers, lambda n: {"txt": captions[n % 8]})
+        for number in numbers:
+            (tmp_path / f"{number}.png").write_bytes(square(number))
+            rows.append((f"{number}.png", captions[number % 8], split))
+    options = QUICK | {"text_encoder": encoder, "match.dim": 8, "augment": {"shrink": 0, "jitter": 0}}
+    streamed, usual = (
+        history(foveal.train(data, out=tmp_path / f"run-{data.stem}", **options))
+        for data in (tmp_path / "shards", write_table(tmp_path / "list.csv", rows))
+    )
+    assert [row["step"] for row in (*streamed, *usual)] == [1, 1]
+    assert streamed[0]["train_loss"] == pytest.approx(usual[0]["train_loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize(

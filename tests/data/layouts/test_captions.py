@@ -2,18 +2,13 @@ import csv
 import io
 import json
 import random
-from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from foveal.data.io import text
-from foveal.data.labelled import LabelledImages, Sample
 from foveal.data.layouts.captions import read as captions
-from foveal.data.layouts.captions.read import clean, has_captions, read_captions, read_texts, split_captions
-from foveal.data.modalities.images.survey import survey
-from foveal.errors import ConfigError, DatasetError
+from foveal.data.layouts.captions.read import clean, has_captions, read_captions, read_texts
+from foveal.errors import DatasetError
 
 LIST = "image,caption\na.jpg,A dog runs\n"
 
@@ -217,69 +212,6 @@ def test_texts_are_cleaned_and_kept_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINES", 2)
     with pytest.raises(DatasetError, match="limit of 2 lines"):
         read_texts(tmp_path / "a.txt")
-
-
-def split(root, *, fraction=0.25, seed=0, order=0, **pictures):
-    """Splits numbered pictures with two captions each. A negative number is a slightly brighter copy."""
-    names = iter(random.Random(order).sample(range(1000), 100))
-    splits = {}
-    for name, numbers in pictures.items():
-        splits[name] = []
-        for number in numbers:
-            pixels = np.random.default_rng(abs(number)).integers(0, 250, (16, 16), np.uint8) + (number < 0)
-            Image.fromarray(pixels).save(path := root / f"{order}-{next(names)}.png")
-            splits[name] += [Sample(path, f"{number} {word}") for word in ("first", "second")]
-        random.Random(order).shuffle(splits[name])
-    return split_captions(survey(LabelledImages(Path("data"), "", splits, [])), val_fraction=fraction, seed=seed)
-
-
-def labels(data):
-    return {name: [sample.label for sample in samples] for name, samples in data.splits.items()}
-
-
-def numbers(data, name):
-    return {int(label.split()[0]) for label in labels(data)[name]}
-
-
-def test_holding_out_depends_on_content_and_seed_alone(tmp_path):
-    data = split(tmp_path, train=range(20))
-    assert (len(numbers(data, "val")), len(data.splits["val"]), len(data.splits["train"])) == (5, 10, 30)
-    assert labels(split(tmp_path, train=range(20), order=1)) == labels(data)
-    assert labels(split(tmp_path, train=range(20), seed=1)) != labels(data)
-
-
-@pytest.mark.parametrize("fraction", [0.01, 0.99])
-def test_each_side_has_two_images(tmp_path, fraction):
-    data = split(tmp_path, train=range(4), fraction=fraction)
-    assert len(numbers(data, "train")) == len(numbers(data, "val")) == 2
-
-
-def test_near_copies_stay_together(tmp_path):
-    val = numbers(split(tmp_path, train=[*range(1, 9), *range(-8, 0)]), "val")
-    assert len(val) == 4
-    assert val == {-number for number in val}
-
-
-def test_copies_are_one_image_and_leave_training(tmp_path):
-    data = split(tmp_path, train=[1, 1, 2, 3, 4], val=[3, 5], test=[4, 6])
-    assert sorted(labels(data)["train"]) == ["1 first", "1 second", "2 first", "2 second"]
-    assert len({sample.path for sample in data.splits["train"]}) == 2
-    assert (numbers(data, "val"), numbers(data, "test")) == ({3, 5}, {4, 6})
-    assert sum("Dropped from training 1 image" in note for note in data.notes) == 2
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "message"),
-    [
-        ({"test": [1, 2]}, DatasetError, "no training images"),
-        ({"train": [1, 2, 3, 3]}, DatasetError, "3 distinct pictures"),
-        ({"train": [1, 2], "val": [1, 2]}, DatasetError, "0 distinct images"),
-        ({"train": range(4), "fraction": 1}, ConfigError, "val_fraction"),
-    ],
-)
-def test_data_that_cannot_be_split(tmp_path, arguments, error, message):
-    with pytest.raises(error, match=message):
-        split(tmp_path, **arguments)
 
 
 def test_a_cell_that_pandas_wrote_as_a_list_gives_each_caption(tmp_path):

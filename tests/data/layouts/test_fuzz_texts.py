@@ -3,20 +3,21 @@
 import csv
 import io
 import zipfile
+from contextlib import suppress
+from functools import cache
 
-import numpy as np
 import openpyxl
 import pytest
 from cloud_files import CLOUDS, MESHES, WITH_NORMALS
 from fuzzing import fuzz
+from interruptions import calls_of, first_batches
+from saved_folders import ROOT
 
-from foveal.config import TrainConfig
+import foveal
 from foveal.data.layouts.clouds import has_clouds, read_clouds
 from foveal.data.layouts.series import has_series, read_series, series_columns
 from foveal.data.layouts.texts import has_texts, read_texts
-from foveal.data.modalities.items.coding import CODINGS
-from foveal.data.modalities.items.splits import Digests
-from foveal.data.modalities.tables.measurements import survey
+from foveal.errors import DatasetError
 
 TABLE = "x,day,zinc,use,split\n" + "".join(f'{i}.5,2024-01-{10 + i},{i * i},"a, {i % 2}",train\n' for i in range(13))
 EUROPEAN = "# Soil\nx;day;zinc;use\nm;-;ppm;-\n" + "".join(
@@ -31,11 +32,13 @@ FILES = {
         "c.txt": "# x day zinc use\n" + "".join(f'{i} 202401{10 + i}  {i * i} "a b"\n' for i in range(13)),
     },
     "series": {
-        "a.ts": "@dimensions 2\n@equalLength true\n@classLabel true a b\n@data\n1.5,2,3:4,?,6:a\n1,2,3:4,5,6:b\n",
-        "b.ts": "@timeStamps true\n@classLabel true 1 2\n@data\n(0,1.5),(2,1.7),(7,1):(1,0.3),(2,?):1\n(0,1):(3,2):2\n",
+        "a.ts": "@dimensions 2\n@equalLength true\n@classLabel true a b\n@data\n1.5,2,3:4,?,6:a\n1,2,3:4,5,6:b\n"
+        "7,8,9:1,2,3:a\n",
+        "b.ts": "@timeStamps true\n@classLabel true 1 2\n@data\n(0,1.5),(2,1.7),(7,1):(1,0.3),(2,?):1\n(0,1):(3,2):2\n"
+        "(1,4):(2,5):2\n",
         "c.ts": "@timeStamps true\n@data\n(2024-01-31 10:00:00,1.5),(2024-01-31 10:00:02,2):a\n",
-        "a_TRAIN.tsv": "1\t0.5\t0.25\t-1\n2\t0.1\t3e-2\tNaN\n",
-        "b_TRAIN.txt": " 1.0e+00  0,5  0,25 1\n 2.0e+00  0,1  3 4\n",
+        "a_TRAIN.tsv": "1\t0.5\t0.25\t-1\n2\t0.1\t3e-2\tNaN\n1\t4\t5\t6\n",
+        "b_TRAIN.txt": " 1.0e+00  0,5  0,25 1\n 2.0e+00  0,1  3 4\n 2.0e+00  5,5  6,5 7\n",
         "long.csv": LONG,
         "tidy.csv": "id;date;time;sensor;value;label\n1;31.1.2024;10:00;a;1,5;x\n1;31.1.2024;10:01;b;2;y\n"
         "1;1.2.2024;9:00;a;3;y\n",
@@ -64,25 +67,36 @@ FOLDER = {
 }
 
 
+@cache
+def predictor_of(kind):
+    return foveal.load(ROOT / "models" / kind, device="cpu")
+
+
+def model_inputs(kind, path):
+    """Series and tables are scaled by their training data, so those come from a run."""
+    quick = {"device": "cpu", "quiet": True, "batch_size": 2, "arch.embed_dim": 8}
+    if kind == "table":
+        return first_batches(1, path, target="zinc", coords="x,day", features="use", **quick)
+    if kind == "series":
+        task = "segment" if path.suffix in (".csv", ".xlsx") else None
+        return first_batches(1, path, task=task, **quick | {"input.kind": "series", "arch.depth": 1})
+    with calls_of(predictor_of(kind).model) as calls, suppress(foveal.FovealError):
+        predictor_of(kind).predict(path)
+    return calls
+
+
 def read(kind, path):
     """As a run does: recognise the data, read it and code it."""
     has_clouds(path), has_series(path), series_columns(path), has_texts(path)
-    if kind == "table":
-        found = survey(path, "zinc", ("x", "day"), ("use",), day_first=None, val_fraction=None, seed=0)
-        rows = found.split("train")
-        points = found.columns.encode(rows, found.columns.frame(rows))
-        assert all(part.isfinite().all() for part in points if part is not None)
-        return
-    if kind == "clouds":
-        data = read_clouds(path, mesh_points=8)
-    else:
-        data = {"series": read_series, "text": read_texts}[kind](path)
-    " ".join(data.notes).encode()
-    Digests(data).fingerprint(data, *data.splits)
-    if items := data.splits.get("train"):
-        for coded in CODINGS[kind].fit(data, TrainConfig()).code(items, data.channels):
-            assert np.isfinite(coded.values).all()
-            assert coded.times is None or np.isfinite(coded.times.astype(np.float32)).all()
+    if kind != "table":
+        data = (
+            read_clouds(path, mesh_points=8)
+            if kind == "clouds"
+            else (read_series if kind == "series" else read_texts)(path)
+        )
+        " ".join(data.notes).encode()
+    with suppress(*() if kind == "table" else (DatasetError,)):  # Some files are too small to train on.
+        assert all(x.isfinite().all() for batch in model_inputs(kind, path) for x in batch if x is not None)
 
 
 def write(path, content):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from openpyxl import Workbook
 
-from foveal.config import TrainConfig
+import foveal
 from foveal.data import items
 from foveal.data.io.tables import grid, read_table, workbook
 from foveal.data.io.tables import read as formats
@@ -15,7 +15,6 @@ from foveal.data.io.tables.grid import Grid
 from foveal.data.layouts.clouds import has_clouds, load_cloud, read_clouds
 from foveal.data.layouts.series import read_series, series_columns
 from foveal.data.layouts.texts import has_texts, read_texts
-from foveal.data.modalities.items.splits import Digests, make_splits
 from foveal.errors import DatasetError
 from foveal.text import for_terminal, normalise
 
@@ -165,9 +164,9 @@ def test_limits(write, read, name, text, limit):
 
 def test_time_points_have_fewer_classes_than_series(write, monkeypatch):
     monkeypatch.setattr(items, "MAX_PARTS", 2)
-    data = read_series(write("a.csv", "id,time,x,label\n1,0,5,a\n1,1,6,b\n1,2,7,c\n"))
+    data = write("a.csv", "id,time,x,label\n1,0,5,a\n1,1,6,b\n1,2,7,c\n")
     with pytest.raises(DatasetError, match="over the limit of 2 classes"):
-        make_splits(data, TrainConfig(task="segment"), Digests(data))
+        foveal.train(data, out=data.with_name("run"), task="segment")
 
 
 def test_one_entry_adds_a_format_for_measurements_series_and_texts(write, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, xml
 from tiny_shards import write_shard
 
+import foveal
 from foveal.data.io.files import holds_images, list_folder
 from foveal.data.layouts import image_lists
 from foveal.data.layouts.boxes import coco as coco_boxes
@@ -22,7 +23,6 @@ from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards import archive, is_shards
 from foveal.data.layouts.shards.indexes import indexed_count
-from foveal.data.modalities.images.survey import survey
 from foveal.errors import DatasetError
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege, and there are no named pipes")
@@ -203,4 +203,4 @@ def test_a_long_run_of_zeros_in_a_shard_is_damage(tmp_path, monkeypatch):
 def test_a_message_names_a_bounded_number_of_files(tmp_path):
     build(tmp_path, {"labels.csv": "".join(f"{index}.jpg,x\n" for index in range(250))})
     with pytest.raises(DatasetError, match=r"(?s)250 of 250 images.*199\.jpg.*\n  and 50 more"):
-        survey(read_labelled_images(tmp_path))
+        foveal.train(tmp_path, out=tmp_path / "run", task="classify")

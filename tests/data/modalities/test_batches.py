@@ -1,34 +1,44 @@
 import random
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import write_stripes
+from conftest import TINY, write_stripes
+from interruptions import at_step, first_batches
 from PIL import Image
 from torch.testing import assert_close
 from torchvision.transforms import v2
 
+import foveal
 from foveal.config import Augment
-from foveal.data.batches import TrainingBatches
-from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.modalities.images.augment import augment, stretched
-from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import DatasetError
-from foveal.parallel.rows import MicroBatches
+
+pytestmark = pytest.mark.usefixtures("no_charts")
+
+
+STILL = {"augment.shrink": 0, "augment.jitter": 0}
+
+
+def with_splits(root, counts):
+    write_stripes(root / "val", dict.fromkeys(counts, 1), seed=1)
+    return write_stripes(root / "train", counts).parent
+
+
+def batches(number, data, **options):
+    settings = {"batch_size": 10, "input.balance": False, "epochs": 9, "quiet": True}
+    return first_batches(number, data, **TINY | settings | options)
+
+
+def names(*found):
+    return [image.numpy().tobytes() for batch in found for image in batch.inputs]
 
 
 def grey(fit="pad", height=16, width=16):
     return Preprocessing(height, width, fit, (0.5,), (0.25,))
-
-
-def batches(root, counts, settings=None, **options):
-    samples = read_labelled_images(write_stripes(root, counts)).splits["train"]
-    options = {"batch_size": 10, "balance": False, "seed": 0, **options}
-    return TrainingBatches(ImageSet(samples, list(counts), grey()), settings or Augment(), **options)
 
 
 @pytest.mark.parametrize(("fit", "kept"), [("pad", True), ("stretch", True), ("crop", False)])
@@ -39,17 +49,25 @@ def test_only_a_crop_loses_a_mark_in_the_corner(fit, kept):
 
 
 @pytest.mark.parametrize(
-    ("settings", "stride", "side"),
-    [({"window": 0.67}, 2, 10), ({"window": 0.67}, 8, 16), ({"offset_crop": True}, 1, 16)],
+    ("options", "side", "places"),
+    [
+        ({"augment.window": 0.67, "arch.stride": 2}, 10, 6),
+        ({"augment.window": 0.67, "arch.stride": 8}, 16, 1),
+        ({"augment.offset_crop": True, "input.fit": "crop"}, 16, 6),
+    ],
 )
-def test_windows_are_whole_tokens_cut_from_random_places(tmp_path, settings, stride, side):
-    source = batches(tmp_path, {"a": 2, "b": 2}, Augment(shrink=0, jitter=0, **settings), stride=stride)
-    first = torch.zeros(40, dtype=torch.long)
-    whole = (source.images.uncropped if "offset_crop" in settings else source.images.pixels)(first[:1])[0][0]
-    places = whole.unfold(0, side, 1).unfold(1, side, 1).flatten(0, 1)
-    matches = (source.augmented(first) == places).all(3).all(2)
-    assert matches.any(1).all()
-    assert matches.any(0).sum() >= min(len(places), 6)
+def test_windows_are_whole_tokens_cut_from_random_places(tmp_path, options, side, places):
+    ramp = (np.arange(16)[:, None] * 9 + np.arange(16) * 5).astype(np.uint8)
+    for name, pixels in {"train/a": ramp, "train/b": 255 - ramp, "val/a": ramp + 9}.items():
+        (tmp_path / name).mkdir(parents=True)
+        for index in range(40):
+            Image.fromarray(pixels).save(tmp_path / name / f"{index}.png")
+    (batch,) = batches(1, tmp_path, batch_size=80, **STILL | options)
+    windows = batch.inputs[batch.targets == 0, 0]
+    assert windows.shape[1:] == (side, side)
+    assert len(windows.unique(dim=0)) >= places
+    slopes = windows - windows.mean((1, 2), keepdim=True)  # Every part of a ramp has the same.
+    assert_close(slopes, slopes[:1].expand_as(slopes), rtol=0, atol=0.15)
 
 
 def test_padding_keeps_the_shape():
@@ -86,31 +104,32 @@ def test_jitter_is_saturation_then_contrast_then_brightness(channels):
 
 
 def test_an_epoch_shows_every_image_in_a_new_order(tmp_path):
-    source = batches(tmp_path, {"a": 20, "b": 13})
-    first, second = (torch.cat([source.indices(step) for step in steps]).tolist() for steps in (range(4), range(4, 8)))
-    assert set(first) == set(second) == set(range(33))
+    found = batches(8, with_splits(tmp_path, {"a": 20, "b": 13}), **STILL)
+    first, second = names(*found[:4]), names(*found[4:])
+    assert len(set(first)) == len(set(second)) == len({*first, *second}) == 33
     assert first != second
 
 
 def test_ten_to_one_is_drawn_evenly(tmp_path):
-    source = batches(tmp_path, {"a": 100, "b": 10}, balance=True)
-    assert Counter(torch.cat([source[step].targets for step in range(11)]).tolist()) == {0: 55, 1: 55}
+    found = batches(11, with_splits(tmp_path, {"a": 100, "b": 10}), **{"input.balance": True})
+    assert Counter(torch.cat([batch.targets for batch in found]).tolist()) == {0: 55, 1: 55}
 
 
-def test_a_batch_depends_on_its_step_alone(tmp_path):
-    everything = Augment(flip=True, crop=True, three_augment=True, mixup=0.8, cutmix=1.0)
-    source, before = batches(tmp_path, {"a": 20, "b": 13}, everything), torch.get_rng_state()
-    expected = list(islice(source.starting_at(0, workers=0), 7))
-    assert torch.equal(torch.get_rng_state(), before)
-    assert_close(list(islice(source.starting_at(3, workers=2), 4)), expected[3:], rtol=0, atol=1e-5)
-    assert_close(expected[0].targets.sum(1), torch.ones(10))
+def test_a_batch_does_not_depend_on_the_workers(tmp_path):
+    everything = {"flip": True, "crop": True, "three_augment": True, "mixup": 0.8, "cutmix": 1.0}
+    data = with_splits(tmp_path, {"a": 20, "b": 13})
+    alone, shared = (batches(7, data, augment=everything, **{"input.workers": n}) for n in (0, 2))
+    assert_close(shared, alone, rtol=0, atol=1e-5)
+    assert_close(alone[0].targets.sum(1), torch.ones(10))
 
 
 def test_a_file_that_vanishes_is_named_without_a_workers_traceback(tmp_path):
-    source = batches(tmp_path, {"a": 5, "b": 5})
-    (tmp_path / "a" / "0-1.png").unlink()
-    with pytest.raises(DatasetError, match=r"^Cannot read .*0-1\.png"):
-        next(source.starting_at(0, workers=1))
+    data, options = with_splits(tmp_path / "data", {"a": 5, "b": 5}), {"input.workers": 1, "input.cache_gb": 0}
+    with (
+        at_step(1, lambda _: (data / "train/a/0-1.png").unlink()),
+        pytest.raises(DatasetError, match=r"^Cannot read .*0-1\.png"),
+    ):
+        foveal.train(data, out=tmp_path / "run", epochs=9, quiet=True, **TINY | options)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -122,13 +141,10 @@ def test_timms_changes_reach_their_share_and_leave_the_global_generators(setting
     np.testing.assert_equal((random.getstate(), np.random.get_state()), before)
 
 
-def test_defocuss_batches_repeat_images_and_are_the_same_in_any_number_of_processes(tmp_path):
-    settings = Augment(crop=True, rand_augment=9, erase=0.5, repeat=3, mixup=0.8, mix_share=0.5)
-    source = batches(tmp_path, {"a": 20, "b": 13}, settings, batch_size=9)
-    indices, whole = source.indices(0), [source[step] for step in range(6)]
-    assert list(Counter(indices.tolist()).values()) == [3, 3, 3]
-    assert (indices != indices.roll(1)).all()
-    assert {batch.targets.ndim for batch in whole} == {1, 2}
-    source.micro_batches = MicroBatches(rank=1, size=2, parts=2)
-    for step, batch in enumerate(whole):
-        assert_close(tuple(source[step]), tuple(x[source.micro_batches.rows(9)] for x in batch))
+def test_defocuss_batches_repeat_images_apart_and_only_some_are_mixed(tmp_path):
+    options = STILL | {"augment.repeat": 3, "augment.mixup": 0.8, "augment.mix_share": 0.5}
+    found = batches(6, with_splits(tmp_path, {"a": 20, "b": 13}), batch_size=9, **options)
+    assert {batch.targets.ndim for batch in found} == {1, 2}
+    plain = names(next(batch for batch in found if batch.targets.ndim == 1))
+    assert list(Counter(plain).values()) == [3, 3, 3]
+    assert all(plain[row] != plain[row - 1] for row in range(9))
