@@ -36,23 +36,25 @@ FILES = {
         "7,8,9:1,2,3:a\n",
         "b.ts": "@timeStamps true\n@classLabel true 1 2\n@data\n(0,1.5),(2,1.7),(7,1):(1,0.3),(2,?):1\n(0,1):(3,2):2\n"
         "(1,4):(2,5):2\n",
-        "c.ts": "@timeStamps true\n@data\n(2024-01-31 10:00:00,1.5),(2024-01-31 10:00:02,2):a\n",
+        "c.ts": "@timeStamps true\n@data\n(2024-01-31 10:00:00,1.5),(2024-01-31 10:00:02,2):a\n"
+        "(2024-02-01 09:00:00,3):b\n(2024-02-02 09:00:00,4):b\n",
         "a_TRAIN.tsv": "1\t0.5\t0.25\t-1\n2\t0.1\t3e-2\tNaN\n1\t4\t5\t6\n",
         "b_TRAIN.txt": " 1.0e+00  0,5  0,25 1\n 2.0e+00  0,1  3 4\n 2.0e+00  5,5  6,5 7\n",
         "long.csv": LONG,
         "tidy.csv": "id;date;time;sensor;value;label\n1;31.1.2024;10:00;a;1,5;x\n1;31.1.2024;10:01;b;2;y\n"
         "1;1.2.2024;9:00;a;3;y\n",
         "ConfLong.txt": "".join(
-            f"A01,010-000-024-033,63379022605{i}280329,27.05.2009 14:03:25:127,4.06,1.8,0.5,walking\n" for i in range(3)
+            f"A01,010-000-024-033,63379022605{i}280329,27.05.2009 14:03:25:127,4.06,1.8,0.5,{x}\n"
+            for i, x in enumerate(["walking", "lying", "walking"])
         ),
     },
     "text": {
         "a.csv": TEXTS,
-        "b.tsv": 'sentence1\tsentence2\tlabel\n"Open quote\tsecond\t0\nplain\tshut"\t1\n',
+        "b.tsv": 'sentence1\tsentence2\tlabel\n"Open quote\tsecond\t0\nplain\tshut"\t1\nthird\tone\t1\n',
         "a.jsonl": '{"text": "Fine\\n", "label": 1, "tags": [1]}\n{"text": "Dull", "label": false}\n',
         "a.json": '[{"text": "Fine", "label": 1}, {"text": "Dull", "label": "b"}]',
-        "basic.tsv": "Source\tTarget\n( ( ( [MAX 2 ) 9 ) ] )\t9\n[SM 2 [MIN 4 7 ] ]\t6\n",
-        "pairs.tsv": "1.0\tA\tB\tb'caf\\xc3\\xa9'\tb\"it's\"\n0.0\tC\tD\tb'a\\n'\tb'b'\n",
+        "basic.tsv": "Source\tTarget\n( ( ( [MAX 2 ) 9 ) ] )\t9\n[SM 2 [MIN 4 7 ] ]\t6\n[MIN 6 7 ]\t6\n",
+        "pairs.tsv": "1.0\tA\tB\tb'caf\\xc3\\xa9'\tb\"it's\"\n0.0\tC\tD\tb'a\\n'\tb'b'\n0.0\tE\tF\tb'c'\tb'd'\n",
     },
     "clouds": CLOUDS | WITH_NORMALS | MESHES,
 }
@@ -73,13 +75,15 @@ def predictor_of(kind):
 
 
 def model_inputs(kind, path):
-    """Series and tables are scaled by their training data, so those come from a run."""
+    """From a run, if the coding is fitted to the data: tables, series, pairs of texts and symbols."""
     quick = {"device": "cpu", "quiet": True, "batch_size": 2, "arch.embed_dim": 8}
     if kind == "table":
         return first_batches(1, path, target="zinc", coords="x,day", features="use", **quick)
-    if kind == "series":
-        task = "segment" if path.suffix in (".csv", ".xlsx") else None
-        return first_batches(1, path, task=task, **quick | {"input.kind": "series", "arch.depth": 1})
+    if kind == "series" or path.suffix == ".tsv":
+        task = "segment" if path.suffix in (".csv", ".xlsx") or path.stem == "ConfLong" else "classify"
+        return first_batches(
+            1, path, task=task, input={"kind": kind, "val_fraction": 0.4}, **quick, **{"arch.depth": 1}
+        )
     with calls_of(predictor_of(kind).model) as calls, suppress(foveal.FovealError):
         predictor_of(kind).predict(path)
     return calls
@@ -95,7 +99,7 @@ def read(kind, path):
             else (read_series if kind == "series" else read_texts)(path)
         )
         " ".join(data.notes).encode()
-    with suppress(*() if kind == "table" else (DatasetError,)):  # Some files are too small to train on.
+    with suppress(*() if kind == "table" else (DatasetError,)):  # Damage may leave too little to train on.
         assert all(x.isfinite().all() for batch in model_inputs(kind, path) for x in batch if x is not None)
 
 
@@ -108,6 +112,7 @@ def write(path, content):
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in FILES for name in FILES[kind]])
 def test_a_damaged_file(tmp_path, record_property, kind, name):
     path = write(tmp_path / name, FILES[kind][name])
+    assert model_inputs(kind, path)
     record_property("outcomes", dict(fuzz(path, lambda: read(kind, path), 5 if kind == "clouds" else 15, seed=name)))
 
 
