@@ -30,13 +30,13 @@ from unittest.mock import patch
 
 import torch
 from common import start, table, write_list
+from foveal.runs.images import heads
+from foveal.runs.images import start as starting
 from lora import with_lora
 
 import foveal
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.models.pretrained.probe import Features
-from foveal.runs.images import heads
-from foveal.runs.images import start as starting
 
 METHODS = ("lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
 LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.

@@ -21,11 +21,11 @@ from foveal.console import Console
 from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
 from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
-from foveal.runs.finding.cache import FeatureCache, default_folder
-from foveal.runs.finding.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
-from foveal.runs.finding.search import Boxes, merged
-from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.cache import FeatureCache, default_folder
 from foveal.tasks.detect.episodes import Instance, questions
+from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
+from foveal.tasks.detect.search import Boxes, merged
 
 
 def peer_answers(peer: Peer, overlap: float) -> Answer:

@@ -15,10 +15,10 @@ from PIL import Image
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
-from foveal.runs.finding.cache import FeatureCache
-from foveal.runs.finding.scoring import answers_of, examples_in, summary, tally
-from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Question, clear_instances, in_drawn_order
+from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.scoring import answers_of, examples_in, summary, tally
 from foveal.tasks.detect.tiles import DEFAULT_TILE
 
 

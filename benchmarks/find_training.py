@@ -26,11 +26,11 @@ from foveal.console import Console
 from foveal.data.layouts.boxes import read_boxes
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.catalogue import CHANNELS
-from foveal.runs.finding.cache import FeatureCache
-from foveal.runs.finding.scoring import answers_of, summary, tally
-from foveal.runs.finding.search import one_search
-from foveal.runs.finding.sights import ExampleFeatures
+from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import questions
+from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.scoring import answers_of, summary, tally
+from foveal.tasks.detect.search import one_search
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
 FUSIONS = "indirect", "double", "misaligned"

@@ -29,12 +29,14 @@ import numpy as np
 import refusals
 import torch
 from common import table
+from foveal.runs.segmenting.data import read_mask_data
 from PIL import Image
 
 from foveal import load, train
 from foveal.config import TrainConfig
 from foveal.console import Console
 from foveal.data.io.images.decoding import open_image
+from foveal.data.io.images.inspection import survey
 from foveal.data.layouts.boxes import has_boxes, read_boxes
 from foveal.data.layouts.captions.read import has_captions, read_captions
 from foveal.data.layouts.galleries.folders import list_images
@@ -43,10 +45,8 @@ from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.shards.archive import read_shard
 from foveal.data.modalities.images.duplicates import find_copies
-from foveal.data.modalities.images.survey import survey
 from foveal.data.splits import make_splits
-from foveal.runs.finding.data import read_box_data
-from foveal.runs.segmenting.data import read_mask_data
+from foveal.tasks.detect.splits import read_box_data
 
 Files = Iterator[tuple[str, bytes | str]]
 

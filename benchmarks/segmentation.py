@@ -14,13 +14,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from common import start, table
+from foveal.runs.segmenting.data import read_mask_data
 
 import foveal
 from foveal.config import TrainConfig
 from foveal.console import Console
 from foveal.data.modalities.images.masks import MaskSet
 from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.runs.segmenting.data import read_mask_data
 from foveal.tasks.segment import Tally
 
 RUNS = {

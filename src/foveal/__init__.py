@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from foveal import nn, ops
     from foveal.bench.compare import compare
     from foveal.bench.info import info
-    from foveal.engine.loading import load
+    from foveal.engine.predictor import load
     from foveal.engine.saving import save
     from foveal.engine.train import train
     from foveal.exporters.export import export
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
-    from foveal.runs.finding.find import Example, find
+    from foveal.tasks.detect.find import Example, find
 
 __all__ = [
     "Example",
@@ -42,17 +42,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Example": "runs.finding.find",
+    "Example": "tasks.detect.find",
     "add_prompts": "models.pretrained.adapted",
     "compare": "bench.compare",
     "create_model": "models.registry",
     "dense_backbone": "models.defocus.dense",
     "export": "exporters.export",
-    "find": "runs.finding.find",
+    "find": "tasks.detect.find",
     "import_checkpoint": "models.checkpoints",
     "info": "bench.info",
     "list_models": "models.registry",
-    "load": "engine.loading",
+    "load": "engine.predictor",
     "register_trunk": "models.registry",
     "save": "engine.saving",
     "train": "engine.train",

@@ -25,6 +25,7 @@ class _Stderr(RichConsole):
 
 class Console:
     def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self._rich = _Stderr(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
     def say(self, text: str) -> None:

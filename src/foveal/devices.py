@@ -37,3 +37,16 @@ def choose_precision(name: str, device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "fp32"
+
+
+def launcher_number(name: str, default: int) -> int:
+    try:
+        return int(os.environ.get(name) or default)
+    except ValueError:
+        raise ConfigError(f"{name} is {os.environ[name]!r}, not a whole number. Unset it, or use torchrun.") from None
+
+
+def own_cores() -> int:
+    """This process's share of the machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // launcher_number("LOCAL_WORLD_SIZE", 1))

@@ -46,3 +46,41 @@ ADAPTERS = Registry(
         "finetune": "models.adapters.finetune:FineTuning",
     },
 )
+TASKS = Registry(
+    "task",
+    {
+        "classify": "tasks.classify:Classification",
+        "segment": "tasks.segment:Segmentation",
+        "regress": "tasks.regress:Regression",
+        "match": "tasks.match:Matching",
+        "detect": "tasks.detect.task:Detection",
+        "complete": "tasks.complete:Completion",
+        "query": "tasks.query:Query",
+    },
+)
+MODALITIES = Registry(
+    "modality",
+    {
+        "images": "data.modalities.images:Images",
+        "clouds": "data.modalities.clouds:Clouds",
+        "series": "data.modalities.series:Series",
+        "text": "data.modalities.texts:Texts",
+        "table": "data.modalities.tables:Tables",
+        "tensors": "data.modalities:Modality",
+    },
+)
+LAYOUTS = Registry(
+    "layout",
+    {
+        "shards": "data.layouts.shards.reading:SHARDS",
+        "boxes": "data.layouts.builtin:BOXES",
+        "captions": "data.layouts.builtin:CAPTIONS",
+        "masks": "data.layouts.builtin:MASKS",
+        "classes": "data.layouts.builtin:CLASSES",
+        "unlabelled": "data.layouts.builtin:UNLABELLED",
+        "clouds": "data.layouts.builtin:CLOUDS",
+        "series": "data.layouts.builtin:SERIES",
+        "texts": "data.layouts.builtin:TEXTS",
+        "table": "data.layouts.builtin:TABLE",
+    },
+)

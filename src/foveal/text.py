@@ -63,3 +63,7 @@ def figure(value: float, within: float | None = None) -> str:
     if within and abs(value) > 100 * within and within < 10:
         return f"{value:,.{min(15, 1 - math.floor(math.log10(within)))}f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def plural(noun: str) -> str:
+    return counted(2, noun).removeprefix("2 ")

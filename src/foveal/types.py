@@ -51,6 +51,10 @@ class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
 
+    @property
+    def args(self) -> tuple[Tensor]:
+        return (self.inputs,)
+
 
 class ClassScore(TypedDict):
     """One class's scores. A ratio with nothing to count is None."""

@@ -146,7 +146,7 @@ def test_validation_images_that_init_was_trained_on_are_named(train, capsys):
     first = train("first", model="linear")
     for seed in (0, 1):
         train(str(seed), init=first.folder, seed=seed, quiet=False)
-        assert ("validation inputs, which flatters" in capsys.readouterr().err) == bool(seed)
+        assert ("val images, which flatters" in capsys.readouterr().err) == bool(seed)
 
 
 def test_further_training_that_does_harm_keeps_the_model_it_started_from(train):

@@ -16,9 +16,16 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.detector.backbones import PaddedImages, open_detector_backbone
 from foveal.models.detector.build import outline_detector, untrained
 from foveal.models.detector.decoder import BoxBias
-from foveal.tasks.detect import detection_losses
 from foveal.tasks.detect.average_precision import Tally, judge
-from foveal.tasks.detect.box_losses import Truth, contrastive_loss, generalised_iou, graded_losses, match, set_losses
+from foveal.tasks.detect.losses import (
+    Truth,
+    contrastive_loss,
+    detection_losses,
+    generalised_iou,
+    graded_losses,
+    match,
+    set_losses,
+)
 
 
 def pictures(stride, *grids):

@@ -181,7 +181,7 @@ def outcomes(name, folder, file="config.json", *, settings=False):
 
     with (
         mock.patch.object(constants, "HF_HUB_OFFLINE", True),
-        mock.patch("foveal.bench.saved_costs.median_seconds", return_value={"use": 1.0}),
+        mock.patch("foveal.bench.compare.median_seconds", return_value={"use": 1.0}),
     ):
         predictor = file != "scores.json" and attempt("load", partial(foveal.load, folder, device="cpu"))
         if predictor and file != "splits.json":

@@ -3,12 +3,12 @@ import torch
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from foveal.tasks.classify import Outcome, judge, outcome_of, score, wilson_interval, worst_mistakes
+from foveal.tasks.classify.metrics import Predictions, predictions_of, score, wilson_interval, worst_mistakes
 
 
 def test_scores_agree_with_scikit_learn():
     targets, predicted = torch.randint(4, (200,)), torch.randint(4, (200,))
-    scores = score(Outcome(targets, predicted, torch.rand(200), torch.ones(200)), list("abcde"))
+    scores = score(Predictions(targets, predicted, torch.rand(200), torch.ones(200)), list("abcde"))
     assert scores["accuracy"] == metrics.accuracy_score(targets, predicted)
     assert scores["mean_recall"] == pytest.approx(metrics.balanced_accuracy_score(targets, predicted))
     expected = metrics.precision_recall_fscore_support(targets, predicted)
@@ -26,10 +26,8 @@ def test_the_interval_is_wilsons(right, count):
 
 
 def test_a_class_that_the_model_lacks_is_a_mistake_with_no_loss():
-    model = torch.nn.Linear(2, 2, bias=False)
-    torch.nn.init.eye_(model.weight)
     logits = torch.tensor([[1.0, 0], [3, 0], [0, 2]])
-    outcome = judge(model, logits.split(2), torch.tensor([0, 1, 2]))
+    outcome = predictions_of(logits.log_softmax(1), torch.tensor([0, 1, 2]))
     assert worst_mistakes(outcome, 5) == [1, 2]
     expected = torch.nn.functional.cross_entropy(logits[:2], torch.tensor([0, 1]))
     assert score(outcome, list("abc"))["loss"] == pytest.approx(expected.item())
@@ -37,5 +35,5 @@ def test_a_class_that_the_model_lacks_is_a_mistake_with_no_loss():
 
 def test_a_model_that_answers_nan_does_not_get_the_best_loss():
     logs, targets = torch.tensor([[torch.nan, torch.nan], [-0.5, -1]]), torch.tensor([0, 2])
-    assert score(outcome_of(logs, targets), "abc")["loss"] == torch.inf
-    assert score(outcome_of(logs[1:], targets[1:]), "abc")["loss"] == 0  # It has no such class.
+    assert score(predictions_of(logs, targets), "abc")["loss"] == torch.inf
+    assert score(predictions_of(logs[1:], targets[1:]), "abc")["loss"] == 0  # It has no such class.

@@ -13,11 +13,11 @@ from PIL import ExifTags, Image
 
 import foveal
 from foveal.cli import main
-from foveal.data.io.holes import open_holed
-from foveal.data.modalities.images.canvas import Canvas
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import QueryModel, QueryOutput
-from foveal.tasks.complete import score
+from foveal.tasks.complete.canvas import Canvas
+from foveal.tasks.complete.holes import open_holed
+from foveal.tasks.complete.metrics import score
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 

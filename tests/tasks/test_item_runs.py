@@ -286,7 +286,9 @@ def test_a_group_stays_on_one_side(tmp_path, capsys):
     options = {"epochs": 1, "quiet": False, "series": {"group": "person", "normalise": "none", "shift": 0}}
     people = {int(x) // 10 for batch in first_batches(5, data, **QUICK | options) for x in batch.values[:, 0, 0]}
     (held,) = set(range(5)) - people
-    assert f"Held out 10 of 50 series for validation, as whole groups: person {held}." in capsys.readouterr().err
+    assert (
+        f"Held out 10 of 50 training series for validation, as whole groups: person {held}." in capsys.readouterr().err
+    )
 
 
 def test_a_lone_recording_is_cut_in_time(tmp_path):

@@ -14,7 +14,7 @@ import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.pretrained.text import TextEncoder
-from foveal.tasks.match import contrastive_loss, score
+from foveal.tasks.match.metrics import contrastive_loss, score
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 

@@ -16,7 +16,7 @@ from tiny_vits import from_transformers
 import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError
-from foveal.tasks.segment import Tally, losses
+from foveal.tasks.segment.metrics import Tally, losses
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 

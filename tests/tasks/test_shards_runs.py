@@ -178,7 +178,7 @@ def test_a_class_first_met_late_is_an_error_with_a_cure(tmp_path, large):
         ({"input.balance": True}, "equally often"),
         ({"input.train_on_val": True}, "train-on-val"),
         ({"task": "segment"}, "--task"),
-        ({"model": "retreever"}, "another --model"),
+        ({"model": "retreever"}, "Use a model such as bixt"),
         ({"cloud.points": 8}, "point clouds"),
         ({"task": "match"}, "needs a caption"),
     ],

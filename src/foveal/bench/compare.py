@@ -8,13 +8,18 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from foveal.bench.costs import count_parameters
-from foveal.bench.saved_costs import costs_of
+import torch
+
+from foveal.bench.costs import macs_of
+from foveal.bench.timing import median_seconds
 from foveal.config import checked
 from foveal.config.resolve import what_is_learnt
-from foveal.engine.run import headline_split
 from foveal.errors import ConfigError, ModelError
+from foveal.models.base import count_parameters
+from foveal.registry import MODALITIES, TASKS
 from foveal.storage import files, folder
+from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import headline_split
 
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
 _SCORES = {
@@ -118,3 +123,22 @@ def _row(members: list[_Finished], differing: set[str]) -> dict[str, Any]:
         "macs": costs.macs,
         "latency_ms": costs.seconds * 1e3,
     }
+
+
+class Costs(NamedTuple):
+    model: torch.nn.Module
+    macs: int
+    seconds: float
+
+
+def costs_of(path: Path, length: int) -> Costs:
+    """Of one input. `length` is that of a typical cloud, series or text."""
+    saved = SavedFolder(path)
+    modality = MODALITIES[saved.modality]
+    task = TASKS[saved.task].on(modality).restore(saved, modality, blank=True)
+    task.model.merge()
+    use = task.inference(length)
+    with torch.no_grad():
+        seconds = median_seconds({"use": use}, seconds=0.3)["use"]
+    # With gradients, since torch's counter fails on a view of a parameter that was made without them.
+    return Costs(task.model, macs_of(use), seconds)

@@ -8,6 +8,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from foveal.bench.timing import median_seconds
+from foveal.models.base import count_parameters
+from foveal.models.catalogue import MODELS
+from foveal.models.defocus.build import FAMILIES
 from foveal.models.detector.build import outline_detector
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
@@ -17,10 +20,6 @@ from foveal.models.registry import create_model, list_models
 from foveal.models.retreever import QUERY_MODELS
 from foveal.ops.backend import use_backend
 from foveal.registry import ADAPTERS
-
-
-def count_parameters(model: nn.Module, *, trained: bool = False) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad or not trained)
 
 
 def _attention_flops(queries: Sequence[int], keys: Sequence[int], *_: Any, **__: Any) -> int:
@@ -63,3 +62,18 @@ def describe_models() -> list[dict[str, Any]]:
         tokens = None if name in QUERY_MODELS or name in ITEM_MODELS else (224 // model.stride) ** 2
         rows.append({"name": name, "parameters": count_parameters(model, trained=True), "tokens": tokens})
     return rows
+
+
+def purpose(name: str) -> str:
+    """What a model is for, in a few words."""
+    if name in ADAPTERS:
+        return "images, on a pretrained backbone"
+    if name in QUERY_MODELS:
+        return "tables, image completion"
+    if name in DETECTORS:
+        return "boxes"
+    if name in ITEM_MODELS:
+        return ", ".join(ITEM_MODELS[name].kinds)
+    if not MODELS[name].family:
+        return "images; a paper's size"
+    return f"images, {'clouds, ' * (MODELS[name].trunk not in FAMILIES)}series, text; small"

@@ -27,12 +27,8 @@ def of(predictor: Any, inputs: Sequence[str], **options: Any) -> Answers:
 def _labels(
     predictor: Any, inputs: Sequence[str], top_k: int = 1, skip_unreadable: bool = False, text: Sequence[str] = ()
 ) -> Answers:
-    from foveal.console import Console
-
-    if not reads_items(predictor):
-        return _ranked(predictor._predictions(inputs, top_k, skip_unreadable, Console()))
-    pairs = predictor._predictions(item_sources(predictor, inputs, text), top_k, skip_unreadable, Console())
-    return _ranked(result for _, result in pairs)
+    sources = item_sources(predictor, inputs, text) if reads_items(predictor) else inputs
+    return _ranked(predictor._task.predict(sources, top_k=top_k, skip_unreadable=skip_unreadable))
 
 
 def _matches(
@@ -44,7 +40,6 @@ def _matches(
     texts: str | None = None,
     query: Sequence[str] = (),
 ) -> Answers:
-    from foveal.console import Console
     from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
 
     if query and (text or texts):
@@ -53,8 +48,8 @@ def _matches(
         text = [*text, *(sample.label for samples in read_captions(texts).splits.values() for sample in samples)]
     elif texts:
         text = [*text, *read_texts(texts)]
-    rank = predictor._found if query else predictor._predictions
-    return _ranked(rank(inputs, top_k, skip_unreadable, Console(), query or text))
+    task, options = predictor._task, {"top_k": top_k, "skip_unreadable": skip_unreadable}
+    return _ranked(task.search(query, inputs, **options) if query else task.predict(inputs, texts=text, **options))
 
 
 def _ranked(results: Iterable[Result]) -> Answers:
@@ -73,7 +68,6 @@ def _ranked(results: Iterable[Result]) -> Answers:
 
 def _series(predictor: Any, inputs: Sequence[str]) -> Answers:
     """With a label for each time point."""
-    from foveal.console import Console
 
     def plain(result: Result) -> Result:
         times = result["times"].tolist() if "times" in result else range(len(result["mask"]))
@@ -90,12 +84,11 @@ def _series(predictor: Any, inputs: Sequence[str]) -> Answers:
         rows = ((x["input"], *pair) for x in done for pair in zip(x["times"], x["mask"], strict=True))
         return csv_file([("input", "time", "label"), *rows])
 
-    pairs = predictor._predictions(inputs, 1, False, Console())
-    return Answers((plain(result) for _, result in pairs), lines, csv, "series")
+    return Answers(map(plain, predictor._task.predict(inputs)), lines, csv, "series")
 
 
 def _estimates(predictor: Any, inputs: Sequence[str], **options: Any) -> Answers:
-    answered = predictor._answered(table_queries(inputs), **options)
+    answered = predictor._task.by_table(table_queries(inputs), **options)
     results = (result for _, own in answered for result in own)
     return Answers(results, lambda x: tabbed(x["input"], *_mean_and_std(x)), lambda _: _table_csv(answered))
 

@@ -37,7 +37,7 @@ def demo(**arguments: Any) -> None:
 
 
 def _print_run(run: Run) -> None:
-    from foveal.engine.run import headline_split
+    from foveal.tasks.base import headline_split
 
     split = headline_split(run.scores)
     if run.caution:
@@ -111,8 +111,7 @@ def listops(out: str, **arguments: Any) -> None:
 
 
 def models(as_json: bool = False) -> None:
-    from foveal.bench.costs import describe_models
-    from foveal.runs.choosing.recipes import purpose
+    from foveal.bench.costs import describe_models, purpose
 
     rows = [row | {"for": purpose(row["name"])} for row in describe_models()]
     if as_json:

@@ -14,10 +14,9 @@ _PANEL = 256  # The longer side of each part of a completion's overview.
 def of(
     predictor: Any, inputs: Sequence[str], names: Mirror, skip_unreadable: bool = False, share: float | None = None
 ) -> Answers:
-    from foveal.console import Console
 
     if predictor.task == "complete":
-        results = _completed(predictor._predictions(inputs, share, skip_unreadable, Console()), names)
+        results = _completed(predictor._task.predict(inputs, share=share, skip_unreadable=skip_unreadable), names)
         return Answers(results, _completion_line, lambda x: csv_file([x[0], *(row.values() for row in x)]), "image")
 
     def csv(done: Sequence[Result]) -> bytes:
@@ -25,17 +24,19 @@ def of(
         return csv_file([["input", "mask", *predictor.classes], *rows])
 
     if predictor.kind == "clouds":
-        results = _clouds(predictor, predictor._predictions(inputs, 1, skip_unreadable, Console()), names)
+        results = _clouds(predictor, predictor._task.labelled(inputs, skip_unreadable), names)
     else:
-        results = _masks(predictor, predictor._predictions(inputs, skip_unreadable, Console()), names)
+        results = _masks(predictor, predictor._task.masks(inputs, skip_unreadable), names)
     return Answers(results, _mask_line, csv, "mask")
 
 
 def _masks(predictor: Any, predictions: Iterator[tuple[Any, Result]], names: Mirror) -> Iterator[Result]:
+    from foveal.data.layouts.masks import encode_mask
+
     for source, result in predictions:
         mask, shown = names.take(result["input"], ".png", "-overlay.jpg")
         picture = picture_file(predictor.overlay(source, result["mask"]), "JPEG")
-        write_with_preview(mask, predictor._encoded(result["mask"]), shown, picture)
+        write_with_preview(mask, encode_mask(result["mask"], predictor._task.legend), shown, picture)
         yield {**result, "mask": str(mask), "overlay": str(shown)}
 
 

@@ -28,7 +28,7 @@ from foveal.storage import provenance
 from foveal.text import counted, printable
 
 if TYPE_CHECKING:
-    from foveal.runs.finding.find import Example, Found
+    from foveal.tasks.detect.find import Example, Found
 
 
 def example_from(text: str) -> Example:
@@ -69,7 +69,7 @@ def find(
         require_new(out, overwrite=overwrite)
     examples = [example_from(text) for text in example]
     names = None if draw is None else _picture_names(Path(draw), images, examples, overwrite)
-    from foveal.runs.finding.find import finds
+    from foveal.tasks.detect.find import finds
 
     done: list[Found] = []
     try:

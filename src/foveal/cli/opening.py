@@ -45,7 +45,8 @@ def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> An
         predictor.predict()  # It says why it cannot.
     sort = _sort(predictor)
     if columns := {key: options.pop(key) for key in _COLUMNS.get(sort, ()) if key in options}:
-        predictor._read_with(**columns)
+        modality = predictor._task.modality
+        modality.config = modality.reading({_SECTIONED.get(k, k).replace("-", "_"): x for k, x in columns.items()})
     what, taken = _SORTS[sort]
     for key in options:
         if key not in taken and key != "split":
@@ -57,7 +58,7 @@ def open_model(model: str, inputs: Sequence[str], options: dict[str, Any]) -> An
 @contextmanager
 def reading(model: str, predictor: Any, inputs: Sequence[str], *, labelled: bool = False) -> Iterator[None]:
     """A reader knows only its own format. This adds what it cannot see: that the data is of another sort."""
-    from foveal.runs.choosing import contents
+    from foveal.tasks import contents
 
     sort = _sort(predictor)
     if inputs and not labelled and sort not in ("regress", "text") and not any(map(os.path.lexists, inputs)):
@@ -67,7 +68,7 @@ def reading(model: str, predictor: Any, inputs: Sequence[str], *, labelled: bool
     except DatasetError as error:
         if len(inputs) != 1 or not os.path.exists(path := Path(inputs[0])):
             raise
-        if not (what := contents.foreign(path, sort, labelled=labelled)):
+        if not (what := contents.foreign(path, predictor.kind, predictor.task, labelled=labelled)):
             raise
         raise DatasetError(
             f"{inputs[0]} seems to hold {what}, but {model} is a model of {_SORTS[sort][0]}.\n{error}"
@@ -86,7 +87,7 @@ def check_model(model: str, others: Sequence[str] = ()) -> None:
     if os.path.isdir(path) and (inside := sorted(filter(is_model, path.iterdir()))):
         raise ConfigError(f"{model} is a folder of models. Give one of them: {format_names(inside)}.")
     if not os.path.exists(path) and os.path.isdir(path.parent):
-        from foveal.runs.choosing.contents import likely_path
+        from foveal.tasks.contents import likely_path
 
         if (near := likely_path(path)) and is_model(near):
             raise ConfigError(f"{model} does not exist. Did you mean {near}?")

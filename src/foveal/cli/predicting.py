@@ -51,7 +51,7 @@ def predict(
 
 
 def _truth_of(predictor: Any) -> Callable[[Path], bool]:
-    from foveal.engine.evaluation import read_record
+    from foveal.storage.record import read_record
 
     @cache
     def marks() -> set[str]:

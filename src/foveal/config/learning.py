@@ -8,6 +8,8 @@ from foveal.config.jobs import JOBS, image_tasks, modalities, tasks
 
 WITH_BACKBONE = image_tasks("classify", "segment", "match", "detect")
 
+LEARNING_RATES = {"muon": 5e-3, "adamw": 2e-3, "lamb": 2.5e-3, "sgd": 0.1}  # For a small model from scratch.
+
 
 @dataclass(frozen=True)
 class Optim:

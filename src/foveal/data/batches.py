@@ -15,20 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from foveal.config import Augment
-from foveal.data.modalities.images.augment import augment, mix, resized_crops, windows
-from foveal.data.modalities.images.image_set import ImageSet
-from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.config import TrainConfig
+from foveal.devices import own_cores
 from foveal.errors import DatasetError
 from foveal.parallel.rows import MicroBatches, RankRows, use_rank_rows
-from foveal.types import Batch
-
-
-def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, int] | None:
-    """In whole tokens, and no fewer than four across. None if that is the whole frame."""
-    sides = frame.height, frame.width
-    height, width = (min(side, max(4, round(side * share / stride)) * stride) for side in sides)
-    return (height, width) if share < 1 and (height, width) != sides else None
 
 
 class RankBatches:
@@ -46,6 +36,7 @@ class RankBatches:
 
 class SeededBatches(Dataset[Any]):
     seed: int
+    workers = 0  # Processes that make them.
 
     def make(self, step: int) -> Any:
         """A named tuple of tensors. torch's generator has been seeded for this step."""
@@ -101,39 +92,13 @@ class ShuffledBatches(SeededBatches):
         return random.permutation(np.concatenate(drawn))[:length]
 
 
-class TrainingBatches(ShuffledBatches, RankBatches):
-    def __init__(
-        self, images: ImageSet, settings: Augment, *, batch_size: int, balance: bool, seed: int, stride: int = 1
-    ) -> None:
-        super().__init__(images.targets.numpy(), batch_size=batch_size, balance=balance, seed=seed)
-        self.images, self.settings = images, settings
-        self.window = window_size(images.preprocessing, settings.window, stride)
-
-    def _order(self, epoch: int) -> np.ndarray:
-        """An image's repeats lie apart, since mixup pairs neighbours."""
-        distinct = -(-self.batch_size // self.settings.repeat)
-        return super()._order(epoch).reshape(-1, self.batch_size)[:, np.arange(self.batch_size) % distinct]
-
-    def augmented(self, indices: Tensor) -> Tensor:
-        """Pixels on a scale of 0 to 255."""
-        images, preprocessing = self.images, self.images.preprocessing
-        if self.settings.offset_crop:
-            pixels = windows(images.uncropped(indices), (preprocessing.height, preprocessing.width))
-        elif self.settings.crop:
-            pixels = resized_crops([images.samples[i].path for i in indices.tolist()], preprocessing)
-        else:
-            pixels = images.pixels(indices)
-        return augment((windows(pixels, self.window) if self.window else pixels).float(), self.settings)
-
-    def make(self, step: int) -> Batch:
-        own = rows = self.micro_batches.rows(self.batch_size)
-        if self.settings.mixup or self.settings.cutmix:  # They need the row before each.
-            rows = torch.cat([own, (own - 1) % self.batch_size]).unique()
-        indices = self.indices(step)[rows]
-        with self.holding(rows):
-            inputs = self.images.preprocessing.normalise(self.augmented(indices))
-        batch = mix(Batch(inputs, self.images.targets[indices]), self.settings, len(self._members))
-        return batch if len(rows) == len(own) else Batch(*(x[torch.searchsorted(rows, own)] for x in batch))
+def workers_for(config: TrainConfig, device: torch.device, *, cached: bool) -> int:
+    """On a CPU, images in memory are quicker to augment in place than to hand between processes."""
+    if config.input.workers is not None:
+        return config.input.workers
+    if device.type == "cpu":
+        return 0 if cached else min(8, own_cores() // 4)
+    return min(8, own_cores() - 1)
 
 
 @contextmanager

@@ -26,6 +26,9 @@ class Item(NamedTuple):
     second: np.ndarray | None = None  # The other text of a pair.
     group: str | None = None  # Items of one group, such as a person's recordings, stay on one side of a split.
 
+    def __str__(self) -> str:
+        return self.name
+
 
 @dataclass(frozen=True)
 class Items:

@@ -1,39 +1,22 @@
-"""A run in words, for the terminal and the report."""
+"""A finished run in words, for its report."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from foveal.config import TrainConfig
 from foveal.console import clock
 from foveal.engine.state import Progress
+from foveal.tasks.base import Task
 from foveal.text import counted
 
-_UNBOUNDED = "regress", "complete", "detect"  # Their losses may start near zero, so a ratio means nothing.
 
-
-def origin(config: TrainConfig) -> str:
-    """The model, and what it starts from."""
-    start = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
-    return f"{config.model} {start}"
-
-
-def schedule(config: TrainConfig, hardware: str, *details: str, batches: str | None = None) -> str:
-    length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
-    balance = ["classes drawn equally often"] * bool(config.input.balance)
-    rate = f"{config.optim.name} at {config.lr:g}"
-    return ", ".join([length, f"batches of {batches or config.batch_size}", *balance, *details, rate, hardware])
-
-
-def page_facts(
-    config: TrainConfig, name: str, progress: Progress, facts: Mapping[str, str], notes: Sequence[str]
-) -> dict[str, Any]:
+def page_facts(task: Task, progress: Progress, facts: Mapping[str, str]) -> dict[str, Any]:
     """What all reports have in common. Warns of a run that went badly."""
-    epochs, warned = progress.epochs, []
+    config, epochs, warned = task.config, progress.epochs, []
     passes = f"{round(epochs, 1):,.10g} epoch{'s' * (epochs != 1)}"
     length = f"{passes}, {counted(progress.step, 'step')}, in {clock(progress.seconds)}"
     losses = [row["train_loss"] for row in progress.history if "train_loss" in row]
-    if losses and not progress.back_offs and losses[-1] > 2 * losses[0] > 0 and config.task not in _UNBOUNDED:
+    if losses and not progress.back_offs and losses[-1] > 2 * losses[0] > 0 and task.loss_starts_high:
         warned.append(
             f"The training loss rose from {losses[0]:.2f} to {losses[-1]:.2f}. Train again with a lower --lr."
         )
@@ -50,9 +33,9 @@ def page_facts(
     for warning in warned:
         warnings.warn(warning, stacklevel=4)
     return {
-        "title": f"{config.model} on {name}",
+        "title": f"{config.model} on {task.data.name}",
         "facts": {**facts, **({"Trained for": length} if epochs else {}), "Seed": str(config.seed)},
-        "notes": [*notes, *warned],
+        "notes": [*task.data.notes, *warned],
         "history": progress.history,
         "best_step": progress.best_step,
         "trained_on_val": config.input.train_on_val,

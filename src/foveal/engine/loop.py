@@ -4,29 +4,29 @@ import json
 import math
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor
 
-from foveal.config import TrainConfig
 from foveal.console import Console, clock
 from foveal.data.batches import RankBatches
 from foveal.engine import backoff, baseline, trackers
 from foveal.engine.optimizers import create_optimizer, learning_rate, own_rates
-from foveal.engine.replicas import Replica
+from foveal.engine.processes import launcher_asks
+from foveal.engine.replicas import LARGE, Replica, ShardedReplica
 from foveal.engine.state import State, snapshot
 from foveal.engine.stopping import Stopped, stop_requests
 from foveal.errors import ConfigError
-from foveal.models.base import Model
+from foveal.models.base import count_parameters
 from foveal.parallel import rows, shards, world
 from foveal.storage import files, folder
-from foveal.tasks.task import Task
+from foveal.tasks.base import Task
 from foveal.types import Batch
 
 _REPORT_SECONDS = 2.0
@@ -34,11 +34,22 @@ _REPORT_SECONDS = 2.0
 _OURS_TO_DO = "ACCELERATE_USE_FSDP", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 
 
-class Batches(Protocol):
-    steps_per_epoch: int
-
-    def starting_at(self, step: int, workers: int) -> Generator[Batch, None, None]:
-        """Batches without end, each of which depends on its step alone."""
+def run_loop(task: Task, state: State, out: Path, precision: str) -> None:
+    config, console, size, replica = task.config, task.job.console, world.current().size, Replica
+    if task.job.resumed:
+        console.say(f"Resuming {out} at {state.progress.done:.0%}.")
+    large = launcher_asks("USE_FSDP") or count_parameters(task.model, trained=True) >= LARGE
+    if size > 1 and (large if config.shard is None else config.shard):
+        replica = ShardedReplica
+        console.say(f"The trained matrices are sharded over {size} processes.")
+    elif config.shard:
+        console.say("Note: --shard needs several processes, from torchrun or accelerate launch.")
+    if (at_once := -(-(config.batch_size or 1) // config.optim.accumulate)) < size:
+        console.say(f"Note: {size} processes share {at_once} at a time, so some are idle. Raise --batch-size.")
+    logs = config.trackers or (), out / folder.LOGS
+    trackers.require_own_folder(*logs)
+    with accelerator_for(task.job.device, precision, *logs) as accelerator, trackers.tracking(accelerator, config):
+        Loop(task, state, out, replica, accelerator).run(console)
 
 
 @contextmanager
@@ -59,34 +70,17 @@ def accelerator_for(device: torch.device, precision: str, trackers: Sequence[str
 class Loop:
     """Trains to the end of the schedule, from wherever `state` stands, and keeps the best weights in `out`.
 
-    The scoring afterwards takes as long as `closing_steps` steps, for which a time budget leaves room. Validation
-    follows every epoch, or as few epochs as have `fewest_steps` steps.
-
-    A run that is `adapting` starts from a model that already works. If its loss rises, it goes back to its best weights
-    and lowers the learning rate.
+    Validation follows every epoch, or as few epochs as have the task's `min_steps`. If the loss of a task that is
+    `adapting` rises, the loop goes back to its best weights and lowers the learning rate.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        task: Task,
-        batches: Batches,
-        config: TrainConfig,
-        *,
-        replica: type[Replica],
-        accelerator: Accelerator,
-        device: torch.device,
-        state: State,
-        out: Path,
-        closing_steps: float,
-        fewest_steps: int = 1,
-        adapting: bool = False,
-    ) -> None:
+    def __init__(self, task: Task, state: State, out: Path, replica: type[Replica], accelerator: Accelerator) -> None:
+        model, batches, config, device = task.model, task.batches, task.config, task.job.device
         self.task, self.batches, self.config, self.accelerator = task, batches, config, accelerator
         self.device, self.state, self.progress, self.out = device, state, state.progress, out
-        self.closing_steps, self.backs_off = closing_steps, adapting and config.adapt.back_off
-        self.start_competes = adapting and config.adapt.fallback and config.init is not None
-        self.period = -(-fewest_steps // batches.steps_per_epoch) * batches.steps_per_epoch
+        self.closing_steps, self.backs_off = task.closing_steps(), task.adapting and config.adapt.back_off
+        self.start_competes = task.adapting and config.adapt.fallback and config.init is not None
+        self.period = -(-task.min_steps // batches.steps_per_epoch) * batches.steps_per_epoch
         self.world = world.current()
         self.micro_batches = rows.MicroBatches(self.world.rank, self.world.size, config.optim.accumulate)
         if isinstance(batches, RankBatches):
@@ -113,7 +107,7 @@ class Loop:
         self._save()
 
         saved, began = progress.seconds, time.monotonic() - progress.seconds
-        stream = self.batches.starting_at(progress.step, self.config.input.workers or 0)
+        stream = self.batches.starting_at(progress.step, self.batches.workers)
         with stop_requests() as requests, console.training() as show, closing(stream), self.replica.training():
             if self.start_competes and not progress.history:
                 self._validate(0.0, console)
@@ -241,8 +235,7 @@ class Loop:
         return scores
 
     def _publish(self, scores: Mapping[str, float]) -> None:
-        beaten = baseline.wins(self.state, self.task, self.config, scores)
-        baseline.publish(self.out, self.state, self.state.best, baseline=beaten)
+        baseline.publish(self.out, self.state, self.task, scores)
 
     def _sums(self) -> dict[str, float]:
         return {name: float(self.world.all_sum(total)) for name, total in self.loss_sums.items()}
@@ -279,7 +272,8 @@ class Loop:
         parts = [f"{clock(progress.seconds * (1 - progress.done) / max(progress.done, 1e-9))} left"]
         parts.append(f"epoch {epoch}" + (f"/{self.config.epochs}" if self.config.epochs else ""))
         if progress.history:
-            parts.append(self.task.status({k.removeprefix("val_"): v for k, v in progress.history[-1].items()}))
+            latest = {name.removeprefix("val_"): value for name, value in progress.history[-1].items()}
+            parts.append(f"validation {self.task.metric.name} {self.task.headline(latest)}")
         return ", ".join(parts)
 
 

@@ -1,100 +1,111 @@
-"""What every predictor shares.
-
-Predictors import what only `evaluate` or `explain` needs when that is called, since it takes seconds to load.
-"""
+"""A saved model of any task, ready to use."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from foveal.config import checked
-from foveal.engine.evaluation import Evaluation
-from foveal.errors import ConfigError, ModelError
+from foveal.console import Console
+from foveal.data.evaluation import Evaluation
+from foveal.data.job import Job
+from foveal.errors import ConfigError
 from foveal.models.base import evaluating
+from foveal.storage.record import read_record
+from foveal.tasks.base import Task
+from foveal.tasks.opening import open_task
 
-Numbers = TypeVar("Numbers", Tensor, np.ndarray)
-Method = TypeVar("Method", bound=Callable[..., Any])
 
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    backbone: Any = None,
+    image_size: int | tuple[int, int] | None = None,
+    text_encoder: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Open a model folder, or one on the Hugging Face hub by its name, such as "owner/model", as a `Predictor`.
 
-def evaluates(method: Method) -> Method:
-    """For a predictor's method that runs the model, which a user may have put in training mode."""
-
-    @wraps(method)
-    def in_evaluation_mode(self: "Predictor", *args: Any, **kwargs: Any) -> Any:
-        with evaluating(self.model):
-            return method(self, *args, **kwargs)
-
-    return in_evaluation_mode  # type: ignore[return-value]
+    `backbone` and `text_encoder` say where those are, if not where the folder names them. With `image_size`, images
+    are read at that size in place of the trained one, and a De-focus model follows its transfer rule.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"foveal.load takes a model folder, a run or a name on the hub, not a {type(path).__name__}.")
+    options = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
+    return Predictor(open_task(path, device, **options), options)
 
 
 class Predictor:
-    """What `foveal.load` returns.
+    """What `foveal.load` returns. `predict`, `explain` and any other methods take the arguments of the task's own.
 
     Attributes:
         model: The torch module, in evaluation mode. The predictor uses it so even if it is put in training mode.
-        task: classify, segment, match, detect, regress, complete, or query for a bare model of tensors.
-        kind: What it reads: images, clouds, series, text, table or tensors.
+        task: The task's name.
+        kind: The name of the modality that it reads.
         classes: The names of the model's classes, if it has any.
     """
 
-    model: Any
-    task: str
-    kind = "images"
-
-    def __init__(self, path: Path, model: Any, classes: Sequence[str] = ()) -> None:
-        self._path, self.model, self.classes = path, model, list(classes)
+    def __init__(self, task: Task, options: dict[str, Any]) -> None:
+        self._task, self.task, self.kind = task, task.name, task.modality.name
+        self._path: Path = task.origin
+        self._opened_with = options
 
     def __repr__(self) -> str:
         return f"<foveal predictor for {self.task!r}, from {self._path}>"
 
-    @evaluates
+    @property
+    def model(self) -> Any:
+        return self._task.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._task.model = model
+
+    @property
+    def classes(self) -> list[str]:
+        return self._task.classes
+
+    @classes.setter
+    def classes(self, names: list[str]) -> None:
+        self._task.classes = names
+
+    @property
+    def predict(self) -> Callable[..., list[dict[str, Any]]]:
+        return self._method("predict")
+
+    @property
+    def explain(self) -> Callable[..., Any]:
+        return self._method("explain")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._task.methods:
+            raise AttributeError(f"The predictor has no attribute {name!r}.")
+        return self._method(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._task.methods]
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        @wraps(method := getattr(self._task, name))
+        def call(*arguments: Any, **options: Any) -> Any:
+            with evaluating(self.model):
+                result = method(*arguments, **options)
+                return list(result) if isinstance(result, Iterator) else result
+
+        return call
+
     def evaluate(
-        self,
-        data: str | os.PathLike[str],
-        *,
-        split: str | None = None,
-        skip_unreadable: bool = False,
-        quiet: bool = False,
+        self, data: Any, *, split: str | None = None, skip_unreadable: bool = False, quiet: bool = False, **options: Any
     ) -> dict[str, Any]:
         """Score data whose answers are known: by default its test split, or else what the model was not trained on."""
-        evaluation = Evaluation(self._path, split, skip_unreadable=skip_unreadable, quiet=quiet)
-        return self._result(evaluation, self._scores(path_of(data), evaluation))
-
-    def _scores(self, data: str, evaluation: Evaluation) -> Mapping[str, Any]:
-        raise NotImplementedError
-
-    def _result(self, evaluation: Evaluation, scores: Mapping[str, Any]) -> dict[str, Any]:
-        self._finite(np.array([score for score in scores.values() if isinstance(score, float)]))
+        task = self._task
+        with ExitStack() as resources, evaluating(task.model):
+            config = task.modality.reading({"skip_unreadable": skip_unreadable})
+            job = Job(data, config, Console(quiet), resources=resources)
+            evaluation = Evaluation(job, split, self._path, read_record(self._path))
+            scores = task.evaluate(evaluation, **options)
+        task.finite(np.array([score for score in scores.values() if isinstance(score, float)]))
         return evaluation.result(scores)
-
-    def _finite(self, answers: Numbers) -> Numbers:
-        """The best of some NaNs would pass for an answer."""
-        if (answers != answers).any():
-            raise ModelError(
-                f"The model in {self._path} answers with NaN. Either an input lies far outside the range of its "
-                "training data, or its config.json or weights were changed: restore them from a copy."
-            )
-        return answers
-
-    def _ranked(self, names: Sequence[Any], scores: Tensor, labels: list[str], top_k: int) -> Iterator[dict[str, Any]]:
-        best = self._finite(scores).topk(min(top_k, len(labels)))
-        for name, values, indices in zip(names, best.values.tolist(), best.indices.tolist(), strict=True):
-            top = [{"label": labels[i], "score": round(value, 6)} for i, value in zip(indices, values, strict=True)]
-            yield {"input": name, **top[0], **({"top": top} if top_k > 1 else {})}
-
-
-def path_of(data: Any) -> str:
-    if not isinstance(data, str | os.PathLike):
-        raise ConfigError(f"data must be the path of a folder or a file, not a {type(data).__name__}.")
-    return os.fspath(data)
-
-
-def from_one(value: Any, name: str) -> int:
-    if (number := checked(value, int, name)) < 1:
-        raise ConfigError(f"{name} must be at least 1; got {value}.")
-    return int(number)

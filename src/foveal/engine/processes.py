@@ -12,19 +12,12 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from foveal.devices import choose_device
+from foveal.devices import choose_device, launcher_number
 from foveal.errors import ConfigError, FovealError
 from foveal.parallel.world import SINGLE_PROCESS, World, use_world
 
 _PATIENCE = timedelta(days=1)  # The others wait while the leader scores the test split.
 _LOST = "Connection closed by peer", "Connection reset by peer", "Broken pipe"
-
-
-def _number(name: str, default: int) -> int:
-    try:
-        return int(os.environ.get(name) or default)
-    except ValueError:
-        raise ConfigError(f"{name} is {os.environ[name]!r}, not a whole number. Unset it, or use torchrun.") from None
 
 
 def launcher_asks(name: str) -> bool:
@@ -33,23 +26,17 @@ def launcher_asks(name: str) -> bool:
 
 
 def may_restart() -> bool:
-    return _number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
-
-
-def own_cores() -> int:
-    """This process's share of the machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // _number("LOCAL_WORLD_SIZE", 1))
+    return launcher_number("TORCHELASTIC_MAX_RESTARTS", 0) > 0
 
 
 def own_device(name: str) -> torch.device:
     """Each of a machine's processes takes the GPU of its number."""
     device = choose_device("cpu" if name == "auto" and launcher_asks("USE_CPU") else name)
-    if device.type == "cpu" or _number("WORLD_SIZE", 1) == 1:
+    if device.type == "cpu" or launcher_number("WORLD_SIZE", 1) == 1:
         return device
     if device.index is not None:
         raise ConfigError(f"Each process takes its own GPU, so --device {name} cannot be. Use --device {device.type}.")
-    if (index := _number("LOCAL_RANK", 0)) >= (count := torch.accelerator.device_count()):
+    if (index := launcher_number("LOCAL_RANK", 0)) >= (count := torch.accelerator.device_count()):
         raise ConfigError(f"This machine has more processes than its {count} GPUs. Start at most {count} on it.")
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
@@ -58,7 +45,7 @@ def own_device(name: str) -> torch.device:
 @contextmanager
 def processes() -> Iterator[World]:
     """Inside, `parallel.world.current()` is the world that this yields."""
-    world, store = _joined() if _number("WORLD_SIZE", 1) > 1 else (SINGLE_PROCESS, None)
+    world, store = _joined() if launcher_number("WORLD_SIZE", 1) > 1 else (SINGLE_PROCESS, None)
     try:
         with use_world(world):
             yield world
@@ -99,7 +86,7 @@ def _joined() -> tuple[World, dist.Store | None]:
             raise ConfigError(f"WORLD_SIZE is set, but {missing[0]} is not. Unset it, or start foveal with torchrun.")
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun keeps its store over a restart, with the addresses of the processes that died.
-        store = dist.PrefixStore(f"foveal/{_number('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(f"foveal/{launcher_number('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         both = torch.cuda.is_available() and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if both else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))

@@ -1,11 +1,12 @@
 """A finished run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from foveal.engine.state import Progress
+from foveal.parallel import world
 from foveal.storage import files, folder
 from foveal.types import ClassificationScores
 
@@ -31,8 +32,9 @@ class Run:
         return str(self.folder)
 
 
-def headline_split(scores: Mapping[str, object]) -> str:
-    return "test" if "test" in scores else "val"
+def on_main_process(out: Path, work: Callable[[], Run]) -> Run:
+    """It alone does the work, and every process gets the result."""
+    return Run(**world.current().on_main_process(lambda: asdict(work()) | {"folder": None}) | {"folder": out})
 
 
 def finish(out: Path, progress: Progress, page: str, **record: Any) -> Run:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from foveal.config import TrainConfig, from_dict
 from foveal.data.layouts.masks import Legend
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
@@ -24,8 +25,8 @@ from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QueryModel, create_query_model
 from foveal.models.segmenter import Segmenter, build_segmenter
+from foveal.registry import MODALITIES
 from foveal.report.colours import distinct_colours
-from foveal.runs.items import saved
 from foveal.storage import publishing
 from foveal.storage.folder import RESUME, shapes
 from foveal.storage.lock import locked
@@ -55,8 +56,7 @@ def save(
     elif isinstance(model, ItemModel):
         if image_size is not None:
             raise ConfigError("image_size is for a model of images. Leave it out.")
-        around = saved.around(model, classes)
-        task, more = model.task, saved.facts(around._replace(classes=_names(around.classes, model.num_classes)))
+        task, more = model.task, _item_facts(model, classes)
         with torch.device("meta"):
             blank = build_item_model(model.describe())
     elif isinstance(model, QueryModel | IADETR) and (classes is not None or image_size is not None):
@@ -85,7 +85,9 @@ def save(
     with locked(path):
         publishing.tidy(path)
         publishing.require_room(path, overwrite=overwrite)
-        publishing.stage(path, task, described, more, outdated=(RESUME, *publishing.OF_A_RUN))
+        publishing.stage(
+            path, {"task": task, "model": described.describe(), **more}, outdated=(RESUME, *publishing.OF_A_RUN)
+        )
         publishing.write_weights(path, model.own_state())
     return path
 
@@ -95,6 +97,23 @@ def _names(classes: Sequence[str] | None, count: int) -> list[str]:
     if len(set(names)) != len(names) or len(names) != count:
         raise ConfigError(f"The model needs {count} different class names; got {len(set(names))}.")
     return names
+
+
+def _item_facts(model: ItemModel, classes: Sequence[str] | None) -> dict[str, Any]:
+    """With what the model was loaded with, or else with inputs that reach it as they are."""
+    if model.origin:
+        modality, names = model.origin
+    else:
+        kind, options, names = MODALITIES[model.kind], model.describe()["options"], None
+        coding = kind.plain(options)
+        if any(options[key] != value for key, value in coding.model_options.items()):
+            raise ConfigError(
+                f"Files would give this model {coding.model_options}, which it does not take. Save its state_dict."
+            )
+        given = {"task": model.task, "input": {"kind": model.kind}, "text": {"length": options.get("length", 4096)}}
+        modality = kind(coding, from_dict(TrainConfig, given), {"unit": "bytes"} if model.kind == "text" else {})
+    names = _names(classes or names, model.num_classes)
+    return modality.describe() | {"classes": names, "training": asdict(modality.config)}
 
 
 def _mask_facts(

@@ -1,7 +1,6 @@
 """All that a run needs in order to go on, in one file, so that a kill can never leave its parts out of step."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -105,6 +104,8 @@ class State:
         with files.reading(path):
             rest = json.loads(tensors.pop("json").numpy().tobytes())
             folder.require_known_format(path, rest["format_version"])
+            if "masks" in rest["run"]:  # Version 0.1.0 kept a segmenter's fingerprint in two parts.
+                rest["run"]["data"] = rest["run"].pop("masks")
             parts: dict[str, Any] = {part: {} for part in _TENSORS}
             for key, value in tensors.items():
                 part, name = key.split("/", 1)
@@ -124,10 +125,3 @@ def _read_own(path: Path) -> dict[str, Tensor]:
     if not files.read_stamp(path):
         raise ModelError(f"{path} was written by another program. Restore it, or train again with --overwrite.")
     return files.read_tensors(path)
-
-
-def steps_saved(path: Path) -> int | None:
-    """Without reading the weights. None if the file does not say."""
-    with suppress(ModelError), files.reading(path):
-        return json.loads(files.read_tensor(path, "json").numpy().tobytes())["progress"]["step"]
-    return None

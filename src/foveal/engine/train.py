@@ -3,43 +3,34 @@
 import time
 import warnings
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from importlib import import_module
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from foveal.config import TrainConfig, checked, from_dict
-from foveal.config.resolve import requested, resumed
+from foveal.config import TrainConfig, from_dict, resolve
+from foveal.config.resolve import resumed
 from foveal.console import Console
-from foveal.data.items import NOUNS
+from foveal.data.dataset import data_name
+from foveal.data.job import TrainingJob
 from foveal.data.layouts.shards import is_shards
+from foveal.data.layouts.shards.finding import shards_name
 from foveal.devices import choose_precision
 from foveal.engine import memory
-from foveal.engine.job import Job, run_on_main_process
+from foveal.engine.fit import fit
 from foveal.engine.processes import may_restart, own_device, processes
-from foveal.engine.run import Run, read_run
+from foveal.engine.run import Run, on_main_process, read_run
 from foveal.engine.state import State
 from foveal.engine.trackers import check_trackers
 from foveal.errors import ConfigError, ModelError
-from foveal.runs.choosing.recognising import subject_of
-from foveal.runs.images.data import data_name
+from foveal.parallel.world import current
 from foveal.storage import exports, files, folder, provenance, publishing
 from foveal.storage.hub import model_folder
 from foveal.storage.lock import locked
+from foveal.storage.restoring import SavedFolder
 
-_TRAINERS = {
-    **dict.fromkeys(("clouds", "series", "text"), "items.train.train_items"),
-    "classify": "classifying.train.train_classifier",
-    "segment": "segmenting.train.train_segmenter",
-    "regress": "tables.train.train_regressor",
-    "match": "matching.train.train_matcher",
-    "detect": "finding.train.train_detector",
-    "complete": "completing.train.train_completer",
-    "shards": "streaming.train.train_on_shards",
-}
 _LESS_MEMORY = (
     "Train with a smaller --batch-size, --image-size or --input.cache-gb. A run that has saved can --resume with "
     "--optim.checkpointing, or a higher --optim.accumulate."
@@ -68,12 +59,8 @@ def train(
         options: Any setting of `foveal train`: `model="bixt"`, `minutes=5`, `optim={"weight_decay": 0.1}` ...
     """
     started = time.monotonic()
-    out = (
-        Path("runs", data_name(data) if isinstance(data, str | PathLike) else "table")
-        if out is None
-        else Path(out).expanduser()
-    )
-    asked = requested(config, options)
+    out = Path("runs", _name_of(data)) if out is None else Path(out).expanduser()
+    asked = resolve.requested(config, options)
     if resume and overwrite:
         raise ConfigError("Give --resume or --overwrite, not both. To go on with a stopped run, leave out --overwrite.")
     if overwrite and may_restart():
@@ -85,12 +72,12 @@ def train(
         console = Console(quiet or not world.is_main)
         stack.enter_context(memory.watched(lambda text: console.say(f"Warning: {text}"), _LESS_MEMORY))
         world.on_main_process(lambda: stack.enter_context(locked(out)))
-        found = world.on_main_process(lambda: _look_at(out, asked, console, resume=resume, overwrite=overwrite))
+        found = world.on_main_process(lambda: _inspect(out, asked, console, resume=resume, overwrite=overwrite))
         if found == "finished":
-            return run_on_main_process(out, lambda: read_run(out))
+            return on_main_process(out, lambda: read_run(out))
         state = State.read(out / folder.RESUME) if found == "stopped" else None
         try:
-            return _start(data, out, asked, state, console, started)
+            return _start(data, out, asked, state, console, started, stack)
         except Exception as error:
             if world.is_main and not state:
                 publishing.withdraw(out)
@@ -99,7 +86,7 @@ def train(
             raise
 
 
-def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool, overwrite: bool) -> str:
+def _inspect(out: Path, asked: dict[str, Any], console: Console, *, resume: bool, overwrite: bool) -> str:
     """Whether to take the run in `out` as stopped or finished, or to begin a new one."""
     publishing.tidy(out)
     if resume and (out / folder.RESUME).exists():
@@ -124,33 +111,39 @@ def _look_at(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
     return "new"
 
 
-def _start(data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float) -> Run:
-    chosen = resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
-    if chosen.init and not state and not (chosen.target or chosen.coords):
-        asked = with_columns_of(model_folder(chosen.init), asked)
-        chosen = from_dict(TrainConfig, asked)
-    checked(chosen.task, Literal["classify", "segment", "regress", "match", "detect", "complete"] | None, "task")
-    checked(chosen.input.kind, Literal["images", "clouds", "series", "text"] | None, "input.kind")
-    check_trackers(chosen.trackers or ())
-    subject = "shards" if is_shards(data) else subject_of(data, chosen, asked)
-    if subject in NOUNS:
-        chosen = replace(chosen, input=replace(chosen.input, kind=subject))
+def _name_of(data: Any) -> str:
+    if not isinstance(data, str | PathLike):
+        return "table"
+    return shards_name(data) if is_shards(data) and not Path(data).expanduser().is_dir() else data_name(Path(data))
+
+
+def _start(
+    data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float, stack: ExitStack
+) -> Run:
+    config = resolve.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
+    init = SavedFolder(model_folder(config.init)) if config.init and not state else None
+    if init and "kind" not in init.config and not (config.target or config.coords):  # It reads the same columns.
+        before = init.config.get("training") or {}
+        asked = {**{key: before[key] for key in ("target", "coords", "features") if before.get(key)}, **asked}
+        config = from_dict(TrainConfig, asked)
+    check_trackers(config.trackers or ())
     if isinstance(data, str | PathLike):
         provenance.disown(Path(data).expanduser())
-    device = own_device(chosen.device)
-    job = Job(data, out, asked, chosen, state, device, choose_precision(chosen.precision, device), console, started)
-    module, _, name = _TRAINERS[subject].rpartition(".")
-    trainer = getattr(import_module(f"foveal.runs.{module}"), name)
+    device, size = own_device(config.device), current().size
+    precision = choose_precision(config.precision, device)
+    job = TrainingJob(
+        data,
+        config,
+        console,
+        asked,
+        resources=stack,
+        device=device,
+        hardware=f"{device if size == 1 else f'{size} processes on {device.type}'}, {precision}",
+        init=init,
+        resumed=state is not None,
+        state=state.run if state else {},
+    )
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.manual_seed(chosen.seed)
-        return trainer(job)
-
-
-def with_columns_of(init: Path, asked: dict[str, Any]) -> dict[str, Any]:
-    """A run that starts from a table's model reads the same columns."""
-    config = folder.read_config(init)
-    saved = config.get("training") or {}
-    if "kind" in config:
-        return dict(asked)
-    return {**{key: saved[key] for key in ("target", "coords", "features") if saved.get(key)}, **asked}
+        torch.manual_seed(config.seed)
+        return fit(job, out, state, precision, started)

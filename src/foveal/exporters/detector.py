@@ -10,7 +10,7 @@ from foveal.exporters.graph import Graph
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
-from foveal.runs.finding.sights import framing_of
+from foveal.tasks.detect.features import framing_of
 from foveal.tasks.detect.framing import Framing
 
 _SIZE = "The height and width that each {} fills, in pixels. Both are multiples of `framing.stride`."

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from foveal.config import checked
-from foveal.engine.loading import load
+from foveal.engine.predictor import load
 from foveal.errors import ConfigError, ModelError
 from foveal.exporters.checking import convert
 from foveal.exporters.formats import FORMATS, require_onnx
@@ -95,7 +95,7 @@ def export(
         if length is not None:
             raise ConfigError("length is for ONNX and pt2. Leave it out.")
         return [Exported(publish(model, target, overwrite=overwrite), target / folder.CONFIG, 0.0)]
-    identity = getattr(model, "_identity", None)
+    identity = model._task.identity if hasattr(model, "_task") else None
     return write(graphs_of(model, length), target, overwrite=overwrite, identity=identity, at_home=at_home)
 
 

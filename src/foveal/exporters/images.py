@@ -67,9 +67,9 @@ class _Maps(nn.Module):
 def graphs(predictor: Any) -> dict[str, Graph]:
     model = predictor.model
     if isinstance(model, Matcher):
-        image = _image_side(model, predictor._preprocessing)
-        return {"image": image, "text": _text_side(model, predictor._encoder)}
-    return {"": _labeller(model, predictor._preprocessing, predictor.classes)}
+        image = _image_side(model, predictor._task.modality.preprocessing)
+        return {"image": image, "text": _text_side(model, predictor._task.encoder)}
+    return {"": _labeller(model, predictor._task.modality.preprocessing, predictor.classes)}
 
 
 def graphs_of_model(model: Any) -> dict[str, Graph]:

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.data.modalities.items.coding import CloudCoding, Coding, SeriesCoding, TextCoding
+from foveal.data.modalities.clouds import CloudCoding
 from foveal.data.modalities.items.item_set import _MOST_VIEWS
+from foveal.data.modalities.series import SeriesCoding
+from foveal.data.modalities.texts import TextCoding
 from foveal.exporters.graph import Graph
 from foveal.exporters.queries import CHECKED_QUERIES, TREE_SHARE, tree_length
 from foveal.models.items.heads import TreeHead
@@ -42,7 +44,7 @@ class _Logits(nn.Module):
 
 
 def graphs(predictor: Any) -> dict[str, Graph]:
-    return {"": _graph(predictor.model, predictor._saved.coding, predictor.classes, None)}
+    return {"": _graph(predictor.model, predictor._task.modality.preprocessing, predictor.classes, None)}
 
 
 def graphs_of_model(model: ItemModel, *, length: int | None = None) -> dict[str, Graph]:
@@ -51,7 +53,7 @@ def graphs_of_model(model: ItemModel, *, length: int | None = None) -> dict[str,
     return {"": _graph(model, coding, classes, length)}
 
 
-def _graph(model: ItemModel, coding: Coding | None, classes: Sequence[str], length: int | None) -> Graph:
+def _graph(model: ItemModel, coding: Any | None, classes: Sequence[str], length: int | None) -> Graph:
     options, tree = model.describe()["options"], isinstance(model.head, TreeHead)
     # Even times are the model's default, and most models of whole series never read any.
     timed = model.kind == "series" and (tree or options["position"]) and getattr(coding, "uneven", True)
@@ -104,7 +106,7 @@ def _inputs(model: ItemModel, batch: int, length: int, *, timed: bool) -> dict[s
     return {_NAMES[model.kind]: values, "mask": mask, **times}
 
 
-def _steps(coding: Coding, each: bool) -> list[str]:
+def _steps(coding: Any, each: bool) -> list[str]:
     """What `foveal predict` does before the model and after it. Names in backticks are keys of `preprocessing`."""
     if isinstance(coding, TextCoding):
         return _text_steps(coding)

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from foveal.engine.evaluation import read_record
-from foveal.engine.loading import load
+from foveal.engine.predictor import load
 from foveal.engine.saving import save
 from foveal.errors import ConfigError, ModelError
 from foveal.storage import bundles, files, folder, publishing
 from foveal.storage.lock import locked
+from foveal.storage.record import read_record
 from foveal.storage.restoring import SavedFolder
 
 # The settings with which data is read, by `predict`, `eval` and `--init`. None of them is a path.
@@ -30,7 +30,7 @@ def publish(model: Any, out: Path, *, overwrite: bool) -> Path:
         )
     if model._opened_with["image_size"] is not None:
         raise ConfigError("A published folder keeps the trained size. Leave out --image-size, and give it to predict.")
-    if folder.identity(model._path) != model._identity:
+    if folder.identity(model._path) != model._task.identity:
         raise ModelError(f"The model in {model._path} has been replaced since it was opened. Export it again.")
     return _publish(model._path, model.model, model._opened_with, out, overwrite)
 
@@ -53,7 +53,7 @@ def _publish(source: Path, module: Any, moved: dict[str, Any], out: Path, overwr
         earlier = _require_room(out, overwrite)
         for name, path in copies.items():
             bundles.copy(path, out / name)
-        publishing.stage_config(out, config, context=context, outdated=[folder.CONTEXT])
+        publishing.stage(out, config, context=context, outdated=[folder.CONTEXT])
         publishing.write_weights(out, getattr(module, "_orig_mod", module).own_state())
         bundles.remove(out, earlier - copies.keys())
     if copies:

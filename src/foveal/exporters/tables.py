@@ -13,7 +13,7 @@ from foveal.exporters.graph import Graph
 from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
 from foveal.ops.tree.reference import Tree
-from foveal.tasks.regress import _WHOLLY_OUTSIDE, Estimator
+from foveal.tasks.regress.estimator import _WHOLLY_OUTSIDE, Estimator
 from foveal.types import Points
 
 _NOTES = {
@@ -95,7 +95,7 @@ class _Estimates(nn.Module):
 
 
 def graphs(predictor: Any) -> dict[str, Graph]:
-    estimator = Estimator(predictor.model, predictor._columns, predictor._context)
+    estimator = Estimator(predictor.model, predictor._task.columns, predictor._task.rows)
     columns, context = estimator.columns, estimator.context
 
     def rows(count: int) -> dict[str, Tensor]:

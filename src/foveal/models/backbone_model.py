@@ -27,5 +27,8 @@ class BackboneModel(Model):
     def no_weight_decay(self) -> set[str]:
         return {f"tower.{name}" for name in self.tower.no_weight_decay()}
 
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.tower.set_grad_checkpointing(enable)
+
     def set_progress(self, share: float) -> None:
         self.tower.set_progress(share)

@@ -67,3 +67,7 @@ class Model(nn.Module):
     def describe(self) -> dict[str, Any]:
         """All that is needed to build this model again, as JSON data."""
         return self._spec
+
+
+def count_parameters(model: nn.Module, *, trained: bool = False) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad or not trained)

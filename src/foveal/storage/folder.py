@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal.errors import ModelError
 from foveal.models.base import Model
+from foveal.registry import MODALITIES, TASKS
 from foveal.storage import files
 
 FORMAT_VERSION = 1
@@ -20,9 +21,8 @@ CONFIG, WEIGHTS, CONTEXT = "config.json", "model.safetensors", "context.safetens
 METRICS, SCORES, SPLITS, REPORT = "metrics.jsonl", "scores.json", "splits.json", "report.html"
 RESUME, LOGS = "resume.safetensors", "logs"
 MAX_CONFIG_BYTES = 2**26
+BASELINE_OF = "baseline_of"  # In the config.json of a saved baseline: the model that it beat.
 PUBLISHED = "published"  # The entry of config.json that marks a folder from `export --format folder`.
-_TASKS = "classify", "segment", "regress", "query", "match", "detect", "complete"
-_KINDS = "clouds", "series", "text"  # A model of images or of a table names none.
 _IF_MEANT = f'If the change is meant, delete the line with "checksum" in {CONFIG}.'
 
 
@@ -93,15 +93,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     with files.reading(path):
         if "checksum" in config and config["checksum"] != checksum(config):
             raise ModelError(f"{path} was edited, for it does not match its checksum. Restore it. {_IF_MEANT}")
-    if config.get("task") not in _TASKS:
-        raise ModelError(
-            f"{path} has the task {config.get('task')!r}, but this foveal knows {', '.join(_TASKS)}. Upgrade foveal."
-        )
-    if config.get("kind", "text") not in _KINDS:
-        raise ModelError(
-            f"{path} has the kind {config['kind']!r:.40}, but this foveal knows {', '.join(_KINDS)}. Upgrade foveal."
-        )
-    for name in (WEIGHTS, *[CONTEXT] * (config["task"] == "regress")) if "checksum" in config else ():
+    for key, known, name in (("task", TASKS, config.get("task")), ("kind", MODALITIES, config.get("kind", "images"))):
+        if name not in known:
+            raise ModelError(
+                f"{path} has the {key} {name!r:.40}, but this foveal knows {', '.join(known)}. Upgrade foveal, or "
+                "register it first if it is your own."
+            )
+    for name in (WEIGHTS, CONTEXT) if "checksum" in config else ():
         if (file := current(folder, name)).exists():
             _require_tied(file, config)
     return config
@@ -124,3 +122,10 @@ def _require_tied(path: Path, config: Mapping[str, Any]) -> None:
 def require_weights(folder: Path) -> None:
     if not (folder / WEIGHTS).exists() and (folder / RESUME).exists():
         raise ModelError(f"{folder} has no model yet: its first epoch has not ended. Wait, or train with --resume.")
+
+
+def steps_saved(path: Path) -> int | None:
+    """Without reading the weights. None if the file does not say."""
+    with suppress(ModelError), files.reading(path):
+        return json.loads(files.read_tensor(path, "json").numpy().tobytes())["progress"]["step"]
+    return None

@@ -12,12 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from foveal.engine.state import steps_saved
 from foveal.errors import ModelError
-from foveal.models.base import Model
 from foveal.parallel import world
 from foveal.storage import exports, files, folder
-from foveal.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged
+from foveal.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged, steps_saved
 
 OF_A_RUN = SCORES, REPORT, METRICS, SPLITS, CONTEXT
 _STAGED = (RESUME, *OF_A_RUN, CONFIG)  # The description moves last, since it shows that others may still wait.
@@ -88,27 +86,14 @@ def withdraw(out: Path) -> None:
 
 def stage(
     out: Path,
-    task: str,
-    model: Model,
-    facts: Mapping[str, Any],
-    *,
-    splits: Mapping[str, Any] | None = None,
-    context: Mapping[str, Tensor] | None = None,
-    outdated: Sequence[str] = (),
-) -> None:
-    """Describe the model whose weights come next. The files in `outdated` go when those arrive."""
-    config = {"format_version": folder.FORMAT_VERSION, "task": task, "model": model.describe(), **facts}
-    stage_config(out, config, splits=splits, context=context, outdated=outdated)
-
-
-def stage_config(
-    out: Path,
     config: dict[str, Any],
     *,
     splits: Mapping[str, Any] | None = None,
     context: Mapping[str, Tensor] | None = None,
     outdated: Sequence[str] = (),
 ) -> None:
+    """Describe the model whose weights come next. The files in `outdated` go when those arrive."""
+    config = {"format_version": folder.FORMAT_VERSION, **config}
     if splits is not None:
         config["splits"] = folder.checksum(splits)
         files.write_json(staged(out / SPLITS), splits)
@@ -125,9 +110,10 @@ def amend(out: Path, changes: Mapping[str, Any]) -> None:
     if world.current().is_main:
         old = {key: value for key, value in _next_config(out).items() if key != "checksum"}
         new = {key: value for key, value in {**old, **changes}.items() if value is not None}
-        new["model"] = {**new["model"], "backbone": old["model"]["backbone"]}
+        if "backbone" in old["model"]:
+            new["model"] = {**new["model"], "backbone": old["model"]["backbone"]}
         if folder.checksum(new) != folder.checksum(old):
-            stage_config(out, new)
+            stage(out, new)
 
 
 def _next_config(out: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from foveal.config import checked
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import Model
 from foveal.models.weights import load_weights
+from foveal.registry import TASKS
 from foveal.storage import bundles, files, folder
 from foveal.storage.allocation import AllocationLimit
 
@@ -33,9 +34,13 @@ class SavedFolder:
         bundles.locate(self.config, path)
 
     @property
-    def holds(self) -> str:
-        """The task of a model of images or a table, and otherwise the kind of input."""
-        return str(self.config.get("kind", self.config["task"]))
+    def task(self) -> str:
+        return str(self.config["task"])
+
+    @property
+    def modality(self) -> str:
+        """A folder names it only if its task is not on images, or on the one modality that it takes."""
+        return str(self.config.get("kind") or TASKS[self.task].modalities[0])
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""What a model is asked to learn: the loss, the scores and the decoding of each task."""
+"""What a model is asked to learn. `base.Task` is what `fit` and the `Predictor` know of any of them."""

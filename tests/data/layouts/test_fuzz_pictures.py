@@ -11,7 +11,6 @@ from box_files import DOG_ROW, NAMES, build, coco, xml
 from fuzzing import fuzz
 from PIL import ExifTags, Image
 
-from foveal.data.io.holes import open_holed
 from foveal.data.io.images.decoding import read_header
 from foveal.data.io.images.masks import decode_mask
 from foveal.data.layouts.boxes import has_boxes, read_boxes
@@ -24,6 +23,7 @@ from foveal.data.layouts.shards.finding import find_shards, is_shards
 from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
 from foveal.data.layouts.shards.labels import recognise
 from foveal.data.layouts.shards.preview import preview_shards
+from foveal.tasks.complete.holes import open_holed
 
 ROUNDS = 12
 

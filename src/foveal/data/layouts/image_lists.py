@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.delimited import DELIMITERS, alphanumeric, find_column, first_rows, parse_rows, strip_sep_line
 from foveal.data.io.files import is_image_name, subfolders
 from foveal.data.io.text import Place, read_text
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.common import as_whole
 from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.splits import SPLIT_COLUMNS

@@ -21,6 +21,7 @@ from foveal.data.io.images.pixels import to_8_bits, to_grey_or_rgb
 from foveal.errors import DatasetError
 from foveal.text import counted, printable
 
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 MAX_JPEG_PIXELS = 300_000_000  # The largest phone and medium-format photos have 200 million.
 MAX_PIXELS = 175_000_000  # Pillow's other readers stop just above this, unless its global limit is changed.
 MAX_NAMED = 200  # Of the faulty files in one message.

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.files import naming_os_errors
 from foveal.data.io.images.decoding import UnreadableImage, read_header, unreadable_error
 from foveal.data.io.text import Place
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.boxes.annotations import (
     Annotation,
     Box,

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.files import is_image_name, naming_os_errors, subfolders
 from foveal.data.io.text import Place, read_head, read_lines, read_text
-from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order
 from foveal.data.layouts.captions.files import MAX_DEPTH, candidates, finder_for, has_class_folders, split_in_name
 from foveal.data.layouts.captions.formats import (
     PREVIEW_CHARACTERS,
@@ -24,7 +24,6 @@ from foveal.data.layouts.captions.formats import (
     read_coco_captions,
     read_tokens,
 )
-from foveal.data.layouts.captions.splits import split_captions
 from foveal.data.layouts.common import add_note, clean, detector, existing_path
 from foveal.data.layouts.image_lists import PATH_COLUMNS, ListRow, is_json, list_role, refuse_spreadsheet
 from foveal.data.layouts.labels.lists import read_list, read_lists_in
@@ -32,7 +31,7 @@ from foveal.data.layouts.splits import one_file_per_split
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, printable
 
-__all__ = ["clean", "has_captions", "read_captions", "read_texts", "split_captions"]
+__all__ = ["clean", "has_captions", "read_captions", "read_texts"]
 
 _EXPECTED = "Give a CSV file with the header image,caption and a line for each pair, or COCO's captions JSON."
 MAX_CAPTION_CHARACTERS = 10_000
@@ -60,7 +59,7 @@ def has_captions(path: Path) -> bool:
     return any(found and found.certain for found in map(_try_detect, files)) and not has_class_folders(path)
 
 
-def read_captions(source: str | os.PathLike[str]) -> LabelledImages:
+def read_captions(source: str | os.PathLike[str]) -> Dataset:
     """Read a caption file, or a folder of them. A list with no captions gives its labels. Nothing is decoded."""
     path = existing_path(source, _EXPECTED)
     if is_image_name(path.name) and not path.is_dir():
@@ -148,8 +147,8 @@ def _choose(folder: Path, files: list[Path], notes: list[str]) -> list[_Captions
     return [found[chosen[split]] for split in SPLITS if split in chosen]
 
 
-def _combine(source: Path, chosen: list[_Captions], notes: list[str]) -> LabelledImages:
-    splits: dict[str, list[Sample]] = defaultdict(list)
+def _combine(source: Path, chosen: list[_Captions], notes: list[str]) -> Dataset:
+    splits: dict[str, list[Record]] = defaultdict(list)
     for file, _, read, _ in chosen:
         own = split_in_name(file) or "train"
         pairs, empty = defaultdict(list), []
@@ -163,12 +162,12 @@ def _combine(source: Path, chosen: list[_Captions], notes: list[str]) -> Labelle
         add_note(notes, "Skipped", empty, "empty caption", f"in {file.name}")
         for split, members in pairs.items():
             paths = finder_for(file, split).resolve(name for name, _ in members)
-            splits[split] += [Sample(paths[name], caption) for name, caption in members]
+            splits[split] += [Record(paths[name], caption) for name, caption in members]
     layout = f"{' and '.join(dict.fromkeys(c.layout for c in chosen))} ({format_names(c.file.name for c in chosen)})"
-    return LabelledImages(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
+    return Dataset(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
 
 
-def _read_labels(source: Path, folder: Path | None) -> LabelledImages:
+def _read_labels(source: Path, folder: Path | None) -> Dataset:
     """A list of paths and labels, with each label as the caption."""
     if not folder and is_json(source) and is_coco(read_text(source)):
         raise DatasetError(f"{source} has annotations but no captions. Give COCO's captions_*.json.")
@@ -181,12 +180,12 @@ def _read_labels(source: Path, folder: Path | None) -> LabelledImages:
         ) from error
     if not data:
         raise DatasetError(f"{source} has no caption file. {_EXPECTED}")
-    splits = {split: [Sample(path, clean(label)) for path, label in samples] for split, samples in data.splits.items()}
+    splits = {split: [Record(x.input, clean(x.label)) for x in samples] for split, samples in data.splits.items()}
     notes = [*data.notes, "Found no column of captions, so each image's label is its caption."]
     return replace(data, source=source, splits=splits, notes=notes)
 
 
-def _without_repeats(data: LabelledImages) -> LabelledImages:
+def _without_repeats(data: Dataset) -> Dataset:
     splits = {split: list(dict.fromkeys(samples)) for split, samples in data.splits.items()}
     repeats = sum(len(data.splits[split]) - len(samples) for split, samples in splits.items())
     notes = [f"Left out {counted(repeats, 'repeat')} of the same image and caption."] if repeats else []

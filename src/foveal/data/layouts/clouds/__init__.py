@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
 from foveal.data.io.clouds.ply import write_labelled_ply
@@ -15,7 +16,6 @@ from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_li
 from foveal.data.io.images.decoding import unreadable_error
 from foveal.data.io.text import read_lines, read_text
 from foveal.data.items import Item, Items
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.clouds.files import (
     CloudEntry,
     CloudFiles,

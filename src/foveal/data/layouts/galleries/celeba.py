@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.text import Place
-from foveal.data.labelled import SPLITS, LabelledImages, Sample, in_split_order
-from foveal.data.layouts.common import add_note, as_whole
+from foveal.data.layouts.common import as_whole
 from foveal.data.layouts.image_lists import read_list_rows
 from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.tree import parts_of, stem_of
 from foveal.errors import DatasetError
-from foveal.text import quoted
+from foveal.text import counted, format_names, printable, quoted
 
 _PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
 _PARTS = {"0": "train", "1": "val", "2": "test"}
@@ -22,22 +22,27 @@ def partition_list(root: Path) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> LabelledImages:
+def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> Dataset:
     """Images are matched by their stems, since the list says .jpg for the PNG release too."""
     aligned = [path for path in images if path.parent.name.startswith(_ALIGNED)] or images
     by_stem = {path.stem: path for path in reversed(aligned)}
     parts = _partition(listed)
-    splits: dict[str, list[Sample]] = {split: [] for split in SPLITS}
+    splits: dict[str, list[Record]] = {split: [] for split in SPLITS}
     for stem, split in parts.items():
         if stem in by_stem:
-            splits[split].append(Sample(by_stem[stem], ""))
+            splits[split].append(Record(by_stem[stem], ""))
     if not any(splits.values()):
-        raise DatasetError(f"{root} has none of the images that {listed} names. Unpack {_ALIGNED}.zip there.")
-    notes: list[str] = []
-    add_note(notes, "Could not find", [stem for stem in parts if stem not in by_stem], "image", f"of {listed}")
-    unlisted = sorted(path for stem, path in by_stem.items() if stem not in parts)
-    add_note(notes, "Left out", unlisted, "image", "with no partition")
-    return LabelledImages(root, "CelebA", in_split_order(splits), notes)
+        raise DatasetError(
+            f"{printable(root)} has none of the images that {printable(listed)} names. Unpack {_ALIGNED}.zip there."
+        )
+    notes = []
+    if absent := [stem for stem in parts if stem not in by_stem]:
+        notes.append(
+            f"Could not find {counted(len(absent), 'image')} of {printable(listed)}: {format_names(absent, 3)}."
+        )
+    if unlisted := sorted(path for stem, path in by_stem.items() if stem not in parts):
+        notes.append(f"Left out {counted(len(unlisted), 'image')} with no partition: {format_names(unlisted, 3)}.")
+    return Dataset(root, "CelebA", in_split_order(splits), notes)
 
 
 def _partition(path: Path) -> dict[str, str]:

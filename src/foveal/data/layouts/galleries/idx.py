@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.data.dataset import Dataset, Record
 from foveal.data.io.files import is_hidden
 from foveal.data.io.images.decoding import MAX_PIXELS
-from foveal.data.layouts.galleries.gallery import Gallery, Picture, by_content
+from foveal.data.io.images.inspection import ImageStats
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable
 
@@ -40,7 +41,7 @@ def _sets_in(folder: Path) -> dict[str, dict[str, Path]]:
     return sets
 
 
-def read_idx(source: Path, sets: dict[str, dict[str, Path]]) -> Gallery:
+def read_idx(source: Path, sets: dict[str, dict[str, Path]]) -> Dataset:
     if len(sets) > 1 and _PAPERS_SET not in sets:
         raise DatasetError(
             f"{printable(source)} holds the sets {format_names(sets)}. Give the file of one set's images."
@@ -53,11 +54,11 @@ def read_idx(source: Path, sets: dict[str, dict[str, Path]]) -> Gallery:
         if name.startswith("emnist"):  # It stores each image column by column.
             images = np.ascontiguousarray(images.transpose(0, 2, 1))
         digests = [hashlib.sha256(image.data).hexdigest()[:16] for image in images]
-        splits[split] = by_content(map(Picture, images, _labels(path, len(images)), digests, digests))
-    height, width = np.shape(next(iter(splits.values()))[0].source)  # type: ignore[arg-type]
-    return Gallery(
-        source, f"IDX files of {printable(name)}" if name else "IDX files", splits, notes, (height, width), True
-    )
+        splits[split] = [
+            Record(image, label, digest=digest, stats=ImageStats(image.shape[0], image.shape[1], True, digest))
+            for image, label, digest in zip(images, _labels(path, len(images)), digests, strict=True)
+        ]
+    return Dataset(source, f"IDX files of {printable(name)}" if name else "IDX files", splits, notes)
 
 
 def _labels(images: Path, count: int) -> list[str]:

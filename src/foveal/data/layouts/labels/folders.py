@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.files import Listing, is_image_name, list_folder
-from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.layouts.common import add_note, existing_path
 from foveal.data.layouts.labels.lists import read_list, read_lists_in
 from foveal.data.layouts.split_names import split_named, splits_in
@@ -38,7 +38,7 @@ class _Folder:
         return 2 * len(self.loose) < len(self.images)
 
 
-def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
+def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
     """Read `class/`, `split/class/` or `class/split/` folders, or a list of paths and labels. Nothing is decoded."""
     source = existing_path(path, "Give the folder or file that holds the data.")
     if not source.is_dir():
@@ -57,14 +57,14 @@ def read_labelled_images(path: str | os.PathLike[str]) -> LabelledImages:
         notes.append(f"Read the data in {root.path}, the only folder with images.")
     if listed:
         # On Windows and macOS a list may spell a path in another case.
-        used = {folded(os.path.abspath(sample.path)) for samples in listed.splits.values() for sample in samples}
+        used = {folded(os.path.abspath(sample.input)) for samples in listed.splits.values() for sample in samples}
         unlisted = [image for image in root.images if folded(os.path.abspath(image)) not in used]
         add_note(notes, "Left out", unlisted, "image", "with no label in a list")
         return replace(listed, source=source, notes=listed.notes + list(map(printable, notes)))
 
     layout, splits = _read_folders(root, notes)
     add_note(notes, "Ignored", [path.relative_to(source) for path in listing.ignored], "hidden or non-image file")
-    return LabelledImages(source, layout, in_split_order(splits), list(map(printable, notes)))
+    return Dataset(source, layout, in_split_order(splits), list(map(printable, notes)))
 
 
 def _tree(root: Path, listing: Listing) -> _Folder:
@@ -93,7 +93,7 @@ def _is_wrapper(folder: _Folder) -> bool:
     return (only.nested and not one_class) or read_lists_in(only.path) is not None
 
 
-def _read_folders(root: _Folder, notes: list[str]) -> tuple[str, dict[str, list[Sample]]]:
+def _read_folders(root: _Folder, notes: list[str]) -> tuple[str, dict[str, list[Record]]]:
     if not root.children:
         found = f"{counted(len(root.loose), 'image')} but no class folders" if root.loose else "no images"
         raise DatasetError(f"{root.path} has {found}. {_EXPECTED}")
@@ -108,12 +108,12 @@ def _read_folders(root: _Folder, notes: list[str]) -> tuple[str, dict[str, list[
     return "class folders", {"train": _classes_in(root, notes)}
 
 
-def _classes_in(folder: _Folder, notes: list[str]) -> list[Sample]:
+def _classes_in(folder: _Folder, notes: list[str]) -> list[Record]:
     _note_unused(folder, notes)
     return [sample for child in folder.children for sample in _samples(child, child)]
 
 
-def _split_then_class(root: _Folder, notes: list[str]) -> dict[str, list[Sample]]:
+def _split_then_class(root: _Folder, notes: list[str]) -> dict[str, list[Record]]:
     _note_unused(root, notes)
     splits = {}
     for split, folder in _by_split(root).items():
@@ -138,9 +138,9 @@ def _is_divided(folder: _Folder) -> bool:
     return len(splits - {None}) > 1 or (folder.nested and None not in splits)
 
 
-def _class_then_split(root: _Folder, notes: list[str]) -> dict[str, list[Sample]]:
+def _class_then_split(root: _Folder, notes: list[str]) -> dict[str, list[Record]]:
     _note_unused(root, notes)
-    splits: dict[str, list[Sample]] = defaultdict(list)
+    splits: dict[str, list[Record]] = defaultdict(list)
     for folder in root.children:
         if outside := folder.loose + [child.path for child in folder.children if not child.split]:
             divided = next(child for child in root.children if _is_divided(child))
@@ -197,9 +197,9 @@ def _by_split(parent: _Folder) -> dict[str, _Folder]:
     return found
 
 
-def _samples(folder: _Folder, class_folder: _Folder) -> list[Sample]:
+def _samples(folder: _Folder, class_folder: _Folder) -> list[Record]:
     label = normalise(class_folder.path.name)
-    return [Sample(image, label) for image in folder.images]
+    return [Record(image, label) for image in folder.images]
 
 
 def _note_unused(folder: _Folder, notes: list[str]) -> None:

@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
+from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.files import is_image_name, naming_os_errors
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import read_text
-from foveal.data.labelled import LabelledImages, Sample, in_split_order
 from foveal.data.layouts.common import MAX_LABEL_CHARACTERS, as_whole
 from foveal.data.layouts.image_lists import (
     LABEL_COLUMNS,
@@ -37,7 +37,7 @@ _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
 
 
 @naming_os_errors()
-def read_list(path: Path) -> LabelledImages:
+def read_list(path: Path) -> Dataset:
     """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
     refuse_spreadsheet(path)
     if not (table := _read_table(path)):
@@ -50,7 +50,7 @@ def read_list(path: Path) -> LabelledImages:
 
 
 @naming_os_errors()
-def read_lists_in(folder: Path) -> LabelledImages | None:
+def read_lists_in(folder: Path) -> Dataset | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     paths = sorted(folder / name for name in os.listdir(folder) if name.lower().endswith(LIST_SUFFIXES))
     # A labels.txt often holds only the class names. It gives no table, and is ignored like any other file.
@@ -59,8 +59,8 @@ def read_lists_in(folder: Path) -> LabelledImages | None:
     return _combine(folder, list(tables.values()))
 
 
-def _combine(source: Path, tables: list[ImageList]) -> LabelledImages | None:
-    splits: dict[str, list[Sample]] = defaultdict(list)
+def _combine(source: Path, tables: list[ImageList]) -> Dataset | None:
+    splits: dict[str, list[Record]] = defaultdict(list)
     notes: list[str] = []
     for table in tables:
         for split, samples in _read_samples(table, notes).items():
@@ -68,7 +68,7 @@ def _combine(source: Path, tables: list[ImageList]) -> LabelledImages | None:
     if not any(splits.values()):
         return None
     layout = f"a list of paths and labels ({format_names(table.file.name for table in tables)})"
-    return LabelledImages(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
+    return Dataset(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
 
 
 def _read_table(file: Path) -> ImageList | None:
@@ -134,7 +134,7 @@ def _counts_rows(rows: list[ListRow], column: int) -> bool:
     return all(row.cell(column).isdecimal() for row in rows) and len({row.cell(column) for row in rows}) == len(rows)
 
 
-def _read_samples(table: ImageList, notes: list[str]) -> dict[str, list[Sample]]:
+def _read_samples(table: ImageList, notes: list[str]) -> dict[str, list[Record]]:
     label_column, split_column = _choose_columns(table, notes)
     file, header, own = table.file, table.header, list_split(table.file) or "train"
     rows = defaultdict(list)
@@ -161,7 +161,7 @@ def _read_samples(table: ImageList, notes: list[str]) -> dict[str, list[Sample]]
             at = labels.index("")
             raise table.place(members[at]).error(f"{names[at][:200]} has no label. Add one, or remove the line.")
         paths = Finder(file, split).resolve(names)
-        splits[split] = [Sample(paths[name], normalise(label)) for name, label in zip(names, labels, strict=True)]
+        splits[split] = [Record(paths[name], normalise(label)) for name, label in zip(names, labels, strict=True)]
     return splits
 
 

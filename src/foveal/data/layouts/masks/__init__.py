@@ -5,8 +5,8 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.files import naming_os_errors
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.common import add_note, detector, existing_path
 from foveal.data.layouts.masks.class_lists import find_class_list
 from foveal.data.layouts.masks.inspection import survey_masks

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.files import is_hidden, naming_os_errors
 from foveal.data.io.tables.read import TABLE_SUFFIXES
 from foveal.data.io.text import read_head
 from foveal.data.items import Items
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.common import detector
 from foveal.data.layouts.series.activity import is_activity, read_activity
 from foveal.data.layouts.series.archives import ARCHIVE_NAME, is_ts, is_ucr, read_ts, read_ucr

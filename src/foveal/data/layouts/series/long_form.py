@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.delimited import MAX_COLUMNS
 from foveal.data.io.tables.dates import parse_dates
 from foveal.data.io.tables.grid import Columns, column_key, filled, format_header, has_column
@@ -16,7 +17,6 @@ from foveal.data.io.tables.numbers import ambiguous_number, as_label, is_fractio
 from foveal.data.io.tables.read import preview_table, read_table
 from foveal.data.io.tables.table import Table
 from foveal.data.items import Item, Items, check_classes
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.series.values import (
     channel_values,
     check_times,

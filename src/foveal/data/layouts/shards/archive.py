@@ -26,7 +26,7 @@ _LARGEST = 2**40  # Of a file that is passed over.
 _NAMING = tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE
 
 
-class Record(NamedTuple):
+class TarSample(NamedTuple):
     """A sample as it is stored."""
 
     shard: str
@@ -51,12 +51,12 @@ class _Entry(NamedTuple):
 
 def read_shard(
     address: str, start: int = 0, wanted: Callable[[], bool] = lambda: True
-) -> Generator[Record, None, None]:
+) -> Generator[TarSample, None, None]:
     with closing(Stream(address)) as stream:
         yield from records(stream, start, wanted)
 
 
-def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[Record]:
+def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[TarSample]:
     """From the sample at byte `start`. One that begins while `wanted()` is false comes without its contents.
 
     Damage gives a last record with a fault.
@@ -72,7 +72,7 @@ def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda:
                 yield record._replace(end=entry.start)
                 record = None
             if record is None:
-                record, keep = Record(stream.address, folder + slash + stem, None, {}, None), wanted()
+                record, keep = TarSample(stream.address, folder + slash + stem, None, {}, None), wanted()
             name = entry.name
             if keep:
                 record = _with_member(record, stream, entry, suffix.lower())
@@ -81,12 +81,12 @@ def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda:
             fault = f"it {error}, at or after {printable(name) or f'byte {start:,}'}. Copy or write it again."
         else:
             fault = f"it {error}. Shards are whole tar files, named .tar, or .tar.gz if they are compressed."
-        record = Record(stream.address, "", None, {}, None, fault)
+        record = TarSample(stream.address, "", None, {}, None, fault)
     if record:
         yield record
 
 
-def _with_member(record: Record, stream: Stream, entry: _Entry, suffix: str) -> Record:
+def _with_member(record: TarSample, stream: Stream, entry: _Entry, suffix: str) -> TarSample:
     pictured = suffix not in _FIELDS
     if pictured and record.image and _rank(record.image.name) <= _rank(entry.name):
         return record

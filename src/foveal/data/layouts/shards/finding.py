@@ -10,8 +10,8 @@ from contextlib import closing
 from itertools import islice, product, takewhile
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.files import holds_images, is_hidden, walk
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.shards.archive import read_shard
 from foveal.data.layouts.shards.streams import is_url, shown
 from foveal.data.layouts.split_names import split_named, splits_in

@@ -13,7 +13,7 @@ from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode
 from foveal.data.layouts.captions.read import MAX_CAPTION_CHARACTERS
 from foveal.data.layouts.common import clean
-from foveal.data.layouts.shards.archive import CLASS_FIELDS, TEXT_FIELDS, Record
+from foveal.data.layouts.shards.archive import CLASS_FIELDS, TEXT_FIELDS, TarSample
 from foveal.errors import DatasetError
 from foveal.text import counted
 
@@ -37,7 +37,7 @@ class Labels:
     def __str__(self) -> str:
         return f'"{self.key}" in .json' if self.key else f".{self.suffix}"
 
-    def of(self, record: Record) -> list[str]:
+    def of(self, record: TarSample) -> list[str]:
         """One class, or one or more captions."""
         if record.fault:
             raise Unusable(record.fault)
@@ -50,7 +50,7 @@ class Labels:
             return texts if self.task == "match" else [self._named(texts[0])]
         raise Unusable(f"its {self} has {len(texts)} labels. Give it one, or for captions add --task match.")
 
-    def texts(self, record: Record) -> list[str]:
+    def texts(self, record: TarSample) -> list[str]:
         if self.suffix == "json":
             value = _parsed(record).get(self.key)
         else:
@@ -66,7 +66,7 @@ class Labels:
             raise Unusable(f"its {self} is over the limit of {MAX_CAPTION_CHARACTERS:,} characters. Shorten it.")
         return texts
 
-    def are_numbers(self, seen: Iterable[Record]) -> bool:
+    def are_numbers(self, seen: Iterable[TarSample]) -> bool:
         """Whether the first that can be read is one."""
         for record in seen:
             with suppress(Unusable, KeyError):
@@ -92,7 +92,7 @@ def _decoded(content: bytes, suffix: str) -> str:
         raise Unusable(f"its .{suffix} is not text. Write it as UTF-8.") from None
 
 
-def _parsed(record: Record) -> dict[str | None, Any]:
+def _parsed(record: TarSample) -> dict[str | None, Any]:
     """With its keys in lower case. A bare value has the key None."""
     text = _decoded(record.fields["json"], "json")
     try:
@@ -102,7 +102,7 @@ def _parsed(record: Record) -> dict[str | None, Any]:
     return {key.lower(): x for key, x in value.items()} if isinstance(value, dict) else {None: value}
 
 
-def recognise(seen: Sequence[Record], task: str | None, source: str) -> tuple[Labels, list[str]]:
+def recognise(seen: Sequence[TarSample], task: str | None, source: str) -> tuple[Labels, list[str]]:
     """With notes. A class file or key comes first, then a caption's key. A bare text is judged by how it reads."""
     present = Counter(place for record in seen if record.image for place in _places(record))
     common = {place for place, count in present.items() if 2 * count >= sum(bool(record.image) for record in seen)}
@@ -146,7 +146,7 @@ def recognise(seen: Sequence[Record], task: str | None, source: str) -> tuple[La
     )
 
 
-def _places(record: Record) -> Iterable[tuple[str, str | None]]:
+def _places(record: TarSample) -> Iterable[tuple[str, str | None]]:
     yield from ((suffix, None) for suffix in record.fields if suffix != "json")
     if "json" in record.fields:
         with suppress(Unusable):
@@ -154,7 +154,7 @@ def _places(record: Record) -> Iterable[tuple[str, str | None]]:
             yield from (("json", key) for key, x in _parsed(record).items() if key in known and x is not None)
 
 
-def _texts(seen: Sequence[Record], labels: Labels) -> list[str]:
+def _texts(seen: Sequence[TarSample], labels: Labels) -> list[str]:
     texts = []
     for record in seen:
         with suppress(Unusable, KeyError):

@@ -6,12 +6,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from foveal.data.dataset import Record
+from foveal.data.io.images.inspection import ImageStats, examine_all
 from foveal.data.io.images.members import Member
-from foveal.data.labelled import Sample
-from foveal.data.layouts.shards.archive import Record, read_shard
+from foveal.data.layouts.shards.archive import TarSample, read_shard
 from foveal.data.layouts.shards.labels import Labels, Unusable
 from foveal.data.layouts.shards.streams import Fetcher, shown
-from foveal.data.modalities.images.survey import ImageFacts, examine_all
 from foveal.errors import DatasetError
 from foveal.parallel import world
 
@@ -19,12 +19,16 @@ _AT_ONCE = 64
 
 
 class Listing(NamedTuple):
-    samples: list[Sample]  # An image comes once for each of its captions.
-    facts: dict[Path, ImageFacts]
+    samples: list[Record]  # An image comes once for each of its captions.
+    facts: dict[Path, ImageStats]
     faults: dict[str, str]
 
+    def add(self, image: Path, labels: Iterable[str], stats: ImageStats) -> None:
+        self.samples.extend(Record(image, label, digest=stats.digest, stats=stats) for label in labels)
+        self.facts[image] = stats
 
-def checked(stream: Iterable[Record], labels: Labels) -> Iterator[tuple[Record, list[str], ImageFacts | str]]:
+
+def checked(stream: Iterable[TarSample], labels: Labels) -> Iterator[tuple[TarSample, list[str], ImageStats | str]]:
     """Each record with its labels, and the facts of its decoded image or else why it cannot be used."""
     stream = iter(stream)
     while some := list(islice(stream, _AT_ONCE)):
@@ -44,7 +48,7 @@ def list_shards(
     labels: Labels,
     fetcher: Fetcher,
     advance: Callable[[int], None],
-    wanted: Callable[[Record], bool] = lambda _: True,
+    wanted: Callable[[TarSample], bool] = lambda _: True,
 ) -> Listing:
     """Each of a run's processes reads a share of the shards, and all get the whole list."""
     everyone, rows, failure = world.current(), [], None
@@ -64,17 +68,16 @@ def list_shards(
             continue
         index, name, offset, size, own, *rest = row
         path = Member(names[index], offset, name, partial(fetcher.read, shards[index], offset, size)).as_path()
-        listing.samples.extend(Sample(path, label) for label in own)
-        listing.facts[path] = ImageFacts(*rest)
+        listing.add(path, own, ImageStats(*rest))
     return listing
 
 
-def _row(index: int, record: Record, own: list[str], facts: ImageFacts) -> list[Any]:
+def with_copies_merged(samples: Iterable[Record]) -> list[Record]:
+    """Captions go to the first image with the same pixels."""
+    first: dict[str, Record] = {}
+    return list(dict.fromkeys(first.setdefault(x.digest, x)._replace(label=x.label) for x in samples))
+
+
+def _row(index: int, record: TarSample, own: list[str], facts: ImageStats) -> list[Any]:
     assert record.image
     return [index, record.image.name, record.image.offset, len(record.image.read()), own, *facts[:4]]
-
-
-def with_copies_merged(samples: Iterable[Sample], facts: dict[Path, ImageFacts]) -> list[Sample]:
-    """Captions go to the first image with the same pixels."""
-    first: dict[str, Path] = {}
-    return list(dict.fromkeys(Sample(first.setdefault(facts[s.path].digest, s.path), s.label) for s in samples))

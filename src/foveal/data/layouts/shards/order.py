@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foveal.data.layouts.shards.archive import Record, read_shard
+from foveal.data.layouts.shards.archive import TarSample, read_shard
 from foveal.data.layouts.shards.preview import HoldOut
 from foveal.data.layouts.shards.streams import shown
 from foveal.errors import DatasetError
@@ -35,7 +35,7 @@ class _Open:
     piece: int
     offset: int = 0
     number: int = 0  # Of the next sample in its shard.
-    records: Generator[Record, None, None] | None = None
+    records: Generator[TarSample, None, None] | None = None
 
 
 class Reader:
@@ -58,8 +58,8 @@ class Reader:
     def place(self) -> list[Any]:
         return [self._passes, self._begun, [[x.piece, x.offset, x.number] for x in self._open]]
 
-    def take(self, count: int) -> list[Record]:
-        taken: list[Record] = []
+    def take(self, count: int) -> list[TarSample]:
+        taken: list[TarSample] = []
         fruitful = self._passes
         while len(taken) < count:
             while len(self._open) < _OPEN and self._begun < len(self._pieces):
@@ -85,7 +85,7 @@ class Reader:
         self._passes, self._begun = passes, 0
         self._pieces = [piece._replace(shard=int(order[piece.shard])) for piece in own]
 
-    def _next(self, shard: _Open) -> Record | None:
+    def _next(self, shard: _Open) -> TarSample | None:
         """A shard that has more goes to the back of the queue."""
         piece = self._pieces[shard.piece]
 
@@ -121,7 +121,7 @@ class Windows:
         while self._turn < turn:
             self.take()
 
-    def take(self) -> tuple[list[Record], list[Any] | None]:
+    def take(self) -> tuple[list[TarSample], list[Any] | None]:
         """A batch, and with a window's last, the place where the next window began."""
         batch, place = [self._emptying.pop() for _ in range(self._rows)], self._place
         self._filling += self.reader.take(self._rows)
@@ -133,5 +133,5 @@ class Windows:
 
     def _turn_over(self) -> None:
         order = np.random.default_rng([*self._key, self._turn // self._length]).permutation(len(self._filling))
-        self._emptying: list[Record] = [self._filling[index] for index in order]
+        self._emptying: list[TarSample] = [self._filling[index] for index in order]
         self._filling, self._place = [], self.reader.place()

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from foveal.data.layouts.shards.archive import Record, records
+from foveal.data.layouts.shards.archive import TarSample, records
 from foveal.data.layouts.shards.streams import Stream, is_url
 
 SEEN, SEEN_BYTES, SEEN_SHARDS = 20_000, 2**30, 64  # Read for their labels.
@@ -18,7 +18,7 @@ _HELD_FROM = 16  # Shards at the least, since one alone may hold few of the clas
 
 
 class Preview(NamedTuple):
-    seen: list[Record]  # In the order of their shards. Those that are not kept have lost their image's bytes.
+    seen: list[TarSample]  # In the order of their shards. Those that are not kept have lost their image's bytes.
     kept: set[int]
     complete: bool  # Whether every sample was seen.
     estimate: int | None  # Of the samples in all the shards, if their sizes are known.
@@ -37,7 +37,7 @@ def spread(count: int, most: int) -> list[int]:
 def preview_shards(shards: Sequence[str], most: int | None = None) -> Preview:
     """The start of some shards, spread over all. Small data is read whole."""
     first, most = spread(len(shards), min(SEEN_SHARDS, most or SEEN)), most or SEEN
-    seen: list[Record] = []
+    seen: list[TarSample] = []
     heap: list[tuple[float, int, int]] = []
     held = passed = stored = 0
     sizes: list[int | None] = []
@@ -66,7 +66,7 @@ def preview_shards(shards: Sequence[str], most: int | None = None) -> Preview:
     return Preview(seen, {index for _, index, _ in heap}, complete, estimate)
 
 
-def _emptied(record: Record) -> Record:
+def _emptied(record: TarSample) -> TarSample:
     return record._replace(image=record.image and replace(record.image, content=b""))
 
 
@@ -91,5 +91,5 @@ class HoldOut:
         chosen = spread(len(shards), max(_HELD_FROM, math.ceil(fraction * len(shards))))
         return cls(frozenset(shards[index] for index in chosen), fraction * len(shards) / len(chosen), seed)
 
-    def holds(self, record: Record) -> bool:
+    def holds(self, record: TarSample) -> bool:
         return record.shard in self.shards and not record.fault and draw(self.seed, record.checksum) < self.share

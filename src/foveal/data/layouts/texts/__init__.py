@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.bulk import without_collection
 from foveal.data.io.tables.grid import is_missing
 from foveal.data.io.tables.numbers import as_label
 from foveal.data.io.text import read_text
 from foveal.data.items import Item, Items, check_classes
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.common import add_note
 from foveal.data.layouts.split_names import not_a_split, split_of
 from foveal.data.layouts.splits import find_split_column, one_file_per_split

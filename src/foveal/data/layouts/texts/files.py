@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.data.dataset import SPLITS
 from foveal.data.io.files import (
     entries_of,
     is_hidden,
@@ -21,7 +22,6 @@ from foveal.data.io.files import (
 from foveal.data.io.tables.grid import column_key, has_column, is_missing
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.data.io.text import read_head
-from foveal.data.labelled import SPLITS
 from foveal.data.layouts.common import add_note, detector
 from foveal.data.layouts.split_names import split_of, words_in
 from foveal.data.layouts.splits import class_layout, split_and_class, split_depth

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import v2
 
 from foveal.config import Augment
+from foveal.data.io.images.decoding import ImageSource
 from foveal.data.modalities.images.image_set import decode_all
-from foveal.data.modalities.images.preprocess import ImageSource, Preprocessing, to_image, to_pixels
+from foveal.data.modalities.images.preprocess import Preprocessing, to_image, to_pixels
 from foveal.parallel import rows
 from foveal.types import Batch
 
@@ -79,6 +79,8 @@ def resized_crops(sources: Sequence[ImageSource], frame: Preprocessing) -> UInt8
 
 def mix(batch: Batch, settings: Augment, num_classes: int) -> Batch:
     """Mixup or CutMix of each row with the one before it. They turn class indices into probabilities."""
+    from torchvision.transforms import v2  # Like timm, it takes seconds to load, which predicting need not wait for.
+
     kinds = [(v2.MixUp, settings.mixup), (v2.CutMix, settings.cutmix)]
     mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
     if not mixers or (settings.mix_share < 1 and torch.rand(()) >= settings.mix_share):
@@ -149,6 +151,8 @@ def stretched(
 
 
 def _grey(pixels: Tensor) -> Tensor:
+    from torchvision.transforms import v2
+
     return v2.functional.rgb_to_grayscale(pixels) if pixels.shape[-3] == 3 else pixels
 
 
@@ -172,5 +176,7 @@ def _one_of_three(image: Tensor, which: float, blur: float) -> Tensor:
         return torch.where(image >= 128, 255 - image, image)
     reach = min(6, min(image.shape[1:]) - 1)
     for size in ([2 * reach + 1, 1], [1, 2 * reach + 1]):  # An axis at a time takes a sixth of the work.
+        from torchvision.transforms import v2
+
         image = v2.functional.gaussian_blur(image, size, [0.1 + 1.9 * blur] * 2)
     return image

@@ -1,7 +1,6 @@
 """Find copies of one picture: the same pixels, or the same after resizing or re-encoding."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dctn
@@ -9,7 +8,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from foveal.data.modalities.images.survey import THUMBNAIL_SIDE, ImageFacts
+from foveal.data.io.images.inspection import THUMBNAIL_SIDE, ImageStats
+from foveal.data.splits import Duplicates
 
 MAX_VERSIONS = 12  # More near-identical pictures than this are a fixed camera's frames, not copies of one.
 
@@ -22,14 +22,7 @@ _COARSE = 4
 _CHUNK = 2048
 
 
-class Copies(NamedTuple):
-    group: dict[str, str]
-    """For each digest, the smallest digest among its copies."""
-    lookalikes: int
-    """How many pictures resemble too many others to be told from copies."""
-
-
-def find_copies(facts: Iterable[ImageFacts]) -> Copies:
+def find_copies(facts: Iterable[ImageStats]) -> Duplicates:
     """Group pictures, in near-linear time. The order of `facts` has no effect."""
     thumbnails = {fact.digest: fact.thumbnail for fact in facts}
     digests = sorted(thumbnails)
@@ -50,7 +43,7 @@ def find_copies(facts: Iterable[ImageFacts]) -> Copies:
             group[digests[index]] = names.setdefault(component[index], digests[index])
         unsettled &= ~settled
         lookalikes = max(lookalikes, int(unsettled.sum()))
-    return Copies(group, lookalikes)
+    return Duplicates(group, lookalikes)
 
 
 def _close_pairs(thumbnails: list[bytes]) -> tuple[np.ndarray, np.ndarray]:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import UInt8
-from torch import Tensor
+from torch import Tensor, nn
 
+from foveal.data.dataset import Record
 from foveal.data.io.images.members import fetched
-from foveal.data.labelled import Sample
+from foveal.data.modalities import InputSet
 from foveal.data.modalities.images.preprocess import Preprocessing
 
 _THREADED_PIXELS = 64 * 64  # Smaller images spend their time in Python, where threads only fight over the lock.
@@ -26,20 +28,17 @@ def decode_all(load: Callable[[Any], Any], sources: Sequence[Any], preprocessing
         return list(pool.map(load, sources))
 
 
-class ImageSet:
-    """One split, at the model's size. `labels` must hold every sample's label."""
+class ImageSet(InputSet):
+    """At the model's size. `labels` must hold every record's, or be None if those do not matter."""
 
-    def __init__(self, samples: Sequence[Sample], labels: Sequence[str], preprocessing: Preprocessing) -> None:
-        self.samples, self.preprocessing = samples, preprocessing
-        index = {label: position for position, label in enumerate(labels)}
-        self.targets = torch.tensor([index[sample.label] for sample in samples])
+    def __init__(self, records: Sequence[Record], labels: Sequence[str] | None, preprocessing: Preprocessing) -> None:
+        self.records, self.labels, self.preprocessing = records, labels, preprocessing
+        index = {label: position for position, label in enumerate(labels or ())}
+        self.targets = torch.tensor([index[record.label] if labels else 0 for record in records])
         self.cache: Tensor | None = None
         # One tensor, since a spawned worker needs an open file for each that it shares.
         self._uncropped = torch.empty(0, dtype=torch.uint8)
         self._spans: list[tuple[int, torch.Size]] = []
-
-    def __len__(self) -> int:
-        return len(self.samples)
 
     @property
     def shape(self) -> torch.Size:
@@ -69,7 +68,7 @@ class ImageSet:
     def uncropped(self, indices: Tensor) -> list[Tensor]:
         def load(index: int) -> Tensor:
             if index >= len(self._spans):
-                return self.preprocessing.uncropped(self.samples[index].path)
+                return self.preprocessing.uncropped(self.records[index].input)
             start, shape = self._spans[index]
             return self._uncropped[start : start + shape.numel()].view(shape)
 
@@ -78,12 +77,26 @@ class ImageSet:
     def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
         if self.cache is not None:
             return self.cache[indices]
-        paths = [fetched(self.samples[index].path) for index in indices.tolist()]
+        paths = [fetched(self.records[index].input) for index in indices.tolist()]
+        if self.shape[1] == 1 and all(getattr(x, "shape", None) == self.shape[2:] for x in paths):  # From IDX files.
+            return torch.from_numpy(np.array(paths))[:, None]
         return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
 
     def inputs(self, part: slice = slice(None)) -> Iterator[Tensor]:
         """Every image of this part once, in order, unchanged."""
         return (self.preprocessing.normalise(self.pixels(indices)) for indices in self._in_order(part))
+
+    def spread(self, most: int) -> Tensor:
+        """Inputs from all along the set, whose classes come one after another."""
+        indices = torch.linspace(0, len(self) - 1, min(most, len(self))).round().long()
+        return self.preprocessing.normalise(self.pixels(indices))
+
+    def logits(self, model: nn.Module, part: slice, advance: Callable[[int], None]) -> Iterator[Tensor]:
+        for batch in self.inputs(part):
+            with torch.inference_mode():
+                logits = model(batch.to(next(model.parameters()))).float().cpu()
+            advance(len(batch))
+            yield logits
 
     def _in_order(self, part: slice = slice(None)) -> Sequence[Tensor]:
         indices = torch.arange(len(self))[part]

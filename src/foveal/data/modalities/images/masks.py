@@ -10,10 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.batches import RankBatches, ShuffledBatches, window_size
-from foveal.data.labelled import Sample
-from foveal.data.layouts.masks import IGNORED, Legend, Pair, load_mask
+from foveal.data.batches import RankBatches, ShuffledBatches
+from foveal.data.dataset import Record
+from foveal.data.layouts.masks import IGNORED, Legend, load_mask
 from foveal.data.modalities.images.augment import recoloured, stretched
+from foveal.data.modalities.images.batches import window_size
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.parallel import rows
@@ -25,15 +26,15 @@ _GREY = 128
 class MaskSet(ImageSet):
     """`layers` may hold a frozen backbone's features of every image."""
 
-    def __init__(self, pairs: Sequence[Pair], legend: Legend, preprocessing: Preprocessing) -> None:
-        super().__init__([Sample(pair.image, "") for pair in pairs], [""], preprocessing)
-        self.pairs, self.legend = pairs, legend
+    def __init__(self, records: Sequence[Record], legend: Legend, preprocessing: Preprocessing) -> None:
+        super().__init__(records, None, preprocessing)
+        self.legend = legend
         self.layers: Float[Tensor, "images taps n d"] | None = None
         self._masks: Tensor | None = None
 
     def mask(self, index: int) -> np.ndarray:
         """At its own size."""
-        return load_mask(self.pairs[index].mask, self.legend)
+        return load_mask(self.records[index].target, self.legend)
 
     def keep_masks(self, advance: Callable[[int], None]) -> None:
         masks = torch.empty(len(self), *self.shape[2:], dtype=torch.int16)

@@ -1,6 +1,5 @@
 """How an image becomes a model's input. A model folder records it, so prediction repeats it exactly."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,10 +10,8 @@ from jaxtyping import Float, UInt8
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from foveal.data.io.images.decoding import open_image
+from foveal.data.io.images.decoding import ImageSource, open_image
 from foveal.errors import ConfigError
-
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 _PADDING = "#808080"
 _MOST_FRAMES = 32  # Along an uncropped image. Enlarged in proportion, a thin strip would take gigabytes.

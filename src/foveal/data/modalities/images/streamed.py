@@ -3,41 +3,28 @@
 import json
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data.batches import TrainingBatches
+from foveal.data.dataset import Record
 from foveal.data.io.images.decoding import UnreadableImage
-from foveal.data.labelled import Sample
-from foveal.data.layouts.shards.archive import Record
-from foveal.data.layouts.shards.labels import Labels, Unusable, require_usable
+from foveal.data.job import TrainingJob
+from foveal.data.layouts.shards.archive import TarSample
+from foveal.data.layouts.shards.dataset import MOST_SKIPPED, ShardDataset, Source
+from foveal.data.layouts.shards.labels import Unusable, require_usable
 from foveal.data.layouts.shards.listing import checked
 from foveal.data.layouts.shards.order import Reader, Windows
-from foveal.data.layouts.shards.preview import HoldOut, draw
+from foveal.data.layouts.shards.preview import draw
 from foveal.data.modalities.images.augment import mix
+from foveal.data.modalities.images.batches import TrainingBatches
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.errors import DatasetError
 from foveal.parallel import world
 from foveal.text import format_names, printable
 from foveal.types import Batch
-
-MOST_SKIPPED = 10_000  # Names that a run remembers.
-
-
-@dataclass(frozen=True)
-class Source:
-    """The training samples."""
-
-    shards: Sequence[str]
-    held: HoldOut
-    labels: Labels
-    classes: Sequence[str]
-    count: int
-    spares: Sequence[Sample]  # A few sound ones, in memory.
 
 
 class Pairs(NamedTuple):
@@ -155,13 +142,13 @@ class StreamedBatches(TrainingBatches):
 
     def _inputs(self, rows: list[_Row]) -> Tensor:
         frame = self.images.preprocessing
-        images = ImageSet([Sample(row.image, "") for row in rows], [""], frame)
+        images = ImageSet([Record(row.image) for row in rows], None, frame)
         own = TrainingBatches(images, self.settings, batch_size=len(rows), balance=False, seed=0)
         own.window = self.window
         with self.holding(self.micro_batches.rows(self.batch_size)):
             return frame.normalise(own.augmented(torch.arange(len(rows))))
 
-    def _usable(self, records: list[Record], faults: dict[str, str]) -> list[_Row]:
+    def _usable(self, records: list[TarSample], faults: dict[str, str]) -> list[_Row]:
         """The good ones, repeated to fill the batch. With none, one that is in memory stands in."""
         rows = []
         for record, labels, facts in checked(records, self.source.labels):
@@ -177,7 +164,7 @@ class StreamedBatches(TrainingBatches):
 
     def _stand_in(self) -> _Row:
         sample = self.source.spares[int(torch.randint(len(self.source.spares), ()))]
-        return _Row(sample.path, 0, [sample.label])
+        return _Row(sample.input, 0, [sample.label])
 
     def _class_of(self, row: _Row) -> int:
         if row.labels[0] not in self._index:
@@ -188,3 +175,12 @@ class StreamedBatches(TrainingBatches):
                 "with --shards.classes FILE and --overwrite."
             )
         return self._index[row.labels[0]]
+
+
+def stream(job: TrainingJob, data: ShardDataset, sample: ImageSet, config: TrainConfig, stride: int) -> StreamedBatches:
+    saved = job.state.setdefault("stream", {})
+    if (processes := len(saved.get("places", ()))) not in (0, world.current().size):
+        job.console.say(
+            f"Note: The run had another number of processes ({processes}), so a new pass over the shards begins."
+        )
+    return StreamedBatches(data.stream, sample, config, stride=stride, saved=saved)

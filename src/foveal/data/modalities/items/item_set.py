@@ -1,18 +1,34 @@
 """The items of one split, coded, and in padded batches of similar lengths."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from foveal.data.items import Item, Items
-from foveal.data.modalities.items.coding import Coded, Coding
+from foveal.data.dataset import Record
+from foveal.data.items import Items
+from foveal.data.modalities import InputSet
 
 _BATCH_ELEMENTS = 2**15
 _ROUNDING = 0.01  # Of a typical step of time.
 _MOST_VIEWS = 8  # Of a cloud that gets one label.
+
+
+class Coded(NamedTuple):
+    values: np.ndarray
+    times: np.ndarray | None = None  # In typical steps, from 0.
+    second: np.ndarray | None = None
+    places: np.ndarray | None = None  # Which of the item's elements these are, unless all in their order.
+
+    @property
+    def length(self) -> int:
+        return max(len(self.values), 0 if self.second is None else len(self.second))
+
+    def part(self, chosen: slice | np.ndarray) -> "Coded":
+        return Coded(self.values[chosen], None if self.times is None else self.times[chosen], self.second)
 
 
 class Padded(NamedTuple):
@@ -24,7 +40,7 @@ class Padded(NamedTuple):
     targets: Tensor
 
     @property
-    def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def args(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return self.values, self.mask if self.mask.numel() else None, self.times if self.times.numel() else None
 
 
@@ -61,27 +77,56 @@ class View(NamedTuple):
     part: slice
 
 
-class ItemSet:
-    """With `labels`, which must hold all of the items', it has targets: one for each item, or for `each` element."""
+class ItemSet(InputSet):
+    """With `labels`, which must hold all of the records', it has targets: one for each item, or for `each` element."""
 
     def __init__(
-        self, items: Sequence[Item], data: Items, coding: Coding, labels: Sequence[str] | None, *, each: bool
+        self, records: Sequence[Record], meta: Items, coding: Any, labels: Sequence[str] | None, *, each: bool
     ) -> None:
-        self.items, self.coding, self.each = items, coding, each
-        self.coded = coding.code(items, data.channels)
-        self.targets: list[Any] = []
+        self.records, self.meta, self.coding, self.labels, self.each = records, meta, coding, labels, each
+        self.coded: list[Coded] = coding.code([record.input for record in records], meta.channels)
         index = {label: place for place, label in enumerate(labels or ())}
         if labels is not None and not each:
-            self.targets = [index[str(item.label)] for item in items]
+            self.targets = torch.tensor([index[record.label] for record in records])
         elif labels is not None:
-            table = np.array([*(index.get(part, -1) for part in data.parts), -1], np.int32)
+            table = np.array([*(index.get(part, -1) for part in meta.parts), -1], np.int32)
             self.targets = [
-                table[item.labels if coded.places is None else item.labels[coded.places]]  # type: ignore[index]
-                for item, coded in zip(items, self.coded, strict=True)
+                table[record.target if coded.places is None else record.target[coded.places]]
+                for record, coded in zip(records, self.coded, strict=True)
             ]
 
-    def __len__(self) -> int:
-        return len(self.items)
+    def logits(self, model: nn.Module, part: slice, advance: Callable[[int], None]) -> Iterator[Tensor]:
+        found = {}
+        for index, views in self._by_item(model, part):
+            found[index] = torch.stack([logits for _, logits in views]).mean(0)
+            advance(1)
+        if found:
+            yield torch.stack([found[index] for index in sorted(found)])
+
+    def element_logits(self, model: nn.Module, part: slice = slice(None)) -> Iterator[tuple[int, Tensor]]:
+        """Each item's index, and `(n, classes)` for its coded elements, in no set order."""
+        for index, views in self._by_item(model, part):
+            total: Any = None
+            weights = torch.zeros(self.coded[index].length, 1)
+            for view, logits in views:
+                count = view.part.stop - view.part.start
+                total = logits.new_zeros(len(weights), logits.shape[1]) if total is None else total
+                # Where spans overlap, the one in which a time point has more around it counts for more.
+                middle = torch.arange(1, count + 1).minimum(torch.arange(count, 0, -1))[:, None]
+                weight = middle if self.coding.overlap else 1
+                total[view.part] += logits[:count] * weight
+                weights[view.part] += weight
+            yield index, total / weights
+
+    def _by_item(self, model: nn.Module, part: slice) -> Iterator[tuple[int, Iterator[tuple[View, Tensor]]]]:
+        def by_view() -> Iterator[tuple[View, Tensor]]:
+            device = next(model.parameters()).device
+            for views, batch in self.batches(part):
+                with torch.no_grad():
+                    logits = model(*(x if x is None else x.to(device) for x in batch.args)).float().cpu()
+                yield from zip(views, logits, strict=True)
+
+        return groupby(by_view(), key=lambda pair: pair[0].item)
 
     def views(self, index: int) -> list[View]:
         """All of one length, and together they cover the item."""
@@ -109,7 +154,7 @@ class ItemSet:
         """From something for each coded element. Elements that were left out get `filler`."""
         if (places := self.coded[index].places) is None:
             return values
-        whole = np.full((len(self.items[index].values), *values.shape[1:]), filler, values.dtype)
+        whole = np.full((len(self.records[index].input.values), *values.shape[1:]), filler, values.dtype)
         whole[places] = values
         return whole
 

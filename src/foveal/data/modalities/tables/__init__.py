@@ -1,1 +1,80 @@
-"""Rows of a table."""
+"""Rows of a table: measurements at places or times."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+
+from foveal.config import from_dict
+from foveal.data.dataset import Dataset
+from foveal.data.job import Job, TrainingJob
+from foveal.data.modalities import Modality
+from foveal.data.modalities.tables.measurements import Measurements, measure
+from foveal.data.modalities.tables.points import MAX_AXES, MAX_FEATURES, Column, Columns, Rows
+from foveal.errors import ConfigError
+from foveal.text import printable
+
+_LARGEST = 1e100  # As in a table, so that squares stay finite.
+
+
+class Tables(Modality):
+    name, noun = "table", "row"
+    preprocessing: Columns
+
+    @classmethod
+    def configure(cls, job: TrainingJob) -> TrainingJob:
+        config = job.config
+        if isinstance(job.source, str | PathLike) and job.path.is_dir():
+            raise ConfigError(
+                f"{printable(job.path)} is a folder, but the settings are for a table. Give the table's file, or leave "
+                "out whichever asks for one: --target, --coords, --task regress, or the model in --model or --init."
+            )
+        if not (config.target and config.coords):
+            raise ConfigError(
+                "For a table, name the column to predict and those that say where or when: --target zinc --coords x,y. "
+                "For labelled series add --series.id, and for texts --text.columns. A list of images must be CSV, and "
+                "takes no --target: name its columns path and label."
+            )
+        if len(config.coords) > MAX_AXES or len(config.features or ()) > MAX_FEATURES:
+            raise ConfigError(f"Name at most {MAX_AXES} columns in --coords, and {MAX_FEATURES} in --features.")
+        return job
+
+    @classmethod
+    def inspect(cls, data: Dataset, job: Job) -> Dataset:
+        return data
+
+    @classmethod
+    def split(cls, data: Dataset, job: Any) -> Measurements:
+        chosen = job.resumed or "val_fraction" in job.asked.get("input", {})
+        return measure(data, job.config, job.config.input.val_fraction if chosen else None)
+
+    def describe(self) -> dict[str, Any]:
+        return {"columns": asdict(self.preprocessing)}
+
+
+def saved_columns(saved: Mapping[str, Any]) -> Columns:
+    lists = {key: tuple(from_dict(Column, column) for column in saved[key]) for key in ("coords", "features")}
+    columns = from_dict(Columns, {**saved, **lists})
+    every = columns.target, *columns.coords, *columns.features
+    if not all(0 < scale <= 2 * _LARGEST for scale in (columns.gap, *(column.scale for column in every))):
+        raise ValueError(f"its columns' scales must be above 0 and at most {_LARGEST:g}")
+    if any(column.kind == "text" for column in (columns.target, *columns.coords)):
+        raise ValueError("its target and coordinates cannot be text")
+    return columns
+
+
+def saved_rows(tensors: dict[str, torch.Tensor], columns: Columns) -> tuple[Rows, int]:
+    """The training rows and then the validation rows, and how many are the former."""
+    if not all(tensors[name].is_floating_point() for name in Rows._fields) or tensors["trained"].dtype != torch.int64:
+        raise ValueError("its tensors are of the wrong types")
+    context = Rows(*(tensors[name].double().numpy() for name in Rows._fields))
+    count, trained = context.values.size, int(tensors["trained"].sum())
+    shapes = [(count, len(columns.coords)), (count, len(columns.features)), (count,)]
+    if [part.shape for part in context] != shapes or not 0 < trained <= count:
+        raise ValueError("its rows do not match the model's columns")
+    if not context.complete.all() or any((np.abs(part) > _LARGEST).any() for part in context):
+        raise ValueError("it holds numbers that are not finite")
+    return context, trained

@@ -22,6 +22,8 @@ class PointBatches:
     so that it has to take them from the context.
     """
 
+    workers = 0
+
     def __init__(
         self, points: Points, *, rows: int, batch_size: int, seed: int, sites: np.ndarray | None = None
     ) -> None:

@@ -1,18 +1,17 @@
 """A first look at a table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
 import numpy as np
 
+from foveal.config import TrainConfig
+from foveal.data.dataset import Dataset
 from foveal.data.io.tables import Table, read_table
 from foveal.data.layouts.split_names import split_of
 from foveal.data.modalities.tables.points import (
-    MAX_AXES,
     MAX_CATEGORIES,
-    MAX_FEATURES,
     Column,
     Columns,
     Rows,
@@ -25,37 +24,26 @@ FEWEST_ROWS = 10
 _SPLIT = "split"
 
 
-@dataclass(frozen=True)
-class Measurements:
-    table: Table
+@dataclass(frozen=True, kw_only=True)
+class Measurements(Dataset):
+    """Its rows are too many to be records, so a split is the indices of complete rows. `meta` is the table."""
+
+    splits: dict[str, np.ndarray]  # type: ignore[assignment]
     columns: Columns
     rows: Rows
-    splits: dict[str, np.ndarray]  # Indices of the complete rows: "train", "val" and perhaps "test".
     val_fraction: float
-    notes: list[str]
 
     def split(self, *names: str) -> Rows:
         return self.rows.take(np.concatenate([self.splits[name] for name in names]))
 
-    def fingerprint(self, *names: str, features: bool = True) -> str:
-        rows = self.rows if features else self.rows._replace(features=self.rows.features[:, :0])
-        parts = (b"".join(rows.take(self.splits[name]).keys()) for name in names if name in self.splits)
-        return hashlib.sha256(b"/".join(parts)).hexdigest()[:16]
+    def with_columns(self, columns: Columns) -> Self:
+        """As a trained model reads the table."""
+        return replace(self, columns=columns, rows=columns.read(self.meta))
 
 
-def survey(
-    source: Any,
-    target: str,
-    coords: tuple[str, ...],
-    features: tuple[str, ...],
-    *,
-    day_first: bool | None,
-    val_fraction: float | None,
-    seed: int,
-) -> Measurements:
-    if len(coords) > MAX_AXES or len(features) > MAX_FEATURES:
-        raise ConfigError(f"Name at most {MAX_AXES} columns in --coords, and {MAX_FEATURES} in --features.")
-    table = read_table(source, [target, *coords, *features])
+def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> Measurements:
+    table, target, day_first = data.meta, str(config.target), config.table.day_first
+    coords, features = tuple(config.coords or ()), tuple(config.features or ())
     names = [table.spelling(name) for name in (target, *coords, *features)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         cause = "A row must not see its own target" if twice[0] == names[0] else "A column has one role"
@@ -72,7 +60,7 @@ def survey(
     rows = draft.read(table)
     notes: list[str] = []
     val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
-    splits = _split(table, rows, val_fraction, seed)
+    splits = _split(table, rows, val_fraction, config.seed)
     columns = _fitted(draft, rows.take(splits["train"]), table, notes)
     columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
     if (sites := columns.sites(rows.take(splits["train"]))) is not None:
@@ -81,8 +69,17 @@ def survey(
             "the intervals' coverage hold at these sites, and say little of a new one."
         )
     rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
+    notes, skipped = [*table.notes, *left_out(table, rows, columns), *notes], int((~rows.complete).sum())
     return Measurements(
-        table, columns, rows, splits, val_fraction, [*table.notes, *left_out(table, rows, columns), *notes]
+        data.source,
+        data.layout,
+        splits=splits,
+        notes=notes,
+        skipped=skipped,
+        meta=table,
+        columns=columns,
+        rows=rows,
+        val_fraction=val_fraction,
     )
 
 

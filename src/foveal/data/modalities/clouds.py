@@ -1,0 +1,174 @@
+"""Point clouds."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from foveal.config import Cloud, TrainConfig
+from foveal.data.dataset import Dataset
+from foveal.data.items import Item, Items
+from foveal.data.job import Job
+from foveal.data.layouts.clouds import find_clouds, load_cloud
+from foveal.data.modalities.items import ItemModality, Named
+from foveal.data.modalities.items.item_set import Coded
+from foveal.data.modalities.unreadable import Unreadable
+from foveal.errors import DatasetError
+from foveal.models.items.model import ItemModel
+from foveal.text import format_names, printable
+
+
+@dataclass(frozen=True)
+class CloudCoding:
+    """Centred on its mean, scaled into the unit ball, and shuffled in a way that the file's order has no part in."""
+
+    normals: bool
+    span: int | None = None  # Grouping depends on the density, so such a model reads as many points as it trained on.
+    overlap: ClassVar[bool] = False
+
+    @classmethod
+    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "CloudCoding":
+        wanted = config.cloud.normals
+        return cls(all(item.values.shape[1] == 6 for item in items) if wanted is None else wanted)
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        return {"in_chans": 6 if self.normals else 3}
+
+    def describe(self) -> str:
+        return f"points {'with' if self.normals else 'without'} normals, centred and scaled to the unit ball"
+
+    def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
+        return [self._code(item) for item in items]
+
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        """Notes on items that can be read, but are unlike those of training."""
+        few = [item.name for item in items if len(item.values) < (self.span or 0) / 2]
+        if not few:
+            return []
+        return [
+            f"The model trained on {self.span:,} points of a cloud, and these have far fewer: {format_names(few, 3)}."
+        ]
+
+    def check(self, item: Item) -> None:
+        if self.normals and item.values.shape[1] < 6:
+            raise DatasetError(
+                f"{printable(item.name)} has no normals, and the model reads them. Add them, or train with "
+                "--cloud.normals false."
+            )
+
+    def _code(self, item: Item) -> Coded:
+        self.check(item)
+        values = item.values[:, : 6 if self.normals else 3].astype(np.float64)
+        places = np.flatnonzero(np.isfinite(values[:, :3]).all(1))
+        places = places[_hashed(values[places, :3]).argsort(kind="stable")]
+        values = np.nan_to_num(values[places], posinf=0, neginf=0)
+        values[:, :3] -= values[:, :3].mean(0)
+        values[:, :3] /= np.linalg.norm(values[:, :3], axis=1).max() or 1
+        return Coded(values.astype(np.float32), places=places)
+
+
+def _hashed(points: np.ndarray) -> np.ndarray:
+    mixed = np.zeros(len(points), np.uint64)
+    for bits in np.ascontiguousarray(points + 0.0).view(np.uint64).T:  # The sum makes -0 plain 0.
+        mixed = (mixed ^ bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(29)
+    return mixed * np.uint64(0xBF58476D1CE4E5B9)
+
+
+class Clouds(ItemModality):
+    name = tokenizer = "clouds"
+    noun, unit, coding, at_once = "shape", "point", CloudCoding, 64
+    recipes: ClassVar = {
+        "classify": {"batch_size": 16, "cloud.points": 256},
+        "segment": {"batch_size": 8, "cloud.points": 1024},
+    }
+
+    @classmethod
+    def plain(cls, options: Mapping[str, Any]) -> CloudCoding:
+        return CloudCoding(options["in_chans"] == 6)
+
+    def fit(self, data: Dataset, model: ItemModel) -> None:
+        if model.describe()["options"]["grouping"] != "none":
+            self.preprocessing = replace(self.preprocessing, span=self.config.cloud.points)
+
+    @property
+    def most_elements(self) -> int | None:
+        return self.config.cloud.points
+
+    def sample(self, coded: Coded, target: Any) -> tuple[Coded, Any]:
+        chosen = torch.randperm(coded.length)[: self.most_elements].numpy()
+        return coded.part(chosen), target[chosen] if self.each else target
+
+    def augment(self, values: Tensor) -> Tensor:
+        return _moved(values, self.config.cloud)
+
+    def read_sources(self, sources: Iterator[tuple[int, Any]], job: Job) -> Iterator[tuple[Items, Named]]:
+        """A cloud that cannot be read is named at the end."""
+
+        def read(name: Any, source: Any) -> Item:
+            words = name if isinstance(name, str) else f"Input {name}"
+            item = load_cloud(source, mesh_points=job.config.cloud.mesh_points, name=words)
+            self.preprocessing.check(item)
+            return item
+
+        unreadable = Unreadable(job.config.skip_unreadable, job.console, "cloud")
+        clouds = unreadable.each((pair for source in sources for pair in _files(*source)), read)
+        while named := [(name, item) for name, _, item in islice(clouds, self.at_once)]:
+            yield Items(Path(), "clouds", "files", {}), named
+        unreadable.report()
+
+    def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> Image.Image:
+        from foveal.report.clouds import cloud_picture
+
+        return cloud_picture(sample.values[:, :3], labels, colours)
+
+    def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
+        from foveal.report.clouds import cloud_attention
+
+        return cloud_attention(sample.values[:, :3], weights[0], caption=caption)
+
+
+def _files(place: int, source: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(source, str | os.PathLike):
+        return [(place, source)]
+    if not os.path.isdir(path := Path(os.path.expanduser(source))):
+        return [(printable(path), path)]
+    if inside := find_clouds(path):
+        return [(printable(file), file) for file in inside]
+    raise DatasetError(
+        f"{printable(path)} has no point clouds or meshes. Give such files, or a folder that holds some."
+    )
+
+
+def _moved(points: Tensor, settings: Cloud) -> Tensor:
+    scales = (1 + settings.stretch) ** (2 * torch.rand(len(points), 1, 3) - 1)
+    turns = _rotations(len(points), settings.rotate)
+    places = (points[..., :3] * scales + settings.noise * torch.randn_like(points[..., :3])) @ turns
+    if points.shape[2] == 3:
+        return places
+    return torch.cat([places, F.normalize(points[..., 3:] / scales, dim=2) @ turns], 2)
+
+
+def _rotations(count: int, kind: str) -> Tensor:
+    if kind in ("right", "any"):
+        if kind == "any":
+            turns = torch.linalg.qr(torch.randn(count, 3, 3)).Q
+        else:
+            turns = torch.eye(3)[torch.rand(count, 3).argsort(1)]
+        turns = turns * (2 * torch.randint(2, (count, 1, 3)) - 1)
+        return turns * torch.linalg.det(turns).sign()[:, None, None]  # A mirror image could be of another class.
+    generator = torch.zeros(count, 3, 3)
+    if kind != "none":
+        a, b = (axis for axis in range(3) if axis != "xyz".index(kind))
+        generator[:, a, b] = 2 * math.pi * torch.rand(count)
+    return torch.linalg.matrix_exp(generator - generator.mT)

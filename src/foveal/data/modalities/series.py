@@ -1,0 +1,276 @@
+"""Time series."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from foveal.config import TrainConfig
+from foveal.data import splits
+from foveal.data.dataset import Dataset, Record, by_content
+from foveal.data.items import Item, Items
+from foveal.data.job import Job
+from foveal.data.layouts.series.values import narrowed
+from foveal.data.modalities.items import ItemModality, Named
+from foveal.data.modalities.items.item_set import Coded, from_zero
+from foveal.errors import DatasetError
+from foveal.models.items.model import ItemModel
+from foveal.text import counted, format_names, printable
+
+_MOST_STEPS = 1e30  # A wild time is merely far away: it must stay finite in float32.
+_UNEVEN = 0.05  # Steps of time that differ by less than this fraction are taken as even.
+_SHIFT, _FEW_RECORDINGS = 0.5, 5
+
+
+@dataclass(frozen=True)
+class SeriesCoding:
+    """The scaled channels with their gaps filled; then, if training had them, the gaps and the steps of time."""
+
+    channels: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    each: bool  # Scale each series by its own mean and deviation first.
+    fill: Literal["linear", "previous", "zero"]
+    gaps: bool
+    step: float | None  # The typical one, if the series have times.
+    uneven: bool
+    span: int | None = None
+    overlap: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not len(self.channels) == len(self.mean) == len(self.std) or min(*self.std, self.step or 1) <= 0:
+            raise ValueError("each channel needs a mean, and a deviation above 0")
+
+    @classmethod
+    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "SeriesCoding":
+        settings, count = config.series, len(meta.channels)
+        values = np.concatenate([item.values for item in items])
+        mean, std = _moments(values) if settings.normalise == "data" else (np.zeros(count), np.ones(count))
+        steps = np.concatenate([np.diff(item.times) for item in items if item.times is not None] or [np.zeros(0)])
+        step = float(np.median(steps)) if len(steps) else 0.0
+        return cls(
+            tuple(meta.channels),
+            tuple(mean.tolist()),
+            tuple(std.tolist()),
+            each=settings.normalise == "each",
+            fill=settings.fill or ("previous" if config.model == "bixt_causal" else "linear"),
+            gaps=bool(np.isnan(values).any()),
+            step=step or None,
+            uneven=bool(step and np.abs(steps - step).max() > _UNEVEN * step),
+            span=settings.span if config.task == "segment" else None,
+        )
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        return {"in_chans": len(self.channels) * (1 + self.gaps) + self.uneven}
+
+    def describe(self) -> str:
+        more = [f"gaps marked and filled ({self.fill})"] * self.gaps + ["uneven times"] * self.uneven
+        return ", ".join([f"{counted(len(self.channels), 'channel')} ({format_names(self.channels, 8)})", *more])
+
+    def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
+        named = sorted(channels) == sorted(self.channels)
+        places = {name: place for place, name in enumerate(channels)}
+        order = np.array([places[name] for name in self.channels]) if named else slice(None)
+        return [self._code(item, order) for item in items]
+
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        notes = []
+        if blank := [item.name for item in items if not np.isfinite(item.values).any(0).all()]:
+            notes.append(
+                f"A channel has no value at all in: {format_names((name.removesuffix(',') for name in blank), 3)}."
+            )
+        steps = [np.median(np.diff(item.times)) for item in items if item.times is not None and len(item.times) > 1]
+        if self.step and steps and not 0.5 < (step := np.median(steps)) / self.step < 2:
+            notes.append(
+                f"Time points are typically {step:g} apart, and were {self.step:g} in training. "
+                "Check the unit and the rate."
+            )
+        elif self.uneven and all(item.times is None for item in items):
+            notes.append(f"The model reads times, and these series have none. A step is taken to be {self.step:g}.")
+        return notes
+
+    def _code(self, item: Item, order: Any) -> Coded:
+        if (count := item.values.shape[1]) != len(self.channels):
+            raise DatasetError(
+                f"The series {printable(item.name)} has {counted(count, 'channel')}, and the model reads "
+                f"{len(self.channels)}: {format_names(self.channels, 12)}. Give series like those that it was "
+                "trained on."
+            )
+        values = item.values[:, order].astype(np.float64)
+        mean, std = _moments(values) if self.each else (np.array(self.mean), np.array(self.std))
+        values, seen = (values - mean) / std, np.isfinite(values)
+        times = np.arange(len(values), dtype=np.float64)
+        if item.times is not None and self.step and self.uneven:
+            times = np.minimum(item.times - item.times[0], _MOST_STEPS * self.step) / self.step
+        for channel in np.flatnonzero(~seen.all(0)):
+            values[:, channel] = self._filled(values[:, channel], seen[:, channel], times)
+        columns = [values, *[~seen] * self.gaps]
+        if self.uneven:
+            columns.append(np.log1p(np.diff(times, prepend=-1))[:, None] - np.log(2))
+        return Coded(np.concatenate(columns, 1).astype(np.float32), times)
+
+    def _filled(self, values: np.ndarray, seen: np.ndarray, times: np.ndarray) -> np.ndarray:
+        if self.fill == "linear" and seen.any():
+            return np.interp(times, times[seen], values[seen])
+        values = np.where(seen, values, 0)
+        return values if self.fill == "zero" else values[np.maximum.accumulate(np.arange(len(seen)) * seen)]
+
+
+def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each channel, gaps aside. One that never changes keeps its scale."""
+    masked = np.ma.masked_invalid(values.astype(np.float64))
+    mean, std = masked.mean(0).filled(0), masked.std(0).filled(0)
+    return mean, np.where(std > 1e-9 * np.abs(mean), std, 1)
+
+
+class Series(ItemModality):
+    name = tokenizer = noun = "series"
+    unit, coding, tokens = "time point", SeriesCoding, 32
+    recipes: ClassVar = {
+        "classify": {"batch_size": 16, "augment.window": 0.75},
+        "segment": {"batch_size": 16, "policy.full_weight": 1.0},
+    }
+    steps: ClassVar = {"classify": 400}  # A few hundred series are soon learnt by heart.
+    roles: ClassVar = {
+        "target": "target",
+        "features": "features",
+        **{x: f"series.{x}" for x in ("id", "time", "group")},
+    }
+
+    @classmethod
+    def on_both_labels(cls, data: Dataset) -> str:
+        return "The label never changes within a series, so each gets one. --task segment labels each time point."
+
+    @classmethod
+    def contents(cls, meta: Items) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda values: values.astype(np.float32)
+
+    @classmethod
+    def split(cls, data: Dataset, job: Job) -> Dataset:
+        """With a label for each time point, a few long recordings are cut."""
+        config, fraction = job.config, job.config.input.val_fraction
+        if config.task != "segment":
+            return super().split(data, job)
+        splits.require_training(data, cls.noun)
+        unlabelled = replace(data.mapped(lambda record: record._replace(label="")), given=data.splits)
+        train = by_content(data.splits["train"])
+        if config.series.random_spans:
+            parts = _random_spans([*train, *(x for name in ("val", "test") for x in data.splits.get(name, ()))], config)
+            note = "Overlapping spans were split at random, so test spans share time points with training ones."
+        elif "val" not in data.splits and len({x.group or x.digest for x in train}) < _FEW_RECORDINGS:
+            cuts = [(x, max(1, round(len(x.target) * (1 - fraction)))) for x in train]
+            ends = [_part(x, cut, len(x.target)) for x, cut in cuts if cut < len(x.target)]
+            if not ends:
+                raise DatasetError(
+                    f"No validation data can be held out of {printable(data.source)}. Add longer series."
+                )
+            parts = data.splits | {"train": [_part(x, 0, cut) for x, cut in cuts], "val": ends}
+            note = f"Held out the last {fraction:.0%} of each series for validation."
+        else:
+            return super().split(unlabelled, job)
+        leaks = splits.notes_on_leaks(data, cls.noun, cls.duplicates)
+        return splits.as_run(
+            unlabelled.noting(*leaks, note), cls.inspect(replace(data, splits=parts), job).splits, config
+        )
+
+    @classmethod
+    def plain(cls, options: Mapping[str, Any]) -> SeriesCoding:
+        names = tuple(map(str, range(count := options["in_chans"])))
+        return SeriesCoding(names, (0.0,) * count, (1.0,) * count, False, "previous", False, None, False)
+
+    def fit(self, data: Dataset, model: ItemModel) -> None:
+        config = self.config
+        shift = self._shift(data) if config.series.shift is None else config.series.shift
+        table = replace(config.table, day_first=data.meta.day_first) if data.meta.dated else config.table
+        self.config = replace(config, series=replace(config.series, shift=shift), table=table)
+
+    def _shift(self, data: Dataset) -> float:
+        """Levels are what a model most easily learns by heart. Centred series have none, and shifts only hurt."""
+        if self.each or self.config.series.normalise != "data":
+            return 0.0
+        train, coding = data.splits["train"], self.preprocessing
+        coded = coding.code([record.input for record in train[:: max(1, len(train) // 200)]], data.meta.channels)
+        levels = np.array([series.values[:, : len(coding.channels)].mean(0) for series in coded])
+        return _SHIFT if levels.std(0).max() > _SHIFT / 5 else 0.0
+
+    def sample(self, coded: Coded, target: Any) -> tuple[Coded, Any]:
+        count = max(min(coded.length, 32), round(coded.length * self.config.augment.window))
+        count = min(count, self.most_elements or count)
+        start = int(torch.randint(coded.length - count + 1, ()))
+        if self.each:
+            return from_zero(coded.part(slice(start, start + count))), target[start : start + count]
+        warp = self.config.series.warp
+        return _warped(coded, count, warp) if warp else coded.part(slice(start, start + count)), target
+
+    def augment(self, values: Tensor) -> Tensor:
+        """Changes the measured channels, and not those that mark gaps and steps."""
+        channels, settings = len(self.preprocessing.channels), self.config.series
+        values[..., :channels] *= 1 + settings.gain * (2 * torch.rand(len(values), 1, channels) - 1)
+        values[..., :channels] += (settings.shift or 0) * torch.randn(len(values), 1, channels)
+        return values
+
+    def checked_input(self, place: int, source: Any) -> Item:
+        is_array = isinstance(source, np.ndarray)
+        if not is_array or source.dtype.kind not in "fiub" or source.ndim not in (1, 2) or not source.size:
+            found = f"{source.dtype} of shape {source.shape}" if is_array else f"a {type(source).__name__}"
+            raise DatasetError(
+                f"Input {place} is {found}. Give a file, or a NumPy array of numbers of shape (time points, channels)."
+            )
+        return Item(f"{place}, of shape {source.shape},", narrowed(source.reshape(len(source), -1)))
+
+    def from_memory(self, inputs: Named) -> tuple[Items, Named]:
+        return Items(Path(), "series", "arrays", {}, channels=list(self.preprocessing.channels)), inputs
+
+    def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> Image.Image:
+        from foveal.report.series import series_picture
+
+        return series_picture(self._measured(sample), sample.times, labels, colours)
+
+    def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
+        from foveal.report.series import series_attention
+
+        shown = self._measured(sample), sample.times, self.preprocessing.channels
+        return series_attention(*shown, weights[0], caption=f"{caption}; channels as scaled for the model", rows=rows)
+
+    def _measured(self, sample: Coded) -> np.ndarray:
+        """The scaled channels, with their gaps open again."""
+        count = len(self.preprocessing.channels)
+        values = sample.values[:, :count]
+        return (
+            np.where(sample.values[:, count : 2 * count] > 0.5, np.nan, values) if self.preprocessing.gaps else values
+        )
+
+
+def _part(record: Record, start: int, stop: int) -> Record:
+    item = record.input
+    times = None if item.times is None else item.times[start:stop]
+    item = item._replace(name=f"{item.name} [{start + 1}-{stop}]", values=item.values[start:stop], times=times)
+    return record._replace(input=item, label="", target=record.target[start:stop])
+
+
+def _random_spans(records: list[Record], config: TrainConfig) -> dict[str, list[Record]]:
+    span = config.series.span
+    spans = [_part(x, at, at + span) for x in records for at in range(0, len(x.target) - span + 1, span // 2)]
+    if len(spans) < 5:
+        raise DatasetError(
+            f"The series hold only {counted(len(spans), 'span')} of {span} time points. Lower --series.span."
+        )
+    spans = [spans[int(name)] for name in splits.shuffled(map(str, range(len(spans))), config.seed)]
+    train, val = round(0.64 * len(spans)), round(0.8 * len(spans))
+    return {"train": spans[:train], "val": spans[train:val], "test": spans[val:]}
+
+
+def _warped(series: Coded, count: int, most: float) -> Coded:
+    """`count` points, read faster or slower."""
+    pace = min((1 + most) ** float(2 * torch.rand(()) - 1), (series.length - 1) / max(1, count - 1))
+    places = float(torch.rand(())) * (series.length - 1 - pace * (count - 1)) + pace * np.arange(count)
+    before = places.astype(int).clip(0, series.length - 1)
+    after, share = np.minimum(before + 1, series.length - 1), (places - before).astype(np.float32)[:, None]
+    times = None if series.times is None else series.times[before]
+    return Coded(series.values[before] * (1 - share) + series.values[after] * share, times)

@@ -1,0 +1,160 @@
+"""Texts, and pairs of them."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+
+from foveal.config import TrainConfig, from_dict
+from foveal.data.items import Item, Items
+from foveal.data.job import Job, TrainingJob
+from foveal.data.layouts.texts import decoded, text_items
+from foveal.data.modalities.items import ItemModality, Named, hashed
+from foveal.data.modalities.items.item_set import Coded
+from foveal.errors import DatasetError
+from foveal.text import format_names, printable
+
+_MOST_SYMBOLS, _EXCERPT = 30_000, 500
+_FILE_ENDINGS = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx"
+
+
+@dataclass(frozen=True)
+class TextCoding:
+    """Bytes as they are, or symbols by their place in `symbols` counted from 1, with 0 for any other."""
+
+    unit: Literal["bytes", "symbols"]
+    symbols: tuple[str, ...]
+    length: int
+    pair: bool
+    span: ClassVar[None] = None
+    overlap: ClassVar[bool] = False
+
+    @classmethod
+    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "TextCoding":
+        symbols = []
+        unit: Any = meta.columns["unit"]
+        if unit == "symbols":
+            counts = np.zeros(len(meta.channels), np.int64)
+            for start in range(0, len(items), 1024):
+                texts = [x for item in items[start : start + 1024] for x in (item.values, item.second) if x is not None]
+                counts += np.bincount(np.concatenate(texts), minlength=len(counts))
+            # Symbols met once are left out, so that the vector for unknown ones is trained too.
+            ranked = sorted((-int(n), symbol) for n, symbol in zip(counts, meta.channels, strict=True) if n > 1)
+            symbols = [symbol for _, symbol in ranked[:_MOST_SYMBOLS]]
+        return cls(unit, tuple(symbols), config.text.length, items[0].second is not None)
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        count = 256 if self.unit == "bytes" else len(self.symbols) + 1
+        return {"vocab_size": count, "length": self.length, "pair": self.pair}
+
+    def describe(self) -> str:
+        kinds = "" if self.unit == "bytes" else f" of {len(self.symbols):,} kinds"
+        return f"{'pairs of texts' if self.pair else 'texts'} of up to {self.length:,} {self.unit}{kinds}"
+
+    def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        notes = []
+        if empty := [item.name for item in items if not len(item.values)]:
+            notes.append(f"These texts are empty, so their labels mean nothing: {format_names(empty, 3)}.")
+        if unknown := sorted(set(channels) - set(self.symbols)):
+            notes.append(f"The model does not know these symbols, and reads them all alike: {format_names(unknown)}.")
+        return notes
+
+    def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
+        known = {symbol: index for index, symbol in enumerate(self.symbols, 1)}
+        table = np.array([known.get(symbol, 0) for symbol in channels], np.uint8 if len(known) < 256 else np.int16)
+
+        def coded(text: Any) -> Any:
+            return text if self.unit == "bytes" or text is None else table[text]
+
+        for item in items:
+            if (item.second is not None) != self.pair:
+                given, wanted = ("one text", "pairs") if self.pair else ("a pair", "single texts")
+                raise DatasetError(f"{printable(item.name)} is {given}, and the model reads {wanted}. Give it those.")
+        return [Coded(coded(item.values), second=coded(item.second)) for item in items]
+
+
+class Texts(ItemModality):
+    name = tokenizer = noun = "text"
+    unit, coding, tokens = "length", TextCoding, 64
+    heads = ("classify",)
+    recipes: ClassVar = {"classify": {"batch_size": 32, "optim.smoothing": 0.0}}
+    roles: ClassVar = {"target": "target", "columns": "text.columns"}
+
+    @classmethod
+    def configure(cls, job: TrainingJob) -> TrainingJob:
+        """The texts must be cut and coded as those of --init were."""
+        job = super().configure(job)
+        if not job.init:
+            return job
+        with job.init.reading():
+            coding = from_dict(TextCoding, job.init.config["preprocessing"], "preprocessing.")
+        text = replace(job.config.text, unit=coding.unit, length=coding.length)
+        return replace(job, config=replace(job.config, text=text))
+
+    @classmethod
+    def contents(cls, meta: Items) -> Callable[[np.ndarray], np.ndarray]:
+        return hashed(meta.channels).__getitem__ if meta.channels else super().contents(meta)
+
+    @classmethod
+    def plain(cls, options: Mapping[str, Any]) -> TextCoding:
+        return TextCoding("bytes", (), options["length"], options["pair"])
+
+    def reading(self, changes: Mapping[str, Any] = {}) -> TrainConfig:
+        return super().reading(
+            {**changes, "text.unit": self.preprocessing.unit, "text.length": self.preprocessing.length}
+        )
+
+    def is_one(self, inputs: Any) -> bool:
+        pair = isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
+        return (self.preprocessing.pair and pair) or (isinstance(inputs, np.ndarray) and not inputs.ndim)
+
+    def is_path(self, source: Any) -> bool:
+        """A string is the text itself."""
+        return isinstance(source, os.PathLike)
+
+    def read_file(self, job: Job) -> tuple[Items, Named]:
+        meta, named = super().read_file(job)
+        if job.path.suffix.lower() == ".txt" and len(named) == 1:
+            meta.notes.append(f"{printable(job.path)} is read as one text. For several, give a .csv table.")
+        return meta, named
+
+    def checked_input(self, place: int, source: Any) -> Any:
+        parts = source if isinstance(source, tuple | list) and len(source) == 2 else [source]
+        if not all(isinstance(part, str) for part in parts):
+            raise DatasetError(f"Text {place} is {source!r:.60}. Give only strings, or only pairs of strings.")
+        if isinstance(source, str) and source.lower().endswith(_FILE_ENDINGS) and os.path.isfile(source):
+            warnings.warn(f"{source!r} is read as a text. To read the file of that name, give a Path.", stacklevel=2)
+        return source
+
+    def from_memory(self, inputs: list[tuple[int, Any]]) -> tuple[Items, Named]:
+        found = text_items([text for _, text in inputs], unit=self.preprocessing.unit, length=self.preprocessing.length)
+        items = zip(inputs, found.splits["train"], strict=True)
+        return found, [(place, item._replace(name=str(place))) for (place, _), item in items]
+
+    def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> str:
+        """The start of each text."""
+        if sample.second is None:
+            return "".join(self._pieces(sample.values[:_EXCERPT]))
+        pair = sample.values, sample.second
+        return "\n\n".join("".join(self._pieces(text[:_EXCERPT]))[:180] + "…" * (len(text) > 180) for text in pair)
+
+    def draw_augmented(self, *_: Any, **__: Any) -> list[Any]:
+        return []
+
+    def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
+        from foveal.report.texts import text_attention
+
+        texts = zip((text for text in (sample.values, sample.second) if text is not None), weights, strict=True)
+        parts = [(self._pieces(text) or [""], own[:, : max(1, len(text))]) for text, own in texts]
+        return text_attention(parts, caption=caption)
+
+    def _pieces(self, text: np.ndarray) -> list[str]:
+        coding = self.preprocessing
+        return decoded(
+            text, [f"{symbol} " for symbol in ("\ufffd", *coding.symbols)] if coding.unit == "symbols" else []
+        )

@@ -1,0 +1,135 @@
+"""The steps of a training run, in their order, for any task on any modality."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from foveal.config.resolve import require_applicable
+from foveal.data.job import TrainingJob
+from foveal.engine import baseline, trackers
+from foveal.engine.facts import page_facts
+from foveal.engine.loop import run_loop, write_metrics
+from foveal.engine.run import Run, finish, on_main_process
+from foveal.engine.state import Progress, State
+from foveal.errors import DatasetError
+from foveal.parallel import world
+from foveal.registry import MODALITIES, TASKS
+from foveal.storage import folder, publishing
+from foveal.storage.record import read_record
+from foveal.tasks.base import Task
+from foveal.tasks.choosing import choose, require_task
+from foveal.text import plural
+
+
+def fit(job: TrainingJob, out: Path, state: State | None, precision: str, started: float) -> Run:
+    """`state` is that of a run which resumes. `started` is when the time budget began."""
+    task = _create(job)
+    job, fingerprint = task.job, task.fingerprint("train", "val")
+    if state:
+        if state.run["data"] != fingerprint:
+            raise DatasetError(
+                f"The {plural(task.modality.noun)} or labels in {task.data.source} are not those that {out} "
+                "was started "
+                f"on. Restore them, or start a new run from its model with --init {out} and another --out."
+            )
+        task.model.load_own_state(state.weights)
+    elif job.init:
+        task.data = task.data.noting(*_notes_on_init(task, job.init.path))
+    task.model.to(job.device)
+    if task.config.optim.checkpointing:
+        task.model.set_grad_checkpointing()
+    facts = task.facts()
+    for line in [f"{name}: {text}." for name, text in facts.items()] + [f"Note: {x}" for x in task.data.notes]:
+        job.console.say(line)
+
+    task.setup()
+    state = state or _begin(task, fingerprint, out, started)
+    described = {"task": task.name, **task.describe(task.model), "training": asdict(task.config)}
+    publishing.stage(out, described, splits=task.seen(), context=task.context(), outdated=publishing.OF_A_RUN)
+    if task.trains:
+        run_loop(task, state, out, precision)
+    caution = _save_best(task, state, out)
+    return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution))
+
+
+def _create(job: TrainingJob) -> Task:
+    """Read and split the data, and build the model."""
+    layout, name = choose(job)
+    modality = MODALITIES[layout.modality]
+    require_applicable(job.asked, name, modality.name)
+    job = (TASKS[name].on(modality) if name else Task).configure(job, modality)
+    data, name = modality.labelled(layout.read(job), name)
+    require_task(name, modality.name)
+    require_applicable(job.asked, name, modality.name)
+    kind, job = TASKS[name].on(modality), replace(job, config=replace(job.config, task=name))
+    task = kind.create(job, data if data.given else kind.split(job, data, modality), modality)
+    task.config = replace(task.config, task=name)
+    return task
+
+
+def _notes_on_init(task: Task, init: Path) -> list[str]:
+    with warnings.catch_warnings(action="ignore"):  # A missing record matters only to scores.
+        trained = set(read_record(init)["train"])
+    seen = {split: (sum(x in trained for x in digests), len(digests)) for split, digests in task.held_out().items()}
+    return [
+        f"--init was trained on {known:,} of the {count:,} {split} {plural(task.modality.noun)}, which flatters their "
+        "score." + " Use its --seed, or give a val split of your own." * (split == "val")
+        for split, (known, count) in seen.items()
+        if known
+    ]
+
+
+def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
+    """An earlier model in the folder stays there until this run has one of its own."""
+    job, config, everyone, rival = task.job, task.config, world.current(), task.initialize()
+    found = everyone.all_gather([fingerprint, time.monotonic() - started])
+    if any(theirs != found[0][0] for theirs, _ in found):
+        raise DatasetError(f"The processes find different data in {job.source}. Give every machine the same files.")
+    progress, spent = Progress(), max(seconds for _, seconds in found)
+    if config.minutes is not None and task.trains:
+        if spent > (budget := config.minutes * 60) / 2:
+            job.console.say(f"Note: Getting ready took {spent:.0f} s. Training still gets half of the time budget.")
+        allowed = max(budget - spent, budget / 2)
+        progress.allowed = max(allowed - task.closing_seconds, allowed / 2)
+    job.state.update(task.describe(task.model), settings=asdict(config), data=fingerprint)
+    state = State(job.state, progress, weights=task.model.own_state())
+    if rival and config.adapt.fallback:
+        baseline.enter(state, task, rival)
+    everyone.on_main_process(lambda: publishing.make_way(out))
+    state.write(out / folder.RESUME)
+    everyone.on_main_process(lambda: trackers.remove_events(out / folder.LOGS))
+    return state
+
+
+def _save_best(task: Task, state: State, out: Path) -> str | None:
+    """The trained model or the baseline, whichever validates better. Returns a caution if it is the baseline."""
+    task.model.eval().load_own_state(state.best or state.weights)
+    ours, theirs = task.finalize(state.progress.best_scores(), baseline.scores(state))
+    caution = None
+    if theirs and baseline.wins(state, task, ours, theirs):
+        caution, task.model = baseline.caution(task, theirs, ours), task.baseline_model().eval()
+        task.model.load_own_state(state.baseline)
+    task.calibrate()
+    publishing.amend(out, task.describe(task.model) | {folder.BASELINE_OF: task.config.model if caution else None})
+    publishing.write_weights(out, task.model.own_state())
+    return caution
+
+
+def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str], caution: str | None) -> Run:
+    """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
+    console, told = task.job.console, len(task.data.notes)
+    task.data = data = task.data.after_training(task.job.state)
+    for note in data.notes[told:]:
+        console.say(f"Note: {note}")
+    outcomes = {split: task.score(task.model, x, console) for split, x in task.splits.items() if split != "train"}
+    scores = {split: outcome.scores for split, outcome in outcomes.items()}
+    if not task.trains:
+        write_metrics(out, [{"step": 0} | {f"val_{name}": x for name, x in task.summary(scores["val"]).items()}])
+    results: dict[str, Any] = {"scores": scores, "caution": caution, "baseline_saved": caution is not None}
+    results |= task.results(outcomes)
+    header = page_facts(task, progress, facts) | {key: results[key] for key in ("scores", "caution", "baseline_saved")}
+    source = {"name": data.name, "fingerprint": task.fingerprint("train", "val", "test")}
+    return finish(out, progress, task.report(header, outcomes, results), data=source, skipped=data.skipped, **results)

@@ -1,1 +1,0 @@
-"""Whole jobs: the training loop, the model folder, the predictor and the measurements."""

@@ -1,1 +1,0 @@
-"""What a run is on, and with which settings."""

@@ -1,1 +1,0 @@
-"""Runs on images with one label each."""

@@ -1,1 +1,0 @@
-"""Image completion: its data, its training, its results and its predictor."""

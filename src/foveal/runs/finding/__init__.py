@@ -1,1 +1,0 @@
-"""Finding objects from an example: the search, its training, its scores and its predictor."""

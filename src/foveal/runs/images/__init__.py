@@ -1,1 +1,0 @@
-"""What the runs and the predictors of images share, whatever their labels."""

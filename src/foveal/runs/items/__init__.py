@@ -1,1 +1,0 @@
-"""Runs on point clouds, series and texts."""

@@ -1,1 +1,0 @@
-"""Image-text matching: its training, its results and its predictor."""

@@ -1,1 +1,0 @@
-"""Training and scoring on WebDataset shards, with the trainers of images and of captions."""

@@ -1,1 +1,0 @@
-"""Runs on a table of measurements."""

@@ -1,0 +1,288 @@
+"""A task: its head, loss, metrics, baseline, predictions and report. It knows nothing of saving or resuming."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from foveal.config import TrainConfig, checked
+from foveal.console import Console
+from foveal.data.dataset import Dataset
+from foveal.data.evaluation import Evaluation
+from foveal.data.job import TrainingJob
+from foveal.data.layouts import Layout
+from foveal.data.modalities import Modality
+from foveal.errors import ConfigError, ModelError
+from foveal.models.base import count_parameters
+from foveal.tasks.choosing import layout_for
+from foveal.text import counted, format_names, plural
+
+if TYPE_CHECKING:
+    from foveal.storage.restoring import SavedFolder
+
+Numbers = TypeVar("Numbers", Tensor, np.ndarray)
+Scores = Mapping[str, float]
+
+
+class Metric(NamedTuple):
+    """The validation score by which models are chosen."""
+
+    key: str
+    name: str
+    style: str  # As `format` takes it.
+
+
+class Outcome(NamedTuple):
+    """A model's results on one split."""
+
+    scores: Any  # As `eval` gives them.
+    details: Any = None  # What else the report shows.
+
+
+class Baseline(NamedTuple):
+    """The cheap model that is saved in place of the trained one, if it validates better."""
+
+    model: Any
+    scores: Scores
+    takes_ties: bool = False  # Otherwise the loss decides between equal scores.
+
+
+class Task:
+    """A model with its modality and classes. `create` makes one for a run, and `restore` from a model folder."""
+
+    name: ClassVar[str]
+    annotations: ClassVar[str]  # It reads the layouts of this task, which is usually itself.
+    head: ClassVar[str | None] = None  # classify or segment, for a task on any modality that can build such a model.
+    modalities: ClassVar[tuple[str, ...]] = ("images",)  # Or else it takes these.
+    metric: ClassVar[Metric]
+    logged: ClassVar[tuple[str, ...]]  # The scores that each validation records.
+    baseline_name: ClassVar[str] = "the baseline"
+    loss_starts_high: ClassVar[bool] = True  # So that its doubling shows a run that went badly.
+    load_options: ClassVar[tuple[str, ...] | None] = None  # Of `foveal.load`, if not the modality's.
+    methods: ClassVar[tuple[str, ...]] = ()  # Its predictor has these too.
+
+    origin: Any = "memory"  # For messages: where the model was loaded from.
+    identity: str | None = None  # Of the weights that were there.
+    trains = True  # False if the baseline is all that was asked for.
+    adapting = False  # Whether the run starts from a model that already works, to which it can go back.
+    closing_seconds = 0.0  # That the final scores need, beyond `closing_steps`.
+
+    # In a run:
+    job: TrainingJob
+    data: Dataset
+    splits: dict[str, Any]  # What `score` takes.
+    batches: Any
+
+    def __init__(self, model: Any, modality: Any, classes: Sequence[str] = ()) -> None:
+        self.model, self.modality, self.classes = model, modality, list(classes)
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.modality.config
+
+    @config.setter
+    def config(self, config: TrainConfig) -> None:
+        self.modality.config = config
+
+    # Getting ready, in the order in which `fit` calls them
+
+    @classmethod
+    def on(cls, modality: type[Modality]) -> type[Task]:
+        """The class that does this task on such inputs."""
+        return cls
+
+    @classmethod
+    def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
+        """Before any data is read: refuse wrong settings."""
+        return modality.configure(job)
+
+    @classmethod
+    def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        """Inspect the data, and give it a validation split."""
+        return modality.split(modality.inspect(data, job), job)
+
+    @classmethod
+    def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        """With every setting decided, and with `job`, `data` and `splits`. `fit` loads a resumed run's weights."""
+        raise NotImplementedError
+
+    def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
+        self.job, self.data, self.splits = job, data, splits
+        return self
+
+    def fingerprint(self, *splits: str) -> str:
+        return self.modality.fingerprint(self.data, splits)
+
+    def facts(self) -> dict[str, str]:
+        """What was chosen, in words for the terminal and the report."""
+        own = self.modality.facts(self.model, self.splits["train"])
+        return {
+            "Data": (
+                f"{self.classes_in_words()} in {self.data.layout}; {plural(self.modality.noun)}: {self.data.sizes()}"
+            ),
+            "Classes": format_names(self.classes, 12),
+            **own,
+            "Model": self.model_in_words(own.get("Model")),
+            "Training": self.schedule_in_words(own.get("Training")),
+        }
+
+    def classes_in_words(self) -> str:
+        return counted(len(self.classes), "class")
+
+    def model_in_words(self, *details: str | None) -> str:
+        config, total, trained = self.config, count_parameters(self.model), count_parameters(self.model, trained=True)
+        start = f"from {config.init}" if config.init else f"on {config.backbone}" if config.backbone else "from scratch"
+        size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters trained"
+        return ", ".join(filter(None, [f"{config.model} {start}", size, *details]))
+
+    def schedule_in_words(self, *details: str | None, batches: str | None = None) -> str:
+        config = self.config
+        length = f"{config.minutes:g} min in all" if config.minutes else counted(config.epochs or 0, "epoch")
+        parts = [length, f"batches of {batches or config.batch_size}"]
+        parts += ["classes drawn equally often"] * bool(config.input.balance)
+        return ", ".join(filter(None, [*parts, *details, f"{config.optim.name} at {config.lr:g}", self.job.hardware]))
+
+    def setup(self) -> None:
+        """Fill the caches, and make `batches`."""
+        self.modality.cache(self.splits, self.job.console)
+        self.batches = self.modality.batches(self.job, self.data, self.splits["train"], self.model)
+
+    def initialize(self) -> Baseline | None:
+        """In a new run: fit the baseline, and give the model any first values that come from the data."""
+        return None
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        """The entries of config.json from which `restore` builds the task with this model: its own, or the baseline."""
+        return {"model": model.describe(), **self.modality.describe(), "classes": self.classes}
+
+    def seen(self) -> dict[str, Any] | None:
+        """What `eval` needs in order to know this data again."""
+        return self.modality.seen(self.data)
+
+    def held_out(self) -> dict[str, list[str]]:
+        """The digests of what is scored."""
+        return {split: self.data.digests(split) for split in self.data.splits if split != "train"}
+
+    def context(self) -> dict[str, Tensor] | None:
+        """Data that the model needs in order to predict."""
+        return None
+
+    # Training
+
+    @property
+    def min_steps(self) -> int:
+        """Between validations."""
+        return self.modality.min_steps
+
+    def closing_steps(self) -> float:
+        """How many training steps take as long as the last validation and the final scores."""
+        scored = (self.splits[split] for split in ("val", "val", "test") if split in self.splits)
+        return sum(self.modality.scoring_steps(inputs, self.batches) for inputs in scored)
+
+    def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
+        """Named terms, each a mean over the batch, which the loop adds up. `progress` runs from 0 to 1."""
+        raise NotImplementedError
+
+    def score(self, model: Any, inputs: Any, console: Console) -> Outcome:
+        """Among several processes, each takes a part, and all get the outcome of the whole."""
+        raise NotImplementedError
+
+    def validate(self, model: Any) -> dict[str, float]:
+        return self.summary(self.score(model, self.splits["val"], Console(quiet=True)).scores)
+
+    def summary(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        return {key: scores[key] for key in self.logged}
+
+    def rank(self, scores: Scores) -> tuple[float, ...]:
+        """Of two models, the one with the greater rank is kept. Small splits often tie, and then the loss decides."""
+        return scores[self.metric.key], -scores.get("loss", 0.0)
+
+    def headline(self, scores: Scores) -> str:
+        return format(scores[self.metric.key], self.metric.style)
+
+    # After training
+
+    def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
+        """Improve the model, which has its best weights. Returns the scores by which it and the baseline compete."""
+        return scores, baseline
+
+    def baseline_model(self) -> Any:
+        """With weights that are yet to be fitted or loaded."""
+        raise NotImplementedError
+
+    def calibrate(self) -> None:
+        """Fit the winner's thresholds or intervals to the validation data."""
+
+    def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+        """Its entries of scores.json. "caution" is shown to the user."""
+        return self.modality.results(self.splits["train"])
+
+    def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
+        """An HTML page. `header` is a `foveal.report.page.Header`."""
+        raise NotImplementedError
+
+    # A saved model
+
+    @classmethod
+    def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
+        """`options` has "device", and those of `load_options` that were given. The model may stay on the CPU.
+
+        With the option "blank" it is only measured, so pretrained parts need not be read.
+        """
+        own, model = modality.restore(saved, **options)
+        return cls(model, own, saved.names("classes"))
+
+    def predict(self, inputs: Any) -> Iterable[dict[str, Any]]:
+        """Results as they come. Any options are keyword arguments."""
+        raise NotImplementedError
+
+    def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
+        """The scores of `evaluation.job.source`. Any options are keyword arguments."""
+        raise NotImplementedError
+
+    def explain(self, *source: Any, **options: Any) -> Any:
+        return self.modality.explain(self, *source, **options)
+
+    def inference(self, length: int) -> Callable[[], object]:
+        """One use of the model, on an input of this typical length, for measuring its cost."""
+        return partial(self.model, self.modality.example(self.model, length))
+
+    def layout(self, evaluation: Evaluation) -> Layout:
+        return layout_for(evaluation.job.path, self.modality.name, self.annotations)
+
+    def select(self, evaluation: Evaluation, data: Dataset | None = None) -> Dataset:
+        """With the one split "all", of the records to score."""
+        layout = self.layout(evaluation)
+        if layout.select and data is None:
+            return layout.select(evaluation, self.classes or None)
+        return self.modality.select(data or layout.read(evaluation.job), evaluation, self.head)
+
+    def finite(self, answers: Numbers) -> Numbers:
+        """The best of some NaNs would pass for an answer."""
+        if (answers != answers).any():
+            raise ModelError(
+                f"The model in {self.origin} answers with NaN. Either an input lies far outside the range of its "
+                "training data, or its config.json or weights were changed: restore them from a copy."
+            )
+        return answers
+
+    def ranked(self, names: Sequence[Any], scores: Tensor, labels: Sequence[str], top_k: int) -> list[dict[str, Any]]:
+        best, results = self.finite(scores).topk(min(top_k, len(labels))), []
+        for name, values, indices in zip(names, best.values.tolist(), best.indices.tolist(), strict=True):
+            top = [{"label": labels[i], "score": round(value, 6)} for i, value in zip(indices, values, strict=True)]
+            results.append({"input": name, **top[0], **({"top": top} if top_k > 1 else {})})
+        return results
+
+
+def headline_split(scores: Mapping[str, object]) -> str:
+    return "test" if "test" in scores else "val"
+
+
+def from_one(value: Any, name: str) -> int:
+    if (number := checked(value, int, name)) < 1:
+        raise ConfigError(f"{name} must be at least 1; got {value}.")
+    return int(number)

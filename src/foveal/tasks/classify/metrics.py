@@ -1,0 +1,91 @@
+"""The scores of a classifier."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.parallel import world
+from foveal.types import ClassificationScores, ClassScore
+
+
+class Predictions(NamedTuple):
+    """What a model made of each sample of a split."""
+
+    targets: Tensor
+    predicted: Tensor
+    confidence: Tensor  # The probability of `predicted`.
+    loss: Tensor  # Cross-entropy; NaN where the model lacks the sample's class, and infinite where it gave NaN.
+
+
+def predictions_of(logs: Tensor, targets: Tensor) -> Predictions:
+    known = targets < logs.shape[1]
+    loss = (
+        F.nll_loss(logs, targets.where(known, 0), reduction="none")
+        .nan_to_num(math.inf, math.inf)
+        .where(known, torch.nan)
+    )
+    top, predicted = logs.max(1)
+    return Predictions(targets, predicted, top.exp(), loss)
+
+
+def gathered(parts: Sequence[Predictions]) -> Predictions:
+    """Those of every process."""
+    fields = range(len(Predictions._fields))
+    return Predictions(*(world.current().all_cat([part[i] for part in parts]) for i in fields))
+
+
+def wilson_interval(right: int, count: int) -> list[float]:
+    """The 95% interval of a proportion. Unlike the normal approximation it holds up near 0 and 1."""
+    z2, share = 1.959963984540054**2, right / count
+    centre, half = right + z2 / 2, math.sqrt(z2 * (count * share * (1 - share) + z2 / 4))
+    return [max(0.0, min(share, (centre - half) / (count + z2))), min(1.0, max(share, (centre + half) / (count + z2)))]
+
+
+def score(found: Predictions, labels: Sequence[str]) -> ClassificationScores:
+    targets, predicted = found.targets.tolist(), found.predicted.tolist()
+    cells, counts, claims = Counter(zip(targets, predicted, strict=True)), Counter(targets), Counter(predicted)
+
+    def ratio(part: int, whole: int) -> float | None:
+        return part / whole if whole else None
+
+    classes: list[ClassScore] = [
+        {
+            "label": label,
+            "count": counts[i],
+            "precision": ratio(cells[i, i], claims[i]),
+            "recall": ratio(cells[i, i], counts[i]),
+            "f1": ratio(2 * cells[i, i], counts[i] + claims[i]),
+        }
+        for i, label in enumerate(labels)
+    ]
+    right = sum(cells[i, i] for i in counts)
+    return {
+        "count": len(targets),
+        "accuracy": right / len(targets),
+        "accuracy_interval": wilson_interval(right, len(targets)),
+        "mean_recall": math.fsum(cells[i, i] / count for i, count in counts.items()) / len(counts),
+        "loss": float(found.loss.nanmean().nan_to_num(0, math.inf)),
+        "classes": classes,
+        "confusions": [
+            {"label": labels[i], "predicted": labels[j], "count": count}
+            for (i, j), count in cells.most_common()
+            if i != j
+        ],
+    }
+
+
+def one_of_each(targets: Tensor, most: int) -> Tensor:
+    """The indices of one of each class in turn, so that a rare class shows too."""
+    targets, order = targets.sort(stable=True)
+    return order[(torch.arange(len(targets)) - torch.searchsorted(targets, targets)).argsort(stable=True)[:most]]
+
+
+def worst_mistakes(found: Predictions, most: int) -> list[int]:
+    """The wrong answers that the model was surest of."""
+    wrong = (found.targets != found.predicted).nonzero()[:, 0]
+    return wrong[found.confidence[wrong].argsort(descending=True, stable=True)][:most].tolist()

@@ -1,0 +1,311 @@
+"""An image from some of its pixels, as in the paper on Tree Cross Attention."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from foveal.config import TrainConfig, checked, from_dict, unknown_name
+from foveal.console import Console
+from foveal.data import splits
+from foveal.data.dataset import Dataset, Record, by_content
+from foveal.data.evaluation import Evaluation
+from foveal.data.job import TrainingJob
+from foveal.data.modalities import Modality
+from foveal.data.modalities.images.image_set import ImageSet
+from foveal.data.modalities.images.preprocess import to_image, to_pixels
+from foveal.data.modalities.images.sources import Inputs, expand
+from foveal.data.modalities.unreadable import Unreadable
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.models.classifier import sides
+from foveal.models.retreever import QueryModel, create_query_model
+from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.complete import metrics, start
+from foveal.tasks.complete.canvas import FEWEST, Canvas, Puzzle, PuzzleBatches
+from foveal.tasks.complete.holes import Holed, open_holed
+from foveal.tasks.complete.metrics import complete
+from foveal.tasks.retrieval import retrieval_losses
+from foveal.text import counted, printable
+
+_SHOWN = 8
+
+
+class Scored(NamedTuple):
+    """A split, and the images of unseen classes that are scored beside it."""
+
+    seen: ImageSet
+    unseen: ImageSet
+
+
+class Completion(Task):
+    """A record's target is its class, which matters only for --unseen. `data.meta` has the records of those."""
+
+    name = annotations = "complete"
+    metric = Metric("loss", "log-likelihood", ".2f")
+    loss_starts_high, load_options, min_steps = False, (), 150
+
+    def __init__(self, model: QueryModel, modality: Any, canvas: Canvas, unseen: Sequence[str]) -> None:
+        super().__init__(model, modality)
+        self.canvas, self.unseen = canvas, tuple(unseen)
+
+    @classmethod
+    def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
+        start.check_names(job.config)
+        return job
+
+    @classmethod
+    def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        names, where, labels = job.config.unseen or (), printable(data.source), set(data.classes) - {""}
+        for name in names:
+            if not labels:
+                raise ConfigError(
+                    f"{where} has no class folders or labels, so no class can be unseen. Leave out --unseen."
+                )
+            if not _named_by(name, labels):
+                known = unknown_name("class", name, sorted(labels), listed=len(labels) < 50)
+                raise ConfigError(f"{known} Check --unseen.")
+        whole, apart = _unlabelled(modality.inspect(data, job)), _classes_named(names, labels)
+        seen = replace(whole.mapped(lambda record: None if record.target in apart else record), given=whole.splits)
+        if "train" not in seen.splits:
+            raise DatasetError(f"{where} has no training images{' outside --unseen' * bool(names)}. Add some.")
+        seen = splits.with_validation(seen, job.config, modality.noun, modality.duplicates, stratify=False)
+        scored = whole.splits.get(headline_split(seen.splits), by_content(whole.records))
+        return replace(seen, meta=[record for record in scored if record.target in apart])
+
+    @classmethod
+    def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        if job.resumed:
+            config, model, canvas = (
+                job.config,
+                create_query_model(**job.state["model"]),
+                from_dict(Canvas, job.state["canvas"]),
+            )
+        else:
+            init, given = cls.restore(job.init, modality) if job.init else None, (data.given or {})["train"]
+            config, model, canvas = start.begin(job, given, len(data.splits["train"]), init)
+        count = len(data.records) + len(data.meta)
+        if (size := count * canvas.area * canvas.channels / 1e9) > config.input.cache_gb:
+            raise ConfigError(
+                f"Completion keeps its {counted(count, 'image')} in memory, which takes {size:.2g} GB. "
+                "Raise --input.cache-gb, or lower --image-size."
+            )
+        task, last = (
+            cls(model, modality(canvas.frame, config), canvas, config.unseen or ()),
+            headline_split(data.splits),
+        )
+        return task.bind(job, data, {x: task._load(own, data.meta * (x == last)) for x, own in data.splits.items()})
+
+    def _load(self, *parts: Sequence[Record]) -> Scored:
+        return Scored(*(ImageSet(records, None, self.canvas.frame) for records in parts))
+
+    def fingerprint(self, *names: str) -> str:
+        return self.data.fingerprint(names, lambda record: (record.digest, record.target))
+
+    def facts(self) -> dict[str, str]:
+        canvas, data = self.canvas, self.data
+        return {
+            "Data": f"{data.layout}; images: {data.sizes()}" + f", {len(data.meta):,} unseen" * bool(data.meta),
+            "Input": f"{canvas.height} high × {canvas.width} wide, {'grey' if canvas.channels == 1 else 'colour'}",
+            "Task": f"completing an image from {FEWEST} to {canvas.pixels:,} of its pixels",
+            "Model": self.model_in_words(),
+            "Training": self.schedule_in_words(),
+        }
+
+    def setup(self) -> None:
+        train, _ = (_pixels(self.splits[split].seen, self.job.console) for split in ("train", "val"))
+        self.batches = PuzzleBatches(train, self.canvas, batch_size=self.config.batch_size or 1, seed=self.config.seed)
+        self.batches.workers = self.config.input.workers or 0
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        return {"model": model.describe(), "canvas": asdict(self.canvas), "unseen": self.unseen}
+
+    def held_out(self) -> dict[str, list[str]]:
+        return super().held_out() | {"unseen": [record.digest for record in self.data.meta]}
+
+    def closing_steps(self) -> float:
+        """A batch is scored in about a third of a step's time."""
+        scored = [len(self.data.splits.get(split, ())) for split in ("val", "val", "test")] + [len(self.data.meta)]
+        return sum(metrics.scoring_batches(count) for count in scored if count) * 16 / self.batches.batch_size / 3 + 20
+
+    def loss(self, model: nn.Module, batch: Puzzle, progress: float) -> dict[str, Tensor]:
+        policy = self.config.policy
+        answers = metrics.ask(model, batch, full=policy.full_weight > 0, gumbel=policy.gumbel)
+        return retrieval_losses(
+            answers, lambda out: metrics.negative_log_likelihood(*self.canvas.gaussian(out), batch.targets), policy
+        )
+
+    def score(self, model: Any, inputs: Scored, console: Console) -> Outcome:
+        seen, unseen = (_pixels(images, console) for images in inputs)
+        with console.counting("Scoring", sum(metrics.scoring_batches(len(x)) for x in inputs if len(x))) as advance:
+            apart = metrics.score(model, self.canvas, unseen, advance)["log_likelihood"] if len(unseen) else None
+            scores = metrics.score(model, self.canvas, seen, advance)
+        return Outcome({**scores, "unseen_count": len(unseen), "unseen_log_likelihood": apart}, (seen, unseen))
+
+    def validate(self, model: Any) -> dict[str, float]:
+        scores = metrics.score(model, self.canvas, self.splits["val"].seen.cache)
+        return {"loss": -scores["log_likelihood"], "rmse": scores["rmse"], "coverage_90": scores["coverage_90"]}
+
+    def rank(self, scores: Scores) -> tuple[float, ...]:
+        return (-scores["loss"],)
+
+    def headline(self, scores: Scores) -> str:
+        return f"{-scores['loss']:.2f}"
+
+    def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+        own, flat = (outcomes["val"].scores[key] for key in ("log_likelihood", "baseline_log_likelihood"))
+        caution = (
+            f"The mean and deviation of the given pixels do as well on validation data: {flat:.2f} against {own:.2f}. "
+            "Train for longer."
+        )
+        return {"caution": caution} if own <= flat else {}
+
+    def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
+        from foveal.report.completion import completion_report
+
+        split = headline_split(outcomes)
+        titles = "Test images" if split == "test" else "Validation images", "Unseen classes"
+        parts = zip(titles, outcomes[split].details, strict=True)
+        return completion_report(
+            **header, galleries={x: self._examples(images[:_SHOWN]) for x, images in parts if len(images)}
+        )
+
+    def _examples(self, images: Tensor) -> dict[str, list[Image.Image]]:
+        from foveal.report.completion import context_picture, std_picture
+
+        model, canvas = self.model, self.canvas
+        rows, generator = defaultdict(list), torch.Generator().manual_seed(0)
+        for image in images:
+            order, whole = torch.randperm(canvas.area, generator=generator), to_image(image)
+            rows["Image"].append(whole)
+            for count in sorted({max(FEWEST, canvas.pixels // 5), canvas.pixels}):
+                mean, std = complete(model, canvas, image, order[:count])
+                known = (order.argsort() < count).view(canvas.height, canvas.width)
+                rows[f"{count:,} pixels given"].append(context_picture(whole, known.numpy()))
+                rows[f"Completed from {count:,}"].append(to_image(mean))
+            rows["Its deviation"].append(std_picture(std.mean(0).numpy()))
+        return rows
+
+    @classmethod
+    def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
+        if saved.task != cls.name:
+            raise ModelError(
+                f"{saved.path} does not complete images. Give a folder that was trained with --task complete."
+            )
+        spec = saved.spec()
+        with saved.building():
+            model = create_query_model(**spec)
+        with saved.reading():
+            canvas = from_dict(Canvas, saved.config["canvas"], "canvas.")
+            sides((canvas.height, canvas.width))
+            fits = canvas.model_options.items() <= model.describe()["options"].items()
+            if not (fits and 0 <= canvas.least_std <= 0.5):
+                raise ValueError("its canvas does not match its model")
+        saved.fill(model)
+        return cls(model, modality(canvas.frame, TrainConfig()), canvas, saved.names("unseen"))
+
+    def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
+        job = evaluation.job
+        data = self.layout(evaluation).read(job)
+        wanted = {name: data.splits[name] for name in evaluation.choose_split(data.splits, data.source)}
+        apart = _classes_named(self.unseen, data.classes)
+        data = _unlabelled(self.modality.inspect(replace(data, splits=wanted), job))
+        if all(record.target in apart for record in data.records):  # There is nothing to tell them apart from.
+            apart = set()
+        evaluation.skipped = data.skipped
+        evaluation.note(*data.notes)
+        seen = evaluation.choose(data.mapped(lambda record: None if record.target in apart else record), "image")
+        return self.score(
+            self.model, self._load(seen, [x for x in data.records if x.target in apart]), job.console
+        ).scores
+
+    def inference(self, length: int) -> Callable[[], object]:
+        """Of a whole image, from the most pixels that training gave."""
+        canvas = self.canvas
+        image = torch.zeros(canvas.channels, canvas.height, canvas.width, dtype=torch.uint8)
+        return lambda: complete(self.model, canvas, image, torch.arange(canvas.pixels) * canvas.area // canvas.pixels)
+
+    def explain(self, *_: Any, **__: Any) -> NoReturn:
+        raise ModelError(
+            f"{self.origin} completes images, and has no layers to draw. `foveal predict` draws what it was given, "
+            "its completion and its standard deviation."
+        )
+
+    def predict(
+        self, inputs: Inputs, *, share: float | None = None, skip_unreadable: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Fill an image's transparent pixels, or complete one that has none from a random `share` of its pixels.
+
+        Each result has `input`, the completed Pillow `image`, and at the model's size `given`, true for the pixels that
+        were read, and each pixel's `std`, from 0 to 255. `rmse` is that of the pixels left out by `share`.
+        """
+        share = checked(share, float | None, "share")
+        if share is not None and not 0 < share < 1:
+            raise ConfigError(f"share must be above 0 and below 1; got {share}.")
+        unreadable = Unreadable(skip_unreadable, Console())
+        for name, _, result in unreadable.each(
+            expand(inputs), lambda name, x: self._completed(name, open_holed(x), share)
+        ):
+            yield {"input": name, **result}
+        unreadable.report()
+
+    def _completed(self, name: object, holed: Holed, share: float | None) -> dict[str, Any]:
+        canvas, (image, visible) = self.canvas, holed
+        small, given = self._shrunk(holed)
+        places = known = given.flatten().nonzero()[:, 0]
+        if not len(places):
+            raise DatasetError(
+                f"Too little of {name} is visible at {canvas.height} × {canvas.width}. Erase less of it."
+            )
+        if share is not None or visible is None:
+            count = canvas.pixels if share is None else max(1, round(share * len(places)))
+            known = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(0))[:count]]
+        mean, std = map(self.finite, complete(self.model, canvas, small, known))
+        read = torch.zeros(canvas.area, dtype=torch.bool).index_fill(0, known, True).view_as(given)
+        errors, filled = (mean - small)[:, given & ~read] / 255, to_image(mean)
+        if visible is not None and share is None:
+            filled = Image.composite(
+                image, filled.resize(image.size, Image.Resampling.BICUBIC).convert(image.mode), visible
+            )
+        rmse = round(float(errors.square().mean().sqrt()), 6) if errors.numel() else None
+        return {"image": filled, "given": read.numpy(), "std": std.mean(0).numpy(), "rmse": rmse}
+
+    def _shrunk(self, holed: Holed) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pixels at the model's size, and which of them are mostly visible."""
+        frame = self.canvas.frame
+        if holed.visible is None:
+            return frame.load(holed.image), torch.ones(frame.height, frame.width, dtype=torch.bool)
+        layers = holed.image.convert("L" if frame.channels == 1 else "RGB")
+        layers.putalpha(holed.visible)  # Pillow weighs colours by it, so nothing under a hole leaks out.
+        small = layers.resize((frame.width, frame.height), Image.Resampling.BILINEAR)
+        return to_pixels(small)[:-1], torch.from_numpy(np.array(small.getchannel("A")) >= 128)
+
+
+def _pixels(images: ImageSet, console: Console) -> Any:
+    if images.cache is None:
+        with console.counting("Loading images", len(images)) as advance:
+            images.keep_in_memory(advance)
+    return images.cache
+
+
+def _unlabelled(data: Dataset) -> Dataset:
+    data = data.mapped(lambda record: record._replace(label="", target=record.label))
+    return replace(data, splits={split: by_content(records) for split, records in data.splits.items()})
+
+
+def _classes_named(names: Iterable[str], labels: Iterable[str]) -> set[str]:
+    return {label for name in names for label in _named_by(name, labels)}
+
+
+def _named_by(name: str, labels: Iterable[str]) -> set[str]:
+    """The labels that a name stands for: itself in any case, or the numbers of a range such as 10-46."""
+    labels, ends = set(labels), re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", name)
+    if (same := {label for label in labels if label.casefold() == name.casefold()}) or not ends:
+        return same
+    return {label for label in labels if label.isdecimal() and int(ends[1]) <= int(label) <= int(ends[2])}

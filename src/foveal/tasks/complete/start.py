@@ -1,0 +1,87 @@
+"""The settings and the model that a completion run starts with."""
+
+import math
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from torch import nn
+
+from foveal.config import LEARNING_RATES, TrainConfig, from_dict, overlay, unknown_name
+from foveal.data.dataset import Record
+from foveal.data.job import TrainingJob
+from foveal.errors import ConfigError
+from foveal.models.retreever import QUERY_MODELS, QueryModel, create_query_model
+from foveal.tasks.complete.canvas import FEWEST, Canvas
+
+_NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
+_SMALL: dict[str, dict[str, Any]] = {
+    "retreever": {**_NEARBY, "branching": 4, "aggregation": "mean"},
+    "cross_attention": _NEARBY,
+    "perceiver_io": {"embed_dim": 32, "depth": 2, "num_latents": 32},
+}
+_PAPER: dict[str, dict[str, Any]] = {"perceiver_io": {"num_latents": 9}}  # As many as the nodes that the tree reads.
+_SIDE, _PIXELS, _BATCH, _STEPS = 32, 196, 16, 3000
+
+
+def check_names(config: TrainConfig) -> None:
+    if config.model and config.model.lower() not in QUERY_MODELS:
+        raise ConfigError(unknown_name("model for completion", config.model, QUERY_MODELS))
+    for key in config.arch.keys() & {"context_dim", "query_dim", "out_dim"}:
+        raise ConfigError(f"arch.{key} is decided by the images. Leave it out.")
+
+
+def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tuple[TrainConfig, QueryModel, Canvas]:
+    """`images` decide the size, and `count` of them are trained on. `init` is the task in --init."""
+    config = _inherited(job, init) if init else job.config
+    name, canvas = (config.model or "retreever").lower(), _canvas(config, images)
+    arch = (_PAPER if canvas.plain else _SMALL).get(name, {}) | config.arch
+    model = init.model if init else _new_model(name, arch | canvas.model_options)
+    size = min(count, config.batch_size or _BATCH)
+    config = replace(
+        config,
+        model=name,
+        image_size=(canvas.height, canvas.width),
+        batch_size=size,
+        epochs=None if config.minutes else config.epochs or max(1, round(_STEPS / -(-count // size))),
+        lr=config.lr or LEARNING_RATES[config.optim.name] * (0.25 if canvas.plain else 1) * (0.2 if init else 1),
+        input=replace(config.input, channels=canvas.channels),
+        complete=replace(config.complete, pixels=canvas.pixels),
+    )
+    return config, model, canvas
+
+
+def _new_model(name: str, options: dict[str, Any]) -> QueryModel:
+    """It starts by answering mid-grey. From random answers it would learn to widen its deviations, not to be right."""
+    model = create_query_model(name, options)
+    nn.init.zeros_(model.head.fc2.weight)
+    return model
+
+
+def _inherited(job: TrainingJob, init: Any) -> TrainConfig:
+    """The size and the pixels given may change. What the weights mean may not."""
+    canvas, spec = init.canvas, init.model.describe()
+    kept = {"model": spec["name"], "image_size": (canvas.height, canvas.width), "input.channels": canvas.channels}
+    kept |= {"complete.paper": canvas.plain, "complete.least_std": canvas.least_std, "complete.leaves": canvas.leaves}
+    kept |= {} if job.config.image_size else {"complete.pixels": canvas.pixels}
+    config = from_dict(TrainConfig, overlay(overlay({}, kept), job.asked))
+    fixed = {
+        "--model": str(config.model).lower() == spec["name"],
+        "--arch": config.arch.items() <= spec["options"].items(),
+        "--input.channels": config.input.channels == canvas.channels,
+        "--complete.paper": config.complete.paper == canvas.plain,
+        "--complete.least-std": config.complete.least_std == canvas.least_std,
+    }
+    if changed := [flag for flag, same in fixed.items() if not same]:
+        raise ConfigError(f"The model in {config.init} was made otherwise. Leave out {' and '.join(changed)}.")
+    return config
+
+
+def _canvas(config: TrainConfig, images: list[Record]) -> Canvas:
+    typical = [round(median(record.stats[axis] for record in images)) for axis in range(2)]
+    scale, grey = min(1, _SIDE / math.sqrt(math.prod(typical))), all(record.stats.grey for record in images)
+    size: Any = config.image_size or tuple(max(FEWEST, round(side * scale)) for side in typical)
+    height, width = (size, size) if isinstance(size, int) else size
+    settings, channels = config.complete, config.input.channels or (1 if grey else 3)
+    pixels = settings.pixels or max(FEWEST, min(_PIXELS, height * width // 2))
+    return Canvas(height, width, channels, pixels, settings.least_std, settings.leaves, settings.paper)  # type: ignore[arg-type]

@@ -1,0 +1,253 @@
+"""Find things in images, from examples of them."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from PIL import Image
+from torch import Tensor
+
+from foveal.config import checked
+from foveal.console import Console
+from foveal.data.io.images.decoding import ImageSource, open_image
+from foveal.data.modalities.images.sources import Inputs, expand
+from foveal.data.modalities.unreadable import Unreadable
+from foveal.devices import choose_device
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.build import untrained
+from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.proposals import ExampleEmbedding
+from foveal.tasks.detect.features import framing_of
+from foveal.tasks.detect.search import Boxes, joined, look, merged, one_label_each, probabilities
+from foveal.tasks.detect.tiles import DEFAULT_TILE, View, check_tile, views
+from foveal.tasks.opening import open_task
+from foveal.text import printable
+
+_GIVE_A_DETECTOR = "Leave out --model, or train one on boxes."
+_VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this share of its size.
+
+
+@dataclass(frozen=True)
+class Example:
+    """A picture of the thing to find. Without a `box` (x1, y1, x2, y2), the whole picture is the thing.
+
+    A folder stands for the crops in it. Examples with the same `label` are of one kind of thing.
+    """
+
+    image: ImageSource
+    box: Sequence[float] | None = None
+    _: KW_ONLY
+    label: str = "object"
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """What was found in one image, the surest first. Its length is the count."""
+
+    input: Any  # The path, or the place in `images`.
+    width: int
+    height: int
+    boxes: Float[Tensor, "n 4"]  # x1, y1, x2, y2 in pixels of the upright image.
+    scores: Float[Tensor, " n"]
+    labels: list[str]
+    counts: dict[str, int]  # For every label that was asked for.
+    _file: Any = field(default=None, repr=False)  # `input` is only for show: it spells out bytes that are no text.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def draw(self, image: ImageSource | None = None) -> Image.Image:
+        """The image with its boxes. Give it again if it was not a file."""
+        from foveal.report.boxes import PALETTE, DrawnBox, with_boxes  # Slow to import.
+
+        if image is None and self._file is None:
+            raise ConfigError("This image was not a file, so it was not kept. Give it again: found.draw(image).")
+        colours = {label: PALETTE[index % len(PALETTE)] for index, label in enumerate(self.counts)}
+        boxes = [
+            DrawnBox(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
+            for box, score, label in zip(self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
+        ]
+        return with_boxes(open_image(self._file if image is None else image), boxes[::-1])
+
+
+def find(
+    examples: Example | Iterable[Example],
+    images: Inputs,
+    model: Any = None,
+    threshold: float | None = None,
+    *,
+    tile: int | None = None,
+    backbone: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    skip_unreadable: bool = False,
+    quiet: bool = True,
+) -> list[Found]:
+    """Find the examples' things in files, folders, Pillow images or NumPy arrays. There is a result for each image.
+
+    Args:
+        examples: One or more. Each is encoded once.
+        images: To search.
+        model: A detector's folder, or what `load` or `create_model` gave. Default: OWL-ViT's tower, with no training.
+        threshold: The least score, from 0 to 1. Default: the model's own.
+        tile: The smallest tile, in pixels, in which a large image is searched; 0 for none. Default: 640.
+        backbone: Another OWL-ViT, or where the folder's backbone now is.
+        device: Where to load the model. Default: the best.
+        skip_unreadable: Leave out images that cannot be read, which are otherwise an error at the end.
+        quiet: Show no progress.
+    """
+    options: Any = {"tile": tile, "backbone": backbone, "device": device, "skip_unreadable": skip_unreadable}
+    return list(finds(examples, images, model, threshold, quiet=quiet, **options))
+
+
+def finds(
+    examples: Example | Iterable[Example],
+    images: Inputs,
+    model: Any = None,
+    threshold: float | None = None,
+    *,
+    tile: int | None = None,
+    backbone: Any = None,
+    device: str | None = None,
+    skip_unreadable: bool = False,
+    quiet: bool = False,
+) -> Iterator[Found]:
+    """Results as they come. Every argument is checked before a model is loaded."""
+    threshold, tile = checked(threshold, float | None, "threshold"), checked(tile, int | None, "tile")
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise ConfigError(f"threshold must be from 0 to 1; got {threshold}.")
+    check_tile(DEFAULT_TILE if tile is None else tile)
+    shown, sources, console = _opened(examples), expand(images), Console(quiet)
+    detector, own_tile = _detector(model, backbone, device)
+    tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
+    least = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
+    framing, unreadable = framing_of(detector), Unreadable(skip_unreadable, Console())
+
+    def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
+        """Each view's pixels, and how many views its image has."""
+        for name, source, image in unreadable.each(sources, lambda _, source: open_image(source)):
+            own = views(*image.size, tile)
+            origin = name, source if isinstance(source, str | os.PathLike) else None
+            yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
+
+    stream, parts = pieces(), []
+    with (
+        console.counting("Searching", len(sources))
+        if isinstance(sources, list)
+        else nullcontext(lambda _: None) as advance
+    ):
+        with detector.searching():
+            labels, clues = _clues(detector, shown)
+        while batch := list(islice(stream, _VIEWS_AT_ONCE)):
+            with detector.searching():
+                cells = detector.backbone([piece[3] for piece in batch], [detector.canvas()] * len(batch))
+                looked = [
+                    look(detector, PaddedImages.of([x]), piece[2], clues, least)
+                    for piece, x in zip(batch, cells, strict=True)
+                ]
+            for (origin, size, _, _, count), boxes in zip(batch, looked, strict=True):
+                parts.append(boxes)
+                advance(1 / count)
+                if len(parts) == count:
+                    yield _result(origin, size, parts, labels, detector.nms)
+                    parts = []
+    if unreadable.failures and len(unreadable.failures) == unreadable.count:
+        raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
+    unreadable.report()
+
+
+def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Image, list[float] | None]]:
+    given = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
+    if not given or not all(isinstance(x, Example) and isinstance(x.label, str) for x in given):
+        raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
+    opened = []
+    for number, example in enumerate(given, 1):
+        if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
+            raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
+        for name, source in expand([example.image]):
+            image, name = open_image(source), name if isinstance(name, str) else f"example {number}"
+            opened.append(
+                (example.label, image, None if example.box is None else _checked_box(example.box, image.size, name))
+            )
+    return opened
+
+
+def _checked_box(box: Any, size: tuple[int, int], name: str) -> list[float] | None:
+    try:
+        x1, y1, x2, y2 = given = [float(value) for value in box]
+    except (TypeError, ValueError):
+        raise ConfigError(f"The box of {name} must be four numbers, X1,Y1,X2,Y2; got {box!r}.") from None
+    wrong = f"The box {x1:g},{y1:g},{x2:g},{y2:g} of {name}"
+    if not all(map(math.isfinite, given)) or x2 <= x1 or y2 <= y1:
+        raise ConfigError(f"{wrong} has no area. Give its corners, left, top, right and bottom, and not its size.")
+    inside = [min(max(value, 0), size[index % 2]) for index, value in enumerate(given)]
+    if any(abs(a - b) > max(2, _SLACK * size[i % 2]) for i, (a, b) in enumerate(zip(given, inside, strict=True))):
+        raise ConfigError(
+            f"{wrong} lies outside the image, which is {size[0]} wide and {size[1]} high when upright. Give pixels of "
+            "the image as a viewer shows it."
+        )
+    if min(inside[2] - inside[0], inside[3] - inside[1]) < 2:
+        raise ConfigError(f"{wrong} is under 2 pixels across. Give pixels, and not shares of the image.")
+    # A box round the whole picture makes it a crop.
+    return None if (inside[2] - inside[0]) * (inside[3] - inside[1]) == size[0] * size[1] else inside
+
+
+def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, int]:
+    if model is None:
+        return untrained(backbone).to(choose_device(device or "auto")), DEFAULT_TILE
+    task: Any
+    if isinstance(model, str | os.PathLike):
+        task = open_task(model, device or "auto", backbone=backbone)
+    elif backbone is not None or device is not None:
+        raise ConfigError("This model is loaded already. Leave out backbone and device, or give its folder.")
+    elif isinstance(model, IADETR):
+        return model, DEFAULT_TILE
+    elif (task := getattr(model, "_task", None)) is None:
+        raise ConfigError(f"find needs a detector, and this is of type {type(model).__name__}. {_GIVE_A_DETECTOR}")
+    if not isinstance(task.model, IADETR):
+        raise ConfigError(f"find needs a detector, and this is a model for {task.name!r}. {_GIVE_A_DETECTOR}")
+    return task.model, task.config.detect.tile
+
+
+def _clues(
+    model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None]]
+) -> tuple[list[str], ExampleEmbedding]:
+    """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
+    by_label, framing, device = defaultdict(list), framing_of(model), model.backbone.mean.device
+    for label, image, box in shown:
+        ways = [
+            model.embed_examples(
+                PaddedImages.of([pixels], framing.stride).to(device), torch.tensor([corners], device=device)
+            )
+            for pixels, corners in framing.example(image, box)
+        ]
+        by_label[label].append(joined(ways).mean())
+    pairs = [(label, x) for label, own in by_label.items() for x in ([joined(own).mean()] if model.on_owl else own)]
+    return [label for label, _ in pairs], joined([clue for _, clue in pairs])
+
+
+def _result(
+    origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], overlap: float
+) -> Found:
+    """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each clue."""
+    by_label = {
+        label: merged(
+            (boxes for view in parts for boxes, own in zip(view, labels, strict=True) if own == label), overlap
+        )
+        for label in dict.fromkeys(labels)
+    }
+    boxes, logits = (np.concatenate(side) for side in zip(*by_label.values(), strict=True))
+    names = [label for label, own in by_label.items() for _ in own.logits]
+    order = one_label_each(boxes, logits, len(by_label))
+    kept = [names[index] for index in order]
+    counts = {label: kept.count(label) for label in by_label}
+    scores = torch.from_numpy(probabilities(logits[order]))
+    return Found(origin[0], *size, torch.from_numpy(boxes[order]), scores, kept, counts, origin[1])

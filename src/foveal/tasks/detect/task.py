@@ -1,0 +1,280 @@
+"""One-shot detection: find in an image the things that are like an example."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import Any, NoReturn, Self
+
+from torch import Tensor, nn
+
+from foveal.config import Detect, TrainConfig, checked, from_dict
+from foveal.console import Console
+from foveal.data.batches import workers_for
+from foveal.data.dataset import Dataset
+from foveal.data.evaluation import Evaluation
+from foveal.data.job import TrainingJob
+from foveal.data.layouts.boxes import Scene
+from foveal.data.modalities import Modality
+from foveal.errors import ConfigError, DatasetError, ModelError
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.build import build_detector, untrained
+from foveal.models.detector.iadetr import IADETR
+from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.detect import start
+from foveal.tasks.detect.batches import EpisodeBatches
+from foveal.tasks.detect.cache import FeatureCache
+from foveal.tasks.detect.episodes import Question, questions
+from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.losses import Truth, detection_losses
+from foveal.tasks.detect.scoring import answers_of, best_threshold, examples_in, summary, tally
+from foveal.tasks.detect.search import one_search
+from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
+from foveal.tasks.detect.tiles import check_tile, views
+from foveal.text import counted, format_names, printable
+
+_CHOOSING_IMAGES, _CHOOSING_DRAWS, _NAMED_INPUTS = 500, 2, 3
+
+
+@dataclass
+class Questions:
+    """What is asked of each scene of a split."""
+
+    scenes: Sequence[Scene]
+    asked: list[list[Question]]
+    features: ExampleFeatures
+    outcomes: dict[IADETR, Outcome] = field(default_factory=dict)  # Of the final models.
+
+
+class Detection(Task):
+    """Give its predictor to `foveal.find` as `model`. `classes` are those that it was trained on."""
+
+    name = annotations = "detect"
+    metric = Metric("ap50", "AP50 on seen classes", ".1%")
+    baseline_name, loss_starts_high = "the untrained search", False
+    new = False  # Whether the model is not from --init.
+    backbone: Any = None  # Where the user has said that it is.
+
+    @classmethod
+    def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
+        check_tile(job.config.detect.tile)
+        return job
+
+    @classmethod
+    def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        return split_scenes(data, job, modality)
+
+    @classmethod
+    def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        if job.resumed:
+            config, spec, new = job.config, job.state["model"], False
+            model = build_detector(spec, None if spec["backbone"]["kind"] == "foveal" else config.backbone)
+            model.classes = job.state["classes"]
+        else:
+            config, model, new = start.first_model(job)
+        settings, model.classes = config.detect, sorted({*model.classes, *data.meta.seen})
+        if known := [x for x in named(config.unseen or (), data.meta.unseen, "--unseen") if x in model.classes]:
+            raise ConfigError(
+                f"--init was trained on {format_names(known)}, so that cannot be unseen. Leave it out of --unseen."
+            )
+        model.prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
+        if not job.resumed:
+            count = sum(len(views(x.width, x.height, settings.tile)) for x in scenes_of(data.splits["train"]))
+            config = start.completed(config, model, count)
+        task = cls(model, modality(None, config), model.classes)
+        # The paper's models keep to its schedule.
+        task.new, task.adapting = new, model.on_owl or (config.model == "iadetr" and bool(config.init))
+        return task.bind(job, data, {})
+
+    def fingerprint(self, *names: str) -> str:
+        """Of the pixels and the boxes, whatever their format."""
+        return self.data.fingerprint(names, lambda record: (record.digest, [box[:3] for box in record.target.boxes]))
+
+    def facts(self) -> dict[str, str]:
+        data, settings = self.data, self.config.detect
+        sizes = (
+            f"{split} {counted(len(own), 'image')} with {counted(sum(len(x.target.boxes) for x in own), 'box')}"
+            for split, own in data.splits.items()
+        )
+        facts = {"Data": f"{data.layout}; {', '.join(sizes)}", "Seen classes": format_names(data.meta.seen, 12)}
+        facts |= {"Unseen classes": format_names(data.meta.unseen, 12)} if data.meta.unseen else {}
+        stage = "contrastive pre-training, " * settings.pretrain
+        return facts | {"Model": self.model_in_words(), "Training": stage + self.schedule_in_words()}
+
+    def setup(self) -> None:
+        model, config, console, classes = self.model, self.config, self.job.console, self.data.meta
+        settings, train = config.detect, scenes_of(self.data.splits["train"])
+        cache = None if settings.backbone_share else FeatureCache(model.backbone, config.input.cache_gb)
+        if cache:
+            console.say(f"Features: kept in {cache.folder}.")
+        workers = workers_for(config, self.job.device, cached=False)
+        kept = ExampleFeatures(model, settings.tile, cache, memory_gb=0 if workers else config.input.cache_gb)
+        # Pre-training's examples are new at every step, so nothing can be kept.
+        features = ExampleFeatures(model, settings.tile, None) if settings.pretrain else kept
+        self.batches = EpisodeBatches(train, features, config)
+        self.batches.workers = 0 if features.cache else workers  # A worker cannot run the backbone.
+        for split, records in list(self.data.splits.items())[1:]:
+            self.splits[split] = self._questions(scenes_of(records), settings, kept, train if split == "val" else ())
+        # Training is steered by a part of the validation questions, on seen classes alone.
+        scenes, draws = (
+            classes.choosing[:: -(-len(classes.choosing) // _CHOOSING_IMAGES)],
+            min(settings.draws, _CHOOSING_DRAWS),
+        )
+        asked = questions(scenes, [classes.seen], draws=draws, absent=settings.absent, spare=train)
+        self._choosing = Questions(scenes, asked, kept)
+        features.prepare("Encoding training images", train, chain(*self.batches.pool.values()), console)
+        kept.prepare("Encoding validation images", scenes, examples_in(asked), console)
+
+    def _questions(
+        self, scenes: Sequence[Scene], settings: Detect, features: ExampleFeatures, spare: Sequence[Scene]
+    ) -> Questions:
+        groups = self.classes, {box.label for scene in scenes for box in scene.boxes}.difference(self.classes)
+        options: Any = {"draws": settings.draws, "absent": settings.absent, "own_examples": settings.own_examples}
+        return Questions(scenes, questions(scenes, groups, spare=spare, **options), features)
+
+    def initialize(self) -> Baseline | None:
+        if self.new:
+            start.fit_metric(self.model, self._choosing.features, self.batches.pool)
+        if self.config.adapt.fallback and not self.config.detect.pretrain and (plain := self.baseline_model()):
+            return Baseline(plain, self.validate(plain))
+        return None
+
+    def baseline_model(self) -> IADETR | None:
+        """The search that the model's backbone can do with no training, if it can and the model is not that already."""
+        if not (model := self.model).on_owl or model.decoder is None:
+            return None
+        plain = untrained(model.backbone, image_size=model.image_size, example_size=model.example_size).eval()
+        plain.classes = model.classes
+        return plain
+
+    def describe(self, model: IADETR) -> dict[str, Any]:
+        return {"model": model.describe(), "classes": model.classes}
+
+    def closing_steps(self) -> float:
+        """Scoring asks each image about 2 × absent questions in each draw, and one costs a quarter of an episode."""
+        settings, classes = self.config.detect, self.data.meta
+        each = settings.draws * min(len(classes.seen + classes.unseen), 2 * settings.absent + 2)
+        return sum(len(split.scenes) for split in self.splits.values()) * each / 4 / self.batches.batch_size
+
+    def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
+        settings = self.config.detect
+        found = model(
+            PaddedImages(*batch[:2]), PaddedImages(*batch[2:4]), batch.example_boxes, contrast=settings.pretrain
+        )
+        return detection_losses(found, Truth(*batch[5:]), contrast=settings.pretrain, graded=settings.loss == "graded")
+
+    def validate(self, model: Any) -> dict[str, float]:
+        own = self._choosing
+        tallies = tally(answers_of(model, own.features), own.scenes, own.asked, Console(quiet=True), control=False)
+        return {"ap50": summary(tallies, self.data.meta.seen)["ap50"] or 0.0}
+
+    def score(self, model: Any, inputs: Questions, console: Console) -> Outcome:
+        """On OWL-ViT, each score has that of the same backbone with no training beside it."""
+
+        def tallied(detector: IADETR) -> Any:
+            return tally(answers_of(detector, inputs.features), inputs.scenes, inputs.asked, console, control=True)
+
+        if model not in inputs.outcomes:
+            inputs.features.prepare("Encoding images to score", inputs.scenes, examples_in(inputs.asked), console)
+            scores = {"count": len(inputs.scenes), **summary(tallies := tallied(model), self.classes)}
+            if plain := self.baseline_model():
+                scores["untrained"] = summary(tallied(plain), self.classes)
+            inputs.outcomes[model] = Outcome(scores, tallies)
+        return inputs.outcomes[model]
+
+    def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
+        """The two compete again, on all of the validation questions."""
+        whole = self.score(self.model, self.splits["val"], self.job.console).scores
+        return {"ap50": whole["seen_ap50"] or 0.0}, baseline and {"ap50": whole["untrained"]["seen_ap50"] or 0.0}
+
+    def calibrate(self) -> None:
+        tallies = self.score(self.model, self.splits["val"], self.job.console).details
+        self.model.threshold = best_threshold(tallies, self.data.meta.seen) or self.model.threshold
+
+    def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+        return {}
+
+    def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
+        from foveal.report.detection import detection_report
+        from foveal.tasks.detect.examples import searches
+
+        shown, threshold = self.splits[headline_split(outcomes)], self.model.threshold
+        header["facts"] |= {"Threshold": f"{threshold:g}"}
+        found = searches(answers_of(self.model, shown.features), self.data.meta, shown.scenes, shown.asked, threshold)
+        return detection_report(**header, settings=self.config.detect, searches=found)
+
+    @classmethod
+    def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
+        sized = {key: checked(x, int, "A detector's image_size") for key, x in options.items() if key == "image_size"}
+        model = start.read_detector(saved, options.get("backbone"), **sized)
+        with saved.reading():
+            training = checked(saved.config.get("training", {}), dict[str, Any], "training")
+            settings = from_dict(Detect, training.get("detect", {}), "training.detect.")
+            check_tile(settings.tile)
+        task = cls(model, modality(None, TrainConfig(detect=settings)), model.classes)
+        task.backbone = options.get("backbone")
+        return task
+
+    def evaluate(
+        self,
+        evaluation: Evaluation,
+        *,
+        unseen: str | Iterable[str] | None = None,
+        draws: int | None = None,
+        absent: int | None = None,
+        tile: int | None = None,
+    ) -> Mapping[str, Any]:
+        """AP50. A class is unseen if the model was not trained on it, or if `unseen` names it.
+
+        The other options replace the run's `detect` settings.
+        """
+        changes = {key: x for key, x in {"draws": draws, "absent": absent, "tile": tile}.items() if x is not None}
+        settings, job = from_dict(Detect, asdict(self.config.detect) | changes), evaluation.job
+        check_tile(settings.tile)
+        names = filter(None, map(str.strip, unseen.split(","))) if isinstance(unseen, str) else unseen or ()
+        names = checked(list(names) if isinstance(names, Iterable) else names, tuple[str, ...], "unseen")
+        data = self.layout(evaluation).read(job)
+        data = without_hard(data) if settings.drop_hard else data
+        if known := sorted(set(named(names, classes_of(data.records), "--unseen")) & set(self.classes)):
+            raise DatasetError(f"{self.origin} was trained on {', '.join(known)}. Leave that out of --unseen.")
+        chosen = {record.input: record.target for record in self.select(evaluation, data).records}
+        spare = [x.target for x in data.splits.get("train", ()) if x.input not in chosen and evaluation.split != "test"]
+        features = ExampleFeatures(self.model, settings.tile, FeatureCache(self.model.backbone))
+        scores = self.score(
+            self.model, self._questions(list(chosen.values()), settings, features, spare), job.console
+        ).scores
+        if scores["ap50"] is None:
+            raise DatasetError(
+                f"No class is in two of these images of {printable(job.source)}, so none can be scored: its example "
+                "must come from another image. Give more images."
+            )
+        return scores
+
+    def inference(self, length: int) -> Callable[[], object]:
+        """Of one square image, once the example is encoded."""
+        return one_search(self.model, self.model.image_size)
+
+    def predict(self, inputs: Any = (), **_: Any) -> NoReturn:
+        """A detector needs an example, so this raises an error that gives the `find` command for these inputs."""
+        raise ModelError(
+            f"{self.origin} finds things from an example of them. Run\n  {self._command(inputs)}\n"
+            "where EXAMPLE is a picture of the thing, or FILE:X1,Y1,X2,Y2 for a box in one. In Python: "
+            "foveal.find(foveal.Example(image, box), images, predictor)."
+        )
+
+    def explain(self, image: Any = (), **_: Any) -> NoReturn:
+        raise ModelError(
+            f"{self.origin} is a detector, and has no maps of attention. To see what it finds, run\n"
+            f"  {self._command(image)} --draw drawn"
+        )
+
+    def _command(self, inputs: Any) -> str:
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        paths = [x for x in given if isinstance(x, str | os.PathLike)]
+        words = ["foveal", "find", *(paths if 0 < len(paths) <= _NAMED_INPUTS else ["IMAGES"])]
+        words += ["--example", "EXAMPLE", "--model", self.origin]
+        words += ["--backbone", self.backbone] * isinstance(self.backbone, str | os.PathLike)
+        return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([printable(os.fspath(x)) for x in words])

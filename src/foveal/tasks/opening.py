@@ -1,0 +1,32 @@
+"""The task in a model folder."""
+
+import os
+import warnings
+from typing import Any
+
+from foveal.devices import choose_device
+from foveal.errors import ConfigError
+from foveal.registry import MODALITIES, TASKS
+from foveal.storage import folder
+from foveal.storage.hub import model_folder
+from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import Task
+
+
+def open_task(source: str | os.PathLike[str], device: str = "auto", **options: Any) -> Task:
+    """Ready to predict. `options` are those of `foveal.load`."""
+    path, place = model_folder(source), choose_device(str(device))
+    saved = SavedFolder(path)
+    modality = MODALITIES[saved.modality]
+    kind = TASKS[saved.task].on(modality)
+    options = {key: value for key, value in options.items() if value is not None}
+    for key in options.keys() - set(modality.load_options if kind.load_options is None else kind.load_options):
+        raise ConfigError(f"The model in {path} has no {key.replace('_', ' ')}. Leave out --{key.replace('_', '-')}.")
+    identity = folder.identity(path)
+    task = kind.restore(saved, modality, device=place, **options)
+    task.origin, task.identity = path, identity
+    task.model.merge()
+    task.model.to(place)
+    if (path / folder.RESUME).exists():
+        warnings.warn(f"A run in {path} has not finished. This is the best model saved there so far.", stacklevel=3)
+    return task

@@ -1,0 +1,70 @@
+"""What the pictures of a table's model show."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from foveal.data.modalities.tables.points import Rows
+from foveal.errors import ModelError
+from foveal.report.scatter import Coordinate, PredictionGrid, TreePath
+from foveal.tasks.regress.estimator import Estimates, Estimator
+
+_CELLS, _LINE = 120, 600  # Along a side of a map, and along one coordinate.
+
+
+def _axes(estimator: Estimator) -> tuple[list[Coordinate], list[Coordinate]]:
+    """The coordinates to draw, and the others: a plane of numbers if there is one, or else time across."""
+    axes = [Coordinate(index, c.name, c.kind == "date", c.scale) for index, c in enumerate(estimator.columns.coords)]
+    planar = sum(not axis.dates for axis in axes) > 1
+    axes.sort(key=lambda axis: axis.dates == planar)
+    return axes[:2], axes[2:]
+
+
+def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> PredictionGrid:
+    """On the grid, any further coordinate is at its median, and the features are those of the nearest row."""
+    context, (axes, hidden) = estimator.context, _axes(estimator)
+    shown, scales = [axis.column for axis in axes], np.array([axis.scale for axis in axes])
+    low, high = context.coords.min(0)[shown], context.coords.max(0)[shown]
+    margin = np.where(high > low, (high - low) * 0.03, scales / 2)
+    ticks = list(np.linspace(low - margin, high + margin, _CELLS if len(axes) > 1 else _LINE).T)
+    places = np.stack(np.meshgrid(*ticks), -1).reshape(-1, len(axes))
+    middle = np.quantile(context.coords, 0.5, axis=0, method="lower")
+    apart = sum((np.abs(context.coords[:, a.column] - middle[a.column]) / a.scale for a in hidden), 0 * context.values)
+    context = context.take(apart <= np.quantile(apart, min(1, max(0.02, 20 / len(apart)))))
+    coords = np.tile(middle, (len(places), 1))
+    coords[:, shown] = places
+    nearest = KDTree(context.coords[:, shown] / scales).query(places / scales)[1]
+    grid = estimator(Rows(coords, context.features[nearest], np.full(len(places), np.nan)))
+    return PredictionGrid(
+        target=estimator.columns.target.name,
+        axes=axes,
+        ticks=ticks,
+        grid=np.stack(grid).reshape(2, *(len(each) for each in ticks[::-1])),
+        context=np.column_stack([context.coords[:, shown], context.values]),
+        held_out=np.column_stack([held_out.coords[:, shown], held_out.values, *estimates]),
+        lines=lines,
+        hidden=[(axis, middle[axis.column]) for axis in hidden],
+        featured=bool(estimator.columns.features),
+    )
+
+
+@torch.inference_mode()
+def walk_of(estimator: Estimator, query: Rows) -> TreePath:
+    model, memory, context = estimator.model, estimator.memories[0], estimator.context
+    if not model.uses_tree:
+        raise ModelError("This model reads no tree, so a query takes no path. Explain a retreever.")
+    points, (axes, hidden) = estimator.encode(query), _axes(estimator)
+    shown = [axis.column for axis in axes]
+    return TreePath(
+        target=estimator.columns.target.name,
+        axes=axes,
+        context=np.column_stack([context.coords[:, shown], context.values]),
+        query=np.array([*query.coords[0, shown], *(x[0] for x in estimator(query))]),
+        depths=model.depths(points, memory).cpu().numpy(),
+        weights=model.attention(points, memory).float().cpu().numpy(),
+        most_read=memory.tokens_read,
+        trees=len(estimator.memories),
+        hidden=hidden,
+    )

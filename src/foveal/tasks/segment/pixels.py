@@ -1,0 +1,265 @@
+"""A label for each pixel of an image."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from foveal.console import Console
+from foveal.data import splits
+from foveal.data.batches import workers_for
+from foveal.data.dataset import Dataset, digest_of
+from foveal.data.evaluation import Evaluation
+from foveal.data.io.images.decoding import ImageSource, decode_file, open_image
+from foveal.data.job import TrainingJob
+from foveal.data.layouts.masks import Legend, has_masks, read_masked_images
+from foveal.data.modalities import Modality, Start
+from foveal.data.modalities.images.masks import MaskBatch, MaskBatches, MaskSet, is_still
+from foveal.data.modalities.images.preprocess import to_image, to_pixels
+from foveal.data.modalities.images.sources import Inputs, Named, expand
+from foveal.data.modalities.unreadable import Unreadable
+from foveal.errors import ConfigError, DatasetError
+from foveal.models.pretrained.adapted import AdaptedModel
+from foveal.models.registry import dense_options
+from foveal.models.segmenter import Segmenter, build_segmenter, made_dense
+from foveal.storage import folder
+from foveal.storage.provenance import adopted
+from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import Baseline
+from foveal.tasks.segment import decoding, metrics, probe
+from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
+from foveal.tasks.segment.masks import inspect_masks, saved_legend
+from foveal.text import counted
+
+_SIDE = 480  # Of the report's pictures.
+
+
+class PixelSegmentation(BaseSegmentation):
+    unit, min_steps, methods = "pixel", 20, ("overlay",)
+    start: Start
+
+    def __init__(self, model: Segmenter, modality: Any, legend: Legend) -> None:
+        super().__init__(model, modality, legend.classes)
+        self.legend, self.colours = legend, legend.colours
+
+    @classmethod
+    def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
+        if job.config.segment.head == "tree" or job.config.input.fit == "crop":
+            raise ConfigError(
+                "Images take --segment.head linear or fpn, and --input.fit pad or stretch. Choose among those."
+            )
+        job = super().configure(job, modality)
+        if job.config.model:
+            dense_options(job.config.model)
+        return job
+
+    @classmethod
+    def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        splits.require_training(data, modality.noun)
+        data = modality.split(inspect_masks(modality.inspect(data, job), job), job)
+        advice = "If the images are frames of a video or tiles of one scene, give a val split of your own."
+        return data if "val" in (data.given or ()) else data.noting(advice)
+
+    @classmethod
+    def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        start, legend = modality.create(job, data, [""], "segment"), data.meta.legend
+        if job.resumed:
+            task = cls(build_segmenter(start.model, job.state["segmenter"]), start.modality, legend)
+        else:
+            model, new_head = _new_segmenter(start, legend, job.init)
+            task = cls(model, start.modality, legend)
+            task.config = replace(task.config, segment=replace(task.config.segment, head=model.describe()["head"]))
+            task.start = start._replace(model=model.tower, new_head=new_head)
+        task.counts, task.adapting = data.meta.counts(data.splits["train"]), isinstance(start.model, AdaptedModel)
+        return task.bind(job, data, {split: task._load(data, split) for split in data.splits})
+
+    def _load(self, data: Dataset, split: str) -> MaskSet:
+        return MaskSet(data.splits[split], self.legend, self.modality.preprocessing)
+
+    def fingerprint(self, *names: str) -> str:
+        own, masks = self.data.given or {}, self.data.meta.facts
+        rows = sorted((name, x.digest, masks[x.target].digest) for name in names for x in own.get(name, ()))
+        return digest_of((rows, self.legend.classes))
+
+    def model_in_words(self, *details: str | None) -> str:
+        return super().model_in_words(*details, f"{self.config.segment.head} head")
+
+    def setup(self) -> None:
+        """The caches are filled as far as there is room."""
+        model, console, train, val = self.model, self.job.console, self.splits["train"], self.splits["val"]
+        room = self.config.input.cache_gb * 1e9
+        for split, images in (("train", train), ("val", val)):
+            if (room := room - images.shape.numel() * (1 + (2 / images.shape[1]) * (images is train))) >= 0:
+                with console.counting(f"Loading {split} images", len(images) * (1 + (images is train))) as advance:
+                    images.keep_in_memory(advance)
+                    if images is train:
+                        images.keep_masks(advance)
+        shape = model.head.taps, math.prod(-(-x // model.stride) for x in train.shape[2:]), model.tower.num_features
+        frozen = self.adapting and model.tower.adapter.frozen
+        if frozen and is_still(self.config) and math.prod(shape) * (2 * len(train) + 4 * len(val)) <= room:
+            self._cache_features(shape)
+        self.batches = MaskBatches(train, self.config, model.stride)
+        self.batches.workers = workers_for(self.config, self.job.device, cached=train.cache is not None)
+
+    @torch.no_grad()
+    def _cache_features(self, shape: tuple[int, int, int]) -> None:
+        train, val, began = self.splits["train"], self.splits["val"], time.monotonic()
+        like = next(self.model.eval().parameters())
+        with self.job.console.counting("Features of the images", len(train) + len(val)) as advance:
+            # Those of validation are kept in full, so that its scores are those that `eval` gives.
+            for images, dtype in ((train, torch.bfloat16), (val, torch.float32)):
+                images.layers = torch.empty(len(images), *shape, dtype=dtype)
+                for indices in torch.arange(len(images)).split(max(1, 2048 // shape[1])):
+                    inputs = images.preprocessing.normalise(images.pixels(indices)).to(like)
+                    images.layers[indices] = torch.stack(self.model.encode(inputs), 1).to("cpu", dtype)
+                    advance(len(indices))
+        # The test images have yet to pass through the backbone.
+        self.closing_seconds = (time.monotonic() - began) / (len(train) + len(val)) * len(self.splits.get("test", ()))
+
+    def initialize(self) -> Baseline | None:
+        """The linear probe is also what a new head starts from."""
+        baseline, console = None, self.job.console
+        starts = self.start.new_head and self.config.adapt.start_from_probe
+        if self.adapting and (starts or self.config.adapt.fallback):
+            fitted = probe.fit_probe(self.model, self.splits["train"], console)
+            if starts:
+                probe.start_as(fitted, self.model)
+            baseline = Baseline(fitted, self.validate(fitted))
+            console.say(f"Linear probe: validation mIoU {self.headline(baseline.scores)}.")
+        self.modality.calibrate(self.start, self.splits["train"])
+        return baseline
+
+    def baseline_model(self) -> Segmenter:
+        return probe.linear_segmenter(self.model)
+
+    def describe(self, model: Segmenter) -> dict[str, Any]:
+        return super().describe(model.tower) | {"segmenter": model.describe(), "legend": asdict(self.legend)}
+
+    def seen(self) -> dict[str, Any]:
+        return self.data.seen() | adopted(record.target for record in self.data.records)
+
+    def closing_steps(self) -> float:
+        scored = 2 * len(self.splits["val"]) + len(self.splits.get("test", ()))
+        pixels = math.prod(self.splits["val"].shape[2:])
+        return scored * pixels / 2 / (self.batches.batch_size * math.prod(self.batches.size))
+
+    def loss(self, model: nn.Module, batch: MaskBatch, progress: float) -> dict[str, Tensor]:
+        logits = model(batch.inputs, places=batch.places, layers=batch.layers.unbind(1) or None)
+        return metrics.losses(logits, batch.targets, self.config.segment.overlap)
+
+    def tally(self, model: Any, inputs: MaskSet, advance: Callable[[], None]) -> metrics.Tally:
+        return decoding.tally(model, inputs, advance)
+
+    def draw(self, inputs: MaskSet, index: int) -> tuple[Any, Any, Any]:
+        from foveal.report.masks import overlay
+
+        image = open_image(inputs.records[index].input, at_least=(_SIDE, _SIDE))
+        image = ImageOps.contain(image, (_SIDE, _SIDE)) if max(image.size) > _SIDE else image
+        truth = Image.fromarray(inputs.mask(index).astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
+        ((_, coarse),) = decoding.each_coarse(self.model, inputs, torch.tensor([index]))
+        predicted = decoding.mask_of(self.model, coarse, inputs.preprocessing, image.size[::-1])
+        return image, overlay(image, np.asarray(truth), self.colours), overlay(image, predicted, self.colours)
+
+    def draw_augmented(self) -> list[Any]:
+        from foveal.report.masks import overlay
+
+        size, pictures = self.batches.size, []
+        height, width = (max(1, round(side * min(1, _SIDE / max(size)))) for side in size)
+        places = F.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=False).flatten(1, 2)
+        for index in range(min(AUGMENTED, len(self.splits["train"]))):
+            pixels, targets = self.batches.augmented(torch.tensor([index]), places)
+            image = to_image(pixels[0]).resize((width, height))
+            pictures.append(overlay(image, targets.view(height, width).numpy(), self.colours))
+        return pictures
+
+    @classmethod
+    def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
+        (own, tower), legend = modality.restore(saved, **options), saved_legend(saved)
+        with saved.building():
+            model = build_segmenter(tower, saved.config["segmenter"] | {"num_classes": len(legend.classes)})
+        saved.fill(model)
+        model.legend = saved.config["legend"]
+        return cls(model, own, legend)
+
+    def predict(self, inputs: Inputs, *, skip_unreadable: bool = False) -> Iterator[dict[str, Any]]:
+        """Segment files, folders, Pillow images or NumPy arrays.
+
+        Each result has `input`, `mask` (indices into `classes`, at the size of the upright original) and `shares`,
+        the fraction of the pixels that each class has, largest first.
+        """
+        return (result for _, result in self.masks(inputs, skip_unreadable))
+
+    def masks(self, inputs: Inputs, skip_unreadable: bool) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
+        frame, unreadable = self.modality.preprocessing, Unreadable(skip_unreadable, console := Console())
+        for name, source, (image, size) in unreadable.each(_without_masks(inputs, console), self._opened):
+            coarse = decoding.coarse_logits(self.model, frame.normalise(to_pixels(frame.resize(image))[None]))[0]
+            mask = decoding.mask_of(self.model, self.finite(coarse), frame, size)
+            yield source, {"input": name, "mask": mask, "shares": metrics.shares_of(mask, self.classes)}
+        unreadable.report()
+
+    def _opened(self, _: Any, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
+        """In the model's colours, with the original's size: a large JPEG is decoded small."""
+        frame = self.modality.preprocessing
+        if not isinstance(source, str | os.PathLike):
+            return (image := frame.open(source)), image.size[::-1]
+        decoded = decode_file(source, at_least=(frame.height, frame.width))
+        return frame.open(decoded.image), (decoded.height, decoded.width)
+
+    def overlay(self, image: ImageSource, mask: np.ndarray) -> Image.Image:
+        """The image tinted by a mask of it, above a legend."""
+        from foveal.report.masks import overlay, with_legend
+
+        picture, colours = open_image(image), self.colours
+        fits = isinstance(mask, np.ndarray) and mask.shape == picture.size[::-1] and mask.dtype.kind in "iu"
+        if not fits or not -1 <= mask.min() <= mask.max() < len(colours):
+            raise ConfigError(f"mask must hold indices into classes, with the image's shape {picture.size[::-1]}.")
+        names = list(metrics.shares_of(mask, self.classes))
+        return with_legend(overlay(picture, mask, colours), names, [colours[self.classes.index(x)] for x in names])
+
+    def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
+        chosen = self.select(evaluation)
+        data = inspect_masks(chosen, evaluation.job, self.legend)
+        evaluation.note(*data.notes)
+        evaluation.skipped += len(chosen.records) - len(data.records)
+        return self.score(self.model, self._load(data, "all"), evaluation.job.console).scores
+
+
+def _new_segmenter(start: Start, legend: Legend, init: SavedFolder | None) -> tuple[Segmenter, bool]:
+    """With as much of --init's head as fits. The second result says whether its last layer is new."""
+    config, settings = start.modality.config, start.modality.config.segment
+    before = init.config.get("segmenter") if init and folder.BASELINE_OF not in init.config else None
+    spec: dict[str, Any] = {"head": "fpn", "detail": True} | (before or {}) | {"num_classes": len(legend.classes)}
+    chosen = {"head": settings.head, "head_width": settings.width, "detail": settings.detail}
+    spec |= {key: value for key, value in chosen.items() if value is not None}
+    if isinstance(start.model, AdaptedModel) and config.adapt.start_from_probe and not before:
+        spec["residual"] = spec["head"] == "fpn"
+    model = build_segmenter(made_dense(start.model), spec)
+    if not (init and before and {**before, "num_classes": model.num_classes} == model.describe()):
+        return model, True
+    same, weights = tuple(init.config["classes"]) == legend.classes, folder.under("head.", init.weights)
+    kept = {key: x for key, x in weights.items() if same or not key.startswith(("fc.", "linear.fc."))}
+    model.head.load_state_dict(kept, strict=False)
+    return model, not same
+
+
+def _without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:
+    """A data set's folder holds its masks as images too."""
+    given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    masks = set()
+    for path in (Path(x).expanduser() for x in given if isinstance(x, str | os.PathLike)):
+        with suppress(DatasetError):
+            if path.is_dir() and has_masks(path):
+                masks |= {pair.mask for pairs in read_masked_images(path).splits.values() for pair in pairs}
+    if masks:
+        console.say(f"Note: Left out {counted(len(masks), 'mask')} among the images.")
+    return (pair for pair in expand(inputs) if not (isinstance(pair[1], Path) and pair[1] in masks))
