@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from foveal.errors import FovealError, ModelError
 from foveal.exporters.formats import FORMATS, OPSET, Runner, listed
 from foveal.exporters.graph import Graph
 from foveal.exporters.tracing import evaluating, quietly
+from foveal.models.pretrained.layers import merged
 from foveal.ops.backend import use_backend
 
 TOLERANCE = 1e-4
@@ -27,6 +29,7 @@ def convert(graph: Graph, format: str) -> Converted:
     """Raises a ModelError unless the file agrees with the model at every size that is tried."""
     trials = list(_trials(graph))
     wanted = [native(graph, inputs) for inputs in trials]
+    graph = replace(graph, module=merged(graph.module))
     try:
         with quietly():
             content = FORMATS[format].write(graph)

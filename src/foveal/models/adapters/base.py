@@ -57,7 +57,7 @@ class Adapter:
         return backbone.takes_prompts or not cls.uses_prompts
 
     def adapt(self, vit: ViT | Wrapped) -> ViT | Wrapped:
-        """The network to run in place of `vit`, which other models may share."""
+        """The network to run. Other models may share `vit`, so change its layers only with `layers.with_layers`."""
         return vit.requires_grad_(self.trains_backbone)
 
     def prompts(self, vit: ViT | Wrapped) -> ShallowPrompts | None:

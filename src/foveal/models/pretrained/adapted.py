@@ -14,6 +14,7 @@ from foveal.models.classifier import Classifier
 from foveal.models.options import checked_classes, split_options
 from foveal.models.pretrained import trials
 from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
+from foveal.models.pretrained.layers import adapted_layers, unadapted
 from foveal.models.pretrained.trunk import Pool, PretrainedTrunk, default_pool
 from foveal.models.pretrained.wrapped import Wrapped
 from foveal.nn.batchwise import BatchNorm1d
@@ -145,9 +146,9 @@ class AdaptedModel(Classifier):
             raise ConfigError(f"This backbone's last features are no grid, which {task} needs. Use another.")
 
     def backbone(self) -> Backbone:
-        """The one that this model runs, to build another model on."""
+        """The one that this model runs, without the adapter, to build another model on."""
         saved = self._spec["backbone"]
-        return Backbone(self.trunk.vit, saved["name"], self.pretrained_cfg, False, saved.get("revision"))
+        return Backbone(unadapted(self.trunk.vit), saved["name"], self.pretrained_cfg, False, saved.get("revision"))
 
     def probe(self) -> "AdaptedModel":
         """A linear probe that shares this model's backbone, with a head that is yet to be fitted or loaded."""
@@ -156,11 +157,22 @@ class AdaptedModel(Classifier):
             return _assemble(self.backbone(), {**self.describe(), "name": self.adapter.baseline, "options": options})
 
     def own_state(self) -> dict[str, Tensor]:
-        whole = self.adapter.trains_backbone
-        return {key: x for key, x in self.state_dict().items() if whole or not key.startswith("trunk.vit.")}
+        if self.adapter.trains_backbone:
+            return self.state_dict()
+        state = {key: x for key, x in self.state_dict().items() if not key.startswith("trunk.vit.")}
+        for name, layer in adapted_layers(self).items():
+            state |= {f"{name}.{key}": x for key, x in layer.state_dict().items() if not key.startswith("base.")}
+        return state
+
+    def merge(self) -> None:
+        for layer in adapted_layers(self).values():
+            layer.merge()
 
     def require_backbone_unchanged(self) -> None:
-        if not self.adapter.trains_backbone and self.trunk.vit.fingerprint() != self._spec["backbone"]["fingerprint"]:
+        if (
+            not self.adapter.trains_backbone
+            and self.backbone().vit.fingerprint() != self._spec["backbone"]["fingerprint"]
+        ):
             raise ConfigError(
                 "The backbone's weights have changed, and an adapter does not hold them. Save the model's "
                 'state_dict, or use method="finetune".'

@@ -62,10 +62,9 @@ def is_altered(model: nn.Module) -> bool:
 
 
 def copied(model: nn.Module) -> Any:
-    """Its encoder in float32. The copy calls the same hooks, and not copies of them."""
-    encoder, shared = encoder_of(model), dict[int, Any]()
+    """Its encoder in float32."""
+    shared = shared_hooks(encoder := encoder_of(model))
     for module in encoder.modules():
-        shared |= {id(x): x for x in _hooks(module) if not isinstance(getattr(x, "__self__", None), nn.Module)}
         # A pruned weight is a result, which torch will not copy.
         shared |= {id(x): x.detach().clone() for x in vars(module).values() if isinstance(x, Tensor) and x.grad_fn}
     with torch.inference_mode(False):
@@ -78,6 +77,12 @@ def copied(model: nn.Module) -> Any:
         for key, hook in reversed(outer._forward_pre_hooks.items()):
             net.register_forward_pre_hook(hook, prepend=True, with_kwargs=key in outer._forward_pre_hooks_with_kwargs)
     return net
+
+
+def shared_hooks(model: nn.Module) -> dict[int, Any]:
+    """A memo for `copy.deepcopy`, with which the copy calls the same hooks. A module's own methods follow the copy."""
+    hooks = (hook for module in model.modules() for hook in _hooks(module))
+    return {id(hook): hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), nn.Module)}
 
 
 def _around(model: nn.Module, encoder: nn.Module) -> list[nn.Module]:

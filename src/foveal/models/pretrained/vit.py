@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from foveal.models.image_tokens import check_images
 from foveal.models.pretrained.fingerprints import digest
+from foveal.models.pretrained.layers import current
 from foveal.nn.frozen import FrozenMLP
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.inputs import check_type
@@ -67,7 +68,7 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(dim, shape.hidden_dim * (2 if shape.activation == "swiglu" else 1))
         self.fc2 = nn.Linear(shape.hidden_dim, dim)
         self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if shape.layer_scale else None for _ in range(2))
-        self._maps = {name: FrozenMLP() for name in ("query", "key_value", "proj", "mlp", "fc1", "fc2")}
+        self._fused = {name: FrozenMLP() for name in ("query", "key_value", "proj", "mlp", "fc1", "fc2")}
 
     def forward(
         self,
@@ -83,11 +84,12 @@ class Block(nn.Module):
             update = attend(queries, keys, values)
         else:
             update = F.scaled_dot_product_attention(queries, keys, values, None if bias is None else bias.to(queries))
-        x = self._maps["proj"](join_heads(update), self.proj, scale=self.scale1, residual=x)
+        x = self._fused["proj"](join_heads(update), current(self.proj), scale=self.scale1, residual=x)
+        fc1, fc2 = current(self.fc1), current(self.fc2)
         if self.activation == "gelu":
-            return self._maps["mlp"](x, self.fc1, norm=self.norm2, second=self.fc2, scale=self.scale2, residual=x)
-        hidden = ACTIVATIONS[self.activation](self._maps["fc1"](x, self.fc1, norm=self.norm2))
-        return self._maps["fc2"](hidden, self.fc2, scale=self.scale2, residual=x)
+            return self._fused["mlp"](x, fc1, norm=self.norm2, second=fc2, scale=self.scale2, residual=x)
+        hidden = ACTIVATIONS[self.activation](self._fused["fc1"](x, fc1, norm=self.norm2))
+        return self._fused["fc2"](hidden, fc2, scale=self.scale2, residual=x)
 
     def attention_map(
         self, x: Tensor, context: Tensor, temperature: Tensor | None, bias: Tensor | None
@@ -97,8 +99,8 @@ class Block(nn.Module):
         return (queries @ keys.mT * queries.shape[3] ** -0.5 + (0 if bias is None else bias)).softmax(3).mean(1)
 
     def _heads(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> tuple[Tensor, ...]:
-        queries = self._maps["query"](x, self.query, norm=self.norm1)
-        keys_values = self._maps["key_value"](context, self.key_value, norm=self.norm1)
+        queries = self._fused["query"](x, current(self.query), norm=self.norm1)
+        keys_values = self._fused["key_value"](context, current(self.key_value), norm=self.norm1)
         queries = queries if temperature is None else queries / temperature
         return *split_heads(queries, 1, self.num_heads), *split_heads(keys_values, 2, self.num_heads)
 

@@ -16,6 +16,7 @@ from foveal.models.image_tokens import check_images, rounded_up
 from foveal.models.pretrained import injection, libraries
 from foveal.models.pretrained.fingerprints import unordered_digest
 from foveal.models.pretrained.hub import Repository
+from foveal.models.pretrained.layers import adapted_layers
 from foveal.nn.fused import is_hooked
 from foveal.nn.options import check_sizes
 
@@ -72,7 +73,10 @@ class Wrapped(nn.Module):
         self.config = json.loads(json.dumps(config, default=str))  # From which `blank` builds it again.
 
     def train(self, mode: bool = True) -> "Wrapped":
-        return super().train(False)
+        super().train(False)
+        for layer in adapted_layers(self).values():  # They may have dropout.
+            layer.train(mode)
+        return self
 
     def run(self, images: Float[Tensor, "b c h w"]) -> Output:
         raise NotImplementedError
