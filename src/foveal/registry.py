@@ -42,6 +42,7 @@ ADAPTERS = Registry(
         "gapt": "models.adapters.prompts:GaPT",
         "vpt_deep": "models.adapters.prompts:VPTDeep",
         "vpt_shallow": "models.adapters.prompts:VPTShallow",
+        "lora": "models.adapters.lora:LoRA",
         "linear": "models.adapters.linear:LinearProbe",
         "finetune": "models.adapters.finetune:FineTuning",
     },

@@ -49,7 +49,7 @@ def test_each_method_learns_and_opens_as_it_was_scored(train, stripes, method):
     predictor, adaptation = foveal.load(run), record(run)["adaptation"]
     assert run.scores["test"]["accuracy"] >= 0.9
     assert predictor.evaluate(stripes, quiet=True)["loss"] == pytest.approx(run.scores["test"]["loss"], abs=1e-5)
-    assert any(".vit." in key for key in weights(run)) == (method == "finetune")
+    assert any(".vit." in key and ".lora_" not in key for key in weights(run)) == (method == "finetune")
     assert adaptation["parameters"]["trained"] == sum(
         p.numel() for p in predictor.model.parameters() if p.requires_grad
     )
@@ -115,8 +115,9 @@ def test_images_are_decoded_once_for_all_epochs(train, monkeypatch):
     assert counts[1] < counts[0] + 20
 
 
-def test_a_stopped_run_resumes_to_the_same_weights_on_a_moved_backbone(train, backbone, tmp_path):
-    options = {"model": "lspt", "arch": {"prompt_dropout": 0.1}, "adapt": {"refit": True}, "image_size": 24}
+@pytest.mark.parametrize(("model", "arch"), [("lspt", {"prompt_dropout": 0.1}), ("lora", {"dropout": 0.1})])
+def test_a_stopped_run_resumes_to_the_same_weights_on_a_moved_backbone(model, arch, train, backbone, tmp_path):
+    options = {"model": model, "arch": arch, "adapt": {"refit": True}, "image_size": 24}
     whole = train("whole", **options)
     with interrupted(5):
         train(**options)
@@ -135,6 +136,17 @@ def test_init_keeps_the_prompts_and_replaces_the_head(train, tmp_path):
     second = weights(train("second", data, init=first.folder, backbone=None, lr=1e-9, epochs=1))
     assert_close(second["trunk.prompts.learned"], weights(first)["trunk.prompts.learned"])
     assert len(second["head.bias"]) == 3
+
+
+def test_init_keeps_loras_factors_and_its_probe_is_the_plain_backbones(train):
+    first = train("first", model="lora", lr=1e-2)
+    second = train("second", init=first.folder, backbone=None, lr=1e-9, epochs=1, optim={"min_lr": 0.0})
+    before, after = ({key: x for key, x in weights(run).items() if ".lora_" in key} for run in (first, second))
+    assert all(x.any() for x in before.values())
+    assert_close(after, before)
+    assert second.probe["val"]["loss"] == pytest.approx(train("linear", model="linear").scores["val"]["loss"], abs=1e-4)
+    with pytest.raises(ConfigError, match="do not fit the model"):
+        train("other", init=first.folder, backbone=None, arch={"targets": "query,key"})
 
 
 def test_small_batches_get_a_lower_rate_and_runs_compare_without_their_backbone(train, backbone, tmp_path):
@@ -203,6 +215,8 @@ def test_the_command_line(backbone, stripes, tmp_path, capsys, monkeypatch):
         (["explain", "runs/stripes", image, "--layer", -1], "layer2.png"),
         (["compare", "runs"], "trained"),
         (["models"], "vpt_deep"),
+        (["models"], "lora"),
+        (["train", stripes, "--model", "lora", "--arch.targets", "value,mlp", "--out", "runs/c", *flags], "Test"),
     ]:
         assert main(list(map(str, words))) == 0
         assert expected in capsys.readouterr().out

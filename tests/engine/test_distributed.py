@@ -39,6 +39,7 @@ CASES = {
     "mixup in parts": ("stripes", {**CONV, "augment": MIXED, "optim.accumulate": 2}),
     "repeats in parts": ("stripes", {**CONV, "augment": REPEATED, "optim.accumulate": 2}),
     "mamba": ("stripes", {"model": "defocus_mamba", **ITEMS, "arch.drop_path_rate": 0.3}),
+    "lora": ("stripes", {"model": "lora", **ADAPTED, "arch.dropout": 0.2, "adapt.refit": True}),
     "prompts": ("stripes", {"model": "gapt", **ADAPTED, "arch.prompt_dropout": 0.2, "adapt.refit": True}),
     "masks": ("masks", {"model": "bixt", **ITEMS, "augment.flip": True}),
     "masks on a backbone": ("masks", {"model": "vpt_deep", "backbone": "@backbone", "epochs": 1}),
@@ -51,7 +52,7 @@ CASES = {
 SHARDED = {
     "backing off": ("stripes", WRECKED),
     "finetune": ("stripes", {"model": "finetune", **ADAPTED, "optim.checkpointing": True, "optim.accumulate": 2}),
-    **{name: CASES[name] for name in ("bixt", "mamba", "masks", "captions", "boxes pretraining", "activity")},
+    **{name: CASES[name] for name in ("bixt", "mamba", "lora", "masks", "captions", "boxes pretraining", "activity")},
     **{name: ("stripes", {**CONV, "optim.name": name, "lr": 2e-3, "stop_at": 5}) for name in ("muon", "adamw", "lamb")},
 }
 if not os.environ.get("FOVEAL_THOROUGH"):  # These take paths that the others take too.

@@ -22,7 +22,7 @@ def named(name, **options):
 
 
 def adapted(method, vit=None, **options):
-    prompts = {} if method in ("linear", "finetune") else {"num_prompts": 2}
+    prompts = {} if method in ("linear", "finetune", "lora") else {"num_prompts": 2}
     return foveal.create_model(method, backbone=backbone(**vit or {}), num_classes=3, **prompts, **options)
 
 
@@ -39,6 +39,7 @@ MODELS = {
     "gapt": lambda: adapted("gapt", {"activation": "swiglu"}, hard_gates=True),
     "vpt_deep": lambda: adapted("vpt_deep"),
     "vpt_shallow": lambda: adapted("vpt_shallow", pool="patch_prompt_mean"),
+    "lora": lambda: adapted("lora", rank=2, targets="query,value,mlp", dropout=0.1),
     "linear": lambda: adapted("linear", {"depth": 1}, pool="patch_mean"),
     "finetune": lambda: adapted("finetune", {"depth": 1}),
     "pyramid": lambda: named("transformer", task="segment", stride=8),

@@ -149,7 +149,7 @@ def test_the_text_encoder_may_move_but_not_change(squares, settings, encoder, tm
         foveal.load(run, text_encoder=squares)
 
 
-@pytest.mark.parametrize("method", ["linear", "vpt_deep"])
+@pytest.mark.parametrize("method", ["linear", "vpt_deep", "lora"])
 def test_on_a_pretrained_backbone(squares, encoder, tmp_path, method):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=4, **sizes)).save_pretrained(
@@ -160,7 +160,7 @@ def test_on_a_pretrained_backbone(squares, encoder, tmp_path, method):
     assert run.scores["test"]["image_to_text_recall_at_1"] > run.scores["test"]["chance"]["image_to_text_recall_at_1"]
     predictor = foveal.load(run)
     assert predictor.evaluate(squares)["mean_recall"] == run.scores["test"]["mean_recall"]
-    assert not any(".vit." in key for key in predictor.model.own_state())
+    assert not any(".vit." in key and ".lora_" not in key for key in predictor.model.own_state())
 
 
 def test_a_matcher_can_start_another_run(matcher, squares, stripes, tmp_path):

@@ -92,13 +92,14 @@ def test_a_large_sideways_photo_gets_an_upright_mask_of_its_own_size(masks, segm
         {"model": "defocus_mamba", "optim.checkpointing": True, "optim.accumulate": 2},
         {},
         {"model": "lspt"},
+        {"model": "lora"},
         {"model": "finetune", "segment.head": "linear"},
     ],
 )
 def test_other_trunks_and_heads_train_load_and_explain(options, masks, backbone, tmp_path):
     own = (
         SMALL
-        if options.get("model", "linear") not in ("linear", "lspt", "finetune") or "config" in options
+        if options.get("model", "linear") not in ("linear", "lspt", "lora", "finetune") or "config" in options
         else {"backbone": backbone}
     )
     run = foveal.train(masks, out=tmp_path, **{"device": "cpu", "quiet": True, "epochs": 1} | own | options)
