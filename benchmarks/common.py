@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -13,6 +14,12 @@ import torch.nn.functional as F
 
 import foveal
 from foveal.bench.timing import median_seconds
+from foveal.config import TrainConfig, from_dict
+from foveal.config.resolve import requested
+from foveal.console import Console
+from foveal.data.job import TrainingJob
+from foveal.engine.fit import create_task
+from foveal.tasks.base import Task
 
 
 def start(threads: int = 2) -> None:
@@ -22,6 +29,13 @@ def start(threads: int = 2) -> None:
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text(encoding="utf-8")) if cpuinfo.exists() else None
     processor = named[1] if named else platform.processor()
     print(f"{processor}, {threads} threads, {facts['kernels']}, torch {facts['torch']}, timm {timm.__version__}\n")
+
+
+def prepared(data: Path, **settings: Any) -> Task:
+    """A run's task, as far as it gets before its caches are filled: the data is read, inspected and split."""
+    asked = requested(None, settings)
+    options: Any = {"device": torch.device("cpu"), "hardware": "", "init": None, "resumed": False, "state": {}}
+    return create_task(TrainingJob(data, from_dict(TrainConfig, asked), Console(quiet=True), asked, **options))
 
 
 def products() -> dict[str, Callable[[], object]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from common import start, table
 
 import foveal
-from foveal.tasks.match import RANKS, WAYS
+from foveal.tasks.match.metrics import RANKS, WAYS
 
 RUNS = {
     "`defocus_mamba` from scratch": {"model": "defocus_mamba", "minutes": 4},

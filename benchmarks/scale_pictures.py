@@ -28,15 +28,14 @@ from typing import Any
 import numpy as np
 import refusals
 import torch
-from common import table
-from foveal.runs.segmenting.data import read_mask_data
+from common import prepared, table
 from PIL import Image
 
 from foveal import load, train
 from foveal.config import TrainConfig
 from foveal.console import Console
 from foveal.data.io.images.decoding import open_image
-from foveal.data.io.images.inspection import survey
+from foveal.data.job import Job
 from foveal.data.layouts.boxes import has_boxes, read_boxes
 from foveal.data.layouts.captions.read import has_captions, read_captions
 from foveal.data.layouts.galleries.folders import list_images
@@ -44,9 +43,7 @@ from foveal.data.layouts.galleries.idx import idx_sets, read_idx
 from foveal.data.layouts.labels.folders import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.shards.archive import read_shard
-from foveal.data.modalities.images.duplicates import find_copies
-from foveal.data.splits import make_splits
-from foveal.tasks.detect.splits import read_box_data
+from foveal.data.modalities.images import Images
 
 Files = Iterator[tuple[str, bytes | str]]
 
@@ -125,11 +122,7 @@ def recognised(read: Callable[[Path], object], root: Path) -> object:
 
 
 def checked_and_split(root: Path) -> object:
-    return make_splits(survey(read_labelled_images(root)))
-
-
-def as_run(read: Callable[..., object], root: Path) -> object:
-    return read(root, TrainConfig(), Console(quiet=True))
+    return prepared(root, model="bixt")
 
 
 def read_numbers(root: Path) -> object:
@@ -147,11 +140,11 @@ LAYOUTS = {
     "List of Windows paths": (partial(listed, "labels.csv", "", r"D:\x\images\{}.PPM,{}"), read_labelled_images),
     "Caption list": (partial(listed, "train.csv", "image,caption\n", '{}.ppm,"A dog, {}"'), read_captions),
     "COCO captions": (partial(coco, caption="A dog", bbox=None), read_captions),
-    "COCO boxes, decoded and split": (coco, partial(as_run, read_box_data)),
+    "COCO boxes, decoded and split": (coco, partial(prepared, backbone="bixt")),
     "Pascal VOC": (voc, read_boxes),
     "YOLO": (yolo, read_boxes),
     "Masks, paired": (masks, read_masked_images),
-    "Masks, decoded and split": (masks, partial(as_run, read_mask_data)),
+    "Masks, decoded and split": (masks, partial(prepared, model="bixt")),
     "CelebA": (partial(listed, "list_eval_partition.txt", "", "{}.jpg 0"), list_images),
     "IDX": (idx, read_numbers),
     "Shard": (shard, stream),
@@ -205,11 +198,11 @@ def stages(root: Path) -> dict[str, tuple[float, int]]:
     marks = {"Imports": usage()}
     data = read_labelled_images(root)
     marks["Reading"] = usage()
-    found = survey(data)
+    found = Images.inspect(data, job := Job(root, TrainConfig(), Console(quiet=True)))
     marks["Decoding each"] = usage()
-    find_copies(found.facts.values())
+    Images.duplicates(found.records)
     marks["Duplicates"] = usage()
-    make_splits(found)
+    Images.split(found, job)
     marks["Splitting, with duplicates"] = usage()
     return marks
 

@@ -2,7 +2,7 @@
 
     python benchmarks/scale_texts.py [--scale 1] [WORD ...]
 
-"Then" is what a run does before its first step: splitting, coding and fingerprints, or a table's survey.
+"In all" is what a run does before its first step: reading, splitting, coding and fingerprints.
 """
 
 import argparse
@@ -15,18 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import table
+from common import prepared, table
 from openpyxl import Workbook
 
-from foveal.config import TrainConfig
 from foveal.data.io.tables import read_table
-from foveal.data.items import Items
 from foveal.data.layouts.clouds import read_clouds
 from foveal.data.layouts.series import read_series
 from foveal.data.layouts.texts import read_texts, write_listops
-from foveal.data.modalities.items.coding import CODINGS
-from foveal.data.modalities.tables.measurements import survey
-from foveal.runs.items.data import labelled_for, split_items
 
 RANDOM = np.random.default_rng(0)
 
@@ -131,23 +126,13 @@ CASES: list[tuple[str, int, Callable[[Path, int], Path], Callable[[Path], Any]]]
 ]
 
 
-def prepare(data: Items) -> None:
-    data, task = labelled_for(data, None)
-    config = TrainConfig(task=task)
-    split = split_items(data, config)
-    split.sets(CODINGS[data.kind].fit(split.items, config))
-    split.fingerprint("train")
-
-
 def seconds(read: Callable[[Path], Any], path: Path) -> tuple[float, float]:
     began = time.process_time()
-    data = read(path)
+    read(path)
     middle = time.process_time()
-    if isinstance(data, Items):
-        prepare(data)
-    else:
-        columns = {name: data.texts(name) for name in data.header}
-        survey(columns, "zinc", ("x", "day"), ("site",), day_first=None, val_fraction=None, seed=0).fingerprint("train")
+    roles = {"target": "zinc", "coords": "x,day", "features": "site"} if read is measured else {}
+    symbols = {"text.unit": "symbols"} if "unit" in getattr(read, "keywords", ()) else {}
+    prepared(path, **roles, **symbols).fingerprint("train")
     return middle - began, time.process_time() - middle
 
 
@@ -169,4 +154,4 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("words", nargs="*")
     arguments = parser.parse_args()
-    table(["Data", "Size", "Reading, processor time", "Then"], rows(arguments.scale, arguments.words))
+    table(["Data", "Size", "Reading, processor time", "In all"], rows(arguments.scale, arguments.words))

@@ -13,15 +13,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import start, table
-from foveal.runs.segmenting.data import read_mask_data
+from common import prepared, start, table
 
 import foveal
-from foveal.config import TrainConfig
-from foveal.console import Console
 from foveal.data.modalities.images.masks import MaskSet
 from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.tasks.segment import Tally
+from foveal.tasks.segment.metrics import Tally
 
 RUNS = {
     "default": {},
@@ -37,9 +34,9 @@ RUNS = {
 
 def by_place(data: Path) -> dict:
     """The scores of a model that never looks at the image."""
-    found = read_mask_data(data, TrainConfig(), Console(quiet=True))
+    found = prepared(data, model="bixt")
     frame, count = Preprocessing(120, 160, "stretch", (0.0,), (1.0,)), len(found.legend.classes)
-    train, test = (MaskSet(found.pairs(split), found.legend, frame) for split in ("train", "test"))
+    train, test = (MaskSet(found.data.splits[split], found.legend, frame) for split in ("train", "test"))
     masks = train.framed_masks(torch.arange(len(train)))
     commonest, tally = torch.stack([(masks == k).sum(0) for k in range(count)]).argmax(0), Tally(found.legend.classes)
     for index in range(len(test)):

@@ -26,7 +26,7 @@ from foveal.text import plural
 
 def fit(job: TrainingJob, out: Path, state: State | None, precision: str, started: float) -> Run:
     """`state` is that of a run which resumes. `started` is when the time budget began."""
-    task = _create(job)
+    task = create_task(job)
     job, fingerprint = task.job, task.fingerprint("train", "val")
     if state:
         if state.run["data"] != fingerprint:
@@ -55,7 +55,7 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
     return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution))
 
 
-def _create(job: TrainingJob) -> Task:
+def create_task(job: TrainingJob) -> Task:
     """Read and split the data, and build the model."""
     layout, name = choose(job)
     modality = MODALITIES[layout.modality]

@@ -1,7 +1,7 @@
 """Renders a report. Every task's template extends `templates/base.html`."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NotRequired, TypedDict
 
@@ -47,6 +47,12 @@ def render(template: str, header: Header, panels: Sequence[Panel], **context: ob
     page = _environment().get_template(template).render({**unset, **header, **context})
     # A browser drops control characters, and a file name that is not valid UTF-8 has lone surrogates. Spell out both.
     return for_terminal(page.replace("\r\n", "\n"))
+
+
+def plain_report(header: Header, key: str, name: str, headline: Callable[[Any], str]) -> str:
+    """For a task with no page of its own: its headline score, its curves and the facts."""
+    panels = Panel("Training loss", {"train_loss": "training"}), Panel(f"Validation {name}", {f"val_{key}": name})
+    return render("plain.html", header, panels, name=name, value=headline(header["scores"][shown_split(header)]))
 
 
 def percent(ratio: float | None) -> str:

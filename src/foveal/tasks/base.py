@@ -15,9 +15,10 @@ from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
-from foveal.data.modalities import Modality
+from foveal.data.modalities import Modality, Start
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import count_parameters
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.tasks.choosing import layout_for
 from foveal.text import counted, format_names, plural
 
@@ -33,7 +34,8 @@ class Metric(NamedTuple):
 
     key: str
     name: str
-    style: str  # As `format` takes it.
+    style: str = ".4g"  # As `format` takes it.
+    higher_is_better: bool = True
 
 
 class Outcome(NamedTuple):
@@ -59,7 +61,7 @@ class Task:
     head: ClassVar[str | None] = None  # classify or segment, for a task on any modality that can build such a model.
     modalities: ClassVar[tuple[str, ...]] = ("images",)  # Or else it takes these.
     metric: ClassVar[Metric]
-    logged: ClassVar[tuple[str, ...]]  # The scores that each validation records.
+    logged: ClassVar[tuple[str, ...]] = ()  # The scores that each validation records, if more than the metric.
     baseline_name: ClassVar[str] = "the baseline"
     loss_starts_high: ClassVar[bool] = True  # So that its doubling shows a run that went badly.
     load_options: ClassVar[tuple[str, ...] | None] = None  # Of `foveal.load`, if not the modality's.
@@ -76,6 +78,7 @@ class Task:
     data: Dataset
     splits: dict[str, Any]  # What `score` takes.
     batches: Any
+    start: Start
 
     def __init__(self, model: Any, modality: Any, classes: Sequence[str] = ()) -> None:
         self.model, self.modality, self.classes = model, modality, list(classes)
@@ -108,7 +111,16 @@ class Task:
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
         """With every setting decided, and with `job`, `data` and `splits`. `fit` loads a resumed run's weights."""
-        raise NotImplementedError
+        outputs, labels = cls.outputs(data), list(dict.fromkeys([*data.counts("train"), *data.classes]))
+        start = modality.create(job, data, outputs, "classify")
+        task = cls(start.model, start.modality, outputs)
+        task.start, task.adapting = start, isinstance(start.model, AdaptedModel)
+        return task.bind(job, data, {split: task.modality.load(data, split, labels) for split in data.splits})
+
+    @classmethod
+    def outputs(cls, data: Dataset) -> list[str]:
+        """The names of the head's outputs, which become `classes`."""
+        return list(data.counts("train"))
 
     def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
         self.job, self.data, self.splits = job, data, splits
@@ -153,6 +165,8 @@ class Task:
 
     def initialize(self) -> Baseline | None:
         """In a new run: fit the baseline, and give the model any first values that come from the data."""
+        if self.adapting:
+            self.modality.calibrate(self.start, self.splits["train"])
         return None
 
     def describe(self, model: Any) -> dict[str, Any]:
@@ -195,11 +209,11 @@ class Task:
         return self.summary(self.score(model, self.splits["val"], Console(quiet=True)).scores)
 
     def summary(self, scores: Mapping[str, Any]) -> dict[str, float]:
-        return {key: scores[key] for key in self.logged}
+        return {key: scores[key] for key in self.logged or [self.metric.key]}
 
     def rank(self, scores: Scores) -> tuple[float, ...]:
         """Of two models, the one with the greater rank is kept. Small splits often tie, and then the loss decides."""
-        return scores[self.metric.key], -scores.get("loss", 0.0)
+        return scores[self.metric.key] * (1 if self.metric.higher_is_better else -1), -scores.get("loss", 0.0)
 
     def headline(self, scores: Scores) -> str:
         return format(scores[self.metric.key], self.metric.style)
@@ -223,7 +237,9 @@ class Task:
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         """An HTML page. `header` is a `foveal.report.page.Header`."""
-        raise NotImplementedError
+        from foveal.report.page import plain_report
+
+        return plain_report(header, self.metric.key, self.metric.name, self.headline)
 
     # A saved model
 
@@ -242,7 +258,8 @@ class Task:
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
         """The scores of `evaluation.job.source`. Any options are keyword arguments."""
-        raise NotImplementedError
+        data = self.select(evaluation)
+        return self.score(self.model, self.modality.load(data, "all", data.classes), evaluation.job.console).scores
 
     def explain(self, *source: Any, **options: Any) -> Any:
         return self.modality.explain(self, *source, **options)

@@ -29,7 +29,9 @@ class InputSet:
     def __len__(self) -> int:
         return len(self.records)
 
-    def logits(self, model: nn.Module, part: slice, advance: Callable[[int], None]) -> Iterator[Tensor]:
+    def logits(
+        self, model: nn.Module, part: slice = slice(None), advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Tensor]:
         """`(records, classes)` on the CPU, a batch at a time and in order."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from foveal.data import splits
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
-from foveal.data.modalities import InputSet, Modality, Start
+from foveal.data.modalities import InputSet, Modality
 from foveal.errors import DatasetError, ModelError
 from foveal.models.defocus.classifier import loss_terms
 from foveal.models.pretrained.adapted import AdaptedModel
@@ -34,7 +34,6 @@ class Classification(Task):
     logged = "loss", "accuracy", "mean_recall"
     baseline_name = "the linear probe"
 
-    start: Start
     labels: list[str]  # The model's classes, then any that occur only outside training.
     refitted: Any = None  # The model, if its head was fitted again.
 
@@ -48,14 +47,11 @@ class Classification(Task):
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
-        classes = list(data.counts("train"))
-        start = modality.create(job, data, classes, "classify")
-        task = cls(start.model, start.modality, classes)
-        task.start, task.labels = start, list(dict.fromkeys([*classes, *data.classes]))
-        task.adapting = isinstance(task.model, AdaptedModel)
+        task = super().create(job, data, modality)
+        task.labels = task.splits["train"].labels
         task.trains = not (task.adapting and task.model.adapter.frozen)
         job.state.setdefault("by_accuracy", job.asked.get("input", {}).get("balance") is False)
-        return task.bind(job, data, {split: task.modality.load(data, split, task.labels) for split in data.splits})
+        return task
 
     def facts(self) -> dict[str, str]:
         return super().facts() | ({} if self.trains else {"Training": "logistic regression on cached features"})
@@ -185,7 +181,7 @@ class Classification(Task):
             yield from self.answers(names, part, top_k)
 
     def answers(self, names: Sequence[Any], inputs: InputSet, top_k: int = 1) -> list[dict[str, Any]]:
-        logits = torch.cat(list(inputs.logits(self.model, slice(None), lambda _: None)))
+        logits = torch.cat(list(inputs.logits(self.model)))
         return self.ranked(names, logits.log_softmax(1).exp(), self.classes, top_k)
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:

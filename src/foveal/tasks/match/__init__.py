@@ -17,7 +17,7 @@ from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.captions.read import clean
 from foveal.data.layouts.shards.dataset import ShardDataset
-from foveal.data.modalities import Modality, Start
+from foveal.data.modalities import Modality
 from foveal.data.modalities.images.batches import TrainingBatches
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.sources import Inputs
@@ -61,7 +61,6 @@ class Matching(Task):
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = (*(f"{way}_recall_at_{k}" for way in WAYS for k in metrics.RANKS), "mean_recall")
     load_options, methods = ("backbone", "image_size", "text_encoder"), ("search",)
-    start: Start
 
     def __init__(self, model: Matcher, modality: Any, encoder: TextEncoder) -> None:
         super().__init__(model, modality)

@@ -46,7 +46,6 @@ _SIDE = 480  # Of the report's pictures.
 
 class PixelSegmentation(BaseSegmentation):
     unit, min_steps, methods = "pixel", 20, ("overlay",)
-    start: Start
 
     def __init__(self, model: Segmenter, modality: Any, legend: Legend) -> None:
         super().__init__(model, modality, legend.classes)

@@ -91,7 +91,9 @@ class ImageSet(InputSet):
         indices = torch.linspace(0, len(self) - 1, min(most, len(self))).round().long()
         return self.preprocessing.normalise(self.pixels(indices))
 
-    def logits(self, model: nn.Module, part: slice, advance: Callable[[int], None]) -> Iterator[Tensor]:
+    def logits(
+        self, model: nn.Module, part: slice = slice(None), advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Tensor]:
         for batch in self.inputs(part):
             with torch.inference_mode():
                 logits = model(batch.to(next(model.parameters()))).float().cpu()

@@ -95,7 +95,9 @@ class ItemSet(InputSet):
                 for record, coded in zip(records, self.coded, strict=True)
             ]
 
-    def logits(self, model: nn.Module, part: slice, advance: Callable[[int], None]) -> Iterator[Tensor]:
+    def logits(
+        self, model: nn.Module, part: slice = slice(None), advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Tensor]:
         found = {}
         for index, views in self._by_item(model, part):
             found[index] = torch.stack([logits for _, logits in views]).mean(0)
