@@ -18,7 +18,7 @@ from common import prepared, start, table
 import foveal
 from foveal.data.modalities.images.masks import MaskSet
 from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.tasks.segment.metrics import Tally
+from foveal.tasks.segment.metrics import ConfusionMatrix
 
 RUNS = {
     "default": {},
@@ -37,12 +37,15 @@ def by_place(data: Path) -> dict:
     found = prepared(data, model="bixt")
     frame, count = Preprocessing(120, 160, "stretch", (0.0,), (1.0,)), len(found.legend.classes)
     train, test = (MaskSet(found.data.splits[split], found.legend, frame) for split in ("train", "test"))
-    masks = train.framed_masks(torch.arange(len(train)))
-    commonest, tally = torch.stack([(masks == k).sum(0) for k in range(count)]).argmax(0), Tally(found.legend.classes)
+    masks = train.resized_masks(torch.arange(len(train)))
+    commonest, matrix = (
+        torch.stack([(masks == k).sum(0) for k in range(count)]).argmax(0),
+        ConfusionMatrix(found.legend.classes),
+    )
     for index in range(len(test)):
         mask = torch.from_numpy(test.mask(index))
-        tally.add(index, F.interpolate(commonest[None, None].float(), mask.shape, mode="nearest-exact"), mask)
-    return tally.scores()
+        matrix.add(index, F.interpolate(commonest[None, None].float(), mask.shape, mode="nearest-exact"), mask)
+    return matrix.scores()
 
 
 def rows(data: Path, names: list[str], out: Path):

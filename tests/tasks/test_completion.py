@@ -15,9 +15,9 @@ import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import QueryModel, QueryOutput
-from foveal.tasks.complete.canvas import Canvas
-from foveal.tasks.complete.holes import open_holed
+from foveal.tasks.complete.coding import PixelCoding
 from foveal.tasks.complete.metrics import score
+from foveal.tasks.complete.transparency import open_masked
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -68,17 +68,17 @@ def test_a_run_learns_and_is_scored_as_it_was_saved(trained, ramps, capsys):
 
 
 def test_pixels_are_drawn_as_in_the_paper():
-    canvas, images = Canvas(4, 5, 1, 8, 0.05, "columns", plain=True), torch.arange(20).byte().view(1, 1, 4, 5)
-    puzzles = [canvas.draw(images.expand(2, -1, -1, -1)) for _ in range(300)]
-    sizes = {(puzzle.given.shape[1], puzzle.targets.shape[1]) for puzzle in puzzles}
+    coding, images = PixelCoding(4, 5, 1, 8, 0.05, "columns", plain=True), torch.arange(20).byte().view(1, 1, 4, 5)
+    batches = [coding.sample(images.expand(2, -1, -1, -1)) for _ in range(300)]
+    sizes = {(batch.given.shape[1], batch.targets.shape[1]) for batch in batches}
     assert sizes == {(n, m) for n in range(3, 9) for m in range(3, 12 - n)}
-    for puzzle in puzzles[:20]:
-        places = ((torch.cat([puzzle.given, puzzle.targets], 1)[..., 0] + 0.5) * 255).round().long()
+    for batch in batches[:20]:
+        places = ((torch.cat([batch.given, batch.targets], 1)[..., 0] + 0.5) * 255).round().long()
         assert len(places[0].unique()) == places.shape[1]
         assert not torch.equal(*places)
         wanted = torch.stack([places // 5 / 1.5 - 1, places % 5 / 2 - 1], 2)
-        torch.testing.assert_close(torch.cat([puzzle.context[..., :2], puzzle.queries], 1), wanted)
-        assert torch.equal(puzzle.coords[..., 0].argsort(stable=True), puzzle.context[..., 1].argsort(stable=True))
+        torch.testing.assert_close(torch.cat([batch.context[..., :2], batch.queries], 1), wanted)
+        assert torch.equal(batch.coords[..., 0].argsort(stable=True), batch.context[..., 1].argsort(stable=True))
 
 
 @pytest.mark.parametrize(("floor", "std"), [(0, 1), (0.05, 0.05 + 0.95 * np.log(2))])
@@ -87,7 +87,7 @@ def test_the_score_is_a_gaussians_log_density_summed_over_channels(floor, std):
         def forward(self, context, queries, **_):
             return QueryOutput(torch.zeros(*queries.shape[:2], 6))
 
-    scores = score(Grey(1, 1), Canvas(4, 4, 3, 8, floor, "kd", plain=True), torch.full((19, 3, 4, 4), 255).byte())
+    scores = score(Grey(1, 1), PixelCoding(4, 4, 3, 8, floor, "kd", plain=True), torch.full((19, 3, 4, 4), 255).byte())
     assert scores["log_likelihood"] == pytest.approx(3 * (-0.125 / std**2 - np.log(std * np.sqrt(2 * np.pi))))
     assert (scores["count"], scores["rmse"], scores["coverage_90"]) == (19, 0.5, 1)
 
@@ -111,9 +111,9 @@ def test_a_hole_turns_upright_with_its_image(tmp_path):
     image.putpixel((0, 0), (200, 0))
     exif[ExifTags.Base.Orientation] = 6
     image.save(tmp_path / "a.png", exif=exif)
-    holed = open_holed(tmp_path / "a.png")
-    assert np.argwhere(np.array(holed.visible) == 0).tolist() == np.argwhere(np.array(holed.image) == 200).tolist()
-    assert np.argwhere(np.array(holed.visible) == 0).tolist() == [[0, 1]]
+    masked = open_masked(tmp_path / "a.png")
+    assert np.argwhere(np.array(masked.visible) == 0).tolist() == np.argwhere(np.array(masked.image) == 200).tolist()
+    assert np.argwhere(np.array(masked.visible) == 0).tolist() == [[0, 1]]
 
 
 def test_predict_writes_images_and_names_what_it_cannot_read(trained, ramps, tmp_path, capsys):

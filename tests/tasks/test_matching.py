@@ -48,10 +48,13 @@ def test_recall_is_a_match_among_the_first_k(seed, monkeypatch):
     pairs = torch.tensor(sorted({(t % 20, t) for t in range(45)} | {(3, 0), (4, 0)}))
     matches = torch.zeros(20, 45, dtype=torch.bool).index_put(tuple(pairs.T), torch.tensor(True))
     scores, similarity = score(images, texts, pairs), images @ texts.T
-    for way, values, right in (("image_to_text", similarity, matches), ("text_to_image", similarity.T, matches.T)):
+    for direction, values, right in (
+        ("image_to_text", similarity, matches),
+        ("text_to_image", similarity.T, matches.T),
+    ):
         for k in (1, 5, 10):
             wanted = right.gather(1, values.topk(k).indices).any(1).float().mean()
-            assert scores[f"{way}_recall_at_{k}"] == pytest.approx(float(wanted))
+            assert scores[f"{direction}_recall_at_{k}"] == pytest.approx(float(wanted))
 
 
 @pytest.mark.parametrize("value", [1.0, torch.nan])

@@ -16,7 +16,7 @@ from tiny_vits import from_transformers
 import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, DatasetError
-from foveal.tasks.segment.metrics import Tally, losses
+from foveal.tasks.segment.metrics import ConfusionMatrix, losses
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -160,10 +160,10 @@ def test_ignored_elements_add_nothing_to_the_loss():
 
 
 def test_shapenetparts_means():
-    tally = Tally(["wing", "tail", "handle"])
+    matrix = ConfusionMatrix(["wing", "tail", "handle"])
     for category, found, true in [("plane", [0, 0, 0], [0, 0, 1]), ("plane", [0, 0], [0, 0]), ("mug", [2, 0], [2, 2])]:
-        tally.add(0, torch.tensor(found), torch.tensor(true), category)
-    scores = tally.scores()
+        matrix.add(0, torch.tensor(found), torch.tensor(true), category)
+    scores = matrix.scores()
     assert scores["instance_miou"] == pytest.approx((1 / 3 + 1 + 1 / 2) / 3)
     assert scores["category_miou"] == pytest.approx((2 / 3 + 1 / 2) / 2)
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.data.modalities.tables.points import _OCTAVES, Columns, Frame
+from foveal.data.modalities.tables.points import _OCTAVES, Columns, Scaling
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
 from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
 from foveal.ops.tree.reference import Tree
-from foveal.tasks.regress.estimator import _WHOLLY_OUTSIDE, Estimator
+from foveal.tasks.regress.estimator import FULL_EXTRAPOLATION, Estimator
 from foveal.types import Points
 
 _NOTES = {
@@ -36,9 +36,9 @@ def _wide(values: Any) -> Tensor:
 class _Encoding(nn.Module):
     """`Columns.encode` in torch. Differences are taken in float64, since float32 could not hold a date's seconds."""
 
-    def __init__(self, columns: Columns, frame: Frame) -> None:
+    def __init__(self, columns: Columns, scaling: Scaling) -> None:
         super().__init__()
-        self.absolute, self.far, inputs = columns.absolute, frame.far, []
+        self.absolute, self.far, inputs = columns.absolute, scaling.far, []
         for index, column in enumerate(columns.features):
             roles = range(len(column.categories)) if column.kind == "text" else [_NUMBER, *[_GAP] * column.gaps]
             inputs += [(index, role, column.centre, column.scale) for role in roles]
@@ -47,7 +47,7 @@ class _Encoding(nn.Module):
         self.centres, self.scales = nn.Buffer(centres.clone()), nn.Buffer(scales.clone())
         self.middles = nn.Buffer(_wide([column.centre for column in columns.coords]))
         self.spreads = nn.Buffer(_wide([column.scale for column in columns.coords]))
-        self.origin, self.units = nn.Buffer(_wide(frame.origin)), nn.Buffer(self.spreads * columns.gap)
+        self.origin, self.units = nn.Buffer(_wide(scaling.origin)), nn.Buffer(self.spreads * columns.gap)
 
     def forward(self, coords: Tensor, features: Tensor | None) -> Points:
         parts = []
@@ -74,14 +74,14 @@ class _Estimates(nn.Module):
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
-        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.frame)
+        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.scaling)
         self.layout = estimator.memories[0]._tree.layout
         each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in estimator.memories]
         for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):
             self.register_buffer(name, None if parts[0] is None else torch.cat(parts))
         self.low, self.high = nn.Buffer(_wide(estimator._low)), nn.Buffer(_wide(estimator._high))
-        self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.spreads) * _WHOLLY_OUTSIDE)
-        self.centre, self.scale = (nn.Buffer(_wide([x])) for x in (estimator.frame.centre, estimator.frame.scale))
+        self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.spreads) * FULL_EXTRAPOLATION)
+        self.centre, self.scale = (nn.Buffer(_wide([x])) for x in (estimator.scaling.centre, estimator.scaling.scale))
 
     def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         empty = coords.isnan()

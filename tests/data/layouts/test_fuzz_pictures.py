@@ -23,7 +23,7 @@ from foveal.data.layouts.shards.finding import find_shards, is_shards
 from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
 from foveal.data.layouts.shards.labels import recognise
 from foveal.data.layouts.shards.preview import preview_shards
-from foveal.tasks.complete.holes import open_holed
+from foveal.tasks.complete.transparency import open_masked
 
 ROUNDS = 12
 
@@ -99,7 +99,7 @@ def streamed(root):
 
 def pictured(root):
     read_header(root / "a")
-    assert open_holed(root / "a").image.mode in ("L", "RGB")
+    assert open_masked(root / "a").image.mode in ("L", "RGB")
 
 
 def mask_alone(root):

@@ -28,9 +28,9 @@ from foveal.models.retreever import QueryModel, create_query_model
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Metric, Outcome, Scores, Task, headline_split
 from foveal.tasks.complete import metrics, start
-from foveal.tasks.complete.canvas import FEWEST, Canvas, Puzzle, PuzzleBatches
-from foveal.tasks.complete.holes import Holed, open_holed
+from foveal.tasks.complete.coding import MIN_PIXELS, CompletionBatch, CompletionBatches, PixelCoding
 from foveal.tasks.complete.metrics import complete
+from foveal.tasks.complete.transparency import MaskedImage, open_masked
 from foveal.tasks.retrieval import retrieval_losses
 from foveal.text import counted, printable
 
@@ -51,9 +51,9 @@ class Completion(Task):
     metric = Metric("loss", "log-likelihood", ".2f")
     loss_starts_high, load_options, min_steps = False, (), 150
 
-    def __init__(self, model: QueryModel, modality: Any, canvas: Canvas, unseen: Sequence[str]) -> None:
+    def __init__(self, model: QueryModel, modality: Any, coding: PixelCoding, unseen: Sequence[str]) -> None:
         super().__init__(model, modality)
-        self.canvas, self.unseen = canvas, tuple(unseen)
+        self.coding, self.unseen = coding, tuple(unseen)
 
     @classmethod
     def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
@@ -82,49 +82,51 @@ class Completion(Task):
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
         if job.resumed:
-            config, model, canvas = (
+            config, model, coding = (
                 job.config,
                 create_query_model(**job.state["model"]),
-                from_dict(Canvas, job.state["canvas"]),
+                from_dict(PixelCoding, job.state["canvas"]),
             )
         else:
             init, given = cls.restore(job.init, modality) if job.init else None, (data.given or {})["train"]
-            config, model, canvas = start.begin(job, given, len(data.splits["train"]), init)
+            config, model, coding = start.begin(job, given, len(data.splits["train"]), init)
         count = len(data.records) + len(data.meta)
-        if (size := count * canvas.area * canvas.channels / 1e9) > config.input.cache_gb:
+        if (size := count * coding.area * coding.channels / 1e9) > config.input.cache_gb:
             raise ConfigError(
                 f"Completion keeps its {counted(count, 'image')} in memory, which takes {size:.2g} GB. "
                 "Raise --input.cache-gb, or lower --image-size."
             )
         task, last = (
-            cls(model, modality(canvas.frame, config), canvas, config.unseen or ()),
+            cls(model, modality(coding.preprocessing, config), coding, config.unseen or ()),
             headline_split(data.splits),
         )
         return task.bind(job, data, {x: task._load(own, data.meta * (x == last)) for x, own in data.splits.items()})
 
     def _load(self, *parts: Sequence[Record]) -> Scored:
-        return Scored(*(ImageSet(records, None, self.canvas.frame) for records in parts))
+        return Scored(*(ImageSet(records, None, self.coding.preprocessing) for records in parts))
 
     def fingerprint(self, *names: str) -> str:
         return self.data.fingerprint(names, lambda record: (record.digest, record.target))
 
     def facts(self) -> dict[str, str]:
-        canvas, data = self.canvas, self.data
+        coding, data = self.coding, self.data
         return {
             "Data": f"{data.layout}; images: {data.sizes()}" + f", {len(data.meta):,} unseen" * bool(data.meta),
-            "Input": f"{canvas.height} high × {canvas.width} wide, {'grey' if canvas.channels == 1 else 'colour'}",
-            "Task": f"completing an image from {FEWEST} to {canvas.pixels:,} of its pixels",
+            "Input": f"{coding.height} high × {coding.width} wide, {'grey' if coding.channels == 1 else 'colour'}",
+            "Task": f"completing an image from {MIN_PIXELS} to {coding.pixels:,} of its pixels",
             "Model": self.model_in_words(),
             "Training": self.schedule_in_words(),
         }
 
     def setup(self) -> None:
         train, _ = (_pixels(self.splits[split].seen, self.job.console) for split in ("train", "val"))
-        self.batches = PuzzleBatches(train, self.canvas, batch_size=self.config.batch_size or 1, seed=self.config.seed)
+        self.batches = CompletionBatches(
+            train, self.coding, batch_size=self.config.batch_size or 1, seed=self.config.seed
+        )
         self.batches.workers = self.config.input.workers or 0
 
     def describe(self, model: Any) -> dict[str, Any]:
-        return {"model": model.describe(), "canvas": asdict(self.canvas), "unseen": self.unseen}
+        return {"model": model.describe(), "canvas": asdict(self.coding), "unseen": self.unseen}
 
     def held_out(self) -> dict[str, list[str]]:
         return super().held_out() | {"unseen": [record.digest for record in self.data.meta]}
@@ -134,22 +136,22 @@ class Completion(Task):
         scored = [len(self.data.splits.get(split, ())) for split in ("val", "val", "test")] + [len(self.data.meta)]
         return sum(metrics.scoring_batches(count) for count in scored if count) * 16 / self.batches.batch_size / 3 + 20
 
-    def loss(self, model: nn.Module, batch: Puzzle, progress: float) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, batch: CompletionBatch, progress: float) -> dict[str, Tensor]:
         policy = self.config.policy
-        answers = metrics.ask(model, batch, full=policy.full_weight > 0, gumbel=policy.gumbel)
+        answers = metrics.run_model(model, batch, full=policy.full_weight > 0, gumbel=policy.gumbel)
         return retrieval_losses(
-            answers, lambda out: metrics.negative_log_likelihood(*self.canvas.gaussian(out), batch.targets), policy
+            answers, lambda out: metrics.negative_log_likelihood(*self.coding.gaussian(out), batch.targets), policy
         )
 
     def score(self, model: Any, inputs: Scored, console: Console) -> Outcome:
         seen, unseen = (_pixels(images, console) for images in inputs)
         with console.counting("Scoring", sum(metrics.scoring_batches(len(x)) for x in inputs if len(x))) as advance:
-            apart = metrics.score(model, self.canvas, unseen, advance)["log_likelihood"] if len(unseen) else None
-            scores = metrics.score(model, self.canvas, seen, advance)
+            apart = metrics.score(model, self.coding, unseen, advance)["log_likelihood"] if len(unseen) else None
+            scores = metrics.score(model, self.coding, seen, advance)
         return Outcome({**scores, "unseen_count": len(unseen), "unseen_log_likelihood": apart}, (seen, unseen))
 
     def validate(self, model: Any) -> dict[str, float]:
-        scores = metrics.score(model, self.canvas, self.splits["val"].seen.cache)
+        scores = metrics.score(model, self.coding, self.splits["val"].seen.cache)
         return {"loss": -scores["log_likelihood"], "rmse": scores["rmse"], "coverage_90": scores["coverage_90"]}
 
     def rank(self, scores: Scores) -> tuple[float, ...]:
@@ -179,14 +181,14 @@ class Completion(Task):
     def _examples(self, images: Tensor) -> dict[str, list[Image.Image]]:
         from foveal.report.completion import context_picture, std_picture
 
-        model, canvas = self.model, self.canvas
+        model, coding = self.model, self.coding
         rows, generator = defaultdict(list), torch.Generator().manual_seed(0)
         for image in images:
-            order, whole = torch.randperm(canvas.area, generator=generator), to_image(image)
+            order, whole = torch.randperm(coding.area, generator=generator), to_image(image)
             rows["Image"].append(whole)
-            for count in sorted({max(FEWEST, canvas.pixels // 5), canvas.pixels}):
-                mean, std = complete(model, canvas, image, order[:count])
-                known = (order.argsort() < count).view(canvas.height, canvas.width)
+            for count in sorted({max(MIN_PIXELS, coding.pixels // 5), coding.pixels}):
+                mean, std = complete(model, coding, image, order[:count])
+                known = (order.argsort() < count).view(coding.height, coding.width)
                 rows[f"{count:,} pixels given"].append(context_picture(whole, known.numpy()))
                 rows[f"Completed from {count:,}"].append(to_image(mean))
             rows["Its deviation"].append(std_picture(std.mean(0).numpy()))
@@ -202,13 +204,13 @@ class Completion(Task):
         with saved.building():
             model = create_query_model(**spec)
         with saved.reading():
-            canvas = from_dict(Canvas, saved.config["canvas"], "canvas.")
-            sides((canvas.height, canvas.width))
-            fits = canvas.model_options.items() <= model.describe()["options"].items()
-            if not (fits and 0 <= canvas.least_std <= 0.5):
+            coding = from_dict(PixelCoding, saved.config["canvas"], "canvas.")
+            sides((coding.height, coding.width))
+            fits = coding.model_options.items() <= model.describe()["options"].items()
+            if not (fits and 0 <= coding.least_std <= 0.5):
                 raise ValueError("its canvas does not match its model")
         saved.fill(model)
-        return cls(model, modality(canvas.frame, TrainConfig()), canvas, saved.names("unseen"))
+        return cls(model, modality(coding.preprocessing, TrainConfig()), coding, saved.names("unseen"))
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
         job = evaluation.job
@@ -227,9 +229,9 @@ class Completion(Task):
 
     def inference(self, length: int) -> Callable[[], object]:
         """Of a whole image, from the most pixels that training gave."""
-        canvas = self.canvas
-        image = torch.zeros(canvas.channels, canvas.height, canvas.width, dtype=torch.uint8)
-        return lambda: complete(self.model, canvas, image, torch.arange(canvas.pixels) * canvas.area // canvas.pixels)
+        coding = self.coding
+        image = torch.zeros(coding.channels, coding.height, coding.width, dtype=torch.uint8)
+        return lambda: complete(self.model, coding, image, torch.arange(coding.pixels) * coding.area // coding.pixels)
 
     def explain(self, *_: Any, **__: Any) -> NoReturn:
         raise ModelError(
@@ -250,24 +252,24 @@ class Completion(Task):
             raise ConfigError(f"share must be above 0 and below 1; got {share}.")
         unreadable = Unreadable(skip_unreadable, Console())
         for name, _, result in unreadable.each(
-            expand(inputs), lambda name, x: self._completed(name, open_holed(x), share)
+            expand(inputs), lambda name, x: self._completed(name, open_masked(x), share)
         ):
             yield {"input": name, **result}
         unreadable.report()
 
-    def _completed(self, name: object, holed: Holed, share: float | None) -> dict[str, Any]:
-        canvas, (image, visible) = self.canvas, holed
-        small, given = self._shrunk(holed)
+    def _completed(self, name: object, masked: MaskedImage, share: float | None) -> dict[str, Any]:
+        coding, (image, visible) = self.coding, masked
+        small, given = self._shrunk(masked)
         places = known = given.flatten().nonzero()[:, 0]
         if not len(places):
             raise DatasetError(
-                f"Too little of {name} is visible at {canvas.height} × {canvas.width}. Erase less of it."
+                f"Too little of {name} is visible at {coding.height} × {coding.width}. Erase less of it."
             )
         if share is not None or visible is None:
-            count = canvas.pixels if share is None else max(1, round(share * len(places)))
+            count = coding.pixels if share is None else max(1, round(share * len(places)))
             known = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(0))[:count]]
-        mean, std = map(self.finite, complete(self.model, canvas, small, known))
-        read = torch.zeros(canvas.area, dtype=torch.bool).index_fill(0, known, True).view_as(given)
+        mean, std = map(self.finite, complete(self.model, coding, small, known))
+        read = torch.zeros(coding.area, dtype=torch.bool).index_fill(0, known, True).view_as(given)
         errors, filled = (mean - small)[:, given & ~read] / 255, to_image(mean)
         if visible is not None and share is None:
             filled = Image.composite(
@@ -276,14 +278,16 @@ class Completion(Task):
         rmse = round(float(errors.square().mean().sqrt()), 6) if errors.numel() else None
         return {"image": filled, "given": read.numpy(), "std": std.mean(0).numpy(), "rmse": rmse}
 
-    def _shrunk(self, holed: Holed) -> tuple[torch.Tensor, torch.Tensor]:
+    def _shrunk(self, masked: MaskedImage) -> tuple[torch.Tensor, torch.Tensor]:
         """The pixels at the model's size, and which of them are mostly visible."""
-        frame = self.canvas.frame
-        if holed.visible is None:
-            return frame.load(holed.image), torch.ones(frame.height, frame.width, dtype=torch.bool)
-        layers = holed.image.convert("L" if frame.channels == 1 else "RGB")
-        layers.putalpha(holed.visible)  # Pillow weighs colours by it, so nothing under a hole leaks out.
-        small = layers.resize((frame.width, frame.height), Image.Resampling.BILINEAR)
+        preprocessing = self.coding.preprocessing
+        if masked.visible is None:
+            return preprocessing.load(masked.image), torch.ones(
+                preprocessing.height, preprocessing.width, dtype=torch.bool
+            )
+        layers = masked.image.convert("L" if preprocessing.channels == 1 else "RGB")
+        layers.putalpha(masked.visible)  # Pillow weighs colours by it, so nothing under a hole leaks out.
+        small = layers.resize((preprocessing.width, preprocessing.height), Image.Resampling.BILINEAR)
         return to_pixels(small)[:-1], torch.from_numpy(np.array(small.getchannel("A")) >= 128)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
 from foveal.parallel import world
-from foveal.tasks.complete.canvas import Canvas, Puzzle
+from foveal.tasks.complete.coding import CompletionBatch, PixelCoding
 from foveal.tasks.regress.estimator import Z90
 
 _BATCH = 16  # The paper's. Each batch has its own number of given pixels, so the size is a part of the protocol.
@@ -42,21 +42,21 @@ def scoring_batches(count: int) -> int:
 
 @torch.inference_mode()
 def score(
-    model: nn.Module, canvas: Canvas, images: UInt8[Tensor, "n c h w"], advance: Callable[[], None] = lambda: None
+    model: nn.Module, coding: PixelCoding, images: UInt8[Tensor, "n c h w"], advance: Callable[[], None] = lambda: None
 ) -> CompletionScores:
     """A batch's pixels depend on its number alone, so every model is asked the same. Processes share the batches."""
     parts, device = images.split(_BATCH), next(model.parameters()).device
     numbers = range(scoring_batches(len(images)))
     sums = torch.zeros(4, dtype=torch.float64)
     for number in numbers[world.current().part(len(numbers))]:
-        puzzle = canvas.draw(parts[number % len(parts)], torch.Generator().manual_seed(number))
-        mean, std = canvas.gaussian(ask(model, Puzzle(*(x.to(device) for x in puzzle))).out.cpu())
-        spread, level = torch.std_mean(puzzle.given, 1, keepdim=True)
+        batch = coding.sample(parts[number % len(parts)], torch.Generator().manual_seed(number))
+        mean, std = coding.gaussian(run_model(model, CompletionBatch(*(x.to(device) for x in batch))).out.cpu())
+        spread, level = torch.std_mean(batch.given, 1, keepdim=True)
         errors, flat = (
-            puzzle.targets - mean,
-            negative_log_likelihood(level, spread.clamp(min=_BASELINE_STD), puzzle.targets),
+            batch.targets - mean,
+            negative_log_likelihood(level, spread.clamp(min=_BASELINE_STD), batch.targets),
         )
-        terms = -negative_log_likelihood(mean, std, puzzle.targets), errors.square(), errors.abs() <= Z90 * std, -flat
+        terms = -negative_log_likelihood(mean, std, batch.targets), errors.square(), errors.abs() <= Z90 * std, -flat
         sums += len(errors) * torch.stack([term.double().mean() for term in terms])
         advance()
     likelihood, squared, covered, baseline = (
@@ -72,24 +72,26 @@ def score(
 
 
 @torch.inference_mode()
-def complete(model: nn.Module, canvas: Canvas, image: UInt8[Tensor, "c h w"], known: Int[Tensor, " n"]) -> Completed:
+def complete(
+    model: nn.Module, coding: PixelCoding, image: UInt8[Tensor, "c h w"], known: Int[Tensor, " n"]
+) -> Completed:
     """More pixels than training ever gave are read in several random draws, whose Gaussians are mixed."""
-    size = min(len(known), canvas.pixels)
+    size = min(len(known), coding.pixels)
     draws = min(_MOST_DRAWS, -(-len(known) // size))
     order = torch.randperm(len(known), generator=torch.Generator().manual_seed(0)).repeat(2)
-    contexts, everywhere = known[order[: draws * size]].view(draws, size), torch.arange(canvas.area).expand(draws, -1)
-    puzzle, device = (
-        canvas.puzzle(image.expand(draws, -1, -1, -1), contexts, everywhere),
+    contexts, everywhere = known[order[: draws * size]].view(draws, size), torch.arange(coding.area).expand(draws, -1)
+    batch, device = (
+        coding.encode(image.expand(draws, -1, -1, -1), contexts, everywhere),
         next(model.parameters()).device,
     )
-    means, stds = canvas.gaussian(ask(model, Puzzle(*(x.to(device) for x in puzzle))).out.cpu())
+    means, stds = coding.gaussian(run_model(model, CompletionBatch(*(x.to(device) for x in batch))).out.cpu())
     mean, std = means.mean(0), (stds.square().mean(0) + means.var(0, correction=0)).sqrt()
-    mean[known], std[known] = puzzle.targets[0, known], 0
+    mean[known], std[known] = batch.targets[0, known], 0
     return Completed(*((255 * x).T.reshape(image.shape) for x in ((mean + 0.5).clamp(0, 1), std)))
 
 
-def ask(model: nn.Module, puzzle: Puzzle, **options: Any) -> Any:
-    return model(puzzle.context, puzzle.queries, coords=puzzle.coords, query_coords=puzzle.query_coords, **options)
+def run_model(model: nn.Module, batch: CompletionBatch, **options: Any) -> Any:
+    return model(batch.context, batch.queries, coords=batch.coords, query_coords=batch.query_coords, **options)
 
 
 def negative_log_likelihood(mean: Tensor, std: Tensor, targets: Float[Tensor, "b m c"]) -> Float[Tensor, "b m"]:

@@ -12,7 +12,7 @@ from foveal.data.dataset import Record
 from foveal.data.job import TrainingJob
 from foveal.errors import ConfigError
 from foveal.models.retreever import QUERY_MODELS, QueryModel, create_query_model
-from foveal.tasks.complete.canvas import FEWEST, Canvas
+from foveal.tasks.complete.coding import MIN_PIXELS, PixelCoding
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
 _SMALL: dict[str, dict[str, Any]] = {
@@ -31,24 +31,24 @@ def check_names(config: TrainConfig) -> None:
         raise ConfigError(f"arch.{key} is decided by the images. Leave it out.")
 
 
-def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tuple[TrainConfig, QueryModel, Canvas]:
+def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tuple[TrainConfig, QueryModel, PixelCoding]:
     """`images` decide the size, and `count` of them are trained on. `init` is the task in --init."""
     config = _inherited(job, init) if init else job.config
-    name, canvas = (config.model or "retreever").lower(), _canvas(config, images)
-    arch = (_PAPER if canvas.plain else _SMALL).get(name, {}) | config.arch
-    model = init.model if init else _new_model(name, arch | canvas.model_options)
+    name, coding = (config.model or "retreever").lower(), _coding(config, images)
+    arch = (_PAPER if coding.plain else _SMALL).get(name, {}) | config.arch
+    model = init.model if init else _new_model(name, arch | coding.model_options)
     size = min(count, config.batch_size or _BATCH)
     config = replace(
         config,
         model=name,
-        image_size=(canvas.height, canvas.width),
+        image_size=(coding.height, coding.width),
         batch_size=size,
         epochs=None if config.minutes else config.epochs or max(1, round(_STEPS / -(-count // size))),
-        lr=config.lr or LEARNING_RATES[config.optim.name] * (0.25 if canvas.plain else 1) * (0.2 if init else 1),
-        input=replace(config.input, channels=canvas.channels),
-        complete=replace(config.complete, pixels=canvas.pixels),
+        lr=config.lr or LEARNING_RATES[config.optim.name] * (0.25 if coding.plain else 1) * (0.2 if init else 1),
+        input=replace(config.input, channels=coding.channels),
+        complete=replace(config.complete, pixels=coding.pixels),
     )
-    return config, model, canvas
+    return config, model, coding
 
 
 def _new_model(name: str, options: dict[str, Any]) -> QueryModel:
@@ -60,28 +60,28 @@ def _new_model(name: str, options: dict[str, Any]) -> QueryModel:
 
 def _inherited(job: TrainingJob, init: Any) -> TrainConfig:
     """The size and the pixels given may change. What the weights mean may not."""
-    canvas, spec = init.canvas, init.model.describe()
-    kept = {"model": spec["name"], "image_size": (canvas.height, canvas.width), "input.channels": canvas.channels}
-    kept |= {"complete.paper": canvas.plain, "complete.least_std": canvas.least_std, "complete.leaves": canvas.leaves}
-    kept |= {} if job.config.image_size else {"complete.pixels": canvas.pixels}
+    coding, spec = init.coding, init.model.describe()
+    kept = {"model": spec["name"], "image_size": (coding.height, coding.width), "input.channels": coding.channels}
+    kept |= {"complete.paper": coding.plain, "complete.least_std": coding.least_std, "complete.leaves": coding.leaves}
+    kept |= {} if job.config.image_size else {"complete.pixels": coding.pixels}
     config = from_dict(TrainConfig, overlay(overlay({}, kept), job.asked))
     fixed = {
         "--model": str(config.model).lower() == spec["name"],
         "--arch": config.arch.items() <= spec["options"].items(),
-        "--input.channels": config.input.channels == canvas.channels,
-        "--complete.paper": config.complete.paper == canvas.plain,
-        "--complete.least-std": config.complete.least_std == canvas.least_std,
+        "--input.channels": config.input.channels == coding.channels,
+        "--complete.paper": config.complete.paper == coding.plain,
+        "--complete.least-std": config.complete.least_std == coding.least_std,
     }
     if changed := [flag for flag, same in fixed.items() if not same]:
         raise ConfigError(f"The model in {config.init} was made otherwise. Leave out {' and '.join(changed)}.")
     return config
 
 
-def _canvas(config: TrainConfig, images: list[Record]) -> Canvas:
+def _coding(config: TrainConfig, images: list[Record]) -> PixelCoding:
     typical = [round(median(record.stats[axis] for record in images)) for axis in range(2)]
     scale, grey = min(1, _SIDE / math.sqrt(math.prod(typical))), all(record.stats.grey for record in images)
-    size: Any = config.image_size or tuple(max(FEWEST, round(side * scale)) for side in typical)
+    size: Any = config.image_size or tuple(max(MIN_PIXELS, round(side * scale)) for side in typical)
     height, width = (size, size) if isinstance(size, int) else size
     settings, channels = config.complete, config.input.channels or (1 if grey else 3)
-    pixels = settings.pixels or max(FEWEST, min(_PIXELS, height * width // 2))
-    return Canvas(height, width, channels, pixels, settings.least_std, settings.leaves, settings.paper)  # type: ignore[arg-type]
+    pixels = settings.pixels or max(MIN_PIXELS, min(_PIXELS, height * width // 2))
+    return PixelCoding(height, width, channels, pixels, settings.least_std, settings.leaves, settings.paper)  # type: ignore[arg-type]

@@ -31,7 +31,7 @@ from foveal.storage.restoring import SavedFolder, require_local
 from foveal.tasks.base import Baseline, Metric, Outcome, Task, from_one, headline_split
 from foveal.tasks.classify.probe import extract
 from foveal.tasks.match import metrics
-from foveal.tasks.match.metrics import WAYS, Captions, contrastive_loss
+from foveal.tasks.match.metrics import DIRECTIONS, Captions, contrastive_loss
 from foveal.tasks.match.splits import by_image, split_captions
 from foveal.text import counted
 from foveal.types import Batch
@@ -59,7 +59,7 @@ class Captioned:
 class Matching(Task):
     name = annotations = "match"
     metric = Metric("mean_recall", "mean recall", ".1%")
-    logged = (*(f"{way}_recall_at_{k}" for way in WAYS for k in metrics.RANKS), "mean_recall")
+    logged = (*(f"{direction}_recall_at_{k}" for direction in DIRECTIONS for k in metrics.RANKS), "mean_recall")
     load_options, methods = ("backbone", "image_size", "text_encoder"), ("search",)
 
     def __init__(self, model: Matcher, modality: Any, encoder: TextEncoder) -> None:
@@ -161,7 +161,9 @@ class Matching(Task):
             same_image, same_text = (x[:, None] == rows.all_gather(x) for x in (batch.images, batch.texts))
             matches = same_image | same_text, same_image | same_text
         logits = left @ rows.all_gather(right).T, right @ rows.all_gather(left).T
-        return {way: contrastive_loss(*pair) / 2 for way, *pair in zip(WAYS, logits, matches, strict=True)}
+        return {
+            direction: contrastive_loss(*pair) / 2 for direction, *pair in zip(DIRECTIONS, logits, matches, strict=True)
+        }
 
     def score(self, model: Any, inputs: Captioned, console: Console) -> Outcome:
         with console.counting("Scoring", len(inputs)) as advance:

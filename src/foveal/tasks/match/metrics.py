@@ -12,7 +12,7 @@ from torch import Tensor
 from foveal.parallel import world
 
 RANKS = 1, 5, 10
-WAYS = "image_to_text", "text_to_image"
+DIRECTIONS = "image_to_text", "text_to_image"
 _QUERIES_AT_ONCE = 512
 
 
@@ -66,8 +66,8 @@ def places(queries: Tensor, candidates: Tensor, pairs: Int[Tensor, "pairs 2"]) -
 def score(images: Tensor, texts: Tensor, pairs: Int[Tensor, "pairs 2"]) -> dict[str, Any]:
     """Recall at k is the share of queries with a match among their first k. `chance` is that of a random order."""
     recalls, chance = {}, {}
-    for way, queries, candidates, links in zip(
-        WAYS, (images, texts), (texts, images), (pairs, pairs.flip(1)), strict=True
+    for direction, queries, candidates, links in zip(
+        DIRECTIONS, (images, texts), (texts, images), (pairs, pairs.flip(1)), strict=True
     ):
         before, total, sizes = (
             places(queries, candidates, links),
@@ -75,7 +75,7 @@ def score(images: Tensor, texts: Tensor, pairs: Int[Tensor, "pairs 2"]) -> dict[
             Counter(links[:, 0].bincount().tolist()),
         )
         for k in RANKS:
-            key, drawn = f"{way}_recall_at_{k}", min(k, total)
+            key, drawn = f"{direction}_recall_at_{k}", min(k, total)
             recalls[key] = int((before < k).sum()) / len(queries)
             missed = sum(count * math.comb(total - size, drawn) for size, count in sizes.items())
             chance[key] = 1 - missed / (math.comb(total, drawn) * len(queries))

@@ -110,7 +110,7 @@ class Regression(Task):
     def setup(self) -> None:
         config, columns, train = self.config, self.columns, self.data.split("train")
         options: Any = {"rows": min(config.table.rows, self.trained), "batch_size": config.batch_size}
-        points = columns.encode(train, columns.frame(train))
+        points = columns.encode(train, columns.scaling(train))
         self.batches = PointBatches(points, seed=config.seed, sites=columns.sites(train), **options)
 
     def describe(self, model: Any) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Regression(Task):
         return Outcome(score(estimates, inputs[1].values), estimates)
 
     def summary(self, scores: Mapping[str, Any]) -> dict[str, float]:
-        scale = self.columns.frame(self.splits["val"][0]).scale  # To the units of the training loss.
+        scale = self.columns.scaling(self.splits["val"][0]).scale  # To the units of the training loss.
         loss = -scores["log_likelihood"] - math.log(scale)
         return {"loss": loss, "rmse": scores["rmse"], "coverage_90": scores["coverage_90"]}
 
@@ -174,13 +174,13 @@ class Regression(Task):
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.regression import regression_report
-        from foveal.tasks.regress.views import survey_of
+        from foveal.tasks.regress.figures import prediction_grid
 
         data, split = self.data, headline_split(outcomes)
         header["title"] = f"{self.columns.target.name} in {data.name}"
         header["facts"] |= {"Standard deviations scaled by": f"{float(self.model.calibration):.2f}"}
         lines = [data.meta.lines[index] for index in data.splits[split]]
-        view = survey_of(self.estimator(), data.split(split), outcomes[split].details, lines)
+        view = prediction_grid(self.estimator(), data.split(split), outcomes[split].details, lines)
         return regression_report(**header, neighbours=results["neighbours"], view=view)
 
     @classmethod
@@ -274,7 +274,7 @@ class Regression(Task):
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
         from foveal.report.scatter import draw_tree_path
-        from foveal.tasks.regress.views import walk_of
+        from foveal.tasks.regress.figures import tree_path
 
         table, row = read_table(queries.as_columns(query), self.columns.inputs), checked(row, int, "row")
         if not 1 <= row <= len(table):
@@ -288,7 +288,7 @@ class Regression(Task):
         queries.warn(*table.notes)
         queries.warn_if_outside(table.name, table.lines[row - 1 :], chosen, estimator)
         self.finite(np.stack(estimator(chosen)))
-        return draw_tree_path(walk_of(estimator, chosen))
+        return draw_tree_path(tree_path(estimator, chosen))
 
 
 def _start(

@@ -12,7 +12,7 @@ from foveal.types import Points, RegressionScores
 
 Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many deviations.
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
-_WHOLLY_OUTSIDE = 0.25
+FULL_EXTRAPOLATION = 0.25
 _TRUST = 50  # The number of validation rows at which a calibration counts half.
 
 
@@ -28,7 +28,7 @@ class Estimator:
 
     @torch.inference_mode()
     def __init__(self, model: SpatialRegressor, columns: Columns, context: Rows) -> None:
-        self.model, self.columns, self.context, self.frame = model, columns, context, columns.frame(context)
+        self.model, self.columns, self.context, self.scaling = model, columns, context, columns.scaling(context)
         self.memories = model.build(self.encode(context))
         self._low, self._high = context.coords.min(0), context.coords.max(0)
 
@@ -38,8 +38,8 @@ class Estimator:
         return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
 
     def encode(self, rows: Rows) -> Points:
-        (coords, features, values), like = self.columns.encode(rows, self.frame), self.model.turns
-        coords = coords.to(like.device if self.frame.far else like)
+        (coords, features, values), like = self.columns.encode(rows, self.scaling), self.model.turns
+        coords = coords.to(like.device if self.scaling.far else like)
         return Points(coords, features.to(like), None if values is None else values.to(like))
 
     @torch.inference_mode()
@@ -47,8 +47,8 @@ class Estimator:
         both, placed = np.full((2, len(rows.values)), np.nan), rows.placed
         both[:, placed] = torch.cat(self.model.ask(self.encode(rows.take(placed)), self.memories)).cpu().numpy()
         # Training never asks far outside, so there the deviation is raised to that of the context's values.
-        both[1] = np.maximum(both[1], np.minimum(1, self.beyond(rows) / _WHOLLY_OUTSIDE))
-        return Estimates(both[0] * self.frame.scale + self.frame.centre, both[1] * self.frame.scale)
+        both[1] = np.maximum(both[1], np.minimum(1, self.beyond(rows) / FULL_EXTRAPOLATION))
+        return Estimates(both[0] * self.scaling.scale + self.scaling.centre, both[1] * self.scaling.scale)
 
 
 def score(estimates: Estimates, values: np.ndarray) -> RegressionScores:

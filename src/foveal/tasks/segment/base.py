@@ -5,7 +5,7 @@ from typing import Any
 
 from foveal.console import Console
 from foveal.tasks.base import Metric, Outcome, Task, headline_split
-from foveal.tasks.segment.metrics import Tally
+from foveal.tasks.segment.metrics import ConfusionMatrix
 from foveal.text import plural
 
 SHOWN, AUGMENTED = 4, 8  # Inputs in the report: of the worst and of typical ones; and augmented ones.
@@ -26,10 +26,10 @@ class BaseSegmentation(Task):
 
     def score(self, model: Any, inputs: Any, console: Console) -> Outcome:
         with console.counting("Scoring", len(inputs)) as advance:
-            tally = self.tally(model, inputs, advance).pooled()
-        return Outcome(tally.scores(), tally)
+            matrix = self.confusion_matrix(model, inputs, advance).all_gathered()
+        return Outcome(matrix.scores(), matrix)
 
-    def tally(self, model: Any, inputs: Any, advance: Callable[[], None]) -> Tally:
+    def confusion_matrix(self, model: Any, inputs: Any, advance: Callable[[], None]) -> ConfusionMatrix:
         """Of this process's part."""
         raise NotImplementedError
 
@@ -43,13 +43,13 @@ class BaseSegmentation(Task):
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.segmentation import Comparison, segmentation_report
 
-        shown, tally = self.splits[headline_split(outcomes)], outcomes[headline_split(outcomes)].details
+        shown, matrix = self.splits[headline_split(outcomes)], outcomes[headline_split(outcomes)].details
         worst, typical = (
             [
-                Comparison(self.data.relative(shown.records[i]), *self.draw(shown, i), tally.accuracies[i])
+                Comparison(self.data.relative(shown.records[i]), *self.draw(shown, i), matrix.accuracies[i])
                 for i in indices
             ]
-            for indices in tally.worst_and_typical(SHOWN)
+            for indices in matrix.worst_and_typical(SHOWN)
         )
         if probe := self.job.state.get("baseline"):
             header["facts"] |= {"Linear probe": f"validation mIoU {self.headline(probe['scores'])}"}

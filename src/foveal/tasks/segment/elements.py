@@ -54,16 +54,16 @@ class ElementSegmentation(BaseSegmentation):
             lambda out: out.argmax(2) == targets,
             targets >= 0,
         )
-        return terms | ({"overlap": overlap * metrics.overlap_loss(answers.out, targets)} if overlap else {})
+        return terms | ({"overlap": overlap * metrics.soft_iou_loss(answers.out, targets)} if overlap else {})
 
-    def tally(self, model: Any, inputs: ItemSet, advance: Callable[[], None]) -> metrics.Tally:
-        tally = metrics.Tally(inputs.labels)
+    def confusion_matrix(self, model: Any, inputs: ItemSet, advance: Callable[[], None]) -> metrics.ConfusionMatrix:
+        matrix = metrics.ConfusionMatrix(inputs.labels)
         for index, logits in inputs.element_logits(model, world.current().part(len(inputs))):
             targets, category = torch.from_numpy(inputs.targets[index]), inputs.records[index].label or None
-            tally.add(index, logits.argmax(1), targets, None if inputs.coding.overlap else category)
-            tally.add_loss(logits, targets)
+            matrix.add(index, logits.argmax(1), targets, None if inputs.coding.overlap else category)
+            matrix.add_loss(logits, targets)
             advance()
-        return tally
+        return matrix
 
     def draw(self, inputs: ItemSet, index: int) -> tuple[Any, Any, Any]:
         ((_, logits),) = inputs.element_logits(self.model, slice(index, index + 1))
@@ -96,7 +96,7 @@ class ElementSegmentation(BaseSegmentation):
             if times is not None and inputs.meta.dated:
                 times = (times * 1e6).round().astype("datetime64[us]")
             timed = {} if times is None else {"times": times}
-            yield {"input": name, "mask": mask, **timed, "shares": metrics.shares_of(mask, self.classes)}
+            yield {"input": name, "mask": mask, **timed, "shares": metrics.class_fractions(mask, self.classes)}
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
         data = self.select(evaluation)

@@ -22,7 +22,7 @@ def cross_entropy(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b 
     )
 
 
-def overlap_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n"]) -> Tensor:
+def soft_iou_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n"]) -> Tensor:
     """One minus the IoU of the probabilities, averaged over the classes that the batch holds."""
     real, flat = (targets >= 0).flatten(), targets.flatten().clamp(min=0)
     shares = logits.float().flatten(0, 1).softmax(1) * real[:, None]
@@ -35,10 +35,10 @@ def overlap_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n
 
 def losses(logits: Tensor, targets: Tensor, overlap: float) -> dict[str, Tensor]:
     terms = {"ce": cross_entropy(logits, targets).sum() / rows.mean_divisor((targets >= 0).sum())}
-    return terms | ({"overlap": overlap * overlap_loss(logits, targets)} if overlap else {})
+    return terms | ({"overlap": overlap * soft_iou_loss(logits, targets)} if overlap else {})
 
 
-def shares_of(mask: np.ndarray, classes: Sequence[str]) -> dict[str, float]:
+def class_fractions(mask: np.ndarray, classes: Sequence[str]) -> dict[str, float]:
     """Of the classes that a mask holds, largest first."""
     counts = torch.from_numpy(mask[mask >= 0].astype(np.int32)).bincount(minlength=len(classes)).tolist()
     return {
@@ -48,7 +48,7 @@ def shares_of(mask: np.ndarray, classes: Sequence[str]) -> dict[str, float]:
     }
 
 
-class Tally:
+class ConfusionMatrix:
     """The confusion matrix of a split, an input at a time. `labels` may go on beyond the model's classes."""
 
     def __init__(self, labels: Sequence[str]) -> None:
@@ -73,11 +73,11 @@ class Tally:
         self._loss += float(cross_entropy(logits[None], targets[None]).sum())
         self._losses += int((targets >= 0).sum())
 
-    def pooled(self) -> "Tally":
+    def all_gathered(self) -> "ConfusionMatrix":
         """With what the other processes found."""
         if (everyone := world.current()).size == 1:
             return self
-        whole = Tally(self.labels)
+        whole = ConfusionMatrix(self.labels)
         whole.cells = everyone.all_sum(self.cells)
         shapes = {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()}
         told = [self._count, self._loss, self._losses, self.accuracies, shapes]

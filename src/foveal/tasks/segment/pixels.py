@@ -24,7 +24,7 @@ from foveal.data.io.images.decoding import ImageSource, decode_file, open_image
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.masks import Legend, has_masks, read_masked_images
 from foveal.data.modalities import Modality, Start
-from foveal.data.modalities.images.masks import MaskBatch, MaskBatches, MaskSet, is_still
+from foveal.data.modalities.images.masks import MaskBatch, MaskBatches, MaskSet, is_unaugmented
 from foveal.data.modalities.images.preprocess import to_image, to_pixels
 from foveal.data.modalities.images.sources import Inputs, Named, expand
 from foveal.data.modalities.unreadable import Unreadable
@@ -105,7 +105,7 @@ class PixelSegmentation(BaseSegmentation):
                         images.keep_masks(advance)
         shape = model.head.taps, math.prod(-(-x // model.stride) for x in train.shape[2:]), model.tower.num_features
         frozen = self.adapting and model.tower.adapter.frozen
-        if frozen and is_still(self.config) and math.prod(shape) * (2 * len(train) + 4 * len(val)) <= room:
+        if frozen and is_unaugmented(self.config) and math.prod(shape) * (2 * len(train) + 4 * len(val)) <= room:
             self._cache_features(shape)
         self.batches = MaskBatches(train, self.config, model.stride)
         self.batches.workers = workers_for(self.config, self.job.device, cached=train.cache is not None)
@@ -132,7 +132,7 @@ class PixelSegmentation(BaseSegmentation):
         if self.adapting and (starts or self.config.adapt.fallback):
             fitted = probe.fit_probe(self.model, self.splits["train"], console)
             if starts:
-                probe.start_as(fitted, self.model)
+                probe.init_from_probe(fitted, self.model)
             baseline = Baseline(fitted, self.validate(fitted))
             console.say(f"Linear probe: validation mIoU {self.headline(baseline.scores)}.")
         self.modality.calibrate(self.start, self.splits["train"])
@@ -156,8 +156,8 @@ class PixelSegmentation(BaseSegmentation):
         logits = model(batch.inputs, places=batch.places, layers=batch.layers.unbind(1) or None)
         return metrics.losses(logits, batch.targets, self.config.segment.overlap)
 
-    def tally(self, model: Any, inputs: MaskSet, advance: Callable[[], None]) -> metrics.Tally:
-        return decoding.tally(model, inputs, advance)
+    def confusion_matrix(self, model: Any, inputs: MaskSet, advance: Callable[[], None]) -> metrics.ConfusionMatrix:
+        return decoding.confusion_matrix(model, inputs, advance)
 
     def draw(self, inputs: MaskSet, index: int) -> tuple[Any, Any, Any]:
         from foveal.report.masks import overlay
@@ -199,20 +199,22 @@ class PixelSegmentation(BaseSegmentation):
         return (result for _, result in self.masks(inputs, skip_unreadable))
 
     def masks(self, inputs: Inputs, skip_unreadable: bool) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
-        frame, unreadable = self.modality.preprocessing, Unreadable(skip_unreadable, console := Console())
+        preprocessing, unreadable = self.modality.preprocessing, Unreadable(skip_unreadable, console := Console())
         for name, source, (image, size) in unreadable.each(_without_masks(inputs, console), self._opened):
-            coarse = decoding.coarse_logits(self.model, frame.normalise(to_pixels(frame.resize(image))[None]))[0]
-            mask = decoding.mask_of(self.model, self.finite(coarse), frame, size)
-            yield source, {"input": name, "mask": mask, "shares": metrics.shares_of(mask, self.classes)}
+            coarse = decoding.coarse_logits(
+                self.model, preprocessing.normalise(to_pixels(preprocessing.resize(image))[None])
+            )[0]
+            mask = decoding.mask_of(self.model, self.finite(coarse), preprocessing, size)
+            yield source, {"input": name, "mask": mask, "shares": metrics.class_fractions(mask, self.classes)}
         unreadable.report()
 
     def _opened(self, _: Any, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
         """In the model's colours, with the original's size: a large JPEG is decoded small."""
-        frame = self.modality.preprocessing
+        preprocessing = self.modality.preprocessing
         if not isinstance(source, str | os.PathLike):
-            return (image := frame.open(source)), image.size[::-1]
-        decoded = decode_file(source, at_least=(frame.height, frame.width))
-        return frame.open(decoded.image), (decoded.height, decoded.width)
+            return (image := preprocessing.open(source)), image.size[::-1]
+        decoded = decode_file(source, at_least=(preprocessing.height, preprocessing.width))
+        return preprocessing.open(decoded.image), (decoded.height, decoded.width)
 
     def overlay(self, image: ImageSource, mask: np.ndarray) -> Image.Image:
         """The image tinted by a mask of it, above a legend."""
@@ -222,7 +224,7 @@ class PixelSegmentation(BaseSegmentation):
         fits = isinstance(mask, np.ndarray) and mask.shape == picture.size[::-1] and mask.dtype.kind in "iu"
         if not fits or not -1 <= mask.min() <= mask.max() < len(colours):
             raise ConfigError(f"mask must hold indices into classes, with the image's shape {picture.size[::-1]}.")
-        names = list(metrics.shares_of(mask, self.classes))
+        names = list(metrics.class_fractions(mask, self.classes))
         return with_legend(overlay(picture, mask, colours), names, [colours[self.classes.index(x)] for x in names])
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:

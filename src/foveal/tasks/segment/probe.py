@@ -32,7 +32,7 @@ def fit_probe(model: Segmenter, train: MaskSet, console: Console) -> Segmenter:
         for index in chosen[everyone.part(count), None]:
             layers = None if train.layers is None else train.layers[index]
             planes = coarse_logits(probe, train.preprocessing.normalise(train.pixels(index)), layers).cpu()
-            places, targets = _drawn(train.framed_masks(index)[0], -(-_PIXELS // count), int(index))
+            places, targets = _drawn(train.resized_masks(index)[0], -(-_PIXELS // count), int(index))
             parts.append((probe.sampled(planes, places[None], train.shape[2:])[0], targets))
             advance(everyone.size)
     probe.head.fc = fc
@@ -54,7 +54,7 @@ def _drawn(mask: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def start_as(probe: Segmenter, model: Segmenter) -> None:
+def init_from_probe(probe: Segmenter, model: Segmenter) -> None:
     """A pyramid then learns only what the probe gets wrong."""
     head = model.head
     if isinstance(head, LinearDecoder):

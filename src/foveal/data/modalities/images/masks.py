@@ -39,14 +39,14 @@ class MaskSet(ImageSet):
     def keep_masks(self, advance: Callable[[int], None]) -> None:
         masks = torch.empty(len(self), *self.shape[2:], dtype=torch.int16)
         for index in range(len(self)):
-            masks[index] = self._framed(index)
+            masks[index] = self._resized(index)
             advance(1)
         self._masks = masks
 
-    def framed_masks(self, indices: Tensor) -> Int[Tensor, "b h w"]:
-        return torch.stack(list(map(self._framed, indices.tolist()))) if self._masks is None else self._masks[indices]
+    def resized_masks(self, indices: Tensor) -> Int[Tensor, "b h w"]:
+        return torch.stack(list(map(self._resized, indices.tolist()))) if self._masks is None else self._masks[indices]
 
-    def _framed(self, index: int) -> Tensor:
+    def _resized(self, index: int) -> Tensor:
         mask, frame = self.mask(index), np.full(self.shape[2:], IGNORED, np.int16)
         top, left, height, width = self.preprocessing.placement(*mask.shape)
         resized = Image.fromarray(mask.astype(np.int32)).resize((width, height), Image.Resampling.NEAREST)
@@ -61,7 +61,7 @@ class MaskBatch(NamedTuple):
     layers: Float[Tensor, "b taps n d"]  # With no taps, unless they are cached.
 
 
-def is_still(config: TrainConfig) -> bool:
+def is_unaugmented(config: TrainConfig) -> bool:
     """Whether training shows every image as it is."""
     a = config.augment
     return config.segment.zoom == 1 and a.window == 1 and not (a.flip or a.jitter or a.three_augment)
@@ -86,9 +86,9 @@ class MaskBatches(ShuffledBatches, RankBatches):
 
     def augmented(self, indices: Tensor, places: Float[Tensor, "b p 2"]) -> tuple[Tensor, Int[Tensor, "b p"]]:
         """Pixels on a scale of 0 to 255, and the classes at these places of them."""
-        pixels, masks, count = self.images.pixels(indices).float(), self.images.framed_masks(indices), len(indices)
+        pixels, masks, count = self.images.pixels(indices).float(), self.images.resized_masks(indices), len(indices)
         sides = torch.tensor(masks.shape[:0:-1])
-        if not is_still(self.config):
+        if not is_unaugmented(self.config):
             zoom = self.config.segment.zoom ** (1.5 * rows.rand(count, 1) - 0.5)
             scale = torch.tensor(tuple(self.size)[::-1]) / sides / zoom
             shift = (1 - scale) * (2 * rows.rand(count, 2) - 1)

@@ -15,12 +15,12 @@ from foveal.data.modalities.tables.points import (
     Column,
     Columns,
     Rows,
-    usual_gap,
+    median_spacing,
 )
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names
 
-FEWEST_ROWS = 10
+MIN_ROWS = 10
 _SPLIT = "split"
 
 
@@ -128,18 +128,18 @@ def _split(table: Table, rows: Rows, fraction: float, seed: int) -> dict[str, np
     named = named_splits(table)
     named = np.full(len(table), "train") if named is None else named
     splits = {name: np.flatnonzero(rows.complete & (named == name)) for name in ("train", "val", "test")}
-    if len(train := splits["train"]) < FEWEST_ROWS:
+    if len(train := splits["train"]) < MIN_ROWS:
         raise DatasetError(
             f"{table.name} has {counted(len(train), 'row')} for training with every coordinate and the target. "
-            f"Give at least {FEWEST_ROWS}."
+            f"Give at least {MIN_ROWS}."
         )
     if not len(splits["val"]):
         # Copies of a row stay together, or one would give the other away.
         firsts: dict[bytes, int] = {}
         group = np.array([firsts.setdefault(key, len(firsts)) for key in rows.take(train).keys()])  # noqa: SIM118
-        if len(firsts) < FEWEST_ROWS:
+        if len(firsts) < MIN_ROWS:
             raise DatasetError(
-                f"{table.name} has only {counted(len(firsts), 'different row')}. Give {FEWEST_ROWS} or more."
+                f"{table.name} has only {counted(len(firsts), 'different row')}. Give {MIN_ROWS} or more."
             )
         count = min(max(2, round(fraction * len(firsts))), len(firsts) - 4)
         held = np.random.default_rng(seed).permutation(len(firsts))[group] < count
@@ -164,7 +164,7 @@ def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Colu
         scale = shared if shared and column.kind == "number" else spread or 1.0
         coords.append(replace(column, centre=float(centre), scale=float(scale)))
     features = [_fitted_feature(c, cells, notes) for c, cells in zip(draft.features, train.features.T, strict=True)]
-    gap = usual_gap(train.coords / [c.scale for c in coords])
+    gap = median_spacing(train.coords / [c.scale for c in coords])
     return replace(draft, target=target, coords=tuple(coords), features=tuple(features), gap=gap)
 
 

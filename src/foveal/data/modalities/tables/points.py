@@ -53,7 +53,7 @@ class Rows(NamedTuple):
         return [row.tobytes() for row in np.nan_to_num(np.column_stack(self), nan=np.inf) + 0.0]
 
 
-class Frame(NamedTuple):
+class Scaling(NamedTuple):
     """The origin and the unit of value that a context gives to itself and to its queries."""
 
     origin: np.ndarray
@@ -124,15 +124,15 @@ class Columns:
         found[rest] = np.append(firsts, -1)[KDTree(others).query(own[rest], p=np.inf, distance_upper_bound=1)[1]]
         return found
 
-    def frame(self, context: Rows) -> Frame:
+    def scaling(self, context: Rows) -> Scaling:
         """A context brings its own level and spread, so new measurements need not resemble the old."""
         centre, spread = float(context.values.mean()), float(context.values.std())
         scale = max(spread, 1e-12 * (abs(centre) or self.target.scale))
         scale = scale if len(context.values) >= _FEWEST_FOR_A_SCALE else self.target.scale
         gaps = np.ptp(context.coords, axis=0) / [column.scale * self.gap for column in self.coords]
-        return Frame(context.coords.mean(0), centre, scale, bool(gaps.max() > _MOST_NARROW_GAPS))
+        return Scaling(context.coords.mean(0), centre, scale, bool(gaps.max() > _MOST_NARROW_GAPS))
 
-    def encode(self, rows: Rows, frame: Frame) -> Points:
+    def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
         scales, parts = np.array([c.scale for c in self.coords]), [np.empty((len(rows.values), 0))]
         for column, cells in zip(self.features, rows.features.T[..., None], strict=True):
@@ -146,13 +146,13 @@ class Columns:
             angles = np.concatenate([place * 2**octave for octave in range(_OCTAVES)], 1)
             parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
         # A wild coordinate is merely far away: its square must stay finite in float32.
-        coords = ((rows.coords - frame.origin) / (scales * self.gap)).clip(-1e12, 1e12)
-        arrays = coords, np.concatenate(parts, 1), (rows.values - frame.centre) / frame.scale
-        types = np.float64 if frame.far else np.float32, np.float32, np.float32
+        coords = ((rows.coords - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
+        arrays = coords, np.concatenate(parts, 1), (rows.values - scaling.centre) / scaling.scale
+        types = np.float64 if scaling.far else np.float32, np.float32, np.float32
         return Points(*(torch.from_numpy(x.astype(dtype))[None] for x, dtype in zip(arrays, types, strict=True)))
 
 
-def usual_gap(places: np.ndarray) -> float:
+def median_spacing(places: np.ndarray) -> float:
     """The median distance from a place to the nearest other one."""
     places = np.unique(places, axis=0)
     if len(places) < 2:

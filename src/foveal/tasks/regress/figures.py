@@ -22,7 +22,7 @@ def _axes(estimator: Estimator) -> tuple[list[Coordinate], list[Coordinate]]:
     return axes[:2], axes[2:]
 
 
-def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> PredictionGrid:
+def prediction_grid(estimator: Estimator, held_out: Rows, estimates: Estimates, lines: Sequence[int]) -> PredictionGrid:
     """On the grid, any further coordinate is at its median, and the features are those of the nearest row."""
     context, (axes, hidden) = estimator.context, _axes(estimator)
     shown, scales = [axis.column for axis in axes], np.array([axis.scale for axis in axes])
@@ -51,7 +51,7 @@ def survey_of(estimator: Estimator, held_out: Rows, estimates: Estimates, lines:
 
 
 @torch.inference_mode()
-def walk_of(estimator: Estimator, query: Rows) -> TreePath:
+def tree_path(estimator: Estimator, query: Rows) -> TreePath:
     model, memory, context = estimator.model, estimator.memories[0], estimator.context
     if not model.uses_tree:
         raise ModelError("This model reads no tree, so a query takes no path. Explain a retreever.")

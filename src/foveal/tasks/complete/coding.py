@@ -15,11 +15,11 @@ from foveal.data.batches import ShuffledBatches
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
 
-FEWEST = 3  # Pixels that are given, and that are asked for.
+MIN_PIXELS = 3  # Pixels that are given, and that are asked for.
 _OCTAVES, _GAIN = 4, 4.0
 
 
-class Puzzle(NamedTuple):
+class CompletionBatch(NamedTuple):
     context: Float[Tensor, "b n context_dim"]
     queries: Float[Tensor, "b m query_dim"]
     coords: Float[Tensor, "b n axes"]
@@ -29,7 +29,7 @@ class Puzzle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Canvas:
+class PixelCoding:
     """How pixels become a model's inputs, and its outputs a Gaussian. A model folder records it."""
 
     height: int
@@ -41,9 +41,10 @@ class Canvas:
     plain: bool  # The paper's inputs. Ours add sines and cosines of the place, and bring the values to unit size.
 
     def __post_init__(self) -> None:
-        if min(self.height, self.width) < 1 or not FEWEST <= self.pixels <= self.area - FEWEST:
+        if min(self.height, self.width) < 1 or not MIN_PIXELS <= self.pixels <= self.area - MIN_PIXELS:
             raise ConfigError(
-                f"An image of {self.height} × {self.width} cannot give {self.pixels} pixels and be asked for {FEWEST} "
+                f"An image of {self.height} × {self.width} cannot give {self.pixels} pixels and be asked for "
+                f"{MIN_PIXELS} "
                 "more. Lower --complete.pixels, or raise --image-size."
             )
 
@@ -52,7 +53,7 @@ class Canvas:
         return self.height * self.width
 
     @property
-    def frame(self) -> Preprocessing:
+    def preprocessing(self) -> Preprocessing:
         return Preprocessing(
             self.height, self.width, "stretch", (0.5,) * self.channels, (1.0,) * self.channels, "bilinear"
         )
@@ -75,18 +76,20 @@ class Canvas:
         axes = {"kd": [0, 1], "rows": [0], "columns": [1]}[self.leaves]
         return places[:, axes] * math.sqrt(self.pixels / self.area)
 
-    def puzzle(self, images: UInt8[Tensor, "b c h w"], known: Int[Tensor, "b n"], asked: Int[Tensor, "b m"]) -> Puzzle:
+    def encode(
+        self, images: UInt8[Tensor, "b c h w"], known: Int[Tensor, "b n"], asked: Int[Tensor, "b m"]
+    ) -> CompletionBatch:
         """Pixels are counted row by row."""
         given, targets = (images.flatten(2).mT.take_along_dim(x[..., None], 1) / 255 - 0.5 for x in (known, asked))
         context = torch.cat([self._codes[known], given if self.plain else given * _GAIN], 2)
-        return Puzzle(context, self._codes[asked], self._coords[known], self._coords[asked], given, targets)
+        return CompletionBatch(context, self._codes[asked], self._coords[known], self._coords[asked], given, targets)
 
-    def draw(self, images: UInt8[Tensor, "b c h w"], generator: torch.Generator | None = None) -> Puzzle:
+    def sample(self, images: UInt8[Tensor, "b c h w"], generator: torch.Generator | None = None) -> CompletionBatch:
         """The paper's protocol: one count of given pixels and one of targets, and each image's own random places."""
-        known = int(torch.randint(FEWEST, self.pixels + 1, (), generator=generator))
-        both = int(torch.randint(known + FEWEST, self.pixels + FEWEST + 1, (), generator=generator))
+        known = int(torch.randint(MIN_PIXELS, self.pixels + 1, (), generator=generator))
+        both = int(torch.randint(known + MIN_PIXELS, self.pixels + MIN_PIXELS + 1, (), generator=generator))
         places = torch.rand(len(images), self.area, generator=generator).topk(both).indices
-        return self.puzzle(images, places[:, :known], places[:, known:])
+        return self.encode(images, places[:, :known], places[:, known:])
 
     def gaussian(self, out: Float[Tensor, "b m out_dim"]) -> tuple[Float[Tensor, "b m c"], Float[Tensor, "b m c"]]:
         """The mean and the deviation."""
@@ -94,10 +97,10 @@ class Canvas:
         return mean, self.least_std + (1 - self.least_std) * F.softplus(spread) if self.least_std else spread.exp()
 
 
-class PuzzleBatches(ShuffledBatches):
-    def __init__(self, images: UInt8[Tensor, "n c h w"], canvas: Canvas, *, batch_size: int, seed: int) -> None:
+class CompletionBatches(ShuffledBatches):
+    def __init__(self, images: UInt8[Tensor, "n c h w"], coding: PixelCoding, *, batch_size: int, seed: int) -> None:
         super().__init__(np.zeros(len(images), int), batch_size=batch_size, balance=False, seed=seed)
-        self.images, self.canvas = images, canvas
+        self.images, self.coding = images, coding
 
-    def make(self, step: int) -> Puzzle:
-        return self.canvas.draw(self.images[self.indices(step)])
+    def make(self, step: int) -> CompletionBatch:
+        return self.coding.sample(self.images[self.indices(step)])

@@ -9,12 +9,12 @@ from PIL import Image, ImageOps
 from foveal.data.io.images.decoding import ImageSource, identify, open_image, reading
 
 
-class Holed(NamedTuple):
+class MaskedImage(NamedTuple):
     image: Image.Image  # Upright, and grey or RGB.
     visible: Image.Image | None  # 255 where it is at least half opaque, and 0 elsewhere. None if it has no hole.
 
 
-def open_holed(source: ImageSource) -> Holed:
+def open_masked(source: ImageSource) -> MaskedImage:
     """As everywhere, an alpha channel that is zero throughout counts as unused."""
     image, alpha = open_image(source), None  # It names whatever cannot be read.
     if isinstance(source, np.ndarray):
@@ -23,7 +23,7 @@ def open_holed(source: ImageSource) -> Holed:
     elif (layers := _with_alpha(source)) is not None:
         image, alpha = layers.convert(image.mode), layers.getchannel("A")
     visible = None if alpha is None else alpha.point(lambda value: 255 * (value >= 128))
-    return Holed(image, visible if visible and visible.getextrema() == (0, 255) else None)
+    return MaskedImage(image, visible if visible and visible.getextrema() == (0, 255) else None)
 
 
 def _with_alpha(source: str | os.PathLike[str] | Image.Image) -> Image.Image | None:
