@@ -40,7 +40,11 @@ class VPTShallow(Adapter):
     def calibrate(self, trunk: PretrainedTrunk, images: Tensor) -> None:
         if trunk.prompts and trunk.num_prompts:
             inputs: list[Tensor] = []
-            trunk(images, watch=lambda visit: inputs.append(visit.tokens[:, trunk.num_prefix :]), prompted=False)
+            trunk(
+                images,
+                watch=lambda given: inputs.append(given.tokens[:, trunk.num_prefix :]),
+                prompted=False,
+            )
             trunk.prompts.calibrate(inputs)
 
     def statistics(self, trunk: PretrainedTrunk, images: Tensor) -> dict[str, Any]:

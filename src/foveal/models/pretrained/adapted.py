@@ -12,7 +12,7 @@ from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
 from foveal.models.options import checked_classes, split_options
-from foveal.models.pretrained import trials
+from foveal.models.pretrained import inspection
 from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
 from foveal.models.pretrained.layers import adapted_layers, unadapted
 from foveal.models.pretrained.trunk import Pool, PretrainedTrunk, default_pool
@@ -188,7 +188,7 @@ class AdaptedModel(Classifier):
             if not self.adapter.trains_backbone:  # Its fingerprint tells of any change to the backbone.
                 return _assemble(self.backbone(), spec)
             model = empty_adapted(spec)
-        if not trials.can_stand_in(model.trunk.vit, vit):
+        if not inspection.can_stand_in(model.trunk.vit, vit):
             raise ConfigError(
                 "The backbone was changed by more than its weights, as by a hook or an adapter, so it could not be "
                 "built again. Merge or remove those, or save the model's state_dict."

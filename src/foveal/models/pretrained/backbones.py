@@ -10,7 +10,7 @@ from torch import nn
 
 from foveal.config import from_dict
 from foveal.errors import ConfigError, ModelError
-from foveal.models.pretrained import libraries, preprocessing, sources, trials
+from foveal.models.pretrained import inspection, libraries, preprocessing, sources
 from foveal.models.pretrained.convert import convert
 from foveal.models.pretrained.hub import Repository, first_fitting, require_present
 from foveal.models.pretrained.vit import Architecture, ViT
@@ -44,7 +44,13 @@ class Backbone(NamedTuple):
         fingerprint = None if next(vit.parameters()).is_meta else self.fingerprint or vit.fingerprint()
         how: dict[str, Any] = {"architecture": asdict(vit.shape)}
         if isinstance(vit, Wrapped):
-            how = {"library": {"config": vit.config, "geometry": asdict(vit.shape), "sample": trials.sample(vit)}}
+            how = {
+                "library": {
+                    "config": vit.config,
+                    "geometry": asdict(vit.shape),
+                    "sample": inspection.sample_features(vit),
+                }
+            }
         known = {"name": self.name, "revision": self.revision, "fingerprint": fingerprint}
         return known | how | {"pretrained_cfg": self.pretrained_cfg}
 
@@ -62,7 +68,7 @@ def load_backbone(source: Source | Repository) -> Backbone:
         model = _opened(files, strict=True)
         stated = preprocessing.stated_by(files) if isinstance(model, Transformers) else {}
         with files.loading():
-            return _backbone(_fast(model) or _own(model).adopt(trials.survey(model)), model, files, stated)
+            return _backbone(_fast(model) or _own(model).adopt(inspection.geometry_of(model)), model, files, stated)
 
 
 def _of_model(source: nn.Module) -> Backbone:
@@ -72,7 +78,7 @@ def _of_model(source: nn.Module) -> Backbone:
     model = _wrapped(net if altered else net.cpu())
     stated = preprocessing.stated_by(files, offline=True) if files and isinstance(model, Transformers) else {}
     try:
-        vit = (None if altered else _fast(model)) or model.adopt(trials.survey(model))
+        vit = (None if altered else _fast(model)) or model.adopt(inspection.geometry_of(model))
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"This {type(source).__name__} cannot be a backbone. On a test image, {error}") from error
     return _backbone(vit.to(device), model, files, stated)
@@ -92,7 +98,7 @@ def _backbone(vit: ViT | Wrapped, model: Wrapped, files: Repository | None, stat
 
 def _fast(model: Wrapped) -> ViT | None:
     vit = convert(model.net)
-    return vit if vit and trials.matches(vit, model) else None
+    return vit if vit and inspection.matches(vit, model) else None
 
 
 def _located(source: object) -> Repository:
@@ -183,7 +189,7 @@ def _recognised(saved: Mapping[str, Any], backbone: Backbone) -> Backbone:
         return backbone
     if (found := backbone.vit.fingerprint()) != saved["fingerprint"]:
         raise _mismatch(saved, backbone.name, f"has other weights ({found})")
-    if isinstance(vit := backbone.vit, Wrapped) and not trials.gives(vit, saved["library"]["sample"]):
+    if isinstance(vit := backbone.vit, Wrapped) and not inspection.gives_features(vit, saved["library"]["sample"]):
         raise _mismatch(saved, backbone.name, "computes other features from those weights")
     return backbone._replace(fingerprint=found)
 

@@ -153,6 +153,6 @@ def _block(block: nn.Module) -> dict[str, Tensor]:
         _require(len({part.shape[1:] for part in parts[:-1]}) == 1, "its layers differ in width")
         query, key_value = (parts[0], torch.cat(parts[1:3])) if inputs == 3 else (parts[0][:dim], parts[0][dim:])
         hidden = parts[-2] if len(parts) - inputs == 3 else torch.cat(parts[-3:-1])
-        maps = query, key_value, parts[inputs], hidden, parts[-1]
-        weights |= {f"{n}.{kind}": w for n, w in zip(("query", "key_value", "proj", "fc1", "fc2"), maps, strict=True)}
+        layers = query, key_value, parts[inputs], hidden, parts[-1]
+        weights |= {f"{n}.{kind}": w for n, w in zip(("query", "key_value", "proj", "fc1", "fc2"), layers, strict=True)}
     return weights | dict(zip(("scale1", "scale2"), scales, strict=False))

@@ -82,7 +82,7 @@ def completed(cfg: Mapping[str, Any], channels: int) -> dict[str, Any]:
     found = statistics(cfg["mean"], cfg["std"])
     found = {key: x if len(x) == channels else (sum(x) / len(x),) * channels for key, x in found.items()}
     if min(found["std"]) <= 0 or not cfg["crop_pct"] > 0:
-        raise ValueError("its deviation and its crop must be above 0")
+        raise ValueError("its standard deviation and its crop must be above 0")
     return {**cfg, **found, "input_size": (channels, *sides(cfg["input_size"][-2:])), "classifier": "head"}
 
 

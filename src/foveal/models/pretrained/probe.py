@@ -20,23 +20,23 @@ class Features(NamedTuple):
 
 
 class Head(NamedTuple):
-    """logits = (features - mean) / spread · weightᵀ + bias"""
+    """logits = (features - mean) / std · weightᵀ + bias"""
 
     mean: Tensor
-    spread: Tensor
+    std: Tensor
     weight: Tensor
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
-        return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
+        return F.linear((features - self.mean) / self.std, self.weight, self.bias)
 
     @classmethod
     @torch.no_grad()
     def of(cls, layer: nn.Linear, train: Features) -> "Head":
         """The same logits, in terms of these features' statistics."""
-        mean, spread = _statistics(train.values)
+        mean, std = _statistics(train.values)
         weight, bias = layer.weight.float().cpu(), layer.bias.float().cpu()
-        return cls(mean, spread, weight * spread, bias + weight @ mean)
+        return cls(mean, std, weight * std, bias + weight @ mean)
 
     def softened(self, train: Features) -> "Head":
         """The same answers, less sure. A probe is sure of every training image, which would leave nothing to learn."""
@@ -47,7 +47,7 @@ class Head(NamedTuple):
 
     @torch.no_grad()
     def fold_into(self, layer: nn.Linear) -> None:
-        layer.weight.copy_(weight := self.weight / self.spread)
+        layer.weight.copy_(weight := self.weight / self.std)
         layer.bias.copy_(self.bias - weight @ self.mean)
 
     @torch.no_grad()
@@ -56,7 +56,7 @@ class Head(NamedTuple):
         assert isinstance(head, nn.Linear)
         if isinstance(norm, nn.BatchNorm1d):
             norm.get_buffer("running_mean").copy_(self.mean)
-            norm.get_buffer("running_var").copy_(self.spread**2 - norm.eps)
+            norm.get_buffer("running_var").copy_(self.std**2 - norm.eps)
             head.load_state_dict({"weight": self.weight, "bias": self.bias})
         else:
             self.fold_into(head)
@@ -81,11 +81,11 @@ def fit_heads(
     train: Features, num_classes: int, *, balance: bool, penalties: tuple[float, ...], whitening: float = 0.0
 ) -> list[Head]:
     """A head for each penalty. Each fit starts from the one before."""
-    mean, spread = _statistics(train.values)
-    x = (train.values - mean) / spread
+    mean, std = _statistics(train.values)
+    x = (train.values - mean) / std
     basis = _whitener(x, train.targets, whitening) if whitening else torch.eye(x.shape[1])
     x = x @ basis
-    emphasis = 1 / train.targets.bincount(minlength=num_classes).clamp(min=1) if balance else None
+    class_weights = 1 / train.targets.bincount(minlength=num_classes).clamp(min=1) if balance else None
     weight, bias = (torch.zeros(shape, requires_grad=True) for shape in ((num_classes, x.shape[1]), (num_classes,)))
     heads = []
     for penalty in penalties:
@@ -93,11 +93,11 @@ def fit_heads(
         def loss(penalty: float = penalty) -> Tensor:
             weight.grad = bias.grad = None
             # The sum, since L-BFGS's tolerances are absolute and a separable set's mean loss is tiny.
-            total = len(x) * F.cross_entropy(F.linear(x, weight, bias), train.targets, emphasis)
+            total = len(x) * F.cross_entropy(F.linear(x, weight, bias), train.targets, class_weights)
             total = total + penalty / 2 * weight.square().sum()
             total.backward()
             return total.detach()
 
         torch.optim.LBFGS([weight, bias], max_iter=100, history_size=20, line_search_fn="strong_wolfe").step(loss)
-        heads.append(Head(mean, spread, weight.detach() @ basis.T, bias.detach().clone()))
+        heads.append(Head(mean, std, weight.detach() @ basis.T, bias.detach().clone()))
     return heads

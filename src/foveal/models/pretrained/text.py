@@ -51,12 +51,12 @@ class TextEncoder:
         texts = [text.lower() for text in texts] if self.pipeline.lower_case else texts
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         for start in range(0, len(texts), _BATCH):
-            some = by_length[start : start + _BATCH]
+            batch = by_length[start : start + _BATCH]
             options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
-            inputs = self.tokenizer([texts[index] for index in some], **options).to(self.model.device)
-            features[some] = self.head(self.model(**inputs).last_hidden_state, inputs["attention_mask"]).cpu()
+            inputs = self.tokenizer([texts[index] for index in batch], **options).to(self.model.device)
+            features[batch] = self.head(self.model(**inputs).last_hidden_state, inputs["attention_mask"]).cpu()
             if advance:
-                advance(len(some))
+                advance(len(batch))
         return features
 
     def _open(self, files: Repository, saved: Mapping[str, Any] | None) -> None:

@@ -24,7 +24,7 @@ Pool = Literal["backbone", "cls", "patch_mean", "prompt_mean", "patch_prompt_mea
 _PLAIN_POOLERS: dict[str, Pool] = {"cls": "cls", "mean_then_norm": "patch_mean", "norm_then_mean": "patch_mean"}
 
 
-class Visit(NamedTuple):
+class BlockInput(NamedTuple):
     """What goes into a block."""
 
     block: int
@@ -34,10 +34,10 @@ class Visit(NamedTuple):
     attention: Callable[[int], Float[Tensor, "b m n"]]
 
 
-Watcher = Callable[[Visit], None]
+Watcher = Callable[[BlockInput], None]
 
 
-class Last(NamedTuple):
+class BlockOutput(NamedTuple):
     """What leaves the last block, and what a library went on to make of it."""
 
     tokens: Tensor
@@ -98,11 +98,11 @@ class PretrainedTrunk(nn.Module):
         depth, start = self.vit.shape.depth, self.num_prefix
         chosen, inputs = chosen_layers(layers, depth), {}
 
-        def keep(visit: Visit) -> None:
-            if visit.block - 1 in chosen:
-                inputs[visit.block - 1] = visit.tokens[:, start:]
+        def keep(given: BlockInput) -> None:
+            if given.block - 1 in chosen:
+                inputs[given.block - 1] = given.tokens[:, start:]
             if watch is not None:
-                watch(visit)
+                watch(given)
 
         method, watcher = self.prompts if self.num_prompts and prompted else None, keep if chosen or watch else None
         if isinstance(self.vit, ViT):
@@ -154,31 +154,31 @@ class PretrainedTrunk(nn.Module):
             )
         maps = []
 
-        def look(visit: Visit) -> None:
+        def collect(given: BlockInput) -> None:
             # With no class token, the mean patch stands in for it.
-            first = 1 if self.vit.shape.class_token else visit.tokens.shape[1]
-            weights = visit.attention(first)[..., self.num_prefix :]
+            first = 1 if self.vit.shape.class_token else given.tokens.shape[1]
+            weights = given.attention(first)[..., self.num_prefix :]
             maps.append(torch.cat([weights[:, :first].mean(1, True), weights[:, first:]], 1))
 
-        grid = self(images, watch=look).tokens.grid
+        grid = self(images, watch=collect).tokens.grid
         return [weights.unflatten(2, grid) for weights in maps]
 
     @torch.no_grad()
     def forgetting(self, images: Float[Tensor, "b c h w"]) -> float | None:
-        shares = []
+        values = []
 
-        def measure(visit: Visit) -> None:
-            if visit.source and self.prompts:
-                shares.append(self.prompts.forgetting(visit.block, *visit.source, visit.tokens[:, self.num_prefix :]))
+        def measure(given: BlockInput) -> None:
+            if given.source and self.prompts:
+                values.append(self.prompts.forgetting(given.block, *given.source, given.tokens[:, self.num_prefix :]))
 
         self(images, watch=measure)
-        defined = [share.float() for share in shares if share is not None]
+        defined = [x.float() for x in values if x is not None]
         return float(torch.stack(defined).mean()) if defined else None
 
     def _normed(self, x: Tensor, wanted: bool) -> Tensor:
         return self.vit.norm(x) if wanted and self.vit.shape.depth else x
 
-    def _tokens(self, last: Last, normed: bool) -> Tensor:
+    def _tokens(self, last: BlockOutput, normed: bool) -> Tensor:
         """The library's own where they are the ones asked for."""
         if last.own is not None and self.vit.shape.depth and normed != self.vit.shape.late_norm:
             return last.own.features
@@ -187,7 +187,7 @@ class PretrainedTrunk(nn.Module):
     def _flat(self, features: Any) -> Float[Tensor, "b n d"]:
         return features.flatten(2).mT if self.layout == "NCHW" else features.flatten(1, -2)
 
-    def _summary(self, last: Last) -> Float[Tensor, "b d"]:
+    def _summary(self, last: BlockOutput) -> Float[Tensor, "b d"]:
         if self.pool == "backbone":
             return self.vit.pool(self.vit.norm(last.tokens[:, :2])) if last.own is None else last.own.pooled
         early = self._norm_first and self.pool != "cls"  # For one token the order makes no difference.
@@ -208,21 +208,23 @@ class PretrainedTrunk(nn.Module):
 
     def _run_fused(
         self, images: Tensor, method: ShallowPrompts | None, watch: Watcher | None, reading: Pool | None
-    ) -> Last:
+    ) -> BlockOutput:
         """The last block leaves out the tokens that `reading` does not need."""
         tokens, depth = self.vit.embed(images), len(self.vit.blocks)
         carry = method.start(tokens.shape[0]) if method else Carry(tokens[:, :0])
         output, source, bias = carry.prompts, None, self._bias(tokens) if method else None
         bias = None if bias is None else F.pad(bias, (tokens.shape[1], 0))
-        tempering = method or (None if self.num_prompts else self.prompts)
+        tempered = method or (None if self.num_prompts else self.prompts)
         for index, block in enumerate(self.vit.blocks):
             if index and method:
                 source = carry, output
                 carry = method(index, *source, tokens[:, self.num_prefix :])
             context = torch.cat([tokens, carry.prompts], 1) if method else tokens
-            scoring = tempering.temperature(index) if tempering else None, bias
+            scoring = tempered.temperature(index) if tempered else None, bias
             if watch is not None:
-                watch(Visit(index, tokens, source, partial(_fused_attention, block, tokens, carry.prompts, scoring)))
+                watch(
+                    BlockInput(index, tokens, source, partial(_fused_attention, block, tokens, carry.prompts, scoring))
+                )
             x, count = context, tokens.shape[1]
             if index < depth - 1:
                 x = context if method and method.reads_output else tokens
@@ -234,11 +236,11 @@ class PretrainedTrunk(nn.Module):
             arguments = x, context, *scoring
             x = checkpoint(block, *arguments) if self.grad_checkpointing and x.requires_grad else block(*arguments)
             tokens, output = (x, x[:, :0]) if count == x.shape[1] else x.split([count, x.shape[1] - count], 1)
-        return Last(tokens, output, self.vit.grid_of(images))
+        return BlockOutput(tokens, output, self.vit.grid_of(images))
 
-    def _run_wrapped(self, images: Tensor, method: ShallowPrompts | None, watch: Watcher | None) -> Last:
+    def _run_wrapped(self, images: Tensor, method: ShallowPrompts | None, watch: Watcher | None) -> BlockOutput:
         start, count = self.num_prefix, self.num_prompts if method else 0
-        tempering = method or (None if self.num_prompts else self.prompts)
+        tempered = method or (None if self.num_prompts else self.prompts)
         passed: list[Any] = []  # The last block's tokens, the prompts that went into it, and those that left it.
 
         def step(index: int, block: BlockCall, tokens: Tensor) -> Tensor:
@@ -246,25 +248,25 @@ class PretrainedTrunk(nn.Module):
             if method:
                 carry = method(index, *source, tokens[:, start:]) if source else method.start(tokens.shape[0])
             x = torch.cat([tokens[:, :start], carry.prompts.to(tokens), tokens[:, start:]], 1) if method else tokens
-            scoring = tempering.temperature(index) if tempering else None, self._bias(tokens) if method else None
-            attention = Attention(x.shape[1], start, count, *scoring, keep=bool(watch)) if tempering or watch else None
+            scoring = tempered.temperature(index) if tempered else None, self._bias(tokens) if method else None
+            attention = Attention(x.shape[1], start, count, *scoring, keep=bool(watch)) if tempered or watch else None
             again = self.grad_checkpointing and torch.is_grad_enabled()
             x = checkpoint(block, x, attention) if again else block(x, attention)
             if watch is not None and attention is not None:
-                watch(Visit(index, tokens, source, partial(_wrapped_attention, attention)))
+                watch(BlockInput(index, tokens, source, partial(_wrapped_attention, attention)))
             tokens = torch.cat([x[:, :start], x[:, start + count :]], 1) if method else x
             passed[:] = tokens, carry, x[:, start : start + count]
             return tokens
 
         own = self.vit(images, step)
         if self.layout == "none":
-            return Last(own.pooled[:, None], own.pooled[:, None][:, :0], None, own)
+            return BlockOutput(own.pooled[:, None], own.pooled[:, None][:, :0], None, own)
         if self.layout == "NLC":
             grid = self.vit.grid_of(images)
         else:
             grid = tuple(own.features.shape[2:] if self.layout == "NCHW" else own.features.shape[1:3])
         tokens = passed[0] if passed else self._flat(own.features)
-        return Last(tokens, passed[2] if passed else tokens[:, :0], grid, own)
+        return BlockOutput(tokens, passed[2] if passed else tokens[:, :0], grid, own)
 
 
 def _fused_attention(block: Any, tokens: Tensor, prompts: Tensor, scoring: tuple[Any, Any], first: int) -> Tensor:

@@ -24,7 +24,7 @@ class _Stop(Exception):
 
 
 @contextmanager
-def _trial(model: Wrapped) -> Iterator[None]:
+def _reference_mode(model: Wrapped) -> Iterator[None]:
     with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False), use_backend("reference"):
         yield
 
@@ -54,7 +54,7 @@ def matches(vit: ViT, model: Wrapped) -> bool:
 
     injection.wrap(model.blocks[:1])
     try:
-        with _trial(model):
+        with _reference_mode(model):
             try:
                 features, pooled = model.run(images)
             except (AssertionError, RuntimeError, ValueError):  # It reads one size only.
@@ -68,8 +68,8 @@ def matches(vit: ViT, model: Wrapped) -> bool:
         injection.unwrap(model.blocks[:1])
 
 
-def survey(model: Wrapped) -> Geometry:
-    with _trial(model):
+def geometry_of(model: Wrapped) -> Geometry:
+    with _reference_mode(model):
         shape = _with_sizes(model, _at_own_size(model))
         if shape.layout == "NLC" and model.blocks:
             injection.wrap(model.blocks)
@@ -79,15 +79,15 @@ def survey(model: Wrapped) -> Geometry:
     return shape
 
 
-def sample(model: Wrapped) -> list[float]:
+def sample_features(model: Wrapped) -> list[float]:
     """Some features of a test image. They tell apart models with the same weights, such as GELU and QuickGELU ones."""
-    with _trial(model):
+    with _reference_mode(model):
         return model.run(_small_image(model, model.shape)).pooled[0, :_SAMPLE].tolist()
 
 
-def gives(model: Wrapped, features: list[float]) -> bool:
+def gives_features(model: Wrapped, features: list[float]) -> bool:
     """Within what weights in half precision change."""
-    return _same(torch.tensor(sample(model)), torch.tensor(features), 0.05)
+    return _same(torch.tensor(sample_features(model)), torch.tensor(features), 0.05)
 
 
 def can_stand_in(blank: Wrapped, model: Wrapped) -> bool:
@@ -96,7 +96,7 @@ def can_stand_in(blank: Wrapped, model: Wrapped) -> bool:
         blank.to(next(model.parameters())).load_state_dict(model.state_dict())
     except RuntimeError:
         return False
-    return _same(torch.tensor(sample(blank)), torch.tensor(sample(model)), 1e-3)
+    return _same(torch.tensor(sample_features(blank)), torch.tensor(sample_features(model)), 1e-3)
 
 
 def _small_image(model: Wrapped, shape: Geometry) -> Tensor:
@@ -113,8 +113,8 @@ def _at_own_size(model: Wrapped) -> Geometry:
     if isinstance(features, Tensor) and features.ndim == 4:
         last = str(getattr(net, "output_fmt", "")).endswith("NHWC")
         last = last or features.shape[1] != getattr(net, "num_features", features.shape[1]) == features.shape[3]
-        layout, (dim, *cells) = ("NHWC", features[0].movedim(2, 0).shape) if last else ("NCHW", features.shape[1:])
-        grid = cells[0], cells[1]
+        layout, (dim, *sides) = ("NHWC", features[0].movedim(2, 0).shape) if last else ("NCHW", features.shape[1:])
+        grid = sides[0], sides[1]
     elif isinstance(features, Tensor) and features.ndim == 3:
         strides = [model.patch_size or 1, *(2**power for power in range(1, 7))]
         grids = [(rounded(height / s), rounded(width / s)) for s in strides for rounded in (math.floor, math.ceil)]
@@ -131,12 +131,12 @@ def _at_own_size(model: Wrapped) -> Geometry:
 
 def _with_sizes(model: Wrapped, shape: Geometry) -> Geometry:
     side, (height, width) = shape.patch_size, shape.image_size
-    trials: dict[Any, list[tuple[int, int]]] = {
+    candidates: dict[Any, list[tuple[int, int]]] = {
         "any": [(side, 2 * side), (3 * side + side // 2, 5 * side + side - 1)],
         "multiples": [(side, 2 * side), (3 * side, 5 * side)],
         "larger": [(height + side + side // 2, width + 2 * side + side - 1)],
     }
-    for name, sizes in trials.items():
+    for name, sizes in candidates.items():
         with suppress(Exception):  # Each model refuses a size in its own way.
             outputs = [model.run(_image(model, size)) for size in sizes]
             for pads in (False, True):
