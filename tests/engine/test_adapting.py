@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, ModelError
+from foveal.models.adapters import Adapter
+from foveal.models.pretrained.layers import AdaptedLinear, with_layers
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.registry import ADAPTERS
 
@@ -149,6 +151,12 @@ def test_init_keeps_loras_factors_and_its_probe_is_the_plain_backbones(train):
         train("other", init=first.folder, backbone=None, arch={"targets": "query,key"})
 
 
+def test_lora_costs_what_the_probe_costs(train):
+    lora, linear = foveal.compare([train(name, model=name, epochs=1) for name in ("lora", "linear")])
+    assert lora["macs"] == linear["macs"]
+    assert lora["trained_parameters"] > linear["trained_parameters"]
+
+
 def test_small_batches_get_a_lower_rate_and_runs_compare_without_their_backbone(train, backbone, tmp_path):
     copy = shutil.copytree(backbone, tmp_path / "copy")
     runs = [train(str(size), backbone=copy, batch_size=size, epochs=1) for size in (2, 8)]
@@ -229,3 +237,30 @@ def test_with_few_images_the_head_has_their_exact_statistics(train, stripes):
     predictor.predict(stripes / "train")
     deviation, mean = torch.std_mean(torch.cat(features), 0)
     assert_close((mean, deviation), (torch.zeros_like(mean), torch.ones_like(mean)), rtol=0, atol=0.02)
+
+
+class ScaledLinear(AdaptedLinear):
+    def __init__(self, base):
+        super().__init__(base)
+        self.gain = torch.nn.Parameter(base.weight.new_ones(base.out_features, 1))
+
+    def adapted_weight(self):
+        return self.base.weight * self.gain
+
+
+class Scaling(Adapter):
+    lr = 1e-2
+
+    def adapt(self, vit):
+        layers = [layer for name, layer in super().adapt(vit).named_modules() if name.endswith("fc2")]
+        return with_layers(vit, {layer: ScaledLinear(layer) for layer in layers})
+
+
+def test_an_adapter_of_ones_own_trains_and_opens(train, stripes, monkeypatch):
+    monkeypatch.setattr(ADAPTERS, "_entries", dict(ADAPTERS._entries))
+    ADAPTERS.register("scaling", Scaling)
+    run = train(model="scaling")
+    gains = [x for key, x in weights(run).items() if key.endswith(".gain")]
+    assert len(gains) == 3
+    assert all((x != 1).any() for x in gains)
+    assert foveal.load(run).evaluate(stripes, quiet=True)["loss"] == pytest.approx(run.scores["test"]["loss"], abs=1e-5)

@@ -16,6 +16,7 @@ from foveal.config import checked
 from foveal.config.resolve import what_is_learnt
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import count_parameters
+from foveal.models.pretrained.layers import merged
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import files, folder
 from foveal.storage.restoring import SavedFolder
@@ -136,9 +137,9 @@ def costs_of(path: Path, length: int) -> Costs:
     saved = SavedFolder(path)
     modality = MODALITIES[saved.modality]
     task = TASKS[saved.task].on(modality).restore(saved, modality, blank=True)
-    task.model.merge()
+    model, task.model = task.model, merged(task.model)  # Also with gradients, an adapter then adds no multiply-adds.
     use = task.inference(length)
     with torch.no_grad():
         seconds = median_seconds({"use": use}, seconds=0.3)["use"]
     # With gradients, since torch's counter fails on a view of a parameter that was made without them.
-    return Costs(task.model, macs_of(use), seconds)
+    return Costs(model, macs_of(use), seconds)
