@@ -1,8 +1,8 @@
 """Accuracy on a pretrained backbone, through `foveal train`. Needs the `benchmark` extra.
 
 python benchmarks/adapt.py default GROCERY     the command with no flags; about 8 minutes
-python benchmarks/adapt.py methods GROCERY     every method and LoRA; about 13 minutes
-python benchmarks/adapt.py fewshot STEEL       the same on 5 images a class, 3 times; about 10 minutes
+python benchmarks/adapt.py methods GROCERY     every method and peft's LoRA; about 15 minutes
+python benchmarks/adapt.py fewshot STEEL       the same on 5 images a class, 3 times; about 12 minutes
 python benchmarks/adapt.py variants GROCERY    LSPT's parts and variants, on the cartons; about 12 minutes
 python benchmarks/adapt.py backbones GROCERY   LSPT, GaPT and VPT-shallow on two ViT-B, likewise; about 12 minutes
 
@@ -12,7 +12,8 @@ The groceries' validation photos resemble the training photos far more than the 
 method, and the probe most. So the recipes were chosen on the training photos of 32 classes, each cut in two along its
 features' main direction to imitate that shift. The shared recipe was worked out on VPT-deep, and each other method then
 got one to five short runs. MAE's pooling and refit were chosen after a first try that was worse on validation and test
-data alike.
+data alike. LoRA's learning rate and targets come from seven short runs, validated on held-out training photos of the
+cartons and the steel. No other choice led by more than 2 of 202 photos.
 """
 
 import argparse
@@ -23,23 +24,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 from unittest.mock import patch
 
+import lora
 import torch
 from common import start, table, write_list
-from foveal.runs.images import heads
-from foveal.runs.images import start as starting
-from lora import with_lora
 
 import foveal
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.models.pretrained.probe import Features
+from foveal.tasks.classify import probe
 
-METHODS = ("lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
-LORA_RATE = 2e-3  # Chosen on validation data, as the other methods' rates were.
+METHODS = ("lora", "peft_lora", "vpt_deep", "lspt", "gapt", "vpt_shallow", "linear", "finetune")
 RIVALS = {name: {"model": name} for name in ("linear", "vpt_shallow", "gapt", "lspt")}
 LSPT = {
     "spatial coding off": {"arch.spatial": "none"},
@@ -64,37 +64,33 @@ UNWEIGHTED = {"arch.trained_patches": 0}  # On the cartons each prompt counts on
 ALONE = {"adapt.fallback": False}  # Each row is its method, even where the probe validates better.
 CARTONS = re.compile("Juice|Milk|ghurt|Cream|Tropicana")
 
-_extract, _add_prompts, _probe_features = heads.extract, starting.add_prompts, {}
+_extract, _probe_features = probe.extract, {}
 
 
 def probing_once() -> Any:
     """Every run of a suite begins with the same probe, so each image's features are kept from run to run."""
 
-    def extract(trunk: Any, sets: dict[str, Any], title: str, console: Any) -> Any:
+    def extract(model: Any, sets: dict[str, Any], title: str, console: Any) -> Any:
         if "probe" not in title:
-            return _extract(trunk, sets, title, console)
+            return _extract(model, sets, title, console)
+        trunk = model.trunk
         known = _probe_features.setdefault((trunk.vit.fingerprint(), trunk.pool, sets["val"].preprocessing), {})
         for images in sets.values():
-            if new := [x._replace(label="") for x in images.samples if x.path not in known]:
-                (found,) = _extract(trunk, {"": ImageSet(new, [""], images.preprocessing)}, title, console).values()
-                known.update(zip((x.path for x in new), found.values, strict=True))
+            if new := [x for x in images.records if x.input not in known]:
+                (found,) = _extract(model, {"": ImageSet(new, None, images.preprocessing)}, title, console).values()
+                known.update(zip((x.input for x in new), found.values, strict=True))
         return {
-            split: Features(torch.stack([known[x.path] for x in images.samples]), images.targets)
+            split: Features(torch.stack([known[x.input] for x in images.records]), images.targets)
             for split, images in sets.items()
         }
 
-    return patch.object(heads, "extract", extract)
+    return patch.object(probe, "extract", extract)
 
 
 def train(data: Path, out: Path, **settings: Any) -> dict[str, Any]:
-    build = _add_prompts
-    if settings["model"] == "lora":
-        settings |= {"model": "vpt_deep", "arch.num_prompts": 0, "lr": LORA_RATE}
-
-        def build(*given: Any, **options: Any) -> Any:
-            return with_lora(_add_prompts(*given, **options))
-
-    with probing_once(), patch.object(starting, "add_prompts", build):
+    peer = settings["model"] == "peft_lora"
+    settings |= lora.SETTINGS if peer else {}
+    with probing_once(), lora.using_peft() if peer else nullcontext():
         run = foveal.train(data, out=out, device="cpu", overwrite=True, **ALONE, **settings)
     return json.loads((run.folder / "scores.json").read_text())
 
