@@ -58,6 +58,7 @@ MASKS = "masks/test/images/*", "masks/train/masks/*"
 CASES = {
     "classify": Case("classify", "images", *STRIPES, PIXELS),
     "prompts": Case("classify", "images", *STRIPES, PIXELS),
+    "lora": Case("classify", "images", *STRIPES, PIXELS),
     "probe": Case("classify", "images", *STRIPES, PIXELS),
     "shards": Case("classify", "images", STRIPES[0], "shards/train-*", PIXELS),
     "clouds": Case("classify", "clouds", "clouds/test/*/*", "clouds/train/*/*", {"model.pt2": "points"}),
@@ -66,6 +67,7 @@ CASES = {
     "pairs": Case("classify", "text", "pairs.csv", "pairs.csv", {"model.pt2": "ids"}),
     "segment": Case("segment", "images", *MASKS, PIXELS),
     "segment_probe": Case("segment", "images", *MASKS, PIXELS),
+    "segment_lora": Case("segment", "images", *MASKS, PIXELS),
     "parts": Case("segment", "clouds", "p/test/*/*", "p/train/*/*", {"model.pt2": "points"}),
     "activity": Case("segment", "series", "activity.csv", "activity.csv", {"model.pt2": "values"}),
     "match": Case(
@@ -221,7 +223,7 @@ def test_explain_draws_an_input_or_says_what_does(case, capsys, tmp_path):
     drawn = predictor.explain(source, **{} if case.task == "regress" else {"layer": -1})
     assert all(isinstance(x, Image.Image) for x in ([drawn] if case.task == "regress" else drawn.values()))
     paths = call(capsys, "explain", case.run.folder, source, "--out", tmp_path).out.splitlines()
-    assert len(paths) == {"regress": 1, "prompts": 3, "probe": 3, "segment_probe": 3, "activity": 3}.get(case.name, 2)
+    assert len(paths) == {"regress": 1, "activity": 3}.get(case.name, 3 if "backbone" in case.options else 2)
     assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in paths)
 
 
@@ -273,6 +275,6 @@ def test_two_processes_give_what_one_does(launched, together, no_charts, tmp_pat
     assert outcome(root / "process0" / launched).keys() == outcome(alone).keys()
     assert not (root / "process1").exists()
     if launched != "shards":  # There each process reads its own shards, in its own order.
-        assert_same_run(root / "process0" / launched, alone, refitted=launched == "prompts")
+        assert_same_run(root / "process0" / launched, alone, refitted=launched in ("prompts", "lora"))
     if launched in ("classify", "segment", "match", "detect", "shards"):  # Each decodes only its own rows.
         assert sum(result["rows"] for result in (own, *others)) == COMPARABLE["batch_size"]

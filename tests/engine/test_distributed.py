@@ -83,6 +83,7 @@ def together(request, tmp_path_factory, stripes, squares, encoder, scenes):
     (root / "process0" / "taken").mkdir(parents=True)
     (root / "process0" / "taken" / "report.html").touch()
     more = {"taken": {"data": str(stripes)}, "timed": {"data": str(stripes), "minutes": 0.02, **TINY}}
+    more["absent"] = ["train", root / "absent", "--out", root / "never"]
     write_shards(root / "numbers", "train", [16, 16, 16], lambda n: {"cls": n})
     write_shards(root / "numbers", "val", [2], lambda _: {"cls": 0}, first=100)
     for repeat in (1, 2):
@@ -153,9 +154,10 @@ def test_a_killed_worker_resumes_to_the_unbroken_result(stripes, alone, tmp_path
     assert_same_run(tmp_path, alone)
 
 
-def test_a_mistake_that_stops_every_process_is_said_once(tmp_path):
-    done = launch(*TORCHRUN, "-m", "foveal", "train", tmp_path / "absent", "--out", tmp_path / "run", fails=True)
-    assert done.stderr.count("absent does not exist") == 1
+def test_a_mistake_that_stops_every_process_is_said_once(together):
+    results = [result["absent"] for result in together[2]]
+    assert all(own["status"] for own in results)
+    assert "".join(own["said"] for own in results).count("absent does not exist") == 1
 
 
 def test_accelerates_launcher_really_shards_and_feeds_tensorboard(stripes, alone, tmp_path):

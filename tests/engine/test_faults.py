@@ -144,7 +144,7 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(options, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if "probe" not in name and name != "pairs"])
+@pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith(("probe", "lora", "pairs"))])
 def test_a_run_that_diverges_is_stopped_with_the_cure(name, tmp_path):
     def train(out):
         with at_step(2, spoil) if name == "prompts" else nullcontext():  # The backbone's norms tame any rate.

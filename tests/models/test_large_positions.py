@@ -14,6 +14,8 @@ import foveal
 from foveal.nn import DefocusAttention, DefocusMamba, DefocusRetention, TreeCrossAttention, TreeMemory
 from foveal.nn.positions import phases
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 SECONDS, NANOSECONDS = 1_700_000_000, 1_700_000_000_123_456_789
 ORIGINS = [(SECONDS, torch.float64), (SECONDS, torch.int64), (SECONDS, torch.int32), (NANOSECONDS, torch.int64)]
 ORIGINS += [(-NANOSECONDS, torch.int64)]

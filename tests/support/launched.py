@@ -1,9 +1,11 @@
 """What each process of a launch runs: the jobs in a JSON file, or one command that it dies in."""
 
+import io
 import json
 import os
 import signal
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -37,12 +39,19 @@ def run_job(out, stop_at=None, **job):
     return {"scores": run.scores, "rows": len(batches[-1][0]) if batches else 0, **seen}
 
 
+def run_command(words):
+    with redirect_stderr(io.StringIO()) as said:
+        return {"status": main(words), "said": said.getvalue()}
+
+
 def run_jobs(file):
     """Each process has its own folder, as on machines that share no disk."""
     results = {}
     for name, job in json.loads(file.read_text()).items():
         try:
-            results[name] = run_job(file.parent / f"process{RANK}" / name, **job)
+            results[name] = (
+                run_command(job) if isinstance(job, list) else run_job(file.parent / f"process{RANK}" / name, **job)
+            )
         except foveal.FovealError as error:
             results[name] = {"error": str(error)}
     (file.parent / f"results{RANK}.json").write_text(json.dumps(results))

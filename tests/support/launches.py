@@ -17,11 +17,11 @@ TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.
 COMPARABLE = {"batch_size": 7, "lr": 0.03, "optim.name": "sgd"}
 
 
-def launch(*words, fails=False):
+def launch(*words):
     command = [sys.executable, *map(str, words)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
-    assert bool(done.returncode) == fails, done.stderr[-6000:]
+    assert done.returncode == 0, done.stderr[-6000:]
     return done
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -43,6 +44,11 @@ def assert_private(public, *secrets):
             assert json.dumps(str(secret))[1:-1].encode() not in path.read_bytes(), path
 
 
+@contextmanager
 def without_charts():
-    """Drawing a report's curves takes longer than a tiny run."""
-    return mock.patch("foveal.report.page.draw_curves", return_value=[])
+    """Drawing a report's curves, or a table's maps, takes longer than a tiny run."""
+    with (
+        mock.patch("foveal.report.page.draw_curves", return_value=[]),
+        mock.patch("foveal.report.regression._charts", return_value=[]),
+    ):
+        yield

@@ -21,7 +21,7 @@ def _adapted(root, method):
     return {"data": _stripes(root), "model": method, "backbone": root / "backbone", "image_size": 16}
 
 
-def _frozen_segmenter(root):
+def _masks_on_a_backbone(root):
     from_transformers("Dinov2").save_pretrained(root / "backbone")
     return {"data": write_masks(root / "masks"), "backbone": root / "backbone", "batch_size": 8}
 
@@ -48,9 +48,11 @@ def _shards(root):
 JOBS = {
     "classify": lambda root: {"data": _stripes(root), **TINY, "arch.drop_path_rate": 0.2},
     "prompts": lambda root: _adapted(root, "lspt") | {"batch_size": 8, "adapt.refit": True},
+    "lora": lambda root: _adapted(root, "lora") | {"batch_size": 8, "adapt.fallback": False},
     "probe": lambda root: _adapted(root, "linear"),
     "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", "augment.flip": True, **_THIN},
-    "segment_probe": _frozen_segmenter,
+    "segment_probe": _masks_on_a_backbone,
+    "segment_lora": lambda root: _masks_on_a_backbone(root) | {"model": "lora", "adapt.fallback": False},
     "match": _captions,
     "detect": _boxes,
     "regress": lambda root: {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1},

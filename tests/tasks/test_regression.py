@@ -9,6 +9,7 @@ import pytest
 import torch
 from interruptions import first_batches
 from PIL import Image
+from run_folders import without_charts
 from tiny_fields import ROLES, field, write
 
 import foveal
@@ -16,8 +17,6 @@ from foveal.cli import main
 from foveal.errors import ConfigError, ModelError
 from foveal.storage import files
 from foveal.tasks.regress import Estimates, calibration, score
-
-pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {"device": "cpu", "quiet": True, "batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
 
@@ -33,7 +32,14 @@ def points(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(points, tmp_path_factory):
-    return foveal.train(points, out=tmp_path_factory.mktemp("runs") / "a", **ROLES, **{**QUICK, "epochs": 6})
+    with without_charts():
+        return foveal.train(points, out=tmp_path_factory.mktemp("runs") / "a", **ROLES, **{**QUICK, "epochs": 6})
+
+
+@pytest.fixture
+def no_charts():
+    with without_charts():
+        yield
 
 
 @pytest.fixture
@@ -131,6 +137,7 @@ def test_no_row_is_in_its_own_context(count):
             assert not set(context[:, 0].tolist()) & set(queries[:, 0].tolist())
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_copies_of_a_row_share_a_split(tmp_path):
     columns = {name: np.tile(column, 3) for name, column in field(40).items()}
     run = foveal.train(columns, out=tmp_path, **ROLES, **QUICK)
@@ -139,6 +146,7 @@ def test_copies_of_a_row_share_a_split(tmp_path):
     assert (scores["split"], scores["count"], scores["seen_in_training"]) == ("val", 8, 0)
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_noise_cannot_be_learnt(tmp_path):
     columns = {**field(400), "zinc": np.random.default_rng(1).normal(size=400)}
     foveal.train(columns, out=tmp_path, **ROLES, **{**QUICK, "epochs": 3})
@@ -146,6 +154,7 @@ def test_noise_cannot_be_learnt(tmp_path):
     assert last["train_task"] > 1.3  # A standard normal's entropy is 1.42.
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_test_split_steers_nothing_and_stays_out_of_the_context(tmp_path):
     columns, weights = {**field(80), "Split": ["train"] * 50 + ["val"] * 10 + ["test"] * 20}, []
     for shift in (0, 1000):
@@ -190,11 +199,13 @@ def test_dates_and_features(tmp_path):
         {"arch.distance_bias": False, "precision": "bf16"},
     ],
 )
+@pytest.mark.usefixtures("no_charts")
 def test_other_models_train_and_load(tmp_path, options):
     run = foveal.train(field(40), out=tmp_path, **ROLES, **QUICK, **options)
     assert foveal.load(run, device="cpu").evaluate(field(40))["rmse"] == pytest.approx(run.scores["val"]["rmse"])
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_run_can_start_from_another(tmp_path, trained):
     quick = {key: value for key, value in QUICK.items() if not key.startswith("arch")}
     run = foveal.train(field(200, seed=4), out=tmp_path / "a", init=trained.folder, lr=1e-6, **quick)
