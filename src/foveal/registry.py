@@ -7,17 +7,20 @@ from typing import Any
 from foveal.errors import ConfigError
 
 
-class Registry(Mapping[str, Any]):
+def resolve(entry: Any) -> Any:
     """An entry is the object itself, or "module:name" for one in foveal."""
+    if not isinstance(entry, str):
+        return entry
+    module, _, attribute = entry.partition(":")
+    return getattr(import_module(f"foveal.{module}"), attribute)
 
+
+class Registry(Mapping[str, Any]):
     def __init__(self, kind: str, entries: Mapping[str, Any]) -> None:
         self.kind, self._entries = kind, dict(entries)
 
     def __getitem__(self, name: str) -> Any:
-        if not isinstance(entry := self._entries[name], str):
-            return entry
-        module, _, attribute = entry.partition(":")
-        return getattr(import_module(f"foveal.{module}"), attribute)
+        return resolve(self._entries[name])
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._entries

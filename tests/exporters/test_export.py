@@ -23,7 +23,9 @@ from torch import nn
 
 import foveal
 from foveal.cli import main
+from foveal.data.modalities import Modality
 from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.engine.predictor import Predictor
 from foveal.errors import ConfigError, ModelError
 from foveal.exporters import images
 from foveal.exporters.checking import convert, difference, native
@@ -32,6 +34,7 @@ from foveal.exporters.formats import listed
 from foveal.exporters.graph import Graph
 from foveal.exporters.tracing import trace
 from foveal.ops.exported import is_exporting
+from foveal.tasks.base import Task
 
 ROOT = Path(__file__).parents[2]
 # The larger is past the lengths at which the ops start to work in chunks and tiles, or change their method.
@@ -69,7 +72,7 @@ def graph_of(function):
 @pytest.fixture
 def trivial(monkeypatch):
     """For tests of where the files go."""
-    monkeypatch.setattr(images, "graphs", lambda _: {"": graph_of(torch.sin)})
+    monkeypatch.setattr(images, "graphs", lambda *_: {"": graph_of(torch.sin)})
 
 
 def test_an_adapter_as_onnx_predicts_what_foveal_does(tmp_path, recipe, capfd):
@@ -291,3 +294,24 @@ def test_mistaken_flags(flags, message, run, capsys):
 def test_mistaken_arguments(options, message):
     with pytest.raises(ConfigError, match=message):
         foveal.export(model_named("linear") if options else nn.Linear(1, 1), **options or {})
+
+
+def test_a_task_and_a_modality_of_ones_own_export_or_say_why_not(tmp_path):
+    class Vectors(Modality):
+        name = "vectors"
+
+    class Rating(Task):
+        name = "rate"
+
+    task = Rating(nn.Linear(4, 1), Vectors(Preprocessing(1, 4, "pad", (0,), (1,)), None), ["stars"])
+    task.origin = tmp_path / "run"
+    with pytest.raises(ConfigError, match="Give the modality an `example`"):
+        foveal.export(Predictor(task), out=tmp_path / "a.pt2")
+    Vectors.example = lambda *_: torch.rand(1, 4)
+    (file,) = foveal.export(Predictor(task), out=tmp_path / "a.pt2")
+    facts, inputs = json.loads(file.description.read_bytes()), torch.rand(5, 4)
+    assert (facts["task"], facts["kind"], facts["classes"]) == ("rate", "vectors", ["stars"])
+    assert "softmax" not in facts["outputs"][0]["note"]
+    assert_near(torch.export.load(file.path).module()(inputs), task.model(inputs))
+    Rating.exporter = lambda *_: {"own": graph_of(torch.sin)}
+    assert foveal.export(Predictor(task), out=tmp_path / "b.pt2")[0].path.name == "b.own.pt2"

@@ -94,7 +94,7 @@ def test_a_graph_agrees_with_its_model_at_other_sizes(name):
         for inputs in (graph.checks, first_of(graph, batch=1, length=1, tokens=1, queries=1)):
             found = run(inputs) if run else program(*inputs.values())
             for x, wanted in zip([found] if torch.is_tensor(found) else found, native(graph, inputs), strict=True):
-                assert difference(x, wanted, graph.share) <= 1e-4 * wanted.double().abs().max()
+                assert difference(x, wanted, graph.agreement) <= 1e-4 * wanted.double().abs().max()
 
 
 class Geometry(nn.Module):
@@ -185,6 +185,7 @@ def test_a_series_description_holds_its_coding(tmp_path):
     assert ([x["name"] for x in facts["inputs"]], facts["fixed_length"]) == (["values", "mask", "times"], 32)
     assert (facts["classes"], len(facts["steps"])) == (predictor.classes, 6)
     assert graphs[0].checks["mask"].sum() >= 2000
+    assert graphs_of(predictor.model)[""].facts == graphs[0].facts
 
     values, times, told = np.array([1, np.nan, 9.0]), np.array([7, 7.5, 9]), SimpleNamespace(**facts["preprocessing"])
     values, steps = (values - told.mean) / told.std, (times - times[0]) / told.step

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from foveal.bench.timing import median_seconds
 from foveal.models.base import count_parameters
 from foveal.models.catalogue import MODELS
 from foveal.models.defocus.build import FAMILIES
@@ -38,13 +37,6 @@ def macs_of(call: Callable[[], object]) -> int:
     with use_backend("reference"), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         call()
     return counter.get_total_flops() // 2
-
-
-def latency(model: nn.Module, input_size: Sequence[int]) -> float:
-    """Seconds for one input, on the CPU."""
-    images = torch.rand(1, *input_size, generator=torch.Generator())
-    with torch.inference_mode():
-        return median_seconds({"model": lambda: model(images)}, seconds=0.3)["model"]
 
 
 def describe_models() -> list[dict[str, Any]]:

@@ -34,8 +34,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"foveal.load takes a model folder, a run or a name on the hub, not a {type(path).__name__}.")
-    options = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
-    return Predictor(open_task(path, device, **options), options)
+    return Predictor(open_task(path, device, backbone=backbone, image_size=image_size, text_encoder=text_encoder))
 
 
 class Predictor:
@@ -48,10 +47,9 @@ class Predictor:
         classes: The names of the model's classes, if it has any.
     """
 
-    def __init__(self, task: Task, options: dict[str, Any]) -> None:
+    def __init__(self, task: Task) -> None:
         self._task, self.task, self.kind = task, task.name, task.modality.name
         self._path: Path = task.origin
-        self._opened_with = options
 
     def __repr__(self) -> str:
         return f"<foveal predictor for {self.task!r}, from {self._path}>"

@@ -11,7 +11,7 @@ from torch import Tensor
 from foveal.errors import FovealError, ModelError
 from foveal.exporters.formats import FORMATS, OPSET, Runner, listed
 from foveal.exporters.graph import Graph
-from foveal.exporters.tracing import evaluating, quietly
+from foveal.exporters.tracing import evaluating, silenced
 from foveal.models.pretrained.layers import merged
 from foveal.ops.backend import use_backend
 
@@ -31,7 +31,7 @@ def convert(graph: Graph, format: str) -> Converted:
     wanted = [native(graph, inputs) for inputs in trials]
     graph = replace(graph, module=merged(graph.module))
     try:
-        with quietly():
+        with silenced():
             content = FORMATS[format].write(graph)
             run = FORMATS[format].open(content)
             found = [run(inputs) for inputs in trials]
@@ -51,7 +51,7 @@ def convert(graph: Graph, format: str) -> Converted:
         # Over all trials, since a single row may happen to be near zero.
         scale = max(_largest(outputs[index]) for outputs in wanted) or 1.0
         for inputs, outputs, expected in zip(trials, found, wanted, strict=True):
-            worst = max(worst, difference(outputs[index], expected[index], graph.share) / scale)
+            worst = max(worst, difference(outputs[index], expected[index], graph.agreement) / scale)
             if worst > TOLERANCE:
                 shapes = ", ".join(f"{key} {tuple(x.shape)}" for key, x in inputs.items())
                 raise ModelError(
@@ -67,15 +67,15 @@ def native(graph: Graph, inputs: dict[str, Tensor]) -> list[Tensor]:
         return listed(graph.module(*inputs.values()))
 
 
-def difference(found: Tensor, wanted: Tensor, share: float = 1.0) -> float:
-    """That within which `share` of the rows lie. NaN, or another shape, is an infinite one."""
+def difference(found: Tensor, wanted: Tensor, agreement: float = 1.0) -> float:
+    """That within which `agreement` of the rows lie. NaN, or another shape, is an infinite one."""
     if found.shape != wanted.shape:
         return math.inf
     if not wanted.numel():
         return 0.0
     gaps = (found.double() - wanted.double()).abs().where(found != wanted, 0).nan_to_num(math.inf, math.inf)
     rows = (gaps.amax(-1) if gaps.ndim > 1 else gaps).flatten()
-    return float(rows.kthvalue(math.ceil(share * len(rows))).values)
+    return float(rows.kthvalue(math.ceil(agreement * len(rows))).values)
 
 
 def _largest(x: Tensor) -> float:

@@ -46,11 +46,8 @@ class _Search(nn.Module):
         return cxcywh_to_xyxy(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
 
 
-def graphs(predictor: Any) -> dict[str, Graph]:
-    return graphs_of_model(predictor.model)
-
-
-def graphs_of_model(model: IADETR) -> dict[str, Graph]:
+def graphs(task: Any, length: int | None) -> dict[str, Graph]:
+    model: IADETR = task.model
     module, framing, notes = _Search(model), framing_of(model), dict(_NOTES)
     if model.on_owl:
         most = min(framing.largest or _CHECKED_CELLS, _CHECKED_CELLS)

@@ -1,9 +1,8 @@
-"""A model of any family as files for ONNX Runtime or torch.export, or as a folder to publish."""
+"""A model of any task as files for ONNX Runtime or torch.export, or as a folder to publish."""
 
 import copy
 import os
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,28 +10,30 @@ import torch
 from torch import nn
 
 from foveal.config import checked
-from foveal.engine.predictor import load
+from foveal.engine.predictor import Predictor, load
 from foveal.errors import ConfigError, ModelError
 from foveal.exporters.checking import convert
 from foveal.exporters.formats import FORMATS, require_onnx
 from foveal.exporters.graph import Graph
 from foveal.exporters.published import publish
-from foveal.models.backbone_model import BackboneModel
-from foveal.models.classifier import Classifier
 from foveal.models.defocus.dense import DenseBackbone
-from foveal.models.detector.iadetr import IADETR
 from foveal.models.items.model import ItemModel
+from foveal.models.matcher import Matcher
 from foveal.models.pretrained.backbones import Source
 from foveal.models.regressor import SpatialRegressor
-from foveal.models.retreever import QueryModel
 from foveal.nn import TreeCrossAttention
+from foveal.registry import resolve
 from foveal.storage import exports, folder
+from foveal.tasks.base import Task
+from foveal.tasks.opening import task_around
 
-_FAMILIES: dict[str, tuple[type, ...]] = {
-    "items": (ItemModel,),
-    "images": (Classifier, BackboneModel, DenseBackbone),
-    "tables": (SpatialRegressor, QueryModel, TreeCrossAttention),
-    "detector": (IADETR,),
+# Modules that export by themselves, though they lack something that their task has, or have no task.
+_MODULES: dict[type, str] = {
+    ItemModel: "exporters.items:graphs_of_model",
+    Matcher: "exporters.images:graphs_of_matcher",
+    DenseBackbone: "exporters.images:graphs_of_backbone",
+    SpatialRegressor: "exporters.tables:graphs_of_model",
+    TreeCrossAttention: "exporters.queries:graphs_of_model",
 }
 
 
@@ -84,42 +85,46 @@ def export(
         model = load(model, device="cpu", **loading)
     elif given := [key for key, value in loading.items() if value is not None]:
         raise ConfigError(f"{given[0]} applies to a model folder, and this model is open already. Leave it out.")
-    target = _home(model) if target is None else target
+    task = model._task if isinstance(model, Predictor) else None
+    target = _home(task) if target is None else target
     if chosen != "folder" and target.is_dir():
         target = target / f"model.{chosen}"
-    source = getattr(model, "_path", None)
-    at_home = chosen != "folder" and isinstance(source, Path) and target.parent.resolve() == source.resolve()
-    if getattr(model, "task", None) == "regress" and not (at_home or include_rows):
+    at_home = chosen != "folder" and task is not None and target.parent.resolve() == task.origin.resolve()
+    if task and task.has_context and not (at_home or include_rows):
         raise RowsError(f"{RowsError.reason} If they may be shared, pass --include-rows (include_rows=True in Python).")
-    if chosen == "folder":
-        if length is not None:
-            raise ConfigError("length is for ONNX and pt2. Leave it out.")
-        return [Exported(publish(model, target, overwrite=overwrite), target / folder.CONFIG, 0.0)]
-    identity = model._task.identity if hasattr(model, "_task") else None
-    return write(graphs_of(model, length), target, overwrite=overwrite, identity=identity, at_home=at_home)
+    if chosen != "folder":
+        identity = task.identity if task else None
+        return write(graphs_of(model, length), target, overwrite=overwrite, identity=identity, at_home=at_home)
+    if length is not None:
+        raise ConfigError("length is for ONNX and pt2. Leave it out.")
+    if not (task or isinstance(model, nn.Module)):
+        raise _unknown(model)
+    return [Exported(publish(task or model, target, overwrite=overwrite), target / folder.CONFIG, 0.0)]
 
 
 def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
     """Of a predictor or a module, which is left as it was."""
-    module = model if isinstance(model, nn.Module) else getattr(model, "model", None)
-    module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
-    family = next((name for name, kinds in _FAMILIES.items() if isinstance(module, kinds)), None)
-    bare = isinstance(model, nn.Module) or isinstance(module, QueryModel)
-    if family is None or module is None or not (bare or hasattr(model, "predict")):
-        raise ConfigError(
-            f"foveal.export takes a model folder or a model that foveal made, not a {type(model).__name__}."
-        )
-    source = module if bare else model
-    if any(x.device.type != "cpu" or x.dtype != torch.float32 for x in module.parameters()):
-        source = _on_cpu(source)
-    maker = import_module(f"{__package__}.{family}")
+    source: Any
+    if isinstance(model, Predictor):
+        source, exporter = copy.copy(model._task), None
+        source.model = _on_cpu(source.model)
+    else:
+        module = _on_cpu(model) if isinstance(model, nn.Module) else None
+        exporter = next((name for kind, name in _MODULES.items() if isinstance(module, kind)), None)
+        if (source := module if exporter else task_around(module)) is None:
+            raise _unknown(model)
+    # From the class, so that a plain function is not bound.
+    make = resolve(exporter or type(source).exporter or type(source.modality).exporter)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # For the inputs of the check.
-        options = {"length": length} if family in ("items", "tables") else {}
-        graphs = maker.graphs_of_model(source, **options) if bare else maker.graphs(source)
+        graphs: dict[str, Graph] = make(source, length)
     if length is not None and all(graph.facts.get("fixed_length") != length for graph in graphs.values()):
         raise ConfigError("length is for a tree whose data did not fix one, and this model has none. Leave it out.")
     return graphs
+
+
+def _unknown(model: object) -> ConfigError:
+    return ConfigError(f"foveal.export takes a model folder or a model that foveal made, not a {type(model).__name__}.")
 
 
 def write(
@@ -169,23 +174,17 @@ def _format(format: str | None, out: Path | None) -> str:
     return ending
 
 
-def _home(model: Any) -> Path:
+def _home(task: Task | None) -> Path:
     """The hub's cache belongs to the hub's library, and is never written to."""
-    path = getattr(model, "_path", None)
-    if not isinstance(path, Path):
+    if task is None:
         return Path()
-    parents = path.resolve().parent
-    return Path() if parents.name == "snapshots" and parents.parent.name.startswith("models--") else path
+    parents = task.origin.resolve().parent
+    return Path() if parents.name == "snapshots" and parents.parent.name.startswith("models--") else task.origin
 
 
-def _on_cpu(source: Any) -> Any:
-    """A copy of a module or a predictor, in float32."""
-    source = copy.deepcopy(source)
-    if isinstance(source, nn.Module):
-        return source.to("cpu", torch.float32)
-    for name, part in vars(source).items():
-        if isinstance(part, nn.Module):
-            part.to("cpu", torch.float32)
-        elif isinstance(part, torch.Tensor):
-            setattr(source, name, part.cpu())
-    return source
+def _on_cpu(module: nn.Module) -> nn.Module:
+    """In float32, and a copy if it was not so already."""
+    module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+    if all(x.device.type == "cpu" and x.dtype == torch.float32 for x in module.parameters()):
+        return module
+    return copy.deepcopy(module).to("cpu", torch.float32)

@@ -1,14 +1,18 @@
 """What one exported file holds.
 
-Each family has a module beside this one, with `graphs(predictor)` for a trained model and `graphs_of_model(model)` for
-a bare module. Both return `dict[str, Graph]`. The key "" stands for a single file; any other key becomes a suffix of
-the file's name, as in `model.build.onnx` and `model.query.onnx`.
+A task or its modality names an exporter, `graphs(task, length) -> dict[str, Graph]`. The key "" stands for a single
+file; any other key becomes a suffix of the file's name, as in `model.build.onnx` and `model.query.onnx`.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+
+from foveal.errors import ConfigError
+from foveal.tasks.base import Task
+
+_USUAL_LENGTH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,35 @@ class Graph:
     """JSON for the side file: whatever turns a user's data into the inputs, and the outputs into an answer."""
     notes: dict[str, str] = field(default_factory=dict)
     """A sentence for the side file on each input and output, by name."""
-    share: float = 1.0
-    """The share of an output's rows (all axes but the last) that must agree. Below 1 for a model that makes discrete
+    agreement: float = 1.0
+    """The fraction of an output's rows (all axes but the last) that must agree. Below 1 for a model that makes discrete
     choices, where rounding can break a tie the other way."""
+
+
+def graphs(task: Task, length: int | None) -> dict[str, Graph]:
+    """The default exporter: one tensor in and one out, at the shape of the modality's example but for the batch."""
+    try:
+        example = task.modality.example(task.model, length or _USUAL_LENGTH)
+    except NotImplementedError:
+        example = None
+    if not isinstance(example, Tensor):
+        raise ConfigError(
+            f"Cannot export {task.name!r} on {task.modality.name!r} as ONNX or pt2. Give the modality an `example` "
+            "that returns one tensor, or give it or the task an `exporter`. --format folder needs neither."
+        )
+    inputs, checks = ({"inputs": example.repeat_interleave(batch, 0)} for batch in (2, 3))
+    facts = {"task": task.name, **task.modality.describe(), "classes": task.classes}
+    graph = Graph(
+        module=task.model,
+        inputs=inputs,
+        checks=checks,
+        axes={"inputs": {0: "batch"}},
+        outputs=("logits",),
+        facts=facts | ({"fixed_length": length} if length in example.shape[1:] else {}),
+        notes={"logits": logits_note("the last axis", task.softmax)},
+    )
+    return {"": graph}
+
+
+def logits_note(axis: str, softmax: bool) -> str:
+    return f"A score for each of `classes`, on {axis}." + " Their softmax gives the probabilities." * softmax

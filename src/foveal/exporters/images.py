@@ -1,7 +1,7 @@
 """The graphs of image classifiers, segmenters, matchers and dense backbones."""
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.exporters.graph import Graph
+from foveal.exporters.graph import Graph, logits_note
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.matcher import Matcher, Projections
 from foveal.models.pretrained.text import TextEncoder
 from foveal.models.pretrained.wrapped import Wrapped
-from foveal.models.segmenter import Segmenter
+from foveal.tasks.base import Task
 
 _NOTES = {
     "pixels": "Images, fitted to the size in `preprocessing`, divided by 255, less `mean`, and divided by `std`.",
-    "logits": "A score for each of `classes`, on axis 1. Their softmax gives the probabilities.",
     "features": "What a head would read.",
     "embedding": "A unit vector. Its product with one from the other file is the score of an image and a text.",
     "input_ids": "From the tokenizer in `text_encoder`, cut to its `max_length`, and padded on the right.",
@@ -55,7 +54,7 @@ class _TextEmbedding(nn.Module):
         return self.projection(self.pooling(tokens, attention_mask))
 
 
-class _Maps(nn.Module):
+class _FeatureMaps(nn.Module):
     def __init__(self, backbone: DenseBackbone) -> None:
         super().__init__()
         self.backbone = backbone
@@ -64,50 +63,48 @@ class _Maps(nn.Module):
         return tuple(self.backbone(pixels).values())
 
 
-def graphs(predictor: Any) -> dict[str, Graph]:
-    model = predictor.model
-    if isinstance(model, Matcher):
-        image = _image_side(model, predictor._task.modality.preprocessing)
-        return {"image": image, "text": _text_side(model, predictor._task.encoder)}
-    return {"": _labeller(model, predictor._task.modality.preprocessing, predictor.classes)}
+def graphs(task: Task, length: int | None = None, **facts: Any) -> dict[str, Graph]:
+    """Of any task whose model takes pixels alone."""
+    preprocessing, output = task.modality.preprocessing, "logits" if task.classes else "features"
+    facts = {"task": task.name, "preprocessing": asdict(preprocessing), "classes": task.classes, **facts}
+    size = preprocessing.channels, preprocessing.height, preprocessing.width
+    graph = _of_pixels(task.model, size, task.model.stride, (output,), facts)
+    return {"": replace(graph, notes=_NOTES | {"logits": logits_note("axis 1", task.softmax)})}
 
 
-def graphs_of_model(model: Any) -> dict[str, Graph]:
-    if isinstance(model, DenseBackbone):
-        return {"": _backbone(model)}
-    cfg = getattr(model, "tower", model).pretrained_cfg
-    frame = Preprocessing.from_timm(cfg)
-    if isinstance(model, Matcher):
-        traced, checked = ({"text_features": torch.randn(count, len(model.head.text_mean))} for count in (2, 3))
-        axes, module = {"text_features": {0: "batch"}}, _TextProjection(model.head)
-        text = Graph(module=module, inputs=traced, checks=checked, axes=axes, outputs=("embedding",), notes=_NOTES)
-        return {"image": _image_side(model, frame), "text": text}
-    classes = cfg.get("label_names")
-    if isinstance(model, Segmenter):
-        classes = model.legend and model.legend["classes"]
-        frame = Preprocessing.from_timm(cfg | {"fit": "pad"}) if frame.fit == "crop" else frame  # As when it is saved.
-    return {"": _labeller(model, frame, classes or [str(index) for index in range(model.num_classes)])}
+def segmenter_graphs(task: Task, length: int | None) -> dict[str, Graph]:
+    return graphs(task, **{"legend": task.model.legend} if task.model.legend else {})
 
 
-def _labeller(model: Any, frame: Preprocessing, classes: list[str]) -> Graph:
-    facts = {"task": "classify", "preprocessing": asdict(frame), "classes": list(classes)}
-    if isinstance(model, Segmenter):
-        facts |= {"task": "segment"} | ({"legend": model.legend} if model.legend else {})
-    size = frame.channels, frame.height, frame.width
-    return _of_pixels(model, size, model.stride, ("logits" if classes else "features",), facts)
+def matcher_graphs(task: Any, length: int | None) -> dict[str, Graph]:
+    return {
+        "image": _image_graph(task.model, task.modality.preprocessing),
+        "text": _text_graph(task.model, task.encoder),
+    }
 
 
-def _image_side(model: Matcher, frame: Preprocessing) -> Graph:
-    size, facts = (frame.channels, frame.height, frame.width), {"task": "match", "preprocessing": asdict(frame)}
+def graphs_of_matcher(model: Matcher, length: int | None) -> dict[str, Graph]:
+    """Without its text encoder."""
+    traced, checked = ({"text_features": torch.randn(count, len(model.head.text_mean))} for count in (2, 3))
+    axes, module = {"text_features": {0: "batch"}}, _TextProjection(model.head)
+    text = Graph(module=module, inputs=traced, checks=checked, axes=axes, outputs=("embedding",), notes=_NOTES)
+    return {"image": _image_graph(model, Preprocessing.from_timm(model.tower.pretrained_cfg)), "text": text}
+
+
+def _image_graph(model: Matcher, preprocessing: Preprocessing) -> Graph:
+    size, facts = (
+        (preprocessing.channels, preprocessing.height, preprocessing.width),
+        {"task": "match", "preprocessing": asdict(preprocessing)},
+    )
     return _of_pixels(_ImageEmbedding(model), size, model.tower.stride, ("embedding",), facts)
 
 
-def _backbone(model: DenseBackbone) -> Graph:
+def graphs_of_backbone(model: DenseBackbone, length: int | None) -> dict[str, Graph]:
     stride = model.tokenizer.size
     size = model.tokenizer.in_chans, 4 * stride, 6 * stride
     if isinstance(model.pyramid, nn.Identity):
-        return _of_pixels(model, size, stride, ("features",), {})
-    return _of_pixels(_Maps(model), size, stride, ("level_0", "level_1", "level_2", "level_3", "pool"), {})
+        return {"": _of_pixels(model, size, stride, ("features",), {})}
+    return {"": _of_pixels(_FeatureMaps(model), size, stride, ("level_0", "level_1", "level_2", "level_3", "pool"), {})}
 
 
 def _of_pixels(
@@ -132,7 +129,7 @@ def _of_pixels(
     )
 
 
-def _text_side(model: Matcher, encoder: TextEncoder) -> Graph:
+def _text_graph(model: Matcher, encoder: TextEncoder) -> Graph:
     def tokens(count: int, length: int) -> dict[str, Tensor]:
         real = torch.arange(length) < length - torch.arange(count)[:, None]
         ids = torch.randint(encoder.tokenizer.vocab_size, (count, length)).where(real, encoder.tokenizer.pad_token_id)

@@ -14,25 +14,22 @@ from foveal.storage import bundles, files, folder, publishing
 from foveal.storage.lock import locked
 from foveal.storage.record import read_record
 from foveal.storage.restoring import SavedFolder
+from foveal.tasks.base import Task
 
 # The settings with which data is read, by `predict`, `eval` and `--init`. None of them is a path.
 _READING = "model", "task", "target", "coords", "features", "input", "table", "detect", "cloud", "series", "text"
 
 
-def publish(model: Any, out: Path, *, overwrite: bool) -> Path:
-    """`model` is a predictor, or a module that `foveal.save` takes."""
+def publish(model: Task | nn.Module, out: Path, *, overwrite: bool) -> Path:
+    """`model` is a task from a model folder, or a module that `foveal.save` takes."""
     if isinstance(model, nn.Module):
         with tempfile.TemporaryDirectory() as scratch:
             return _publish(save(model, scratch), model, {}, out, overwrite)
-    if not hasattr(model, "_opened_with"):
-        raise ConfigError(
-            f"foveal.export takes a model folder or a model that foveal made, not a {type(model).__name__}."
-        )
-    if model._opened_with["image_size"] is not None:
+    if "image_size" in model.options:
         raise ConfigError("A published folder keeps the trained size. Leave out --image-size, and give it to predict.")
-    if folder.identity(model._path) != model._task.identity:
-        raise ModelError(f"The model in {model._path} has been replaced since it was opened. Export it again.")
-    return _publish(model._path, model.model, model._opened_with, out, overwrite)
+    if folder.identity(model.origin) != model.identity:
+        raise ModelError(f"The model in {model.origin} has been replaced since it was opened. Export it again.")
+    return _publish(model.origin, model.model, dict(model.options), out, overwrite)
 
 
 def _publish(source: Path, module: Any, moved: dict[str, Any], out: Path, overwrite: bool) -> Path:
@@ -46,7 +43,7 @@ def _publish(source: Path, module: Any, moved: dict[str, Any], out: Path, overwr
     copies = _rename_local_models(config, moved)
     config["model"] = bundles.without_paths(config["model"])
     config[folder.PUBLISHED] = {"record": _class_names(source), "files": list(copies)}
-    context = files.read_tensors(folder.current(source, folder.CONTEXT)) if config["task"] == "regress" else None
+    context = files.read_tensors(folder.current(source, folder.CONTEXT)) if folder.has_context(config) else None
 
     with locked(out):
         publishing.tidy(out)

@@ -17,7 +17,7 @@ from foveal.nn.tree_memory import Nodes, TreeMemory
 from foveal.ops.tree.layout import Layout
 from foveal.ops.tree.reference import Tree
 
-TREE_SHARE = 0.999  # Where two children score alike, rounding can send a query down the other.
+TREE_AGREEMENT = 0.999  # Where two children score alike, rounding can send a query down the other.
 CHECKED_QUERIES = 2048
 _DEFAULT_LENGTH = 1024
 
@@ -39,7 +39,7 @@ def tree_length(length: int | None) -> int:
 
 
 class _Step(nn.Module):
-    """A model that walks has a tree of `length` leaves. One that reads every leaf needs no more, and has no length."""
+    """A model that descends a tree has `length` leaves. One that reads every leaf needs no tree, and has no length."""
 
     def __init__(self, model: QueryModel | TreeCrossAttention, length: int | None) -> None:
         super().__init__()
@@ -83,10 +83,14 @@ class _Query(_Step):
         return ask(queries, TreeMemory(tree, branching, origin=parts.get("origin")), coords=parts.get("coords"))
 
 
-def graphs_of_model(model: QueryModel | TreeCrossAttention, *, length: int | None = None) -> dict[str, Graph]:
+def graphs(task: Any, length: int | None) -> dict[str, Graph]:
+    return graphs_of_model(task.model, length)
+
+
+def graphs_of_model(model: QueryModel | TreeCrossAttention, length: int | None = None) -> dict[str, Graph]:
     """`length` is the most tokens that a tree's context may have."""
-    walks = isinstance(model, TreeCrossAttention) or (isinstance(model, ReTreever) and not model.all_leaves)
-    length = tree_length(length) if walks else None
+    uses_tree = isinstance(model, TreeCrossAttention) or (isinstance(model, ReTreever) and not model.all_leaves)
+    length = tree_length(length) if uses_tree else None
     build, query = _Build(model, length), _Query(model, length)
     widths = (model.dim,) * 2 if isinstance(model, TreeCrossAttention) else (model.context_dim, model.query_dim)
     near = build.attn.distance_bias
@@ -96,25 +100,25 @@ def graphs_of_model(model: QueryModel | TreeCrossAttention, *, length: int | Non
         mask = torch.ones(batch, count, dtype=torch.bool)
         mask[1, 1 + count // 3 :] = False
         context = {"context": torch.randn(batch, count, widths[0]), "mask": mask}
-        context |= {"coords": 9 * torch.rand(batch, count, axes)} if walks or near else {}
+        context |= {"coords": 9 * torch.rand(batch, count, axes)} if uses_tree or near else {}
         memory = dict(zip(build.parts, build(*context.values()), strict=True))
         places = {"query_coords": 9 * torch.rand(batch, asked, axes)} if near else {}
         return context, {"queries": torch.randn(batch, asked, widths[1]), **memory, **places}
 
     traced = samples(2, length or 37, 11, 3)
-    checks = samples(3, length or 70, CHECKED_QUERIES if walks else 50, 2)
-    tokens = {} if walks else {1: "tokens"}
+    checks = samples(3, length or 70, CHECKED_QUERIES if uses_tree else 50, 2)
+    tokens = {} if uses_tree else {1: "tokens"}
     rows = {} if isinstance(model, PerceiverIO) else tokens
     axes = {"context": tokens, "mask": tokens, "coords": {**tokens, 2: "axes"}}
     axes |= {"table": rows, "valid": rows, "boxes": {**rows, 2: "box"}, "origin": {2: "axes"}}
     axes |= {"queries": {1: "queries"}, "query_coords": {1: "queries", 2: "axes"}}
 
-    notes, facts = dict(_NOTES), {"task": "query", **({"fixed_length": length} if walks else {})}
-    if walks:
+    notes, facts = dict(_NOTES), {"task": "query", **({"fixed_length": length} if uses_tree else {})}
+    if uses_tree:
         notes["mask"] += f" The tree's height is fixed, so pad every context at its end to {length}."
         notes["coords"] += " They put the leaves in order. If the model was trained with none, give zeros."
 
-    def graph(index: int, module: _Step, outputs: list[str], memory_note: str, share: float) -> Graph:
+    def graph(index: int, module: _Step, outputs: list[str], memory_note: str, agreement: float) -> Graph:
         return Graph(
             module=module,
             inputs=traced[index],
@@ -123,10 +127,10 @@ def graphs_of_model(model: QueryModel | TreeCrossAttention, *, length: int | Non
             outputs=tuple(outputs),
             facts=facts,
             notes=notes | dict.fromkeys(build.parts, memory_note),
-            share=share,
+            agreement=agreement,
         )
 
     return {
         "build": graph(0, build, build.parts, "A part of the memory, for the query graph.", 1.0),
-        "query": graph(1, query, ["out"], "As the build graph gave it.", TREE_SHARE if walks else 1.0),
+        "query": graph(1, query, ["out"], "As the build graph gave it.", TREE_AGREEMENT if uses_tree else 1.0),
     }

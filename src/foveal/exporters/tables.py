@@ -1,7 +1,7 @@
 """The graph of a table's model. It holds the built context, and works in the table's own units."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from foveal.data.modalities.tables.points import _OCTAVES, Columns, Scaling
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
-from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
 from foveal.ops.tree.reference import Tree
 from foveal.tasks.regress.estimator import FULL_EXTRAPOLATION, Estimator
@@ -52,9 +51,9 @@ class _Encoding(nn.Module):
     def forward(self, coords: Tensor, features: Tensor | None) -> Points:
         parts = []
         if features is not None:
-            cells = features.index_select(1, self.sources)
-            numbers, empty = _narrowed((cells - self.centres) / self.scales).asinh(), cells.isnan()
-            marks = (cells.float() == self.roles).float().where(self.roles != _GAP, empty.float())
+            values = features.index_select(1, self.sources)
+            numbers, empty = _narrowed((values - self.centres) / self.scales).asinh(), values.isnan()
+            marks = (values.float() == self.roles).float().where(self.roles != _GAP, empty.float())
             parts.append(numbers.masked_fill(empty, 0).where(self.roles == _NUMBER, marks))
         if self.absolute:
             place = _narrowed((coords - self.middles) / self.spreads)
@@ -94,8 +93,8 @@ class _Estimates(nn.Module):
         return mean * self.scale + self.centre, std * self.scale
 
 
-def graphs(predictor: Any) -> dict[str, Graph]:
-    estimator = Estimator(predictor.model, predictor._task.columns, predictor._task.rows)
+def graphs(task: Any, length: int | None) -> dict[str, Graph]:
+    estimator = Estimator(task.model, task.columns, task.rows)
     columns, context = estimator.columns, estimator.context
 
     def rows(count: int) -> dict[str, Tensor]:
@@ -110,11 +109,11 @@ def graphs(predictor: Any) -> dict[str, Graph]:
         kept = "name", "kind", *["categories"] * (column.kind == "text")
         return {key: value for key, value in asdict(column).items() if key in kept}
 
-    inputs, walks = rows(7), predictor.model.uses_tree
+    inputs, uses_tree = rows(7), task.model.uses_tree
     graph = Graph(
         module=_Estimates(estimator),
         inputs=inputs,
-        checks=rows(queries.CHECKED_QUERIES if walks else 64),
+        checks=rows(queries.CHECKED_QUERIES if uses_tree else 64),
         axes={name: {0: "batch"} for name in inputs},
         outputs=("target_mean", "target_std"),  # Plain "mean" would clash with a name of the converter's.
         facts={
@@ -125,12 +124,10 @@ def graphs(predictor: Any) -> dict[str, Graph]:
             "context_rows": len(context.values),
         },
         notes=_NOTES,
-        share=queries.TREE_SHARE if walks else 1.0,
+        agreement=queries.TREE_AGREEMENT if uses_tree else 1.0,
     )
     return {"": graph}
 
 
-def graphs_of_model(model: Any, *, length: int | None = None) -> dict[str, Graph]:
-    if isinstance(model, SpatialRegressor):
-        raise ConfigError("A table's model needs its columns and its context too. Export its folder instead.")
-    return queries.graphs_of_model(model, length=length)
+def graphs_of_model(model: Any, length: int | None) -> NoReturn:
+    raise ConfigError("A table's model needs its columns and its context too. Export its folder instead.")

@@ -34,7 +34,7 @@ class _Plain(nn.Module):
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The exporters warn of their own internals, about which a user can do nothing."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
     try:

@@ -40,6 +40,8 @@ def set_checkpointing(trunk: Any, enable: bool) -> None:
 
 
 class Model(nn.Module):
+    task: str | None = None  # The name of the task that can save and export it.
+
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__()
         self._spec = spec

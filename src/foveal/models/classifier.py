@@ -41,6 +41,7 @@ def paper_evaluation(channels: int, size: int | tuple[int, int]) -> dict[str, An
 class Classifier(Encoder):
     """What training, saving and prediction ask of a model from images to logits."""
 
+    task = "classify"
     global_pool: str
 
     def __init__(self, spec: dict[str, Any], *, embed_dim: int, stride: int, pretrained_cfg: dict[str, Any]) -> None:

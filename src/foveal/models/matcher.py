@@ -28,6 +28,8 @@ class Projections(nn.Module):
 class Matcher(BackboneModel):
     """`tower` is any image model, which loses its head."""
 
+    task = "match"
+
     @checks_options
     def __init__(self, tower: Classifier, *, text_width: int, dim: int) -> None:
         super().__init__(tower, {"text_width": text_width, "dim": dim})

@@ -29,6 +29,8 @@ class SpatialRegressor(Model):
     random, and a prediction is the mean over several trees that are rotated differently.
     """
 
+    task = "regress"
+
     turns: Tensor  # One rotation matrix for each tree.
     calibration: Tensor
 

@@ -56,6 +56,8 @@ class Mlp(nn.Module):
 class QueryModel(Model):
     """Embeds and encodes a context, and lets embedded queries read it through one pre-norm block and a head."""
 
+    task = "query"
+
     def __init__(
         self,
         spec: dict[str, Any],

@@ -27,6 +27,8 @@ class Segmenter(BackboneModel):
         residual: Let the pyramid correct a linear head's logits, so that it can start as a linear probe.
     """
 
+    task = "segment"
+
     def __init__(
         self,
         tower: Classifier,

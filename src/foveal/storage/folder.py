@@ -45,6 +45,10 @@ def tie(config: Mapping[str, Any]) -> str:
     return checksum(config, "training")
 
 
+def has_context(config: Mapping[str, Any]) -> bool:
+    return config.get("task") in TASKS and bool(TASKS[config["task"]].has_context)
+
+
 def identity(folder: Path) -> str | None:
     """Of the model in a folder, if any. It changes with the weights and with their description."""
     if not (folder / WEIGHTS).exists():

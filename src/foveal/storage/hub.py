@@ -40,7 +40,7 @@ def _downloaded(name: str, revision: str | None) -> Path:
     if "format_version" not in (config := files.read_json(path / folder.CONFIG)):
         raise ModelError(f"{name} on the hub is not a foveal model. A pretrained ViT goes in `train --backbone`.")
     commit = path.name  # So that all the files are of one version.
-    for file in (folder.WEIGHTS, *[folder.CONTEXT] * (config.get("task") == "regress")):
+    for file in (folder.WEIGHTS, *[folder.CONTEXT] * folder.has_context(config)):
         hf_hub_download(name, file, revision=commit)
     for file in bundles.listed(config):
         hf_hub_download(name, file, revision=commit)

@@ -36,4 +36,4 @@ def read_record(model: Path) -> dict[str, Any]:
             if not 0 <= shards["fraction"] < 1:
                 raise ValueError("its shards.fraction is not from 0 to 1")
             record["shards"] |= {key: shards[key] for key in ("fraction", "seed")}
-    return record | {folder.PUBLISHED: folder.PUBLISHED in config and config["task"] != "regress"}
+    return record | {folder.PUBLISHED: folder.PUBLISHED in config and not folder.has_context(config)}

@@ -65,10 +65,14 @@ class Task:
     baseline_name: ClassVar[str] = "the baseline"
     loss_starts_high: ClassVar[bool] = True  # So that its doubling shows a run that went badly.
     load_options: ClassVar[tuple[str, ...] | None] = None  # Of `foveal.load`, if not the modality's.
+    exporter: ClassVar[Any] = None  # As `Modality.exporter`, if the modality's does not serve.
+    softmax: ClassVar[bool] = False  # Whether the softmax of its model's outputs gives the classes' probabilities.
+    has_context: ClassVar[bool] = False  # Whether its folder holds training data, from `context`.
     methods: ClassVar[tuple[str, ...]] = ()  # Its predictor has these too.
 
     origin: Any = "memory"  # For messages: where the model was loaded from.
     identity: str | None = None  # Of the weights that were there.
+    options: Mapping[str, Any] = {}  # Those that `foveal.load` was given.
     trains = True  # False if the baseline is all that was asked for.
     adapting = False  # Whether the run starts from a model that already works, to which it can go back.
     closing_seconds = 0.0  # That the final scores need, beyond `closing_steps`.
@@ -252,6 +256,16 @@ class Task:
         own, model = modality.restore(saved, **options)
         return cls(model, own, saved.names("classes"))
 
+    @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Sequence[str] | None, image_size: Any) -> Self:
+        """Around a model from Python. The last arguments are those of `foveal.save`."""
+        own, known = modality.from_model(model, image_size)
+        return cls(model, own, class_names(known if classes is None else classes, model.num_classes))
+
+    def outline(self) -> Any:
+        """The layers that `restore` would build from the description, for which nothing is read or downloaded."""
+        return self.modality.outline(self.model)
+
     def predict(self, inputs: Any) -> Iterable[dict[str, Any]]:
         """Results as they come. Any options are keyword arguments."""
         raise NotImplementedError
@@ -297,6 +311,18 @@ class Task:
 
 def headline_split(scores: Mapping[str, object]) -> str:
     return "test" if "test" in scores else "val"
+
+
+def class_names(classes: Sequence[str] | None, count: int) -> list[str]:
+    names = [str(name) for name in (range(count) if classes is None else classes)]
+    if len(set(names)) != len(names) or len(names) != count:
+        raise ConfigError(f"The model needs {count} different class names; got {len(set(names))}.")
+    return names
+
+
+def refuse_image_options(*options: object) -> None:
+    if any(option is not None for option in options):
+        raise ConfigError("classes and image_size are for an image classifier. Leave them out.")
 
 
 def from_one(value: Any, name: str) -> int:

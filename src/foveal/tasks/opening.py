@@ -1,4 +1,4 @@
-"""The task in a model folder."""
+"""The task in a model folder, or around a model from Python."""
 
 import os
 import warnings
@@ -6,6 +6,7 @@ from typing import Any
 
 from foveal.devices import choose_device
 from foveal.errors import ConfigError
+from foveal.models.base import Model
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import folder
 from foveal.storage.hub import model_folder
@@ -24,9 +25,18 @@ def open_task(source: str | os.PathLike[str], device: str = "auto", **options: A
         raise ConfigError(f"The model in {path} has no {key.replace('_', ' ')}. Leave out --{key.replace('_', '-')}.")
     identity = folder.identity(path)
     task = kind.restore(saved, modality, device=place, **options)
-    task.origin, task.identity = path, identity
+    task.origin, task.identity, task.options = path, identity, options
     task.model.merge()
     task.model.to(place)
     if (path / folder.RESUME).exists():
         warnings.warn(f"A run in {path} has not finished. This is the best model saved there so far.", stacklevel=3)
+    return task
+
+
+def task_around(model: object, classes: Any = None, image_size: Any = None) -> Task | None:
+    """None unless the model names its task."""
+    if not isinstance(model, Model) or model.task is None:
+        return None
+    modality = MODALITIES[getattr(model, "kind", None) or TASKS[model.task].modalities[0]]
+    task: Task = TASKS[model.task].on(modality).from_model(model, modality, classes, image_size)
     return task

@@ -2,17 +2,29 @@
 
 from typing import Any, NoReturn, Self
 
+import torch
+
 from foveal.config import TrainConfig
 from foveal.data.modalities import Modality
 from foveal.errors import ModelError
 from foveal.models.retreever import create_query_model
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import Task
+from foveal.tasks.base import Task, refuse_image_options
 
 
 class Query(Task):
     name = annotations = "query"
+    exporter = "exporters.queries:graphs"
     modalities = ("tensors",)
+
+    @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
+        refuse_image_options(classes, image_size)
+        return cls(model, modality(None, TrainConfig()))
+
+    def outline(self) -> Any:
+        with torch.device("meta"):
+            return create_query_model(**self.model.describe())
 
     @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:

@@ -12,6 +12,7 @@ from foveal.data import splits
 from foveal.data.dataset import Dataset, Record
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import Job, TrainingJob
+from foveal.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -54,6 +55,9 @@ class Modality:
     heads: ClassVar[tuple[str, ...]] = ()  # That its models can have: classify, segment.
     min_steps: ClassVar[int] = 1  # Between validations.
     load_options: ClassVar[tuple[str, ...]] = ()  # Those of `foveal.load` that `restore` takes.
+    saves_settings: ClassVar[bool] = False  # Whether `restore` reads the settings, in config.json's "training".
+    # Gives `foveal.export` its graphs: a function of the task and `length`, or the name of one in foveal.
+    exporter: ClassVar[Any] = "exporters.graph:graphs"
 
     def __init__(self, preprocessing: Any, config: TrainConfig) -> None:
         self.preprocessing, self.config = preprocessing, config
@@ -103,6 +107,15 @@ class Modality:
     def restore(cls, saved: SavedFolder, **options: Any) -> tuple[Self, Any]:
         """With the saved model, on the CPU."""
         raise NotImplementedError
+
+    @classmethod
+    def from_model(cls, model: Any, image_size: Any) -> tuple[Self, Sequence[str] | None]:
+        """For a model from Python, with the names of its classes if it knows them."""
+        raise ConfigError(f"A model of {cls.name} cannot be saved by itself. Copy its folder instead.")
+
+    def outline(self, model: Any) -> Any:
+        """The layers that `restore` would build from the model's description."""
+        return model
 
     def describe(self) -> dict[str, Any]:
         """Its entries of config.json."""

@@ -20,7 +20,7 @@ from foveal.data.items import Item, Items
 from foveal.data.job import Job
 from foveal.data.layouts.clouds import find_clouds, load_cloud
 from foveal.data.modalities.items import ItemModality, Named
-from foveal.data.modalities.items.item_set import Coded
+from foveal.data.modalities.items.item_set import MAX_VIEWS, Coded
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.errors import DatasetError
 from foveal.models.items.model import ItemModel
@@ -126,6 +126,31 @@ class Clouds(ItemModality):
         while named := [(name, item) for name, _, item in islice(clouds, self.at_once)]:
             yield Items(Path(), "clouds", "files", {}), named
         unreadable.report()
+
+    def prediction_steps(self) -> list[str]:
+        coding = self.preprocessing
+        steps = [
+            f"Take x, y and z{', then the normal,' * coding.normals} of each point whose coordinates are finite.",
+            "Subtract their mean from the coordinates, and divide those by the greatest distance from that mean.",
+        ]
+        if coding.span is None:
+            return steps
+        merging = (
+            "A point in two parts gets the mean of its logits."
+            if self.each
+            else f"Take the mean of the logits of the first {MAX_VIEWS} parts."
+        )
+        return [
+            *steps,
+            "Shuffle a cloud of more than `span` points, and cut it into parts of `span`, of which the last "
+            "ends at the "
+            f"last point. {merging}",
+            "Any shuffle will do. foveal's sorts the points by a 64-bit unsigned h. It starts at 0; for the "
+            "float64 bits b "
+            "of the original x, y and z in turn, h = (h ^ b ^ (b >> 32)) * 0x9E3779B97F4A7C15 and then h ^= "
+            "h >> 29; at "
+            "last h *= 0xBF58476D1CE4E5B9.",
+        ]
 
     def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> Image.Image:
         from foveal.report.clouds import cloud_picture

@@ -227,6 +227,32 @@ class Series(ItemModality):
     def from_memory(self, inputs: Named) -> tuple[Items, Named]:
         return Items(Path(), "series", "arrays", {}, channels=list(self.preprocessing.channels)), inputs
 
+    def prediction_steps(self) -> list[str]:
+        coding = self.preprocessing
+        moments = "its own mean, and divide by its own deviation" if coding.each else "`mean`, and divide by `std`"
+        filling = {
+            "linear": "by linear interpolation in time, and at the ends with the nearest value",
+            "previous": "with the previous value, and at the start with 0",
+            "zero": "with 0",
+        }
+        steps = [
+            f"Take a column for each of `channels`, in that order. From each subtract {moments}.",
+            *["Times are (t - the first t) / `step`, with dates in seconds."] * coding.uneven,
+            f"Fill empty cells {filling[coding.fill]}.",
+            *["Add a column for each channel, with 1 where its cell was empty and 0 elsewhere."] * coding.gaps,
+            *["Add a last column, log((1 + d) / 2), where d is the time since the row before, or at first 1."]
+            * coding.uneven,
+        ]
+        if coding.span is not None:
+            steps.append(
+                "Cut a series of more than `span` rows into parts of `span` that start every ceil(`span` / "
+                "2) rows, and "
+                "one more that ends at the last row. A row's logits are the mean over its parts, in which "
+                "row i, from 0, "
+                "has the weight min(i + 1, `span` - i)."
+            )
+        return steps
+
     def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> Image.Image:
         from foveal.report.series import series_picture
 

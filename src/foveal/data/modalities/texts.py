@@ -136,6 +136,22 @@ class Texts(ItemModality):
         items = zip(inputs, found.splits["train"], strict=True)
         return found, [(place, item._replace(name=str(place))) for (place, _), item in items]
 
+    def prediction_steps(self) -> list[str]:
+        coding = self.preprocessing
+        steps = [
+            "Drop U+FEFF, normalise to NFC, turn CR LF and CR into LF, and strip white space from both ends.",
+            "If it is a ListOps expression that starts with a round bracket, drop those brackets and leave "
+            "single spaces.",
+        ]
+        if coding.unit == "bytes":
+            return [*steps, "The ids are the first `length` bytes in UTF-8."]
+        return [
+            *steps,
+            "Split at white space, and keep the first `length` symbols. A symbol's id is its place in "
+            "`symbols`, counted "
+            "from 1, or 0 if it is not there.",
+        ]
+
     def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> str:
         """The start of each text."""
         if sample.second is None:

@@ -31,6 +31,8 @@ class Detections(NamedTuple):
 class IADETR(Model):
     """Made by `foveal.create_model("iadetr")`. With `depth=0` on OWL-ViT it has no weights of its own."""
 
+    task = "detect"
+
     def __init__(
         self,
         backbone: DetectorBackbone,

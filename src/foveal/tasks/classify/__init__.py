@@ -30,6 +30,7 @@ _FEWEST_FOR_LOSS = 10  # Validation inputs. The loss on fewer is too much chance
 
 class Classification(Task):
     name = annotations = head = "classify"
+    softmax = True
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = "loss", "accuracy", "mean_recall"
     baseline_name = "the linear probe"

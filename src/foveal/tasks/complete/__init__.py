@@ -48,6 +48,7 @@ class Completion(Task):
     """A record's target is its class, which matters only for --unseen. `data.meta` has the records of those."""
 
     name = annotations = "complete"
+    exporter = "exporters.queries:graphs"
     metric = Metric("loss", "log-likelihood", ".2f")
     loss_starts_high, load_options, min_steps = False, (), 150
 

@@ -23,7 +23,7 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import build_detector, untrained
 from foveal.models.detector.iadetr import IADETR
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split, refuse_image_options
 from foveal.tasks.detect import start
 from foveal.tasks.detect.batches import EpisodeBatches
 from foveal.tasks.detect.cache import FeatureCache
@@ -53,10 +53,10 @@ class Detection(Task):
     """Give its predictor to `foveal.find` as `model`. `classes` are those that it was trained on."""
 
     name = annotations = "detect"
+    exporter = "exporters.detector:graphs"
     metric = Metric("ap50", "AP50 on seen classes", ".1%")
     baseline_name, loss_starts_high = "the untrained search", False
     new = False  # Whether the model is not from --init.
-    backbone: Any = None  # Where the user has said that it is.
 
     @classmethod
     def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
@@ -207,6 +207,17 @@ class Detection(Task):
         return detection_report(**header, settings=self.config.detect, searches=found)
 
     @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
+        refuse_image_options(classes, image_size)
+        return cls(model, modality(None, TrainConfig()), model.classes)
+
+    def outline(self) -> IADETR:
+        blank = build_detector(self.model.describe(), backbone := self.model.backbone)
+        if backbone.has_changed():
+            backbone.spec["tuned"] = True  # So the folder holds the backbone too.
+        return blank
+
+    @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
         sized = {key: checked(x, int, "A detector's image_size") for key, x in options.items() if key == "image_size"}
         model = start.read_detector(saved, options.get("backbone"), **sized)
@@ -214,9 +225,7 @@ class Detection(Task):
             training = checked(saved.config.get("training", {}), dict[str, Any], "training")
             settings = from_dict(Detect, training.get("detect", {}), "training.detect.")
             check_tile(settings.tile)
-        task = cls(model, modality(None, TrainConfig(detect=settings)), model.classes)
-        task.backbone = options.get("backbone")
-        return task
+        return cls(model, modality(None, TrainConfig(detect=settings)), model.classes)
 
     def evaluate(
         self,
@@ -276,5 +285,5 @@ class Detection(Task):
         paths = [x for x in given if isinstance(x, str | os.PathLike)]
         words = ["foveal", "find", *(paths if 0 < len(paths) <= _NAMED_INPUTS else ["IMAGES"])]
         words += ["--example", "EXAMPLE", "--model", self.origin]
-        words += ["--backbone", self.backbone] * isinstance(self.backbone, str | os.PathLike)
+        words += ["--backbone", backbone := self.options.get("backbone")] * isinstance(backbone, str | os.PathLike)
         return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([printable(os.fspath(x)) for x in words])

@@ -58,6 +58,7 @@ class Captioned:
 
 class Matching(Task):
     name = annotations = "match"
+    exporter = "exporters.images:matcher_graphs"
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = (*(f"{direction}_recall_at_{k}" for direction in DIRECTIONS for k in metrics.RANKS), "mean_recall")
     load_options, methods = ("backbone", "image_size", "text_encoder"), ("search",)
@@ -183,6 +184,10 @@ class Matching(Task):
         by_text = [Example(*x) for x in _examples(texts, images, pairs.flip(1), text, picture)]
         by_picture = [Example(*x) for x in _examples(images, texts, pairs, picture, text)]
         return matching_report(**header, by_text=by_text, by_image=by_picture)
+
+    @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
+        raise ConfigError("A matcher needs its text encoder too. Copy its folder instead, or save model.tower.")
 
     @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:

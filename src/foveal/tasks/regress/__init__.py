@@ -55,6 +55,7 @@ class Regression(Task):
     """
 
     name = annotations = "regress"
+    exporter, has_context = "exporters.tables:graphs", True
     modalities = ("table",)
     metric = Metric("rmse", "RMSE", ".4g")
     loss_starts_high = False
@@ -182,6 +183,10 @@ class Regression(Task):
         lines = [data.meta.lines[index] for index in data.splits[split]]
         view = prediction_grid(self.estimator(), data.split(split), outcomes[split].details, lines)
         return regression_report(**header, neighbours=results["neighbours"], view=view)
+
+    @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
+        raise ConfigError("A table's model needs its columns and its context too. Copy its folder instead.")
 
     @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:

@@ -13,6 +13,7 @@ SHOWN, AUGMENTED = 4, 8  # Inputs in the report: of the worst and of typical one
 
 class BaseSegmentation(Task):
     name = annotations = head = "segment"
+    softmax = True
     metric = Metric("miou", "mIoU", ".3f")
     logged = "loss", "miou", "accuracy"
     baseline_name = "the linear probe"

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from foveal.config import from_dict
 from foveal.console import Console
 from foveal.data import splits
 from foveal.data.batches import workers_for
@@ -32,10 +33,11 @@ from foveal.errors import ConfigError, DatasetError
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.registry import dense_options
 from foveal.models.segmenter import Segmenter, build_segmenter, made_dense
+from foveal.report.colours import distinct_colours
 from foveal.storage import folder
 from foveal.storage.provenance import adopted
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import Baseline
+from foveal.tasks.base import Baseline, class_names
 from foveal.tasks.segment import decoding, metrics, probe
 from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
 from foveal.tasks.segment.masks import inspect_masks, saved_legend
@@ -46,6 +48,7 @@ _SIDE = 480  # Of the report's pictures.
 
 class PixelSegmentation(BaseSegmentation):
     unit, min_steps, methods = "pixel", 20, ("overlay",)
+    exporter = "exporters.images:segmenter_graphs"
 
     def __init__(self, model: Segmenter, modality: Any, legend: Legend) -> None:
         super().__init__(model, modality, legend.classes)
@@ -180,6 +183,22 @@ class PixelSegmentation(BaseSegmentation):
             image = to_image(pixels[0]).resize((width, height))
             pictures.append(overlay(image, targets.view(height, width).numpy(), self.colours))
         return pictures
+
+    @classmethod
+    def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
+        own, count = modality.from_model(model.tower, image_size)[0], model.num_classes
+        if own.preprocessing.fit == "crop":  # Every pixel needs a class.
+            own.preprocessing = replace(own.preprocessing, fit="pad")
+        if model.legend:
+            legend = from_dict(Legend, model.legend)
+        else:
+            ignored, colours = (255,) if count < 256 else (), tuple(distinct_colours(count))
+            legend = Legend(tuple(class_names(None, count)), tuple(range(count)), colours, ignored, False)
+        names = class_names(legend.classes if classes is None else classes, count)
+        return cls(model, own, replace(legend, classes=tuple(names)))
+
+    def outline(self) -> Segmenter:
+        return build_segmenter(self.modality.outline(self.model.tower), self.model.describe())
 
     @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:

@@ -28,6 +28,7 @@ from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.data.splits import Duplicates
 from foveal.models.adapters import holds_backbone
+from foveal.models.build import outline
 from foveal.models.classifier import Classifier
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.storage.restoring import SavedFolder
@@ -40,6 +41,7 @@ _FITS = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stret
 class Images(Modality):
     name, noun, load_options = "images", "image", ("backbone", "image_size")
     heads = "classify", "segment"
+    exporter = "exporters.images:graphs"
     preprocessing: Preprocessing
 
     @classmethod
@@ -79,6 +81,17 @@ class Images(Modality):
             model.set_input_size(image_size)
         _, height, width = model.pretrained_cfg["input_size"]
         return cls(replace(preprocessing, height=height, width=width), TrainConfig()), model
+
+    @classmethod
+    def from_model(cls, model: Classifier, image_size: Any) -> tuple[Self, Sequence[str] | None]:
+        preprocessing = Preprocessing.from_timm(model.pretrained_cfg)
+        if image_size is not None:
+            height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+            preprocessing = replace(preprocessing, height=height, width=width)
+        return cls(preprocessing, TrainConfig()), model.pretrained_cfg.get("label_names")
+
+    def outline(self, model: Classifier) -> Classifier:
+        return outline(model)
 
     def describe(self) -> dict[str, Any]:
         return {"preprocessing": asdict(self.preprocessing)}

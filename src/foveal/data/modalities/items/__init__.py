@@ -25,6 +25,7 @@ from foveal.data.modalities.items.batches import ItemBatches
 from foveal.data.modalities.items.item_set import Coded, ItemSet, padded
 from foveal.data.modalities.layers import captions_of
 from foveal.errors import ConfigError, DatasetError
+from foveal.models.items.build import build_item_model
 from foveal.models.items.heads import TreeHead
 from foveal.models.items.model import ItemModel
 from foveal.registry import LAYOUTS
@@ -41,6 +42,7 @@ class ItemModality(Modality):
 
     min_steps = 50  # An epoch of a hundred series has four.
     heads: ClassVar[tuple[str, ...]] = "classify", "segment"
+    exporter, saves_settings = "exporters.items:graphs", True
     unit: ClassVar[str] = "element"
     tokenizer: ClassVar[str]  # clouds, series or text.
     coding: ClassVar[Any]  # The class of the preprocessing.
@@ -137,6 +139,29 @@ class ItemModality(Modality):
     def plain(cls, options: Mapping[str, Any]) -> Any:
         """The preprocessing with which inputs reach a model of these options as they are."""
         raise NotImplementedError
+
+    @classmethod
+    def from_model(cls, model: ItemModel, image_size: Any) -> tuple[Self, Sequence[str] | None]:
+        """With what the model was loaded with, or else with inputs that reach it as they are."""
+        if image_size is not None:
+            raise ConfigError("image_size is for a model of images. Leave it out.")
+        if model.origin:
+            return model.origin
+        coding = cls.plain(options := model.describe()["options"])
+        if any(options[key] != value for key, value in coding.model_options.items()):
+            raise ConfigError(
+                f"Files would give this model {coding.model_options}, which it does not take. Save its state_dict."
+            )
+        given = {"task": model.task, "input": {"kind": cls.name}, "text": {"length": options.get("length", 4096)}}
+        return cls(coding, from_dict(TrainConfig, given), {"unit": "bytes"} if "vocab_size" in options else {}), None
+
+    def outline(self, model: ItemModel) -> ItemModel:
+        with torch.device("meta"):
+            return build_item_model(model.describe())
+
+    def prediction_steps(self) -> list[str]:
+        """For an export: what `predict` does before and after the model. Backticks mark keys of `preprocessing`."""
+        return []
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"columns": self.columns}

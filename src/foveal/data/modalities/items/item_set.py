@@ -14,7 +14,7 @@ from foveal.data.modalities import InputSet
 
 _BATCH_ELEMENTS = 2**15
 _ROUNDING = 0.01  # Of a typical step of time.
-_MOST_VIEWS = 8  # Of a cloud that gets one label.
+MAX_VIEWS = 8  # Of a cloud that gets one label.
 
 
 class Coded(NamedTuple):
@@ -136,7 +136,7 @@ class ItemSet(InputSet):
         if span is None or length <= span:
             return [View(index, slice(0, length))]
         starts = [*range(0, length - span, -(-span // 2) if self.coding.overlap else span), length - span]
-        return [View(index, slice(start, start + span)) for start in starts[: None if self.each else _MOST_VIEWS]]
+        return [View(index, slice(start, start + span)) for start in starts[: None if self.each else MAX_VIEWS]]
 
     def sample(self, view: View) -> Coded:
         return from_zero(self.coded[view.item].part(view.part))
