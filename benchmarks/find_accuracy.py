@@ -22,18 +22,18 @@ from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
 from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 from foveal.tasks.detect.cache import FeatureCache, default_folder
-from foveal.tasks.detect.episodes import Instance, questions
+from foveal.tasks.detect.episodes import Instance, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.scoring import MOST_IN_A_VIEW, Answer, answers_of, examples_in, summary, tally
+from foveal.tasks.detect.metrics import MAX_DETECTIONS, Searcher, examples_in, match_scenes, searcher, summary
 from foveal.tasks.detect.search import Boxes, merged
 
 
-def peer_answers(peer: Peer, overlap: float) -> Answer:
+def peer_answers(peer: Peer, overlap: float) -> Searcher:
     def answer(scene: Scene, examples: list[Instance]) -> list[Boxes]:
         target = peer.target(scene.path)
         queries = torch.cat([peer.query(x.scene.path, x.pixels) for x in examples], 1)
         boxes = cxcywh_to_xyxy(target["boxes"]).numpy() * np.float32([scene.width, scene.height] * 2)
-        best = peer.logits(target, queries).topk(MOST_IN_A_VIEW)
+        best = peer.logits(target, queries).topk(MAX_DETECTIONS)
         return [merged([Boxes(boxes[i.numpy()], x.numpy())], overlap) for x, i in zip(*best, strict=True)]
 
     return answer
@@ -42,15 +42,17 @@ def peer_answers(peer: Peer, overlap: float) -> Answer:
 def rows(given: argparse.Namespace) -> Iterator[list[str]]:
     data, model, console = read_boxes(given.data), untrained(image_size=given.image_size).eval(), Console()
     scenes = data.splits[given.split or next(iter(data.splits))]
-    protocols = [questions(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
+    protocols = [draw_queries(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
     answers = {}
     for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
-        sights = ExampleFeatures(model, 0, FeatureCache(model.backbone), crops=crops)
-        sights.prepare("Encoding", scenes, examples_in(protocols[1]), console)
-        answers[name] = answers_of(model, sights)
+        features = ExampleFeatures(model, 0, FeatureCache(model.backbone), crops=crops)
+        features.prepare("Encoding", scenes, examples_in(protocols[1]), console)
+        answers[name] = searcher(model, features)
     answers["transformers, crop"] = peer_answers(Peer(given.peer_cache), model.nms)
     for name, answer in answers.items():
-        usual, every = (summary(tally(answer, scenes, x, console, control=x is protocols[0]), ()) for x in protocols)
+        usual, every = (
+            summary(match_scenes(answer, scenes, x, console, control=x is protocols[0]), ()) for x in protocols
+        )
         spread = stdev(usual["ap50_by_draw"])
         others = (f"{100 * score:.1f}" for score in (usual["wrong_example_ap50"], every["ap50"]))
         yield [name, f"{100 * usual['ap50']:.1f} ± {100 * spread:.1f}", *others]

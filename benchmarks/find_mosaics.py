@@ -16,10 +16,10 @@ from foveal.console import Console
 from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
 from foveal.tasks.detect.cache import FeatureCache
-from foveal.tasks.detect.episodes import Question, clear_instances, in_drawn_order
+from foveal.tasks.detect.episodes import Query, clear_instances, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.scoring import answers_of, examples_in, summary, tally
-from foveal.tasks.detect.tiles import DEFAULT_TILE
+from foveal.tasks.detect.metrics import examples_in, match_scenes, searcher, summary
+from foveal.tasks.detect.preprocessing import DEFAULT_TILE
 
 
 def mosaic(scenes: list[Scene], across: int, file: Path) -> Scene:
@@ -49,18 +49,18 @@ if __name__ == "__main__":
     for seed in range(given.mosaics):
         order = random.Random(seed).sample(scenes, len(scenes))
         whole, pool = mosaic(order[:count], given.across, given.out / f"{seed}.png"), clear_instances(order[count:])
-        asked = [Question(n, label, in_drawn_order(own, n)[0], None) for label, own in pool.items() for n in range(5)]
+        asked = [Query(n, label, in_drawn_order(own, n)[0], None) for label, own in pool.items() for n in range(5)]
         rows.append([f"{whole.width:,} px, {len(whole.boxes):,} things"])
         for own, tile in ((order[:count], 0), ([whole], DEFAULT_TILE), ([whole], 0)):
-            sights = ExampleFeatures(model, tile, cache)
-            sights.prepare("Encoding", own, examples_in([asked]), console)
+            features = ExampleFeatures(model, tile, cache)
+            features.prepare("Encoding", own, examples_in([asked]), console)
             answer, anything = (
-                answers_of(model, sights),
+                searcher(model, features),
                 [x._replace(boxes=tuple(box._replace(label="any") for box in x.boxes)) for x in own],
             )
-            alike = [Question(n, "any", x.example, None) for n, x in enumerate(asked[::5])]
-            tallies = tally(answer, own, [asked] * len(own), console, control=False)
-            loose = tally(answer, anything, [alike] * len(own), console, control=False)
-            rows[-1].append(" / ".join(f"{100 * summary(x, ())['ap50']:.1f}" for x in (tallies, loose)))
+            alike = [Query(n, "any", x.example, None) for n, x in enumerate(asked[::5])]
+            matches = match_scenes(answer, own, [asked] * len(own), console, control=False)
+            loose = match_scenes(answer, anything, [alike] * len(own), console, control=False)
+            rows[-1].append(" / ".join(f"{100 * summary(x, ())['ap50']:.1f}" for x in (matches, loose)))
     print("AP50 by class / with any product counted as right\n")
     table(["Mosaic", "One by one", "In tiles", "Whole, with no tiles"], rows)

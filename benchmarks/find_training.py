@@ -27,9 +27,9 @@ from foveal.data.layouts.boxes import read_boxes
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.catalogue import CHANNELS
 from foveal.tasks.detect.cache import FeatureCache
-from foveal.tasks.detect.episodes import questions
+from foveal.tasks.detect.episodes import draw_queries
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.scoring import answers_of, summary, tally
+from foveal.tasks.detect.metrics import match_scenes, searcher, summary
 from foveal.tasks.detect.search import one_search
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
@@ -58,13 +58,13 @@ def default(given: argparse.Namespace) -> Iterator[list[str]]:
 def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
     """The runs' own scoring is cut short, and the unseen classes are then scored as in the default suite."""
     scenes, console = read_boxes(given.data).splits["test"], Console()
-    asked = questions(scenes, [UNSEEN], draws=5, absent=len(UNSEEN))
+    asked = draw_queries(scenes, [UNSEEN], draws=5, absent=len(UNSEEN))
     for similarity, kind in product((False, True), FUSIONS):
         name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}
         trained(given, name, arch=arch, epochs=1, detect={"episodes": 8, "draws": 1, "absent": 0})
         model = foveal.load(given.out / name, device="cpu").model
-        answer = answers_of(model, ExampleFeatures(model, 0, FeatureCache(model.backbone)))
-        scores = summary(tally(answer, scenes, asked, console, control=True), ())
+        answer = searcher(model, ExampleFeatures(model, 0, FeatureCache(model.backbone)))
+        scores = summary(match_scenes(answer, scenes, asked, console, control=True), ())
         yield [kind, "yes" if similarity else "no", *(f"{100 * scores[key]:.1f}" for key in KEYS[:2])]
 
 

@@ -33,7 +33,7 @@ from foveal.models.items.neighbours import farthest, nearest, pool_neighbours
 from foveal.nn import IndirectDecoder
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
-from foveal.tasks.detect.framing import Framing
+from foveal.tasks.detect.preprocessing import Framing
 from foveal.types import Tokens
 
 pytestmark = pytest.mark.usefixtures("no_charts")

@@ -16,9 +16,8 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.detector.backbones import PaddedImages, open_detector_backbone
 from foveal.models.detector.build import outline_detector, untrained
 from foveal.models.detector.decoder import BoxBias
-from foveal.tasks.detect.average_precision import Tally, judge
 from foveal.tasks.detect.losses import (
-    Truth,
+    GroundTruth,
     contrastive_loss,
     detection_losses,
     generalised_iou,
@@ -26,6 +25,7 @@ from foveal.tasks.detect.losses import (
     match,
     set_losses,
 )
+from foveal.tasks.detect.metrics import average_precision, match_boxes, match_image, score_of_best_f1
 
 
 def pictures(stride, *grids):
@@ -146,7 +146,7 @@ def test_any_trunk_is_a_backbone_and_every_weight_trains(tmp_path, kind):
     model = randomised(small(None, backbone, image_size=4 * stride, example_size=2 * stride, extra_queries=4))
     model.prepare_training(1.0, contrast=True)
     inputs, boxes = episodes(stride), torch.rand(2, 2, 4) / 2 + 0.2
-    truth = Truth(boxes, torch.tensor([[0, 1], [0, 1]]), torch.tensor([[-1, 3], [-1, 3]]))
+    truth = GroundTruth(boxes, torch.tensor([[0, 1], [0, 1]]), torch.tensor([[-1, 3], [-1, 3]]))
     sum(detection_losses(model(*inputs, contrast=True), truth, contrast=True).values()).backward()
     own = {name: p for name, p in model.named_parameters() if p.requires_grad and not name.startswith("backbone.")}
     assert [name for name, p in own.items() if p.grad is None or not p.grad.isfinite().all()] == []
@@ -177,7 +177,7 @@ def test_a_changed_backbone_is_refused(owl, tmp_path):
 
 def test_matching_and_losses_are_the_papers():
     logits, boxes, true = torch.randn(1, 5, 2), torch.rand(1, 5, 4) / 2 + 0.1, torch.rand(1, 4, 4) / 2 + 0.1
-    truth = Truth(true, torch.tensor([[0, -1, 1, 0]]), torch.zeros(1, 4))
+    truth = GroundTruth(true, torch.tensor([[0, -1, 1, 0]]), torch.zeros(1, 4))
     overlap = generalized_box_iou(*(box_convert(x[0], "cxcywh", "xyxy") for x in (boxes, true)))
     assert_near(generalised_iou(boxes[0, :, None], true[0]), overlap)
 
@@ -212,7 +212,7 @@ def test_the_contrastive_loss_is_the_papers():
 def test_graded_losses_teach_objects_from_every_class_and_matches_from_one():
     boxes = torch.tensor([[[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]]])
     logits = torch.zeros(1, 3, 2, requires_grad=True)
-    losses = graded_losses(logits, boxes, Truth(boxes[:, :2], torch.tensor([[0, 1]]), torch.tensor([[0, 1]])))
+    losses = graded_losses(logits, boxes, GroundTruth(boxes[:, :2], torch.tensor([[0, 1]]), torch.tensor([[0, 1]])))
     assert (torch.autograd.grad(losses["score"], logits)[0][0] < 0).tolist() == [
         [True, True],
         [False, True],
@@ -223,7 +223,7 @@ def test_graded_losses_teach_objects_from_every_class_and_matches_from_one():
 
 @pytest.mark.parametrize("graded", [False, True])
 def test_a_batch_with_nothing_to_find_has_a_finite_loss(owl, graded):
-    nothing = Truth(torch.zeros(2, 0, 4), torch.zeros(2, 0).long(), torch.zeros(2, 0).long())
+    nothing = GroundTruth(torch.zeros(2, 0, 4), torch.zeros(2, 0).long(), torch.zeros(2, 0).long())
     losses = detection_losses(small(owl, "owl")(*episodes(8)), nothing, contrast=True, graded=graded)
     assert losses["score"] > 0
     assert [float(losses[name].detach()) for name in ("l1", "giou", "contrast")] == [0, 0, 0]
@@ -231,19 +231,20 @@ def test_a_batch_with_nothing_to_find_has_a_finite_loss(owl, graded):
 
 def test_average_precision_is_pooled_over_images():
     thing, elsewhere, none = np.array([[0.0, 0, 10, 10]]), np.array([[50.0, 50, 60, 60]]), np.zeros((0, 4))
-    tally = Tally()
-    tally.add(np.concatenate([thing, thing + 1]), np.array([0.9, 0.5]), thing, none)  # The second is a duplicate.
-    tally.add(thing, np.array([0.8]), none, none)  # The class is absent.
-    tally.add(np.concatenate([elsewhere, thing]), np.array([0.95, 0.7]), thing, np.array([[40.0, 40, 99, 99]]))
-    tally.add(none, np.zeros(0), thing, none)
-    assert tally.average_precision() == pytest.approx((1 + 2 / 3) / 3)
-    assert tally.best_threshold() == pytest.approx(0.7)
-    assert (Tally().average_precision(), Tally().best_threshold()) == (0, None)
+    matches = [
+        match_image(np.concatenate([thing, thing + 1]), np.array([0.9, 0.5]), thing, none),  # With a duplicate.
+        match_image(thing, np.array([0.8]), none, none),  # The class is absent.
+        match_image(np.concatenate([elsewhere, thing]), np.array([0.95, 0.7]), thing, np.array([[40.0, 40, 99, 99]])),
+        match_image(none, np.zeros(0), thing, none),
+    ]
+    assert average_precision(matches) == pytest.approx((1 + 2 / 3) / 3)
+    assert score_of_best_f1(matches) == pytest.approx(0.7)
+    assert (average_precision([]), score_of_best_f1([])) == (0, None)
 
 
 def test_a_detection_takes_the_best_true_box_that_is_still_free():
     true = np.array([[0.0, 0, 10, 10], [2, 0, 12, 10]])
-    assert judge(true[[0, 0, 0]], true, true[:0])[0].tolist() == [True, True, False]
+    assert match_boxes(true[[0, 0, 0]], true, true[:0])[0].tolist() == [True, True, False]
 
 
 def test_saved_weights_keep_the_names_of_the_first_format():

@@ -15,7 +15,7 @@ from foveal.cli import main
 from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
-from foveal.tasks.detect.episodes import questions
+from foveal.tasks.detect.episodes import draw_queries
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -116,8 +116,8 @@ def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(sce
 def test_scoring_asks_an_image_for_its_classes_and_some_others(scenes, absent, own_examples):
     data = read_boxes(scenes)
     own, options = data.splits["train"], {"draws": 2, "absent": absent, "own_examples": own_examples}
-    asked = questions(own, [data.classes], **options)
-    assert asked == questions(own[::-1], [data.classes], **options)[::-1]
+    asked = draw_queries(own, [data.classes], **options)
+    assert asked == draw_queries(own[::-1], [data.classes], **options)[::-1]
     for scene, found in zip(own, asked, strict=True):
         held, first = {box.label for box in scene.boxes}, {x.label for x in found if x.draw == 0}
         assert len(first - held) == min(absent, 4 - len(held))

@@ -22,8 +22,7 @@ from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.build import untrained
-from foveal.tasks.detect.framing import Framing
-from foveal.tasks.detect.tiles import views
+from foveal.tasks.detect.preprocessing import Framing, views
 
 
 class Blobs(DetectorBackbone):
@@ -116,13 +115,13 @@ def test_a_decoder_goes_on_past_its_number_of_queries():
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.integers(1, 9000), st.integers(1, 9000), st.tuples(*[st.floats(0, 1)] * 4))
-def test_some_view_believes_any_box(width, height, shares):
+def test_some_view_keeps_any_box(width, height, shares):
     low = np.array(shares[:2]) * (width, height)
     box = np.concatenate([low, low + np.array(shares[2:]) ** 3 * ((width, height) - low)])
     holding = [
         x for x in views(width, height, 640) if (x.window[:2] <= box[:2]).all() and (box[2:] <= x.window[2:]).all()
     ]
-    assert any(view.believes(box[None])[0] for view in holding)
+    assert any(view.keeps(box[None])[0] for view in holding)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -143,7 +142,7 @@ def test_any_shape_becomes_whole_cells_that_the_backbone_has_places_for(width, h
         ({"examples": foveal.Example(RED.image, (1, 2, 3))}, "four numbers"),
         ({"examples": foveal.Example(RED.image, (50, 50, 20, 20))}, "not its size"),
         ({"examples": foveal.Example(RED.image, (0, 0, 200, 20))}, "90 wide and 70 high"),
-        ({"examples": foveal.Example(RED.image, (0.1, 0.1, 0.9, 0.9))}, "not shares"),
+        ({"examples": foveal.Example(RED.image, (0.1, 0.1, 0.9, 0.9))}, "not fractions"),
         ({"threshold": 30}, "from 0 to 1"),
         ({"tile": 8}, "at least 128"),
         ({"model": torch.nn.Identity()}, "needs a detector"),

@@ -48,7 +48,7 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
     task.setup()
     state = state or _begin(task, fingerprint, out, started)
     described = {"task": task.name, **task.describe(task.model), "training": asdict(task.config)}
-    publishing.stage(out, described, splits=task.seen(), context=task.context(), outdated=publishing.OF_A_RUN)
+    publishing.stage(out, described, splits=task.seen(), context=task.context(), outdated=publishing.RUN_FILES)
     if task.trains:
         run_loop(task, state, out, precision)
     caution = _save_best(task, state, out)
@@ -98,7 +98,7 @@ def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
     state = State(job.state, progress, weights=task.model.own_state())
     if rival and config.adapt.fallback:
         baseline.enter(state, task, rival)
-    everyone.on_main_process(lambda: publishing.make_way(out))
+    everyone.on_main_process(lambda: publishing.set_state_aside(out))
     state.write(out / folder.RESUME)
     everyone.on_main_process(lambda: trackers.remove_events(out / folder.LOGS))
     return state

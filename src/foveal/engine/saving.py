@@ -44,8 +44,8 @@ def save(
         config["training"] = asdict(task.config)
 
     with locked(path):
-        publishing.tidy(path)
+        publishing.recover(path)
         publishing.require_room(path, overwrite=overwrite)
-        publishing.stage(path, config, outdated=(RESUME, *publishing.OF_A_RUN))
+        publishing.stage(path, config, outdated=(RESUME, *publishing.RUN_FILES))
         publishing.write_weights(path, task.model.own_state())
     return path

@@ -88,7 +88,7 @@ def train(
 
 def _inspect(out: Path, asked: dict[str, Any], console: Console, *, resume: bool, overwrite: bool) -> str:
     """Whether to take the run in `out` as stopped or finished, or to begin a new one."""
-    publishing.tidy(out)
+    publishing.recover(out)
     if resume and (out / folder.RESUME).exists():
         return "stopped"
     if resume and (out / folder.SCORES).exists():

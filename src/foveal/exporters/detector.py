@@ -10,8 +10,7 @@ from foveal.exporters.graph import Graph
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
-from foveal.tasks.detect.features import framing_of
-from foveal.tasks.detect.framing import Framing
+from foveal.tasks.detect.preprocessing import Framing
 
 _SIZE = "The height and width that each {} fills, in pixels. Both are multiples of `framing.stride`."
 _NOTES = {
@@ -19,13 +18,13 @@ _NOTES = {
     "target_size": _SIZE.format("target"),
     "example": "For each target, the picture of what to find, likewise.",
     "example_size": _SIZE.format("example"),
-    "box": "The thing in its example: x1, y1, x2, y2, as shares of `example_size`.",
+    "box": "The thing in its example: x1, y1, x2, y2, as fractions of `example_size`.",
     "page": "0 for the best proposals, 1 for the next best, and so on.",
-    "boxes": "x1, y1, x2, y2, as shares of the target. Multiply them by the original's width and height.",
+    "boxes": "x1, y1, x2, y2, as fractions of the target. Multiply them by the original's width and height.",
     "scores": "For each box, from 0 to 1. A row with 0 holds no box.",
     "logits": "The scores before the sigmoid. Rank by these, since scores tie near 1.",
 }
-_CHECKED_CELLS = 9  # Along a side.
+_CHECKED_PATCHES = 9  # Along a side.
 
 
 class _Search(nn.Module):
@@ -40,22 +39,22 @@ class _Search(nn.Module):
         """`more` is the box on OWL-ViT, and then the page if there are any. Other backbones read no box."""
         model, stride = self.model, self.model.backbone.stride
         box: Any = more[0] if model.on_owl else None
-        clue = model.embed_examples(PaddedImages(example, example_size // stride), box)
-        cells = model.encode_images(PaddedImages(target, target_size // stride))
-        found = model.search(cells, clue, more[-1] if self.paged else 0).layers[-1]
+        embedding = model.embed_examples(PaddedImages(example, example_size // stride), box)
+        patches = model.encode_images(PaddedImages(target, target_size // stride))
+        found = model.search(patches, embedding, more[-1] if self.paged else 0).layers[-1]
         return cxcywh_to_xyxy(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
 
 
 def graphs(task: Any, length: int | None) -> dict[str, Graph]:
     model: IADETR = task.model
-    module, framing, notes = _Search(model), framing_of(model), dict(_NOTES)
+    module, framing, notes = _Search(model), Framing.of(model), dict(_NOTES)
     if model.on_owl:
-        most = min(framing.largest or _CHECKED_CELLS, _CHECKED_CELLS)
+        most = min(framing.largest or _CHECKED_PATCHES, _CHECKED_PATCHES)
         traced, checked = [(most - 3, most - 2), (3, 2)], [(most, most - 1), (2, min(5, most))]
         traced = [(max(2, rows), max(2, columns)) for rows, columns in traced]
         notes["target"] += " No side may exceed `framing.largest` strides."
-    else:  # Its backbone reads a whole canvas in any case.
-        traced = checked = [(max(1, round(model.canvas(x) / framing.stride)),) * 2 for x in (False, True)]
+    else:  # Its backbone reads a fixed square in any case.
+        traced = checked = [(max(1, round(model.min_side(x) / framing.stride)),) * 2 for x in (False, True)]
     inputs, checks = _inputs(module, 2, traced), _inputs(module, 3, checked)
     axes = {name: {0: "batch"} for name in inputs}
     for name in ("target", "example") if model.on_owl else ():
@@ -72,9 +71,9 @@ def _inputs(module: _Search, batch: int, grids: list[Any]) -> dict[str, Tensor]:
     """The second sample's images are smaller, and it reads the second page."""
     inputs, stride, second = {}, module.model.backbone.stride, torch.arange(batch) == 1
     for name, (rows, columns) in zip(("target", "example"), grids, strict=True):
-        cells = torch.tensor([rows, columns]) - second[:, None] * torch.tensor([rows // 2, columns // 4])
+        patches = torch.tensor([rows, columns]) - second[:, None] * torch.tensor([rows // 2, columns // 4])
         inputs[name] = torch.randint(256, (batch, rows * stride, columns * stride, 3), dtype=torch.uint8)
-        inputs[f"{name}_size"] = cells * stride
+        inputs[f"{name}_size"] = patches * stride
     if module.model.on_owl:
         inputs["box"] = 0.4 * torch.rand(batch, 4) + torch.tensor([0, 0, 0.6, 0.6])
     return inputs | ({"page": second.long()} if module.paged else {})
@@ -105,5 +104,5 @@ def _steps(framing: Framing, *, paged: bool) -> list[str]:
         *before,
         *[paging] * paged,
         "Keep the boxes that have an area and whose scores reach `threshold`.",
-        "From the surest on, drop each box whose intersection over union with a kept one is above `nms`.",
+        "From the highest score down, drop each box whose intersection over union with a kept one is above `nms`.",
     ]

@@ -46,7 +46,7 @@ def _publish(source: Path, module: Any, moved: dict[str, Any], out: Path, overwr
     context = files.read_tensors(folder.current(source, folder.CONTEXT)) if folder.has_context(config) else None
 
     with locked(out):
-        publishing.tidy(out)
+        publishing.recover(out)
         earlier = _require_room(out, overwrite)
         for name, path in copies.items():
             bundles.copy(path, out / name)
@@ -88,7 +88,7 @@ def _require_room(out: Path, overwrite: bool) -> set[str]:
     """Only an earlier published folder is replaced. Returns the files that were copied into it."""
     publishing.require_room(out, overwrite=True)
     config = files.read_json(out / folder.CONFIG) if (out / folder.CONFIG).exists() else {}
-    others = (out / name for name in (folder.RESUME, *publishing.OF_A_RUN) if name != folder.CONTEXT)
+    others = (out / name for name in (folder.RESUME, *publishing.RUN_FILES) if name != folder.CONTEXT)
     if any(map(Path.exists, others)) or ((out / folder.WEIGHTS).exists() and folder.PUBLISHED not in config):
         raise ModelError(f"{out} holds a model that is not an export, and would be lost. Choose another --out.")
     publishing.require_room(out, overwrite=overwrite)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from foveal.data.modalities.tables.points import _OCTAVES, Columns, Scaling
+from foveal.data.modalities.tables.points import OCTAVES, Columns, Scaling
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
@@ -28,7 +28,7 @@ _NUMBER, _GAP = -1, -2  # What an input of the model says of its column, if not 
 _FAR = 1e30  # Finite in float32.
 
 
-def _wide(values: Any) -> Tensor:
+def _float64(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
@@ -41,30 +41,30 @@ class _Encoding(nn.Module):
         for index, column in enumerate(columns.features):
             roles = range(len(column.categories)) if column.kind == "text" else [_NUMBER, *[_GAP] * column.gaps]
             inputs += [(index, role, column.centre, column.scale) for role in roles]
-        sources, roles, centres, scales = _wide(inputs).view(-1, 4).T.clone()
+        sources, roles, centres, scales = _float64(inputs).view(-1, 4).T.clone()
         self.sources, self.roles = nn.Buffer(sources.long()), nn.Buffer(roles.float())
         self.centres, self.scales = nn.Buffer(centres.clone()), nn.Buffer(scales.clone())
-        self.middles = nn.Buffer(_wide([column.centre for column in columns.coords]))
-        self.spreads = nn.Buffer(_wide([column.scale for column in columns.coords]))
-        self.origin, self.units = nn.Buffer(_wide(scaling.origin)), nn.Buffer(self.spreads * columns.gap)
+        self.coord_means = nn.Buffer(_float64([column.centre for column in columns.coords]))
+        self.coord_scales = nn.Buffer(_float64([column.scale for column in columns.coords]))
+        self.origin, self.units = nn.Buffer(_float64(scaling.origin)), nn.Buffer(self.coord_scales * columns.gap)
 
     def forward(self, coords: Tensor, features: Tensor | None) -> Points:
         parts = []
         if features is not None:
             values = features.index_select(1, self.sources)
-            numbers, empty = _narrowed((values - self.centres) / self.scales).asinh(), values.isnan()
+            numbers, empty = _float32((values - self.centres) / self.scales).asinh(), values.isnan()
             marks = (values.float() == self.roles).float().where(self.roles != _GAP, empty.float())
             parts.append(numbers.masked_fill(empty, 0).where(self.roles == _NUMBER, marks))
         if self.absolute:
-            place = _narrowed((coords - self.middles) / self.spreads)
-            angles = torch.cat([place * 2**octave for octave in range(_OCTAVES)], 1)
+            place = _float32((coords - self.coord_means) / self.coord_scales)
+            angles = torch.cat([place * 2**octave for octave in range(OCTAVES)], 1)
             parts += [place.asinh(), angles.sin(), angles.cos()]
         places = (coords - self.origin) / self.units
         places = (places if self.far else places.float()).clamp(-1e12, 1e12)
         return Points(places[None], (torch.cat(parts, 1) if parts else places[:, :0].float())[None], None)
 
 
-def _narrowed(x: Tensor) -> Tensor:
+def _float32(x: Tensor) -> Tensor:
     return x.float().clamp(-_FAR, _FAR)
 
 
@@ -78,9 +78,11 @@ class _Estimates(nn.Module):
         each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in estimator.memories]
         for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):
             self.register_buffer(name, None if parts[0] is None else torch.cat(parts))
-        self.low, self.high = nn.Buffer(_wide(estimator._low)), nn.Buffer(_wide(estimator._high))
-        self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.spreads) * FULL_EXTRAPOLATION)
-        self.centre, self.scale = (nn.Buffer(_wide([x])) for x in (estimator.scaling.centre, estimator.scaling.scale))
+        self.low, self.high = nn.Buffer(_float64(estimator._low)), nn.Buffer(_float64(estimator._high))
+        self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.coord_scales) * FULL_EXTRAPOLATION)
+        self.centre, self.scale = (
+            nn.Buffer(_float64([x])) for x in (estimator.scaling.centre, estimator.scaling.scale)
+        )
 
     def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         empty = coords.isnan()
@@ -101,9 +103,9 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
         """Among the measurements, but every tenth is further off."""
         near = context.take(torch.randint(len(context.values), (count,)).numpy())
         steps = torch.where(torch.arange(count) % 10 == 9, 1.0, columns.gap)[:, None]
-        moves = torch.randn(near.coords.shape) * steps * _wide([column.scale for column in columns.coords])
-        features = {"features": _wide(near.features)} if columns.features else {}
-        return {"coords": _wide(near.coords) + moves, **features}
+        moves = torch.randn(near.coords.shape) * steps * _float64([column.scale for column in columns.coords])
+        features = {"features": _float64(near.features)} if columns.features else {}
+        return {"coords": _float64(near.coords) + moves, **features}
 
     def described(column: Any) -> dict[str, Any]:
         kept = "name", "kind", *["categories"] * (column.kind == "text")

@@ -40,7 +40,7 @@ def checksum(config: Mapping[str, Any], *left_out: str) -> str:
     return f"{zlib.crc32(json.dumps(kept, sort_keys=True).encode()):08x}"
 
 
-def tie(config: Mapping[str, Any]) -> str:
+def description_checksum(config: Mapping[str, Any]) -> str:
     """What the tensors record of their description. How the run was carried out is no part of it."""
     return checksum(config, "training")
 
@@ -69,12 +69,12 @@ def is_half_replaced(folder: Path) -> bool:
     try:
         if not staged(folder / CONFIG).is_file() or not (stamp := files.read_stamp(folder / WEIGHTS)):
             return False
-        if stamp.belongs_to != tie(files.read_json(staged(folder / CONFIG), MAX_CONFIG_BYTES)):
+        if stamp.belongs_to != description_checksum(files.read_json(staged(folder / CONFIG), MAX_CONFIG_BYTES)):
             return False
     except ModelError:
         return False
     try:
-        return stamp.belongs_to != tie(files.read_json(folder / CONFIG, MAX_CONFIG_BYTES))
+        return stamp.belongs_to != description_checksum(files.read_json(folder / CONFIG, MAX_CONFIG_BYTES))
     except ModelError:
         return True
 
@@ -105,7 +105,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             )
     for name in (WEIGHTS, CONTEXT) if "checksum" in config else ():
         if (file := current(folder, name)).exists():
-            _require_tied(file, config)
+            _require_matching(file, config)
     return config
 
 
@@ -116,9 +116,9 @@ def require_known_format(path: Path, version: object) -> None:
         raise ModelError(f"{path} has format {version}, but this foveal reads up to {FORMAT_VERSION}. Upgrade foveal.")
 
 
-def _require_tied(path: Path, config: Mapping[str, Any]) -> None:
+def _require_matching(path: Path, config: Mapping[str, Any]) -> None:
     stamp = files.read_stamp(path)
-    if not stamp or stamp.belongs_to != tie(config):
+    if not stamp or stamp.belongs_to != description_checksum(config):
         found = f"belongs to another model than {CONFIG} describes" if stamp else "was written by another program"
         raise ModelError(f"{path} {found}. Restore both files from one copy. {_IF_MEANT}")
 

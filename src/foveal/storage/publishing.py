@@ -17,8 +17,8 @@ from foveal.parallel import world
 from foveal.storage import exports, files, folder
 from foveal.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged, steps_saved
 
-OF_A_RUN = SCORES, REPORT, METRICS, SPLITS, CONTEXT
-_STAGED = (RESUME, *OF_A_RUN, CONFIG)  # The description moves last, since it shows that others may still wait.
+RUN_FILES = SCORES, REPORT, METRICS, SPLITS, CONTEXT
+_STAGED = (RESUME, *RUN_FILES, CONFIG)  # The description moves last, since it shows that others may still wait.
 _EARLIER = f".{RESUME}.earlier"  # A stopped run's state, while the run that overwrites it has no model yet.
 _DIGEST = re.compile("[0-9a-f]{16,}")
 
@@ -27,7 +27,7 @@ def require_room(out: Path, *, overwrite: bool, resumable: bool = False) -> None
     """Only a model of foveal's is ever replaced. A run that never took a step, perhaps for want of memory, is none."""
     present = {name: _is_ours(out / name) for name in (*_STAGED, WEIGHTS) if (out / name).exists()}
     ours = any(present.values())
-    if lost := [name for name, verdict in present.items() if not ours or verdict is False]:
+    if lost := [name for name, is_ours in present.items() if not ours or is_ours is False]:
         raise ModelError(
             f"{out} is not a model folder of foveal's alone, and its {', '.join(lost)} would be lost. "
             "Choose another --out."
@@ -52,10 +52,10 @@ def _is_ours(path: Path) -> bool | None:
     return None
 
 
-def tidy(out: Path) -> None:
+def recover(out: Path) -> None:
     """Finish or undo what a killed writer left. Only for the holder of the folder's lock."""
     if folder.is_half_replaced(out):
-        _follow(out)
+        _commit_staged(out)
     exports.settle(out)
     if (out / _EARLIER).is_file() and not (out / RESUME).exists():
         with files.writing(out / RESUME):
@@ -66,7 +66,7 @@ def tidy(out: Path) -> None:
                 leftover.unlink(missing_ok=True)
 
 
-def make_way(out: Path) -> None:
+def set_state_aside(out: Path) -> None:
     """For a new run's state."""
     if (out / RESUME).is_file() and steps_saved(out / RESUME):
         with files.writing(out / RESUME):
@@ -81,7 +81,7 @@ def withdraw(out: Path) -> None:
         if steps_saved(out / RESUME) == 0 and not published and not folder.is_half_replaced(out):
             (out / RESUME).unlink()
         if not (out / RESUME).exists():
-            tidy(out)
+            recover(out)
 
 
 def stage(
@@ -98,7 +98,7 @@ def stage(
         config["splits"] = folder.checksum(splits)
         files.write_json(staged(out / SPLITS), splits)
     if context is not None:
-        files.write_tensors(staged(out / CONTEXT), context, folder.tie(config))
+        files.write_tensors(staged(out / CONTEXT), context, folder.description_checksum(config))
     for name in outdated if world.current().is_main else ():
         if (out / name).exists() and not staged(out / name).exists():
             files.write_bytes(staged(out / name), b"")  # An empty one stands for none.
@@ -122,12 +122,12 @@ def _next_config(out: Path) -> dict[str, Any]:
 
 def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:
     if world.current().is_main:
-        tie = folder.tie(_next_config(out))
-        files.write_tensors(out / WEIGHTS, weights, tie, renaming=exports.retiring(out))
-        _follow(out)
+        checksum = folder.description_checksum(_next_config(out))
+        files.write_tensors(out / WEIGHTS, weights, checksum, renaming=exports.retiring(out))
+        _commit_staged(out)
 
 
-def _follow(out: Path) -> None:
+def _commit_staged(out: Path) -> None:
     with files.writing(out / RESUME):
         (out / _EARLIER).unlink(missing_ok=True)
     for path in (out / name for name in _STAGED if staged(out / name).exists()):

@@ -63,8 +63,8 @@ class SavedFolder:
     @contextmanager
     def building(self) -> Iterator[None]:
         """Around the making of a model that the weights are to fit. Any backbone must be open already."""
-        allowance = AllocationLimit(self.weights.values())
-        with self.opening(), allowance:
+        limit = AllocationLimit(self.weights.values())
+        with self.opening(), limit:
             yield
 
     def spec(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class DetectorBackbone(nn.Module):
     def patch_features(
         self, images: Float[Tensor, "b c h w"], real: Tensor | None = None
     ) -> Float[Tensor, "b rows columns d"]:
-        """`real` (b, rows, columns) says which patches OWL-ViT reads. Other backbones read the whole canvas."""
+        """`real` (b, rows, columns) says which patches OWL-ViT reads. Other backbones read the padding too."""
         net: Any = self.net
         if isinstance(net, OwlTower):
             output = net(images, real)
@@ -100,11 +100,11 @@ class DetectorBackbone(nn.Module):
             return maps.permute(0, 2, 3, 1)
         return maps[-1] if str(getattr(net, "output_fmt", "")).endswith("NHWC") else maps[-1].permute(0, 2, 3, 1)
 
-    def forward(self, images: Sequence[UInt8[Tensor, "height width 3"]], canvases: Sequence[int]) -> list[Tensor]:
-        """Patch features. Each image is zero-padded to at least its canvas's side, so the batch cannot affect them."""
+    def forward(self, images: Sequence[UInt8[Tensor, "height width 3"]], min_sides: Sequence[int]) -> list[Tensor]:
+        """Patch features. Each image is zero-padded to at least its `min_sides`, so the batch cannot affect them."""
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for index, (image, canvas) in enumerate(zip(images, canvases, strict=True)):
-            by_size[tuple(max(side, self.round_to_stride(canvas)) for side in image.shape[:2])].append(index)
+        for index, (image, min_side) in enumerate(zip(images, min_sides, strict=True)):
+            by_size[tuple(max(side, self.round_to_stride(min_side)) for side in image.shape[:2])].append(index)
         found = {}
         for (height, width), members in by_size.items():
             count = max(1, _BATCH_PATCHES * self.stride**2 // (height * width)) if self.mean.is_cpu else len(members)
@@ -117,17 +117,17 @@ class DetectorBackbone(nn.Module):
                     found[index] = grid[: x.shape[1] // self.stride, : x.shape[2] // self.stride]
         return [found[index] for index in range(len(images))]
 
-    def forward_padded(self, images: PaddedImages, canvas: int) -> PaddedImages:
+    def forward_padded(self, images: PaddedImages, min_side: int) -> PaddedImages:
         """Like `forward`, but in one pass over a padded batch, whose sizes are never read back from the device.
 
-        Unless this is OWL-ViT, the batch must fit on the canvas.
+        Unless this is OWL-ViT, the batch must fit in a square of `min_side`.
         """
         rows, columns = (side // self.stride for side in images.data.shape[1:3])
         real, x = images.mask(rows, columns), self.normalised(images.data)
         if self.is_owl:
             return images._replace(data=self.patch_features(x, real).where(real[..., None], 0))
         inside = images._replace(grid_sizes=images.grid_sizes * self.stride).mask()
-        side = self.round_to_stride(canvas)
+        side = self.round_to_stride(min_side)
         x = F.pad(x.where(inside[:, None], 0), (0, side - x.shape[3], 0, side - x.shape[2]))
         return images._replace(data=self.patch_features(x)[:, :rows, :columns].where(real[..., None], 0))
 

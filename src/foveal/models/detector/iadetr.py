@@ -94,7 +94,7 @@ class IADETR(Model):
             return Detections(layers, found.proposals, found.num_queries)
         return found
 
-    def canvas(self, example: bool = False) -> int:
+    def min_side(self, example: bool = False) -> int:
         """The side of the square to which an image is zero-padded, as in the paper. OWL-ViT needs no padding."""
         return 0 if self.on_owl else self.example_size if example else self.image_size
 
@@ -102,16 +102,16 @@ class IADETR(Model):
         """Patch features, from pixels or from cached features."""
         if images.data.dtype != torch.uint8:
             return images._replace(data=images.data.to(self.backbone.mean.dtype))
-        canvas = self.canvas(example)
-        fits = self.on_owl or max(images.data.shape[1:3]) <= self.backbone.round_to_stride(canvas)
+        min_side = self.min_side(example)
+        fits = self.on_owl or max(images.data.shape[1:3]) <= self.backbone.round_to_stride(min_side)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._tuning):
             if fits and (torch.compiler.is_compiling() or not images.grid_sizes.is_cpu):
-                return self.backbone.forward_padded(images, canvas)
+                return self.backbone.forward_padded(images, min_side)
             sizes = (
                 images.grid_sizes * self.backbone.stride
             ).tolist()  # On a CPU this is free, and spares work on padding.
             own = [image[:height, :width] for image, (height, width) in zip(images.data, sizes, strict=True)]
-            return PaddedImages.of(self.backbone(own, [canvas] * len(own)))
+            return PaddedImages.of(self.backbone(own, [min_side] * len(own)))
 
     def embed_examples(self, examples: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
         """Embed the examples once, for any number of searches."""

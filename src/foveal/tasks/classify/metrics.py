@@ -24,13 +24,9 @@ class Predictions(NamedTuple):
 
 def predictions_of(logs: Tensor, targets: Tensor) -> Predictions:
     known = targets < logs.shape[1]
-    loss = (
-        F.nll_loss(logs, targets.where(known, 0), reduction="none")
-        .nan_to_num(math.inf, math.inf)
-        .where(known, torch.nan)
-    )
+    loss = F.nll_loss(logs, targets.where(known, 0), reduction="none").nan_to_num(math.inf, math.inf)
     top, predicted = logs.max(1)
-    return Predictions(targets, predicted, top.exp(), loss)
+    return Predictions(targets, predicted, top.exp(), loss.where(known, torch.nan))
 
 
 def gathered(parts: Sequence[Predictions]) -> Predictions:
@@ -39,16 +35,16 @@ def gathered(parts: Sequence[Predictions]) -> Predictions:
     return Predictions(*(world.current().all_cat([part[i] for part in parts]) for i in fields))
 
 
-def wilson_interval(right: int, count: int) -> list[float]:
+def wilson_interval(correct: int, count: int) -> list[float]:
     """The 95% interval of a proportion. Unlike the normal approximation it holds up near 0 and 1."""
-    z2, share = 1.959963984540054**2, right / count
-    centre, half = right + z2 / 2, math.sqrt(z2 * (count * share * (1 - share) + z2 / 4))
-    return [max(0.0, min(share, (centre - half) / (count + z2))), min(1.0, max(share, (centre + half) / (count + z2)))]
+    z2, p = 1.959963984540054**2, correct / count
+    centre, half = correct + z2 / 2, math.sqrt(z2 * (count * p * (1 - p) + z2 / 4))
+    return [max(0.0, min(p, (centre - half) / (count + z2))), min(1.0, max(p, (centre + half) / (count + z2)))]
 
 
 def score(found: Predictions, labels: Sequence[str]) -> ClassificationScores:
     targets, predicted = found.targets.tolist(), found.predicted.tolist()
-    cells, counts, claims = Counter(zip(targets, predicted, strict=True)), Counter(targets), Counter(predicted)
+    matrix, counts, predictions = Counter(zip(targets, predicted, strict=True)), Counter(targets), Counter(predicted)
 
     def ratio(part: int, whole: int) -> float | None:
         return part / whole if whole else None
@@ -57,23 +53,23 @@ def score(found: Predictions, labels: Sequence[str]) -> ClassificationScores:
         {
             "label": label,
             "count": counts[i],
-            "precision": ratio(cells[i, i], claims[i]),
-            "recall": ratio(cells[i, i], counts[i]),
-            "f1": ratio(2 * cells[i, i], counts[i] + claims[i]),
+            "precision": ratio(matrix[i, i], predictions[i]),
+            "recall": ratio(matrix[i, i], counts[i]),
+            "f1": ratio(2 * matrix[i, i], counts[i] + predictions[i]),
         }
         for i, label in enumerate(labels)
     ]
-    right = sum(cells[i, i] for i in counts)
+    correct = sum(matrix[i, i] for i in counts)
     return {
         "count": len(targets),
-        "accuracy": right / len(targets),
-        "accuracy_interval": wilson_interval(right, len(targets)),
-        "mean_recall": math.fsum(cells[i, i] / count for i, count in counts.items()) / len(counts),
+        "accuracy": correct / len(targets),
+        "accuracy_interval": wilson_interval(correct, len(targets)),
+        "mean_recall": math.fsum(matrix[i, i] / count for i, count in counts.items()) / len(counts),
         "loss": float(found.loss.nanmean().nan_to_num(0, math.inf)),
         "classes": classes,
         "confusions": [
             {"label": labels[i], "predicted": labels[j], "count": count}
-            for (i, j), count in cells.most_common()
+            for (i, j), count in matrix.most_common()
             if i != j
         ],
     }
@@ -86,6 +82,6 @@ def one_of_each(targets: Tensor, most: int) -> Tensor:
 
 
 def worst_mistakes(found: Predictions, most: int) -> list[int]:
-    """The wrong answers that the model was surest of."""
+    """The wrong answers that the model was most confident of."""
     wrong = (found.targets != found.predicted).nonzero()[:, 0]
     return wrong[found.confidence[wrong].argsort(descending=True, stable=True)][:most].tolist()

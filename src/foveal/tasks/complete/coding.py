@@ -92,9 +92,9 @@ class PixelCoding:
         return self.encode(images, places[:, :known], places[:, known:])
 
     def gaussian(self, out: Float[Tensor, "b m out_dim"]) -> tuple[Float[Tensor, "b m c"], Float[Tensor, "b m c"]]:
-        """The mean and the deviation."""
-        mean, spread = out.float().chunk(2, 2)
-        return mean, self.least_std + (1 - self.least_std) * F.softplus(spread) if self.least_std else spread.exp()
+        """The mean and the standard deviation."""
+        mean, raw_std = out.float().chunk(2, 2)
+        return mean, self.least_std + (1 - self.least_std) * F.softplus(raw_std) if self.least_std else raw_std.exp()
 
 
 class CompletionBatches(ShuffledBatches):

@@ -16,9 +16,10 @@ from foveal.data.layouts.boxes import Box, Scene
 from foveal.models.detector.owl_proposals import xyxy_to_cxcywh
 from foveal.tasks.detect.episodes import Instance, clear_instances, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.tiles import View
+from foveal.tasks.detect.preprocessing import View
 
-_SHORTEST, _MOSTLY = 8, 0.7  # A random rectangle's side in pixels; the share of a box that a tile must hold.
+_SHORTEST = 8  # A random rectangle's side, in pixels.
+_MIN_VISIBLE = 0.7  # The fraction of a box that a tile must hold.
 _DISTORT = v2.Compose(
     [
         v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
@@ -29,12 +30,12 @@ _DISTORT = v2.Compose(
 
 
 class Episodes(NamedTuple):
-    """The parts of two `Pictures`, the things' corners in the examples, and the parts of a `Truth`."""
+    """The parts of two `PaddedImages`, the things' corners in the examples, and the parts of a `GroundTruth`."""
 
     targets: Tensor
-    target_cells: Tensor
+    target_grids: Tensor
     examples: Tensor
-    example_cells: Tensor
+    example_grids: Tensor
     example_boxes: Tensor
     boxes: Tensor
     kinds: Tensor
@@ -44,12 +45,12 @@ class Episodes(NamedTuple):
 class EpisodeBatches(SeededBatches, RankBatches):
     """`scenes` hold the boxes of seen classes alone. An episode is one view of a scene, with an example to find."""
 
-    def __init__(self, scenes: Sequence[Scene], sights: ExampleFeatures, config: TrainConfig) -> None:
+    def __init__(self, scenes: Sequence[Scene], features: ExampleFeatures, config: TrainConfig) -> None:
         assert config.batch_size is not None
-        self.sights, self.settings, self.batch_size = sights, config.detect, config.batch_size
-        self.views = [(scene, view) for scene in scenes for view in sights.views(scene)]
+        self.features, self.settings, self.batch_size = features, config.detect, config.batch_size
+        self.views = [(scene, view) for scene in scenes for view in features.views(scene)]
         self.pool = {label: in_drawn_order(found, "training") for label, found in clear_instances(scenes).items()}
-        if sights.cache:  # Each example is another pass through the backbone.
+        if features.cache:  # Each example is another pass through the backbone.
             self.pool = {label: found[: self.settings.examples] for label, found in self.pool.items()}
         self.classes = {label: index for index, label in enumerate(self.pool)}
         self.frequency = Counter(box.label for scene in scenes for box in scene.boxes)
@@ -72,10 +73,10 @@ class EpisodeBatches(SeededBatches, RankBatches):
         own = self.micro_batches.rows(self.batch_size).tolist()
         seeds = torch.randint(2**62, (self.batch_size,))[own].tolist()
         chosen, instances = [chosen[row] for row in own], [instances[row] for row in own]
-        targets = self.sights.stacked([self.sights.target(*place) for place in chosen])
-        examples, example_boxes = self.sights.examples(instances)
+        targets = self.features.stacked([self.features.target(*place) for place in chosen])
+        examples, example_boxes = self.features.examples(instances)
         if self.settings.pretrain:
-            sizes = (examples.grid_sizes * self.sights.framing.stride).tolist()
+            sizes = (examples.grid_sizes * self.features.framing.stride).tolist()
             for image, (height, width), seed in zip(examples.data, sizes, seeds, strict=True):
                 torch.default_generator.manual_seed(seed)
                 image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
@@ -85,13 +86,11 @@ class EpisodeBatches(SeededBatches, RankBatches):
 
     def _within(self, scene: Scene, view: View) -> list[Box]:
         def held(box: Box) -> float:
-            x1, y1, x2, y2 = box.corners
-            wide, high = (
-                min(high, view.window[i + 2]) - max(low, view.window[i]) for i, low, high in ((0, x1, x2), (1, y1, y2))
-            )
+            (x1, y1, x2, y2), (left, top, right, bottom) = box.corners, view.window
+            wide, high = min(x2, right) - max(x1, left), min(y2, bottom) - max(y1, top)
             return max(wide, 0) * max(high, 0) / ((x2 - x1) * (y2 - y1))
 
-        return [box for box in scene.boxes if not box.crowd and held(box) >= _MOSTLY]
+        return [box for box in scene.boxes if not box.crowd and held(box) >= _MIN_VISIBLE]
 
     def _example(self, scene: Scene, view: View, random: np.random.Generator) -> Instance:
         """Of a class in the view, the rarer the likelier, or of an absent one. From another image, if one has it."""
@@ -114,9 +113,9 @@ class EpisodeBatches(SeededBatches, RankBatches):
             boxes = [box for box in boxes if box.label == example.label]
         window = torch.tensor(view.window, dtype=torch.float32)
         found = torch.tensor([box.corners for box in boxes], dtype=torch.float32).view(-1, 4)
-        shares = ((found - window[:2].repeat(2)) / (window[2:] - window[:2]).repeat(2)).clamp(0, 1)
+        fractions = ((found - window[:2].repeat(2)) / (window[2:] - window[:2]).repeat(2)).clamp(0, 1)
         classes = torch.tensor([self.classes.get(box.label, -1) for box in boxes], dtype=torch.long)
-        return xyxy_to_cxcywh(shares), (classes != self.classes.get(example.label, -1)).long(), classes
+        return xyxy_to_cxcywh(fractions), (classes != self.classes.get(example.label, -1)).long(), classes
 
 
 def _rectangle(view: View, random: np.random.Generator) -> Box:

@@ -1,4 +1,4 @@
-"""A frozen backbone's cells on disk, named by the pixels that made them, so that no image is encoded twice."""
+"""A frozen backbone's features on disk, named by the pixels that made them, so that no image is encoded twice."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ from foveal.models.detector.backbones import DetectorBackbone
 
 DEFAULT_GB = 20.0
 _LEFT_FREE = 2**30  # Of the disk, so that the cache never takes the room of a run's own files.
-_SURVEYS = 16  # In filling the cache once. Between them, what other processes write goes unseen.
+_SCANS = 16  # Of the folder, in filling the cache once. Between them, what other processes write goes unseen.
 _CLOCK_SLACK = 2  # Seconds, to which some file systems round.
 
 
@@ -46,42 +46,41 @@ class FeatureCache:
     that evicted its own would find none in its next epoch. When nothing more can be written, it goes on without.
     """
 
-    def __init__(self, eye: DetectorBackbone, memory_gb: float = 2.0) -> None:
-        self.backbone, self.folder = eye, default_folder() / "cells" / eye.cache_key()
-        self.room, self.encoded, self._writable = memory_gb * 2**30, 0, True
+    def __init__(self, backbone: DetectorBackbone, memory_gb: float = 2.0) -> None:
+        self.backbone, self.folder = backbone, default_folder() / "cells" / backbone.cache_key()
+        self.room, self._writable = memory_gb * 2**30, True
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}
         self._limit, self._credit, self._began = _limit(), 0.0, time.time() - _CLOCK_SLACK
 
     @torch.no_grad()
-    def add(self, images: Sequence[Tensor], canvases: Sequence[int]) -> list[str]:
+    def add(self, images: Sequence[Tensor], sides: Sequence[int]) -> list[str]:
         """Encode those that are new. The names that come back are for `get`, which has them until the next `add`."""
         names = [
-            hashlib.sha256(f"{x.shape!r}{canvas or ''}".encode() + x.numpy().tobytes()).hexdigest()[:32]
-            for x, canvas in zip(images, canvases, strict=True)
+            hashlib.sha256(f"{x.shape!r}{side or ''}".encode() + x.numpy().tobytes()).hexdigest()[:32]
+            for x, side in zip(images, sides, strict=True)
         ]
-        self._latest = {name: cells for name in names if (cells := self.get(name)) is not None}
-        new = {name: place for place, name in enumerate(names) if name not in self._latest}
-        encoded = self.backbone([images[place] for place in new.values()], [canvases[place] for place in new.values()])
-        for name, cells in zip(new, encoded, strict=True):
-            self._latest[name] = self._hold(name, cells.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
+        self._latest = {name: features for name in names if (features := self.get(name)) is not None}
+        new = {name: index for index, name in enumerate(names) if name not in self._latest}
+        encoded = self.backbone([images[index] for index in new.values()], [sides[index] for index in new.values()])
+        for name, features in zip(new, encoded, strict=True):
+            self._latest[name] = self._hold(name, features.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
             self._write(name, self._latest[name])
-        self.encoded += len(new)
         return names
 
     def get(self, name: str) -> Tensor | None:
-        cells = self._held.get(name, self._latest.get(name))
-        return self._read(name) if cells is None else cells
+        features = self._held.get(name, self._latest.get(name))
+        return self._read(name) if features is None else features
 
     @property
     def full(self) -> bool:
-        """Whether cells like the latest could be kept neither on disk nor in memory."""
-        return not self._writable and any(cells.nbytes > self.room for cells in self._latest.values())
+        """Whether features like the latest could be kept neither on disk nor in memory."""
+        return not self._writable and any(features.nbytes > self.room for features in self._latest.values())
 
-    def _hold(self, name: str, cells: Tensor) -> Tensor:
-        if cells.nbytes <= self.room:
-            self._held[name], self.room = cells, self.room - cells.nbytes
-        return cells
+    def _hold(self, name: str, features: Tensor) -> Tensor:
+        if features.nbytes <= self.room:
+            self._held[name], self.room = features, self.room - features.nbytes
+        return features
 
     def _path(self, name: str) -> Path:
         return self.folder / name[:2] / f"{name}.safetensors"
@@ -98,10 +97,10 @@ class FeatureCache:
             os.utime(path)
         return self._hold(name, saved["cells"])
 
-    def _write(self, name: str, cells: Tensor) -> None:
+    def _write(self, name: str, features: Tensor) -> None:
         if not self._writable:
             return
-        content = safetensors.torch.save({"cells": cells, "checksum": torch.tensor(_checksum(name, cells))})
+        content = safetensors.torch.save({"cells": features, "checksum": torch.tensor(_checksum(name, features))})
         path = self._path(name)
         aside = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # Several runs, on several machines, may share it.
         try:
@@ -126,8 +125,8 @@ class FeatureCache:
                 aside.unlink()
 
     def _make_room(self, needed: int) -> float:
-        """How many bytes may be written before the next survey."""
-        entries, step = [], max(needed, self._limit / _SURVEYS)
+        """How many bytes may be written before the next scan of the folder."""
+        entries, step = [], max(needed, self._limit / _SCANS)
         for path in self.folder.parent.glob(f"{'?' * 16}/??/{'?' * 32}.*"):  # Of every backbone.
             with suppress(OSError):
                 found = path.lstat()
@@ -146,5 +145,5 @@ class FeatureCache:
         return min(room, step, free)
 
 
-def _checksum(name: str, cells: Tensor) -> int:
-    return zlib.crc32(cells.numpy().data, zlib.crc32(f"{name}{tuple(cells.shape)}".encode()))
+def _checksum(name: str, features: Tensor) -> int:
+    return zlib.crc32(features.numpy().data, zlib.crc32(f"{name}{tuple(features.shape)}".encode()))

@@ -1,4 +1,4 @@
-"""Which example is shown, and which classes are asked of an image, when a detector is scored.
+"""Which example is shown, and which classes are searched for in an image, when a detector is scored.
 
 Every choice follows from the names of files and classes, so the format and order of the annotations make no difference.
 """
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from foveal.data.layouts.boxes import Box, Scene
-from foveal.tasks.detect.framing import whole_pixels
+from foveal.tasks.detect.preprocessing import whole_pixels
 
 CLEAR_SIDE = 48  # In pixels. A smaller box makes a poor example.
 _NEARLY = 0.7
@@ -24,7 +24,7 @@ class Instance(NamedTuple):
         return list(whole_pixels(self.box.corners, (self.scene.width, self.scene.height)))
 
 
-class Question(NamedTuple):
+class Query(NamedTuple):
     draw: int
     label: str
     example: Instance
@@ -49,7 +49,7 @@ def in_drawn_order(instances: Iterable[Instance], draw: object) -> list[Instance
     return sorted(instances, key=lambda x: _key(draw, x.box.label, x.scene.path.stem, x.pixels))
 
 
-def questions(
+def draw_queries(
     scenes: Sequence[Scene],
     groups: Iterable[Collection[str]],
     *,
@@ -57,10 +57,10 @@ def questions(
     absent: int,
     own_examples: bool = False,
     spare: Iterable[Scene] = (),
-) -> list[list[Question]]:
+) -> list[list[Query]]:
     """For each scene and draw: its own classes, and up to `absent` others from each group of classes.
 
-    A draw has one example of each class, whose own image is not asked for that class. With `own_examples`, each
+    A draw has one example of each class, whose own image is not searched for that class. With `own_examples`, each
     image has its own. `spare` scenes lend examples of the classes that fewer than two of `scenes` hold.
     """
     holders = defaultdict(set)
@@ -69,22 +69,22 @@ def questions(
             holders[box.label].add(scene.path)
     pool = clear_instances(scenes)
     pool |= {label: found for label, found in clear_instances(spare).items() if len(holders[label]) == 1}
-    asked: list[list[Question]] = [[] for _ in scenes]
+    queries: list[list[Query]] = [[] for _ in scenes]
     for labels in (sorted(set(group) & pool.keys()) for group in groups):
         for draw in range(draws):
             drawn = {label: in_drawn_order(pool[label], draw) for label in labels}
             turn = 1 + draw % max(1, len(labels) - 1)
             other = dict(zip(labels, labels[turn:] + labels[:turn], strict=True))
-            for scene, own in zip(scenes, asked, strict=True):
+            for scene, own in zip(scenes, queries, strict=True):
                 lacking = [label for label in labels if scene.path not in holders[label]]
                 if len(lacking) > absent:
                     lacking.sort(key=lambda label: _key(draw, label, scene.path.stem))
-                unasked = set(lacking[absent:])
-                for label in (label for label in labels if label not in unasked):
+                skipped = set(lacking[absent:])
+                for label in (label for label in labels if label not in skipped):
                     if example := _example(drawn[label], scene, own_examples):
                         wrong = drawn[other[label]][0] if len(labels) > 1 else None
-                        own.append(Question(draw, label, example, wrong))
-    return asked
+                        own.append(Query(draw, label, example, wrong))
+    return queries
 
 
 def _example(drawn: list[Instance], scene: Scene, own: bool) -> Instance | None:

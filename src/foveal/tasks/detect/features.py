@@ -1,4 +1,4 @@
-"""What a detector sees of annotated images and of their boxes: pixels, or a frozen backbone's cached cells."""
+"""What a detector sees of annotated images and of their boxes: pixels, or a frozen backbone's cached features."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -17,18 +17,11 @@ from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
 from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Instance
-from foveal.tasks.detect.framing import WHOLE, Corners, Framing, whole_pixels
-from foveal.tasks.detect.tiles import View, views
+from foveal.tasks.detect.preprocessing import WHOLE, Corners, Framing, View, views, whole_pixels
 
 _AT_ONCE = 8
 
-_Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a box and the way that it is shown.
-
-
-def framing_of(model: IADETR) -> Framing:
-    return Framing(
-        model.backbone.stride, model.image_size, model.example_size, model.on_owl, model.backbone.max_grid_size
-    )
+_Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a box and its variant.
 
 
 class ExampleFeatures:
@@ -40,9 +33,9 @@ class ExampleFeatures:
     def __init__(
         self, model: IADETR, tile: int, cache: FeatureCache | None, *, crops: bool = False, memory_gb: float = 0.0
     ) -> None:
-        self.model, self.framing, self.tile, self.cache, self.crops = model, framing_of(model), tile, cache, crops
+        self.model, self.framing, self.tile, self.cache, self.crops = model, Framing.of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}
-        self.ways = range(2 if crops and model.on_owl else 1)
+        self.variants = range(2 if crops and model.on_owl else 1)
         self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
         self._room = memory_gb * 1e9
         self._open = lru_cache(2)(open_image)
@@ -60,7 +53,9 @@ class ExampleFeatures:
     def prepare(self, title: str, scenes: Iterable[Scene], examples: Iterable[Instance], console: Console) -> None:
         """Fill the cache in batches, which is quicker than on demand, and shows its progress."""
         keys: set[_Key] = {(scene.path, view.window, None) for scene in scenes for view in self.views(scene)}
-        keys |= {(example.scene.path, example.box.corners, way) for example in examples for way in self.ways}
+        keys |= {
+            (example.scene.path, example.box.corners, variant) for example in examples for variant in self.variants
+        }
         if self.cache and (new := sorted(keys - self._names.keys(), key=lambda key: key[:2])):
             with console.counting(title, len(new)) as advance:
                 # Each process begins at another place, and finds the others' work in the cache.
@@ -74,8 +69,8 @@ class ExampleFeatures:
     def target(self, scene: Scene, view: View) -> Tensor:
         return self._get((scene.path, view.window, None))[0]
 
-    def examples(self, instances: Iterable[Instance], way: int = 0) -> tuple[PaddedImages, Tensor]:
-        images, boxes = zip(*(self._get((x.scene.path, x.box.corners, way)) for x in instances), strict=True)
+    def examples(self, instances: Iterable[Instance], variant: int = 0) -> tuple[PaddedImages, Tensor]:
+        images, boxes = zip(*(self._get((x.scene.path, x.box.corners, variant)) for x in instances), strict=True)
         return self.stacked(images), torch.tensor(boxes)
 
     def stacked(self, images: Sequence[Tensor]) -> PaddedImages:
@@ -91,7 +86,7 @@ class ExampleFeatures:
     def _add(self, keys: Sequence[_Key]) -> list[str]:
         assert self.cache
         images, boxes = zip(*map(self._pixels, keys), strict=True)
-        names = self.cache.add(images, [self.model.canvas(way is not None) for *_, way in keys])
+        names = self.cache.add(images, [self.model.min_side(variant is not None) for *_, variant in keys])
         self._names |= zip(keys, zip(names, boxes, strict=True), strict=True)
         return names
 
@@ -101,7 +96,7 @@ class ExampleFeatures:
             if key not in self._kept and found[0].nbytes <= self._room:
                 self._kept[key], self._room = found, self._room - found[0].nbytes
             return found
-        if key not in self._names or (cells := self.cache.get(self._names[key][0])) is None:
-            cells = self.cache.get(*self._add([key]))
-        assert cells is not None
-        return cells, self._names[key][1]
+        if key not in self._names or (patches := self.cache.get(self._names[key][0])) is None:
+            patches = self.cache.get(*self._add([key]))
+        assert patches is not None
+        return patches, self._names[key][1]

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
+from torchvision.ops import nms
 
 from foveal.config import checked
 from foveal.console import Console
@@ -26,14 +27,14 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import untrained
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
-from foveal.tasks.detect.features import framing_of
-from foveal.tasks.detect.search import Boxes, joined, look, merged, one_label_each, probabilities
-from foveal.tasks.detect.tiles import DEFAULT_TILE, View, check_tile, views
+from foveal.tasks.detect.preprocessing import DEFAULT_TILE, Framing, View, check_tile, views
+from foveal.tasks.detect.search import Boxes, concatenated, merged, probabilities, search_view
 from foveal.tasks.opening import open_task
 from foveal.text import printable
 
 _GIVE_A_DETECTOR = "Leave out --model, or train one on boxes."
-_VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this share of its size.
+_SAME_OBJECT = 0.8  # The IoU above which boxes of two labels are one object.
+_VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this fraction of its size.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Example:
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """What was found in one image, the surest first. Its length is the count."""
+    """What was found in one image, by falling score. Its length is the count."""
 
     input: Any  # The path, or the place in `images`.
     width: int
@@ -128,8 +129,8 @@ def finds(
     shown, sources, console = _opened(examples), expand(images), Console(quiet)
     detector, own_tile = _detector(model, backbone, device)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
-    least = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
-    framing, unreadable = framing_of(detector), Unreadable(skip_unreadable, Console())
+    min_logit = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
+    framing, unreadable = Framing.of(detector), Unreadable(skip_unreadable, Console())
 
     def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
         """Each view's pixels, and how many views its image has."""
@@ -139,21 +140,16 @@ def finds(
             yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
 
     stream, parts = pieces(), []
-    with (
-        console.counting("Searching", len(sources))
-        if isinstance(sources, list)
-        else nullcontext(lambda _: None) as advance
-    ):
+    progress = console.counting("Searching", len(sources)) if isinstance(sources, list) else nullcontext(lambda _: None)
+    with progress as advance:
         with detector.searching():
-            labels, clues = _clues(detector, shown)
+            labels, embeddings = _embeddings(detector, shown)
         while batch := list(islice(stream, _VIEWS_AT_ONCE)):
             with detector.searching():
-                cells = detector.backbone([piece[3] for piece in batch], [detector.canvas()] * len(batch))
-                looked = [
-                    look(detector, PaddedImages.of([x]), piece[2], clues, least)
-                    for piece, x in zip(batch, cells, strict=True)
-                ]
-            for (origin, size, _, _, count), boxes in zip(batch, looked, strict=True):
+                patches = detector.backbone([piece[3] for piece in batch], [detector.min_side()] * len(batch))
+                encoded = zip(batch, (PaddedImages.of([x]) for x in patches), strict=True)
+                found = [search_view(detector, x, piece[2], embeddings, min_logit) for piece, x in encoded]
+            for (origin, size, _, _, count), boxes in zip(batch, found, strict=True):
                 parts.append(boxes)
                 advance(1 / count)
                 if len(parts) == count:
@@ -174,9 +170,8 @@ def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Imag
             raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
         for name, source in expand([example.image]):
             image, name = open_image(source), name if isinstance(name, str) else f"example {number}"
-            opened.append(
-                (example.label, image, None if example.box is None else _checked_box(example.box, image.size, name))
-            )
+            box = None if example.box is None else _checked_box(example.box, image.size, name)
+            opened.append((example.label, image, box))
     return opened
 
 
@@ -195,7 +190,7 @@ def _checked_box(box: Any, size: tuple[int, int], name: str) -> list[float] | No
             "the image as a viewer shows it."
         )
     if min(inside[2] - inside[0], inside[3] - inside[1]) < 2:
-        raise ConfigError(f"{wrong} is under 2 pixels across. Give pixels, and not shares of the image.")
+        raise ConfigError(f"{wrong} is under 2 pixels across. Give pixels, and not fractions of the image.")
     # A box round the whole picture makes it a crop.
     return None if (inside[2] - inside[0]) * (inside[3] - inside[1]) == size[0] * size[1] else inside
 
@@ -217,36 +212,31 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
     return task.model, task.config.detect.tile
 
 
-def _clues(
+def _embeddings(
     model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None]]
 ) -> tuple[list[str], ExampleEmbedding]:
     """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
-    by_label, framing, device = defaultdict(list), framing_of(model), model.backbone.mean.device
+    by_label, framing, device = defaultdict(list), Framing.of(model), model.backbone.mean.device
     for label, image, box in shown:
-        ways = [
-            model.embed_examples(
-                PaddedImages.of([pixels], framing.stride).to(device), torch.tensor([corners], device=device)
-            )
-            for pixels, corners in framing.example(image, box)
-        ]
-        by_label[label].append(joined(ways).mean())
-    pairs = [(label, x) for label, own in by_label.items() for x in ([joined(own).mean()] if model.on_owl else own)]
-    return [label for label, _ in pairs], joined([clue for _, clue in pairs])
+        inputs = ((PaddedImages.of([x], framing.stride), torch.tensor([y])) for x, y in framing.example(image, box))
+        variants = [model.embed_examples(pixels.to(device), corners.to(device)) for pixels, corners in inputs]
+        by_label[label].append(concatenated(variants).mean())
+    pairs = [
+        (label, x) for label, own in by_label.items() for x in ([concatenated(own).mean()] if model.on_owl else own)
+    ]
+    return [label for label, _ in pairs], concatenated([embedding for _, embedding in pairs])
 
 
 def _result(
     origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], overlap: float
 ) -> Found:
-    """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each clue."""
-    by_label = {
-        label: merged(
-            (boxes for view in parts for boxes, own in zip(view, labels, strict=True) if own == label), overlap
-        )
-        for label in dict.fromkeys(labels)
-    }
+    """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each embedding."""
+    labelled = [pair for view in parts for pair in zip(labels, view, strict=True)]
+    by_label = {label: merged((x for own, x in labelled if own == label), overlap) for label in dict.fromkeys(labels)}
     boxes, logits = (np.concatenate(side) for side in zip(*by_label.values(), strict=True))
     names = [label for label, own in by_label.items() for _ in own.logits]
-    order = one_label_each(boxes, logits, len(by_label))
+    # A box that suits several labels goes to its best.
+    order = nms(torch.from_numpy(boxes), torch.from_numpy(logits), _SAME_OBJECT if len(by_label) > 1 else 1.0).numpy()
     kept = [names[index] for index in order]
     counts = {label: kept.count(label) for label in by_label}
     scores = torch.from_numpy(probabilities(logits[order]))

@@ -1,4 +1,4 @@
-"""IA-DETR's matching and losses. Boxes are centres and sizes, as shares of the image."""
+"""IA-DETR's matching and losses. Boxes are centres and sizes, as fractions of the image."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -19,22 +19,22 @@ REPEATS = 6  # Of the truth, for the extra queries.
 _POOR, _GOOD = 0.4, 0.8
 
 
-class Truth(NamedTuple):
+class GroundTruth(NamedTuple):
     boxes: Float[Tensor, "b t 4"]
     kinds: Int[Tensor, "b t"]  # 0 matches the example, 1 is another object, and -1 is padding.
     classes: Int[Tensor, "b t"]  # -1 for a box with no class.
 
-    def repeated(self, times: int) -> "Truth":
-        return Truth(*(part.repeat_interleave(times, 1) for part in self))
+    def repeated(self, times: int) -> "GroundTruth":
+        return GroundTruth(*(part.repeat_interleave(times, 1) for part in self))
 
 
 def generalised_iou(a: Float[Tensor, "*#batch 4"], b: Float[Tensor, "*#batch 4"]) -> Float[Tensor, " *batch"]:
     """With broadcasting, which torchvision's lacks."""
     (low_a, high_a), (low_b, high_b) = ((x[..., :2] - x[..., 2:] / 2, x[..., :2] + x[..., 2:] / 2) for x in (a, b))
-    shared = _area((torch.minimum(high_a, high_b) - torch.maximum(low_a, low_b)).clamp(min=0))
-    union = (_area(a[..., 2:]) + _area(b[..., 2:]) - shared).clamp(min=1e-12)
+    intersection = _area((torch.minimum(high_a, high_b) - torch.maximum(low_a, low_b)).clamp(min=0))
+    union = (_area(a[..., 2:]) + _area(b[..., 2:]) - intersection).clamp(min=1e-12)
     hull = _area(torch.maximum(high_a, high_b) - torch.minimum(low_a, low_b)).clamp(min=1e-12)
-    return shared / union - (hull - union) / hull
+    return intersection / union - (hull - union) / hull
 
 
 def _area(sides: Tensor) -> Tensor:
@@ -48,7 +48,9 @@ def _focal(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def match(logits: Float[Tensor, "b k kinds"], boxes: Float[Tensor, "b k 4"], truth: Truth) -> Int[Tensor, "3 pairs"]:
+def match(
+    logits: Float[Tensor, "b k kinds"], boxes: Float[Tensor, "b k 4"], truth: GroundTruth
+) -> Int[Tensor, "3 pairs"]:
     """The sample, the query and the true box of each pair in the cheapest one-to-one matching."""
     positive, negative = _focal(logits)
     kinds = truth.kinds.clamp(0, logits.shape[2] - 1)[:, None].expand(-1, logits.shape[1], -1)
@@ -57,20 +59,18 @@ def match(logits: Float[Tensor, "b k kinds"], boxes: Float[Tensor, "b k 4"], tru
     costs = (cost - GIOU * generalised_iou(found, true)).nan_to_num(0, 0, 0).cpu().numpy()
     pairs = []
     for sample, real in enumerate((truth.kinds >= 0).cpu().numpy()):
-        places = real.nonzero()[0]
-        queries, chosen = linear_sum_assignment(costs[sample][:, places])
-        pairs += [
-            (sample, query, place) for query, place in zip(queries.tolist(), places[chosen].tolist(), strict=True)
-        ]
+        indices = real.nonzero()[0]
+        queries, chosen = linear_sum_assignment(costs[sample][:, indices])
+        pairs += [(sample, *pair) for pair in zip(queries.tolist(), indices[chosen].tolist(), strict=True)]
     return torch.tensor(pairs, dtype=torch.long, device=logits.device).view(-1, 3).T
 
 
-def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> dict[str, Tensor]:
+def set_losses(logits: Tensor, boxes: Tensor, truth: GroundTruth, pairs: Tensor) -> dict[str, Tensor]:
     """Weighted, and divided by the number of true boxes. Proposals have one logit, which stands for every kind."""
-    sample, query, place = pairs
+    sample, query, index = pairs
     wanted = torch.zeros_like(logits, dtype=torch.bool)
-    wanted[sample, query, truth.kinds[sample, place].clamp(max=logits.shape[2] - 1)] = True
-    found, true, count = boxes[sample, query], truth.boxes[sample, place], rows.mean_divisor((truth.kinds >= 0).sum())
+    wanted[sample, query, truth.kinds[sample, index].clamp(max=logits.shape[2] - 1)] = True
+    found, true, count = boxes[sample, query], truth.boxes[sample, index], rows.mean_divisor((truth.kinds >= 0).sum())
     return {
         "score": FOCAL * torch.where(wanted, *_focal(logits)).sum() / count,
         "l1": L1 * (found - true).abs().sum() / count,
@@ -78,16 +78,18 @@ def set_losses(logits: Tensor, boxes: Tensor, truth: Truth, pairs: Tensor) -> di
     }
 
 
-def graded_losses(logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"], truth: Truth) -> dict[str, Tensor]:
-    """Ours, for proposals that are good already. There is no matching: a box is the more right the better it fits.
+def graded_losses(
+    logits: Float[Tensor, "b k 2"], boxes: Float[Tensor, "b k 4"], truth: GroundTruth
+) -> dict[str, Tensor]:
+    """Ours, for proposals that are good already. There is no matching: a box's target grows with its IoU.
 
     The first logit learns from the boxes that match the example. The second, and the boxes, learn from all of them.
     """
     true, kinds = F.pad(truth.boxes, (0, 0, 0, 1)), F.pad(truth.kinds, (0, 1), value=-1)[:, None]  # There may be none.
-    fits = pairwise_iou(cxcywh_to_xyxy(boxes.detach()), cxcywh_to_xyxy(true))
-    grades = ((fits - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
+    ious = pairwise_iou(cxcywh_to_xyxy(boxes.detach()), cxcywh_to_xyxy(true))
+    grades = ((ious - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
     wanted = torch.stack([(grades * (kinds == 0)).amax(2), (grades * (kinds >= 0)).amax(2)], 2)
-    nearest, weights = true.gather(1, fits.argmax(2)[..., None].expand_as(boxes)), fits.amax(2) * (fits.amax(2) > _POOR)
+    nearest, weights = true.gather(1, ious.argmax(2)[..., None].expand_as(boxes)), ious.amax(2) * (ious.amax(2) > _POOR)
     weights = weights / rows.mean_divisor(weights.sum())
     return {
         "score": F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
@@ -109,12 +111,12 @@ def contrastive_loss(vectors: Float[Tensor, "n d"], classes: Int[Tensor, " n"]) 
 
 
 def detection_losses(
-    found: Detections, truth: Truth, *, contrast: bool = False, graded: bool = False
+    found: Detections, truth: GroundTruth, *, contrast: bool = False, graded: bool = False
 ) -> dict[str, Tensor]:
     """Summed over the proposals and every layer, each with its own matching unless the losses are `graded`."""
     terms: dict[str, Any] = defaultdict(float)
 
-    def add(stage: BoxOutput, own: Truth) -> None:
+    def add(stage: BoxOutput, own: GroundTruth) -> None:
         pairs = match(*stage[:2], own) if contrast or not graded else None
         losses = graded_losses(*stage[:2], own) if graded or pairs is None else set_losses(*stage[:2], own, pairs)
         if contrast and pairs is not None and stage.states is not None:

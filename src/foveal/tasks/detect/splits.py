@@ -20,7 +20,7 @@ class Classes(NamedTuple):
 
     seen: list[str]
     unseen: list[str]
-    choosing: list[Scene]  # The validation scenes that may steer training, likewise.
+    selection: list[Scene]  # The validation scenes that may steer training, likewise.
 
 
 def scenes_of(records: Iterable[Record]) -> list[Scene]:
@@ -85,12 +85,12 @@ def split_scenes(data: Dataset, job: Job, images: type[Modality]) -> Dataset:
             raise ConfigError(f"--input.train-on-val needs a test split, and {source} has none.")
         parts["train"] = parts["train"] + parts["val"]
         notes.append("The validation images are trained on too, so their scores say nothing of new images.")
-    parts["train"], choosing = seen_only(parts["train"]), scenes_of(seen_only(parts["val"]))
+    parts["train"], selection = seen_only(parts["train"]), scenes_of(seen_only(parts["val"]))
     seen = sorted({box.label for scene in scenes_of(parts["train"]) for box in scene.boxes if not box.crowd})
-    if not any(box.label in seen and not box.crowd for scene in choosing for box in scene.boxes):
+    if not any(box.label in seen and not box.crowd for scene in selection for box in scene.boxes):
         raise DatasetError(
             f"{source} has too few boxes{' outside --unseen' if unseen else ''} to train and validate on. "
             "A class must be in two images that are not copies of each other. `foveal find` needs no training."
         )
-    meta = Classes(seen, [label for label in classes if label not in seen], choosing)
+    meta = Classes(seen, [label for label in classes if label not in seen], selection)
     return replace(data.noting(*notes), splits=in_split_order(parts), meta=meta)

@@ -58,39 +58,40 @@ def first_model(job: TrainingJob) -> tuple[TrainConfig, IADETR, bool]:
         )
     if model.decoder is None:
         raise ConfigError("With a depth of 0 a detector has nothing to train. Raise --arch.depth, or leave out --init.")
-    eye, settings = model.backbone.spec, config.detect
-    blank = eye["kind"] == "foveal" and not config.init and not Path(str(backbone)).expanduser().is_dir()
-    share = float(blank) if settings.backbone_share is None else settings.backbone_share
-    settings = replace(
-        settings, backbone_share=share, episodes=settings.episodes or (1 if share or settings.pretrain else 4)
-    )
-    settings = replace(settings, loss=settings.loss or ("graded" if model.on_owl else "matched"))
-    where = backbone if eye["kind"] == "foveal" else eye["name"]
+    described, settings = model.backbone.spec, config.detect
+    blank = described["kind"] == "foveal" and not config.init and not Path(str(backbone)).expanduser().is_dir()
+    fraction = float(blank) if settings.backbone_share is None else settings.backbone_share
+    episodes = settings.episodes or (1 if fraction or settings.pretrain else 4)
+    loss = settings.loss or ("graded" if model.on_owl else "matched")
+    settings = replace(settings, backbone_share=fraction, episodes=episodes, loss=loss)
+    where = backbone if described["kind"] == "foveal" else described["name"]
     return replace(config, model=model.describe()["name"], backbone=where, detect=settings), model, new
 
 
-def completed(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:
+def with_defaults(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:
     size = config.batch_size or 16
     steps = _STEPS_ON_OWL if model.on_owl else _STEPS
     epochs = max(1, min(20 if model.on_owl else 100, round(steps * size / (views * (config.detect.episodes or 1)))))
-    rate = {"muon": 2e-3, "adamw": 1e-3, "lamb": 2e-3, "sgd": 1e-2}[config.optim.name]
+    lr = {"muon": 2e-3, "adamw": 1e-3, "lamb": 2e-3, "sgd": 1e-2}[config.optim.name]
     return replace(
         config,
         batch_size=size,
         epochs=None if config.minutes else config.epochs or epochs,
-        lr=config.lr or rate * (1 if config.model == "iadetr" else 0.2),
+        lr=config.lr or lr * (1 if config.model == "iadetr" else 0.2),
         image_size=model.image_size,
     )
 
 
 @torch.no_grad()
-def fit_metric(model: IADETR, sights: ExampleFeatures, pool: Mapping[str, list[Instance]]) -> None:
+def fit_metric(model: IADETR, features: ExampleFeatures, pool: Mapping[str, list[Instance]]) -> None:
     if isinstance(model.proposal_network, OwlProposalNetwork):
         each, device = max(2, _METRIC_BOXES // len(pool)), model.backbone.mean.device
         chosen = sorted((x, index) for index, found in enumerate(pool.values()) for x in found[:each])
-        batches = (sights.examples(x for x, _ in chosen[at : at + 16]) for at in range(0, len(chosen), 16))
-        things = ((model.encode_images(images.to(device), example=True), boxes.to(device)) for images, boxes in batches)
-        model.proposal_network.metric.fit(things, torch.tensor([index for _, index in chosen]))
+        batches = (features.examples(x for x, _ in chosen[at : at + 16]) for at in range(0, len(chosen), 16))
+        encoded = (
+            (model.encode_images(images.to(device), example=True), boxes.to(device)) for images, boxes in batches
+        )
+        model.proposal_network.metric.fit(encoded, torch.tensor([index for _, index in chosen]))
 
 
 def read_detector(saved: SavedFolder, backbone: Any = None, **options: Any) -> IADETR:
@@ -100,22 +101,19 @@ def read_detector(saved: SavedFolder, backbone: Any = None, **options: Any) -> I
     spec, classes = saved.spec(), saved.names("classes")
     with saved.opening():
         changed, spec["options"] = not options.items() <= spec["options"].items(), spec["options"] | options
-        if (eye := spec["backbone"])["kind"] == "foveal":
-            backbone = backbone_of(eye["model"], backbone)
+        if (described := spec["backbone"])["kind"] == "foveal":
+            backbone = backbone_of(described["model"], backbone)
         else:
-            require_local(eye["name"] if backbone is None else None, "--backbone")
-            backbone = reopen_detector_backbone(eye, backbone)
+            require_local(described["name"] if backbone is None else None, "--backbone")
+            backbone = reopen_detector_backbone(described, backbone)
     with saved.building():
         model = build_detector(spec, backbone)
         sides((model.image_size, model.example_size))
         if model.backbone.is_owl != (model.backbone.max_grid_size is not None) or not 0 <= model.threshold <= 1:
             raise ValueError("its backbone is of another kind than it says, or its threshold is not from 0 to 1")
-    if changed and _shapes(saved.weights) != _shapes(model.own_state()):
+    found, wanted = ({key: x.shape for key, x in state.items()} for state in (saved.weights, model.own_state()))
+    if changed and found != wanted:
         raise ConfigError(f"The weights in {saved.path} do not fit the model with {options}. Leave out --arch.")
     saved.fill(model)
     model.classes = classes
     return model
-
-
-def _shapes(weights: dict[str, Any]) -> dict[str, Any]:
-    return {key: value.shape for key, value in weights.items()}

@@ -1,5 +1,6 @@
 """One-shot detection: find in an image the things that are like an example."""
 
+import math
 import os
 import shlex
 import subprocess
@@ -15,6 +16,7 @@ from foveal.console import Console
 from foveal.data.batches import workers_for
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
+from foveal.data.io.images.decoding import open_image
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities import Modality
@@ -27,24 +29,33 @@ from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_
 from foveal.tasks.detect import start
 from foveal.tasks.detect.batches import EpisodeBatches
 from foveal.tasks.detect.cache import FeatureCache
-from foveal.tasks.detect.episodes import Question, questions
+from foveal.tasks.detect.episodes import Query, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.losses import Truth, detection_losses
-from foveal.tasks.detect.scoring import answers_of, best_threshold, examples_in, summary, tally
-from foveal.tasks.detect.search import one_search
+from foveal.tasks.detect.losses import GroundTruth, detection_losses
+from foveal.tasks.detect.metrics import (
+    best_threshold,
+    examples_in,
+    match_boxes,
+    match_scenes,
+    searcher,
+    summary,
+    true_boxes,
+)
+from foveal.tasks.detect.preprocessing import check_tile, views
+from foveal.tasks.detect.search import one_search, probabilities
 from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
-from foveal.tasks.detect.tiles import check_tile, views
 from foveal.text import counted, format_names, printable
 
-_CHOOSING_IMAGES, _CHOOSING_DRAWS, _NAMED_INPUTS = 500, 2, 3
+_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS = 500, 2, 3
+_SHOWN = 6  # Seen classes in the report, and as many unseen ones.
 
 
 @dataclass
-class Questions:
-    """What is asked of each scene of a split."""
+class QuerySet:
+    """The queries of each scene of a split."""
 
     scenes: Sequence[Scene]
-    asked: list[list[Question]]
+    queries: list[list[Query]]
     features: ExampleFeatures
     outcomes: dict[IADETR, Outcome] = field(default_factory=dict)  # Of the final models.
 
@@ -83,7 +94,7 @@ class Detection(Task):
         model.prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
         if not job.resumed:
             count = sum(len(views(x.width, x.height, settings.tile)) for x in scenes_of(data.splits["train"]))
-            config = start.completed(config, model, count)
+            config = start.with_defaults(config, model, count)
         task = cls(model, modality(None, config), model.classes)
         # The paper's models keep to its schedule.
         task.new, task.adapting = new, model.on_owl or (config.model == "iadetr" and bool(config.init))
@@ -117,27 +128,25 @@ class Detection(Task):
         self.batches = EpisodeBatches(train, features, config)
         self.batches.workers = 0 if features.cache else workers  # A worker cannot run the backbone.
         for split, records in list(self.data.splits.items())[1:]:
-            self.splits[split] = self._questions(scenes_of(records), settings, kept, train if split == "val" else ())
-        # Training is steered by a part of the validation questions, on seen classes alone.
-        scenes, draws = (
-            classes.choosing[:: -(-len(classes.choosing) // _CHOOSING_IMAGES)],
-            min(settings.draws, _CHOOSING_DRAWS),
-        )
-        asked = questions(scenes, [classes.seen], draws=draws, absent=settings.absent, spare=train)
-        self._choosing = Questions(scenes, asked, kept)
+            self.splits[split] = self._query_set(scenes_of(records), settings, kept, train if split == "val" else ())
+        # Training is steered by a part of the validation queries, on seen classes alone.
+        scenes = classes.selection[:: -(-len(classes.selection) // _SELECTION_IMAGES)]
+        draws = min(settings.draws, _SELECTION_DRAWS)
+        queries = draw_queries(scenes, [classes.seen], draws=draws, absent=settings.absent, spare=train)
+        self._selection = QuerySet(scenes, queries, kept)
         features.prepare("Encoding training images", train, chain(*self.batches.pool.values()), console)
-        kept.prepare("Encoding validation images", scenes, examples_in(asked), console)
+        kept.prepare("Encoding validation images", scenes, examples_in(queries), console)
 
-    def _questions(
+    def _query_set(
         self, scenes: Sequence[Scene], settings: Detect, features: ExampleFeatures, spare: Sequence[Scene]
-    ) -> Questions:
+    ) -> QuerySet:
         groups = self.classes, {box.label for scene in scenes for box in scene.boxes}.difference(self.classes)
         options: Any = {"draws": settings.draws, "absent": settings.absent, "own_examples": settings.own_examples}
-        return Questions(scenes, questions(scenes, groups, spare=spare, **options), features)
+        return QuerySet(scenes, draw_queries(scenes, groups, spare=spare, **options), features)
 
     def initialize(self) -> Baseline | None:
         if self.new:
-            start.fit_metric(self.model, self._choosing.features, self.batches.pool)
+            start.fit_metric(self.model, self._selection.features, self.batches.pool)
         if self.config.adapt.fallback and not self.config.detect.pretrain and (plain := self.baseline_model()):
             return Baseline(plain, self.validate(plain))
         return None
@@ -154,57 +163,80 @@ class Detection(Task):
         return {"model": model.describe(), "classes": model.classes}
 
     def closing_steps(self) -> float:
-        """Scoring asks each image about 2 × absent questions in each draw, and one costs a quarter of an episode."""
+        """Scoring runs about 2 × absent queries on each image in each draw, and one costs a quarter of an episode."""
         settings, classes = self.config.detect, self.data.meta
         each = settings.draws * min(len(classes.seen + classes.unseen), 2 * settings.absent + 2)
         return sum(len(split.scenes) for split in self.splits.values()) * each / 4 / self.batches.batch_size
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
         settings = self.config.detect
-        found = model(
-            PaddedImages(*batch[:2]), PaddedImages(*batch[2:4]), batch.example_boxes, contrast=settings.pretrain
+        targets, examples = PaddedImages(*batch[:2]), PaddedImages(*batch[2:4])
+        found = model(targets, examples, batch.example_boxes, contrast=settings.pretrain)
+        return detection_losses(
+            found, GroundTruth(*batch[5:]), contrast=settings.pretrain, graded=settings.loss == "graded"
         )
-        return detection_losses(found, Truth(*batch[5:]), contrast=settings.pretrain, graded=settings.loss == "graded")
 
     def validate(self, model: Any) -> dict[str, float]:
-        own = self._choosing
-        tallies = tally(answers_of(model, own.features), own.scenes, own.asked, Console(quiet=True), control=False)
-        return {"ap50": summary(tallies, self.data.meta.seen)["ap50"] or 0.0}
+        own = self._selection
+        matches = match_scenes(
+            searcher(model, own.features), own.scenes, own.queries, Console(quiet=True), control=False
+        )
+        return {"ap50": summary(matches, self.data.meta.seen)["ap50"] or 0.0}
 
-    def score(self, model: Any, inputs: Questions, console: Console) -> Outcome:
+    def score(self, model: Any, inputs: QuerySet, console: Console) -> Outcome:
         """On OWL-ViT, each score has that of the same backbone with no training beside it."""
 
-        def tallied(detector: IADETR) -> Any:
-            return tally(answers_of(detector, inputs.features), inputs.scenes, inputs.asked, console, control=True)
+        def matches_of(detector: IADETR) -> Any:
+            return match_scenes(
+                searcher(detector, inputs.features), inputs.scenes, inputs.queries, console, control=True
+            )
 
         if model not in inputs.outcomes:
-            inputs.features.prepare("Encoding images to score", inputs.scenes, examples_in(inputs.asked), console)
-            scores = {"count": len(inputs.scenes), **summary(tallies := tallied(model), self.classes)}
+            inputs.features.prepare("Encoding images to score", inputs.scenes, examples_in(inputs.queries), console)
+            scores = {"count": len(inputs.scenes), **summary(matches := matches_of(model), self.classes)}
             if plain := self.baseline_model():
-                scores["untrained"] = summary(tallied(plain), self.classes)
-            inputs.outcomes[model] = Outcome(scores, tallies)
+                scores["untrained"] = summary(matches_of(plain), self.classes)
+            inputs.outcomes[model] = Outcome(scores, matches)
         return inputs.outcomes[model]
 
     def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
-        """The two compete again, on all of the validation questions."""
+        """The two compete again, on all of the validation queries."""
         whole = self.score(self.model, self.splits["val"], self.job.console).scores
         return {"ap50": whole["seen_ap50"] or 0.0}, baseline and {"ap50": whole["untrained"]["seen_ap50"] or 0.0}
 
     def calibrate(self) -> None:
-        tallies = self.score(self.model, self.splits["val"], self.job.console).details
-        self.model.threshold = best_threshold(tallies, self.data.meta.seen) or self.model.threshold
+        matches = self.score(self.model, self.splits["val"], self.job.console).details
+        self.model.threshold = best_threshold(matches, self.data.meta.seen) or self.model.threshold
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         return {}
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.detection import detection_report
-        from foveal.tasks.detect.examples import searches
 
-        shown, threshold = self.splits[headline_split(outcomes)], self.model.threshold
-        header["facts"] |= {"Threshold": f"{threshold:g}"}
-        found = searches(answers_of(self.model, shown.features), self.data.meta, shown.scenes, shown.asked, threshold)
-        return detection_report(**header, settings=self.config.detect, searches=found)
+        header["facts"] |= {"Threshold": f"{self.model.threshold:g}"}
+        searches = self._searches(self.splits[headline_split(outcomes)])
+        return detection_report(**header, settings=self.config.detect, searches=searches)
+
+    def _searches(self, split: QuerySet) -> list[Any]:
+        """For classes from across the list, the first images that hold one and one that does not, however they went."""
+        from foveal.report.detection import Search
+
+        search, classes, shown = searcher(self.model, split.features), self.data.meta, list[Any]()
+        first_draw = [(s, x) for s, own in zip(split.scenes, split.queries, strict=True) for x in own if x.draw == 0]
+        for label in chain(*(x[:: max(1, math.ceil(len(x) / _SHOWN))] for x in (classes.unseen, classes.seen))):
+            pairs = [(scene, x.example, true_boxes(scene, label)) for scene, x in first_draw if x.label == label]
+            if not (holding := [pair for pair in pairs if len(pair[2])][:3]):
+                continue
+            example, lacking, results = holding[0][1], [pair for pair in pairs if not len(pair[2])], []
+            for scene, _, true in holding + lacking[len(shown) * 7 % max(1, len(lacking)) :][:1]:
+                found = search(scene, [example])[0]
+                kept = (scores := probabilities(found.logits)) >= self.model.threshold
+                correct = match_boxes(found.corners[kept], true, true_boxes(scene, label, crowds=True))[0]
+                results.append((open_image(scene.path), true, found.corners[kept], scores[kept], correct))
+            image = open_image(example.scene.path)
+            shown.append(Search.of(label, label in classes.seen, image, example.box.corners, results))
+        return shown
 
     @classmethod
     def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
@@ -252,9 +284,8 @@ class Detection(Task):
         chosen = {record.input: record.target for record in self.select(evaluation, data).records}
         spare = [x.target for x in data.splits.get("train", ()) if x.input not in chosen and evaluation.split != "test"]
         features = ExampleFeatures(self.model, settings.tile, FeatureCache(self.model.backbone))
-        scores = self.score(
-            self.model, self._questions(list(chosen.values()), settings, features, spare), job.console
-        ).scores
+        inputs = self._query_set(list(chosen.values()), settings, features, spare)
+        scores = self.score(self.model, inputs, job.console).scores
         if scores["ap50"] is None:
             raise DatasetError(
                 f"No class is in two of these images of {printable(job.source)}, so none can be scored: its example "

@@ -25,13 +25,13 @@ class Captions(NamedTuple):
 
     @classmethod
     def of(cls, by_image: Iterable[Iterable[str]], encode: Callable[[Sequence[str]], Tensor]) -> "Captions":
-        places: dict[str, int] = {}
-        pairs = [(i, places.setdefault(t, len(places))) for i, own in enumerate(by_image) for t in sorted(set(own))]
-        return cls(list(places), torch.tensor(pairs), encode(list(places)))
+        indices: dict[str, int] = {}
+        pairs = [(i, indices.setdefault(t, len(indices))) for i, own in enumerate(by_image) for t in sorted(set(own))]
+        return cls(list(indices), torch.tensor(pairs), encode(list(indices)))
 
 
 def contrastive_loss(logits: Float[Tensor, "q c"], matches: Bool[Tensor, "q c"]) -> Tensor:
-    """Cross-entropy against an even spread over a row's matches, less that spread's entropy. With one it is CLIP's."""
+    """Cross-entropy against a uniform target over a row's matches, less that target's entropy. With one, as in CLIP."""
     count = matches.sum(1)
     return (-logits.log_softmax(1).where(matches, 0).sum(1) / count - count.log()).mean()
 
@@ -50,7 +50,7 @@ def embed(model: Any, inputs: Iterable[Tensor], captions: Captions) -> tuple[Ten
     return images, model.embed_texts(captions.features.to(like)).cpu()
 
 
-def places(queries: Tensor, candidates: Tensor, pairs: Int[Tensor, "pairs 2"]) -> Int[Tensor, " queries"]:
+def ranks(queries: Tensor, candidates: Tensor, pairs: Int[Tensor, "pairs 2"]) -> Int[Tensor, " queries"]:
     """How many wrong candidates come before each query's best match. A tie, or NaN, counts against it."""
     found = []
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -64,16 +64,13 @@ def places(queries: Tensor, candidates: Tensor, pairs: Int[Tensor, "pairs 2"]) -
 
 
 def score(images: Tensor, texts: Tensor, pairs: Int[Tensor, "pairs 2"]) -> dict[str, Any]:
-    """Recall at k is the share of queries with a match among their first k. `chance` is that of a random order."""
+    """Recall at k is the fraction of queries with a match among their first k. `chance` is that of a random order."""
     recalls, chance = {}, {}
     for direction, queries, candidates, links in zip(
         DIRECTIONS, (images, texts), (texts, images), (pairs, pairs.flip(1)), strict=True
     ):
-        before, total, sizes = (
-            places(queries, candidates, links),
-            len(candidates),
-            Counter(links[:, 0].bincount().tolist()),
-        )
+        before, total = ranks(queries, candidates, links), len(candidates)
+        sizes = Counter(links[:, 0].bincount().tolist())
         for k in RANKS:
             key, drawn = f"{direction}_recall_at_{k}", min(k, total)
             recalls[key] = int((before < k).sum()) / len(queries)

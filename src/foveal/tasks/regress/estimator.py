@@ -10,14 +10,14 @@ from foveal.data.modalities.tables.points import Columns, Rows
 from foveal.models.regressor import SpatialRegressor
 from foveal.types import Points, RegressionScores
 
-Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many deviations.
+Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many standard deviations.
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 FULL_EXTRAPOLATION = 0.25
-_TRUST = 50  # The number of validation rows at which a calibration counts half.
+_HALF_WEIGHT_ROWS = 50  # The number of validation rows at which a calibration counts half.
 
 
 class Estimates(NamedTuple):
-    """In the user's units, and NaN for a row with no place."""
+    """In the user's units, and NaN for a row with no coordinates."""
 
     mean: np.ndarray
     std: np.ndarray
@@ -33,7 +33,7 @@ class Estimator:
         self._low, self._high = context.coords.min(0), context.coords.max(0)
 
     def beyond(self, rows: Rows) -> np.ndarray:
-        """How far each row lies outside the context, as a share of its extent along that axis."""
+        """How far each row lies outside the context, as a fraction of its extent along that axis."""
         extent = np.maximum(self._high - self._low, [column.scale for column in self.columns.coords])
         return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
 
@@ -46,7 +46,7 @@ class Estimator:
     def __call__(self, rows: Rows) -> Estimates:
         both, placed = np.full((2, len(rows.values)), np.nan), rows.placed
         both[:, placed] = torch.cat(self.model.ask(self.encode(rows.take(placed)), self.memories)).cpu().numpy()
-        # Training never asks far outside, so there the deviation is raised to that of the context's values.
+        # Training never asks far outside, so there the std is raised to that of the context's values.
         both[1] = np.maximum(both[1], np.minimum(1, self.beyond(rows) / FULL_EXTRAPOLATION))
         return Estimates(both[0] * self.scaling.scale + self.scaling.centre, both[1] * self.scaling.scale)
 
@@ -65,7 +65,7 @@ def score(estimates: Estimates, values: np.ndarray) -> RegressionScores:
 
 
 def calibration(estimates: Estimates, values: np.ndarray) -> float:
-    """The factor on the deviations with which 90% intervals hold 90% of these values; nearer 1 for few of them."""
+    """The factor on the std with which 90% intervals hold 90% of these values; nearer 1 for few of them."""
     z = np.abs(values - estimates.mean) / estimates.std
     exact = max(float(np.quantile(z, min(1, 0.9 * (1 + 1 / len(z))))) / Z90, 0.01)
-    return exact ** (len(z) / (len(z) + _TRUST))
+    return exact ** (len(z) / (len(z) + _HALF_WEIGHT_ROWS))

@@ -11,7 +11,7 @@ from foveal.errors import ModelError
 from foveal.report.scatter import Coordinate, PredictionGrid, TreePath
 from foveal.tasks.regress.estimator import Estimates, Estimator
 
-_CELLS, _LINE = 120, 600  # Along a side of a map, and along one coordinate.
+_GRID_SIDE, _LINE_POINTS = 120, 600  # Along a side of a map, and along one coordinate.
 
 
 def _axes(estimator: Estimator) -> tuple[list[Coordinate], list[Coordinate]]:
@@ -28,7 +28,7 @@ def prediction_grid(estimator: Estimator, held_out: Rows, estimates: Estimates, 
     shown, scales = [axis.column for axis in axes], np.array([axis.scale for axis in axes])
     low, high = context.coords.min(0)[shown], context.coords.max(0)[shown]
     margin = np.where(high > low, (high - low) * 0.03, scales / 2)
-    ticks = list(np.linspace(low - margin, high + margin, _CELLS if len(axes) > 1 else _LINE).T)
+    ticks = list(np.linspace(low - margin, high + margin, _GRID_SIDE if len(axes) > 1 else _LINE_POINTS).T)
     places = np.stack(np.meshgrid(*ticks), -1).reshape(-1, len(axes))
     middle = np.quantile(context.coords, 0.5, axis=0, method="lower")
     apart = sum((np.abs(context.coords[:, a.column] - middle[a.column]) / a.scale for a in hidden), 0 * context.values)

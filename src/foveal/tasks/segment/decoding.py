@@ -35,8 +35,8 @@ def bands(
     ys, xs = centres(size[0], top, height, preprocessing.height), centres(size[1], left, width, preprocessing.width)
     step, coarse = max(1, _BAND_LOGITS // (size[1] * len(coarse))), coarse.contiguous()
     for rows in (slice(start, start + step) for start in range(0, size[0], step)):
-        places = torch.stack(torch.meshgrid(xs, ys[rows], indexing="xy"), 2).flatten(0, 1)
-        yield rows, model.sampled(coarse[None], places[None], (preprocessing.height, preprocessing.width))[0]
+        points = torch.stack(torch.meshgrid(xs, ys[rows], indexing="xy"), 2).flatten(0, 1)
+        yield rows, model.sampled(coarse[None], points[None], (preprocessing.height, preprocessing.width))[0]
 
 
 def mask_of(model: Segmenter, coarse: Tensor, preprocessing: Preprocessing, size: Sequence[int]) -> np.ndarray:
@@ -48,12 +48,12 @@ def mask_of(model: Segmenter, coarse: Tensor, preprocessing: Preprocessing, size
 
 def each_coarse(model: Segmenter, images: MaskSet, indices: Tensor) -> Iterator[tuple[int, Tensor]]:
     preprocessing = images.preprocessing
-    for some in (
+    for batch in (
         indices.split(max(1, _BATCH_PIXELS // (preprocessing.height * preprocessing.width))) if len(indices) else ()
     ):
-        layers = None if images.layers is None else images.layers[some]
+        layers = None if images.layers is None else images.layers[batch]
         yield from zip(
-            some.tolist(), coarse_logits(model, preprocessing.normalise(images.pixels(some)), layers), strict=True
+            batch.tolist(), coarse_logits(model, preprocessing.normalise(images.pixels(batch)), layers), strict=True
         )
 
 

@@ -13,23 +13,25 @@ from torch import Tensor
 from foveal.parallel import rows, world
 from foveal.types import PartScore, SegmentationScores
 
-_MOST_CONFUSIONS = 200
+_MAX_CONFUSIONS = 200
 
 
 def cross_entropy(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n"]) -> Float[Tensor, "b n"]:
-    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none").view_as(
-        targets
-    )
+    flat = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none")
+    return flat.view_as(targets)
 
 
 def soft_iou_loss(logits: Float[Tensor, "b n classes"], targets: Int[Tensor, "b n"]) -> Tensor:
     """One minus the IoU of the probabilities, averaged over the classes that the batch holds."""
     real, flat = (targets >= 0).flatten(), targets.flatten().clamp(min=0)
-    shares = logits.float().flatten(0, 1).softmax(1) * real[:, None]
-    zeros = shares.new_zeros(shares.shape[1])
-    both, true = zeros.index_add(0, flat, shares.gather(1, flat[:, None])[:, 0]), zeros.index_add(0, flat, real.float())
-    both, true, claimed = rows.all_sum(torch.stack([both, true, shares.sum(0)]))
-    missed = 1 - both / (claimed + true - both).clamp(min=1)
+    probabilities = logits.float().flatten(0, 1).softmax(1) * real[:, None]
+    zeros = probabilities.new_zeros(probabilities.shape[1])
+    intersection, true = (
+        zeros.index_add(0, flat, probabilities.gather(1, flat[:, None])[:, 0]),
+        zeros.index_add(0, flat, real.float()),
+    )
+    intersection, true, predicted = rows.all_sum(torch.stack([intersection, true, probabilities.sum(0)]))
+    missed = 1 - intersection / (predicted + true - intersection).clamp(min=1)
     return (missed * (true > 0)).sum() / (true > 0).sum().clamp(min=1)
 
 
@@ -52,7 +54,7 @@ class ConfusionMatrix:
     """The confusion matrix of a split, an input at a time. `labels` may go on beyond the model's classes."""
 
     def __init__(self, labels: Sequence[str]) -> None:
-        self.labels, self.cells = labels, torch.zeros(len(labels), len(labels), dtype=torch.long)
+        self.labels, self.matrix = labels, torch.zeros(len(labels), len(labels), dtype=torch.long)
         self.accuracies: dict[int, float] = {}  # Of each input that has a labelled element.
         self._count, self._loss, self._losses = 0, 0.0, 0
         self._shapes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
@@ -60,13 +62,13 @@ class ConfusionMatrix:
     def add(self, index: int, predicted: Tensor, targets: Tensor, category: str | None = None) -> None:
         size, real = len(self.labels), targets.flatten() >= 0
         codes = (targets.flatten().int() * size + predicted.flatten().int())[real]
-        cells = codes.bincount(minlength=size * size).view(size, size)
-        self.cells += cells
+        matrix = codes.bincount(minlength=size * size).view(size, size)
+        self.matrix += matrix
         self._count += 1
         if len(codes):
-            self.accuracies[index] = int(cells.trace()) / len(codes)
+            self.accuracies[index] = int(matrix.trace()) / len(codes)
         if category is not None:
-            self._shapes[category].append((cells.diagonal().clone(), cells.sum(1), cells.sum(0)))
+            self._shapes[category].append((matrix.diagonal().clone(), matrix.sum(1), matrix.sum(0)))
 
     def add_loss(self, logits: Float[Tensor, "n classes"], targets: Int[Tensor, " n"]) -> None:
         targets = targets.long().where(targets < logits.shape[1], -1)
@@ -78,33 +80,33 @@ class ConfusionMatrix:
         if (everyone := world.current()).size == 1:
             return self
         whole = ConfusionMatrix(self.labels)
-        whole.cells = everyone.all_sum(self.cells)
+        whole.matrix = everyone.all_sum(self.matrix)
         shapes = {key: [torch.stack(x).tolist() for x in own] for key, own in self._shapes.items()}
-        told = [self._count, self._loss, self._losses, self.accuracies, shapes]
-        for count, loss, counted, accuracies, by_category in everyone.all_gather(told):
+        mine = [self._count, self._loss, self._losses, self.accuracies, shapes]
+        for count, loss, counted, accuracies, by_category in everyone.all_gather(mine):
             whole._count += count
             whole._loss += loss
             whole._losses += counted
-            whole.accuracies |= {int(index): share for index, share in accuracies.items()}
+            whole.accuracies |= {int(index): accuracy for index, accuracy in accuracies.items()}
             for category, own in by_category.items():
                 whole._shapes[category] += [tuple(torch.tensor(x)) for x in own]  # type: ignore[misc]
         return whole
 
     def scores(self) -> SegmentationScores:
-        cells, labels = self.cells, self.labels
-        right, true, claimed = cells.diagonal().tolist(), cells.sum(1).tolist(), cells.sum(0).tolist()
+        matrix, labels = self.matrix, self.labels
+        correct, true, predicted = matrix.diagonal().tolist(), matrix.sum(1).tolist(), matrix.sum(0).tolist()
         classes: list[PartScore] = [
             {"label": label, "count": t, "precision": _ratio(r, c), "recall": _ratio(r, t), "iou": _ratio(r, t + c - r)}
-            for label, r, t, c in zip(labels, right, true, claimed, strict=True)
+            for label, r, t, c in zip(labels, correct, true, predicted, strict=True)
         ]
-        wrong = cells.clone().fill_diagonal_(0).flatten()
-        commonest = wrong.argsort(descending=True, stable=True)[: min(_MOST_CONFUSIONS, int(wrong.count_nonzero()))]
+        wrong = matrix.clone().fill_diagonal_(0).flatten()
+        commonest = wrong.argsort(descending=True, stable=True)[: min(_MAX_CONFUSIONS, int(wrong.count_nonzero()))]
         by_category = [_shape_ious(shapes) for shapes in self._shapes.values()]
         return {
             "count": self._count,
             "elements": sum(true),
             "miou": fmean([row["iou"] for row in classes if row["iou"] is not None] or [0]),
-            "accuracy": _ratio(sum(right), sum(true)) or 0.0,
+            "accuracy": _ratio(sum(correct), sum(true)) or 0.0,
             "mean_recall": fmean([row["recall"] for row in classes if row["recall"] is not None] or [0]),
             "loss": self._loss / max(1, self._losses),
             "instance_miou": fmean(iou for ious in by_category for iou in ious) if by_category else None,
@@ -128,6 +130,6 @@ def _ratio(part: int, whole: int) -> float | None:
 
 def _shape_ious(shapes: list[tuple[Tensor, Tensor, Tensor]]) -> list[float]:
     """Over the parts that any shape of the category has. One that is neither there nor predicted scores 1."""
-    right, true, claimed = (torch.stack(column) for column in zip(*shapes, strict=True))
-    union = true + claimed - right
-    return (right / union).where(union > 0, 1.0)[:, true.sum(0) > 0].mean(1).nan_to_num(1).tolist()
+    correct, true, predicted = (torch.stack(column) for column in zip(*shapes, strict=True))
+    union = true + predicted - correct
+    return (correct / union).where(union > 0, 1.0)[:, true.sum(0) > 0].mean(1).nan_to_num(1).tolist()

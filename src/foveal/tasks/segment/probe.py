@@ -12,7 +12,7 @@ from foveal.nn.decoders import LinearDecoder
 from foveal.parallel import world
 from foveal.tasks.segment.decoding import coarse_logits
 
-_PIXELS, _MOST_IMAGES, _MOST_CACHED, _PENALTY = 30_000, 100, 1000, 100.0
+_PIXELS, _MAX_IMAGES, _MAX_CACHED, _PENALTY = 30_000, 100, 1000, 100.0
 
 
 def linear_segmenter(model: Segmenter) -> Segmenter:
@@ -25,15 +25,15 @@ def linear_segmenter(model: Segmenter) -> Segmenter:
 @torch.no_grad()
 def fit_probe(model: Segmenter, train: MaskSet, console: Console) -> Segmenter:
     probe, everyone = linear_segmenter(model), world.current()
-    count = min(len(train), _MOST_IMAGES if train.layers is None else _MOST_CACHED)
+    count = min(len(train), _MAX_IMAGES if train.layers is None else _MAX_CACHED)
     chosen, parts = torch.linspace(0, len(train) - 1, count).round().long(), []
     fc, probe.head.fc = probe.head.fc, torch.nn.Identity()  # So that the head gives the features that it would read.
     with console.counting("Features for the linear probe", count) as advance:
         for index in chosen[everyone.part(count), None]:
             layers = None if train.layers is None else train.layers[index]
             planes = coarse_logits(probe, train.preprocessing.normalise(train.pixels(index)), layers).cpu()
-            places, targets = _drawn(train.resized_masks(index)[0], -(-_PIXELS // count), int(index))
-            parts.append((probe.sampled(planes, places[None], train.shape[2:])[0], targets))
+            points, targets = _sampled_pixels(train.resized_masks(index)[0], -(-_PIXELS // count), int(index))
+            parts.append((probe.sampled(planes, points[None], train.shape[2:])[0], targets))
             advance(everyone.size)
     probe.head.fc = fc
     features = Features(*(everyone.all_cat([part[i] for part in parts]) for i in range(2)))
@@ -43,8 +43,8 @@ def fit_probe(model: Segmenter, train: MaskSet, console: Console) -> Segmenter:
     return probe
 
 
-def _drawn(mask: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Places from -1 to 1, and their classes. A class gets pixels by the root of its area, since mIoU counts each."""
+def _sampled_pixels(mask: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Points from -1 to 1, and their classes. A class gets pixels by the root of its area, since mIoU counts each."""
     labelled = (mask >= 0).nonzero()
     classes = mask[mask >= 0].long()
     ends = classes.bincount().double().rsqrt()[classes].cumsum(0)

@@ -22,7 +22,7 @@ from foveal.parallel import rows
 from foveal.types import Batch
 
 _LUMA = 0.2989, 0.587, 0.114
-_LEVEL, _SPREAD = 114, 58  # ImageNet's mean and deviation.
+_MEAN, _STD = 114, 58  # ImageNet's mean and standard deviation.
 
 
 def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
@@ -54,11 +54,11 @@ def windows(images: Sequence[Tensor] | Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack(parts)
 
 
-def resized_crops(sources: Sequence[ImageSource], frame: Preprocessing) -> UInt8[Tensor, "b c h w"]:
+def resized_crops(sources: Sequence[ImageSource], preprocessing: Preprocessing) -> UInt8[Tensor, "b c h w"]:
     """Inception's random resized crop: 8% to all of the area, at an aspect of 3/4 to 4/3, in up to ten tries."""
 
     def cropped(job: tuple[ImageSource, list[list[float]]]) -> Tensor:
-        image = frame.open(job[0])
+        image = preprocessing.open(job[0])
         for area, aspect, across, down in job[1]:
             area, aspect = image.width * image.height * (0.08 + 0.92 * area), (4 / 3) ** (2 * aspect - 1)
             width, height = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
@@ -70,10 +70,10 @@ def resized_crops(sources: Sequence[ImageSource], frame: Preprocessing) -> UInt8
             left, top = (image.width - width) // 2, (image.height - height) // 2
         # torch's vectorised form of Pillow's resize, which wants the channels last.
         part = to_pixels(image.crop((left, top, left + width, top + height)))[None]
-        return F.interpolate(part, (frame.height, frame.width), mode="bicubic", antialias=True)[0]
+        return F.interpolate(part, (preprocessing.height, preprocessing.width), mode="bicubic", antialias=True)[0]
 
     return torch.stack(
-        decode_all(cropped, list(zip(sources, rows.rand(len(sources), 10, 4).tolist(), strict=True)), frame)
+        decode_all(cropped, list(zip(sources, rows.rand(len(sources), 10, 4).tolist(), strict=True)), preprocessing)
     )
 
 
@@ -109,22 +109,20 @@ def _rand_augment(pixels: Tensor, magnitude: int) -> Tensor:
     """In DeiT's form: two of fifteen changes, each at even odds, with noise on the magnitude."""
     from timm.data.auto_augment import rand_augment_transform
 
-    options = {"img_mean": (_LEVEL,) * pixels.shape[1], "interpolation": Image.Resampling.BICUBIC}
+    options = {"img_mean": (_MEAN,) * pixels.shape[1], "interpolation": Image.Resampling.BICUBIC}
     transform = rand_augment_transform(f"rand-m{magnitude}-mstd0.5-inc1", options)
     return _each_seeded(pixels, lambda image: to_pixels(transform(to_image(image)))).to(pixels.dtype)
 
 
-def _erased(pixels: Tensor, share: float) -> Tensor:
-    """The noise has a deviation of 1 once it is normalised, so it may leave the scale."""
+def _erased(pixels: Tensor, fraction: float) -> Tensor:
+    """The noise has a standard deviation of 1 once it is normalised, so it may leave the scale."""
     from timm.data.random_erasing import RandomErasing
 
-    return (
-        _each_seeded((pixels - _LEVEL) / _SPREAD, RandomErasing(share, mode="pixel", device="cpu")) * _SPREAD + _LEVEL
-    )
+    return _each_seeded((pixels - _MEAN) / _STD, RandomErasing(fraction, mode="pixel", device="cpu")) * _STD + _MEAN
 
 
 def _shrink(pixels: Tensor, most: float) -> Tensor:
-    """Varies size and place as a random crop does, but nothing ever leaves the frame."""
+    """Varies size and place as a random crop does, but nothing ever leaves the image."""
     draws = rows.rand(len(pixels), 5)
     chosen = (draws[:, 0] < 0.5).nonzero()[:, 0]
     if not len(chosen):

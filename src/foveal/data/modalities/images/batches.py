@@ -12,11 +12,11 @@ from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.types import Batch
 
 
-def window_size(frame: Preprocessing, share: float, stride: int) -> tuple[int, int] | None:
-    """In whole tokens, and no fewer than four across. None if that is the whole frame."""
-    sides = frame.height, frame.width
-    height, width = (min(side, max(4, round(side * share / stride)) * stride) for side in sides)
-    return (height, width) if share < 1 and (height, width) != sides else None
+def window_size(preprocessing: Preprocessing, fraction: float, stride: int) -> tuple[int, int] | None:
+    """In whole tokens, and no fewer than four across. None if that is the whole image."""
+    sides = preprocessing.height, preprocessing.width
+    height, width = (min(side, max(4, round(side * fraction / stride)) * stride) for side in sides)
+    return (height, width) if fraction < 1 and (height, width) != sides else None
 
 
 class TrainingBatches(ShuffledBatches, RankBatches):

@@ -23,10 +23,12 @@ from foveal.registry import ADAPTERS
 _LAPTOP_SIDE = 96  # A small model takes images at their own size, up to this many pixels squared.
 _DENSE_SIDE, _GPU_DENSE_SIDE = 320, 512  # Likewise for masks, where the detail is what is wanted.
 _DENSE_IMAGES = 6000  # Seen in a run on masks whose length is left open.
-_FEWEST_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
+_MIN_PATCHES, _CPU_PATCHES = 8, 12  # Along the side of a square image, for a backbone.
 _REFIT_EPOCHS = 0.75  # What fitting the head again costs.
 _SMALLEST_PHOTO = 48  # Below this side a small model is many times quicker than a ViT on enlarged images.
-_FEWEST_FOR_NORM = 5  # Classes. With fewer, a batch's mean tells which of them it holds, and BatchNorm takes that away.
+_MIN_CLASSES_FOR_NORM = (
+    5  # Classes. With fewer, a batch's mean tells which of them it holds, and BatchNorm takes that away.
+)
 
 # A contrastive loss learns from the other images of a batch, and captions often name colours.
 _MATCHING = {"batch_size": 64, "augment": {"jitter": 0.15}}
@@ -48,14 +50,14 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
     if name not in ADAPTERS:
         return overlay(overlay(defaults, asked), {"model": name})
     defaults = overlay(defaults, ADAPTERS[name].defaults(given))
-    if classes < _FEWEST_FOR_NORM and not matching and not paper:
+    if classes < _MIN_CLASSES_FOR_NORM and not matching and not paper:
         defaults = overlay(defaults, {"arch.head_norm": False})
     if backbone and backbone.fixed_size:  # It would enlarge a window, which then saves nothing.
         defaults = overlay(defaults, {"augment.window": 1.0})
     if backbone is None:
         defaults.pop("arch", None)
     elif backbone.is_mae and not segmenting:  # Its class token was never trained to sum up the image.
-        # A mean that takes in the prompts weighs them more in a window than in the whole frame.
+        # A mean that takes in the prompts weighs them more in a window than in the whole image.
         defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean" if paper else "patch_mean"})
     return overlay(overlay(defaults, asked), {"model": name})
 
@@ -132,13 +134,13 @@ def _from_scratch(config: TrainConfig, records: list[Record], *, tuning: bool) -
         if entry.family and "patch_size" not in arch:  # With no convolutions before them, larger patches learn sooner.
             arch.setdefault("stride", max(1, round(side / 4)) if side < 32 else 8 if side < 80 else 16)
         arch["img_size"] = list(size)
-    share = 0.25 if not entry.family else 2 if causal and config.optim.name == "muon" else 1
+    scale = 0.25 if not entry.family else 2 if causal and config.optim.name == "muon" else 1
     return replace(
         config,
         epochs=None if config.minutes else config.epochs or max(10, min(100, round(60_000 / count))),
         image_size=(size[0], size[1]),
         batch_size=config.batch_size or (32 if count < 5000 or not entry.family else 128),
-        lr=config.lr or LEARNING_RATES[config.optim.name] * share * (0.2 if tuning else 1),
+        lr=config.lr or LEARNING_RATES[config.optim.name] * scale * (0.2 if tuning else 1),
         arch=arch,
     )
 
@@ -151,7 +153,7 @@ def _for_backbone(
     if backbone:
         patch = backbone.stride
         most = min(224, _CPU_PATCHES * patch) if device.type == "cpu" else 224
-        size = size or _natural_size(records, min(most, _FEWEST_PATCHES * patch), most)
+        size = size or _natural_size(records, min(most, _MIN_PATCHES * patch), most)
         assert isinstance(size, tuple)
         height, width = (max(1, round(side / patch)) * patch for side in size)  # Or the last pixels would go unread.
         size = height, width
@@ -176,7 +178,7 @@ def preprocessing_for(config: TrainConfig, records: list[Record], before: Prepro
     plain = replace(plain, height=height, width=width)
     if config.input.normalise == "imagenet":
         if channels == 1:
-            raise ConfigError("ImageNet's mean and deviation are for colour. Add --input.channels 3.")
+            raise ConfigError("ImageNet's mean and standard deviation are for colour. Add --input.channels 3.")
         return replace(plain, mean=IMAGENET_MEAN, std=IMAGENET_STD)
     if before and config.input.normalise is None:
         return plain

@@ -17,14 +17,14 @@ MAX_VERSIONS = 12  # More near-identical pictures than this are a fixed camera's
 # strength: two textures under the same lighting share an outline, but not their detail.
 _OUTLINE_TOLERANCE = 0.06
 _DETAIL_TOLERANCE = 0.25
-_COLOUR_TOLERANCE = 6.0  # Levels out of 255, over 4×4 cells.
+_COLOUR_TOLERANCE = 6.0  # Levels out of 255, over 4×4 blocks.
 _COARSE = 4
 _CHUNK = 2048
 
 
-def find_copies(facts: Iterable[ImageStats]) -> Duplicates:
-    """Group pictures, in near-linear time. The order of `facts` has no effect."""
-    thumbnails = {fact.digest: fact.thumbnail for fact in facts}
+def find_copies(stats: Iterable[ImageStats]) -> Duplicates:
+    """Group pictures, in near-linear time. The order of `stats` has no effect."""
+    thumbnails = {x.digest: x.thumbnail for x in stats}
     digests = sorted(thumbnails)
     pairs, distance = _close_pairs([thumbnails[digest] for digest in digests])
 
@@ -84,7 +84,7 @@ def _relative_difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _describe(thumbnails: list[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each thumbnail's outline, detail and coarse colours, as rows."""
-    count, side, cell = len(thumbnails), THUMBNAIL_SIDE, THUMBNAIL_SIDE // _COARSE
+    count, side, block = len(thumbnails), THUMBNAIL_SIDE, THUMBNAIL_SIDE // _COARSE
     rgb = np.empty((count, 3, side * side), np.float32)
     for index, thumbnail in enumerate(thumbnails):
         rgb[index] = np.frombuffer(thumbnail, np.uint8).reshape(side * side, -1).T
@@ -92,5 +92,5 @@ def _describe(thumbnails: list[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     spectrum = dctn(grey.reshape(count, side, side), axes=(1, 2), norm="ortho")
     outline = spectrum[:, :_COARSE, :_COARSE].reshape(count, -1)[:, 1:].copy()
     spectrum[:, :_COARSE, :_COARSE] = 0
-    colour = rgb.reshape(count, 3, _COARSE, cell, _COARSE, cell).sum(axis=3).sum(axis=4) / cell**2
+    colour = rgb.reshape(count, 3, _COARSE, block, _COARSE, block).sum(axis=3).sum(axis=4) / block**2
     return outline, spectrum.reshape(count, -1), colour.reshape(count, -1)

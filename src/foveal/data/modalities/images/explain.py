@@ -19,10 +19,17 @@ from foveal.report.attention import attention_figure, focus_figure, prompt_figur
 
 @torch.no_grad()
 def explain(
-    model: Classifier, frame: Preprocessing, image: ImageSource, layer: int | None, finite: Callable[[Tensor], Tensor]
+    model: Classifier,
+    preprocessing: Preprocessing,
+    image: ImageSource,
+    layer: int | None,
+    finite: Callable[[Tensor], Tensor],
 ) -> dict[int, Image.Image]:
     """`finite` refuses an answer with NaN, which has no picture."""
-    inputs, shown = frame.normalise(frame.load(image)[None]).to(next(model.parameters())), frame.enlarged(image, 512)
+    inputs, shown = (
+        preprocessing.normalise(preprocessing.load(image)[None]).to(next(model.parameters())),
+        preprocessing.enlarged(image, 512),
+    )
     if isinstance(model, DefocusClassifier):
         finite(model(inputs))
         captions = captions_of(len(model.trunk.blocks), layer)
@@ -30,7 +37,7 @@ def explain(
         for index, focus in model.focus_maps(inputs, layers=list(captions)).items():
             maps = {name: getattr(focus, name)[0].cpu().numpy() for name in focus.over_focus}
             scores = {name: float(score) for name, score in focus.over_focus.items()}
-            patches = _whole_patches(shown, frame, focus.receptive_field.shape[1:], model.stride)
+            patches = _whole_patches(shown, preprocessing, focus.receptive_field.shape[1:], model.stride)
             pictures[index] = focus_figure(patches, maps, scores, caption=captions[index])
             pictures[index].info["over_focus"] = scores
         return pictures
@@ -38,7 +45,7 @@ def explain(
     weights = model.attention_maps(inputs)
     draw: Any = attention_figure
     if isinstance(model, AdaptedModel):
-        shown, trunk = _whole_patches(shown, frame, weights[0].shape[2:], model.stride), model.trunk
+        shown, trunk = _whole_patches(shown, preprocessing, weights[0].shape[2:], model.stride), model.trunk
         first = "class token" if trunk.vit.shape.class_token else "mean patch"
         draw = partial(prompt_figure, first=first, discarded=bool(trunk.prompts and not trunk.prompts.reads_output))
     captions = captions_of(len(weights), layer)
@@ -47,7 +54,7 @@ def explain(
     }
 
 
-def _whole_patches(shown: Image.Image, frame: Preprocessing, grid: Any, stride: int) -> Image.Image:
+def _whole_patches(shown: Image.Image, preprocessing: Preprocessing, grid: Any, stride: int) -> Image.Image:
     """Cut or extended to what the grid covers."""
-    rows, columns = grid[0] * stride / frame.height, grid[1] * stride / frame.width
+    rows, columns = grid[0] * stride / preprocessing.height, grid[1] * stride / preprocessing.width
     return shown.crop((0, 0, round(shown.width * columns), round(shown.height * rows)))

@@ -54,7 +54,7 @@ def inspect_images(data: Dataset, job: Job) -> Dataset:
 
 
 def _examine_together(paths: list[Path]) -> Iterator[tuple[Path, ImageStats | str]]:
-    """Each of a run's processes decodes a share."""
+    """Each of a run's processes decodes a part."""
     if (everyone := world.current()).size == 1:
         yield from examine_all(paths)
         return

@@ -19,7 +19,7 @@ from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.parallel import rows
 
-_PLACES = 4096  # In each image, at which the loss is taken. All of its pixels would cost more than the model.
+_LOSS_POINTS = 4096  # In each image, at which the loss is taken. All of its pixels would cost more than the model.
 _GREY = 128
 
 
@@ -47,11 +47,11 @@ class MaskSet(ImageSet):
         return torch.stack(list(map(self._resized, indices.tolist()))) if self._masks is None else self._masks[indices]
 
     def _resized(self, index: int) -> Tensor:
-        mask, frame = self.mask(index), np.full(self.shape[2:], IGNORED, np.int16)
+        mask, padded = self.mask(index), np.full(self.shape[2:], IGNORED, np.int16)
         top, left, height, width = self.preprocessing.placement(*mask.shape)
         resized = Image.fromarray(mask.astype(np.int32)).resize((width, height), Image.Resampling.NEAREST)
-        frame[top : top + height, left : left + width] = np.asarray(resized)
-        return torch.from_numpy(frame)
+        padded[top : top + height, left : left + width] = np.asarray(resized)
+        return torch.from_numpy(padded)
 
 
 class MaskBatch(NamedTuple):
@@ -79,13 +79,13 @@ class MaskBatches(ShuffledBatches, RankBatches):
         own = self.micro_batches.rows(self.batch_size)
         indices, layers = self.indices(step)[own], self.images.layers
         with self.holding(own):
-            places = 2 * rows.rand(len(indices), min(_PLACES, self.size[0] * self.size[1]), 2) - 1
+            places = 2 * rows.rand(len(indices), min(_LOSS_POINTS, self.size[0] * self.size[1]), 2) - 1
             pixels, targets = self.augmented(indices, places)
         cached = torch.empty(len(indices), 0, 0, 0) if layers is None else layers[indices].float()
         return MaskBatch(self.images.preprocessing.normalise(pixels), places, targets, cached)
 
     def augmented(self, indices: Tensor, places: Float[Tensor, "b p 2"]) -> tuple[Tensor, Int[Tensor, "b p"]]:
-        """Pixels on a scale of 0 to 255, and the classes at these places of them."""
+        """Pixels on a scale of 0 to 255, and the classes at these points of them."""
         pixels, masks, count = self.images.pixels(indices).float(), self.images.resized_masks(indices), len(indices)
         sides = torch.tensor(masks.shape[:0:-1])
         if not is_unaugmented(self.config):

@@ -14,7 +14,7 @@ from foveal.data.io.images.decoding import ImageSource, open_image
 from foveal.errors import ConfigError
 
 _PADDING = "#808080"
-_MOST_FRAMES = 32  # Along an uncropped image. Enlarged in proportion, a thin strip would take gigabytes.
+_MAX_LENGTH = 32  # Of an uncropped image, in crops. Enlarged in proportion, a thin strip would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,23 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or len(self.mean) != len(self.std) or min(self.std, default=0) <= 0:
-            raise ConfigError(f"Preprocessing needs a size and deviations above 0, and a mean for each; got {self}.")
+            raise ConfigError(
+                f"Preprocessing needs a size and standard deviations above 0, each with a mean; got {self}."
+            )
         if not 0 < self.crop_share <= 1:
-            raise ConfigError(f"The share that a crop keeps must be above 0 and at most 1; got {self.crop_share}.")
+            raise ConfigError(f"The fraction that a crop keeps must be above 0 and at most 1; got {self.crop_share}.")
 
     @classmethod
     def from_timm(cls, cfg: Mapping[str, Any]) -> "Preprocessing":
         """From a model's `pretrained_cfg`."""
         _, height, width = cfg["input_size"]
-        share = cfg["crop_pct"] if cfg["fit"] == "crop" else cls.crop_share
-        return cls(height, width, cfg["fit"], tuple(cfg["mean"]), tuple(cfg["std"]), cfg["interpolation"], share)
+        fraction = cfg["crop_pct"] if cfg["fit"] == "crop" else cls.crop_share
+        return cls(height, width, cfg["fit"], tuple(cfg["mean"]), tuple(cfg["std"]), cfg["interpolation"], fraction)
 
     def for_timm(self) -> dict[str, Any]:
         cfg = {"input_size": (self.channels, self.height, self.width), "mean": self.mean, "std": self.std}
-        share = self.crop_share if self.fit == "crop" else 1.0
-        return {**cfg, "fit": self.fit, "interpolation": self.interpolation, "crop_pct": share}
+        fraction = self.crop_share if self.fit == "crop" else 1.0
+        return {**cfg, "fit": self.fit, "interpolation": self.interpolation, "crop_pct": fraction}
 
     @property
     def channels(self) -> int:
@@ -62,12 +64,12 @@ class Preprocessing:
         if self.fit == "stretch" or image.size == size:
             return image.resize(size, method)
         top, left, height, width = self.placement(image.height, image.width)
-        frame = Image.new(image.mode, size, _PADDING)
-        frame.paste(image.resize((width, height), method), (left, top))
-        return frame
+        padded = Image.new(image.mode, size, _PADDING)
+        padded.paste(image.resize((width, height), method), (left, top))
+        return padded
 
     def placement(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The top, left, height and width that an image of this size takes in the frame, unless it is cropped."""
+        """The top, left, height and width that an image of this size takes in the input, unless it is cropped."""
         if self.fit != "pad":
             return 0, 0, self.height, self.width
         scale = min(self.width / width, self.height / height)
@@ -81,12 +83,12 @@ class Preprocessing:
         """The whole image, at the scale at which a crop is taken from it."""
         image = self.open(source)
         scale = max(self.width / image.width, self.height / image.height) / self.crop_share
-        longest = _MOST_FRAMES * max(self.width, self.height)
+        longest = _MAX_LENGTH * max(self.width, self.height)
         size = min(round(image.width * scale), longest), min(round(image.height * scale), longest)
         return to_pixels(image.resize(size, Image.Resampling[self.interpolation.upper()]))
 
     def enlarged(self, source: ImageSource, side: int) -> Image.Image:
-        """The frame that the model sees, for people to look at: up to `side` pixels, where the original has them."""
+        """The input that the model sees, for people to look at: up to `side` pixels, where the original has them."""
         image = open_image(source, at_least=(side, side))
         scale = max(1.0, min(side, max(image.size)) / max(self.height, self.width))
         return replace(self, height=round(self.height * scale), width=round(self.width * scale)).resize(image)

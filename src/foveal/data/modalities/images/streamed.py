@@ -67,7 +67,7 @@ class StreamedBatches(TrainingBatches):
         options: Any = {"batch_size": config.batch_size, "balance": False, "seed": config.seed, "stride": stride}
         super().__init__(images, config.augment, **options)
         self.source, self.config, self.saved = source, config, saved
-        # An estimate may differ between machines and sittings, and the schedule must not.
+        # An estimate may differ between machines and resumed runs, and the schedule must not.
         count = saved.setdefault("count", min(world.current().all_gather(source.count)))
         self.steps_per_epoch = -(-count // self.batch_size)
         self.encode: Callable[[Sequence[str]], Tensor] | None = None
@@ -141,12 +141,12 @@ class StreamedBatches(TrainingBatches):
         return self._windows[own]
 
     def _inputs(self, rows: list[_Row]) -> Tensor:
-        frame = self.images.preprocessing
-        images = ImageSet([Record(row.image) for row in rows], None, frame)
+        preprocessing = self.images.preprocessing
+        images = ImageSet([Record(row.image) for row in rows], None, preprocessing)
         own = TrainingBatches(images, self.settings, batch_size=len(rows), balance=False, seed=0)
         own.window = self.window
         with self.holding(self.micro_batches.rows(self.batch_size)):
-            return frame.normalise(own.augmented(torch.arange(len(rows))))
+            return preprocessing.normalise(own.augmented(torch.arange(len(rows))))
 
     def _usable(self, records: list[TarSample], faults: dict[str, str]) -> list[_Row]:
         """The good ones, repeated to fill the batch. With none, one that is in memory stands in."""

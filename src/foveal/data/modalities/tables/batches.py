@@ -9,16 +9,16 @@ from scipy.spatial import KDTree
 
 from foveal.types import Batch, Points
 
-_FEWEST_STEPS = 25  # In an epoch, or a small table would be validated after every step.
-_ASKED = 0.1, 0.4  # The least and the greatest share of a sample's rows that are asked for.
-_HOLES, _THINNED, _NEW_SITES = 0.125, 0.125, 0.4  # Shares of the samples.
+_MIN_STEPS = 25  # In an epoch, or a small table would be validated after every step.
+_QUERY_FRACTION = 0.1, 0.4  # The least and the greatest fraction of a sample's rows that are queries.
+_HOLES, _THINNED, _NEW_SITES = 0.125, 0.125, 0.4  # Fractions of the samples.
 
 
 class PointBatches:
     """Each sample cuts some rows into a context (the batch's inputs) and queries (its targets). No row is in both.
 
     Most samples ask for rows at random. Some ask for all the rows around one place or of some `sites`, and some are
-    sparse, so that the model learns how unsure to be away from the data. The values are shifted and scaled at random,
+    sparse, so that the model learns its uncertainty away from the data. The values are shifted and scaled at random,
     so that it has to take them from the context.
     """
 
@@ -34,17 +34,17 @@ class PointBatches:
         self._coords = self._rows[:, : points.coords.shape[2]]
         self._neighbours = KDTree(self._coords)
         self.size, self.batch_size, self.seed = min(rows, len(self._rows)), batch_size, seed
-        asked = batch_size * self.size * sum(_ASKED) / 2
-        self.steps_per_epoch = max(_FEWEST_STEPS, min(20 * _FEWEST_STEPS, round(len(self._rows) / asked)))
+        queries = batch_size * self.size * sum(_QUERY_FRACTION) / 2
+        self.steps_per_epoch = max(_MIN_STEPS, min(20 * _MIN_STEPS, round(len(self._rows) / queries)))
 
     def indices(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The rows of each sample's context and queries."""
         size = self.size if random.random() > _THINNED else round(4 * (self.size / 4) ** random.random())
         size = min(size, self.size)
-        asked = min(max(1, round(size * random.uniform(*_ASKED))), size - 1)
+        queries = min(max(1, round(size * random.uniform(*_QUERY_FRACTION))), size - 1)
         batch = self.batch_size * min(8, self.size // size)
         samples = np.stack([self._sample(random, size) for _ in range(batch)])
-        return samples[:, asked:], samples[:, :asked]
+        return samples[:, queries:], samples[:, :queries]
 
     def _sample(self, random: np.random.Generator, size: int) -> np.ndarray:
         total = len(self._rows)

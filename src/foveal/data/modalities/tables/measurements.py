@@ -1,4 +1,4 @@
-"""A first look at a table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
+"""A table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -154,14 +154,14 @@ def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Colu
             f"{table.name}, column {draft.target.name!r} is the same in every training row. Name another."
         )
     target = replace(draft.target, centre=float(train.values.mean()), scale=float(train.values.std()))
-    spreads = np.where(np.ptp(train.coords, axis=0) > 0, train.coords.std(0), 0)
-    plain = [spread for c, spread in zip(draft.coords, spreads, strict=True) if c.kind == "number" and spread]
+    stds = np.where(np.ptp(train.coords, axis=0) > 0, train.coords.std(0), 0)
+    plain = [std for c, std in zip(draft.coords, stds, strict=True) if c.kind == "number" and std]
     shared = max(plain) if plain and max(plain) < 10 * min(plain) else None  # Probably one unit, as on a map.
     coords = []
-    for column, centre, spread in zip(draft.coords, train.coords.mean(0), spreads, strict=True):
-        if not spread:
+    for column, centre, std in zip(draft.coords, train.coords.mean(0), stds, strict=True):
+        if not std:
             notes.append(f"The coordinate {column.name!r} is the same in every training row.")
-        scale = shared if shared and column.kind == "number" else spread or 1.0
+        scale = shared if shared and column.kind == "number" else std or 1.0
         coords.append(replace(column, centre=float(centre), scale=float(scale)))
     features = [_fitted_feature(c, cells, notes) for c, cells in zip(draft.features, train.features.T, strict=True)]
     gap = median_spacing(train.coords / [c.scale for c in coords])

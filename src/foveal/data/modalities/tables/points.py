@@ -14,10 +14,10 @@ from foveal.types import Points
 
 MAX_AXES, MAX_FEATURES, MAX_CATEGORIES = 8, 256, 32
 _LARGEST = 1e100  # So that squares stay finite.
-_OCTAVES = 5
-_ROUNDING = 0.005  # Of the gap between neighbours, and of the target's deviation.
-_FEWEST_FOR_A_SCALE = 10
-_MOST_NARROW_GAPS = 2**22
+OCTAVES = 5
+_ROUNDING = 0.005  # Of the gap between neighbours, and of the target's standard deviation.
+_MIN_ROWS_FOR_SCALE = 10
+_MAX_FLOAT32_GAPS = 2**22
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Columns:
     @property
     def num_features(self) -> int:
         own = sum(len(c.categories) if c.kind == "text" else 1 + c.gaps for c in self.features)
-        return own + self.absolute * len(self.coords) * (1 + 2 * _OCTAVES)
+        return own + self.absolute * len(self.coords) * (1 + 2 * OCTAVES)
 
     def sites(self, rows: Rows) -> np.ndarray | None:
         """Each row's site, if the table has a few sites that are measured again and again."""
@@ -125,12 +125,12 @@ class Columns:
         return found
 
     def scaling(self, context: Rows) -> Scaling:
-        """A context brings its own level and spread, so new measurements need not resemble the old."""
-        centre, spread = float(context.values.mean()), float(context.values.std())
-        scale = max(spread, 1e-12 * (abs(centre) or self.target.scale))
-        scale = scale if len(context.values) >= _FEWEST_FOR_A_SCALE else self.target.scale
+        """A context brings its own mean and standard deviation, so new measurements need not resemble the old."""
+        centre, std = float(context.values.mean()), float(context.values.std())
+        scale = max(std, 1e-12 * (abs(centre) or self.target.scale))
+        scale = scale if len(context.values) >= _MIN_ROWS_FOR_SCALE else self.target.scale
         gaps = np.ptp(context.coords, axis=0) / [column.scale * self.gap for column in self.coords]
-        return Scaling(context.coords.mean(0), centre, scale, bool(gaps.max() > _MOST_NARROW_GAPS))
+        return Scaling(context.coords.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS))
 
     def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
@@ -143,7 +143,7 @@ class Columns:
                 parts += [np.isnan(cells)] * column.gaps
         if self.absolute:
             place = (rows.coords - [c.centre for c in self.coords]) / scales
-            angles = np.concatenate([place * 2**octave for octave in range(_OCTAVES)], 1)
+            angles = np.concatenate([place * 2**octave for octave in range(OCTAVES)], 1)
             parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
         # A wild coordinate is merely far away: its square must stay finite in float32.
         coords = ((rows.coords - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
