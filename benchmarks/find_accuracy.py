@@ -41,8 +41,9 @@ def peer_answers(peer: Peer, overlap: float) -> Searcher:
 
 def rows(given: argparse.Namespace) -> Iterator[list[str]]:
     data, model, console = read_boxes(given.data), untrained(image_size=given.image_size).eval(), Console()
-    scenes = data.splits[given.split or next(iter(data.splits))]
-    protocols = [draw_queries(scenes, [data.classes], draws=5, absent=n) for n in (1, len(data.classes))]
+    scenes = [record.target for record in data.splits[given.split or next(iter(data.splits))]]
+    classes = sorted({box.label for record in data.records for box in record.target.boxes})
+    protocols = [draw_queries(scenes, [classes], draws=5, absent=n) for n in (1, len(classes))]
     answers = {}
     for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
         features = ExampleFeatures(model, 0, FeatureCache(model.backbone), crops=crops)

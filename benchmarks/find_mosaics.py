@@ -44,7 +44,8 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     start(given.threads)
-    model, console, scenes, rows = untrained().eval(), Console(), read_boxes(given.data).splits[given.split], []
+    model, console, rows = untrained().eval(), Console(), []
+    scenes = [record.target for record in read_boxes(given.data).splits[given.split]]
     cache, count = FeatureCache(model.backbone), given.across**2
     for seed in range(given.mosaics):
         order = random.Random(seed).sample(scenes, len(scenes))

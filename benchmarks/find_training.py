@@ -57,7 +57,7 @@ def default(given: argparse.Namespace) -> Iterator[list[str]]:
 
 def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
     """The runs' own scoring is cut short, and the unseen classes are then scored as in the default suite."""
-    scenes, console = read_boxes(given.data).splits["test"], Console()
+    scenes, console = [record.target for record in read_boxes(given.data).splits["test"]], Console()
     asked = draw_queries(scenes, [UNSEEN], draws=5, absent=len(UNSEEN))
     for similarity, kind in product((False, True), FUSIONS):
         name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}

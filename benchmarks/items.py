@@ -52,7 +52,7 @@ def minirocket(data: Path, seed: int) -> float:
     from aeon.classification.convolution_based import MiniRocketClassifier
 
     train, test = (
-        (np.stack([item.values.T for item in items]), np.array([item.label for item in items]))
+        (np.stack([item.input.values.T for item in items]), np.array([item.label for item in items]))
         for items in read_series(data).splits.values()
     )
     return MiniRocketClassifier(random_state=seed).fit(*train).score(*test)
@@ -62,8 +62,8 @@ def first_operator(data: Path) -> float:
     """The accuracy of the commonest training answer for each first symbol."""
     splits, answers = read_texts(data).splits, defaultdict(Counter)
     for item in splits["train"]:
-        answers[item.values[0]][item.label] += 1
-    return fmean(answers[item.values[0]].most_common(1)[0][0] == item.label for item in splits["test"])
+        answers[item.input.values[0]][item.label] += 1
+    return fmean(answers[item.input.values[0]].most_common(1)[0][0] == item.label for item in splits["test"])
 
 
 def one_run(job: tuple[Path, str, dict, int, Path]) -> tuple[float, float, float | None]:

@@ -16,14 +16,14 @@ from refusals_syntax import sparse, written
 from foveal.data.io.images.decoding import open_image
 from foveal.data.io.images.masks import decode_mask
 from foveal.data.layouts.boxes import read_boxes
-from foveal.data.layouts.captions.read import read_captions
-from foveal.data.layouts.galleries.idx import idx_sets, read_idx
-from foveal.data.layouts.labels.folders import read_labelled_images
-from foveal.data.layouts.masks import read_masked_images, survey_masks
+from foveal.data.layouts.captions import read_captions
+from foveal.data.layouts.labels import read_labelled_images
+from foveal.data.layouts.masks import check_masks, read_masked_images
 from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards.finding import find_shards
-from foveal.data.layouts.shards.labels import recognise
+from foveal.data.layouts.shards.labels import detect_labels
 from foveal.data.layouts.shards.preview import preview_shards
+from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 
 
 def _encoded(kind: str) -> bytes:
@@ -38,11 +38,11 @@ def _boxes(folder: Path, name: str, *parts: object) -> partial:
 
 
 def _shard(path: Path) -> object:
-    return recognise(preview_shards([str(path)]).seen, None, path.name)
+    return detect_labels(preview_shards([str(path)]).samples, None, path.name)
 
 
 def _masks(folder: Path, side: int) -> object:
-    return survey_masks(read_masked_images(folder), image_sizes={folder / "images/a.jpg": (side, side)})
+    return check_masks(read_masked_images(folder), image_sizes={folder / "images/a.jpg": (side, side)})
 
 
 def case_JPEG_of_4_gigapixels(folder: Path) -> partial:

@@ -37,12 +37,12 @@ from foveal.console import Console
 from foveal.data.io.images.decoding import open_image
 from foveal.data.job import Job
 from foveal.data.layouts.boxes import has_boxes, read_boxes
-from foveal.data.layouts.captions.read import has_captions, read_captions
-from foveal.data.layouts.galleries.folders import list_images
-from foveal.data.layouts.galleries.idx import idx_sets, read_idx
-from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.captions import has_captions, read_captions
+from foveal.data.layouts.labels import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.shards.archive import read_shard
+from foveal.data.layouts.unlabelled import list_images
+from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 from foveal.data.modalities.images import Images
 
 Files = Iterator[tuple[str, bytes | str]]

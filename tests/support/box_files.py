@@ -53,5 +53,9 @@ def coco(name="a.jpg", image=None, **annotation):
 
 
 def only_boxes(source):
-    (scene,) = read_boxes(source).splits["train"]
+    (scene,) = (record.target for record in read_boxes(source).splits["train"])
     return [box[:2] for box in scene.boxes]
+
+
+def box_classes(data):
+    return sorted({box.label for record in data.records for box in record.target.boxes})

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from box_files import build, coco
+from box_files import box_classes, build, coco
 from interruptions import first_batches, prepare
 from PIL import Image
 from safetensors.torch import load_file
@@ -69,14 +69,14 @@ def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train
     for split, own in data.splits.items():
         for kind in ("images", "labels"):
             (tmp_path / "yolo" / kind / split).mkdir(parents=True)
-        for path, width, height, boxes in own:
+        for path, width, height, boxes in (record.target for record in own):
             shutil.copy(path, tmp_path / "yolo/images" / split)
             lines = []
             for label, (a, b, c, d), *_ in boxes[::-1]:
                 shares = (a + c) / 2 / width, (b + d) / 2 / height, (c - a) / width, (d - b) / height
-                lines.append(" ".join([str(data.classes.index(label)), *(f"{x:f}" for x in shares)]))
+                lines.append(" ".join([str(box_classes(data).index(label)), *(f"{x:f}" for x in shares)]))
             (tmp_path / "yolo/labels" / split / f"{path.stem}.txt").write_text("\n".join(lines))
-    (tmp_path / "yolo/classes.txt").write_text("\n".join(data.classes))
+    (tmp_path / "yolo/classes.txt").write_text("\n".join(box_classes(data)))
     monkeypatch.setattr(DetectorBackbone, "patch_features", None)
     again = train(tmp_path / "run", tmp_path / "yolo")
     same_weights(run, again)
@@ -87,8 +87,8 @@ def test_unseen_boxes_and_the_test_split_never_steer_training(run, train, scenes
     shutil.copytree(scenes, changed := tmp_path / "changed")
     for file in (changed / "Annotations").iterdir():
         file.write_text(file.read_text().replace("blue</name>\n<bndbox><xmin>", "blue</name>\n<bndbox><xmin>0."))
-    for scene in read_boxes(changed).splits["test"]:
-        Image.open(scene.path).transpose(Image.FLIP_TOP_BOTTOM).save(scene.path)
+    for record in read_boxes(changed).splits["test"]:
+        Image.open(record.input).transpose(Image.FLIP_TOP_BOTTOM).save(record.input)
     again = train(tmp_path / "run", changed)
     same_weights(run, again)
     assert again.scores["test"] != run.scores["test"]
@@ -115,9 +115,10 @@ def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(sce
 @pytest.mark.parametrize("absent", [0, 1, 9])
 def test_scoring_asks_an_image_for_its_classes_and_some_others(scenes, absent, own_examples):
     data = read_boxes(scenes)
-    own, options = data.splits["train"], {"draws": 2, "absent": absent, "own_examples": own_examples}
-    asked = draw_queries(own, [data.classes], **options)
-    assert asked == draw_queries(own[::-1], [data.classes], **options)[::-1]
+    own = [record.target for record in data.splits["train"]]
+    options = {"draws": 2, "absent": absent, "own_examples": own_examples}
+    asked = draw_queries(own, [box_classes(data)], **options)
+    assert asked == draw_queries(own[::-1], [box_classes(data)], **options)[::-1]
     for scene, found in zip(own, asked, strict=True):
         held, first = {box.label for box in scene.boxes}, {x.label for x in found if x.draw == 0}
         assert len(first - held) == min(absent, 4 - len(held))

@@ -194,7 +194,7 @@ def test_every_output_has_the_same_boxes_and_counts(command, capsys):
 
     assert (command("--out", "found.json"), command("--out", "found.coco.json")) == (0, 0)
     assert json.loads(Path("found.json").read_text(encoding="utf-8")) == [first, second]
-    assert [[list(box.corners) for box in x.boxes] for x in read_boxes("found.coco.json").splits["train"]] == [
+    assert [[list(box.corners) for box in x.target.boxes] for x in read_boxes("found.coco.json").splits["train"]] == [
         sorted(first["boxes"]),
         [],
     ]

@@ -103,7 +103,7 @@ def test_predict_writes_labelled_clouds_that_read_back(trained, capsys, tmp_path
     first = json.loads(lines[0])
     assert Path(first["mask"]) == tmp_path / "out" / "disc" / "1.ply"
     written = read_clouds(tmp_path / "out").splits["train"][0]
-    assert (written.labels == foveal.load(run).predict(first["input"])[0]["mask"]).all()
+    assert (written.target == foveal.load(run).predict(first["input"])[0]["mask"]).all()
     assert "--overwrite" in output(capsys, "predict", run.folder, data / "test", "--out", tmp_path / "out", status=2)
     assert "mixed up" in output(capsys, "predict", run.folder, data, "--out", data / "test", "--overwrite", status=2)
 

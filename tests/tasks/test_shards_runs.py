@@ -12,7 +12,7 @@ from tiny_vits import from_transformers
 
 import foveal
 from foveal.cli import main
-from foveal.data.layouts.shards import preview as glance
+from foveal.data.layouts.shards import preview
 from foveal.errors import ConfigError, DatasetError
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -22,9 +22,9 @@ QUICK = {**TINY, "quiet": True, "epochs": 1}
 
 @pytest.fixture
 def large(monkeypatch):
-    """Makes the tests' data more than a glance can take in."""
-    monkeypatch.setattr(glance, "SEEN", 24)
-    monkeypatch.setattr(glance, "KEPT", 16)
+    """Makes the tests' data more than a preview can take in."""
+    monkeypatch.setattr(preview, "MAX_SAMPLES", 24)
+    monkeypatch.setattr(preview, "MAX_KEPT", 16)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_captions_stream_and_eval_finds_what_was_held_out(pairs, encoder, tmp_pa
 def test_a_frozen_backbone_matches_whether_or_not_its_features_fit(
     pairs, encoder, backbone, tmp_path, monkeypatch, kept
 ):
-    monkeypatch.setattr(glance, "KEPT", kept)
+    monkeypatch.setattr(preview, "MAX_KEPT", kept)
     options = {"text_encoder": encoder, "backbone": backbone, "image_size": 32, "batch_size": 16, "epochs": 3}
     run = foveal.train(pairs, out=tmp_path / "run", device="cpu", quiet=True, lr=0.02, **options)
     losses = [row["train_loss"] for row in outcome(run.folder)["metrics.jsonl"]]

@@ -40,7 +40,7 @@ def _matches(
     texts: str | None = None,
     query: Sequence[str] = (),
 ) -> Answers:
-    from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
+    from foveal.data.layouts.captions import has_captions, read_captions, read_texts
 
     if query and (text or texts):
         raise ConfigError("--query ranks the images, and --text or --texts ranks texts. Give one or the other.")

@@ -42,6 +42,11 @@ class Dataset:
     task: str | None = None  # The one that the annotations are for, if only reading them shows it.
     given: dict[str, list[Record]] | None = None  # The data's own splits, once `splits` has those of a run.
 
+    def __post_init__(self) -> None:
+        # File names in these may hold any bytes, and both are printed and saved as JSON.
+        self.notes[:] = map(printable, self.notes)
+        object.__setattr__(self, "layout", printable(self.layout))
+
     @property
     def name(self) -> str:
         return data_name(self.source)

@@ -8,7 +8,7 @@ from typing import Any
 from foveal.config import checked, unknown_name
 from foveal.data.dataset import SPLITS, Dataset, Record
 from foveal.data.job import Job
-from foveal.data.layouts.split_names import split_named
+from foveal.data.split_names import split_named
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, printable
 

@@ -1,8 +1,7 @@
-"""Point clouds, series and texts: inputs of any length, as every reader of them gives them."""
+"""Point clouds, series and texts: inputs of any length, as the `input` of a record."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,38 +10,31 @@ from foveal.errors import DatasetError
 MAX_CLASSES = 10_000
 MAX_PARTS = 1000  # Classes of points or time points, whose confusions are counted in a full matrix.
 
-Kind = Literal["clouds", "series", "text"]
-NOUNS: dict[str, str] = {"clouds": "shape", "series": "series", "text": "text"}
-
 
 class Item(NamedTuple):
-    """One input, with n elements: points, time points, or bytes or symbols."""
+    """One input, with n elements: points, time points, or bytes or symbols.
+
+    If each element has a label, the record's `target` is (n,): indices into `ItemMeta.parts`, and -1 for none.
+    """
 
     name: str  # For people: a file's path, or the file and the place in it.
     values: np.ndarray  # A cloud's (n, 3), (n, 6) with normals; a series' (n, channels) with NaN gaps; a text's (n,).
-    label: str | None = None  # Of the whole.
-    labels: np.ndarray | None = None  # Of each element, (n,): indices into `Items.parts`, and -1 for none.
     times: np.ndarray | None = None  # A series' own, (n,), rising, float64 or int64. None for only an order.
     second: np.ndarray | None = None  # The other text of a pair.
-    group: str | None = None  # Items of one group, such as a person's recordings, stay on one side of a split.
 
     def __str__(self) -> str:
         return self.name
 
 
 @dataclass(frozen=True)
-class Items:
-    source: Path
-    kind: Kind
-    layout: str  # Words for the user, such as "class/split folders".
-    splits: dict[str, list[Item]]  # Keys are among train, val and test. None is empty; data with no splits is "train".
-    notes: list[str] = field(default_factory=list)
+class ItemMeta:
+    """The `meta` of a data set of items."""
+
     channels: list[str] = field(default_factory=list)  # A series' names, or the symbols that a text's values index.
     parts: list[str] = field(default_factory=list)  # The names of the labels of elements.
-    columns: dict[str, str | list[str] | None] = field(default_factory=dict)  # The arguments that the reader chose.
+    columns: dict[str, Any] = field(default_factory=dict)  # The arguments that the reader chose.
     dated: bool = False  # Whether a series' times are dates, as seconds since 1970 in UTC.
     day_first: bool | None = None  # As those dates show, if they do.
-    skipped: int = 0  # Unreadable files that were left out.
 
 
 def check_classes(name: str, count: int, *, each: bool = False) -> None:

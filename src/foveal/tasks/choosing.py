@@ -6,7 +6,7 @@ from pathlib import Path
 from foveal.data.io.files import holds_images
 from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
-from foveal.data.layouts.galleries.idx import idx_sets
+from foveal.data.layouts.unlabelled.idx import idx_sets
 from foveal.errors import ConfigError
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from foveal.data.io.files import holds_images, is_hidden, is_image_name
 from foveal.data.layouts import Layout
-from foveal.data.layouts.galleries.idx import idx_sets
+from foveal.data.layouts.unlabelled.idx import idx_sets
 from foveal.errors import DatasetError
 from foveal.registry import LAYOUTS
 from foveal.storage import folder

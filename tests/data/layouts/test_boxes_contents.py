@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from box_files import DOG, DOG_ROW, NAMES, build, coco, only_boxes, photo, xml
+from box_files import DOG, DOG_ROW, NAMES, box_classes, build, coco, only_boxes, photo, xml
 from PIL import ExifTags, Image, ImageFile
 
 from foveal.data.io import structured
@@ -64,7 +64,7 @@ def test_xml_in_a_declared_encoding(tmp_path):
 
 def test_yaml_names_stay_text(tmp_path):
     files = {"a.txt": "".join(f"{n} 0.5 0.5 0.2 0.2\n" for n in range(4)), "data.yaml": "names: [no, 007, 1.10, null]"}
-    assert read_boxes(dataset(tmp_path, files)).classes == ["007", "1.10", "no", "null"]
+    assert box_classes(read_boxes(dataset(tmp_path, files))) == ["007", "1.10", "no", "null"]
 
 
 def test_crowds_and_difficult_objects_are_flagged(tmp_path):
@@ -73,7 +73,7 @@ def test_crowds_and_difficult_objects_are_flagged(tmp_path):
         "xml/a.xml": xml(extra="<difficult>1</difficult>"),
     }
     dataset(tmp_path, files)
-    flags = [read_boxes(tmp_path / source).splits["train"][0].boxes[0][2:] for source in ("a.json", "xml")]
+    flags = [read_boxes(tmp_path / source).splits["train"][0].target.boxes[0][2:] for source in ("a.json", "xml")]
     assert flags == [(True, False), (False, True)]
 
 
@@ -106,7 +106,7 @@ def test_boxes_on_a_sideways_photo_turn_with_its_pixels(tmp_path, orientation, s
     upright = open_image(path).convert("L").point(lambda value: 255 * (value > 127))
     for corners, size, notes in (((10, 5, 40, 20), (100, 50), 1), (upright.getbbox(), (50, 100), 0)):
         data = read_boxes(build(tmp_path, {"a.xml": xml([("dog", corners)], size)}))
-        (scene,) = data.splits["train"]
+        (scene,) = (record.target for record in data.splits["train"])
         assert (scene.width, scene.height, scene.boxes[0].corners) == (*upright.size, upright.getbbox())
         assert len(data.notes) == notes
 

@@ -4,6 +4,7 @@ import random
 import pytest
 from box_files import DOG, DOG_ROW, NAMES, build, coco, photo, xml
 
+from foveal.data.dataset import Record
 from foveal.data.layouts.boxes import Box, Scene, has_boxes, read_boxes
 from foveal.errors import DatasetError
 
@@ -99,8 +100,8 @@ PLAIN_LAYOUTS = {
 
 def summary(source):
     return {
-        split: [(scene.path.stem.lower(), [box[:2] for box in scene.boxes]) for scene in scenes]
-        for split, scenes in read_boxes(source).splits.items()
+        split: [(scene.path.stem.lower(), [box[:2] for box in scene.boxes]) for scene in (x.target for x in own)]
+        for split, own in read_boxes(source).splits.items()
     }
 
 
@@ -233,7 +234,7 @@ def test_three_formats_give_the_same_scenes(tmp_path, seed):
     )
     for source in ("a.json", "xml", "labels"):
         data = read_boxes(tmp_path / source)
-        assert (data.splits, data.notes) == ({"train": scenes}, [])
+        assert (data.splits, data.notes) == ({"train": [Record(x.path, target=x) for x in scenes]}, [])
     data = read_boxes(tmp_path)
     assert data.layout == "COCO annotations"
     assert [note.rpartition("give ")[2] for note in data.notes] == [f"{tmp_path / name}." for name in ("xml", "labels")]

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from foveal.data.io import text
-from foveal.data.layouts.captions import read as captions
-from foveal.data.layouts.captions.read import clean, has_captions, read_captions, read_texts
+from foveal.data.layouts import captions
+from foveal.data.layouts.captions import clean, has_captions, read_captions, read_texts
 from foveal.errors import DatasetError
 
 LIST = "image,caption\na.jpg,A dog runs\n"
@@ -22,7 +22,9 @@ def write(root, files):
 
 def rows(root, name=""):
     splits = read_captions(root / name).splits
-    return [(split, s.path.relative_to(root).as_posix(), s.label) for split, samples in splits.items() for s in samples]
+    return [
+        (split, s.input.relative_to(root).as_posix(), s.label) for split, samples in splits.items() for s in samples
+    ]
 
 
 def coco(images, annotations):
@@ -109,7 +111,7 @@ def test_coco_from_its_root_its_annotations_or_one_file(tmp_path, images, monkey
         assert rows(tmp_path, name) == expected
     assert "1 image in captions_train2017.json with no captions: c.jpg" in read_captions(tmp_path).notes[0]
     monkeypatch.chdir(tmp_path / "annotations")
-    assert read_captions("captions_val2017.json").splits["val"][0].path.exists()
+    assert read_captions("captions_val2017.json").splits["val"][0].input.exists()
 
 
 @pytest.mark.parametrize(

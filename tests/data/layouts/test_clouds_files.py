@@ -1,6 +1,4 @@
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -38,7 +36,7 @@ def write(tmp_path):
 @pytest.mark.parametrize("name", [*CLOUDS, *WITH_NORMALS])
 def test_every_format_gives_the_points_in_order(write, name):
     item = load_cloud(write(name, (CLOUDS | WITH_NORMALS)[name]))
-    assert (item.values.dtype, item.labels) == (np.float32, None)
+    assert item.values.dtype == np.float32
     np.testing.assert_allclose(item.values, POINTS if name in CLOUDS else BOTH, atol=1e-6)
 
 
@@ -71,8 +69,8 @@ def test_points_that_are_not_finite_keep_their_rows(write):
     (item,) = read_clouds(write("a.pcd", pcd("ascii", 3, "x y z normal_x normal_y normal_z label") + body)).splits[
         "train"
     ]
-    np.testing.assert_array_equal(item.values, [[1, 2, 3, 0, 0, 1], [np.nan] * 6, [4, 5, 6, 0, 0, 0]])
-    assert item.labels.tolist() == [0, -1, 1]
+    np.testing.assert_array_equal(item.input.values, [[1, 2, 3, 0, 0, 1], [np.nan] * 6, [4, 5, 6, 0, 0, 0]])
+    assert item.target.tolist() == [0, -1, 1]
 
 
 def test_a_spreadsheet_error_is_a_gap_and_not_a_comment(write):
@@ -85,15 +83,15 @@ def test_written_labels_and_survey_coordinates_come_back(write, offset):
     points = POINTS.astype(np.float64) + offset
     data = read_clouds(write("a.ply", write_labelled_ply(points, np.array([10, 2, -1, 10]), np.full((4, 3), 200))))
     (item,) = data.splits["train"]
-    assert item.values.dtype == (np.float64 if offset else np.float32)
-    np.testing.assert_array_equal(item.values, points)
-    assert (data.parts, item.labels.tolist()) == (["2", "10"], [1, 0, -1, 1])
+    assert item.input.values.dtype == (np.float64 if offset else np.float32)
+    np.testing.assert_array_equal(item.input.values, points)
+    assert (data.meta.parts, item.target.tolist()) == (["2", "10"], [1, 0, -1, 1])
 
 
 @pytest.mark.parametrize("field", ["label", "class", "part", "scalar_Classification", "scalar_Scalar_field"])
 def test_a_property_labels_the_points(write, field):
     path = write("a.ply", ply("ascii", 4, f"x y z {field}") + rows(np.c_[POINTS, LABELS]).encode())
-    assert read_clouds(path).splits["train"][0].labels.tolist() == [1, 0, 0, 1]
+    assert read_clouds(path).splits["train"][0].target.tolist() == [1, 0, 0, 1]
 
 
 def test_a_mesh_with_labelled_vertices_gives_those_vertices(write):
@@ -147,9 +145,3 @@ def test_arrays_are_copied_and_arguments_checked():
         load_cloud(POINTS, mesh_points=0)
     with pytest.raises(ConfigError, match="colours must be integers"):
         write_labelled_ply(POINTS, LABELS, np.full((4, 3), 0.5))
-
-
-def test_reading_clouds_does_not_load_torch():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.layouts.clouds; assert 'torch' not in sys.modules"], check=True
-    )

@@ -1,5 +1,7 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def summary(data):
 
 
 def named_labels(data, split="train"):
-    return [[data.parts[at] if at >= 0 else None for at in item.labels] for item in data.splits[split]]
+    return [[data.meta.parts[at] if at >= 0 else None for at in item.target] for item in data.splits[split]]
 
 
 DIVIDED = {"train": ["a:1", "b:3"], "test": ["a:2"]}
@@ -48,13 +50,13 @@ DIVIDED = {"train": ["a:1", "b:3"], "test": ["a:2"]}
         ("a/1.xyz a/._1.xyz b/deep/2.XYZ __MACOSX/a/1.xyz loose.xyz", "class folders", {"train": ["a:1", "b:2"]}),
         ("points/1.xyz train/2.xyz", "class folders", {"train": ["points:1", "train:2"]}),
         ("car/test/1.xyz train/test/2.xyz", "class/split folders", {"test": ["car:1", "train:2"]}),
-        ("train/1.xyz valid/2.xyz", "split folders", {"train": ["None:1"], "val": ["None:2"]}),
-        ("1.xyz 2.txt", "a folder of clouds", {"train": ["None:1", "None:2"]}),
+        ("train/1.xyz valid/2.xyz", "split folders", {"train": [":1"], "val": [":2"]}),
+        ("1.xyz 2.txt", "a folder of clouds", {"train": [":1", ":2"]}),
     ],
 )
 def test_folders_give_classes_and_splits(make, files, layout, expected):
     data = read_clouds(make(files))
-    assert (data.kind, data.layout, summary(data), data.parts) == ("clouds", layout, expected, [])
+    assert (data.layout, summary(data), data.meta.parts) == (layout, expected, [])
 
 
 def test_resampled_modelnet_takes_its_longest_lists(make):
@@ -66,7 +68,7 @@ def test_resampled_modelnet_takes_its_longest_lists(make):
     data = read_clouds(root)
     assert has_clouds(root)
     assert [path.name for path in find_clouds(root)] == ["1.txt", "2.txt", "3.txt", "4.txt"]
-    assert (summary(data), data.splits["test"][0].values.shape) == (DIVIDED, (6, 6))
+    assert (summary(data), data.splits["test"][0].input.values.shape) == (DIVIDED, (6, 6))
     assert any("1 file in no split list" in note for note in data.notes)
 
 
@@ -83,7 +85,7 @@ def test_shapenetpart_with_normals_has_global_parts(make):
     data = read_clouds(root)
     assert has_clouds(root)
     assert summary(data) == {"train": ["Airplane:x", "Bag:x"], "test": ["Airplane:y"]}
-    assert (data.parts, named_labels(data)) == (["2", "3", "10", "11"], [["2", "3"] * 3, ["10", "11"] * 3])
+    assert (data.meta.parts, named_labels(data)) == (["2", "3", "10", "11"], [["2", "3"] * 3, ["10", "11"] * 3])
 
 
 def test_shapenetpart_with_label_files_numbers_parts_within_a_category(make):
@@ -93,8 +95,8 @@ def test_shapenetpart_with_label_files_numbers_parts_within_a_category(make):
         files[f"{folder}/seg_img/{stem}.png"] = ""
     data = read_clouds(root := make(files))
     assert has_clouds(root)
-    assert data.parts == ["Airplane/1", "Airplane/2", "Bag/1", "Bag/2"]
-    assert [item.labels.tolist() for item in data.splits["train"]] == [[0, 1] * 3, [2, 3] * 3]
+    assert data.meta.parts == ["Airplane/1", "Airplane/2", "Bag/1", "Bag/2"]
+    assert [item.target.tolist() for item in data.splits["train"]] == [[0, 1] * 3, [2, 3] * 3]
 
 
 @pytest.mark.parametrize(
@@ -111,8 +113,8 @@ def test_shapenetpart_with_label_files_numbers_parts_within_a_category(make):
 def test_labels_beside_a_cloud_take_their_names_from_parts_txt(make, cloud, sidecar, names):
     ids = np.array([0, 1, -1] * 2)
     data = read_clouds(make({cloud: XYZ, sidecar: ids if sidecar.endswith("npy") else rows(ids), "parts.txt": names}))
-    assert (data.parts, named_labels(data)) == (["seat", "leg"], [["seat", "leg", None] * 2])
-    assert summary(data) == {"train": ["None:a"]}
+    assert (data.meta.parts, named_labels(data)) == (["seat", "leg"], [["seat", "leg", None] * 2])
+    assert summary(data) == {"train": [":a"]}
 
 
 def test_names_count_from_one_if_the_labels_do(make):
@@ -120,15 +122,24 @@ def test_names_count_from_one_if_the_labels_do(make):
     assert named_labels(data) == [["seat", "leg"] * 3]
 
 
+def test_points_may_have_up_to_a_thousand_parts(make):
+    def cloud(parts):
+        return {"a.xyz": rows(np.tile(POINTS, (200, 1))), "a.seg": rows(np.arange(1200) % parts)}
+
+    assert len(read_clouds(make(cloud(1000))).meta.parts) == 1000
+    with pytest.raises(DatasetError, match="limit of 1,000 different labels"):
+        read_clouds(make(cloud(1001)))
+
+
 def test_an_intensity_is_not_a_label(make):
     data = read_clouds(make({"a.xyz": rows(np.tile(POINTS, (20, 1)), np.arange(120))}))
-    assert (data.parts, data.splits["train"][0].labels) == ([], None)
+    assert (data.meta.parts, data.splits["train"][0].target) == ([], None)
     assert "120 values" in data.notes[0]
 
 
 def test_normals_are_kept_only_if_every_cloud_has_them(make):
     data = read_clouds(make({"a.xyz": XYZ, "b.xyz": rows(POINTS, UP)}))
-    assert [item.values.shape for item in data.splits["train"]] == [(6, 3), (6, 3)]
+    assert [item.input.values.shape for item in data.splits["train"]] == [(6, 3), (6, 3)]
     assert "a.xyz" in data.notes[0]
 
 
@@ -137,9 +148,10 @@ def test_one_error_names_every_unreadable_file_unless_they_are_skipped(make):
     with pytest.raises(DatasetError, match=r"(?s)2 of 4 files.*2\.txt.*3\.ply.*--skip-unreadable"):
         read_clouds(root)
     steps = []
-    data = read_clouds(root, skip_unreadable=True, advance=lambda *step: steps.append(step))
+    console = SimpleNamespace(counting=lambda _, total: nullcontext(lambda: steps.append(total)))
+    data = read_clouds(root, skip_unreadable=True, console=console)
     assert (summary(data), data.skipped) == ({"train": ["a:1", "b:4"]}, 2)
-    assert steps == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    assert steps == [4] * 4
 
 
 @pytest.mark.parametrize(

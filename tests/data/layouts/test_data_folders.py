@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.labels import read_labelled_images
 from foveal.errors import DatasetError
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.data.io import text
-from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.labels import read_labelled_images
 from foveal.errors import DatasetError
 
 
@@ -17,7 +17,9 @@ def write(root, files):
 
 def rows(root, name=""):
     splits = read_labelled_images(root / name).splits
-    return [(split, s.path.relative_to(root).as_posix(), s.label) for split, samples in splits.items() for s in samples]
+    return [
+        (split, s.input.relative_to(root).as_posix(), s.label) for split, samples in splits.items() for s in samples
+    ]
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,22 @@ import tarfile
 
 import numpy as np
 import pytest
-from box_files import DOG_ROW, NAMES, build, coco, xml
+from box_files import DOG_ROW, NAMES, box_classes, build, coco, xml
 from fuzzing import fuzz
 from PIL import ExifTags, Image
 
 from foveal.data.io.images.decoding import read_header
 from foveal.data.io.images.masks import decode_mask
 from foveal.data.layouts.boxes import has_boxes, read_boxes
-from foveal.data.layouts.captions.read import has_captions, read_captions, read_texts
-from foveal.data.layouts.galleries.folders import list_images
-from foveal.data.layouts.galleries.idx import idx_sets, read_idx
-from foveal.data.layouts.labels.folders import read_labelled_images
-from foveal.data.layouts.masks import load_mask, make_legend, read_masked_images, survey_masks
+from foveal.data.layouts.captions import has_captions, read_captions, read_texts
+from foveal.data.layouts.labels import read_labelled_images
+from foveal.data.layouts.masks import check_masks, load_mask, make_legend, read_masked_images
 from foveal.data.layouts.shards.finding import find_shards, is_shards
 from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
-from foveal.data.layouts.shards.labels import recognise
+from foveal.data.layouts.shards.labels import detect_labels
 from foveal.data.layouts.shards.preview import preview_shards
+from foveal.data.layouts.unlabelled import list_images
+from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 from foveal.tasks.complete.transparency import open_masked
 
 ROUNDS = 12
@@ -71,8 +71,8 @@ def captioned(root):
 def boxed(root):
     has_boxes(root)
     data = read_boxes(root)
-    require_text(data.classes + data.notes)
-    for scene in (scene for scenes in data.splits.values() for scene in scenes):
+    require_text(box_classes(data) + data.notes)
+    for scene in (record.target for record in data.records):
         for x1, y1, x2, y2 in (box.corners for box in scene.boxes):
             assert 0 <= x1 < x2 <= scene.width
             assert 0 <= y1 < y2 <= scene.height
@@ -80,8 +80,8 @@ def boxed(root):
 
 def masked(root):
     data = read_masked_images(root)
-    sizes = {pair.image: (12, 12) for pairs in data.splits.values() for pair in pairs}
-    data, facts = survey_masks(data, image_sizes=sizes)
+    sizes = {pair.input: (12, 12) for pairs in data.splits.values() for pair in pairs}
+    data, facts = check_masks(data, image_sizes=sizes)
     legend = make_legend(data, facts, ignore=None)[0]
     require_text(legend.classes)
     assert load_mask(next(iter(facts)), legend).max() < len(legend.classes)
@@ -92,8 +92,8 @@ def streamed(root):
     shards = find_shards(root)
     assert (indexed_count(shards) or 1) > 0
     require_text(class_names_beside(shards[0]))
-    seen = preview_shards(shards).seen
-    labels = recognise(seen, None, "shards")[0]
+    seen = preview_shards(shards).samples
+    labels = detect_labels(seen, None, "shards")[0]
     require_text(text for record in seen for text in labels.of(record))
 
 
@@ -195,4 +195,4 @@ def test_a_sound_header_with_any_size_is_a_fault(tmp_path, name, kind, size):
     header.type, header.size = kind, size
     content = SHARD["a.tar"][:2048] + header.tobuf(tarfile.GNU_FORMAT) + bytes(1024)
     build(tmp_path, {name: gzip.compress(content) if name.endswith("gz") else content})
-    assert preview_shards([str(tmp_path / name)]).seen[-1].fault
+    assert preview_shards([str(tmp_path / name)]).samples[-1].fault

@@ -110,7 +110,7 @@ def test_labels_of_texts_have_one_spelling_for_a_whole_number(write):
 
 def test_symbols_past_the_length_are_counted(write):
     data = read_texts(write("a.csv", "text,label\na b  c d e,x\nb a,y\n"), unit="symbols", length=2)
-    assert data.channels == ["a", "b"]
+    assert data.meta.channels == ["a", "b"]
     assert "Cut 1 of 2 texts to the first 2 symbols. The longest has 5." in data.notes[-1]
 
 
@@ -178,7 +178,7 @@ def test_one_entry_adds_a_format_for_measurements_series_and_texts(write, monkey
     rows = [["id", "time", "x", "text", "label"], ["1", "0", "5", "Fine", "a"], ["1", "1", "6", "Dull", "a"]]
     path = write("a.rows", "ROWS" + json.dumps(rows))
     assert read_table(path, ["x"]).numbers("x").tolist() == [5, 6]
-    assert read_series(path).splits["train"][0].values.tolist() == [[5], [6]]
+    assert read_series(path).splits["train"][0].input.values.tolist() == [[5], [6]]
     assert labels(read_texts(path)) == {"train": ["a", "a"]}
 
 

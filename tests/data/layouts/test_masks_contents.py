@@ -12,11 +12,11 @@ from foveal.config import from_dict
 from foveal.data.layouts.masks import (
     IGNORED,
     Legend,
+    check_masks,
     encode_mask,
     load_mask,
     make_legend,
     read_masked_images,
-    survey_masks,
 )
 from foveal.errors import ConfigError, DatasetError
 
@@ -59,8 +59,8 @@ def write(root, *masks, suffix=".png", folders=("images", "masks"), name="{}"):
 
 def surveyed(root, **options):
     data = read_masked_images(root)
-    sizes = {pair.image: SIZE for pairs in data.splits.values() for pair in pairs}
-    return survey_masks(data, image_sizes=sizes, **options)
+    sizes = {pair.input: SIZE for pairs in data.splits.values() for pair in pairs}
+    return check_masks(data, image_sizes=sizes, **options)
 
 
 def read(root, ignore=None):
@@ -71,9 +71,9 @@ def read(root, ignore=None):
     assert len(set(legend.colours)) == len(legend.classes)
     masks = []
     for pair in data.splits["train"]:
-        masks.append(mask := load_mask(pair.mask, legend))
+        masks.append(mask := load_mask(pair.target, legend))
         assert mask.dtype == np.int16
-        counts = facts[pair.mask].counts
+        counts = facts[pair.target].counts
         assert [counts.get(value, 0) for value in legend.values] == [
             (mask == i).sum() for i in range(len(legend.values))
         ]
@@ -381,7 +381,7 @@ def test_arrays_that_are_not_masks_are_refused(tmp_path, array, message):
 def test_pairs_with_no_readable_image_are_dropped(tmp_path):
     data = read_masked_images(write(tmp_path, bands(0, 1), b"", bands(0, 1), bands(1, 0)))
     kept = [data.splits["train"][number] for number in (0, 2, 3)]
-    data, facts = survey_masks(data, image_sizes={pair.image: SIZE for pair in kept})
+    data, facts = check_masks(data, image_sizes={pair.input: SIZE for pair in kept})
     assert data.splits == {"train": kept}
-    first, same, other = (facts[pair.mask].digest for pair in kept)
+    first, same, other = (facts[pair.target].digest for pair in kept)
     assert first == same != other

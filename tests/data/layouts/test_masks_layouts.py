@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 
 import pytest
@@ -18,13 +17,13 @@ def touch(root, *names):
 
 def found(root):
     return {
-        split: [tuple(path.relative_to(root).as_posix() for path in pair) for pair in pairs]
+        split: [tuple(path.relative_to(root).as_posix() for path in (pair.input, pair.target)) for pair in pairs]
         for split, pairs in read_masked_images(root).splits.items()
     }
 
 
 def stems(data):
-    return {split: [pair.image.stem for pair in pairs] for split, pairs in data.splits.items()}
+    return {split: [pair.input.stem for pair in pairs] for split, pairs in data.splits.items()}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_voc_lists_give_the_splits(tmp_path, lists, expected, note):
     voc(tmp_path / "VOCdevkit" / "VOC2012", **lists)
     data = read_masked_images(tmp_path)
     assert stems(data) == expected
-    assert {pair.mask.parent.name for pair in data.splits["train"]} == {"SegmentationClass"}
+    assert {pair.target.parent.name for pair in data.splits["train"]} == {"SegmentationClass"}
     assert len(data.notes) == bool(note)
     assert note in "".join(data.notes)
 
@@ -157,8 +156,3 @@ def test_other_data_has_no_masks(tmp_path, names):
 def test_odd_paths_have_no_masks(tmp_path):
     (touch(tmp_path, "images/1.jpg") / "images" / "loop").symlink_to(tmp_path)
     assert not any(map(has_masks, [tmp_path, tmp_path / "gone", tmp_path / "images" / "1.jpg", "a\0b"]))
-
-
-def test_reading_masks_needs_no_torch():
-    code = "import sys, foveal.data.layouts.masks; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

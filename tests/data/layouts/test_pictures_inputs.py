@@ -15,14 +15,14 @@ from foveal.data.io.files import holds_images, list_folder
 from foveal.data.layouts import image_lists
 from foveal.data.layouts.boxes import coco as coco_boxes
 from foveal.data.layouts.boxes import has_boxes, read_boxes, yolo
-from foveal.data.layouts.captions.read import has_captions, read_captions
-from foveal.data.layouts.galleries.folders import list_images
-from foveal.data.layouts.galleries.idx import idx_sets, read_idx
-from foveal.data.layouts.labels.folders import read_labelled_images
+from foveal.data.layouts.captions import has_captions, read_captions
+from foveal.data.layouts.labels import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards import archive, is_shards
 from foveal.data.layouts.shards.indexes import indexed_count
+from foveal.data.layouts.unlabelled import list_images
+from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 from foveal.errors import DatasetError
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege, and there are no named pipes")
@@ -30,7 +30,7 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="links need a pr
 
 def found(data):
     """The content of each sample's file, which is the same on every file system, with its split and label."""
-    return [(split, s.path.read_text("utf-8"), s.label) for split, samples in data.splits.items() for s in samples]
+    return [(split, s.input.read_text("utf-8"), s.label) for split, samples in data.splits.items() for s in samples]
 
 
 @pytest.mark.parametrize("read", [read_labelled_images, read_captions])
@@ -58,7 +58,7 @@ def test_a_windows_path_with_spaces_and_no_label(tmp_path):
 
 def test_a_missing_image_is_not_replaced_by_a_namesake(tmp_path):
     build(tmp_path, {"1.jpg": "", "a/2.png": "", "labels.csv": "a/1.jpg,x\na/2.jpg,y"})
-    assert not any(sample.path.exists() for sample in read_labelled_images(tmp_path).splits["train"])
+    assert not any(sample.input.exists() for sample in read_labelled_images(tmp_path).splits["train"])
 
 
 def test_an_id_that_fits_two_images_is_refused(tmp_path):
@@ -103,7 +103,7 @@ def test_numbers_beside_class_names_are_not_passed_over(tmp_path):
 def test_a_list_of_a_split_tells_namesakes_apart(tmp_path, line):
     names = [f"{kind}/{top}/x/1.png" for kind in ("images", "masks") for top in "ab"]
     splits = read_masked_images(build(tmp_path, dict.fromkeys(names, "") | {"val.txt": line})).splits
-    assert {split: [x.image.parts[-3] for x in pairs] for split, pairs in splits.items()} == {
+    assert {split: [x.input.parts[-3] for x in pairs] for split, pairs in splits.items()} == {
         "train": ["b"],
         "val": ["a"],
     }
@@ -194,7 +194,7 @@ def test_too_many_boxes_rows_or_images_are_refused(tmp_path, monkeypatch):
 
 
 def test_a_long_run_of_zeros_in_a_shard_is_damage(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "_MOST_PADDING", 2**16)
+    monkeypatch.setattr(archive, "_MAX_PADDING", 2**16)
     write_shard(path := tmp_path / "a.tar.gz", range(2))
     path.write_bytes(path.read_bytes() + gzip.compress(bytes(2**17)) + path.read_bytes())
     assert "zeros between its files" in list(archive.read_shard(str(path)))[-1].fault

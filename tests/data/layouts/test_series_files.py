@@ -1,8 +1,5 @@
 """The archives' forms of series: .ts, UCR text and the Human Activity file, alone and in folders."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -41,31 +38,31 @@ def test_ts_gives_time_by_channel(tmp_path, encoding):
     first, second = data.splits["train"]
     assert has_series(path)
     assert series_columns(path) is None
-    assert (data.kind, data.channels, data.notes) == ("series", ["0", "1"], [])
-    assert (first.name, first.label, first.times, second.label) == ("Tiny.TS#1", "Up", None, "down")
-    assert first.values.dtype == np.float32
-    assert_array_equal(first.values, [[1, 4], [2, 5], [3, 6]])
-    assert_array_equal(second.values, [[3, 6], [2, 5]])
+    assert (data.meta.channels, data.notes) == (["0", "1"], [])
+    assert (first.name, first.label, first.input.times, second.label) == ("Tiny.TS#1", "Up", None, "down")
+    assert first.input.values.dtype == np.float32
+    assert_array_equal(first.input.values, [[1, 4], [2, 5], [3, 6]])
+    assert_array_equal(second.input.values, [[3, 6], [2, 5]])
 
 
 def test_gaps_and_short_channels_are_nan(tmp_path):
     (item,) = series(tmp_path / "a.ts", HEADER + "1, ?,3,NaN:NaN,5:?:up\n")
-    assert_array_equal(item.values, [[1, NAN, NAN], [NAN, 5, NAN], [3, NAN, NAN]])
+    assert_array_equal(item.input.values, [[1, NAN, NAN], [NAN, 5, NAN], [3, NAN, NAN]])
     assert item.label == "Up"
 
 
 def test_channels_at_different_times_are_merged(tmp_path):
     data = read_series(write(tmp_path / "a.ts", STAMPED + "(5,1),(0,2),(0,4):(2.5,7),(5,?):Up\n"))
     (item,) = data.splits["train"]
-    assert_array_equal(item.times, [0, 2.5, 5])
-    assert_array_equal(item.values, [[3, NAN], [NAN, 7], [1, NAN]])
+    assert_array_equal(item.input.times, [0, 2.5, 5])
+    assert_array_equal(item.input.values, [[3, NAN], [NAN, 7], [1, NAN]])
     assert "mean" in data.notes[0]
 
 
 def test_dates_become_seconds(tmp_path):
     (item,) = series(tmp_path / "a.ts", STAMPED + "(1970-01-01 01:01:00+01:00,1):(1970-01-02T00:00:00Z,-2):Up\n")
-    assert_array_equal(item.times, [60, 86400])
-    assert_array_equal(item.values, [[1, NAN], [NAN, -2]])
+    assert_array_equal(item.input.times, [60, 86400])
+    assert_array_equal(item.input.values, [[1, NAN], [NAN, -2]])
 
 
 @pytest.mark.parametrize(
@@ -79,8 +76,8 @@ def test_dates_become_seconds(tmp_path):
 )
 def test_labels_may_be_absent_for_prediction_only(tmp_path, text):
     (item,) = series(tmp_path / "a.ts", text, labelled=False)
-    assert item.label is None
-    assert_array_equal(item.values, [[1, 3], [2, 4]])
+    assert item.label == ""
+    assert_array_equal(item.input.values, [[1, 3], [2, 4]])
     with pytest.raises(DatasetError, match=r"no label|can only be classified"):
         read_series(tmp_path / "a.ts")
 
@@ -119,7 +116,7 @@ def test_size_is_limited(tmp_path, monkeypatch):
 
 def test_features_pick_and_order_channels(tmp_path):
     data = read_series(write(tmp_path / "a.ts", TINY), features=["1", "0"])
-    assert_array_equal(read_series(data.source, **data.columns).splits["train"][1].values, [[6, 3], [5, 2]])
+    assert_array_equal(read_series(data.source, **data.meta.columns).splits["train"][1].input.values, [[6, 3], [5, 2]])
     with pytest.raises(DatasetError, match="no channel named x"):
         read_series(data.source, features=["x"])
     with pytest.raises(ConfigError, match="--features"):
@@ -132,13 +129,13 @@ def test_ucr_text(tmp_path, gap, mark):
     first, second = series(tmp_path / "A_TRAIN.txt", text)
     assert has_series(tmp_path / "A_TRAIN.txt")
     assert (first.label, second.label) == ("1", "-1")
-    assert_array_equal(first.values, [[0.5], [NAN], [2]])
-    assert_array_equal(second.values[:, 0], [1.5, 2, 3, 4])
+    assert_array_equal(first.input.values, [[0.5], [NAN], [2]])
+    assert_array_equal(second.input.values[:, 0], [1.5, 2, 3, 4])
 
 
 def test_ucr_text_with_no_labels(tmp_path):
     (item,) = series(tmp_path / "a.tsv", "0.5\t1\t2\n", labelled=False)
-    assert_array_equal(item.values[:, 0], [0.5, 1, 2])
+    assert_array_equal(item.input.values[:, 0], [0.5, 1, 2])
     with pytest.raises(DatasetError, match="not a class"):
         read_series(tmp_path / "a.tsv")
 
@@ -147,11 +144,11 @@ def test_human_activity(tmp_path):
     data = read_series(write(tmp_path / "ConfLongDemo_JSI.txt", ACTIVITY).parent)
     first, second = data.splits["train"]
     assert has_series(tmp_path)
-    assert (len(data.channels), len(data.parts)) == (12, 7)
-    assert (first.name, first.group, first.label, second.group) == ("A01", "A", None, "B")
-    assert_array_equal(first.times, [0, 0.03])
-    assert_array_equal(first.values, [[2, 3, 4] + [NAN] * 9, [NAN] * 9 + [7, 8, 9]])
-    assert [data.parts[index] for index in (*first.labels, *second.labels)] == ["walking", "lying", "standing up"]
+    assert (len(data.meta.channels), len(data.meta.parts)) == (12, 7)
+    assert (first.name, first.group, first.label, second.group) == ("A01", "A", "", "B")
+    assert_array_equal(first.input.times, [0, 0.03])
+    assert_array_equal(first.input.values, [[2, 3, 4] + [NAN] * 9, [NAN] * 9 + [7, 8, 9]])
+    assert [data.meta.parts[index] for index in (*first.target, *second.target)] == ["walking", "lying", "standing up"]
     with pytest.raises(DatasetError, match="line 1: 'running' is not an activity"):
         series(tmp_path / "a.txt", ACTIVITY.replace("walking", "running"))
 
@@ -219,9 +216,3 @@ def test_missing_path(tmp_path):
     assert series_columns(tmp_path / "a.csv") is None
     with pytest.raises(DatasetError, match="does not exist"):
         read_series(tmp_path / "a.ts")
-
-
-def test_torch_is_not_imported():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.layouts.series; assert 'torch' not in sys.modules"], check=True
-    )

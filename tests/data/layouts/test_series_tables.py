@@ -24,14 +24,14 @@ def read(tmp_path):
 
 def check_long(data):
     run, walk = data.splits["train"]
-    assert (data.channels, data.parts) == (["x", "y"], ["run", "walk"])
+    assert (data.meta.channels, data.meta.parts) == (["x", "y"], ["run", "walk"])
     assert (run.name, run.label, walk.name, walk.label) == ("2", "run", "10", "walk")
-    assert run.values.dtype == np.float32
-    assert run.times.dtype == np.float64
-    assert_array_equal(run.times, [0, 0.5])
-    assert_array_equal(run.values, [[1, 2], [3, NAN]])
-    assert_array_equal(walk.values, [[7, 8], [5.5, 6]])
-    assert_array_equal(walk.labels, [1, 1])
+    assert run.input.values.dtype == np.float32
+    assert run.input.times.dtype == np.float64
+    assert_array_equal(run.input.times, [0, 0.5])
+    assert_array_equal(run.input.values, [[1, 2], [3, NAN]])
+    assert_array_equal(walk.input.values, [[7, 8], [5.5, 6]])
+    assert_array_equal(walk.target, [1, 1])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def check_long(data):
 def test_columns_are_guessed_and_rows_sorted(read, text):
     data = read(text)
     check_long(data)
-    assert data.columns == {**GUESS, "features": ["x", "y"], "group": None}
+    assert data.meta.columns == {**GUESS, "features": ["x", "y"], "group": None}
     assert any("--series.id 'id'" in note for note in data.notes)
     assert series_columns(data.source) == GUESS
     assert not has_series(data.source)
@@ -67,16 +67,16 @@ def test_tidy_form(read):
     rows = [f"{id},{t},{name},{v},{label}\n" for id, t, x, y, label in wide for name, v in (("y", y), ("x", x))]
     data = read("id,time,sensor,value,label\n" + "".join(rows))
     check_long(data)
-    later = read("time,sensor,value\n0,y,1\n0,z,2\n", **data.columns, labelled=False)
-    assert_array_equal(later.splits["train"][0].values, [[NAN, 1]])
+    later = read("time,sensor,value\n0,y,1\n0,z,2\n", **data.meta.columns, labelled=False)
+    assert_array_equal(later.splits["train"][0].input.values, [[NAN, 1]])
 
 
 def test_columns_read_another_file_alike(read):
-    columns = read(LONG).columns
+    columns = read(LONG).meta.columns
     (item,) = read("Y,extra,time,X\n2,9,0,1\n4,9,1,3\n", **columns, labelled=False).splits["train"]
-    assert (item.name, item.label) == ("a.csv", None)
-    assert_array_equal(item.values, [[1, 2], [3, 4]])
-    assert_array_equal(item.labels, [-1, -1])
+    assert (item.name, item.label) == ("a.csv", "")
+    assert_array_equal(item.input.values, [[1, 2], [3, 4]])
+    assert_array_equal(item.target, [-1, -1])
     with pytest.raises(DatasetError, match=r"--series\.id"):
         read("who,time,x,y\na,0,1,2\nb,0,3,4\n", **columns, labelled=False)
     with pytest.raises(DatasetError, match="no column named 'y'"):
@@ -86,8 +86,8 @@ def test_columns_read_another_file_alike(read):
 def test_labels_of_time_points(read):
     data = read("id,t,x,label\na,0,1,10\na,1,2,\na,2,3,2.0\nb,0,4,2\nc,0,4,\n")
     first, second = data.splits["train"]
-    assert (data.parts, first.label, second.label) == (["2", "10"], None, None)
-    assert_array_equal(first.labels, [1, -1, 0])
+    assert (data.meta.parts, first.label, second.label) == (["2", "10"], "", "")
+    assert_array_equal(first.target, [1, -1, 0])
     assert "no labels: c" in data.notes[-2]
     assert "changes within 1 of 2 series" in data.notes[-1]
 
@@ -95,8 +95,8 @@ def test_labels_of_time_points(read):
 def test_repeated_times_are_averaged(read):
     data = read("id,t,x,y,label\na,0,1,,u\na,0,3,5,u\na,1,1,1,u\na,1,1,1,v\na,2,0,0,v\n")
     (item,) = data.splits["train"]
-    assert_array_equal(item.values, [[2, 5], [1, 1], [0, 0]])
-    assert_array_equal(item.labels, [0, -1, 1])
+    assert_array_equal(item.input.values, [[2, 5], [1, 1], [0, 0]])
+    assert_array_equal(item.target, [0, -1, 1])
     assert any("mean" in note for note in data.notes)
 
 
@@ -105,8 +105,8 @@ def test_only_measurements_become_channels(read):
         ",subject,trial,Time (s),x,remark,activity,activity_id,split\n"
         "0,1,1,0,5,ok,sit,3,train\n1,1,1,1,6,ok,sit,3,train\n2,2,1,0,7,ok,run,4,Test\n"
     )
-    assert data.channels == ["x"]
-    assert data.columns["group"] == "subject"
+    assert data.meta.channels == ["x"]
+    assert data.meta.columns["group"] == "subject"
     found = {split: [(item.name, item.group) for item in items] for split, items in data.splits.items()}
     assert found == {"train": [("1/1", "1")], "test": [("2/1", "2")]}
     assert any("'remark'" in note for note in data.notes)
@@ -117,20 +117,20 @@ def test_dates(read):
     with pytest.raises(DatasetError, match=r"--table\.day-first"):
         read(text)
     (item,) = read(text, day_first=True).splits["train"]
-    assert_array_equal(item.times, [86400, 31 * 86400])
-    assert_array_equal(item.values[:, 0], [2, 1])
+    assert_array_equal(item.input.times, [86400, 31 * 86400])
+    assert_array_equal(item.input.values[:, 0], [2, 1])
 
 
 def test_day_and_time_in_two_columns(read):
     (item,) = read("id,date,time,x,label\na,1970-01-02,0:00:01,1,u\na,1970-01-01,23:59,2,u\n").splits["train"]
-    assert_array_equal(item.times, [86340, 86401])
+    assert_array_equal(item.input.times, [86340, 86401])
 
 
 def test_no_id_and_no_time(read):
     data = read("x,label\n3,u\n1,v\n", id="none", time="none")
-    (item,) = read_series(data.source, **data.columns).splits["train"]
-    assert item.times is None
-    assert_array_equal(item.values[:, 0], [3, 1])
+    (item,) = read_series(data.source, **data.meta.columns).splits["train"]
+    assert item.input.times is None
+    assert_array_equal(item.input.values[:, 0], [3, 1])
 
 
 def test_folder_of_splits(tmp_path):
@@ -142,9 +142,9 @@ def test_folder_of_splits(tmp_path):
     assert not has_series(tmp_path)
     assert list(data.splits) == ["train", "val"]
     assert "test.csv" in data.notes[-1]
-    assert data.parts == ["jump", "run", "walk"]
-    assert_array_equal(data.splits["val"][0].values, [[1, 2], [3, 4]])
-    assert_array_equal(data.splits["train"][1].labels, [2, 2])
+    assert data.meta.parts == ["jump", "run", "walk"]
+    assert_array_equal(data.splits["val"][0].input.values, [[1, 2], [3, 4]])
+    assert_array_equal(data.splits["train"][1].target, [2, 2])
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ import pytest
 from conftest import write_stripes
 from tiny_shards import captioned, classed, serving, square, write_shard, write_shards
 
-from foveal.data.layouts.shards import archive, is_shards, streams
-from foveal.data.layouts.shards import preview as glance
+from foveal.data.layouts.shards import archive, is_shards, preview, streams
 from foveal.data.layouts.shards.archive import read_shard
 from foveal.data.layouts.shards.finding import find_shards, shards_name, split_shards
 from foveal.data.layouts.shards.indexes import indexed_count, read_class_names
-from foveal.data.layouts.shards.labels import Labels, Unusable, recognise
+from foveal.data.layouts.shards.labels import Labels, Unusable, detect_labels
 from foveal.data.layouts.shards.order import Reader, Windows, pieces
 from foveal.data.layouts.shards.preview import HoldOut, preview_shards
 from foveal.errors import DatasetError
@@ -162,14 +161,14 @@ def test_indexes_give_the_count(tmp_path, files):
 
 
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
-def test_a_glance_is_bounded_and_estimates_the_rest(tmp_path, monkeypatch, suffix):
+def test_a_preview_is_bounded_and_estimates_the_rest(tmp_path, monkeypatch, suffix):
     shards = write_shards(tmp_path, "a", [150] * 4, suffix=suffix)
-    for name, value in {"SEEN": 200, "SEEN_SHARDS": 2, "KEPT": 10}.items():
-        monkeypatch.setattr(glance, name, value)
+    for name, value in {"MAX_SAMPLES": 200, "MAX_SHARDS": 2, "MAX_KEPT": 10}.items():
+        monkeypatch.setattr(preview, name, value)
     with serving(tmp_path) as server:
         for found in preview_shards(shards), preview_shards(find_shards(f"{server.url}/a-{{00..03}}{suffix}")):
-            assert keys(found.seen) == [*range(100), *range(450, 550)]
-            assert sum(bool(x.image.read()) for x in found.seen) == 10
+            assert keys(found.samples) == [*range(100), *range(450, 550)]
+            assert sum(bool(x.image.read()) for x in found.samples) == 10
             assert found.estimate == pytest.approx(600, rel=0.15)
 
 
@@ -187,7 +186,7 @@ def test_a_glance_is_bounded_and_estimates_the_rest(tmp_path, monkeypatch, suffi
 )
 def test_the_task_and_the_labels_are_recognised(tmp_path, fields, task, wanted):
     seen = list(read_shard(write_shard(tmp_path / "a.tar", range(4), fields)))
-    labels, _ = recognise(seen, None, "a.tar")
+    labels, _ = detect_labels(seen, None, "a.tar")
     assert (labels.task, labels.of(seen[0])) == (task, wanted)
 
 
@@ -209,7 +208,7 @@ def test_a_bad_label_says_what_is_wrong(tmp_path, content, message):
 def test_captions_are_not_taken_for_classes(tmp_path):
     shard = write_shard(tmp_path / "a.tar", range(4), lambda n: {"txt": f"a dog and {n} balls lie on the grass"})
     with pytest.raises(DatasetError, match=r"have captions \(\.txt\), and this needs a label"):
-        recognise(list(read_shard(shard)), "classify", "a.tar")
+        detect_labels(list(read_shard(shard)), "classify", "a.tar")
 
 
 def test_class_names_keep_their_numbers(tmp_path):

@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -23,11 +21,11 @@ def write(path, text, encoding="utf-8"):
 
 
 def spelt(data, values):
-    return (" " if data.channels else "").join(decoded(values, data.channels))
+    return (" " if data.meta.channels else "").join(decoded(values, data.meta.channels))
 
 
 def found(data, split="train"):
-    return [(spelt(data, item.values), item.label) for item in data.splits[split]]
+    return [(spelt(data, item.input.values), item.label) for item in data.splits[split]]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
@@ -38,10 +36,10 @@ def test_tables_keep_every_text(tmp_path, delimiter, encoding):
     data = read_texts(path)
     assert found(data) == ROWS
     assert [item.name for item in data.splits["train"][:2]] == ["a.CSV:2", "a.CSV:5"]
-    assert data.columns == {"target": "Sentiment", "columns": ["Review"], "unit": "bytes"}
-    assert (data.kind, data.channels, data.splits["train"][0].values.dtype) == ("text", [], np.uint8)
+    assert data.meta.columns == {"target": "Sentiment", "columns": ["Review"], "unit": "bytes"}
+    assert (data.meta.channels, data.splits["train"][0].input.values.dtype) == ([], np.uint8)
     assert "--text.columns" in data.notes[0]
-    assert read_texts(path, **data.columns).notes == []
+    assert read_texts(path, **data.meta.columns).notes == []
     assert has_texts(path)
 
 
@@ -82,9 +80,13 @@ def test_gaps_are_left_out_of_training_but_not_of_prediction(tmp_path):
     )
     assert "an empty text: a.csv:3" in data.notes[1]
     assert "a.csv:4" in data.notes[2]
-    assert found(read_texts(path, labelled=False)) == [("one", "1"), ("", "0"), ("three", None), ("four", "-")]
+    assert found(read_texts(path, labelled=False)) == [("one", "1"), ("", "0"), ("three", ""), ("four", "-")]
     bare = write(tmp_path / "b.csv", "text\nyes, and\n\nno\n\n")
-    assert found(read_texts(bare, labelled=False, **data.columns)) == [("yes, and", None), ("", None), ("no", None)]
+    assert found(read_texts(bare, labelled=False, **data.meta.columns)) == [
+        ("yes, and", ""),
+        ("", ""),
+        ("no", ""),
+    ]
 
 
 def test_a_folder_of_splits_shares_its_symbols(tmp_path):
@@ -93,8 +95,8 @@ def test_a_folder_of_splits_shares_its_symbols(tmp_path):
     write(tmp_path / "set/test.csv", "premise,hypothesis\nz,z\n")
     write(tmp_path / "set/._train.csv", "\0")
     data = read_texts(tmp_path, unit="symbols", length=2)
-    assert data.channels == ["a", "b", "c", "d", "e"]
-    items = [(item.values.tolist(), item.second.tolist(), item.label) for [item] in data.splits.values()]
+    assert data.meta.channels == ["a", "b", "c", "d", "e"]
+    items = [(item.input.values.tolist(), item.input.second.tolist(), item.label) for [item] in data.splits.values()]
     assert items == [([1, 0], [2], "x"), ([3, 4], [0], "true")]
     assert any("test.csv, which has no column 'label'" in note for note in data.notes)
     assert has_texts(tmp_path)
@@ -111,15 +113,15 @@ def test_class_folders_as_imdb_has_them(tmp_path):
     assert has_texts(tmp_path)
     assert found(read_texts(tmp_path / "train")) == found(data)
     for path in (tmp_path / "test/pos", tmp_path / "test/pos/4.txt"):
-        assert found(read_texts(path, columns=["text"], labelled=False)) == [("Café\nnumber 4", None)]
+        assert found(read_texts(path, columns=["text"], labelled=False)) == [("Café\nnumber 4", "")]
 
 
 def test_a_txt_file_is_a_table_only_if_it_names_its_columns(tmp_path):
     table = write(tmp_path / "a.txt", "id\ttext\n1\tone\n")
-    assert found(read_texts(table, columns=["text"], labelled=False)) == [("one", None)]
+    assert found(read_texts(table, columns=["text"], labelled=False)) == [("one", "")]
     for prose in ("Text\nand more", "Review, part one\nIt was, in short, good.", "A title\nof a\nbook, text, or film"):
         for options in ({}, {"columns": ["text"], "target": "label"}):
-            assert found(read_texts(write(table, prose), labelled=False, **options)) == [(prose, None)]
+            assert found(read_texts(write(table, prose), labelled=False, **options)) == [(prose, "")]
 
 
 def test_listops_is_read_as_symbols_without_round_brackets(tmp_path):
@@ -128,18 +130,18 @@ def test_listops_is_read_as_symbols_without_round_brackets(tmp_path):
     expected = [(" ".join(word for word in source.split() if word not in "()"), answer) for source, answer in rows]
     data = read_texts(tmp_path)
     assert (found(data), list(data.splits), data.notes) == (expected, ["train", "val", "test"], [])
-    assert data.channels == [*"0123456789", "[MAX", "[MED", "[MIN", "[SM", "]"]
-    assert data.columns == {"target": "Target", "columns": ["Source"], "unit": "symbols"}
+    assert data.meta.channels == [*"0123456789", "[MAX", "[MED", "[MIN", "[SM", "]"]
+    assert data.meta.columns == {"target": "Target", "columns": ["Source"], "unit": "symbols"}
     assert found(read_texts(tmp_path, unit="bytes")) == expected
     resaved = write(tmp_path / "a.csv", "\r\n".join(map(",".join, [("Source", "Target"), *rows])), "utf-16")
     assert found(read_texts(resaved)) == expected
     assert all(map(has_texts, (tmp_path, tmp_path / "basic_val.tsv", resaved)))
-    assert found(text_items([rows[0][0]], unit="symbols", length=99)) == [(expected[0][0], None)]
+    assert found(text_items([rows[0][0]], unit="symbols", length=99)) == [(expected[0][0], "")]
 
 
 def test_listops_with_other_symbols_is_not_misread():
     data = text_items(["( ( ( [MAX 12 ) 9 ) ] )", "( ( ( [FIRST 2 ) 9 ) ] )"], unit=None, length=9)
-    assert found(data) == [("[MAX 12 9 ]", None), ("[FIRST 2 9 ]", None)]
+    assert found(data) == [("[MAX 12 9 ]", ""), ("[FIRST 2 9 ]", "")]
 
 
 def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
@@ -147,8 +149,8 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
     for split in ("train", "eval", "test"):
         path = write(tmp_path / f"new_aan_pairs.{split}.tsv", f"1.0\tA\tB\t{first.encode()}\t{second.encode()}\n")
     data = read_texts(tmp_path)
-    assert (found(data, "val"), spelt(data, data.splits["val"][0].second)) == ([(first, "1")], second)
-    assert found(read_texts(path, **data.columns)) == [(first, "1")]
+    assert (found(data, "val"), spelt(data, data.splits["val"][0].input.second)) == ([(first, "1")], second)
+    assert found(read_texts(path, **data.meta.columns)) == [(first, "1")]
     assert has_texts(tmp_path)
     for limit in ("MAX_LRA_LINE", "MAX_LRA_BYTES"):
         monkeypatch.setattr(tables, limit, 10)
@@ -221,16 +223,14 @@ def test_other_data_is_not_taken_for_texts(tmp_path, files):
 def test_texts_in_memory():
     data = text_items([("e\u0301\r\n日", ""), ("\ud83d", "b")], unit="bytes", length=5)
     first, second = data.splits["train"]
-    assert (first.name, decoded(first.values, []), len(first.second)) == ("0", ["é", "", "\n", "\ufffd", "\ufffd"], 0)
-    assert decoded(second.values, []) == ["\ufffd", "", ""]
+    assert (first.name, decoded(first.input.values, []), len(first.input.second)) == (
+        "0",
+        ["é", "", "\n", "\ufffd", "\ufffd"],
+        0,
+    )
+    assert decoded(second.input.values, []) == ["\ufffd", "", ""]
     for count, dtype in ((256, np.uint8), (257, np.uint16)):
         data = text_items([text := " ".join(map(str, range(count)))], unit="symbols", length=999)
-        assert (found(data), data.splits["train"][0].values.dtype) == ([(text, None)], dtype)
+        assert (found(data), data.splits["train"][0].input.values.dtype) == ([(text, "")], dtype)
     with pytest.raises(DatasetError, match="Text 1"):
         text_items(["a", ("b", "c")], unit="bytes", length=5)
-
-
-def test_torch_is_not_imported():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, foveal.data.layouts.texts; assert 'torch' not in sys.modules"], check=True
-    )

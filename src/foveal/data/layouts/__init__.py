@@ -14,7 +14,7 @@ class Layout:
     """
     Args:
         holds: In words, such as "boxes".
-        detect: Whether a path is laid out so, at a quick look. None for what is read when nothing else fits.
+        detect: Whether a path has this layout, by a quick check. None for what is read when nothing else fits.
         read: Lists the records of `job.path`, without decoding more than it must.
         modality: Of the inputs.
         task: What the annotations are for. None if only reading them shows it.

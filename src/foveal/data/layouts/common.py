@@ -7,11 +7,14 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from foveal.config import Shards
 from foveal.data.io.text import Place
-from foveal.errors import DatasetError
-from foveal.text import counted, format_names, normalise, printable, quoted
+from foveal.data.job import Job
+from foveal.errors import ConfigError, DatasetError
+from foveal.text import counted, format_names, normalise, quoted
 
 MAX_LABEL_CHARACTERS = 1000
+MAX_CAPTION_CHARACTERS = 10_000
 _LARGEST = 1e12
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
@@ -45,12 +48,17 @@ def existing_path(source: str | os.PathLike[str], expected: str) -> Path:
     return path
 
 
+def unsharded(job: Job) -> Any:
+    """The source, for a layout whose data could also have come as shards."""
+    if job.config.shards != Shards():
+        raise ConfigError(f"The shards settings are for WebDataset shards, and {job.source} is not. Leave them out.")
+    return job.source
+
+
 def add_note(notes: list[str], action: str, items: Collection[object], noun: str, reason: str = "") -> None:
     """A note such as "Left out 2 images with no mask: a.jpg, b.jpg.", unless there are no `items`."""
     if items:
-        notes.append(
-            printable(f"{action} {counted(len(items), noun)} {reason}".rstrip()) + f": {format_names(items, 3)}."
-        )
+        notes.append(f"{action} {counted(len(items), noun)} {reason}".rstrip() + f": {format_names(items, 3)}.")
 
 
 def clean(text: str) -> str:

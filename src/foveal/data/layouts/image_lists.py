@@ -13,9 +13,9 @@ from foveal.data.io.delimited import DELIMITERS, alphanumeric, find_column, firs
 from foveal.data.io.files import is_image_name, subfolders
 from foveal.data.io.text import Place, read_text
 from foveal.data.layouts.common import as_whole
-from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.splits import SPLIT_COLUMNS
 from foveal.data.layouts.tree import Tree, folded, is_absolute, parts_of
+from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from foveal.data.io.tables import Table
 from foveal.data.io.tables.grid import column_key
 from foveal.data.io.text import read_lines
 from foveal.data.layouts.common import add_note
-from foveal.data.layouts.split_names import split_named, split_of
-from foveal.data.layouts.tree import MAX_PARTS, Tree, folded, parts_of, stem_of
+from foveal.data.layouts.tree import MAX_PATH_PARTS, Tree, folded, parts_of, stem_of
+from foveal.data.split_names import not_a_split, split_named, split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names
 
@@ -50,6 +51,16 @@ def find_split_column(header: Mapping[T, str], cells: Callable[[T], Iterable[str
     columns = {column_key(name): column for column, name in header.items()}
     named = (name for name in SPLIT_COLUMNS if name in columns)
     return next((columns[name] for name in named if name == "split" or any(map(split_of, cells(columns[name])))), None)
+
+
+def read_split_column(table: Table, name: str, *, blank: str | None = None) -> list[str]:
+    """As train, val or test. An empty cell stands for `blank`, if that is given."""
+    texts = table.texts(name)
+    splits = {text: split_of(text) if text else blank for text in dict.fromkeys(texts)}
+    for text, split in splits.items():
+        if split is None:
+            raise not_a_split(table.place(texts.index(text), name), text)
+    return [splits[text] or "" for text in texts]
 
 
 def one_file_per_split(
@@ -134,7 +145,7 @@ class NameIndex(Generic[T]):
 
 def _path_ends(parts: Sequence[str]) -> list[str]:
     """The longest first."""
-    return ["/".join(parts[start:]) for start in range(max(0, len(parts) - MAX_PARTS), len(parts))]
+    return ["/".join(parts[start:]) for start in range(max(0, len(parts) - MAX_PATH_PARTS), len(parts))]
 
 
 def complete_splits(

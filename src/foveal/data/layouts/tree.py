@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from foveal.data.io.files import Visits, is_image_name
 from foveal.data.io.text import Place
-from foveal.data.layouts.split_names import is_conventional
+from foveal.data.split_names import is_conventional
 from foveal.text import format_names, normalise
 
-MAX_PARTS = 16  # Of a written path, from its end.
+MAX_PATH_PARTS = 16  # Counted from its end.
 
 
 def folded(name: str) -> str:
@@ -84,7 +84,7 @@ class Tree:
         """As `images_at`. The path may be that of another machine, so leading folders are dropped until one fits."""
         if os.path.isabs(name) and os.path.isfile(name):
             return [Path(name)]
-        parts = parts_of(name)[-MAX_PARTS:]
+        parts = parts_of(name)[-MAX_PATH_PARTS:]
         return next(filter(None, (self.images_at(folders, parts[start:]) for start in range(len(parts)))), [])
 
 

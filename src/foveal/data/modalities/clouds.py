@@ -16,10 +16,10 @@ from torch import Tensor
 
 from foveal.config import Cloud, TrainConfig
 from foveal.data.dataset import Dataset
-from foveal.data.items import Item, Items
+from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts.clouds import find_clouds, load_cloud
-from foveal.data.modalities.items import ItemModality, Named
+from foveal.data.modalities.items import ItemModality, NamedItems
 from foveal.data.modalities.items.item_set import MAX_VIEWS, Coded
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.errors import DatasetError
@@ -36,7 +36,7 @@ class CloudCoding:
     overlap: ClassVar[bool] = False
 
     @classmethod
-    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "CloudCoding":
+    def fit(cls, items: Sequence[Item], meta: ItemMeta, config: TrainConfig) -> "CloudCoding":
         wanted = config.cloud.normals
         return cls(all(item.values.shape[1] == 6 for item in items) if wanted is None else wanted)
 
@@ -112,7 +112,7 @@ class Clouds(ItemModality):
     def augment(self, values: Tensor) -> Tensor:
         return _moved(values, self.config.cloud)
 
-    def read_sources(self, sources: Iterator[tuple[int, Any]], job: Job) -> Iterator[tuple[Items, Named]]:
+    def read_sources(self, sources: Iterator[tuple[int, Any]], job: Job) -> Iterator[NamedItems]:
         """A cloud that cannot be read is named at the end."""
 
         def read(name: Any, source: Any) -> Item:
@@ -124,7 +124,7 @@ class Clouds(ItemModality):
         unreadable = Unreadable(job.config.skip_unreadable, job.console, "cloud")
         clouds = unreadable.each((pair for source in sources for pair in _files(*source)), read)
         while named := [(name, item) for name, _, item in islice(clouds, self.at_once)]:
-            yield Items(Path(), "clouds", "files", {}), named
+            yield NamedItems(named)
         unreadable.report()
 
     def prediction_steps(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,10 +12,10 @@ from torch import Tensor
 from foveal.config import TrainConfig
 from foveal.data import splits
 from foveal.data.dataset import Dataset, Record, by_content
-from foveal.data.items import Item, Items
+from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts.series.values import narrowed
-from foveal.data.modalities.items import ItemModality, Named
+from foveal.data.modalities.items import ItemModality, Named, NamedItems
 from foveal.data.modalities.items.item_set import Coded, from_zero
 from foveal.errors import DatasetError
 from foveal.models.items.model import ItemModel
@@ -47,7 +46,7 @@ class SeriesCoding:
             raise ValueError("each channel needs a mean, and a deviation above 0")
 
     @classmethod
-    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "SeriesCoding":
+    def fit(cls, items: Sequence[Item], meta: ItemMeta, config: TrainConfig) -> "SeriesCoding":
         settings, count = config.series, len(meta.channels)
         values = np.concatenate([item.values for item in items])
         mean, std = _moments(values) if settings.normalise == "data" else (np.zeros(count), np.ones(count))
@@ -148,7 +147,7 @@ class Series(ItemModality):
         return "The label never changes within a series, so each gets one. --task segment labels each time point."
 
     @classmethod
-    def contents(cls, meta: Items) -> Callable[[np.ndarray], np.ndarray]:
+    def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:
         return lambda values: values.astype(np.float32)
 
     @classmethod
@@ -224,8 +223,8 @@ class Series(ItemModality):
             )
         return Item(f"{place}, of shape {source.shape},", narrowed(source.reshape(len(source), -1)))
 
-    def from_memory(self, inputs: Named) -> tuple[Items, Named]:
-        return Items(Path(), "series", "arrays", {}, channels=list(self.preprocessing.channels)), inputs
+    def from_memory(self, inputs: Named) -> NamedItems:
+        return NamedItems(inputs, ItemMeta(list(self.preprocessing.channels)))
 
     def prediction_steps(self) -> list[str]:
         coding = self.preprocessing

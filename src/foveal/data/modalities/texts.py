@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from foveal.config import TrainConfig, from_dict
-from foveal.data.items import Item, Items
+from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job, TrainingJob
 from foveal.data.layouts.texts import decoded, text_items
-from foveal.data.modalities.items import ItemModality, Named, hashed
+from foveal.data.modalities.items import ItemModality, NamedItems, hashed
 from foveal.data.modalities.items.item_set import Coded
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable
@@ -34,7 +34,7 @@ class TextCoding:
     overlap: ClassVar[bool] = False
 
     @classmethod
-    def fit(cls, items: Sequence[Item], meta: Items, config: TrainConfig) -> "TextCoding":
+    def fit(cls, items: Sequence[Item], meta: ItemMeta, config: TrainConfig) -> "TextCoding":
         symbols = []
         unit: Any = meta.columns["unit"]
         if unit == "symbols":
@@ -97,7 +97,7 @@ class Texts(ItemModality):
         return replace(job, config=replace(job.config, text=text))
 
     @classmethod
-    def contents(cls, meta: Items) -> Callable[[np.ndarray], np.ndarray]:
+    def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:
         return hashed(meta.channels).__getitem__ if meta.channels else super().contents(meta)
 
     @classmethod
@@ -117,11 +117,12 @@ class Texts(ItemModality):
         """A string is the text itself."""
         return isinstance(source, os.PathLike)
 
-    def read_file(self, job: Job) -> tuple[Items, Named]:
-        meta, named = super().read_file(job)
-        if job.path.suffix.lower() == ".txt" and len(named) == 1:
-            meta.notes.append(f"{printable(job.path)} is read as one text. For several, give a .csv table.")
-        return meta, named
+    def read_file(self, job: Job) -> NamedItems:
+        found = super().read_file(job)
+        if job.path.suffix.lower() == ".txt" and len(found.named) == 1:
+            note = f"{printable(job.path)} is read as one text. For several, give a .csv table."
+            return found._replace(notes=[*found.notes, note])
+        return found
 
     def checked_input(self, place: int, source: Any) -> Any:
         parts = source if isinstance(source, tuple | list) and len(source) == 2 else [source]
@@ -131,10 +132,12 @@ class Texts(ItemModality):
             warnings.warn(f"{source!r} is read as a text. To read the file of that name, give a Path.", stacklevel=2)
         return source
 
-    def from_memory(self, inputs: list[tuple[int, Any]]) -> tuple[Items, Named]:
+    def from_memory(self, inputs: list[tuple[int, Any]]) -> NamedItems:
         found = text_items([text for _, text in inputs], unit=self.preprocessing.unit, length=self.preprocessing.length)
-        items = zip(inputs, found.splits["train"], strict=True)
-        return found, [(place, item._replace(name=str(place))) for (place, _), item in items]
+        named = [
+            (place, x.input._replace(name=str(place))) for (place, _), x in zip(inputs, found.records, strict=True)
+        ]
+        return NamedItems(named, found.meta, found.notes)
 
     def prediction_steps(self) -> list[str]:
         coding = self.preprocessing

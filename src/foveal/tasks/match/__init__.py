@@ -15,7 +15,7 @@ from foveal.console import Console
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
-from foveal.data.layouts.captions.read import clean
+from foveal.data.layouts.captions import clean
 from foveal.data.layouts.shards.dataset import ShardDataset
 from foveal.data.modalities import Modality
 from foveal.data.modalities.images.batches import TrainingBatches

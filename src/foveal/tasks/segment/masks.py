@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from foveal.config import checked, from_dict
 from foveal.data.dataset import Dataset, Record
 from foveal.data.job import Job
-from foveal.data.layouts.masks import Legend, MaskFacts, Pair, load_mask, make_legend, survey_masks
+from foveal.data.layouts.masks import Legend, MaskStats, check_masks, load_mask, make_legend
 from foveal.errors import DatasetError
 from foveal.storage.restoring import SavedFolder
 from foveal.text import format_names, printable
@@ -19,7 +19,7 @@ class Masks(NamedTuple):
     """The `meta` of inspected data."""
 
     legend: Legend
-    facts: dict[Path, MaskFacts]
+    facts: dict[Path, MaskStats]
 
     def counts(self, records: Iterable[Record]) -> dict[str, int]:
         """Pixels of each class."""
@@ -31,18 +31,15 @@ class Masks(NamedTuple):
 
 def inspect_masks(data: Dataset, job: Job, legend: Legend | None = None) -> Dataset:
     """Without the records whose masks are unusable. A trained model has its `legend` already."""
-    pairs = {
-        "train" if split == "all" else split: [Pair(x.input, x.target) for x in own]
-        for split, own in data.splits.items()
-    }
+    renamed = {"train" if split == "all" else split: own for split, own in data.splits.items()}
     sizes = {record.input: record.stats[:2] for record in data.records}
     with job.console.counting("Checking masks", len(sizes)) as advance:
-        listed, skip = replace(data.meta, splits=pairs, notes=[]), job.config.skip_unreadable
-        found, facts = survey_masks(listed, image_sizes=sizes, skip_unreadable=skip, advance=advance)
+        listed, skip = replace(data, splits=renamed, notes=[]), job.config.skip_unreadable
+        found, facts = check_masks(listed, image_sizes=sizes, skip_unreadable=skip, advance=advance)
     notes: list[str] = []
     if legend is None:
         legend, notes = make_legend(found, facts, ignore=job.config.segment.ignore)
-    elif found.class_list is not None:
+    elif found.meta.class_list is not None:
         _require_same_values(found, facts, legend)
     known = {*legend.values, *legend.ignored}
     for mask, own in facts.items():
@@ -52,7 +49,7 @@ def inspect_masks(data: Dataset, job: Job, legend: Legend | None = None) -> Data
     return replace(data.noting(*found.notes, *notes), splits=splits, meta=Masks(legend, facts))
 
 
-def _require_same_values(found: Any, facts: dict[Path, MaskFacts], legend: Legend) -> None:
+def _require_same_values(found: Dataset, facts: dict[Path, MaskStats], legend: Legend) -> None:
     """Masks are read by the model's legend, so the data's own list must not give its classes other values."""
     try:
         theirs = make_legend(found, facts, ignore=None)[0]
@@ -62,7 +59,7 @@ def _require_same_values(found: Any, facts: dict[Path, MaskFacts], legend: Legen
     moved = [name for name, x in zip(theirs.classes, theirs.values, strict=True) if values.get(name, x) != x]
     if moved and theirs.coloured == legend.coloured:
         raise DatasetError(
-            f"{printable(found.class_list.source)} gives other values than the model's training masks had to: "
+            f"{printable(found.meta.class_list.source)} gives other values than the model's training masks had to: "
             f"{format_names(moved)}. Save the masks with the values in the model's config.json."
         )
 

@@ -279,7 +279,7 @@ def _without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:
     for path in (Path(x).expanduser() for x in given if isinstance(x, str | os.PathLike)):
         with suppress(DatasetError):
             if path.is_dir() and has_masks(path):
-                masks |= {pair.mask for pairs in read_masked_images(path).splits.values() for pair in pairs}
+                masks |= {record.target for record in read_masked_images(path).records}
     if masks:
         console.say(f"Note: Left out {counted(len(masks), 'mask')} among the images.")
     return (pair for pair in expand(inputs) if not (isinstance(pair[1], Path) and pair[1] in masks))

@@ -53,7 +53,7 @@ def _size(path: Path | Member) -> int:
 
 
 def _examine(path: Path) -> ImageStats | str:
-    """The file's facts, or why it cannot be read."""
+    """The image's statistics, or why it cannot be read."""
     try:
         image, height, width, scale = decode_file(path, at_least=_DRAFT_SIZE)
     except UnreadableImage as error:

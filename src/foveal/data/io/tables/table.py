@@ -12,7 +12,6 @@ import numpy as np
 from foveal.data.io.tables.dates import has_short_year, is_compact_date, is_day_count, looks_like_date, parse_dates
 from foveal.data.io.tables.grid import BadCell, Columns, Grid, column_key, is_absent, is_missing
 from foveal.data.io.tables.numbers import ambiguity, ambiguous_number, decimal_mark, looks_numeric, parse_numbers
-from foveal.data.layouts.split_names import not_a_split, split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, quoted
 
@@ -89,15 +88,6 @@ class Table:
     def texts(self, name: str) -> list[str]:
         """In Unicode NFC, with "" where one is missing."""
         return list(map(_text, self._cells(self._column(name))))
-
-    def splits(self, name: str, *, blank: str | None = None) -> list[str]:
-        """As train, val or test. An empty cell stands for `blank`, if that is given."""
-        texts = self.texts(name)
-        splits = {text: split_of(text) if text else blank for text in dict.fromkeys(texts)}
-        for text, split in splits.items():
-            if split is None:
-                raise not_a_split(self.place(texts.index(text), name), text)
-        return [splits[text] or "" for text in texts]
 
     def place(self, row: int, name: str | None = None) -> str:
         """For a message: the file, the line and perhaps the column."""

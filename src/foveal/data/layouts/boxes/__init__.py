@@ -5,16 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from foveal.data.dataset import SPLITS
+from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.files import naming_os_errors
 from foveal.data.io.images.decoding import UnreadableImage, read_header, unreadable_error
 from foveal.data.io.text import Place
+from foveal.data.job import Job
+from foveal.data.layouts import Layout
 from foveal.data.layouts.boxes.annotations import (
     Annotation,
     Box,
     Changes,
     Scene,
-    Scenes,
     Source,
     fit_boxes,
     note_changes,
@@ -26,9 +27,9 @@ from foveal.data.layouts.boxes.yolo import YAML_SUFFIXES, find_yolo, is_yolo_con
 from foveal.data.layouts.common import add_note, detector, existing_path
 from foveal.data.layouts.splits import without_overlap
 from foveal.errors import DatasetError
-from foveal.text import normalise, printable
+from foveal.text import normalise
 
-__all__ = ["Box", "Scene", "Scenes", "has_boxes", "read_boxes"]
+__all__ = ["Box", "Scene", "has_boxes", "read_boxes"]
 
 _FINDERS = (find_coco, find_voc, find_yolo)  # In order of preference.
 _EXPECTED = (
@@ -50,8 +51,8 @@ def has_boxes(source: Path) -> bool:
     return path.suffix.lower() == ".json" and has_coco_boxes(path)
 
 
-def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False) -> Scenes:
-    """Read COCO, Pascal VOC or YOLO annotations. Of each image, only the header is read."""
+def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False) -> Dataset:
+    """Read COCO, Pascal VOC or YOLO annotations into records whose `target` is a `Scene`. No image is decoded."""
     given = existing_path(source, _EXPECTED)
     notes: list[str] = []
     with naming_os_errors():
@@ -64,8 +65,7 @@ def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False)
         add_note(notes, "Skipped", unreadable, "unreadable image")
     if not splits:
         raise DatasetError(f"{given} has no annotated image. {_EXPECTED}")
-    splits = _tidy(splits, notes)
-    return Scenes(given, found.layout, splits, [printable(note) for note in notes], len(unreadable))
+    return Dataset(given, found.layout, _tidy(splits, notes), notes, len(unreadable))
 
 
 def _detect(path: Path, notes: list[str]) -> Source:
@@ -111,7 +111,7 @@ def _scenes(annotations: Iterable[Annotation], notes: list[str]) -> tuple[dict[s
     return splits, unreadable
 
 
-def _tidy(splits: dict[str, list[Scene]], notes: list[str]) -> dict[str, list[Scene]]:
+def _tidy(splits: dict[str, list[Scene]], notes: list[str]) -> dict[str, list[Record]]:
     """In order, with no image both trained on and scored."""
     boxed = {split for split, scenes in splits.items() if any(scene.boxes for scene in scenes)}
     if not boxed:
@@ -119,9 +119,15 @@ def _tidy(splits: dict[str, list[Scene]], notes: list[str]) -> dict[str, list[Sc
     elif "test" in splits and "test" not in boxed:
         del splits["test"]
         notes.append("Left out the test split, which has no boxes.")
-    splits = without_overlap(splits, lambda scene: scene.path, notes)
-    return {
-        split: sorted(splits[split], key=lambda scene: (normalise(scene.path.name), scene.path))
-        for split in SPLITS
-        if splits.get(split)
-    }
+    records = {split: [Record(scene.path, target=scene) for scene in scenes] for split, scenes in splits.items()}
+    records = without_overlap(records, lambda record: record.input, notes)
+    for own in records.values():
+        own.sort(key=lambda record: (normalise(record.input.name), record.input))
+    return in_split_order(records)
+
+
+def _read(job: Job) -> Dataset:
+    return read_boxes(job.source, skip_unreadable=job.config.skip_unreadable)
+
+
+LAYOUT = Layout("boxes", has_boxes, _read, task="detect", tentative=True)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,23 +51,6 @@ class Scene(NamedTuple):
     height: int
     boxes: tuple[Box, ...]
     """Sorted by label and corners, so that every format gives the same tuple. A background image has none."""
-
-
-@dataclass(frozen=True)
-class Scenes:
-    source: Path
-    layout: str
-    """Words for the user, such as "COCO annotations"."""
-    splits: dict[str, list[Scene]]
-    """Keys are among train, val and test, in that order, and no split is empty. Data with no splits is all "train"."""
-    notes: list[str]
-    """What the user should hear."""
-    skipped: int = 0
-    """How many images were left out as unreadable."""
-
-    @property
-    def classes(self) -> list[str]:
-        return sorted({box.label for scenes in self.splits.values() for scene in scenes for box in scene.boxes})
 
 
 class RawBox(NamedTuple):

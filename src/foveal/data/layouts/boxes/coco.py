@@ -10,9 +10,9 @@ from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Ann
 from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, split_below
 from foveal.data.layouts.coco import OTHER_KINDS, CocoEntry, CocoFile
 from foveal.data.layouts.common import to_flag, to_label, to_number, to_size
-from foveal.data.layouts.split_names import split_in
 from foveal.data.layouts.splits import one_file_per_split
 from foveal.data.layouts.tree import single_image
+from foveal.data.split_names import split_in
 from foveal.text import quoted
 
 LAYOUT = "COCO annotations"

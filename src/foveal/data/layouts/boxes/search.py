@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from foveal.data.layouts.split_names import IMAGE_WORDS, LABEL_WORDS, is_conventional, split_in, words_in
 from foveal.data.layouts.tree import Tree, parts_of
+from foveal.data.split_names import IMAGE_WORDS, LABEL_WORDS, is_conventional, split_in, words_in
 
 MAX_DEPTH = 5
 MAX_CANDIDATES = 32  # Of files to inspect in a folder, and of subfolders whose names say nothing.

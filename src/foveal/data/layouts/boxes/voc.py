@@ -12,9 +12,9 @@ from foveal.data.io.text import Place, sample_bytes
 from foveal.data.layouts.boxes.annotations import Annotation, RawBox, Source
 from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, is_for_labels, split_below
 from foveal.data.layouts.common import add_note, to_flag, to_label, to_number, to_size
-from foveal.data.layouts.split_names import split_in
 from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists
 from foveal.data.layouts.tree import folded, parts_of
+from foveal.data.split_names import split_in
 from foveal.text import format_names
 
 LAYOUT = "Pascal VOC annotations"

@@ -22,8 +22,8 @@ from foveal.data.layouts.boxes.search import (
     split_below,
 )
 from foveal.data.layouts.common import add_note, to_label, to_number
-from foveal.data.layouts.split_names import split_in, split_named
-from foveal.data.layouts.tree import MAX_PARTS, folded, parts_of, single_image, stem_of
+from foveal.data.layouts.tree import MAX_PATH_PARTS, folded, parts_of, single_image, stem_of
+from foveal.data.split_names import split_in, split_named
 from foveal.errors import DatasetError
 from foveal.text import format_names, quoted
 
@@ -139,7 +139,7 @@ def _locate(tree: BoxTree, file: Path, base: str, written: str) -> Path | None:
         literal = os.path.normpath(file.parent.joinpath(*(text.replace("\\", "/") for text in (root, written))))
         if os.path.exists(literal):
             return Path(literal)
-    parts = [*parts_of(base), *parts_of(written)][-MAX_PARTS:]
+    parts = [*parts_of(base), *parts_of(written)][-MAX_PATH_PARTS:]
     last = max((i for i, part in enumerate(parts) if split_in(part)), default=len(parts) - 1)
     for start in range(last + 1):
         if folder := tree.descend(file.parent, parts[start:-1]):

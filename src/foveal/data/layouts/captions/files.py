@@ -7,7 +7,7 @@ from pathlib import Path
 from foveal.data.io.files import entries_of, holds_images, subfolders
 from foveal.data.layouts.coco import OTHER_KINDS
 from foveal.data.layouts.image_lists import LIST_SUFFIXES, Finder, list_split
-from foveal.data.layouts.split_names import split_in
+from foveal.data.split_names import split_in
 
 MAX_CANDIDATES = 32
 MAX_DEPTH = 3

@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.dataset import SPLITS
+from foveal.console import Console
+from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
 from foveal.data.io.clouds.ply import write_labelled_ply
 from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_lines
 from foveal.data.io.images.decoding import unreadable_error
 from foveal.data.io.text import read_lines, read_text
-from foveal.data.items import Item, Items
+from foveal.data.items import MAX_PARTS, Item, ItemMeta
+from foveal.data.job import Job
+from foveal.data.layouts import Layout
 from foveal.data.layouts.clouds.files import (
     CloudEntry,
     CloudFiles,
@@ -27,15 +30,12 @@ from foveal.data.layouts.clouds.files import (
     pair_sidecars,
 )
 from foveal.data.layouts.common import add_note
-from foveal.data.layouts.tree import MAX_PARTS
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
 __all__ = ["CLOUD_SUFFIXES", "find_clouds", "has_clouds", "load_cloud", "read_clouds", "write_labelled_ply"]
 
 MAX_TOTAL_POINTS = 250_000_000
-
-
 MAX_MESH_POINTS = 1_000_000
 MAX_GUESSED_PARTS = 64  # Intensities and colours take more values than this.
 
@@ -75,13 +75,9 @@ def read_clouds(
     *,
     mesh_points: int = 2048,
     skip_unreadable: bool = False,
-    advance: Callable[[int, int], None] | None = None,
-) -> Items:
-    """Read a folder of clouds and meshes, or one file. Every item has normals or none has, and likewise labels.
-
-    Args:
-        advance: Called after each file, with the number done and the total.
-    """
+    console: Console | None = None,
+) -> Dataset:
+    """Read a folder of clouds and meshes, or one file. Every item has normals or none has, and likewise labels."""
     _check_mesh_points(mesh_points)
     source = Path(os.path.expanduser(path))
     notes: list[str] = []
@@ -94,17 +90,17 @@ def read_clouds(
         layout, entries = arrange(root, found, notes)
         ignored = [path.relative_to(root) for path in found.others if path.parent != root and path.suffix != ".json"]
         add_note(notes, "Ignored", ignored, "file", "with no cloud in it")
-    clouds = _load_all(root, entries, found.sidecars, mesh_points, skip_unreadable, advance, notes)
+    with (console or Console(quiet=True)).counting("Reading clouds", len(entries)) as advance:
+        clouds = _load_all(root, entries, found.sidecars, mesh_points, skip_unreadable, advance, notes)
     skipped = len(entries) - len(clouds)
     clouds = _agree_on_normals(_check_guessed_labels(clouds, notes), notes)
     parts, clouds = _index_parts(clouds, found, source, notes)
-    splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
+    splits: dict[str, list[Record]] = {split: [] for split in SPLITS}
     for entry, values, labels, _ in clouds:
-        splits[entry.split or "train"].append(Item(printable(entry.path), values, entry.label, labels))
+        splits[entry.split or "train"].append(Record(Item(printable(entry.path), values), entry.label or "", labels))
     if clouds[0].entry.label is None and entries[0].label is not None:
         layout = layout.replace("class/", "").replace("/class", "").replace("class folders", "a folder of clouds")
-    kept = {split: items for split, items in splits.items() if items}
-    return Items(source, "clouds", layout, kept, list(map(printable, notes)), parts=parts, skipped=skipped)
+    return Dataset(source, layout, in_split_order(splits), notes, skipped, ItemMeta(parts=parts))
 
 
 def _load_all(
@@ -113,14 +109,14 @@ def _load_all(
     sidecars: list[Path],
     mesh_points: int,
     skip_unreadable: bool,
-    advance: Callable[[int, int], None] | None,
+    advance: Callable[[], None],
     notes: list[str],
 ) -> list[_Cloud]:
     paired = pair_sidecars(root, [entry.path for entry in entries], sidecars)
     if sidecars and not paired:
         notes.append(f"Ignored files of labels that match no cloud by folder and name: {format_names(sidecars, 3)}.")
     clouds, unreadable, points = [], {}, 0
-    for done, entry in enumerate(entries, 1):
+    for entry in entries:
         try:
             clouds.append(_load(entry, paired.get(entry.path), mesh_points))
             points += len(clouds[-1].values)
@@ -128,8 +124,7 @@ def _load_all(
             unreadable[entry.path] = str(error)
         if points > MAX_TOTAL_POINTS:
             raise DatasetError(f"{root} has over the limit of {MAX_TOTAL_POINTS:,} points in all. Thin the clouds out.")
-        if advance:
-            advance(done, len(entries))
+        advance()
     if unreadable and len(entries) == 1:
         raise DatasetError(*unreadable.values())
     if unreadable and not (skip_unreadable and clouds):
@@ -264,3 +259,11 @@ def _part_names(path: Path, ids: list[int], notes: list[str]) -> dict[int, str]:
             f"{name} has no name for the labels {format_names(unnamed)}. Write a line for each, such as 3 wing."
         )
     return names
+
+
+def _read(job: Job) -> Dataset:
+    points, skip = job.config.cloud.mesh_points, job.config.skip_unreadable
+    return read_clouds(job.path, mesh_points=points, skip_unreadable=skip, console=job.console)
+
+
+LAYOUT = Layout("point clouds", has_clouds, _read, "clouds", task=None, tentative=True)

@@ -15,8 +15,8 @@ from foveal.data.io.files import is_hidden, is_image_name, list_folder, sample_f
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode_start, read_lines, read_start, read_text
 from foveal.data.layouts.common import add_note, detector
-from foveal.data.layouts.split_names import split_of
 from foveal.data.layouts.splits import class_layout, split_and_class, split_depth
+from foveal.data.split_names import split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, printable, quoted
 

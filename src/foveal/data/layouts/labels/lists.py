@@ -23,8 +23,8 @@ from foveal.data.layouts.image_lists import (
     read_list_rows,
     refuse_spreadsheet,
 )
-from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.splits import SPLIT_COLUMNS, one_file_per_split
+from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
@@ -68,7 +68,7 @@ def _combine(source: Path, tables: list[ImageList]) -> Dataset | None:
     if not any(splits.values()):
         return None
     layout = f"a list of paths and labels ({format_names(table.file.name for table in tables)})"
-    return Dataset(source, printable(layout), in_split_order(splits), [printable(note) for note in notes])
+    return Dataset(source, layout, in_split_order(splits), notes)
 
 
 def _read_table(file: Path) -> ImageList | None:

@@ -5,11 +5,12 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from foveal.data.dataset import SPLITS
+from foveal.data.dataset import SPLITS, Dataset, Record
 from foveal.data.io.files import naming_os_errors
+from foveal.data.layouts import Layout
 from foveal.data.layouts.common import add_note, detector, existing_path
 from foveal.data.layouts.masks.class_lists import find_class_list
-from foveal.data.layouts.masks.inspection import survey_masks
+from foveal.data.layouts.masks.inspection import check_masks
 from foveal.data.layouts.masks.legend import encode_mask, load_mask, make_legend
 from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES, Match, Pairing, pair_up
 from foveal.data.layouts.masks.records import (
@@ -18,27 +19,24 @@ from foveal.data.layouts.masks.records import (
     IGNORED,
     VOC_LAYOUT,
     Legend,
-    MaskedImages,
-    MaskFacts,
-    Pair,
+    MaskMeta,
+    MaskStats,
 )
 from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists, without_overlap
 from foveal.data.layouts.tree import Tree, stem_of
 from foveal.errors import DatasetError
-from foveal.text import counted, format_names, printable
+from foveal.text import counted, format_names
 
 __all__ = [
     "IGNORED",
     "Legend",
-    "MaskFacts",
-    "MaskedImages",
-    "Pair",
+    "MaskStats",
+    "check_masks",
     "encode_mask",
     "has_masks",
     "load_mask",
     "make_legend",
     "read_masked_images",
-    "survey_masks",
 ]
 
 _LISTS = (("ImageSets", "Segmentation"), ("splits",), (), ("annotations",))
@@ -62,8 +60,8 @@ def has_masks(path: Path) -> bool:
     return likely > 0 and likely >= max(len(pairing.unpaired_masks), len(rivals))
 
 
-def read_masked_images(path: str | os.PathLike[str]) -> MaskedImages:
-    """Pair the images under a folder with their masks, and read its lists of splits and classes."""
+def read_masked_images(path: str | os.PathLike[str]) -> Dataset:
+    """Pair the images under a folder with their masks as `target`, and read its lists of splits and classes."""
     if not (given := existing_path(path, _EXPECTED)).is_dir():
         raise DatasetError(f"{given} is not a folder. {_EXPECTED}")
     root, tree = Path(os.path.abspath(given)), Tree()
@@ -83,8 +81,8 @@ def read_masked_images(path: str | os.PathLike[str]) -> MaskedImages:
         layout = VOC_LAYOUT
     else:
         layout = "masks beside their images" if pairing.beside else "folders of images and masks"
-    pairs = {split: [Pair(match.image.path, match.mask.path) for match in found] for split, found in splits.items()}
-    return MaskedImages(given, layout, pairs, [printable(note) for note in notes], class_list)
+    records = {split: [Record(x.image.path, target=x.mask.path) for x in found] for split, found in splits.items()}
+    return Dataset(given, layout, records, notes, meta=MaskMeta(class_list))
 
 
 def _check(given: Path, pairing: Pairing) -> None:
@@ -166,3 +164,6 @@ def _report_leftovers(root: Path, pairing: Pairing, splits: dict[str, list[Match
         (pairing.spare_masks, "mask", "of a second kind, for images that have one already"),
     ):
         add_note(notes, "Left out", [file.path.relative_to(root) for file in files], noun, reason)
+
+
+LAYOUT = Layout("masks", has_masks, lambda job: read_masked_images(job.path), task="segment", tentative=True)

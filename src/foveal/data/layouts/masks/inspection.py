@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.data.dataset import Dataset, Record
 from foveal.data.io.bulk import in_threads
 from foveal.data.io.images.decoding import UnreadableImage, read_header, unreadable_error
 from foveal.data.io.images.masks import DARK, LIGHT, decode_mask, is_blurred_binary, run_lengths, solid_values
@@ -20,14 +21,13 @@ from foveal.data.layouts.masks.records import (
     GREYS,
     MAX_MASK_CLASSES,
     WHITE,
-    MaskedImages,
-    MaskFacts,
-    Pair,
+    MaskMeta,
+    MaskStats,
     format_value,
     sum_counts,
 )
 from foveal.errors import DatasetError
-from foveal.text import format_names, printable
+from foveal.text import format_names
 
 _SAMPLED = 2**16
 _TOO_MANY_VALUES = (
@@ -41,7 +41,7 @@ _FEW_THIN = 4  # So many classes may truly be nothing but lines and specks.
 class _Mask(NamedTuple):
     """One mask, in its own form."""
 
-    facts: MaskFacts
+    stats: MaskStats
     form: str
     palette: tuple[int, ...]
     solid: set[int]
@@ -52,39 +52,39 @@ class _Mask(NamedTuple):
 
     @property
     def colours(self) -> set[int]:
-        return set(map(self.colour, self.facts.counts))
+        return set(map(self.colour, self.stats.counts))
 
 
-def survey_masks(
-    data: MaskedImages,
+def check_masks(
+    data: Dataset,
     *,
     image_sizes: Mapping[Path, tuple[int, int]],
     skip_unreadable: bool = False,
     advance: Callable[[], None] | None = None,
-) -> tuple[MaskedImages, dict[Path, MaskFacts]]:
-    """The usable pairs, and the facts of each mask by its path. One error names the faulty masks, unless skipped.
+) -> tuple[Dataset, dict[Path, MaskStats]]:
+    """The usable records, and the statistics of each mask by its path. One error names all faulty masks.
 
     Args:
-        image_sizes: The upright height and width of each image. A pair whose image is not here is dropped.
-        advance: Called once for each pair in `data`.
+        image_sizes: The upright height and width of each image. A record whose image is not here is dropped.
+        advance: Called once for each record in `data`.
     """
 
-    def inspect(pair: Pair) -> _Mask | str | None:
-        return _inspect(pair.mask, *image_sizes[pair.image]) if pair.image in image_sizes else None
+    def inspect(record: Record) -> _Mask | str | None:
+        return _inspect(record.target, *image_sizes[record.input]) if record.input in image_sizes else None
 
     masks: dict[Path, _Mask] = {}
     faults, scaled = {}, []
-    every = [pair for pairs in data.splits.values() for pair in pairs]
+    records = data.records
     # Threads can undo one another's warning filters, so this one outlasts them all.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        for pair, result in zip(every, in_threads(inspect, every), strict=True):
+        for record, result in zip(records, in_threads(inspect, records), strict=True):
             if isinstance(result, str):
-                faults[pair.mask] = result
+                faults[record.target] = result
             elif result:
-                masks[pair.mask] = result
-                if result.facts[:2] != tuple(image_sizes[pair.image]):
-                    scaled.append(pair.mask)
+                masks[record.target] = result
+                if result.stats[:2] != tuple(image_sizes[record.input]):
+                    scaled.append(record.target)
             if advance:
                 advance()
     if faults and not (skip_unreadable and masks):
@@ -95,34 +95,29 @@ def survey_masks(
     notes: list[str] = []
     add_note(notes, "Skipped", faults, "unusable mask")
     add_note(notes, "Scaled", scaled, "mask", "of another size but the image's proportions")
-    splits = {
-        name: [pair for pair in pairs if pair.mask in masks and pair.image in image_sizes]
-        for name, pairs in data.splits.items()
-    }
-    entries = data.class_list.entries if data.class_list else ()
+    splits = data.mapped(lambda x: x if x.target in masks and x.input in image_sizes else None).splits
+    entries = data.meta.class_list.entries if data.meta.class_list else ()
     void = {entry.value for entry in entries if entry.void}
-    tested = {value for pair in splits.get("test", []) for value in masks[pair.mask].facts.counts}
+    tested = {value for record in splits.get("test", []) for value in masks[record.target].stats.counts}
     if tested and tested <= void and splits.get("train"):
         notes.append("Left out the test split, since its masks label nothing.")  # As Cityscapes' do not.
         del splits["test"]
-    splits = {name: pairs for name, pairs in splits.items() if pairs}
-    kept = [pair for pairs in splits.values() for pair in pairs]
-    turned = [pair.image for pair in kept if _is_turned(pair.image)]
+    kept = [record for own in splits.values() for record in own]
+    turned = [record.input for record in kept if _is_turned(record.input)]
     add_note(notes, "EXIF turns or mirrors", turned, "image", "whose masks are taken to fit as a viewer shows them")
 
-    masks = _sharpened({pair.mask: masks[pair.mask] for pair in kept}, len(entries), notes)
+    masks = _sharpened({record.target: masks[record.target] for record in kept}, len(entries), notes)
     coloured, palette = _common_form(masks, {entry.colour for entry in entries if entry.colour is not None}, notes)
     if coloured:
         masks = {path: _by_colour(mask) for path, mask in masks.items()}
     if not entries:  # With a list of classes, the legend names whatever is not on it.
         _check_edges(masks, coloured)
-    notes = [*data.notes, *map(printable, notes)]
-    surveyed = replace(data, splits=splits, notes=notes, coloured=coloured, palette=palette)
-    return surveyed, {path: mask.facts for path, mask in masks.items()}
+    data = replace(data.noting(*notes), splits=splits, meta=MaskMeta(data.meta.class_list, coloured, palette))
+    return data, {path: mask.stats for path, mask in masks.items()}
 
 
 def _inspect(path: Path, image_height: int, image_width: int) -> _Mask | str:
-    """The mask's facts, or why it cannot be used."""
+    """The mask's statistics, or why it cannot be used."""
     try:
         values, form, palette = decode_mask(path)
     except UnreadableImage as error:
@@ -144,9 +139,9 @@ def _inspect(path: Path, image_height: int, image_width: int) -> _Mask | str:
     counts = dict(zip(used.tolist(), np.bincount(places, lengths).astype(np.int64).tolist(), strict=True))
     digest = hashlib.sha256(f"{height} {width} {[palette[value] for value in counts if palette]}".encode())
     digest.update(run_values.astype("<i4").tobytes() + lengths.astype("<i8").tobytes())
-    facts = MaskFacts(height, width, digest.hexdigest()[:16], counts)
+    stats = MaskStats(height, width, digest.hexdigest()[:16], counts)
     blurred = form == "index" and any(DARK <= value < 255 for value in counts) and is_blurred_binary(values)
-    return _Mask(facts, form, palette, solid_values(values), blurred)
+    return _Mask(stats, form, palette, solid_values(values), blurred)
 
 
 def _is_turned(image: Path) -> bool:
@@ -160,37 +155,37 @@ def _is_turned(image: Path) -> bool:
 
 def _sharpened(masks: dict[Path, _Mask], listed: int, notes: list[str]) -> dict[Path, _Mask]:
     """Count black and white masks with soft edges as they will be read."""
-    values = {value for mask in masks.values() for value in mask.facts.counts}
+    values = {value for mask in masks.values() for value in mask.stats.counts}
     changed = [path for path, mask in masks.items() if mask.form == "jpeg"]
     # One or two greys may be thin classes. A soft edge has more.
     if (
         listed <= 2
         and max(values) >= LIGHT
         and sum(DARK <= value < 255 for value in values) > 2
-        and all(mask.blurred_binary or mask.facts.counts.keys() <= {0, 255} for mask in masks.values())
+        and all(mask.blurred_binary or mask.stats.counts.keys() <= {0, 255} for mask in masks.values())
     ):
         for path, mask in masks.items():
             if mask.blurred_binary:
                 counts: Counter[int] = Counter()
-                for value, count in mask.facts.counts.items():
+                for value, count in mask.stats.counts.items():
                     counts[255 * (value >= 128)] += count
-                masks[path] = mask._replace(facts=mask.facts._replace(counts=dict(counts)))
+                masks[path] = mask._replace(stats=mask.stats._replace(counts=dict(counts)))
                 changed.append(path)
     add_note(notes, "Rounded greys to 0 and 255 in", changed, "JPEG or anti-aliased mask")
     return masks
 
 
 def _by_colour(mask: _Mask) -> _Mask:
-    counts = {mask.colour(value): count for value, count in mask.facts.counts.items()}
-    return _Mask(mask.facts._replace(counts=counts), "colour", (), set(map(mask.colour, mask.solid)), False)
+    counts = {mask.colour(value): count for value, count in mask.stats.counts.items()}
+    return _Mask(mask.stats._replace(counts=counts), "colour", (), set(map(mask.colour, mask.solid)), False)
 
 
 def _check_edges(masks: dict[Path, _Mask], coloured: bool) -> None:
-    totals = sum_counts(mask.facts.counts for mask in masks.values())
+    totals = sum_counts(mask.stats.counts for mask in masks.values())
     solid = set().union(*(mask.solid for mask in masks.values()))
     thin = totals.keys() - solid
     if len(thin) > max(_FEW_THIN, len(solid)) and 2 * sum(totals[value] for value in thin) < totals.total():
-        path = max(masks, key=lambda path: len(thin.intersection(masks[path].facts.counts)))
+        path = max(masks, key=lambda path: len(thin.intersection(masks[path].stats.counts)))
         raise DatasetError(
             f"The masks, {path} for one, have {len(thin):,} values that occur only along edges, such as "
             f"{format_names((format_value(value, coloured) for value in sorted(thin)), 3)}. Anti-aliasing, JPEG or "
@@ -212,7 +207,7 @@ def _common_form(
 
     palette, outliers = _shared_palette(paletted)
     colours = set().union(*(mask.colours for mask in (*paletted.values(), *rgb.values())))
-    levels = {value for mask in grey.values() for value in mask.facts.counts}
+    levels = {value for mask in grey.values() for value in mask.stats.counts}
     # Greys that all occur in the palette, at other indices, are its colours in a file that was saved again.
     greyed = all(level * GREY in colours for level in levels) and any(palette.get(v) != v * GREY for v in levels)
     if not (rgb or outliers or greyed):
@@ -220,7 +215,7 @@ def _common_form(
         return False, palette
 
     for path, mask in paletted.items():
-        if len(mask.colours) < len(mask.facts.counts):
+        if len(mask.colours) < len(mask.stats.counts):
             raise DatasetError(
                 f"{path} gives two indices one colour, and the other masks do not all share its palette. "
                 "Save all the masks with one palette, or as plain indices."
@@ -242,7 +237,7 @@ def _shared_palette(masks: dict[Path, _Mask]) -> tuple[dict[int, int], list[Path
     owners: dict[int, tuple[int, tuple[int, ...]]] = {}
     outliers = []
     for path, mask in sorted(masks.items(), key=lambda item: (-uses[item[1].palette], -len(item[1].palette))):
-        entries = {value: mask.palette[value] for value in mask.facts.counts}
+        entries = {value: mask.palette[value] for value in mask.stats.counts}
         recoloured = any(used.get(value, colour) != colour for value, colour in entries.items())
         # One palette may give two indices the same colour, but between palettes that shows a new order.
         known = ((value, *owners[colour]) for value, colour in entries.items() if colour in owners)
@@ -261,10 +256,10 @@ def _shared_palette(masks: dict[Path, _Mask]) -> tuple[dict[int, int], list[Path
 
 def _check_not_greyed(grey: dict[Path, _Mask], paletted: dict[Path, _Mask], palette: dict[int, int]) -> None:
     """Converting a palette image to grey stores the brightness of each colour in place of its index."""
-    used = {value for mask in paletted.values() for value in mask.facts.counts} - {255}
+    used = {value for mask in paletted.values() for value in mask.stats.counts} - {255}
     lights = {_brightness(palette[value]) + slip for value in used & palette.keys() for slip in (-1, 0, 1)}
     for path, mask in grey.items():
-        new = mask.facts.counts.keys() - used - {255}
+        new = mask.stats.counts.keys() - used - {255}
         if new and new <= lights and min(new) > max(used, default=0) + 1:
             raise DatasetError(
                 f"{path} holds {format_names(sorted(new))}: the brightness of the other masks' "
@@ -279,7 +274,7 @@ def _brightness(colour: int) -> int:
 
 def _check_greys_are_colours(grey: dict[Path, _Mask], colours: set[int], example: Path) -> None:
     for path, mask in grey.items():
-        if unknown := [value for value in mask.facts.counts if value * GREY not in colours]:
+        if unknown := [value for value in mask.stats.counts if value * GREY not in colours]:
             raise DatasetError(
                 f"{path} holds the indices or greys {format_names(unknown)}, but masks such as {example} hold "
                 "colours. Save all the masks in one form or, if those greys are colours of classes, list every "

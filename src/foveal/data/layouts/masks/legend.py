@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from foveal.data.dataset import Dataset
 from foveal.data.io.delimited import alphanumeric
 from foveal.data.io.images.masks import decode_mask, is_blurred_binary, run_lengths, threshold
 from foveal.data.layouts.masks.records import (
@@ -25,8 +26,7 @@ from foveal.data.layouts.masks.records import (
     ClassList,
     Legend,
     ListedClass,
-    MaskedImages,
-    MaskFacts,
+    MaskStats,
     format_value,
     other_colours,
     sum_counts,
@@ -63,7 +63,7 @@ class _Values(NamedTuple):
 
 
 def make_legend(
-    data: MaskedImages, facts: Mapping[Path, MaskFacts], *, ignore: Sequence[str] | None
+    data: Dataset, stats: Mapping[Path, MaskStats], *, ignore: Sequence[str] | None
 ) -> tuple[Legend, list[str]]:
     """The legend and new notes, from the list of classes and the train and val masks of inspected data.
 
@@ -71,13 +71,13 @@ def make_legend(
         ignore: Values, colours such as "#ff00ff", or names of classes, in place of those that are ignored by
             default. ("none",) ignores nothing.
     """
-    masks = {pair.mask: facts[pair.mask].counts for name in ("train", "val") for pair in data.splits.get(name, [])}
+    masks = {x.target: stats[x.target].counts for name in ("train", "val") for x in data.splits.get(name, [])}
     if not masks:
         raise DatasetError(f"{data.source} has only a test split. Add training images with masks.")
     notes: list[str] = []
     class_list, palette = _conventions(data, {value for counts in masks.values() for value in counts}, notes)
     indices = {colour: index for index, colour in palette.items()}
-    by_colour = data.coloured
+    by_colour = data.meta.coloured
     # Masks that lost their palette get their indices back, so that they give the legend that they gave before.
     has_colours = class_list is not None and class_list.entries[0].colour is not None
     if by_colour and not has_colours and all(counts.keys() <= indices.keys() for counts in masks.values()):
@@ -105,7 +105,7 @@ def make_legend(
         named = _with_unlisted(class_list, named, masks, ignored | usual, stored, notes)
     rest = {value: ListedClass(stored.format(value)) for value in sorted(totals) if value not in named}
     classes = {value: entry for value, entry in (named | rest).items() if value not in ignored}
-    if data.coloured and not by_colour:  # A class with no colour cannot occur.
+    if data.meta.coloured and not by_colour:  # A class with no colour cannot occur.
         classes = {value: entry for value, entry in classes.items() if value in palette}
     _check_count(data.source, classes, ignored, stored)
 
@@ -124,7 +124,7 @@ def make_legend(
         notes.append("The masks hold only 0 and 255, so 255 is the foreground and is not ignored.")
     if absent := [entry.name for value, entry in classes.items() if value not in totals]:
         notes.append(f"The training masks have no pixel of {counted(len(absent), 'class')}: {format_names(absent)}.")
-    return _legend(classes, ignored, stored, data.coloured), notes
+    return _legend(classes, ignored, stored, data.meta.coloured), notes
 
 
 def _legend(classes: dict[int, ListedClass], ignored: set[int], stored: _Values, coloured: bool) -> Legend:
@@ -180,14 +180,14 @@ def _requested(words: list[str], named: dict[int, ListedClass], stored: _Values)
     return values
 
 
-def _conventions(data: MaskedImages, seen: set[int], notes: list[str]) -> tuple[ClassList | None, dict[int, int]]:
+def _conventions(data: Dataset, seen: set[int], notes: list[str]) -> tuple[ClassList | None, dict[int, int]]:
     """The data's list and palette, or Pascal VOC's if its layout and its colours say so."""
-    class_list, palette = data.class_list, data.palette
+    class_list, palette = data.meta.class_list, data.meta.palette
     if data.layout != VOC_LAYOUT:
         return class_list, palette
-    if data.coloured and not palette and seen <= set(VOC_PALETTE.values()):
+    if data.meta.coloured and not palette and seen <= set(VOC_PALETTE.values()):
         palette = VOC_PALETTE
-    colours = seen if data.coloured else {palette.get(value) for value in seen}
+    colours = seen if data.meta.coloured else {palette.get(value) for value in seen}
     used = {value: colour for value, colour in palette.items() if colour in colours}
     is_voc = all((value < len(VOC.entries) or value == 255) and VOC_PALETTE[value] == c for value, c in used.items())
     if class_list is None and is_voc and len(used) == len(seen):

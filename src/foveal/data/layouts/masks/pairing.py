@@ -8,8 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from foveal.data.layouts.split_names import SPLIT_NAMES, split_named
 from foveal.data.layouts.tree import Tree, folded
+from foveal.data.split_names import SPLIT_NAMES, split_named
 
 # The likeliest to hold classes come first.
 _MASK_WORDS = (

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from pathlib import Path
 from typing import NamedTuple
 
 VOC_LAYOUT = "Pascal VOC masks"
@@ -17,11 +16,6 @@ WHITE = 255 * GREY
 GREYS = {level: level * GREY for level in range(256)}
 
 
-class Pair(NamedTuple):
-    image: Path
-    mask: Path
-
-
 @dataclass(frozen=True)
 class Legend:
     classes: tuple[str, ...]  # The model's, in order.
@@ -31,7 +25,7 @@ class Legend:
     coloured: bool
 
 
-class MaskFacts(NamedTuple):
+class MaskStats(NamedTuple):
     height: int
     width: int
     digest: str  # 16 hex characters from the size and the decoded pixels.
@@ -53,19 +47,12 @@ class ClassList(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MaskedImages:
-    source: Path
-    layout: str
-    """Words for the user, such as "folders of images and masks"."""
-    splits: dict[str, list[Pair]]
-    """Keys are among train, val and test, in that order, and no split is empty. Data with no splits is all "train"."""
-    notes: list[str]
-    """What the user should hear. Each step that returns new data adds to the notes that it was given."""
+class MaskMeta:
+    """The `meta` of a data set of images with masks. `check_masks` fills in all but the class list."""
+
     class_list: ClassList | None = None
-    coloured: bool = False
-    """Whether the stored values are colours. Known once the masks are surveyed, as is `palette`."""
-    palette: dict[int, int] = field(default_factory=dict)
-    """The colour that the masks give each index. No two are the same."""
+    coloured: bool = False  # Whether the stored values are colours.
+    palette: dict[int, int] = field(default_factory=dict)  # The colour of each index. No two are the same.
 
 
 def format_value(value: int, coloured: bool) -> str:

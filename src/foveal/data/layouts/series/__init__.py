@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from foveal.data.dataset import Dataset
 from foveal.data.io.bulk import without_collection
 from foveal.data.io.tables.grid import PREVIEW_ROWS
 from foveal.data.io.tables.numbers import is_fraction
 from foveal.data.io.tables.read import TABLE_SUFFIXES
-from foveal.data.items import Items
+from foveal.data.items import ItemMeta
+from foveal.data.job import Job
+from foveal.data.layouts import Layout
 from foveal.data.layouts.series.files import find_series_files, has_series, reader_for
 from foveal.data.layouts.series.long_form import ROLE_FLAGS, SeriesColumns, choose_roles, preview_rows, read_long_form
 from foveal.errors import ConfigError, DatasetError, FovealError
-from foveal.text import counted, format_names, printable
+from foveal.text import counted, format_names
 
 __all__ = ["has_series", "read_series", "series_columns"]
 
@@ -29,7 +32,7 @@ def read_series(
     group: str | None = None,
     day_first: bool | None = None,
     labelled: bool = True,
-) -> Items:
+) -> Dataset:
     """Read a file of series, or a folder with a file for each split.
 
     Args:
@@ -61,7 +64,7 @@ def read_series(
     return _join(path, parts, features, notes)
 
 
-def _join(path: Path, parts: dict[str, Items], features: list[str] | None, notes: list[str]) -> Items:
+def _join(path: Path, parts: dict[str, Dataset], features: list[str] | None, notes: list[str]) -> Dataset:
     first, *others = parts.values()
     for other in others:
         if _contents(other) != _contents(first):
@@ -69,26 +72,30 @@ def _join(path: Path, parts: dict[str, Items], features: list[str] | None, notes
                 f"{first.source} has {_contents(first)}, but {other.source} has "
                 f"{_contents(other)}. Give splits of one data set."
             )
-    splits = {split: part.splits["train"] for split, part in parts.items()}
-    if features is not None:
-        places = {name: place for place, name in enumerate(first.channels)}
-        if absent := [name for name in features if name not in places]:
-            raise DatasetError(
-                f"{path} has no channel named {format_names(absent)}. "
-                f"Its channels, for --features, are {format_names(first.channels, 12)}."
-            )
-        kept = [places[name] for name in features]
-        splits = {split: [it._replace(values=it.values[:, kept]) for it in items] for split, items in splits.items()}
-    layout = first.layout + (" files" if others else " file")
-    notes = list(dict.fromkeys(map(printable, notes + [note for part in parts.values() for note in part.notes])))
     # Features stay None unless given, or else another file's extra channels would be dropped silently.
-    columns: Any = {"target": None, "id": None, "time": None, "features": features, "group": None}
-    return Items(path, "series", layout, splits, notes, features or first.channels, first.parts, columns)
+    columns = {"target": None, "id": None, "time": None, "features": features, "group": None}
+    data = Dataset(
+        path,
+        first.layout + (" files" if others else " file"),
+        {split: part.records for split, part in parts.items()},
+        list(dict.fromkeys(notes + [note for part in parts.values() for note in part.notes])),
+        meta=ItemMeta(features or first.meta.channels, first.meta.parts, columns),
+    )
+    if features is None:
+        return data
+    places = {name: place for place, name in enumerate(first.meta.channels)}
+    if absent := [name for name in features if name not in places]:
+        raise DatasetError(
+            f"{path} has no channel named {format_names(absent)}. "
+            f"Its channels, for --features, are {format_names(places, 12)}."
+        )
+    kept = [places[name] for name in features]
+    return data.mapped(lambda x: x._replace(input=x.input._replace(values=x.input.values[:, kept])))
 
 
-def _contents(part: Items) -> str:
-    timed = part.splits["train"][0].times is not None
-    return counted(len(part.channels), "channel") + (" with times" if timed else "")
+def _contents(part: Dataset) -> str:
+    timed = part.splits["train"][0].input.times is not None
+    return counted(len(part.meta.channels), "channel") + (" with times" if timed else "")
 
 
 def series_columns(path: str | os.PathLike[str]) -> dict[str, str] | None:
@@ -108,3 +115,13 @@ def series_columns(path: str | os.PathLike[str]) -> dict[str, str] | None:
     if not recurs or len(header) < 4 or any(map(is_fraction, labels)):
         return None
     return {role: roles[role] for role in ("id", "time", "target")}
+
+
+def _read(job: Job) -> Dataset:
+    config, own = job.config, job.config.series
+    roles: Any = {"target": config.target, "id": own.id, "time": own.time, "group": own.group}
+    roles |= {"features": config.features, "day_first": config.table.day_first}
+    return read_series(job.path, **roles, labelled=job.labelled)
+
+
+LAYOUT = Layout("series", lambda x: has_series(x) or series_columns(x), _read, "series", task=None, tentative=True)

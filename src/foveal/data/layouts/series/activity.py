@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.data.dataset import Dataset, Record
 from foveal.data.io.tables.numbers import parse_numbers
 from foveal.data.io.text import numbered_lines
-from foveal.data.items import Item, Items
+from foveal.data.items import Item, ItemMeta
 from foveal.data.layouts.series.long_form import SeriesColumns
 from foveal.data.layouts.series.values import channel_values, naming_cells, read_series_text, to_grid
 from foveal.errors import DatasetError
@@ -41,17 +42,17 @@ def is_activity(path: Path, start: str, expected: bool) -> bool:
     return bool(_ROW_START.match(start.lstrip()))
 
 
-def read_activity(path: Path, wanted: SeriesColumns) -> Items:
+def read_activity(path: Path, wanted: SeriesColumns) -> Dataset:
     recordings: dict[str, list[_Reading]] = {}
     name = printable(path)
     for number, line in numbered_lines(name, read_series_text(path)):
         if line.strip(", \t"):
             cells = [cell.strip() for cell in line.split(",", 100)]
             recordings.setdefault(cells[0], []).append(_activity_row(f"{name}, line {number}", cells, wanted.labelled))
-    items = [_recording(title, readings) for title, readings in sorted(recordings.items())]
+    records = [_recording(title, readings) for title, readings in sorted(recordings.items())]
     channels = [f"{tag}_{axis}" for tag in _TAGS.values() for axis in "xyz"]
     note = "As in the Human Activity benchmark, times are rounded to 10 ms and the 11 activities are merged into 7."
-    return Items(path, "series", "Human Activity", {"train": items}, [note], channels, list(_CLASSES))
+    return Dataset(path, "Human Activity", {"train": records}, [note], meta=ItemMeta(channels, list(_CLASSES)))
 
 
 def _activity_row(place: str, cells: list[str], labelled: bool) -> _Reading:
@@ -72,10 +73,10 @@ def _activity_row(place: str, cells: list[str], labelled: bool) -> _Reading:
     return int(cells[2]), _TAG_INDEX[cells[1]], _CLASS_INDEX.get(activity, -1), position
 
 
-def _recording(name: str, readings: list[_Reading]) -> Item:
+def _recording(name: str, readings: list[_Reading]) -> Record:
     ticks, tags, classes, positions = map(np.array, zip(*sorted(readings, key=lambda row: row[:2]), strict=True))
     # The difference is taken in integers, since the ticks have more digits than a float64.
     rounded = np.rint((ticks - ticks[0]) / _TICKS_PER_STEP)
     steps, first, points = np.unique(rounded, return_index=True, return_inverse=True)
     values, _ = to_grid(points[:, None], 3 * tags[:, None] + np.arange(3), positions, (len(steps), 3 * len(_TAGS)))
-    return Item(name, values, labels=classes[first], times=steps / _STEPS_PER_SECOND, group=name[0])
+    return Record(Item(name, values, steps / _STEPS_PER_SECOND), target=classes[first], group=name[0])

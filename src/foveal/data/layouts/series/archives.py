@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.data.dataset import Dataset, Record
 from foveal.data.io.delimited import MAX_COLUMNS, Row, raw_rows, strip_sep_line, unquoted
 from foveal.data.io.tables.dates import looks_like_date, parse_dates
 from foveal.data.io.tables.grid import is_absent, is_missing
@@ -23,7 +24,7 @@ from foveal.data.io.tables.numbers import (
     parse_numbers,
 )
 from foveal.data.io.text import numbered_lines
-from foveal.data.items import Item, Items, check_classes
+from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.layouts.series.long_form import SeriesColumns
 from foveal.data.layouts.series.values import (
     MAX_SERIES_LINE,
@@ -66,13 +67,13 @@ def is_ts(path: Path, start: str, expected: bool) -> bool:
     return first.startswith("@") or path.suffix.lower() == ".ts" if expected else bool(_TAG.match(first))
 
 
-def read_ts(path: Path, wanted: SeriesColumns) -> Items:
+def read_ts(path: Path, wanted: SeriesColumns) -> Dataset:
     name, labelled = printable(path), wanted.labelled
     numbered = numbered_lines(name, read_series_text(path))
     lines = ((f"{name}, line {number}", line) for number, line in numbered if not line.startswith(_COMMENTS))
     header = _read_header(name, lines, labelled)
     stamped = "timestamps" in header.on
-    items: list[Item] = []
+    records: list[Record] = []
     channels, length, size, repeats = header.channels, 0, 0, 0
     file = printable(path.name)
     for place, line in lines:
@@ -111,11 +112,11 @@ def read_ts(path: Path, wanted: SeriesColumns) -> Items:
         repeats += duplicates
         values = without_padding(values, place)
         times = None if times is None else times[: len(values)]
-        items.append(Item(f"{file}#{len(items) + 1}", values, label, times=times))
-    if not items:
+        records.append(Record(Item(f"{file}#{len(records) + 1}", values, times), label or ""))
+    if not records:
         raise DatasetError(f"{name} has no series after @data. Add some, one on each line.")
-    names = [str(channel) for channel in range(items[0].values.shape[1])]
-    return Items(path, "series", ".ts", {"train": items}, note_averaged(name, repeats), names)
+    names = [str(channel) for channel in range(records[0].input.values.shape[1])]
+    return Dataset(path, ".ts", {"train": records}, note_averaged(name, repeats), meta=ItemMeta(names))
 
 
 def _read_header(name: str, lines: Iterator[tuple[str, str]], labelled: bool) -> _Header:
@@ -263,7 +264,7 @@ def _delimiter(line: str) -> str:
     return "," if "," in line and not spaced else " "
 
 
-def read_ucr(path: Path, wanted: SeriesColumns) -> Items:
+def read_ucr(path: Path, wanted: SeriesColumns) -> Dataset:
     name, file, labelled = printable(path), printable(path.name), wanted.labelled
     text, delimiter = _with_delimiter(read_series_text(path))
     mark = decimal_mark(cell for _, row in _rows(name, text[: 2**20], delimiter) for cell in row)
@@ -274,7 +275,7 @@ def read_ucr(path: Path, wanted: SeriesColumns) -> Items:
             f"{name}, line {fraction[0]} starts with {quoted(fraction[1])}, which is not a class. "
             "Start each line with its label, a name or a whole number."
         )
-    items: list[Item] = []
+    records: list[Record] = []
     for number, row in _rows(name, text, delimiter):
         place = f"{name}, line {number}"
         label = None if fraction else label_of(row.pop(0))
@@ -284,8 +285,8 @@ def read_ucr(path: Path, wanted: SeriesColumns) -> Items:
             if mark is None and (ambiguous := ambiguous_number(row, ",")):
                 raise ambiguity(ambiguous)
             values = channel_values(parse_numbers(row, mark or "."), place)
-        items.append(Item(f"{file}#{len(items) + 1}", without_padding(values[:, None], place), label))
-    if not items:
+        records.append(Record(Item(f"{file}#{len(records) + 1}", without_padding(values[:, None], place)), label or ""))
+    if not records:
         raise DatasetError(f"{name} has no series. Write a label and the values of a series on each line.")
     notes = [] if labelled else [f"The first column of {name} is taken for {'values' if fraction else 'labels'}."]
-    return Items(path, "series", "UCR text", {"train": items}, notes, ["0"])
+    return Dataset(path, "UCR text", {"train": records}, notes, meta=ItemMeta(["0"]))

@@ -5,16 +5,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from foveal.data.dataset import SPLITS
+from foveal.data.dataset import SPLITS, Dataset
 from foveal.data.io.files import is_hidden, naming_os_errors
 from foveal.data.io.tables.read import TABLE_SUFFIXES
 from foveal.data.io.text import read_head
-from foveal.data.items import Items
 from foveal.data.layouts.common import detector
 from foveal.data.layouts.series.activity import is_activity, read_activity
 from foveal.data.layouts.series.archives import ARCHIVE_NAME, is_ts, is_ucr, read_ts, read_ucr
 from foveal.data.layouts.series.long_form import SeriesColumns
-from foveal.data.layouts.split_names import split_of
+from foveal.data.split_names import split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names
 
@@ -144,7 +143,7 @@ def _note_siblings(path: Path) -> list[str]:
     ]
 
 
-def reader_for(path: Path, *, expected: bool = True) -> Callable[[Path, SeriesColumns], Items] | None:
+def reader_for(path: Path, *, expected: bool = True) -> Callable[[Path, SeriesColumns], Dataset] | None:
     """None for a table. Unless the file is `expected` to hold series, only a clear case counts."""
     start = read_head(path, 2**18)
     readers = ((is_ts, read_ts), (is_ucr, read_ucr), (is_activity, read_activity))

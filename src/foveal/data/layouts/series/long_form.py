@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.dataset import SPLITS
+from foveal.data.dataset import Dataset, Record
 from foveal.data.io.delimited import MAX_COLUMNS
 from foveal.data.io.tables.dates import parse_dates
 from foveal.data.io.tables.grid import Columns, column_key, filled, format_header, has_column
 from foveal.data.io.tables.numbers import ambiguous_number, as_label, is_fraction, looks_numeric
 from foveal.data.io.tables.read import preview_table, read_table
 from foveal.data.io.tables.table import Table
-from foveal.data.items import Item, Items, check_classes
+from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.layouts.series.values import (
     channel_values,
     check_times,
@@ -27,7 +27,7 @@ from foveal.data.layouts.series.values import (
     note_averaged,
     to_grid,
 )
-from foveal.data.layouts.splits import SPLIT_COLUMNS, find_split_column
+from foveal.data.layouts.splits import SPLIT_COLUMNS, find_split_column, read_split_column
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable, quoted
 
@@ -319,9 +319,9 @@ def _read_tidy(table: Table, name_column: str, value_column: str, features: list
     return _Readings(names, channels[:, None], values[:, None])
 
 
-def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, notes: list[str]) -> Items:
+def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, notes: list[str]) -> Dataset:
     """The first file decides the columns of the others."""
-    splits: dict[str, list[Item]] = {}
+    splits: dict[str, list[Record]] = {}
     classes: dict[str, int] = {}
     group, dated, day_first = wanted.named.get("group"), False, wanted.day_first
     for split, file in files.items():
@@ -342,14 +342,12 @@ def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, no
         wanted = replace(wanted, named=named, features=channels)
         splits |= found
         notes += table.notes
-    parts = in_natural_order(set(classes))
-    splits = _with_labels({split: splits[split] for split in SPLITS if split in splits}, classes, parts)
-    notes += _note_changes([item for items in splits.values() for item in items], parts) if wanted.labelled else []
-    columns: dict[str, str | list[str] | None] = {"target": None, **wanted.named, "features": wanted.features}
+    columns = {"target": None, **wanted.named, "features": wanted.features}
     if columns["group"] == NONE and group is None:
         columns["group"] = None
-    layout, notes = "long-form table" + "s" * (len(files) > 1), list(map(printable, notes))
-    return Items(path, "series", layout, splits, notes, wanted.features or [], parts, columns, dated, day_first)
+    meta = ItemMeta(wanted.features or [], in_natural_order(set(classes)), columns, dated, day_first)
+    data = Dataset(path, "long-form table" + "s" * (len(files) > 1), splits, notes, meta=meta)
+    return _with_labels(data, classes, wanted.labelled)
 
 
 def _lacks_labels(path: Path, wanted: SeriesColumns) -> bool:
@@ -359,13 +357,13 @@ def _lacks_labels(path: Path, wanted: SeriesColumns) -> bool:
 
 def _read_table(
     table: Table, roles: dict[str, str], wanted: SeriesColumns, classes: dict[str, int], split: str | None, path: Path
-) -> tuple[dict[str, list[Item]], list[str]]:
+) -> tuple[dict[str, list[Record]], list[str]]:
     """The series of each split, and the names of the channels. New labels are added to `classes`."""
     free = [name for name in table.header if name not in roles.values()]
     splits = [split or "train"] * len(table)
     if column := find_split_column({name: name for name in free}, table.texts):
         free.remove(column)
-        stated = table.splits(column)
+        stated = read_split_column(table, column)
         splits = splits if split else stated
     readings = _read_channels(table, free, wanted, roles.get("target"))
     times = _read_times(table, roles["time"], wanted.day_first) if "time" in roles else None
@@ -374,7 +372,7 @@ def _read_table(
     names = _read_labels(table, roles["target"], wanted.labelled) if "target" in roles else [""] * len(table)
     codes = np.array([classes.setdefault(name, len(classes)) if name else _BLANK for name in names])
 
-    found: dict[str, list[Item]] = {}
+    found: dict[str, list[Record]] = {}
     empty, size, length, repeats, mixed = [], 0, 0, 0, 0
     for (part, group, name), rows in _gather(table, roles, splits, printable(path.name)).items():
         moments, points = np.unique(rows if times is None else times[rows], return_inverse=True)
@@ -387,13 +385,13 @@ def _read_table(
             empty.append(name)
             continue
         length, repeats, mixed = length + len(moments), repeats + duplicates, mixed + int((labels == _MIXED).sum())
-        item = Item(name, values, None, labels.clip(_BLANK), None if times is None else moments, group=group or None)
-        found.setdefault(part, []).append(item)
+        item = Item(name, values, None if times is None else moments)
+        found.setdefault(part, []).append(Record(item, target=labels.clip(_BLANK), group=group or None))
 
     lack = "no values or no labels" if wanted.labelled else "no values"
     if not found:
         raise DatasetError(f"Every series in {table.name} has {lack}. Check --target and --features.")
-    items = [item for part in found.values() for item in part]
+    items = [record.input for part in found.values() for record in part]
     cells = sum(int((~np.isnan(item.values)).sum()) for item in items)
     if 2 * mixed > length or ("id" not in roles and 2 * repeats > cells):
         raise DatasetError(
@@ -443,27 +441,20 @@ def _label_points(points: np.ndarray, codes: np.ndarray, length: int) -> np.ndar
     return labels
 
 
-def _with_labels(splits: dict[str, list[Item]], classes: dict[str, int], parts: list[str]) -> dict[str, list[Item]]:
-    """With labels as indices into `parts`, and a label for the whole if no series has two."""
+def _with_labels(data: Dataset, classes: dict[str, int], labelled: bool) -> Dataset:
+    """With targets as indices into the sorted classes, and a label for the whole if no series has two."""
+    parts = data.meta.parts
     index = {name: place for place, name in enumerate(parts)}
     order = np.array([*(index[name] for name in classes), _BLANK])  # The last serves for -1.
-    labels = {split: [order[item.labels] for item in items] for split, items in splits.items()}
-    constant = all(len(np.unique(each[each != _BLANK])) <= 1 for part in labels.values() for each in part)
-    return {
-        split: [
-            item._replace(labels=each, label=parts[each.max()] if constant and each.max() != _BLANK else None)
-            for item, each in zip(items, labels[split], strict=True)
-        ]
-        for split, items in splits.items()
-    }
-
-
-def _note_changes(items: list[Item], parts: list[str]) -> list[str]:
-    """One mistyped label turns the task into that of labelling time points, so say where labels change."""
-    found = ((item.name, np.unique(item.labels[item.labels != _BLANK])) for item in items if item.labels is not None)
-    changing = [(name, labels) for name, labels in found if len(labels) > 1]
-    return [
-        f"The label changes within {len(changing):,} of {len(items):,} series, so each time point has its own. "
+    data = data.mapped(lambda record: record._replace(target=order[record.target]))
+    found = [(record.name, np.unique(record.target[record.target != _BLANK])) for record in data.records]
+    if not (changing := [(name, labels) for name, labels in found if len(labels) > 1]):
+        names = [*parts, ""]
+        return data.mapped(lambda record: record._replace(label=names[record.target.max()]))
+    # One mistyped label turns the task into that of labelling time points, so say where labels change.
+    name, labels = changing[0]
+    note = (
+        f"The label changes within {len(changing):,} of {len(found):,} series, so each time point has its own. "
         f"For one, {quoted(name)} has {format_names(quoted(parts[label]) for label in labels)}."
-        for name, labels in changing[:1]
-    ]
+    )
+    return data.noting(note) if labelled else data

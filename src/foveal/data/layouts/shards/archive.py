@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from foveal.data.io.files import is_hidden, is_image_name
 from foveal.data.io.images.members import Member
-from foveal.data.layouts.shards.streams import Damaged, Stream, shown
+from foveal.data.layouts.shards.streams import Damaged, Stream, redacted
 from foveal.text import printable
 
 MAX_IMAGE_BYTES, MAX_TEXT_BYTES = 128 * 2**20, 2**20
@@ -21,7 +21,7 @@ CLASS_FIELDS = "cls", "class", "label"
 TEXT_FIELDS = "txt", "text", "caption"
 _FIELDS = *CLASS_FIELDS, *TEXT_FIELDS, "json"
 _BLOCK = tarfile.BLOCKSIZE
-_MOST_PADDING = 16 * 2**20  # More zeros are a hole that a download left, or never end.
+_MAX_PADDING = 16 * 2**20  # More zeros are a hole that a download left, or never end.
 _LARGEST = 2**40  # Of a file that is passed over.
 _NAMING = tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE
 
@@ -39,7 +39,7 @@ class TarSample(NamedTuple):
 
     @property
     def name(self) -> str:
-        return printable(self.image or (f"{self.key} in {shown(self.shard)}" if self.key else shown(self.shard)))
+        return printable(self.image or (f"{self.key} in {redacted(self.shard)}" if self.key else redacted(self.shard)))
 
 
 class _Entry(NamedTuple):
@@ -53,52 +53,52 @@ def read_shard(
     address: str, start: int = 0, wanted: Callable[[], bool] = lambda: True
 ) -> Generator[TarSample, None, None]:
     with closing(Stream(address)) as stream:
-        yield from records(stream, start, wanted)
+        yield from samples_in(stream, start, wanted)
 
 
-def records(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[TarSample]:
+def samples_in(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lambda: True) -> Iterator[TarSample]:
     """From the sample at byte `start`. One that begins while `wanted()` is false comes without its contents.
 
-    Damage gives a last record with a fault.
+    Damage gives a last sample with a fault.
     """
-    record, name, keep = None, "", True
+    sample, name, keep = None, "", True
     try:
         for entry in _entries(stream, start):
             folder, slash, file = entry.name.rpartition("/")
             stem, _, suffix = file.partition(".")
             if is_hidden(file) or "__MACOSX" in folder or not (is_image_name(file) or suffix.lower() in _FIELDS):
                 continue
-            if record and record.key != folder + slash + stem:
-                yield record._replace(end=entry.start)
-                record = None
-            if record is None:
-                record, keep = TarSample(stream.address, folder + slash + stem, None, {}, None), wanted()
+            if sample and sample.key != folder + slash + stem:
+                yield sample._replace(end=entry.start)
+                sample = None
+            if sample is None:
+                sample, keep = TarSample(stream.address, folder + slash + stem, None, {}, None), wanted()
             name = entry.name
             if keep:
-                record = _with_member(record, stream, entry, suffix.lower())
+                sample = _with_member(sample, stream, entry, suffix.lower())
     except Damaged as error:
         if name or start:
             fault = f"it {error}, at or after {printable(name) or f'byte {start:,}'}. Copy or write it again."
         else:
             fault = f"it {error}. Shards are whole tar files, named .tar, or .tar.gz if they are compressed."
-        record = TarSample(stream.address, "", None, {}, None, fault)
-    if record:
-        yield record
+        sample = TarSample(stream.address, "", None, {}, None, fault)
+    if sample:
+        yield sample
 
 
-def _with_member(record: TarSample, stream: Stream, entry: _Entry, suffix: str) -> TarSample:
+def _with_member(sample: TarSample, stream: Stream, entry: _Entry, suffix: str) -> TarSample:
     pictured = suffix not in _FIELDS
-    if pictured and record.image and _rank(record.image.name) <= _rank(entry.name):
-        return record
+    if pictured and sample.image and _rank(sample.image.name) <= _rank(entry.name):
+        return sample
     if entry.size > (limit := MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES):
-        return record._replace(fault=f"its .{printable(suffix)} is over the limit of {limit >> 20} MiB. Shrink it.")
+        return sample._replace(fault=f"its .{printable(suffix)} is over the limit of {limit >> 20} MiB. Shrink it.")
     content = _exactly(stream, entry.offset, entry.size)
     if pictured:
-        image = Member(shown(stream.address), entry.offset, entry.name, content)
-        return record._replace(image=image, checksum=entry.size << 32 | zlib.crc32(content))
-    if suffix in record.fields:
-        return record._replace(fault=f"it has two .{suffix} files. Give each sample a key of its own.")
-    return record._replace(fields=record.fields | {suffix: content})
+        image = Member(redacted(stream.address), entry.offset, entry.name, content)
+        return sample._replace(image=image, checksum=entry.size << 32 | zlib.crc32(content))
+    if suffix in sample.fields:
+        return sample._replace(fault=f"it has two .{suffix} files. Give each sample a key of its own.")
+    return sample._replace(fields=sample.fields | {suffix: content})
 
 
 def _rank(name: str) -> tuple[int, bool]:
@@ -114,8 +114,8 @@ def _entries(stream: Stream, start: int) -> Iterator[_Entry]:
         if zeros and not block:
             return
         if block and not block.strip(b"\0"):
-            if (zeros := zeros + _BLOCK) > _MOST_PADDING:
-                raise Damaged(f"has over {_MOST_PADDING >> 20} MiB of zeros between its files")
+            if (zeros := zeros + _BLOCK) > _MAX_PADDING:
+                raise Damaged(f"has over {_MAX_PADDING >> 20} MiB of zeros between its files")
             start = offset
             continue
         zeros = 0

@@ -13,15 +13,15 @@ from pathlib import Path
 from foveal.data.dataset import SPLITS
 from foveal.data.io.files import holds_images, is_hidden, walk
 from foveal.data.layouts.shards.archive import read_shard
-from foveal.data.layouts.shards.streams import is_url, shown
-from foveal.data.layouts.split_names import split_named, splits_in
+from foveal.data.layouts.shards.streams import is_url, redacted
+from foveal.data.split_names import split_named, splits_in
 from foveal.errors import DatasetError
 from foveal.text import format_names
 
 MAX_SHARDS = 1_000_000
 _SUFFIXES = ".tar", ".tar.gz", ".tgz"
 _BESIDE = "", ".json", ".parquet", ".txt", ".md", ".idx", ".index", ".yaml", ".yml", ".log", ".py", ".sh", ".sha256"
-_MOST_FOLDERS = 64
+_MAX_FOLDERS = 64
 
 
 def is_shards(data: object) -> bool:
@@ -32,10 +32,10 @@ def is_shards(data: object) -> bool:
         text = os.path.expanduser(data)
         if not os.path.isdir(text):
             patterned = not os.path.exists(text) and re.search(r"^pipe:|[{*]", text) and re.search(r"\.t(ar|gz)", text)
-            return bool(patterned) or _is_tar(shown(text))
+            return bool(patterned) or _is_tar(redacted(text))
         if not all(map(_may_lie_beside, Path(text).iterdir())) or holds_images(Path(text)):
             return False
-        if not (first := next(filter(os.path.isfile, _under(text, _MOST_FOLDERS)), None)):
+        if not (first := next(filter(os.path.isfile, _under(text, _MAX_FOLDERS)), None)):
             return False
         with closing(read_shard(first)) as samples:
             return any(record.image and record.fields for record in islice(samples, 3))
@@ -79,14 +79,14 @@ def _expanded(pattern: str) -> list[str]:
         else:
             choices.append(piece.split(",") if index % 2 else [piece])
         if math.prod(map(len, choices)) > MAX_SHARDS:
-            raise DatasetError(f"{shown(pattern)} stands for over {MAX_SHARDS:,} shards. Check its braces.")
+            raise DatasetError(f"{redacted(pattern)} stands for over {MAX_SHARDS:,} shards. Check its braces.")
     return ["".join(parts) for parts in product(*choices)]
 
 
 def _matching(part: str) -> list[str]:
     if is_url(part):
-        if "*" in shown(part):
-            raise DatasetError(f"A server cannot be searched for {shown(part)}. Use braces, as in {{000..127}}.tar.")
+        if "*" in redacted(part):
+            raise DatasetError(f"A server cannot be searched for {redacted(part)}. Use braces, as in {{000..127}}.tar.")
         return [part]
     if not os.path.exists(path := os.path.expanduser(part)) and (scheme := re.match(r"pipe:|\w{2,}://", part)):
         raise DatasetError(
@@ -98,12 +98,12 @@ def _matching(part: str) -> list[str]:
     matches = list(_under(path)) if os.path.isdir(path) else sorted(glob.glob(path))
     found = list(filter(_is_tar, matches))
     if broken := [match for match in found if not os.path.isfile(match)]:
-        raise DatasetError(f"{shown(broken[0])} is a broken link, or no plain file. Restore it, or remove it.")
+        raise DatasetError(f"{redacted(broken[0])} is a broken link, or no plain file. Restore it, or remove it.")
     if not found:
         problem = (
             "has no .tar files" if os.path.isdir(path) else "matches no shard" if "*" in path else "does not exist"
         )
-        raise DatasetError(f"{shown(path)} {problem}. Check the path, and any numbers in braces.")
+        raise DatasetError(f"{redacted(path)} {problem}. Check the path, and any numbers in braces.")
     return found
 
 
@@ -119,16 +119,16 @@ def split_shards(
     given = {split: find_shards(pattern) for split, pattern in (("val", val), ("test", test)) if pattern}
     taken = {_identity(address) for shards in given.values() for address in shards}
     found = find_shards(source)
-    levels = zip(*{Path(shown(address)).parent.parts for address in found}, strict=False)
+    levels = zip(*{Path(redacted(address)).parent.parts for address in found}, strict=False)
     common = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     named: dict[str | None, list[str]] = defaultdict(list)
     for address in found:
         if _identity(address) not in taken:
-            named[next(filter(None, map(_split_in, Path(shown(address)).parts[common:])), None)].append(address)
+            named[next(filter(None, map(_split_in, Path(redacted(address)).parts[common:])), None)].append(address)
     if None in named and "train" in named:
         raise DatasetError(
-            f"{shown(os.fspath(source))} has shards that are named for training, and others of no split: "
-            f"{format_names(map(shown, named[None]), 3)}. Name those train, val or test, or give a pattern "
+            f"{redacted(os.fspath(source))} has shards that are named for training, and others of no split: "
+            f"{format_names(map(redacted, named[None]), 3)}. Name those train, val or test, or give a pattern "
             "without them."
         )
     splits = {split or "train": shards for split, shards in named.items()} | given
@@ -141,7 +141,7 @@ def _identity(address: str) -> str:
 
 def shards_name(source: str | os.PathLike[str]) -> str:
     """The last part of the path that says more than a split and a number: "birds" for birds/train-{00..31}.tar."""
-    text = shown(os.fspath(source).partition("::")[0])
+    text = redacted(os.fspath(source).partition("::")[0])
     path = text.partition("://")[2].partition("/")[2] if is_url(text) else os.path.abspath(os.path.expanduser(text))
     for part in reversed(Path(path).parts):
         words = re.findall(r"[^\W_]+", re.sub(r"(?i)\{.*\}|\[.*\]|\.(tar|tgz).*", "", part))

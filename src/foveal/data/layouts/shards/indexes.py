@@ -11,9 +11,9 @@ from typing import Any
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode, read_text
 from foveal.data.layouts.common import as_whole, clean
-from foveal.data.layouts.shards.streams import Download, base_name, is_url, shown
-from foveal.data.layouts.split_names import split_named
+from foveal.data.layouts.shards.streams import Download, base_name, is_url, redacted
 from foveal.data.layouts.tree import parts_of
+from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
 
 MAX_NAMES = 1_000_000
@@ -21,7 +21,7 @@ MAX_NAMES = 1_000_000
 _INDEXES = "_info.json", "sizes.json", "info.json", "shardindex.json", "index.json"
 _ASKED_OF_SERVERS = 2  # Of those, since each miss is a request.
 _CLASS_FILES = "classnames.txt", "classes.txt"
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 _MALFORMED = ValueError, TypeError, LookupError, AttributeError  # DatasetError is a ValueError.
 
 
@@ -55,21 +55,23 @@ def _counts_in(folder: str) -> dict[str, Any]:
                 pairs = [(shard["url"], shard["nsamples"]) for shard in index["shardlist"]]
             else:  # open_clip's.
                 pairs = list(index.items())
-            return {parts_of(shown(file))[-1]: count for file, count in pairs}
+            return {parts_of(redacted(file))[-1]: count for file, count in pairs}
     return {}
 
 
 def _json(address: str) -> Any:
-    return parse_json(shown(address), _text(address), "{}")
+    return parse_json(redacted(address), _text(address), "{}")
 
 
 def _text(address: str) -> str:
     if not is_url(address):
-        return read_text(Path(address), limit=_MOST_BYTES) if os.path.isfile(address) else ""
+        return read_text(Path(address), limit=_MAX_BYTES) if os.path.isfile(address) else ""
     with closing(Download(address)) as download:
-        if len(raw := download.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-            raise DatasetError(f"{shown(address)} is over the limit of {_MOST_BYTES // 2**20} MiB. Give a smaller one.")
-    return decode(raw, shown(address))
+        if len(raw := download.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+            raise DatasetError(
+                f"{redacted(address)} is over the limit of {_MAX_BYTES // 2**20} MiB. Give a smaller one."
+            )
+    return decode(raw, redacted(address))
 
 
 def _folder_of(address: str) -> str:
@@ -95,17 +97,19 @@ def class_names_beside(shard: str) -> tuple[str, ...]:
 
 
 def read_class_names(file: str) -> tuple[str, ...]:
-    return _names(_text(file) if is_url(file) else read_text(Path(file).expanduser(), limit=_MOST_BYTES), file)
+    return _names(_text(file) if is_url(file) else read_text(Path(file).expanduser(), limit=_MAX_BYTES), file)
 
 
 def _names(text: str, address: str) -> tuple[str, ...]:
     """The first line names class 0. Classes that share a name, as two of ImageNet's do, get their numbers added."""
     if (text := text.rstrip()).count("\n") >= MAX_NAMES:
-        raise DatasetError(f"{shown(address)} is over the limit of {MAX_NAMES:,} classes. Give a list of their names.")
+        raise DatasetError(
+            f"{redacted(address)} is over the limit of {MAX_NAMES:,} classes. Give a list of their names."
+        )
     names = [clean(line) for line in text.split("\n")]
     if "" in names:
         raise DatasetError(
-            f"{shown(address)}, line {names.index('') + 1}: it is empty. "
+            f"{redacted(address)}, line {names.index('') + 1}: it is empty. "
             "Write one class on each line, with class 0 on the first."
         )
     uses = Counter(names)

@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.data.layouts.shards.archive import TarSample, read_shard
 from foveal.data.layouts.shards.preview import HoldOut
-from foveal.data.layouts.shards.streams import shown
+from foveal.data.layouts.shards.streams import redacted
 from foveal.errors import DatasetError
 
 _OPEN = 4  # Shards that a reader draws from in turn.
@@ -35,11 +35,11 @@ class _Open:
     piece: int
     offset: int = 0
     number: int = 0  # Of the next sample in its shard.
-    records: Generator[TarSample, None, None] | None = None
+    samples: Generator[TarSample, None, None] | None = None
 
 
 class Reader:
-    """Samples without end. In each pass the shards are shuffled and dealt again, and the readers meet each sample once.
+    """Samples without end. Each pass shuffles and divides the shards anew, and the readers meet each sample once.
 
     `place` is what `place()` gave. Each reader begins its next pass when it is ready, so none ever runs out.
     """
@@ -48,7 +48,7 @@ class Reader:
         self, shards: Sequence[str], held: HoldOut, *, reader: int, readers: int, seed: int, place: Sequence[Any]
     ) -> None:
         self._shards, self._held, self._reader, self._readers, self._seed = shards, held, reader, readers, seed
-        self._deal(place[0])
+        self._start_pass(place[0])
         self._begun, self._open = place[1], deque(_Open(*numbers) for numbers in place[2])
 
     @staticmethod
@@ -60,26 +60,28 @@ class Reader:
 
     def take(self, count: int) -> list[TarSample]:
         taken: list[TarSample] = []
-        fruitful = self._passes
+        last_yielding = self._passes
         while len(taken) < count:
             while len(self._open) < _OPEN and self._begun < len(self._pieces):
                 self._open.append(_Open(self._begun))
                 self._begun += 1
             if not self._open:
-                self._deal(self._passes + 1)
-                if self._passes - fruitful > 100 * self._readers:
-                    raise DatasetError(f"Nothing is left to train on in {shown(self._shards[0])}. Restore the shards.")
-            elif record := self._next(self._open.popleft()):
-                taken.append(record)
-                fruitful = self._passes
+                self._start_pass(self._passes + 1)
+                if self._passes - last_yielding > 100 * self._readers:
+                    raise DatasetError(
+                        f"Nothing is left to train on in {redacted(self._shards[0])}. Restore the shards."
+                    )
+            elif sample := self._next(self._open.popleft()):
+                taken.append(sample)
+                last_yielding = self._passes
         return taken
 
     def close(self) -> None:
         for shard in self._open:
-            if shard.records:
-                shard.records.close()
+            if shard.samples:
+                shard.samples.close()
 
-    def _deal(self, passes: int) -> None:
+    def _start_pass(self, passes: int) -> None:
         order = np.random.default_rng([self._seed, 2, passes]).permutation(len(self._shards))
         own = pieces(len(order), self._reader, self._readers)
         self._passes, self._begun = passes, 0
@@ -92,17 +94,17 @@ class Reader:
         def own() -> bool:
             return piece.low <= (shard.number + self._passes) % self._readers < piece.high
 
-        shard.records = shard.records or read_shard(self._shards[piece.shard], shard.offset, own)
-        for record in shard.records:
-            wanted = bool(record.fault) or (own() and not self._held.holds(record))
+        shard.samples = shard.samples or read_shard(self._shards[piece.shard], shard.offset, own)
+        for sample in shard.samples:
+            wanted = bool(sample.fault) or (own() and not self._held.holds(sample))
             shard.number += 1
-            if record.end is None:
-                shard.records.close()
-                return record if wanted else None
+            if sample.end is None:
+                shard.samples.close()
+                return sample if wanted else None
             if wanted:
-                shard.offset = record.end
+                shard.offset = sample.end
                 self._open.append(shard)
-                return record
+                return sample
         return None
 
 

@@ -16,7 +16,7 @@ from foveal.text import printable
 WAITS = 0.0, 1.0, 4.0, 15.0  # Seconds before each further try. The first mends a connection that lay idle too long.
 _TIMEOUT = 60
 _NEAR = 4 * 2**20  # Up to here, reading on is quicker than a new request.
-_PASSING = 408, 425, 429, 500, 502, 503, 504
+_TRANSIENT = 408, 425, 429, 500, 502, 503, 504
 
 
 class Damaged(DatasetError):
@@ -27,13 +27,13 @@ def is_url(address: str) -> bool:
     return address.lower().startswith(("http://", "https://"))
 
 
-def shown(address: str) -> str:
+def redacted(address: str) -> str:
     """Without a URL's password and query, which may be secrets."""
     return printable(re.sub(r"(?<=://)[^/]*@|[?#].*", "", address) if is_url(address) else address)
 
 
 def base_name(address: str) -> str:
-    return os.path.basename(shown(address))
+    return os.path.basename(redacted(address))
 
 
 class _WebOnly(urllib.request.HTTPRedirectHandler):
@@ -68,9 +68,11 @@ class Download:
                     error.close()
                     if error.code == 416:  # Past the end.
                         return b""
-                lasting = error.code not in _PASSING if isinstance(error, HTTPError) else isinstance(error, ValueError)
-                if lasting or (wait := next(waits, None)) is None:
-                    raise self._failure(error, lasting) from None
+                permanent = (
+                    error.code not in _TRANSIENT if isinstance(error, HTTPError) else isinstance(error, ValueError)
+                )
+                if permanent or (wait := next(waits, None)) is None:
+                    raise self._failure(error, permanent) from None
                 time.sleep(wait)
 
     def close(self) -> None:
@@ -107,19 +109,21 @@ class Download:
         if self._received > self._position:
             raise HTTPException("the server sent another part of the file")
 
-    def _failure(self, error: Exception, lasting: bool) -> DatasetError:
+    def _failure(self, error: Exception, permanent: bool) -> DatasetError:
         if isinstance(error, HTTPError):
             cause = f"the server answers {error.code} {error.reason}"
         elif isinstance(error, IncompleteRead):
             cause = f"the connection broke at byte {self._received:,}"
         else:
             cause = (
-                "it is not a valid address" if lasting else str(error.reason if isinstance(error, URLError) else error)
+                "it is not a valid address"
+                if permanent
+                else str(error.reason if isinstance(error, URLError) else error)
             )
-        if lasting:
-            return DatasetError(f"Cannot fetch {shown(self.url)}: {cause}. Check the address, and who may read it.")
+        if permanent:
+            return DatasetError(f"Cannot fetch {redacted(self.url)}: {cause}. Check the address, and who may read it.")
         return DatasetError(
-            f"Cannot fetch {shown(self.url)} in {len(WAITS) + 1} tries: {cause}. "
+            f"Cannot fetch {redacted(self.url)} in {len(WAITS) + 1} tries: {cause}. "
             "Check the server and the network. A run that had begun goes on with --resume."
         )
 
@@ -133,7 +137,9 @@ class Stream:
             self._raw: Any = Download(address) if is_url(address) else open(address, "rb")  # noqa: SIM115
         except OSError as error:
             raise self._unreadable(error) from error
-        self._file = gzip.GzipFile(fileobj=self._raw, mode="rb") if shown(address).lower().endswith("gz") else self._raw
+        self._file = (
+            gzip.GzipFile(fileobj=self._raw, mode="rb") if redacted(address).lower().endswith("gz") else self._raw
+        )
 
     def read(self, offset: int, count: int) -> bytes:
         """Fewer only at the end."""
@@ -141,7 +147,7 @@ class Stream:
             self._file.seek(offset)
             return self._file.read(count)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise Damaged("is cut short" if isinstance(error, EOFError) else "is not sound gzip data") from error
+            raise Damaged("is cut short" if isinstance(error, EOFError) else "is not valid gzip data") from error
         except OSError as error:
             raise self._unreadable(error) from error
 
@@ -154,7 +160,9 @@ class Stream:
         self._raw.close()
 
     def _unreadable(self, error: OSError) -> DatasetError:
-        return DatasetError(f"Cannot read {shown(self.address)}: {error.strerror}. Check the path and its permissions.")
+        return DatasetError(
+            f"Cannot read {redacted(self.address)}: {error.strerror}. Check the path and its permissions."
+        )
 
 
 class Fetcher:
@@ -172,7 +180,7 @@ class Fetcher:
                 return data
         except Damaged:
             pass
-        raise DatasetError(f"{shown(address)} has changed since it was first read. Restore it, and try again.")
+        raise DatasetError(f"{redacted(address)} has changed since it was first read. Restore it, and try again.")
 
     def close(self) -> None:
         if self._stream is not None:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
-from foveal.data.dataset import SPLITS
+from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.bulk import without_collection
 from foveal.data.io.tables.grid import is_missing
 from foveal.data.io.tables.numbers import as_label
 from foveal.data.io.text import read_text
-from foveal.data.items import Item, Items, check_classes
+from foveal.data.items import ItemMeta, check_classes
+from foveal.data.job import Job
+from foveal.data.layouts import Layout
 from foveal.data.layouts.common import add_note
-from foveal.data.layouts.split_names import not_a_split, split_of
 from foveal.data.layouts.splits import find_split_column, one_file_per_split
 from foveal.data.layouts.texts.encoding import TextEncoder, Unit, decoded, is_expression, is_listops, text_items
 from foveal.data.layouts.texts.files import TextFile, has_texts, is_plain, split_tables, text_files, unwrapped
@@ -27,8 +28,9 @@ from foveal.data.layouts.texts.tables import (
     open_table,
     text_columns,
 )
+from foveal.data.split_names import not_a_split, split_of
 from foveal.errors import DatasetError
-from foveal.text import format_names, normalise, printable, quoted
+from foveal.text import format_names, normalise, quoted
 
 __all__ = ["Unit", "decoded", "has_texts", "read_texts", "text_items", "write_listops"]
 
@@ -42,7 +44,7 @@ def read_texts(
     unit: Unit | None = None,
     length: int = 4096,
     labelled: bool = True,
-) -> Items:
+) -> Dataset:
     """Read a table, JSON Lines, a folder of such files by split, or folders of .txt files by class.
 
     Args:
@@ -64,7 +66,7 @@ def read_texts(
     else:
         layout = reader.read_table(path, None)
 
-    splits, notes = {split: reader.splits[split] for split in SPLITS if split in reader.splits}, reader.notes
+    splits, notes = in_split_order(reader.splits), reader.notes
     for reason, names in reader.left_out.items():
         add_note(notes, "Left out", names, "item", f"with {reason}")
     if not splits:
@@ -72,9 +74,7 @@ def read_texts(
     symbols = reader.encoder.finish(splits, notes)
     used = reader.wanted
     chosen = {"target": used.target, "columns": list(used.columns or []) or None, "unit": reader.encoder.unit}
-    return Items(
-        path, "text", layout, splits, list(map(printable, notes)), symbols, columns=chosen, skipped=reader.skipped
-    )
+    return Dataset(path, layout, splits, notes, reader.skipped, ItemMeta(symbols, columns=chosen))
 
 
 @dataclass
@@ -82,7 +82,7 @@ class _Reader:
     wanted: TextColumns  # The first table fixes it for the others.
     encoder: TextEncoder
     labelled: bool
-    splits: dict[str, list[Item]] = field(default_factory=dict)
+    splits: dict[str, list[Record]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # Names, by the reason.
     skipped: int = 0
@@ -178,7 +178,7 @@ class _Reader:
         elif self.labelled and label is None:
             self.left_out.setdefault("no label, or one such as NA", []).append(name)
         else:
-            self.splits.setdefault(split, []).append(self.encoder.item(name, texts, label))
+            self.splits.setdefault(split, []).append(self.encoder.record(name, texts, label))
 
 
 def _label(cell: str) -> str | None:
@@ -195,3 +195,13 @@ def _unusable(table: TextTable, line: int, column: int, cell: str) -> DatasetErr
         else "a formula with no saved result. Open the workbook in a spreadsheet program, and save it"
     )
     return DatasetError(f"{table.name}, {table.unit} {line}: {quoted(table.header[column])} holds {problem}.")
+
+
+def _read(job: Job) -> Dataset:
+    target, own = job.config.target, job.config.text
+    return read_texts(
+        job.path, target=target, columns=own.columns, unit=own.unit, length=own.length, labelled=job.labelled
+    )
+
+
+LAYOUT = Layout("texts", has_texts, _read, "text", task=None, tentative=True)

@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from foveal.data.items import Item, Items
+from foveal.data.dataset import Dataset, Record
+from foveal.data.items import Item, ItemMeta
 from foveal.data.layouts.texts.listops import OPERATORS
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import composed, counted
@@ -37,11 +38,11 @@ class TextEncoder:
     def choose_unit(self, samples: Iterable[str]) -> None:
         self.unit = self.unit or ("symbols" if any(map(is_listops, samples)) else "bytes")
 
-    def item(self, name: str, texts: Sequence[str], label: str | None = None) -> Item:
+    def record(self, name: str, texts: Sequence[str], label: str | None = None) -> Record:
         first, *others = map(self._encode, texts)
-        return Item(name, first, label, second=others[0] if others else None)
+        return Record(Item(name, first, second=others[0] if others else None), label or "")
 
-    def finish(self, splits: dict[str, list[Item]], notes: list[str]) -> list[str]:
+    def finish(self, splits: dict[str, list[Record]], notes: list[str]) -> list[str]:
         """Number the items' symbols anew, add a note on the texts that were cut, and return the symbols."""
         if self._cut:
             notes.append(
@@ -51,18 +52,18 @@ class TextEncoder:
         if self.unit != "symbols":
             return []
         used = np.zeros(len(self._codes), bool)
-        for items in splits.values():
-            for item in items:
-                used.put(item.values, True)
-                if item.second is not None:
-                    used.put(item.second, True)
+        for item in (record.input for records in splits.values() for record in records):
+            used.put(item.values, True)
+            if item.second is not None:
+                used.put(item.second, True)
         symbols = sorted(symbol for symbol, code in self._codes.items() if used[code])
         table = np.zeros(len(used), np.min_scalar_type(max(len(symbols) - 1, 0)))
         table[[self._codes[symbol] for symbol in symbols]] = np.arange(len(symbols))
-        for items in splits.values():
-            for index, item in enumerate(items):
-                second = None if item.second is None else table.take(item.second)
-                items[index] = item._replace(values=table.take(item.values), second=second)
+        for records in splits.values():
+            for index, record in enumerate(records):  # In place, so that the texts are never in memory twice.
+                name, values, _, second = record.input
+                item = Item(name, table.take(values), second=None if second is None else table.take(second))
+                records[index] = record._replace(input=item)
         return symbols
 
     def _encode(self, text: str) -> np.ndarray:
@@ -121,7 +122,7 @@ def _clean(text: str) -> str:
     return text.strip()
 
 
-def text_items(texts: Sequence[str | tuple[str, str]], *, unit: Unit | None, length: int) -> Items:
+def text_items(texts: Sequence[str | tuple[str, str]], *, unit: Unit | None, length: int) -> Dataset:
     """Encode strings, or pairs of them, as `read_texts` would. Each is named by its index, from "0"."""
     encoder = TextEncoder(unit, length)
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
@@ -133,11 +134,10 @@ def text_items(texts: Sequence[str | tuple[str, str]], *, unit: Unit | None, len
         if len(row) != len(rows[0]) or not all(isinstance(text, str) for text in row):
             raise DatasetError(f"Text {index} is {row!r:.60}. Give only strings, or only pairs of strings.")
     encoder.choose_unit(str(row[0]) for row in rows[:100])
-    splits = {"train": [encoder.item(str(index), list(map(str, row))) for index, row in enumerate(rows)]}
+    splits = {"train": [encoder.record(str(index), list(map(str, row))) for index, row in enumerate(rows)]}
     notes: list[str] = []
     symbols = encoder.finish(splits, notes)
-    chosen: dict[str, str | list[str] | None] = {"target": None, "columns": None, "unit": encoder.unit}
-    return Items(Path("texts"), "text", "texts in memory", splits, notes, symbols, columns=chosen)
+    return Dataset(Path("texts"), "texts in memory", splits, notes, meta=ItemMeta(symbols))
 
 
 def decoded(values: np.ndarray, symbols: Sequence[str]) -> list[str]:

@@ -23,7 +23,6 @@ from foveal.data.io.tables.grid import column_key, has_column, is_missing
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.data.io.text import read_head
 from foveal.data.layouts.common import add_note, detector
-from foveal.data.layouts.split_names import split_of, words_in
 from foveal.data.layouts.splits import class_layout, split_and_class, split_depth
 from foveal.data.layouts.texts.encoding import is_listops
 from foveal.data.layouts.texts.tables import (
@@ -35,6 +34,7 @@ from foveal.data.layouts.texts.tables import (
     likely_texts,
     open_table,
 )
+from foveal.data.split_names import split_of, words_in
 from foveal.errors import DatasetError
 from foveal.text import normalise
 

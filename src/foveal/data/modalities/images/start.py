@@ -52,7 +52,7 @@ def begin(job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) ->
     name, backbone = _method_after(job.init, old, given) if job.init else _first_method(records, given, console)
     frozen = name in ADAPTERS and ADAPTERS[name].frozen
     if isinstance(data, ShardDataset):
-        records, asked = data.stretched(), overlay({"input": {"balance": False}}, asked)
+        records, asked = data.repeated_subset(), overlay({"input": {"balance": False}}, asked)
         if head == "match" and frozen and not data.in_memory:
             asked = overlay(
                 {"epochs": max(1, min(_STREAMED_EPOCHS, round(_STREAMED_PAIRS / data.stream.count)))}, asked

@@ -13,11 +13,11 @@ from foveal.data.dataset import Record
 from foveal.data.io.images.decoding import UnreadableImage
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.shards.archive import TarSample
-from foveal.data.layouts.shards.dataset import MOST_SKIPPED, ShardDataset, Source
+from foveal.data.layouts.shards.dataset import MAX_SKIPPED, ShardDataset, TrainingStream
 from foveal.data.layouts.shards.labels import Unusable, require_usable
-from foveal.data.layouts.shards.listing import checked
+from foveal.data.layouts.shards.listing import inspect_samples
 from foveal.data.layouts.shards.order import Reader, Windows
-from foveal.data.layouts.shards.preview import draw
+from foveal.data.layouts.shards.preview import unit_hash
 from foveal.data.modalities.images.augment import mix
 from foveal.data.modalities.images.batches import TrainingBatches
 from foveal.data.modalities.images.image_set import ImageSet
@@ -61,7 +61,7 @@ class StreamedBatches(TrainingBatches):
     """
 
     def __init__(
-        self, source: Source, images: ImageSet, config: TrainConfig, *, stride: int, saved: dict[str, Any]
+        self, source: TrainingStream, images: ImageSet, config: TrainConfig, *, stride: int, saved: dict[str, Any]
     ) -> None:
         assert config.batch_size is not None
         options: Any = {"batch_size": config.batch_size, "balance": False, "seed": config.seed, "stride": stride}
@@ -97,7 +97,7 @@ class StreamedBatches(TrainingBatches):
                             own[turn % readers] = json.loads(place)
                     if self.config.skip_unreadable and everyone.all_max(torch.tensor(len(made.skipped))):
                         names = set(self.saved.get("skipped", ())).union(*everyone.all_gather(made.skipped))
-                        self.saved["skipped"] = sorted(names)[:MOST_SKIPPED]
+                        self.saved["skipped"] = sorted(names)[:MAX_SKIPPED]
                     yield self._for_the_task(made)
         finally:
             while self._windows:
@@ -106,7 +106,7 @@ class StreamedBatches(TrainingBatches):
     def _for_the_task(self, made: _Made) -> Batch | Pairs:
         if self.encode is None:
             return Batch(made.inputs, made.targets)
-        texts = torch.tensor([int(draw(text) * 2**48) for text in made.captions])
+        texts = torch.tensor([int(unit_hash(text) * 2**48) for text in made.captions])
         return Pairs(made.inputs, made.targets, texts, self.encode(made.captions))
 
     def make(self, step: int) -> Any:
@@ -122,7 +122,7 @@ class StreamedBatches(TrainingBatches):
         rest = list(faults), json.dumps(place) if place else None
         if self.source.labels.task == "match":
             turn = int(torch.randint(2**31, ()))
-            captions = [row.labels[int(draw(turn, row.number) * len(row.labels))] for row in rows]
+            captions = [row.labels[int(unit_hash(turn, row.number) * len(row.labels))] for row in rows]
             return _Made(inputs, torch.tensor([row.number for row in rows]), captions, *rest)
         batch = mix(Batch(inputs, torch.tensor(list(map(self._class_of, rows)))), self.settings, len(self._index))
         return _Made(batch.inputs, batch.targets, [], *rest)
@@ -150,12 +150,8 @@ class StreamedBatches(TrainingBatches):
 
     def _usable(self, records: list[TarSample], faults: dict[str, str]) -> list[_Row]:
         """The good ones, repeated to fill the batch. With none, one that is in memory stands in."""
-        rows = []
-        for record, labels, facts in checked(records, self.source.labels):
-            if isinstance(facts, str):
-                faults[record.name] = facts
-            else:
-                rows.append(_Row(record.image, record.checksum, labels))
+        usable = inspect_samples(records, self.source.labels, faults)
+        rows = [_Row(sample.image, sample.checksum, labels) for sample, labels, _ in usable]
         try:
             require_usable(faults, skip_unreadable=self.config.skip_unreadable)
         except DatasetError as error:
@@ -163,7 +159,7 @@ class StreamedBatches(TrainingBatches):
         return _cycled(rows or [self._stand_in()], len(records))
 
     def _stand_in(self) -> _Row:
-        sample = self.source.spares[int(torch.randint(len(self.source.spares), ()))]
+        sample = self.source.fallbacks[int(torch.randint(len(self.source.fallbacks), ()))]
         return _Row(sample.input, 0, [sample.label])
 
     def _class_of(self, row: _Row) -> int:

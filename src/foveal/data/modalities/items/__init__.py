@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby, islice
 from statistics import median
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from foveal.config import TrainConfig, checked, from_dict, overlay
 from foveal.console import Console
 from foveal.data.dataset import Dataset, Record, digest_of
 from foveal.data.evaluation import Evaluation
-from foveal.data.items import Item, Items
+from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.job import Job, TrainingJob
 from foveal.data.modalities import Modality, Start
 from foveal.data.modalities.items import start
@@ -37,8 +37,16 @@ _LONGEST = 2**16
 _QUERIES = 32  # Of a tree head, spread over the input.
 
 
+class NamedItems(NamedTuple):
+    """Inputs to predict on that were read alike."""
+
+    named: Named
+    meta: ItemMeta = ItemMeta()
+    notes: Sequence[str] = ()
+
+
 class ItemModality(Modality):
-    """A record's input is an `Item`, and a data set's `meta` is `Items`."""
+    """A record's input is an `Item`, and a data set's `meta` is `ItemMeta`. The layout of its `name` reads files."""
 
     min_steps = 50  # An epoch of a hundred series has four.
     heads: ClassVar[tuple[str, ...]] = "classify", "segment"
@@ -74,6 +82,8 @@ class ItemModality(Modality):
             cure = f"Use --task {other}." if whole or each else "Put the files in a folder for each class."
             cure = "The model is scored on those. Give data like its own." if fixed else cure
             raise DatasetError(f"{printable(data.source)} has no label for each {wanted}. {cure}")
+        if task == "segment" and not fixed:
+            check_classes(printable(data.source), len(data.meta.parts), each=True)
 
         def usable(record: Record) -> bool:
             return record.target is not None and (record.target >= 0).any() if task == "segment" else bool(record.label)
@@ -101,7 +111,7 @@ class ItemModality(Modality):
         return data.mapped(digested)
 
     @classmethod
-    def contents(cls, meta: Items) -> Callable[[np.ndarray], np.ndarray]:
+    def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:
         """Brings an item's values to a form that does not depend on the rest of its file."""
         return lambda values: values
 
@@ -235,8 +245,8 @@ class ItemModality(Modality):
             isinstance(inputs, str | bytes | os.PathLike) or not isinstance(inputs, Iterable) or self.is_one(inputs)
         )
         job, said = Job(None, self.reading({"skip_unreadable": skip_unreadable}), console, labelled=False), set()
-        for meta, named in self.read_sources(enumerate([inputs] if single else inputs), job):
-            for note in [*meta.notes, *self.preprocessing.doubts([item for _, item in named], meta.channels)]:
+        for named, meta, notes in self.read_sources(enumerate([inputs] if single else inputs), job):
+            for note in [*notes, *self.preprocessing.doubts([item for _, item in named], meta.channels)]:
                 if note not in said:
                     said.add(note)
                     console.say(f"Note: {note}")
@@ -254,7 +264,7 @@ class ItemModality(Modality):
     def is_path(self, source: Any) -> bool:
         return isinstance(source, str | os.PathLike)
 
-    def read_sources(self, sources: Iterator[tuple[int, Any]], job: Job) -> Iterator[tuple[Items, Named]]:
+    def read_sources(self, sources: Iterator[tuple[int, Any]], job: Job) -> Iterator[NamedItems]:
         """Runs of items that were read alike, in their order."""
         for is_path, run in groupby(sources, key=lambda pair: self.is_path(pair[1])):
             if is_path:
@@ -265,14 +275,14 @@ class ItemModality(Modality):
             while part := list(islice(taken, self.at_once)):
                 yield self.from_memory(part)
 
-    def read_file(self, job: Job) -> tuple[Items, Named]:
-        data = next(layout for layout in LAYOUTS.values() if layout.modality == self.name).read(job)
-        return replace(data.meta, notes=data.notes), [(record.input.name, record.input) for record in data.records]
+    def read_file(self, job: Job) -> NamedItems:
+        data = LAYOUTS[self.name].read(job)
+        return NamedItems([(record.name, record.input) for record in data.records], data.meta, data.notes)
 
     def checked_input(self, place: int, source: Any) -> Any:
         raise NotImplementedError
 
-    def from_memory(self, inputs: list[tuple[int, Any]]) -> tuple[Items, Named]:
+    def from_memory(self, inputs: list[tuple[int, Any]]) -> NamedItems:
         raise NotImplementedError
 
     def example(self, model: Any, length: int) -> Tensor:

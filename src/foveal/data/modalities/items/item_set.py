@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.data.dataset import Record
-from foveal.data.items import Items
+from foveal.data.items import ItemMeta
 from foveal.data.modalities import InputSet
 
 _BATCH_ELEMENTS = 2**15
@@ -81,7 +81,7 @@ class ItemSet(InputSet):
     """With `labels`, which must hold all of the records', it has targets: one for each item, or for `each` element."""
 
     def __init__(
-        self, records: Sequence[Record], meta: Items, coding: Any, labels: Sequence[str] | None, *, each: bool
+        self, records: Sequence[Record], meta: ItemMeta, coding: Any, labels: Sequence[str] | None, *, each: bool
     ) -> None:
         self.records, self.meta, self.coding, self.labels, self.each = records, meta, coding, labels, each
         self.coded: list[Coded] = coding.code([record.input for record in records], meta.channels)

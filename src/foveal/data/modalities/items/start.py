@@ -42,7 +42,7 @@ def begin(
     job: TrainingJob, modality: Any, data: Dataset, classes: Sequence[str], head: str
 ) -> tuple[TrainConfig, Any, ItemModel]:
     items = [record.input for record in data.splits["train"]]
-    check_classes(printable(data.source), len(classes), each=head == "segment")
+    check_classes(printable(data.source), len(classes))
     name = job.init.spec()["name"] if job.init else job.config.model or "bixt"
     settings = overlay(overlay({}, modality.recipes[head]), job.asked)
     config = from_dict(TrainConfig, overlay(settings, {"model": name, "task": head, "input.kind": modality.name}))

@@ -9,7 +9,7 @@ import numpy as np
 from foveal.config import TrainConfig
 from foveal.data.dataset import Dataset
 from foveal.data.io.tables import Table, read_table
-from foveal.data.layouts.split_names import split_of
+from foveal.data.layouts.splits import read_split_column
 from foveal.data.modalities.tables.points import (
     MAX_CATEGORIES,
     Column,
@@ -17,6 +17,7 @@ from foveal.data.modalities.tables.points import (
     Rows,
     median_spacing,
 )
+from foveal.data.split_names import split_of
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names
 
@@ -95,7 +96,7 @@ def named_splits(table: Table) -> np.ndarray | None:
     """Each row's split, if a column of that name gives them. An empty cell means training."""
     if not (table.has(_SPLIT) and any(map(split_of, set(table.texts(_SPLIT))))):
         return None
-    return np.array(table.splits(_SPLIT, blank="train"))
+    return np.array(read_split_column(table, _SPLIT, blank="train"))
 
 
 def _day_order(table: Table, columns: Columns, rows: Rows) -> bool | None:

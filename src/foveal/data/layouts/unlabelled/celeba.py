@@ -7,10 +7,10 @@ from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.text import Place
 from foveal.data.layouts.common import as_whole
 from foveal.data.layouts.image_lists import read_list_rows
-from foveal.data.layouts.split_names import split_named
 from foveal.data.layouts.tree import parts_of, stem_of
+from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
-from foveal.text import counted, format_names, printable, quoted
+from foveal.text import counted, format_names, quoted
 
 _PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
 _PARTS = {"0": "train", "1": "val", "2": "test"}
@@ -32,14 +32,10 @@ def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> Dataset:
         if stem in by_stem:
             splits[split].append(Record(by_stem[stem], ""))
     if not any(splits.values()):
-        raise DatasetError(
-            f"{printable(root)} has none of the images that {printable(listed)} names. Unpack {_ALIGNED}.zip there."
-        )
+        raise DatasetError(f"{root} has none of the images that {listed} names. Unpack {_ALIGNED}.zip there.")
     notes = []
     if absent := [stem for stem in parts if stem not in by_stem]:
-        notes.append(
-            f"Could not find {counted(len(absent), 'image')} of {printable(listed)}: {format_names(absent, 3)}."
-        )
+        notes.append(f"Could not find {counted(len(absent), 'image')} of {listed}: {format_names(absent, 3)}.")
     if unlisted := sorted(path for stem, path in by_stem.items() if stem not in parts):
         notes.append(f"Left out {counted(len(unlisted), 'image')} with no partition: {format_names(unlisted, 3)}.")
     return Dataset(root, "CelebA", in_split_order(splits), notes)

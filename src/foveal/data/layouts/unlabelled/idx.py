@@ -43,9 +43,7 @@ def _sets_in(folder: Path) -> dict[str, dict[str, Path]]:
 
 def read_idx(source: Path, sets: dict[str, dict[str, Path]]) -> Dataset:
     if len(sets) > 1 and _PAPERS_SET not in sets:
-        raise DatasetError(
-            f"{printable(source)} holds the sets {format_names(sets)}. Give the file of one set's images."
-        )
+        raise DatasetError(f"{source} holds the sets {format_names(sets)}. Give the file of one set's images.")
     name = _PAPERS_SET if len(sets) > 1 else next(iter(sets))
     notes = [f"Read {name}, of {len(sets)} sets. For another, give the file of its images."] * (len(sets) > 1)
     splits = {}
@@ -58,7 +56,7 @@ def read_idx(source: Path, sets: dict[str, dict[str, Path]]) -> Dataset:
             Record(image, label, digest=digest, stats=ImageStats(image.shape[0], image.shape[1], True, digest))
             for image, label, digest in zip(images, _labels(path, len(images)), digests, strict=True)
         ]
-    return Dataset(source, f"IDX files of {printable(name)}" if name else "IDX files", splits, notes)
+    return Dataset(source, f"IDX files of {name}" if name else "IDX files", splits, notes)
 
 
 def _labels(images: Path, count: int) -> list[str]:
@@ -68,8 +66,7 @@ def _labels(images: Path, count: int) -> list[str]:
         return [""] * count
     if len(labels := _array(path, axes=1)) != count:
         raise DatasetError(
-            f"{printable(path)} has {len(labels):,} labels for the {count:,} images of {printable(images.name)}. "
-            "Fetch both again."
+            f"{path} has {len(labels):,} labels for the {count:,} images of {images.name}. Fetch both again."
         )
     return list(map(str, labels.tolist()))
 
