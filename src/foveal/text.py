@@ -1,14 +1,17 @@
 """Names, counts and numbers as text for messages. A name may hold any bytes."""
 
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 # With Unicode's line separators, and the marks that turn the direction of all that follows. Not tab and line feed.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _PIECE = re.compile(r"(?s).{1,200}[^\x00-\x7f]{0,300}")  # Nothing joins on to what stands before ASCII.
+_LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending and a mark while it is written.
 
 
 def printable(name: object) -> str:
@@ -67,3 +70,27 @@ def figure(value: float, within: float | None = None) -> str:
 
 def plural(noun: str) -> str:
     return counted(2, noun).removeprefix("2 ")
+
+
+def one_line(text: object) -> str:
+    """With tabs and line ends spelt out too, so that a name cannot pass for another cell or row."""
+    return for_terminal(text).replace("\t", "\\t").replace("\n", "\\n")
+
+
+def tabbed(*cells: object) -> str:
+    return "\t".join(map(one_line, cells))
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def stem_of(source: str) -> tuple[str, str]:
+    """The names of a file's folder and of the file, as they may stand in another file's name."""
+    path = Path(os.path.abspath(source))
+    return name_part(path.parent.name, _LONGEST_STEM // 3), name_part(path.stem, _LONGEST_STEM * 2 // 3)
+
+
+def name_part(name: str, size: int = _LONGEST_STEM) -> str:
+    """A byte that is no text has been spelt out with a backslash, which Windows would take for a folder's end."""
+    return name.encode(errors="backslashreplace").replace(b"\\", b"%")[:size].decode(errors="ignore")

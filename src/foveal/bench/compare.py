@@ -20,17 +20,9 @@ from foveal.models.pretrained.layers import merged
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import files, folder
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import headline_split
+from foveal.tasks.base import Metric, headline_split
 
 _ALWAYS_SHOWN = ("backbone", "init", "epochs", "minutes", "image_size")
-_SCORES = {
-    "classify": ("accuracy", "mean_recall"),
-    "segment": ("miou", "accuracy"),
-    "detect": ("seen_ap50", "unseen_ap50"),
-    "complete": ("log_likelihood", "unseen_log_likelihood"),
-    "regress": ("rmse", "coverage_90"),
-    "match": ("mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"),
-}
 
 
 class _Finished(NamedTuple):
@@ -66,6 +58,12 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
     return [_row(members, differing) for members in groups.values()]
 
 
+def metrics_of(run: Path) -> tuple[Metric, ...]:
+    """The scores by which it is compared."""
+    task = TASKS[folder.read_config(run)["task"]]
+    return task.compared or (task.metric,)
+
+
 def _differs_within_a_model(key: str, settings: list[dict[str, Any]]) -> bool:
     return any(a["model"] == b["model"] and a.get(key) != b.get(key) for a in settings for b in settings)
 
@@ -91,12 +89,12 @@ def _read(path: Path) -> _Finished:
         settings = what_is_learnt(config["training"]) | {"task": config["task"]}
         json.dumps(settings, allow_nan=False)  # NaN would differ from itself.
         settings |= {key: checked(settings[key], hint, key) for key, hint in (("model", str), ("seed", int))}
-    record = files.read_json(path / folder.SCORES)
+    record, metrics = files.read_json(path / folder.SCORES), metrics_of(path)
     with files.reading(path / folder.SCORES):
         data = record["data"] | {key: checked(record["data"][key], str, key) for key in ("name", "fingerprint")}
         split = headline_split(record["scores"])
         # One may be None, where there are no unseen classes.
-        scores = {key: checked(record["scores"][split][key], float | None, key) for key in _SCORES[config["task"]]}
+        scores = {x.key: checked(record["scores"][split][x.key], float | None, x.key) for x in metrics}
         length = checked(record["length"], int, "length") if "kind" in config else 0
         epochs = checked(record["epochs"], float, "epochs")
         return _Finished(path, settings, data, split, scores, epochs, length, bool(record.get("baseline_saved")))

@@ -1,4 +1,4 @@
-"""From the words of a command line to a command and its arguments, or to the likely mistake."""
+"""From the words of a command line to a command and its arguments, to its help, or to the likely mistake."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ from foveal.cli import values
 from foveal.cli.flags import COMMANDS, build, overview
 from foveal.cli.output import write_stdout
 from foveal.config import unknown_name
+from foveal.config.training import SECTIONS, SETTINGS, TrainConfig
 from foveal.errors import ConfigError
 from foveal.text import format_names
 
@@ -20,6 +21,13 @@ _HELP = "-h", "--help"
 _FLAG = re.compile(r"(--?|[–—])([A-Za-z][\w.-]*)(=.*)?", re.DOTALL)
 _OTHER_WORDS = {"test": "eval", "score": "eval", "validate": "eval", "fit": "train", "infer": "predict"}
 _OTHER_WORDS |= {"detect": "find", "search": "find", "list": "models", "resume": "train --resume"}
+_ABOUT = {name: (kind.__doc__ or "").partition("\n")[0] for name, kind in {"general": TrainConfig, **SECTIONS}.items()}
+_ABOUT["arch"] = "The model's own options, which differ from model to model."
+_TOPICS = *_ABOUT, "all"
+_DEFAULTS = (
+    "The defaults shown are for training an image classifier from scratch. A backbone or another task changes some of "
+    "them, and a run's config.json has those that it used."
+)
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -52,17 +60,52 @@ def _exit_with(text: str) -> NoReturn:
 def _help(name: str, command: argparse.ArgumentParser, following: str) -> str:
     if name != "train":
         return command.format_help()
-    from foveal.cli.train_help import TOPICS, train_help
-
     # After --help may also come the rest of a command line.
-    is_topic = following in TOPICS or (following.isalpha() and not os.path.lexists(following))
-    return train_help(command, following.lower() if is_topic else None)
+    is_topic = following in _TOPICS or (following.isalpha() and not os.path.lexists(following))
+    return _train_help(command, following.lower() if is_topic else None)
+
+
+def _train_help(command: argparse.ArgumentParser, topic: str | None) -> str:
+    """`topic` is a section's name, "all", or None for the first screen, which has the common flags."""
+    if topic is not None and topic not in _TOPICS:
+        raise ConfigError(unknown_name("section of the help", topic, _TOPICS))
+    formatter = argparse.HelpFormatter(command.prog)
+    formatter.add_usage(command.usage, [], [])
+    if topic is None:
+        formatter.add_text(command.description)
+        _add_section(formatter, "common flags", None, [action for action in command._actions if _is_common(action)])
+        formatter.add_text(
+            f"`{command.prog} --help SECTION` lists more flags, and `--help all` every one. "
+            f"The sections are {', '.join(_ABOUT)}."
+        )
+    else:
+        for name in _ABOUT if topic == "all" else [topic]:
+            _add_section(formatter, name, _ABOUT[name], [x for x in command._actions if _section_of(x) == name])
+        formatter.add_text(None if topic == "arch" else _DEFAULTS)
+    return formatter.format_help()
+
+
+def _add_section(formatter: argparse.HelpFormatter, name: str, text: str | None, flags: list[argparse.Action]) -> None:
+    formatter.start_section(name)
+    formatter.add_text(text)
+    formatter.add_arguments(flags)
+    formatter.end_section()
+
+
+def _section_of(action: argparse.Action) -> str:
+    section, dot, _ = action.dest.partition(".")
+    return section if dot else "general"
+
+
+def _is_common(action: argparse.Action) -> bool:
+    if action.dest in SETTINGS:
+        return bool(SETTINGS[action.dest].metadata.get("common"))
+    return action.dest in ("data", "out", "config", "resume", "overwrite")
 
 
 def _with_typed_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     from foveal.config.parser import parse_settings
     from foveal.config.resolve import requested
-    from foveal.config.training import SETTINGS
 
     settings = parse_settings({key: text for key, text in arguments.items() if key in SETTINGS or "." in key})
     requested(None, settings)  # A wrong setting need not wait for torch to load.

@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli import process, scores
+from foveal.cli import process
 from foveal.cli.comparing import compare
 from foveal.cli.destinations import check_folder, require_replaceable, write_receipt
-from foveal.cli.explaining import explain
 from foveal.cli.finding import find
-from foveal.cli.opening import check_model, open_model, reading
+from foveal.cli.inference import check_model, evaluate, explain, predict, print_scores
 from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
-from foveal.cli.predicting import predict
 from foveal.errors import ConfigError
-from foveal.text import figure
+from foveal.registry import TASKS
 
 if TYPE_CHECKING:
     from foveal.engine.run import Run
@@ -37,30 +35,18 @@ def demo(**arguments: Any) -> None:
 
 
 def _print_run(run: Run) -> None:
+    from foveal.storage.folder import read_config
     from foveal.tasks.base import headline_split
 
-    split = headline_split(run.scores)
+    task, split = TASKS[read_config(run.folder)["task"]], headline_split(run.scores)
     if run.caution:
         to_stderr(f"Note: {run.caution}")
     if split == "val":
         to_stderr("Note: There is no test split. The validation data also chose the model, so expect less on new data.")
-    to_stdout(scores.summary(split, run.scores[split]))
-    if run.neighbours:
-        to_stdout(f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows")
-    if run.probe and not run.baseline_saved:
-        probe = run.probe[split]
-        to_stdout(f"Linear probe:  {probe['accuracy']:.1%} on the same images; mean recall {probe['mean_recall']:.1%}")
+    print_scores(task, split, run.scores[split])
+    if baseline := task.format_baseline(run, split):
+        to_stdout(baseline)
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
-
-
-def evaluate(model: str, data: str, as_json: bool = False, **options: Any) -> None:
-    predictor = open_model(model, [data], options)
-    with reading(model, predictor, [data], labelled=True):
-        found = predictor.evaluate(data, **options)
-    if as_json:
-        return print_json(found)
-    scores.print_classes(predictor.task, found)
-    to_stdout(scores.summary(found["split"], found))
 
 
 def import_checkpoint(checkpoint: str, name: str, **arguments: Any) -> None:

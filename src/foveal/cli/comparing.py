@@ -1,45 +1,40 @@
 """`foveal compare`."""
 
+from __future__ import annotations
+
 import math
 import shutil
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import foveal
-from foveal.cli.output import one_line, percent, print_json, print_table, to_stderr, to_stdout
-from foveal.text import figure, format_names
+from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
+from foveal.text import format_names, one_line
 
-_SCORES = {
-    "miou": "mIoU",
-    "accuracy": "accuracy",
-    "mean_recall": "mean recall",
-    "rmse": "RMSE",
-    "log_likelihood": "log-likelihood",
-    "unseen_log_likelihood": "on unseen classes",
-    "coverage_90": "within 90%",
-    "image_to_text_recall_at_10": "to text R@10",
-    "text_to_image_recall_at_10": "to image R@10",
-    "seen_ap50": "seen AP50",
-    "unseen_ap50": "unseen AP50",
-}
+if TYPE_CHECKING:
+    from foveal.tasks.base import Metric
+
 _TEXT_COLUMNS = {"run", "model", "data", "seed"}
 
 
 def compare(runs: list[str], as_json: bool = False) -> None:
     """In a terminal, what the runs share goes above the table, and columns that do not fit go below it."""
+    from foveal.bench.compare import metrics_of
+
     found = foveal.compare(runs)
     if len({row["data"]["fingerprint"] for row in found}) > 1:
         to_stderr("Note: These runs were made on different data, so their scores may not be comparable.")
     if beaten := [run for row in found for run, saved in zip(row["runs"], row["baseline_saved"], strict=True) if saved]:
         to_stderr(
             f"Note: These runs saved their baseline, and have its scores: {format_names(beaten)}. To compare "
-            "methods, train "
-            "with --adapt.fallback false."
+            "methods, train with --adapt.fallback false."
         )
     if as_json:
         return print_json(found)
-    rows, width = [_cells(row) for row in found], math.inf
+    metrics = metrics_of(Path(found[0]["runs"][0]))  # All have one task.
+    rows, width = [_cells(row, metrics) for row in found], math.inf
     header = list(rows[0])
     if sys.stdout.isatty():
         width = shutil.get_terminal_size().columns
@@ -52,7 +47,7 @@ def compare(runs: list[str], as_json: bool = False) -> None:
     print_table(header, cells, text_columns=len(_TEXT_COLUMNS.intersection(header)), width=width)
 
 
-def _cells(row: Mapping[str, Any]) -> dict[str, str]:
+def _cells(row: Mapping[str, Any], metrics: Sequence[Metric]) -> dict[str, str]:
     beaten, count = sum(row["baseline_saved"]), len(row["runs"])
     marks = ["(baseline saved)" if beaten == count else f"(baseline saved in {beaten} of {count})"] * bool(beaten)
     return {
@@ -60,7 +55,7 @@ def _cells(row: Mapping[str, Any]) -> dict[str, str]:
         "model": " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items()), *marks]),
         "data": f"{row['data']['name']} {row['split']}",
         "seed": ",".join(map(str, row["seeds"])),
-        **{name: _score(key, row[key], row[f"{key}_std"]) for key, name in _SCORES.items() if key in row},
+        **{x.name: _score(x, row[x.key], row[f"{x.key}_std"]) for x in metrics},
         "parameters": f"{row['parameters']:,}",
         "trained": f"{row['trained_parameters']:,}",
         "MMACs": f"{row['macs'] / 1e6:,.1f}",
@@ -68,7 +63,7 @@ def _cells(row: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _score(key: str, mean: float | None, spread: float | None) -> str:
-    if not key.endswith(("miou", "log_likelihood", "rmse")):
-        return percent(mean, spread)
-    return " ± ".join(figure(x) if key == "rmse" else f"{x:.3f}" for x in (mean, spread) if x is not None) or "-"
+def _score(metric: Metric, mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return "-"
+    return metric.show(mean) + ("" if spread is None else f" ± {metric.show(spread).removesuffix('%')}")

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from foveal.errors import ConfigError
 from foveal.storage import provenance
+from foveal.text import name_part
 
 LISTINGS = ".csv", ".jsonl", ".json"
 _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
 _LABELLED_POINTS = ".ply", ".pcd", ".xyz", ".pts", ".seg", ".labels", ".npy", ".npz"
-_LONGEST_STEM = 180  # Bytes. A name may have 255, and gets a number, an ending and a mark while it is written.
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -88,17 +88,6 @@ def check_folder(folder: Path, flag: str = "--out") -> None:
         raise ConfigError(f"Cannot write in {nearest.absolute()}. Check its permissions, or choose another {flag}.")
 
 
-def stem_of(source: str) -> tuple[str, str]:
-    """The names of a file's folder and of the file, as they may stand in another file's name."""
-    path = Path(os.path.abspath(source))
-    return _cut(path.parent.name, _LONGEST_STEM // 3), _cut(path.stem, _LONGEST_STEM * 2 // 3)
-
-
-def _cut(name: str, size: int) -> str:
-    """A byte that is no text has been spelt out with a backslash, which Windows would take for a folder's end."""
-    return name.encode(errors="backslashreplace").replace(b"\\", b"%")[:size].decode(errors="ignore")
-
-
 class Names:
     """Hands out each name in a folder once, even where the file system ignores case and the form of accents."""
 
@@ -157,7 +146,7 @@ class Mirror:
         path = Path(source)
         inside = (path.parent.relative_to(root).parts for root in reversed(path.parents) if root in self._roots)
         parts = next((parts for parts in inside if ".." not in parts), ())
-        stem = "/".join(_cut(name, _LONGEST_STEM) for name in (*parts, path.stem))
+        stem = "/".join(map(name_part, (*parts, path.stem)))
         paths = self._names.take([stem], *endings)
         for real in (path.resolve() for path in paths if path.exists()):
             if not self._inputs.isdisjoint((real, *real.parents)):

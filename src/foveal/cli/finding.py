@@ -17,15 +17,15 @@ from foveal.cli.destinations import (
     check_file,
     check_folder,
     require_new,
-    stem_of,
     write_listing,
     write_picture,
 )
-from foveal.cli.opening import is_model
-from foveal.cli.output import csv_file, json_file, json_line, one_line, picture_file, print_json, to_stderr, to_stdout
+from foveal.cli.inference import is_model
+from foveal.cli.output import json_file, json_line, print_json, to_stderr, to_stdout
 from foveal.errors import ConfigError
 from foveal.storage import provenance
-from foveal.text import counted, printable
+from foveal.tasks.output import csv_file, picture_file
+from foveal.text import counted, one_line, printable, stem_of
 
 if TYPE_CHECKING:
     from foveal.tasks.detect.find import Example, Found

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from foveal.cli import values
+from foveal.config.task_flags import TASK_FLAGS
 from foveal.errors import ConfigError
 
 Add = Callable[..., object]
@@ -13,31 +14,6 @@ Add = Callable[..., object]
 _PATHS = "FILE", "DIR", "PATH", "DATA", "MODEL", "INPUT", "CHECKPOINT", "BACKBONE", "ENCODER", "SHARDS"
 _TYPES: dict[str, Any] = {"N": values.whole, "X": values.real, "SIZE": values.value, "TEXT": str}
 _TYPES |= dict.fromkeys(_PATHS, values.path)
-
-# The flags that only some tasks or modalities take: the commands, the flag, its placeholder and its help.
-_READERS = "eval predict explain"
-_MODEL_FLAGS = [
-    ("eval", "--unseen", "CLASS,...", "For boxes: classes that the model must not have been trained on."),
-    ("eval", "--detect.draws", "N", "For boxes: examples to try of each class. Default: the run's."),
-    ("eval", "--detect.absent", "N", "For boxes: absent classes to ask of an image. Default: the run's."),
-    ("eval", "--detect.tile", "N", "For boxes: the smallest tile of a large image. Default: the run's."),
-    ("predict", "--top-k", "N", "Give this many answers for each input. Default: 1 label, or 10 matches."),
-    ("predict", "--text", "TEXT", "A text to classify, or to rank for each image. Give the flag once for each."),
-    ("predict", "--texts", "FILE", "For captions: texts to rank, one on each line or in a caption file."),
-    ("predict", "--query", "TEXT", "For captions: a text for which to rank the images."),
-    ("predict", "--share", "X", "For completion: read only this random fraction of each image's pixels."),
-    ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),
-    ("explain", "--row", "N", "Which series, text or row of the file, counted from 1. Default: 1."),
-    ("explain", "--layer", "N", "Counted from 0, and -1 is the last. Default: every layer."),
-    (_READERS, "--context", "FILE", "For a table: the context rows to predict from. Default: the saved ones."),
-    (_READERS, "--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it."),
-    (_READERS, "--target", "COL", "This file's column of labels. Default: as in training."),
-    (_READERS, "--series.id", "COL", "This file's column of series' names. Default: as in training."),
-    (_READERS, "--series.time", "COL", "This file's column of times. Default: as in training."),
-    (_READERS, "--text.columns", "COL", "This file's column of texts. Default: as in training."),
-]
-# The keyword that such a flag becomes, if it is not the flag's name with underscores.
-_KEYWORDS = {"--table.day-first": "day_first", **{f"--detect.{name}": name for name in ("draws", "absent", "tile")}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -107,10 +83,9 @@ def build(name: str) -> _Parser:
         allow_abbrev=False,
     )
     fill(command.add)
-    for commands, flag, placeholder, text in _MODEL_FLAGS:
+    for commands, flag, placeholder, text in TASK_FLAGS:
         if name in commands.split():
-            dest = _KEYWORDS.get(flag, flag[2:].replace("-", "_").replace(".", "_"))
-            command.add(flag, placeholder, text, dest=dest, **{"action": "append"} if placeholder == "TEXT" else {})
+            command.add(flag, placeholder, text, **{"action": "append"} if placeholder == "TEXT" else {})
     return command
 
 

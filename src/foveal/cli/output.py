@@ -1,11 +1,8 @@
-"""Lines, tables, JSON and CSV. Users' text stays text in each."""
+"""Lines, tables and JSON. Users' text stays text in each."""
 
-import csv
 import errno
-import io
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +12,7 @@ from rich.cells import cell_len
 
 from foveal.cli.process import abandon
 from foveal.errors import FovealError
-from foveal.text import for_terminal
+from foveal.text import for_terminal, one_line
 
 
 def write_stdout(text: str) -> None:
@@ -45,15 +42,6 @@ def warn(message: object, *_: Any, **__: Any) -> None:
     to_stderr(f"Warning: {message}")
 
 
-def one_line(text: object) -> str:
-    """With tabs and line ends spelt out too, so that a name cannot pass for another cell or row."""
-    return for_terminal(text).replace("\t", "\\t").replace("\n", "\\n")
-
-
-def tabbed(*cells: object) -> str:
-    return "\t".join(map(one_line, cells))
-
-
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1, width: float = math.inf
 ) -> None:
@@ -73,10 +61,6 @@ def print_table(
     to_stdout("\n\n".join("\n".join("  ".join(row).rstrip() for row in zip(*block, strict=True)) for block in blocks))
 
 
-def percent(share: float | None, spread: float | None = None) -> str:
-    return "-" if share is None else f"{share:.1%}" + ("" if spread is None else f" ± {spread * 100:.1f}")
-
-
 def json_line(data: Any) -> str:
     """JSON has no NaN or infinity, so they become null."""
     try:
@@ -91,21 +75,3 @@ def print_json(data: Any) -> None:
 
 def json_file(results: Sequence[Mapping[str, Any]], *, lines: bool) -> bytes:
     return "".join(map(json_line, results if lines else [results])).encode()
-
-
-def csv_file(rows: Iterable[Iterable[object]], delimiter: str = ",") -> bytes:
-    """With a byte-order mark, without which Excel garbles other scripts."""
-    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
-    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return text.getvalue().encode("utf-8-sig", "backslashreplace")
-
-
-def _inert(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. An apostrophe makes it text; a number needs none."""
-    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if risky and not re.fullmatch(r"[+-][.,]?\d[\d.,' ]*([eE][+-]?\d+)?", cell) else cell
-
-
-def picture_file(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
-    picture.save(content := io.BytesIO(), kind, quality=90, **options)
-    return content.getvalue()

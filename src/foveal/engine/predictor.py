@@ -107,3 +107,8 @@ class Predictor:
             scores = task.evaluate(evaluation, **options)
         task.finite(np.array([score for score in scores.values() if isinstance(score, float)]))
         return evaluation.result(scores)
+
+
+def task_of(predictor: Predictor) -> Task:
+    """For the command line and the exporters. It is no method, since a predictor's public names are all for users."""
+    return predictor._task

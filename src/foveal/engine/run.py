@@ -8,7 +8,6 @@ from typing import Any
 from foveal.engine.state import Progress
 from foveal.parallel import world
 from foveal.storage import files, folder
-from foveal.types import ClassificationScores
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Run:
 
     folder: Path
     scores: dict[str, Any]  # Of the kept model, on "val" and, if the data has one, on "test".
-    probe: dict[str, ClassificationScores] | None = None  # The linear probe's, beside a method that adapts a backbone.
+    probe: dict[str, Any] | None = None  # The linear probe's, beside a method that adapts a backbone.
     caution: str | None = None  # In words, if a baseline does as well on validation data.
     neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, beside a table's model.
     baseline_saved: bool = (

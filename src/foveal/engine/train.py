@@ -13,10 +13,7 @@ import torch
 from foveal.config import TrainConfig, from_dict, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
-from foveal.data.dataset import data_name
 from foveal.data.job import TrainingJob
-from foveal.data.layouts.shards import is_shards
-from foveal.data.layouts.shards.finding import shards_name
 from foveal.devices import choose_precision
 from foveal.engine import memory
 from foveal.engine.fit import fit
@@ -26,10 +23,12 @@ from foveal.engine.state import State
 from foveal.engine.trackers import check_trackers
 from foveal.errors import ConfigError, ModelError
 from foveal.parallel.world import current
+from foveal.registry import MODALITIES
 from foveal.storage import exports, files, folder, provenance, publishing
 from foveal.storage.hub import model_folder
 from foveal.storage.lock import locked
 from foveal.storage.restoring import SavedFolder
+from foveal.tasks.choosing import run_name
 
 _LESS_MEMORY = (
     "Train with a smaller --batch-size, --image-size or --input.cache-gb. A run that has saved can --resume with "
@@ -59,7 +58,7 @@ def train(
         options: Any setting of `foveal train`: `model="bixt"`, `minutes=5`, `optim={"weight_decay": 0.1}` ...
     """
     started = time.monotonic()
-    out = Path("runs", _name_of(data)) if out is None else Path(out).expanduser()
+    out = Path("runs", run_name(data)) if out is None else Path(out).expanduser()
     asked = resolve.requested(config, options)
     if resume and overwrite:
         raise ConfigError("Give --resume or --overwrite, not both. To go on with a stopped run, leave out --overwrite.")
@@ -111,20 +110,13 @@ def _inspect(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
     return "new"
 
 
-def _name_of(data: Any) -> str:
-    if not isinstance(data, str | PathLike):
-        return "table"
-    return shards_name(data) if is_shards(data) and not Path(data).expanduser().is_dir() else data_name(Path(data))
-
-
 def _start(
     data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float, stack: ExitStack
 ) -> Run:
     config = resolve.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     init = SavedFolder(model_folder(config.init)) if config.init and not state else None
-    if init and "kind" not in init.config and not (config.target or config.coords):  # It reads the same columns.
-        before = init.config.get("training") or {}
-        asked = {**{key: before[key] for key in ("target", "coords", "features") if before.get(key)}, **asked}
+    if init and (inherited := MODALITIES[init.modality].inherited(init, config)):
+        asked = inherited | asked
         config = from_dict(TrainConfig, asked)
     check_trackers(config.trackers or ())
     if isinstance(data, str | PathLike):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from foveal.config import checked
-from foveal.engine.predictor import Predictor, load
+from foveal.engine.predictor import Predictor, load, task_of
 from foveal.errors import ConfigError, ModelError
 from foveal.exporters.checking import convert
 from foveal.exporters.formats import FORMATS, require_onnx
@@ -85,7 +85,7 @@ def export(
         model = load(model, device="cpu", **loading)
     elif given := [key for key, value in loading.items() if value is not None]:
         raise ConfigError(f"{given[0]} applies to a model folder, and this model is open already. Leave it out.")
-    task = model._task if isinstance(model, Predictor) else None
+    task = task_of(model) if isinstance(model, Predictor) else None
     target = _home(task) if target is None else target
     if chosen != "folder" and target.is_dir():
         target = target / f"model.{chosen}"
@@ -106,7 +106,7 @@ def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
     """Of a predictor or a module, which is left as it was."""
     source: Any
     if isinstance(model, Predictor):
-        source, exporter = copy.copy(model._task), None
+        source, exporter = copy.copy(task_of(model)), None
         source.model = _on_cpu(source.model)
     else:
         module = _on_cpu(model) if isinstance(model, nn.Module) else None

@@ -20,7 +20,8 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.base import count_parameters
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.tasks.choosing import layout_for
-from foveal.text import counted, format_names, plural
+from foveal.tasks.output import ClassTable, Predictions, Result
+from foveal.text import counted, figure, format_names, plural
 
 if TYPE_CHECKING:
     from foveal.storage.restoring import SavedFolder
@@ -30,12 +31,15 @@ Scores = Mapping[str, float]
 
 
 class Metric(NamedTuple):
-    """The validation score by which models are chosen."""
+    """One of a task's scores, and how it is shown."""
 
     key: str
     name: str
-    style: str = ".4g"  # As `format` takes it.
+    style: str = ""  # As `format` takes it. By default, four digits.
     higher_is_better: bool = True
+
+    def show(self, value: float) -> str:
+        return format(value, self.style) if self.style else figure(value)
 
 
 class Outcome(NamedTuple):
@@ -60,7 +64,8 @@ class Task:
     annotations: ClassVar[str]  # It reads the layouts of this task, which is usually itself.
     head: ClassVar[str | None] = None  # classify or segment, for a task on any modality that can build such a model.
     modalities: ClassVar[tuple[str, ...]] = ("images",)  # Or else it takes these.
-    metric: ClassVar[Metric]
+    metric: ClassVar[Metric]  # The validation score by which models are chosen.
+    compared: ClassVar[tuple[Metric, ...]] = ()  # The columns of `compare`, if not `metric` alone.
     logged: ClassVar[tuple[str, ...]] = ()  # The scores that each validation records, if more than the metric.
     baseline_name: ClassVar[str] = "the baseline"
     loss_starts_high: ClassVar[bool] = True  # So that its doubling shows a run that went badly.
@@ -69,6 +74,8 @@ class Task:
     softmax: ClassVar[bool] = False  # Whether the softmax of its model's outputs gives the classes' probabilities.
     has_context: ClassVar[bool] = False  # Whether its folder holds training data, from `context`.
     methods: ClassVar[tuple[str, ...]] = ()  # Its predictor has these too.
+    subject: ClassVar[str | None] = None  # What its models are "a model of", if the modality does not say enough.
+    explains_label: ClassVar[bool] = False  # Whether `foveal explain` also says which label was predicted.
 
     origin: Any = "memory"  # For messages: where the model was loaded from.
     identity: str | None = None  # Of the weights that were there.
@@ -220,7 +227,7 @@ class Task:
         return scores[self.metric.key] * (1 if self.metric.higher_is_better else -1), -scores.get("loss", 0.0)
 
     def headline(self, scores: Scores) -> str:
-        return format(scores[self.metric.key], self.metric.style)
+        return self.metric.show(scores[self.metric.key])
 
     # After training
 
@@ -307,6 +314,31 @@ class Task:
             top = [{"label": labels[i], "score": round(value, 6)} for i, value in zip(indices, values, strict=True)]
             results.append({"input": name, **top[0], **({"top": top} if top_k > 1 else {})})
         return results
+
+    # On the command line
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        """The result of `train` and `eval`. It follows the name of the split, as in "Test accuracy: ..."."""
+        return f"{cls.metric.name}: {cls.metric.show(scores[cls.metric.key])}"
+
+    @classmethod
+    def format_baseline(cls, run: Any, split: str) -> str | None:
+        """The line that follows it after training. `run` is what `foveal.train` returned."""
+        return None
+
+    @classmethod
+    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable | None:
+        return None
+
+    def predictions(self, inputs: Any, **options: Any) -> Predictions:
+        """For `foveal predict`, whose flags are the keyword arguments of this method and of `predict`."""
+
+        def results() -> Iterable[Result]:
+            for result in self.predict(inputs, **options):
+                yield {key: x.tolist() if hasattr(x, "tolist") else x for key, x in result.items()}
+
+        return Predictions(results())
 
 
 def headline_split(scores: Mapping[str, object]) -> str:

@@ -3,9 +3,11 @@
 from os import PathLike
 from pathlib import Path
 
+from foveal.data.dataset import data_name
 from foveal.data.io.files import holds_images
 from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
+from foveal.data.layouts.shards.finding import is_shards, shards_name
 from foveal.data.layouts.unlabelled.idx import idx_sets
 from foveal.errors import ConfigError
 from foveal.models.detector.catalogue import DETECTORS
@@ -50,6 +52,13 @@ def choose(job: TrainingJob) -> tuple[Layout, str | None]:
             f"For {layout.holds}, give the path of a folder or a file, not a {type(job.source).__name__}."
         )
     return layout, task or layout.task
+
+
+def run_name(data: object) -> str:
+    """That of the model folder, unless --out gives one."""
+    if not isinstance(data, str | PathLike):
+        return "table"
+    return shards_name(data) if is_shards(data) and not Path(data).expanduser().is_dir() else data_name(Path(data))
 
 
 def require_task(task: str, modality: str) -> None:

@@ -22,17 +22,6 @@ _CURES = {
     (".parquet", ".feather", ".h5", ".hdf5", ".mat", ".pkl"): "in a format that is not read. Save a table as .csv",
     (".pt", ".pth", ".ckpt", ".safetensors", ".onnx"): "a model, not data. A checkpoint goes to `foveal import`",
 }
-SUBJECTS = {
-    "classify": "labelled images",
-    "segment": "images with masks",
-    "match": "images and captions",
-    "detect": "images with boxes",
-    "complete": "images to complete",
-    "regress": "a table (--target and --coords)",
-    "clouds": "point clouds",
-    "series": "series",
-    "text": "texts",
-}
 
 
 def layouts_in(path: Path, *, images: bool) -> list[Layout]:

@@ -16,6 +16,7 @@ class Query(Task):
     name = annotations = "query"
     exporter = "exporters.queries:graphs"
     modalities = ("tensors",)
+    subject = "tensors"
 
     @classmethod
     def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:

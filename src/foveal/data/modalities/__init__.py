@@ -13,6 +13,7 @@ from foveal.data.dataset import Dataset, Record
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import Job, TrainingJob
 from foveal.errors import ConfigError
+from foveal.text import stem_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -58,11 +59,19 @@ class Modality:
     saves_settings: ClassVar[bool] = False  # Whether `restore` reads the settings, in config.json's "training".
     # Gives `foveal.export` its graphs: a function of the task and `length`, or the name of one in foveal.
     exporter: ClassVar[Any] = "exporters.graph:graphs"
+    subject: ClassVar[str | None] = None  # What its models are "a model of", if not the plural of `noun`.
+    reader_settings: ClassVar[tuple[str, ...]] = ()  # Those that flags may change for a saved model's data.
+    file_per_input: ClassVar[bool] = True  # Otherwise --skip-unreadable has nothing to skip.
 
     def __init__(self, preprocessing: Any, config: TrainConfig) -> None:
         self.preprocessing, self.config = preprocessing, config
 
     # Data
+
+    @classmethod
+    def inherited(cls, init: SavedFolder, config: TrainConfig) -> dict[str, Any]:
+        """The settings of --init that say what the data is, and so are needed before its layout is chosen."""
+        return {}
 
     @classmethod
     def configure(cls, job: TrainingJob) -> TrainingJob:
@@ -172,3 +181,14 @@ class Modality:
 
     def explain(self, task: Any, source: Any) -> Any:
         raise NotImplementedError
+
+    # On the command line
+
+    def parse_inputs(self, words: Sequence[str]) -> list[Any]:
+        """What `predict` and `explain` are given for the words after MODEL. Any keyword arguments are flags."""
+        return list(words)
+
+    @classmethod
+    def figure_name(cls, source: Any, row: int) -> str:
+        """How the files of `foveal explain` start. With the folder's name: cats/1.jpg, dogs/1.jpg."""
+        return "-".join(stem_of(source))

@@ -87,6 +87,7 @@ def _hashed(points: np.ndarray) -> np.ndarray:
 
 class Clouds(ItemModality):
     name = tokenizer = "clouds"
+    subject = "point clouds"
     noun, unit, coding, at_once = "shape", "point", CloudCoding, 64
     recipes: ClassVar = {
         "classify": {"batch_size": 16, "cloud.points": 256},

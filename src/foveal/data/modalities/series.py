@@ -141,6 +141,7 @@ class Series(ItemModality):
         "features": "features",
         **{x: f"series.{x}" for x in ("id", "time", "group")},
     }
+    reader_settings, file_per_input = (*roles.values(), "table.day_first"), False
 
     @classmethod
     def on_both_labels(cls, data: Dataset) -> str:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from foveal.data.job import Job, TrainingJob
 from foveal.data.layouts.texts import decoded, text_items
 from foveal.data.modalities.items import ItemModality, NamedItems, hashed
 from foveal.data.modalities.items.item_set import Coded
-from foveal.errors import DatasetError
+from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
 
 _MOST_SYMBOLS, _EXCERPT = 30_000, 500
@@ -84,6 +85,7 @@ class Texts(ItemModality):
     heads = ("classify",)
     recipes: ClassVar = {"classify": {"batch_size": 32, "optim.smoothing": 0.0}}
     roles: ClassVar = {"target": "target", "columns": "text.columns"}
+    reader_settings, file_per_input = tuple(roles.values()), False
 
     @classmethod
     def configure(cls, job: TrainingJob) -> TrainingJob:
@@ -116,6 +118,18 @@ class Texts(ItemModality):
     def is_path(self, source: Any) -> bool:
         """A string is the text itself."""
         return isinstance(source, os.PathLike)
+
+    def parse_inputs(self, words: Sequence[str], text: Sequence[str] = ()) -> list[Any]:
+        """A text itself comes with --text, and two in a row make a pair."""
+        if word := next((word for word in words if not os.path.exists(word)), None):
+            raise ConfigError(f"{word[:80]} is not a file. Give a file or a folder, or the text itself with --text.")
+        if self.preprocessing.pair and len(text) % 2:
+            raise ConfigError("The model reads pairs of texts. Give --text twice for each pair.")
+        return [*map(Path, words), *(zip(text[::2], text[1::2], strict=True) if self.preprocessing.pair else text)]
+
+    @classmethod
+    def figure_name(cls, source: Any, row: int) -> str:
+        return super().figure_name(source, row) if isinstance(source, Path) else "text"
 
     def read_file(self, job: Job) -> NamedItems:
         found = super().read_file(job)

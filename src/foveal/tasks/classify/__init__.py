@@ -22,7 +22,8 @@ from foveal.parallel import world
 from foveal.registry import LAYOUTS
 from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, from_one, headline_split
 from foveal.tasks.classify import metrics, probe
-from foveal.text import printable
+from foveal.tasks.output import ClassTable
+from foveal.text import percent, printable
 
 _MISTAKES, _EXAMPLES, _INSPECTED = 24, 12, 64
 _FEWEST_FOR_LOSS = 10  # Validation inputs. The loss on fewer is too much chance to prefer a model to the probe.
@@ -33,7 +34,8 @@ class Classification(Task):
     softmax = True
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = "loss", "accuracy", "mean_recall"
-    baseline_name = "the linear probe"
+    compared = Metric("accuracy", "accuracy", ".1%"), metric
+    baseline_name, explains_label = "the linear probe", True
 
     labels: list[str]  # The model's classes, then any that occur only outside training.
     refitted: Any = None  # The model, if its head was fitted again.
@@ -199,6 +201,28 @@ class Classification(Task):
             ) from error
         inputs = self.modality.load(data, "all", labels)
         return self.score(self.model, inputs, evaluation.job.console).scores
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        low, high = scores["accuracy_interval"]
+        return (
+            f"accuracy: {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}, n = {scores['count']:,}); "
+            f"mean recall {scores['mean_recall']:.1%}"
+        )
+
+    @classmethod
+    def format_baseline(cls, run: Any, split: str) -> str | None:
+        if not run.probe or run.baseline_saved:
+            return None
+        return "Linear probe:  {accuracy:.1%} on the same images; mean recall {mean_recall:.1%}".format(
+            **run.probe[split]
+        )
+
+    @classmethod
+    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable:
+        met = (x for x in scores["classes"] if x["count"] or x["precision"] is not None)
+        rows = ((x["label"], f"{x['count']:,}", *map(percent, (x["recall"], x["precision"], x["f1"]))) for x in met)
+        return ClassTable(("class", "count", "recall", "precision", "F1"), rows)
 
     def _require_head(self) -> None:
         if not self.classes or not getattr(self.model, "global_pool", True):

@@ -31,8 +31,9 @@ from foveal.tasks.complete import metrics, start
 from foveal.tasks.complete.coding import MIN_PIXELS, CompletionBatch, CompletionBatches, PixelCoding
 from foveal.tasks.complete.metrics import complete
 from foveal.tasks.complete.transparency import MaskedImage, open_masked
+from foveal.tasks.output import File, Predictions, Result, picture_file
 from foveal.tasks.retrieval import retrieval_losses
-from foveal.text import counted, printable
+from foveal.text import counted, printable, tabbed
 
 _SHOWN = 8
 
@@ -50,6 +51,8 @@ class Completion(Task):
     name = annotations = "complete"
     exporter = "exporters.queries:graphs"
     metric = Metric("loss", "log-likelihood", ".2f")
+    compared = Metric("log_likelihood", metric.name, ".3f"), Metric("unseen_log_likelihood", "on unseen classes", ".3f")
+    subject = "image completion"
     loss_starts_high, load_options, min_steps = False, (), 150
 
     def __init__(self, model: QueryModel, modality: Any, coding: PixelCoding, unseen: Sequence[str]) -> None:
@@ -228,6 +231,17 @@ class Completion(Task):
             self.model, self._load(seen, [x for x in data.records if x.target in apart]), job.console
         ).scores
 
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        lines = (
+            f"log-likelihood: {scores['log_likelihood']:.3f} a pixel (n = {scores['count']:,}); "
+            f"RMSE {scores['rmse']:.3f}; 90% intervals hold {scores['coverage_90']:.1%}\n"
+            f"  the given pixels' mean and deviation: {scores['baseline_log_likelihood']:.3f}"
+        )
+        if scores["unseen_count"]:
+            lines += f"\n  on unseen classes: {scores['unseen_log_likelihood']:.3f} (n = {scores['unseen_count']:,})"
+        return lines
+
     def inference(self, length: int) -> Callable[[], object]:
         """Of a whole image, from the most pixels that training gave."""
         coding = self.coding
@@ -257,6 +271,21 @@ class Completion(Task):
         ):
             yield {"input": name, **result}
         unreadable.report()
+
+    def predictions(self, inputs: Inputs, **options: Any) -> Predictions:
+        from foveal.report.completion import overview_picture
+
+        def with_files(input: str, image: Image.Image, given: np.ndarray, std: np.ndarray, rmse: float) -> Result:
+            overview = File("-overview.png", picture_file(overview_picture(image, given, std)))
+            files = {"image": File(".png", picture_file(image)), "overview": overview}
+            return {"input": input, **files, "given": int(given.sum()), "rmse": rmse}
+
+        def line(result: Result) -> str:
+            error = "" if result["rmse"] is None else f", RMSE {result['rmse']:.3f}"
+            return tabbed(result["input"], result["image"], f"from {counted(result['given'], 'pixel')}{error}")
+
+        results = (with_files(**result) for result in self.predict(inputs, **options))
+        return Predictions(results, line, noun="image", folder="completed")
 
     def _completed(self, name: object, masked: MaskedImage, share: float | None) -> dict[str, Any]:
         coding, (image, visible) = self.coding, masked

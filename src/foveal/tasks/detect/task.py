@@ -44,9 +44,10 @@ from foveal.tasks.detect.metrics import (
 from foveal.tasks.detect.preprocessing import check_tile, views
 from foveal.tasks.detect.search import one_search, probabilities
 from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
-from foveal.text import counted, format_names, printable
+from foveal.tasks.output import ClassTable
+from foveal.text import counted, format_names, percent, printable
 
-_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS = 500, 2, 3
+_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS, _FEW_BOXES = 500, 2, 3, 5
 _SHOWN = 6  # Seen classes in the report, and as many unseen ones.
 
 
@@ -66,6 +67,8 @@ class Detection(Task):
     name = annotations = "detect"
     exporter = "exporters.detector:graphs"
     metric = Metric("ap50", "AP50 on seen classes", ".1%")
+    compared = Metric("seen_ap50", "seen AP50", ".1%"), Metric("unseen_ap50", "unseen AP50", ".1%")
+    subject = "boxes"
     baseline_name, loss_starts_high = "the untrained search", False
     new = False  # Whether the model is not from --init.
 
@@ -292,6 +295,30 @@ class Detection(Task):
                 "must come from another image. Give more images."
             )
         return scores
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        lines, classes = [f"AP50, on {counted(scores['count'], 'image')}:"], scores["classes"]
+        for kind in ("seen", "unseen"):
+            if (own := scores[f"{kind}_ap50"]) is not None:
+                others = {
+                    "with no training": scores.get("untrained", {}).get(f"{kind}_ap50"),
+                    "with a wrong example": scores[f"{kind}_wrong_example_ap50"],
+                }
+                beside = "; ".join(f"{value:.1%} {words}" for words, value in others.items() if value is not None)
+                lines.append(f"  {kind} classes: {own:.1%}" + f" ({beside})" * bool(beside))
+        if few := sum(row["boxes"] < _FEW_BOXES for row in classes):
+            lines.append(f"  Of the classes, {few} of {len(classes)} have under {_FEW_BOXES} boxes, so this is rough.")
+        return "\n".join(lines)
+
+    @classmethod
+    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable:
+        seen = {True: "seen", False: "unseen"}
+        rows = (
+            (x["label"], seen[x["seen"]], f"{x['boxes']:,}", percent(x["ap50"]), percent(x["wrong_example_ap50"]))
+            for x in scores["classes"]
+        )
+        return ClassTable(("class", "", "boxes", "AP50", "wrong example"), rows, text_columns=2)
 
     def inference(self, length: int) -> Callable[[], object]:
         """Of one square image, once the example is encoded."""

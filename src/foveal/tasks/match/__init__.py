@@ -15,7 +15,7 @@ from foveal.console import Console
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
-from foveal.data.layouts.captions import clean
+from foveal.data.layouts.captions import clean, has_captions, read_captions, read_texts
 from foveal.data.layouts.shards.dataset import ShardDataset
 from foveal.data.modalities import Modality
 from foveal.data.modalities.images.batches import TrainingBatches
@@ -33,6 +33,7 @@ from foveal.tasks.classify.probe import extract
 from foveal.tasks.match import metrics
 from foveal.tasks.match.metrics import DIRECTIONS, Captions, contrastive_loss
 from foveal.tasks.match.splits import by_image, split_captions
+from foveal.tasks.output import Predictions, result_line
 from foveal.text import counted
 from foveal.types import Batch
 
@@ -62,6 +63,8 @@ class Matching(Task):
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = (*(f"{direction}_recall_at_{k}" for direction in DIRECTIONS for k in metrics.RANKS), "mean_recall")
     load_options, methods = ("backbone", "image_size", "text_encoder"), ("search",)
+    compared = metric, *(Metric(f"{x}_recall_at_10", f"to {x.split('_')[-1]} R@10", ".1%") for x in DIRECTIONS)
+    subject = "images and texts"
 
     def __init__(self, model: Matcher, modality: Any, encoder: TextEncoder) -> None:
         super().__init__(model, modality)
@@ -263,6 +266,30 @@ class Matching(Task):
                 yield {"input": names[place], "label": text, "score": round(value, 6), "rank": rank}
         if failure:
             raise failure
+
+    def predictions(
+        self, inputs: Inputs, text: Sequence[str] = (), texts: str = "", query: Sequence[str] = (), **options: Any
+    ) -> Predictions:
+        """Here `texts` is a file of them."""
+        if query and (text or texts):
+            raise ConfigError("--query ranks the images, and --text or --texts ranks texts. Give one or the other.")
+        if texts and has_captions(texts):
+            text = [*text, *(sample.label for samples in read_captions(texts).splits.values() for sample in samples)]
+        elif texts:
+            text = [*text, *read_texts(texts)]
+        options.setdefault("top_k", 10)
+        results = self.search(query, inputs, **options) if query else self.predict(inputs, texts=text, **options)
+        return Predictions(results, lambda result: result_line({key: result[key] for key in result if key != "rank"}))
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        among = f"{counted(scores['count'], 'image')} and {counted(scores['texts'], 'caption')}"
+        lines = [f"recall at 1, 5 and 10, among {among}:"]
+        for direction in DIRECTIONS:
+            keys = [f"{direction}_recall_at_{k}" for k in metrics.RANKS]
+            own, chance = (", ".join(f"{part[key]:.1%}" for key in keys) for part in (scores, scores["chance"]))
+            lines.append(f"  {direction.replace('_', ' ')}: {own} (by chance {chance})")
+        return "\n".join(lines)
 
     def _similarities(
         self, inputs: Inputs, texts: list[str], skip_unreadable: bool

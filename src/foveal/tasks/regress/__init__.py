@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,10 +32,11 @@ from foveal.nn.fingerprints import fingerprint
 from foveal.storage import files, folder
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.output import Predictions, Result
 from foveal.tasks.regress import queries
 from foveal.tasks.regress.estimator import HALF_LOG_TAU, Estimates, Estimator, calibration, score
 from foveal.tasks.retrieval import retrieval_losses
-from foveal.text import counted, figure, format_names
+from foveal.text import counted, figure, format_names, tabbed
 from foveal.types import Batch, Points
 
 _NEARBY = {"embed_dim": 32, "encoder": "none", "depth": 2, "distance_bias": True}
@@ -57,7 +58,8 @@ class Regression(Task):
     name = annotations = "regress"
     exporter, has_context = "exporters.tables:graphs", True
     modalities = ("table",)
-    metric = Metric("rmse", "RMSE", ".4g")
+    metric = Metric("rmse", "RMSE")
+    compared = metric, Metric("coverage_90", "within 90%", ".1%")
     loss_starts_high = False
     data: Measurements
 
@@ -155,9 +157,6 @@ class Regression(Task):
     def rank(self, scores: Scores) -> tuple[float, ...]:
         return (-scores["loss"],)
 
-    def headline(self, scores: Scores) -> str:
-        return figure(scores["rmse"])
-
     def calibrate(self) -> None:
         estimates = self.score(self.model, validation := self.splits["val"], self.job.console).details
         self.model.calibration.fill_(calibration(estimates, validation[1].values))
@@ -245,6 +244,19 @@ class Regression(Task):
             answered.append((table, [_answer(f"{table.name}:{line}", mean, std) for line, mean, std in rows]))
         return answered
 
+    def predictions(self, inputs: Any, **options: Any) -> Predictions:
+        answered = cache(partial(self.by_table, inputs, **options))
+
+        def results() -> Iterator[Result]:
+            for _, own in answered():
+                yield from own
+
+        return Predictions(
+            results(),
+            lambda x: tabbed(x["input"], *queries.mean_and_std(x)),
+            lambda _: queries.answered_csv(answered()),
+        )
+
     def _estimates(self, source: Any, estimator: Estimator, day_first: bool | None) -> tuple[Table, Estimates]:
         table, rows = queries.read_queries(source, queries.with_day_order(self.columns, day_first), estimator)
         estimates = estimator(rows)
@@ -275,6 +287,18 @@ class Regression(Task):
             queries.warn(f"{counted(leaked, 'row')} of those scored are in the context too, and see their own target.")
         evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked
         return score(estimator(rows.take(chosen)), rows.values[chosen])
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        r2 = "" if scores["r2"] is None else f", R² {scores['r2']:.2f}"
+        return (
+            f"RMSE: {figure(scores['rmse'])} (mean absolute error {figure(scores['mae'])}{r2}, "
+            f"n = {scores['count']:,}); 90% intervals hold {scores['coverage_90']:.1%}"
+        )
+
+    @classmethod
+    def format_baseline(cls, run: Any, split: str) -> str | None:
+        return f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows" if run.neighbours else None
 
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""

@@ -1,12 +1,13 @@
 """What segmentation shares on every modality."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from foveal.console import Console
 from foveal.tasks.base import Metric, Outcome, Task, headline_split
+from foveal.tasks.output import ClassTable, Predictions, Result, csv_file
 from foveal.tasks.segment.metrics import ConfusionMatrix
-from foveal.text import plural
+from foveal.text import percent, plural, tabbed
 
 SHOWN, AUGMENTED = 4, 8  # Inputs in the report: of the worst and of typical ones; and augmented ones.
 
@@ -16,6 +17,7 @@ class BaseSegmentation(Task):
     softmax = True
     metric = Metric("miou", "mIoU", ".3f")
     logged = "loss", "miou", "accuracy"
+    compared = metric, Metric("accuracy", "accuracy", ".1%")
     baseline_name = "the linear probe"
 
     unit: str
@@ -64,3 +66,29 @@ class BaseSegmentation(Task):
             noun=self.modality.noun,
             unit=self.unit,
         )
+
+    @classmethod
+    def format_scores(cls, scores: Mapping[str, Any]) -> str:
+        line = f"mIoU: {scores['miou']:.3f} (n = {scores['count']:,}); accuracy {scores['accuracy']:.1%}"
+        if scores["instance_miou"] is None:
+            return line
+        return f"{line}; mean over shapes {scores['instance_miou']:.3f}, over categories {scores['category_miou']:.3f}"
+
+    @classmethod
+    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable:
+        met, total = (x for x in scores["classes"] if x["iou"] is not None), max(1, scores["elements"])
+        rows = ((x["label"], *map(percent, (x["count"] / total, x["recall"], x["precision"], x["iou"]))) for x in met)
+        return ClassTable(("class", "share", "recall", "precision", "IoU"), rows)
+
+    def mask_files(self, results: Iterable[Result]) -> Predictions:
+        """For results whose "mask" and "overlay" are files."""
+
+        def line(result: Result) -> str:
+            largest = ", ".join(f"{name} {fraction:.0%}" for name, fraction in list(result["shares"].items())[:3])
+            return tabbed(result["input"], result["mask"], largest)
+
+        def csv(done: Sequence[Result]) -> bytes:
+            rows = ([x["input"], x["mask"], *(x["shares"].get(name, 0) for name in self.classes)] for x in done)
+            return csv_file([["input", "mask", *self.classes], *rows])
+
+        return Predictions(results, line, csv, "mask", "masks")

@@ -1,6 +1,8 @@
 """A label for each point of a cloud, or each time point of a series."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -16,11 +18,13 @@ from foveal.data.modalities import Modality
 from foveal.data.modalities.items.item_set import ItemSet, Padded
 from foveal.errors import ConfigError
 from foveal.parallel import world
-from foveal.report.colours import distinct_colours
+from foveal.report.colours import as_rgb, distinct_colours
 from foveal.tasks.base import from_one
+from foveal.tasks.output import File, Predictions, Result, csv_file, picture_file
 from foveal.tasks.retrieval import retrieval_losses
 from foveal.tasks.segment import metrics
 from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
+from foveal.text import tabbed
 
 
 class ElementSegmentation(BaseSegmentation):
@@ -98,6 +102,31 @@ class ElementSegmentation(BaseSegmentation):
             timed = {} if times is None else {"times": times}
             yield {"input": name, "mask": mask, **timed, "shares": metrics.class_fractions(mask, self.classes)}
 
+    def predictions(self, inputs: Any, skip_unreadable: bool = False, **options: Any) -> Predictions:
+        if "top_k" in options:
+            raise ConfigError("--top-k is for one label of the whole input. Leave it out.")
+        labelled = self.labelled(inputs, skip_unreadable)
+        if self.modality.name == "clouds":
+            return self.mask_files(self._with_cloud(*pair) for pair in labelled)
+        return Predictions((self._with_names(result) for _, result in labelled), _stretches, _time_points, "series")
+
+    def _with_cloud(self, item: Any, result: dict[str, Any]) -> dict[str, Any]:
+        from foveal.data.layouts.clouds import write_labelled_ply
+        from foveal.report.clouds import cloud_picture
+        from foveal.report.masks import with_legend
+
+        points, labels, colours = item.values[:, :3], result["mask"], distinct_colours(len(self.classes))
+        cloud = write_labelled_ply(points, labels, np.asarray(as_rgb([*colours, 0x808080]))[labels])
+        legend = list(result["shares"]), [colours[self.classes.index(name)] for name in result["shares"]]
+        picture = with_legend(cloud_picture(points, labels, colours, side=640), *legend)
+        return result | {"mask": File(".ply", cloud), "overlay": File("-overlay.png", picture_file(picture))}
+
+    def _with_names(self, result: dict[str, Any]) -> dict[str, Any]:
+        times = result["times"].tolist() if "times" in result else range(len(result["mask"]))
+        # A float's repr is exact, and a date has ISO's form.
+        shown = [x.isoformat() if isinstance(x, datetime) else int(x) if x % 1 == 0 else x for x in times]
+        return result | {"mask": [self.classes[index] for index in result["mask"].tolist()], "times": shown}
+
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
         data = self.select(evaluation)
         inputs = self.modality.load(data, "all", evaluation.labels(self.classes, _counts(data, "all"), data.source))
@@ -110,3 +139,14 @@ def _counts(data: Dataset, split: str) -> dict[str, int]:
     for record in data.splits[split]:
         counts += np.bincount(np.asarray(record.target, int) + 1, minlength=len(counts))
     return {part: int(count) for part, count in zip(data.meta.parts, counts[1:], strict=True) if count}
+
+
+def _stretches(result: Result) -> str:
+    """A line for each stretch of one label, with its first and last times."""
+    runs = (list(run) for _, run in groupby(zip(result["times"], result["mask"], strict=True), lambda x: x[1]))
+    return "\n".join(tabbed(result["input"], run[0][0], *run[-1]) for run in runs)
+
+
+def _time_points(results: Sequence[Result]) -> bytes:
+    rows = ((x["input"], *pair) for x in results for pair in zip(x["times"], x["mask"], strict=True))
+    return csv_file([("input", "time", "label"), *rows])

@@ -23,7 +23,7 @@ from foveal.data.dataset import Dataset, digest_of
 from foveal.data.evaluation import Evaluation
 from foveal.data.io.images.decoding import ImageSource, decode_file, open_image
 from foveal.data.job import TrainingJob
-from foveal.data.layouts.masks import Legend, has_masks, read_masked_images
+from foveal.data.layouts.masks import Legend, encode_mask, has_masks, read_masked_images
 from foveal.data.modalities import Modality, Start
 from foveal.data.modalities.images.masks import MaskBatch, MaskBatches, MaskSet, is_unaugmented
 from foveal.data.modalities.images.preprocess import to_image, to_pixels
@@ -38,6 +38,7 @@ from foveal.storage import folder
 from foveal.storage.provenance import adopted
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, class_names
+from foveal.tasks.output import File, Predictions, picture_file
 from foveal.tasks.segment import decoding, metrics, probe
 from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
 from foveal.tasks.segment.masks import inspect_masks, saved_legend
@@ -49,6 +50,7 @@ _SIDE = 480  # Of the report's pictures.
 class PixelSegmentation(BaseSegmentation):
     unit, min_steps, methods = "pixel", 20, ("overlay",)
     exporter = "exporters.images:segmenter_graphs"
+    subject = "images with masks"
 
     def __init__(self, model: Segmenter, modality: Any, legend: Legend) -> None:
         super().__init__(model, modality, legend.classes)
@@ -226,6 +228,13 @@ class PixelSegmentation(BaseSegmentation):
             mask = decoding.mask_of(self.model, self.finite(coarse), preprocessing, size)
             yield source, {"input": name, "mask": mask, "shares": metrics.class_fractions(mask, self.classes)}
         unreadable.report()
+
+    def predictions(self, inputs: Inputs, skip_unreadable: bool = False, **_: Any) -> Predictions:
+        def with_files(source: ImageSource, result: dict[str, Any]) -> dict[str, Any]:
+            mask, overlay = encode_mask(result["mask"], self.legend), self.overlay(source, result["mask"])
+            return result | {"mask": File(".png", mask), "overlay": File("-overlay.jpg", picture_file(overlay, "JPEG"))}
+
+        return self.mask_files(with_files(*pair) for pair in self.masks(inputs, skip_unreadable))
 
     def _opened(self, _: Any, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
         """In the model's colours, with the original's size: a large JPEG is decoded small."""

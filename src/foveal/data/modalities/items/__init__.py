@@ -341,6 +341,12 @@ class ItemModality(Modality):
             pictures[index].info["result"] = result
         return pictures
 
+    @classmethod
+    def figure_name(cls, source: Any, row: int) -> str:
+        return super().figure_name(source, row) + (
+            "" if cls.file_per_input and os.path.isfile(source) else f"-row{row}"
+        )
+
     def _row(self, source: Any, row: int) -> tuple[Any, ItemSet]:
         count = 0
         for names, items in self.read_inputs(source, False, Console()):

@@ -1,33 +1,41 @@
 """Rows of a table: measurements at places or times."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
 
-from foveal.config import from_dict
+from foveal.config import TrainConfig, from_dict
 from foveal.data.dataset import Dataset
 from foveal.data.job import Job, TrainingJob
 from foveal.data.modalities import Modality
 from foveal.data.modalities.tables.measurements import Measurements, measure
 from foveal.data.modalities.tables.points import MAX_AXES, MAX_FEATURES, Column, Columns, Rows
 from foveal.errors import ConfigError
-from foveal.text import printable
+from foveal.storage.restoring import SavedFolder
+from foveal.text import printable, stem_of
 
 _LARGEST = 1e100  # As in a table, so that squares stay finite.
 
 
 class Tables(Modality):
-    name, noun = "table", "row"
+    name, noun, subject, file_per_input = "table", "row", "a table", False
     preprocessing: Columns
+
+    @classmethod
+    def inherited(cls, init: SavedFolder, config: TrainConfig) -> dict[str, Any]:
+        """A run reads the same columns as --init did, unless it names its own."""
+        before = {} if config.target or config.coords else init.config.get("training") or {}
+        return {key: before[key] for key in ("target", "coords", "features") if before.get(key)}
 
     @classmethod
     def configure(cls, job: TrainingJob) -> TrainingJob:
         config = job.config
-        if isinstance(job.source, str | PathLike) and job.path.is_dir():
+        if isinstance(job.source, str | os.PathLike) and job.path.is_dir():
             raise ConfigError(
                 f"{printable(job.path)} is a folder, but the settings are for a table. Give the table's file, or leave "
                 "out whichever asks for one: --target, --coords, --task regress, or the model in --model or --init."
@@ -53,6 +61,27 @@ class Tables(Modality):
 
     def describe(self) -> dict[str, Any]:
         return {"columns": asdict(self.preprocessing)}
+
+    def parse_inputs(self, words: Sequence[str]) -> list[Any]:
+        """Files, and the rows that queries such as x=1.5,y=2 stand for. With spaces for its commas, it is one query."""
+        pairs = [re.fullmatch(r"([^=,]+)=[^=,]*,?", word) for word in words if not os.path.exists(word)]
+        if words and len({pair[1] for pair in pairs if pair}) == len(words):
+            words = [",".join(word.removesuffix(",") for word in words)]
+        return [_query(word) for word in words]
+
+    @classmethod
+    def figure_name(cls, source: Any, row: int) -> str:
+        return f"{stem_of(source)[1]}-row{row}" if isinstance(source, str) else "query"
+
+
+def _query(source: str) -> str | dict[str, list[str]]:
+    if os.path.exists(source) or not re.search(r"=|^[-+\d.,]+$", source):
+        return source
+    parts = [part.partition("=") for part in source.split(",")]
+    cells = {name.strip(): [cell] for name, equals, cell in parts if equals}
+    if len(cells) < len(parts):
+        raise ConfigError(f"{source} is no file. For one query, name each column once, as in x=1500.5,y=2.")
+    return cells
 
 
 def saved_columns(saved: Mapping[str, Any]) -> Columns:
