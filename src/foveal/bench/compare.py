@@ -95,7 +95,8 @@ def _read(path: Path) -> _Finished:
         split = headline_split(record["scores"])
         # One may be None, where there are no unseen classes.
         scores = {x.key: checked(record["scores"][split][x.key], float | None, x.key) for x in metrics}
-        length = checked(record["length"], int, "length") if "kind" in config else 0
+        sized = MODALITIES[config.get("kind", "images")].variable_length
+        length = checked(record["length"], int, "length") if sized else 0
         epochs = checked(record["epochs"], float, "epochs")
         return _Finished(path, settings, data, split, scores, epochs, length, bool(record.get("baseline_saved")))
 

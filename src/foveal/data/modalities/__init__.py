@@ -56,6 +56,7 @@ class Modality:
     heads: ClassVar[tuple[str, ...]] = ()  # That its models can have: classify, segment.
     min_steps: ClassVar[int] = 1  # Between validations.
     load_options: ClassVar[tuple[str, ...]] = ()  # Those of `foveal.load` that `restore` takes.
+    variable_length: ClassVar[bool] = False  # If so, `results` has the typical "length", for `example`.
     saves_settings: ClassVar[bool] = False  # Whether `restore` reads the settings, in config.json's "training".
     # Gives `foveal.export` its graphs: a function of the task and `length`, or the name of one in foveal.
     exporter: ClassVar[Any] = "exporters.graph:graphs"

@@ -50,7 +50,7 @@ class ItemModality(Modality):
 
     min_steps = 50  # An epoch of a hundred series has four.
     heads: ClassVar[tuple[str, ...]] = "classify", "segment"
-    exporter, saves_settings = "exporters.items:graphs", True
+    exporter, saves_settings, variable_length = "exporters.items:graphs", True, True
     unit: ClassVar[str] = "element"
     tokenizer: ClassVar[str]  # clouds, series or text.
     coding: ClassVar[Any]  # The class of the preprocessing.
