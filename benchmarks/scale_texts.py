@@ -130,7 +130,8 @@ def seconds(read: Callable[[Path], Any], path: Path) -> tuple[float, float]:
     began = time.process_time()
     read(path)
     middle = time.process_time()
-    roles = {"target": "zinc", "coords": "x,day", "features": "site"} if read is measured else {}
+    kind = {"input.kind": {read_series: "series", read_clouds: "clouds"}.get(read, "text")}
+    roles = {"target": "zinc", "coords": "x,day", "features": "site"} if read is measured else kind
     symbols = {"text.unit": "symbols"} if "unit" in getattr(read, "keywords", ()) else {}
     prepared(path, **roles, **symbols).fingerprint("train")
     return middle - began, time.process_time() - middle

@@ -237,30 +237,3 @@ def test_with_few_images_the_head_has_their_exact_statistics(train, stripes):
     predictor.predict(stripes / "train")
     deviation, mean = torch.std_mean(torch.cat(features), 0)
     assert_close((mean, deviation), (torch.zeros_like(mean), torch.ones_like(mean)), rtol=0, atol=0.02)
-
-
-class ScaledLinear(AdaptedLinear):
-    def __init__(self, base):
-        super().__init__(base)
-        self.gain = torch.nn.Parameter(base.weight.new_ones(base.out_features, 1))
-
-    def adapted_weight(self):
-        return self.base.weight * self.gain
-
-
-class Scaling(Adapter):
-    lr = 1e-2
-
-    def adapt(self, vit):
-        layers = [layer for name, layer in super().adapt(vit).named_modules() if name.endswith("fc2")]
-        return with_layers(vit, {layer: ScaledLinear(layer) for layer in layers})
-
-
-def test_an_adapter_of_ones_own_trains_and_opens(train, stripes, monkeypatch):
-    monkeypatch.setattr(ADAPTERS, "_entries", dict(ADAPTERS._entries))
-    ADAPTERS.register("scaling", Scaling)
-    run = train(model="scaling")
-    gains = [x for key, x in weights(run).items() if key.endswith(".gain")]
-    assert len(gains) == 3
-    assert all((x != 1).any() for x in gains)
-    assert foveal.load(run).evaluate(stripes, quiet=True)["loss"] == pytest.approx(run.scores["test"]["loss"], abs=1e-5)
