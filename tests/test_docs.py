@@ -10,7 +10,7 @@ from foveal.config.resolve import requested
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TEXT = "\n".join(path.read_text(encoding="utf-8") for path in PAGES)
+TEXT = "\n".join(path.read_text(encoding="utf-8") for path in PAGES if path.name != "extending.md")  # It has its own.
 
 
 def blocks(language):
@@ -35,6 +35,13 @@ def test_commands_parse(line):
 def test_the_config_example_is_valid(tmp_path):
     (tmp_path / "run.yaml").write_text(blocks("yaml")[0])
     assert requested(tmp_path / "run.yaml", {})["optim"] == {"name": "adamw", "accumulate": 2}
+
+
+def test_the_files_on_the_architecture_page_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    files = re.findall(r"^\| \d+ \| `(\S+)`", page, re.MULTILINE)
+    assert files
+    assert [file for file in files if not (ROOT / "src" / "foveal" / file).is_file()] == []
 
 
 def test_every_public_name_is_on_the_api_page():

@@ -14,8 +14,6 @@ from torch.testing import assert_close
 import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, ModelError
-from foveal.models.adapters import Adapter
-from foveal.models.pretrained.layers import AdaptedLinear, with_layers
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.registry import ADAPTERS
 

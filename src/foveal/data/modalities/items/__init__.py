@@ -105,10 +105,16 @@ class ItemModality(Modality):
         contents = cls.contents(data.meta)
 
         def digested(record: Record) -> Record:
-            arrays = (contents(x) for x in (record.input.values, record.input.second) if x is not None)
-            return record._replace(digest=digest_of(b"\xff\0".join(x.tobytes() for x in arrays)))
+            item = cls.decode(record.input)
+            arrays = (contents(x) for x in (item.values, item.second) if x is not None)
+            return record._replace(input=item, digest=digest_of(b"\xff\0".join(x.tobytes() for x in arrays)))
 
         return data.mapped(digested)
+
+    @classmethod
+    def decode(cls, source: Any) -> Item:
+        """A record's input, as its layout gave it. foveal's own layouts must read a file to list it, and give items."""
+        return source
 
     @classmethod
     def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:
@@ -277,7 +283,7 @@ class ItemModality(Modality):
 
     def read_file(self, job: Job) -> NamedItems:
         data = LAYOUTS[self.name].read(job)
-        return NamedItems([(record.name, record.input) for record in data.records], data.meta, data.notes)
+        return NamedItems([(record.name, self.decode(record.input)) for record in data.records], data.meta, data.notes)
 
     def checked_input(self, place: int, source: Any) -> Any:
         raise NotImplementedError
