@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 import foveal
 from foveal.ops import native
 
+TRAINED = {"adapt.fallback": False}  # A run of a moment would save its baseline, and leave the model untested.
 # Small enough that an epoch takes a moment.
 TINY = {"arch": {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_latents": 4}, "batch_size": 8, "device": "cpu"}
+TINY |= TRAINED
 
 fake_gpu = pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch asks for a driver")
 

@@ -1,19 +1,30 @@
-"""A run that adapts a pretrained model backs off a rate that is too high, and never saves less than its baseline."""
+"""A run never saves less than its baseline, and one on a pretrained model backs off a rate that is too high."""
 
 import shutil
+from contextlib import nullcontext
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
-from conftest import write_stripes
+from command_line import call
+from conftest import TINY, write_stripes
 from interruptions import interrupted
-from run_folders import history, read
+from launches import COMPARABLE, train_together
+from PIL import Image
+from run_folders import history, outcome, read, weights
 from safetensors.torch import load_file
+from tiny_captions import write_squares
+from tiny_fields import ROLES, field, write
 from tiny_items import write_masks
+from tiny_jobs import job
 from tiny_scenes import SMALL
 from tiny_vits import from_transformers
 from torch.testing import assert_close
+from untraced import without_tracing
 
 import foveal
+from foveal.errors import ConfigError
 
 # Finite, but it wrecks the model.
 RUINOUS = {"lr": 30.0, "adapt.head_lr": 30.0, "adapt.back_off": False, "optim.min_lr": 30.0}
@@ -191,3 +202,140 @@ def test_a_collapsed_detector_gives_way_to_the_untrained_search(scenes, owl, tmp
     assert foveal.load(run).evaluate(scenes, quiet=True)["ap50"] == run.scores["test"]["ap50"]
     (exported, *_) = foveal.export(run, format="folder", out=tmp_path / "public")
     assert foveal.load(exported.path).classes == foveal.load(again).classes
+
+
+# By job: an input to predict, and the baseline's name.
+PROBE, NEIGHBOURS = "the linear probe of the untrained encoder", "tuned nearest neighbours"
+BEATEN = {
+    "regress": ("table.csv", NEIGHBOURS),
+    "complete": ("ramps/*", NEIGHBOURS),
+    "match": ("test-*.png", "the closed-form linear map"),
+    "classify": ("stripes/down/*", PROBE),
+    "clouds": ("clouds/test/*/*", PROBE),
+    "series": ("series/*_TEST.ts", PROBE),
+    "text": ("texts.csv", PROBE),
+    "segment": ("masks/test/images/*", PROBE),
+    "parts": ("p/test/*/*", PROBE),
+    "activity": ("activity.csv", PROBE),
+}
+
+
+def hopeless(name, root):
+    """A job whose model does not move from its first weights."""
+    options = job(name, root) | {"epochs": 1, "lr": 1e-9, "optim.min_lr": 0.0, "optim.warmup": 0.0}
+    if name == "complete":
+        (root / "ramps").mkdir()
+        for index in range(12):
+            ramp = np.add.outer(np.arange(12) * index, np.arange(12) * (12 - index)) + 9 * index
+            Image.fromarray(ramp.astype(np.uint8)).save(root / "ramps" / f"{index}.png")
+        options["data"] = root / "ramps"
+    if name == "match":
+        from_transformers("Dinov2").save_pretrained(root / "backbone")
+        del options["arch"]
+        options |= {"data": write_squares(root), "backbone": root / "backbone", "image_size": 16}
+        options |= {"model": "vpt_deep", "adapt.head_lr": 0.0}
+    return options | {"adapt.fallback": True}
+
+
+@pytest.fixture(scope="module", params=BEATEN)
+def beaten(request, tmp_path_factory):
+    options = hopeless(name := request.param, root := tmp_path_factory.mktemp("beaten"))
+    return name, options, foveal.train(out=root / "run", **options), min(root.glob(BEATEN[name][0]))
+
+
+def test_a_saved_baseline_is_named_and_scored(beaten, capsys):
+    name, options, run, _ = beaten
+    assert run.baseline_saved
+    assert f"The saved model is {BEATEN[name][1]}" in run.caution
+    assert run.caution.replace("'", "&#39;") in run.report.read_text(encoding="utf-8")
+    found = foveal.load(run).evaluate(options["data"], split="val", quiet=True)
+    numbers = {key: x for key, x in run.scores["val"].items() if isinstance(x, float)}
+    assert {key: found[key] for key in numbers} == pytest.approx(numbers, rel=1e-4)
+    assert run.neighbours == ({"val": found["rmse"]} if name == "regress" else None)
+    assert "(baseline saved)" in call(capsys, "compare", run.folder).out
+
+
+def test_a_saved_baseline_predicts_explains_and_exports(beaten, tmp_path):
+    name, _, run, source = beaten
+    predictor = foveal.load(run)
+    results = predictor.predict(source, **{"texts": "a red square"} if name == "match" else {})
+    assert name == "complete" or predictor.explain(source)
+    own = name in ("regress", "complete")  # The others have the form of a trained model, which tests/exporters traces.
+    with nullcontext() if own else without_tracing():
+        for format in ("pt2", "onnx")[: 1 + own]:
+            files = foveal.export(run, format=format, out=tmp_path, include_rows=True)
+            assert all(file.error < 1e-4 for file in files)
+    foveal.export(run, format="folder", out=tmp_path / "public", include_rows=True)
+    again = foveal.load(tmp_path / "public").predict(source, **{"texts": "a red square"} if name == "match" else {})
+    np.testing.assert_equal(again, results)
+
+
+def test_a_saved_baseline_starts_a_run_of_the_model_that_it_beat(beaten, tmp_path):
+    _, options, run, _ = beaten
+    options = {key: x for key, x in options.items() if key.partition(".")[0] not in ("arch", "model", "backbone")}
+    more = foveal.train(out=tmp_path, init=run.folder, **options | {"adapt.fallback": False})
+    assert not more.baseline_saved
+    assert read(more.folder, "config.json")["model"]["name"] == read(run.folder, "config.json")["baseline_of"]
+
+
+def test_a_stopped_run_resumes_to_the_same_baseline(beaten, tmp_path):
+    _, options, run, _ = beaten
+    with interrupted(1):
+        foveal.train(out=tmp_path, **options)
+    assert outcome(foveal.train(options["data"], out=tmp_path, resume=True, quiet=True)) == outcome(run)
+
+
+def test_a_baseline_leaves_the_training_as_it_was(beaten, tmp_path):
+    _, options, run, _ = beaten
+    alone = foveal.train(out=tmp_path, **options | {"adapt.fallback": False})
+    assert not alone.baseline_saved
+    assert [row | {"seconds": 0} for row in history(alone)] == [row | {"seconds": 0} for row in history(run)]
+    assert alone.neighbours == run.neighbours
+    assert not alone.neighbours or "nearest neighbours win" in alone.caution
+
+
+def test_two_processes_fit_the_baseline_that_one_does(tmp_path):
+    names = "classify", "parts", "segment", "match", "complete"
+    jobs = {name: hopeless(name, tmp_path / name) | COMPARABLE | {"lr": 1e-9} for name in names}
+    own, *others = train_together(tmp_path, jobs)
+    for name in names:
+        alone = foveal.train(out=tmp_path / "alone" / name, **jobs[name])
+        assert alone.baseline_saved
+        assert all(other[name]["scores"] == own[name]["scores"] for other in others)
+        ours, theirs = weights(tmp_path / "process0" / name), weights(alone)
+        assert_close(*({key: x.abs() for key, x in each.items()} for each in (ours, theirs)), rtol=0.02, atol=0.02)
+
+
+def test_a_probe_of_an_untrained_encoder_loses_a_tie(stripes, tmp_path, capsys):
+    run = foveal.train(stripes, out=tmp_path, epochs=6, **TINY | {"adapt.fallback": True})
+    assert "Linear probe: validation mean recall 100.0%" in capsys.readouterr().err
+    assert (run.scores["val"]["mean_recall"], run.baseline_saved) == (1, False)
+
+
+def test_saved_neighbours_have_honest_intervals_and_take_another_context(tmp_path):
+    options = {"epochs": 1, "lr": 1e-9, "batch_size": 1, "table.rows": 16, "table.trees": 1, "quiet": True, **ROLES}
+    predictor = foveal.load(foveal.train(write(tmp_path / "table.csv", field(2000)), out=tmp_path / "run", **options))
+    scores = predictor.evaluate(fresh := field(2000, seed=1), quiet=True)
+    assert scores["rmse"] < 14  # The noise is 10.
+    assert 0.85 < scores["coverage_90"] < 0.95
+
+    few = {key: x[:3] for key, x in fresh.items()} | {"zinc": [7.0] * 3}
+    assert [row["mean"] for row in predictor.predict(few, context=few)] == pytest.approx([7] * 3)
+    assert predictor.explain(few, context=few)
+    with pytest.warns(UserWarning, match="well outside"):
+        near, far = predictor.predict({"x": [180_300, 190_000], "y": [330_300] * 2})
+    assert far["std"] > 4 * near["std"]
+    with pytest.raises(ConfigError, match="Copy its folder"):
+        foveal.save(predictor.model, tmp_path / "bare")
+
+
+def test_exported_neighbours_choose_alike_among_equally_near_rows(tmp_path):
+    """Every place of a grid is measured several times, and the queries are the places themselves."""
+    x, y = np.random.default_rng(0).integers(0, 6, (2, 300)).astype(float)
+    table = {"x": x, "y": y, "zinc": 10 * x + np.random.default_rng(1).normal(size=300)}
+    options = {"epochs": 1, "lr": 1e-9, "batch_size": 1, "table.trees": 1, "quiet": True, **ROLES}
+    run = foveal.train(write(tmp_path / "table.csv", table), out=tmp_path / "run", **options)
+    (file,) = foveal.export(run, format="onnx")
+    found = onnxruntime.InferenceSession(file.path).run(None, {"coords": np.column_stack([x, y])})
+    wanted = [[row[key] for row in foveal.load(run).predict(table)] for key in ("mean", "std")]
+    np.testing.assert_allclose(found, wanted, atol=1e-3)

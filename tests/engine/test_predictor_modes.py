@@ -15,7 +15,8 @@ def loaded(name):
     return foveal.load(ROOT / "models" / name, **CASES[name].options)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.data])
+# Nearest neighbours have no layers, and so no modes.
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.data and "neighbours" not in name])
 def test_a_model_in_training_mode_is_used_in_evaluation_mode_and_left_as_it_was(name):
     predictor, source, calls = loaded(name), CASES[name].sources[0], set()
     model, wanted = predictor.model, answers(name, predictor)

@@ -30,6 +30,7 @@ GOLDEN = {
     "backbone": {"group_size": 8, "rope_scale": 20.0, "delta_scale": 4.57, "tile": (2, 2)},
 }
 TINY = {"model": "defocus_mamba", "arch": {"embed_dim": 16, "depth": 2, "stride": 4}, "batch_size": 8, "quiet": True}
+TINY |= {"adapt.fallback": False}
 
 
 def tiny(name="defocus_mamba", **options):

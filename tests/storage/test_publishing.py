@@ -113,7 +113,7 @@ def test_a_published_folder_gives_the_same_answers(name, tmp_path):
     assert answers(name, public) == answers(name, own)
     if case.data:
         found, wanted = (x.evaluate(DATA / case.data, split="all", quiet=True) for x in (public, own))
-        assert found == wanted | ({} if name == "regress" else {"seen_in_training": None})
+        assert found == wanted | ({} if name.startswith("regress") else {"seen_in_training": None})
 
 
 @pytest.mark.parametrize("name", ["probe", "match", "detect"] if THOROUGH else ["probe"])

@@ -41,6 +41,8 @@ CASES = {
     "detect_bixt": Case("scenes", "scenes/JPEGImages/[01].png"),
     "regress": Case("table.csv", "sites.csv"),
     "complete": Case("photos", "torn.png"),
+    "regress_neighbours": Case("table.csv", "sites.csv"),
+    "complete_neighbours": Case("photos", "torn.png"),
     "clouds": Case("clouds", "clouds/test/*/*.xyz"),
     "parts": Case("parts", "parts/test/*/*.xyz"),
     "series": Case("waves", "waves/waves_TEST.ts"),

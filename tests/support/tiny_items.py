@@ -5,7 +5,7 @@ import csv
 import numpy as np
 from PIL import Image
 
-SMALL = {"arch.embed_dim": 16, "arch.depth": 2, "device": "cpu", "quiet": True}
+SMALL = {"arch.embed_dim": 16, "arch.depth": 2, "device": "cpu", "quiet": True, "adapt.fallback": False}
 SIZES = {"train": 24, "val": 6, "test": 8}
 
 

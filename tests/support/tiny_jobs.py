@@ -1,7 +1,7 @@
 """A run of a moment for every task, as the arguments of `foveal.train`."""
 
 import torch
-from conftest import TINY, write_stripes
+from conftest import TINY, TRAINED, write_stripes
 from tiny_captions import write_encoder
 from tiny_fields import ROLES, field, write
 from tiny_items import write_activity, write_clouds, write_masks, write_series, write_table, write_texts
@@ -9,7 +9,7 @@ from tiny_scenes import SMALL, tiny_owl, write_scenes
 from tiny_shards import write_shards
 from tiny_vits import from_transformers
 
-_THIN = {"arch.embed_dim": 16, "arch.depth": 2, "batch_size": 8}
+_THIN = {"arch.embed_dim": 16, "arch.depth": 2, "batch_size": 8, **TRAINED}
 
 
 def _stripes(root):
@@ -55,8 +55,12 @@ JOBS = {
     "segment_lora": lambda root: _masks_on_a_backbone(root) | {"model": "lora", "adapt.fallback": False},
     "match": _captions,
     "detect": _boxes,
-    "regress": lambda root: {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1},
-    "complete": lambda root: {"data": _stripes(root), "task": "complete", "arch.embed_dim": 16, "batch_size": 8},
+    "regress": lambda root: (
+        {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1} | TRAINED
+    ),
+    "complete": lambda root: (
+        {"data": _stripes(root), "task": "complete", "arch.embed_dim": 16, "batch_size": 8} | TRAINED
+    ),
     "clouds": lambda root: {"data": write_clouds(root / "clouds"), "cloud.points": 32, **_THIN},
     "parts": lambda root: {
         "data": write_clouds(root / "p", parts=True),

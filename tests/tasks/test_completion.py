@@ -22,6 +22,7 @@ from foveal.tasks.complete.transparency import open_masked
 pytestmark = pytest.mark.usefixtures("no_charts")
 
 QUICK = {"task": "complete", "arch.embed_dim": 16, "batch_size": 8, "device": "cpu", "quiet": True}
+QUICK |= {"adapt.fallback": False}
 IMAGES = "train-images-idx3-ubyte"
 
 

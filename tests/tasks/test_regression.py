@@ -19,6 +19,7 @@ from foveal.storage import files
 from foveal.tasks.regress import Estimates, calibration, score
 
 QUICK = {"device": "cpu", "quiet": True, "batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
+QUICK |= {"adapt.fallback": False}
 
 
 def answers(results):

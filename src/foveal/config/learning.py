@@ -114,7 +114,7 @@ class Adapt:
 
     Args:
         paper: Leave out what foveal adds to the papers: the switches below, random windows and its --arch defaults.
-        fallback: Save the baseline if it validates better: the linear probe, the untrained search, or --init's model.
+        fallback: Save the baseline if it validates better: a linear probe, nearest neighbours, the untrained search ...
         back_off: If the training loss rises, go back to the best weights and lower the learning rate.
         calibrate: Initialize the prompts from patch tokens of the data, and scale them to each block.
         start_from_probe: Initialize the head from the fitted linear probe.
@@ -124,7 +124,7 @@ class Adapt:
     """
 
     paper: bool = False
-    fallback: bool = setting(True, scope=WITH_BACKBONE)
+    fallback: bool = setting(True, scope=JOBS)
     back_off: bool = setting(True, scope=WITH_BACKBONE)
     calibrate: bool = True
     start_from_probe: bool = setting(True, scope=image_tasks("classify", "segment"))

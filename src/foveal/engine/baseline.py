@@ -22,7 +22,7 @@ def scores(state: State) -> Scores | None:
 
 def wins(state: State, task: Task, trained: Scores, baseline: Scores) -> bool:
     """Scores on data that both were trained on can show only a collapse."""
-    ours, theirs = task.rank(trained), task.rank(baseline)
+    ours, theirs = task.rank_against_baseline(trained), task.rank_against_baseline(baseline)
     if task.config.input.train_on_val:
         return ours[0] < theirs[0] - (1 - _COLLAPSED) * abs(theirs[0])
     return theirs[0] >= ours[0] if state.run["baseline"]["takes_ties"] else theirs > ours

@@ -18,10 +18,8 @@ class Run:
     scores: dict[str, Any]  # Of the kept model, on "val" and, if the data has one, on "test".
     probe: dict[str, Any] | None = None  # The linear probe's, beside a method that adapts a backbone.
     caution: str | None = None  # In words, if a baseline does as well on validation data.
-    neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, beside a table's model.
-    baseline_saved: bool = (
-        False  # Whether the folder holds the baseline, which validated better than the trained model.
-    )
+    neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, of a table.
+    baseline_saved: bool = False  # Whether the folder holds the baseline, which validated better.
 
     @property
     def report(self) -> Path:

@@ -19,6 +19,7 @@ from foveal.exporters.published import publish
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.items.model import ItemModel
 from foveal.models.matcher import Matcher
+from foveal.models.neighbours import PixelNeighbours, TableNeighbours
 from foveal.models.pretrained.backbones import Source
 from foveal.models.regressor import SpatialRegressor
 from foveal.nn import TreeCrossAttention
@@ -33,6 +34,8 @@ _MODULES: dict[type, str] = {
     Matcher: "exporters.images:graphs_of_matcher",
     DenseBackbone: "exporters.images:graphs_of_backbone",
     SpatialRegressor: "exporters.tables:graphs_of_model",
+    TableNeighbours: "exporters.tables:graphs_of_model",
+    PixelNeighbours: "exporters.queries:graphs_of_model",
     TreeCrossAttention: "exporters.queries:graphs_of_model",
 }
 

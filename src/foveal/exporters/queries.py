@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.exporters.graph import Graph
+from foveal.models.neighbours import PixelNeighbours
 from foveal.models.retreever import PerceiverIO, QueryModel, ReTreever
 from foveal.nn.options import checked_size
 from foveal.nn.padding import zero_padding
@@ -83,17 +84,36 @@ class _Query(_Step):
         return ask(queries, TreeMemory(tree, branching, origin=parts.get("origin")), coords=parts.get("coords"))
 
 
+class _Neighbours(nn.Module):
+    """Either step of completion's baseline, whose files take the same inputs as those of the model that it beat."""
+
+    parts = "table", "valid", "places"
+
+    def __init__(self, model: PixelNeighbours) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Any:
+        if len(inputs) == 3:
+            values, places = self.model.build(*inputs)
+            return values, inputs[1].clone(), places
+        _, values, valid, places, coords = inputs
+        return self.model.ask(values, places, coords, valid)
+
+
 def graphs(task: Any, length: int | None) -> dict[str, Graph]:
     return graphs_of_model(task.model, length)
 
 
-def graphs_of_model(model: QueryModel | TreeCrossAttention, length: int | None = None) -> dict[str, Graph]:
+def graphs_of_model(model: Any, length: int | None = None) -> dict[str, Graph]:
     """`length` is the most tokens that a tree's context may have."""
     uses_tree = isinstance(model, TreeCrossAttention) or (isinstance(model, ReTreever) and not model.all_leaves)
     length = tree_length(length) if uses_tree else None
-    build, query = _Build(model, length), _Query(model, length)
+    plain = isinstance(model, PixelNeighbours)
+    build: Any = _Neighbours(model) if plain else _Build(model, length)
+    query = build if plain else _Query(model, length)
     widths = (model.dim,) * 2 if isinstance(model, TreeCrossAttention) else (model.context_dim, model.query_dim)
-    near = build.attn.distance_bias
+    near = plain or build.attn.distance_bias
 
     @torch.no_grad()
     def samples(batch: int, count: int, asked: int, axes: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -110,7 +130,7 @@ def graphs_of_model(model: QueryModel | TreeCrossAttention, length: int | None =
     tokens = {} if uses_tree else {1: "tokens"}
     rows = {} if isinstance(model, PerceiverIO) else tokens
     axes = {"context": tokens, "mask": tokens, "coords": {**tokens, 2: "axes"}}
-    axes |= {"table": rows, "valid": rows, "boxes": {**rows, 2: "box"}, "origin": {2: "axes"}}
+    axes |= {"table": rows, "valid": rows, "boxes": {**rows, 2: "box"}, "origin": {2: "axes"}, "places": axes["coords"]}
     axes |= {"queries": {1: "queries"}, "query_coords": {1: "queries", 2: "axes"}}
 
     notes, facts = dict(_NOTES), {"task": "query", **({"fixed_length": length} if uses_tree else {})}
@@ -118,7 +138,7 @@ def graphs_of_model(model: QueryModel | TreeCrossAttention, length: int | None =
         notes["mask"] += f" The tree's height is fixed, so pad every context at its end to {length}."
         notes["coords"] += " They put the leaves in order. If the model was trained with none, give zeros."
 
-    def graph(index: int, module: _Step, outputs: list[str], memory_note: str, agreement: float) -> Graph:
+    def graph(index: int, module: nn.Module, outputs: list[str], memory_note: str, agreement: float) -> Graph:
         return Graph(
             module=module,
             inputs=traced[index],

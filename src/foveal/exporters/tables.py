@@ -10,6 +10,8 @@ from foveal.data.modalities.tables.points import OCTAVES, Columns, Scaling
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
+from foveal.models.neighbours import TableNeighbours
+from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
 from foveal.ops.tree.reference import Tree
 from foveal.tasks.regress.estimator import FULL_EXTRAPOLATION, Estimator
@@ -68,16 +70,41 @@ def _float32(x: Tensor) -> Tensor:
     return x.float().clamp(-_FAR, _FAR)
 
 
+class _Trees(nn.Module):
+    """Side by side in one memory."""
+
+    def __init__(self, model: SpatialRegressor, memories: list[Any]) -> None:
+        super().__init__()
+        self.model, self.layout = model, memories[0]._tree.layout
+        each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in memories]
+        for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):
+            self.register_buffer(name, None if parts[0] is None else torch.cat(parts))
+
+    def forward(self: Any, queries: Points) -> tuple[Tensor, Tensor]:
+        tree = Tree(self.layout, self.table, None, self.boxes)
+        return self.model.ask_batched(queries, TreeMemory(tree, self.model.core.attn.branching, origin=self.origin))
+
+
+class _Neighbours(nn.Module):
+    """No standard operator searches a k-d tree, so each query is compared with every row."""
+
+    def __init__(self, model: TableNeighbours, memories: list[Any]) -> None:
+        super().__init__()
+        self.model, self.values = model, nn.Buffer(memories[0].values.clone())
+        self.places = nn.Buffer(_float64(memories[0].tree.data)[None])
+
+    def forward(self, queries: Points) -> tuple[Tensor, Tensor]:
+        return self.model.calibrated(self.model.search(self.values, self.places, queries.coords))
+
+
 class _Estimates(nn.Module):
-    """`Estimator` in torch, with its trees side by side in one memory."""
+    """`Estimator` in torch."""
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
-        self.model, self.encoding = estimator.model, _Encoding(estimator.columns, estimator.scaling)
-        self.layout = estimator.memories[0]._tree.layout
-        each = [(memory._tree.table, memory._tree.boxes, memory._origin) for memory in estimator.memories]
-        for name, parts in zip(("table", "boxes", "origin"), zip(*each, strict=True), strict=True):
-            self.register_buffer(name, None if parts[0] is None else torch.cat(parts))
+        kind = _Neighbours if isinstance(estimator.model, TableNeighbours) else _Trees
+        self.ask = kind(estimator.model, estimator.memories)
+        self.encoding = _Encoding(estimator.columns, estimator.scaling)
         self.low, self.high = nn.Buffer(_float64(estimator._low)), nn.Buffer(_float64(estimator._high))
         self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.coord_scales) * FULL_EXTRAPOLATION)
         self.centre, self.scale = (
@@ -87,9 +114,7 @@ class _Estimates(nn.Module):
     def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         empty = coords.isnan()
         coords, unplaced = coords.where(~empty, self.low), empty.any(1)
-        tree = Tree(self.layout, self.table, None, self.boxes)
-        trees = TreeMemory(tree, self.model.core.attn.branching, origin=self.origin)
-        mean, std = (x[0] for x in self.model.ask_batched(self.encoding(coords, features), trees))
+        mean, std = (x[0] for x in self.ask(self.encoding(coords, features)))
         beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
         mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))
         return mean * self.scale + self.centre, std * self.scale

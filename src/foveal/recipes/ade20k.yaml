@@ -15,3 +15,4 @@ lr: 6.0e-5
 optim: {name: adamw, weight_decay: 0.01}
 augment: {flip: true}
 segment: {head: fpn, width: 256, detail: false, overlap: 0, zoom: 2}
+adapt: {fallback: false}

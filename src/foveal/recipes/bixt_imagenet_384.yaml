@@ -29,3 +29,4 @@ augment:
   shrink: 0.0
   mixup: 0.8
   cutmix: 1.0
+adapt: {fallback: false}

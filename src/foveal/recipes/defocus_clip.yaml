@@ -31,3 +31,4 @@ augment:
   offset_crop: true
   jitter: 0.0
   shrink: 0.0
+adapt: {fallback: false}

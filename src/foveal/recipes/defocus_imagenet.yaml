@@ -38,3 +38,4 @@ augment:
   repeat: 3
   mixup: 0.8
   cutmix: 1.0
+adapt: {fallback: false}

@@ -32,3 +32,4 @@ augment:
   shrink: 0.0
   mixup: 0.8
   mix_share: 0.5
+adapt: {fallback: false}

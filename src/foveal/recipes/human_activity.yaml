@@ -16,3 +16,4 @@ input: {kind: series}
 series: {span: 50, random_spans: true, fill: zero, normalise: none}
 segment: {head: tree, overlap: 0}
 policy: {policy_weight: 1, full_weight: 1, baseline: none}
+adapt: {fallback: false}

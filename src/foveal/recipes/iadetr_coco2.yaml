@@ -24,3 +24,4 @@ detect:
   own_examples: true
   drop_hard: true
   tile: 0
+adapt: {fallback: false}

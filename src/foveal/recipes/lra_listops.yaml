@@ -13,3 +13,4 @@ arch: {drop_path_rate: 0.02}
 optim: {name: lamb, warmup: 0.025}
 input: {kind: text, balance: false}
 text: {unit: symbols, length: 2048}
+adapt: {fallback: false}

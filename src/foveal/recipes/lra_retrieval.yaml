@@ -11,3 +11,4 @@ lr: 2.5e-5
 optim: {name: lamb, warmup: 0.05}
 input: {kind: text, balance: false}
 text: {unit: bytes, length: 4000}
+adapt: {fallback: false}

@@ -13,3 +13,4 @@ lr: 0.1
 optim: {name: sgd, weight_decay: 2.0e-4}
 input: {kind: clouds, balance: false, train_on_val: true}
 cloud: {points: 1024, mesh_points: 1024, normals: false}
+adapt: {fallback: false}

@@ -14,3 +14,4 @@ input: {channels: 3, train_on_val: true}
 complete: {paper: true, pixels: 196, least_std: 0, leaves: rows}
 optim: {name: adamw, weight_decay: 0, clip_norm: 0, warmup: 0, min_lr: 0}
 policy: {policy_weight: 1, full_weight: 1, entropy_weight: 0.01, baseline: none}
+adapt: {fallback: false}

@@ -14,3 +14,4 @@ optim: {name: adamw}
 input: {kind: clouds}
 cloud: {points: 2048}
 segment: {overlap: 0}
+adapt: {fallback: false}

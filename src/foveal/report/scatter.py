@@ -49,7 +49,7 @@ class TreePath(NamedTuple):
     depths: np.ndarray  # For each row of the context, for how many steps it stayed in the query's subtree.
     weights: np.ndarray
     most_read: int
-    trees: int
+    trees: int  # 0 for nearest neighbours, whose one step is to the rows that they average.
     hidden: Sequence[Coordinate]
 
 
@@ -142,10 +142,14 @@ def draw_tree_path(path: TreePath) -> Image.Image:
         plot.set_adjustable("datalim")
         label(plot, path.axes, path.target if len(path.axes) == 1 else None)
     mean, std = path.query[-2:]
-    figure.suptitle(
-        f"{drawable(path.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. "
+    method = (
         f"The query reads at most {path.most_read} nodes of this tree, the first of {path.trees}.\n"
         "It opens the blue rows, and reads the grey ones as summaries."
+        if path.trees
+        else "The model is nearest neighbours.\nIt takes a weighted mean of the blue rows."
+    )
+    figure.suptitle(
+        f"{drawable(path.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. {method}"
         + "".join(
             f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in path.hidden[:1]
         ),

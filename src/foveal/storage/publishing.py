@@ -113,11 +113,18 @@ def amend(out: Path, changes: Mapping[str, Any]) -> None:
         if "backbone" in old["model"]:
             new["model"] = {**new["model"], "backbone": old["model"]["backbone"]}
         if folder.checksum(new) != folder.checksum(old):
-            stage(out, new)
+            context = _next(out / CONTEXT)  # It records its description too.
+            stage(
+                out, new, context=files.read_tensors(context) if context.exists() and context.stat().st_size else None
+            )
+
+
+def _next(path: Path) -> Path:
+    return staged(path) if staged(path).exists() else path
 
 
 def _next_config(out: Path) -> dict[str, Any]:
-    return files.read_json(staged(out / CONFIG) if staged(out / CONFIG).exists() else out / CONFIG)
+    return files.read_json(_next(out / CONFIG))
 
 
 def write_weights(out: Path, weights: Mapping[str, Tensor]) -> None:

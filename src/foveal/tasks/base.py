@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -19,6 +20,7 @@ from foveal.data.modalities import Modality, Start
 from foveal.errors import ConfigError, ModelError
 from foveal.models.base import count_parameters
 from foveal.models.pretrained.adapted import AdaptedModel
+from foveal.storage.folder import BASELINE_OF
 from foveal.tasks.choosing import layout_for
 from foveal.tasks.output import ClassTable, Predictions, Result
 from foveal.text import counted, figure, format_names, plural
@@ -133,6 +135,16 @@ class Task:
         """The names of the head's outputs, which become `classes`."""
         return list(data.counts("train"))
 
+    @classmethod
+    def initial(cls, job: TrainingJob, modality: type[Modality]) -> tuple[TrainingJob, Self | None]:
+        """The task in --init. If that is a saved baseline there is none, and the default model is the one it beat."""
+        init = cls.restore(job.init, modality) if job.init else None
+        if job.init and BASELINE_OF in job.init.config:
+            with job.init.reading():
+                beaten = checked(job.init.config[BASELINE_OF], str, BASELINE_OF)
+            return replace(job, config=replace(job.config, model=job.config.model or beaten)), None
+        return job, init
+
     def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
         self.job, self.data, self.splits = job, data, splits
         return self
@@ -225,6 +237,10 @@ class Task:
     def rank(self, scores: Scores) -> tuple[float, ...]:
         """Of two models, the one with the greater rank is kept. Small splits often tie, and then the loss decides."""
         return scores[self.metric.key] * (1 if self.metric.higher_is_better else -1), -scores.get("loss", 0.0)
+
+    def rank_against_baseline(self, scores: Scores) -> tuple[float, ...]:
+        """A baseline with nothing pretrained in it must win on the metric itself: in a tie the trained model stays."""
+        return self.rank(scores)[: None if self.adapting else 1]
 
     def headline(self, scores: Scores) -> str:
         return self.metric.show(scores[self.metric.key])

@@ -150,9 +150,9 @@ class AdaptedModel(Classifier):
         saved = self._spec["backbone"]
         return Backbone(unadapted(self.trunk.vit), saved["name"], self.pretrained_cfg, False, saved.get("revision"))
 
-    def probe(self) -> "AdaptedModel":
+    def probe(self, **options: Any) -> "AdaptedModel":
         """A linear probe that shares this model's backbone, with a head that is yet to be fitted or loaded."""
-        options = {"pool": "patch_mean" if self.global_pool == "prompt_mean" else self.global_pool}
+        options["pool"] = "patch_mean" if self.global_pool == "prompt_mean" else self.global_pool
         with torch.random.fork_rng(devices=[]):
             return _assemble(self.backbone(), {**self.describe(), "name": self.adapter.baseline, "options": options})
 

@@ -1,6 +1,6 @@
 """Logistic regression on cached features: the linear probe, and the last fit of any head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -46,8 +46,8 @@ class Head(NamedTuple):
         return self._replace(weight=self.weight * scale, bias=self.bias * scale)
 
     @torch.no_grad()
-    def fold_into(self, layer: nn.Linear) -> None:
-        layer.weight.copy_(weight := self.weight / self.std)
+    def fold_into(self, layer: Any) -> None:
+        layer.weight.copy_((weight := self.weight / self.std).view_as(layer.weight))
         layer.bias.copy_(self.bias - weight @ self.mean)
 
     @torch.no_grad()

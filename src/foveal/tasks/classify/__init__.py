@@ -17,25 +17,26 @@ from foveal.data.job import TrainingJob
 from foveal.data.modalities import InputSet, Modality
 from foveal.errors import DatasetError, ModelError
 from foveal.models.defocus.classifier import loss_terms
-from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.parallel import world
 from foveal.registry import LAYOUTS
-from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, from_one, headline_split
+from foveal.tasks.base import Baseline, Metric, Outcome, Scores, from_one, headline_split
 from foveal.tasks.classify import metrics, probe
 from foveal.tasks.output import ClassTable
+from foveal.tasks.probing import ProbedTask, evenly
 from foveal.text import percent, printable
 
 _MISTAKES, _EXAMPLES, _INSPECTED = 24, 12, 64
+_MAX_PROBED = 1000  # Training inputs, for the probe of a model with no backbone.
 _FEWEST_FOR_LOSS = 10  # Validation inputs. The loss on fewer is too much chance to prefer a model to the probe.
 
 
-class Classification(Task):
+class Classification(ProbedTask):
     name = annotations = head = "classify"
     softmax = True
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = "loss", "accuracy", "mean_recall"
     compared = Metric("accuracy", "accuracy", ".1%"), metric
-    baseline_name, explains_label = "the linear probe", True
+    explains_label = True
 
     labels: list[str]  # The model's classes, then any that occur only outside training.
     refitted: Any = None  # The model, if its head was fitted again.
@@ -65,7 +66,7 @@ class Classification(Task):
     def initialize(self) -> Baseline | None:
         """The probe's test score is taken now, while the backbone is surely as it came. It steers nothing."""
         if not self.adapting:
-            return None
+            return super().initialize()
         model, config, console = self.model, self.config, self.job.console
         linear = self.baseline_model() if self.trains else model
         features = probe.extract(linear, self.splits, "Features for the linear probe", console)
@@ -83,8 +84,15 @@ class Classification(Task):
         self.modality.calibrate(self.start, self.splits["train"])
         return Baseline(linear, self.summary(scores["val"]), takes_ties=len(self.splits["val"]) < _FEWEST_FOR_LOSS)
 
-    def baseline_model(self) -> AdaptedModel:
-        return self.model.probe()
+    def baseline_model(self) -> Any:
+        return self.model.probe() if self.adapting else self.model
+
+    def sample_features(self, headless: Any) -> list[tuple[Tensor, Tensor]]:
+        train = self.splits["train"]
+        part, count = evenly(len(train), _MAX_PROBED)
+        with self.job.console.counting("Features for the linear probe", count) as advance:
+            features = list(train.logits(headless, part, advance))
+        return [(torch.cat(features), train.targets[part])] if features else []
 
     def _fit_head(self, features: Mapping[str, probe.Features]) -> probe.Head:
         validation = set(map(id, self.splits["val"].records))

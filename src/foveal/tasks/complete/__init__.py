@@ -24,9 +24,10 @@ from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.classifier import sides
-from foveal.models.retreever import QueryModel, create_query_model
+from foveal.models.neighbours import NEIGHBOURS, Nearest, PixelNeighbours
+from foveal.models.retreever import create_query_model
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split
 from foveal.tasks.complete import metrics, start
 from foveal.tasks.complete.coding import MIN_PIXELS, CompletionBatch, CompletionBatches, PixelCoding
 from foveal.tasks.complete.metrics import complete
@@ -36,6 +37,7 @@ from foveal.tasks.retrieval import retrieval_losses
 from foveal.text import counted, printable, tabbed
 
 _SHOWN = 8
+_TUNED = 32, 4  # Batches of training images for the baseline, and their size.
 
 
 class Scored(NamedTuple):
@@ -53,9 +55,10 @@ class Completion(Task):
     metric = Metric("loss", "log-likelihood", ".2f")
     compared = Metric("log_likelihood", metric.name, ".3f"), Metric("unseen_log_likelihood", "on unseen classes", ".3f")
     subject = "image completion"
+    baseline_name = "tuned nearest neighbours"
     loss_starts_high, load_options, min_steps = False, (), 150
 
-    def __init__(self, model: QueryModel, modality: Any, coding: PixelCoding, unseen: Sequence[str]) -> None:
+    def __init__(self, model: Any, modality: Any, coding: PixelCoding, unseen: Sequence[str]) -> None:
         super().__init__(model, modality)
         self.coding, self.unseen = coding, tuple(unseen)
 
@@ -92,7 +95,7 @@ class Completion(Task):
                 from_dict(PixelCoding, job.state["canvas"]),
             )
         else:
-            init, given = cls.restore(job.init, modality) if job.init else None, (data.given or {})["train"]
+            (job, init), given = cls.initial(job, modality), (data.given or {})["train"]
             config, model, coding = start.begin(job, given, len(data.splits["train"]), init)
         count = len(data.records) + len(data.meta)
         if (size := count * coding.area * coding.channels / 1e9) > config.input.cache_gb:
@@ -128,6 +131,24 @@ class Completion(Task):
             train, self.coding, batch_size=self.config.batch_size or 1, seed=self.config.seed
         )
         self.batches.workers = self.config.input.workers or 0
+
+    def initialize(self) -> Baseline | None:
+        if not self.config.adapt.fallback:
+            return None
+        model, images, generator = self.baseline_model(), self.splits["train"].seen.cache, torch.Generator()
+        parts = []
+        for indices in torch.randint(len(images), _TUNED, generator=generator.manual_seed(0)):
+            batch = self.coding.sample(images[indices], generator)
+            near = model.search(*model.build(batch.context, None, batch.coords), batch.query_coords)
+            parts.append([x.flatten(0, 1) for x in (*near, batch.targets)])
+        values, distances, targets = map(torch.cat, zip(*parts, strict=True))
+        model.fit(Nearest(values, distances), targets, lambda std: self.coding.std(std.log()))
+        scores = self.validate(model)
+        self.job.console.say(f"Nearest neighbours: validation log-likelihood {self.headline(scores)}.")
+        return Baseline(model, scores)
+
+    def baseline_model(self) -> PixelNeighbours:
+        return _neighbours(self.coding)
 
     def describe(self, model: Any) -> dict[str, Any]:
         return {"model": model.describe(), "canvas": asdict(self.coding), "unseen": self.unseen}
@@ -170,7 +191,7 @@ class Completion(Task):
             f"The mean and deviation of the given pixels do as well on validation data: {flat:.2f} against {own:.2f}. "
             "Train for longer."
         )
-        return {"caution": caution} if own <= flat else {}
+        return {"caution": caution} if own <= flat and not isinstance(self.model, PixelNeighbours) else {}
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.completion import completion_report
@@ -205,11 +226,12 @@ class Completion(Task):
                 f"{saved.path} does not complete images. Give a folder that was trained with --task complete."
             )
         spec = saved.spec()
-        with saved.building():
-            model = create_query_model(**spec)
         with saved.reading():
             coding = from_dict(PixelCoding, saved.config["canvas"], "canvas.")
             sides((coding.height, coding.width))
+        with saved.building():
+            model = _neighbours(coding) if spec["name"] == NEIGHBOURS else create_query_model(**spec)
+        with saved.reading():
             fits = coding.model_options.items() <= model.describe()["options"].items()
             if not (fits and 0 <= coding.least_std <= 0.5):
                 raise ValueError("its canvas does not match its model")
@@ -319,6 +341,10 @@ class Completion(Task):
         layers.putalpha(masked.visible)  # Pillow weighs colours by it, so nothing under a hole leaks out.
         small = layers.resize((preprocessing.width, preprocessing.height), Image.Resampling.BILINEAR)
         return to_pixels(small)[:-1], torch.from_numpy(np.array(small.getchannel("A")) >= 128)
+
+
+def _neighbours(coding: PixelCoding) -> PixelNeighbours:
+    return PixelNeighbours(coding.model_options | {"gain": coding.gain})
 
 
 def _pixels(images: ImageSet, console: Console) -> Any:

@@ -63,6 +63,11 @@ class PixelCoding:
         width = self._codes.shape[1]
         return {"context_dim": width + self.channels, "query_dim": width, "out_dim": 2 * self.channels}
 
+    @property
+    def gain(self) -> float:
+        """On a given pixel's value."""
+        return 1.0 if self.plain else _GAIN
+
     @cached_property
     def _codes(self) -> Float[Tensor, "area query_dim"]:
         places = torch.cartesian_prod(torch.linspace(-1, 1, self.height), torch.linspace(-1, 1, self.width))
@@ -81,7 +86,7 @@ class PixelCoding:
     ) -> CompletionBatch:
         """Pixels are counted row by row."""
         given, targets = (images.flatten(2).mT.take_along_dim(x[..., None], 1) / 255 - 0.5 for x in (known, asked))
-        context = torch.cat([self._codes[known], given if self.plain else given * _GAIN], 2)
+        context = torch.cat([self._codes[known], given * self.gain], 2)
         return CompletionBatch(context, self._codes[asked], self._coords[known], self._coords[asked], given, targets)
 
     def sample(self, images: UInt8[Tensor, "b c h w"], generator: torch.Generator | None = None) -> CompletionBatch:
@@ -94,7 +99,10 @@ class PixelCoding:
     def gaussian(self, out: Float[Tensor, "b m out_dim"]) -> tuple[Float[Tensor, "b m c"], Float[Tensor, "b m c"]]:
         """The mean and the standard deviation."""
         mean, raw_std = out.float().chunk(2, 2)
-        return mean, self.least_std + (1 - self.least_std) * F.softplus(raw_std) if self.least_std else raw_std.exp()
+        return mean, self.std(raw_std)
+
+    def std(self, raw_std: Tensor) -> Tensor:
+        return self.least_std + (1 - self.least_std) * F.softplus(raw_std) if self.least_std else raw_std.exp()
 
 
 class CompletionBatches(ShuffledBatches):

@@ -45,6 +45,7 @@ def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tupl
         batch_size=size,
         epochs=None if config.minutes else config.epochs or max(1, round(_STEPS / -(-count // size))),
         lr=config.lr or LEARNING_RATES[config.optim.name] * (0.25 if coding.plain else 1) * (0.2 if init else 1),
+        adapt=replace(config.adapt, fallback=job.asked.get("adapt", {}).get("fallback", not coding.plain)),
         input=replace(config.input, channels=coding.channels),
         complete=replace(config.complete, pixels=coding.pixels),
     )

@@ -30,7 +30,7 @@ from foveal.storage import folder
 from foveal.storage.restoring import SavedFolder, require_local
 from foveal.tasks.base import Baseline, Metric, Outcome, Task, from_one, headline_split
 from foveal.tasks.classify.probe import extract
-from foveal.tasks.match import metrics
+from foveal.tasks.match import cca, metrics
 from foveal.tasks.match.metrics import DIRECTIONS, Captions, contrastive_loss
 from foveal.tasks.match.splits import by_image, split_captions
 from foveal.tasks.output import Predictions, result_line
@@ -62,6 +62,7 @@ class Matching(Task):
     exporter = "exporters.images:matcher_graphs"
     metric = Metric("mean_recall", "mean recall", ".1%")
     logged = (*(f"{direction}_recall_at_{k}" for direction in DIRECTIONS for k in metrics.RANKS), "mean_recall")
+    baseline_name = "the closed-form linear map (CCA)"
     load_options, methods = ("backbone", "image_size", "text_encoder"), ("search",)
     compared = metric, *(Metric(f"{x}_recall_at_10", f"to {x.split('_')[-1]} R@10", ".1%") for x in DIRECTIONS)
     subject = "images and texts"
@@ -92,8 +93,9 @@ class Matching(Task):
             raise ConfigError("Matching tells the images of a batch apart, so it needs a --batch-size of at least 2.")
         task = cls(Matcher(start.model, text_width=encoder.width, dim=config.match.dim), start.modality, encoder)
         task.config = replace(config, text_encoder=encoder.name)
-        task.start, task.adapting = start, isinstance(start.model, AdaptedModel)
-        if earlier:
+        task.adapting = isinstance(start.model, AdaptedModel)
+        task.start = start._replace(new_head=not earlier or folder.BASELINE_OF in earlier.config)
+        if earlier and not task.start.new_head:
             projections = folder.under("head.", earlier.weights)
             if (dim := len(projections["text.weight"])) != config.match.dim:
                 raise ConfigError(f"--init has embeddings of {dim} numbers. Leave out --match.dim.")
@@ -138,10 +140,30 @@ class Matching(Task):
         return Captioned(images, Captions.of((record.target for record in images.records), encode))
 
     def initialize(self) -> Baseline | None:
-        if not (self.job.init and self.job.init.task == self.name):
+        if self.start.new_head:
             self.model.head.text_mean.copy_(self.splits["train"].captions.features.mean(0))
         self.modality.calibrate(self.start, self.splits["train"].images)
-        return None
+        return self._fit_linear_map() if self.adapting and self.config.adapt.fallback else None
+
+    def baseline_model(self) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            return Matcher(self.model.tower.probe(head_norm=True), **self.model.describe()).to(self.job.device)
+
+    def _fit_linear_map(self) -> Baseline | None:
+        model, sets = self.baseline_model(), {split: self.splits[split] for split in ("train", "val")}
+        lacking = {split: x.images for split, x in sets.items() if x.features is None}
+        found = extract(model.tower, lacking, "Features for the linear map", self.job.console) if lacking else {}
+        train, val = (replace(x, features=found[split].values) if split in found else x for split, x in sets.items())
+        if not train.features.isfinite().all():
+            return None
+
+        def install(weights: Mapping[str, Tensor]) -> dict[str, float]:
+            model.eval().load_own_state(weights)
+            return self.summary(self.score(model, val, Console(quiet=True)).scores)
+
+        scores = install(max(cca.solutions(model, train.features, train.captions), key=lambda x: self.rank(install(x))))
+        self.job.console.say(f"Linear map: validation mean recall {self.headline(scores)}.")
+        return Baseline(model, scores)
 
     def describe(self, model: Matcher) -> dict[str, Any]:
         return super().describe(model.tower) | {"matcher": model.describe(), "text_encoder": self.encoder.describe()}

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,12 +26,13 @@ from foveal.data.modalities.tables.measurements import Measurements, named_split
 from foveal.data.modalities.tables.points import Columns, Rows
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.base import count_parameters
+from foveal.models.neighbours import NEIGHBOURS, TableNeighbours
 from foveal.models.regressor import SpatialRegressor
 from foveal.models.retreever import QUERY_MODELS
 from foveal.nn.fingerprints import fingerprint
 from foveal.storage import files, folder
 from foveal.storage.restoring import SavedFolder
-from foveal.tasks.base import Metric, Outcome, Scores, Task, headline_split
+from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split
 from foveal.tasks.output import Predictions, Result
 from foveal.tasks.regress import queries
 from foveal.tasks.regress.estimator import HALF_LOG_TAU, Estimates, Estimator, calibration, score
@@ -46,6 +47,7 @@ _ARCH: dict[str, dict[str, Any]] = {
     "perceiver_io": {"embed_dim": 32, "depth": 2, "num_latents": 32},
 }
 _LEARNING_RATE, _ROWS_A_STEP = 3e-3, 4096
+_MAX_TUNED = 20_000  # Validation rows, for the baseline.
 
 
 class Regression(Task):
@@ -60,10 +62,11 @@ class Regression(Task):
     modalities = ("table",)
     metric = Metric("rmse", "RMSE")
     compared = metric, Metric("coverage_90", "within 90%", ".1%")
+    baseline_name = "tuned nearest neighbours"
     loss_starts_high = False
     data: Measurements
 
-    def __init__(self, model: SpatialRegressor, modality: Any, rows: Rows, trained: int) -> None:
+    def __init__(self, model: SpatialRegressor | TableNeighbours, modality: Any, rows: Rows, trained: int) -> None:
         """`rows` are the context: so many training rows, and then the validation rows."""
         super().__init__(model, modality)
         self.columns, self.rows, self.trained = modality.preprocessing, rows, trained
@@ -75,7 +78,7 @@ class Regression(Task):
             config, model = job.config, SpatialRegressor(**job.state["model"])
             data = data.with_columns(saved_columns(job.state["columns"]))
         else:
-            config, model, data = _start(job, data, cls.restore(job.init, modality) if job.init else None)
+            config, model, data = _start(*cls.initial(job, modality), data)
         count = len(data.splits["train"])
         config = replace(
             config,
@@ -115,6 +118,21 @@ class Regression(Task):
         options: Any = {"rows": min(config.table.rows, self.trained), "batch_size": config.batch_size}
         points = columns.encode(train, columns.scaling(train))
         self.batches = PointBatches(points, seed=config.seed, sites=columns.sites(train), **options)
+
+    @cached_property
+    def neighbours(self) -> TableNeighbours:
+        """Tuned on the validation rows. Every run reports them, even if they may not be saved."""
+        model, (context, rows) = TableNeighbours(), self.splits["val"]
+        scaling, step = self.columns.scaling(context), -(-len(rows.values) // _MAX_TUNED)
+        known, asked = (self.columns.encode(x, scaling) for x in (context, rows.take(np.s_[::step])))
+        model.fit(model.nearest(asked, *model.build(known)), asked.values[..., None])
+        return model.eval()
+
+    def initialize(self) -> Baseline:
+        return Baseline(self.neighbours, self.validate(self.neighbours))
+
+    def baseline_model(self) -> TableNeighbours:
+        return TableNeighbours()
 
     def describe(self, model: Any) -> dict[str, Any]:
         return {"model": model.describe(), **self.modality.describe()}
@@ -157,20 +175,23 @@ class Regression(Task):
     def rank(self, scores: Scores) -> tuple[float, ...]:
         return (-scores["loss"],)
 
+    def rank_against_baseline(self, scores: Scores) -> tuple[float, ...]:
+        """By the score that the user is shown. The winner's intervals are calibrated afterwards."""
+        return (-scores["rmse"],)
+
     def calibrate(self) -> None:
         estimates = self.score(self.model, validation := self.splits["val"], self.job.console).details
         self.model.calibration.fill_(calibration(estimates, validation[1].values))
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
-        from foveal.tasks.regress.neighbours import neighbour_errors
-
-        neighbours, own, caution = neighbour_errors(self.data), outcomes["val"].scores, None
-        if neighbours["val"] < own["rmse"]:
-            caution = (
-                f"Tuned nearest neighbours win on validation data: RMSE {figure(neighbours['val'])} against "
-                f"{figure(own['rmse'])}, on {counted(own['count'], 'row')}."
-            )
-        return {"neighbours": neighbours, "caution": caution}
+        errors = {x: self.score(self.neighbours, self.splits[x], self.job.console).scores["rmse"] for x in outcomes}
+        own = outcomes["val"].scores
+        caution = (
+            f"Tuned nearest neighbours win on validation data: RMSE {figure(errors['val'])} against "
+            f"{figure(own['rmse'])}, on {counted(own['count'], 'row')}."
+        )
+        beaten = isinstance(self.model, SpatialRegressor) and errors["val"] < own["rmse"]
+        return {"neighbours": errors} | ({"caution": caution} if beaten else {})
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.regression import regression_report
@@ -195,10 +216,11 @@ class Regression(Task):
             )
         spec = saved.spec()
         with saved.building():
-            model = SpatialRegressor(**spec)
+            model = (TableNeighbours if spec["name"] == NEIGHBOURS else SpatialRegressor)(**spec)
         with saved.reading():
             columns = saved_columns(saved.config["columns"])
-            if (len(columns.coords), columns.num_features) != (model.axes, model.features):
+            sizes = len(columns.coords), columns.num_features
+            if isinstance(model, SpatialRegressor) and sizes != (model.axes, model.features):
                 raise ValueError("its columns do not match its model")
         saved.fill(model)
         tensors = files.read_tensors(file := folder.current(saved.path, folder.CONTEXT))
@@ -298,10 +320,15 @@ class Regression(Task):
 
     @classmethod
     def format_baseline(cls, run: Any, split: str) -> str | None:
-        return f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows" if run.neighbours else None
+        if not run.neighbours or run.baseline_saved:
+            return None
+        return f"Nearest neighbours: {figure(run.neighbours[split])} on the same rows"
 
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
-        """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1."""
+        """A picture of the path that one row of a table takes down the first tree, and of what it reads. From 1.
+
+        Of saved nearest neighbours, it shows the rows that are averaged.
+        """
         from foveal.report.scatter import draw_tree_path
         from foveal.tasks.regress.figures import tree_path
 
@@ -321,7 +348,7 @@ class Regression(Task):
 
 
 def _start(
-    job: TrainingJob, data: Measurements, init: Regression | None
+    job: TrainingJob, init: Regression | None, data: Measurements
 ) -> tuple[TrainConfig, SpatialRegressor, Measurements]:
     spec = init.model.describe() if init else {}
     if (name := (job.config.model or spec.get("name", "retreever")).lower()) not in QUERY_MODELS:

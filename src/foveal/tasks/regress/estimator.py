@@ -1,13 +1,12 @@
 """A table's model with its context: estimates with a Gaussian uncertainty, and their scores."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from foveal.data.modalities.tables.points import Columns, Rows
-from foveal.models.regressor import SpatialRegressor
 from foveal.types import Points, RegressionScores
 
 Z90 = 1.6448536269514722  # Nine in ten draws of a Gaussian lie within this many standard deviations.
@@ -24,10 +23,10 @@ class Estimates(NamedTuple):
 
 
 class Estimator:
-    """A model with a context built, once."""
+    """A `SpatialRegressor` or `TableNeighbours`, with a context built, once."""
 
     @torch.inference_mode()
-    def __init__(self, model: SpatialRegressor, columns: Columns, context: Rows) -> None:
+    def __init__(self, model: Any, columns: Columns, context: Rows) -> None:
         self.model, self.columns, self.context, self.scaling = model, columns, context, columns.scaling(context)
         self.memories = model.build(self.encode(context))
         self._low, self._high = context.coords.min(0), context.coords.max(0)
@@ -38,7 +37,7 @@ class Estimator:
         return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
 
     def encode(self, rows: Rows) -> Points:
-        (coords, features, values), like = self.columns.encode(rows, self.scaling), self.model.turns
+        (coords, features, values), like = self.columns.encode(rows, self.scaling), self.model.calibration
         coords = coords.to(like.device if self.scaling.far else like)
         return Points(coords, features.to(like), None if values is None else values.to(like))
 

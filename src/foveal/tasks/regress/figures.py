@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 
 from foveal.data.modalities.tables.points import Rows
 from foveal.errors import ModelError
+from foveal.models.neighbours import TableNeighbours
 from foveal.report.scatter import Coordinate, PredictionGrid, TreePath
 from foveal.tasks.regress.estimator import Estimates, Estimator
 
@@ -53,18 +54,20 @@ def prediction_grid(estimator: Estimator, held_out: Rows, estimates: Estimates, 
 @torch.inference_mode()
 def tree_path(estimator: Estimator, query: Rows) -> TreePath:
     model, memory, context = estimator.model, estimator.memories[0], estimator.context
-    if not model.uses_tree:
+    is_baseline = isinstance(model, TableNeighbours)
+    if not (is_baseline or model.uses_tree):
         raise ModelError("This model reads no tree, so a query takes no path. Explain a retreever.")
     points, (axes, hidden) = estimator.encode(query), _axes(estimator)
     shown = [axis.column for axis in axes]
+    weights = model.attention(points, memory).float().cpu().numpy()
     return TreePath(
         target=estimator.columns.target.name,
         axes=axes,
         context=np.column_stack([context.coords[:, shown], context.values]),
         query=np.array([*query.coords[0, shown], *(x[0] for x in estimator(query))]),
-        depths=model.depths(points, memory).cpu().numpy(),
-        weights=model.attention(points, memory).float().cpu().numpy(),
-        most_read=memory.tokens_read,
-        trees=len(estimator.memories),
+        depths=(weights > 0).astype(int) if is_baseline else model.depths(points, memory).cpu().numpy(),
+        weights=weights,
+        most_read=int(np.count_nonzero(weights)) if is_baseline else memory.tokens_read,
+        trees=0 if is_baseline else len(estimator.memories),
         hidden=hidden,
     )

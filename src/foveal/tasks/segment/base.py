@@ -3,22 +3,27 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from foveal.console import Console
-from foveal.tasks.base import Metric, Outcome, Task, headline_split
+from foveal.tasks.base import Metric, Outcome, headline_split
 from foveal.tasks.output import ClassTable, Predictions, Result, csv_file
+from foveal.tasks.probing import ProbedTask
 from foveal.tasks.segment.metrics import ConfusionMatrix
 from foveal.text import percent, plural, tabbed
 
 SHOWN, AUGMENTED = 4, 8  # Inputs in the report: of the worst and of typical ones; and augmented ones.
+MAX_PROBED, _PROBED_ELEMENTS = 100, 30_000  # Training inputs for the linear probe, and their elements in all.
 
 
-class BaseSegmentation(Task):
+class BaseSegmentation(ProbedTask):
     name = annotations = head = "segment"
     softmax = True
     metric = Metric("miou", "mIoU", ".3f")
     logged = "loss", "miou", "accuracy"
     compared = metric, Metric("accuracy", "accuracy", ".1%")
-    baseline_name = "the linear probe"
+    penalty = 100.0
 
     unit: str
     counts: dict[str, int]  # Of each class's elements in training.
@@ -92,3 +97,12 @@ class BaseSegmentation(Task):
             return csv_file([["input", "mask", *self.classes], *rows])
 
         return Predictions(results, line, csv, "mask", "masks")
+
+
+def draw_elements(classes: Tensor, inputs: int, seed: int) -> Tensor:
+    """For the probe, from one of so many `inputs`. A class is drawn by the root of its size, since mIoU counts each."""
+    labelled = (classes >= 0).nonzero()[:, 0]
+    own, count = classes[labelled].long(), -(-_PROBED_ELEMENTS // inputs) if len(labelled) else 0
+    ends = own.bincount().double().rsqrt()[own].cumsum(0)
+    draws = torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return labelled[torch.searchsorted(ends, draws * ends[-1:].sum())]

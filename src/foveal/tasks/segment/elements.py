@@ -21,9 +21,10 @@ from foveal.parallel import world
 from foveal.report.colours import as_rgb, distinct_colours
 from foveal.tasks.base import from_one
 from foveal.tasks.output import File, Predictions, Result, csv_file, picture_file
+from foveal.tasks.probing import evenly
 from foveal.tasks.retrieval import retrieval_losses
 from foveal.tasks.segment import metrics
-from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
+from foveal.tasks.segment.base import AUGMENTED, MAX_PROBED, BaseSegmentation, draw_elements
 from foveal.text import tabbed
 
 
@@ -45,6 +46,14 @@ class ElementSegmentation(BaseSegmentation):
 
     def seen(self) -> dict[str, Any]:
         return self.modality.seen(self.data) | {"untrained": self.splits["train"].labels[len(self.classes) :]}
+
+    def sample_features(self, headless: Any) -> list[tuple[Tensor, Tensor]]:
+        train, found = self.splits["train"], {}
+        part, count = evenly(len(train), MAX_PROBED)
+        for index, features in train.element_logits(headless, part):
+            drawn = draw_elements(targets := torch.from_numpy(train.targets[index]).long(), count, index)
+            found[index] = features[drawn], targets[drawn]
+        return [found[index] for index in sorted(found)]
 
     def loss(self, model: nn.Module, batch: Padded, progress: float) -> dict[str, Tensor]:
         targets, policy, overlap = batch.targets, self.config.policy, self.config.segment.overlap

@@ -33,18 +33,21 @@ from foveal.errors import ConfigError, DatasetError
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.registry import dense_options
 from foveal.models.segmenter import Segmenter, build_segmenter, made_dense
+from foveal.nn.decoders import LinearDecoder
+from foveal.parallel import world
 from foveal.report.colours import distinct_colours
 from foveal.storage import folder
 from foveal.storage.provenance import adopted
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, class_names
 from foveal.tasks.output import File, Predictions, picture_file
-from foveal.tasks.segment import decoding, metrics, probe
-from foveal.tasks.segment.base import AUGMENTED, BaseSegmentation
+from foveal.tasks.segment import decoding, metrics
+from foveal.tasks.segment.base import AUGMENTED, MAX_PROBED, BaseSegmentation, draw_elements
 from foveal.tasks.segment.masks import inspect_masks, saved_legend
 from foveal.text import counted
 
 _SIDE = 480  # Of the report's pictures.
+_MAX_CACHED = 1000  # Images for the linear probe, if their features are at hand.
 
 
 class PixelSegmentation(BaseSegmentation):
@@ -131,20 +134,33 @@ class PixelSegmentation(BaseSegmentation):
         self.closing_seconds = (time.monotonic() - began) / (len(train) + len(val)) * len(self.splits.get("test", ()))
 
     def initialize(self) -> Baseline | None:
-        """The linear probe is also what a new head starts from."""
-        baseline, console = None, self.job.console
+        """A backbone's linear probe is also what a new head starts from."""
+        if not self.adapting:
+            return super().initialize()
         starts = self.start.new_head and self.config.adapt.start_from_probe
-        if self.adapting and (starts or self.config.adapt.fallback):
-            fitted = probe.fit_probe(self.model, self.splits["train"], console)
-            if starts:
-                probe.init_from_probe(fitted, self.model)
-            baseline = Baseline(fitted, self.validate(fitted))
-            console.say(f"Linear probe: validation mIoU {self.headline(baseline.scores)}.")
+        baseline = self.fit_probe(self.baseline_model()) if starts or self.config.adapt.fallback else None
+        if baseline and starts:
+            _init_from_probe(baseline.model, self.model.head)
         self.modality.calibrate(self.start, self.splits["train"])
         return baseline
 
     def baseline_model(self) -> Segmenter:
-        return probe.linear_segmenter(self.model)
+        if not self.adapting:
+            return self.model
+        with torch.random.fork_rng(devices=[]):
+            return Segmenter(self.model.tower.probe(), self.model.num_classes, head="linear")
+
+    def sample_features(self, headless: Segmenter) -> list[tuple[Tensor, Tensor]]:
+        train, everyone, parts = self.splits["train"], world.current(), []
+        count, size = min(len(train), MAX_PROBED if train.layers is None else _MAX_CACHED), train.shape[2:]
+        with self.job.console.counting("Features for the linear probe", count) as advance:
+            for index in torch.linspace(0, len(train) - 1, count).round().long()[everyone.part(count), None]:
+                ((_, planes),) = decoding.each_coarse(headless, train, index)
+                drawn = draw_elements(mask := train.resized_masks(index).flatten(), count, int(index))
+                places = 2 * (torch.stack(torch.unravel_index(drawn, size), 1) + 0.5) / torch.tensor(size) - 1
+                parts.append((headless.sampled(planes[None].cpu(), places.flip(1)[None], size)[0], mask[drawn].long()))
+                advance(everyone.size)
+        return parts
 
     def describe(self, model: Segmenter) -> dict[str, Any]:
         return super().describe(model.tower) | {"segmenter": model.describe(), "legend": asdict(self.legend)}
@@ -279,6 +295,17 @@ def _new_segmenter(start: Start, legend: Legend, init: SavedFolder | None) -> tu
     kept = {key: x for key, x in weights.items() if same or not key.startswith(("fc.", "linear.fc."))}
     model.head.load_state_dict(kept, strict=False)
     return model, not same
+
+
+@torch.no_grad()
+def _init_from_probe(probe: Segmenter, head: Any) -> None:
+    """A pyramid then learns only what the probe gets wrong."""
+    if isinstance(head, LinearDecoder):
+        head.load_state_dict(probe.head.state_dict())
+    elif head.linear is not None:
+        head.linear.load_state_dict(probe.head.state_dict())
+        head.fc.weight.zero_()
+        head.fc.bias.zero_()
 
 
 def _without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:

@@ -57,8 +57,10 @@ def begin(job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) ->
             asked = overlay(
                 {"epochs": max(1, min(_STREAMED_EPOCHS, round(_STREAMED_PAIRS / data.stream.count)))}, asked
             )
-    if name not in ADAPTERS and "adapt" in asked:
-        raise ConfigError(f"The adapt settings are for a backbone, and {name} has none. Leave them out.")
+    if name not in ADAPTERS and (needless := asked.get("adapt", {}).keys() - {"fallback"}):
+        raise ConfigError(
+            f"The adapt settings are for a backbone, and {name} has none. Leave out adapt.{min(needless)}."
+        )
     unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
     if frozen and head == "classify" and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
