@@ -271,11 +271,13 @@ def test_a_saved_baseline_predicts_explains_and_exports(beaten, tmp_path):
 
 
 def test_a_saved_baseline_starts_a_run_of_the_model_that_it_beat(beaten, tmp_path):
-    _, options, run, _ = beaten
+    name, options, run, _ = beaten
     options = {key: x for key, x in options.items() if key.partition(".")[0] not in ("arch", "model", "backbone")}
     more = foveal.train(out=tmp_path, init=run.folder, **options | {"adapt.fallback": False})
     assert not more.baseline_saved
     assert read(more.folder, "config.json")["model"]["name"] == read(run.folder, "config.json")["baseline_of"]
+    if BEATEN[name][1] == PROBE:  # It goes on from the probe's head.
+        assert_close(*([x for key, x in weights(y).items() if "head." in key and "weight" in key] for y in (more, run)))
 
 
 def test_a_stopped_run_resumes_to_the_same_baseline(beaten, tmp_path):

@@ -112,7 +112,7 @@ def test_other_trunks_and_heads_train_load_and_explain(options, masks, backbone,
 
 def test_a_classifier_loses_its_last_layer_and_a_segmenter_keeps_its_head(masks, segmenter, tmp_path):
     classifier = foveal.create_model("bixt", num_classes=2, embed_dim=16, depth=3)
-    still = {"epochs": 1, "lr": 1e-9, "quiet": True, "image_size": 32}
+    still = {"epochs": 1, "lr": 1e-9, "quiet": True, "image_size": 32, "adapt.fallback": False}
     run = foveal.train(masks, out=tmp_path / "a", init=foveal.save(classifier, tmp_path / "classifier"), **still)
     torch.testing.assert_close(
         foveal.load(run, device="cpu").model.tower.trunk.blocks.state_dict(), classifier.trunk.blocks[:2].state_dict()

@@ -282,7 +282,9 @@ class PixelSegmentation(BaseSegmentation):
 def _new_segmenter(start: Start, legend: Legend, init: SavedFolder | None) -> tuple[Segmenter, bool]:
     """With as much of --init's head as fits. The second result says whether its last layer is new."""
     config, settings = start.modality.config, start.modality.config.segment
-    before = init.config.get("segmenter") if init and folder.BASELINE_OF not in init.config else None
+    # A backbone's probe has another head than the model that it beat.
+    afresh = init and folder.BASELINE_OF in init.config and isinstance(start.model, AdaptedModel)
+    before = init.config.get("segmenter") if init and not afresh else None
     spec: dict[str, Any] = {"head": "fpn", "detail": True} | (before or {}) | {"num_classes": len(legend.classes)}
     chosen = {"head": settings.head, "head_width": settings.width, "detail": settings.detail}
     spec |= {key: value for key, value in chosen.items() if value is not None}
