@@ -12,8 +12,8 @@
 namespace foveal {
 namespace {
 
-constexpr std::size_t MOST_TENSORS = 16, MOST_AXES = 5;
-constexpr Index MOST_ELEMENTS = Index(1) << 40, MOST_PARTS = 1 << 20;
+constexpr std::size_t MAX_TENSORS = 16, MAX_AXES = 5;
+constexpr Index MAX_ELEMENTS = Index(1) << 40, MAX_PARTS = 1 << 20;
 constexpr nb::dlpack::dtype BFLOAT16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
 
 // The stride of an axis of length 1 may be anything.
@@ -28,15 +28,15 @@ struct Span {
 
 Span span_of(const nb::ndarray<>& tensor) {
     require(tensor.device_type() == nb::device::cpu::value, "tensors on the CPU");
-    require(tensor.ndim() <= MOST_AXES, "tensors of the right rank");
+    require(tensor.ndim() <= MAX_AXES, "tensors of the right rank");
     Index count = 1, last = 0;
     for (std::size_t axis = 0; axis < tensor.ndim(); ++axis) {
         const Index length = Index(tensor.shape(axis)), step = stride(tensor, axis);
         require(length > 0, "tensors that are not empty");
         require(step >= 0, "strides that are not negative");
         Index reach = 0;
-        require(!__builtin_mul_overflow(count, length, &count) && count <= MOST_ELEMENTS &&
-                    !__builtin_mul_overflow(length - 1, step, &reach) && reach < MOST_ELEMENTS - last,
+        require(!__builtin_mul_overflow(count, length, &count) && count <= MAX_ELEMENTS &&
+                    !__builtin_mul_overflow(length - 1, step, &reach) && reach < MAX_ELEMENTS - last,
                 "tensors that span at most 2^40 elements");
         last += reach;
     }
@@ -89,9 +89,9 @@ void* contiguous(const Tensor& tensor, Shape shape, bool present) {
 
 }  // namespace
 
-void admit(const Tensors& tensors, std::string_view uses) {
+void check_tensors(const Tensors& tensors, std::string_view uses) {
     require(tensors.size() == uses.size(), "the right number of tensors");
-    std::array<Span, MOST_TENSORS> spans;
+    std::array<Span, MAX_TENSORS> spans;
     for (std::size_t i = 0; i < uses.size(); ++i)
         if (tensors[i]) spans.at(i) = span_of(*tensors[i]);
     for (std::size_t i = 0; i < uses.size(); ++i) {
@@ -111,7 +111,7 @@ Index size(const Tensor& tensor, std::size_t rank, std::size_t axis) {
 }
 
 Index count_parts(const Tensor& tensor, std::size_t rank) {
-    require(size(tensor, rank, 0) <= MOST_PARTS, "at most 2^20 partial sums");
+    require(size(tensor, rank, 0) <= MAX_PARTS, "at most 2^20 partial sums");
     return size(tensor, rank, 0);
 }
 

@@ -29,7 +29,7 @@ inline void require(bool condition, const char* what) {
 
 // Every entry point starts with this. `uses` has a letter for each tensor: r if it is only read, w if it is written.
 // Afterwards no tensor has over 2^40 elements, so that a size times a tile or a number of jobs cannot overflow.
-void admit(const Tensors& tensors, std::string_view uses);
+void check_tensors(const Tensors& tensors, std::string_view uses);
 
 Index size(const Tensor& tensor, std::size_t rank, std::size_t axis);
 

@@ -19,7 +19,7 @@ struct Scratch {
     float* weights = arena.take(TILE * p.mp);
 };
 
-// A job's share of the latents' softmax: values = sum of exp2(score - shift) * v, and total = sum of the weights.
+// A job's part of the latents' softmax: values = sum of exp2(score - shift) * v, and total = sum of the weights.
 struct Partial {
     float *shift, *total, *values;
 

@@ -55,7 +55,7 @@ FOVEAL_INLINE void differentiate_softmaxes(const Plan& p, const Scratch& s, Inde
     }
 }
 
-// Writes the gradients of a span's tokens. Its share of the latents' two gradients goes to `partial`.
+// Writes the gradients of a span's tokens. Its part of the latents' two gradients goes to `partial`.
 void differentiate(const Plan& p, const BidirectionalGrads& g, Index job, const Scratch& s, float* partial) {
     const Index pair = job / p.spans, d = p.d, mp = p.mp;
     const Rows r_tokens = p.rows(p.op.r_tokens, pair), v_tokens = p.rows(p.op.v_tokens, pair);

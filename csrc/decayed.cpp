@@ -1,7 +1,7 @@
 // Attention whose logits are multiplied by a decay, in tiles, with a running maximum.
 //
 // Scores are stored (key, query) with the queries across the lanes, so the softmax needs no sums over lanes. The decay
-// comes from the difference of two clocks, never from their separate exponentials, which would overflow.
+// comes from the difference of two cumulative decays, never from their separate exponentials, which would overflow.
 #include "multiply.h"
 #include "runtime.h"
 
@@ -21,7 +21,7 @@ struct Queries {
     const Index token = op.keys - op.queries + start, real = op.lengths ? op.lengths[head / op.heads] : op.keys;
     const Index seen = op.causal ? smaller(real, token + count) : real;  // Keys that any of them may read.
     const Matrix q = head_of(op.q, op, head), k = head_of(op.k, op, head), v = head_of(op.v, op, head);
-    const float* const clock = op.clock ? op.clock + head * op.keys : nullptr;
+    const float* const cum_decay = op.cum_decay ? op.cum_decay + head * op.keys : nullptr;
     const float scale = 1.f / __builtin_sqrtf(float(op.width));
 
     void transpose(const Matrix& from, float* to) const {
@@ -38,11 +38,11 @@ struct Queries {
         multiply(op.width, count, keys, {x.row(key), 1, x.stride}, {weights, QUERIES}, {to, QUERIES, true});
     }
 
-    Vec clocks(Index c) const { return clock ? load(clock + token + c, count - c) : Vec{}; }
+    Vec cum_decays(Index c) const { return cum_decay ? load(cum_decay + token + c, count - c) : Vec{}; }
 
-    // What multiplies the product of a query and a key.
+    // What multiplies the dot product of a query and a key.
     FOVEAL_INLINE Vec factor(Vec own, Index key) const {
-        return clock ? exp2(abs(own - clock[key]) * -LOG2_E) * scale : splat(scale);
+        return cum_decay ? exp2(abs(own - cum_decay[key]) * -LOG2_E) * scale : splat(scale);
     }
 
     // `hidden` in the lanes of the queries from `c` that come before the key.
@@ -64,7 +64,7 @@ struct Gradients {
     void add(const Queries& at, const DecayedGrads& grads) const {
         const Matrix out = head_of(op.out, op, at.head), given = head_of(grads.out, op, at.head);
         float along[QUERIES] = {}, d_own[QUERIES] = {};
-        float* d_clock = at.clock ? grads.clock + at.head * op.keys : nullptr;
+        float* d_cum_decay = at.cum_decay ? grads.cum_decay + at.head * op.keys : nullptr;
         for (Index t = 0; t < at.count; ++t) {
             Vec sum{};
             each_vector(op.width, [&](Index c, Index count) {
@@ -82,7 +82,7 @@ struct Gradients {
             at.scores(at.k, key, keys, q_t, weights), at.scores(at.v, key, keys, d_out_t, d_scores);
             Vec d_keys[KEYS] = {};
             for (Index c = 0; c < at.count; c += LANES) {
-                const Vec own = at.clocks(c), mean = load(along + c);
+                const Vec own = at.cum_decays(c), mean = load(along + c);
                 const Vec log_sum = load(op.log_sum + at.head * op.queries + at.start + c, at.count - c);
                 Vec d_query{};
                 for (Index s = 0; s < keys; ++s) {
@@ -91,20 +91,20 @@ struct Gradients {
                     const Vec p = at.masked(exp2_clamped(logit * LOG2_E - log_sum), 0.f, c, key + s);
                     const Vec d_logit = p * (load(d_score) - mean);
                     store(weight, p), store(d_score, d_logit * factor);
-                    if (!d_clock) continue;
-                    const Vec gap = own - at.clock[key + s], d = d_logit * logit;
+                    if (!d_cum_decay) continue;
+                    const Vec gap = own - at.cum_decay[key + s], d = d_logit * logit;
                     const Vec d_gap = gap < 0.f ? d : gap > 0.f ? -d : Vec{};
                     d_query += d_gap, d_keys[s] += d_gap;
                 }
                 store(d_own + c, load(d_own + c) + d_query);
             }
-            for (Index s = 0; d_clock && s < keys; s += LANES)
-                store(d_clock + key + s, load(d_clock + key + s, keys - s) - sum_each(d_keys + s), keys - s);
+            for (Index s = 0; d_cum_decay && s < keys; s += LANES)
+                store(d_cum_decay + key + s, load(d_cum_decay + key + s, keys - s) - sum_each(d_keys + s), keys - s);
             multiply(keys, width, at.count, {weights, QUERIES, 1}, {d_out, width}, {dv + key * width, width, true});
             multiply(keys, width, at.count, {d_scores, QUERIES, 1}, {q, width}, {dk + key * width, width, true});
             at.gather(at.k, key, keys, d_scores, dq_t);
         }
-        for (Index t = 0; d_clock && t < at.count; ++t) d_clock[at.token + t] += d_own[t];
+        for (Index t = 0; d_cum_decay && t < at.count; ++t) d_cum_decay[at.token + t] += d_own[t];
         const Matrix dq = head_of(grads.q, op, at.head);
         copy_transposed<false>(dq_t, QUERIES, op.width, at.count, dq.row(at.start), dq.stride);
     }
@@ -132,7 +132,7 @@ void attend(const Queries& at, const Scratch& scratch) {
         const Index keys = smaller(KEYS, at.seen - key);
         at.scores(at.k, key, keys, q_t, scores);
         for (Index c = 0; c < at.count; c += LANES) {
-            const Vec own = at.clocks(c), before = top[c / LANES];
+            const Vec own = at.cum_decays(c), before = top[c / LANES];
             Vec highest = before, sum{};
             float* score = scores + c;
             for (Index s = 0; s < keys; ++s, score += QUERIES) {

@@ -27,18 +27,18 @@ struct BidirectionalGrads {
     Heads r_latents, v_latents, r_tokens, v_tokens;  // Written.
 };
 
-// Contiguous parameters, or their gradients. The norm and the second map may each be null.
-struct MapWeights {
+// Contiguous parameters, or their gradients. The norm and the second layer may each be null.
+struct MlpWeights {
     float *gain, *shift;          // (in)
     float *first, *first_bias;    // (middle, in), (middle)
     float *second, *second_bias;  // (out, middle), (out)
 };
 
 // y = residual + second(gelu(first(norm(x)))), for each contiguous row of x.
-struct TokenMap {
-    Index rows, in, middle, out;  // Without a second map, out == middle.
+struct FusedMlp {
+    Index rows, in, middle, out;  // Without a second layer, out == middle.
     const float* x;
-    MapWeights weights;
+    MlpWeights weights;
     float eps;
 };
 
@@ -49,8 +49,8 @@ struct Packed {
 };
 
 // y = residual + second(gelu(first(standardise(x)))), with weights that get no gradient. Every width is a multiple of
-// 16. For backward, `first` and `second` are the transposed maps, in the order that the gradient meets them.
-struct FrozenMap {
+// 16. For backward, `first` and `second` are the transposed weights, in the order that the gradient meets them.
+struct FrozenMlp {
     Index rows;
     const float* x;
     Packed first, second;  // The second may be absent.
@@ -77,15 +77,15 @@ struct Tree {
     float *scores, *log_sum;               // (batch, heads, levels, branching, count), (batch, heads, count)
 };
 
-// The maps before and after the walk, (dim, dim), and the second one's bias. All three may be null.
-struct TreeMaps {
+// The projections before and after the descent, (dim, dim), and the second one's bias. All three may be null.
+struct TreeProjections {
     const float *query, *out, *bias;
 };
 
 struct TreeGrads {
     Index batch, count, dim, heads, rows, slots;
     const float *queries, *table;
-    const Index* met;                       // (batch, slots, count): rows of the table.
+    const Index* visited;                   // (batch, slots, count): rows of the table.
     const float *weights, *d_out, *d_given;  // The first and the last are (batch, heads, slots, count).
     float *d_queries, *d_table, *d_scores;   // d_table starts as zeros, and d_scores is d_given with the values' part.
 };
@@ -107,7 +107,8 @@ struct Scan {
     const float* rates;  // (channels, states)
     bool softplus;       // Whether the step is scale * softplus(delta), or delta itself.
     float scale;
-    float* borders;  // (batch, chunks, strips, states, SCAN_WIDTH): the state before each chunk. Forward may skip it.
+    // (batch, chunks, strips, states, SCAN_WIDTH): the state before each chunk. Forward may skip it.
+    float* chunk_states;
 };
 
 // Each of `parts` jobs of a sample takes some of the channels, and has its own sum for the keys and the queries.
@@ -141,30 +142,31 @@ struct GatedNormGrads {
     float* skip;          // (parts, channels)
 };
 
-// softmax(exp(-|clock[t] - clock[s]|) * q[t] . k[s] / sqrt(width)) . v. The queries are those of the last tokens.
+// softmax(exp(-|cum_decay[t] - cum_decay[s]|) * q[t] . k[s] / sqrt(width)) . v.
+// The queries are those of the last tokens.
 struct Decayed {
     Index batch, heads, queries, keys, width;
-    Heads q, k, v, out;    // float32, with contiguous rows.
-    const float* clock;    // (batch, heads, keys), or null for no decay.
-    const Index* lengths;  // (batch): how many keys are real, or null.
+    Heads q, k, v, out;      // float32, with contiguous rows.
+    const float* cum_decay;  // (batch, heads, keys), or null for no decay.
+    const Index* lengths;    // (batch): how many keys are real, or null.
     bool causal;
     float* log_sum;  // (batch, heads, queries), in base 2.
 };
 
 struct DecayedGrads {
     Heads out, q, k, v;  // The first is given.
-    float* clock;        // Starts as zeros.
+    float* cum_decay;    // Starts as zeros.
 };
 
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
     void (*bidirectional_backward)(const Bidirectional&, const BidirectionalGrads&, int threads);
-    void (*token_map)(const TokenMap&, const float* residual, float* y, int threads);
-    void (*token_map_backward)(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
-    void (*frozen_map)(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
-    void (*frozen_map_backward)(const FrozenMap&, const float* dy, float* dx, int threads);
-    void (*tree)(const Tree&, const TreeMaps&, int threads);
+    void (*fused_mlp)(const FusedMlp&, const float* residual, float* y, int threads);
+    void (*fused_mlp_backward)(const FusedMlp&, const float* dy, float* dx, const MlpWeights& grads, int threads);
+    void (*frozen_mlp)(const FrozenMlp&, const Biases&, const float* residual, float* y, int threads);
+    void (*frozen_mlp_backward)(const FrozenMlp&, const float* dy, float* dx, int threads);
+    void (*tree)(const Tree&, const TreeProjections&, int threads);
     void (*tree_backward)(const TreeGrads&, int threads);
     void (*scan)(const Scan&, const float* first, Matrix y, float* last, int threads);
     void (*scan_backward)(const Scan&, const ScanGrads&, int threads);
@@ -184,11 +186,11 @@ namespace avx512 { extern const Kernels table; }
 namespace FOVEAL_ISA {
 void bidirectional(const Bidirectional&, int threads);
 void bidirectional_backward(const Bidirectional&, const BidirectionalGrads&, int threads);
-void token_map(const TokenMap&, const float* residual, float* y, int threads);
-void token_map_backward(const TokenMap&, const float* dy, float* dx, const MapWeights& grads, int threads);
-void frozen_map(const FrozenMap&, const Biases&, const float* residual, float* y, int threads);
-void frozen_map_backward(const FrozenMap&, const float* dy, float* dx, int threads);
-void tree(const Tree&, const TreeMaps&, int threads);
+void fused_mlp(const FusedMlp&, const float* residual, float* y, int threads);
+void fused_mlp_backward(const FusedMlp&, const float* dy, float* dx, const MlpWeights& grads, int threads);
+void frozen_mlp(const FrozenMlp&, const Biases&, const float* residual, float* y, int threads);
+void frozen_mlp_backward(const FrozenMlp&, const float* dy, float* dx, int threads);
+void tree(const Tree&, const TreeProjections&, int threads);
 void tree_backward(const TreeGrads&, int threads);
 void scan(const Scan&, const float* first, Matrix y, float* last, int threads);
 void scan_backward(const Scan&, const ScanGrads&, int threads);

@@ -1,4 +1,4 @@
-// The Python module, and the arguments of the attention, map and tree kernels.
+// The Python module, and the arguments of the attention, MLP and tree kernels.
 #include "arguments.h"
 #include "processor.h"
 #include "sources.h"  // CMake writes it.
@@ -7,7 +7,7 @@ namespace foveal {
 namespace {
 
 // Raise this, and INTERFACE in ops/binary.py, whenever a function or its arguments change.
-constexpr int INTERFACE = 1;
+constexpr int INTERFACE = 2;
 
 Heads heads_of(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
     return heads(tensor, {op.batch, op.heads, rows, op.width}, present);
@@ -30,7 +30,7 @@ Bidirectional bidirectional_arguments(const Tensors& t) {
 
 // Then to_tokens.
 void bidirectional(const std::string& isa, Index threads, const Tensors& t) {
-    admit(t, "rrrrrwww");
+    check_tensors(t, "rrrrrwww");
     Bidirectional op = bidirectional_arguments(t);
     op.to_tokens = heads_of(t[7], op, op.tokens, op.v_latents.data);
     run(&Kernels::bidirectional, isa, threads, op);
@@ -38,7 +38,7 @@ void bidirectional(const std::string& isa, Index threads, const Tensors& t) {
 
 // Then the gradients of both outputs and of the four inputs.
 void bidirectional_backward(const std::string& isa, Index threads, const Tensors& t) {
-    admit(t, "rrrrrrrrrwwww");
+    check_tensors(t, "rrrrrrrrrwwww");
     const Bidirectional op = bidirectional_arguments(t);
     const bool both = op.v_latents.data;
     const BidirectionalGrads grads{heads_of(t[7], op, op.latents), heads_of(t[8], op, op.tokens, both),
@@ -47,40 +47,40 @@ void bidirectional_backward(const std::string& isa, Index threads, const Tensors
     run(&Kernels::bidirectional_backward, isa, threads, op, grads);
 }
 
-MapWeights map_weights(const Tensor* t, const TokenMap& op, bool norm, bool second) {
+MlpWeights mlp_weights(const Tensor* t, const FusedMlp& op, bool norm, bool second) {
     return {dense(t[0], {op.in}, norm),  dense(t[1], {op.in}, norm),
             dense(t[2], {op.middle, op.in}), dense(t[3], {op.middle}),
             dense(t[4], {op.out, op.middle}, second), dense(t[5], {op.out}, second)};
 }
 
 // `t` starts with x and the six parameters.
-TokenMap token_map_arguments(const Tensors& t, float eps) {
-    TokenMap op{};
+FusedMlp fused_mlp_arguments(const Tensors& t, float eps) {
+    FusedMlp op{};
     op.rows = size(t[0], 2, 0), op.in = size(t[0], 2, 1), op.middle = size(t[3], 2, 0);
     op.out = t[5] ? size(t[5], 2, 0) : op.middle;
     op.x = dense(t[0], {op.rows, op.in});
-    op.weights = map_weights(&t[1], op, t[1].has_value(), t[5].has_value());
+    op.weights = mlp_weights(&t[1], op, t[1].has_value(), t[5].has_value());
     op.eps = eps;
     return op;
 }
 
 // Then the residual and y.
-void token_map(const std::string& isa, Index threads, const Tensors& t, float eps) {
-    admit(t, "rrrrrrrrw");
-    const TokenMap op = token_map_arguments(t, eps);
+void fused_mlp(const std::string& isa, Index threads, const Tensors& t, float eps) {
+    check_tensors(t, "rrrrrrrrw");
+    const FusedMlp op = fused_mlp_arguments(t, eps);
     const float* residual = dense(t[7], {op.rows, op.out}, t[7].has_value());
     float* y = dense(t[8], {op.rows, op.out});
-    run(&Kernels::token_map, isa, threads, op, residual, y);
+    run(&Kernels::fused_mlp, isa, threads, op, residual, y);
 }
 
 // Then the gradients of y, x and the six parameters.
-void token_map_backward(const std::string& isa, Index threads, const Tensors& t, float eps) {
-    admit(t, "rrrrrrrrwwwwwww");
-    const TokenMap op = token_map_arguments(t, eps);
+void fused_mlp_backward(const std::string& isa, Index threads, const Tensors& t, float eps) {
+    check_tensors(t, "rrrrrrrrwwwwwww");
+    const FusedMlp op = fused_mlp_arguments(t, eps);
     const float* dy = dense(t[7], {op.rows, op.out});
     float* dx = dense(t[8], {op.rows, op.in});
-    const MapWeights grads = map_weights(&t[9], op, op.weights.gain, op.weights.second);
-    run(&Kernels::token_map_backward, isa, threads, op, dy, dx, grads);
+    const MlpWeights grads = mlp_weights(&t[9], op, op.weights.gain, op.weights.second);
+    run(&Kernels::fused_mlp_backward, isa, threads, op, dy, dx, grads);
 }
 
 Packed packed(const Tensor& tensor, Index depth, Index columns) {
@@ -90,35 +90,35 @@ Packed packed(const Tensor& tensor, Index depth, Index columns) {
     return {dense(tensor, {(columns + width - 1) / width, depth, width}), depth, columns, width};
 }
 
-// `t` starts with x, the two packed maps, and the slope. The maps lead from `in` channels to `out`.
-FrozenMap frozen_map_arguments(const Tensors& t, Index in, Index out, std::optional<float> eps) {
+// `t` starts with x, the two packed weights, and the slope. The layers lead from `in` channels to `out`.
+FrozenMlp frozen_mlp_arguments(const Tensors& t, Index in, Index out, std::optional<float> eps) {
     const Index rows = size(t[0], 2, 0), middle = t[2] ? size(t[2], 3, 1) : out;
-    require(t[2] || !t[3], "a second map for a slope");
+    require(t[2] || !t[3], "a second layer for a slope");
     return {rows, dense(t[0], {rows, size(t[0], 2, 1)}), packed(t[1], in, middle),
             t[2] ? packed(t[2], middle, out) : Packed{}, eps.has_value(), eps.value_or(0.f),
             dense(t[3], {rows, middle}, t[3].has_value())};
 }
 
 // Then the two biases, the residual and y.
-void frozen_map(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
-    admit(t, "rrrwrrrw");
+void frozen_mlp(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
+    check_tensors(t, "rrrwrrrw");
     const Index out = size(t[7], 2, 1);
-    const FrozenMap op = frozen_map_arguments(t, size(t[0], 2, 1), out, eps);
+    const FrozenMlp op = frozen_mlp_arguments(t, size(t[0], 2, 1), out, eps);
     const Biases biases{dense(t[4], {op.first.columns}), dense(t[5], {out}, t[2].has_value())};
     const float* residual = dense(t[6], {op.rows, out}, t[6].has_value());
     float* y = dense(t[7], {op.rows, out});
-    run(&Kernels::frozen_map, isa, threads, op, biases, residual, y);
+    run(&Kernels::frozen_mlp, isa, threads, op, biases, residual, y);
 }
 
 // Then the gradients of y and of x.
-void frozen_map_backward(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
-    admit(t, "rrrrrw");
-    require(t[2].has_value() == t[3].has_value(), "the slope for a second map");
+void frozen_mlp_backward(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
+    check_tensors(t, "rrrrrw");
+    require(t[2].has_value() == t[3].has_value(), "the slope for a second layer");
     const Index in = size(t[0], 2, 1), out = size(t[4], 2, 1);
-    const FrozenMap op = frozen_map_arguments(t, out, in, eps);
+    const FrozenMlp op = frozen_mlp_arguments(t, out, in, eps);
     const float* dy = dense(t[4], {op.rows, out});
     float* dx = dense(t[5], {op.rows, in});
-    run(&Kernels::frozen_map_backward, isa, threads, op, dy, dx);
+    run(&Kernels::frozen_mlp_backward, isa, threads, op, dy, dx);
 }
 
 // `t` starts with the queries, the table and its mask. The sizes may come from a file, so the table must fit them.
@@ -142,20 +142,21 @@ Tree tree_arguments(const Tensors& t, Index length, Index capacity, Index branch
     return op;
 }
 
-// Then the query map, the output map, its bias, and the result.
-void tree_answer(const std::string& isa, Index threads, const Tensors& t, Index length, Index capacity,
+// Then the query projection, the output projection, its bias, and the result.
+void tree_layer(const std::string& isa, Index threads, const Tensors& t, Index length, Index capacity,
                  Index branching, Index heads) {
-    admit(t, "rrrrrrw");
+    check_tensors(t, "rrrrrrw");
     Tree op = tree_arguments(t, length, capacity, branching, heads);
-    const TreeMaps maps{dense(t[3], {op.dim, op.dim}), dense(t[4], {op.dim, op.dim}), dense(t[5], {op.dim})};
+    const TreeProjections projections{dense(t[3], {op.dim, op.dim}), dense(t[4], {op.dim, op.dim}),
+                                      dense(t[5], {op.dim})};
     op.out = dense(t[6], {op.batch, op.count, op.dim});
-    run(&Kernels::tree, isa, threads, op, maps);
+    run(&Kernels::tree, isa, threads, op, projections);
 }
 
 // Then the boxes, points, slopes, noise, path, result, scores and log_sum.
 void tree(const std::string& isa, Index threads, const Tensors& t, Index length, Index capacity, Index branching,
           Index heads) {
-    admit(t, "rrrrrrrwwww");
+    check_tensors(t, "rrrrrrrwwww");
     Tree op = tree_arguments(t, length, capacity, branching, heads);
     const bool placed = t[4].has_value();
     op.axes = placed ? size(t[4], 3, 2) : 0;
@@ -166,20 +167,20 @@ void tree(const std::string& isa, Index threads, const Tensors& t, Index length,
     op.out = dense(t[8], {op.batch, op.count, op.dim});
     op.scores = dense(t[9], {op.batch, heads, op.levels, branching, op.count});
     op.log_sum = dense(t[10], {op.batch, heads, op.count});
-    run(&Kernels::tree, isa, threads, op, TreeMaps{});
+    run(&Kernels::tree, isa, threads, op, TreeProjections{});
 }
 
 // The tensors of TreeGrads, in its order.
 void tree_backward(const std::string& isa, Index threads, const Tensors& t) {
-    admit(t, "rrrrrrwww");
+    check_tensors(t, "rrrrrrwww");
     const Index batch = size(t[0], 3, 0), count = size(t[0], 3, 1), dim = size(t[0], 3, 2), rows = size(t[1], 3, 1);
     const Index heads = size(t[3], 5, 1), levels = size(t[3], 5, 2), branching = size(t[3], 5, 3);
     require(dim % heads == 0, "a number of heads that divides the width");
     const auto queries = [&](int i) { return dense(t[i], {batch, count, dim}); };
     const auto table = [&](int i) { return dense(t[i], {batch, rows, 2 * dim}); };
     const auto scores = [&](int i) { return dense(t[i], {batch, heads, levels, branching, count}); };
-    const auto met = indices(t[2], {batch, levels, branching, count}, 0, rows - 1, "nodes within the table");
-    const TreeGrads op{batch, count, dim, heads, rows, levels * branching, queries(0), table(1), met.data(),
+    const auto visited = indices(t[2], {batch, levels, branching, count}, 0, rows - 1, "nodes within the table");
+    const TreeGrads op{batch, count, dim, heads, rows, levels * branching, queries(0), table(1), visited.data(),
                        scores(3), queries(4), scores(5), queries(6), table(7), scores(8)};
     run(&Kernels::tree_backward, isa, threads, op);
 }
@@ -200,13 +201,13 @@ NB_MODULE(_native, module) {
     module.def("is_amd", [] { return foveal::this_processor().amd; });
     module.def("bidirectional", foveal::bidirectional);
     module.def("bidirectional_backward", foveal::bidirectional_backward);
-    module.def("token_map", foveal::token_map);
-    module.def("token_map_backward", foveal::token_map_backward);
+    module.def("fused_mlp", foveal::fused_mlp);
+    module.def("fused_mlp_backward", foveal::fused_mlp_backward);
     module.def("tree", foveal::tree);
-    module.def("tree_answer", foveal::tree_answer);
+    module.def("tree_layer", foveal::tree_layer);
     module.def("tree_backward", foveal::tree_backward);
     foveal::define_causal(module);
     const auto isa = nb::arg("isa"), threads = nb::arg("threads"), tensors = nb::arg("tensors");
-    module.def("frozen_map", foveal::frozen_map, isa, threads, tensors, nb::arg("eps").none());
-    module.def("frozen_map_backward", foveal::frozen_map_backward, isa, threads, tensors, nb::arg("eps").none());
+    module.def("frozen_mlp", foveal::frozen_mlp, isa, threads, tensors, nb::arg("eps").none());
+    module.def("frozen_mlp_backward", foveal::frozen_mlp_backward, isa, threads, tensors, nb::arg("eps").none());
 }

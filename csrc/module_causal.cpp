@@ -10,7 +10,7 @@ Index length_of(const Tensor& tokens, Index batch) {
     return rows / batch;
 }
 
-// `t` starts with u, delta, A, B, C and the borders.
+// `t` starts with u, delta, A, B, C and the chunk states.
 Scan scan_arguments(const Tensors& t, Index batch, std::optional<float> scale) {
     const Index length = length_of(t[0], batch), rows = batch * length;
     const Index channels = size(t[2], 2, 0), states = size(t[2], 2, 1);
@@ -24,7 +24,7 @@ Scan scan_arguments(const Tensors& t, Index batch, std::optional<float> scale) {
 
 // Then the first state, y and the last state.
 void scan(const std::string& isa, Index threads, const Tensors& t, Index batch, std::optional<float> scale) {
-    admit(t, "rrrrrwrww");
+    check_tensors(t, "rrrrrwrww");
     const Scan op = scan_arguments(t, batch, scale);
     const float* first = dense(t[6], {batch, op.channels, op.states}, t[6].has_value());
     const Matrix y = matrix(t[7], batch * op.length, op.channels);
@@ -34,7 +34,7 @@ void scan(const std::string& isa, Index threads, const Tensors& t, Index batch, 
 
 // Then the tensors of ScanGrads, in its order.
 void scan_backward(const std::string& isa, Index threads, const Tensors& t, Index batch, std::optional<float> scale) {
-    admit(t, "rrrrrrrrwwwwww");
+    check_tensors(t, "rrrrrrrrwwwwww");
     require(t[5].has_value(), "the states that forward kept");
     const Scan op = scan_arguments(t, batch, scale);
     const Index parts = count_parts(t[10], 4);
@@ -55,7 +55,7 @@ CausalConv conv_arguments(const Tensors& t, Index batch) {
 
 // Then y.
 void causal_conv(const std::string& isa, Index threads, const Tensors& t, Index batch) {
-    admit(t, "rrrw");
+    check_tensors(t, "rrrw");
     const CausalConv op = conv_arguments(t, batch);
     const Matrix y = matrix(t[3], batch * op.length, op.channels);
     run(&Kernels::causal_conv, isa, threads, op, y);
@@ -63,7 +63,7 @@ void causal_conv(const std::string& isa, Index threads, const Tensors& t, Index 
 
 // Then the gradients of y and of x, and each job's sums for the taps and, after them, the bias.
 void causal_conv_backward(const std::string& isa, Index threads, const Tensors& t, Index batch) {
-    admit(t, "rrrrww");
+    check_tensors(t, "rrrrww");
     const CausalConv op = conv_arguments(t, batch);
     const Index rows = batch * op.length, parts = count_parts(t[5], 3);
     const Matrix dy = matrix(t[3], rows, op.channels), dx = matrix(t[4], rows, op.channels);
@@ -81,7 +81,7 @@ GatedNorm norm_arguments(const Tensors& t, Index group, float eps) {
 
 // Then the result.
 void gated_norm(const std::string& isa, Index threads, const Tensors& t, Index group, float eps) {
-    admit(t, "rrrrw");
+    check_tensors(t, "rrrrw");
     const GatedNorm op = norm_arguments(t, group, eps);
     const Matrix out = matrix(t[4], op.rows, op.channels);
     run(&Kernels::gated_norm, isa, threads, op, out);
@@ -89,7 +89,7 @@ void gated_norm(const std::string& isa, Index threads, const Tensors& t, Index g
 
 // Then the tensors of GatedNormGrads, in its order.
 void gated_norm_backward(const std::string& isa, Index threads, const Tensors& t, Index group, float eps) {
-    admit(t, "rrrrrwwww");
+    check_tensors(t, "rrrrrwwww");
     const GatedNorm op = norm_arguments(t, group, eps);
     const Index parts = count_parts(t[8], 2);
     const auto tokens = [&](int i, bool present = true) { return matrix(t[i], op.rows, op.channels, present); };
@@ -105,14 +105,14 @@ Heads heads_of(const Tensor& tensor, const Decayed& op, Index rows) {
     return found;
 }
 
-// `t` starts with q, k, v, the clock, the lengths, the result and log_sum. The op points into `lengths`.
+// `t` starts with q, k, v, cum_decay, the lengths, the result and log_sum. The op points into `lengths`.
 Decayed decayed_arguments(const Tensors& t, bool causal, std::vector<Index>& lengths) {
     Decayed op{};
     op.batch = size(t[0], 4, 0), op.heads = size(t[0], 4, 1), op.width = size(t[0], 4, 3);
     op.queries = size(t[0], 4, 2), op.keys = size(t[1], 4, 2), op.causal = causal;
     require(op.queries <= op.keys, "a key for every query");
     op.q = heads_of(t[0], op, op.queries), op.k = heads_of(t[1], op, op.keys), op.v = heads_of(t[2], op, op.keys);
-    op.clock = dense(t[3], {op.batch, op.heads, op.keys}, t[3].has_value());
+    op.cum_decay = dense(t[3], {op.batch, op.heads, op.keys}, t[3].has_value());
     if (t[4]) lengths = indices(t[4], {op.batch}, 1, op.keys, "lengths from 1 to the number of keys");
     op.lengths = t[4] ? lengths.data() : nullptr;
     op.out = heads_of(t[5], op, op.queries);
@@ -121,19 +121,19 @@ Decayed decayed_arguments(const Tensors& t, bool causal, std::vector<Index>& len
 }
 
 void decayed(const std::string& isa, Index threads, const Tensors& t, bool causal) {
-    admit(t, "rrrrrww");
+    check_tensors(t, "rrrrrww");
     std::vector<Index> lengths;
     run(&Kernels::decayed, isa, threads, decayed_arguments(t, causal, lengths));
 }
 
 // Then the tensors of DecayedGrads, in its order.
 void decayed_backward(const std::string& isa, Index threads, const Tensors& t, bool causal) {
-    admit(t, "rrrrrrrrwwww");
+    check_tensors(t, "rrrrrrrrwwww");
     std::vector<Index> lengths;
     const Decayed op = decayed_arguments(t, causal, lengths);
     const DecayedGrads grads{heads_of(t[7], op, op.queries), heads_of(t[8], op, op.queries),
                              heads_of(t[9], op, op.keys), heads_of(t[10], op, op.keys),
-                             dense(t[11], {op.batch, op.heads, op.keys}, op.clock)};
+                             dense(t[11], {op.batch, op.heads, op.keys}, op.cum_decay)};
     run(&Kernels::decayed_backward, isa, threads, op, grads);
 }
 

@@ -1,4 +1,4 @@
-// The small matrix product that every kernel is built on.
+// The small matrix multiplication that every kernel is built on.
 #pragma once
 
 #include "simd.h"
@@ -23,11 +23,11 @@ struct Result {
     float* data;
     Index row;
     bool accumulate = false;
-    const float* bias = nullptr;   // One number per row, added to the product.
+    const float* bias = nullptr;   // One number per row, added to the result.
     const float* scale = nullptr;  // One number per row, which then multiplies it.
 };
 
-// Cache lines that will be needed soon. A product asks for one at each step of its inner loop, so that waiting for
+// Cache lines that will be needed soon. A matmul asks for one at each step of its inner loop, so that waiting for
 // memory overlaps with arithmetic. Asking for many at once would stall on the first few.
 struct Wanted {
     static constexpr Index CAPACITY = 4096;

@@ -49,7 +49,7 @@ public:
         if (whole_ < width_) write_rest(to, from, scale);
     }
 
-    // Whether a product can use the rows where they lie, and if so, where that is.
+    // Whether a matmul can use the rows where they lie, and if so, where that is.
     bool in_place() const { return size_ == 4 && whole_ == width_; }
     float* at(Index row) const { return reinterpret_cast<float*>(data_ + row * row_); }
     Index stride() const { return row_ / size_; }
@@ -58,7 +58,7 @@ public:
         for (Index c = 0; c < width_; ++c) std::memset(data_ + row * row_ + c * column_, 0, size_);
     }
 
-    // A head's rows lie too far apart for the processor to foresee.
+    // A head's rows lie too far apart for the processor to prefetch.
     void want(Wanted& wanted, Index from, Index to) const {
         const Index bytes = whole_ * size_;
         if (row_ == bytes) wanted.add(data_ + from * row_, (to - from) * bytes);

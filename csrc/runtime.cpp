@@ -23,7 +23,7 @@ namespace foveal {
 namespace {
 
 constexpr std::align_val_t CACHE_LINE{64};
-constexpr Index MOST_SCRATCH = Index(1) << 50;  // Floats. No sum or product on the way to this overflows.
+constexpr Index MAX_SCRATCH = Index(1) << 50;  // Floats. No sum or product on the way to this overflows.
 
 // OpenMP ends the process if it cannot start a thread.
 const Index most_threads = std::clamp<Index>(std::thread::hardware_concurrency(), 64, 1024);
@@ -112,7 +112,7 @@ Pool* pool = new Pool;
 #endif
 
 Pieces allocate(Index number, Index count) {
-    if (count > MOST_SCRATCH / std::max<Index>(number, 1)) throw std::bad_alloc();
+    if (count > MAX_SCRATCH / std::max<Index>(number, 1)) throw std::bad_alloc();
     Arena counting;
     counting.take(number, count);
     return Arena{static_cast<float*>(::operator new(counting.used * sizeof(float), CACHE_LINE))}.take(number, count);

@@ -69,7 +69,7 @@ struct Place {
         else store_any(to, value, width - v * LANES);
     }
 
-    // The rows of a tile lie too far apart for the processor to foresee. Each state's turn asks for a few.
+    // The rows of a tile lie too far apart for the processor to prefetch. Each state's turn asks for a few.
     template <class... Matrices>
     FOVEAL_INLINE void prefetch(Index n, Index states, const Matrices&... x) const {
         for (Index t = n; t < count; t += states)
@@ -175,19 +175,20 @@ struct Sums {
 };
 
 void run_backward(const Scan op, const ScanGrads grads, const Place at, const Place next, const float* rates,
-                  const float* border, Sums sums) {
+                  const float* chunk_state, Sums sums) {
     const Tile tile(op, at);
     Vec dy[CHUNK][VECTORS], d_step[CHUNK][VECTORS] = {}, d_input[CHUNK][VECTORS] = {};
     Vec factor[CHUNK][VECTORS], kept[CHUNK][VECTORS], products[CHUNK] = {};  // kept = factor * the state before.
     const Index count = at.count, key_stride = op.keys.stride, query_stride = op.queries.stride;
     for (Index t = 0; t < count; ++t) EACH_VECTOR dy[t][v] = at.read(grads.y, t, v);
 
-    for (Index n = 0; n < op.states; ++n, rates += WIDTH, border += WIDTH, sums.state += WIDTH, sums.rates += WIDTH) {
+    for (Index n = 0; n < op.states;
+         ++n, rates += WIDTH, chunk_state += WIDTH, sums.state += WIDTH, sums.rates += WIDTH) {
         next.prefetch(n, op.states, op.u, op.delta, grads.y, grads.u, grads.delta);
         const float *key = op.keys.row(at.row) + n, *query = op.queries.row(at.row) + n;
         tile.by_reach(rates, [&](auto within) __attribute__((always_inline)) {
             Vec h[VECTORS], own[VECTORS];
-            EACH_VECTOR h[v] = load(border + v * LANES);
+            EACH_VECTOR h[v] = load(chunk_state + v * LANES);
             for (Index t = 0; t < count; ++t) {
                 decays<decltype(within)::REACH>(tile.step[t], rates, own);
                 const Vec b = splat(key[t * key_stride]);
@@ -245,8 +246,8 @@ void scan(const Scan& op, const float* first, Matrix y, float* last, int threads
         for (Index s = from; s < to; ++s) read_strip(op, first ? first + offset : nullptr, s, state(s));
         for (Index chunk = 0; chunk < chunks; ++chunk)
             for (Index s = from; s < to; ++s) {
-                if (op.borders)
-                    std::memcpy(op.borders + ((sample * chunks + chunk) * strips + s) * each, state(s), each * 4);
+                if (op.chunk_states)
+                    std::memcpy(op.chunk_states + ((sample * chunks + chunk) * strips + s) * each, state(s), each * 4);
                 const Place next(op, sample, chunk + (s + 1 == to), s + 1 < to ? s + 1 : from);
                 run_forward(op, {op, sample, chunk, s}, next, rates.of(s), state(s), y);
             }
@@ -276,8 +277,8 @@ void scan_backward(const Scan& op, const ScanGrads& grads, int threads) {
             fill(keys, each, 0.f), fill(queries, each, 0.f);
             for (Index s = from; s < to; ++s) {
                 const Place next(op, sample, larger(0, chunk - (s + 1 == to)), s + 1 < to ? s + 1 : from);
-                const float* border = op.borders + ((sample * chunks + chunk) * strips + s) * each;
-                run_backward(op, grads, {op, sample, chunk, s}, next, rates.of(s), border, sums(s));
+                const float* chunk_state = op.chunk_states + ((sample * chunks + chunk) * strips + s) * each;
+                run_backward(op, grads, {op, sample, chunk, s}, next, rates.of(s), chunk_state, sums(s));
             }
             const Place at(op, sample, chunk, 0);
             const Index start = (part * op.batch * op.length + at.row) * op.states;

@@ -7,8 +7,8 @@
 namespace foveal::FOVEAL_ISA {
 
 const Kernels table = {
-    FOVEAL_NAME(FOVEAL_ISA), bidirectional, bidirectional_backward, token_map, token_map_backward,
-    frozen_map, frozen_map_backward, tree, tree_backward, scan, scan_backward, causal_conv, causal_conv_backward,
+    FOVEAL_NAME(FOVEAL_ISA), bidirectional, bidirectional_backward, fused_mlp, fused_mlp_backward,
+    frozen_mlp, frozen_mlp_backward, tree, tree_backward, scan, scan_backward, causal_conv, causal_conv_backward,
     gated_norm, gated_norm_backward, decayed, decayed_backward,
 };
 

@@ -13,16 +13,17 @@ constexpr Index CACHED_BYTES = 256 << 10;  // A level up to this size is not wor
 typedef std::int32_t Whole __attribute__((vector_size(LANES * 4)));
 
 struct Scratch {
-    float *has_maps, *query_map, *out_map;  // A flag, which comes first, and the maps transposed: (dim, padded(dim)).
-    float *queries, *attended, *result;  // (BLOCK, padded(dim)), around the maps.
+    // A flag, which comes first, and the projections transposed: (dim, padded(dim)).
+    float *has_weights, *query_weight, *out_weight;
+    float *queries, *attended, *result;  // (BLOCK, padded(dim)), around the projections.
     float* scores;                       // (BLOCK / LANES, levels, branching, heads) vectors.
     float *policy, *terms;               // (branching) vectors.
     float* choices;                      // (levels, BLOCK), as whole numbers.
     Index* slots;                        // For each node that a query reads: where its value and its weights are.
 
-    Scratch(Arena& arena, const Tree& op, const TreeMaps& maps) {
-        const Index matrix = maps.query ? op.dim * padded(op.dim) : 0;
-        has_maps = arena.take(1), query_map = arena.take(matrix), out_map = arena.take(matrix);
+    Scratch(Arena& arena, const Tree& op, const TreeProjections& projections) {
+        const Index matrix = projections.query ? op.dim * padded(op.dim) : 0;
+        has_weights = arena.take(1), query_weight = arena.take(matrix), out_weight = arena.take(matrix);
         queries = arena.take(BLOCK * padded(op.dim)), attended = arena.take(BLOCK * padded(op.dim));
         result = arena.take(BLOCK * padded(op.dim));
         scores = arena.take(BLOCK * op.levels * op.branching * op.heads);
@@ -130,19 +131,19 @@ private:
 
     // The policy is the mean of the heads' softmaxes. Only a child with some weight can win, and so only a real one.
     void choose(Index step, Index at) {
-        float* met = scores(step, at);
+        float* visited = scores(step, at);
         const Index stride = heads_ * LANES;
         for (Index c = 0; c < b_; ++c) store(s_.policy + c * LANES, Vec{});
         for (Index h = 0; h < heads_; ++h) {
             Vec top = splat(ABSENT), total{};
-            for (Index c = 0; c < b_; ++c) top = max(top, load(met + c * stride + h * LANES));
+            for (Index c = 0; c < b_; ++c) top = max(top, load(visited + c * stride + h * LANES));
             for (Index c = 0; c < b_; ++c) {
-                const Vec term = weight_of(load(met + c * stride + h * LANES), top);
+                const Vec term = weight_of(load(visited + c * stride + h * LANES), top);
                 store(s_.terms + c * LANES, term), total += term;
             }
-            const Vec share = 1.f / total;
+            const Vec inverse = 1.f / total;
             for (Index c = 0; c < b_; ++c)
-                store(s_.policy + c * LANES, load(s_.policy + c * LANES) + load(s_.terms + c * LANES) * share);
+                store(s_.policy + c * LANES, load(s_.policy + c * LANES) + load(s_.terms + c * LANES) * inverse);
         }
         Vec best{}, choice{};
         const Index line = sample_ * (op_.levels - 1) + step;
@@ -152,7 +153,7 @@ private:
             choice = weight > best ? splat(float(c)) : choice, best = weight > best ? weight : best;
         }
         for (Index c = 0; c < b_; ++c)
-            for (float* p = met + c * stride; p < met + (c + 1) * stride; p += LANES)
+            for (float* p = visited + c * stride; p < visited + (c + 1) * stride; p += LANES)
                 store(p, choice == float(c) ? splat(ABSENT) : load(p));
         store(s_.choices + step * BLOCK + at, choice);
 
@@ -182,8 +183,8 @@ private:
             Vec top = splat(ABSENT), total{};
             for (float* p = begin; p < end; p += stride) top = max(top, load(p));
             for (float* p = begin; p < end; p += stride) store(p, weight_of(load(p), top)), total += load(p);
-            const Vec share = total == 0.f ? Vec{} : 1.f / total;
-            for (float* p = begin; p < end; p += stride) store(p, load(p) * share);
+            const Vec inverse = total == 0.f ? Vec{} : 1.f / total;
+            for (float* p = begin; p < end; p += stride) store(p, load(p) * inverse);
             if (op_.log_sum)
                 store(op_.log_sum + (sample_ * heads_ + h) * op_.count + first_ + at,
                       total == 0.f ? Vec{} : log(total) + top, lanes(at));
@@ -247,32 +248,32 @@ void walk(const Tree& op, const Scratch& scratch, Index sample, Index first, Arg
 
 }  // namespace
 
-void tree(const Tree& op, const TreeMaps& maps, int threads) {
+void tree(const Tree& op, const TreeProjections& projections, int threads) {
     const Index blocks = divide_up(op.count, BLOCK), dim = op.dim, wide = padded(dim);
     Arena counting;
-    Scratch{counting, op, maps};
+    Scratch{counting, op, projections};
     const Buffer buffer(threads, counting.used);
     for (int worker = 0; worker < threads; ++worker) *buffer[worker] = 0.f;
 
     parallel_for(op.batch * blocks, threads, [&](Index item, int worker) {
         Arena arena{buffer[worker]};
-        const Scratch s(arena, op, maps);
+        const Scratch s(arena, op, projections);
         const Index sample = item / blocks, first = item % blocks * BLOCK, count = smaller(BLOCK, op.count - first);
         const float* queries = op.queries + (sample * op.count + first) * dim;
         float* out = op.out + (sample * op.count + first) * dim;
-        if (!maps.query) return walk(op, s, sample, first, queries, dim, out, dim);
+        if (!projections.query) return walk(op, s, sample, first, queries, dim, out, dim);
 
-        if (*s.has_maps == 0.f) {  // Each worker makes its own copy, which is quicker than reading another core's.
-            copy_transposed<true>(maps.query, dim, dim, dim, s.query_map, wide);
-            copy_transposed<true>(maps.out, dim, dim, dim, s.out_map, wide);
-            *s.has_maps = 1.f;
+        if (*s.has_weights == 0.f) {  // Each worker makes its own copy, which is quicker than reading another core's.
+            copy_transposed<true>(projections.query, dim, dim, dim, s.query_weight, wide);
+            copy_transposed<true>(projections.out, dim, dim, dim, s.out_weight, wide);
+            *s.has_weights = 1.f;
         }
-        multiply(count, dim, dim, {queries, dim, 1}, {s.query_map, wide}, {s.queries, wide});
+        multiply(count, dim, dim, {queries, dim, 1}, {s.query_weight, wide}, {s.queries, wide});
         walk(op, s, sample, first, s.queries, wide, s.attended, wide);
-        multiply(count, dim, dim, {s.attended, wide, 1}, {s.out_map, wide}, {s.result, wide});
+        multiply(count, dim, dim, {s.attended, wide, 1}, {s.out_weight, wide}, {s.result, wide});
         for (Index i = 0; i < count; ++i)
             for (Index c = 0; c < dim; c += LANES)
-                store(out + i * dim + c, load(s.result + i * wide + c) + load(maps.bias + c, dim - c), dim - c);
+                store(out + i * dim + c, load(s.result + i * wide + c) + load(projections.bias + c, dim - c), dim - c);
     });
 }
 
@@ -290,7 +291,7 @@ void tree_backward(const TreeGrads& op, int threads) {
             const Index own = (sample * op.count + m) * op.dim + column;
             fill(op.d_queries + own, width, 0.f);
             for (Index slot = 0; slot < op.slots; ++slot) {
-                const Index node = op.met[(sample * op.slots + slot) * op.count + m];
+                const Index node = op.visited[(sample * op.slots + slot) * op.count + m];
                 const Index key = (sample * op.rows + node) * row + column, value = key + op.dim;
                 const Index at = (item * op.slots + slot) * op.count + m;
                 Vec agreement{};

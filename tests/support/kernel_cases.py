@@ -93,7 +93,7 @@ def _linear(rows, columns):
     return [torch.randn(rows, columns) / columns**0.5, torch.randn(rows)]
 
 
-def _token_map(draw):
+def _fused_mlp(draw):
     heavy = draw.flip(0.3)  # Then the threads share out the channels.
     width, middle = (draw.randint(230, 1100), draw.randint(290, 330)) if heavy else (draw.size(70), draw.size(200))
     rows, out = (draw.count(3), draw.count(70)), draw.size(70)
@@ -104,7 +104,7 @@ def _token_map(draw):
     return Case(lambda *x: map_cpu.forward(*x, 0.01), inputs, lambda *x: fused_mlp(*x, 0.01), takes_empty=False)
 
 
-def _frozen_map(draw):
+def _frozen_mlp(draw):
     width, middle, out = (16 * draw.size(draw.choice([5, 27])) for _ in range(3))
     rows, eps = (draw.count(3), draw.count(110)), draw.maybe(0.01)
     second = draw.maybe(_linear(out, middle)) or [None] * 2
@@ -151,7 +151,7 @@ def _tree(draw):
     return Case(walk, [*inputs, *(draw.maybe(near) or [None] * 3), noise], constant=(6,))
 
 
-def _tree_answer(draw):
+def _tree_layer(draw):
     layout, heads, inputs = _tree_inputs(draw)
     dim = inputs[0].shape[2]
 
@@ -199,10 +199,10 @@ def _decayed(draw):
 CASES = {
     "bidirectional": partial(_attention, True),
     "one-sided": partial(_attention, False),
-    "token_map": _token_map,
-    "frozen_map": _frozen_map,
+    "fused_mlp": _fused_mlp,
+    "frozen_mlp": _frozen_mlp,
     "tree": _tree,
-    "tree_answer": _tree_answer,
+    "tree_layer": _tree_layer,
     "scan": _scan,
     "causal_conv": _causal_conv,
     "gated_norm": _gated_norm,

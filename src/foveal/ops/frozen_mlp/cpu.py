@@ -34,7 +34,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     y, slope = _outputs(*arguments)
     kept = native.rows(None if second_back is None else slope)
     tensors = [native.rows(x), first, second, kept, first_bias, second_bias, native.rows(residual), native.rows(y)]
-    native.call("frozen_map", tensors, eps)
+    native.call("frozen_mlp", tensors, eps)
     return y, slope
 
 
@@ -45,7 +45,7 @@ def _gradient(x: Tensor, *_: Any) -> Tensor:
 def _backward(x: Tensor, first: Tensor, second: Tensor | None, slope: Tensor, grad: Tensor, eps: Any) -> Tensor:
     dx = _gradient(x)
     chain = (first, None, None) if second is None else (second, first, native.rows(slope))
-    native.call("frozen_map_backward", [native.rows(x), *chain, native.rows(grad), native.rows(dx)], eps)
+    native.call("frozen_mlp_backward", [native.rows(x), *chain, native.rows(grad), native.rows(dx)], eps)
     return dx
 
 

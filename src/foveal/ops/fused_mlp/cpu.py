@@ -19,7 +19,7 @@ def _output(
 def _forward(*arguments: Any) -> Tensor:
     x, *weights, residual, eps = arguments
     y = _output(*arguments)
-    native.call("token_map", [native.rows(x), *native.contiguous(*weights), native.rows(residual), native.rows(y)], eps)
+    native.call("fused_mlp", [native.rows(x), *native.contiguous(*weights), native.rows(residual), native.rows(y)], eps)
     return y
 
 
@@ -37,7 +37,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     x, *weights, grad, eps = arguments
     grads = _gradients(*arguments)
     written = native.rows(grads[0]), *_with_nones(grads[1:], weights)
-    native.call("token_map_backward", [native.rows(x), *native.contiguous(*weights), native.rows(grad), *written], eps)
+    native.call("fused_mlp_backward", [native.rows(x), *native.contiguous(*weights), native.rows(grad), *written], eps)
     return grads
 
 

@@ -15,7 +15,7 @@ from foveal.ops.tree.reference import QueryGeometry, Tree
 def _fused_layer(queries: Tensor, table: Tensor, valid: Tensor | None, *rest: Any) -> Tensor:
     *weights, sizes = rest
     out = queries.new_empty(queries.shape)
-    native.call("tree_answer", native.contiguous(queries, table, valid, *weights, out), *sizes)
+    native.call("tree_layer", native.contiguous(queries, table, valid, *weights, out), *sizes)
     return out
 
 

@@ -1,14 +1,14 @@
-// The token map, backward. The hidden layer is computed again, a slice of its channels at a time.
+// The fused MLP, backward. The hidden layer is computed again, a slice of its channels at a time.
 //
-// The threads share out the tokens, and each sums its own gradients. Where the weights are heavy and the tokens few,
-// clearing and joining those sums would cost more than the products, so there they share out the channels. Either way
-// the shares are fixed and are added in a fixed order, which makes the gradients repeatable.
-#include "token_map.h"
+// The threads split the tokens, and each sums its own gradients. Where the weights are heavy and the tokens few,
+// clearing and joining those sums would cost more than the matmuls, so there they split the channels. Either way
+// the parts are fixed and are added in a fixed order, which makes the gradients repeatable.
+#include "fused_mlp.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-using namespace maps;
+using namespace mlp;
 
 FOVEAL_INLINE void add(float* to, Vec v) { store(to, load(to) + v); }
 
@@ -22,7 +22,7 @@ void write_vector(const float* lanes, Index size, float* to, bool adding = false
 
 // Sums of the gradients of the parameters outside the hidden layer. Vectors are kept a lane apart until the end.
 struct OuterSums {
-    const TokenMap& op;
+    const FusedMlp& op;
     Arena arena;
     float *gain = arena.take(op.in * LANES), *shift = arena.take(op.in * LANES), *bias = arena.take(op.out * LANES);
 
@@ -35,7 +35,7 @@ struct OuterSums {
         add_to(bias, other.bias, op.out * LANES);
     }
 
-    void write(const MapWeights& grads) const {
+    void write(const MlpWeights& grads) const {
         write_vector(gain, op.in, grads.gain);
         write_vector(shift, op.in, grads.shift);
         write_vector(bias, op.out, grads.second_bias);
@@ -44,7 +44,7 @@ struct OuterSums {
 
 // The same for some channels of the hidden layer.
 struct InnerSums {
-    const TokenMap& op;
+    const FusedMlp& op;
     const Index channels;
     Arena arena;
     const Index in_row = padded(op.in), out_row = padded(op.out);
@@ -62,7 +62,7 @@ struct InnerSums {
     }
 
     // The first `count`, which are the channels from `from`.
-    void write(const MapWeights& grads, Index from, Index count, bool adding) const {
+    void write(const MlpWeights& grads, Index from, Index count, bool adding) const {
         write_vector(bias, count, grads.first_bias + from, adding);
         for (Index c = 0; c < count; ++c) {
             float* to = grads.first + (from + c) * op.in;
@@ -77,7 +77,7 @@ struct InnerSums {
 // A panel of tokens and of their results' gradients, both ways round. Lanes past the last token hold a zero
 // gradient, so they add nothing to the sums.
 struct Panel {
-    const TokenMap& op;
+    const FusedMlp& op;
     Arena arena;
     const Index start = 0, count = 0, in_row = padded(op.in), out_row = padded(op.out);
     float *standard = arena.take(op.weights.gain ? op.in * PITCH : 0), *inverse = arena.take(PANEL);
@@ -121,14 +121,14 @@ struct Panel {
     }
 };
 
-// The channels from `from`, whose sums begin at row `at`. `second` is their part of the second map, transposed.
+// The channels from `from`, whose sums begin at row `at`. `second` is their part of the second layer, transposed.
 struct Slice {
     Index from, channels, at;
     Left second;
 };
 
 struct Hidden {
-    const TokenMap& op;
+    const FusedMlp& op;
     Arena arena;
     float *values = arena.take(SLICE * PITCH), *grads = arena.take(SLICE * PITCH);
 
@@ -144,7 +144,7 @@ struct Hidden {
 
     // Returns the gradient before the GELU.
     const float* through_second(const Panel& p, const Slice& s, const InnerSums& sums) const {
-        map_first(op, s.from, s.channels, p.count, p.normed, values, nullptr);
+        first_layer(op, s.from, s.channels, p.count, p.normed, values, nullptr);
         multiply(s.channels, p.count, op.out, s.second, {p.dy, PITCH}, {grads, PITCH});
         each_vector(s.channels, p.count, [h = values, d = grads](Index, Index at) {
             const Vec x = load(h + at);
@@ -157,9 +157,9 @@ struct Hidden {
     }
 };
 
-// What one share of the tokens works in.
-struct TokenShare {
-    const TokenMap& op;
+// The scratch of one part of the tokens.
+struct TokenPart {
+    const FusedMlp& op;
     Arena arena;
     const OuterSums outer{op, {arena.take(room<OuterSums>(op))}};
     const InnerSums inner{op, op.middle, {arena.take(room<InnerSums>(op, op.middle))}};
@@ -168,13 +168,13 @@ struct TokenShare {
     float* d = arena.take(op.in * PITCH);
 };
 
-void share_tokens(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
-    const Index width = panel_width(op, threads), panels = divide_up(op.rows, width), shares = smaller(threads, panels);
-    const Buffer memory(shares, room<TokenShare>(op));
-    parallel_for(shares, threads, [&](Index share, int) {
-        const TokenShare own{op, {memory[share]}};
+void split_tokens(const FusedMlp& op, const float* dy, float* dx, const MlpWeights& grads, int threads) {
+    const Index width = panel_width(op, threads), panels = divide_up(op.rows, width), parts = smaller(threads, panels);
+    const Buffer memory(parts, room<TokenPart>(op));
+    parallel_for(parts, threads, [&](Index part, int) {
+        const TokenPart own{op, {memory[part]}};
         own.outer.clear(), own.inner.clear();
-        for (Index index = panels * share / shares; index < panels * (share + 1) / shares; ++index) {
+        for (Index index = panels * part / parts; index < panels * (part + 1) / parts; ++index) {
             const Panel p{op, {own.panel}, index * width, smaller(width, op.rows - index * width)};
             p.read(dy, own.outer);
             Wanted wanted;
@@ -190,32 +190,32 @@ void share_tokens(const TokenMap& op, const float* dy, float* dx, const MapWeigh
             p.write(own.d, dx, own.outer);
         }
     });
-    const TokenShare all{op, {memory[0]}};
-    for (Index share = 1; share < shares; ++share) {
-        const TokenShare other{op, {memory[share]}};
+    const TokenPart all{op, {memory[0]}};
+    for (Index part = 1; part < parts; ++part) {
+        const TokenPart other{op, {memory[part]}};
         all.outer.include(other.outer), all.inner.include(other.inner);
     }
     all.outer.write(grads), all.inner.write(grads, 0, op.middle, false);
 }
 
-// Each thread's outer sums, a group's panels, each share's part of each one's gradient, and what each share works in.
-struct ChannelShares {
-    const TokenMap& op;
+// Each thread's outer sums, a group's panels, each part's contribution to each one's gradient, and each part's scratch.
+struct ChannelParts {
+    const FusedMlp& op;
     const ByChannels& plan;
     const int threads;
     Arena arena;
     Pieces outer = arena.take(threads, room<OuterSums>(op)), panels = arena.take(plan.most, room<Panel>(op));
-    Pieces d = arena.take(plan.most * plan.shares, op.in * PITCH);
-    Pieces inner = arena.take(plan.shares, room<InnerSums>(op, SLICE));
-    Pieces hidden = arena.take(plan.shares, room<Hidden>(op));
-    Pieces second_t = arena.take(plan.shares, SLICE * padded(op.out));
+    Pieces d = arena.take(plan.most * plan.parts, op.in * PITCH);
+    Pieces inner = arena.take(plan.parts, room<InnerSums>(op, SLICE));
+    Pieces hidden = arena.take(plan.parts, room<Hidden>(op));
+    Pieces second_t = arena.take(plan.parts, SLICE * padded(op.out));
 };
 
-void share_channels(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
+void split_channels(const FusedMlp& op, const float* dy, float* dx, const MlpWeights& grads, int threads) {
     const ByChannels plan(op, threads);
-    const Index panels = plan.panels, groups = plan.groups, shares = plan.shares;
-    const Buffer memory(1, room<ChannelShares>(op, plan, threads));
-    const ChannelShares s{op, plan, threads, {memory.data}};
+    const Index panels = plan.panels, groups = plan.groups, parts = plan.parts;
+    const Buffer memory(1, room<ChannelParts>(op, plan, threads));
+    const ChannelParts s{op, plan, threads, {memory.data}};
     const auto outer = [&](Index part) { return OuterSums{op, {s.outer[part]}}; };
     for (Index part = 0; part < threads; ++part) outer(part).clear();
 
@@ -231,24 +231,24 @@ void share_channels(const TokenMap& op, const float* dy, float* dx, const MapWei
             });
         };
         each_panel([&](Index i, const OuterSums& sums) { panel_at(i).read(dy, sums); });
-        parallel_for(shares, threads, [&](Index share, int) {
-            float* second_t = s.second_t[share];
-            const InnerSums sums{op, SLICE, {s.inner[share]}};
-            const Hidden hidden{op, {s.hidden[share]}};
-            const Index begin = op.middle * share / shares, end = op.middle * (share + 1) / shares;
+        parallel_for(parts, threads, [&](Index part, int) {
+            float* second_t = s.second_t[part];
+            const InnerSums sums{op, SLICE, {s.inner[part]}};
+            const Hidden hidden{op, {s.hidden[part]}};
+            const Index begin = op.middle * part / parts, end = op.middle * (part + 1) / parts;
             for (Index from = begin; from < end; from += SLICE) {
                 const Slice slice{from, smaller(SLICE, end - from), 0, {second_t, sums.out_row, 1}};
                 if (const float* second = op.weights.second)
                     copy_transposed<true>(second + from, op.middle, op.out, slice.channels, second_t, sums.out_row);
                 sums.clear();
                 for (Index i = 0; i < count; ++i)
-                    hidden.run(panel_at(i), slice, sums, s.d[i * shares + share], from == begin, nullptr);
+                    hidden.run(panel_at(i), slice, sums, s.d[i * parts + part], from == begin, nullptr);
                 sums.write(grads, from, slice.channels, group > 0);
             }
         });
         each_panel([&](Index i, const OuterSums& sums) {
-            add_up(s.d.from(i * shares), shares, op.in * PITCH);
-            panel_at(i).write(s.d[i * shares], dx, sums);
+            add_up(s.d.from(i * parts), parts, op.in * PITCH);
+            panel_at(i).write(s.d[i * parts], dx, sums);
         });
     }
     for (Index part = 1; part < threads; ++part) outer(0).include(outer(part));
@@ -257,8 +257,8 @@ void share_channels(const TokenMap& op, const float* dy, float* dx, const MapWei
 
 }  // namespace
 
-void token_map_backward(const TokenMap& op, const float* dy, float* dx, const MapWeights& grads, int threads) {
-    (is_heavy(op, threads, 600) ? share_channels : share_tokens)(op, dy, dx, grads, threads);
+void fused_mlp_backward(const FusedMlp& op, const float* dy, float* dx, const MlpWeights& grads, int threads) {
+    (is_heavy(op, threads, 600) ? split_channels : split_tokens)(op, dy, dx, grads, threads);
 }
 
 }  // namespace foveal::FOVEAL_ISA

@@ -1,7 +1,7 @@
-// The token map for weights that do not train: standardise, one or two linear maps with GELU, and a residual.
+// The fused MLP for frozen weights: LayerNorm without parameters, one or two linear layers with GELU, and a residual.
 //
-// The weights are packed once into narrow panels, and are the right factor of every product, so tokens stay in their
-// rows. Backward is the same chain with the transposed weights, and with the saved slope in place of the GELU.
+// The weights are packed once into narrow panels, and are the right factor of every matmul, so tokens stay in their
+// rows. Backward is the same chain with the transposed weights, and with the GELU's saved derivative in its place.
 #include "multiply.h"
 #include "runtime.h"
 
@@ -16,7 +16,7 @@ constexpr Index SLICE = 384;
 struct Moments {
     Vec mean = {}, inverse = splat(1.f);
 
-    Moments(const FrozenMap& op, const float* row, Index width) {
+    Moments(const FrozenMlp& op, const float* row, Index width) {
         if (!op.norm) return;
         Vec variance{};
         for (Index c = 0; c < width; c += LANES) mean += load(row + c);
@@ -36,7 +36,7 @@ void apply(const Packed& w, Index k, Index from, Index columns, Index count, con
 }
 
 struct Chain {
-    const FrozenMap& op;
+    const FrozenMlp& op;
     Arena arena;
     const Index in = op.first.depth, middle = op.first.columns, out = op.second.data ? op.second.columns : middle;
     float *block = arena.take(divide_up(in, SLICE) * BLOCK * SLICE), *hidden = arena.take(BLOCK * SLICE);
@@ -75,7 +75,7 @@ struct Chain {
 
 // Calls work(chain, start, count) on blocks of equal height, as many for each thread.
 template <class Work>
-void each_block(const FrozenMap& op, int threads, const Work& work) {
+void each_block(const FrozenMlp& op, int threads, const Work& work) {
     const Index blocks = divide_up(divide_up(op.rows, BLOCK), threads) * threads;
     const Index height = divide_up(divide_up(op.rows, blocks), 6) * 6, each = room<Chain>(op);
     const Buffer memory(threads, each);
@@ -85,7 +85,7 @@ void each_block(const FrozenMap& op, int threads, const Work& work) {
 }
 
 // Turns the gradient of one standardised row into that of the row itself.
-void through_norm(const FrozenMap& op, const float* x, float* d, Index width) {
+void through_norm(const FrozenMlp& op, const float* x, float* d, Index width) {
     const Moments moments(op, x, width);
     Vec mean{}, along{};
     for (Index c = 0; c < width; c += LANES) mean += load(d + c), along += load(d + c) * moments.standard(x + c);
@@ -96,7 +96,7 @@ void through_norm(const FrozenMap& op, const float* x, float* d, Index width) {
 
 }  // namespace
 
-void frozen_map(const FrozenMap& op, const Biases& biases, const float* residual, float* y, int threads) {
+void frozen_mlp(const FrozenMlp& op, const Biases& biases, const float* residual, float* y, int threads) {
     each_block(op, threads, [&](const Chain& chain, Index start, Index count) {
         const Index in = chain.in, middle = chain.middle, out = chain.out;
         for (Index r = 0; r < count; ++r) {
@@ -120,7 +120,7 @@ void frozen_map(const FrozenMap& op, const Biases& biases, const float* residual
     });
 }
 
-void frozen_map_backward(const FrozenMap& op, const float* dy, float* dx, int threads) {
+void frozen_mlp_backward(const FrozenMlp& op, const float* dy, float* dx, int threads) {
     each_block(op, threads, [&](const Chain& chain, Index start, Index count) {
         const Index middle = chain.middle, width = chain.out;
         for (Index r = 0; r < count; ++r)

@@ -1,15 +1,15 @@
-// The token map, forward.
-#include "token_map.h"
+// The fused MLP, forward.
+#include "fused_mlp.h"
 
 namespace foveal::FOVEAL_ISA {
 namespace {
 
-using namespace maps;
+using namespace mlp;
 
 // Adds to `y` what the hidden channels from `from` give, or sets it if these are the `first`.
-void map_slice(const TokenMap& op, Index from, Index channels, Index count, const float* x, float* hidden, float* y,
+void mlp_slice(const FusedMlp& op, Index from, Index channels, Index count, const float* x, float* hidden, float* y,
                bool first, Wanted* wanted) {
-    map_first(op, from, channels, count, x, hidden, wanted);
+    first_layer(op, from, channels, count, x, hidden, wanted);
     each_vector(channels, count, [=](Index, Index at) { store(hidden + at, gelu(load(hidden + at))); });
     multiply(op.out, count, channels, {op.weights.second + from, op.middle, 1}, {hidden, PITCH},
              {y, PITCH, !first, from > 0 ? nullptr : op.weights.second_bias}, wanted);
@@ -17,7 +17,7 @@ void map_slice(const TokenMap& op, Index from, Index channels, Index count, cons
 
 // The channels from `from` of the tokens from `start`.
 struct Output {
-    const TokenMap& op;
+    const FusedMlp& op;
     const float* residual;
     float* data;
 
@@ -28,7 +28,7 @@ struct Output {
 };
 
 struct Forward {
-    const TokenMap& op;
+    const FusedMlp& op;
     Arena arena;
     float *x = arena.take(op.in * PITCH), *hidden = arena.take(SLICE * PITCH), *y = arena.take(op.out * PITCH);
     float* inverse = arena.take(PANEL);
@@ -39,16 +39,16 @@ struct Forward {
         want(wanted, op, out.residual, op.out, start);
         want(wanted, op, op.x, op.in, next);
         read_panel(op, start, count, x, x, inverse);
-        if (!op.weights.second) map_first(op, 0, op.middle, count, x, y, &wanted);
+        if (!op.weights.second) first_layer(op, 0, op.middle, count, x, y, &wanted);
         for (Index from = 0; op.weights.second && from < op.middle; from += SLICE) {
             Wanted* soon = from + SLICE < op.middle ? nullptr : &wanted;  // Any sooner, the weights would evict them.
-            map_slice(op, from, smaller(SLICE, op.middle - from), count, x, hidden, y, from == 0, soon);
+            mlp_slice(op, from, smaller(SLICE, op.middle - from), count, x, hidden, y, from == 0, soon);
         }
         out.write(y, 0, op.out, start, count);
     }
 };
 
-void share_tokens(const TokenMap& op, const Output& out, int threads) {
+void split_tokens(const FusedMlp& op, const Output& out, int threads) {
     const Index width = panel_width(op, threads), workers = smaller(threads, divide_up(op.rows, width));
     const Index each = room<Forward>(op);
     const Buffer memory(workers, each);
@@ -63,17 +63,17 @@ void share_tokens(const TokenMap& op, const Output& out, int threads) {
     });
 }
 
-// A group's panels, each share's part of each one's result, and each share's slice of the hidden layer.
+// A group's panels, each part's contribution to each one's result, and each part's slice of the hidden layer.
 struct Shared {
-    const TokenMap& op;
+    const FusedMlp& op;
     const ByChannels& plan;
     Arena arena;
     const Index y_size = op.weights.second ? op.out * PITCH : 0;
-    Pieces x = arena.take(plan.most, op.in * PITCH), y = arena.take(plan.most * plan.shares, y_size);
-    Pieces hidden = arena.take(plan.shares, SLICE * PITCH);
+    Pieces x = arena.take(plan.most, op.in * PITCH), y = arena.take(plan.most * plan.parts, y_size);
+    Pieces hidden = arena.take(plan.parts, SLICE * PITCH);
 };
 
-void share_channels(const TokenMap& op, const Output& out, int threads) {
+void split_channels(const FusedMlp& op, const Output& out, int threads) {
     const ByChannels plan(op, threads);
     const Buffer memory(1, room<Shared>(op, plan));
     const Shared s{op, plan, {memory.data}};
@@ -85,31 +85,31 @@ void share_channels(const TokenMap& op, const Output& out, int threads) {
             float inverse[PANEL];
             read_panel(op, start(i), width(i), s.x[i], s.x[i], inverse);
         });
-        parallel_for(plan.shares, threads, [&](Index share, int) {
-            float* hidden = s.hidden[share];
-            const Index begin = op.middle * share / plan.shares, end = op.middle * (share + 1) / plan.shares;
+        parallel_for(plan.parts, threads, [&](Index part, int) {
+            float* hidden = s.hidden[part];
+            const Index begin = op.middle * part / plan.parts, end = op.middle * (part + 1) / plan.parts;
             for (Index from = begin; from < end; from += SLICE)
                 for (Index i = 0, channels = smaller(SLICE, end - from); i < count; ++i) {
                     if (s.y_size) {
-                        float* y = s.y[i * plan.shares + share];
-                        map_slice(op, from, channels, width(i), s.x[i], hidden, y, from == begin, nullptr);
+                        float* y = s.y[i * plan.parts + part];
+                        mlp_slice(op, from, channels, width(i), s.x[i], hidden, y, from == begin, nullptr);
                     } else {
-                        map_first(op, from, channels, width(i), s.x[i], hidden, nullptr);
+                        first_layer(op, from, channels, width(i), s.x[i], hidden, nullptr);
                         out.write(hidden, from, channels, start(i), width(i));
                     }
                 }
         });
         parallel_for(s.y_size ? count : 0, threads, [&](Index i, int) {
-            add_up(s.y.from(i * plan.shares), plan.shares, s.y_size);
-            out.write(s.y[i * plan.shares], 0, op.out, start(i), width(i));
+            add_up(s.y.from(i * plan.parts), plan.parts, s.y_size);
+            out.write(s.y[i * plan.parts], 0, op.out, start(i), width(i));
         });
     }
 }
 
 }  // namespace
 
-void token_map(const TokenMap& op, const float* residual, float* y, int threads) {
-    (is_heavy(op, threads, 2000) ? share_channels : share_tokens)(op, {op, residual, y}, threads);
+void fused_mlp(const FusedMlp& op, const float* residual, float* y, int threads) {
+    (is_heavy(op, threads, 2000) ? split_channels : split_tokens)(op, {op, residual, y}, threads);
 }
 
 }  // namespace foveal::FOVEAL_ISA
