@@ -69,7 +69,7 @@ def rows(data: Path, out: Path, only: str) -> Iterator[list[str]]:
             continue
         listing = write_list(out / f"{index}.csv", images)
         settings = {"model": model, "arch": SIZES | arch, "epochs": EPOCHS, "image_size": SIDE, "batch_size": 64}
-        run = foveal.train(listing, out=out / str(index), overwrite=True, **settings)
+        run = foveal.train(listing, out=out / str(index), overwrite=True, adapt={"fallback": False}, **settings)
         scores = [run.scores["test"], foveal.load(run, image_size=SIDE * 3 // 2).evaluate(listing)]
         with patch.object(DefocusTrunk, "rescale", lambda *_: {}):
             scores.append(foveal.load(run, image_size=SIDE * 3 // 2).evaluate(listing))

@@ -74,6 +74,7 @@ def results(given: Any) -> Iterator[list[str]]:
             target=TARGET,
             coords=COORDS,
             model=name,
+            adapt={"fallback": False},  # The neighbours have a row of their own.
             out=given.out / name,
             overwrite=True,
             device="cpu",

@@ -74,7 +74,9 @@ def one_run(job: tuple[Path, str, dict, int, Path]) -> tuple[float, float, float
     if name in ("MiniRocket", "first operator"):
         return minirocket(data, seed) if name == "MiniRocket" else first_operator(data), time.monotonic() - began, None
     arch = {f"arch.{key}": value for key, value in pointnet.register().items()} if name == "PointNet" else {}
-    run = foveal.train(data, out=out, overwrite=True, seed=seed, device="cpu", quiet=True, **arch, **options)
+    run = foveal.train(
+        data, out=out, overwrite=True, seed=seed, device="cpu", quiet=True, adapt={"fallback": False}, **arch, **options
+    )
     return run.scores["test"]["accuracy"], time.monotonic() - began, read_json(out / "scores.json")["epochs"]
 
 

@@ -1,4 +1,4 @@
-"""Every job's score and time under this install and under another, such as the last release. About eight minutes.
+"""Every job's score and time under this install and under another, such as the last release. About five minutes.
 
     python benchmarks/jobs.py DATA OTHER_PYTHON [WORD ...]
 
@@ -35,7 +35,6 @@ JOBS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "Completion": (STEEL, "log_likelihood", {"task": "complete", "epochs": 3}),
     "A table": ("regression/california_housing.csv", "rmse", {**HOUSING, "epochs": 10}),
     "Clouds": ("pointcloud/shapes20", "accuracy", {"epochs": 4}),
-    "Points of clouds": ("pointcloud/isprs_ground", "miou", {"task": "segment", "epochs": 3}),
     "Series": ("timeseries/BasicMotions", "accuracy", {}),
     "Texts": ("listops", "accuracy", {"epochs": 2}),
 }

@@ -51,7 +51,7 @@ predict runs/text | or --text
 predict runs/bixt photos/*.jpg | No file matches
 explain runs/bixt | one INPUT
 explain runs/bixt a.png torn.png | one INPUT
-explain runs/text --text a --text b | one text
+explain runs/text --text a --text b | one --text or pair
 find a.png | also needs --example
 find a.png --exmaple a.png | Did you mean --example
 import a.pdf bixt | also needs --out
