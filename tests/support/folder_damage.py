@@ -18,8 +18,8 @@ from safetensors.torch import load, save
 from saved_folders import CASES, DATA, ROOT, answers
 
 import foveal
-from foveal.bench.compare import _SCORES
 from foveal.errors import ModelError
+from foveal.registry import TASKS
 
 GONE = object()
 # Every folder has all the settings. Each kind is tried with the sections that opening it reads, and one with all.
@@ -88,7 +88,10 @@ def _is_read(name, file, place):
         sections = _SETTINGS.get(name, set())
         return sections is None or place[1] in sections | _ALWAYS
     if file == "scores.json":
-        return place[0] not in _UNREAD and (len(place) < 3 or place[-1] in _SCORES.get(_task(name), ()))
+        task = TASKS[_task(name)]
+        return place[0] not in _UNREAD and (
+            len(place) < 3 or place[-1] in [x.key for x in task.compared or [task.metric]]
+        )
     return True
 
 

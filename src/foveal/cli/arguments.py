@@ -22,12 +22,13 @@ _FLAG = re.compile(r"(--?|[–—])([A-Za-z][\w.-]*)(=.*)?", re.DOTALL)
 _OTHER_WORDS = {"test": "eval", "score": "eval", "validate": "eval", "fit": "train", "infer": "predict"}
 _OTHER_WORDS |= {"detect": "find", "search": "find", "list": "models", "resume": "train --resume"}
 _ABOUT = {name: (kind.__doc__ or "").partition("\n")[0] for name, kind in {"general": TrainConfig, **SECTIONS}.items()}
-_ABOUT["arch"] = "The model's own options, which differ from model to model."
-_TOPICS = *_ABOUT, "all"
-_DEFAULTS = (
-    "The defaults shown are for training an image classifier from scratch. A backbone or another task changes some of "
-    "them, and a run's config.json has those that it used."
+_ABOUT["arch"] = (
+    "The model's own options, such as --arch.rank for lora, --arch.num_prompts for prompts and --arch.depth "
+    "for a model "
+    "from scratch. docs/methods lists each model's."
 )
+_TOPICS = *_ABOUT, "all"
+_DEFAULTS = "The model and the task change some of these defaults, and a run's config.json has those that it used."
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:

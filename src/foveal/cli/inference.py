@@ -91,7 +91,9 @@ class _Model:
             if not (what := foreign(Path(word), self.modality.name, self.task.name, labelled=labelled)):
                 raise
             raise DatasetError(
-                f"{word} seems to hold {what}, but {self.name} is a model of {self.subject}.\n{error}"
+                f"{word} seems to hold {what}, but {self.name} is a model of {self.subject}. Give it data "
+                "like its own.\n"
+                f"If this is such data: {error}"
             ) from error
 
 

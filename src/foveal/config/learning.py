@@ -113,7 +113,7 @@ class Adapt:
     """How a pretrained backbone is adapted. --lr is the learning rate of the adapter, or of the fine-tuned backbone.
 
     Args:
-        paper: Leave out what foveal adds to the papers: the switches below, random windows and its --arch defaults.
+        paper: Leave out what foveal adds to the papers: the switches below, random crops and tuned model options.
         fallback: Save the baseline if it validates better: a linear probe, nearest neighbours, the untrained search ...
         back_off: If the training loss rises, go back to the best weights and lower the learning rate.
         calibrate: Initialize the prompts from patch tokens of the data, and scale them to each block.

@@ -130,6 +130,11 @@ def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str],
         write_metrics(out, [{"step": 0} | {f"val_{name}": x for name, x in task.summary(scores["val"]).items()}])
     results: dict[str, Any] = {"scores": scores, "caution": caution, "baseline_saved": caution is not None}
     results |= task.results(outcomes)
+    if caution:
+        facts = {
+            "Saved model": task.baseline_name,
+            **{name.replace("Model", "Trained model"): x for name, x in facts.items()},
+        }
     header = page_facts(task, progress, facts) | {key: results[key] for key in ("scores", "caution", "baseline_saved")}
     source = {"name": data.name, "fingerprint": task.fingerprint("train", "val", "test")}
     return finish(out, progress, task.report(header, outcomes, results), data=source, skipped=data.skipped, **results)

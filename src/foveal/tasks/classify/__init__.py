@@ -144,6 +144,7 @@ class Classification(ProbedTask):
             if self.config.input.train_on_val or self.rank(fitted) > self.rank(scores):
                 head.install(self.model)
                 self.refitted, scores = self.model, fitted
+                self.job.console.say(f"Head fitted again: validation mean recall {self.headline(scores)}.")
         return scores, baseline
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:

@@ -305,8 +305,11 @@ class Regression(Task):
             raise DatasetError(f"{table.name} has no rows in the split {split!r}. Choose another --split.")
         if split == "val":
             estimator = Estimator(self.model, self.columns, known.take(np.arange(self.trained)))
+            evaluation.note("These rows also chose the model and calibrated its intervals, so the score is optimistic.")
         if (leaked := int((seen & chosen).sum()) if split != "val" else 0) and not quiet:
-            queries.warn(f"{counted(leaked, 'row')} of those scored are in the context too, and see their own target.")
+            queries.warn(
+                f"{counted(leaked, 'row')} of those scored are among the measurements, and see their own target."
+            )
         evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked
         return score(estimator(rows.take(chosen)), rows.values[chosen])
 
