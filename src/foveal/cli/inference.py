@@ -32,6 +32,7 @@ from foveal.text import counted, format_names, one_line, plural
 
 _SPLITS = {"test": "Test", "val": "Validation", "train": "Training"}
 _FILE_FLAGS = [flag[2:].replace("-", "_") for _, flag, placeholder, _ in TASK_FLAGS if placeholder == "FILE"]
+_LOADING = "device", "backbone", "image_size", "text_encoder", "encoding"
 _ONE_INPUT = "Give MODEL and one INPUT, or for a model of texts one --text or pair. See `foveal explain --help`."
 _MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".npy", ".txt", ".tsv", ".xlsx"
 
@@ -44,7 +45,7 @@ class _Model:
         check_model(name, words)  # Before torch loads.
         from foveal.engine.predictor import task_of
 
-        loading = {key: flags.pop(key) for key in ("device", "backbone", "image_size", "text_encoder") if key in flags}
+        loading = {key: flags.pop(key) for key in _LOADING if key in flags}
         self.name, self.words, self.predictor = name, words, foveal.load(name, **loading)
         self.task = task_of(self.predictor)
         self.modality = self.task.modality
@@ -53,6 +54,7 @@ class _Model:
 
     def parse(self, words: Sequence[str], flags: Mapping[str, Any], *methods: Any) -> tuple[list[Any], dict[str, Any]]:
         """The inputs, and the keyword arguments for `methods`. Refuses a flag that would have no effect."""
+        from foveal.data.io.encodings import following
         from foveal.tasks.contents import require_present
 
         keywords = {key for method in methods for key in _keywords(method)}
@@ -73,7 +75,8 @@ class _Model:
                 )
         if settings:
             self.modality.config = self.modality.reading(settings)
-        inputs = self.modality.parse_inputs(words, **of_inputs)
+        with following(self.task.conventions):
+            inputs = self.modality.parse_inputs(words, **of_inputs)
         if words and inputs == list(words) and not any(map(os.path.lexists, words)):
             require_present(Path(words[0]))
         return inputs, options
@@ -81,10 +84,12 @@ class _Model:
     @contextmanager
     def reading(self, *, labelled: bool = False) -> Iterator[None]:
         """A reader knows only its own format. This adds what it cannot see: that the data is of another sort."""
+        from foveal.data.io.encodings import following
         from foveal.tasks.contents import foreign
 
         try:
-            yield
+            with following(self.task.conventions):
+                yield
         except DatasetError as error:
             if len(self.words) != 1 or not os.path.exists(word := self.words[0]):
                 raise

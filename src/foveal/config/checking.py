@@ -107,6 +107,10 @@ def _convert(value: Any, hint: Any) -> Any:
     if origin is tuple and isinstance(value, list | tuple):
         parts = [get_args(hint)[0]] * len(value) if ... in get_args(hint) else get_args(hint)
         return tuple(_convert(item, part) for item, part in zip(value, parts, strict=True))
+    if origin is types.UnionType:  # Of a list's items.
+        with contextlib.suppress(ValueError):
+            return _convert(value, get_args(hint)[0])
+        return _convert(value, get_args(hint)[1])
     if origin is Literal:
         fits = value in get_args(hint) and not is_flag
     elif hint in (bool, types.NoneType) or origin is dict:
@@ -123,6 +127,8 @@ def _describe(hint: Any) -> str:
         return "one of " + ", ".join(map(str, get_args(hint)))
     if get_args(hint) == (str, ...):
         return "a list of names"
+    if ... in get_args(hint):
+        return "a list of values"
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a pair of numbers"}
     return words.get(get_origin(hint) or hint, "a section of names and values")
 

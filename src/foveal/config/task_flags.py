@@ -19,6 +19,7 @@ TASK_FLAGS = [
     ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),
     ("explain", "--row", "N", "Which series, text or row of the file, counted from 1. Default: 1."),
     ("explain", "--layer", "N", "Counted from 0, and -1 is the last. Default: every layer."),
+    (_READERS, "--encoding", "NAME", "That of every text file, such as cp1251. Default: recognised for each file."),
     (_READERS, "--context", "FILE", "For a table: the context rows to predict from. Default: the saved ones."),
     (_READERS, "--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it."),
     (_READERS, "--target", "COL", "This file's column of labels. Default: as in training."),

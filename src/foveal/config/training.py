@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`_section` gives a field with a factory, so no default is shared.)
 
+import codecs
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
@@ -24,6 +25,19 @@ def _split_lists(settings: Any, *keys: str) -> None:
             object.__setattr__(settings, key, tuple(filter(None, map(str.strip, names.split(",")))))
 
 
+def codec_name(encoding: str | None) -> str | None:
+    """Python's own name for it."""
+    if encoding is None:
+        return None
+    try:
+        b"\0\0\0\0".decode(encoding, "replace")  # Refuses codecs, such as zlib, that give no text.
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError, TypeError):
+        raise ConfigError(
+            f"There is no encoding named {encoding!r}. Give one like utf-8, cp1251 or shift_jis."
+        ) from None
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
@@ -39,6 +53,9 @@ class TrainConfig:
         target: A table's column to predict.
         coords: A table's columns that say where or when.
         features: Other columns to predict from, which every query must then have. For series, the channels.
+        missing: What stands for a missing value in a table or series, or none. Default: codes like -9999 that lie far
+            from a column's other values.
+        encoding: That of every text file, such as cp1251 or shift_jis. Default: recognised for each file.
         unseen: For boxes and completion: classes to hold out of training and evaluate separately.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
@@ -63,6 +80,10 @@ class TrainConfig:
     target: str | None = setting(None, scope=modalities("table", "series", "text"), metavar="COL", common=True)
     coords: tuple[str, ...] | str | None = setting(None, scope=modalities("table"), metavar="COL,...", common=True)
     features: tuple[str, ...] | str | None = setting(None, scope=modalities("table", "series"), metavar="COL,...")
+    missing: tuple[str | float, ...] | str | float | None = setting(
+        None, scope=modalities("table", "series"), metavar="VALUE,..."
+    )
+    encoding: str | None = setting(None, metavar="NAME")
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
@@ -93,7 +114,11 @@ class TrainConfig:
     shards: Shards = _section(Shards, image_tasks("classify", "match"))
 
     def __post_init__(self) -> None:
-        _split_lists(self, "coords", "features", "unseen", "trackers")
+        if self.missing is not None:
+            given = self.missing if isinstance(self.missing, tuple) else [self.missing]
+            object.__setattr__(self, "missing", ",".join(map(str, given)))
+        object.__setattr__(self, "encoding", codec_name(self.encoding))
+        _split_lists(self, "missing", "coords", "features", "unseen", "trackers")
         _split_lists(self.segment, "ignore")
         _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:

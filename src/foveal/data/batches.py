@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from foveal.config import TrainConfig
+from foveal.data.io.encodings import CONVENTIONS, Conventions
 from foveal.devices import own_cores
 from foveal.errors import DatasetError
 from foveal.parallel.rows import MicroBatches, RankRows, use_rank_rows
@@ -54,7 +55,7 @@ class SeededBatches(Dataset[Any]):
         """Batches without end."""
         steps: Iterable[int] = count(step)
         # With its own generator, the loader leaves alone the one that drop path draws from.
-        options: Any = {"worker_init_fn": ignore_signals, "generator": torch.Generator()}
+        options: Any = {"worker_init_fn": partial(_start_worker, CONVENTIONS.get()), "generator": torch.Generator()}
         pinned = workers > 0 and torch.cuda.is_initialized()
         with _without_main() if workers and type(self).__module__ != "__main__" else nullcontext():
             batches = iter(DataLoader(self, None, sampler=steps, num_workers=workers, pin_memory=pinned, **options))
@@ -116,3 +117,9 @@ def ignore_signals(_worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(os, "setpgrp"):
         os.setpgrp()
+
+
+def _start_worker(conventions: Conventions, worker: int) -> None:
+    """One that is spawned, and not forked, inherits no context."""
+    CONVENTIONS.set(conventions)
+    ignore_signals(worker)

@@ -11,6 +11,7 @@ import numpy as np
 
 from foveal.console import Console
 from foveal.data.evaluation import Evaluation
+from foveal.data.io.encodings import following
 from foveal.data.job import Job
 from foveal.errors import ConfigError
 from foveal.models.base import evaluating
@@ -26,15 +27,18 @@ def load(
     backbone: Any = None,
     image_size: int | tuple[int, int] | None = None,
     text_encoder: str | os.PathLike[str] | None = None,
+    encoding: str | None = None,
 ) -> Any:
     """Open a model folder, or one on the Hugging Face hub by its name, such as "owner/model", as a `Predictor`.
 
     `backbone` and `text_encoder` say where those are, if not where the folder names them. With `image_size`, images
-    are read at that size in place of the trained one, and a De-focus model follows its transfer rule.
+    are read at that size in place of the trained one, and a De-focus model follows its transfer rule. `encoding` is
+    that of every text file that the predictor is given.
     """
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"foveal.load takes a model folder, a run or a name on the hub, not a {type(path).__name__}.")
-    return Predictor(open_task(path, device, backbone=backbone, image_size=image_size, text_encoder=text_encoder))
+    options = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
+    return Predictor(open_task(path, device, encoding=encoding, **options))
 
 
 class Predictor:
@@ -89,7 +93,7 @@ class Predictor:
     def _method(self, name: str) -> Callable[..., Any]:
         @wraps(method := getattr(self._task, name))
         def call(*arguments: Any, **options: Any) -> Any:
-            with evaluating(self.model):
+            with evaluating(self.model), following(self._task.conventions):
                 result = method(*arguments, **options)
                 return list(result) if isinstance(result, Iterator) else result
 
@@ -100,7 +104,7 @@ class Predictor:
     ) -> dict[str, Any]:
         """Score data whose answers are known: by default its test split, or else what the model was not trained on."""
         task = self._task
-        with ExitStack() as resources, evaluating(task.model):
+        with ExitStack() as resources, evaluating(task.model), following(task.conventions):
             config = task.modality.reading({"skip_unreadable": skip_unreadable})
             job = Job(data, config, Console(quiet), resources=resources)
             evaluation = Evaluation(job, split, self._path, read_record(self._path))

@@ -13,7 +13,9 @@ import torch
 from foveal.config import TrainConfig, from_dict, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
+from foveal.data.io.encodings import Conventions, following
 from foveal.data.job import TrainingJob
+from foveal.data.missing import given_words
 from foveal.devices import choose_precision
 from foveal.engine import memory
 from foveal.engine.fit import fit
@@ -138,4 +140,5 @@ def _start(
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(config.seed)
-        return fit(job, out, state, precision, started)
+        with following(Conventions(config.encoding, missing=given_words(config.missing))):
+            return fit(job, out, state, precision, started)

@@ -17,7 +17,21 @@ from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Task
 
 # The settings with which data is read, by `predict`, `eval` and `--init`. None of them is a path.
-_READING = "model", "task", "target", "coords", "features", "input", "table", "detect", "cloud", "series", "text"
+_READING = (
+    "model",
+    "task",
+    "target",
+    "coords",
+    "features",
+    "missing",
+    "encoding",
+    "input",
+    "table",
+    "detect",
+    "cloud",
+    "series",
+    "text",
+)
 
 
 def publish(model: Task | nn.Module, out: Path, *, overwrite: bool) -> Path:

@@ -21,7 +21,7 @@ _NOTES = {
     "coords": "A column for each of `coords`, in the table's units. A date is in seconds since 1970.",
     "features": (
         "A column for each of `features`. A date is in seconds since 1970, and a text is its place in that column's "
-        "`categories`, from 0. An empty cell, or any other text, is NaN."
+        "`categories`, from 0. An empty cell, a number in the column's `missing`, or any other text, is NaN."
     ),
     "target_mean": "Of `target`, in its units. NaN where a coordinate is NaN.",
     "target_std": "The calibrated standard deviation. The mean ± 1.645 of it is a 90% interval.",
@@ -133,7 +133,7 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
         return {"coords": _float64(near.coords) + moves, **features}
 
     def described(column: Any) -> dict[str, Any]:
-        kept = "name", "kind", *["categories"] * (column.kind == "text")
+        kept = "name", "kind", *["categories"] * (column.kind == "text"), *["missing"] * bool(column.missing)
         return {key: value for key, value in asdict(column).items() if key in kept}
 
     inputs, uses_tree = rows(7), task.model.uses_tree

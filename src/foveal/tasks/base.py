@@ -14,6 +14,7 @@ from foveal.config import TrainConfig, checked
 from foveal.console import Console
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
+from foveal.data.io.encodings import Conventions
 from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
 from foveal.data.modalities import Modality, Start
@@ -82,6 +83,7 @@ class Task:
     origin: Any = "memory"  # For messages: where the model was loaded from.
     identity: str | None = None  # Of the weights that were there.
     options: Mapping[str, Any] = {}  # Those that `foveal.load` was given.
+    conventions = Conventions()  # With which a saved model's files are read.
     trains = True  # False if the baseline is all that was asked for.
     adapting = False  # Whether the run starts from a model that already works, to which it can go back.
     closing_seconds = 0.0  # That the final scores need, beyond `closing_steps`.

@@ -4,6 +4,10 @@ import os
 import warnings
 from typing import Any
 
+from foveal.config import TrainConfig, checked, from_dict
+from foveal.config.training import codec_name
+from foveal.data.io.encodings import Conventions
+from foveal.data.missing import given_words
 from foveal.devices import choose_device
 from foveal.errors import ConfigError
 from foveal.models.base import Model
@@ -14,7 +18,9 @@ from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Task
 
 
-def open_task(source: str | os.PathLike[str], device: str = "auto", **options: Any) -> Task:
+def open_task(
+    source: str | os.PathLike[str], device: str = "auto", *, encoding: str | None = None, **options: Any
+) -> Task:
     """Ready to predict. `options` are those of `foveal.load`."""
     path, place = model_folder(source), choose_device(str(device))
     saved = SavedFolder(path)
@@ -26,6 +32,10 @@ def open_task(source: str | os.PathLike[str], device: str = "auto", **options: A
     identity = folder.identity(path)
     task = kind.restore(saved, modality, device=place, **options)
     task.origin, task.identity, task.options = path, identity, options
+    with saved.reading():
+        training = checked(saved.config.get("training") or {}, dict[str, Any], "training")
+        trained = from_dict(TrainConfig, {key: training.get(key) for key in ("encoding", "missing")}, "training.")
+    task.conventions = Conventions(codec_name(encoding), trained.encoding, given_words(trained.missing))
     task.model.merge()
     task.model.to(place)
     if (path / folder.RESUME).exists():

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -275,6 +276,28 @@ def test_dates(moment, cells):
         assert_array_equal(table.dates("a"), seconds(moment, None), cell)
 
 
+@pytest.mark.parametrize(
+    ("place", "form"),
+    [
+        *(
+            (place, "%Y-%m-%d %H:%M %Z")
+            for place in ("Europe/Berlin", "Europe/Dublin", "America/Chicago", "Asia/Tokyo")
+        ),
+        ("America/New_York", "%m/%d/%Y %I:%M %p %Z"),
+        ("America/Sao_Paulo", "%d.%m.%Y %H:%M %Z"),
+        ("Australia/Adelaide", "%a %b %d %H:%M:%S %Z %Y"),
+        ("Europe/London", "%a %b %d %Y %H:%M:%S GMT%z (%Z)"),
+        ("Europe/Berlin", "%Y-%m-%d %H:%M Europe/Berlin"),
+        ("America/New_York", "%Y-%m-%dT%H:%M%z[America/New_York]"),
+    ],
+)
+def test_a_zones_name_gives_each_hour_once_when_the_clocks_change(place, form):
+    times = pd.date_range("2024-10-05", "2024-11-04", freq="h", tz="UTC")
+    table = column(*times.tz_convert(place).strftime(form))
+    assert table.kind("a") == "date"
+    assert_array_equal(table.dates("a"), [time.timestamp() for time in times])
+
+
 def test_one_order_of_day_and_month_holds_for_the_column():
     assert_array_equal(column("01/02/2024", "13/02/2024").dates("a"), seconds("2024-02-01", "2024-02-13"))
     assert_array_equal(column("01/02/2024", "02/13/2024").dates("a"), seconds("2024-01-02", "2024-02-13"))
@@ -293,7 +316,11 @@ def test_one_order_of_day_and_month_holds_for_the_column():
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
-        *((cell, "not a date") for cell in ("soon", "2023-02-29", "2024-01-15 25:00", "2024-01-15 10:00 CET")),
+        *((cell, "not a date") for cell in ("soon", "2023-02-29", "2024-01-15 25:00")),
+        ("2024-01-15 10:00 IST", "different countries"),
+        ("2024-01-15 10:00 XYZ", "not known"),
+        ("2024-01-15 10:00 Europe/Atlantis", "not known"),
+        ("2024-10-27 02:30 Europe/Berlin", "skips or repeats"),
         ("45306", "count of days"),
         ("2024-01-15 10:00", "no time zone"),
     ],
@@ -330,6 +357,54 @@ def test_a_workbook(book):
     assert "sheet 'data'" in table.notes[0]
 
 
+def ods(path, rows):
+    spaces = " ".join(f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text"))
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="a">{rows}'
+            "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    return path
+
+
+def test_other_workbooks(tmp_path):
+    def cell(value):
+        if isinstance(value, str):
+            return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+        kind, key = ("date", "date-value") if isinstance(value, datetime.date) else ("float", "value")
+        stored = "" if value is None else f'office:value-type="{kind}" office:{key}="{value}"'
+        return f"<table:table-cell {stored}/>"
+
+    rows = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in [["Soil"], *CELLS])
+    assert_clean(read_table(ods(tmp_path / "t.ods", rows), WANTED))
+    assert_clean(read_table(Path(__file__).with_name("soil.xls"), WANTED))
+
+
+def test_a_far_cell_or_an_error_in_a_workbook(book):
+    with refused("t.xlsx is over the limit", "cells"):
+        read_table(edit_sheet(book(data=CELLS), b'r="D4"', b'r="XFD999999"'), WANTED)
+    with refused("row 3, column 'a': '#DIV/0!'"):
+        read_table(book(data=[["a"], [1], ["#DIV/0!"], [2]]), ["a"]).numbers("a")
+
+
+def test_parquet(tmp_path, monkeypatch):
+    frame = pd.DataFrame(CELLS[1:], columns=WANTED, index=[7, 3, 5]).astype({"day": "datetime64[ns]"})
+    zoned = frame.assign(day=frame.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
+    for source in (frame, frame.set_index("day"), frame.astype({"site": "category", "x": "float32"}), zoned):
+        source.to_parquet(path := tmp_path / "t.parquet")
+        assert_clean(table := read_table(path, WANTED))
+        assert (sorted(table.header), table.lines) == (sorted(WANTED), [1, 2, 3])
+    monkeypatch.setattr(grid, "MAX_ROWS", 2)
+    with refused("t.parquet is over the limit of 2 rows"):
+        read_table(path, WANTED)
+    path.write_bytes(path.read_bytes()[:-9])
+    with refused("t.parquet is damaged"):
+        read_table(path, WANTED)
+
+
 def test_rival_sheets_are_refused_unless_hidden(book):
     with refused("t.xlsx", "'old', 'new'"):
         read_table(book(old=CELLS, new=CELLS), WANTED)
@@ -353,12 +428,12 @@ def test_a_sheet_that_states_the_wrong_size_is_read_whole(book):
 
 def test_the_contents_decide_the_format(read, tmp_path):
     assert_clean(read(CLEAN, name="export.xls"))
-    with refused("old.xls is an old .xls workbook"):
+    with refused("old.xls is damaged, has a password"):
         read("\xd0\xcf\x11\xe0\0", encoding="latin-1", name="old.xls")
     with refused("cut.xlsx is damaged"):
         read("PK\x03\x04", name="cut.xlsx")
-    with refused("t.ods", "Save the table as .csv"):
-        read("PK\x03\x04", name="t.ods")
+    with refused("t.numbers", "Save the table as .csv"):
+        read("PK\x03\x04", name="t.numbers")
     with refused("Cannot read", "absent.xlsx"):
         read_table(tmp_path / "absent.xlsx", WANTED)
 
@@ -398,5 +473,5 @@ def test_a_bad_table_in_memory(source, cause):
 
 
 def test_importing_the_reader_loads_nothing_heavy():
-    code = "import sys, foveal.data.io.tables; assert not {'torch', 'pandas', 'openpyxl'} & set(sys.modules)"
+    code = "import sys, foveal.data.io.tables; assert not {'torch', 'pandas', 'pyarrow', 'chardet'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

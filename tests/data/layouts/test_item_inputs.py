@@ -134,10 +134,10 @@ def test_line_breaks_in_texts_are_no_rows(write, monkeypatch):
 
 
 def test_a_workbook_cannot_multiply_one_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(workbook, "_inspect", lambda *_: (False, False))  # As if the text were stored once.
-    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(workbook, "_unpacked", lambda *_: {})  # As if the text were stored once.
+    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 10_000)
     with pytest.raises(DatasetError, match="unpacks to over the limit"):
-        read_table(book(tmp_path / "a.xlsx", [["a"], *[["x" * 400]] * 3]), ["a"])
+        read_table(book(tmp_path / "a.xlsx", [["a"], *[["x" * 4000]] * 3]), ["a"])
 
 
 PLY = "ply\nformat ascii 1.0\n"

@@ -178,7 +178,7 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
         ("a.tsv", "1.0\tA\tB\tb'one", "has 4 fields"),
         ("a.tsv", "Source\tTarget\n[MAX 2 9 ]\t9\nTotal\t9", "line 3: 'Total' is not a whole ListOps"),
         ("a.xlsx", "PK\x03\x04", "damaged"),
-        ("a.parquet", "PAR1", "cannot be read"),
+        ("a.parquet", "PAR1", "is not Parquet"),
     ],
     ids=lambda value: value[:20],
 )

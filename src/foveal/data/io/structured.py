@@ -12,6 +12,7 @@ from xml.parsers import expat
 
 import yaml
 
+from foveal.data.io.encodings import CONVENTIONS
 from foveal.data.io.text import Place, numbered_lines, read_text, sample_bytes
 from foveal.errors import DatasetError
 from foveal.text import quoted
@@ -229,7 +230,12 @@ def _xml_text(file: Path) -> str:
         sample_bytes(file, 200),
         re.I,
     )
-    if declared and file.stat().st_size <= MAX_XML_BYTES and b"\0" not in (raw := file.read_bytes()):
+    if (
+        declared
+        and not CONVENTIONS.get().encoding
+        and file.stat().st_size <= MAX_XML_BYTES
+        and b"\0" not in (raw := file.read_bytes())
+    ):
         for encoding in ("utf-8", declared[1].decode()):
             with suppress(ValueError, LookupError):
                 return raw.decode(encoding).encode().decode()  # The round trip refuses halves of surrogate pairs.

@@ -1,6 +1,5 @@
 """The contents of files, as bytes and as text."""
 
-import codecs
 import contextlib
 import os
 import stat
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.data.io.encodings import decode, decode_start
 from foveal.errors import DatasetError
 from foveal.text import printable, quoted
 
@@ -15,13 +15,6 @@ MAX_TEXT_BYTES = 256 * 2**20
 MAX_LINES = 20_000_000
 
 _SHELL_PIPES = ("/dev", "/dev/fd", "/proc/self/fd")  # Of /dev/stdin and <(command), which have a writer.
-_BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 class Place(NamedTuple):
@@ -90,7 +83,7 @@ def sample_bytes(path: Path, size: int = 4096) -> bytes:
 
 
 def read_text(path: Path, *, limit: int | None = None) -> str:
-    """Decode a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" for every kind of line end."""
+    """In any encoding, with "\\n" for every kind of line end."""
     return decode(read_bytes(path, limit=MAX_TEXT_BYTES if limit is None else limit), printable(path))
 
 
@@ -118,39 +111,3 @@ def check_line_length(name: str, text: str, limit: int) -> None:
             line = text.count("\n", 0, start) + 1
             raise DatasetError(f"{name}, line {line} is over the limit of {limit:,} characters for a line. Divide it.")
         start = end + 1
-
-
-def decode(raw: bytes, name: str) -> str:
-    for encoding in likely_encodings(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return _tidy(text)
-    raise DatasetError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. If it should be, save it as UTF-8 text.")
-
-
-def decode_start(raw: bytes) -> str:
-    """The start of a file, which may stop inside a character, or be no text at all."""
-    *strict, last = likely_encodings(raw)
-    for encoding in strict:
-        with contextlib.suppress(UnicodeDecodeError):
-            return _tidy(codecs.getincrementaldecoder(encoding)().decode(raw))
-    return _tidy(raw.decode(last, "replace"))
-
-
-def _tidy(text: str) -> str:
-    text = text.replace("\ufeff", "")  # Files joined end to end carry byte-order marks in the middle too.
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def likely_encodings(raw: bytes) -> list[str]:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if raw.startswith(mark):
-            return [encoding]
-    # UTF-16 with no mark shows in the zero half of each ASCII character.
-    even, odd = raw[0:2000:2].count(0), raw[1:2000:2].count(0)
-    if max(even, odd) > len(raw[:2000]) / 8:
-        return ["utf-16-be" if even > odd else "utf-16-le"]
-    return ["utf-8", "cp1252"]

@@ -15,6 +15,7 @@ from foveal.data.dataset import Dataset, Record, by_content
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts.series.values import narrowed
+from foveal.data.missing import bounds_of, find_codes, given_codes, is_code, note_on_codes, without_codes
 from foveal.data.modalities.items import ItemModality, Named, NamedItems
 from foveal.data.modalities.items.item_set import Coded, from_zero
 from foveal.errors import DatasetError
@@ -39,16 +40,21 @@ class SeriesCoding:
     step: float | None  # The typical one, if the series have times.
     uneven: bool
     span: int | None = None
+    missing: tuple[tuple[float, ...], ...] = ()  # For each channel, the numbers that stand for a gap.
+    bounds: tuple[tuple[float, ...], ...] = ()  # Of each one's measurements, by which to recognise other such numbers.
     overlap: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not len(self.channels) == len(self.mean) == len(self.std) or min(*self.std, self.step or 1) <= 0:
             raise ValueError("each channel needs a mean, and a deviation above 0")
+        if {len(self.missing), len(self.bounds)} - {0, len(self.channels)} or set(map(len, self.bounds)) - {0, 2}:
+            raise ValueError("each channel needs its own missing values and bounds")
 
     @classmethod
     def fit(cls, items: Sequence[Item], meta: ItemMeta, config: TrainConfig) -> "SeriesCoding":
         settings, count = config.series, len(meta.channels)
         values = np.concatenate([item.values for item in items])
+        codes = _open_gaps(values, config)
         mean, std = _moments(values) if settings.normalise == "data" else (np.zeros(count), np.ones(count))
         steps = np.concatenate([np.diff(item.times) for item in items if item.times is not None] or [np.zeros(0)])
         step = float(np.median(steps)) if len(steps) else 0.0
@@ -62,7 +68,21 @@ class SeriesCoding:
             step=step or None,
             uneven=bool(step and np.abs(steps - step).max() > _UNEVEN * step),
             span=settings.span if config.task == "segment" else None,
+            **codes,
         )
+
+    def adapted(self, items: Sequence[Item], channels: Sequence[str], config: TrainConfig) -> "SeriesCoding":
+        """For a run that starts from this model, on data with codes of its own for gaps."""
+        if len(channels) != len(self.channels):
+            return self
+        return replace(self, **_open_gaps(np.concatenate([x.values[:, self._order(channels)] for x in items]), config))
+
+    def note_on_codes(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
+        found = {}
+        for name, place, codes in zip(self.channels, self._order(channels), self.missing, strict=False):
+            if codes and place < len(channels):
+                found[name] = codes, sum(int(is_code(item.values[:, place], codes).sum()) for item in items)
+        return note_on_codes(found)
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -73,10 +93,14 @@ class SeriesCoding:
         return ", ".join([f"{counted(len(self.channels), 'channel')} ({format_names(self.channels, 8)})", *more])
 
     def code(self, items: Sequence[Item], channels: Sequence[str]) -> list[Coded]:
-        named = sorted(channels) == sorted(self.channels)
-        places = {name: place for place, name in enumerate(channels)}
-        order = np.array([places[name] for name in self.channels]) if named else slice(None)
+        order = self._order(channels)
         return [self._code(item, order) for item in items]
+
+    def _order(self, channels: Sequence[str]) -> np.ndarray:
+        if sorted(channels) != sorted(self.channels):
+            return np.arange(len(self.channels))
+        places = {name: place for place, name in enumerate(channels)}
+        return np.array([places[name] for name in self.channels])
 
     def doubts(self, items: Sequence[Item], channels: Sequence[str]) -> list[str]:
         notes = []
@@ -102,6 +126,10 @@ class SeriesCoding:
                 "trained on."
             )
         values = item.values[:, order].astype(np.float64)
+        lows, highs = np.fmin.reduce(values), np.fmax.reduce(values)
+        for at, (codes, bounds) in enumerate(zip(self.missing, self.bounds, strict=False)):
+            if codes or (bounds and not bounds[0] <= lows[at] <= highs[at] <= bounds[1]):
+                values[:, at] = without_codes(values[:, at], codes, bounds)
         mean, std = _moments(values) if self.each else (np.array(self.mean), np.array(self.std))
         values, seen = (values - mean) / std, np.isfinite(values)
         times = np.arange(len(values), dtype=np.float64)
@@ -119,6 +147,16 @@ class SeriesCoding:
             return np.interp(times, times[seen], values[seen])
         values = np.where(seen, values, 0)
         return values if self.fill == "zero" else values[np.maximum.accumulate(np.arange(len(seen)) * seen)]
+
+
+def _open_gaps(values: np.ndarray, config: TrainConfig) -> dict[str, Any]:
+    """Put NaN for each channel's codes, in place. Returns `missing` and `bounds`."""
+    given, missing, bounds = given_codes(config.missing), [], []
+    for channel in values.T:
+        missing.append(find_codes(channel) if given is None else given)
+        channel[is_code(channel, missing[-1])] = np.nan
+        bounds.append((bounds_of(channel) if given is None else None) or ())
+    return {"missing": tuple(missing), "bounds": tuple(bounds)}
 
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +223,10 @@ class Series(ItemModality):
         return SeriesCoding(names, (0.0,) * count, (1.0,) * count, False, "previous", False, None, False)
 
     def fit(self, data: Dataset, model: ItemModel) -> None:
-        config = self.config
+        config, items = self.config, [record.input for record in data.splits["train"]]
+        if config.init:
+            self.preprocessing = self.preprocessing.adapted(items, data.meta.channels, config)
+        data.notes.extend(self.preprocessing.note_on_codes(items, data.meta.channels))
         shift = self._shift(data) if config.series.shift is None else config.series.shift
         table = replace(config.table, day_first=data.meta.day_first) if data.meta.dated else config.table
         self.config = replace(config, series=replace(config.series, shift=shift), table=table)
@@ -237,6 +278,7 @@ class Series(ItemModality):
         }
         steps = [
             f"Take a column for each of `channels`, in that order. From each subtract {moments}.",
+            *["A cell that held one of its channel's values in `missing` counts as empty."] * any(coding.missing),
             *["Times are (t - the first t) / `step`, with dates in seconds."] * coding.uneven,
             f"Fill empty cells {filling[coding.fill]}.",
             *["Add a column for each channel, with 1 where its cell was empty and 0 elsewhere."] * coding.gaps,

@@ -367,7 +367,8 @@ def _start(
         if _roles(columns) != _roles(init.columns):
             names = format_names(init.columns.inputs, 20)
             raise ConfigError(f"--init reads {names}. Name those in --coords and --features.")
-        data = data.with_columns(columns := replace(init.columns, target=columns.target, day_first=columns.day_first))
+        data = data.with_columns(replace(init.columns, target=columns.target, day_first=columns.day_first))
+        columns = data.columns
     model = SpatialRegressor(
         name, config.arch, axes=len(columns.coords), features=columns.num_features, trees=config.table.trees
     )

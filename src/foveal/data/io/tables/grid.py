@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 
 from foveal.data.io.delimited import MAX_COLUMNS
+from foveal.data.io.encodings import CONVENTIONS
 from foveal.data.io.text import read_text
 from foveal.errors import DatasetError
 from foveal.text import composed, format_names, printable, quoted
@@ -78,7 +79,7 @@ def check_cells(name: str, text: str, delimiter: str) -> None:
 
 
 def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
+    return (cell := cell.lower()) in _MISSING or cell in CONVENTIONS.get().missing
 
 
 def is_absent(cell: str) -> bool:

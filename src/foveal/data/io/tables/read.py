@@ -1,6 +1,7 @@
-"""Read a table from delimited text, a workbook or columns in memory."""
+"""Read a table from delimited text, a workbook, Parquet or columns in memory."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from foveal.data.io.tables.grid import (
     usual_width,
 )
 from foveal.data.io.tables.numbers import looks_numeric
+from foveal.data.io.tables.parquet import read_parquet
 from foveal.data.io.tables.table import Table
 from foveal.data.io.tables.workbook import read_workbook
 from foveal.data.io.text import read_head, read_start
@@ -39,16 +41,19 @@ class Format(NamedTuple):
     """From a path, the likely names of columns, and whether the first rows will do. The header is one of the rows."""
 
 
-FORMATS = (Format((".xlsx", ".xlsm"), b"PK\x03\x04", read_workbook),)
+FORMATS = (
+    Format((".xlsx", ".xlsm", ".ods"), b"PK\x03\x04", read_workbook),
+    Format((".xls",), b"\xd0\xcf\x11\xe0", read_workbook),
+    Format((".parquet", ".pq"), b"PAR1", read_parquet),
+)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", *(suffix for each in FORMATS for suffix in each.suffixes))
 
 _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
 _FOREIGN = (
-    *(".ods", ".numbers", ".xlsb", ".parquet", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".docx"),
+    *(".numbers", ".xlsb", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".docx"),
     *(".geojson", ".shp", ".dbf", ".gpkg"),
 )
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
 def read_binary_table(path: Path, wanted: Sequence[str], *, top: bool = False) -> Grid | None:
@@ -58,13 +63,13 @@ def read_binary_table(path: Path, wanted: Sequence[str], *, top: bool = False) -
         raise DatasetError(f"{name} is compressed, or an archive. Unpack it, and give what is inside.")
     if suffix in _FOREIGN and suffix not in TABLE_SUFFIXES:
         raise _unsupported(path)
-    if start.startswith(_OLD_OFFICE):
-        raise DatasetError(f"{name} is an old .xls workbook, or has a password. Save it as .csv, or .xlsx with none.")
+    if re.match(rb"PAR1[ -~\t\r\n]{4}", start):  # A header that starts with this name.
+        return None
     return next((each.read(path, wanted, top) for each in FORMATS if start.startswith(each.start)), None)
 
 
 def _unsupported(path: Path) -> DatasetError:
-    return DatasetError(f"{path}: {path.suffix} files cannot be read. Save the table as .csv or .xlsx.")
+    return DatasetError(f"{path}: {path.suffix} files cannot be read. Save the table as .csv, .xlsx or .parquet.")
 
 
 @without_collection()

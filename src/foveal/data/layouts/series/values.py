@@ -17,6 +17,7 @@ MAX_VALUES = 2**27
 """In a file, gaps included. Channels read at different times take far more room in memory than on disk."""
 
 MAX_SERIES_LINE = 16 * 2**20  # Characters.
+_LARGEST = 3.40282356e38  # It still rounds to float32's largest, which is a common code for a gap.
 MAX_TIME = 1e100
 _MAX_ROUNDING = 1e-6  # Of a channel's range.
 
@@ -45,7 +46,7 @@ def naming_cells(place: str) -> Iterator[None]:
 
 def channel_values(values: np.ndarray, place: str) -> np.ndarray:
     """One channel, `narrowed`. A model reads float32, in which a larger number would turn into infinity."""
-    if (large := np.abs(values) > np.finfo(np.float32).max).any():
+    if (large := np.abs(values) > _LARGEST).any():
         raise DatasetError(f"{place}: {values[large][0]:g} is too large a value. Rescale it, or mark it as missing.")
     return narrowed(values)
 

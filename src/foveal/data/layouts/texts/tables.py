@@ -22,6 +22,7 @@ from foveal.data.io.delimited import (
     strip_sep_line,
     unquoted,
 )
+from foveal.data.io.encodings import decode_start, likely_encodings
 from foveal.data.io.files import naming_os_errors
 from foveal.data.io.structured import first_entries, parse_json, parse_json_lines
 from foveal.data.io.tables.grid import (
@@ -35,7 +36,7 @@ from foveal.data.io.tables.grid import (
     read_rows_text,
 )
 from foveal.data.io.tables.read import TABLE_SUFFIXES, read_binary_table
-from foveal.data.io.text import decode_start, likely_encodings, read_start, read_text
+from foveal.data.io.text import read_start, read_text
 from foveal.data.layouts.texts.encoding import is_listops
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, printable, quoted

@@ -30,7 +30,7 @@ class Tables(Modality):
     def inherited(cls, init: SavedFolder, config: TrainConfig) -> dict[str, Any]:
         """A run reads the same columns as --init did, unless it names its own."""
         before = {} if config.target or config.coords else init.config.get("training") or {}
-        return {key: before[key] for key in ("target", "coords", "features") if before.get(key)}
+        return {key: before[key] for key in ("target", "coords", "features", "missing") if before.get(key)}
 
     @classmethod
     def configure(cls, job: TrainingJob) -> TrainingJob:

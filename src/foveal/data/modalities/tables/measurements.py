@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from foveal.config import TrainConfig
 from foveal.data.dataset import Dataset
 from foveal.data.io.tables import Table, read_table
 from foveal.data.layouts.splits import read_split_column
+from foveal.data.missing import bounds_of, find_codes, given_codes, is_code, note_on_codes
 from foveal.data.modalities.tables.points import (
     MAX_CATEGORIES,
     Column,
@@ -38,7 +39,11 @@ class Measurements(Dataset):
         return self.rows.take(np.concatenate([self.splits[name] for name in names]))
 
     def with_columns(self, columns: Columns) -> Self:
-        """As a trained model reads the table."""
+        """As a trained model reads the table, but with the table's own codes for missing values."""
+        for role in ("coords", "features"):
+            pairs = zip(getattr(columns, role), getattr(self.columns, role), strict=True)
+            coded: Any = {role: tuple(replace(old, missing=new.missing, bounds=new.bounds) for old, new in pairs)}
+            columns = replace(columns, **coded)
         return replace(self, columns=columns, rows=columns.read(self.meta))
 
 
@@ -57,6 +62,7 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
     kinds = [
         replace(c, categories=tuple(sorted(set(table.texts(c.name)) - {""}))) if c.kind == "text" else c for c in kinds
     ]
+    kinds, on_codes = _with_codes(table, kinds, len(coords), given_codes(config.missing))
     draft = Columns(kinds[0], tuple(kinds[1 : 1 + len(coords)]), tuple(kinds[1 + len(coords) :]), day_first=day_first)
     rows = draft.read(table)
     notes: list[str] = []
@@ -70,7 +76,7 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
             "the intervals' coverage hold at these sites, and say little of a new one."
         )
     rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
-    notes, skipped = [*table.notes, *left_out(table, rows, columns), *notes], int((~rows.complete).sum())
+    notes, skipped = [*table.notes, *on_codes, *left_out(table, rows, columns), *notes], int((~rows.complete).sum())
     return Measurements(
         data.source,
         data.layout,
@@ -82,6 +88,23 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
         rows=rows,
         val_fraction=val_fraction,
     )
+
+
+def _with_codes(
+    table: Table, columns: list[Column], axes: int, given: tuple[float, ...] | None
+) -> tuple[list[Column], list[str]]:
+    """The target, the coordinates and the features, each with its codes for a missing value; and a note of them."""
+    coded, found = [], {}
+    for place, column in enumerate(columns):
+        if column.kind == "number":
+            numbers, is_coord = table.numbers(column.name), 0 < place <= axes
+            # With --missing 0, a grid that starts at 0 keeps its first row. And a query may lie anywhere.
+            codes = find_codes(numbers, given) if given is None or is_coord else given
+            absent = is_code(numbers, codes)
+            bounds = bounds_of(numbers[~absent]) if given is None and not is_coord else None
+            column, found[column.name] = replace(column, missing=codes, bounds=bounds), (codes, int(absent.sum()))
+        coded.append(column)
+    return coded, note_on_codes(found)
 
 
 def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:

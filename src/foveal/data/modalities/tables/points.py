@@ -9,6 +9,7 @@ import torch
 from scipy.spatial import KDTree
 
 from foveal.data.io.tables import Table
+from foveal.data.missing import without_codes
 from foveal.errors import DatasetError
 from foveal.types import Points
 
@@ -28,6 +29,8 @@ class Column:
     scale: float = 1.0
     gaps: bool = False  # Whether training saw empty cells, which then get an input of their own.
     categories: tuple[str, ...] = ()  # Of text, the commonest.
+    missing: tuple[float, ...] = ()  # The numbers that stand for an empty cell.
+    bounds: tuple[float, float] | None = None  # Of its measurements, by which to recognise other such numbers.
 
 
 class Rows(NamedTuple):
@@ -105,11 +108,11 @@ class Columns:
             with suppress(DatasetError):  # A file that shows its own order of day and month is believed.
                 return table.dates(column.name)
             return table.dates(column.name, day_first=self.day_first)
-        numbers = table.numbers(column.name)
+        numbers = without_codes(table.numbers(column.name), column.missing, column.bounds)
         if (huge := np.abs(numbers) > _LARGEST).any():
             raise DatasetError(
                 f"{table.place(int(huge.argmax()), column.name)}: {numbers[huge][0]:g} is "
-                f"over the limit of {_LARGEST:g}. If it stands for a missing value, empty the cell."
+                f"over the limit of {_LARGEST:g}. If it stands for a missing value, name it in --missing."
             )
         return numbers
 
