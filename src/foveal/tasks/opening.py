@@ -35,7 +35,7 @@ def open_task(
     with saved.reading():
         training = checked(saved.config.get("training") or {}, dict[str, Any], "training")
         trained = from_dict(TrainConfig, {key: training.get(key) for key in ("encoding", "missing")}, "training.")
-    task.conventions = Conventions(codec_name(encoding), trained.encoding, given_words(trained.missing))
+    task.conventions = Conventions(codec_name(encoding), None, given_words(trained.missing)).expecting(trained.encoding)
     task.model.merge()
     task.model.to(place)
     if (path / folder.RESUME).exists():

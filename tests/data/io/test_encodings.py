@@ -64,7 +64,7 @@ def test_a_given_encoding_overrules_all_but_a_byte_order_mark(labels):
 
 
 def test_a_models_encoding_replaces_only_the_guess(labels):
-    with following(Conventions(trained_encoding="cp1250")):
+    with following(Conventions(expected="cp1250")):
         for encoding in ("cp1250", "utf-8"):
             path, text = labels("č", encoding)
             assert read_text(path) == text

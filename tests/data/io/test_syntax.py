@@ -67,14 +67,14 @@ def test_bad_json_is_explained(written, message):
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ("a: 1\na: 2", "line 2: a is given twice"),
-        ("a: &a [1]\nb: *a", "line 2: aliases may stand only for single values"),
-        ("a: &a [*a]", "aliases"),
+        ("a: 1\na: 2", "a is given twice"),
+        ("a0: &a0 [1]" + "".join(f"\na{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(40)), "aliases are over"),
+        ("a: &a [*a]", "holds itself"),
         ("a: !!python/name:os.getcwd", "tags"),
         ("a: " + "[" * 5000, "nested too deeply"),
         ("- " * 5000, "nested too deeply"),
-        ('a: "\\U99999999"', "out of range"),
-        ("a: 1\nb: \x07", "line 2: a character is not allowed"),
+        ('a: "\\U99999999"', "Correct the YAML"),
+        ("a: 1\nb: \x07", "characters are not allowed"),
     ],
     ids=range(8),
 )

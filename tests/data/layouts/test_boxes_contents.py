@@ -156,7 +156,7 @@ ALIASES = "train: .\na: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]"
         ("data.yaml", "train: .\nnc: 3\nnames: [cat, dog]", "nc is '3', but names has 2"),
         ("data.yaml", "names: [cat, dog]\ntrain: absent", "'absent' does not exist"),
         ("data.yaml", "train: .\nnames: [cat, dog]]", "line 2: .*YAML"),
-        ("data.yaml", ALIASES, "line 3: aliases"),
+        ("data.yaml", ALIASES, "a list or mapping stands where one value should"),
         pytest.param("data.yaml", "train: .\nnames: " + "[" * 50_000, "nested too deeply", id="deep yaml"),
     ],
 )

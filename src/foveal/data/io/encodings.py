@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from foveal.errors import DatasetError
+from foveal.config.training import codec_name
+from foveal.errors import ConfigError, DatasetError
 
 _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -35,8 +36,15 @@ class Conventions(NamedTuple):
     """They hold for every file of a run, whichever reader opens it."""
 
     encoding: str | None = None  # Of every file with no byte-order mark.
-    trained_encoding: str | None = None  # A saved model's, which stands in only for the guess.
+    expected: str | None = None  # A saved model's encoding, or a declared one. It stands in only for the guess.
     missing: Sequence[str] = ()  # More cells that mean a missing value.
+
+    def expecting(self, encoding: str | None) -> "Conventions":
+        """Unchanged by a name that is unknown, or that of Unicode, which needs no guess."""
+        with contextlib.suppress(ConfigError):
+            if (name := codec_name(encoding)) and not name.startswith(("utf", "ascii")) and "escape" not in name:
+                return self._replace(expected=name)
+        return self
 
 
 CONVENTIONS = ContextVar("conventions", default=Conventions())  # noqa: B039  (It is immutable.)
@@ -77,8 +85,8 @@ def likely_encodings(start: bytes) -> list[str]:
     with contextlib.suppress(UnicodeError):
         codecs.getincrementaldecoder("utf-8")().decode(start)
         return ["utf-8"]
-    if trained := CONVENTIONS.get().trained_encoding:
-        return [trained]
+    if expected := CONVENTIONS.get().expected:
+        return [expected]
     return ([] if b"\0" in start else _guesses(start.rpartition(b"\n")[0] or start)[0]) or [_WESTERN]
 
 
@@ -92,14 +100,16 @@ def stated_encoding(raw: bytes) -> str | None:
 
 
 def _decode_legacy(raw: bytes, name: str) -> str:
-    trained = CONVENTIONS.get().trained_encoding
-    encodings, clear = ([trained], True) if trained and not trained.startswith("utf") else _guesses(raw)
+    if expected := CONVENTIONS.get().expected:
+        with contextlib.suppress(UnicodeError):
+            return raw.decode(expected)
+    encodings, clear = _guesses(raw)
     if not clear:
         raise DatasetError(f"{name} is not UTF-8, and too short to show if it is {' or '.join(encodings[:2])}. {_CURE}")
     for encoding in encodings:
         with contextlib.suppress(UnicodeError):
             text = raw.decode(encoding)
-            if encoding not in (_WESTERN, trained):  # With no file's name, so that a folder of texts warns once.
+            if encoding != _WESTERN:  # With no file's name, so that a folder of texts warns once.
                 warnings.warn(f"Text that is not UTF-8 is read as {encoding}. --encoding overrules this.", stacklevel=1)
             return text
     raise DatasetError(f"{name} is not text in UTF-8, or in any encoding that can be recognised. {_CURE}")

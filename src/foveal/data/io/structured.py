@@ -1,32 +1,33 @@
 """JSON, YAML and XML, parsed within limits. No object is built, no entity expanded and nothing fetched."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from xml.parsers import expat
 
 import yaml
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import DefusedXMLParser, ParseError
 
-from foveal.data.io.encodings import CONVENTIONS
-from foveal.data.io.text import Place, numbered_lines, read_text, sample_bytes
+from foveal.data.io.encodings import CONVENTIONS, following
+from foveal.data.io.text import Place, numbered_lines, read_start, read_text
 from foveal.errors import DatasetError
 from foveal.text import quoted
 
 MAX_JSON_VALUES = 20_000_000
 MAX_YAML_BYTES = 2**20
-MAX_YAML_DEPTH = 20
-
-_NEXT_ENTRY = re.compile(r"\s*[\[,]\s*")
-
-JsonPairs = list[tuple[str, Any]]
 MAX_XML_BYTES = 8 * 2**20
 MAX_XML_DEPTH = 32
 MAX_XML_TAGS = 1_000_000
+
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']((?!iso-8859-1\b|punycode|idna)[\w-]+)""", re.IGNORECASE)
+_NEXT_ENTRY = re.compile(r"\s*[\[,]\s*")
+
+JsonPairs = list[tuple[str, Any]]
 
 
 class _Repeated(Exception):
@@ -116,53 +117,30 @@ def _parse(decoder: json.JSONDecoder, name: str, text: str, cure: str, line: int
 
 def read_yaml(path: Path) -> Any:
     """Dicts, lists and strings only, so that a class named no or 007 stays so. None for an empty file."""
+    # YAML allows neither tabs nor no-break spaces, and editors put in both.
+    text, nodes = read_text(path, limit=MAX_YAML_BYTES).expandtabs(2).replace("\xa0", " "), itertools.count()
 
     def plain(node: yaml.Node) -> Any:
+        if next(nodes) > MAX_YAML_BYTES:
+            raise Place(path).error(f"its aliases are over the limit of {MAX_YAML_BYTES:,} values. Write them out.")
+        if node.tag.rpartition(":")[2] not in ("str", "seq", "map"):
+            raise Place(path).error(f"tags, such as {quoted(node.tag)}, are not read. Write the plain value.")
         if isinstance(node, yaml.MappingNode):
-            return {str(plain(key)): plain(value) for key, value in node.value}
+            return unique_keys([(str(plain(key)), plain(value)) for key, value in node.value])
         return node.value if isinstance(node, yaml.ScalarNode) else list(map(plain, node.value))
 
-    # YAML allows neither tabs nor no-break spaces, and editors put in both.
-    text = read_text(path, limit=MAX_YAML_BYTES).expandtabs(2).replace("\xa0", " ")
     try:
-        return (root := _YamlLoader(text).get_single_node()) and plain(root)
-    except (ValueError, OverflowError):
-        raise Place(path).error("an escape is out of range. Put names and paths in 'single quotes'.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
-        problem = getattr(error, "problem", None) or "a character is not allowed"
-        cure = getattr(error, "note", None) or "Correct the YAML, and put names and paths in 'single quotes'."
-        raise Place(path, line + 1).error(f"{problem}. {cure}") from error
-
-
-class _YamlLoader(yaml.SafeLoader):
-    """Refuses what would be larger in memory than it is written, and what YAML would settle silently."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()
-
-        def refusal(problem: str, cure: str, at: Any = event) -> yaml.YAMLError:
-            return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark, note=cure)
-
-        if self.depth > MAX_YAML_DEPTH:
-            raise refusal("it is nested too deeply", f"Keep within {MAX_YAML_DEPTH} levels.")
-        if getattr(event, "tag", None):
-            raise refusal(f"tags, such as {quoted(event.tag)}, are not read", "Write the plain value.")
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if isinstance(event, yaml.AliasEvent) and not isinstance(node, yaml.ScalarNode):
-            raise refusal("aliases may stand only for single values", "Write this one out.")
-        if isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
-                    raise refusal(f"{key.value[:60]} is given twice", "Keep one.", key)
-                seen.add(key.value)
-        return node
+        return (root := yaml.compose(text, yaml.BaseLoader)) and plain(root)
+    except _Repeated as error:
+        raise Place(path).error(f"{error.args[0][:60]} is given twice. Keep one.") from None
+    except RecursionError:
+        raise Place(path).error("it is nested too deeply, or an alias holds itself. Write it out plainly.") from None
+    except DatasetError:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", str(error).split("\n")[0])
+        place = Place(path, mark.line + 1 if mark else 0)
+        raise place.error(f"{problem}. Correct the YAML, and put names and paths in 'single quotes'.") from error
 
 
 @dataclass(slots=True)
@@ -187,56 +165,47 @@ class Element:
         return child.text if (child := self.child(tag)) else ""
 
 
-def read_xml(file: Path) -> Element:
-    parser = expat.ParserCreate()
-    parser.buffer_text = True
-    stack = [Element("", Place(file, 1))]
+class _Builder:
+    """What the parser feeds. Unlike ElementTree's own elements, these know their lines."""
 
-    def start(tag: str, attributes: object) -> None:
-        element = Element(tag.rpartition(":")[2].lower(), Place(file, parser.CurrentLineNumber))
-        if len(stack) > MAX_XML_DEPTH:
+    def __init__(self, file: Path) -> None:
+        self.file, self.stack = file, [Element("", Place(file))]
+        self.parser = DefusedXMLParser(target=self)
+
+    def start(self, tag: str, attributes: object) -> None:
+        element = Element(tag.rpartition("}")[2].lower(), Place(self.file, self.parser.parser.CurrentLineNumber))
+        if len(self.stack) > MAX_XML_DEPTH:
             raise element.place.error(f"elements are nested over the limit of {MAX_XML_DEPTH} deep. Export it again.")
-        stack[-1].children.append(element)
-        stack.append(element)
+        self.stack[-1].children.append(element)
+        self.stack.append(element)
 
-    def doctype(name: str, system: str | None, public: str | None, has_definitions: int) -> None:
-        if system or has_definitions:
-            raise Place(file, parser.CurrentLineNumber).error(
-                "a <!DOCTYPE> that can define entities is not allowed. Remove it, and write the values out."
-            )
+    def end(self, tag: str) -> None:
+        self.stack.pop()
 
-    parser.StartElementHandler = start
-    parser.EndElementHandler = lambda tag: stack.pop()
-    parser.CharacterDataHandler = lambda text: stack[-1].pieces.append(text)
-    parser.StartDoctypeDeclHandler = doctype
-    # The declaration has served by now, and is an error after a blank line.
-    text = re.sub(r"\A\s*<\?xml\s[^>]*>", lambda found: "\n" * found[0].count("\n"), _xml_text(file))
+    def data(self, text: str) -> None:
+        self.stack[-1].pieces.append(text)
+
+    def close(self) -> Element:
+        return self.stack[0].children[0]
+
+
+def read_xml(file: Path) -> Element:
+    # A declared encoding such as GBK is believed only if the file is not UTF-8, since editors leave it stale.
+    declared = _DECLARED.match(read_start(file, 200))
+    with following(CONVENTIONS.get().expecting(declared[1].decode() if declared else None)):
+        text = read_text(file, limit=MAX_XML_BYTES)
     if text.count("<") + text.count("/>") > MAX_XML_TAGS:  # <a/> stands for two.
         raise Place(file).error(f"the file is over the limit of {MAX_XML_TAGS:,} tags. Cut its image into tiles.")
+    parser = _Builder(file).parser
     try:
-        parser.Parse(text, True)
-    except expat.ExpatError as error:
-        raise Place(file, error.lineno).error(
-            f"the XML is damaged at column {error.offset + 1}: {expat.ErrorString(error.code)}. "
-            "Close every tag and write & as &amp;, or export the file again."
+        # The declaration has served by now, and is an error after a blank line.
+        parser.feed(re.sub(r"\A\s*<\?xml\s[^>]*>", lambda found: "\n" * found[0].count("\n"), text))
+        return parser.close()
+    except DefusedXmlException:
+        raise Place(file, parser.parser.CurrentLineNumber).error(
+            "a <!DOCTYPE> that defines entities is not allowed. Remove it, and write the values out."
+        ) from None
+    except ParseError as error:
+        raise Place(file, error.position[0]).error(
+            f"the XML is damaged: {error}. Close every tag and write & as &amp;, or export the file again."
         ) from error
-    return stack[0].children[0]
-
-
-def _xml_text(file: Path) -> str:
-    """A declared encoding such as GBK is believed only if the file is not UTF-8, since editors leave it stale."""
-    declared = re.match(
-        rb"""\s*<\?xml[^>]*encoding\s*=\s*["']((?!utf|iso-8859-1\b|punycode|idna)[\w-]+)""",
-        sample_bytes(file, 200),
-        re.I,
-    )
-    if (
-        declared
-        and not CONVENTIONS.get().encoding
-        and file.stat().st_size <= MAX_XML_BYTES
-        and b"\0" not in (raw := file.read_bytes())
-    ):
-        for encoding in ("utf-8", declared[1].decode()):
-            with suppress(ValueError, LookupError):
-                return raw.decode(encoding).encode().decode()  # The round trip refuses halves of surrogate pairs.
-    return read_text(file, limit=MAX_XML_BYTES)
