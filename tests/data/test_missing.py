@@ -68,7 +68,8 @@ def train(table, out, **options):
 def test_queries_and_context_are_read_as_the_training_table_was(tmp_path):
     table = field()
     empty = table.assign(temp=table.temp.mask(table.x % 9 == 0), rain=table.rain.mask(table.x % 7 == 0))
-    model, query = train(empty.fillna(-9999), tmp_path / "model"), {"x": 3.5, "rain": None}
+    empty.fillna(-9999).to_parquet(tmp_path / "a.parquet")
+    model, query = train(tmp_path / "a.parquet", tmp_path / "model"), {"x": 3.5, "rain": None}
     assert abs(model.predict(query)[0]["mean"] - 15.5) < 1
     for code in (-9999, 9.97e36):  # The second is new to the model.
         assert model.predict(query | {"rain": code}) == model.predict(query)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from foveal.data.dataset import data_name
 from foveal.data.io.files import holds_images
+from foveal.data.io.tables.read import BINARY_SUFFIXES
 from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
 from foveal.data.layouts.shards.finding import is_shards, shards_name
@@ -39,7 +40,7 @@ def choose(job: TrainingJob) -> tuple[Layout, str | None]:
             raise ConfigError(
                 "For labels in a table, name the series' column with --series.id, or the texts' with --text.columns."
             )
-        if not path or tabular or (not modality and (config.target or path.suffix.lower().startswith(".xls"))):
+        if not path or tabular or (not modality and (config.target or path.suffix.lower() in BINARY_SUFFIXES)):
             task = task or "regress"
         else:
             task = task or _task_of_images(job, path)

@@ -19,7 +19,7 @@ _CURES = {
     (".pdf", ".doc", ".docx", ".ppt", ".pptx", ".odt"): "a document. Save its text as .txt, or its pages as images",
     (".mp4", ".mov", ".avi", ".mkv", ".webm"): "a video. Save its frames as images",
     (".wav", ".mp3", ".flac", ".ogg"): "a recording. Save its samples as a table of series, in .csv",
-    (".parquet", ".feather", ".h5", ".hdf5", ".mat", ".pkl"): "in a format that is not read. Save a table as .csv",
+    (".feather", ".h5", ".hdf5", ".mat", ".pkl"): "in a format that is not read. Save a table as .csv",
     (".pt", ".pth", ".ckpt", ".safetensors", ".onnx"): "a model, not data. A checkpoint goes to `foveal import`",
 }
 

@@ -379,7 +379,11 @@ def test_other_workbooks(tmp_path):
         return f"<table:table-cell {stored}/>"
 
     rows = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in [["Soil"], *CELLS])
-    assert_clean(read_table(ods(tmp_path / "t.ods", rows), WANTED))
+    repeated = '<table:table-row table:number-rows-repeated="1000000">{}</table:table-row>'.format
+    blank = repeated('<table:table-cell table:number-columns-repeated="1024"/>')
+    assert_clean(read_table(ods(tmp_path / "t.ods", rows + blank), WANTED))
+    with refused("t.ods is over the limit", "cells"):
+        read_table(ods(tmp_path / "t.ods", repeated(cell(1) * 21)), WANTED)
     assert_clean(read_table(Path(__file__).with_name("soil.xls"), WANTED))
 
 

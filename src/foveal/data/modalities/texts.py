@@ -20,7 +20,7 @@ from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
 
 _MOST_SYMBOLS, _EXCERPT = 30_000, 500
-_FILE_ENDINGS = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx"
+_FILE_ENDINGS = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet"
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ FORMATS = (
     Format((".parquet", ".pq"), b"PAR1", read_parquet),
 )
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", *(suffix for each in FORMATS for suffix in each.suffixes))
+BINARY_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", *BINARY_SUFFIXES)
 
 _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
 _FOREIGN = (

@@ -14,6 +14,9 @@ from foveal.text import format_names, printable
 
 MAX_UNPACKED_BYTES = 256 * 2**20
 
+_ROW, _COLUMN = rb"""\sr\s*=\s*["'][A-Za-z]*(\d{1,18})""", rb"""\sr\s*=\s*["']([A-Za-z]{1,9})\d"""
+_ODS_TAG = re.compile(rb"<table:(?:covered-)?table(-row|-cell)?(?![\w-])([^<>]*+)")
+_ODS_REPEATED = re.compile(rb"""-repeated\s*=\s*["'](\d{1,18})""")
 _CELL = rb"""<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["']([A-Za-z]{1,9})(\d{1,18})["'][^<>]*+(?<!/)>"""
 _FORMULA = rb"\s*<(?:\w+:)?f\b[^<>]*+(?:(?<=/)>|>[^<]*+</[\w:]+>)\s*(?:<(?:\w+:)?v\b[^<>]*+>([^<]*+))?"
 
@@ -66,12 +69,30 @@ def _unpacked(name: str, raw: bytes) -> dict[str, bytes]:
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         # zipfile never unpacks more than the size that a member declares.
         _check_bytes(name, sum(member.file_size for member in archive.infolist()))
+        if "content.xml" in archive.namelist():
+            _check_ods(name, archive.read("content.xml"))
         members = {x: archive.read(x) for x in archive.namelist() if "worksheets/" in x or "workbook.xml" in x}
     for xml in members.values():
-        rows = max(map(int, set(re.findall(_CELL.replace(b"([A-Z", b"(?:[A-Z"), xml))), default=0)
-        columns = max(map(_column, set(re.findall(_CELL.replace(rb"(\d", rb"(?:\d"), xml))), default=0)
-        check_size(name, rows=rows - 1, columns=columns, cells=xml.count(b"<c"))
+        check_size(name, cells=xml.count(b"<c"))
+        rows = max(map(int, set(re.findall(_ROW, xml))), default=0)
+        check_size(name, rows=rows - 1, columns=max(map(_column, set(re.findall(_COLUMN, xml))), default=0))
     return members
+
+
+def _check_ods(name: str, xml: bytes) -> None:
+    """One tag may stand for a million rows or cells. Those that are empty and at the end take no memory."""
+    cells = rows = columns = height = width = 0
+    for found in _ODS_TAG.finditer(xml):
+        count = int(repeated[1]) if (repeated := _ODS_REPEATED.search(found[2])) else 1
+        if not found[1]:
+            cells, rows, height, width = cells + height * width, 0, 0, 0
+        elif found[1] == b"-row":
+            rows, columns = rows + count, 0
+        else:
+            columns += count
+            if b"value" in found[2] or b"formula" in found[2]:
+                height, width = rows, max(width, columns)
+    check_size(name, cells=cells + height * width)
 
 
 def _check_bytes(name: str, count: int) -> None:

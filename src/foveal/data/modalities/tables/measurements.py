@@ -76,6 +76,8 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
             "the intervals' coverage hold at these sites, and say little of a new one."
         )
     rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
+    if config.missing is None:
+        columns = _with_bounds(columns, rows.take(splits["train"]))
     notes, skipped = [*table.notes, *on_codes, *left_out(table, rows, columns), *notes], int((~rows.complete).sum())
     return Measurements(
         data.source,
@@ -98,13 +100,18 @@ def _with_codes(
     for place, column in enumerate(columns):
         if column.kind == "number":
             numbers, is_coord = table.numbers(column.name), 0 < place <= axes
-            # With --missing 0, a grid that starts at 0 keeps its first row. And a query may lie anywhere.
+            # With --missing 0, a grid that starts at 0 keeps its first row.
             codes = find_codes(numbers, given) if given is None or is_coord else given
-            absent = is_code(numbers, codes)
-            bounds = bounds_of(numbers[~absent]) if given is None and not is_coord else None
-            column, found[column.name] = replace(column, missing=codes, bounds=bounds), (codes, int(absent.sum()))
+            column, found[column.name] = replace(column, missing=codes), (codes, int(is_code(numbers, codes).sum()))
         coded.append(column)
     return coded, note_on_codes(found)
+
+
+def _with_bounds(columns: Columns, train: Rows) -> Columns:
+    """Coordinates get none, since a query may lie anywhere."""
+    pairs = zip((columns.target, *columns.features), (train.values, *train.features.T), strict=True)
+    target, *features = (replace(c, bounds=bounds_of(cells)) if c.kind == "number" else c for c, cells in pairs)
+    return replace(columns, target=target, features=tuple(features))
 
 
 def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
