@@ -8,7 +8,7 @@ import pytest
 import torch
 from interruptions import calls_of, first_batches
 from item_jobs import CASES, QUICK
-from tiny_items import write_activity, write_table
+from tiny_items import SMALL, write_activity, write_table
 
 import foveal
 from foveal.cli import main
@@ -85,6 +85,22 @@ def test_a_prediction_is_the_same_alone_and_among_others(case, trained):
     for one, result in zip(inputs, together, strict=True):
         (alone,) = predictor.predict(one)
         assert (alone["label"], alone["score"]) == (result["label"], pytest.approx(result["score"], abs=1e-4))
+
+
+def test_a_model_keeps_the_length_of_its_texts_and_says_when_it_cuts(capsys, tmp_path):
+    def train(name, size, **options):
+        rows = [("text", "label"), *((f"{'a' * size} {i} {'xy'[i % 2] * 9}", "xy"[i % 2]) for i in range(10))]
+        data = write_table(tmp_path / f"{name}.csv", rows)
+        return foveal.train(data, out=tmp_path / name, **SMALL | {"epochs": 1} | options).folder
+
+    predictor = foveal.load(first := train("first", 5000))
+    one, other = predictor.predict(["a" * 5000 + end * 9 for end in "xy"])
+    assert one["score"] != other["score"]
+    capsys.readouterr()
+    assert main(["predict", str(first), "--text", "a" * 9000]) == 0
+    assert "Cut 1 of 1 text to the first 8,192 bytes" in capsys.readouterr().err
+    longer = json.loads((train("longer", 70_000, init=first) / "config.json").read_text())
+    assert (longer["preprocessing"]["length"], longer["training"]["batch_size"]) == (2**17, 7)
 
 
 def test_points_keep_their_labels_in_any_order_units_or_number(trained):

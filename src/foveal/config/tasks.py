@@ -165,12 +165,12 @@ class Text:
     Args:
         columns: A table's column of texts, or two for pairs.
         unit: Read UTF-8 bytes, or symbols with white space between them. Default: symbols for ListOps, or else bytes.
-        length: Truncate a text to this many bytes or symbols.
+        length: Truncate a text to this many bytes or symbols. Default: enough for all texts but rare outliers.
     """
 
     columns: tuple[str, ...] | str | None = setting(None, metavar="COL,...")
     unit: Literal["bytes", "symbols"] | None = None
-    length: int = within(1, 2**20, default=4096)
+    length: int | None = within(1, 2**20, default=None)
 
 
 @dataclass(frozen=True)

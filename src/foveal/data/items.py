@@ -35,6 +35,7 @@ class ItemMeta:
     columns: dict[str, Any] = field(default_factory=dict)  # The arguments that the reader chose.
     dated: bool = False  # Whether a series' times are dates, as seconds since 1970 in UTC.
     day_first: bool | None = None  # As those dates show, if they do.
+    length: int | None = None  # After which the texts were cut.
 
 
 def check_classes(name: str, count: int, *, each: bool = False) -> None:

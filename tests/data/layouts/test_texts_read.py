@@ -56,6 +56,23 @@ def test_workbooks_and_json_lines_keep_every_text(tmp_path):
         assert has_texts(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "length"),
+    [([5, 90], 4096), ([10, 5000], 8192), ([9] * 200 + [16_000], 16_384), ([20_000, 70_000], 2**17)],
+)
+@pytest.mark.parametrize(("unit", "word"), [("bytes", "a"), ("symbols", "a ")])
+def test_the_length_is_fitted_to_hold_every_text(tmp_path, sizes, length, unit, word):
+    path = write(tmp_path / "a.csv", "text,label\n" + "".join(f"{word * size},x\n" for size in sizes))
+    data = read_texts(path, unit=unit)
+    assert (data.meta.length, [len(record.input.values) for record in data.records]) == (length, sizes)
+
+
+def test_one_outlier_does_not_set_the_length(tmp_path):
+    data = read_texts(write(tmp_path / "a.csv", "text,label\n" + "short,x\n" * 200 + "a" * 100_000 + ",y\n"))
+    assert data.meta.length == len(data.records[-1].input.values) == 16_384
+    assert "Cut 1 of 201 texts" in data.notes[-1]
+
+
 def test_a_huge_cell_is_read_and_cut(tmp_path):
     path = write(tmp_path / "a.csv", 'text,label\n"' + "word,\n" * 400_000 + '",a\nshort,b\n')
     data = read_texts(path, length=8)

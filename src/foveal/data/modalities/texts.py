@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,13 +14,14 @@ from PIL import Image
 from foveal.config import TrainConfig, from_dict
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job, TrainingJob
-from foveal.data.layouts.texts import decoded, text_items
+from foveal.data.layouts.texts import MIN_FITTED_LENGTH, decoded, text_items
 from foveal.data.modalities.items import ItemModality, NamedItems, hashed
 from foveal.data.modalities.items.item_set import Coded
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
 
 _MOST_SYMBOLS, _EXCERPT = 30_000, 500
+_BATCH_UNITS = 2**19  # In the longest default batch, unless one text has more.
 _FILE_ENDINGS = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet"
 
 
@@ -46,7 +48,7 @@ class TextCoding:
             # Symbols met once are left out, so that the vector for unknown ones is trained too.
             ranked = sorted((-int(n), symbol) for n, symbol in zip(counts, meta.channels, strict=True) if n > 1)
             symbols = [symbol for _, symbol in ranked[:_MOST_SYMBOLS]]
-        return cls(unit, tuple(symbols), config.text.length, items[0].second is not None)
+        return cls(unit, tuple(symbols), _length(meta, config), items[0].second is not None)
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -79,6 +81,10 @@ class TextCoding:
         return [Coded(coded(item.values), second=coded(item.second)) for item in items]
 
 
+def _length(meta: ItemMeta, config: TrainConfig) -> int:
+    return config.text.length or meta.length or MIN_FITTED_LENGTH
+
+
 class Texts(ItemModality):
     name = tokenizer = noun = "text"
     unit, coding, tokens = "length", TextCoding, 64
@@ -89,14 +95,29 @@ class Texts(ItemModality):
 
     @classmethod
     def configure(cls, job: TrainingJob) -> TrainingJob:
-        """The texts must be cut and coded as those of --init were."""
+        """Texts are coded as those of --init were. Its length stays too, unless that was fitted or one is given."""
         job = super().configure(job)
         if not job.init:
             return job
         with job.init.reading():
             coding = from_dict(TextCoding, job.init.config["preprocessing"], "preprocessing.")
-        text = replace(job.config.text, unit=coding.unit, length=coding.length)
+            fitted = from_dict(TrainConfig, job.init.config["training"], "training.").text.length is None
+            learned = job.init.spec()["options"].get("position") == "learned"  # It has a weight for each position.
+        length = coding.length if learned else job.config.text.length or (None if fitted else coding.length)
+        text = replace(job.config.text, unit=coding.unit, length=length)
         return replace(job, config=replace(job.config, text=text))
+
+    @classmethod
+    def carried_over(cls, coding: TextCoding, meta: ItemMeta, config: TrainConfig) -> TextCoding:
+        return replace(coding, length=_length(meta, config))
+
+    @classmethod
+    def schedule(cls, items: Sequence[Item], head: str, batch_size: int) -> tuple[int, float]:
+        """Long texts come in smaller batches, which bounds the memory, and in fewer steps, which bounds the time."""
+        lengths = [max(len(item.values), 0 if item.second is None else len(item.second)) for item in items]
+        usual_size, steps = super().schedule(items, head, batch_size)
+        size = max(1, min(usual_size, _BATCH_UNITS // max(1, *lengths)))
+        return size, steps * min(1, usual_size * MIN_FITTED_LENGTH / (size * max(1, fmean(lengths))))
 
     @classmethod
     def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:

@@ -16,7 +16,15 @@ from foveal.data.job import Job
 from foveal.data.layouts import Layout
 from foveal.data.layouts.common import add_note
 from foveal.data.layouts.splits import find_split_column, one_file_per_split
-from foveal.data.layouts.texts.encoding import TextEncoder, Unit, decoded, is_expression, is_listops, text_items
+from foveal.data.layouts.texts.encoding import (
+    MIN_FITTED_LENGTH,
+    TextEncoder,
+    Unit,
+    decoded,
+    is_expression,
+    is_listops,
+    text_items,
+)
 from foveal.data.layouts.texts.files import TextFile, has_texts, is_plain, split_tables, text_files, unwrapped
 from foveal.data.layouts.texts.listops import write_listops
 from foveal.data.layouts.texts.tables import (
@@ -32,7 +40,7 @@ from foveal.data.split_names import not_a_split, split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, quoted
 
-__all__ = ["Unit", "decoded", "has_texts", "read_texts", "text_items", "write_listops"]
+__all__ = ["MIN_FITTED_LENGTH", "Unit", "decoded", "has_texts", "read_texts", "text_items", "write_listops"]
 
 
 @without_collection()
@@ -42,7 +50,7 @@ def read_texts(
     target: str | None = None,
     columns: Sequence[str] | None = None,
     unit: Unit | None = None,
-    length: int = 4096,
+    length: int | None = None,
     labelled: bool = True,
 ) -> Dataset:
     """Read a table, JSON Lines, a folder of such files by split, or folders of .txt files by class.
@@ -51,7 +59,7 @@ def read_texts(
         target: The column of labels. Guessed from usual names if None, as `columns` is.
         columns: The column of texts, or the two columns of pairs.
         unit: By default symbols for ListOps, and bytes for all else.
-        length: Each text is cut after so many units.
+        length: Each text is cut after so many units. By default it is fitted to the texts.
         labelled: If False, labels may be absent and nothing is left out, a table's rows stay in one split and in
             their order, and a plain .txt file is one text.
     """
@@ -74,7 +82,9 @@ def read_texts(
     symbols = reader.encoder.finish(splits, notes)
     used = reader.wanted
     chosen = {"target": used.target, "columns": list(used.columns or []) or None, "unit": reader.encoder.unit}
-    return Dataset(path, layout, splits, notes, reader.skipped, ItemMeta(symbols, columns=chosen))
+    return Dataset(
+        path, layout, splits, notes, reader.skipped, ItemMeta(symbols, columns=chosen, length=reader.encoder.length)
+    )
 
 
 @dataclass
@@ -123,6 +133,8 @@ class _Reader:
 
     def read_table(self, path: Path, split: str | None) -> str:
         table = open_table(path, self.wanted)
+        if table.layout == "LRA retrieval" and self.encoder.fits_length:  # The benchmark's rule. Whole, they take 8 GB.
+            self.encoder.length, self.encoder.fits_length = 4096, False
         rows = iter(table.rows)
         top = list(islice(rows, SAMPLE_ROWS))
         listops = any(is_listops(cell) for _, cells in top for cell in cells)

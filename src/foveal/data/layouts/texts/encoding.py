@@ -1,7 +1,7 @@
 """Turn texts into bytes or symbols, and back."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +15,9 @@ from foveal.text import composed, counted
 
 Unit = Literal["bytes", "symbols"]
 
+MIN_FITTED_LENGTH, MAX_FITTED_LENGTH = 2**12, 2**20
+_AFFORDABLE_LENGTH = 2**14  # No text this short is an outlier.
+
 _LISTOPS = (*OPERATORS, "]", *"0123456789")
 _LISTOPS_START = re.compile(r"(\([(\s]*+)?\[[A-Z]++\s")
 _OPERATOR_BYTES = b"\x80\x81\x82\x83"  # For the operators. No ASCII text has them.
@@ -26,14 +29,15 @@ _LISTOPS_CODES = bytes(
 class TextEncoder:
     """Gives symbols a number as they are met. `finish` then sorts them, so the order of the texts does not matter."""
 
-    def __init__(self, unit: Unit | None, length: int) -> None:
+    def __init__(self, unit: Unit | None, length: int | None) -> None:
+        """With no `length`, `finish` fits one to the texts."""
         if unit not in (None, "bytes", "symbols"):
             raise ConfigError(f"--text.unit must be bytes or symbols, not {unit!r}.")
-        if not isinstance(length, int | np.integer) or not 0 < length < 2**31:
+        if length is not None and not (isinstance(length, int | np.integer) and 0 < length < 2**31):
             raise ConfigError(f"--text.length must be a whole number from 1 to 2 billion, not {length!r}.")
-        self.unit, self.length = unit, int(length)
+        self.unit, self.length, self.fits_length = unit, int(length or MAX_FITTED_LENGTH), length is None
         self._codes = {symbol: code for code, symbol in enumerate(_LISTOPS)}
-        self._texts = self._cut = self._longest = 0
+        self._sizes: list[int] = []  # Before any cut.
 
     def choose_unit(self, samples: Iterable[str]) -> None:
         self.unit = self.unit or ("symbols" if any(map(is_listops, samples)) else "bytes")
@@ -44,10 +48,15 @@ class TextEncoder:
 
     def finish(self, splits: dict[str, list[Record]], notes: list[str]) -> list[str]:
         """Number the items' symbols anew, add a note on the texts that were cut, and return the symbols."""
-        if self._cut:
+        sizes = np.array(self._sizes)
+        if self.fits_length:
+            self.length = _fitted_length(sizes)
+            if sizes.max() > self.length:
+                _change_texts(splits, lambda text: text[: self.length].copy())
+        if cut := int((sizes > self.length).sum()):
             notes.append(
-                f"Cut {self._cut:,} of {counted(self._texts, 'text')} to the first {self.length:,} {self.unit}. "
-                f"The longest has {self._longest:,}. To keep more, raise --text.length."
+                f"Cut {cut:,} of {counted(len(sizes), 'text')} to the first {self.length:,} {self.unit}. "
+                f"The longest has {sizes.max():,}. To keep more, train with a larger --text.length."
             )
         if self.unit != "symbols":
             return []
@@ -59,11 +68,7 @@ class TextEncoder:
         symbols = sorted(symbol for symbol, code in self._codes.items() if used[code])
         table = np.zeros(len(used), np.min_scalar_type(max(len(symbols) - 1, 0)))
         table[[self._codes[symbol] for symbol in symbols]] = np.arange(len(symbols))
-        for records in splits.values():
-            for index, record in enumerate(records):  # In place, so that the texts are never in memory twice.
-                name, values, _, second = record.input
-                item = Item(name, table.take(values), second=None if second is None else table.take(second))
-                records[index] = record._replace(input=item)
+        _change_texts(splits, table.take)
         return symbols
 
     def _encode(self, text: str) -> np.ndarray:
@@ -76,16 +81,27 @@ class TextEncoder:
             if self.unit == "symbols":
                 words, codes = text.split(None, self.length), self._codes
                 rest = words.pop() if len(words) > self.length else ""
-                self._count(len(words) + sum(1 for _ in re.finditer(r"\S+", rest)))
+                self._sizes.append(len(words) + sum(1 for _ in re.finditer(r"\S+", rest)))
                 return np.array([codes.setdefault(word, len(codes)) for word in words], np.uint32)
             data = text.encode()
-        self._count(len(data))
+        self._sizes.append(len(data))
         return np.frombuffer(data, np.uint8)[: self.length].copy()  # A view would keep the whole text alive.
 
-    def _count(self, size: int) -> None:
-        self._texts += 1
-        self._cut += size > self.length
-        self._longest = max(self._longest, size)
+
+def _fitted_length(sizes: np.ndarray) -> int:
+    """A power of two that holds every text, except a rare one so long that padding its batch would fill the memory."""
+    usual = int(np.quantile(sizes, 0.99, method="lower"))
+    longest = min(int(sizes.max()), max(4 * usual, _AFFORDABLE_LENGTH), MAX_FITTED_LENGTH)
+    return max(MIN_FITTED_LENGTH, 1 << (longest - 1).bit_length())
+
+
+def _change_texts(splits: dict[str, list[Record]], change: Callable[[np.ndarray], np.ndarray]) -> None:
+    """In place, so that the texts are never in memory twice."""
+    for records in splits.values():
+        for index, record in enumerate(records):
+            name, values, _, second = record.input
+            item = Item(name, change(values), second=None if second is None else change(second))
+            records[index] = record._replace(input=item)
 
 
 def is_listops(text: str) -> bool:

@@ -33,7 +33,7 @@ from foveal.storage.restoring import SavedFolder
 from foveal.text import counted, printable
 
 Named = list[tuple[Any, Item]]  # A file's item goes by its own name, and one in memory by its place in the inputs.
-_LONGEST = 2**16
+_LONGEST, _USUAL_STEPS = 2**16, 1500
 _QUERIES = 32  # Of a tree head, spread over the input.
 
 
@@ -140,6 +140,16 @@ class ItemModality(Modality):
         if job.init:
             data.notes.extend(coding.doubts([record.input for record in data.splits["train"]], data.meta.channels))
         return Start(modality, model)
+
+    @classmethod
+    def carried_over(cls, coding: Any, meta: ItemMeta, config: TrainConfig) -> Any:
+        """The preprocessing of a run that starts from a model with this one."""
+        return coding
+
+    @classmethod
+    def schedule(cls, items: Sequence[Item], head: str, batch_size: int) -> tuple[int, float]:
+        """The default batch size and number of steps for these training items, from the recipe's batch size."""
+        return batch_size, cls.steps.get(head, _USUAL_STEPS)
 
     def fit(self, data: Dataset, model: ItemModel) -> None:
         """Settle what else depends on the training data or on the model."""

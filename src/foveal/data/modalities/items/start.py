@@ -18,7 +18,7 @@ from foveal.storage import folder
 from foveal.storage.restoring import SavedFolder
 from foveal.text import printable
 
-_USUAL_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 1500, 3, 400
+_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 400
 _DECIDED = {"num_classes": "the data", "in_chans": "the data", "vocab_size": "the data", "pair": "--text.columns"}
 _DECIDED |= {"name": "--model", "length": "--text.length", "kind": "--input.kind", "task": "--task"}
 _DECIDED |= {"pretrained": "--init"}
@@ -51,6 +51,8 @@ def begin(
     small = item_entry(name, modality.tokenizer).family
     if job.init:
         coding, _, _, old = restore(job.init, modality)
+        coding = modality.carried_over(coding, data.meta, config)
+        options |= {key: x for key, x in coding.model_options.items() if x != old.describe()["options"][key]}
         model = _inherited(old, config, options, len(classes), same_classes=job.init.names("classes") == list(classes))
     else:
         coding = modality.coding.fit(items, data.meta, config)
@@ -62,8 +64,9 @@ def begin(
 
     spans = coding.span if coding.overlap else None
     samples = sum(math.ceil(len(item.values) / spans) for item in items) if spans else len(items)
-    batch_size, counts = config.batch_size or 16, data.counts("train").values()
-    epochs = round(modality.steps.get(head, _USUAL_STEPS) * batch_size / samples)
+    batch_size, steps = modality.schedule(items, head, modality.recipes[head].get("batch_size", 16))
+    batch_size, counts = job.config.batch_size or batch_size, data.counts("train").values()
+    epochs = round(steps * batch_size / samples)
     uneven = head == "classify" and max(counts) > 1.5 * min(counts)
     config = replace(
         config,
