@@ -128,9 +128,8 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(options, out):
     before = contents(out)
     with locked(out), pytest.raises(ModelError, match="Another run is writing"):
         foveal.train(out=out, overwrite=True, **options)
-    take = "import msvcrt; msvcrt.locking(file.fileno(), 2, 1)"
-    take = take if sys.platform == "win32" else "import fcntl; fcntl.lockf(file, fcntl.LOCK_EX)"
-    rival = [sys.executable, "-c", f"file = open({str(out / '.lock')!r}, 'wb'); {take}; print(flush=True); input()"]
+    take = f"import filelock; lock = filelock.FileLock({str(out / '.lock')!r}); lock.acquire()"
+    rival = [sys.executable, "-c", f"{take}; print(flush=True); input()"]
     with subprocess.Popen(rival, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         for flag in ("overwrite", "resume"):
@@ -297,9 +296,39 @@ def test_links_in_a_folder_lead_no_write_outside_it(options, unbroken, out, tmp_
     assert (target.read_bytes(), (tmp_path / "new").exists()) == (b"{}", False)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no limit on a file's size")
+def test_a_disk_that_fills_inside_safetensors_keeps_the_old_file(tmp_path):
+    import resource
+
+    files.write_tensors(tmp_path / "x", {"a": torch.ones(2)})
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        with pytest.raises(ModelError, match="Make room"):
+            files.write_tensors(tmp_path / "x", {"a": torch.ones(2**23)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_worker_does_not_hold_the_lock(tmp_path):
+    def descriptors():
+        return [x for x in os.scandir("/proc/self/fd") if os.path.realpath(x).endswith(".lock")]
+
+    with locked(tmp_path):
+        assert descriptors()
+        if not (worker := os.fork()):
+            os._exit(len(descriptors()))
+        assert os.waitpid(worker, 0)[1] == 0
+        with pytest.raises(ModelError, match="Another run is writing"), locked(tmp_path):
+            pass
+    assert not contents(tmp_path)
+
+
 def test_the_safetensors_library_reads_what_we_write(tmp_path):
     base = torch.arange(24).view(4, 6)
-    tensors = {str(dtype): base.to(dtype).T[1:4] for dtype in files._TYPES if not dtype.is_complex}
+    tensors = {str(dtype): base.to(dtype).T[1:4] for dtype in (torch.float64, torch.bfloat16, torch.bool, torch.int8)}
     tensors |= {
         "scalar": torch.tensor(2.5),
         "empty": torch.ones(0, 3),
@@ -308,5 +337,7 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
         "one": base[1:2, 2],
     }
     files.write_tensors(tmp_path / "x", tensors)
+    files.write_json(tmp_path / "y", {})
+    assert (tmp_path / "x").stat().st_mode == (tmp_path / "y").stat().st_mode
     for found in (load_file(tmp_path / "x"), files.read_tensors(tmp_path / "x")):
         torch.testing.assert_close(found, tensors, rtol=0, atol=0)

@@ -6,6 +6,8 @@ In a distributed run, only the main process writes.
 import errno
 import json
 import os
+import re
+import shutil
 import sys
 import time
 import zlib
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 
 import safetensors
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from foveal.errors import ModelError
@@ -25,9 +28,6 @@ MAX_JSON_BYTES = 2**29  # The digests of 14 million images take 300 MB.
 _FULL = errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)
 _FORBIDDEN = errno.EACCES, errno.EPERM, errno.EROFS
 _WINDOWS, _BUSY_SECONDS = sys.platform == "win32", 10
-_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
-_TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
-_TYPES |= {torch.complex64: "C64"}
 
 
 class Stamp(NamedTuple):
@@ -59,27 +59,43 @@ def writing(path: Path) -> Iterator[None]:
         raise write_error(path, error) from error
 
 
-def temporary_path(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, *parts: bytes | memoryview, renaming: AbstractContextManager[None] | None = None) -> None:
-    """`renaming` is a context around the step that replaces the file."""
-    if not world.current().is_main:
-        return
-    partial = temporary_path(path)
+def remove_temporary(path: Path) -> None:
+    """What an unfinished write of `path` left."""
+    _temporary_path(path).unlink(missing_ok=True)
+    shutil.rmtree(_scratch_folder(path), ignore_errors=True)
+
+
+def _scratch_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.saving")
+
+
+@contextmanager
+def _replacing(path: Path, renaming: AbstractContextManager[None] | None) -> Iterator[Path]:
+    """Gives an empty file to fill, which then replaces `path`."""
+    partial = _temporary_path(path)
     with writing(path):
         try:
-            partial.unlink(missing_ok=True)  # A link of that name would take the bytes elsewhere.
-            with open(partial, "xb") as file:
-                file.writelines(parts)
-                file.flush()
+            remove_temporary(path)  # A link of that name would take the bytes elsewhere.
+            open(partial, "xb").close()
+            yield partial
+            with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
             with renaming or nullcontext():
                 rename(partial, path)
         finally:
             with suppress(OSError):
-                partial.unlink()
+                remove_temporary(path)
+
+
+def write_bytes(path: Path, content: bytes, *, renaming: AbstractContextManager[None] | None = None) -> None:
+    """`renaming` is a context around the step that replaces the file."""
+    if world.current().is_main:
+        with _replacing(path, renaming) as partial:
+            partial.write_bytes(content)
 
 
 def rename(old: Path, new: Path) -> None:
@@ -112,18 +128,26 @@ def write_tensors(
     *,
     renaming: AbstractContextManager[None] | None = None,
 ) -> None:
-    """Write safetensors. That library's own writers copy everything twice, or hide the cause of a failed write."""
     if not world.current().is_main:
         return
-    order = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # So that each is aligned.
-    own = {key: tensors[key].detach().cpu().contiguous() for key in order}
-    header: dict[str, Any] = {"__metadata__": {"foveal": f"{_checksum(own)}/{belongs_to}"}}
-    end = 0
-    for key, x in own.items():
-        header[key] = {"dtype": _TYPES[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    write_bytes(path, len(text).to_bytes(8, "little"), text, *map(_bytes_of, own.values()), renaming=renaming)
+    own, storages = {}, set()
+    for key, x in tensors.items():
+        x = x.detach().cpu().contiguous()
+        own[key] = x.clone() if (storage := x.untyped_storage().data_ptr()) in storages else x  # Tied weights.
+        storages.add(storage)
+    with _replacing(path, renaming) as partial:
+        # safetensors writes under a random name that only its owner may read. In a folder, a kill's remains are found.
+        (scratch := _scratch_folder(path)).mkdir()
+        try:
+            save_file(own, saved := scratch / "tensors", {"foveal": f"{_checksum(own)}/{belongs_to}"})
+        except safetensors.SafetensorError as error:
+            code = re.search(r"(?:os error|code:) (\d+)", str(error))
+            raise OSError(code and int(code[1]), str(error).rpartition("error: ")[2]) from error
+        with suppress(OSError):  # Some disks have no permissions.
+            shutil.copymode(partial, saved)
+        partial.unlink()
+        saved.rename(partial)
+        scratch.rmdir()
 
 
 def _bytes_of(x: Tensor) -> bytes | memoryview:

@@ -61,9 +61,10 @@ def recover(out: Path) -> None:
         with files.writing(out / RESUME):
             files.rename(out / _EARLIER, out / RESUME)
     for path in (out / name for name in (*reversed(_STAGED), WEIGHTS)):
-        for leftover in (staged(path), files.temporary_path(staged(path)), files.temporary_path(path)):
-            with files.writing(path):
-                leftover.unlink(missing_ok=True)
+        with files.writing(path):
+            staged(path).unlink(missing_ok=True)
+            files.remove_temporary(staged(path))
+            files.remove_temporary(path)
 
 
 def set_state_aside(out: Path) -> None:
