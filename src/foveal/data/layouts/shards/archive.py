@@ -1,19 +1,19 @@
 """The samples of a shard. Neighbouring files whose names agree up to the first dot are one sample.
 
-`tarfile` parses each header. Its own loop is not used: that takes a cut-off or damaged header for the end of the
-archive, keeps every header that it has met, and cannot start in the middle.
+`tarfile` reads one member at a time. Its own loop takes a cut-off or damaged header for the end of the archive, and
+keeps every header that it has met.
 """
 
-import re
 import tarfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from foveal.data.io.files import is_hidden, is_image_name
 from foveal.data.io.images.members import Member
 from foveal.data.layouts.shards.streams import Damaged, Stream, redacted
+from foveal.errors import DatasetError
 from foveal.text import printable
 
 MAX_IMAGE_BYTES, MAX_TEXT_BYTES = 128 * 2**20, 2**20
@@ -23,7 +23,6 @@ _FIELDS = *CLASS_FIELDS, *TEXT_FIELDS, "json"
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_PADDING = 16 * 2**20  # More zeros are a hole that a download left, or never end.
 _LARGEST = 2**40  # Of a file that is passed over.
-_NAMING = tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE
 
 
 class TarSample(NamedTuple):
@@ -40,13 +39,6 @@ class TarSample(NamedTuple):
     @property
     def name(self) -> str:
         return printable(self.image or (f"{self.key} in {redacted(self.shard)}" if self.key else redacted(self.shard)))
-
-
-class _Entry(NamedTuple):
-    name: str
-    start: int  # Of its first header.
-    offset: int
-    size: int
 
 
 def read_shard(
@@ -69,7 +61,7 @@ def samples_in(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lamb
             if is_hidden(file) or "__MACOSX" in folder or not (is_image_name(file) or suffix.lower() in _FIELDS):
                 continue
             if sample and sample.key != folder + slash + stem:
-                yield sample._replace(end=entry.start)
+                yield sample._replace(end=entry.offset)
                 sample = None
             if sample is None:
                 sample, keep = TarSample(stream.address, folder + slash + stem, None, {}, None), wanted()
@@ -86,15 +78,15 @@ def samples_in(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lamb
         yield sample
 
 
-def _with_member(sample: TarSample, stream: Stream, entry: _Entry, suffix: str) -> TarSample:
+def _with_member(sample: TarSample, stream: Stream, entry: tarfile.TarInfo, suffix: str) -> TarSample:
     pictured = suffix not in _FIELDS
     if pictured and sample.image and _rank(sample.image.name) <= _rank(entry.name):
         return sample
     if entry.size > (limit := MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES):
         return sample._replace(fault=f"its .{printable(suffix)} is over the limit of {limit >> 20} MiB. Shrink it.")
-    content = _exactly(stream, entry.offset, entry.size)
+    content = _exactly(stream, entry.offset_data, entry.size)
     if pictured:
-        image = Member(redacted(stream.address), entry.offset, entry.name, content)
+        image = Member(redacted(stream.address), entry.offset_data, entry.name, content)
         return sample._replace(image=image, checksum=entry.size << 32 | zlib.crc32(content))
     if suffix in sample.fields:
         return sample._replace(fault=f"it has two .{suffix} files. Give each sample a key of its own.")
@@ -106,40 +98,47 @@ def _rank(name: str) -> tuple[int, bool]:
     return name.rpartition("/")[2].count("."), not name.lower().endswith((".jpg", ".jpeg"))
 
 
-def _entries(stream: Stream, start: int) -> Iterator[_Entry]:
+def _entries(stream: Stream, offset: int) -> Iterator[tarfile.TarInfo]:
     """The plain files. Archives that were joined end to end are read as one."""
-    offset, long_name, zeros = start, None, 0
-    while True:
-        block, offset = stream.read(offset, _BLOCK), offset + _BLOCK
-        if zeros and not block:
-            return
+    zeros = 0
+    while (block := stream.read(offset, _BLOCK)) or not zeros:
         if block and not block.strip(b"\0"):
             if (zeros := zeros + _BLOCK) > _MAX_PADDING:
                 raise Damaged(f"has over {_MAX_PADDING >> 20} MiB of zeros between its files")
-            start = offset
+            offset += _BLOCK
             continue
-        zeros = 0
         try:
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-        except tarfile.HeaderError:
+            archive = tarfile.TarFile(fileobj=cast(Any, _Headers(stream, offset, block)), encoding="utf-8")
+            entry = archive.next()
+        except DatasetError:
+            raise
+        except (tarfile.TarError, ValueError, IndexError, RecursionError):
+            entry = None
+        if entry is None or not 0 <= entry.size <= _LARGEST or archive.offset <= offset:
             cause = "is cut short" if len(block) < _BLOCK else "is damaged"
-            raise Damaged(cause if offset > _BLOCK else "is not a tar file" if block else "is empty") from None
-        if not 0 <= header.size <= (MAX_TEXT_BYTES if header.type in _NAMING else _LARGEST):
+            raise Damaged(cause if offset or entry else "is not a tar file" if block else "is empty")
+        if entry.type in (tarfile.REGTYPE, tarfile.AREGTYPE) and not entry.issparse():
+            yield entry
+        offset, zeros = archive.offset, 0
+
+
+class _Headers:
+    """The file from which `tarfile` reads one member's headers. A stream cannot go back for their first block."""
+
+    def __init__(self, stream: Stream, offset: int, block: bytes) -> None:
+        self._stream, self._start, self._offset, self._block = stream, offset, offset, block
+
+    def tell(self) -> int:
+        return self._offset
+
+    def seek(self, offset: int) -> None:
+        self._offset = offset
+
+    def read(self, count: int) -> bytes:
+        offset, self._offset = self._offset, self._offset + count
+        if not offset <= self._offset <= self._start + MAX_TEXT_BYTES:
             raise Damaged("is damaged")
-        following = offset + -(-header.size // _BLOCK) * _BLOCK
-        if header.type in _NAMING:
-            long_name = _long_name(header, _exactly(stream, offset, header.size)) or long_name
-        else:
-            if header.type in (tarfile.REGTYPE, tarfile.AREGTYPE):
-                yield _Entry(long_name or header.name, start, offset, header.size)
-            start, long_name = following, None
-        offset = following
-
-
-def _long_name(header: tarfile.TarInfo, content: bytes) -> str | None:
-    gnu = header.type == tarfile.GNUTYPE_LONGNAME
-    found = re.search(rb"([^\0]+)" if gnu else rb"(?m)^\d+ path=(.*)$", content)
-    return found[1].decode("utf-8", "surrogateescape") if found else None
+        return self._block if offset == self._start else _exactly(self._stream, offset, count)
 
 
 def _exactly(stream: Stream, offset: int, count: int) -> bytes:
