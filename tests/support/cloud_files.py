@@ -50,6 +50,7 @@ CLOUDS = {
     "unused.csv": "x,y,z,label,note\n" + rows(POINTS, ",", after=",,"),
     "decimal.txt": rows(POINTS).replace(".", ","),
     "reordered.csv": "id,z,y,x\n" + rows(POINTS[:, ::-1], ",", before="p,"),
+    "units.csv": "x,y,z\nm,m,m\n" + rows(POINTS, ",").replace("-6", "\u22126"),
     "pandas.csv": ",0,1,2\n" + rows(POINTS, ",", before="7,"),
     "commented.txt": "# z y x\n" + rows(POINTS[:, ::-1]),
     "colours.xyz": rows(POINTS, after=" 255 128 0"),

@@ -1,5 +1,7 @@
 import struct
+from itertools import pairwise
 
+import laspy
 import numpy as np
 import pytest
 from cloud_files import (
@@ -18,10 +20,12 @@ from cloud_files import (
     rows,
 )
 
+from foveal.data.io.clouds import read_shape
 from foveal.data.layouts.clouds import load_cloud, read_clouds, write_labelled_ply
 from foveal.errors import ConfigError, DatasetError
 
 LABELS = np.array([10, 2, 2, 10])
+UTM = np.array([512_743.613, 5_403_547.331, 308.68])
 
 
 @pytest.fixture
@@ -99,12 +103,73 @@ def test_a_mesh_with_labelled_vertices_gives_those_vertices(write):
     np.testing.assert_array_equal(load_cloud(path).values, VERTICES)
 
 
+@pytest.mark.parametrize("sizes", [[4, 3, 5, 4, 3], [4, 4], [5], [3, 5, 4]], ids=str)
+def test_polygons_are_fans_in_the_files_order(write, sizes):
+    """Saved models were trained on the points that this order gives."""
+    polygons = [np.random.default_rng(seed).permutation(7)[:size].tolist() for seed, size in enumerate(sizes)]
+    fans = [[first, *pair] for first, *rest in polygons for pair in pairwise(rest)]
+    counted = rows(VERTICES) + rows([len(corners), *corners] for corners in polygons)
+    materials = (f"usemtl m{at % 2}\n" + rows([np.add(x, 1)], before="f ") for at, x in enumerate(polygons))
+    files = {
+        "a.off": f"OFF 7 {len(sizes)} 0\n{counted}",
+        "a.obj": rows(VERTICES, before="v ") + "".join(materials),
+        "a.ply": ply("ascii", 7, faces=len(sizes)) + counted.encode(),
+        "b.ply": binary_mesh("<", polygons),
+    }
+    for name, content in files.items():
+        assert read_shape(write(name, content)).triangles.tolist() == fans
+
+
+def test_a_mesh_opens_no_other_file(write, monkeypatch):
+    write("a.mtl", "newmtl m\nmap_Kd a.png\n"), write("a.png", "")
+    textured = MESHES["text.ply"].replace(b"comment", b"comment TextureFile a.png\ncomment")
+    paths = write("a.obj", "mtllib a.mtl\nusemtl m\n" + MESHES["relative.obj"]), write("a.ply", textured)
+    before, opened, real = list(map(load_cloud, paths)), [], open
+    monkeypatch.setattr("builtins.open", lambda path, *a, **k: opened.append(str(path)) or real(path, *a, **k))
+    for path, item in zip(paths, before, strict=True):
+        np.testing.assert_array_equal(load_cloud(path).values, item.values)
+    assert set(opened) <= set(map(str, paths))
+
+
+@pytest.mark.parametrize("head", [ply("ascii", 1), pcd("ascii", 1)], ids=["ply", "pcd"])
+def test_text_keeps_more_digits_than_its_declared_type(write, head):
+    path = write("a." + ("ply" if head.startswith(b"ply") else "pcd"), head + b"512743.61  5403547.33\t308.68\n")
+    assert read_shape(path).points.tolist() == [[512743.61, 5403547.33, 308.68]]
+
+
+def write_las(path, classes, point_format=1):
+    scan = laspy.create(point_format=point_format)
+    scan.header.offsets, scan.header.scales = UTM, [0.001] * 3
+    scan.x, scan.y, scan.z = (POINTS + UTM).T
+    scan.classification = classes
+    path.parent.mkdir(exist_ok=True)
+    scan.write(path, laz_backend=laspy.LazBackend.Lazrs)
+    return path
+
+
+@pytest.mark.parametrize(("name", "point_format"), [("a.las", 1), ("a.laz", 3), ("a.LAZ", 6)])
+def test_lidar_keeps_its_classes_and_its_millimetres(tmp_path, name, point_format):
+    data = read_clouds(path := write_las(tmp_path / name, [2, 0, 6, 2], point_format))
+    np.testing.assert_allclose(data.records[0].input.values, POINTS + UTM, rtol=0, atol=1e-6)
+    assert (data.meta.parts, data.records[0].target.tolist()) == (["0", "2", "6"], [1, 0, 2, 1])
+    path.write_bytes(path.read_bytes()[:-28])
+    with pytest.raises(DatasetError, match=f"{name} cannot be read"):
+        load_cloud(path)
+
+
+@pytest.mark.parametrize("only", [0, 1])
+def test_unclassified_lidar_in_class_folders_has_no_labels_of_points(tmp_path, only):
+    for tree in ("oak", "pine"):
+        write_las(tmp_path / tree / "a.las", [only] * 4)
+    assert [(x.label, x.target) for x in read_clouds(tmp_path).records] == [("oak", None), ("pine", None)]
+
+
 BAD = {
     "empty.xyz": ("", "no rows"),
-    "word.xyz": ("1 2 3\n\n4 five 6\n7 8 9\n", "line 3.*'five'"),
-    "first.xyz": ("1 2\n4 5 6\n", "line 1"),
-    "skipped.csv": ("x,y,z\n?,?,3\n4,5,6\n", "line 2"),
-    "ragged.xyz": ("1 2 3\n4 5 6 7\n", "line 2.*3 values, not 4"),
+    "word.xyz": ("1 2 3\n\n4 five 6\n7 8 9\n", "'five'"),
+    "first.xyz": ("1 2\n4 5 6\n", "'1 2' is not a row"),
+    "skipped.txt": ("x,y,z\n?,?,3\n4,5,6\n", r"'\?,\?,3' is not a row"),
+    "ragged.xyz": ("1 2 3\n4 5 6 7\n", "'4 5 6 7' should have 3 values, not 4"),
     "thousands.txt": ("1,234\t0.5\t2\n", "two ways"),
     "unnamed.csv": ("a,b,c\n1,2,3\n", "Name the coordinates"),
     "short.pts": ("5\n" + rows(POINTS), "4 points where its header calls for 5"),
@@ -121,12 +186,15 @@ BAD = {
     "huge.off": ("OFF\n99999999999 1 0\n", "over the limit"),
     "short.off": (MESHES["fused.off"].removesuffix("3 4 5 6\n"), "8 lines of vertices and faces where"),
     "flat.off": ("OFF\n7 1 0\n" + rows(VERTICES) + "3 0 0 1\n", "none with an area"),
-    "zero.obj": (rows(VERTICES, before="v ") + "f 0 1 2\n", "line 8.*1 to 7"),
+    "zero.obj": (rows(VERTICES, before="v ") + "f 0 1 2\n", "before the first vertex"),
     "short.stl": (MESHES["binary.stl"][:-10], "224 bytes where"),
     "open.stl": ("solid a\n" + STL, "endsolid"),
     "short.pcd": (pcd("binary", 49_000_000) + bytes(12), "12 bytes of points where"),
     "huge.pcd": (pcd("binary_compressed") + struct.pack("<II", 1, 2**31), "over the limit"),
-    "scan.las": ("LASF", "Convert it"),
+    "beyond.obj": (rows(VERTICES, before="v ") + "f 1 2 8\n", "out of bounds"),
+    "two.obj": ("v 1 2\nv 3 4\n", "an x, a y and a z"),
+    "scan.e57": ("ASTM-E57", "Convert it"),
+    "stub.las": ("LASF", "valid LAS"),
 }
 
 

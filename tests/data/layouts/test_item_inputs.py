@@ -140,9 +140,6 @@ def test_a_workbook_cannot_multiply_one_text(tmp_path, monkeypatch):
         read_table(book(tmp_path / "a.xlsx", [["a"], *[["x" * 4000]] * 3]), ["a"])
 
 
-PLY = "ply\nformat ascii 1.0\n"
-
-
 @pytest.mark.parametrize(
     ("read", "name", "text", "limit"),
     [
@@ -153,9 +150,8 @@ PLY = "ply\nformat ascii 1.0\n"
         (read_clouds, "a.xyz", "1 " * 2**21 + "1", "4,194,304 characters"),
         (read_clouds, "a.xyz", ("1 " * 33 + "\n") * 20, "32 columns"),
         (read_clouds, "a.xyz", POINTS + "1e200 0 0", r"1e\+100"),
-        (read_clouds, "a.ply", PLY + "".join(f"element e{n} 1\n" for n in range(200)) + "end_header\n", "100 kinds"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_limits(write, read, name, text, limit):
     with pytest.raises(DatasetError, match=f"{name}.* over the limit of {limit}"):

@@ -9,15 +9,16 @@ import numpy as np
 from foveal.data.io.bulk import without_collection
 from foveal.data.io.clouds.columns import read_columns, read_npy
 from foveal.data.io.clouds.meshes import read_obj, read_off, read_stl, sample_surface
-from foveal.data.io.clouds.pcd import read_pcd
 from foveal.data.io.clouds.ply import read_ply
-from foveal.data.io.clouds.shape import Shape
+from foveal.data.io.clouds.scans import read_las, read_pcd
+from foveal.data.io.clouds.shape import Shape, reading
 from foveal.errors import DatasetError
 
 MAX_COORDINATE = 1e100  # So that squares stay finite.
 
 READERS: dict[str, Callable[[Path], Shape]] = {
     **{".off": read_off, ".ply": read_ply, ".obj": read_obj, ".stl": read_stl, ".pcd": read_pcd, ".npy": read_npy},
+    **dict.fromkeys((".las", ".laz"), read_las),
     **dict.fromkeys((".xyz", ".xyzn", ".xyzrgb", ".pts", ".txt", ".csv"), read_columns),
 }
 CLOUD_SUFFIXES = tuple(READERS)
@@ -32,7 +33,12 @@ def read_shape(path: Path) -> Shape:
         raise DatasetError(f"{path} {fault}. Give a file of {CLOUD_FORMATS}.")
     if path.suffix.lower() not in READERS:
         raise DatasetError(f"{path} is not a kind of cloud that can be read. Convert it to {CLOUD_FORMATS}.")
-    shape = READERS[path.suffix.lower()](path)
+    with reading(path):
+        shape = READERS[path.suffix.lower()](path)
+        if shape.points.shape[1:] != (3,) or shape.points.dtype.kind not in "fiu":
+            raise ValueError("not every point has an x, a y and a z")
+        if (corners := shape.triangles) is not None and not 0 <= corners.min() <= corners.max() < len(shape.points):
+            raise ValueError(f"a face has a corner outside its {len(shape.points):,} vertices")
     if shape.triangles is not None and shape.guessed:  # A guess is too little reason to give up the surface.
         return shape._replace(labels=None, guessed=False)
     return shape

@@ -10,24 +10,22 @@ import numpy as np
 from foveal.data.io.clouds.shape import (
     MAX_CLOUD_BYTES,
     MAX_POINTS,
-    Line,
     Shape,
-    bad_line,
-    check_text,
+    UnevenRows,
+    check_count,
     field_roles,
     from_fields,
-    is_number,
     is_whole,
     parse_lines,
-    stated_count,
     wrong_length,
 )
-from foveal.data.io.text import read_text
+from foveal.data.io.tables.read import preview_table, read_table
+from foveal.data.io.text import check_line_length, check_lines, read_text
 from foveal.errors import DatasetError
-from foveal.text import format_names, printable
+from foveal.text import format_names, printable, quoted
 
 MAX_UNNAMED_COLUMNS = 32
-_MAX_PREAMBLE = 50
+_MAX_PREAMBLE, _MAX_LINE = 50, 4 * 2**20
 _COMMENTS = ("#", "//", "%")
 _GAP = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)|\b(NA|N/A|n/a)\b")  # As spreadsheets and R write one.
 
@@ -58,7 +56,7 @@ def read_array(path: Path) -> np.ndarray:
             "Thin it out, or save it again."
         )
     if size > found or min(shape, default=0) < 0:
-        raise wrong_length(name, size, found, "bytes")
+        raise wrong_length(size, found, "bytes")
     try:
         return np.load(path, allow_pickle=False)
     except (OSError, ValueError, OverflowError) as error:
@@ -113,7 +111,7 @@ def are_normals(columns: np.ndarray) -> bool:
 
 
 class Rows(NamedTuple):
-    lines: list[Line]
+    lines: list[str]
     delimiter: str | None
     width: int
     header: list[str] | None
@@ -121,23 +119,38 @@ class Rows(NamedTuple):
 
 
 def read_columns(path: Path) -> Shape:
+    """NumPy reads plain numbers quickly. The table reader takes what a spreadsheet adds, such as a row of units."""
+    try:
+        return _read_plain(path)
+    except UnevenRows:
+        raise
+    except ValueError:
+        top = preview_table(path, ["x", "y", "z"]) if path.suffix.lower() == ".csv" else []
+        if not (roles := field_roles(top[0] if top else [])).keys() >= {"x", "y", "z"}:
+            raise
+    table = read_table(path, list(roles.values()))
+    return from_fields({field: table.numbers(field) for field in roles.values()}, printable(path))
+
+
+def _read_plain(path: Path) -> Shape:
     name, text = printable(path), read_text(path)
-    check_text(name, text)
+    check_lines(name, text)
+    check_line_length(name, text, _MAX_LINE)
     if (values := _bare_numbers(text, name)) is not None:
         return _unnamed(values, name)
     rows = find_rows(text, name)
     if rows.stated is not None:
-        rows = _without_counts(rows, name)
+        rows = _without_counts(rows)
     if rows.header is None:
         _check_width(name, len(rows.lines), rows.width)
-        values = parse_lines(rows.lines, name, width=rows.width, delimiter=rows.delimiter)
+        values = parse_lines(rows.lines, width=rows.width, delimiter=rows.delimiter)
         shape = _unnamed(values, name)
         # What follows x y z in a scanner's PTS file is an intensity and a colour.
         scanned = rows.stated is not None and path.suffix.lower() == ".pts" and shape.normals is None
         return shape._replace(labels=None, guessed=False) if scanned else shape
     fields = list(field_roles(rows.header).values())
     columns = [rows.header.index(field) for field in fields]
-    values = parse_lines(rows.lines, name, width=rows.width, columns=columns, delimiter=rows.delimiter)
+    values = parse_lines(rows.lines, width=rows.width, columns=columns, delimiter=rows.delimiter)
     return from_fields(dict(zip(fields, values.T, strict=True)), name)
 
 
@@ -179,42 +192,40 @@ def find_rows(text: str, name: str) -> Rows:
     text = text.replace("\u2212", "-").replace("\xa0", " ").replace("\x1a", "")
     if any(mark in text for mark in ("#", "NA", "/")):
         text = _GAP.sub("nan", text)  # Before comments are dropped, or a row that starts with #N/A would pass for one.
-    lines = [Line(n, line.strip(" ")) for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
-    start = next((at for at, line in enumerate(lines[:_MAX_PREAMBLE]) if _is_row(line.text)), None)
+    lines = [line.strip(" ") for line in text.split("\n") if line.strip(' \t,;"')]
+    start = next((at for at, line in enumerate(lines[:_MAX_PREAMBLE]) if _is_row(line)), None)
     if start is None:
         raise DatasetError(f"{name} has no rows of three or more numbers. Write a point on each line, as x y z.")
-    above, body = lines[:start], [line for line in lines[start:] if not line.text.startswith(_COMMENTS)]
-    delimiter = _delimiter(body[-1].text if _is_row(body[-1].text) else body[0].text)
-    body, spare = _plain(body, delimiter, name)
-    full = len(body[0].text.split(delimiter))
+    above, body = lines[:start], [line for line in lines[start:] if not line.startswith(_COMMENTS)]
+    delimiter = _delimiter(body[-1] if _is_row(body[-1]) else body[0])
+    body, spare = _plain(body, delimiter)
+    full = len(body[0].split(delimiter))
     width = full - spare
     header, count = None, None
     for line in above:
-        cells = _cells(line.text.lstrip("#/% "), delimiter)
+        cells = _cells(line.lstrip("#/% "), delimiter)
         if len(cells) != width:
-            cells = _cells(line.text.lstrip("#/% "), _delimiter(line.text))
-        if field_roles(cells).keys() >= {"x", "y", "z"} and (
-            len(cells) == width or not line.text.startswith(_COMMENTS)
-        ):
+            cells = _cells(line.lstrip("#/% "), _delimiter(line))
+        if field_roles(cells).keys() >= {"x", "y", "z"} and (len(cells) == width or not line.startswith(_COMMENTS)):
             header = cells
-        elif line.text.startswith(_COMMENTS):
+        elif line.startswith(_COMMENTS):
             continue
         elif len(cells) == 1 and cells[0].isdigit():
             count = cells[0]
         elif header or 2 * sum(is_number(cell.replace(",", ".")) for cell in cells) > len(cells):
-            raise bad_line(name, line, "is not a row of three or more numbers")
-        elif line is above[-1] and header is None and len(cells) == width and delimiter:
+            raise ValueError(f"{quoted(line)} is not a row of three or more numbers")
+        elif line == above[-1] and header is None and len(cells) == width and delimiter:
             raise DatasetError(f"{name} has the columns {format_names(cells, 8)}. Name the coordinates x, y and z.")
     width = len(header) if header else width
     if full - spare <= width < full:
-        body = [Line(n, text.rsplit(delimiter, full - width)[0]) for n, text in body]
-    if header is None and len(body) > 1 and "." in body[1].text:
+        body = [line.rsplit(delimiter, full - width)[0] for line in body]
+    if header is None and len(body) > 1 and "." in body[1]:
         # pandas numbers the columns that have no names, and leaves a gap above its index.
-        first = _cells(body[0].text, delimiter)
+        first = _cells(body[0], delimiter)
         if first == [str(column) for column in range(width)]:
             body = body[1:]
         elif first == ["nan", *map(str, range(width - 1))]:
-            body, width = [Line(n, text.partition(delimiter or " ")[2]) for n, text in body[1:]], width - 1
+            body, width = [line.partition(delimiter or " ")[2] for line in body[1:]], width - 1
     return Rows(body, delimiter, width, header, count)
 
 
@@ -232,6 +243,14 @@ def _cells(text: str, delimiter: str | None) -> list[str]:
     return [cell.strip(' \t"') for cell in text.rstrip(f" \t{delimiter or ''}").split(delimiter)]
 
 
+def is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return cell.isascii() and "_" not in cell  # Python reads these, but NumPy does not.
+
+
 def _is_row(text: str) -> bool:
     if text.startswith(_COMMENTS):
         return False
@@ -240,15 +259,17 @@ def _is_row(text: str) -> bool:
     return sum(numeric) >= 3 and any(numeric[:2])  # A name may come first, but a title has more words.
 
 
-def _plain(lines: list[Line], delimiter: str | None, name: str) -> tuple[list[Line], int]:
+def _plain(lines: list[str], delimiter: str | None) -> tuple[list[str], int]:
     """With decimal points, no quotes and nan in empty cells; and how many empty cells end every line."""
-    text = "\n".join(line.text for line in lines)
+    text = "\n".join(lines)
     if delimiter == "," and '"' in text:
         text = re.sub(r'"(-?\d+),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", text)
     elif delimiter != "," and "," in text:
         if "." in text:
-            line = next(line for line in lines if "," in line.text)
-            raise bad_line(name, line, "has a comma in a file with decimal points, so it could be read in two ways")
+            line = next(line for line in lines if "," in line)
+            raise ValueError(
+                f"{quoted(line)} has a comma in a file with decimal points, so it could be read in two ways"
+            )
         text = text.replace(",", ".")
     texts, spare = text.replace('"', "").split("\n"), 0
     if delimiter:
@@ -256,9 +277,7 @@ def _plain(lines: list[Line], delimiter: str | None, name: str) -> tuple[list[Li
             texts = [text[1:] for text in texts]
         spare = min(len(text) - len(text.rstrip(delimiter)) for text in texts)
         texts = [_filled(text, delimiter) for text in texts]
-    return [
-        line if text == line.text else Line(line.number, text) for line, text in zip(lines, texts, strict=True)
-    ], spare
+    return texts, spare
 
 
 def _filled(text: str, delimiter: str) -> str:
@@ -267,10 +286,10 @@ def _filled(text: str, delimiter: str) -> str:
     return delimiter.join(cell or "nan" for cell in text.split(delimiter))
 
 
-def _without_counts(rows: Rows, name: str) -> Rows:
+def _without_counts(rows: Rows) -> Rows:
     """A PTS file may hold several scans, each under its own count."""
-    counts = [rows.stated or "", *(line.text for line in rows.lines if line.text.isdigit())]
-    lines = [line for line in rows.lines if not line.text.isdigit()]
-    if (stated := sum(stated_count(count, name, "points") for count in counts)) != len(lines):
-        raise wrong_length(name, stated, len(lines), "points")
+    counts = [rows.stated or "", *(line for line in rows.lines if line.isdigit())]
+    lines = [line for line in rows.lines if not line.isdigit()]
+    if (stated := sum(check_count(int(count), "points") for count in counts)) != len(lines):
+        raise wrong_length(stated, len(lines), "points")
     return rows._replace(lines=lines)

@@ -1,141 +1,116 @@
-"""OFF, OBJ and STL meshes, and points drawn from a surface."""
+"""OFF, OBJ and STL meshes through trimesh, and points drawn from a surface.
 
+trimesh's loaders get geometry alone, in memory and with no resolver, so they open no material, texture or address.
+The points that are drawn depend on the order of the triangles and of their corners. So every format gives the faces in
+the file's order, each as a fan from its first corner.
+"""
+
+import io
 import re
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from foveal.data.io.clouds.shape import (
-    MAX_POINTS,
-    Line,
-    Shape,
-    bad_line,
-    content_lines,
-    parse_lines,
-    read_cloud_bytes,
-    stated_count,
-    wrong_length,
-)
-from foveal.data.io.text import decode_start, read_text
+from foveal.data.io.clouds.shape import Shape, check_count, content_lines, read_cloud_bytes, wrong_length
+from foveal.data.io.text import read_text
 from foveal.errors import DatasetError
-from foveal.text import printable
+from foveal.text import quoted
 
-_MAX_HEADER = 2**16
-_FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+_STL_HEADER, _STL_FACET = 84, 50  # Bytes.
 
 
 def read_off(path: Path) -> Shape:
-    name, text = printable(path), read_text(path)
-    lines = content_lines(name, text[:_MAX_HEADER])
+    from trimesh.exchange.off import load_off
+
     # Many of ModelNet's files have no line break between the keyword and the counts.
-    keyword = re.fullmatch(r"(?:ST)?C?(N?)C?OFF\s*+([\d\s]*)", lines[0].text, re.IGNORECASE) if lines else None
-    if not keyword:
-        raise DatasetError(f"{name} does not start with OFF, COFF or NOFF. Export it as a text OFF file, or as PLY.")
-    start = 1 if keyword[2] else 2
-    counts = (keyword[2] or "".join(line.text for line in lines[1:2])).split()
-    if len(counts) < 2:
-        raise DatasetError(f"{name} does not give its numbers of vertices and faces after OFF. Export it again.")
-    vertices, faces = stated_count(counts[0], name, "vertices"), stated_count(counts[1], name, "faces")
-    lines = content_lines(name, text)[start:]
-    edges = counts[2] if len(counts) > 2 else "0"  # Seldom listed, even when they are counted.
-    if len(lines) != vertices + faces and str(len(lines) - vertices - faces) != edges:
-        raise wrong_length(name, vertices + faces, len(lines), "lines of vertices and faces")
-    values = parse_lines(lines[:vertices], name, columns=range(6 if keyword[1] else 3))
-    polygons = [counted_polygon(line, line.text.split(), vertices, name) for line in lines[vertices:][:faces]]
-    return Shape(values[:, :3], values[:, 3:] if keyword[1] else None, triangles=triangulate(polygons, name))
+    text = "\n".join(content_lines(read_text(path)))
+    if not (head := re.match(r"(?i)(?:ST)?C?(N?)C?OFF\s*+(\d++) +(\d++) *(\d*+).*", text.replace("\t", " "))):
+        raise ValueError("it does not start with OFF, COFF or NOFF and its numbers of vertices and faces")
+    vertices, faces = check_count(int(head[2]), "vertices"), check_count(int(head[3]), "faces")
+    lines = text[head.end() :].split("\n")[1:]
+    if len(lines) - vertices - faces not in (0, int(head[4] or 0)):  # Edges are seldom listed, even if counted.
+        raise wrong_length(vertices + faces, len(lines), "lines of vertices and faces")
+    fans: list[str] = []
+    for line in lines[vertices : vertices + faces]:
+        size, *corners = line.split()  # A colour may follow them.
+        if not 0 <= int(size) <= len(corners):
+            raise ValueError(f"the face {quoted(line)} does not have {size} corners")
+        fans += _fan("3", corners[: int(size)])
+    mesh = load_off(io.StringIO("\n".join([f"OFF {vertices} {len(fans)}", *lines[:vertices], *fans])))
+    normals = np.loadtxt(lines[:vertices], usecols=(3, 4, 5), ndmin=2) if head[1] and vertices else None
+    return Shape(mesh["vertices"], normals, triangles=mesh["faces"] if fans else None)
 
 
-def counted_polygon(line: Line, words: list[str], vertices: int, name: str) -> list[int]:
-    """A number of corners and then the corners. A colour may follow."""
-    try:
-        count = int(words[0])
-        corners = [int(word) for word in words[1 : count + 1]]
-    except (ValueError, IndexError):
-        raise bad_line(name, line, "is not a face, such as 3 0 1 2") from None
-    if len(corners) != count:
-        raise bad_line(name, line, f"does not have {count} corners")
-    if corners and not 0 <= min(corners) <= max(corners) < vertices:
-        raise bad_line(name, line, f"has a corner outside the vertices 0 to {vertices - 1}")
-    return corners
+def _fan(keyword: str, corners: Sequence[object]) -> list[str]:
+    """A polygon as lines of triangles. trimesh would sort the faces by size, and start some at another corner."""
+    return [f"{keyword} {corners[0]} {second} {third}" for second, third in pairwise(corners[1:])]
 
 
-def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray, name: str) -> np.ndarray | None:
+def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray | None:
     """A fan from each polygon's first corner, which is exact for convex ones."""
-    if isinstance(polygons, np.ndarray):
+    if isinstance(polygons, np.ndarray) and polygons.ndim == 2:
         sizes, corners = np.full(len(polygons), polygons.shape[1]), polygons
     else:
         sizes, corners = np.fromiter(map(len, polygons), int), np.array(list(chain.from_iterable(polygons)))
     counts = np.maximum(sizes - 2, 0)
-    if (total := int(counts.sum())) > MAX_POINTS:
-        raise DatasetError(f"{name} is over the limit of {MAX_POINTS:,} triangles. Simplify the mesh.")
-    if not total:
+    if not (total := check_count(int(counts.sum()), "triangles")):
         return None
+    if (corners % 1 != 0).any():
+        raise ValueError("the corners of its faces are not whole numbers")
     firsts = np.repeat(np.cumsum(sizes) - sizes, counts)
     seconds = firsts + 1 + np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.ravel(corners)[np.stack([firsts, seconds, seconds + 1], 1)].astype(np.int64)
 
 
 def read_obj(path: Path) -> Shape:
-    """Geometry only: materials and textures are never opened."""
-    name = printable(path)
-    vertices: list[Line] = []
-    normals: list[Line] = []
-    faces: list[tuple[Line, list[int]]] = []
-    for line in _joined(content_lines(name, read_text(path))):
-        keyword, *words = line.text.split() or [""]
-        if keyword in ("v", "vn"):
-            (vertices if keyword == "v" else normals).append(line)
-        elif keyword == "f":
-            try:
-                indices = [int(word.partition("/")[0]) for word in words]
-            except ValueError:
-                raise bad_line(name, line, "is not a face, such as f 1 2 3") from None
-            # Negative indices count back from the vertices so far, not from all of them.
-            faces.append((line, [index + len(vertices) if index < 0 else index - 1 for index in indices]))
-    for line, corners in faces:
-        if corners and not 0 <= min(corners) <= max(corners) < len(vertices):
-            raise bad_line(name, line, f"has a corner outside the vertices 1 to {len(vertices)}")
-    paired = not faces and len(normals) == len(vertices)
-    return Shape(
-        parse_lines(vertices, name, columns=(1, 2, 3)),
-        parse_lines(normals, name, columns=(1, 2, 3)) if paired else None,
-        triangles=triangulate([corners for _, corners in faces], name),
-    )
+    """trimesh would group the faces by material, and count negative indices from the last vertex of the file."""
+    from trimesh.exchange.obj import load_obj
 
-
-def _joined(lines: list[Line]) -> list[Line]:
-    """A backslash continues a line, unless it ends the path of a material."""
-    joined, pending = [], []
-    for line in lines:
-        pending.append(line.text.removesuffix("\\"))
-        if not (line.text.endswith("\\") and pending[0].startswith(("f", "v"))):
-            joined.append(Line(line.number - len(pending) + 1, " ".join(pending)) if len(pending) > 1 else line)
-            pending = []
-    return [*joined, Line(lines[-1].number, " ".join(pending))] if pending else joined
+    # A backslash continues a line, unless it ends a name or the path of a material.
+    text = re.sub(r"(?m)#.*|^[ \t]*+(mtllib|usemtl|o|g)\b.*", "", read_text(path))
+    text = re.sub(r"\\[ \t]*+\n", " ", text.replace("\x1a", ""))
+    rows: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
+    for keyword, rest in re.findall(r"(?m)^[^\S\n]*+(vn|v|f)\b(.*)", text):
+        if keyword != "f":
+            if len(words := rest.split()) < 3:
+                raise ValueError(f"{quoted(keyword + rest)} does not have an x, a y and a z")
+            rows[keyword].append(" ".join([keyword, *words[:3]]))
+            continue
+        corners = [int(word.partition("/")[0]) for word in rest.split()]
+        corners = [corner + len(rows["v"]) + 1 if corner < 0 else corner for corner in corners]
+        if min(corners, default=1) < 1:
+            raise ValueError("a face has a corner before the first vertex, which is number 1")
+        rows["f"] += _fan("f", corners)
+    if not rows["v"]:
+        return Shape(np.zeros((0, 3)))
+    if rows["f"] or len(rows["vn"]) != len(rows["v"]):
+        del rows["vn"]
+    loaded = load_obj(io.StringIO("\n".join(chain(*rows.values()))), skip_materials=True, maintain_order=True)
+    (mesh,) = loaded["geometry"].values() if rows["f"] else [loaded]
+    return Shape(mesh["vertices"], mesh.get("vertex_normals"), triangles=mesh.get("faces"))
 
 
 def read_stl(path: Path) -> Shape:
-    name, raw = printable(path), read_cloud_bytes(path)
-    count = int.from_bytes(raw[80:84], "little")
-    size = 84 + count * _FACET.itemsize
+    from trimesh.exchange.stl import load_stl_ascii, load_stl_binary
+
+    raw = read_cloud_bytes(path)
     # Many binary files start with "solid" too, but text has no zero byte where the count would be.
-    if b"\0" not in raw[:84] and raw.lstrip()[:5].lower() == b"solid":
-        lines = content_lines(name, decode_start(raw).lower())
-        corners = [line for line in lines if line.text.startswith("vertex")]
-        facets = sum(line.text.startswith("facet") for line in lines)
-        if len(corners) != 3 * facets or not lines[-1].text.replace(" ", "").startswith("endsolid"):
-            raise DatasetError(f"{name} lacks its endsolid, or has a facet without three vertices. Export it again.")
-        points = parse_lines(corners, name, columns=(1, 2, 3), width=4)
-    elif len(raw) < size or len(raw) >= size + _FACET.itemsize:
-        raise DatasetError(
-            f"{name} is not a text STL, and has {len(raw):,} bytes where a binary one with its header has {size:,}. "
-            "Copy or export it again, whole."
-        )
+    if b"\0" not in raw[:_STL_HEADER] and raw.lstrip()[:5].lower() == b"solid":
+        lines = content_lines(raw.decode("latin-1").lower().replace("\r", "\n"))
+        # As one solid with no name, since trimesh looks for its keywords inside names too.
+        facets = [line for line in lines if line.startswith(("facet", "vertex"))]
+        mesh = load_stl_ascii(io.BytesIO("\n".join(["solid", *facets, "endsolid"]).encode()))
+        whole = 4 * len(mesh.get("faces", ())) == len(facets)
+        if not (whole and lines[-1].replace(" ", "").startswith("endsolid")):
+            raise ValueError("it lacks its endsolid, or has a facet without three vertices")
     else:
-        points = np.frombuffer(raw, _FACET, count, offset=84)["corners"].reshape(-1, 3)
-    return Shape(points, triangles=np.arange(len(points)).reshape(-1, 3))
+        size = _STL_HEADER + _STL_FACET * int.from_bytes(raw[80:_STL_HEADER], "little")
+        if not 0 <= len(raw) - size < _STL_FACET:  # Some programs add a line break.
+            raise wrong_length(size, len(raw), "bytes")
+        mesh = load_stl_binary(io.BytesIO(raw[:size]))
+    return Shape(mesh.get("vertices", np.zeros((0, 3))), triangles=mesh.get("faces"))
 
 
 def sample_surface(vertices: np.ndarray, triangles: np.ndarray, count: int, name: str) -> Shape:

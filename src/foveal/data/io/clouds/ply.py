@@ -1,5 +1,6 @@
-"""PLY files, as text and in both byte orders."""
+"""PLY files through trimesh, and the labelled ones that `predict` writes."""
 
+import io
 import re
 import struct
 from pathlib import Path
@@ -7,19 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foveal.data.io.clouds.meshes import counted_polygon, triangulate
+from foveal.data.io.clouds.meshes import triangulate
 from foveal.data.io.clouds.shape import (
-    Line,
     Shape,
-    bad_line,
+    check_count,
     content_lines,
+    field_roles,
     from_fields,
-    parse_lines,
     read_cloud_bytes,
-    stated_count,
     wrong_length,
 )
-from foveal.errors import ConfigError, DatasetError
+from foveal.errors import ConfigError
 from foveal.text import printable
 
 _ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -28,151 +27,115 @@ _TYPES = {  # Codes that NumPy and struct read alike.
     **{"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q"},
     **{"uint64": "Q", "float16": "e", "float32": "f", "float64": "d"},
 }
-_CORNERS = ("vertex_indices", "vertex_index")
+_CORNERS = "vertex_indices", "vertex_index"
 _MAX_HEADER = 2**20
-_MAX_ELEMENTS = 100  # Kinds, such as vertex and face.
-
-
-class _Property(NamedTuple):
-    code: str
-    length_code: str | None = None  # Of a list.
 
 
 class _Element(NamedTuple):
-    name: str
     size: int
-    properties: dict[str, _Property]
+    properties: dict[str, list[str]]  # The type of each, or "list" and the types of its length and its entries.
 
 
 def read_ply(path: Path) -> Shape:
-    name, raw = printable(path), read_cloud_bytes(path)
-    end = re.search(rb"(?m)^[ \t]*end_header[ \t\r]*(\n|\Z)", top := raw[:_MAX_HEADER])
-    if not end or top[:100].lstrip()[:3].lower() != b"ply":
-        raise DatasetError(f"{name} has no header from ply to end_header. Export it again as PLY.")
-    head = top[: end.end()].decode("latin-1")
-    order, elements = _header(content_lines(name, head)[1:-1], name)
-    vertices = next((element for element in elements if element.name == "vertex"), None)
-    if vertices is None or not vertices.size:
+    raw = read_cloud_bytes(path)
+    kind, elements, start = _header(raw)
+    if "vertex" not in elements:
         return Shape(np.zeros((0, 3)))
-    if order:
-        fields, triangles = _binary(raw, end.end(), elements, order, name)
-    else:
-        lines = content_lines(name, raw[end.end() :].decode("latin-1"), head.count("\n") + 1)
-        fields, triangles = _text(lines, elements, vertices.size, name)
-    if triangles is not None and not 0 <= triangles.min() <= triangles.max() < vertices.size:
-        raise DatasetError(f"{name} has a face with a corner outside its {vertices.size:,} vertices. Export it again.")
-    return from_fields(fields, name)._replace(triangles=triangles)
+    body, vertex = raw[start:], elements["vertex"]
+    if kind == "ascii":
+        lines = content_lines(body.decode("latin-1"))
+        if (stated := sum(element.size for element in elements.values())) != len(lines):
+            raise wrong_length(stated, len(lines), "lines of data")
+        body = "\n".join(lines).encode()
+        for _, properties in elements.values():  # Text may have more digits than its declared type holds.
+            for types in properties.values():
+                types[-1] = "double"
+    scalars = [field for field, types in vertex.properties.items() if len(types) == 1]
+    from_fields(dict.fromkeys(scalars, np.zeros(0)), printable(path))  # It names the fields if x, y or z is missing.
+    try:
+        fields, polygons = _load(kind, elements, body)
+    except ValueError:
+        if kind == "ascii":
+            raise
+        span, polygons = _uneven_records(_ORDERS[kind], elements, body)
+        fields, _ = _load(kind, {"vertex": vertex}, body[span])
+    shape = from_fields({field: fields[field].ravel() for field in scalars}, printable(path))
+    return shape._replace(triangles=triangulate(polygons))
 
 
-def _header(lines: list[Line], name: str) -> tuple[str, list[_Element]]:
-    order = None
-    elements: list[_Element] = []
-    for line in lines:
-        if len(elements) > _MAX_ELEMENTS:
-            raise DatasetError(f"{name} is over the limit of {_MAX_ELEMENTS} kinds of element. Export it again.")
-        match line.text.split():
-            case ["format", kind, *_] if kind in _ORDERS:
-                order = _ORDERS[kind]
-            case ["element", kind, count] if all(kind != element.name for element in elements):
-                elements.append(_Element(kind, stated_count(count, name, f"{kind} elements"), {}))
-            case ["property", *_, field] if elements and field in elements[-1].properties:
-                raise bad_line(name, line, "repeats a property")
-            case ["property", "list", length, kind, field] if elements and length in _TYPES and kind in _TYPES:
-                if _TYPES[length] in "efd":
-                    raise bad_line(name, line, "gives a list a length that is not an integer")
-                elements[-1].properties[field] = _Property(_TYPES[kind], _TYPES[length])
-            case ["property", kind, field] if elements and kind in _TYPES:
-                elements[-1].properties[field] = _Property(_TYPES[kind])
+def _header(raw: bytes) -> tuple[str, dict[str, _Element], int]:
+    """The format, the elements that hold data, and where that starts."""
+    end = re.search(rb"(?m)^[ \t]*+end_header[ \t\r]*(\n|\Z)", raw[:_MAX_HEADER])
+    if not end or raw[:100].lstrip()[:3].lower() != b"ply":
+        raise ValueError("it has no header from ply to end_header")
+    kind, last, elements = None, None, {}
+    for line in content_lines(raw[: end.start()].decode("latin-1")):
+        match line.split():
+            case ["format", named, *_] if named in _ORDERS:
+                kind = named
+            case ["element", name, count] if name not in elements:
+                last = elements[name] = _Element(check_count(int(count), f"{name} elements"), {})
+            case ["property", *types, field] if last and _is_type(types) and field not in last.properties:
+                last.properties[field] = types
             case ["format" | "element" | "property", *_]:
-                raise bad_line(name, line, "is not valid in a PLY header")
-    if order is None:
-        raise DatasetError(f"{name} has no format line in its header. Export it again as PLY.")
-    return order, [element for element in elements if element.size and element.properties]
+                raise ValueError(f"{line[:80]!r} is not valid in its header")
+    if kind is None:
+        raise ValueError("its header has no format")
+    return kind, {name: element for name, element in elements.items() if all(element)}, end.end()
 
 
-def _text(
-    lines: list[Line], elements: list[_Element], vertices: int, name: str
-) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    if (stated := sum(element.size for element in elements)) != len(lines):
-        raise wrong_length(name, stated, len(lines), "lines of data")
-    fields, triangles = {}, None
-    for element in elements:
-        own, lines = lines[: element.size], lines[element.size :]
-        names = list(element.properties)
-        # After a list, a property has no fixed column.
-        fixed = next((at for at, kind in enumerate(element.properties.values()) if kind.length_code), len(names))
-        if element.name == "vertex" and fixed:
-            whole = fixed == len(names)
-            values = parse_lines(own, name, width=fixed) if whole else parse_lines(own, name, columns=range(fixed))
-            fields = dict(zip(names, values.T, strict=False))
-        elif element.name == "face" and fixed < len(names):
-            if names[fixed] not in _CORNERS:
-                raise DatasetError(f"{name}: the first list of a face is not vertex_indices. Export it as binary PLY.")
-            polygons = [counted_polygon(line, line.text.split()[fixed:], vertices, name) for line in own]
-            triangles = triangulate(polygons, name)
-    return fields, triangles
+def _is_type(words: list[str]) -> bool:
+    kinds = words[1:] if len(words) == 3 and words[0] == "list" else words if len(words) == 1 else [""]
+    return all(kind in _TYPES for kind in kinds)
 
 
-def _binary(
-    raw: bytes, at: int, elements: list[_Element], order: str, name: str
-) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    fields, triangles = {}, None
-    for element in elements:
-        try:
-            columns, at = _records(raw, at, element, order)
-        except (struct.error, ValueError):
-            raise DatasetError(
-                f"{name} ends before its {element.size:,} {element.name} elements do. Copy or export it again, whole."
-            ) from None
-        lists = [field for field, kind in element.properties.items() if kind.length_code]
-        if element.name == "vertex":
-            fields = {field: np.asarray(column) for field, column in columns.items() if field not in lists}
-        elif element.name == "face" and (corners := next((field for field in lists if field in _CORNERS), None)):
-            if element.properties[corners].code in "efd":
-                raise DatasetError(f"{name} has faces whose corners are not integers. Export it again.")
-            polygons = columns[corners]
-            ready = isinstance(polygons, np.ndarray) and polygons.shape[1] == 3
-            triangles = polygons if ready else triangulate(polygons, name)
-    if raw[at:].strip(b"\0\r\n "):
-        raise wrong_length(name, at, len(raw), "bytes")
-    return fields, triangles
+def _load(kind: str, elements: dict[str, _Element], body: bytes) -> tuple[dict[str, np.ndarray], Any]:
+    """The vertices' properties, and the faces. Other things get neutral names, or trimesh would build textures."""
+    from trimesh.exchange.ply import load_ply
+
+    axes = {field: role for role, field in field_roles(elements["vertex"].properties).items() if role in "xyz"}
+    header = ["ply", f"format {kind} 1.0"]
+    for name, (size, properties) in elements.items():
+        header.append(f"element {name if name == 'vertex' else f'_{name}'} {size}")
+        header += (f"property {' '.join(types)} {axes.get(field, f'_{field}')}" for field, types in properties.items())
+    file = io.BytesIO("\n".join([*header, "end_header\n"]).encode() + body)
+    loaded = load_ply(file, skip_materials=True)["metadata"]["_ply_raw"]
+    fields = {field: loaded["vertex"]["data"][axes.get(field, f"_{field}")] for field in elements["vertex"].properties}
+    corners = next((field for field in _CORNERS if "face" in elements and field in elements["face"].properties), None)
+    if corners is None:
+        if kind == "ascii" and "face" in elements and any(x[0] == "list" for x in elements["face"].properties.values()):
+            raise ValueError("its faces have no vertex_indices")
+        return fields, []
+    polygons = loaded["_face"]["data"][f"_{corners}"]
+    if kind == "ascii":
+        return fields, np.atleast_2d(polygons) if elements["face"].size == 1 else polygons
+    if (polygons["f0"] != polygons["f0"][0]).any():
+        raise ValueError("its faces differ in size")
+    return fields, polygons["f1"].reshape(len(polygons), -1)
 
 
-def _records(raw: bytes, start: int, element: _Element, order: str) -> tuple[dict[str, Any], int]:
-    """Each property's values, and where they end. At once if all lists are as long as the first record's."""
-    least = sum(struct.calcsize(order + (kind.length_code or kind.code)) for kind in element.properties.values())
-    if start + least * element.size > len(raw):
-        raise ValueError
-    first, end = _record(raw, start, element, order)
-    if (stop := start + (end - start) * element.size) <= len(raw):
-        layout: list[Any] = []
-        lengths = {}
-        for (field, kind), value in zip(element.properties.items(), first, strict=True):
-            if kind.length_code:
-                lengths[f"{field} length"] = len(value)
-                layout.append((f"{field} length", order + kind.length_code))
-            layout.append((field, order + kind.code, (len(value),) if kind.length_code else ()))
-        records = np.frombuffer(raw, np.dtype(layout), element.size, start)
-        if all((records[field] == length).all() for field, length in lengths.items()):
-            return {field: records[field] for field in element.properties}, stop
-    rows = [first]
-    for _ in range(element.size - 1):
-        row, end = _record(raw, end, element, order)
-        rows.append(row)
-    return dict(zip(element.properties, zip(*rows, strict=True), strict=True)), end
+def _uneven_records(order: str, elements: dict[str, _Element], body: bytes) -> tuple[slice, list[tuple[int, ...]]]:
+    """Where the vertices are, and the faces, in a binary file that trimesh cannot read.
 
-
-def _record(raw: bytes, at: int, element: _Element, order: str) -> tuple[list[Any], int]:
-    values = []
-    for kind in element.properties.values():
-        length = 1
-        if kind.length_code:
-            (length,) = struct.unpack_from(order + kind.length_code, raw, at)
-            at += struct.calcsize(order + kind.length_code)
-        value = struct.unpack_from(layout := f"{order}{length}{kind.code}", raw, at)
-        values.append(value if kind.length_code else value[0])
-        at += struct.calcsize(layout)
-    return values, at
+    It takes all lists to be as long as the first, but Blender mixes triangles and quads. Nor does it allow padding.
+    """
+    at, spans, polygons = 0, {}, []
+    for name, (size, properties) in elements.items():
+        start, codes = at, [[_TYPES[kind] for kind in types[-2:]] for types in properties.values()]
+        lists = any(len(own) == 2 for own in codes)
+        if (least := at + size * sum(struct.calcsize(order + own[0]) for own in codes)) > len(body):
+            raise ValueError(f"it ends before its {size:,} {name} elements do")
+        for _ in range(size if lists else 0):
+            for field, (*length, code) in zip(properties, codes, strict=True):
+                (count,) = struct.unpack_from(order + length[0], body, at) if length else (1,)
+                at += struct.calcsize(order + "".join(length))
+                if name == "face" and field in _CORNERS:
+                    polygons.append(struct.unpack_from(f"{order}{count}{code}", body, at))
+                at += struct.calcsize(f"{order}{count}{code}")
+        spans[name] = slice(start, at := max(at, least))
+    if at > len(body) or body[at:].strip(b"\0\r\n "):
+        raise wrong_length(at, len(body), "bytes of data")
+    return spans["vertex"], polygons
 
 
 def write_labelled_ply(points: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> bytes:

@@ -2,15 +2,16 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from foveal.data.io.text import check_line_length, check_lines, decode, read_bytes
+from foveal.data.io.text import decode, read_bytes
 from foveal.errors import DatasetError
-from foveal.text import format_names, printable, quoted
+from foveal.text import composed, format_names, printable, quoted
 
 MAX_POINTS = 50_000_000
 MAX_CLOUD_BYTES = 2**30
@@ -25,7 +26,6 @@ _ALIASES = {
     "nz": ("normalz", "normals2"),
     "label": ("labels", "part", "partid", "class", "classid", "classification", "semantic", "seg", "segment"),
 }
-MAX_CLOUD_LINE = 4 * 2**20  # Characters. A file of labels may have them all on one line.
 
 
 class Shape(NamedTuple):
@@ -50,28 +50,44 @@ def read_cloud_bytes(path: Path) -> bytes:
     return raw.replace(b"\r", b"\n") if old_mac else raw
 
 
-def stated_count(word: str, name: str, what: str) -> int:
-    """A count from a header, checked before anything of that size is made."""
-    if not (word.isascii() and word.isdigit()):
-        raise DatasetError(f"{name} gives {word[:30]!r} as its number of {what}. Export it again.")
-    if len(word) > 20 or int(word) > MAX_POINTS:
-        raise DatasetError(
-            f"{name} declares {word[:30]} {what}, over the limit of {MAX_POINTS:,}. Thin it out, or export it again."
+def check_count(count: int, what: str) -> int:
+    """A count from a header, before anything of that size is made."""
+    if not 0 <= count <= MAX_POINTS:
+        raise ValueError(
+            f"it declares {count:,} {what}, {'over the limit of' if count > 0 else 'not 0 to'} {MAX_POINTS:,}"
         )
-    return int(word)
+    return count
 
 
-def wrong_length(name: str, stated: int, found: int, what: str) -> DatasetError:
-    return DatasetError(
-        f"{name} has {found:,} {what} where its header calls for {stated:,}. Copy or export it again, whole."
-    )
+def wrong_length(stated: int, found: int, what: str) -> ValueError:
+    return ValueError(f"it has {found:,} {what} where its header calls for {stated:,}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Adds the file's name and a cure to whatever a reader or its library raises."""
+    try:
+        yield
+    except (DatasetError, MemoryError, ImportError):
+        raise
+    except BaseException as error:  # A panic in lazrs is no Exception.
+        if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
+            raise
+        cause = f"it lacks or misnames {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        cause = " ".join(cause.partition("; use `usecols`")[0].split())[:200].rstrip(".")
+        cure = (
+            "Thin it out, or cut it into tiles"
+            if "over the limit" in cause
+            else "Correct it, or export it again, whole"
+        )
+        raise DatasetError(f"{printable(path)} cannot be read: {printable(cause)}. {cure}.") from error
 
 
 def field_roles(fields: Iterable[str]) -> dict[str, str]:
     """Which field is x, y, z, nx, ny, nz and label. Case, punctuation and a unit in brackets do not matter."""
     keys: dict[str, str] = {}
     for field in fields:
-        keys.setdefault(re.sub(r"[(\[].*|^scalar[_ ]|[\W_]", "", field.lower()), field)
+        keys.setdefault(re.sub(r"[(\[].*|^scalar[_ ]|[\W_]", "", composed(field, "NFKC").lower()), field)
     named = {role: [keys[key] for key in (role, *others) if key in keys] for role, others in _ALIASES.items()}
     return {role: found[0] for role, found in named.items() if found}
 
@@ -101,62 +117,21 @@ def is_whole(values: np.ndarray) -> bool:
     return len(known) > 0 and bool(np.all((known == np.round(known)) & (np.abs(known.astype(float)) < 2**53)))
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
-
-
-def check_text(name: str, text: str) -> None:
-    check_lines(name, text)
-    check_line_length(name, text, MAX_CLOUD_LINE)
-
-
-def content_lines(name: str, text: str, first: int = 1) -> list[Line]:
+def content_lines(text: str) -> list[str]:
     """Without comments and blank lines."""
-    check_text(name, text)
-    lines = (line.partition("#")[0].strip(" \t\r\x1a\xa0") for line in text.split("\n"))
-    return [Line(number, line) for number, line in enumerate(lines, first) if line]
+    return [content for line in text.split("\n") if (content := line.partition("#")[0].replace("\x1a", "").strip())]
 
 
-def is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return cell.isascii() and "_" not in cell  # Python reads these, but NumPy does not.
+class UnevenRows(ValueError):
+    """A row lost or gained a cell, so its values would land in the wrong columns."""
 
 
 def parse_lines(
-    lines: Sequence[Line],
-    name: str,
-    *,
-    width: int | None = None,
-    columns: Sequence[int] | None = None,
-    delimiter: str | None = None,
+    lines: Sequence[str], *, width: int, columns: Sequence[int] | None = None, delimiter: str | None = None
 ) -> np.ndarray:
-    """As float64 (lines, columns). Each line must have `width` cells, or with no `width` at least the `columns`."""
-    wanted = range(width or 0) if columns is None else columns
+    """As float64 (lines, columns). Each line must have `width` cells."""
+    if (odd := next((line for line in lines if len(line.split(delimiter)) != width), None)) is not None:
+        raise UnevenRows(f"{quoted(odd)} should have {width} values, not {len(odd.split(delimiter))}")
     if not lines:
-        return np.zeros((0, len(wanted)))
-    texts = [line.text for line in lines]
-    try:
-        values = np.loadtxt(texts, delimiter=delimiter, usecols=columns, comments=None, ndmin=2)
-    except ValueError:
-        pass
-    else:
-        even = columns is None or width is None or all(len(text.split(delimiter)) == width for text in texts)
-        if even and values.shape == (len(lines), len(wanted)):
-            return values
-    for line in lines:  # Slowly, to say where.
-        cells = [cell.strip() for cell in line.text.split(delimiter)]
-        if len(cells) <= max(wanted) or width not in (None, len(cells)):
-            raise bad_line(name, line, f"should have {width or max(wanted) + 1} values, not {len(cells)}")
-        if bad := [cells[column] for column in wanted if not is_number(cells[column])]:
-            raise bad_line(name, line, f"has {bad[0][:30]!r} in place of a plain number such as -12.5, or nan")
-    raise DatasetError(f"{name} has stray control characters among its numbers. Export it again.")
-
-
-def bad_line(name: str, line: Line, fault: str) -> DatasetError:
-    return DatasetError(
-        f"{name}, line {line.number}: {quoted(line.text)} {fault}. Correct it, or export the file again."
-    )
+        return np.zeros((0, len(columns or range(width))))
+    return np.loadtxt(lines, delimiter=delimiter, usecols=columns, comments=None, ndmin=2)

@@ -13,7 +13,7 @@ from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
 from foveal.data.io.clouds.ply import write_labelled_ply
-from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_lines
+from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_lines, reading
 from foveal.data.io.images.decoding import unreadable_error
 from foveal.data.io.text import read_lines, read_text
 from foveal.data.items import MAX_PARTS, Item, ItemMeta
@@ -185,13 +185,13 @@ def _index_parts(
                 f"{source} is over the limit of {MAX_PARTS:,} different labels of points. "
                 "Label kinds of part rather than single objects, or remove the field."
             )
-    if not seen:
+    # One folder around clouds whose points have labels is a wrapper, not a class.
+    classed = len({cloud.entry.label for cloud in clouds}) > 1
+    if len(seen) <= classed:  # A LAS file has a class for each point, even if they are all "unclassified".
         return [], [cloud._replace(ids=None) for cloud in clouds]
     words = _part_names(listed, sorted(number for _, number in seen), notes) if listed else {}
     names = {(scope, n): words.get(n, f"{scope}/{n}" if scope else str(n)) for scope, n in sorted(seen)}
     index = {name: at for at, name in enumerate(dict.fromkeys(names.values()))}
-    # One folder around clouds whose points have labels is a wrapper, not a class.
-    classed = len({cloud.entry.label for cloud in clouds}) > 1
     indexed, bare = [], []
     for scope, cloud in zip(scopes, clouds, strict=True):
         own, places = np.unique(np.full(len(cloud.values), -1) if cloud.ids is None else cloud.ids, return_inverse=True)
@@ -213,13 +213,15 @@ def _with_sidecar(shape: Shape, cloud: Path, sidecars: list[Path]) -> Shape:
     if not sidecars[0].is_file():
         raise DatasetError(f"{name} is not a file, or is a link to nothing. Restore it, or remove it.")
     if sidecars[0].suffix.lower() == ".npy":
-        labels = read_array(sidecars[0])
+        with reading(sidecars[0]):
+            labels = read_array(sidecars[0])
         if labels.dtype.kind not in "fiub" or labels.size != max(labels.shape, default=0):
             raise DatasetError(f"{name} holds {labels.dtype} of shape {labels.shape}. Save an integer for each point.")
     else:
-        lines = content_lines(name, read_text(sidecars[0]))
-        lines = lines[1:] if lines and lines[0].text.strip('"').lower() in ("label", "class", "part") else lines
-        labels = parse_lines(lines, name, width=len(lines[0].text.split()) if len(lines) == 1 else 1)
+        lines = content_lines(read_text(sidecars[0]))
+        lines = lines[1:] if lines and lines[0].strip('"').lower() in ("label", "class", "part") else lines
+        with reading(sidecars[0]):
+            labels = parse_lines(lines, width=len(lines[0].split()) if len(lines) == 1 else 1)
     if labels.size != len(shape.points):
         what = "points" if shape.triangles is None else "vertices"
         raise DatasetError(

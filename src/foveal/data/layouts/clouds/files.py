@@ -28,7 +28,7 @@ _METADATA = re.compile(
     r"|(.*[_-])?(train|val|test)([_-](files|list))?)\.(txt|csv)",
     re.IGNORECASE,
 )
-_OTHER_CLOUDS = (".las", ".laz", ".e57", ".h5", ".hdf5", ".npz", ".glb", ".gltf", ".fbx", ".bin", ".ptx", ".vtk")
+_OTHER_CLOUDS = (".e57", ".h5", ".hdf5", ".npz", ".glb", ".gltf", ".fbx", ".bin", ".ptx", ".vtk")
 _PREVIEWS = "seg_img"  # ShapeNetPart's.
 _HEAD = 8192
 _SAMPLED_FILES = 24
@@ -86,7 +86,7 @@ def _first_rows(path: Path) -> Rows | None:
     text = decode_start(head := read_start(path, _HEAD))
     try:
         return find_rows(text.rpartition("\n")[0] if len(head) == _HEAD else text, "")
-    except DatasetError:
+    except ValueError:
         return None
 
 
@@ -128,8 +128,8 @@ def _is_surely_cloud(path: Path) -> bool:
             return path.suffix.lower() != ".csv" and len(field_roles(names)) == len(names)
         if path.suffix.lower() == ".pts":
             return True
-        values = parse_lines(rows.lines, "", width=rows.width, delimiter=rows.delimiter)
-    except DatasetError:
+        values = parse_lines(rows.lines, width=rows.width, delimiter=rows.delimiter)
+    except ValueError:
         return False
     if len(values) < 4 or not 3 <= rows.width <= 10:
         return False
