@@ -38,6 +38,15 @@ def codec_name(encoding: str | None) -> str | None:
         ) from None
 
 
+def _band_numbers(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    words = [str(word).strip() for word in (given if isinstance(given, tuple | list) else str(given).split(","))]
+    if not words or not all(word.isdecimal() and len(word) < 7 and int(word) for word in words):
+        raise ConfigError(f"bands must be numbers that count from 1, as in 4,3,2; got {given!r:.60}.")
+    return tuple(map(int, words))
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
@@ -57,6 +66,7 @@ class TrainConfig:
             from a column's other values.
         encoding: That of every text file, such as cp1251 or shift_jis. Default: recognised for each file.
         unseen: For boxes and completion: classes to hold out of training and evaluate separately.
+        bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
         lr: The peak learning rate. Default: by the optimizer and the model.
@@ -85,6 +95,7 @@ class TrainConfig:
     )
     encoding: str | None = setting(None, metavar="NAME")
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
+    bands: tuple[int, ...] | str | int | None = setting(None, scope=modalities("images"), metavar="N,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
     )
@@ -119,6 +130,7 @@ class TrainConfig:
             object.__setattr__(self, "missing", ",".join(map(str, given)))
         object.__setattr__(self, "encoding", codec_name(self.encoding))
         _split_lists(self, "missing", "coords", "features", "unseen", "trackers")
+        object.__setattr__(self, "bands", _band_numbers(self.bands))
         _split_lists(self.segment, "ignore")
         _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:
