@@ -9,6 +9,7 @@ from interruptions import first_batches, prepare
 from PIL import Image
 from safetensors.torch import load_file
 from tiny_scenes import COLOURS, SMALL
+from torchvision.ops import box_iou
 
 import foveal
 from foveal.cli import main
@@ -60,8 +61,10 @@ def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
     assert foveal.compare(run)[0]["unseen_ap50"] == scores["unseen_ap50"]
     assert main(["eval", str(run.folder), str(scenes), "--detect.absent", "0"]) == 0
     assert "unseen classes" in capsys.readouterr().out
-    assert main(["predict", str(run.folder), str(image)]) == 2
-    assert "foveal find" in capsys.readouterr().err
+    assert main(["predict", str(run.folder), str(image), "--threshold", "0", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (set(result["counts"]), "category_ids" in result) == ({"<b>=yellow", "green", "red"}, False)
+    assert result["count"] == len(result["boxes"]) > 0
 
 
 def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train, scenes, tmp_path, monkeypatch):
@@ -82,6 +85,17 @@ def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train
     same_weights(run, again)
     assert again.scores == run.scores
 
+    monkeypatch.undo()
+    image, ids = scenes / "JPEGImages" / "0.png", {label: index for index, label in enumerate(box_classes(data))}
+    (result,) = foveal.load(again).predict(image, threshold=0)
+    assert result["category_ids"] == [ids[label] for label in result["labels"]] != []
+    for words in (
+        ["predict", again.folder, image],
+        ["find", image, "--example", f"red={image}", "--model", again.folder],
+    ):
+        assert main([*map(str, words), "--out", str(out := tmp_path / f"{words[0]}.coco.json")]) == 0
+        assert {"id": ids["red"], "name": "red"} in json.loads(out.read_text())["categories"]
+
 
 def test_unseen_boxes_and_the_test_split_never_steer_training(run, train, scenes, tmp_path):
     shutil.copytree(scenes, changed := tmp_path / "changed")
@@ -94,10 +108,16 @@ def test_unseen_boxes_and_the_test_split_never_steer_training(run, train, scenes
     assert again.scores["test"] != run.scores["test"]
 
 
-def test_a_small_detector_learns_to_follow_its_example(train, tmp_path):
+def test_a_small_detector_learns_to_follow_its_example(train, scenes, tmp_path):
     options = {"backbone": "bixt", "unseen": None, "epochs": 3, "detect.episodes": 30, "lr": 5e-3}
     scores = train(tmp_path, **options, arch={**SMALL, "embed_dim": 32, "depth": 1, "num_queries": 12}).scores["test"]
     assert scores["ap50"] > 0.3 + scores["wrong_example_ap50"]
+    truth = [record.target for record in read_boxes(scenes).splits["test"]]
+    results, hits = foveal.load(tmp_path).predict([scene.path for scene in truth]), 0
+    for scene, result in zip(truth, results, strict=True):
+        for label, box in zip(result["labels"], torch.tensor(result["boxes"]), strict=True):
+            hits += any(x.label == label and box_iou(box[None], torch.tensor([x.corners])) > 0.5 for x in scene.boxes)
+    assert 2 * hits / sum(len(x.boxes) + y["count"] for x, y in zip(truth, results, strict=True)) > 0.3
 
 
 def test_episodes_ask_for_absent_classes_and_take_examples_from_other_images(scenes, owl):

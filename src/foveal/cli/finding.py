@@ -20,15 +20,16 @@ from foveal.cli.destinations import (
     write_listing,
     write_picture,
 )
-from foveal.cli.inference import is_model
-from foveal.cli.output import json_file, json_line, print_json, to_stderr, to_stdout
+from foveal.cli.inference import is_model, listing
+from foveal.cli.output import print_json, to_stderr, to_stdout
 from foveal.errors import ConfigError
 from foveal.storage import provenance
-from foveal.tasks.output import csv_file, picture_file
-from foveal.text import counted, one_line, printable, stem_of
+from foveal.tasks.detect import results
+from foveal.tasks.output import Result, picture_file
+from foveal.text import counted, printable, stem_of
 
 if TYPE_CHECKING:
-    from foveal.tasks.detect.find import Example, Found
+    from foveal.tasks.detect.find import Example
 
 
 def example_from(text: str) -> Example:
@@ -71,23 +72,26 @@ def find(
     names = None if draw is None else _picture_names(Path(draw), images, examples, overwrite)
     from foveal.tasks.detect.find import finds
 
-    done: list[Found] = []
+    done: list[Result] = []
     try:
         for found in finds(examples, images, **options):
-            done.append(found)
-            print_json(_record(found)) if as_json else to_stdout(_words(found))
+            done.append(results.as_record(found))
+            print_json(done[-1]) if as_json else to_stdout(results.as_text(done[-1]))
             if names:
                 folder, stem = stem_of(found.input)
                 (path,) = names.take([stem, f"{folder}-{stem}"], "-found.jpg")
                 write_picture(path, picture_file(found.draw(), "JPEG", subsampling=0))
     finally:  # An unreadable image, or Ctrl-C, does not cost the results so far.
         if done and out is not None:
-            write_listing(Path(out), _file(done, Path(out).name.lower()))
+            write_listing(Path(out), listing(results.as_predictions(done, found.category_ids), done, out))
         if done:
             saved = [f" Wrote {out}."] * (out is not None) + [f" The pictures are in {draw}."] * (draw is not None)
-            holding = sum(len(found) > 0 for found in done)
+            holding = sum(x["count"] > 0 for x in done)
             saved += [" A lower --threshold finds more."] * ("threshold" not in options)
-            to_stderr(f"Found {sum(map(len, done)):,} in {holding:,} of {counted(len(done), 'image')}.{''.join(saved)}")
+            to_stderr(
+                f"Found {sum(x['count'] for x in done):,} in {holding:,} of "
+                f"{counted(len(done), 'image')}.{''.join(saved)}"
+            )
 
 
 def _picture_names(folder: Path, images: Sequence[str], examples: Sequence[Example], overwrite: bool) -> Names:
@@ -103,53 +107,3 @@ def _picture_names(folder: Path, images: Sequence[str], examples: Sequence[Examp
         return not overwrite or not provenance.is_replaceable(path) or not read.isdisjoint((real, path.resolve()))
 
     return Names(folder, keep=keep)
-
-
-def _rows(found: Found) -> list[tuple[str, float, list[float]]]:
-    parts = zip(found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
-    return [(label, round(score, 4), [round(value, 1) for value in box]) for label, score, box in parts]
-
-
-def _words(found: Found) -> str:
-    counts = ", ".join(f"{count:,} {label}" for label, count in found.counts.items())
-    lines = [f"{found.input}: {counts if len(found.counts) > 1 else f'{len(found):,} found'}"]
-    for label, score, box in _rows(found):
-        lines.append(
-            f"  {score:.2f}  {','.join(f'{value:.0f}' for value in box)}" + f"  {label}" * (len(found.counts) > 1)
-        )
-    return "\n".join(map(one_line, lines))
-
-
-def _record(found: Found) -> dict[str, Any]:
-    rows = _rows(found)
-    size = {"input": found.input, "width": found.width, "height": found.height}
-    lists = {key: [row[index] for row in rows] for index, key in ((2, "boxes"), (1, "scores"), (0, "labels"))}
-    return size | {"count": len(found), "counts": found.counts} | lists
-
-
-def _file(results: Sequence[Found], name: str) -> bytes:
-    if name.endswith("coco.json"):
-        return json_line(_coco(results)).encode()
-    if not name.endswith(".csv"):
-        return json_file([_record(found) for found in results], lines=name.endswith(".jsonl"))
-    rows: list[list[Any]] = [["input", "label", "count", "score", "x1", "y1", "x2", "y2"]]
-    for found in results:
-        rows += [[found.input, label, found.counts[label], score, *box] for label, score, box in _rows(found)]
-        rows += [[found.input, label, 0, *[""] * 5] for label, count in found.counts.items() if not count]
-    return csv_file(rows)
-
-
-def _coco(results: Sequence[Found]) -> dict[str, Any]:
-    """A whole data set, which labelling tools open. Its annotations are also COCO's list of results."""
-    ids = {label: number for number, label in enumerate(results[0].counts, 1)}
-    images, annotations = [], list[dict[str, Any]]()
-    for number, found in enumerate(results, 1):
-        size = {"width": found.width, "height": found.height}
-        images.append({"id": number, "file_name": Path(found.input).as_posix(), **size, "count": len(found)})
-        for label, score, (x1, y1, x2, y2) in _rows(found):
-            box = {"bbox": [x1, y1, round(x2 - x1, 1), round(y2 - y1, 1)], "area": round((x2 - x1) * (y2 - y1), 1)}
-            links = {"id": len(annotations) + 1, "image_id": number, "category_id": ids[label]}
-            annotations.append({**links, **box, "iscrowd": 0, "score": score})
-    categories = [{"id": number, "name": label} for label, number in ids.items()]
-    info = {"description": "Model-labelled by foveal find."}
-    return {"info": info, "images": images, "categories": categories, "annotations": annotations}

@@ -216,12 +216,17 @@ def _deliver(found: Predictions, out: str | None, folder: Path | None, as_json: 
                 done.append(result)
     finally:  # An unreadable file, or Ctrl-C, does not cost the results so far.
         if out is not None and done:
-            suffix = Path(out).suffix.lower()
             # With --json, a file holds what would have been printed.
-            lines = as_json or suffix == ".jsonl"
-            write_listing(Path(out), found.csv(done) if suffix == ".csv" else json_file(done, lines=lines))
+            write_listing(Path(out), json_file(done, lines=True) if as_json else listing(found, done, out))
         if count and (places := [str(place) for place in (folder, out) if place is not None]):
             to_stderr(f"Wrote {counted(count, found.noun)} to {', listed in '.join(places)}.")
+
+
+def listing(found: Predictions, results: Sequence[Result], out: str) -> bytes:
+    """In the form that the file's name asks for."""
+    if (name := Path(out).name.lower()).endswith("coco.json") and found.coco:
+        return json_line(found.coco(results)).encode()
+    return found.csv(results) if name.endswith(".csv") else json_file(results, lines=name.endswith(".jsonl"))
 
 
 def explain(

@@ -91,6 +91,8 @@ class Segment:
     Args:
         head: The segmentation head. Default: fpn for images, linear for clouds, and tree for series.
         ignore: Mask values, colours or classes to ignore, or none. Default: 255, void, and any with no name.
+        unmasked: What an image with no mask is: all background, or one to skip. Default: as the data shows.
+        instances: Whether the masks' values number objects of one class. Default: as the data shows.
         overlap: The weight of a soft IoU loss added to cross-entropy, which helps rare classes. The paper's is 0.
         zoom: Scale training images up by at most this factor, or down by its square root.
         width: The fpn head's channels. Default: 48 to 256, by the classes.
@@ -99,6 +101,8 @@ class Segment:
 
     head: Literal["linear", "fpn", "tree"] | None = None
     ignore: tuple[str, ...] | str | None = setting(None, scope=image_tasks("segment"), metavar="VALUE,...")
+    unmasked: Literal["background", "skip"] | None = setting(None, scope=image_tasks("segment"))
+    instances: bool | None = setting(None, scope=image_tasks("segment"))
     overlap: float = within(0, default=1.0)
     zoom: float = within(1, 8, default=1.4, scope=image_tasks("segment"))
     width: int | None = within(1, 4096, default=None, scope=image_tasks("segment"))

@@ -14,6 +14,12 @@ IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "pngimages", "pho
 LABEL_WORDS = {"annotation", "annotations", "ann", "anns", "label", "labels", "xml", "xmls"}
 _OTHER_WORDS = {"instances", "obj", "data", "dataset", "set", "default", "coco", "voc", "vocdevkit", "yolo"}
 _KNOWN_WORDS = IMAGE_WORDS | LABEL_WORDS | _OTHER_WORDS
+# For images in which there is nothing to mark.
+FLAWLESS = re.compile(
+    r"(?<![a-z])(?<!not[-_ ])(?<!no[-_ ])(?<!non[-_ ])"
+    r"(?:good|ok|okay|normal|healthy|negatives?|neg|flawless|intact|free|empty|backgrounds?"
+    r"|(?:no|non|without)[-_ ]?(?:defect|crack|damage|anomal|fault|tumou?r|lesion|object)[a-z]*)(?![a-z])"
+)
 
 
 def split_named(name: str) -> str | None:

@@ -36,6 +36,7 @@ class Predictions(NamedTuple):
     csv: Callable[[Sequence[Result]], bytes] = results_csv
     noun: str = "prediction"
     folder: str | None = None  # The default for --out, if each result has two `File`s: the prediction and a preview.
+    coco: Callable[[Sequence[Result]], Result] | None = None  # For an --out that ends in coco.json.
 
 
 class File(NamedTuple):

@@ -23,7 +23,7 @@ _IMAGE = '{"id": 1, "file_name": "1.jpg"}'
 class CocoFile:
     """`examples` has an entry of each list but "images", for messages."""
 
-    def __init__(self, file: Path, examples: dict[str, str]) -> None:
+    def __init__(self, file: Path, examples: dict[str, str], *, outlines: bool = False) -> None:
         examples = {"images": _IMAGE, **examples}
         self.file, self._examples = file, {_UNITS[section]: entry for section, entry in examples.items()}
         example = "{" + ", ".join(f'"{section}": [{entry}]' for section, entry in examples.items()) + "}"
@@ -31,7 +31,12 @@ class CocoFile:
         if text.count("{") + text.count("[") > MAX_OBJECTS:
             raise DatasetError(f"{file} is over the limit of {MAX_OBJECTS:,} objects and lists. Split it.")
         self.data = parse_json(
-            printable(file), text, example, objects=_without_polygons, numbers=True, max_values=len(text)
+            printable(file),
+            text,
+            example,
+            objects=unique_keys if outlines else _without_polygons,
+            numbers=True,
+            max_values=len(text),
         )
         if not (isinstance(self.data, dict) and isinstance(self.data.get("images"), list)):
             raise Place(file).error(f'there is no list of "images". The file should read like {example}')

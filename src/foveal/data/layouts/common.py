@@ -19,6 +19,7 @@ _LARGEST = 1e12
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[\xa0\u202f ]\d{3})+(?:[.,]\d+)?")
 _WHOLE = re.compile(r"(-?[0-9]+)[.,]00?")
 _EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]{1,18})?[eE]\+0[0-9]")
 
@@ -76,6 +77,7 @@ def to_number(value: object, what: str, place: Place, *, small: bool = False) ->
         return float(value)
     if isinstance(value, str):
         text = value.strip().replace("−", "-")
+        text = "".join(text.split()) if _SPACED.fullmatch(text) else text
         if not small and _GROUPED.fullmatch(text):
             raise place.error(
                 f"{what} is {quoted(text)}, which could be {text.replace(',', '')} or {text.replace(',', '.')}. "

@@ -31,6 +31,7 @@ LABEL_COLUMNS = (
 FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
+ROBOFLOW_LIST = "_classes.csv"  # In the folder of each split.
 _VTAB_SPLITS = {"train800": "train", "val200": "val"}
 MAX_LIST_ROWS = 5_000_000
 
@@ -94,12 +95,14 @@ def is_json(file: Path) -> bool:
 
 
 def list_split(file: Path) -> str | None:
+    if file.name.lower() == ROBOFLOW_LIST:
+        return split_named(file.parent.name)
     return split_named(_VTAB_SPLITS.get(file.stem.lower(), file.stem))
 
 
 def list_role(file: Path) -> str | None:
     """The split that a list with this name is, in a folder."""
-    return "train" if file.stem.lower() == "labels" else list_split(file)
+    return list_split(file) or ("train" if file.stem.lower() in ("labels", "_classes") else None)
 
 
 def refuse_spreadsheet(path: Path) -> None:
@@ -112,6 +115,33 @@ def check_rows(path: Path, text: str) -> None:
         raise DatasetError(
             f"{path} is over the limit of {MAX_LIST_ROWS:,} lines. Give a part of it, or WebDataset shards."
         )
+
+
+def read_image_list(file: Path) -> ImageList | None:
+    """Find the header and the column of paths. None if no column names images."""
+    rows = read_list_rows(file)
+    first = next((index for index, row in enumerate(rows) if row.image_column is not None), None)
+    column = None if first is None else rows[first].image_column
+    known = (*PATH_COLUMNS, *LABEL_COLUMNS, *SPLIT_COLUMNS)
+    if first is None or column is None:
+        # Names without extensions count only under a header, and only if they lead to images.
+        for index, row in enumerate(rows[:20]):
+            if (column := row.column_named(PATH_COLUMNS)) is not None:
+                finder, below = Finder(file, list_split(file) or "train"), rows[index + 1 :]
+                if any(finder.find(other.cell(column)) for other in below[:20]):
+                    return ImageList(file, row, below, column)
+        return None
+
+    # Any rows above the header are titles. A header in another language is known by its place and width.
+    above = range(first - 1, -1, -1)
+    at = max(above, key=lambda index: sum(name in known for name in rows[index].keys), default=None)
+    if at is None or (rows[at].column_named(known) is None and len(rows[at].cells) < len(rows[first].cells)):
+        return ImageList(file, None, rows[first:], column)
+    header = rows[at]
+    named = header.column_named(PATH_COLUMNS)
+    if named is not None and is_image_name(rows[first].cell(named)):
+        column = named
+    return ImageList(file, header, [row for row in rows[at + 1 :] if row.cells != header.cells], column)
 
 
 def read_list_rows(path: Path) -> list[ListRow]:

@@ -11,6 +11,7 @@ from foveal.errors import ConfigError
 from foveal.models.detector.backbones import DetectorBackbone, open_detector_backbone, reopen_detector_backbone
 from foveal.models.detector.catalogue import CHANNELS, DEFAULT_OWL, DETECTORS, ON_OWL
 from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.proposals import Prototypes
 from foveal.models.options import split_options
 
 
@@ -63,4 +64,17 @@ def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
     backbone.spec = {**spec["backbone"], **found}
     model = create_detector(spec["name"], backbone, **spec["options"])
     model.threshold = checked(spec["threshold"], float, "threshold")
+    ids = checked(spec.get("category_ids", {}), dict[str, Any], "category_ids")
+    model.category_ids = {label: checked(x, int | str, "category_ids") for label, x in ids.items()}
+    if "prototypes" in spec:
+        kinds: dict[str, Any] = {
+            "labels": tuple[str, ...],
+            "threshold": float,
+            "tokens": tuple[int, ...],
+            "vector": int,
+        }
+        own = checked(spec["prototypes"], dict[str, Any], "prototypes")
+        model.prototypes = Prototypes(**{key: checked(own[key], x, f"prototypes.{key}") for key, x in kinds.items()})
+        if not (0 <= model.prototypes.threshold <= 1 and own["labels"] and len(own["tokens"]) == 3):
+            raise ValueError("its prototypes have no labels, no grid of tokens, or a threshold that is not from 0 to 1")
     return model

@@ -13,7 +13,7 @@ from foveal.models.base import Model, evaluating
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.decoder import BoxOutput, Decoder, Fusion, mlp
 from foveal.models.detector.owl_proposals import OwlProposalNetwork, UntrainedProposals
-from foveal.models.detector.proposals import AnchorProposalNetwork, ExampleEmbedding, Page
+from foveal.models.detector.proposals import AnchorProposalNetwork, ExampleEmbedding, Page, Prototypes
 from foveal.nn.heads import check_heads
 
 _UNTRAINED_THRESHOLD = 0.4  # Near the best F1 on some of COCO's training images, with half of the boxes right.
@@ -59,7 +59,9 @@ class IADETR(Model):
         self.image_size, self.example_size, self.groups = image_size, example_size, [num_queries, extra_queries]
         self.backbone_share = self._progress = 0.0
         self._tuning = False  # Kept apart from the progress, so that a compiled model is not recompiled at each step.
-        self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
+        self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets these.
+        self.prototypes: Prototypes | None = None
+        self.category_ids: dict[str, int | str] = {}
         self.decoding: dict[str, Any] = {}  # And how images are read, if not as 8-bit pictures.
         check_heads(embed_dim, num_heads)
         if embed_dim % 4:
@@ -177,7 +179,9 @@ class IADETR(Model):
         return {"decoder.padding", "proposal_network.queries", "proposal_network.first_boxes"}
 
     def describe(self) -> dict[str, Any]:
-        return {**self._spec, "backbone": dict(self.backbone.spec), "threshold": self.threshold}
+        trained = {"prototypes": self.prototypes and self.prototypes.describe(), "category_ids": self.category_ids}
+        own = {**self._spec, "backbone": dict(self.backbone.spec), "threshold": self.threshold}
+        return own | {key: value for key, value in trained.items() if value}
 
 
 def _renamed(weights: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:

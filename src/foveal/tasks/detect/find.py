@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
@@ -19,7 +19,7 @@ from torchvision.ops import nms
 from foveal.config import checked
 from foveal.console import Console
 from foveal.data.io.images.decoding import ImageSource, decode, open_image
-from foveal.data.modalities.images.sources import Inputs, expand
+from foveal.data.modalities.images.sources import Inputs, Named, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.devices import choose_device
 from foveal.errors import ConfigError, DatasetError
@@ -61,6 +61,7 @@ class Found:
     scores: Float[Tensor, " n"]
     labels: list[str]
     counts: dict[str, int]  # For every label that was asked for.
+    category_ids: Mapping[str, int | str] = field(default_factory=dict, kw_only=True)  # From the model's training data.
     _file: Any = field(default=None, repr=False)  # `input` is only for show: it spells out bytes that are no text.
     _open: Callable[[ImageSource], Image.Image] = field(default=open_image, repr=False)
 
@@ -123,17 +124,37 @@ def finds(
     quiet: bool = False,
 ) -> Iterator[Found]:
     """Results as they come. Every argument is checked before a model is loaded."""
-    threshold, tile = checked(threshold, float | None, "threshold"), checked(tile, int | None, "tile")
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise ConfigError(f"threshold must be from 0 to 1; got {threshold}.")
+    threshold, tile = checked_threshold(threshold), checked(tile, int | None, "tile")
     check_tile(DEFAULT_TILE if tile is None else tile)
     checked_examples, sources, console = _checked(examples), expand(images), Console(quiet)
     detector, own_tile = _detector(model, backbone, device)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
+    shown = [(label, opener(detector)(source), box) for label, source, box in checked_examples]
+    with detector.searching():
+        labels, embeddings = _embeddings(detector, shown)
+    yield from search_images(detector, labels, embeddings, sources, threshold, tile, skip_unreadable, console)
+
+
+def checked_threshold(threshold: Any) -> float | None:
+    if (value := checked(threshold, float | None, "threshold")) is not None and not 0 <= value <= 1:
+        raise ConfigError(f"threshold must be from 0 to 1; got {value}.")
+    return None if value is None else float(value)
+
+
+def search_images(
+    detector: IADETR,
+    labels: list[str],
+    embeddings: ExampleEmbedding,
+    sources: Iterable[Named],
+    threshold: float,
+    tile: int,
+    skip_unreadable: bool,
+    console: Console,
+) -> Iterator[Found]:
+    """`labels` has that of each embedding."""
     min_logit = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
     framing, unreadable = Framing.of(detector), Unreadable(skip_unreadable, Console())
     read = opener(detector)
-    shown = [(label, read(source), box) for label, source, box in checked_examples]
 
     def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
         """Each view's pixels, and how many views its image has."""
@@ -145,8 +166,6 @@ def finds(
     stream, parts = pieces(), []
     progress = console.counting("Searching", len(sources)) if isinstance(sources, list) else nullcontext(lambda _: None)
     with progress as advance:
-        with detector.searching():
-            labels, embeddings = _embeddings(detector, shown)
         while batch := list(islice(stream, _VIEWS_AT_ONCE)):
             with detector.searching():
                 patches = detector.backbone([piece[3] for piece in batch], [detector.min_side()] * len(batch))
@@ -156,7 +175,7 @@ def finds(
                 parts.append(boxes)
                 advance(1 / count)
                 if len(parts) == count:
-                    yield replace(_result(origin, size, parts, labels, detector.nms), _open=read)
+                    yield replace(_result(origin, size, parts, labels, detector), _open=read)
                     parts = []
     if unreadable.failures and len(unreadable.failures) == unreadable.count:
         raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
@@ -231,11 +250,11 @@ def _embeddings(
 
 
 def _result(
-    origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], overlap: float
+    origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], model: IADETR
 ) -> Found:
     """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each embedding."""
     labelled = [pair for view in parts for pair in zip(labels, view, strict=True)]
-    by_label = {label: merged((x for own, x in labelled if own == label), overlap) for label in dict.fromkeys(labels)}
+    by_label = {label: merged((x for own, x in labelled if own == label), model.nms) for label in dict.fromkeys(labels)}
     boxes, logits = (np.concatenate(side) for side in zip(*by_label.values(), strict=True))
     names = [label for label, own in by_label.items() for _ in own.logits]
     # A box that suits several labels goes to its best.
@@ -243,4 +262,13 @@ def _result(
     kept = [names[index] for index in order]
     counts = {label: kept.count(label) for label in by_label}
     scores = torch.from_numpy(probabilities(logits[order]))
-    return Found(origin[0], *size, torch.from_numpy(boxes[order]), scores, kept, counts, origin[1])
+    return Found(
+        origin[0],
+        *size,
+        torch.from_numpy(boxes[order]),
+        scores,
+        kept,
+        counts,
+        origin[1],
+        category_ids=model.category_ids,
+    )

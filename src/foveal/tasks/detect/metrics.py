@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -83,16 +83,17 @@ def score_of_best_f1(matches: Sequence[Matches]) -> float | None:
     return float(scores[f1.argmax()]) if f1.any() else None
 
 
-def searcher(model: IADETR, features: ExampleFeatures) -> Searcher:
-    """For the weights as they are now, since the examples' embeddings are cached."""
-    device = model.backbone.mean.device
+@torch.no_grad()
+def embed(model: IADETR, features: ExampleFeatures, example: Instance) -> ExampleEmbedding:
+    device, shown = model.backbone.mean.device, (features.examples([example], variant) for variant in features.variants)
+    return concatenated([model.embed_examples(images.to(device), boxes.to(device)) for images, boxes in shown]).mean()
 
-    @lru_cache(4096)
-    def embedding(example: Instance) -> ExampleEmbedding:
-        shown = (features.examples([example], variant) for variant in features.variants)
-        return concatenated(
-            [model.embed_examples(images.to(device), boxes.to(device)) for images, boxes in shown]
-        ).mean()
+
+def searcher(
+    model: IADETR, features: ExampleFeatures, embedding: Callable[[Instance], ExampleEmbedding] | None = None
+) -> Searcher:
+    """For the weights as they are now, since the examples' embeddings are cached."""
+    device, embedding = model.backbone.mean.device, embedding or lru_cache(4096)(partial(embed, model, features))
 
     @torch.no_grad()
     def search(scene: Scene, examples: list[Instance]) -> list[Boxes]:

@@ -21,6 +21,7 @@ class Classes(NamedTuple):
     seen: list[str]
     unseen: list[str]
     selection: list[Scene]  # The validation scenes that may steer training, likewise.
+    category_ids: dict[str, int | str]  # Of the classes that the data gives one.
 
 
 def scenes_of(records: Iterable[Record]) -> list[Scene]:
@@ -92,5 +93,5 @@ def split_scenes(data: Dataset, job: Job, images: type[Modality]) -> Dataset:
             f"{source} has too few boxes{' outside --unseen' if unseen else ''} to train and validate on. "
             "A class must be in two images that are not copies of each other. `foveal find` needs no training."
         )
-    meta = Classes(seen, [label for label in classes if label not in seen], selection)
+    meta = Classes(seen, [label for label in classes if label not in seen], selection, data.meta or {})
     return replace(data.noting(*notes), splits=in_split_order(parts), meta=meta)

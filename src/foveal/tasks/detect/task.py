@@ -20,6 +20,7 @@ from foveal.data.job import TrainingJob
 from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities import Modality
 from foveal.data.modalities.images.bands import Decoding, check_images, fit_decoding, inherited_bands
+from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import build_detector, untrained
@@ -31,6 +32,7 @@ from foveal.tasks.detect.batches import EpisodeBatches
 from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Query, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.find import checked_threshold, search_images
 from foveal.tasks.detect.losses import GroundTruth, detection_losses
 from foveal.tasks.detect.metrics import (
     best_threshold,
@@ -42,9 +44,11 @@ from foveal.tasks.detect.metrics import (
     true_boxes,
 )
 from foveal.tasks.detect.preprocessing import check_tile, opener, views
+from foveal.tasks.detect.prototypes import fit_prototypes
+from foveal.tasks.detect.results import as_predictions, as_record
 from foveal.tasks.detect.search import one_search, probabilities
 from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
-from foveal.tasks.output import ClassTable
+from foveal.tasks.output import ClassTable, Predictions
 from foveal.text import counted, format_names, percent, printable
 
 _SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS, _FEW_BOXES = 500, 2, 3, 5
@@ -62,7 +66,7 @@ class QuerySet:
 
 
 class Detection(Task):
-    """Give its predictor to `foveal.find` as `model`. `classes` are those that it was trained on."""
+    """It predicts the `classes` that it was trained on. For others, give its predictor to `foveal.find` as `model`."""
 
     name = annotations = "detect"
     exporter = "exporters.detector:graphs"
@@ -98,6 +102,8 @@ class Detection(Task):
             raise ConfigError(
                 f"--init was trained on {format_names(known)}, so that cannot be unseen. Leave it out of --unseen."
             )
+        # Those of --init would not fit the new weights.
+        model.prototypes, model.category_ids = None, model.category_ids | data.meta.category_ids
         model.prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
         if not job.resumed:
             count = sum(len(views(x.width, x.height, settings.tile)) for x in scenes_of(data.splits["train"]))
@@ -163,7 +169,7 @@ class Detection(Task):
         if not (model := self.model).on_owl or model.decoder is None:
             return None
         plain = untrained(model.backbone, image_size=model.image_size, example_size=model.example_size).eval()
-        plain.classes, plain.decoding = model.classes, model.decoding
+        plain.classes, plain.category_ids, plain.decoding = model.classes, model.category_ids, model.decoding
         return plain
 
     def describe(self, model: IADETR) -> dict[str, Any]:
@@ -214,6 +220,8 @@ class Detection(Task):
     def calibrate(self) -> None:
         matches = self.score(self.model, self.splits["val"], self.job.console).details
         self.model.threshold = best_threshold(matches, self.data.meta.seen) or self.model.threshold
+        own = self._selection
+        self.model.prototypes = fit_prototypes(self.model, own.features, self.batches.pool, own.scenes, own.queries)
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         return {}
@@ -328,13 +336,26 @@ class Detection(Task):
         """Of one square image, once the example is encoded."""
         return one_search(self.model, self.model.image_size)
 
-    def predict(self, inputs: Any = (), **_: Any) -> NoReturn:
-        """A detector needs an example, so this raises an error that gives the `find` command for these inputs."""
+    def predict(
+        self, inputs: Inputs = (), *, threshold: float | None = None, skip_unreadable: bool = False
+    ) -> Iterable[dict[str, Any]]:
+        """Find the trained classes in files, folders, Pillow images or NumPy arrays, with no example.
+
+        Each result has `input`, `width`, `height`, `count`, `counts`, and for each box by falling score `boxes`,
+        `scores`, `labels` and, if the training data had them, `category_ids`.
+        """
+        if own := self.model.prototypes:
+            least = own.threshold if (least := checked_threshold(threshold)) is None else least
+            options = least, self.config.detect.tile, skip_unreadable, Console(quiet=True)
+            return map(as_record, search_images(self.model, own.labels, own.embeddings, expand(inputs), *options))
         raise ModelError(
             f"{self.origin} finds things from an example of them. Run\n  {self._command(inputs)}\n"
             "where EXAMPLE is a picture of the thing, or FILE:X1,Y1,X2,Y2 for a box in one. In Python: "
             "foveal.find(foveal.Example(image, box), images, predictor)."
         )
+
+    def predictions(self, inputs: Inputs, **options: Any) -> Predictions:
+        return as_predictions(self.predict(inputs, **options), self.model.category_ids)
 
     def explain(self, image: Any = (), **_: Any) -> NoReturn:
         raise ModelError(

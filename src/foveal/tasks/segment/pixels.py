@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from foveal.config import from_dict
+from foveal.config import Segment, from_dict
 from foveal.console import Console
 from foveal.data import splits
 from foveal.data.batches import workers_for
@@ -166,7 +166,7 @@ class PixelSegmentation(BaseSegmentation):
         return super().describe(model.tower) | {"segmenter": model.describe(), "legend": asdict(self.legend)}
 
     def seen(self) -> dict[str, Any]:
-        return self.data.seen() | adopted(record.target for record in self.data.records)
+        return self.data.seen() | adopted(x.target for x in self.data.records if isinstance(x.target, Path))
 
     def closing_steps(self) -> float:
         scored = 2 * len(self.splits["val"]) + len(self.splits.get("test", ()))
@@ -225,6 +225,9 @@ class PixelSegmentation(BaseSegmentation):
             model = build_segmenter(tower, saved.config["segmenter"] | {"num_classes": len(legend.classes)})
         saved.fill(model)
         model.legend = saved.config["legend"]
+        with saved.reading():
+            unmasked = saved.config.get("training", {}).get("segment", {}).get("unmasked")
+            own.config = replace(own.config, segment=from_dict(Segment, {"unmasked": unmasked}, "training.segment."))
         return cls(model, own, legend)
 
     def predict(self, inputs: Inputs, *, skip_unreadable: bool = False) -> Iterator[dict[str, Any]]:
@@ -264,8 +267,11 @@ class PixelSegmentation(BaseSegmentation):
         names = list(metrics.class_fractions(mask, self.classes))
         return with_legend(overlay(picture, mask, colours), names, [colours[self.classes.index(x)] for x in names])
 
-    def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
-        chosen = self.select(evaluation)
+    def evaluate(self, evaluation: Evaluation, *, unmasked: str | None = None) -> Mapping[str, Any]:
+        """`unmasked` replaces the run's `segment.unmasked`."""
+        job, segment = evaluation.job, from_dict(Segment, {"unmasked": unmasked or self.config.segment.unmasked})
+        data = self.layout(evaluation).read(replace(job, config=replace(job.config, segment=segment)))
+        chosen = self.select(evaluation, data)
         data = inspect_masks(chosen, evaluation.job, self.legend)
         evaluation.note(*data.notes)
         evaluation.skipped += len(chosen.records) - len(data.records)

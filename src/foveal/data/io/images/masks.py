@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from foveal.data.io.images.decoding import MAX_PIXELS, identify, open_file, orientation_of, reading
+from foveal.data.io.images.regions import DrawnMask
 from foveal.errors import DatasetError
 
 MAX_MASK_VALUE = 65535
@@ -25,7 +26,9 @@ class StoredMask(NamedTuple):
     palette: tuple[int, ...] = ()
 
 
-def decode_mask(path: Path) -> StoredMask:
+def decode_mask(path: Path | DrawnMask) -> StoredMask:
+    if isinstance(path, DrawnMask):
+        return StoredMask(path.draw(), path.form, path.palette)
     with reading(path), open_file(path) as file:
         if path.suffix.lower() == ".npy":
             return _from_array(_load_array(path))

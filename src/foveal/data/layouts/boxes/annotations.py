@@ -1,23 +1,23 @@
 """Boxes as the formats give them, and as they are once fitted to their image: turned, scaled and clipped."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.io.images.decoding import ImageHeader
-from foveal.data.io.text import Place
-from foveal.data.layouts.common import add_note
+import numpy as np
 
-Corners = tuple[float, float, float, float]
+from foveal.data.io.images.decoding import ImageHeader
+from foveal.data.io.images.regions import REVERSED_AXES, Region
+from foveal.data.io.text import Place
+from foveal.data.layouts.boxes.shapes import Corners, bounds, rectangle, rotated
+from foveal.data.layouts.common import add_note
 
 MAX_BOXES = 100_000  # Of one image. Crowds and aerial photos reach tens of thousands.
 TOO_MANY_BOXES = f"one image is over the limit of {MAX_BOXES:,} boxes. Cut it into tiles."
 MARGIN = 0.1  # How far a box may reach outside, as a fraction of the image's side.
 MIN_MARGIN_PIXELS = 2
-
-# For each EXIF orientation: whether x, then y, runs backwards once the axes of a sideways image are exchanged.
-_REVERSED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 
 _NOTES = {  # The action, noun and reason for each kind of change.
     "turned": ("Turned upright the boxes of", "image", "labelled without the EXIF rotation"),
@@ -29,12 +29,6 @@ _NOTES = {  # The action, noun and reason for each kind of change.
     "repeated": ("Left out", "box", "that repeated another"),
 }
 Changes = defaultdict[str, list[object]]  # Where each kind was made.
-
-
-def around(points: Sequence[float]) -> Corners:
-    """The box around x, y, x, y and so on."""
-    xs, ys = points[0::2], points[1::2]
-    return min(xs), min(ys), max(xs), max(ys)
 
 
 class Box(NamedTuple):
@@ -61,6 +55,11 @@ class RawBox(NamedTuple):
     corners: Corners
     crowd: bool = False
     difficult: bool = False
+    category: int | str | None = None  # The id of its class in the data.
+    angle: float = 0  # In degrees, clockwise about its centre.
+    regions: Sequence[Region] = ()  # The object's outline, in the units of `corners`.
+    layer: float = 0  # Where outlines overlap, the higher is on top.
+    may_overhang: bool = False  # Whether only its centre need lie in the image, as with a circle.
 
 
 class Annotation(NamedTuple):
@@ -72,6 +71,7 @@ class Annotation(NamedTuple):
     boxes: list[RawBox]
     size: tuple[float, float] | None = None  # The stated width and height.
     normalised: bool = False  # Whether corners run from 0 to 1.
+    annotated: bool = True  # False for an image that merely lies among the annotated ones.
 
 
 class Source(NamedTuple):
@@ -80,6 +80,12 @@ class Source(NamedTuple):
     layout: str
     path: Path  # The file or folder that selects them among other formats.
     read: Callable[[list[str]], Iterable[Annotation]]  # It adds to the notes.
+    boxed: bool = True  # Whether a quick look shows it to be for a detector,
+    outlined: bool = False  # and whether for a segmenter.
+
+
+def to_category(text: str) -> int | str | None:
+    return int(text) if re.fullmatch(r"-?(?:0|[1-9]\d{0,17})", text) else text or None
 
 
 def note_changes(changes: Changes, notes: list[str]) -> None:
@@ -90,7 +96,7 @@ def note_changes(changes: Changes, notes: list[str]) -> None:
 def fit_boxes(annotation: Annotation, header: ImageHeader, changes: Changes) -> Scene:
     boxes: set[Box] = set()
     if annotation.boxes:
-        width, height, turn = _canvas(annotation, header, changes)
+        width, height, turn = canvas_of(annotation, header, changes)
         _check_units(annotation, width, height)
     for raw in annotation.boxes:
         fractions = _fractions(raw, annotation, width, height, changes)
@@ -108,7 +114,7 @@ def fit_boxes(annotation: Annotation, header: ImageHeader, changes: Changes) -> 
     return Scene(annotation.image, header.width, header.height, tuple(sorted(boxes)))
 
 
-def _canvas(annotation: Annotation, header: ImageHeader, changes: Changes) -> tuple[float, float, bool]:
+def canvas_of(annotation: Annotation, header: ImageHeader, changes: Changes) -> tuple[float, float, bool]:
     """The width and height of the picture that the boxes were drawn on, and whether it lay on its side."""
     name, (width, height) = annotation.image.name, annotation.size or header[:2]
     upright = _same_shape(width, height, header.width, header.height)
@@ -129,13 +135,22 @@ def _canvas(annotation: Annotation, header: ImageHeader, changes: Changes) -> tu
     return width, height, turn
 
 
+def box_polygon(raw: RawBox, annotation: Annotation, width: float, height: float) -> np.ndarray:
+    """In pixels, since a rotation is not one in fractions of unequal sides."""
+    return rotated(rectangle(raw.corners) * ((width, height) if annotation.normalised else 1), raw.angle)
+
+
 def _fractions(raw: RawBox, annotation: Annotation, width: float, height: float, changes: Changes) -> Corners:
     x1, y1, x2, y2 = raw.corners
     if x1 > x2 or y1 > y2:
         changes["swapped"].append(raw.place)
-        x1, y1, x2, y2 = around(raw.corners)
-    if not annotation.normalised:
+        x1, y1, x2, y2 = bounds(rectangle(raw.corners))
+    if raw.angle:
+        x1, y1, x2, y2 = bounds(box_polygon(raw, annotation, width, height))
+    if raw.angle or not annotation.normalised:
         x1, y1, x2, y2 = x1 / width, y1 / height, x2 / width, y2 / height
+    if (raw.angle or raw.may_overhang) and 0 <= x1 + x2 <= 2 and 0 <= y1 + y2 <= 2:
+        return x1, y1, x2, y2
     for outside, side in ((max(-x1, x2 - 1), width), (max(-y1, y2 - 1), height)):
         if outside > max(MARGIN, MIN_MARGIN_PIXELS / side) + 1e-9:
             hint = ' "bbox" is left, top, width and height.' if raw.place.unit == "annotation" else ""
@@ -159,7 +174,7 @@ def _same_shape(width: float, height: float, other_width: int, other_height: int
 
 def _upright(fractions: Corners, orientation: int) -> Corners:
     y1, x1, y2, x2 = fractions
-    reverse_x, reverse_y = _REVERSED[orientation]
+    reverse_x, reverse_y = REVERSED_AXES[orientation]
     if reverse_x:
         x1, x2 = 1 - x2, 1 - x1
     if reverse_y:

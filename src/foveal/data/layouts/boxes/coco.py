@@ -1,13 +1,16 @@
 """COCO's instances: one JSON object with lists of images, categories, and annotations that refer to both by id."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from foveal.data.io.images.regions import Region
 from foveal.data.io.text import Place, sample_bytes
-from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, Corners, RawBox, Source, around
+from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, RawBox, Source, to_category
 from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, split_below
+from foveal.data.layouts.boxes.shapes import bounds, to_polygon, to_runs
 from foveal.data.layouts.coco import OTHER_KINDS, CocoEntry, CocoFile
 from foveal.data.layouts.common import to_flag, to_label, to_number, to_size
 from foveal.data.layouts.splits import one_file_per_split
@@ -65,7 +68,7 @@ def _read_files(tree: BoxTree, root: Path, files: list[Path], notes: list[str]) 
 
 
 def _read_file(tree: BoxTree, file: Path, split: str | None, notes: list[str]) -> Iterator[Annotation]:
-    coco = CocoFile(file, _EXAMPLES)
+    coco = CocoFile(file, _EXAMPLES, outlines=tree.outlines)
     annotations = _annotations(tree, coco, split)
     labels: dict[str, str] = {}
     for place, entry in coco.entries("categories"):
@@ -82,7 +85,7 @@ def _read_file(tree: BoxTree, file: Path, split: str | None, notes: list[str]) -
         if len(boxes) == MAX_BOXES:
             raise place.error(TOO_MANY_BOXES)
         label = labels[category] if labels else to_label(category, place)
-        boxes.append(RawBox(place, label, _corners(entry, place), to_flag(entry.get("iscrowd"), '"iscrowd"', place)))
+        boxes.append(_box(entry, label, place)._replace(category=to_category(category)))
     if coco.data.get("annotations") and not labels:
         notes.append(f'{file.name} has no "categories", so the classes are named by their ids.')
     if any("neg_category_ids" in image for image in coco.data["images"]):
@@ -107,14 +110,42 @@ def _annotations(tree: BoxTree, coco: CocoFile, split: str | None) -> dict[str, 
     return by_id
 
 
-def _corners(entry: CocoEntry, place: Place) -> Corners:
+def _box(entry: CocoEntry, label: str, place: Place) -> RawBox:
+    regions, angle = _regions(entry.get("segmentation"), place), 0.0
     if box := entry.get("bbox"):
         if not (isinstance(box, list) and len(box) == 4):
             raise place.error('"bbox" is not a list of four numbers. Write [left, top, width, height].')
         left, top, width, height = [to_number(value, 'a value in "bbox"', place) for value in box]
-        return left, top, left + width, top + height
-    if isinstance(polygons := entry.get("segmentation"), list) and polygons:
-        polygons = polygons if isinstance(polygons[0], list) else [polygons]
-        if all(isinstance(points, list) and len(points) >= 4 and len(points) % 2 == 0 for points in polygons):
-            return around([to_number(v, 'a value in "segmentation"', place) for points in polygons for v in points])
-    raise place.error('there is no "bbox", nor a polygon to take one from. Add "bbox": [left, top, width, height].')
+        corners = left, top, left + width, top + height
+        if isinstance(attributes := entry.get("attributes"), dict):  # CVAT writes the box as it was before turning.
+            angle = to_number(attributes.get("rotation") or 0, '"rotation"', place)
+    elif regions:
+        corners = bounds(*regions)
+    else:
+        raise place.error('there is no "bbox", nor a polygon to take one from. Add "bbox": [left, top, width, height].')
+    return RawBox(
+        place, label, corners, to_flag(entry.get("iscrowd"), '"iscrowd"', place), angle=angle, regions=regions
+    )
+
+
+def _regions(segmentation: Any, place: Place) -> Sequence[Region]:
+    if isinstance(segmentation, dict) and isinstance(size := segmentation.get("size"), list) and len(size) == 2:
+        counts = segmentation.get("counts")
+        return [to_runs(_expanded(counts) if isinstance(counts, str) else counts, (0, 0, *size[::-1]), "F", place)]
+    if not (isinstance(segmentation, list) and segmentation):
+        return ()
+    is_one = not isinstance(segmentation[0], list) or len(segmentation[0]) == 2
+    return [to_polygon(points, place) for points in ([segmentation] if is_one else segmentation) if points]
+
+
+def _expanded(counts: str) -> list[int]:
+    """COCO's compressed run lengths, which from the fourth on are differences from the last but one.
+
+    A character holds five bits of a signed number, the lowest first, and a sixth that says whether more follow.
+    """
+    lengths: list[int] = []
+    for digits in re.findall(r"[P-o]{0,12}[0-O]", counts):
+        value = sum((ord(digit) - 48 & 31) << 5 * index for index, digit in enumerate(digits))
+        value -= (ord(digits[-1]) - 48 & 16) << 5 * len(digits) - 4
+        lengths.append(value + (lengths[-2] if len(lengths) > 2 else 0))
+    return lengths

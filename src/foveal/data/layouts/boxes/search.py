@@ -24,6 +24,10 @@ def is_for_labels(folder: Path) -> bool:
 
 
 class BoxTree(Tree):
+    def __init__(self, *, outlines: bool = False) -> None:
+        super().__init__()
+        self.outlines = outlines  # Whether polygons are wanted even where there is a box.
+
     def walk(self, folder: Path, depth: int = MAX_DEPTH, in_labels: bool = False) -> Iterator[Path]:
         """The folders that may hold annotations. Class folders, and datasets that lie side by side, are passed by."""
         yield folder

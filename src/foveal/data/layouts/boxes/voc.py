@@ -1,9 +1,10 @@
 """Pascal VOC: an XML file for each image, and lists of their names for the splits."""
 
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,13 +12,14 @@ from foveal.data.io.structured import Element, read_xml
 from foveal.data.io.text import Place, sample_bytes
 from foveal.data.layouts.boxes.annotations import Annotation, RawBox, Source
 from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, is_for_labels, split_below
+from foveal.data.layouts.boxes.shapes import centred
 from foveal.data.layouts.common import add_note, to_flag, to_label, to_number, to_size
 from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists
 from foveal.data.layouts.tree import folded, parts_of
 from foveal.data.split_names import split_in
 from foveal.text import format_names
 
-LAYOUT = "Pascal VOC annotations"
+VOC = "Pascal VOC annotations"
 
 _LISTS = (("ImageSets", "Main"), ("ImageSets",))
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
@@ -31,7 +33,7 @@ def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Source | None:
             groups[_top(root, folder)] += files
     if not groups:
         return None
-    return Source(LAYOUT, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
+    return Source(VOC, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
 
 
 def _is_voc(file: Path) -> bool:
@@ -126,14 +128,26 @@ def _objects(element: Element) -> Iterator[Element]:
 
 
 def _box(element: Element) -> RawBox:
-    if not (box := element.child("bndbox")):
+    angle = 0.0
+    if box := element.child("robndbox"):  # roLabelImg's.
+        *size, radians = _numbers(box, ("cx", "cy", "w", "h", "angle"))
+        corners, angle = centred(*size), math.degrees(radians)
+    elif box := element.child("bndbox"):
+        x1, y1, x2, y2 = _numbers(box, _SIDES)
+        corners, attributes = (x1, y1, x2, y2), element.child("attributes")
+        for attribute in attributes.children if attributes else ():  # CVAT writes the box as it was before turning.
+            if attribute.text_of("name") == "rotation":
+                angle = to_number(attribute.text_of("value") or 0, "the rotation", attribute.place)
+    else:
         raise element.place.error("the object has no <bndbox>. Add one with xmin, ymin, xmax and ymax, or remove it.")
-    sides = []
-    for tag in _SIDES:
-        if not (side := box.child(tag)):
-            raise box.place.error(f"<bndbox> has no <{tag}>. Add it, in pixels.")
-        sides.append(to_number(side.text, f"<{tag}>", side.place))
     name, flag = element.child("name"), element.child("difficult")
     label = to_label(name.text, name.place) if name else to_label("", element.place)
     difficult = flag is not None and to_flag(flag.text, "<difficult>", flag.place)
-    return RawBox(box.place, label, (sides[0], sides[1], sides[2], sides[3]), difficult=difficult)
+    return RawBox(box.place, label, corners, difficult=difficult, angle=angle)
+
+
+def _numbers(box: Element, tags: Sequence[str]) -> Iterator[float]:
+    for tag in tags:
+        if not (child := box.child(tag)):
+            raise box.place.error(f"<{box.tag}> has no <{tag}>. Add it.")
+        yield to_number(child.text, f"<{tag}>", child.place)

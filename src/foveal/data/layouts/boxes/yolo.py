@@ -1,5 +1,6 @@
 """YOLO: a text file of boxes for each image, beside it or at the same path under labels/, and a data.yaml."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -7,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from foveal.data.io.files import is_image_name, list_folder
 from foveal.data.io.structured import MAX_YAML_BYTES, read_yaml
 from foveal.data.io.text import Place, read_lines, read_text, sample_bytes
-from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, RawBox, Source, around
+from foveal.data.layouts.boxes.annotations import MAX_BOXES, TOO_MANY_BOXES, Annotation, RawBox, Source
 from foveal.data.layouts.boxes.search import (
     MAX_CANDIDATES,
     MAX_DEPTH,
@@ -21,6 +24,7 @@ from foveal.data.layouts.boxes.search import (
     is_for_labels,
     split_below,
 )
+from foveal.data.layouts.boxes.shapes import bounds, centred
 from foveal.data.layouts.common import add_note, to_label, to_number
 from foveal.data.layouts.tree import MAX_PATH_PARTS, folded, parts_of, single_image, stem_of
 from foveal.data.split_names import split_in, split_named
@@ -154,14 +158,26 @@ def _has_rows(file: Path) -> bool:
     return re.search(row, sample_bytes(file).replace(b"\r", b"\n")) is not None
 
 
-def _read_labels(file: Path, classes: _Config) -> list[RawBox]:
-    lines, boxes = list(islice(read_lines(file, limit=MAX_LABEL_BYTES), MAX_BOXES + 1)), []
+class _Row(NamedTuple):
+    place: Place
+    label: str
+    category: int
+    values: list[float]
+
+
+def _read_rows(file: Path, classes: _Config) -> list[_Row]:
+    lines, rows = list(islice(read_lines(file, limit=MAX_LABEL_BYTES), MAX_BOXES + 1)), []
     if len(lines) > MAX_BOXES:
         raise Place(file, lines[-1][0]).error(TOO_MANY_BOXES)
     for number, line in lines:
         if cells := _cells(line.partition("#")[0].removesuffix("\x1a")):
-            boxes.append(_box(cells, classes, Place(file, number)))
-    return boxes
+            place = Place(file, number)
+            if len(cells) < 5:
+                raise place.error(f"the row has {len(cells)} of the 5 values that a box needs. {_ROW}.")
+            category = _category(cells[0], classes, place)
+            values = [to_number(x, "a value", place, small=True) for x in cells[1 : 5 if classes.keypoints else None]]
+            rows.append(_Row(place, classes.names.get(category, str(category)), category, values))
+    return rows
 
 
 def _cells(line: str) -> list[str]:
@@ -170,11 +186,39 @@ def _cells(line: str) -> list[str]:
     return cells if len(cells) >= 4 else [part.strip('"') for cell in cells for part in cell.split(",")]
 
 
-def _box(cells: list[str], classes: _Config, place: Place) -> RawBox:
-    if len(cells) < 5:
-        raise place.error(f"the row has {len(cells)} of the 5 values that a box needs. {_ROW}.")
-    label = _label(cells[0], classes, place)
-    values = [to_number(cell, "a value", place, small=True) for cell in cells[1 : 5 if classes.keypoints else None]]
+def _extra_values(rows: list[_Row]) -> Literal["keypoints", "angle"] | None:
+    """What follows the box in every row, if that is not the rest of a polygon or a confidence."""
+    longer = [row.values for row in rows if len(row.values) > 4]
+    if len(set(map(len, longer))) != 1:
+        return None
+    boxes, rest = np.hsplit(np.array(longer), [4])
+    if rest.shape[1] == 1:  # Whole numbers may be degrees, but also percentages or the ids of tracks.
+        return (
+            "angle" if not 0 <= rest.min() <= rest.max() <= 1 and abs(rest).max() < 6.3 and (rest % 1).any() else None
+        )
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():  # Each point's visibility.
+        return "keypoints"
+    points = (rest.reshape(len(rest), -1, step)[..., :2] for step in (2, 3) if rest.shape[1] % step == 0)
+    return "keypoints" if any(_are_keypoints(boxes, own) for own in points) else None
+
+
+def _are_keypoints(boxes: np.ndarray, points: np.ndarray) -> bool:
+    """Keypoints lie in their box, or at 0, 0 if they are hidden.
+
+    So do the later vertices of a small polygon, if the first two are taken for a centre and a size. But then that
+    size is a point in the box too, and that centre is not amid the others.
+    """
+    centres, sizes, hidden = boxes[:, None, :2], boxes[:, None, 2:], (points <= 0).all(2, keepdims=True)
+    inside = ((abs(points - centres) <= 0.6 * sizes + 0.005) | hidden).all((1, 2))
+    amid = np.all(np.any((points < centres) & ~hidden, 1) & np.any(points > centres, 1), 1)
+    apart = (abs(sizes - centres) > 0.6 * sizes + 0.005).any((1, 2))
+    return bool(inside.mean() >= 0.8 and (inside & (amid | apart | np.any(hidden, (1, 2)))).mean() > 0.5)
+
+
+def _box(row: _Row, extra: str | None) -> RawBox:
+    place, label, category, values = row
+    angle = math.degrees(values[4]) if extra == "angle" and len(values) > 4 else 0
+    values = values[: 4 if extra else None]
     confidence = values.pop() if len(values) % 2 else 1
     if max(values) > _LARGEST_FRACTION:
         raise place.error(
@@ -182,28 +226,29 @@ def _box(cells: list[str], classes: _Config, place: Place) -> RawBox:
             "Divide x and width by the image's width, and y and height by its height."
         )
     if not 0 <= confidence <= 1:
-        raise place.error(f"the row ends in {confidence:g}, which is not a confidence from 0 to 1. {_ROW}.")
-    if len(values) > 4:
-        return RawBox(place, label, around(values))
-    x, y, width, height = values
-    return RawBox(place, label, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+        raise place.error(
+            f"the row ends in {confidence:g}, which is neither a confidence from 0 to 1 nor an angle in "
+            f"radians. {_ROW}."
+        )
+    if len(values) == 4:
+        return RawBox(place, label, centred(*values), category=category, angle=angle)
+    polygon = np.reshape(values, (-1, 2))  # Four vertices may be those of a rotated box.
+    return RawBox(place, label, bounds(polygon), category=category, regions=(polygon,), may_overhang=len(polygon) == 4)
 
 
-def _label(cell: str, classes: _Config, place: Place) -> str:
+def _category(cell: str, classes: _Config, place: Place) -> int:
     # NumPy's savetxt writes 3 as 3.000e+00.
     if (
         not re.fullmatch(r"\+?\d[\d.,]*(?:[eE][-+]?\d+)?", cell)
         or (number := to_number(cell, "the class", place, small=True)) % 1
     ):
         raise place.error(f"the class is {quoted(cell)}, and not a whole number from 0. {_ROW}.")
-    if not classes.names:
-        return str(int(number))
-    if int(number) not in classes.names:
+    if classes.names and int(number) not in classes.names:
         raise place.error(
             f"class {int(number)} has no name in {classes.file}, whose numbers run from {min(classes.names)} to "
             f"{max(classes.names)}. Add the name, or correct the number."
         )
-    return classes.names[int(number)]
+    return int(number)
 
 
 class _Pair(NamedTuple):
@@ -358,6 +403,7 @@ def _annotations(
     known: dict[Path, _Config] = {}
     named_in = cache(partial(_classes_in, tree))
     bare = []
+    rows: dict[_Pair, list[_Row]] = {}
     for split, members in splits.items():
         if not any(pair.labels for pair in members) and any(os.path.exists(pair.image) for pair in members):
             if split == "train":
@@ -367,12 +413,16 @@ def _annotations(
                 )
             notes.append(f"Left out the {split} split, whose images have no label files.")
             continue
-        for _, image, labels in members:
+        for pair in members:
+            _, image, labels = pair
             if labels and labels.parent not in known:
                 known[labels.parent] = classes or _classes_for(tree, root, labels.parent, named_in)
-            boxes = _read_labels(labels, known[labels.parent]) if labels else []
+            rows[pair] = _read_rows(labels, known[labels.parent]) if labels else []
             bare += [image.name] if not labels and os.path.exists(image) else []
-            yield Annotation(Place(labels or image), image, split, boxes, normalised=True)
+    if extra := _extra_values([row for own in rows.values() for row in own]):
+        notes.append(f"Took what follows each box for its {extra}.")
+    for (split, image, labels), own in rows.items():
+        yield Annotation(Place(labels or image), image, split, [_box(row, extra) for row in own], normalised=True)
     add_note(notes, "Took for background", bare, "image", "with no label file")
     if unnamed := [folder for folder, found in known.items() if not found.names]:
         if named := [found.file for found in known.values() if found.names]:

@@ -12,6 +12,7 @@ from foveal.data.io.files import Listing, is_image_name, list_folder
 from foveal.data.layouts import Layout
 from foveal.data.layouts.common import add_note, existing_path, unsharded
 from foveal.data.layouts.labels.lists import read_list, read_lists_in
+from foveal.data.layouts.masks.pairing import masks_among
 from foveal.data.layouts.tree import folded
 from foveal.data.split_names import split_named, splits_in
 from foveal.errors import DatasetError
@@ -50,7 +51,8 @@ def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
         return read_list(source)
 
     listing = list_folder(source)
-    root = _tree(source, listing)
+    masks = masks_among(listing.images, source)
+    root = _tree(source, listing._replace(images=[image for image in listing.images if image not in masks]))
     notes: list[str] = []
     while not (listed := read_lists_in(root.path)) and _is_wrapper(root):
         _note_unused(root, notes)
@@ -64,6 +66,13 @@ def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
         return replace(listed.noting(*notes), source=source)
 
     layout, splits = _read_folders(root, notes)
+    add_note(
+        notes,
+        "Left out",
+        [path.relative_to(source) for path in sorted(masks)],
+        "mask",
+        "among the photos (see --task segment)",
+    )
     add_note(notes, "Ignored", [path.relative_to(source) for path in listing.ignored], "hidden or non-image file")
     return Dataset(source, layout, in_split_order(splits), notes)
 

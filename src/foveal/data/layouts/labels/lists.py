@@ -3,28 +3,32 @@
 import os
 import re
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
 
 from foveal.data.dataset import Dataset, Record, in_split_order
-from foveal.data.io.files import is_image_name, naming_os_errors
+from foveal.data.io.files import is_image_name, naming_os_errors, subfolders
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import read_text
 from foveal.data.layouts.common import MAX_LABEL_CHARACTERS, as_whole
 from foveal.data.layouts.image_lists import (
     LABEL_COLUMNS,
     LIST_SUFFIXES,
-    PATH_COLUMNS,
+    ROBOFLOW_LIST,
     Finder,
     ImageList,
     ListRow,
     is_json,
     list_role,
     list_split,
-    read_list_rows,
+    read_image_list,
     refuse_spreadsheet,
 )
-from foveal.data.layouts.splits import SPLIT_COLUMNS, one_file_per_split
-from foveal.data.split_names import split_named
+from foveal.data.layouts.splits import one_file_per_split
+from foveal.data.split_names import split_named, splits_in
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
@@ -33,6 +37,8 @@ _IF_MEASUREMENTS = (
     "For series give --series.id (none for a single one), for texts --text.columns, and for clouds --input.kind clouds."
 )
 _HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
+_MARKS = {**dict.fromkeys(("1", "true", "yes", "x"), 1), **dict.fromkeys(("0", "false", "no", ""), 0)}
+_DUMMY_PREFIX = re.compile(r"(?i)^(?:label|class|category|target)_(?=\D)")  # As pandas' get_dummies names columns.
 _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
 
 
@@ -53,6 +59,7 @@ def read_list(path: Path) -> Dataset:
 def read_lists_in(folder: Path) -> Dataset | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     paths = sorted(folder / name for name in os.listdir(folder) if name.lower().endswith(LIST_SUFFIXES))
+    paths += [split / ROBOFLOW_LIST for split in subfolders(folder) if split_named(split.name)]
     # A labels.txt often holds only the class names. It gives no table, and is ignored like any other file.
     tables = {path: table for path in paths if list_role(path) and path.is_file() and (table := _read_table(path))}
     one_file_per_split(folder, ((list_role(path), path) for path in tables), "lists", [])
@@ -72,33 +79,10 @@ def _combine(source: Path, tables: list[ImageList]) -> Dataset | None:
 
 
 def _read_table(file: Path) -> ImageList | None:
-    """Find the header and the column of paths. None if no column names images."""
     if is_json(file):
         entries = _json_rows(file)
         return ImageList(file, ListRow(0, ["path", "label"]), entries, 0) if entries else None
-    rows = read_list_rows(file)
-    first = next((index for index, row in enumerate(rows) if row.image_column is not None), None)
-    column = None if first is None else rows[first].image_column
-    known = (*PATH_COLUMNS, *LABEL_COLUMNS, *SPLIT_COLUMNS)
-    if first is None or column is None:
-        # Names without extensions count only under a header, and only if they lead to images.
-        for index, row in enumerate(rows[:20]):
-            if (column := row.column_named(PATH_COLUMNS)) is not None:
-                finder, below = Finder(file, list_split(file) or "train"), rows[index + 1 :]
-                if any(finder.find(other.cell(column)) for other in below[:20]):
-                    return ImageList(file, row, below, column)
-        return None
-
-    # Any rows above the header are titles. A header in another language is known by its place and width.
-    above = range(first - 1, -1, -1)
-    at = max(above, key=lambda index: sum(name in known for name in rows[index].keys), default=None)
-    if at is None or (rows[at].column_named(known) is None and len(rows[at].cells) < len(rows[first].cells)):
-        return ImageList(file, None, rows[first:], column)
-    header = rows[at]
-    named = header.column_named(PATH_COLUMNS)
-    if named is not None and is_image_name(rows[first].cell(named)):
-        column = named
-    return ImageList(file, header, [row for row in rows[at + 1 :] if row.cells != header.cells], column)
+    return read_image_list(file)
 
 
 def _choose_columns(table: ImageList, notes: list[str]) -> tuple[int | None, int | None]:
@@ -130,12 +114,57 @@ def _choose_columns(table: ImageList, notes: list[str]) -> tuple[int | None, int
     return (others[0] if others else None), split
 
 
+def _from_one_hot(table: ImageList, notes: list[str]) -> ImageList:
+    """If the list has a column of 0 and 1 for each class, the same list with one column of labels instead."""
+    if not (header := table.header):
+        return table
+    split, label = table.split_column([]), header.column_named(LABEL_COLUMNS)
+    marks: dict[int, list[Any]] = {}
+    for column in sorted(set(range(len(header.cells))) - {table.image, split}):
+        if (
+            header.cell(column)
+            and all(_mark(row.cell(column)) is not None for row in table.rows)
+            and any(row.cell(column) for row in table.rows)
+        ):
+            marks[column] = [_mark(row.cell(column)) for row in table.rows]
+    if len(marks) < 2 or (label is not None and (label not in marks or len(marks) == 2)):
+        return table
+    # Other columns may be of 0 and 1 too. The classes are the most neighbours that mark each row once.
+    columns, totals = list(marks), np.cumsum([[0] * len(table.rows), *marks.values()], 0)
+    runs = ((start, start + count) for count in range(len(marks), 1, -1) for start in range(len(marks) - count + 1))
+    start, end = next(((a, b) for a, b in runs if (totals[b] - totals[a] == 1).all()), (0, 0))
+    if end - start <= len(marks) / 2:
+        if label is not None:
+            return table
+        start, end = 0, len(marks)
+    names = {column: _DUMMY_PREFIX.sub("", header.cell(column)) for column in columns[start:end]}
+    if all(map(splits_in, names.values())):  # Such as is_train and is_test.
+        return table
+    kept, rows = [column for column in range(len(header.cells)) if column not in names], []
+    for index, row in enumerate(table.rows):
+        if len(marked := [name for column, name in names.items() if marks[column][index]]) > 1:
+            raise table.place(row).error(
+                f"{row.cell(table.image)[:200]} is marked as {format_names(marked)}, and an image can have only one "
+                "class. Mark one, or name the column to learn label."
+            )
+        rows.append(ListRow(row.line, ["".join(marked), *map(row.cell, kept)]))
+    notes.append(f"Took the classes from the one-hot columns of {table.file.name}: {format_names(names.values())}.")
+    return ImageList(
+        table.file, ListRow(header.line, ["label", *map(header.cell, kept)]), rows, 1 + kept.index(table.image)
+    )
+
+
+@lru_cache(64)
+def _mark(cell: str) -> int | None:
+    return _MARKS.get(as_whole(cell).lower())
+
+
 def _counts_rows(rows: list[ListRow], column: int) -> bool:
     return all(row.cell(column).isdecimal() for row in rows) and len({row.cell(column) for row in rows}) == len(rows)
 
 
 def _read_samples(table: ImageList, notes: list[str]) -> dict[str, list[Record]]:
-    label_column, split_column = _choose_columns(table, notes)
+    label_column, split_column = _choose_columns(table := _from_one_hot(table, notes), notes)
     file, header, own = table.file, table.header, list_split(table.file) or "train"
     rows = defaultdict(list)
     for row, _, split in table.entries(split_column):

@@ -1,4 +1,4 @@
-"""Images with a class for every pixel, from index, palette and colour masks."""
+"""Images with a class for every pixel, from index, palette and colour masks, or from outlines."""
 
 import os
 import re
@@ -7,12 +7,17 @@ from pathlib import Path
 
 from foveal.data.dataset import SPLITS, Dataset, Record
 from foveal.data.io.files import naming_os_errors
+from foveal.data.job import Job
 from foveal.data.layouts import Layout
+from foveal.data.layouts.boxes import has_annotations, has_outlines
 from foveal.data.layouts.common import add_note, detector, existing_path
+from foveal.data.layouts.image_lists import LIST_SUFFIXES, list_role
 from foveal.data.layouts.masks.class_lists import find_class_list
 from foveal.data.layouts.masks.inspection import check_masks
 from foveal.data.layouts.masks.legend import encode_mask, load_mask, make_legend
-from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES, Match, Pairing, pair_up
+from foveal.data.layouts.masks.missing import Unmasked, with_blank_masks
+from foveal.data.layouts.masks.outlines import read_outlines
+from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES, File, Match, Pairing, is_in_classes, pair_up
 from foveal.data.layouts.masks.records import (
     CITYSCAPES_IDS,
     CITYSCAPES_TRAIN_IDS,
@@ -24,6 +29,7 @@ from foveal.data.layouts.masks.records import (
 )
 from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists, without_overlap
 from foveal.data.layouts.tree import Tree, stem_of
+from foveal.data.split_names import FLAWLESS
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names
 
@@ -42,14 +48,14 @@ __all__ = [
 _LISTS = (("ImageSets", "Segmentation"), ("splits",), (), ("annotations",))
 _EXPECTED = (
     "Give the folder that holds both images/ and masks/, with the same names in each, "
-    "or one with masks beside their images, such as 1.jpg and 1_mask.png."
+    "or one with masks beside their images, such as 1.jpg and 1_mask.png, or polygons from LabelMe, CVAT, COCO or YOLO."
 )
 
 
 @detector
 def has_masks(path: Path) -> bool:
-    """Whether a folder holds images with masks. It goes by names alone."""
-    pairing = pair_up(Tree(), Path(os.path.abspath(path)), sample=True)
+    """Whether a folder holds images with files of masks."""
+    pairing = pair_up(tree := Tree(), root := Path(os.path.abspath(path)), sample=True)
     # Folders called labels or annotations may also hold photos of labels, or with boxes drawn on them.
     likely = len(pairing.ambiguous) + sum(
         mask.suffix not in JPEG_SUFFIXES or bool(re.search("mask|seg|gt|truth", " ".join((*mask.folder.kind, affix))))
@@ -57,10 +63,14 @@ def has_masks(path: Path) -> bool:
     )
     # Among photos, a few names may end like those of masks by chance.
     rivals = [image for image in pairing.unpaired_images if image.folder.split != "test"] if pairing.beside else []
-    return likely > 0 and likely >= max(len(pairing.unpaired_masks), len(rivals))
+    if likely and (pairing.twins or likely < len(rivals)):  # Then it is so only if nothing else labels the images.
+        images = [*rivals, *(match.image for match in pairing.matches)]
+        lists = any(map(list_role, tree.files(root, *LIST_SUFFIXES)))
+        return likely > 2 and not (lists or is_in_classes(images) or has_annotations(root))
+    return likely > 0 and likely >= len(pairing.unpaired_masks)
 
 
-def read_masked_images(path: str | os.PathLike[str]) -> Dataset:
+def read_masked_images(path: str | os.PathLike[str], *, unmasked: Unmasked = "skip") -> Dataset:
     """Pair the images under a folder with their masks as `target`, and read its lists of splits and classes."""
     if not (given := existing_path(path, _EXPECTED)).is_dir():
         raise DatasetError(f"{given} is not a folder. {_EXPECTED}")
@@ -70,19 +80,35 @@ def read_masked_images(path: str | os.PathLike[str]) -> Dataset:
         pairing = pair_up(tree, root)
         _check(given, pairing)
         splits = _split(tree, pairing.matches, notes)
-        _report_leftovers(root, pairing, splits, notes)
         used = [match for split in ("train", "val") for match in splits.get(split, [])] or splits["test"]
         class_list = find_class_list(tree, root, [match.mask.folder.path for match in used], notes)
-    first = used[0]
-    if first.affix.startswith(("_gtfine", "_gtcoarse")):
-        layout = "Cityscapes masks"
-        class_list = class_list or (CITYSCAPES_TRAIN_IDS if "trainids" in first.affix else CITYSCAPES_IDS)
-    elif first.mask.folder.path.name.lower().startswith("segmentationclass"):
-        layout = VOC_LAYOUT
-    else:
-        layout = "masks beside their images" if pairing.beside else "folders of images and masks"
+        first = used[0]
+        if first.affix.startswith(("_gtfine", "_gtcoarse")):
+            layout = "Cityscapes masks"
+            class_list = class_list or (CITYSCAPES_TRAIN_IDS if "trainids" in first.affix else CITYSCAPES_IDS)
+        elif first.mask.folder.path.name.lower().startswith("segmentationclass"):
+            layout, unmasked = VOC_LAYOUT, unmasked or "skip"  # Most of its images have only boxes.
+        else:
+            layout = "masks beside their images" if pairing.beside else "folders of images and masks"
+        bare = {} if unmasked == "skip" else _without_masks(tree, pairing, splits)
+        _report_leftovers(root, pairing, splits, {image for own in bare.values() for image in own}, notes)
     records = {split: [Record(x.image.path, target=x.mask.path) for x in found] for split, found in splits.items()}
-    return Dataset(given, layout, records, notes, meta=MaskMeta(class_list))
+    records = {split: own + [Record(x.path) for x in bare.get(split, ())] for split, own in records.items()}
+    return with_blank_masks(Dataset(given, layout, records, notes, meta=MaskMeta(class_list)), unmasked)
+
+
+def _without_masks(tree: Tree, pairing: Pairing, splits: dict[str, list[Match]]) -> dict[str, list[File]]:
+    """By split, the images that have no mask but lie where those with masks do, and are on any list of the splits."""
+
+    def level(image: File) -> object:
+        """A folder of good parts may lie anywhere in its split."""
+        folder = image.folder
+        return folder.split if FLAWLESS.search(" ".join(folder.rest)) else (folder.role, folder.split, len(folder.rest))
+
+    folders = {key: x.mask.folder for x in pairing.matches for key in (level(x.image), x.image.folder.split)}
+    lone = [Match(x, x._replace(folder=folders[level(x)]), "") for x in pairing.unpaired_images if level(x) in folders]
+    found, bare = _split(tree, pairing.matches + lone, []) if lone else {}, set(lone)
+    return {split: [match.image for match in found.get(split, ()) if match in bare] for split in splits}
 
 
 def _check(given: Path, pairing: Pairing) -> None:
@@ -147,8 +173,10 @@ def _listed(lists: dict[str, Path], home: Path, matches: list[Match], notes: lis
     return {split: sorted(members, key=order.__getitem__) for split, members in splits.items()}
 
 
-def _report_leftovers(root: Path, pairing: Pairing, splits: dict[str, list[Match]], notes: list[str]) -> None:
-    lone = pairing.unpaired_images
+def _report_leftovers(
+    root: Path, pairing: Pairing, splits: dict[str, list[Match]], bare: set[File], notes: list[str]
+) -> None:
+    lone = [image for image in pairing.unpaired_images if image not in bare]
     for split in SPLITS:
         if split not in splits and (images := [image for image in lone if image.folder.split == split]):
             if split == "train":
@@ -166,4 +194,18 @@ def _report_leftovers(root: Path, pairing: Pairing, splits: dict[str, list[Match
         add_note(notes, "Left out", [file.path.relative_to(root) for file in files], noun, reason)
 
 
-LAYOUT = Layout("masks", has_masks, lambda job: read_masked_images(job.path), task="segment", tentative=True)
+def _read(job: Job) -> Dataset:
+    unmasked = job.config.segment.unmasked
+    if not has_masks(job.path) and has_annotations(job.path) and not _pairs_up(job.path):
+        return read_outlines(job.path, skip_unreadable=job.config.skip_unreadable, unmasked=unmasked)
+    return read_masked_images(job.path, unmasked=unmasked)
+
+
+@detector
+def _pairs_up(path: Path) -> bool:
+    """Whether most images have a file that is named as their mask. Pictures with boxes drawn on them are JPEGs."""
+    pairing = pair_up(Tree(), Path(os.path.abspath(path)))
+    return sum(match.mask.suffix not in JPEG_SUFFIXES for match in pairing.matches) > len(pairing.unpaired_images)
+
+
+LAYOUT = Layout("masks", lambda path: has_masks(path) or has_outlines(path), _read, task="segment", tentative=True)

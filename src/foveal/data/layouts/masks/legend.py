@@ -14,6 +14,8 @@ from PIL import Image
 from foveal.data.dataset import Dataset
 from foveal.data.io.delimited import alphanumeric
 from foveal.data.io.images.masks import decode_mask, is_blurred_binary, run_lengths, threshold
+from foveal.data.io.images.regions import UNLABELLED, DrawnMask
+from foveal.data.layouts.masks.instances import numbers_instances
 from foveal.data.layouts.masks.records import (
     GREY,
     GREYS,
@@ -23,6 +25,7 @@ from foveal.data.layouts.masks.records import (
     VOC_LAYOUT,
     VOC_PALETTE,
     VOC_VOID,
+    WHITE,
     ClassList,
     Legend,
     ListedClass,
@@ -63,17 +66,22 @@ class _Values(NamedTuple):
 
 
 def make_legend(
-    data: Dataset, stats: Mapping[Path, MaskStats], *, ignore: Sequence[str] | None
+    data: Dataset, stats: Mapping[Path, MaskStats], *, ignore: Sequence[str] | None, instances: bool | None = None
 ) -> tuple[Legend, list[str]]:
     """The legend and new notes, from the list of classes and the train and val masks of inspected data.
 
     Args:
         ignore: Values, colours such as "#ff00ff", or names of classes, in place of those that are ignored by
             default. ("none",) ignores nothing.
+        instances: Whether the values number objects of one class. By default the masks decide.
     """
     masks = {x.target: stats[x.target].counts for name in ("train", "val") for x in data.splits.get(name, [])}
     if not masks:
         raise DatasetError(f"{data.source} has only a test split. Add training images with masks.")
+    if instances is None and data.layout != VOC_LAYOUT:
+        instances = numbers_instances(data, masks)
+    if instances:
+        return _of_instances(data, sum_counts(masks.values()), ignore)
     notes: list[str] = []
     class_list, palette = _conventions(data, {value for counts in masks.values() for value in counts}, notes)
     indices = {colour: index for index, colour in palette.items()}
@@ -125,6 +133,25 @@ def make_legend(
     if absent := [entry.name for value, entry in classes.items() if value not in totals]:
         notes.append(f"The training masks have no pixel of {counted(len(absent), 'class')}: {format_names(absent)}.")
     return _legend(classes, ignored, stored, data.meta.coloured), notes
+
+
+def _of_instances(data: Dataset, totals: Counter[int], ignore: Sequence[str] | None) -> tuple[Legend, list[str]]:
+    stored, listed = _Values(totals, data.meta.coloured, data.meta.palette), data.meta.class_list
+    names = ["background", "object"]
+    if listed and len(listed.entries) <= 2:
+        names[2 - len(listed.entries) :] = [entry.name for entry in listed.entries]
+    if ignore is None:
+        ignored = {value for value in _usually_ignored(stored, {}) if value in totals}
+    else:
+        ignored = _requested(
+            [str(word).strip() for word in ([ignore] if isinstance(ignore, str) else ignore)], {}, stored
+        )
+    values, count = (0, WHITE if stored.by_colour else 1), len(totals.keys() - ignored - {0})
+    note = (
+        f"The masks' {counted(count, 'value')} number instances, so all are the class {names[1]}. "
+        "If they are classes, pass --segment.instances false."
+    )
+    return Legend(tuple(names), values, (0, WHITE), tuple(sorted(ignored - {*values})), stored.by_colour, True), [note]
 
 
 def _legend(classes: dict[int, ListedClass], ignored: set[int], stored: _Values, coloured: bool) -> Legend:
@@ -314,10 +341,15 @@ def _in_order(class_list: ClassList, seen: Set[int], wanted: Set[int], notes: li
     return dict(enumerate(entries))
 
 
-def load_mask(path: str | os.PathLike[str], legend: Legend) -> np.ndarray:
+def load_mask(path: str | os.PathLike[str] | DrawnMask, legend: Legend) -> np.ndarray:
     """The (height, width) int16 index of each pixel's class, or `IGNORED`. It is upright, at the mask's own size."""
-    values, form, palette = decode_mask(Path(path))
+    values, form, palette = decode_mask(path if isinstance(path, DrawnMask) else Path(path))
+    if legend.instances:
+        values = np.array(palette)[values] if legend.coloured and palette else values
+        return np.where(np.isin(values, legend.ignored) | (values < 0), IGNORED, values != 0).astype(np.int16)
     indices = dict.fromkeys(legend.ignored, IGNORED) | {value: index for index, value in enumerate(legend.values)}
+    if isinstance(path, DrawnMask):
+        indices[UNLABELLED] = IGNORED
     run_values, lengths = run_lengths(values)
     used = np.unique(run_values)
     found = used.tolist()

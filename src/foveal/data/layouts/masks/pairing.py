@@ -1,13 +1,20 @@
-"""Give each image under a folder its mask, by the names of folders and files. No pixel is decoded."""
+"""Give each image under a folder its mask, by the names of folders and files."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from itertools import permutations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from foveal.data.io.images.decoding import UnreadableImage
+from foveal.data.io.images.masks import decode_mask, run_lengths
+from foveal.data.layouts.masks.sampling import small_mask, spread
 from foveal.data.layouts.tree import Tree, folded
 from foveal.data.split_names import SPLIT_NAMES, split_named
 
@@ -34,7 +41,10 @@ _OTHER_AFFIX = re.compile(r"_gt(?:fine|coarse)_(?:color|instanceids|instancetrai
 _MAX_DEPTH = 6
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 
-_SAMPLED_FOLDERS = 3
+_FURTHER_MASK = re.compile(r"(?<=[-_. ]mask)[-_ ]?\d+$")  # Of an image with several objects.
+_SAMPLED_FOLDERS, _MOST_TWINS = 3, 32
+
+_Kind = tuple[bool, str, str]  # Whether a file is in a folder of masks, its affix, and its suffix.
 
 
 class _FolderName(NamedTuple):
@@ -112,6 +122,7 @@ class Match(NamedTuple):
 @dataclass
 class Pairing:
     beside: bool
+    twins: bool = False  # Whether only their suffixes and contents set the masks apart.
     matches: list[Match] = field(default_factory=list)
     unpaired_images: list[File] = field(default_factory=list)
     unpaired_masks: list[File] = field(default_factory=list)
@@ -157,7 +168,20 @@ def pair_up(tree: Tree, root: Path, *, sample: bool = False) -> Pairing:
         return apart
     affixed = {file: None for file in files if _strip_mask_affix(file.stem)[1]}
     beside = _pair([file for file in pictures if file not in affixed], list(affixed), beside=True)
-    return beside if beside.matches or beside.ambiguous else apart
+    if beside.matches or beside.ambiguous:
+        return beside
+    # 1.png may be the mask of 1.jpg. At a glance, that in class folders is an extra.
+    repeats = len({(file.folder.path, file.stem) for file in pictures}) < len(pictures)
+    if not repeats or (sample and is_in_classes(pictures)):
+        return apart
+    if twins := masks_among((file.path for file in pictures), root):
+        photos = [file for file in pictures if file.path not in twins]
+        return replace(_pair(photos, [file for file in pictures if file.path in twins], beside=True), twins=True)
+    return apart
+
+
+def is_in_classes(images: Iterable[File]) -> bool:
+    return len({image.folder.rest for image in images}) > 1
 
 
 def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
@@ -208,3 +232,44 @@ def _in_split(images: list[File], mask: File) -> list[File]:
     """Splits often use the same names, so a mask never takes its image from another one."""
     same = [image for image in images if image.folder.split == mask.folder.split]
     return same or [image for image in images if not (image.folder.split and mask.folder.split)]
+
+
+def masks_among(images: Iterable[Path], root: Path) -> set[Path]:
+    """Those that are masks of the others. A name suggests it, and a sample of pixels decides."""
+
+    @cache
+    def place(folder: Path) -> tuple[tuple[str, ...], bool]:
+        names = [_parse_folder_name(folded(name)) for name in folder.relative_to(root).parts]
+        return tuple(name.rest for name in names if name.rest), any(name.role == "mask" for name in names)
+
+    groups: dict[object, list[tuple[_Kind, Path]]] = defaultdict(list)
+    kinds: dict[_Kind, list[Path]] = defaultdict(list)
+    for image in images:
+        stem, _, suffix = folded(image.name).rpartition(".")
+        (stem, affix), (rest, apart) = _strip_mask_affix(_FURTHER_MASK.sub("", stem)), place(image.parent)
+        groups[rest, _IMAGE_AFFIX.sub("", stem)].append((kind := (apart, affix, suffix), image))
+        kinds[kind].append(image)
+    twins: dict[_Kind, dict[Path, Path]] = defaultdict(dict)
+    for group in (group for group in groups.values() if len(group) > 1):
+        for (kind, image), (other, photo) in permutations(group[:_MOST_TWINS], 2):
+            if kind != other and not any(other[:2]) and (kind[0] or image.parent == photo.parent):
+                twins[kind][image] = photo
+    found: set[Path] = set()
+    for (apart, affix, suffix), own in twins.items():
+        some, is_named = spread(list(own), 8), apart or len(affix) > 2
+        if (is_named or f".{suffix}" not in JPEG_SUFFIXES) and _look_like_masks(some):
+            photos = [own[mask] for mask in some]
+            if is_named or photos[0].suffix.lower() in JPEG_SUFFIXES or not _look_like_masks(photos):
+                found.update(kinds[apart, affix, suffix] if is_named else own)
+    return found
+
+
+def _look_like_masks(paths: Sequence[Path]) -> bool:
+    """Whether most are of a few flat regions."""
+    flat = 0
+    for path in paths:
+        with suppress(UnreadableImage):
+            values = decode_mask(path).values
+            counts = np.sort(np.unique(small_mask(values), return_counts=True)[1])
+            flat += int(len(run_lengths(values)[1]) <= 0.3 * values.size and counts[-32:].sum() >= 0.9 * counts.sum())
+    return 4 * flat >= 3 * len(paths)

@@ -23,6 +23,7 @@ class Legend:
     colours: tuple[int, ...]  # 0xRRGGBB for drawing each class. No two are the same.
     ignored: tuple[int, ...]  # The stored values of pixels that count for nothing.
     coloured: bool
+    instances: bool = False  # Whether every other value is one more object of the last class.
 
 
 class MaskStats(NamedTuple):
