@@ -173,10 +173,13 @@ def test_dates_keep_their_order_and_unlike_files_get_a_note(capsys, tmp_path):
 def test_what_flatters_a_score_is_said(trained, capsys, tmp_path):
     data, run = trained("series")
     foveal.train(data, out=tmp_path / "a", init=run, epochs=1, seed=5)
-    assert "--init was trained on" in capsys.readouterr().err
+    assert "--init was trained on" not in capsys.readouterr().err
+    whole = foveal.train(data, out=tmp_path / "c", init=run, epochs=1, input={"train_on_val": True})
+    foveal.train(data, out=tmp_path / "d", init=whole, epochs=1)
+    assert "--init was trained on 4 of the 4 val" in capsys.readouterr().err
     lone = write_activity(tmp_path / "lone.csv", recordings=1)
     foveal.load(foveal.train(lone, out=tmp_path / "b", **QUICK | {"epochs": 1})).evaluate(lone, split="all")
-    assert "trained on most of this data" in capsys.readouterr().err
+    assert "trained on 1 of the 1 series" in capsys.readouterr().err
 
 
 def test_texts_come_from_flags_or_files(trained, capsys, tmp_path):

@@ -66,6 +66,9 @@ class TrainConfig:
             from a column's other values.
         encoding: That of every text file, such as cp1251 or shift_jis. Default: recognised for each file.
         unseen: For boxes and completion: classes to hold out of training and evaluate separately.
+        group: What stays on one side of the validation split: a column's value, the folder, or what a regular
+            expression matches in a path. Default: clips, overlapping windows and repeated places. With none,
+            only copies do.
         bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
@@ -95,6 +98,7 @@ class TrainConfig:
     )
     encoding: str | None = setting(None, metavar="NAME")
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
+    group: str | None = setting(None, metavar="COL|folder|REGEX")
     bands: tuple[int, ...] | str | int | None = setting(None, scope=modalities("images"), metavar="N,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True

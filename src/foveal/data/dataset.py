@@ -23,6 +23,7 @@ class Record(NamedTuple):
     group: str | None = None  # The records of a group, such as a person's, stay on one side of a split.
     digest: str = ""  # Of the decoded input. `Modality.inspect` fills it in, and `stats` too.
     stats: Any = None
+    seen: str | None = None  # "train" or "val", if the --init model had it there. Set while the data is split.
 
     @property
     def name(self) -> str:

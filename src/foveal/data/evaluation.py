@@ -8,6 +8,7 @@ from typing import Any
 from foveal.config import checked, unknown_name
 from foveal.data.dataset import SPLITS, Dataset, Record
 from foveal.data.job import Job
+from foveal.data.seen import Recognise, merged, runs_of
 from foveal.data.split_names import split_named
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, printable
@@ -16,11 +17,15 @@ from foveal.text import counted, format_names, printable
 class Evaluation:
     """One call of `evaluate`: what was asked for, what the model has seen, and what was scored in the end."""
 
-    def __init__(self, job: Job, split: str | None, model: Path, record: Mapping[str, Any]) -> None:
+    def __init__(
+        self, job: Job, split: str | None, model: Path, record: Mapping[str, Any], recognise: Recognise
+    ) -> None:
         if checked(split, str | None, "split") not in (None, "all") and not split_named(str(split)):
             raise ConfigError(unknown_name("split", str(split), [*SPLITS, "all"]))
         self.job, self.asked, self.model, self.record = job, split and (split_named(split) or "all"), model, record
-        self.trained, self.held_out = set(record["train"]), set(record["val"])
+        self._recognise = recognise
+        self.trained: set[str] = set()  # With `held_out`, the digests of the inputs that were recognised.
+        self.held_out: set[str] = set()
         self.split, self.skipped, self.seen = "all", 0, 0
 
     def note(self, *notes: str) -> None:
@@ -52,21 +57,33 @@ class Evaluation:
     def choose(self, data: Dataset, noun: str) -> list[Record]:
         """Of the splits that `choose_split` named. From the model's own unsplit data, what it was not trained on."""
         records = data.records
-        unseen = [record for record in records if record.digest not in self.trained]
-        mostly_known = 2 * len(self.trained.intersection(x.digest for x in records)) > len(self.trained)
+        own, mostly_known = self.recognise(records)
+        unseen = [x for x in records if x.digest not in self.trained or (mostly_known[0] and x.digest in own)]
         if self.split == "val" and "val" not in data.splits:
-            if not (records := [record for record in records if record.digest in self.held_out]):
+            if not (records := [record for record in records if record.digest in (own or self.held_out)]):
                 raise DatasetError(
                     f"{printable(data.source)} has no val split, nor what {self.model} held out. Use --split all."
                 )
-        elif self.asked is None and self.split == "all" and unseen and mostly_known:
-            records, self.split = unseen, "val" if all(x.digest in self.held_out for x in unseen) else "unseen"
+        elif self.asked is None and self.split == "all" and unseen and any(mostly_known):
+            records, self.split = unseen, "val" if all(x.digest in own for x in unseen) else "unseen"
             self.note(
                 f"The model was trained on this data, so only the {counted(len(unseen), noun)} that it did not train "
                 "on count. --split all scores them all."
             )
         self.account([record.digest for record in records], noun)
         return records
+
+    def recognise(self, records: Sequence[Record]) -> tuple[set[str], list[bool]]:
+        """Look for them in the model's own run, and then in each that it started from.
+
+        Returns the digests that its own run held out, and for each run whether most of its training data is here.
+        """
+        found = [self._recognise(records, run) for run in runs_of(self.record)]
+        for digest, side in merged(found).items():
+            (self.trained if side == "train" else self.held_out).add(digest)
+        counts = zip((list(sides.values()).count("train") for sides in found), runs_of(self.record), strict=True)
+        own = {digest for digest, side in found[0].items() if side == "val"}
+        return own, [2 * count > len(set(run["train"])) for count, run in counts]
 
     def account(self, digests: Sequence[str], noun: str) -> None:
         """Count what the model has seen of what is scored, and say so."""

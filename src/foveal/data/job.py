@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from os import PathLike
@@ -27,6 +27,8 @@ class Job:
     asked: Mapping[str, Any] = field(default_factory=dict)  # The settings that the user gave.
     labelled: bool = True  # False for inputs to predict on.
     resources: ExitStack = field(default_factory=ExitStack)  # Closed when the call ends.
+    earlier: Sequence[Mapping[str, Any]] = ()  # The runs behind --init, as `foveal.data.seen` describes them.
+    legacy: bool = False  # Whether the run or the model keeps to the first rules for digests and splits.
 
     @property
     def path(self) -> Path:

@@ -2,13 +2,18 @@
 
 import hashlib
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
+from functools import partial
+from itertools import accumulate, combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from foveal.config import TrainConfig
+from foveal.data import seen
 from foveal.data.dataset import Dataset, Record, by_content, in_split_order
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, plural, printable
@@ -16,38 +21,99 @@ from foveal.text import counted, format_names, plural, printable
 _MISSING_LABELS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "unlabelled", "unlabeled"}
 
 
+class Span(NamedTuple):
+    recording: str
+    start: int
+    stop: int
+
+
 class Duplicates(NamedTuple):
-    group: Mapping[str, str]  # For a digest, the smallest among those of its near-copies. One with none may be absent.
+    group: Mapping[str, str]  # For a digest, one among those of its near-copies. One with none may be absent.
     lookalikes: int = 0  # How many inputs resemble too many others to be told from copies.
+    spans: Mapping[str, Span] = {}  # Of the windows of a recording that had to be cut into several groups.
 
 
 Groups = dict[str, list[Record]]
-FindDuplicates = Callable[[Sequence[Record]], Duplicates]
+
+
+class Grouping(NamedTuple):
+    """How a run tells which records belong together, and which of them its --init has seen."""
+
+    duplicates: Callable[[Sequence[Record]], Duplicates]
+    related: bool  # Otherwise only copies are found, and they join no named groups.
+    recognise: seen.Recognise
+    earlier: Sequence[seen.Run]
+
+    def marked(self, records: Sequence[Record]) -> list[Record]:
+        sides = seen.merged([self.recognise(records, run) for run in self.earlier])
+        return [record._replace(seen=sides[record.digest]) if record.digest in sides else record for record in records]
+
+    def of(self, records: Sequence[Record]) -> tuple[Groups, Duplicates]:
+        duplicates, records = self.duplicates(records), self.marked(records)
+        if self.related and any(record.group for record in records):
+            records = _joined(records, duplicates)
+        return grouped(records, duplicates), duplicates
+
+
+def _joined(records: list[Record], duplicates: Duplicates) -> list[Record]:
+    """Named groups that share a copy become one, unless that would leave little to hold out."""
+    names, found = [x.group or x.digest for x in records], [duplicates.group.get(x.digest, x.digest) for x in records]
+    nodes, ends = np.unique([names, found], return_inverse=True)
+    ends = ends.reshape(2, -1)
+    component = components(ends.T, len(nodes))[ends[0]]
+    if np.bincount(component).max() > max(len(records) / 2, *Counter(names).values()):
+        return records
+    named = sorted(((x.group, own) for x, own in zip(records, component, strict=True) if x.group), reverse=True)
+    first = {own: name for name, own in named}
+    return [record._replace(group=first.get(own)) for record, own in zip(records, component, strict=True)]
+
+
+def components(pairs: np.ndarray, count: int) -> np.ndarray:
+    """A number for each of `count` nodes, equal for those that a chain of `pairs` connects."""
+    from scipy.sparse import coo_array  # Slow to import.
+    from scipy.sparse.csgraph import connected_components
+
+    ends = tuple(pairs.T.astype(np.int32))  # SciPy 1.11 gives nonsense for wider ones.
+    return connected_components(coo_array((np.ones(len(pairs)), ends), shape=(count, count)), directed=False)[1]
+
+
+def too_large(component: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+    """Whether each input's component is so much of the data, or of its class, that it cannot be held out whole.
+
+    That is a fixed camera, or the only recording. Each of several clips of a class can be held out, however long it is.
+    """
+    names, label = np.unique(labels, return_inverse=True)
+    size, total = np.bincount(component)[component], np.bincount(label)[label]
+    _, pair, counts = np.unique(
+        component.astype(np.int64) * len(names) + label, return_inverse=True, return_counts=True
+    )
+    is_pure, is_most = (counts[pair] == size) & (names[label] != ""), 2 * counts[pair] > total
+    others = np.bincount(label, is_pure & ~is_most & (size > 1) & (8 * size >= total), len(names))[label]
+    return (size > 1) & np.where(is_pure, is_most & (others == 0), 4 * size > len(component))
 
 
 def with_validation(
-    data: Dataset, config: TrainConfig, noun: str, find: FindDuplicates, *, stratify: bool = True
+    data: Dataset, config: TrainConfig, noun: str, grouping: Grouping, *, stratify: bool = True
 ) -> Dataset:
     """The splits of a run. Without a "val" of its own, one is held out with groups and copies kept together."""
     require_training(data, noun)
-    splits, notes, train = dict(data.splits), notes_on_leaks(data, noun, find), data.splits["train"]
+    splits, notes, train = dict(data.splits), notes_on_leaks(data, noun, grouping), data.splits["train"]
     # From the training inputs alone: a test input could otherwise link two groups, and so steer the split.
-    duplicates = find(train)
-    groups, named = grouped(train, duplicates), any(record.group for record in train)
+    (groups, duplicates), named = grouping.of(train), any(record.group for record in train)
     mixed = [group for group in groups.values() if len({record.label for record in group}) > 1]
     if mixed and not named:
         example = format_names(f"{name} ({label})" for label, name in {x.label: x.name for x in mixed[0]}.items())
         count = counted(len(mixed), f"training {noun}")
         notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if "val" not in splits:
-        draw = stratified if stratify and not (named and mixed) else at_random
+        draw = partial(stratified, top_up=grouping.related) if stratify and not (named and mixed) else at_random
         if not (held := draw(groups, config.input.val_fraction, config.seed)):
             which = "each class has" if train[0].label else "it has"
             raise DatasetError(
                 f"No validation {plural(noun)} can be held out of {printable(data.source)}: {which} only one {noun}, "
                 "or one group or copies of one. Add more, or give a val split of your own."
                 + " For captions, add --task match."
-                * bool(train[0].label and noun == "image")
+                * bool(train[0].label and noun == "image" and not named)
             )
         splits["train"] = [record for name, group in groups.items() if name not in held for record in group]
         splits["val"] = [record for name, group in groups.items() if name in held for record in group]
@@ -56,7 +122,31 @@ def with_validation(
             f"Held out {len(splits['val']):,} of {counted(len(train), f'training {noun}')} for validation{whole}."
         )
         notes += _notes_on_holding_out(splits, noun, len(train) if named else len(groups), duplicates.lookalikes)
+        notes += _purge(splits, duplicates.spans, noun)
     return as_run(data.noting(*notes), splits, config)
+
+
+def _purge(splits: dict[str, list[Record]], spans: Mapping[str, Span], noun: str) -> list[str]:
+    """Remove from training the windows that overlap a validation window, if each class can spare them."""
+    held = sorted(spans[record.digest] for record in splits["val"] if record.digest in spans)
+    reach = list(accumulate(((span.recording, span.stop) for span in held), max))
+
+    def overlaps(record: Record) -> bool:
+        if not (own := spans.get(record.digest)) or not (before := bisect_left(held, (own.recording, own.stop))):
+            return False
+        return reach[before - 1] > (own.recording, own.start)
+
+    kept = [record for record in splits["train"] if not overlaps(record)]
+    if not (lost := len(splits["train"]) - len(kept)):
+        return []
+    left = Counter(record.label for record in kept)
+    if any(3 * left[label] < count for label, count in Counter(x.label for x in splits["train"]).items()):
+        return [
+            f"{counted(lost, f'training {noun}')} overlap the validation split, which flatters its score, and too few "
+            "others are left to do without them. Add recordings."
+        ]
+    splits["train"] = kept
+    return [f"Left out {counted(lost, f'training {noun}')} with time points that are in the validation split too."]
 
 
 def as_run(data: Dataset, splits: Mapping[str, list[Record]], config: TrainConfig) -> Dataset:
@@ -93,14 +183,35 @@ def shuffled(names: Iterable[str], seed: int) -> list[str]:
     return sorted(names, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
 
 
+def candidates(groups: Groups, seed: int, least: int = 1) -> list[str]:
+    """Those that may be held out, shuffled. Of a class with `least` others, none that --init was trained on.
+
+    What it held out comes first, then new groups. Half of the new ones stay, since they are the reason to train again.
+    """
+    order = shuffled(groups, seed)
+    sides = {name: {record.seen for record in groups[name]} for name in order}
+    by_class: dict[str, list[str]] = defaultdict(list)
+    for name in order:
+        by_class[groups[name][0].label].append(name)
+    allowed = set()
+    for names in by_class.values():
+        clean = [name for name in names if "train" not in sides[name]]
+        new = [name for name in clean if "val" not in sides[name]]
+        spared = new[max(least, len(new) // 2) :] if len(clean) < len(names) else []
+        allowed |= set(clean if len(clean) >= least else names) - set(spared)
+    kept = (name for name in order if name in allowed)
+    return sorted(kept, key=lambda name: ("train" in sides[name], "val" not in sides[name]))
+
+
 def at_random(groups: Groups, fraction: float, seed: int) -> set[str]:
     """The names of a fraction of the groups, whatever their classes."""
-    return set(shuffled(groups, seed)[: min(len(groups) - 1, max(1, round(len(groups) * fraction)))])
+    unlabelled = {name: [record._replace(label="") for record in group] for name, group in groups.items()}
+    return set(candidates(unlabelled, seed)[: min(len(groups) - 1, max(1, round(len(groups) * fraction)))])
 
 
-def stratified(groups: Groups, fraction: float, seed: int) -> set[str]:
-    """The names of groups that hold a fraction of each class."""
-    order = shuffled(groups, seed)
+def stratified(groups: Groups, fraction: float, seed: int, *, top_up: bool) -> set[str]:
+    """The names of groups that hold a fraction of each class. With `top_up`, a few strays among clips are too few."""
+    order = candidates(groups, seed)
     sizes = {name: Counter(record.label for record in groups[name]) for name in order}
     total = Counter(record.label for group in groups.values() for record in group)
     # Recall over one or two inputs is mostly noise, so a small class gives up to a fifth, until it has given five.
@@ -113,8 +224,8 @@ def stratified(groups: Groups, fraction: float, seed: int) -> set[str]:
             taken.update(sizes[name])
     # Where every group is larger than a class's fraction, take the smallest that leaves each class an input.
     for name in sorted(order, key=lambda name: len(groups[name])):
-        lacking = any(not taken[label] for label in sizes[name])
-        if lacking and all(taken[label] + n < total[label] for label, n in sizes[name].items()):
+        lacking = any(not taken[label] or (top_up and 2 * taken[label] < wanted[label]) for label in sizes[name])
+        if lacking and name not in held and all(taken[label] + n < total[label] for label, n in sizes[name].items()):
             held.add(name)
             taken.update(sizes[name])
     return held
@@ -124,11 +235,14 @@ def _notes_on_holding_out(splits: Mapping[str, list[Record]], noun: str, distinc
     notes = []
     if copies := len(splits["train"]) + len(splits["val"]) - distinct:
         count = counted(copies, "duplicate")
-        notes.append(f"Kept {count} (the same or nearly the same {noun}) on the original's side of that split.")
+        notes.append(
+            f"Kept {count} (the same or nearly the same {noun}, or a part of one recording) on the original's "
+            "side of that split."
+        )
     if lookalikes > distinct / 10:  # Any large dataset has a few.
         notes.append(
             f"{lookalikes:,} {plural(noun)} look much alike, as frames from a fixed camera do, and may be on both "
-            "sides of that split. If they show the same objects, give a val split of your own."
+            "sides of that split. If they show the same objects, name those with --group."
         )
     if kept := sorted({x.label for x in splits["train"]} - {x.label for x in splits["val"]} - {""}):
         notes.append(
@@ -137,10 +251,10 @@ def _notes_on_holding_out(splits: Mapping[str, list[Record]], noun: str, distinc
     return notes
 
 
-def notes_on_leaks(data: Dataset, noun: str, find: FindDuplicates) -> list[str]:
+def notes_on_leaks(data: Dataset, noun: str, grouping: Grouping) -> list[str]:
     if len(data.splits) < 2:
         return []
-    duplicates, notes = find(data.records), []
+    duplicates, notes = grouping.duplicates(data.records), []
     groups = {split: grouped((x._replace(group=None) for x in own), duplicates) for split, own in data.splits.items()}
     for earlier, later in combinations(in_split_order(data.splits), 2):
         if shared := [name for name in groups[later] if name in groups[earlier]]:

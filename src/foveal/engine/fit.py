@@ -1,13 +1,13 @@
 """The steps of a training run, in their order, for any task on any modality."""
 
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from foveal.config.resolve import require_applicable
+from foveal.data import seen
 from foveal.data.job import TrainingJob
 from foveal.engine import baseline, trackers
 from foveal.engine.facts import page_facts
@@ -18,7 +18,6 @@ from foveal.errors import DatasetError
 from foveal.parallel import world
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import folder, publishing
-from foveal.storage.record import read_record
 from foveal.tasks.base import Task
 from foveal.tasks.choosing import choose, require_task
 from foveal.text import plural
@@ -37,7 +36,7 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
             )
         task.model.load_own_state(state.weights)
     elif job.init:
-        task.data = task.data.noting(*_notes_on_init(task, job.init.path))
+        task.data = task.data.noting(*_notes_on_init(task))
     task.model.to(job.device)
     if task.config.optim.checkpointing:
         task.model.set_grad_checkpointing()
@@ -48,7 +47,7 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
     task.setup()
     state = state or _begin(task, fingerprint, out, started)
     described = {"task": task.name, **task.describe(task.model), "training": asdict(task.config)}
-    publishing.stage(out, described, splits=task.seen(), context=task.context(), outdated=publishing.RUN_FILES)
+    publishing.stage(out, described, splits=_record(task), context=task.context(), outdated=publishing.RUN_FILES)
     if task.trains:
         run_loop(task, state, out, precision)
     caution = _save_best(task, state, out)
@@ -61,7 +60,7 @@ def create_task(job: TrainingJob) -> Task:
     modality = MODALITIES[layout.modality]
     require_applicable(job.asked, name, modality.name)
     job = (TASKS[name].on(modality) if name else Task).configure(job, modality)
-    data, name = modality.labelled(layout.read(job), name)
+    data, name = modality.labelled(modality.with_groups(layout.read(job), job), name)
     require_task(name, modality.name)
     require_applicable(job.asked, name, modality.name)
     kind, job = TASKS[name].on(modality), replace(job, config=replace(job.config, task=name))
@@ -70,16 +69,21 @@ def create_task(job: TrainingJob) -> Task:
     return task
 
 
-def _notes_on_init(task: Task, init: Path) -> list[str]:
-    with warnings.catch_warnings(action="ignore"):  # A missing record matters only to scores.
-        trained = set(read_record(init)["train"])
-    seen = {split: (sum(x in trained for x in digests), len(digests)) for split, digests in task.held_out().items()}
+def _notes_on_init(task: Task) -> list[str]:
     return [
         f"--init was trained on {known:,} of the {count:,} {split} {plural(task.modality.noun)}, which flatters their "
-        "score." + " Use its --seed, or give a val split of your own." * (split == "val")
-        for split, (known, count) in seen.items()
+        "score." + " Add new data, or give a val split of your own." * (split == "val")
+        for split, (known, count) in task.trained_earlier().items()
         if known
     ]
+
+
+def _record(task: Task) -> dict[str, Any] | None:
+    """What `eval` needs in order to know the data of this run, and of those that it started from."""
+    if (record := task.seen()) is None or task.job.legacy:
+        return record
+    index = task.modality.index(task.data)
+    return {"version": seen.VERSION, "index": seen.pack(index), "earlier": list(task.job.earlier)} | record
 
 
 def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
@@ -95,6 +99,7 @@ def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
         allowed = max(budget - spent, budget / 2)
         progress.allowed = max(allowed - task.closing_seconds, allowed / 2)
     job.state.update(task.describe(task.model), settings=asdict(config), data=fingerprint)
+    job.state.update(version=seen.VERSION, earlier=list(job.earlier))
     state = State(job.state, progress, weights=task.model.own_state())
     if rival and config.adapt.fallback:
         baseline.enter(state, task, rival)

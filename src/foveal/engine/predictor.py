@@ -106,8 +106,9 @@ class Predictor:
         task = self._task
         with ExitStack() as resources, evaluating(task.model), following(task.conventions):
             config = task.modality.reading({"skip_unreadable": skip_unreadable})
-            job = Job(data, config, Console(quiet), resources=resources)
-            evaluation = Evaluation(job, split, self._path, read_record(self._path))
+            record = read_record(self._path)
+            job = Job(data, config, Console(quiet), resources=resources, legacy="version" not in record)
+            evaluation = Evaluation(job, split, self._path, record, task.modality.recognise)
             scores = task.evaluate(evaluation, **options)
         task.finite(np.array([score for score in scores.values() if isinstance(score, float)]))
         return evaluation.result(scores)

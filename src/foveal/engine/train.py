@@ -13,6 +13,7 @@ import torch
 from foveal.config import TrainConfig, from_dict, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
+from foveal.data import seen
 from foveal.data.io.encodings import Conventions, following
 from foveal.data.job import TrainingJob
 from foveal.data.missing import given_words
@@ -29,6 +30,7 @@ from foveal.registry import MODALITIES
 from foveal.storage import exports, files, folder, provenance, publishing
 from foveal.storage.hub import model_folder
 from foveal.storage.lock import locked
+from foveal.storage.record import read_record
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.choosing import run_name
 
@@ -112,6 +114,11 @@ def _inspect(out: Path, asked: dict[str, Any], console: Console, *, resume: bool
     return "new"
 
 
+def _runs_behind(init: SavedFolder | None) -> list[seen.Run]:
+    with warnings.catch_warnings(action="ignore"):  # A missing record matters only to scores.
+        return seen.bounded(seen.runs_of(read_record(init.path))) if init else []
+
+
 def _start(
     data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float, stack: ExitStack
 ) -> Run:
@@ -136,6 +143,8 @@ def _start(
         init=init,
         resumed=state is not None,
         state=state.run if state else {},
+        earlier=state.run.get("earlier", ()) if state else _runs_behind(init),
+        legacy=state is not None and "version" not in state.run,
     )
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

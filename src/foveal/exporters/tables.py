@@ -1,12 +1,13 @@
 """The graph of a table's model. It holds the built context, and works in the table's own units."""
 
+import math
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from foveal.data.modalities.tables.points import OCTAVES, Columns, Scaling
+from foveal.data.modalities.tables.points import OCTAVES, RADIUS, Columns, Scaling, Sphere
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
@@ -34,6 +35,15 @@ def _float64(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
+def _on_sphere(coords: Tensor, sphere: Sphere) -> Tensor:
+    """`Columns.places` in torch. Not every runtime has a cosine in float64, so that is a shifted sine."""
+    axes, (radius, quarter) = list(coords.unbind(1)), _float64([RADIUS, math.pi / 2]).unbind()
+    longitude, latitude = axes[sphere.longitude] / radius, axes[sphere.latitude] / radius
+    ring = radius * (latitude + quarter).sin()
+    axes[sphere.longitude], axes[sphere.latitude] = ring * (longitude + quarter).sin(), ring * longitude.sin()
+    return torch.stack([*axes, radius * latitude.sin()], 1)
+
+
 class _Encoding(nn.Module):
     """`Columns.encode` in torch. Differences are taken in float64, since float32 could not hold a date's seconds."""
 
@@ -46,8 +56,8 @@ class _Encoding(nn.Module):
         sources, roles, centres, scales = _float64(inputs).view(-1, 4).T.clone()
         self.sources, self.roles = nn.Buffer(sources.long()), nn.Buffer(roles.float())
         self.centres, self.scales = nn.Buffer(centres.clone()), nn.Buffer(scales.clone())
-        self.coord_means = nn.Buffer(_float64([column.centre for column in columns.coords]))
-        self.coord_scales = nn.Buffer(_float64([column.scale for column in columns.coords]))
+        self.coord_means = nn.Buffer(_float64([column.centre for column in columns.axes]))
+        self.coord_scales = nn.Buffer(_float64(columns.scales))
         self.origin, self.units = nn.Buffer(_float64(scaling.origin)), nn.Buffer(self.coord_scales * columns.gap)
 
     def forward(self, coords: Tensor, features: Tensor | None) -> Points:
@@ -105,6 +115,7 @@ class _Estimates(nn.Module):
         kind = _Neighbours if isinstance(estimator.model, TableNeighbours) else _Trees
         self.ask = kind(estimator.model, estimator.memories)
         self.encoding = _Encoding(estimator.columns, estimator.scaling)
+        self.sphere, self.usual = estimator.columns.sphere, nn.Buffer(_float64(estimator.context.coords.min(0)))
         self.low, self.high = nn.Buffer(_float64(estimator._low)), nn.Buffer(_float64(estimator._high))
         self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.coord_scales) * FULL_EXTRAPOLATION)
         self.centre, self.scale = (
@@ -113,7 +124,8 @@ class _Estimates(nn.Module):
 
     def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
         empty = coords.isnan()
-        coords, unplaced = coords.where(~empty, self.low), empty.any(1)
+        coords, unplaced = coords.where(~empty, self.usual), empty.any(1)
+        coords = _on_sphere(coords, self.sphere) if self.sphere else coords
         mean, std = (x[0] for x in self.ask(self.encoding(coords, features)))
         beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
         mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))

@@ -29,11 +29,17 @@ def read_record(model: Path) -> dict[str, Any]:
         if path.exists() and "checksum" in config and config.get("splits") not in (None, folder.checksum(record)):
             raise ValueError("it was edited, or belongs to another run")
         for key in ("train", "val", "untrained", "adopted"):
-            if not isinstance(names := record.setdefault(key, []), list) or not all(type(x) is str for x in names):
-                raise ValueError(f"its {key} is not a list of names")
+            _require_names(record.setdefault(key, []), key)
+        for run in [record, *record.setdefault("earlier", [])]:
+            _require_names(run["train"] + run["val"] + [run.get("index", "")], "record of a run")
         if "shards" in record:
             shards = {key: checked(record["shards"][key], hint, f"shards.{key}") for key, hint in _OF_SHARDS.items()}
             if not 0 <= shards["fraction"] < 1:
                 raise ValueError("its shards.fraction is not from 0 to 1")
             record["shards"] |= {key: shards[key] for key in ("fraction", "seed")}
     return record | {folder.PUBLISHED: folder.PUBLISHED in config and not folder.has_context(config)}
+
+
+def _require_names(names: Any, key: str) -> None:
+    if not isinstance(names, list) or not all(type(x) is str for x in names):
+        raise ValueError(f"its {key} is not a list of names")

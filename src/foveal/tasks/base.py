@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foveal.config import TrainConfig, checked
 from foveal.console import Console
-from foveal.data.dataset import Dataset
+from foveal.data.dataset import Dataset, Record
 from foveal.data.evaluation import Evaluation
 from foveal.data.io.encodings import Conventions
 from foveal.data.job import TrainingJob
@@ -202,9 +202,14 @@ class Task:
         """What `eval` needs in order to know this data again."""
         return self.modality.seen(self.data)
 
-    def held_out(self) -> dict[str, list[str]]:
-        """The digests of what is scored."""
-        return {split: self.data.digests(split) for split in self.data.splits if split != "train"}
+    def held_out(self) -> dict[str, list[Record]]:
+        """What is scored."""
+        return {split: records for split, records in self.data.splits.items() if split != "train"}
+
+    def trained_earlier(self) -> dict[str, tuple[int, int]]:
+        """Of each split that is scored, how many inputs --init was trained on, and how many it has."""
+        marked = {split: self.modality.grouping(self.job).marked(own) for split, own in self.held_out().items()}
+        return {split: (sum(x.seen == "train" for x in own), len(own)) for split, own in marked.items()}
 
     def context(self) -> dict[str, Tensor] | None:
         """Data that the model needs in order to predict."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from foveal.config import TrainConfig, from_dict, overlay
 from foveal.console import Console
-from foveal.data import splits
+from foveal.data import groups, seen, splits
 from foveal.data.dataset import Dataset, Record
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import Job, TrainingJob
@@ -90,13 +91,45 @@ class Modality:
         raise NotImplementedError
 
     @classmethod
-    def duplicates(cls, records: Sequence[Record]) -> splits.Duplicates:
-        """Near-copies. Those with one digest always count as copies."""
+    def with_groups(cls, data: Dataset, job: Job) -> Dataset:
+        """Those of --group."""
+        return groups.with_groups(data, job.config.group)
+
+    @classmethod
+    def duplicates(cls, records: Sequence[Record], *, related: bool = True) -> splits.Duplicates:
+        """Near-copies, and if `related` also the parts of one recording. Those with one digest are always copies."""
         return splits.Duplicates({})
 
     @classmethod
+    def grouping(cls, job: Job) -> splits.Grouping:
+        related = not job.legacy and job.config.group != groups.NONE
+        return splits.Grouping(partial(cls.duplicates, related=related), related, cls.recognise, job.earlier)
+
+    @classmethod
+    def sketches(cls, records: Sequence[Record]) -> seen.Sketches | None:
+        return None
+
+    @classmethod
+    def index(cls, data: Dataset) -> seen.Index:
+        """What `recognise` needs beside the digests. Of a large data set, a sample."""
+        distinct = {record.digest: record for split in ("val", "train") for record in data.splits[split]}
+        records = [distinct[digest] for digest in sorted(distinct)[: seen.MAX_SKETCHES]]
+        if not (sketches := cls.sketches(records)):
+            return {}
+        return seen.sketch_index(sketches, cls.duplicates(records).group, set(data.digests("train")))
+
+    @classmethod
+    def recognise(cls, records: Sequence[Record], run: seen.Run) -> seen.Sides:
+        """Which of these, or of their originals, a run has seen."""
+        known = dict.fromkeys(run["val"], "val") | dict.fromkeys(run["train"], "train")
+        found = {record.digest: known[record.digest] for record in records if record.digest in known}
+        rest, index = list({x.digest: x for x in records if x.digest not in known}.values()), seen.unpack(run)
+        sketches = cls.sketches(rest) if rest and "sketches" in index else None
+        return found | (seen.find_originals(sketches, index) if sketches else {})
+
+    @classmethod
     def split(cls, data: Dataset, job: Job) -> Dataset:
-        return splits.with_validation(data, job.config, cls.noun, cls.duplicates)
+        return splits.with_validation(data, job.config, cls.noun, cls.grouping(job))
 
     @classmethod
     def fingerprint(cls, data: Dataset, names: Sequence[str]) -> str:

@@ -15,16 +15,21 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import Cloud, TrainConfig
-from foveal.data.dataset import Dataset
+from foveal.data.dataset import Dataset, Record
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts.clouds import find_clouds, load_cloud
 from foveal.data.modalities.items import ItemModality, NamedItems
 from foveal.data.modalities.items.item_set import MAX_VIEWS, Coded
 from foveal.data.modalities.unreadable import Unreadable
+from foveal.data.seen import Sketches
 from foveal.errors import DatasetError
 from foveal.models.items.model import ItemModel
 from foveal.text import format_names, printable
+
+_DIRECTIONS = np.array([[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, -1], [0, 1, 1], [1, -1, 1], [1, 1, -1]])
+_QUANTILES = np.arange(0.5, 8) / 8
+_COPY_TOLERANCE = 0.15  # Over all of those, in mean radii.
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,19 @@ class Clouds(ItemModality):
         "classify": {"batch_size": 16, "cloud.points": 256},
         "segment": {"batch_size": 8, "cloud.points": 1024},
     }
+
+    @classmethod
+    def sketches(cls, records: Sequence[Record]) -> Sketches:
+        """Quantiles along some directions, which neither the order of the points nor their origin changes."""
+        vectors = []
+        for record in records:
+            points = record.input.values[:, :3].astype(np.float64)
+            points = points[np.isfinite(points).all(1)]
+            points -= points.mean(0)
+            along = np.sort(_DIRECTIONS @ points.T / (np.linalg.norm(points, axis=1).mean() or 1))
+            vectors.append(along[:, (_QUANTILES * len(points)).astype(int)].ravel().astype(np.float16))
+        tolerances = np.full(len(records), _COPY_TOLERANCE)
+        return Sketches([record.digest for record in records], np.array(vectors), tolerances)
 
     @classmethod
     def plain(cls, options: Mapping[str, Any]) -> CloudCoding:

@@ -10,15 +10,17 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import TrainConfig
-from foveal.data import splits
-from foveal.data.dataset import Dataset, Record, by_content
+from foveal.data import groups, seen, splits
+from foveal.data.dataset import Dataset, Record, by_content, digest_of
+from foveal.data.evaluation import Evaluation
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts.series.values import narrowed
 from foveal.data.missing import bounds_of, find_codes, given_codes, is_code, note_on_codes, without_codes
+from foveal.data.modalities import overlaps
 from foveal.data.modalities.items import ItemModality, Named, NamedItems
 from foveal.data.modalities.items.item_set import Coded, from_zero
-from foveal.errors import DatasetError
+from foveal.errors import ConfigError, DatasetError
 from foveal.models.items.model import ItemModel
 from foveal.text import counted, format_names, printable
 
@@ -190,6 +192,71 @@ class Series(ItemModality):
         return lambda values: values.astype(np.float32)
 
     @classmethod
+    def inspect(cls, data: Dataset, job: Job) -> Dataset:
+        """A series that needs float64 keeps it in its digest, and has the digest in float32 as its `stats`."""
+
+        def exact(record: Record) -> Record:
+            values = record.input.values
+            if job.legacy or values.dtype != np.float64 or narrowed(values).dtype != np.float64:
+                return record
+            return record._replace(digest=digest_of(values.tobytes()), stats=record.digest)
+
+        return super().inspect(data, job).mapped(exact)
+
+    @classmethod
+    def with_groups(cls, data: Dataset, job: Job) -> Dataset:
+        rule = job.config.group
+        if rule and job.config.series.group:
+            raise ConfigError("Give --group or --series.group, not both.")
+        is_read = rule and rule != groups.FOLDER and not groups.is_pattern(rule) and data.meta.columns.get("group")
+        return data if is_read else super().with_groups(data, job)
+
+    @classmethod
+    def duplicates(cls, records: Sequence[Record], *, related: bool = True) -> splits.Duplicates:
+        return overlaps.find_overlaps(records) if related else splits.Duplicates({})
+
+    @classmethod
+    def sketches(cls, records: Sequence[Record]) -> seen.Sketches:
+        return overlaps.sketch_series(records)
+
+    @classmethod
+    def index(cls, data: Dataset) -> seen.Index:
+        return super().index(data) | overlaps.block_index(data.splits["train"])
+
+    @classmethod
+    def recognise(cls, records: Sequence[Record], run: seen.Run) -> seen.Sides:
+        """Also those that share time points with the training data, and those that the run had in float32."""
+        known = dict.fromkeys(run["val"], "val") | dict.fromkeys(run["train"], "train")
+        found = {x.digest: known[x.stats] for x in records if x.stats in known} | super().recognise(records, run)
+        if rest := [record for record in records if record.digest not in found]:
+            points = overlaps.trained_points(rest, seen.unpack(run))
+            found |= {record.digest: "train" for record, own in zip(rest, points, strict=True) if own.any()}
+        return found
+
+    def untrained_parts(self, data: Dataset, evaluation: Evaluation) -> Dataset | None:
+        """The model still reads the trained time points, but they lose their labels."""
+        if not self.each or data.splits.keys() != {"train"}:
+            return None
+        records = data.records
+        found = [overlaps.trained_points(records, seen.unpack(run)) for run in seen.runs_of(evaluation.record)]
+        trained = [np.any(own, axis=0) for own in zip(*found, strict=True)]
+        if not any(own.any() and (x.target[~own] >= 0).any() for x, own in zip(records, trained, strict=True)):
+            return None
+        evaluation.recognise(records)
+        rest = [
+            record._replace(target=np.where(own, -1, record.target))
+            for record, own in zip(records, trained, strict=True)
+            if (record.target[~own] >= 0).any() and (own.any() or record.digest not in evaluation.trained)
+        ]
+        evaluation.split, count = "unseen", counted(sum(int((x.target >= 0).sum()) for x in rest), self.unit)
+        evaluation.note(
+            f"The model was trained on a part of these series, so only the {count} that it did not train on count. "
+            "--split all scores them all.",
+            *self.preprocessing.doubts([record.input for record in rest], data.meta.channels),
+        )
+        return replace(data, splits={"all": rest}, notes=[])
+
+    @classmethod
     def split(cls, data: Dataset, job: Job) -> Dataset:
         """With a label for each time point, a few long recordings are cut."""
         config, fraction = job.config, job.config.input.val_fraction
@@ -212,7 +279,7 @@ class Series(ItemModality):
             note = f"Held out the last {fraction:.0%} of each series for validation."
         else:
             return super().split(unlabelled, job)
-        leaks = splits.notes_on_leaks(data, cls.noun, cls.duplicates)
+        leaks = splits.notes_on_leaks(data, cls.noun, cls.grouping(job))
         return splits.as_run(
             unlabelled.noting(*leaks, note), cls.inspect(replace(data, splits=parts), job).splits, config
         )
@@ -319,7 +386,7 @@ def _part(record: Record, start: int, stop: int) -> Record:
     item = record.input
     times = None if item.times is None else item.times[start:stop]
     item = item._replace(name=f"{item.name} [{start + 1}-{stop}]", values=item.values[start:stop], times=times)
-    return record._replace(input=item, label="", target=record.target[start:stop])
+    return record._replace(input=item, label="", stats=None, target=record.target[start:stop])
 
 
 def _random_spans(records: list[Record], config: TrainConfig) -> dict[str, list[Record]]:

@@ -83,7 +83,7 @@ class Completion(Task):
         seen = replace(whole.mapped(lambda record: None if record.target in apart else record), given=whole.splits)
         if "train" not in seen.splits:
             raise DatasetError(f"{where} has no training images{' outside --unseen' * bool(names)}. Add some.")
-        seen = splits.with_validation(seen, job.config, modality.noun, modality.duplicates, stratify=False)
+        seen = splits.with_validation(seen, job.config, modality.noun, modality.grouping(job), stratify=False)
         scored = whole.splits.get(headline_split(seen.splits), by_content(whole.records))
         return replace(seen, meta=[record for record in scored if record.target in apart])
 
@@ -157,8 +157,8 @@ class Completion(Task):
     def describe(self, model: Any) -> dict[str, Any]:
         return {"model": model.describe(), "canvas": asdict(self.coding), "unseen": self.unseen}
 
-    def held_out(self) -> dict[str, list[str]]:
-        return super().held_out() | {"unseen": [record.digest for record in self.data.meta]}
+    def held_out(self) -> dict[str, list[Record]]:
+        return super().held_out() | {"unseen": self.data.meta}
 
     def closing_steps(self) -> float:
         """A batch is scored in about a third of a step's time."""

@@ -64,17 +64,17 @@ def split_scenes(data: Dataset, job: Job, images: type[Modality]) -> Dataset:
         return [_with_boxes(x, own) for x, own in kept if own or not x.target.boxes]
 
     data = images.inspect(data, job)
-    parts, notes = {"train": [], **data.splits}, splits.notes_on_leaks(data, images.noun, images.duplicates)
+    grouping = images.grouping(job)
+    parts, notes = {"train": [], **data.splits}, splits.notes_on_leaks(data, images.noun, grouping)
     if "val" not in parts:
         # Validation takes its fraction of each class, and an image counts for its rarest.
         usable = [
             x._replace(label=min((box.label for box in x.target.boxes), key=frequency.__getitem__, default=""))
             for x in seen_only(parts["train"])
         ]
-        groups = splits.grouped(usable, images.duplicates(usable))
-        held = {
-            x.input for name in splits.stratified(groups, config.input.val_fraction, config.seed) for x in groups[name]
-        }
+        groups = grouping.of(usable)[0]
+        names = splits.stratified(groups, config.input.val_fraction, config.seed, top_up=grouping.related)
+        held = {x.input for name in names for x in groups[name]}
         notes.append(f"Held out {len(held):,} of {counted(len(usable), 'training image')} for validation.")
         # With no test split, the images that training cannot use are where the unseen classes get their score.
         parts["val"] = [x for x in parts["train"] if x.input in held or not ("test" in parts or seen_only([x]))]

@@ -73,7 +73,7 @@ class Matching(Task):
 
     @classmethod
     def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
-        return split_captions(modality.inspect(data, job), job.config, modality.duplicates)
+        return split_captions(modality.inspect(data, job), job.config, modality.grouping(job))
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:

@@ -22,7 +22,7 @@ def by_image(pairs: Iterable[Record]) -> list[Record]:
     return [record._replace(label="", target=tuple(sorted(captions[digest]))) for digest, record in images.items()]
 
 
-def split_captions(pairs: Dataset, config: TrainConfig, find: splits.FindDuplicates) -> Dataset:
+def split_captions(pairs: Dataset, config: TrainConfig, grouping: splits.Grouping) -> Dataset:
     """With a record for each image, in an order set by content alone."""
     splits.require_training(pairs, "image")
     files, notes = {record.input: record.digest for record in pairs.records}, []
@@ -44,10 +44,10 @@ def split_captions(pairs: Dataset, config: TrainConfig, find: splits.FindDuplica
             f"{printable(pairs.source)} has {counted(len(train), 'distinct image')} for training alone, and matching "
             f"needs {MIN_IMAGES}. Add training images that are in no other split."
         )
-    notes += splits.notes_on_leaks(replace(pairs, splits=parts), "image", find)
+    notes += splits.notes_on_leaks(replace(pairs, splits=parts), "image", grouping)
     notes += [f"The {x} split has only one image, so its scores mean nothing." for x in parts if len(parts[x]) == 1]
     if "val" not in parts:
-        held = _hold_out(pairs, splits.grouped(train, find(train)), config)
+        held = _hold_out(pairs, grouping.of(train)[0], config)
         notes.append(f"Held out {len(held):,} of {counted(len(train), 'training image')} for validation.")
         parts["train"], parts["val"] = ([x for x in train if (x.digest in held) == side] for side in (False, True))
     return replace(pairs.noting(*notes), splits=in_split_order(parts), given=pairs.splits)
@@ -59,7 +59,7 @@ def _hold_out(data: Dataset, groups: splits.Groups, config: TrainConfig) -> set[
     most = count - MIN_IMAGES
     wanted = min(most, max(MIN_IMAGES, round(count * config.input.val_fraction)))
     held: set[str] = set()
-    for name in splits.shuffled(groups, config.seed):
+    for name in splits.candidates(groups, config.seed, MIN_IMAGES):
         # A group may overshoot the fraction only while validation is still too small.
         if len(held) + len(groups[name]) <= (most if len(held) < MIN_IMAGES else wanted):
             held |= {record.digest for record in groups[name]}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from foveal.config import TrainConfig, checked, from_dict, overlay, unknown_name
 from foveal.console import Console
+from foveal.data import seen
 from foveal.data.dataset import digest_of
 from foveal.data.evaluation import Evaluation
 from foveal.data.io.tables import Table, read_table
@@ -22,7 +23,7 @@ from foveal.data.job import TrainingJob
 from foveal.data.modalities import Modality
 from foveal.data.modalities.tables import saved_columns, saved_rows
 from foveal.data.modalities.tables.batches import PointBatches
-from foveal.data.modalities.tables.measurements import Measurements, named_splits
+from foveal.data.modalities.tables.measurements import Measurements, named_splits, trained_earlier
 from foveal.data.modalities.tables.points import Columns, Rows
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.base import count_parameters
@@ -48,6 +49,7 @@ _ARCH: dict[str, dict[str, Any]] = {
 }
 _LEARNING_RATE, _ROWS_A_STEP = 3e-3, 4096
 _MAX_TUNED = 20_000  # Validation rows, for the baseline.
+_MAX_REMEMBERED = 250_000  # Rows of --init.
 
 
 class Regression(Task):
@@ -71,6 +73,16 @@ class Regression(Task):
         super().__init__(model, modality)
         self.columns, self.rows, self.trained = modality.preprocessing, rows, trained
         self._built: tuple[str | None, Estimator] | None = None
+
+    @classmethod
+    def configure(cls, job: TrainingJob, modality: type[Modality]) -> TrainingJob:
+        """The rows that --init was trained on are in its context. A saved baseline passes nothing on."""
+        job = super().configure(job, modality)
+        if not job.init or not (init := cls.initial(job, modality)[1]):
+            return replace(job, earlier=()) if job.init else job
+        rows = init.rows.measured[: init.trained : -(-init.trained // _MAX_REMEMBERED)]
+        run = {"train": [], "val": [], "index": seen.pack({"rows": rows})}
+        return replace(job, earlier=seen.bounded([run, *job.earlier]))
 
     @classmethod
     def create(cls, job: TrainingJob, data: Any, modality: type[Modality]) -> Self:
@@ -108,7 +120,9 @@ class Regression(Task):
         samples = f"{counted(config.batch_size or 1, 'sample')} of {min(config.table.rows, self.trained):,} rows"
         return {
             "Data": f"{Path(self.data.meta.name).name}; rows: {self.data.sizes()}",
-            "Task": f"{columns.target.name} at {coords}" + f", also from {features}" * bool(features),
+            "Task": f"{columns.target.name} at {coords}"
+            + " on the sphere" * bool(columns.sphere)
+            + f", also from {features}" * bool(features),
             "Model": f"{config.model}, {count_parameters(model):,} parameters{trees}",
             "Training": self.schedule_in_words(batches=samples),
         }
@@ -117,7 +131,11 @@ class Regression(Task):
         config, columns, train = self.config, self.columns, self.data.split("train")
         options: Any = {"rows": min(config.table.rows, self.trained), "batch_size": config.batch_size}
         points = columns.encode(train, columns.scaling(train))
-        self.batches = PointBatches(points, seed=config.seed, sites=columns.sites(train), **options)
+        sites = columns.sites(train)
+        if sites is None and not self.job.legacy:  # Validation asks at new places, so training must too.
+            places = columns.place_numbers(train)
+            sites = places if 2 <= places.max() < len(places) / 2 else None
+        self.batches = PointBatches(points, seed=config.seed, sites=sites, **options)
 
     @cached_property
     def neighbours(self) -> TableNeighbours:
@@ -137,11 +155,15 @@ class Regression(Task):
     def describe(self, model: Any) -> dict[str, Any]:
         return {"model": model.describe(), **self.modality.describe()}
 
-    def seen(self) -> None:
-        """The context is its own record."""
+    def seen(self) -> dict[str, Any] | None:
+        """The context is its own record, but not of the runs behind --init."""
+        return {"train": [], "val": []} if self.job.earlier else None
 
-    def held_out(self) -> dict[str, list[str]]:
-        return {}
+    def trained_earlier(self) -> dict[str, tuple[int, int]]:
+        data = self.data
+        return {
+            split: (int(data.earlier[own].sum()), len(own)) for split, own in data.splits.items() if split != "train"
+        }
 
     def context(self) -> dict[str, Tensor]:
         """Test rows stay out, so that `eval` can score them."""
@@ -153,7 +175,7 @@ class Regression(Task):
         return 4 * len(self.model.turns) * len(self.data.meta) / (3 * self.batches.batch_size * self.batches.size) + 40
 
     def loss(self, model: nn.Module, batch: Batch, progress: float) -> dict[str, Tensor]:
-        context, asked = (Points.unpacked(rows, len(self.columns.coords)) for rows in batch)
+        context, asked = (Points.unpacked(rows, len(self.columns.axes)) for rows in batch)
         policy = self.config.policy
 
         def negative_log_likelihood(out: Tensor) -> Tensor:
@@ -219,7 +241,7 @@ class Regression(Task):
             model = (TableNeighbours if spec["name"] == NEIGHBOURS else SpatialRegressor)(**spec)
         with saved.reading():
             columns = saved_columns(saved.config["columns"])
-            sizes = len(columns.coords), columns.num_features
+            sizes = len(columns.axes), columns.num_features
             if isinstance(model, SpatialRegressor) and sizes != (model.axes, model.features):
                 raise ValueError("its columns do not match its model")
         saved.fill(model)
@@ -294,23 +316,26 @@ class Regression(Task):
         table, rows = queries.read_measurements(evaluation.job.source, columns, quiet=quiet)
         estimator = self.estimator(context, day_first)
         place = columns.find(rows, known := estimator.context)
-        seen, named = place >= 0, named_splits(table)
-        held_out = place >= (self.trained if context is None else len(known.values))
-        members = {"all": rows.complete, "train": seen & ~held_out, "val": held_out}
-        members["test"] = rows.complete & (~seen if named is None else named == "test")
+        earlier, named = trained_earlier(columns, rows, evaluation.record["earlier"]), named_splits(table)
+        in_context, held_out = place >= 0, place >= (self.trained if context is None else len(known.values))
+        is_seen = in_context | earlier
+        members = {"all": rows.complete, "train": is_seen & ~held_out, "val": held_out}
+        members["test"] = rows.complete & (~is_seen if named is None else named == "test")
         if split is None:
-            own = 10 * seen.sum() > rows.complete.sum() or named is not None  # A few may match by chance.
+            own = 10 * is_seen.sum() > rows.complete.sum() or named is not None  # A few may match by chance.
             split = next((name for name in ("test", "val") if own and members[name].any()), "all")
         if not (chosen := members[split]).any():
             raise DatasetError(f"{table.name} has no rows in the split {split!r}. Choose another --split.")
         if split == "val":
             estimator = Estimator(self.model, self.columns, known.take(np.arange(self.trained)))
             evaluation.note("These rows also chose the model and calibrated its intervals, so the score is optimistic.")
-        if (leaked := int((seen & chosen).sum()) if split != "val" else 0) and not quiet:
+        if (leaked := int((in_context & chosen).sum()) if split != "val" else 0) and not quiet:
             queries.warn(
                 f"{counted(leaked, 'row')} of those scored are among the measurements, and see their own target."
             )
-        evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked
+        if learnt := int((earlier & chosen & (~in_context | (split == "val"))).sum()):
+            evaluation.note(f"The model that it started from was trained on {counted(learnt, 'row')} of those scored.")
+        evaluation.split, evaluation.skipped, evaluation.seen = split, int((~rows.complete).sum()), leaked + learnt
         return score(estimator(rows.take(chosen)), rows.values[chosen])
 
     @classmethod
@@ -370,7 +395,7 @@ def _start(
         data = data.with_columns(replace(init.columns, target=columns.target, day_first=columns.day_first))
         columns = data.columns
     model = SpatialRegressor(
-        name, config.arch, axes=len(columns.coords), features=columns.num_features, trees=config.table.trees
+        name, config.arch, axes=len(columns.axes), features=columns.num_features, trees=config.table.trees
     )
     if init:
         model.load_own_state(init.model.own_state() | {"turns": model.turns, "calibration": model.calibration})

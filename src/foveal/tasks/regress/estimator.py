@@ -29,12 +29,13 @@ class Estimator:
     def __init__(self, model: Any, columns: Columns, context: Rows) -> None:
         self.model, self.columns, self.context, self.scaling = model, columns, context, columns.scaling(context)
         self.memories = model.build(self.encode(context))
-        self._low, self._high = context.coords.min(0), context.coords.max(0)
+        places = columns.places(context.coords)
+        self._low, self._high = places.min(0), places.max(0)
 
     def beyond(self, rows: Rows) -> np.ndarray:
         """How far each row lies outside the context, as a fraction of its extent along that axis."""
-        extent = np.maximum(self._high - self._low, [column.scale for column in self.columns.coords])
-        return (np.maximum(self._low - rows.coords, rows.coords - self._high) / extent).max(1, initial=0)
+        extent, places = np.maximum(self._high - self._low, self.columns.scales), self.columns.places(rows.coords)
+        return (np.maximum(self._low - places, places - self._high) / extent).max(1, initial=0)
 
     def encode(self, rows: Rows) -> Points:
         (coords, features, values), like = self.columns.encode(rows, self.scaling), self.model.calibration

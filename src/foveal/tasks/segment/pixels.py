@@ -74,8 +74,8 @@ class PixelSegmentation(BaseSegmentation):
     def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
         splits.require_training(data, modality.noun)
         data = modality.split(inspect_masks(modality.inspect(data, job), job), job)
-        advice = "If the images are frames of a video or tiles of one scene, give a val split of your own."
-        return data if "val" in (data.given or ()) else data.noting(advice)
+        advice = "If the images are tiles of a few scenes, or frames far apart in a video, name those with --group."
+        return data if "val" in (data.given or ()) or job.config.group else data.noting(advice)
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:

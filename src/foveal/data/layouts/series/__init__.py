@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.data.dataset import Dataset
+from foveal.data.groups import FOLDER, is_pattern
 from foveal.data.io.bulk import without_collection
 from foveal.data.io.tables.grid import PREVIEW_ROWS
 from foveal.data.io.tables.numbers import is_fraction
@@ -119,7 +120,8 @@ def series_columns(path: str | os.PathLike[str]) -> dict[str, str] | None:
 
 def _read(job: Job) -> Dataset:
     config, own = job.config, job.config.series
-    roles: Any = {"target": config.target, "id": own.id, "time": own.time, "group": own.group}
+    column = None if config.group is None or config.group == FOLDER or is_pattern(config.group) else config.group
+    roles: Any = {"target": config.target, "id": own.id, "time": own.time, "group": own.group or column}
     roles |= {"features": config.features, "day_first": config.table.day_first}
     return read_series(job.path, **roles, labelled=job.labelled)
 

@@ -59,6 +59,7 @@ def select_shards(evaluation: Evaluation, classes: list[str] | None) -> Dataset:
     if classes is None:
         records = with_copies_merged(records)
     images: dict[Any, str] = {record.input: record.digest for record in records}
+    evaluation.recognise(records)
     evaluation.trained |= {digest for image, digest in images.items() if (image.archive, image.offset) in trained}
     evaluation.skipped = len(faults)
     evaluation.note(*notes)

@@ -26,6 +26,7 @@ from foveal.data.modalities.images.inspect import inspect_images
 from foveal.data.modalities.images.preprocess import Preprocessing, to_image
 from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.data.modalities.unreadable import Unreadable
+from foveal.data.seen import Sketches
 from foveal.data.splits import Duplicates
 from foveal.models.adapters import holds_backbone
 from foveal.models.build import outline
@@ -54,11 +55,18 @@ class Images(Modality):
         return inspect_images(data, job)
 
     @classmethod
-    def duplicates(cls, records: Sequence[Record]) -> Duplicates:
+    def duplicates(cls, records: Sequence[Record], *, related: bool = True) -> Duplicates:
         from foveal.data.modalities.images.duplicates import find_copies  # It loads SciPy.
 
-        stats = [record.stats for record in records if record.stats.thumbnail]
-        return find_copies(stats) if stats else Duplicates({})
+        usable = [record for record in records if record.stats.thumbnail]
+        return find_copies(usable, clips=related) if usable else Duplicates({})
+
+    @classmethod
+    def sketches(cls, records: Sequence[Record]) -> Sketches | None:
+        from foveal.data.modalities.images.duplicates import sketch_images
+
+        usable = [record for record in records if record.stats and record.stats.thumbnail]
+        return sketch_images(usable) if usable else None
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) -> Start:

@@ -1,49 +1,103 @@
-"""Find copies of one picture: the same pixels, or the same after resizing or re-encoding."""
+"""Find copies of one picture, as after resizing or re-encoding, and the frames of one clip."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy.fft import dctn
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from foveal.data.io.images.inspection import THUMBNAIL_SIDE, ImageStats
-from foveal.data.splits import Duplicates
+from foveal.data.dataset import Record
+from foveal.data.io.images.inspection import THUMBNAIL_SIDE
+from foveal.data.seen import Sketches
+from foveal.data.splits import Duplicates, components, too_large
 
-MAX_VERSIONS = 12  # More near-identical pictures than this are a fixed camera's frames, not copies of one.
+MAX_VERSIONS = 12  # More near-identical pictures than this are a clip or a fixed camera's frames.
 
 # What a copy may differ by. Outline is the coarsest 4×4 frequencies and detail the rest, each relative to its own
 # strength: two textures under the same lighting share an outline, but not their detail.
 _OUTLINE_TOLERANCE = 0.06
 _DETAIL_TOLERANCE = 0.25
 _COLOUR_TOLERANCE = 6.0  # Levels out of 255, over 4×4 blocks.
-_COARSE = 4
+_ROUNDING = 6.0  # What whole levels add to the distance between two sketches.
+_COARSE, _COLOURS = 4, 12
+
+# A clip holds together at one of these relative differences, and gains few pictures at the next larger one.
+_STEPS = 0.6 / 1.5 ** np.arange(8)
+_MIN_FRAMES, _CORE, _NEIGHBOURS = 5, 0.8, 6
 _CHUNK = 2048
 
 
-def find_copies(stats: Iterable[ImageStats]) -> Duplicates:
-    """Group pictures, in near-linear time. The order of `stats` has no effect."""
-    thumbnails = {x.digest: x.thumbnail for x in stats}
-    digests = sorted(thumbnails)
-    pairs, distance = _close_pairs([thumbnails[digest] for digest in digests])
+def find_copies(records: Iterable[Record], *, clips: bool) -> Duplicates:
+    """Group pictures, in near-linear time. The order of `records` has no effect."""
+    distinct = {record.digest: record for record in sorted(records, key=lambda record: (record.digest, record.label))}
+    digests, labels = list(distinct), [record.label for record in distinct.values()]
+    thumbnails = [record.stats.thumbnail for record in distinct.values()]
+    pairs, distance = _close_pairs(thumbnails)
 
     # A group that grows too large is tried again more strictly, which keeps true copies and breaks chains.
-    group = {}
+    first = np.arange(len(digests))
     unsettled = np.ones(len(digests), bool)
-    lookalikes = 0
+    lookalikes = None
     for strictness in (1, 0.5, 0.25, 0):
-        first, second = pairs[(distance < strictness) & unsettled[pairs[:, 0]]].T
-        ends = first.astype(np.int32), second.astype(np.int32)  # SciPy 1.11 gives nonsense for wider ones.
-        graph = coo_array((np.ones(len(first)), ends), shape=(len(digests), len(digests)))
-        component = connected_components(graph, directed=False)[1]
-        settled = unsettled & (np.bincount(component)[component] <= MAX_VERSIONS)
-        names: dict[int, str] = {}
-        for index in np.flatnonzero(settled):
-            group[digests[index]] = names.setdefault(component[index], digests[index])
+        component = components(pairs[(distance < strictness) & unsettled[pairs[:, 0]]], len(digests))
+        fits = np.bincount(component)[component] <= MAX_VERSIONS
+        settled = unsettled & (fits | (clips and lookalikes is None and ~too_large(component, labels)))
+        first[settled] = np.unique(component, return_index=True)[1][component[settled]]
         unsettled &= ~settled
-        lookalikes = max(lookalikes, int(unsettled.sum()))
-    return Duplicates(group, lookalikes)
+        lookalikes = unsettled.copy() if lookalikes is None else lookalikes
+    assert lookalikes is not None
+    if clips:
+        links = _clip_links(_sketched(thumbnails)[:, :-_COLOURS].astype(np.float32), labels)
+        lookalikes[links.ravel()] = False
+        component = components(np.concatenate([links, np.column_stack([np.arange(len(first)), first])]), len(first))
+        first = np.unique(component, return_index=True)[1][component]
+    return Duplicates({digest: digests[own] for digest, own in zip(digests, first, strict=True)}, int(lookalikes.sum()))
+
+
+def _clip_links(spectra: np.ndarray, labels: list[str]) -> np.ndarray:
+    """Pairs that join the frames of each clip: a chain whose steps are short beside its distance from all else.
+
+    Frames that move differ as much as two similar photos do, so no fixed tolerance would tell them apart.
+    """
+    strength = np.linalg.norm(spectra, axis=1)
+    usable = np.flatnonzero(strength > 1)
+    outlines = spectra[usable, : _COARSE**2 - 1] / strength[usable, None]
+    # Ever thinner samples reach past the crowd of frames in which nothing moves. Digests are in no order.
+    found = [np.empty((0, 2), int)]
+    for step in (8**level for level in range(8) if 8**level < len(usable)):
+        points, leader = np.unique(outlines[::step], axis=0, return_index=True)
+        distances, near = KDTree(points).query(outlines, _NEIGHBOURS, eps=2, distance_upper_bound=2 * _STEPS[0])
+        rows, ranks = np.nonzero(np.isfinite(distances))
+        found.append(usable[np.column_stack([rows, step * leader[near[rows, ranks]]])])
+    pairs = np.concatenate(found)
+    parts = (pairs[i : i + 8 * _CHUNK].T for i in range(0, len(pairs), 8 * _CHUNK))
+    distance = np.concatenate([np.empty(0), *(_relative_difference(spectra[a], spectra[b]) for a, b in parts)])
+
+    count, links = len(spectra), [np.empty((0, 2), int)]
+    levels = [components(pairs[distance < step], count) for step in _STEPS]
+    for wide, tight in pairwise(levels):
+        size, core = np.bincount(wide)[wide], np.bincount(tight)[tight]
+        is_clip = np.isin(wide, wide[(core >= _MIN_FRAMES) & (core >= _CORE * size)]) & ~too_large(wide, labels)
+        links.append(np.column_stack([np.arange(count), np.unique(wide, return_index=True)[1][wide]])[is_clip])
+    return np.concatenate(links)
+
+
+def sketch_images(records: Sequence[Record]) -> Sketches:
+    vectors = _sketched([record.stats.thumbnail for record in records])
+    strength = np.linalg.norm(vectors[:, :-_COLOURS].astype(np.float32), axis=1)
+    return Sketches([record.digest for record in records], vectors, _OUTLINE_TOLERANCE * strength + _ROUNDING)
+
+
+def _sketched(thumbnails: list[bytes]) -> np.ndarray:
+    """The outline, the rest of the coarsest 8×8 frequencies, and the colours of the quarters. Folders hold these."""
+    rows, columns = np.divmod(np.arange(THUMBNAIL_SIDE**2), THUMBNAIL_SIDE)
+    middle, parts = np.maximum(rows, columns) // _COARSE == 1, []
+    for start in range(0, len(thumbnails), _CHUNK):
+        outline, detail, colour = _describe(thumbnails[start : start + _CHUNK])
+        quarters = colour.reshape(-1, 3, 2, 2, 2, 2).mean((3, 5)).reshape(-1, _COLOURS)
+        parts.append(np.concatenate([outline, detail[:, middle], quarters], axis=1).astype(np.float16))
+    return np.concatenate(parts)
 
 
 def _close_pairs(thumbnails: list[bytes]) -> tuple[np.ndarray, np.ndarray]:

@@ -2,9 +2,10 @@
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import groupby, islice
+from itertools import cycle, groupby, islice
 from statistics import median
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from foveal.config import TrainConfig, checked, from_dict, overlay
 from foveal.console import Console
-from foveal.data.dataset import Dataset, Record, digest_of
+from foveal.data.dataset import Dataset, Record, by_content, digest_of, in_split_order
 from foveal.data.evaluation import Evaluation
 from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.job import Job, TrainingJob
@@ -221,16 +222,34 @@ class ItemModality(Modality):
         return data.seen() | {"data": self.fingerprint(data, ("train", "val"))}
 
     def select(self, data: Dataset, evaluation: Evaluation, task: str | None) -> Dataset:
-        data = self.inspect(self.labelled(data, task, fixed=True)[0], job := evaluation.job)
+        data = self.inspect(self.labelled(data, task, fixed=True)[0], evaluation.job)
         evaluation.note(*data.notes)
         same = self.fingerprint(data, ("train", "val")) == evaluation.record.get("data")
         if same and evaluation.asked != "all":
-            data = self.split(data, job)  # As in training, which may have cut series.
+            data = self._split_again(data, evaluation)
+        elif evaluation.asked is None and (rest := self.untrained_parts(data, evaluation)):
+            return rest
         data = evaluation.select(replace(data, notes=[]), lambda inspected, _: inspected, self.noun)
-        if same and evaluation.split == "all" and not evaluation.seen:  # Its series were cut, so no digest shows it.
+        if same and evaluation.split == "all" and not evaluation.seen:  # An early record, and series that were cut.
             evaluation.note("The model was trained on most of this data, which flatters it.")
         evaluation.note(*self.preprocessing.doubts([record.input for record in data.records], data.meta.channels))
         return data
+
+    def _split_again(self, data: Dataset, evaluation: Evaluation) -> Dataset:
+        """As in training. The record has the split, unless that cut the inputs."""
+        job, record = evaluation.job, evaluation.record
+        inputs = defaultdict(list)
+        for own in by_content(data.splits.get("train", ())):
+            inputs[own.digest].append(own)
+        if job.legacy or "val" in data.splits or not inputs.keys() >= {*record["train"], *record["val"]}:
+            return self.split(data, job)
+        unused = {digest: cycle(copies) for digest, copies in inputs.items()}
+        parts = {split: [next(unused[digest]) for digest in record[split]] for split in ("train", "val")}
+        return replace(data, splits=in_split_order(data.splits | parts))
+
+    def untrained_parts(self, data: Dataset, evaluation: Evaluation) -> Dataset | None:
+        """What to score of unsplit data, if the model was trained on only some of an input's elements."""
+        return None
 
     def batches(self, job: TrainingJob, data: Dataset, train: ItemSet, model: Any) -> ItemBatches:
         return ItemBatches(train, self)

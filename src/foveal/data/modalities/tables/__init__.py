@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from foveal.data.dataset import Dataset
 from foveal.data.job import Job, TrainingJob
 from foveal.data.modalities import Modality
 from foveal.data.modalities.tables.measurements import Measurements, measure
-from foveal.data.modalities.tables.points import MAX_AXES, MAX_FEATURES, Column, Columns, Rows
+from foveal.data.modalities.tables.points import MAX_AXES, MAX_FEATURES, Column, Columns, Rows, Sphere
+from foveal.data.seen import Index
 from foveal.errors import ConfigError
 from foveal.storage.restoring import SavedFolder
 from foveal.text import printable, stem_of
@@ -55,12 +56,21 @@ class Tables(Modality):
         return data
 
     @classmethod
+    def with_groups(cls, data: Dataset, job: Job) -> Dataset:
+        """`split` reads their column."""
+        return data
+
+    @classmethod
+    def index(cls, data: Dataset) -> Index:
+        return {}
+
+    @classmethod
     def split(cls, data: Dataset, job: Any) -> Measurements:
         chosen = job.resumed or "val_fraction" in job.asked.get("input", {})
-        return measure(data, job.config, job.config.input.val_fraction if chosen else None)
+        return measure(data, job, job.config.input.val_fraction if chosen else None)
 
     def describe(self) -> dict[str, Any]:
-        return {"columns": asdict(self.preprocessing)}
+        return {"columns": {key: x for key, x in asdict(self.preprocessing).items() if key != "sphere" or x}}
 
     def parse_inputs(self, words: Sequence[str]) -> list[Any]:
         """Files, and the rows that queries such as x=1.5,y=2 stand for. With spaces for its commas, it is one query."""
@@ -86,7 +96,10 @@ def _query(source: str) -> str | dict[str, list[str]]:
 
 def saved_columns(saved: Mapping[str, Any]) -> Columns:
     lists = {key: tuple(from_dict(Column, column) for column in saved[key]) for key in ("coords", "features")}
-    columns = from_dict(Columns, {**saved, **lists})
+    sphere = from_dict(Sphere, saved["sphere"]) if saved.get("sphere") else None
+    columns = replace(from_dict(Columns, {**saved, **lists, "sphere": None}), sphere=sphere)
+    if sphere and len({sphere.longitude, sphere.latitude} & set(range(len(columns.coords)))) < 2:
+        raise ValueError("its longitude and latitude are not two of its coordinates")
     every = columns.target, *columns.coords, *columns.features
     if not all(0 < scale <= 2 * _LARGEST for scale in (columns.gap, *(column.scale for column in every))):
         raise ValueError(f"its columns' scales must be above 0 and at most {_LARGEST:g}")

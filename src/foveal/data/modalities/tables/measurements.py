@@ -1,14 +1,17 @@
 """A table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
 
+import re
 from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from foveal.config import TrainConfig
+from foveal.data import groups, seen
 from foveal.data.dataset import Dataset
 from foveal.data.io.tables import Table, read_table
+from foveal.data.job import Job
 from foveal.data.layouts.splits import read_split_column
 from foveal.data.missing import bounds_of, find_codes, given_codes, is_code, note_on_codes
 from foveal.data.modalities.tables.points import (
@@ -16,6 +19,7 @@ from foveal.data.modalities.tables.points import (
     Column,
     Columns,
     Rows,
+    Sphere,
     median_spacing,
 )
 from foveal.data.split_names import split_of
@@ -24,6 +28,9 @@ from foveal.text import counted, format_names
 
 MIN_ROWS = 10
 _SPLIT = "split"
+_LONGITUDES, _LATITUDES = {"lon", "lng", "long", "longitude", "longitudes"}, {"lat", "latitude", "latitudes"}
+# Degrees. Within these a region is nearly flat, and two axes serve a tree better than three.
+_FLAT_LATITUDE, _FLAT_LONGITUDE, _FLAT_WIDTH = 45, 170, 45
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,7 @@ class Measurements(Dataset):
     columns: Columns
     rows: Rows
     val_fraction: float
+    earlier: np.ndarray  # Whether --init was trained on each row.
 
     def split(self, *names: str) -> Rows:
         return self.rows.take(np.concatenate([self.splits[name] for name in names]))
@@ -47,7 +55,8 @@ class Measurements(Dataset):
         return replace(self, columns=columns, rows=columns.read(self.meta))
 
 
-def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> Measurements:
+def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements:
+    config = job.config
     table, target, day_first = data.meta, str(config.target), config.table.day_first
     coords, features = tuple(config.coords or ()), tuple(config.features or ())
     names = [table.spelling(name) for name in (target, *coords, *features)]
@@ -67,13 +76,18 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
     rows = draft.read(table)
     notes: list[str] = []
     val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
-    splits = _split(table, rows, val_fraction, config.seed)
+    named = _given_splits(table, rows)
+    draft = replace(draft, sphere=None if job.legacy else _sphere(draft, rows.coords[named["train"]]))
+    rough = _fitted(draft, rows.take(named["train"]), table, []) if job.earlier or "val" not in named else draft
+    earlier = trained_earlier(rough, rows, job.earlier)
+    splits = named if "val" in named else _split(table, rough, rows, named, earlier, val_fraction, job, notes)
     columns = _fitted(draft, rows.take(splits["train"]), table, notes)
     columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
-    if (sites := columns.sites(rows.take(splits["train"]))) is not None:
+    if config.group in (None, groups.NONE) and (sites := columns.sites(rows.take(splits["train"]))) is not None:
         notes.append(
             f"The rows come from {sites.max() + 1:,} sites, and those held out come from the same. So the scores and "
-            "the intervals' coverage hold at these sites, and say little of a new one."
+            "the intervals' coverage hold at these sites, and say little of a new one. --group with their "
+            "column holds out whole sites."
         )
     rows = columns.read(table) if any(c.kind == "text" for c in kinds) else rows
     if config.missing is None:
@@ -89,6 +103,7 @@ def measure(data: Dataset, config: TrainConfig, val_fraction: float | None) -> M
         columns=columns,
         rows=rows,
         val_fraction=val_fraction,
+        earlier=earlier,
     )
 
 
@@ -112,6 +127,30 @@ def _with_bounds(columns: Columns, train: Rows) -> Columns:
     pairs = zip((columns.target, *columns.features), (train.values, *train.features.T), strict=True)
     target, *features = (replace(c, bounds=bounds_of(cells)) if c.kind == "number" else c for c, cells in pairs)
     return replace(columns, target=target, features=tuple(features))
+
+
+def trained_earlier(columns: Columns, rows: Rows, runs: Sequence[seen.Run]) -> np.ndarray:
+    """Whether each row is one that these runs, of the models behind --init, were trained on."""
+    trained, complete = np.zeros(len(rows.values), bool), rows.complete
+    for known in (seen.unpack(run).get("rows", np.empty((0, 0))) for run in runs):
+        if len(known) and known.shape[1] == len(columns.coords) + 1:
+            trained[complete] |= columns.find_measured(rows.take(complete), known) >= 0
+    return trained
+
+
+def _sphere(draft: Columns, coords: np.ndarray) -> Sphere | None:
+    """If the names and the values of two coordinates are those of degrees, and the region is not flat."""
+    words = [set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", c.name).lower())) for c in draft.coords]
+    found = [
+        [index for index, own in enumerate(words) if own & names and draft.coords[index].kind == "number"]
+        for names in (_LONGITUDES, _LATITUDES)
+    ]
+    if list(map(len, found)) != [1, 1] or found[0] == found[1]:
+        return None
+    longitudes, latitudes = coords[:, found[0][0]], coords[:, found[1][0]]
+    east, north = np.abs(longitudes).max(), np.abs(latitudes).max()
+    is_flat = north <= _FLAT_LATITUDE and east <= _FLAT_LONGITUDE and np.ptp(longitudes) <= _FLAT_WIDTH
+    return None if is_flat or east > 360 or north > 90 else Sphere(found[0][0], found[1][0])
 
 
 def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
@@ -155,7 +194,7 @@ def _check_kinds(table: Table, target: Column, coords: list[Column]) -> None:
             )
 
 
-def _split(table: Table, rows: Rows, fraction: float, seed: int) -> dict[str, np.ndarray]:
+def _given_splits(table: Table, rows: Rows) -> dict[str, np.ndarray]:
     named = named_splits(table)
     named = np.full(len(table), "train") if named is None else named
     splits = {name: np.flatnonzero(rows.complete & (named == name)) for name in ("train", "val", "test")}
@@ -164,18 +203,69 @@ def _split(table: Table, rows: Rows, fraction: float, seed: int) -> dict[str, np
             f"{table.name} has {counted(len(train), 'row')} for training with every coordinate and the target. "
             f"Give at least {MIN_ROWS}."
         )
-    if not len(splits["val"]):
-        # Copies of a row stay together, or one would give the other away.
-        firsts: dict[bytes, int] = {}
-        group = np.array([firsts.setdefault(key, len(firsts)) for key in rows.take(train).keys()])  # noqa: SIM118
-        if len(firsts) < MIN_ROWS:
-            raise DatasetError(
-                f"{table.name} has only {counted(len(firsts), 'different row')}. Give {MIN_ROWS} or more."
-            )
-        count = min(max(2, round(fraction * len(firsts))), len(firsts) - 4)
-        held = np.random.default_rng(seed).permutation(len(firsts))[group] < count
-        splits |= {"train": train[~held], "val": train[held]}
     return {name: indices for name, indices in splits.items() if len(indices)}
+
+
+def _split(
+    table: Table,
+    columns: Columns,
+    rows: Rows,
+    given: dict[str, np.ndarray],
+    earlier: np.ndarray,
+    fraction: float,
+    job: Job,
+    notes: list[str],
+) -> dict[str, np.ndarray]:
+    """Hold out whole groups, and if possible none that --init was trained on."""
+    train = given["train"]
+    group = _groups(table, columns, rows, train, groups.NONE if job.legacy else job.config.group, notes)
+    count = group.max() + 1
+    wanted = min(max(2, round(fraction * count)), count - 4) if count >= MIN_ROWS else max(1, round(fraction * count))
+    order = np.random.default_rng(job.config.seed).permutation(count).argsort()
+    if len(clean := order[~np.isin(order, group[earlier[train]])]) >= 2:
+        order = clean
+    held = np.isin(group, order[: min(wanted, count - 1)])
+    if (~held).sum() < 4 or held.sum() < 2:
+        raise DatasetError(f"The groups of {table.name} leave too few rows to train and validate on. Add some.")
+    return {"train": train[~held], "val": train[held]} | {name: given[name] for name in given.keys() - {"train"}}
+
+
+def _groups(
+    table: Table, columns: Columns, rows: Rows, train: np.ndarray, rule: str | None, notes: list[str]
+) -> np.ndarray:
+    """A number for each training row. Copies of a row stay together, or one would give the other away."""
+    copies = _numbered(rows.take(train).keys())
+    if (distinct := copies.max() + 1) < MIN_ROWS:
+        raise DatasetError(f"{table.name} has only {counted(distinct, 'different row')}. Give {MIN_ROWS} or more.")
+    if rule == groups.NONE:
+        return copies
+    if rule:
+        if not table.has(rule):
+            raise ConfigError(
+                f"--group takes a column of {table.name}: {format_names(table.header, 20)}; got {rule!r}."
+            )
+        cells = table.texts(rule)
+        named = _numbered(cells[row] or own for row, own in zip(train.tolist(), copies.tolist(), strict=True))
+        if not named.any():
+            raise DatasetError(f"{table.name} has only one {rule!r}, so none can be held out. Leave out --group.")
+        return named
+    places = columns.place_numbers(rows.take(train))
+    if (count := places.max() + 1) < MIN_ROWS:
+        notes.append(
+            f"The rows come from only {counted(count, 'place')}, and those held out come from the same. So the scores "
+            "say little of a new one."
+        )
+        return copies
+    if count >= distinct:
+        return copies
+    notes.append(f"The rows come from {count:,} places, and each place is on one side of the validation split.")
+    return places
+
+
+def _numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    """In the order in which they first occur."""
+    firsts: dict[Hashable, int] = {}
+    return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
 
 
 def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Columns:
@@ -185,18 +275,22 @@ def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Colu
             f"{table.name}, column {draft.target.name!r} is the same in every training row. Name another."
         )
     target = replace(draft.target, centre=float(train.values.mean()), scale=float(train.values.std()))
-    stds = np.where(np.ptp(train.coords, axis=0) > 0, train.coords.std(0), 0)
+    places, sphere = draft.places(train.coords), draft.sphere
+    centres, stds = places.mean(0), np.where(np.ptp(places, axis=0) > 0, places.std(0), 0)
+    if sphere:  # Its three axes share a scale.
+        stds[[sphere.longitude, sphere.latitude]] = stds[[sphere.longitude, sphere.latitude, -1]].max()
+        sphere, centres, stds = replace(sphere, centre=float(centres[-1])), centres[:-1], stds[:-1]
     plain = [std for c, std in zip(draft.coords, stds, strict=True) if c.kind == "number" and std]
     shared = max(plain) if plain and max(plain) < 10 * min(plain) else None  # Probably one unit, as on a map.
     coords = []
-    for column, centre, std in zip(draft.coords, train.coords.mean(0), stds, strict=True):
+    for column, centre, std in zip(draft.coords, centres, stds, strict=True):
         if not std:
             notes.append(f"The coordinate {column.name!r} is the same in every training row.")
         scale = shared if shared and column.kind == "number" else std or 1.0
         coords.append(replace(column, centre=float(centre), scale=float(scale)))
     features = [_fitted_feature(c, cells, notes) for c, cells in zip(draft.features, train.features.T, strict=True)]
-    gap = median_spacing(train.coords / [c.scale for c in coords])
-    return replace(draft, target=target, coords=tuple(coords), features=tuple(features), gap=gap)
+    fitted = replace(draft, target=target, coords=tuple(coords), features=tuple(features), sphere=sphere)
+    return replace(fitted, gap=median_spacing(places / fitted.scales))
 
 
 def _fitted_feature(column: Column, cells: np.ndarray, notes: list[str]) -> Column:

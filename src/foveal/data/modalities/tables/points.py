@@ -1,7 +1,7 @@
 """Measurements at places or times: from a table's columns to numbers, and from those to a model's units."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ from scipy.spatial import KDTree
 
 from foveal.data.io.tables import Table
 from foveal.data.missing import without_codes
+from foveal.data.modalities.tables.repeats import find_rounded, same_places
 from foveal.errors import DatasetError
 from foveal.types import Points
 
 MAX_AXES, MAX_FEATURES, MAX_CATEGORIES = 8, 256, 32
 _LARGEST = 1e100  # So that squares stay finite.
 OCTAVES = 5
+RADIUS = 180 / np.pi
 _ROUNDING = 0.005  # Of the gap between neighbours, and of the target's standard deviation.
 _MIN_ROWS_FOR_SCALE = 10
 _MAX_FLOAT32_GAPS = 2**22
@@ -31,6 +33,15 @@ class Column:
     categories: tuple[str, ...] = ()  # Of text, the commonest.
     missing: tuple[float, ...] = ()  # The numbers that stand for an empty cell.
     bounds: tuple[float, float] | None = None  # Of its measurements, by which to recognise other such numbers.
+
+
+@dataclass(frozen=True)
+class Sphere:
+    """Which coordinates are a longitude and a latitude. They become x and y in space, and z is one more axis."""
+
+    longitude: int
+    latitude: int
+    centre: float = 0.0  # Of z, which has the scale of the other two.
 
 
 class Rows(NamedTuple):
@@ -50,6 +61,11 @@ class Rows(NamedTuple):
     @property
     def complete(self) -> np.ndarray:
         return self.placed & ~np.isnan(self.values)
+
+    @property
+    def measured(self) -> np.ndarray:
+        """The coordinates, and then the value."""
+        return np.column_stack([self.coords, self.values])
 
     def keys(self) -> list[bytes]:
         """Equal for equal rows."""
@@ -75,6 +91,28 @@ class Columns:
     gap: float = 1.0
     absolute: bool = False  # Whether the coordinates are features too, for models that know no distances.
     day_first: bool | None = None
+    sphere: Sphere | None = None
+
+    @property
+    def axes(self) -> tuple[Column, ...]:
+        """Those of `places`."""
+        if not self.sphere:
+            return self.coords
+        return *self.coords, replace(self.coords[self.sphere.latitude], centre=self.sphere.centre)
+
+    @property
+    def scales(self) -> np.ndarray:
+        return np.array([column.scale for column in self.axes])
+
+    def places(self, coords: np.ndarray) -> np.ndarray:
+        """Where the rows are, in a space whose distances are Euclidean. On the sphere a unit is a degree of arc."""
+        if not self.sphere:
+            return coords
+        longitude, latitude = np.radians(coords[:, [self.sphere.longitude, self.sphere.latitude]]).T
+        places = np.column_stack([coords, RADIUS * np.sin(latitude)])
+        places[:, self.sphere.longitude] = RADIUS * np.cos(latitude) * np.cos(longitude)
+        places[:, self.sphere.latitude] = RADIUS * np.cos(latitude) * np.sin(longitude)
+        return places
 
     @property
     def inputs(self) -> list[str]:
@@ -83,7 +121,7 @@ class Columns:
     @property
     def num_features(self) -> int:
         own = sum(len(c.categories) if c.kind == "text" else 1 + c.gaps for c in self.features)
-        return own + self.absolute * len(self.coords) * (1 + 2 * OCTAVES)
+        return own + self.absolute * len(self.axes) * (1 + 2 * OCTAVES)
 
     def sites(self, rows: Rows) -> np.ndarray | None:
         """Each row's site, if the table has a few sites that are measured again and again."""
@@ -92,6 +130,10 @@ class Columns:
             return None
         places, sites = np.unique(rows.coords[:, plain], axis=0, return_inverse=True)
         return sites.ravel() if 2 < len(places) <= len(sites) / 2 else None
+
+    def place_numbers(self, rows: Rows) -> np.ndarray:
+        """Equal for rows at one place and time, and in no way set by the order of the rows."""
+        return same_places(self.places(rows.coords) / self.scales)
 
     def read(self, table: Table, *, target: bool = True) -> Rows:
         def stacked(columns: tuple[Column, ...]) -> np.ndarray:
@@ -120,24 +162,27 @@ class Columns:
         """Where each row is among the others, or -1. A copy that was rounded on its way through a file counts too."""
         exact = {key: index for index, key in enumerate(among.keys())}
         found = np.array([exact.get(key, -1) for key in rows.keys()])  # noqa: SIM118
-        slack = np.array([c.scale * self.gap for c in self.coords] + [self.target.scale]) * _ROUNDING
-        own, others = (np.column_stack([x.coords, x.values]) / slack for x in (rows, among))
-        others, firsts = np.unique(others, axis=0, return_index=True)
-        rest = (found < 0) & rows.complete
-        found[rest] = np.append(firsts, -1)[KDTree(others).query(own[rest], p=np.inf, distance_upper_bound=1)[1]]
+        if (rest := (found < 0) & rows.complete).any():
+            found[rest] = self.find_measured(rows.take(rest), among.measured)
         return found
+
+    def find_measured(self, rows: Rows, among: np.ndarray) -> np.ndarray:
+        """Likewise for complete rows, among the `measured` of others."""
+        slack = np.array([c.scale * self.gap for c in self.coords] + [self.target.scale]) * _ROUNDING
+        return find_rounded(rows.measured, among, slack)
 
     def scaling(self, context: Rows) -> Scaling:
         """A context brings its own mean and standard deviation, so new measurements need not resemble the old."""
         centre, std = float(context.values.mean()), float(context.values.std())
         scale = max(std, 1e-12 * (abs(centre) or self.target.scale))
         scale = scale if len(context.values) >= _MIN_ROWS_FOR_SCALE else self.target.scale
-        gaps = np.ptp(context.coords, axis=0) / [column.scale * self.gap for column in self.coords]
-        return Scaling(context.coords.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS))
+        places = self.places(context.coords)
+        gaps = np.ptp(places, axis=0) / (self.scales * self.gap)
+        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS))
 
     def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
-        scales, parts = np.array([c.scale for c in self.coords]), [np.empty((len(rows.values), 0))]
+        places, scales, parts = self.places(rows.coords), self.scales, [np.empty((len(rows.values), 0))]
         for column, cells in zip(self.features, rows.features.T[..., None], strict=True):
             if column.kind == "text":
                 parts.append(cells == np.arange(len(column.categories)))
@@ -145,11 +190,11 @@ class Columns:
                 parts.append(np.nan_to_num(np.arcsinh((cells - column.centre) / column.scale)))
                 parts += [np.isnan(cells)] * column.gaps
         if self.absolute:
-            place = (rows.coords - [c.centre for c in self.coords]) / scales
+            place = (places - [c.centre for c in self.axes]) / scales
             angles = np.concatenate([place * 2**octave for octave in range(OCTAVES)], 1)
             parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
         # A wild coordinate is merely far away: its square must stay finite in float32.
-        coords = ((rows.coords - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
+        coords = ((places - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
         arrays = coords, np.concatenate(parts, 1), (rows.values - scaling.centre) / scaling.scale
         types = np.float64 if scaling.far else np.float32, np.float32, np.float32
         return Points(*(torch.from_numpy(x.astype(dtype))[None] for x, dtype in zip(arrays, types, strict=True)))
