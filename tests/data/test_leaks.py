@@ -217,3 +217,14 @@ def test_longitudes_meet_at_the_date_line_and_at_the_poles(tmp_path):
     run = foveal.train(table, out=tmp_path / "run", **TABLE | {"coords": "Lat,lon_deg"})
     asked = {"Lat": [0.5, 0.5, 89.8], "lon_deg": [-179.9, 359.9, -90]}
     assert [row["mean"] for row in foveal.load(run.folder).predict(asked)] == pytest.approx([30, 10, -20], abs=1)
+
+
+def test_folds_hold_out_each_input_once_and_resume(tmp_path):
+    data, out = photos(tmp_path / "data", range(12)), tmp_path / "run"
+    stopped(3, data, out=out, folds=3, **IMAGES | {"epochs": 2})
+    run = foveal.train(data, out=out, resume=True, quiet=True)
+    assert [fold["count"] for fold in run.folds] == [4, 4, 4]
+    held = [json.loads((out / name / "splits.json").read_bytes())["val"] for name in ("", "folds/2", "folds/3")]
+    assert sorted(np.concatenate(held)) == sorted(map(digest_of, data.glob("*/*")))
+    with pytest.raises(foveal.FovealError, match="Lower --folds"):
+        foveal.train(data, out=tmp_path / "many", folds=13, **IMAGES)

@@ -35,6 +35,8 @@ def demo(**arguments: Any) -> None:
 
 
 def _print_run(run: Run) -> None:
+    from statistics import fmean, stdev
+
     from foveal.storage.folder import read_config
     from foveal.tasks.base import headline_split
 
@@ -46,6 +48,9 @@ def _print_run(run: Run) -> None:
     print_scores(task, split, run.scores[split])
     if baseline := task.format_baseline(run, split):
         to_stdout(baseline)
+    if found := [fold[task.metric.key] for fold in run.folds or () if fold.get(task.metric.key) is not None]:
+        mean, spread = (task.metric.show(x) for x in (fmean(found), stdev(found) if found[1:] else 0.0))
+        to_stdout(f"Validation {task.metric.name} over {len(found)} folds: {mean} ± {spread}")
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
 

@@ -54,6 +54,7 @@ class Input:
         normalise: Use the mean and standard deviation of the data or of ImageNet. Default: data, or the backbone's.
         val_fraction: The fraction to hold out if the data has no validation split. A small table holds out twice the
             default.
+        fold: With --folds, train only the model that validates on this one, counted from 1.
         train_on_val: Train on the validation data too, and keep the last model. For a final run with a test split.
         balance: Sample every class equally often. Default: when the largest is over 1.5 times the smallest.
         cache_gb: Decode the images once and cache them in memory, if they fit in this many gigabytes.
@@ -65,6 +66,7 @@ class Input:
     channels: Literal[1, 3] | None = setting(None, scope=image_tasks("classify", "segment", "match", "complete"))
     normalise: Literal["data", "imagenet"] | None = None
     val_fraction: float = within(0, 1, default=0.1, open_ends=True, scope=JOBS)
+    fold: int | None = within(1, 100, default=None, scope=JOBS)
     train_on_val: bool = setting(False, scope=JOBS - tasks("match", "regress"))
     balance: bool | None = setting(None, scope=tasks("classify"))
     cache_gb: float = within(0, default=2.0, scope=modalities("images"), runtime=True)

@@ -69,6 +69,8 @@ class TrainConfig:
         group: What stays on one side of the validation split: a column's value, the folder, or what a regular
             expression matches in a path. Default: clips, overlapping windows and repeated places. With none,
             only copies do.
+        folds: Cross-validate. The model validates on the first of this many folds, and one more is trained for each
+            of the others, in folds/ of its folder.
         bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
@@ -99,6 +101,7 @@ class TrainConfig:
     encoding: str | None = setting(None, metavar="NAME")
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
     group: str | None = setting(None, metavar="COL|folder|REGEX")
+    folds: int | None = within(2, 100, default=None, metavar="K")
     bands: tuple[int, ...] | str | int | None = setting(None, scope=modalities("images"), metavar="N,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True

@@ -107,7 +107,7 @@ def with_validation(
         notes.append(f"Found copies or near-copies of {count} under another label, as in {example}.")
     if "val" not in splits:
         draw = partial(stratified, top_up=grouping.related) if stratify and not (named and mixed) else at_random
-        if not (held := draw(groups, config.input.val_fraction, config.seed)):
+        if not (held := fold_of(groups, config) or draw(groups, config.input.val_fraction, config.seed)):
             which = "each class has" if train[0].label else "it has"
             raise DatasetError(
                 f"No validation {plural(noun)} can be held out of {printable(data.source)}: {which} only one {noun}, "
@@ -201,6 +201,34 @@ def candidates(groups: Groups, seed: int, least: int = 1) -> list[str]:
         allowed |= set(clean if len(clean) >= least else names) - set(spared)
     kept = (name for name in order if name in allowed)
     return sorted(kept, key=lambda name: ("train" in sides[name], "val" not in sides[name]))
+
+
+def refuse_folds(config: TrainConfig) -> None:
+    if config.folds:
+        raise ConfigError("This data decides its own validation split, so it has no folds. Leave out --folds.")
+
+
+def require_folds(config: TrainConfig, groups: int) -> None:
+    if config.folds and groups < config.folds:
+        raise DatasetError(f"Only {counted(groups, 'group')} of inputs can be held out. Lower --folds, or add data.")
+
+
+def fold_of(groups: Groups, config: TrainConfig) -> set[str]:
+    """The groups in the run's fold, or none without --folds. Each class is spread evenly over the folds."""
+    if not config.folds:
+        return set()
+    total = Counter(record.label for group in groups.values() for record in group)
+    sizes = {name: Counter(record.label for record in groups[name]) for name in shuffled(groups, config.seed)}
+    # The only group of a class is always trained on.
+    order = [name for name, own in sizes.items() if all(n < total[label] for label, n in own.items())]
+    require_folds(config, len(order))
+    folds: list[tuple[set[str], Counter[str]]] = [(set(), Counter()) for _ in range(config.folds)]
+    for name in sorted(order, key=lambda name: -len(groups[name])):
+        loads = [(sum(taken[x] / total[x] for x in sizes[name]), len(names)) for names, taken in folds]
+        names, taken = folds[loads.index(min(loads))]
+        names.add(name)
+        taken.update(sizes[name])
+    return folds[(config.input.fold or 1) - 1][0]
 
 
 def at_random(groups: Groups, fraction: float, seed: int) -> set[str]:

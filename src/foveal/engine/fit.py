@@ -6,15 +6,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from foveal.config.resolve import require_applicable
+from foveal.config import TrainConfig, from_dict
+from foveal.config.resolve import flatten, require_applicable
 from foveal.data import seen
 from foveal.data.job import TrainingJob
+from foveal.data.splits import refuse_folds
 from foveal.engine import baseline, trackers
 from foveal.engine.facts import page_facts
 from foveal.engine.loop import run_loop, write_metrics
 from foveal.engine.run import Run, finish, on_main_process
 from foveal.engine.state import Progress, State
-from foveal.errors import DatasetError
+from foveal.errors import ConfigError, DatasetError
 from foveal.parallel import world
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import folder, publishing
@@ -56,17 +58,27 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
 
 def create_task(job: TrainingJob) -> Task:
     """Read and split the data, and build the model."""
+    _check_folds(job.config)
     layout, name = choose(job)
     modality = MODALITIES[layout.modality]
     require_applicable(job.asked, name, modality.name)
     job = (TASKS[name].on(modality) if name else Task).configure(job, modality)
     data, name = modality.labelled(modality.with_groups(layout.read(job), job), name)
     require_task(name, modality.name)
+    if data.given or "val" in data.splits:
+        refuse_folds(job.config)
     require_applicable(job.asked, name, modality.name)
     kind, job = TASKS[name].on(modality), replace(job, config=replace(job.config, task=name))
     task = kind.create(job, data if data.given else kind.split(job, data, modality), modality)
     task.config = replace(task.config, task=name)
     return task
+
+
+def _check_folds(config: TrainConfig) -> None:
+    if config.input.fold and config.input.fold > (config.folds or 0):
+        raise ConfigError(f"--input.fold {config.input.fold} needs at least as many --folds.")
+    if config.folds and (config.input.train_on_val or config.series.random_spans):
+        raise ConfigError("With --folds, leave out --input.train-on-val and --series.random-spans.")
 
 
 def _notes_on_init(task: Task) -> list[str]:
@@ -100,6 +112,10 @@ def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
         progress.allowed = max(allowed - task.closing_seconds, allowed / 2)
     job.state.update(task.describe(task.model), settings=asdict(config), data=fingerprint)
     job.state.update(version=seen.VERSION, earlier=list(job.earlier))
+    if config.folds and not config.input.fold:
+        # The other folds settle their own defaults, so they get only what was asked for.
+        given = dict(flatten(asdict(from_dict(TrainConfig, job.asked))))
+        job.state["folds"] = {key: given[key] for key, _ in flatten(job.asked) if key in given}
     state = State(job.state, progress, weights=task.model.own_state())
     if rival and config.adapt.fallback:
         baseline.enter(state, task, rival)
@@ -140,6 +156,8 @@ def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str],
             "Saved model": task.baseline_name,
             **{name.replace("Model", "Trained model"): x for name, x in facts.items()},
         }
+    if "folds" in task.job.state:
+        results["fold_settings"] = task.job.state["folds"]
     header = page_facts(task, progress, facts) | {key: results[key] for key in ("scores", "caution", "baseline_saved")}
     source = {"name": data.name, "fingerprint": task.fingerprint("train", "val", "test")}
     return finish(out, progress, task.report(header, outcomes, results), data=source, skipped=data.skipped, **results)

@@ -20,6 +20,7 @@ class Run:
     caution: str | None = None  # In words, if a baseline does as well on validation data.
     neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, of a table.
     baseline_saved: bool = False  # Whether the folder holds the baseline, which validated better.
+    folds: list[dict[str, Any]] | None = None  # With `folds`, each one's validation scores.
 
     @property
     def report(self) -> Path:

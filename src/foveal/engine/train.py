@@ -3,14 +3,15 @@
 import time
 import warnings
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from foveal.config import TrainConfig, from_dict, resolve
+from foveal.config import TrainConfig, checked, from_dict, overlay, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
 from foveal.data import seen
@@ -69,7 +70,39 @@ def train(
     if overwrite and may_restart():
         raise ConfigError("With --max-restarts, --overwrite would wipe the run at each restart. Use --resume.")
 
-    with processes() as world, ExitStack() as stack, memory.explained(_LESS_MEMORY):
+    with processes() as world:
+        run = _train(data, out, asked, started, quiet=quiet, resume=resume, overwrite=overwrite)
+        if not (settings := world.on_main_process(lambda: _fold_settings(out))):
+            return run
+        folds, settings = [run.scores["val"]], overlay(settings, asked)
+        for number in range(2, settings["folds"] + 1):
+            Console(quiet or not world.is_main).say(f"Fold {number} of {settings['folds']}:")
+            place = out / "folds" / str(number)
+            goes_on = resume and world.on_main_process(partial(_is_later, place, out))
+            own = asked if goes_on else overlay(settings, {"input.fold": number})
+            replaces = (overwrite or resume) and not goes_on
+            fold = _train(data, place, own, time.monotonic(), quiet=quiet, resume=goes_on, overwrite=replaces)
+            folds.append(fold.scores["val"])
+        return replace(run, folds=folds)
+
+
+def _fold_settings(out: Path) -> dict[str, Any] | None:
+    with files.reading(out / folder.SCORES):
+        saved = files.read_json(out / folder.SCORES).get("fold_settings")
+        return saved and resolve.requested(None, saved | {"folds": checked(saved["folds"], int, "folds")})
+
+
+def _is_later(fold: Path, out: Path) -> bool:
+    """Folds follow their finished run, so an older one is left from a run that was overwritten."""
+    written = (fold / name for name in (folder.RESUME, folder.SCORES))
+    return any(path.exists() and path.stat().st_mtime >= (out / folder.SCORES).stat().st_mtime for path in written)
+
+
+def _train(
+    data: Any, out: Path, asked: dict[str, Any], started: float, *, quiet: bool, resume: bool, overwrite: bool
+) -> Run:
+    world = current()
+    with ExitStack() as stack, memory.explained(_LESS_MEMORY):
         if not world.is_main:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         console = Console(quiet or not world.is_main)

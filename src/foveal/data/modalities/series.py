@@ -268,7 +268,11 @@ class Series(ItemModality):
         if config.series.random_spans:
             parts = _random_spans([*train, *(x for name in ("val", "test") for x in data.splits.get(name, ()))], config)
             note = "Overlapping spans were split at random, so test spans share time points with training ones."
-        elif "val" not in data.splits and len({x.group or x.digest for x in train}) < _FEW_RECORDINGS:
+        elif (
+            "val" not in data.splits
+            and not config.folds
+            and len({x.group or x.digest for x in train}) < _FEW_RECORDINGS
+        ):
             cuts = [(x, max(1, round(len(x.target) * (1 - fraction)))) for x in train]
             ends = [_part(x, cut, len(x.target)) for x, cut in cuts if cut < len(x.target)]
             if not ends:

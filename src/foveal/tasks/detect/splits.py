@@ -73,7 +73,8 @@ def split_scenes(data: Dataset, job: Job, images: type[Modality]) -> Dataset:
             for x in seen_only(parts["train"])
         ]
         groups = grouping.of(usable)[0]
-        names = splits.stratified(groups, config.input.val_fraction, config.seed, top_up=grouping.related)
+        names = splits.fold_of(groups, config)
+        names = names or splits.stratified(groups, config.input.val_fraction, config.seed, top_up=grouping.related)
         held = {x.input for name in names for x in groups[name]}
         notes.append(f"Held out {len(held):,} of {counted(len(usable), 'training image')} for validation.")
         # With no test split, the images that training cannot use are where the unseen classes get their score.

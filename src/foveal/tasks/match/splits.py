@@ -58,8 +58,8 @@ def _hold_out(data: Dataset, groups: splits.Groups, config: TrainConfig) -> set[
     count = sum(map(len, groups.values()))
     most = count - MIN_IMAGES
     wanted = min(most, max(MIN_IMAGES, round(count * config.input.val_fraction)))
-    held: set[str] = set()
-    for name in splits.candidates(groups, config.seed, MIN_IMAGES):
+    held = {record.digest for name in splits.fold_of(groups, config) for record in groups[name]}
+    for name in () if held else splits.candidates(groups, config.seed, MIN_IMAGES):
         # A group may overshoot the fraction only while validation is still too small.
         if len(held) + len(groups[name]) <= (most if len(held) < MIN_IMAGES else wanted):
             held |= {record.digest for record in groups[name]}

@@ -23,6 +23,7 @@ from foveal.data.modalities.tables.points import (
     median_spacing,
 )
 from foveal.data.split_names import split_of
+from foveal.data.splits import refuse_folds, require_folds
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names
 
@@ -77,6 +78,8 @@ def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements
     notes: list[str] = []
     val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
     named = _given_splits(table, rows)
+    if "val" in named:
+        refuse_folds(config)
     draft = replace(draft, sphere=None if job.legacy else _sphere(draft, rows.coords[named["train"]]))
     rough = _fitted(draft, rows.take(named["train"]), table, []) if job.earlier or "val" not in named else draft
     earlier = trained_earlier(rough, rows, job.earlier)
@@ -222,7 +225,11 @@ def _split(
     count = group.max() + 1
     wanted = min(max(2, round(fraction * count)), count - 4) if count >= MIN_ROWS else max(1, round(fraction * count))
     order = np.random.default_rng(job.config.seed).permutation(count).argsort()
-    if len(clean := order[~np.isin(order, group[earlier[train]])]) >= 2:
+    if folds := job.config.folds:
+        require_folds(job.config, count)
+        order = order[(job.config.input.fold or 1) - 1 :: folds]
+        wanted = len(order)
+    elif len(clean := order[~np.isin(order, group[earlier[train]])]) >= 2:
         order = clean
     held = np.isin(group, order[: min(wanted, count - 1)])
     if (~held).sum() < 4 or held.sum() < 2:
