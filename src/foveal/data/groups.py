@@ -1,14 +1,14 @@
 """The groups that --group names: each record's folder, its cell in a column, or a part of its name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from foveal.data.dataset import Dataset, Record
 from foveal.data.io.tables import TABLE_SUFFIXES, Table, read_table
 from foveal.errors import ConfigError, DatasetError
-from foveal.text import counted, printable
+from foveal.text import counted, format_names, printable
 
 FOLDER, NONE = "folder", "none"
 _PATTERN = re.compile(r"[\\^$.*+?\[(|]")
@@ -38,8 +38,19 @@ def with_groups(data: Dataset, rule: str | None) -> Dataset:
         )
     if lacking:
         count = counted(len(lacking), "input")
-        return data.noting(f"--group {rule} gives no group to {count}, such as {_name(data, lacking[0])}.")
-    return data
+        data = data.noting(f"--group {rule} gives no group to {count}, such as {_name(data, lacking[0])}.")
+    return data.noting(*notes_on_shared({split: (x.group for x in own) for split, own in data.splits.items()}))
+
+
+def notes_on_shared(groups: Mapping[str, Iterable[str | None]]) -> list[str]:
+    """From the groups in each of the data's own splits, which foveal leaves as they are."""
+    trained = set(filter(None, groups.get("train", ())))
+    shared = {split: sorted(trained.intersection(own)) for split, own in groups.items() if split != "train"}
+    return [
+        f"The {split} split shares groups with training, which can flatter its score: {format_names(names)}."
+        for split, names in shared.items()
+        if names
+    ]
 
 
 def _name(data: Dataset, record: Record) -> str:

@@ -78,6 +78,13 @@ def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements
     notes: list[str] = []
     val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
     named = _given_splits(table, rows)
+    if (rule := config.group) and rule != groups.NONE:
+        if not table.has(rule):
+            raise ConfigError(
+                f"--group takes a column of {table.name}: {format_names(table.header, 20)}; got {rule!r}."
+            )
+        cells = table.texts(rule)
+        notes += groups.notes_on_shared({split: [cells[row] for row in own] for split, own in named.items()})
     if "val" in named:
         refuse_folds(config)
     draft = replace(draft, sphere=None if job.legacy else _sphere(draft, rows.coords[named["train"]]))
@@ -247,10 +254,6 @@ def _groups(
     if rule == groups.NONE:
         return copies
     if rule:
-        if not table.has(rule):
-            raise ConfigError(
-                f"--group takes a column of {table.name}: {format_names(table.header, 20)}; got {rule!r}."
-            )
         cells = table.texts(rule)
         named = _numbered(cells[row] or own for row, own in zip(train.tolist(), copies.tolist(), strict=True))
         if not named.any():
