@@ -12,6 +12,9 @@ from foveal.models.pretrained.adapted import AdaptedModel
 PENALTIES = (100.0, 10.0, 1.0, 0.1)
 # Variation within a class is mostly pose and background. Damping it helps where a class has few images.
 WHITENINGS = (0.0, 0.7)
+_ROUNDS, _STEPS, _TOLERANCE = 5, 20, 1e-6
+_CHUNK = 1024  # Samples at once, which stay in the CPU's cache from the logits to the gradient.
+_LEAST_CURVATURE = 1e-2  # Of a bias, which has next to none if its class is absent or never in doubt.
 
 
 class Features(NamedTuple):
@@ -76,28 +79,72 @@ def _whitener(x: Tensor, targets: Tensor, strength: float) -> Tensor:
     return matrix / (x @ matrix).std(0, correction=0).clamp(min=1e-3)
 
 
-@torch.enable_grad()
+@torch.no_grad()
 def fit_heads(
     train: Features, num_classes: int, *, balance: bool, penalties: tuple[float, ...], whitening: float = 0.0
 ) -> list[Head]:
     """A head for each penalty. Each fit starts from the one before."""
     mean, std = _statistics(train.values)
-    x = (train.values - mean) / std
+    x = (train.values - mean).div_(std)
     basis = _whitener(x, train.targets, whitening) if whitening else torch.eye(x.shape[1])
-    x = x @ basis
-    class_weights = 1 / train.targets.bincount(minlength=num_classes).clamp(min=1) if balance else None
-    weight, bias = (torch.zeros(shape, requires_grad=True) for shape in ((num_classes, x.shape[1]), (num_classes,)))
-    heads = []
+    # The penalty is the same along any axes, and along the principal ones the Hessian is close to its diagonal.
+    basis = basis @ torch.linalg.eigh((basis.T @ (x.T @ x) @ basis).double())[1].float()
+    counts = train.targets.bincount(minlength=num_classes)
+    sample_weights = len(x) / counts.count_nonzero() / counts[train.targets] if balance else torch.ones(len(x))
+    parts = zip(*(part.split(_CHUNK) for part in (x, train.targets, sample_weights)), strict=True)
+    chunks = [_Chunk(F.pad(own @ basis, (0, 1), value=1.0), targets[None], weights) for own, targets, weights in parts]
+    weight, heads = torch.zeros(num_classes, len(basis) + 1), []  # The last column is the bias, which has no penalty.
     for penalty in penalties:
-
-        def loss(penalty: float = penalty) -> Tensor:
-            weight.grad = bias.grad = None
-            # The sum, since L-BFGS's tolerances are absolute and a separable set's mean loss is tiny.
-            total = len(x) * F.cross_entropy(F.linear(x, weight, bias), train.targets, class_weights)
-            total = total + penalty / 2 * weight.square().sum()
-            total.backward()
-            return total.detach()
-
-        torch.optim.LBFGS([weight, bias], max_iter=100, history_size=20, line_search_fn="strong_wolfe").step(loss)
-        heads.append(Head(mean, std, weight.detach() @ basis.T, bias.detach().clone()))
+        for _ in range(_ROUNDS):
+            weight, converged = _improve(weight, chunks, F.pad(torch.full((len(basis),), penalty), (0, 1)))
+            if converged:
+                break
+        heads.append(Head(mean, std, weight[:, :-1] @ basis.T, weight[:, -1].clone()))
     return heads
+
+
+class _Chunk(NamedTuple):
+    x: Tensor  # (samples, width + 1)
+    targets: Tensor  # (1, samples)
+    sample_weights: Tensor
+
+    def forward(self, weight: Tensor) -> tuple[float, Tensor]:
+        """The sum of the losses, and the probabilities as (classes, samples), which vectorises for a few classes."""
+        logs = (weight @ self.x.T).log_softmax(0)
+        loss = -float((logs.gather(0, self.targets) * self.sample_weights).sum(dtype=torch.float64))
+        # Smaller probabilities would be subnormal numbers, which a CPU multiplies many times as slowly.
+        return loss, logs.clamp_(min=-40).exp_()
+
+
+def _improve(start: Tensor, chunks: list[_Chunk], penalties: Tensor) -> tuple[Tensor, bool]:
+    """The weights after a round of L-BFGS on the penalised sum of losses, and whether they have converged.
+
+    Plain L-BFGS needs more steps as the samples grow in number, since their curvature outgrows the penalty's. So the
+    weights are scaled by the Hessian's diagonal, and the tolerance is relative to the loss.
+    """
+
+    def penalty_of(weight: Tensor) -> float:
+        return float((penalties * weight.square()).sum(dtype=torch.float64)) / 2
+
+    before, curvature = penalty_of(start), penalties.repeat(len(start), 1)
+    for chunk in chunks:
+        loss, probabilities = chunk.forward(start)
+        before += loss
+        curvature.addmm_(probabilities * (1 - probabilities) * chunk.sample_weights, chunk.x.square())
+    scale, step = curvature.clamp(min=_LEAST_CURVATURE).rsqrt(), torch.zeros_like(start)
+
+    def change_in_loss() -> float:
+        weight = start + step * scale
+        total, gradient = penalty_of(weight), penalties * weight
+        for chunk in chunks:
+            loss, probabilities = chunk.forward(weight)
+            total += loss
+            errors = probabilities.scatter_add_(0, chunk.targets, -torch.ones(chunk.targets.shape))
+            gradient.addmm_(errors.mul_(chunk.sample_weights), chunk.x)
+        step.grad = gradient * scale
+        return total - before
+
+    options: Any = {"max_iter": _STEPS, "max_eval": 5 * _STEPS, "tolerance_change": _TOLERANCE * before}
+    optimizer = torch.optim.LBFGS([step], line_search_fn="strong_wolfe", **options)
+    optimizer.step(change_in_loss)
+    return start + step * scale, optimizer.state[step]["n_iter"] < _STEPS
