@@ -50,9 +50,11 @@ class ElementSegmentation(BaseSegmentation):
     def sample_features(self, headless: Any) -> list[tuple[Tensor, Tensor]]:
         train, found = self.splits["train"], {}
         part, count = evenly(len(train), MAX_PROBED)
-        for index, features in train.element_logits(headless, part):
-            drawn = draw_elements(targets := torch.from_numpy(train.targets[index]).long(), count, index)
-            found[index] = features[drawn], targets[drawn]
+        drawn = {i: draw_elements(torch.from_numpy(train.targets[i]), count, i) for i in range(len(train))[part]}
+        distinct = {index: places.unique() for index, places in drawn.items()}
+        for index, features in train.element_logits(headless, part, distinct):
+            rows = torch.searchsorted(distinct[index], drawn[index])
+            found[index] = features[rows], torch.from_numpy(train.targets[index])[drawn[index]].long()
         return [found[index] for index in sorted(found)]
 
     def loss(self, model: nn.Module, batch: Padded, progress: float) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The items of one split, coded, and in padded batches of similar lengths."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -105,20 +105,27 @@ class ItemSet(InputSet):
         if found:
             yield torch.stack([found[index] for index in sorted(found)])
 
-    def element_logits(self, model: nn.Module, part: slice = slice(None)) -> Iterator[tuple[int, Tensor]]:
-        """Each item's index, and `(n, classes)` for its coded elements, in no set order."""
+    def element_logits(
+        self, model: nn.Module, part: slice = slice(None), only: Mapping[int, Tensor] | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each item's index, and `(n, classes)` for its coded elements, in no set order.
+
+        `only` has the places of the elements that are wanted of each item, rising. The others then take no memory.
+        """
         for index, views in self._by_item(model, part):
             total: Any = None
-            weights = torch.zeros(self.coded[index].length, 1)
+            places = torch.arange(self.coded[index].length) if only is None else only[index]
+            weights = torch.zeros(len(places), 1)
             for view, logits in views:
-                count = view.part.stop - view.part.start
+                start, stop = view.part.start, view.part.stop
+                rows = slice(*torch.searchsorted(places, torch.tensor([start, stop])).tolist())
                 total = logits.new_zeros(len(weights), logits.shape[1]) if total is None else total
                 # Where spans overlap, the one in which a time point has more around it counts for more.
-                middle = torch.arange(1, count + 1).minimum(torch.arange(count, 0, -1))[:, None]
+                middle = (places[rows] - start + 1).minimum(stop - places[rows])[:, None]
                 weight = middle if self.coding.overlap else 1
-                total[view.part] += logits[:count] * weight
-                weights[view.part] += weight
-            yield index, total / weights
+                total[rows] += logits[places[rows] - start] * weight
+                weights[rows] += weight
+            yield index, total.div_(weights)
 
     def _by_item(self, model: nn.Module, part: slice) -> Iterator[tuple[int, Iterator[tuple[View, Tensor]]]]:
         def by_view() -> Iterator[tuple[View, Tensor]]:
