@@ -18,12 +18,12 @@ from common import start, table
 from owl_peer import Peer
 
 from foveal.console import Console
+from foveal.data.cache import default_folder, opened
 from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
 from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
-from foveal.tasks.detect.cache import FeatureCache, default_folder
 from foveal.tasks.detect.episodes import Instance, draw_queries
-from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import MAX_DETECTIONS, Searcher, examples_in, match_scenes, searcher, summary
 from foveal.tasks.detect.search import Boxes, merged
 
@@ -59,7 +59,8 @@ def rows(given: argparse.Namespace) -> Iterator[list[str]]:
         yield [name, f"{100 * usual['ap50']:.1f} ± {100 * spread:.1f}", *others]
 
 
-if __name__ == "__main__":
+@opened()
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--split")
@@ -69,3 +70,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     start(given.threads)
     table(["Example", "AP50", "Wrong example", "Every class asked"], rows(given))
+
+
+if __name__ == "__main__":
+    main()

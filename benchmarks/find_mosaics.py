@@ -13,11 +13,11 @@ from common import start, table
 from PIL import Image
 
 from foveal.console import Console
+from foveal.data.cache import opened
 from foveal.data.layouts.boxes import Scene, read_boxes
 from foveal.models.detector.build import untrained
-from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Query, clear_instances, in_drawn_order
-from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import examples_in, match_scenes, searcher, summary
 from foveal.tasks.detect.preprocessing import DEFAULT_TILE
 
@@ -34,7 +34,8 @@ def mosaic(scenes: list[Scene], across: int, file: Path) -> Scene:
     return Scene(file, *picture.size, tuple(boxes))
 
 
-if __name__ == "__main__":
+@opened()
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--split", default="test")
@@ -65,3 +66,7 @@ if __name__ == "__main__":
             rows[-1].append(" / ".join(f"{100 * summary(x, ())['ap50']:.1f}" for x in (matches, loose)))
     print("AP50 by class / with any product counted as right\n")
     table(["Mosaic", "One by one", "In tiles", "Whole, with no tiles"], rows)
+
+
+if __name__ == "__main__":
+    main()

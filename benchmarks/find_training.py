@@ -23,12 +23,12 @@ import foveal
 from foveal.bench.costs import count_parameters, macs_of
 from foveal.bench.timing import median_seconds
 from foveal.console import Console
+from foveal.data.cache import opened
 from foveal.data.layouts.boxes import read_boxes
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.catalogue import CHANNELS
-from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import draw_queries
-from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import match_scenes, searcher, summary
 from foveal.tasks.detect.search import one_search
 
@@ -89,7 +89,8 @@ def costs() -> Iterator[list[str]]:
             yield [f"{name}, {x}", " / ".join(map(str, sides)), size, " / ".join(macs), " / ".join(times)]
 
 
-if __name__ == "__main__":
+@opened()
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=("default", "fusion", "costs"))
     parser.add_argument("data", type=Path, nargs="?")
@@ -106,3 +107,7 @@ if __name__ == "__main__":
         table(["Fusion", "Similarities", *COLUMNS[:2]], fusion(given))
     else:
         table(["Model", *COLUMNS, "Minutes"], default(given))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,3 +1,5 @@
+import os
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +102,14 @@ def randomised(model):
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FOVEAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _cold_cache(_own_cache):
+    """So that no test depends on those before it. The session's folder is left to fixtures of wider scope."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOVEAL_CACHE", os.path.join(os.environ["FOVEAL_CACHE"], uuid.uuid4().hex))
         yield
 
 

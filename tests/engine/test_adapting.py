@@ -105,6 +105,7 @@ def test_the_test_split_steers_nothing(train, stripes, tmp_path):
 
 
 def test_images_are_decoded_once_for_all_epochs(train, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CACHE_GB", "0")
     opened, open_image = [], Image.open
     monkeypatch.setattr(Image, "open", lambda *given, **more: opened.append(1) or open_image(*given, **more))
     counts = []

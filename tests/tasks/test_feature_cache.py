@@ -44,23 +44,24 @@ def size_of(home):
 
 def test_the_longest_unused_go_and_a_run_never_evicts_its_own(home, monkeypatch):
     wanted, count = evaluate()
-    own, size, (folder,) = entries(home), size_of(home), home.glob("*/*")
-    old = entries(folder.rename(folder.with_name("0" * 16)))  # As if of another backbone.
+    (folder,) = home.glob("*/features")
+    own, size, others = entries(folder), size_of(folder), size_of(home) - size_of(folder)
+    old = [path.rename(path.with_stem(path.stem[::-1])) for path in own]  # As if of another backbone.
     for age, path in enumerate(old):
         os.utime(path, (1000 + age, 1000 + age))
     (notes := folder.with_name("notes.txt")).touch()
-    monkeypatch.setenv("FOVEAL_CACHE_GB", str(1.7 * size / 2**30))
+    monkeypatch.setenv("FOVEAL_CACHE_GB", str((others + 1.7 * size) / 2**30))
     assert evaluate() == (wanted, count)
     kept = [path.exists() for path in old]
     assert (kept[0], kept[-1], kept) == (False, True, sorted(kept))
     assert all(path.exists() for path in (*own, notes))
-    assert size_of(home) <= 1.7 * size
+    assert size_of(home) <= others + 1.7 * size
 
     shutil.rmtree(home)
-    monkeypatch.setenv("FOVEAL_CACHE_GB", str(0.6 * size / 2**30))
+    monkeypatch.setenv("FOVEAL_CACHE_GB", str((others + 0.6 * size) / 2**30))
     with pytest.warns(UserWarning, match="FOVEAL_CACHE_GB"):
         assert evaluate()[0] == wanted
-    assert 0 < size_of(home) <= 0.6 * size
+    assert 0 < size_of(home) <= others + 0.6 * size
     monkeypatch.setenv("FOVEAL_CACHE_GB", "lots")
     with pytest.raises(ConfigError, match="FOVEAL_CACHE_GB"):
         evaluate()
@@ -77,7 +78,7 @@ def test_an_entry_that_is_used_becomes_the_newest(home):
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "swapped"])
 def test_a_damaged_entry_is_made_again(home, damage):
     wanted = evaluate()[0]
-    path, other, *_ = entries(home)
+    path, other, *_ = entries(*home.glob("*/features"))
     whole = path.read_bytes()
     forms = {"cut": whole[:-5], "empty": b"", "flipped": whole[:-1] + bytes([whole[-1] ^ 1])}
     path.write_bytes(forms.get(damage, other.read_bytes()))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from foveal.console import Console
+from foveal.data import cache
 from foveal.data.evaluation import Evaluation
 from foveal.data.io.encodings import following
 from foveal.data.job import Job
@@ -104,7 +105,7 @@ class Predictor:
     ) -> dict[str, Any]:
         """Score data whose answers are known: by default its test split, or else what the model was not trained on."""
         task = self._task
-        with ExitStack() as resources, evaluating(task.model), following(task.conventions):
+        with ExitStack() as resources, cache.opened(), evaluating(task.model), following(task.conventions):
             config = task.modality.reading({"skip_unreadable": skip_unreadable})
             record = read_record(self._path)
             job = Job(data, config, Console(quiet), resources=resources, legacy="version" not in record)

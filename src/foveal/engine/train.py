@@ -14,6 +14,7 @@ import torch
 from foveal.config import TrainConfig, checked, from_dict, overlay, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
+from foveal.data import cache
 from foveal.data import seen
 from foveal.data.io.encodings import Conventions, following
 from foveal.data.job import TrainingJob
@@ -102,7 +103,7 @@ def _train(
     data: Any, out: Path, asked: dict[str, Any], started: float, *, quiet: bool, resume: bool, overwrite: bool
 ) -> Run:
     world = current()
-    with ExitStack() as stack, memory.explained(_LESS_MEMORY):
+    with ExitStack() as stack, cache.opened(), memory.explained(_LESS_MEMORY):
         if not world.is_main:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         console = Console(quiet or not world.is_main)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal.console import Console
+from foveal.data.modalities.frozen import FrozenEncoder, random_image
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.errors import ModelError
 from foveal.models.base import evaluating
@@ -20,11 +21,17 @@ _FEW = 64  # Training images, all of which pass through the model before each va
 @torch.no_grad()
 def extract(model: AdaptedModel, sets: Mapping[str, ImageSet], title: str, console: Console) -> dict[str, Features]:
     like, everyone, features = next(model.parameters()), world.current(), {}
+
+    def pooled(batch: Tensor) -> Tensor:
+        return model.trunk.pooled(batch.to(like)).float().cpu()
+
     with evaluating(model), console.counting(title, sum(map(len, sets.values()))) as advance:
+        example = random_image(next(iter(sets.values())).shape)
+        encode = FrozenEncoder(model.trunk, pooled, example) if model.adapter.frozen else pooled
         for split, images in sets.items():
             parts: list[Tensor] = []
             for batch in images.inputs(everyone.part(len(images))):
-                parts.append(model.pooled(batch.to(like)).float().cpu())
+                parts.append(encode(batch))
                 advance(len(batch) * everyone.size)
             features[split] = Features(everyone.all_cat(parts), images.targets)
     return features

@@ -5,22 +5,63 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from foveal.console import Console
+from foveal.data import cache as disk
+from foveal.data.io.images.decoding import decoder_settings, open_image
 from foveal.data.layouts.boxes import Scene
-from foveal.models.detector.backbones import PaddedImages
+from foveal.data.modalities.frozen import model_key
+from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
-from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Instance
 from foveal.tasks.detect.preprocessing import WHOLE, Corners, Framing, View, opener, views, whole_pixels
 
 _AT_ONCE = 8
 
 _Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a box and its variant.
+
+
+class FeatureCache:
+    """A frozen backbone's features in float16, named by the pixels that made them, in memory and on disk."""
+
+    def __init__(self, backbone: DetectorBackbone, memory_gb: float = 2.0) -> None:
+        self.backbone, self.disk, self.room = backbone, disk.current(), memory_gb * 2**30
+        self.key = disk.key(backbone.cache_key(), model_key(backbone))
+        self._held: dict[str, Tensor] = {}
+        self._latest: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def add(self, images: Sequence[Tensor], sides: Sequence[int]) -> list[str]:
+        """Encode those that are new. The names that come back are for `get`, which has them until the next `add`."""
+        names = [disk.key(self.key, x.numpy(), side) for x, side in zip(images, sides, strict=True)]
+        self._latest = {name: features for name in names if (features := self.get(name)) is not None}
+        for name, image, side in zip(names, images, sides, strict=True):
+            if name not in self._latest:
+                (features,) = self.backbone([image], [side])  # Alone, or its rounding would depend on what is cached.
+                self._latest[name] = self._hold(name, features.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
+                self.disk.write("features", name, [self._latest[name].numpy()])
+        return names
+
+    def get(self, name: str) -> Tensor | None:
+        features = self._held.get(name, self._latest.get(name))
+        if features is None and (found := self.disk.read("features", name)):
+            return self._hold(name, torch.from_numpy(found[0]))
+        return features
+
+    @property
+    def full(self) -> bool:
+        """Whether features like the latest could be kept neither on disk nor in memory."""
+        return not self.disk.writable and any(features.nbytes > self.room for features in self._latest.values())
+
+    def _hold(self, name: str, features: Tensor) -> Tensor:
+        if features.nbytes <= self.room:
+            self._held[name], self.room = features, self.room - features.nbytes
+        return features
 
 
 class ExampleFeatures:
@@ -34,6 +75,7 @@ class ExampleFeatures:
     ) -> None:
         self.model, self.framing, self.tile, self.cache, self.crops = model, Framing.of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}
+        self._first_digests: dict[Path, str | None] = {}
         self.variants = range(2 if crops and model.on_owl else 1)
         self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
         self._room = memory_gb * 1e9
@@ -60,11 +102,13 @@ class ExampleFeatures:
             with console.counting(title, len(new)) as advance:
                 # Each process begins at another place, and finds the others' work in the cache.
                 starts = list(range(0, len(new), _AT_ONCE))
+                self._open.cache_clear()
+                self._first_digests.clear()
                 first = world.current().part(len(starts)).start
                 for start in starts[first:] + starts[:first]:
                     if self.cache.full:  # The rest would only be thrown away.
                         break
-                    advance(len(self._add(new[start : start + _AT_ONCE])))
+                    advance(self._recall(new[start : start + _AT_ONCE]))
 
     def target(self, scene: Scene, view: View) -> Tensor:
         return self._get((scene.path, view.window, None))[0]
@@ -89,6 +133,26 @@ class ExampleFeatures:
         names = self.cache.add(images, [self.model.min_side(variant is not None) for *_, variant in keys])
         self._names |= zip(keys, zip(names, boxes, strict=True), strict=True)
         return names
+
+    def _recall(self, keys: Sequence[_Key]) -> int:
+        """As `_add`, but the cache also has the names and boxes, so that a later run need not decode the images."""
+        assert self.cache
+        files = list(dict.fromkeys(key[0] for key in keys))
+        # `_open` may still hold an image as it was when an earlier batch met it.
+        self._first_digests |= {path: disk.file_digest(path) for path in files if path not in self._first_digests}
+        parts = [(files.index(path), self._first_digests[path], *rest) for path, *rest in keys]
+        sides = self.model.min_side(False), self.model.min_side(True)
+        decoding = getattr(self.model, "decoding", None), decoder_settings()
+        settings = self.cache.key, self.framing, self.crops, sides, parts, decoding
+
+        def add() -> disk.Arrays:
+            names = np.array([list(bytes.fromhex(name)) for name in self._add(keys)], np.uint8)
+            return [names, np.array([self._names[key][1] for key in keys], np.float64)]
+
+        names, boxes = self.cache.disk.of_files("statistics", files, settings, add)
+        for key, name, box in zip(keys, names, boxes.tolist(), strict=True):
+            self._names[key] = name.tobytes().hex(), tuple(box)
+        return len(keys)
 
     def _get(self, key: _Key) -> tuple[Tensor, Corners]:
         if self.cache is None:

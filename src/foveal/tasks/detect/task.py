@@ -29,9 +29,8 @@ from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split, refuse_image_options
 from foveal.tasks.detect import start
 from foveal.tasks.detect.batches import EpisodeBatches
-from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Query, draw_queries
-from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.find import checked_threshold, search_images
 from foveal.tasks.detect.losses import GroundTruth, detection_losses
 from foveal.tasks.detect.metrics import (
@@ -132,8 +131,8 @@ class Detection(Task):
         model, config, console, classes = self.model, self.config, self.job.console, self.data.meta
         settings, train = config.detect, scenes_of(self.data.splits["train"])
         cache = None if settings.backbone_share else FeatureCache(model.backbone, config.input.cache_gb)
-        if cache:
-            console.say(f"Features: kept in {cache.folder}.")
+        if cache and cache.disk.writable:
+            console.say(f"Features: kept in {cache.disk.folder}.")
         workers = workers_for(config, self.job.device, cached=False)
         kept = ExampleFeatures(model, settings.tile, cache, memory_gb=0 if workers else config.input.cache_gb)
         # Pre-training's examples are new at every step, so nothing can be kept.

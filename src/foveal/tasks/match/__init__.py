@@ -18,6 +18,7 @@ from foveal.data.job import TrainingJob
 from foveal.data.layouts.captions import clean, has_captions, read_captions, read_texts
 from foveal.data.layouts.shards.dataset import ShardDataset
 from foveal.data.modalities import Modality
+from foveal.data.modalities.frozen import FrozenEncoder
 from foveal.data.modalities.images.batches import TrainingBatches
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.sources import Inputs
@@ -25,6 +26,7 @@ from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.matcher import Matcher
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder, saved_pipeline
+from foveal.nn.fingerprints import fingerprint
 from foveal.parallel import rows, world
 from foveal.storage import folder
 from foveal.storage.restoring import SavedFolder, require_local
@@ -38,6 +40,7 @@ from foveal.text import counted
 from foveal.types import Batch
 
 _CAPTIONS_A_STEP, _EXAMPLES, _SHOWN = 5, 6, 5
+_SAMPLE = "Two cafés, 3 DOGS and a 猫."  # Its features show how a text encoder treats case, accents and other scripts.
 
 
 @dataclass
@@ -135,7 +138,9 @@ class Matching(Task):
     def _captioned(self, images: ImageSet, console: Console) -> Captioned:
         def encode(texts: Sequence[str]) -> Tensor:
             with console.counting("Encoding captions", len(texts)) as advance:
-                return self.encoder(texts, advance)
+                encoder = self.encoder
+                settings = encoder.describe(), fingerprint(encoder.head), sorted(encoder.tokenizer.get_vocab().items())
+                return FrozenEncoder(encoder.model, partial(encoder, advance=advance), [_SAMPLE], *settings)(texts)
 
         return Captioned(images, Captions.of((record.target for record in images.records), encode))
 

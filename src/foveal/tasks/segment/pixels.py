@@ -2,8 +2,7 @@
 
 import math
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from foveal.data.io.images.decoding import ImageSource
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.masks import Legend, encode_mask, has_masks, read_masked_images
 from foveal.data.modalities import Modality, Start
+from foveal.data.modalities.frozen import FrozenEncoder, random_image
 from foveal.data.modalities.images.masks import MaskBatch, MaskBatches, MaskSet, is_unaugmented
 from foveal.data.modalities.images.preprocess import to_image, to_pixels
 from foveal.data.modalities.images.sources import Inputs, Named, expand
@@ -120,18 +120,18 @@ class PixelSegmentation(BaseSegmentation):
 
     @torch.no_grad()
     def _cache_features(self, shape: tuple[int, int, int]) -> None:
-        train, val, began = self.splits["train"], self.splits["val"], time.monotonic()
-        like = next(self.model.eval().parameters())
+        train, val, model = self.splits["train"], self.splits["val"], self.model.eval()
+        like, example = next(model.parameters()), random_image(train.shape)
+        encode = FrozenEncoder(model.tower.trunk, lambda x: torch.stack(model.encode(x.to(like)), 1), example)
         with self.job.console.counting("Features of the images", len(train) + len(val)) as advance:
             # Those of validation are kept in full, so that its scores are those that `eval` gives.
             for images, dtype in ((train, torch.bfloat16), (val, torch.float32)):
                 images.layers = torch.empty(len(images), *shape, dtype=dtype)
                 for indices in torch.arange(len(images)).split(max(1, 2048 // shape[1])):
-                    inputs = images.preprocessing.normalise(images.pixels(indices)).to(like)
-                    images.layers[indices] = torch.stack(self.model.encode(inputs), 1).to("cpu", dtype)
+                    images.layers[indices] = encode(images.preprocessing.normalise(images.pixels(indices)), dtype)
                     advance(len(indices))
         # The test images have yet to pass through the backbone.
-        self.closing_seconds = (time.monotonic() - began) / (len(train) + len(val)) * len(self.splits.get("test", ()))
+        self.closing_seconds = encode.seconds_each * len(self.splits.get("test", ()))
 
     def initialize(self) -> Baseline | None:
         """A backbone's linear probe is also what a new head starts from."""

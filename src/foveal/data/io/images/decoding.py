@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, UnidentifiedImageError
 
 from foveal.data.io.files import HEIC_SUFFIXES, RAW_SUFFIXES, list_folder
 from foveal.data.io.images.members import Member
@@ -191,6 +191,11 @@ def _deep_colour(image: Image.Image, file: BinaryIO) -> Raster | None:
         # To the full 16 bits, as Pillow reads a grey one.
         return Raster.of(np.rint(values * (65535 / layout[-1])).clip(max=65535).astype(np.uint16), rgb=True)
     return None
+
+
+def decoder_settings() -> tuple[Any, ...]:
+    """Pillow's global settings, which a program may have changed, and which decide whether a file can be read."""
+    return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
 
 
 def open_file(path: str | os.PathLike[str]) -> BinaryIO:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.console import Console
+from foveal.data import cache
 from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
@@ -38,6 +39,7 @@ __all__ = ["CLOUD_SUFFIXES", "find_clouds", "has_clouds", "load_cloud", "read_cl
 MAX_TOTAL_POINTS = 250_000_000
 MAX_MESH_POINTS = 1_000_000
 MAX_GUESSED_PARTS = 64  # Intensities and colours take more values than this.
+_CACHED_BYTES = 2**14  # A smaller file is parsed about as soon as an entry of the cache is read.
 
 
 class _Cloud(NamedTuple):
@@ -137,12 +139,18 @@ def _load_all(
 
 
 def _load(entry: CloudEntry, sidecars: list[Path] | None, mesh_points: int) -> _Cloud:
-    name, shape = printable(entry.path), read_shape(entry.path)
-    if sidecars:
-        shape = _with_sidecar(shape, entry.path, sidecars)
-    values = cloud_values(shape, mesh_points, name)
-    ids = None if shape.labels is None else _part_ids(shape.labels, values, name)
-    return _Cloud(entry, values, ids, shape.guessed)
+    def decode() -> cache.Arrays:
+        name, shape = printable(entry.path), read_shape(entry.path)
+        if sidecars:
+            shape = _with_sidecar(shape, entry.path, sidecars)
+        values = cloud_values(shape, mesh_points, name)
+        ids = [] if shape.labels is None else [_part_ids(shape.labels, values, name)]
+        return [values, np.array(shape.guessed), *ids]
+
+    slow = os.path.isfile(entry.path) and os.path.getsize(entry.path) >= _CACHED_BYTES and entry.path.suffix != ".npy"
+    files = [entry.path, *(sidecars or ())]
+    values, guessed, *ids = cache.current().of_files("clouds", files, mesh_points, decode) if slow else decode()
+    return _Cloud(entry, values, ids[0] if ids else None, bool(guessed))
 
 
 def _check_guessed_labels(clouds: list[_Cloud], notes: list[str]) -> list[_Cloud]:

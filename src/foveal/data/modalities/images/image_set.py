@@ -9,7 +9,9 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from foveal.data import cache as disk
 from foveal.data.dataset import Record
+from foveal.data.io.images.decoding import decoder_settings
 from foveal.data.io.images.members import fetched
 from foveal.data.modalities import InputSet
 from foveal.data.modalities.images.preprocess import Preprocessing
@@ -51,7 +53,7 @@ class ImageSet(InputSet):
     def keep_in_memory(self, advance: Callable[[int], None]) -> None:
         cache = torch.empty(self.shape, dtype=self.preprocessing.dtype)
         for indices in self._in_order():
-            cache[indices] = self.pixels(indices)
+            cache[indices] = self._from_disk(indices, lambda x: [self.pixels(x)], "resized")[0]
             advance(len(indices))
         self.cache = cache
 
@@ -59,7 +61,7 @@ class ImageSet(InputSet):
         """As many as fit in `room` bytes."""
         kept, spans = bytearray(), []
         for indices in self._in_order():
-            images = self.uncropped(indices)
+            images = self._from_disk(indices, self.uncropped, "uncropped")
             if len(kept) + sum(image.nbytes for image in images) > room:
                 break
             for image in images:
@@ -104,6 +106,15 @@ class ImageSet(InputSet):
                 logits = model(batch.to(next(model.parameters()))).float().cpu()
             advance(len(batch))
             yield logits
+
+    def _from_disk(
+        self, indices: Tensor, decode: Callable[[Tensor], list[Tensor]], form: Any, field: str = "input"
+    ) -> list[Tensor]:
+        """What `decode` gives, from the cache if these files were decoded in this way before."""
+        files = [getattr(self.records[index], field) for index in indices.tolist()]
+        settings = form, self.preprocessing, decoder_settings()
+        found = disk.current().of_files("pixels", files, settings, lambda: [x.numpy() for x in decode(indices)])
+        return list(map(torch.from_numpy, found))
 
     def _in_order(self, part: slice = slice(None)) -> Sequence[Tensor]:
         indices = torch.arange(len(self))[part]

@@ -1,20 +1,25 @@
 """Decode every image once before training, to name the unreadable ones and to learn about the rest."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from foveal.data import cache
 from foveal.data.dataset import Dataset, Record
-from foveal.data.io.images.decoding import unreadable_error
+from foveal.data.io.images.decoding import decoder_settings, unreadable_error
 from foveal.data.io.images.inspection import ImageStats, examine_all
 from foveal.data.job import Job
 from foveal.errors import DatasetError
 from foveal.parallel import world
 from foveal.text import counted, format_names
 
-_AT_ONCE = 1024
+_AT_ONCE = 256
 
 
 def inspect_images(data: Dataset, job: Job) -> Dataset:
@@ -48,14 +53,24 @@ def inspect_images(data: Dataset, job: Job) -> Dataset:
 
 def _examine_together(paths: list[Path]) -> Iterator[tuple[Path, ImageStats | str]]:
     """Each of a run's processes decodes a part."""
-    if (everyone := world.current()).size == 1:
-        yield from examine_all(paths)
-        return
+    everyone = world.current()
     if len(set(counts := everyone.all_gather(len(paths)))) > 1:
         raise DatasetError(f"The processes find {min(counts):,} to {max(counts):,} images. Give each the same data.")
     for start in range(0, len(paths), _AT_ONCE * everyone.size):
         batch = paths[start : start + _AT_ONCE * everyone.size]
-        found = (result for _, result in examine_all(batch[everyone.part(len(batch))]))
-        own = [x if isinstance(x, str) else x._asdict() | {"thumbnail": x.thumbnail.hex()} for x in found]
+        own = _examine_cached(batch[everyone.part(len(batch))])
         for path, x in zip(batch, chain(*everyone.all_gather(own)), strict=True):
             yield path, x if isinstance(x, str) else ImageStats(**x | {"thumbnail": bytes.fromhex(x["thumbnail"])})
+
+
+def _examine_cached(paths: list[Path]) -> list[Any]:
+    """As JSON data. A failure may pass, as a lack of memory does, so a batch that has one is not cached."""
+    found: list[Any] = []
+
+    def examine() -> cache.Arrays:
+        for _, x in examine_all(paths):
+            found.append(x if isinstance(x, str) else x._asdict() | {"thumbnail": x.thumbnail.hex()})
+        return [] if any(isinstance(x, str) for x in found) else [np.frombuffer(json.dumps(found).encode(), np.uint8)]
+
+    saved = cache.current().of_files("statistics", paths, decoder_settings(), examine)
+    return found or json.loads(saved[0].tobytes())

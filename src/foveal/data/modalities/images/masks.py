@@ -38,9 +38,9 @@ class MaskSet(ImageSet):
 
     def keep_masks(self, advance: Callable[[int], None]) -> None:
         masks = torch.empty(len(self), *self.shape[2:], dtype=torch.int16)
-        for index in range(len(self)):
-            masks[index] = self._resized(index)
-            advance(1)
+        for indices in self._in_order():
+            masks[indices] = self._from_disk(indices, lambda x: [self.resized_masks(x)], self.legend, "target")[0]
+            advance(len(indices))
         self._masks = masks
 
     def resized_masks(self, indices: Tensor) -> Int[Tensor, "b h w"]:
