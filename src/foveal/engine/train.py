@@ -14,8 +14,7 @@ import torch
 from foveal.config import TrainConfig, checked, from_dict, overlay, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
-from foveal.data import cache
-from foveal.data import seen
+from foveal.data import cache, seen
 from foveal.data.io.encodings import Conventions, following
 from foveal.data.job import TrainingJob
 from foveal.data.missing import given_words

@@ -23,7 +23,7 @@ def extract(model: AdaptedModel, sets: Mapping[str, ImageSet], title: str, conso
     like, everyone, features = next(model.parameters()), world.current(), {}
 
     def pooled(batch: Tensor) -> Tensor:
-        return model.trunk.pooled(batch.to(like)).float().cpu()
+        return model.pooled(batch.to(like)).float().cpu()
 
     with evaluating(model), console.counting(title, sum(map(len, sets.values()))) as advance:
         example = random_image(next(iter(sets.values())).shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveal.console import Console
 from foveal.data import cache as disk
-from foveal.data.io.images.decoding import decoder_settings, open_image
+from foveal.data.io.images.decoding import decoder_settings
 from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities.frozen import model_key
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
