@@ -90,7 +90,7 @@ def test_mixed_bit_depths_are_noted(data, capsys):
     for top in (4000, 60000):
         save(data / f"a/{top}.png", Image.fromarray(np.array([[1, top]], np.uint16)))
     split(data)
-    assert "1 12-bit, 1 16-bit" in capsys.readouterr().err
+    assert "2 of 6 images have more than 8 bits" in capsys.readouterr().err
 
 
 def test_resized_and_re_encoded_copies_stay_on_one_side(data, capsys):

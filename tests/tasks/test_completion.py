@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 import foveal
 from foveal.cli import main
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.retreever import QueryModel, QueryOutput
 from foveal.tasks.complete.coding import PixelCoding
@@ -112,7 +113,7 @@ def test_a_hole_turns_upright_with_its_image(tmp_path):
     image.putpixel((0, 0), (200, 0))
     exif[ExifTags.Base.Orientation] = 6
     image.save(tmp_path / "a.png", exif=exif)
-    masked = open_masked(tmp_path / "a.png")
+    masked = open_masked(tmp_path / "a.png", Preprocessing(2, 2, "stretch", (0.5,), (1.0,)))
     assert np.argwhere(np.array(masked.visible) == 0).tolist() == np.argwhere(np.array(masked.image) == 200).tolist()
     assert np.argwhere(np.array(masked.visible) == 0).tolist() == [[0, 1]]
 

@@ -24,6 +24,15 @@ def _split_lists(settings: Any, *keys: str) -> None:
             object.__setattr__(settings, key, tuple(filter(None, map(str.strip, names.split(",")))))
 
 
+def _band_numbers(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    words = [str(word).strip() for word in (given if isinstance(given, tuple | list) else str(given).split(","))]
+    if not words or not all(word.isdecimal() and len(word) < 7 and int(word) for word in words):
+        raise ConfigError(f"bands must be numbers that count from 1, as in 4,3,2; got {given!r:.60}.")
+    return tuple(map(int, words))
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
@@ -40,6 +49,7 @@ class TrainConfig:
         coords: A table's columns that say where or when.
         features: Other columns to predict from, which every query must then have. For series, the channels.
         unseen: For boxes and completion: classes to hold out of training and evaluate separately.
+        bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
         lr: The peak learning rate. Default: by the optimizer and the model.
@@ -64,6 +74,7 @@ class TrainConfig:
     coords: tuple[str, ...] | str | None = setting(None, scope=modalities("table"), metavar="COL,...", common=True)
     features: tuple[str, ...] | str | None = setting(None, scope=modalities("table", "series"), metavar="COL,...")
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
+    bands: tuple[int, ...] | str | int | None = setting(None, scope=modalities("images"), metavar="N,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
     )
@@ -94,6 +105,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         _split_lists(self, "coords", "features", "unseen", "trackers")
+        object.__setattr__(self, "bands", _band_numbers(self.bands))
         _split_lists(self.segment, "ignore")
         _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveal.data.modalities.images.bands import scaling_in_words
 from foveal.exporters.graph import Graph
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
@@ -59,8 +60,16 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
     axes = {name: {0: "batch"} for name in inputs}
     for name in ("target", "example") if model.on_owl else ():
         axes[name] |= {1: f"{name}_height", 2: f"{name}_width"}
-    facts = {"task": "detect", "framing": asdict(framing), "threshold": model.threshold, "nms": model.nms}
+    facts: dict[str, Any] = {
+        "task": "detect",
+        "framing": asdict(framing),
+        "threshold": model.threshold,
+        "nms": model.nms,
+    }
     facts |= {"classes": list(model.classes), "steps": _steps(framing, paged=module.paged)}
+    if model.decoding and (scaling := scaling_in_words(model.decoding)):
+        facts["decoding"] = model.decoding
+        facts["steps"].insert(0, f"By `decoding`: {scaling} Then round and clip to 0 to 255.")
     outputs = "boxes", "scores", "logits"
     return {
         "": Graph(module=module, inputs=inputs, checks=checks, axes=axes, outputs=outputs, facts=facts, notes=notes)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from foveal.data.modalities.images.bands import scaling_in_words
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.exporters.graph import Graph, logits_note
 from foveal.models.defocus.dense import DenseBackbone
@@ -69,7 +70,7 @@ def graphs(task: Task, length: int | None = None, **facts: Any) -> dict[str, Gra
     facts = {"task": task.name, "preprocessing": asdict(preprocessing), "classes": task.classes, **facts}
     size = preprocessing.channels, preprocessing.height, preprocessing.width
     graph = _of_pixels(task.model, size, task.model.stride, (output,), facts)
-    return {"": replace(graph, notes=_NOTES | {"logits": logits_note("axis 1", task.softmax)})}
+    return {"": replace(graph, notes=graph.notes | {"logits": logits_note("axis 1", task.softmax)})}
 
 
 def segmenter_graphs(task: Task, length: int | None) -> dict[str, Graph]:
@@ -125,8 +126,13 @@ def _of_pixels(
         axes={"pixels": axes},
         outputs=outputs,
         facts=facts,
-        notes=_NOTES if facts else {},
+        notes=_NOTES | _pixels_note(facts["preprocessing"]["decoding"]) if facts else {},
     )
+
+
+def _pixels_note(decoding: dict[str, Any]) -> dict[str, str]:
+    steps = scaling_in_words(decoding)
+    return {"pixels": f"{_NOTES['pixels']} Before that, by `preprocessing.decoding`: {steps}"} if steps else {}
 
 
 def _text_graph(model: Matcher, encoder: TextEncoder) -> Graph:

@@ -21,7 +21,7 @@ _SECTION = dict[str, Any]
 # The entries of a model's description, and of a backbone's. The builders check the options themselves.
 _ENTRIES: dict[str, Any] = {
     **dict.fromkeys(("trunk", "kind", "task", "global_pool"), str),
-    **dict.fromkeys(("num_classes", "axes", "features", "trees"), int),
+    **dict.fromkeys(("num_classes", "in_chans", "axes", "features", "trees"), int),
     **dict.fromkeys(("options", "architecture", "pretrained_cfg", "backbone", "model"), _SECTION),
     "image_size": int | tuple[int, int],
     "tuned": bool,

@@ -35,11 +35,16 @@ def test_contents_decide_the_format(tmp_path, kind):
     assert np.array_equal(pixels(saved(tmp_path / "a.jpg", RGB, format=kind, lossless=True)), RGB)
 
 
-@pytest.mark.parametrize("name", ["a.gif", "a.mpo", "a.tiff"])
-def test_the_first_frame_is_read(tmp_path, name):
+@pytest.mark.parametrize("name", ["a.gif", "a.png", "a.webp", "a.mpo", "a.tiff"])
+def test_further_frames_are_refused_except_a_photos_previews(tmp_path, name):
     first, second = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")
     path = saved(tmp_path / name, first, save_all=True, append_images=[second])
-    assert np.allclose(pixels(path), (255, 0, 0), atol=2)
+    assert np.allclose(decode_file(path, legacy=True).image, (255, 0, 0), atol=2)
+    if name == "a.mpo":
+        assert np.allclose(pixels(path), (255, 0, 0), atol=2)
+    else:
+        with pytest.raises(DatasetError, match=r"2 (pages|frames)"):
+            open_image(path)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.webp"])
@@ -133,13 +138,14 @@ def png_header(side):
         ("a.jpg", b"", "empty"),
         ("a.jpg", b"<html>Not found</html>", "not a JPEG"),
         ("a.png", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not a JPEG"),
-        ("a.jpg", b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC.*Convert"),
+        ("a.jpg", b"\0\0\0\x18ftypheic\0\0\0\0", r"HEIC.*foveal\[heic\]"),
         ("a.nef", b"II*\0\x08\0\0\0", "raw file"),
         ("a.png", png_header(13_300), "over the limit"),
         ("a.png", png_header(100_000), "over the limit"),
     ],
 )
-def test_failures_name_the_file_and_the_cause(tmp_path, name, contents, cause):
+def test_failures_name_the_file_and_the_cause(tmp_path, monkeypatch, name, contents, cause):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
     if contents is not None:
         (tmp_path / name).write_bytes(contents)
     with pytest.raises(DatasetError, match=f"{name}: .*{cause}"):

@@ -60,6 +60,7 @@ class IADETR(Model):
         self.backbone_share = self._progress = 0.0
         self._tuning = False  # Kept apart from the progress, so that a compiled model is not recompiled at each step.
         self.threshold, self.classes = _UNTRAINED_THRESHOLD, list[str]()  # Training sets both.
+        self.decoding: dict[str, Any] = {}  # And how images are read, if not as 8-bit pictures.
         check_heads(embed_dim, num_heads)
         if embed_dim % 4:
             raise ConfigError(f"A detector's embed_dim must be a multiple of 4; got {embed_dim}.")

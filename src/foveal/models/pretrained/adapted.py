@@ -1,6 +1,7 @@
 """A classifier on a pretrained backbone, with any adapter."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
 from foveal.models.classifier import Classifier
+from foveal.models.image_tokens import check_images
 from foveal.models.options import checked_classes, split_options
 from foveal.models.pretrained import inspection
 from foveal.models.pretrained.backbones import Backbone, Source, blank_backbone, load_backbone, reopen_backbone
@@ -18,6 +20,7 @@ from foveal.models.pretrained.layers import adapted_layers, unadapted
 from foveal.models.pretrained.trunk import Pool, PretrainedTrunk, default_pool
 from foveal.models.pretrained.wrapped import Wrapped
 from foveal.nn.batchwise import BatchNorm1d
+from foveal.nn.options import check_sizes
 from foveal.ops.exported import statically_equal
 from foveal.parallel import rows
 from foveal.registry import ADAPTERS
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from foveal.models.adapters import Adapter
 
 _FEWEST_FOR_STATISTICS = 4
+_MAX_PASSES = 5  # Through the backbone, for one image. With RGB, enough for the 13 bands of Sentinel-2.
 
 
 class FeatureNorm(BatchNorm1d):
@@ -42,7 +46,11 @@ class FeatureNorm(BatchNorm1d):
 
 
 class AdaptedModel(Classifier):
-    """Made by `foveal.add_prompts`."""
+    """Made by `foveal.add_prompts`.
+
+    Images with other bands than the backbone's pass through it a group of bands at a time, and the groups' features are
+    concatenated. A new input layer would have to be trained first, which a linear probe cannot do.
+    """
 
     adapter: "Adapter"
     trunk: PretrainedTrunk
@@ -61,22 +69,45 @@ class AdaptedModel(Classifier):
         vit, cfg = adapter.adapt(backbone.vit), dict(backbone.pretrained_cfg)
         device = next(vit.parameters()).device
         trunk = PretrainedTrunk(vit, adapter.prompts(vit), pool=pool, trained_patches=trained_patches).to(device)
-        super().__init__(spec, embed_dim=trunk.width, stride=backbone.stride, pretrained_cfg=cfg)
-        self.method, self.global_pool, self.num_features = spec["name"], pool, vit.shape.embed_dim
+        channels = spec.get("in_chans", vit.shape.in_chans)
+        check_sizes({"in_chans": channels})
+        if channels != cfg["input_size"][0]:
+            cfg |= {key: tuple(islice(cycle(cfg[key]), channels)) for key in ("mean", "std")}
+            cfg["input_size"] = channels, *cfg["input_size"][1:]
+        passes = min(_MAX_PASSES, -(-channels // vit.shape.in_chans))
+        super().__init__(spec, embed_dim=passes * trunk.width, stride=backbone.stride, pretrained_cfg=cfg)
+        self.method, self.global_pool, self.num_features = spec["name"], pool, passes * vit.shape.embed_dim
+        self.passes, self._feature_axis = passes, -1 if trunk.layout in ("NLC", "NHWC") else 1
         self.adapter, self.trunk = adapter, trunk
-        self.fc_norm = FeatureNorm(trunk.width, device) if head_norm else nn.Identity()
+        self.fc_norm = FeatureNorm(self.embed_dim, device) if head_norm else nn.Identity()
         self.reset_classifier(spec["num_classes"])
         self.train()
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b classes"]:
-        return self.head(self.fc_norm(self.trunk.pooled(images)))
+        return self.head(self.fc_norm(self.pooled(images)))
+
+    def pooled(self, images: Float[Tensor, "b c h w"]) -> Float[Tensor, "b d"]:
+        return _joined([self.trunk.pooled(group) for group in self._groups(images)])
+
+    def _groups(self, images: Float[Tensor, "b c h w"]) -> Sequence[Tensor]:
+        """The last band is repeated to fill its group. Where there are too many, neighbours are averaged."""
+        count, width = self.in_chans, self.trunk.vit.shape.in_chans
+        if count == width:
+            return [images]
+        check_images(images, count)
+        slots = self.passes * width
+        kept = min(count, slots)
+        bands = [images[:, count * i // kept : count * (i + 1) // kept].mean(1) for i in range(kept)]
+        bands += bands[-1:] * (slots - kept)
+        return [torch.stack(bands[start : start + width], 1) for start in range(0, slots, width)]
 
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Tensor:
         """The class token and any registers, the prompts, then the patches. A ConvNet gives its last feature map."""
-        return self.trunk.sequence(images)
+        return _joined([self.trunk.sequence(group) for group in self._groups(images)], self._feature_axis)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
-        pooled = self.fc_norm(self.trunk.pool_sequence(features))
+        groups = features.chunk(self.passes, self._feature_axis) if self.passes > 1 else [features]
+        pooled = self.fc_norm(_joined([self.trunk.pool_sequence(group) for group in groups]))
         return pooled if pre_logits else self.head(pooled)
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
@@ -100,15 +131,16 @@ class AdaptedModel(Classifier):
 
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
         """For each block, the attention that the class token and then each prompt pays to the patches."""
-        return self.trunk.attention_maps(images)
+        groups = [self.trunk.attention_maps(group) for group in self._groups(images)]
+        return [torch.stack(maps).mean(0) for maps in zip(*groups, strict=True)]
 
     def forgetting(self, images: Float[Tensor, "b c h w"]) -> float | None:
         """One minus the weight on the state carried between blocks, averaged over them. None where undefined."""
-        return self.trunk.forgetting(images)
+        return self.trunk.forgetting(self._groups(images)[0])
 
     def calibrate(self, images: Float[Tensor, "b c h w"]) -> None:
         """Before training: start any prompts as patch tokens of these images, and scale them to each block."""
-        self.adapter.calibrate(self.trunk, images)
+        self.adapter.calibrate(self.trunk, self._groups(images)[0])
 
     def adaptation(self, images: Float[Tensor, "b c h w"]) -> dict[str, Any]:
         """What was added to the backbone, for scores.json and the report. `images` are some of the validation split."""
@@ -118,7 +150,7 @@ class AdaptedModel(Classifier):
             "method": self.method,
             "backbone": self._spec["backbone"]["name"],
             "parameters": {"backbone": backbone, "method": self.adapter_size(), "head": head, "trained": trained},
-            **self.adapter.statistics(self.trunk, images.to(next(self.parameters()))),
+            **self.adapter.statistics(self.trunk, self._groups(images.to(next(self.parameters())))[0]),
         }
 
     def adapter_size(self) -> int:
@@ -131,7 +163,11 @@ class AdaptedModel(Classifier):
 
     def encode(self, images: Float[Tensor, "b c h w"], layers: Sequence[int] = ()) -> Encoding:
         """Also from a backbone that resizes the images or trims its feature maps."""
-        encoding = self.trunk(images, layers)
+        encoding, *others = groups = [self.trunk(group, layers) for group in self._groups(images)]
+        if others:
+            tokens = Tokens(_joined([x.tokens.features for x in groups]), grid=encoding.tokens.grid)
+            taps = tuple(map(_joined, zip(*(x.layers for x in groups), strict=True)))
+            encoding = Encoding(_joined([x.summary for x in groups]), tokens, taps)
         grid, wanted = encoding.tokens.grid, (images.shape[2] // self.stride, images.shape[3] // self.stride)
         if not isinstance(self.trunk.vit, Wrapped) or grid is None or statically_equal(grid, wanted):
             return encoding
@@ -148,7 +184,8 @@ class AdaptedModel(Classifier):
     def backbone(self) -> Backbone:
         """The one that this model runs, without the adapter, to build another model on."""
         saved = self._spec["backbone"]
-        return Backbone(unadapted(self.trunk.vit), saved["name"], self.pretrained_cfg, False, saved.get("revision"))
+        cfg = saved["pretrained_cfg"] if "in_chans" in self._spec else self.pretrained_cfg
+        return Backbone(unadapted(self.trunk.vit), saved["name"], cfg, False, saved.get("revision"))
 
     def probe(self, **options: Any) -> "AdaptedModel":
         """A linear probe that shares this model's backbone, with a head that is yet to be fitted or loaded."""
@@ -206,17 +243,20 @@ def add_prompts(
         method: An adapter's name: a prompt method such as lspt or vpt_deep, or one without prompts such as linear.
         num_prompts: For each block. Default: 10.
         num_classes: With 0 the model returns the pooled feature.
-        options: Of the method and the read-out; docs/api.md lists them.
+        options: `in_chans`, and those of the method and the read-out; docs/api.md lists them.
     """
     if checked(method, str, "method") not in ADAPTERS:
         raise ConfigError(unknown_name("method", method, ADAPTERS))
     if num_prompts is not None and (num_prompts or ADAPTERS[method].uses_prompts):
         options["num_prompts"] = num_prompts
+    channels = checked(options.pop("in_chans", None), int | None, "in_chans")
     check_options(method, options)  # Before a download.
     num_classes = checked_classes(num_classes, {}, may_be_zero=True)
     backbone = load_backbone(vit)
     options.setdefault("pool", default_pool(backbone.vit))
     spec = {"name": method, "backbone": backbone.describe(), "options": options, "num_classes": num_classes}
+    if channels not in (None, backbone.vit.shape.in_chans):
+        spec["in_chans"] = channels
     return _assemble(backbone, spec)
 
 
@@ -234,6 +274,10 @@ def _assemble(backbone: Backbone, spec: Mapping[str, Any]) -> AdaptedModel:
             f"or finetune in place of {spec['name']}."
         )
     return AdaptedModel(backbone, adapter, {**spec, "options": readout | own}, **readout)
+
+
+def _joined(groups: Sequence[Tensor], axis: int = -1) -> Tensor:
+    return torch.cat(list(groups), axis) if len(groups) > 1 else groups[0]
 
 
 def _size(weights: Iterable[Tensor]) -> int:

@@ -24,7 +24,7 @@ def extract(model: AdaptedModel, sets: Mapping[str, ImageSet], title: str, conso
         for split, images in sets.items():
             parts: list[Tensor] = []
             for batch in images.inputs(everyone.part(len(images))):
-                parts.append(model.trunk.pooled(batch.to(like)).float().cpu())
+                parts.append(model.pooled(batch.to(like)).float().cpu())
                 advance(len(batch) * everyone.size)
             features[split] = Features(everyone.all_cat(parts), images.targets)
     return features

@@ -18,6 +18,7 @@ from foveal.data.dataset import Dataset, Record, by_content
 from foveal.data.evaluation import Evaluation
 from foveal.data.job import TrainingJob
 from foveal.data.modalities import Modality
+from foveal.data.modalities.images.bands import Bands, Decoding, check_images
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import to_image, to_pixels
 from foveal.data.modalities.images.sources import Inputs, expand
@@ -92,13 +93,16 @@ class Completion(Task):
             config, model, coding = (
                 job.config,
                 create_query_model(**job.state["model"]),
-                from_dict(PixelCoding, job.state["canvas"]),
+                from_dict(PixelCoding, Decoding.saved_in(job.state["canvas"])),
             )
         else:
             (job, init), given = cls.initial(job, modality), (data.given or {})["train"]
             config, model, coding = start.begin(job, given, len(data.splits["train"]), init)
+            data = data.noting(*check_images([*data.records, *data.meta], coding.decoding, coding.channels))
         count = len(data.records) + len(data.meta)
-        if (size := count * coding.area * coding.channels / 1e9) > config.input.cache_gb:
+        if (
+            size := count * coding.area * coding.channels * coding.preprocessing.dtype.itemsize / 1e9
+        ) > config.input.cache_gb:
             raise ConfigError(
                 f"Completion keeps its {counted(count, 'image')} in memory, which takes {size:.2g} GB. "
                 "Raise --input.cache-gb, or lower --image-size."
@@ -119,7 +123,7 @@ class Completion(Task):
         coding, data = self.coding, self.data
         return {
             "Data": f"{data.layout}; images: {data.sizes()}" + f", {len(data.meta):,} unseen" * bool(data.meta),
-            "Input": f"{coding.height} high × {coding.width} wide, {'grey' if coding.channels == 1 else 'colour'}",
+            "Input": f"{coding.height} high × {coding.width} wide, {coding.decoding.in_words(coding.channels)}",
             "Task": f"completing an image from {MIN_PIXELS} to {coding.pixels:,} of its pixels",
             "Model": self.model_in_words(),
             "Training": self.schedule_in_words(),
@@ -227,7 +231,7 @@ class Completion(Task):
             )
         spec = saved.spec()
         with saved.reading():
-            coding = from_dict(PixelCoding, saved.config["canvas"], "canvas.")
+            coding = from_dict(PixelCoding, Decoding.saved_in(saved.config["canvas"]), "canvas.")
             sides((coding.height, coding.width))
         with saved.building():
             model = _neighbours(coding) if spec["name"] == NEIGHBOURS else create_query_model(**spec)
@@ -289,7 +293,7 @@ class Completion(Task):
             raise ConfigError(f"share must be above 0 and below 1; got {share}.")
         unreadable = Unreadable(skip_unreadable, Console())
         for name, _, result in unreadable.each(
-            expand(inputs), lambda name, x: self._completed(name, open_masked(x), share)
+            expand(inputs), lambda name, x: self._completed(name, open_masked(x, self.coding.preprocessing), share)
         ):
             yield {"input": name, **result}
         unreadable.report()
@@ -324,6 +328,7 @@ class Completion(Task):
         read = torch.zeros(coding.area, dtype=torch.bool).index_fill(0, known, True).view_as(given)
         errors, filled = (mean - small)[:, given & ~read] / 255, to_image(mean)
         if visible is not None and share is None:
+            image = image.picture() if isinstance(image, Bands) else image
             filled = Image.composite(
                 image, filled.resize(image.size, Image.Resampling.BICUBIC).convert(image.mode), visible
             )
@@ -333,13 +338,19 @@ class Completion(Task):
     def _shrunk(self, masked: MaskedImage) -> tuple[torch.Tensor, torch.Tensor]:
         """The pixels at the model's size, and which of them are mostly visible."""
         preprocessing = self.coding.preprocessing
-        if masked.visible is None:
-            return preprocessing.load(masked.image), torch.ones(
-                preprocessing.height, preprocessing.width, dtype=torch.bool
-            )
+        size = preprocessing.width, preprocessing.height
+        if isinstance(masked.image, Bands):
+            if masked.visible is None:
+                return to_pixels(preprocessing.resize(masked.image)), torch.ones(size[::-1], dtype=torch.bool)
+            weights = np.asarray(masked.visible, np.float32)[..., None] / 255  # So nothing under a hole leaks out.
+            weighted = np.dstack([np.dstack(masked.image.planes) * weights, weights])  # type: ignore[arg-type]
+            sums = to_pixels(preprocessing.resize(Bands.of(weighted)))
+            return sums[:-1] / sums[-1].clamp(min=1e-6), sums[-1] >= 0.5
         layers = masked.image.convert("L" if preprocessing.channels == 1 else "RGB")
+        if masked.visible is None:
+            return to_pixels(preprocessing.resize(layers)), torch.ones(size[::-1], dtype=torch.bool)
         layers.putalpha(masked.visible)  # Pillow weighs colours by it, so nothing under a hole leaks out.
-        small = layers.resize((preprocessing.width, preprocessing.height), Image.Resampling.BILINEAR)
+        small = layers.resize(size, Image.Resampling.BILINEAR)
         return to_pixels(small)[:-1], torch.from_numpy(np.array(small.getchannel("A")) >= 128)
 
 

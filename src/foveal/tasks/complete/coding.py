@@ -8,15 +8,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from foveal.data.batches import ShuffledBatches
+from foveal.data.modalities.images.bands import Decoding
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
 
 MIN_PIXELS = 3  # Pixels that are given, and that are asked for.
 _OCTAVES, _GAIN = 4, 4.0
+_MAX_CHANNELS = 1024
 
 
 class CompletionBatch(NamedTuple):
@@ -34,11 +36,12 @@ class PixelCoding:
 
     height: int
     width: int
-    channels: Literal[1, 3]
+    channels: int
     pixels: int  # The most that are given.
     least_std: float
     leaves: Literal["kd", "rows", "columns"]
     plain: bool  # The paper's inputs. Ours add sines and cosines of the place, and bring the values to unit size.
+    decoding: Decoding = Decoding()  # noqa: RUF009 (It is frozen.)
 
     def __post_init__(self) -> None:
         if min(self.height, self.width) < 1 or not MIN_PIXELS <= self.pixels <= self.area - MIN_PIXELS:
@@ -47,6 +50,11 @@ class PixelCoding:
                 f"{MIN_PIXELS} "
                 "more. Lower --complete.pixels, or raise --image-size."
             )
+        if not 1 <= self.channels <= _MAX_CHANNELS:
+            raise ConfigError(
+                f"Completion takes 1 to {_MAX_CHANNELS} bands, not {self.channels}. Name some with --bands."
+            )
+        self.decoding.require_channels(self.channels)
 
     @property
     def area(self) -> int:
@@ -54,9 +62,8 @@ class PixelCoding:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(
-            self.height, self.width, "stretch", (0.5,) * self.channels, (1.0,) * self.channels, "bilinear"
-        )
+        mean, std = (0.5,) * self.channels, (1.0,) * self.channels
+        return Preprocessing(self.height, self.width, "stretch", mean, std, "bilinear", decoding=self.decoding)
 
     @property
     def model_options(self) -> dict[str, int]:
@@ -82,14 +89,14 @@ class PixelCoding:
         return places[:, axes] * math.sqrt(self.pixels / self.area)
 
     def encode(
-        self, images: UInt8[Tensor, "b c h w"], known: Int[Tensor, "b n"], asked: Int[Tensor, "b m"]
+        self, images: Shaped[Tensor, "b c h w"], known: Int[Tensor, "b n"], asked: Int[Tensor, "b m"]
     ) -> CompletionBatch:
         """Pixels are counted row by row."""
         given, targets = (images.flatten(2).mT.take_along_dim(x[..., None], 1) / 255 - 0.5 for x in (known, asked))
         context = torch.cat([self._codes[known], given * self.gain], 2)
         return CompletionBatch(context, self._codes[asked], self._coords[known], self._coords[asked], given, targets)
 
-    def sample(self, images: UInt8[Tensor, "b c h w"], generator: torch.Generator | None = None) -> CompletionBatch:
+    def sample(self, images: Shaped[Tensor, "b c h w"], generator: torch.Generator | None = None) -> CompletionBatch:
         """The paper's protocol: one count of given pixels and one of targets, and each image's own random places."""
         known = int(torch.randint(MIN_PIXELS, self.pixels + 1, (), generator=generator))
         both = int(torch.randint(known + MIN_PIXELS, self.pixels + MIN_PIXELS + 1, (), generator=generator))
@@ -106,7 +113,7 @@ class PixelCoding:
 
 
 class CompletionBatches(ShuffledBatches):
-    def __init__(self, images: UInt8[Tensor, "n c h w"], coding: PixelCoding, *, batch_size: int, seed: int) -> None:
+    def __init__(self, images: Shaped[Tensor, "n c h w"], coding: PixelCoding, *, batch_size: int, seed: int) -> None:
         super().__init__(np.zeros(len(images), int), batch_size=batch_size, balance=False, seed=seed)
         self.images, self.coding = images, coding
 

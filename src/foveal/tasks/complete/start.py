@@ -10,6 +10,7 @@ from torch import nn
 from foveal.config import LEARNING_RATES, TrainConfig, from_dict, overlay, unknown_name
 from foveal.data.dataset import Record
 from foveal.data.job import TrainingJob
+from foveal.data.modalities.images.bands import count_bands, fit_decoding, inherited_bands
 from foveal.errors import ConfigError
 from foveal.models.retreever import QUERY_MODELS, QueryModel, create_query_model
 from foveal.tasks.complete.coding import MIN_PIXELS, PixelCoding
@@ -34,7 +35,7 @@ def check_names(config: TrainConfig) -> None:
 def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tuple[TrainConfig, QueryModel, PixelCoding]:
     """`images` decide the size, and `count` of them are trained on. `init` is the task in --init."""
     config = _inherited(job, init) if init else job.config
-    name, coding = (config.model or "retreever").lower(), _coding(config, images)
+    name, coding = (config.model or "retreever").lower(), _coding(config, images, init.coding if init else None)
     arch = (_PAPER if coding.plain else _SMALL).get(name, {}) | config.arch
     model = init.model if init else _new_model(name, arch | coding.model_options)
     size = min(count, config.batch_size or _BATCH)
@@ -46,7 +47,8 @@ def begin(job: TrainingJob, images: list[Record], count: int, init: Any) -> tupl
         epochs=None if config.minutes else config.epochs or max(1, round(_STEPS / -(-count // size))),
         lr=config.lr or LEARNING_RATES[config.optim.name] * (0.25 if coding.plain else 1) * (0.2 if init else 1),
         adapt=replace(config.adapt, fallback=job.asked.get("adapt", {}).get("fallback", not coding.plain)),
-        input=replace(config.input, channels=coding.channels),
+        input=replace(config.input, channels=_setting(coding)),
+        bands=coding.decoding.bands or None,
         complete=replace(config.complete, pixels=coding.pixels),
     )
     return config, model, coding
@@ -62,14 +64,14 @@ def _new_model(name: str, options: dict[str, Any]) -> QueryModel:
 def _inherited(job: TrainingJob, init: Any) -> TrainConfig:
     """The size and the pixels given may change. What the weights mean may not."""
     coding, spec = init.coding, init.model.describe()
-    kept = {"model": spec["name"], "image_size": (coding.height, coding.width), "input.channels": coding.channels}
+    kept = {"model": spec["name"], "image_size": (coding.height, coding.width), "input.channels": _setting(coding)}
     kept |= {"complete.paper": coding.plain, "complete.least_std": coding.least_std, "complete.leaves": coding.leaves}
     kept |= {} if job.config.image_size else {"complete.pixels": coding.pixels}
     config = from_dict(TrainConfig, overlay(overlay({}, kept), job.asked))
     fixed = {
         "--model": str(config.model).lower() == spec["name"],
         "--arch": config.arch.items() <= spec["options"].items(),
-        "--input.channels": config.input.channels == coding.channels,
+        "--input.channels": config.input.channels == _setting(coding),
         "--complete.paper": config.complete.paper == coding.plain,
         "--complete.least-std": config.complete.least_std == coding.least_std,
     }
@@ -78,11 +80,21 @@ def _inherited(job: TrainingJob, init: Any) -> TrainConfig:
     return config
 
 
-def _coding(config: TrainConfig, images: list[Record]) -> PixelCoding:
+def _setting(coding: PixelCoding) -> Any:
+    """The value of --input.channels, which chooses between grey and colour."""
+    return coding.channels if coding.channels in (1, 3) else None
+
+
+def _coding(config: TrainConfig, images: list[Record], before: PixelCoding | None) -> PixelCoding:
     typical = [round(median(record.stats[axis] for record in images)) for axis in range(2)]
-    scale, grey = min(1, _SIDE / math.sqrt(math.prod(typical))), all(record.stats.grey for record in images)
+    scale, earlier = min(1, _SIDE / math.sqrt(math.prod(typical))), before.decoding if before else None
+    bands: Any = config.bands or inherited_bands(images, earlier)
     size: Any = config.image_size or tuple(max(MIN_PIXELS, round(side * scale)) for side in typical)
     height, width = (size, size) if isinstance(size, int) else size
-    settings, channels = config.complete, config.input.channels or (1 if grey else 3)
+    settings, channels = (
+        config.complete,
+        before.channels if before else config.input.channels or count_bands(images, bands),
+    )
     pixels = settings.pixels or max(MIN_PIXELS, min(_PIXELS, height * width // 2))
-    return PixelCoding(height, width, channels, pixels, settings.least_std, settings.leaves, settings.paper)  # type: ignore[arg-type]
+    decoding = fit_decoding(images, channels, bands, earlier)
+    return PixelCoding(height, width, channels, pixels, settings.least_std, settings.leaves, settings.paper, decoding)

@@ -10,14 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.console import Console
-from foveal.data.io.images.decoding import open_image
 from foveal.data.layouts.boxes import Scene
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
 from foveal.tasks.detect.cache import FeatureCache
 from foveal.tasks.detect.episodes import Instance
-from foveal.tasks.detect.preprocessing import WHOLE, Corners, Framing, View, views, whole_pixels
+from foveal.tasks.detect.preprocessing import WHOLE, Corners, Framing, View, opener, views, whole_pixels
 
 _AT_ONCE = 8
 
@@ -38,14 +37,15 @@ class ExampleFeatures:
         self.variants = range(2 if crops and model.on_owl else 1)
         self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
         self._room = memory_gb * 1e9
-        self._open = lru_cache(2)(open_image)
+        self.open = opener(model)
+        self._open = lru_cache(2)(self.open)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned worker, which makes pixels only, and so needs no model."""
         return {key: value for key, value in vars(self).items() if key not in ("model", "_open")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _open=lru_cache(2)(open_image))
+        vars(self).update(state, _open=lru_cache(2)(state["open"]))
 
     def views(self, scene: Scene) -> list[View]:
         return views(scene.width, scene.height, self.tile)

@@ -3,9 +3,9 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchvision.ops import nms
 
 from foveal.config import checked
 from foveal.console import Console
-from foveal.data.io.images.decoding import ImageSource, open_image
+from foveal.data.io.images.decoding import ImageSource, decode, open_image
 from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.devices import choose_device
@@ -27,7 +27,7 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import untrained
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
-from foveal.tasks.detect.preprocessing import DEFAULT_TILE, Framing, View, check_tile, views
+from foveal.tasks.detect.preprocessing import DEFAULT_TILE, Framing, View, check_tile, opener, views
 from foveal.tasks.detect.search import Boxes, concatenated, merged, probabilities, search_view
 from foveal.tasks.opening import open_task
 from foveal.text import printable
@@ -62,6 +62,7 @@ class Found:
     labels: list[str]
     counts: dict[str, int]  # For every label that was asked for.
     _file: Any = field(default=None, repr=False)  # `input` is only for show: it spells out bytes that are no text.
+    _open: Callable[[ImageSource], Image.Image] = field(default=open_image, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -77,7 +78,7 @@ class Found:
             DrawnBox(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
             for box, score, label in zip(self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
-        return with_boxes(open_image(self._file if image is None else image), boxes[::-1])
+        return with_boxes(self._open(self._file if image is None else image), boxes[::-1])
 
 
 def find(
@@ -126,15 +127,17 @@ def finds(
     if threshold is not None and not 0 <= threshold <= 1:
         raise ConfigError(f"threshold must be from 0 to 1; got {threshold}.")
     check_tile(DEFAULT_TILE if tile is None else tile)
-    shown, sources, console = _opened(examples), expand(images), Console(quiet)
+    checked_examples, sources, console = _checked(examples), expand(images), Console(quiet)
     detector, own_tile = _detector(model, backbone, device)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
     min_logit = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
     framing, unreadable = Framing.of(detector), Unreadable(skip_unreadable, Console())
+    read = opener(detector)
+    shown = [(label, read(source), box) for label, source, box in checked_examples]
 
     def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
         """Each view's pixels, and how many views its image has."""
-        for name, source, image in unreadable.each(sources, lambda _, source: open_image(source)):
+        for name, source, image in unreadable.each(sources, lambda _, source: read(source)):
             own = views(*image.size, tile)
             origin = name, source if isinstance(source, str | os.PathLike) else None
             yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
@@ -153,14 +156,14 @@ def finds(
                 parts.append(boxes)
                 advance(1 / count)
                 if len(parts) == count:
-                    yield _result(origin, size, parts, labels, detector.nms)
+                    yield replace(_result(origin, size, parts, labels, detector.nms), _open=read)
                     parts = []
     if unreadable.failures and len(unreadable.failures) == unreadable.count:
         raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
     unreadable.report()
 
 
-def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Image, list[float] | None]]:
+def _checked(examples: Example | Iterable[Example]) -> list[tuple[str, ImageSource, list[float] | None]]:
     given = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
     if not given or not all(isinstance(x, Example) and isinstance(x.label, str) for x in given):
         raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
@@ -169,9 +172,9 @@ def _opened(examples: Example | Iterable[Example]) -> list[tuple[str, Image.Imag
         if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
             raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
         for name, source in expand([example.image]):
-            image, name = open_image(source), name if isinstance(name, str) else f"example {number}"
-            box = None if example.box is None else _checked_box(example.box, image.size, name)
-            opened.append((example.label, image, box))
+            image, name = decode(source, any_array=True), name if isinstance(name, str) else f"example {number}"
+            box = None if example.box is None else _checked_box(example.box, (image.width, image.height), name)
+            opened.append((example.label, source, box))
     return opened
 
 

@@ -1,8 +1,9 @@
 """How an image becomes a detector's input: overlapping tiles at several scales, each resized to whole patches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from jaxtyping import Bool, Float, UInt8
 from PIL import Image
 from torch import Tensor
 
+from foveal.config import from_dict
+from foveal.data.io.images.decoding import ImageSource
+from foveal.data.modalities.images.bands import Decoding
 from foveal.errors import ConfigError
 
 Corners = tuple[float, float, float, float]
@@ -87,6 +91,13 @@ class Framing:
         padded.paste(crop.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3), (margin, margin))
         left, top = margin / padded.width, margin / padded.height
         return ExampleInput(_tensor(padded), (left, top, 1 - left, 1 - top))
+
+
+def opener(model: Any) -> Callable[[ImageSource], Image.Image]:
+    """What reads an image for this detector: in 8 bits, with its bands and on its scale."""
+    decoding = from_dict(Decoding, model.decoding, "decoding.")
+    decoding.require_channels(3)
+    return partial(decoding.picture, channels=3)
 
 
 def whole_pixels(box: Sequence[float], size: tuple[int, int]) -> tuple[int, int, int, int]:

@@ -9,6 +9,7 @@ import torch
 
 from foveal.config import TrainConfig
 from foveal.data.job import TrainingJob
+from foveal.data.modalities.images.bands import Decoding
 from foveal.data.modalities.images.start import backbone_of, restore
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import sides
@@ -23,6 +24,7 @@ from foveal.storage import folder
 from foveal.storage.restoring import SavedFolder, require_local
 from foveal.tasks.detect.episodes import Instance
 from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.preprocessing import opener
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
@@ -115,5 +117,7 @@ def read_detector(saved: SavedFolder, backbone: Any = None, **options: Any) -> I
     if changed and found != wanted:
         raise ConfigError(f"The weights in {saved.path} do not fit the model with {options}. Leave out --arch.")
     saved.fill(model)
-    model.classes = classes
+    model.classes, model.decoding = classes, Decoding.saved_in(saved.config)["decoding"]
+    with saved.reading():
+        opener(model)
     return model

@@ -16,10 +16,10 @@ from foveal.console import Console
 from foveal.data.batches import workers_for
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
-from foveal.data.io.images.decoding import open_image
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities import Modality
+from foveal.data.modalities.images.bands import Decoding, check_images, fit_decoding, inherited_bands
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import build_detector, untrained
@@ -41,7 +41,7 @@ from foveal.tasks.detect.metrics import (
     summary,
     true_boxes,
 )
-from foveal.tasks.detect.preprocessing import check_tile, views
+from foveal.tasks.detect.preprocessing import check_tile, opener, views
 from foveal.tasks.detect.search import one_search, probabilities
 from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
 from foveal.tasks.output import ClassTable
@@ -86,9 +86,13 @@ class Detection(Task):
         if job.resumed:
             config, spec, new = job.config, job.state["model"], False
             model = build_detector(spec, None if spec["backbone"]["kind"] == "foveal" else config.backbone)
-            model.classes = job.state["classes"]
+            model.classes, model.decoding = job.state["classes"], Decoding.saved_in(job.state)["decoding"]
         else:
             config, model, new = start.first_model(job)
+            before = from_dict(Decoding, job.init.config.get("decoding", {}) if job.init else {})
+            bands: Any = config.bands or inherited_bands(data.splits["train"], before)
+            decoding = fit_decoding(data.splits["train"], 3, bands, before)
+            data, model.decoding = data.noting(*check_images(data.records, decoding, 3)), asdict(decoding)
         settings, model.classes = config.detect, sorted({*model.classes, *data.meta.seen})
         if known := [x for x in named(config.unseen or (), data.meta.unseen, "--unseen") if x in model.classes]:
             raise ConfigError(
@@ -159,11 +163,11 @@ class Detection(Task):
         if not (model := self.model).on_owl or model.decoder is None:
             return None
         plain = untrained(model.backbone, image_size=model.image_size, example_size=model.example_size).eval()
-        plain.classes = model.classes
+        plain.classes, plain.decoding = model.classes, model.decoding
         return plain
 
     def describe(self, model: IADETR) -> dict[str, Any]:
-        return {"model": model.describe(), "classes": model.classes}
+        return {"model": model.describe(), "classes": model.classes, "decoding": model.decoding}
 
     def closing_steps(self) -> float:
         """Scoring runs about 2 × absent queries on each image in each draw, and one costs a quarter of an episode."""
@@ -236,8 +240,8 @@ class Detection(Task):
                 found = search(scene, [example])[0]
                 kept = (scores := probabilities(found.logits)) >= self.model.threshold
                 correct = match_boxes(found.corners[kept], true, true_boxes(scene, label, crowds=True))[0]
-                results.append((open_image(scene.path), true, found.corners[kept], scores[kept], correct))
-            image = open_image(example.scene.path)
+                results.append((opener(self.model)(scene.path), true, found.corners[kept], scores[kept], correct))
+            image = opener(self.model)(example.scene.path)
             shown.append(Search.of(label, label in classes.seen, image, example.box.corners, results))
         return shown
 

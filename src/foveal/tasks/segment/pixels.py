@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from foveal.data import splits
 from foveal.data.batches import workers_for
 from foveal.data.dataset import Dataset, digest_of
 from foveal.data.evaluation import Evaluation
-from foveal.data.io.images.decoding import ImageSource, decode_file, open_image
+from foveal.data.io.images.decoding import ImageSource
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.masks import Legend, encode_mask, has_masks, read_masked_images
 from foveal.data.modalities import Modality, Start
@@ -106,7 +106,7 @@ class PixelSegmentation(BaseSegmentation):
         model, console, train, val = self.model, self.job.console, self.splits["train"], self.splits["val"]
         room = self.config.input.cache_gb * 1e9
         for split, images in (("train", train), ("val", val)):
-            if (room := room - images.shape.numel() * (1 + (2 / images.shape[1]) * (images is train))) >= 0:
+            if (room := room - images.nbytes - 2 * images.shape.numel() / images.shape[1] * (images is train)) >= 0:
                 with console.counting(f"Loading {split} images", len(images) * (1 + (images is train))) as advance:
                     images.keep_in_memory(advance)
                     if images is train:
@@ -183,7 +183,7 @@ class PixelSegmentation(BaseSegmentation):
     def draw(self, inputs: MaskSet, index: int) -> tuple[Any, Any, Any]:
         from foveal.report.masks import overlay
 
-        image = open_image(inputs.records[index].input, at_least=(_SIDE, _SIDE))
+        image = inputs.preprocessing.picture(inputs.records[index].input, (_SIDE, _SIDE))
         image = ImageOps.contain(image, (_SIDE, _SIDE)) if max(image.size) > _SIDE else image
         truth = Image.fromarray(inputs.mask(index).astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
         ((_, coarse),) = decoding.each_coarse(self.model, inputs, torch.tensor([index]))
@@ -237,7 +237,8 @@ class PixelSegmentation(BaseSegmentation):
 
     def masks(self, inputs: Inputs, skip_unreadable: bool) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
         preprocessing, unreadable = self.modality.preprocessing, Unreadable(skip_unreadable, console := Console())
-        for name, source, (image, size) in unreadable.each(_without_masks(inputs, console), self._opened):
+        opened = unreadable.each(_without_masks(inputs, console), lambda _, x: preprocessing.open_with_size(x))
+        for name, source, (image, size) in opened:
             coarse = decoding.coarse_logits(
                 self.model, preprocessing.normalise(to_pixels(preprocessing.resize(image))[None])
             )[0]
@@ -252,19 +253,11 @@ class PixelSegmentation(BaseSegmentation):
 
         return self.mask_files(with_files(*pair) for pair in self.masks(inputs, skip_unreadable))
 
-    def _opened(self, _: Any, source: ImageSource) -> tuple[Image.Image, Sequence[int]]:
-        """In the model's colours, with the original's size: a large JPEG is decoded small."""
-        preprocessing = self.modality.preprocessing
-        if not isinstance(source, str | os.PathLike):
-            return (image := preprocessing.open(source)), image.size[::-1]
-        decoded = decode_file(source, at_least=(preprocessing.height, preprocessing.width))
-        return preprocessing.open(decoded.image), (decoded.height, decoded.width)
-
     def overlay(self, image: ImageSource, mask: np.ndarray) -> Image.Image:
         """The image tinted by a mask of it, above a legend."""
         from foveal.report.masks import overlay, with_legend
 
-        picture, colours = open_image(image), self.colours
+        picture, colours = self.modality.preprocessing.picture(image), self.colours
         fits = isinstance(mask, np.ndarray) and mask.shape == picture.size[::-1] and mask.dtype.kind in "iu"
         if not fits or not -1 <= mask.min() <= mask.max() < len(colours):
             raise ConfigError(f"mask must hold indices into classes, with the image's shape {picture.size[::-1]}.")

@@ -1,4 +1,4 @@
-"""Find and decode images. Whatever was stored, the result is upright 8-bit grey or RGB."""
+"""Find and decode images. The result is upright, with the values that were stored, and can give an 8-bit picture."""
 
 import errno
 import importlib.util
@@ -13,21 +13,24 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from foveal.data.io.files import HEIC_SUFFIXES, RAW_SUFFIXES, list_folder
 from foveal.data.io.images.members import Member
-from foveal.data.io.images.pixels import to_8_bits, to_grey_or_rgb
+from foveal.data.io.images.pixels import DEEP_MODES, Raster, to_8_bits, to_grey_or_rgb
+from foveal.data.io.images.profiles import deep_to_srgb, to_srgb
 from foveal.errors import DatasetError
 from foveal.text import counted, printable
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 MAX_JPEG_PIXELS = 300_000_000  # The largest phone and medium-format photos have 200 million.
 MAX_PIXELS = 175_000_000  # Pillow's other readers stop just above this, unless its global limit is changed.
+MAX_VALUES = 4 * MAX_PIXELS  # In all the bands of an image.
 MAX_NAMED = 200  # Of the faulty files in one message.
 
 # Pillow knows many more formats, and starts Ghostscript for one of them.
 _FORMATS = ("PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", *(["AVIF"] if importlib.util.find_spec("PIL._avif") else []))
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,10 +51,28 @@ class UnreadableImage(DatasetError):
 
 
 class Decoded(NamedTuple):
-    image: Image.Image
-    height: int  # Of the upright original, which is larger than `image` if a JPEG was decoded small.
+    stored: Image.Image | Raster  # A Pillow image if it is an ordinary 8-bit picture.
+    height: int  # Of the upright original, which is larger than `stored` if a JPEG was decoded small.
     width: int
-    scale: str | None  # How pixels of more than 8 bits were read.
+    profile: bytes | None = None  # A colour profile that has yet to be applied.
+
+    @property
+    def image(self) -> Image.Image:
+        """In sRGB, in mode "L" or "RGB". Deep values are on a scale that is guessed from this image alone."""
+        image = self.stored.picture() if isinstance(self.stored, Raster) else to_grey_or_rgb(self.stored)
+        image = to_srgb(image, self.profile)
+        if image is not self.stored:
+            image.info = {}
+        return image
+
+    def raster(self, wanted: int = 0) -> Raster:
+        """Alpha counts as a band if there would otherwise be fewer than are `wanted`."""
+        stored = self.stored
+        if isinstance(stored, Image.Image):
+            if stored.mode not in ("LA", "RGBA") or wanted < len(stored.mode):
+                return Raster.of(np.asarray(image := self.image), rgb=image.mode == "RGB")
+            stored = Raster.of(np.asarray(stored))
+        return stored.with_alpha_as_band() if wanted > stored.values.shape[2] else stored
 
 
 def listed_faults(faults: Mapping[Any, str]) -> str:
@@ -88,35 +109,88 @@ def open_image(
 
     With `at_least` (height, width), a JPEG file may be decoded smaller, but never below twice that size.
     """
+    return decode(source, at_least=at_least).image
+
+
+def decode(
+    source: ImageSource, *, at_least: tuple[int, int] | None = None, legacy: bool = False, any_array: bool = False
+) -> Decoded:
+    """As `open_image`, with all that the picture would lose.
+
+    With `legacy`, it is Pillow's first frame in 8 bits, with no profile. With `any_array`, an array may hold any values
+    in any number of bands.
+    """
     if isinstance(source, str | os.PathLike):
-        return decode_file(source, at_least=at_least).image
+        return decode_file(source, at_least=at_least, legacy=legacy)
     if isinstance(source, np.ndarray):
+        if any_array and source.size and source.ndim in (2, 3) and source.dtype.kind in "iuf":
+            count = np.atleast_3d(source).shape[2]
+            return Decoded(Raster.of(source, alpha=count in (2, 4), rgb=count in (3, 4)), *source.shape[:2])
         source = _from_array(source)
     if not isinstance(source, Image.Image):
         raise DatasetError(f"A {type(source).__name__} is not an image. Give a path, a Pillow image or a NumPy array.")
-    with reading(getattr(source, "filename", "") or "the image"):
+    with reading(name_of(source)):
         source.load()
-        return _finish(source.copy(), orientation_of(source))[0]
+        return _from_pillow(source, legacy)
 
 
-def decode_file(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Decoded:
-    """As `open_image`, with the size and scale that decoding would otherwise lose."""
+def decode_file(
+    path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None, legacy: bool = False
+) -> Decoded:
     packed = io.BytesIO(path.read()) if isinstance(path, Member) else None
-    with reading(path):
-        with packed or open_file(path) as file:
-            image = identify(file, (path.name if isinstance(path, Member) else os.fspath(path)).lower())
-            stored = image.size
-            if at_least and image.format == "JPEG":
-                height, width = at_least[::-1] if orientation_of(image) in SIDEWAYS else at_least
-                image.draft(None, (2 * width, 2 * height))
-            image.load()
-            orientation = orientation_of(image)  # Only now: Pillow turns a TIFF itself, and drops the tag.
-        width, height = stored if image.format == "JPEG" else image.size
-        if orientation in SIDEWAYS:
-            width, height = height, width
-        # The copy leaves behind the reader, its closed file and any further frames.
-        upright, scale = _finish(image.copy(), orientation)
-        return Decoded(upright, height, width, scale)
+    name = (path.name if isinstance(path, Member) else os.fspath(path)).lower()
+    with reading(path), packed or open_file(path) as file:
+        if not legacy and _is_tiff(file, name):
+            from foveal.data.io.images.tiff import read_tiff
+
+            if tiff := read_tiff(file, _check_size):
+                return _from_raster(*tiff)
+            file.seek(0)
+        image = identify(file, name)
+        # A JPEG's or a HEIC's further pictures are previews and depth maps, and a TIFF's have been looked at.
+        if not legacy and image.format not in ("TIFF", "HEIF") and getattr(image, "is_animated", False):
+            raise DatasetError(f"it is an animation of {getattr(image, 'n_frames', 0):,} frames. Save each as a file.")
+        if not legacy and (raster := _deep_colour(image, file)):
+            return _from_raster(raster, orientation_of(image), image.info.get("icc_profile"))
+        width, height = image.size
+        if at_least and image.format == "JPEG":
+            least = at_least if orientation_of(image) in SIDEWAYS else at_least[::-1]
+            image.draft(None, (2 * least[0], 2 * least[1]))
+        image.load()
+        decoded = _from_pillow(image, legacy)  # Only now: Pillow turns a TIFF itself, and drops the tag.
+        if image.format != "JPEG":
+            return decoded
+        height, width = (width, height) if orientation_of(image) in SIDEWAYS else (height, width)
+        return decoded._replace(height=height, width=width)
+
+
+def name_of(source: ImageSource) -> object:
+    return source if isinstance(source, str | os.PathLike) else getattr(source, "filename", "") or "the image"
+
+
+def _is_tiff(file: BinaryIO, name: str) -> bool:
+    start = file.read(4)
+    file.seek(0)
+    return start in _TIFF_STARTS and not name.endswith(RAW_SUFFIXES)
+
+
+def _deep_colour(image: Image.Image, file: BinaryIO) -> Raster | None:
+    """A PNG or PPM of which Pillow would keep only 8 bits."""
+    if image.format not in ("PNG", "PPM") or image.mode in DEEP_MODES or not getattr(image, "tile", None):
+        return None
+    codec, _, offset, layout = image.tile[0]  # type: ignore[attr-defined]
+    if image.format == "PNG" and ";16" in layout:
+        import imagecodecs
+
+        file.seek(0)
+        values = imagecodecs.png_decode(file.read())
+        return Raster.of(values, alpha=values.shape[2] in (2, 4), rgb=values.shape[2] > 2)
+    if codec == "ppm" and image.mode == "RGB" and layout[-1] > 255:
+        file.seek(offset)
+        values = np.frombuffer(file.read(6 * image.width * image.height), ">u2").reshape(image.height, image.width, 3)
+        # To the full 16 bits, as Pillow reads a grey one.
+        return Raster.of(np.rint(values * (65535 / layout[-1])).clip(max=65535).astype(np.uint16), rgb=True)
+    return None
 
 
 def open_file(path: str | os.PathLike[str]) -> BinaryIO:
@@ -173,17 +247,30 @@ def identify(file: BinaryIO, name: str) -> Image.Image:
         try:
             image, limit = Image.open(file, formats=_FORMATS), MAX_PIXELS
         except UnidentifiedImageError:
-            if start[4:] in _HEIC_BRANDS or name.endswith(HEIC_SUFFIXES):
-                raise DatasetError(
-                    "it is a HEIC photo. Convert it to JPEG (with heif-convert, or by exporting it from Photos)."
-                ) from None
-            raise
-    if image.width * image.height > limit:
-        raise DatasetError(
-            f"at {image.width}×{image.height} it is over the limit of {limit:,} pixels. "
-            "Shrink it, or cut it into tiles."
-        )
+            if start[4:] not in _HEIC_BRANDS and not name.endswith(HEIC_SUFFIXES):
+                raise
+            image, limit = _open_heic(file), MAX_JPEG_PIXELS
+    _check_size(*image.size, limit=limit)
     return image
+
+
+def _open_heic(file: BinaryIO) -> Image.Image:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise DatasetError(
+            "it is a HEIC photo, which needs an extra: pip install 'foveal[heic]'. Or convert it to JPEG."
+        ) from None
+    file.seek(0)
+    return HeifImageFile(file)
+
+
+def _check_size(width: int, height: int, bands: int = 1, *, limit: int = MAX_PIXELS) -> None:
+    if not width * height:
+        raise DatasetError("it has no pixels. Check the crop that made it.")
+    if width * height > limit or width * height * bands > MAX_VALUES:
+        most = f"{limit:,} pixels" if width * height > limit else f"{MAX_VALUES:,} values, with its {bands:,} bands"
+        raise DatasetError(f"at {width}×{height} it is over the limit of {most}. Shrink it, or cut it into tiles.")
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -193,14 +280,35 @@ def orientation_of(image: Image.Image) -> int:
         return 1
 
 
-def _finish(image: Image.Image, orientation: int) -> tuple[Image.Image, str | None]:
-    if 0 in image.size:
-        raise DatasetError("it has no pixels. Check the crop that made it.")
-    image, scale = to_grey_or_rgb(image)
+def _from_pillow(image: Image.Image, legacy: bool) -> Decoded:
+    _check_size(*image.size, limit=MAX_VALUES)
+    orientation, profile = orientation_of(image), None if legacy else image.info.get("icc_profile")
+    if image.mode in DEEP_MODES and not legacy:
+        return _from_raster(Raster.of(np.asarray(image)), orientation, None)
+    image = image.copy()  # It leaves behind the reader, its closed file and any further frames.
+    if image.mode == "CMYK":
+        image, profile = to_srgb(image, profile), None
+    if image.has_transparency_data and image.mode not in DEEP_MODES:  # Alpha may be wanted as a band, or as a hole.
+        image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")
+    else:
+        image = to_grey_or_rgb(image)
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
     image.info = {}  # Or a second reader would turn it again.
-    return image, scale
+    return Decoded(image, image.height, image.width, profile if isinstance(profile, bytes) else None)
+
+
+def _from_raster(raster: Raster, orientation: int, profile: bytes | None) -> Decoded:
+    def upright(values: Any) -> Any:
+        if values is None:
+            return None
+        values = values.swapaxes(0, 1) if orientation in SIDEWAYS else values
+        return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+    values, missing, alpha = map(upright, raster[:3])
+    raster = Raster(deep_to_srgb(values, profile) if raster.rgb else values, missing, alpha, raster.rgb)
+    is_picture = not raster.deep and values.shape[2] in (1, 3) and isinstance(profile, bytes)
+    return Decoded(raster, values.shape[0], values.shape[1], profile if is_picture else None)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -221,7 +329,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
             )
     elif array.dtype.kind != "u" or array.itemsize > 2:
         raise DatasetError(f"An image array is uint8, uint16 or float, not {array.dtype}. Convert it with astype.")
-    return Image.fromarray(array if array.dtype == np.uint8 else to_8_bits(array)[0])
+    return Image.fromarray(array if array.dtype == np.uint8 else to_8_bits(array))
 
 
 class ImageHeader(NamedTuple):
@@ -237,12 +345,16 @@ class ImageHeader(NamedTuple):
 def read_header(path: Path) -> ImageHeader:
     """Raises `UnreadableImage`. Damage that lies past the header goes unseen."""
     with reading(path), open_file(path) as file:
-        image = identify(file, path.name.lower())
-        width, height = image.size
-        if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow reports a TIFF's size already turned.
-            width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-        # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
-        orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
+        if _is_tiff(file, path.name.lower()):
+            from foveal.data.io.images.tiff import read_size
+
+            width, height, orientation = read_size(file)
+            _check_size(width, height)
+        else:
+            image = identify(file, path.name.lower())
+            width, height = image.size
+            # Asked for a PNG's orientation, Pillow decodes all of it in case the answer lies after the pixels.
+            orientation = 1 if image.format == "PNG" and not _png_has_exif(file) else orientation_of(image)
     if orientation in SIDEWAYS:
         width, height = height, width
     return ImageHeader(width, height, orientation if 1 <= orientation <= 8 else 1)

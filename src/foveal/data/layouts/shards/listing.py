@@ -66,7 +66,8 @@ def list_shards(
         for index in range(len(shards))[processes.part(len(shards))]:
             for sample, texts, stats in inspect_samples(filter(wanted, read_shard(shards[index])), labels, faults):
                 assert sample.image
-                rows.append([index, sample.image.name, sample.image.offset, len(sample.image.read()), texts, stats[:4]])
+                numbers = *stats[:4], stats.deep, stats.bands
+                rows.append([index, sample.image.name, sample.image.offset, len(sample.image.read()), texts, numbers])
             advance(processes.size)
     except DatasetError as error:
         failure = str(error)
@@ -77,7 +78,7 @@ def list_shards(
         listing.faults |= their_faults
         for index, name, offset, size, texts, numbers in their_rows:
             image = Member(names[index], offset, name, partial(fetcher.read, shards[index], offset, size))
-            listing.add(image, texts, ImageStats(*numbers))
+            listing.add(image, texts, ImageStats(*numbers[:4])._replace(deep=numbers[4], bands=numbers[5]))
     return listing
 
 

@@ -101,7 +101,7 @@ class Images(Modality):
         window = window_size(frame, self.config.augment.window, stride)
         tokens = -(-frame.height // stride) * -(-frame.width // stride)
         return {
-            "Input": f"{frame.height} high × {frame.width} wide, {'grey' if frame.channels == 1 else 'colour'}, "
+            "Input": f"{frame.height} high × {frame.width} wide, {frame.decoding.in_words(frame.channels)}, "
             + _FITS[frame.fit],
             "Model": f"{counted(tokens, 'token')} at stride {stride}",
             "Training": f"random windows of {window[0]} × {window[1]}" if window else "",
@@ -115,7 +115,7 @@ class Images(Modality):
         room, cropped = config.input.cache_gb * 1e9, config.augment.crop or config.augment.offset_crop
         # A random crop needs the original. With a backbone the test images are read twice: the probe has a score too.
         for split, wanted in (("val", True), ("train", not cropped), ("test", config.backbone and not cropped)):
-            if wanted and split in sets and (room := room - sets[split].shape.numel()) >= 0:
+            if wanted and split in sets and (room := room - sets[split].nbytes) >= 0:
                 with console.counting(f"Loading {split} images", len(sets[split])) as advance:
                     sets[split].keep_in_memory(advance)
         if config.augment.offset_crop:

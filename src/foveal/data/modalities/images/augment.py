@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from PIL import Image
 from torch import Tensor
 
@@ -25,24 +25,28 @@ _LUMA = 0.2989, 0.587, 0.114
 _MEAN, _STD = 114, 58  # ImageNet's mean and standard deviation.
 
 
-def augment(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
+def augment(pixels: Float[Tensor, "b c h w"], settings: Augment, *, clip: bool = True) -> Float[Tensor, "b c h w"]:
+    """Without `clip`, values may lie outside the scale, as those of deep images do."""
     if settings.flip:
         pixels = torch.where(rows.rand(len(pixels), 1, 1, 1) < 0.5, pixels.flip(3), pixels)
     if settings.shrink:
         pixels = _shrink(pixels, settings.shrink)
     if settings.rand_augment:
         pixels = _rand_augment(pixels, settings.rand_augment)
-    pixels = recoloured(pixels, settings)
+    pixels = recoloured(pixels, settings, clip=clip)
     return _erased(pixels, settings.erase) if settings.erase else pixels
 
 
-def recoloured(pixels: Float[Tensor, "b c h w"], settings: Augment) -> Float[Tensor, "b c h w"]:
+def recoloured(pixels: Float[Tensor, "b c h w"], settings: Augment, *, clip: bool = True) -> Float[Tensor, "b c h w"]:
     """The changes that leave everything in its place."""
     if settings.three_augment:
         pixels = torch.stack(
             [_one_of_three(x, *draws) for x, draws in zip(pixels, rows.rand(len(pixels), 2).tolist(), strict=True)]
         )
-    return _jitter(pixels, settings.jitter) if settings.jitter else pixels
+    if not settings.jitter:
+        return pixels
+    pixels = _jitter(pixels, settings.jitter)
+    return pixels.clamp_(0, 255) if clip else pixels
 
 
 def windows(images: Sequence[Tensor] | Tensor, size: Sequence[int]) -> Tensor:
@@ -54,20 +58,20 @@ def windows(images: Sequence[Tensor] | Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack(parts)
 
 
-def resized_crops(sources: Sequence[ImageSource], preprocessing: Preprocessing) -> UInt8[Tensor, "b c h w"]:
+def resized_crops(sources: Sequence[ImageSource], preprocessing: Preprocessing) -> Shaped[Tensor, "b c h w"]:
     """Inception's random resized crop: 8% to all of the area, at an aspect of 3/4 to 4/3, in up to ten tries."""
 
     def cropped(job: tuple[ImageSource, list[list[float]]]) -> Tensor:
-        image = preprocessing.open(job[0])
+        columns, lines = (image := preprocessing.open(job[0])).size
         for area, aspect, across, down in job[1]:
-            area, aspect = image.width * image.height * (0.08 + 0.92 * area), (4 / 3) ** (2 * aspect - 1)
+            area, aspect = columns * lines * (0.08 + 0.92 * area), (4 / 3) ** (2 * aspect - 1)
             width, height = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
-            if 0 < width <= image.width and 0 < height <= image.height:
-                left, top = int(across * (image.width - width + 1)), int(down * (image.height - height + 1))
+            if 0 < width <= columns and 0 < height <= lines:
+                left, top = int(across * (columns - width + 1)), int(down * (lines - height + 1))
                 break
         else:
-            width, height = min(image.width, round(image.height * 4 / 3)), min(image.height, round(image.width * 4 / 3))
-            left, top = (image.width - width) // 2, (image.height - height) // 2
+            width, height = min(columns, round(lines * 4 / 3)), min(lines, round(columns * 4 / 3))
+            left, top = (columns - width) // 2, (lines - height) // 2
         # torch's vectorised form of Pillow's resize, which wants the channels last.
         part = to_pixels(image.crop((left, top, left + width, top + height)))[None]
         return F.interpolate(part, (preprocessing.height, preprocessing.width), mode="bicubic", antialias=True)[0]
@@ -157,12 +161,14 @@ def _grey(pixels: Tensor) -> Tensor:
 def _jitter(pixels: Tensor, most: float) -> Tensor:
     brightness, contrast, saturation = 1 + most * (2 * rows.rand(3, len(pixels), 1, 1, axis=1) - 1)
     # Each is linear: towards the pixel's grey, the image's mean grey, and black. So one matrix does all three.
+    if pixels.shape[1] not in (1, 3):  # Bands have no saturation.
+        return brightness[..., None] * pixels.mean((2, 3), keepdim=True).lerp(pixels, contrast[..., None])
     luma = torch.tensor(_LUMA if pixels.shape[1] == 3 else [1.0])
     colours = brightness * contrast * luma.lerp(torch.eye(len(luma)), saturation)
     level = brightness * (1 - contrast) * (pixels.mean((2, 3)) @ luma)[:, None, None]
     planes = pixels.flatten(2)
     changed = torch.baddbmm(level, colours, planes) if len(luma) == 3 else torch.addcmul(level, colours, planes)
-    return changed.clamp_(0, 255).view(pixels.shape)
+    return changed.view(pixels.shape)
 
 
 def _one_of_three(image: Tensor, which: float, blur: float) -> Tensor:

@@ -41,7 +41,8 @@ class TrainingBatches(ShuffledBatches, RankBatches):
             pixels = resized_crops([images.records[i].input for i in indices.tolist()], preprocessing)
         else:
             pixels = images.pixels(indices)
-        return augment((windows(pixels, self.window) if self.window else pixels).float(), self.settings)
+        pixels = windows(pixels, self.window) if self.window else pixels
+        return augment(pixels.float(), self.settings, clip=not pixels.is_floating_point())
 
     def make(self, step: int) -> Batch:
         own = rows = self.micro_batches.rows(self.batch_size)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from foveal.config import LEARNING_RATES, TrainConfig, from_dict, overlay
 from foveal.data.dataset import Record
+from foveal.data.modalities.images.bands import count_bands, fit_decoding, inherited_bands
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
 from foveal.models.adapters import DEFAULT_ADAPTER, PROBE
@@ -98,14 +100,17 @@ def complete(
 
     counts, inputs = Counter(record.label for record in records).values(), config.input
     fit = "crop" if config.augment.offset_crop else before.fit if before and config.augment.crop else "pad"
-    channels = before.channels if before else 1 if all(x.stats.grey for x in records) else 3
+    bands: Any = config.bands or inherited_bands(records, init.decoding if init else None)
+    count = count_bands(records, bands)
+    channels: Any = inputs.channels or (before.channels if before and (init or count in (1, 3)) else count)
     return replace(
         config,
+        bands=bands,
         batch_size=min(config.batch_size or 1, len(records)),
         input=replace(
             inputs,
             fit=inputs.fit or fit,
-            channels=inputs.channels or (1 if channels == 1 else 3),
+            channels=channels if channels in (1, 3) else None,
             balance=max(counts) > 1.5 * min(counts) if inputs.balance is None else inputs.balance,
         ),
     )
@@ -170,15 +175,24 @@ def _natural_size(records: list[Record], least: int, most: int) -> tuple[int, in
     return max(8, round(side / math.sqrt(aspect))), max(8, round(side * math.sqrt(aspect)))
 
 
-def preprocessing_for(config: TrainConfig, records: list[Record], before: Preprocessing | None) -> Preprocessing:
-    """`config` is complete, and `before` is what `inherited` gives."""
+def preprocessing_for(
+    config: TrainConfig, records: list[Record], init: Preprocessing | None, backbone: Backbone | None
+) -> Preprocessing:
+    """`config` is complete."""
     assert isinstance(config.image_size, tuple)
-    (height, width), fit, channels = config.image_size, config.input.fit or "pad", config.input.channels or 3
-    plain = replace(before or Preprocessing(1, 1, fit, (0.0,) * channels, (1.0,) * channels), fit=fit)
-    plain = replace(plain, height=height, width=width)
+    (height, width), fit, before = config.image_size, config.input.fit or "pad", inherited(init, backbone)
+    bands: Any = config.bands
+    channels = init.channels if init else config.input.channels or count_bands(records, bands)
+    if config.augment.rand_augment and channels not in (1, 3):
+        raise ConfigError(f"RandAugment is for grey and colour, not {channels} bands. Set --augment.rand-augment 0.")
+    plain = before or Preprocessing(1, 1, fit, (0.0,), (1.0,))
+    means, stds = (tuple(islice(cycle(values), channels)) for values in (plain.mean, plain.std))
+    decoding = fit_decoding(records, channels, bands, init.decoding if init else None)
+    plain = replace(plain, height=height, width=width, fit=fit, mean=means, std=stds, decoding=decoding)
     if config.input.normalise == "imagenet":
-        if channels == 1:
-            raise ConfigError("ImageNet's mean and standard deviation are for colour. Add --input.channels 3.")
+        if channels != 3:
+            cure = "Add --input.channels 3" if channels == 1 else "Name three --bands"
+            raise ConfigError(f"ImageNet's mean and standard deviation are for colour. {cure}.")
         return replace(plain, mean=IMAGENET_MEAN, std=IMAGENET_STD)
     if before and config.input.normalise is None:
         return plain

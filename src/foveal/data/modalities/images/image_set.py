@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import UInt8
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from foveal.data.dataset import Record
@@ -44,8 +44,12 @@ class ImageSet(InputSet):
     def shape(self) -> torch.Size:
         return torch.Size((len(self), self.preprocessing.channels, self.preprocessing.height, self.preprocessing.width))
 
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.preprocessing.dtype.itemsize
+
     def keep_in_memory(self, advance: Callable[[int], None]) -> None:
-        cache = torch.empty(self.shape, dtype=torch.uint8)
+        cache = torch.empty(self.shape, dtype=self.preprocessing.dtype)
         for indices in self._in_order():
             cache[indices] = self.pixels(indices)
             advance(len(indices))
@@ -56,14 +60,14 @@ class ImageSet(InputSet):
         kept, spans = bytearray(), []
         for indices in self._in_order():
             images = self.uncropped(indices)
-            if len(kept) + sum(image.numel() for image in images) > room:
+            if len(kept) + sum(image.nbytes for image in images) > room:
                 break
             for image in images:
-                spans.append((len(kept), image.shape))
+                spans.append((len(kept) // image.element_size(), image.shape))
                 kept += image.numpy().tobytes()
             advance(len(indices))
         if spans:
-            self._uncropped, self._spans = torch.frombuffer(kept, dtype=torch.uint8), spans
+            self._uncropped, self._spans = torch.frombuffer(kept, dtype=self.preprocessing.dtype), spans
 
     def uncropped(self, indices: Tensor) -> list[Tensor]:
         def load(index: int) -> Tensor:
@@ -74,11 +78,12 @@ class ImageSet(InputSet):
 
         return decode_all(load, indices.tolist(), self.preprocessing)
 
-    def pixels(self, indices: Tensor) -> UInt8[Tensor, "b c h w"]:
+    def pixels(self, indices: Tensor) -> Shaped[Tensor, "b c h w"]:
         if self.cache is not None:
             return self.cache[indices]
         paths = [fetched(self.records[index].input) for index in indices.tolist()]
-        if self.shape[1] == 1 and all(getattr(x, "shape", None) == self.shape[2:] for x in paths):  # From IDX files.
+        grey = self.shape[1] == 1 and self.preprocessing.decoding.is_plain(1)
+        if grey and all(getattr(x, "shape", None) == self.shape[2:] for x in paths):  # From IDX files.
             return torch.from_numpy(np.array(paths))[:, None]
         return torch.stack(decode_all(self.preprocessing.load, paths, self.preprocessing))
 

@@ -1,7 +1,6 @@
 """Decode every image once before training, to name the unreadable ones and to learn about the rest."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -44,12 +43,6 @@ def inspect_images(data: Dataset, job: Job) -> Dataset:
         notes.append(f"Skipped {counted(len(unreadable), 'unreadable image')}: {format_names(unreadable, 3)}.")
         if lost := sorted(set(data.classes) - set(readable.classes)):
             notes.append(f"No readable image is left of: {format_names(lost)}.")
-    if len(scales := Counter(own.scale for own in stats.values() if own.scale)) > 1:
-        found = format_names(f"{count:,} {scale}" for scale, count in scales.items())
-        notes.append(
-            f"Images of more than 8 bits were read on different scales ({found}), so their brightness is not "
-            "comparable. If that matters, convert them to 8 bits on one scale."
-        )
     return replace(readable.noting(*notes), skipped=data.skipped + len(unreadable))
 
 

@@ -94,7 +94,8 @@ class MaskBatches(ShuffledBatches, RankBatches):
             shift = (1 - scale) * (2 * rows.rand(count, 2) - 1)
             if self.config.augment.flip:
                 scale[:, 0] *= 2 * (rows.rand(count) < 0.5) - 1
-            pixels = recoloured(stretched(pixels.sub_(_GREY), scale, shift, self.size).add_(_GREY), self.config.augment)
+            pixels = stretched(pixels.sub_(_GREY), scale, shift, self.size).add_(_GREY)
+            pixels = recoloured(pixels, self.config.augment, clip=not self.images.preprocessing.decoding.low)
             places = places * scale[:, None] + shift[:, None]
         x, y = ((places + 1) / 2 * sides).long().clamp(min=0).minimum(sides - 1).unbind(2)
         return pixels, masks[torch.arange(count)[:, None], y, x].long().where((places.abs() <= 1).all(2), IGNORED)

@@ -12,6 +12,7 @@ from foveal.data.dataset import Dataset, Record
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.shards.dataset import ShardDataset
 from foveal.data.modalities.images import defaults
+from foveal.data.modalities.images.bands import check_images, has_deep_pixels
 from foveal.data.modalities.images.batches import window_size
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError, ModelError
@@ -65,15 +66,19 @@ def begin(job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) ->
     if frozen and head == "classify" and unused:
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
+    if has_deep_pixels(records):  # Their brightness is a measurement.
+        asked = overlay({"augment": {"jitter": 0.0}}, asked)
     config = from_dict(TrainConfig, defaults.with_defaults(name, asked, backbone, len(classes)))
     if head == "segment" and not old:
         config = replace(config, arch=dense_options(name) | config.arch)
     config = defaults.complete(config, records, init=before, backbone=backbone, device=job.device)
-    preprocessing = defaults.preprocessing_for(config, records, defaults.inherited(before, backbone))
+    preprocessing = defaults.preprocessing_for(config, records, before, backbone)
+    for note in check_images(data.records, preprocessing.decoding, preprocessing.channels):
+        console.say(f"Note: {note}")
     if backbone:
         window = window_size(preprocessing, config.augment.window, backbone.stride)
         config = ADAPTERS[name].with_window(config, window, backbone.stride)
-    model = _new_model(config, classes, old, backbone)
+    model = _new_model(config, classes, old, backbone, preprocessing.channels)
     if isinstance(model, AdaptedModel):
         config = replace(config, backbone=model.describe()["backbone"]["name"])
         window = window_size(preprocessing, config.augment.window, model.stride)
@@ -116,12 +121,14 @@ def _check_arch(name: str, given: TrainConfig) -> None:
         raise ConfigError(f"{error} {name} is the default for photos; --model names another.") from None
 
 
-def _new_model(config: TrainConfig, classes: Sequence[str], old: Any, backbone: Backbone | None) -> Classifier:
+def _new_model(
+    config: TrainConfig, classes: Sequence[str], old: Any, backbone: Backbone | None, channels: int
+) -> Classifier:
     assert config.model is not None
     if backbone:
-        return add_prompts(backbone, config.model, num_classes=len(classes), **config.arch)
+        return add_prompts(backbone, config.model, num_classes=len(classes), in_chans=channels, **config.arch)
     if old is None:
-        return create_model(config.model, num_classes=len(classes), in_chans=config.input.channels, **config.arch)
+        return create_model(config.model, num_classes=len(classes), in_chans=channels, **config.arch)
     assert config.image_size is not None
     old.set_input_size(config.image_size)
     spec = {**old.describe(), "options": {**old.describe()["options"], **config.arch}}
@@ -139,7 +146,7 @@ def _new_model(config: TrainConfig, classes: Sequence[str], old: Any, backbone: 
 
 def resume(job: TrainingJob) -> tuple[Any, ...]:
     state = job.state
-    return job.config, from_dict(Preprocessing, state["preprocessing"]), build(state["model"], job.config.backbone)
+    return job.config, Preprocessing.restored(state["preprocessing"]), build(state["model"], job.config.backbone)
 
 
 def _tower_spec(saved: SavedFolder) -> dict[str, Any]:
@@ -157,7 +164,7 @@ def restore(saved: SavedFolder, backbone: Source | None = None, *, blank: bool =
     spec, towered = _tower_spec(saved), TASKS[saved.task].head != "classify"
     classes = [] if towered else saved.names("classes")
     with saved.reading():
-        preprocessing = from_dict(Preprocessing, saved.config["preprocessing"], "preprocessing.")
+        preprocessing = Preprocessing.restored(saved.config["preprocessing"])
         sides((preprocessing.height, preprocessing.width))
     blank = blank and needs_backbone(spec)
     with saved.opening():
@@ -166,8 +173,7 @@ def restore(saved: SavedFolder, backbone: Source | None = None, *, blank: bool =
         model: Any = empty_adapted(spec) if blank else build(spec, backbone)
         if (len(classes), preprocessing.channels) != (model.num_classes, model.in_chans):
             raise ValueError("its classes or channels do not match its model")
-        small = model.stride > min(preprocessing.height, preprocessing.width)
-        if blank and (small or model.trunk.vit.shape.in_chans != preprocessing.channels):
+        if blank and model.stride > min(preprocessing.height, preprocessing.width):
             raise ValueError("its backbone does not match its preprocessing")
     saved.fill(model, "tower." if towered else "")
     model.pretrained_cfg.update(preprocessing.for_timm(), label_names=classes)
