@@ -114,7 +114,12 @@ def _entries(stream: Stream, offset: int) -> Iterator[tarfile.TarInfo]:
             raise
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             entry = None
-        if entry is None or not 0 <= entry.size <= _LARGEST or archive.offset <= offset:
+        # A sparse file's size is that of the file with its holes, so it is not 0, and does not bound what is stored.
+        if (
+            entry is None
+            or entry.size < (1 if entry.issparse() else 0)
+            or not offset < archive.offset <= offset + _LARGEST
+        ):
             cause = "is cut short" if len(block) < _BLOCK else "is damaged"
             raise Damaged(cause if offset or entry else "is not a tar file" if block else "is empty")
         if entry.type in (tarfile.REGTYPE, tarfile.AREGTYPE) and not entry.issparse():
