@@ -49,7 +49,7 @@ def test_row_numbers_are_not_taken_for_x(tmp_path, first):
 def test_the_manuals_trunk_ignores_padding_and_a_files_name_is_pointed_out(tmp_path):
     page = (Path(__file__).parents[1] / "docs" / "extending.md").read_text("utf-8")
     for _ in range(2):  # As a notebook's cell may be.
-        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+        exec(re.search(r"## A trunk.*?```python\n(.*?)```", page, re.DOTALL)[1], {})
     try:
         model = randomised(foveal.create_model("pooling", kind="text", num_classes=2))
         predictor = foveal.load(foveal.save(model, tmp_path / "model"))

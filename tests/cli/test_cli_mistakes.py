@@ -256,7 +256,8 @@ def test_every_flag_refuses_a_value_of_the_wrong_kind(capsys, monkeypatch, comma
     numbers = ["", "many", "nan", "inf", "1e999", "1,5,", *["-1", "1e30"] * (command == "train")]
     for action in flags.build(command)._actions:
         if action.option_strings and action.metavar:
-            if action.metavar in ("N", "X") or (command == "train" and re.search(r"\||SIZE", action.metavar)):
+            has_choices = command == "train" and "REGEX" not in action.metavar and re.search(r"\||SIZE", action.metavar)
+            if action.metavar in ("N", "X") or has_choices:
                 wrong = numbers
             else:
                 wrong = [] if action.metavar == "TEXT" or "..." in action.metavar else [""]

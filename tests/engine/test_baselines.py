@@ -153,11 +153,12 @@ def test_a_probe_given_as_init_competes_with_one_fitted_on_worse_labels(train, u
     assert run.scores["val"]["mean_recall"] >= first.scores["test"]["mean_recall"] > 0.9
 
 
-def test_validation_images_that_init_was_trained_on_are_named(train, capsys):
+def test_no_seed_validates_on_images_that_init_was_trained_on(train, capsys):
     first = train("first", model="linear")
     for seed in (0, 1):
-        train(str(seed), init=first.folder, seed=seed, quiet=False)
-        assert ("val images, which flatters" in capsys.readouterr().err) == bool(seed)
+        second = train(str(seed), init=first.folder, seed=seed, quiet=False)
+        assert "flatters" not in capsys.readouterr().err
+        assert not set(read(first.folder, "splits.json")["train"]) & set(read(second.folder, "splits.json")["val"])
 
 
 def test_further_training_that_does_harm_keeps_the_model_it_started_from(train):

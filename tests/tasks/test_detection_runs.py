@@ -67,7 +67,8 @@ def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
     assert result["count"] == len(result["boxes"]) > 0
 
 
-def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(run, train, scenes, tmp_path, monkeypatch):
+def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(train, scenes, tmp_path, monkeypatch):
+    run = train(tmp_path / "first")  # It fills this test's cache.
     data = read_boxes(scenes)
     for split, own in data.splits.items():
         for kind in ("images", "labels"):

@@ -23,6 +23,7 @@ from foveal.data.layouts.shards.labels import detect_labels
 from foveal.data.layouts.shards.preview import preview_shards
 from foveal.data.layouts.unlabelled import list_images
 from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
+from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.tasks.complete.transparency import open_masked
 
 ROUNDS = 12
@@ -99,7 +100,7 @@ def streamed(root):
 
 def pictured(root):
     read_header(root / "a")
-    assert open_masked(root / "a").image.mode in ("L", "RGB")
+    assert open_masked(root / "a", Preprocessing(8, 8, "pad", (0.5,) * 3, (0.5,) * 3)).image.mode in ("L", "RGB")
 
 
 def mask_alone(root):

@@ -142,7 +142,7 @@ class ExampleFeatures:
         self._first_digests |= {path: disk.file_digest(path) for path in files if path not in self._first_digests}
         parts = [(files.index(path), self._first_digests[path], *rest) for path, *rest in keys]
         sides = self.model.min_side(False), self.model.min_side(True)
-        decoding = getattr(self.model, "decoding", None), decoder_settings()
+        decoding = self.model.decoding, decoder_settings()
         settings = self.cache.key, self.framing, self.crops, sides, parts, decoding
 
         def add() -> disk.Arrays:
