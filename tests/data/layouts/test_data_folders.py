@@ -53,8 +53,8 @@ def test_layouts(tmp_path, names, layout, expected):
         ("notes.txt", "no images"),
         ("1.jpg 2.jpg", "2 images but no class folders"),
         ("train/1.jpg test/1.jpg", "no class folders"),
-        ("train/a/1.jpg val/a/1.jpg valid/a/1.jpg", "two folders for the val split: val/, valid/"),
-        ("train/a/1.jpg test/a/1.jpg extra/a/1.jpg", r"beside other folders of images \(extra/\)"),
+        ("train/a/1.jpg val/a/1.jpg valid/a/1.jpg", "two folders for one split: train/, val/, valid/"),
+        ("train/a/1.jpg test/a/1.jpg extra/a/1.jpg", r"beside other folders \(extra/\)"),
         ("train/a/1.jpg train/b/1.jpg unlabelled/1.jpg", "beside other folders"),
         ("a/1.jpg b/1.jpg test/a/1.jpg", "beside other folders"),
         ("a/train/1.jpg a/test/1.jpg b/1.jpg", "in no split"),
@@ -68,7 +68,7 @@ def test_ambiguous_layouts_are_refused(tmp_path, names, cause):
 def test_whatever_is_left_out_is_noted(tmp_path):
     data = read(tmp_path, "train/a/1.jpg train/a/.DS_Store train/b/ test/1.jpg test/2.jpg cover.png LICENSE labels.txt")
     assert labels(data) == {"train": "a"}
-    for words in ["3 hidden or non-image files", "1 folder with no images", "test (2 images)", "1 image in no class"]:
+    for words in ["3 hidden or non-image files", "1 folder with no images", "3 images in no class"]:
         assert words in " ".join(data.notes)
 
 

@@ -1,8 +1,8 @@
-"""How data is divided into splits: by folders, by a file for each split, or by lists of names."""
+"""How data is divided into splits: by a column, by a file for each split, or by lists of names."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -17,33 +17,7 @@ from foveal.text import format_names
 
 SPLIT_COLUMNS = ("split", "subset", "set", "partition")
 
-Folders = tuple[str, ...]  # The names from a data set's top down to a file.
 T = TypeVar("T")
-
-
-def split_depth(files: Collection[Folders]) -> int | None:
-    """Which of each file's folders names its split, counted from the top. None if the data has no split folders."""
-    votes: Counter[int] = Counter()
-    for names, count in (places := Counter(files)).items():
-        votes.update({at: count for at, name in enumerate(names) if split_of(name)})
-    if not votes:
-        return None
-    depth = max(sorted(votes), key=votes.__getitem__)
-    tops = {names[0] for names in places if names}
-    splits = set(filter(split_of, tops))
-    # A train may be a vehicle: one such folder, among others, with no classes of its own.
-    flat = all(len(names) == 1 for names in places if names and names[0] in splits)
-    return None if depth == 0 and len(splits) == 1 < len(tops) and flat else depth
-
-
-def split_and_class(names: Folders, depth: int | None) -> tuple[str | None, str | None]:
-    """The class is the highest folder that is not the split."""
-    split = split_of(names[depth]) if depth is not None and depth < len(names) else None
-    return split, next((name for at, name in enumerate(names) if not (split and at == depth)), None)
-
-
-def class_layout(depth: int | None) -> str:
-    return "class folders" if depth is None else "class/split folders" if depth else "split/class folders"
 
 
 def find_split_column(header: Mapping[T, str], cells: Callable[[T], Iterable[str]]) -> T | None:

@@ -21,9 +21,8 @@ from foveal.data.items import MAX_PARTS, Item, ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts import Layout
 from foveal.data.layouts.clouds.files import (
-    CloudEntry,
     CloudFiles,
-    arrange,
+    arrange_clouds,
     find_cloud_files,
     find_clouds,
     has_clouds,
@@ -31,6 +30,7 @@ from foveal.data.layouts.clouds.files import (
     pair_sidecars,
 )
 from foveal.data.layouts.common import add_note
+from foveal.data.layouts.folders import Placed
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
@@ -43,7 +43,7 @@ _CACHED_BYTES = 2**14  # A smaller file is parsed about as soon as an entry of t
 
 
 class _Cloud(NamedTuple):
-    entry: CloudEntry
+    entry: Placed
     values: np.ndarray
     ids: np.ndarray | None  # The file's own numbers for its parts.
     guessed: bool
@@ -84,12 +84,12 @@ def read_clouds(
     source = Path(os.path.expanduser(path))
     notes: list[str] = []
     if os.path.isfile(source):
-        root, layout, entries = source.parent, "one file", [CloudEntry(source, None, None)]
+        root, layout, entries = source.parent, "one file", [Placed(source)]
         beside = [source.with_suffix(".seg"), source.with_suffix(".labels"), root / "parts.txt"]
         found = CloudFiles([source], list(filter(os.path.isfile, beside[:2])), list(filter(os.path.isfile, beside[2:])))
     else:
         root, found = source, find_cloud_files(source)
-        layout, entries = arrange(root, found, notes)
+        layout, entries = arrange_clouds(root, found, notes)
         ignored = [path.relative_to(root) for path in found.others if path.parent != root and path.suffix != ".json"]
         add_note(notes, "Ignored", ignored, "file", "with no cloud in it")
     with (console or Console(quiet=True)).counting("Reading clouds", len(entries)) as advance:
@@ -100,14 +100,14 @@ def read_clouds(
     splits: dict[str, list[Record]] = {split: [] for split in SPLITS}
     for entry, values, labels, _ in clouds:
         splits[entry.split or "train"].append(Record(Item(printable(entry.path), values), entry.label or "", labels))
-    if clouds[0].entry.label is None and entries[0].label is not None:
+    if clouds[0].entry.label is None:
         layout = layout.replace("class/", "").replace("/class", "").replace("class folders", "a folder of clouds")
     return Dataset(source, layout, in_split_order(splits), notes, skipped, ItemMeta(parts=parts))
 
 
 def _load_all(
     root: Path,
-    entries: list[CloudEntry],
+    entries: list[Placed],
     sidecars: list[Path],
     mesh_points: int,
     skip_unreadable: bool,
@@ -138,7 +138,7 @@ def _load_all(
     return clouds
 
 
-def _load(entry: CloudEntry, sidecars: list[Path] | None, mesh_points: int) -> _Cloud:
+def _load(entry: Placed, sidecars: list[Path] | None, mesh_points: int) -> _Cloud:
     def decode() -> cache.Arrays:
         name, shape = printable(entry.path), read_shape(entry.path)
         if sidecars:

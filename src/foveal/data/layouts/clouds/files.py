@@ -15,8 +15,7 @@ from foveal.data.io.files import is_hidden, is_image_name, list_folder, sample_f
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode_start, read_lines, read_start, read_text
 from foveal.data.layouts.common import add_note, detector
-from foveal.data.layouts.splits import class_layout, split_and_class, split_depth
-from foveal.data.split_names import split_of
+from foveal.data.layouts.folders import Folder, Names, Placed, arrange
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, printable, quoted
 
@@ -142,12 +141,6 @@ def _is_surely_cloud(path: Path) -> bool:
     return path.suffix.lower() == ".txt" and not timed and not classed and (rows.width <= 4 or coloured)
 
 
-class CloudEntry(NamedTuple):
-    path: Path
-    split: str | None
-    label: str | None
-
-
 def pair_sidecars(root: Path, clouds: list[Path], sidecars: list[Path]) -> dict[Path, list[Path]]:
     """Each cloud's files of labels: those of its class, split and stem, or else of its stem if that is unique."""
     by_place, by_stem = defaultdict(list), defaultdict(list)
@@ -176,44 +169,31 @@ def named_file(found: CloudFiles, name: str) -> Path | None:
     return min((path for path in found.others if path.name.lower() == name), key=lambda p: len(p.parts), default=None)
 
 
-def arrange(root: Path, found: CloudFiles, notes: list[str]) -> tuple[str, list[CloudEntry]]:
+def arrange_clouds(root: Path, found: CloudFiles, notes: list[str]) -> tuple[str, list[Placed]]:
     """The layout in words, and the clouds that belong to it."""
-    folders, wrapper = _informative_folders(root, found.clouds)
-    depth = split_depth(folders.values())
-    entries = [CloudEntry(path, *split_and_class(names, depth)) for path, names in folders.items()]
-    outside = [entry.path for entry in entries if depth is not None and not entry.split]
-    entries = [entry for entry in entries if entry.split or depth != 0]
-    add_note(notes, "Left out" if depth == 0 else "Took for training", outside, "file", "in no split folder")
-    if depth is None and (lists := _lists(found, notes)):
-        entries = _apply_lists(entries, lists, notes)
-    entries = _all_or_no_classes(entries, wrapper, notes)
-    if categories := named_file(found, "synsetoffset2category.txt"):
-        entries = _renamed(entries, categories, notes)
-    bare = "a folder of clouds" if depth is None else "split folders"
-    layout = bare if entries[0].label is None else class_layout(depth)
-    return layout + (" with split lists" if depth is None and entries[0].split else ""), entries
+    layout, clouds = arrange(Folder(root, _informative_folders(root, found.clouds)), notes)
+    if "split" in layout:
+        outside, drop = [cloud.path for cloud in clouds if not cloud.split], layout.startswith("split")
+        add_note(notes, "Left out" if drop else "Took for training", outside, "file", "in no split folder")
+        clouds = [cloud for cloud in clouds if cloud.split or not drop]
+    elif lists := _lists(found, notes):
+        layout, clouds = f"{layout} with split lists", _apply_lists(clouds, lists, notes)
+    clouds = _all_or_no_classes(clouds, notes)
+    categories = named_file(found, "synsetoffset2category.txt")
+    return layout, _renamed(clouds, categories, notes) if categories else clouds
 
 
-def _informative_folders(root: Path, clouds: list[Path]) -> tuple[dict[Path, tuple[str, ...]], str | None]:
-    """Each cloud's folders that can be a class or a split, and the last of those that all clouds share."""
+def _informative_folders(root: Path, clouds: list[Path]) -> dict[Path, Names]:
+    """Each cloud's folders that can be a class or a split. Among other classes, "points" is a class."""
     folders = {path: tuple(map(_plain, path.relative_to(root).parts[:-1])) for path in clouds}
-    children = defaultdict(set)
-    for names in set(folders.values()):
-        for at, name in enumerate(names):
-            children[names[:at]].add(name)
-    for path, names in folders.items():  # Among other classes, "points" is a class.
-        folders[path] = tuple(
-            name for at, name in enumerate(names) if name.lower() not in _POINT_FOLDERS or len(children[names[:at]]) > 1
-        )
-    wrapper = None
-    while len(tops := {names[:1] for names in folders.values()}) == 1 and (top := tops.pop()):
-        if split_of(top[0]):
-            break
-        wrapper, folders = top[0], {path: names[1:] for path, names in folders.items()}
-    return folders, wrapper
+    children = Counter(x[:-1] for x in {names[: at + 1] for names in folders.values() for at in range(len(names))})
+    return {
+        path: tuple(x for at, x in enumerate(names) if x.lower() not in _POINT_FOLDERS or children[names[:at]] > 1)
+        for path, names in folders.items()
+    }
 
 
-def _renamed(entries: list[CloudEntry], categories: Path, notes: list[str]) -> list[CloudEntry]:
+def _renamed(entries: list[Placed], categories: Path, notes: list[str]) -> list[Placed]:
     """From lines of a name and its folder. A spreadsheet drops the zero that starts the folder's number."""
     rows = (_CATEGORY.fullmatch(line[:500]) for _, line in read_lines(categories, limit=2**20))
     words = {row[2].lstrip("0"): normalise(row[1]) for row in rows if row}
@@ -223,11 +203,11 @@ def _renamed(entries: list[CloudEntry], categories: Path, notes: list[str]) -> l
     return [entry._replace(label=names.get(entry.label or "") or entry.label) for entry in entries]
 
 
-def _all_or_no_classes(entries: list[CloudEntry], wrapper: str | None, notes: list[str]) -> list[CloudEntry]:
+def _all_or_no_classes(entries: list[Placed], notes: list[str]) -> list[Placed]:
     """Either every cloud has a class or none has."""
     loose = [entry.path for entry in entries if entry.label is None]
     if len(loose) == len(entries):
-        return [entry._replace(label=wrapper) for entry in entries]
+        return entries
     training = [entry for entry in entries if entry.split in (None, "train")] or entries
     if 2 * sum(entry.label is None for entry in training) > len(training):
         notes.append("Took no classes from the folders, since most clouds are outside them.")
@@ -257,9 +237,7 @@ def _list_lines(path: Path) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
-def _apply_lists(
-    entries: list[CloudEntry], lists: dict[Path, tuple[str, list[str]]], notes: list[str]
-) -> list[CloudEntry]:
+def _apply_lists(entries: list[Placed], lists: dict[Path, tuple[str, list[str]]], notes: list[str]) -> list[Placed]:
     by_stem = defaultdict(list)
     for entry in entries:
         by_stem[normalise(entry.path.stem).lower()].append(entry)

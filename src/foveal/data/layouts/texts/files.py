@@ -23,7 +23,7 @@ from foveal.data.io.tables.grid import column_key, has_column, is_missing
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.data.io.text import read_head
 from foveal.data.layouts.common import add_note, detector
-from foveal.data.layouts.splits import class_layout, split_and_class, split_depth
+from foveal.data.layouts.folders import Folder, arrange
 from foveal.data.layouts.texts.encoding import is_listops
 from foveal.data.layouts.texts.tables import (
     NESTED,
@@ -36,7 +36,6 @@ from foveal.data.layouts.texts.tables import (
 )
 from foveal.data.split_names import split_of, words_in
 from foveal.errors import DatasetError
-from foveal.text import normalise
 
 _IMAGE_COLUMNS = {"image", "img", "imageid", "imgid", "imagepath", "imgpath", "imagename", "imagefile", "photo"}
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,3}")
@@ -145,30 +144,22 @@ def text_files(folder: Path, notes: list[str], *, labelled: bool) -> tuple[str, 
     """The layout's name, and the .txt files of `[split/]class/` or `class/split/` folders, or of any if unlabelled."""
     listing = list_folder(folder)
     others = [*listing.images, *(path for path in listing.ignored if not is_hidden(path.name))]
-    places = {path: path.relative_to(folder).parts[:-1] for path in others if is_txt(path)}
-    depth = split_depth(places.values())
-    files, unclassified = [], []
-    for path, names in places.items():
-        split, label = split_and_class(names, depth)
-        # IMDb keeps its reviews with no label in "unsup", beside the classes.
-        label = normalise(label) if label and label != "unsup" and (split or depth != 0) else None
-        if label or not labelled:
-            files.append(TextFile(path, split or "train", label))
-        else:
-            unclassified.append(path.relative_to(folder))
+    layout, placed = arrange(Folder.of(folder, filter(is_txt, others)), notes)
+    # IMDb keeps its reviews with no label in "unsup", beside the classes.
+    every = [TextFile(path, split or "train", None if label == "unsup" else label) for path, split, label in placed]
+    files = [file for file in every if file.label or not labelled]
     if not files:
         wish = "a folder of .txt files for each class" if labelled else ".txt files"
         raise DatasetError(
             f"{folder} has no {'labelled ' * labelled}texts. Give a table or JSON Lines file, a folder with "
             f"such files named train, val and test, or {wish}."
         )
-    loose = [file.path for file in files if depth and not split_and_class(places[file.path], depth)[0]]
+    loose = [x.path for x in placed if x.label and not x.split and "split" in layout]
     add_note(notes, "Took for training", loose, "file", "in no split folder")
+    unclassified = [file.path.relative_to(folder) for file in every if labelled and not file.label]
     add_note(notes, "Left out", unclassified, ".txt file", "in no class")
-    add_note(
-        notes, "Ignored", [path.relative_to(folder) for path in others if path not in places], "file", "not named .txt"
-    )
-    return class_layout(depth) if any(file.label for file in files) else "text files", files
+    add_note(notes, "Ignored", [x.relative_to(folder) for x in others if not is_txt(x)], "file", "not named .txt")
+    return layout if any(file.label for file in files) else "text files", files
 
 
 def unwrapped(folder: Path) -> Path:
