@@ -12,11 +12,14 @@ import numpy as np
 from PIL import Image
 
 from foveal.config import TrainConfig, from_dict
+from foveal.data.dataset import Dataset, Record
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job, TrainingJob
 from foveal.data.layouts.texts import MIN_FITTED_LENGTH, decoded, text_items
 from foveal.data.modalities.items import ItemModality, NamedItems, hashed
 from foveal.data.modalities.items.item_set import Coded
+from foveal.data.modalities.text_copies import find_copies, with_signatures
+from foveal.data.splits import Duplicates
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
 
@@ -122,6 +125,15 @@ class Texts(ItemModality):
     @classmethod
     def contents(cls, meta: ItemMeta) -> Callable[[np.ndarray], np.ndarray]:
         return hashed(meta.channels).__getitem__ if meta.channels else super().contents(meta)
+
+    @classmethod
+    def duplicates(cls, records: Sequence[Record], *, related: bool = True) -> Duplicates:
+        return find_copies(records)
+
+    @classmethod
+    def split(cls, data: Dataset, job: Job) -> Dataset:
+        """The runs of earlier releases knew only exact copies."""
+        return super().split(data if job.legacy else with_signatures(data), job)
 
     @classmethod
     def plain(cls, options: Mapping[str, Any]) -> TextCoding:
