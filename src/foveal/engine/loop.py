@@ -133,7 +133,8 @@ class Loop:
                     where = f"Stopped at {progress.done:.0%}, and saved in {self.out}."
                     raise Stopped(f"{where} Run the same command with --resume to go on.", int(stop))
 
-    def _step(self, batch: Batch) -> float:
+    def _step(self, batch: Batch | list[Batch]) -> float:
+        """A list is one batch, in pieces that are padded to different lengths."""
         settings, done, replica = self.config.optim, self.progress.done, self.replica
         assert self.config.lr is not None
         alone = self.config.epochs == self.batches.steps_per_epoch == 1  # It would stay at the foot of the warm-up.
@@ -143,14 +144,14 @@ class Loop:
             group["lr"] = rate * group["share"]
         replica.learner.set_progress(done)
         self.model.set_progress(done)
-        size, own = self._own_rows(batch)
-        hands = self.micro_batches.split(size)
-        parts = zip(*(_sent(x, self.device).split([len(hand.rows) for hand in hands]) for x in own), strict=True)
+        pieces = [self._own_rows(piece) for piece in (batch if isinstance(batch, list) else [batch])]
+        size = sum(count for count, _ in pieces)
+        parts = [part for count, own in pieces for part in self._micro_batches(count, own)]
         total: Any = 0
-        for hand, part in zip(hands, parts, strict=True):
+        for hand, part in parts:
             held = rows.use_rank_rows(hand if self.world.size > 1 else None)
-            with held, nullcontext() if hand is hands[-1] else replica.accumulating():
-                terms = self.task.loss(replica.stepping, type(batch)(*part), done)
+            with held, nullcontext() if hand is parts[-1][0] else replica.accumulating():
+                terms = self.task.loss(replica.stepping, part, done)
                 terms = {name: term * (hand.num_rows / size) for name, term in terms.items()}
                 replica.backward(torch.stack(list(terms.values())).sum())
             for name, term in terms.items():
@@ -162,12 +163,17 @@ class Loop:
         self.optimizer.zero_grad()
         return rate
 
-    def _own_rows(self, batch: Batch) -> tuple[int, Sequence[Tensor]]:
+    def _own_rows(self, batch: Batch) -> tuple[int, Batch]:
         """How many rows the whole batch has, and this process's."""
         if isinstance(self.batches, RankBatches):
             return self.batches.batch_size, batch
         size = len(batch[0])
-        return size, batch if self.world.size == 1 else [x[self.micro_batches.rows(size)] for x in batch]
+        return size, batch if self.world.size == 1 else type(batch)(*(x[self.micro_batches.rows(size)] for x in batch))
+
+    def _micro_batches(self, size: int, own: Batch) -> list[tuple[rows.RankRows, Batch]]:
+        hands = self.micro_batches.split(size)
+        parts = zip(*(_sent(x, self.device).split([len(hand.rows) for hand in hands]) for x in own), strict=True)
+        return [(hand, type(own)(*part)) for hand, part in zip(hands, parts, strict=True)]
 
     def _share_done(self) -> float:
         progress = self.progress

@@ -65,7 +65,8 @@ def find_copies(records: Sequence[Record]) -> Duplicates:
     signatures = np.frombuffer(filled, np.uint32).reshape(-1, _SIZE)
     pairs = _candidates(signatures)
     similarity = np.concatenate([_jaccard(signatures[x]) for x in np.array_split(pairs, 1 + len(pairs) // _CHUNK)])
-    labels, unsettled, group = [record.label for record in distinct], np.ones(len(distinct), bool), {}
+    labels, unsettled = [record.label for record in distinct], np.ones(len(distinct), bool)
+    group: dict[str, str] = {}
     for least in _SIMILARITIES:
         component = components(pairs[(similarity >= least) & unsettled[pairs[:, 0]]], len(distinct))
         sizes, first = np.bincount(component)[component], np.unique(component, return_index=True)[1][component]

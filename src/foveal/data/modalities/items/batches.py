@@ -9,6 +9,7 @@ from foveal.data.batches import ShuffledBatches
 from foveal.data.modalities.items.item_set import ItemSet, Padded, padded
 
 _SORTED_BATCHES = 32  # Lengths are sorted among this many batches, so that a batch's members still change.
+_FREE_ELEMENTS, _MOST_PADDING = 2**14, 4  # A padded batch may be this large, or so many times its contents.
 
 
 class ItemBatches(ShuffledBatches):
@@ -32,8 +33,19 @@ class ItemBatches(ShuffledBatches):
         batches = order[np.lexsort((sizes, np.arange(len(order)) // size))].reshape(-1, self.batch_size)
         return np.random.default_rng([self.seed, 2, epoch]).permutation(batches)
 
-    def make(self, step: int) -> Padded:
-        return self.augmented(self.owners[self.indices(step).numpy()].tolist())
+    def make(self, step: int) -> Padded | list[Padded]:
+        """A batch that would be mostly padding comes in pieces of similar lengths, whose gradients add up."""
+        rows = self.indices(step).numpy()
+        lengths, owners = self.lengths[rows], self.owners[rows]
+        if self.items.each or len(rows) * lengths.max() <= max(_FREE_ELEMENTS, _MOST_PADDING * lengths.sum()):
+            return self.augmented(owners.tolist())
+        # As few pieces as will do, since each has its own statistics for BatchNorm.
+        pieces = []
+        while len(owners):
+            fits = _MOST_PADDING * lengths >= lengths.max()
+            pieces.append(self.augmented(owners[fits].tolist()))
+            lengths, owners = lengths[~fits], owners[~fits]
+        return pieces
 
     def augmented(self, indices: list[int]) -> Padded:
         drawn = (self.modality.sample(self.items.coded[i], self.items.targets[i]) for i in indices)
