@@ -18,9 +18,9 @@ from foveal.data.layouts.captions import has_captions, read_captions, read_texts
 from foveal.data.layouts.labels import read_labelled_images
 from foveal.data.layouts.masks import check_masks, load_mask, make_legend, read_masked_images
 from foveal.data.layouts.shards.finding import find_shards, is_shards
-from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count
 from foveal.data.layouts.shards.labels import detect_labels
 from foveal.data.layouts.shards.preview import preview_shards
+from foveal.data.layouts.shards.sidecars import class_names_beside, indexed_count
 from foveal.data.layouts.unlabelled import list_images
 from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 from foveal.data.modalities.images.preprocess import Preprocessing

@@ -20,7 +20,7 @@ from foveal.data.layouts.labels import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
 from foveal.data.layouts.masks.class_lists import read_class_list
 from foveal.data.layouts.shards import archive, is_shards
-from foveal.data.layouts.shards.indexes import indexed_count
+from foveal.data.layouts.shards.sidecars import indexed_count
 from foveal.data.layouts.unlabelled import list_images
 from foveal.data.layouts.unlabelled.idx import idx_sets, read_idx
 from foveal.errors import DatasetError

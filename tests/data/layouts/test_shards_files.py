@@ -12,10 +12,10 @@ from tiny_shards import captioned, classed, serving, square, write_shard, write_
 from foveal.data.layouts.shards import archive, is_shards, preview, streams
 from foveal.data.layouts.shards.archive import read_shard
 from foveal.data.layouts.shards.finding import find_shards, shards_name, split_shards
-from foveal.data.layouts.shards.indexes import indexed_count, read_class_names
 from foveal.data.layouts.shards.labels import Labels, Unusable, detect_labels
 from foveal.data.layouts.shards.order import Reader, Windows, pieces
 from foveal.data.layouts.shards.preview import HoldOut, preview_shards
+from foveal.data.layouts.shards.sidecars import indexed_count, read_class_names
 from foveal.errors import DatasetError
 
 
@@ -215,7 +215,7 @@ def test_class_names_keep_their_numbers(tmp_path):
     (file := tmp_path / "names.txt").write_bytes(b"\xef\xbb\xbfcrane\r\n sea  lion\r\ncrane\r\n\r\n")
     assert read_class_names(str(file)) == ("crane (0)", "sea lion", "crane (2)")
     file.write_text("a\n\nb")
-    with pytest.raises(DatasetError, match="line 2"):
+    with pytest.raises(DatasetError, match="an empty line"):
         read_class_names(str(file))
 
 

@@ -5,7 +5,6 @@ The training shards are only previewed here. Those for validation and testing ar
 
 import os
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -18,24 +17,18 @@ from foveal.data.layouts import Layout
 from foveal.data.layouts.common import add_note
 from foveal.data.layouts.shards.dataset import ShardDataset, TrainingStream
 from foveal.data.layouts.shards.finding import is_shards, shards_name, split_shards
-from foveal.data.layouts.shards.indexes import class_names_beside, indexed_count, read_class_names
+from foveal.data.layouts.shards.index import index_preview, index_shards, is_unlabelled, with_copies_merged
 from foveal.data.layouts.shards.labels import Labels, Unusable, detect_labels, number_of, require_usable
-from foveal.data.layouts.shards.listing import (
-    ShardListing,
-    inspect_samples,
-    is_unlabelled,
-    list_shards,
-    with_copies_merged,
-)
 from foveal.data.layouts.shards.preview import HoldOut, Preview, evenly_spaced, preview_shards, signature
 from foveal.data.layouts.shards.selection import select_shards
+from foveal.data.layouts.shards.sidecars import class_names_beside, indexed_count, read_class_names
 from foveal.data.layouts.shards.streams import Fetcher, redacted
 from foveal.data.splits import notes_on_classes
 from foveal.errors import ConfigError, DatasetError
 from foveal.registry import ADAPTERS
 from foveal.text import counted, format_names
 
-__all__ = ["LAYOUT", "is_shards"]
+__all__ = ["LAYOUT", "Fetcher", "Unusable", "is_shards"]
 
 _MAX_HELD_OUT = 50_000  # Unless --input.val-fraction asks for more.
 _FALLBACKS = 32
@@ -66,8 +59,15 @@ def read_shards(job: Job) -> ShardDataset:
     fraction = 0.0 if "val" in shards else config.input.val_fraction
     fraction = min(fraction, _MAX_HELD_OUT / total) if fraction == Input.val_fraction else fraction
     held = HoldOut.of(train, fraction, config.seed)
-    subset, seen = _list_preview(job, preview, labels, held)
-    parts = {"train": subset, **_list_scored(job, shards, labels, held, notes)}
+    subset, seen = index_preview(job, preview, labels, held)
+    require_usable(subset.faults, skip_unreadable=config.skip_unreadable)  # Before the long pass over the others.
+    val = shards.get("val") or [shard for shard in train if shard in held.shards]
+    wanted = None if "val" in shards else held.holds
+    parts = {"train": subset, "val": index_shards(job, "Checking val shards", val, labels, wanted)}
+    if (test := shards.get("test")) and is_unlabelled(test, labels):
+        notes.append("Left out the test shards, which have no labels.")
+    elif test:
+        parts["test"] = index_shards(job, "Checking test shards", test, labels, None)
     faults = {name: cause for part in parts.values() for name, cause in part.faults.items()}
     require_usable(faults, skip_unreadable=config.skip_unreadable)
     for split, part in parts.items():
@@ -121,12 +121,11 @@ def _check_settings(config: TrainConfig) -> None:
     if config.task not in (None, "classify", "match") or config.input.kind not in (None, "images"):
         flag = "--task" if config.input.kind in (None, "images") else "--input.kind"
         raise ConfigError(f"Shards are read as images with classes or captions. Leave out {flag}, or unpack them.")
-    if config.input.balance:
+    if config.input.balance or config.input.train_on_val:
         raise ConfigError(
-            "A stream cannot draw every class equally often. Leave out --input.balance, or unpack the shards."
+            "A stream cannot draw every class equally often, nor take in the validation split. "
+            "Leave out --input.balance and --input.train-on-val, or unpack the shards."
         )
-    if config.input.train_on_val:
-        raise ConfigError("Validation shards cannot be trained on. Leave out --input.train-on-val.")
 
 
 def _labels(job: Job, preview: Preview, shard: str, source: str) -> tuple[Labels, list[str]]:
@@ -141,39 +140,6 @@ def _labels(job: Job, preview: Preview, shard: str, source: str) -> tuple[Labels
     elif labels.task == "classify" and labels.are_numbers(preview.samples):
         labels = replace(labels, names=class_names_beside(shard))
     return labels, notes
-
-
-def _list_preview(job: Job, preview: Preview, labels: Labels, held: HoldOut) -> tuple[ShardListing, list[str]]:
-    """The training samples that are in memory, and the first label of every one in the preview."""
-    listing, seen = ShardListing(), []
-    own = {index: sample for index, sample in enumerate(preview.samples) if not held.holds(sample)}
-    kept = [sample for index, sample in own.items() if index in preview.kept]
-    with job.console.counting("Checking images", len(kept)) as advance:
-        for sample, texts, stats in inspect_samples(kept, labels, listing.faults, advance):
-            listing.add(sample.image, texts, stats)
-    for sample in own.values():
-        try:
-            seen.append(labels.of(sample)[0])
-        except Unusable as error:
-            listing.faults[sample.name] = str(error)
-    require_usable(listing.faults, skip_unreadable=job.config.skip_unreadable)  # Before the long pass over the others.
-    return listing, seen
-
-
-def _list_scored(
-    job: Job, shards: dict[str, list[str]], labels: Labels, held: HoldOut, notes: list[str]
-) -> dict[str, ShardListing]:
-    fetcher = job.resources.enter_context(closing(Fetcher()))
-    val = shards.get("val") or [shard for shard in shards["train"] if shard in held.shards]
-    if (test := shards.get("test")) and is_unlabelled(test, labels):
-        notes.append("Left out the test shards, which have no labels.")
-        test = None
-    parts = {}
-    for split, own in (("val", val), ("test", test)):
-        if own is not None:
-            with job.console.counting(f"Checking {split} shards", len(own)) as advance:
-                parts[split] = list_shards(own, labels, fetcher, advance, None if split in shards else held.holds)
-    return parts
 
 
 def _class_counts(source: str, labels: Labels, seen: list[str], total: int | None) -> dict[str, int]:

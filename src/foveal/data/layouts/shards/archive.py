@@ -69,10 +69,8 @@ def samples_in(stream: Stream, start: int = 0, wanted: Callable[[], bool] = lamb
             if keep:
                 sample = _with_member(sample, stream, entry, suffix.lower())
     except Damaged as error:
-        if name or start:
-            fault = f"it {error}, at or after {printable(name) or f'byte {start:,}'}. Copy or write it again."
-        else:
-            fault = f"it {error}. Shards are whole tar files, named .tar, or .tar.gz if they are compressed."
+        where = f", at or after {printable(name) or f'byte {start:,}'}" if name or start else ""
+        fault = f"it {error}{where}. Copy or write it again, as a whole .tar file, or .tar.gz if it is compressed."
         sample = TarSample(stream.address, "", None, {}, None, fault)
     if sample:
         yield sample
@@ -84,7 +82,7 @@ def _with_member(sample: TarSample, stream: Stream, entry: tarfile.TarInfo, suff
         return sample
     if entry.size > (limit := MAX_IMAGE_BYTES if pictured else MAX_TEXT_BYTES):
         return sample._replace(fault=f"its .{printable(suffix)} is over the limit of {limit >> 20} MiB. Shrink it.")
-    content = _exactly(stream, entry.offset_data, entry.size)
+    content = stream.read(entry.offset_data, entry.size)
     if pictured:
         image = Member(redacted(stream.address), entry.offset_data, entry.name, content)
         return sample._replace(image=image, checksum=entry.size << 32 | zlib.crc32(content))
@@ -101,7 +99,7 @@ def _rank(name: str) -> tuple[int, bool]:
 def _entries(stream: Stream, offset: int) -> Iterator[tarfile.TarInfo]:
     """The plain files. Archives that were joined end to end are read as one."""
     zeros = 0
-    while (block := stream.read(offset, _BLOCK)) or not zeros:
+    while (block := stream.read(offset, _BLOCK, exactly=False)) or not zeros:
         if block and not block.strip(b"\0"):
             if (zeros := zeros + _BLOCK) > _MAX_PADDING:
                 raise Damaged(f"has over {_MAX_PADDING >> 20} MiB of zeros between its files")
@@ -114,14 +112,11 @@ def _entries(stream: Stream, offset: int) -> Iterator[tarfile.TarInfo]:
             raise
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             entry = None
+        if entry is None and not offset:
+            raise Damaged("is not a tar file" if block else "is empty")
         # A sparse file's size is that of the file with its holes, so it is not 0, and does not bound what is stored.
-        if (
-            entry is None
-            or entry.size < (1 if entry.issparse() else 0)
-            or not offset < archive.offset <= offset + _LARGEST
-        ):
-            cause = "is cut short" if len(block) < _BLOCK else "is damaged"
-            raise Damaged(cause if offset or entry else "is not a tar file" if block else "is empty")
+        if not (entry and entry.size >= int(entry.issparse()) and offset < archive.offset <= offset + _LARGEST):
+            raise Damaged("is cut short" if len(block) < _BLOCK else "is damaged")
         if entry.type in (tarfile.REGTYPE, tarfile.AREGTYPE) and not entry.issparse():
             yield entry
         offset, zeros = archive.offset, 0
@@ -143,10 +138,4 @@ class _Headers:
         offset, self._offset = self._offset, self._offset + count
         if not offset <= self._offset <= self._start + MAX_TEXT_BYTES:
             raise Damaged("is damaged")
-        return self._block if offset == self._start else _exactly(self._stream, offset, count)
-
-
-def _exactly(stream: Stream, offset: int, count: int) -> bytes:
-    if len(content := stream.read(offset, count)) < count:
-        raise Damaged("is cut short")
-    return content
+        return self._block if offset == self._start else self._stream.read(offset, count)

@@ -100,10 +100,8 @@ def _matching(part: str) -> list[str]:
     if broken := [match for match in found if not os.path.isfile(match)]:
         raise DatasetError(f"{redacted(broken[0])} is a broken link, or no plain file. Restore it, or remove it.")
     if not found:
-        problem = (
-            "has no .tar files" if os.path.isdir(path) else "matches no shard" if "*" in path else "does not exist"
-        )
-        raise DatasetError(f"{redacted(path)} {problem}. Check the path, and any numbers in braces.")
+        problem = "matches no shard" if os.path.isdir(path) or "*" in path else "does not exist"
+        raise DatasetError(f"{redacted(path)} {problem}. Give .tar files, and check any numbers in braces.")
     return found
 
 

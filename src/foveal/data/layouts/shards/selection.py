@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +10,11 @@ from foveal.data.evaluation import Evaluation
 from foveal.data.layouts.common import add_note
 from foveal.data.layouts.shards.archive import TarSample
 from foveal.data.layouts.shards.finding import split_shards
-from foveal.data.layouts.shards.indexes import class_names_beside
+from foveal.data.layouts.shards.index import index_shards, is_unlabelled, with_copies_merged
 from foveal.data.layouts.shards.labels import Labels, detect_labels, number_of, require_usable
-from foveal.data.layouts.shards.listing import is_unlabelled, list_shards, with_copies_merged
 from foveal.data.layouts.shards.preview import HoldOut, preview_shards, signature
-from foveal.data.layouts.shards.streams import Fetcher, base_name, redacted
+from foveal.data.layouts.shards.sidecars import class_names_beside
+from foveal.data.layouts.shards.streams import base_name, redacted
 from foveal.errors import DatasetError
 from foveal.text import format_names
 
@@ -25,8 +24,7 @@ _PREVIEW_SAMPLES = 32
 def select_shards(evaluation: Evaluation, classes: list[str] | None) -> Dataset:
     """As `Evaluation.select`. A matcher has no `classes`, and gets a record for each caption."""
     job = evaluation.job
-    data, fetcher = job.source, job.resources.enter_context(closing(Fetcher()))
-    asked, splits, source = evaluation.asked, split_shards(data), redacted(os.fspath(data))
+    asked, splits, source = evaluation.asked, split_shards(job.source), redacted(os.fspath(job.source))
     saved, first = evaluation.record.get("shards", {}), next(iter(splits.values()))
     if not (preview := preview_shards(first[:1], _PREVIEW_SAMPLES)).samples:
         preview = preview_shards(first, _PREVIEW_SAMPLES)
@@ -49,9 +47,7 @@ def select_shards(evaluation: Evaluation, classes: list[str] | None) -> Dataset:
             trained.add((sample.image.archive, sample.image.offset))
         return not (recovered and name == "val") or held.holds(sample)
 
-    with job.console.counting("Checking shards", len(shards)) as advance:
-        listing = list_shards(shards, labels, fetcher, advance, wanted)
-    records, faults = listing.records, listing.faults
+    records, faults = index_shards(job, "Checking shards", shards, labels, wanted)
     require_usable(faults, skip_unreadable=job.config.skip_unreadable and bool(records), skippable=bool(records))
     if not records:
         raise DatasetError(f"{source} has no samples for {name}. Give other shards, or another --split.")
@@ -66,7 +62,7 @@ def select_shards(evaluation: Evaluation, classes: list[str] | None) -> Dataset:
     evaluation.account(list(images.values()), "image")
     if evaluation.seen and not same and set(saved.get("train", ())) & set(map(base_name, shards)):
         evaluation.note("The model remembers only a sample of its training images, so there may be more.")
-    return Dataset(data, "shards", {"all": records})
+    return Dataset(job.source, "shards", {"all": records})
 
 
 def _labels(

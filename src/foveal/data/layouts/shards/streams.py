@@ -6,10 +6,11 @@ import re
 import time
 import urllib.request
 import zlib
-from http.client import HTTPException, IncompleteRead
+from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError, URLError
+from urllib.error import HTTPError
 
+from foveal.data.io.files import naming_os_errors
 from foveal.errors import DatasetError
 from foveal.text import printable
 
@@ -58,22 +59,21 @@ class Download:
         self._position = offset
 
     def read(self, count: int) -> bytes:
-        waits = iter(WAITS)
-        while True:
+        for wait in (*WAITS, None):
             try:
                 return self._read(count)
             except (OSError, HTTPException, ValueError) as error:
                 self.close()
-                if isinstance(error, HTTPError):
-                    error.close()
-                    if error.code == 416:  # Past the end.
-                        return b""
-                permanent = (
-                    error.code not in _TRANSIENT if isinstance(error, HTTPError) else isinstance(error, ValueError)
-                )
-                if permanent or (wait := next(waits, None)) is None:
-                    raise self._failure(error, permanent) from None
-                time.sleep(wait)
+                cause, lasting = _diagnosed(error)
+                if getattr(error, "code", None) == 416:  # Past the end.
+                    return b""
+            if lasting or wait is None:
+                break
+            time.sleep(wait)
+        raise DatasetError(
+            f"Cannot fetch {redacted(self.url)}{'' if lasting else f' in {len(WAITS) + 1} tries'}: {cause}. Check the "
+            "address, who may read it, and the network. A run that had begun goes on with --resume."
+        )
 
     def close(self) -> None:
         if self._response is not None:
@@ -95,7 +95,7 @@ class Download:
         data = self._response.read(count)
         self._received += len(data)
         if len(data) < count and self._received < (self.size or 0):
-            raise IncompleteRead(b"")
+            raise HTTPException(f"the connection broke at byte {self._received:,}")
         return data
 
     def _connect(self) -> None:
@@ -109,47 +109,36 @@ class Download:
         if self._received > self._position:
             raise HTTPException("the server sent another part of the file")
 
-    def _failure(self, error: Exception, permanent: bool) -> DatasetError:
-        if isinstance(error, HTTPError):
-            cause = f"the server answers {error.code} {error.reason}"
-        elif isinstance(error, IncompleteRead):
-            cause = f"the connection broke at byte {self._received:,}"
-        else:
-            cause = (
-                "it is not a valid address"
-                if permanent
-                else str(error.reason if isinstance(error, URLError) else error)
-            )
-        if permanent:
-            return DatasetError(f"Cannot fetch {redacted(self.url)}: {cause}. Check the address, and who may read it.")
-        return DatasetError(
-            f"Cannot fetch {redacted(self.url)} in {len(WAITS) + 1} tries: {cause}. "
-            "Check the server and the network. A run that had begun goes on with --resume."
-        )
+
+def _diagnosed(error: Exception) -> tuple[str, bool]:
+    """The cause, without the address's secrets, and whether trying again is useless."""
+    if isinstance(error, HTTPError):
+        error.close()
+        return f"the server answers {error.code} {error.reason}", error.code not in _TRANSIENT
+    if isinstance(error, ValueError):
+        return "it is not a valid address", True
+    return str(getattr(error, "reason", error)), False
 
 
 class Stream:
     """Offsets count the bytes of the tar file, after any decompression."""
 
     def __init__(self, address: str) -> None:
-        self.address = address
-        try:
+        self.address, packed = address, redacted(address).lower().endswith("gz")
+        with naming_os_errors():
             self._raw: Any = Download(address) if is_url(address) else open(address, "rb")  # noqa: SIM115
-        except OSError as error:
-            raise self._unreadable(error) from error
-        self._file = (
-            gzip.GzipFile(fileobj=self._raw, mode="rb") if redacted(address).lower().endswith("gz") else self._raw
-        )
+        self._file = gzip.GzipFile(fileobj=self._raw, mode="rb") if packed else self._raw
 
-    def read(self, offset: int, count: int) -> bytes:
-        """Fewer only at the end."""
+    def read(self, offset: int, count: int, *, exactly: bool = True) -> bytes:
         try:
             self._file.seek(offset)
-            return self._file.read(count)
+            if len(content := self._file.read(count)) < count and exactly:
+                raise EOFError
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise Damaged("is cut short" if isinstance(error, EOFError) else "is not valid gzip data") from error
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise DatasetError(f"Cannot read {redacted(self.address)}: {error.strerror}. Check its disk.") from error
+        return content
 
     def stored(self) -> tuple[int, int | None]:
         """How far the reading has come in the file as it is stored, and its size if that is known."""
@@ -159,28 +148,20 @@ class Stream:
         self._file.close()
         self._raw.close()
 
-    def _unreadable(self, error: OSError) -> DatasetError:
-        return DatasetError(
-            f"Cannot read {redacted(self.address)}: {error.strerror}. Check the path and its permissions."
-        )
-
 
 class Fetcher:
     """Reads members again by their places. It keeps the last shard open, so reading them in order is one stream."""
 
-    def __init__(self) -> None:
-        self._stream: Stream | None = None
+    _stream: Stream | None = None
 
     def read(self, address: str, offset: int, count: int) -> bytes:
         if self._stream is None or self._stream.address != address:
             self.close()
             self._stream = Stream(address)
         try:
-            if len(data := self._stream.read(offset, count)) == count:
-                return data
+            return self._stream.read(offset, count)
         except Damaged:
-            pass
-        raise DatasetError(f"{redacted(address)} has changed since it was first read. Restore it, and try again.")
+            raise DatasetError(f"{redacted(address)} has changed since it was first read. Restore it.") from None
 
     def close(self) -> None:
         if self._stream is not None:

@@ -14,8 +14,8 @@ from foveal.data.io.images.decoding import UnreadableImage
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.shards.archive import TarSample
 from foveal.data.layouts.shards.dataset import MAX_SKIPPED, ShardDataset, TrainingStream
+from foveal.data.layouts.shards.index import inspect_samples
 from foveal.data.layouts.shards.labels import Unusable, require_usable
-from foveal.data.layouts.shards.listing import inspect_samples
 from foveal.data.layouts.shards.order import Reader, Windows
 from foveal.data.layouts.shards.preview import unit_hash
 from foveal.data.modalities.images.augment import mix

@@ -4,7 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,30 +28,25 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError  # DatasetError 
 
 def indexed_count(shards: Sequence[str]) -> int | None:
     """The samples in all of these shards, if an index has each. One that cannot be understood is passed over."""
-    known: dict[str, dict[str, Any]] = {}
-    total = 0
+    counts_in, total = cache(_counts_in), 0
     for address in shards:
-        if (folder := _folder_of(address)) not in known:
-            known[folder] = _counts_in(folder)
-        count = known[folder].get(base_name(address))
+        count = counts_in(_folder_of(address)).get(base_name(address))
         if count is None and not is_url(address):
             with suppress(*_MALFORMED):  # img2dataset's.
-                count = _json(re.sub(r"\.tar$", "", address) + "_stats.json")["successes"]
-        if not (isinstance(count, str) and re.fullmatch(r"[0-9]{1,12}", count := as_whole(count))):
+                count = _json(address.removesuffix(".tar") + "_stats.json")["successes"]
+        if not re.fullmatch(r"[0-9]{1,12}", count := as_whole(str(count))):
             return None
         total += int(count)
     return total or None
 
 
 def _counts_in(folder: str) -> dict[str, Any]:
-    names = _INDEXES[:_ASKED_OF_SERVERS] if is_url(folder) else _INDEXES
-    for name in names:
+    for name in _INDEXES[: _ASKED_OF_SERVERS if is_url(folder) else None]:
         with suppress(*_MALFORMED):
             index = _json(f"{folder}/{name}")
             if "splits" in index:  # timm's.
-                pairs = [
-                    x for s in index["splits"].values() for x in zip(s["filenames"], s["shard_lengths"], strict=True)
-                ]
+                lists = ((split["filenames"], split["shard_lengths"]) for split in index["splits"].values())
+                pairs = [pair for files, counts in lists for pair in zip(files, counts, strict=True)]
             elif "shardlist" in index:  # That of wids.
                 pairs = [(shard["url"], shard["nsamples"]) for shard in index["shardlist"]]
             else:  # open_clip's.
@@ -68,16 +64,12 @@ def _text(address: str) -> str:
         return read_text(Path(address), limit=_MAX_BYTES) if os.path.isfile(address) else ""
     with closing(Download(address)) as download:
         if len(raw := download.read(_MAX_BYTES + 1)) > _MAX_BYTES:
-            raise DatasetError(
-                f"{redacted(address)} is over the limit of {_MAX_BYTES // 2**20} MiB. Give a smaller one."
-            )
+            raise DatasetError(f"{redacted(address)} is over the limit of {_MAX_BYTES >> 20} MiB. Give a smaller one.")
     return decode(raw, redacted(address))
 
 
 def _folder_of(address: str) -> str:
-    return (
-        address.partition("?")[0].rpartition("/")[0] if is_url(address) else os.path.dirname(os.path.abspath(address))
-    )
+    return os.path.dirname(address.partition("?")[0] if is_url(address) else os.path.abspath(address))
 
 
 def class_names_beside(shard: str) -> tuple[str, ...]:
@@ -85,15 +77,12 @@ def class_names_beside(shard: str) -> tuple[str, ...]:
     folder = _folder_of(shard)
     places = [folder, _folder_of(folder)] if split_named(os.path.basename(folder)) else [folder]
     for address in (f"{place}/{name}" for place in places for name in _CLASS_FILES):
-        try:
-            text = _text(address)
-        except ValueError:
-            if not is_url(address):
-                raise
-        else:
-            if text.strip() and not text.lstrip().startswith("<"):  # Some servers answer anything with a page.
-                return _names(text, address)
-    return ()
+        with suppress(DatasetError) if is_url(address) else nullcontext():
+            if (text := _text(address)).strip() and not text.lstrip().startswith("<"):  # A server's page for anything.
+                break
+    else:
+        return ()
+    return _names(text, address)
 
 
 def read_class_names(file: str) -> tuple[str, ...]:
@@ -102,15 +91,8 @@ def read_class_names(file: str) -> tuple[str, ...]:
 
 def _names(text: str, address: str) -> tuple[str, ...]:
     """The first line names class 0. Classes that share a name, as two of ImageNet's do, get their numbers added."""
-    if (text := text.rstrip()).count("\n") >= MAX_NAMES:
-        raise DatasetError(
-            f"{redacted(address)} is over the limit of {MAX_NAMES:,} classes. Give a list of their names."
-        )
-    names = [clean(line) for line in text.split("\n")]
-    if "" in names:
-        raise DatasetError(
-            f"{redacted(address)}, line {names.index('') + 1}: it is empty. "
-            "Write one class on each line, with class 0 on the first."
-        )
-    uses = Counter(names)
+    uses = Counter(names := [clean(line) for line in text.rstrip().split("\n", MAX_NAMES)])
+    if "" in uses or len(names) > MAX_NAMES:
+        cause = "has an empty line" if "" in uses else f"is over the limit of {MAX_NAMES:,} classes"
+        raise DatasetError(f"{redacted(address)} {cause}. Write one class on each line, with class 0 on the first.")
     return tuple(name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names))
