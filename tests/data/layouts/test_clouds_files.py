@@ -22,7 +22,7 @@ from cloud_files import (
 
 from foveal.data.io.clouds import read_shape
 from foveal.data.layouts.clouds import load_cloud, read_clouds, write_labelled_ply
-from foveal.errors import ConfigError, DatasetError
+from foveal.errors import DatasetError
 
 LABELS = np.array([10, 2, 2, 10])
 UTM = np.array([512_743.613, 5_403_547.331, 308.68])
@@ -186,13 +186,13 @@ BAD = {
     "huge.off": ("OFF\n99999999999 1 0\n", "over the limit"),
     "short.off": (MESHES["fused.off"].removesuffix("3 4 5 6\n"), "8 lines of vertices and faces where"),
     "flat.off": ("OFF\n7 1 0\n" + rows(VERTICES) + "3 0 0 1\n", "none with an area"),
-    "zero.obj": (rows(VERTICES, before="v ") + "f 0 1 2\n", "before the first vertex"),
+    "zero.obj": (rows(VERTICES, before="v ") + "f 0 1 2\n", "outside its 7 vertices"),
     "short.stl": (MESHES["binary.stl"][:-10], "224 bytes where"),
     "open.stl": ("solid a\n" + STL, "endsolid"),
     "short.pcd": (pcd("binary", 49_000_000) + bytes(12), "12 bytes of points where"),
     "huge.pcd": (pcd("binary_compressed") + struct.pack("<II", 1, 2**31), "over the limit"),
-    "beyond.obj": (rows(VERTICES, before="v ") + "f 1 2 8\n", "out of bounds"),
-    "two.obj": ("v 1 2\nv 3 4\n", "an x, a y and a z"),
+    "beyond.obj": (rows(VERTICES, before="v ") + "f 1 2 8\n", "outside its 7 vertices"),
+    "two.obj": ("v 1 2\nv 3 4\n", "column"),
     "scan.e57": ("ASTM-E57", "Convert it"),
     "stub.las": ("LASF", "valid LAS"),
 }
@@ -205,11 +205,7 @@ def test_a_bad_file_is_refused_by_name_and_cause(write, name):
         load_cloud(write(name, content))
 
 
-def test_arrays_are_copied_and_arguments_checked():
+def test_arrays_are_copied():
     item = load_cloud(BOTH, name="mine")
     assert item.name == "mine"
     assert not np.shares_memory(item.values, BOTH)
-    with pytest.raises(ConfigError, match="mesh_points"):
-        load_cloud(POINTS, mesh_points=0)
-    with pytest.raises(ConfigError, match="colours must be integers"):
-        write_labelled_ply(POINTS, LABELS, np.full((4, 3), 0.5))

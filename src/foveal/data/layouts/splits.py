@@ -99,13 +99,13 @@ class NameIndex(Generic[T]):
         found: dict[int, list[T]] = {}  # Each once, however many lines repeat a name that many items share.
         absent = []
         for number, line in read_lines(file):
-            if fitting := self._named(line):
+            if fitting := self.named(line):
                 found[id(fitting)] = fitting
             elif line.strip(',;"') and not line.startswith("#"):
                 absent.append(f"{line[:60]} (line {number})")
         return list(dict.fromkeys(item for fitting in found.values() for item in fitting)), absent
 
-    def _named(self, line: str) -> list[T]:
+    def named(self, line: str) -> list[T]:
         # A name may hold spaces, or be followed by a flag, a class or another path.
         for written in (line, re.split(r"[\t,;]", line, maxsplit=1)[0], line.split(maxsplit=1)[0]):
             *folders, name = parts_of(written.strip("\"' ")) or [""]

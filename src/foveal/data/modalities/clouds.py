@@ -161,14 +161,11 @@ class Clouds(ItemModality):
         )
         return [
             *steps,
-            "Shuffle a cloud of more than `span` points, and cut it into parts of `span`, of which the last "
-            "ends at the "
-            f"last point. {merging}",
-            "Any shuffle will do. foveal's sorts the points by a 64-bit unsigned h. It starts at 0; for the "
-            "float64 bits b "
-            "of the original x, y and z in turn, h = (h ^ b ^ (b >> 32)) * 0x9E3779B97F4A7C15 and then h ^= "
-            "h >> 29; at "
-            "last h *= 0xBF58476D1CE4E5B9.",
+            "Shuffle a cloud of more than `span` points, and cut it into parts of `span`, of which the last ends at "
+            f"the last point. {merging}",
+            "Any shuffle will do. foveal's sorts the points by a 64-bit unsigned h. It starts at 0; for the float64 "
+            "bits b of the original x, y and z in turn, h = (h ^ b ^ (b >> 32)) * 0x9E3779B97F4A7C15 and then "
+            "h ^= h >> 29; at last h *= 0xBF58476D1CE4E5B9.",
         ]
 
     def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> Image.Image:
@@ -185,13 +182,8 @@ class Clouds(ItemModality):
 def _files(place: int, source: Any) -> list[tuple[Any, Any]]:
     if not isinstance(source, str | os.PathLike):
         return [(place, source)]
-    if not os.path.isdir(path := Path(os.path.expanduser(source))):
-        return [(printable(path), path)]
-    if inside := find_clouds(path):
-        return [(printable(file), file) for file in inside]
-    raise DatasetError(
-        f"{printable(path)} has no point clouds or meshes. Give such files, or a folder that holds some."
-    )
+    path = Path(os.path.expanduser(source))
+    return [(printable(file), file) for file in (find_clouds(path) if os.path.isdir(path) else [path])]
 
 
 def _moved(points: Tensor, settings: Cloud) -> Tensor:

@@ -358,11 +358,9 @@ class Series(ItemModality):
         ]
         if coding.span is not None:
             steps.append(
-                "Cut a series of more than `span` rows into parts of `span` that start every ceil(`span` / "
-                "2) rows, and "
-                "one more that ends at the last row. A row's logits are the mean over its parts, in which "
-                "row i, from 0, "
-                "has the weight min(i + 1, `span` - i)."
+                "Cut a series of more than `span` rows into parts of `span` that start every ceil(`span` / 2) rows, "
+                "and one more that ends at the last row. A row's logits are the mean over its parts, in which row i, "
+                "from 0, has the weight min(i + 1, `span` - i)."
             )
         return steps
 

@@ -197,9 +197,8 @@ class Texts(ItemModality):
             return [*steps, "The ids are the first `length` bytes in UTF-8."]
         return [
             *steps,
-            "Split at white space, and keep the first `length` symbols. A symbol's id is its place in "
-            "`symbols`, counted "
-            "from 1, or 0 if it is not there.",
+            "Split at white space, and keep the first `length` symbols. A symbol's id is its place in `symbols`, "
+            "counted from 1, or 0 if it is not there.",
         ]
 
     def picture(self, sample: Coded, labels: np.ndarray | None = None, colours: Sequence[int] = ()) -> str:

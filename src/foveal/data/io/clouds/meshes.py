@@ -1,15 +1,16 @@
-"""OFF, OBJ and STL meshes through trimesh, and points drawn from a surface.
+"""OFF, OBJ and STL meshes, and points drawn from a surface. No material, texture or address is ever opened.
 
-trimesh's loaders get geometry alone, in memory and with no resolver, so they open no material, texture or address.
 The points that are drawn depend on the order of the triangles and of their corners. So every format gives the faces in
-the file's order, each as a fan from its first corner.
+the file's order, each as a fan from its first corner. trimesh sorts those of OFF and OBJ files by size and material,
+and so NumPy reads these.
 """
 
 import io
 import re
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,30 +23,28 @@ _STL_HEADER, _STL_FACET = 84, 50  # Bytes.
 
 
 def read_off(path: Path) -> Shape:
-    from trimesh.exchange.off import load_off
-
     # Many of ModelNet's files have no line break between the keyword and the counts.
     text = "\n".join(content_lines(read_text(path)))
-    if not (head := re.match(r"(?i)(?:ST)?C?(N?)C?OFF\s*+(\d++) +(\d++) *(\d*+).*", text.replace("\t", " "))):
+    if not (head := re.match(r"(?i)(?:ST)?C?(N?)C?OFF\s*+(\d++)[ \t]+(\d++)[ \t]*(\d*+).*", text)):
         raise ValueError("it does not start with OFF, COFF or NOFF and its numbers of vertices and faces")
     vertices, faces = check_count(int(head[2]), "vertices"), check_count(int(head[3]), "faces")
     lines = text[head.end() :].split("\n")[1:]
     if len(lines) - vertices - faces not in (0, int(head[4] or 0)):  # Edges are seldom listed, even if counted.
         raise wrong_length(vertices + faces, len(lines), "lines of vertices and faces")
-    fans: list[str] = []
-    for line in lines[vertices : vertices + faces]:
-        size, *corners = line.split()  # A colour may follow them.
-        if not 0 <= int(size) <= len(corners):
-            raise ValueError(f"the face {quoted(line)} does not have {size} corners")
-        fans += _fan("3", corners[: int(size)])
-    mesh = load_off(io.StringIO("\n".join([f"OFF {vertices} {len(fans)}", *lines[:vertices], *fans])))
-    normals = np.loadtxt(lines[:vertices], usecols=(3, 4, 5), ndmin=2) if head[1] and vertices else None
-    return Shape(mesh["vertices"], normals, triangles=mesh["faces"] if fans else None)
+    normals = _vectors(lines[:vertices], first=3) if head[1] else None
+    polygons = list(map(_off_face, lines[vertices : vertices + faces]))
+    return Shape(_vectors(lines[:vertices]), normals, triangles=triangulate(polygons))
 
 
-def _fan(keyword: str, corners: Sequence[object]) -> list[str]:
-    """A polygon as lines of triangles. trimesh would sort the faces by size, and start some at another corner."""
-    return [f"{keyword} {corners[0]} {second} {third}" for second, third in pairwise(corners[1:])]
+def _vectors(lines: list[str], first: int = 0) -> np.ndarray:
+    return np.loadtxt(lines, usecols=range(first, first + 3), ndmin=2) if lines else np.zeros((0, 3))
+
+
+def _off_face(line: str) -> list[int]:
+    size, *corners = line.split()  # A colour may follow them.
+    if not 0 <= int(size) <= len(corners):
+        raise ValueError(f"the face {quoted(line)} does not have {size} corners")
+    return list(map(int, corners[: int(size)]))
 
 
 def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray | None:
@@ -65,31 +64,19 @@ def triangulate(polygons: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray | 
 
 
 def read_obj(path: Path) -> Shape:
-    """trimesh would group the faces by material, and count negative indices from the last vertex of the file."""
-    from trimesh.exchange.obj import load_obj
-
     # A backslash continues a line, unless it ends a name or the path of a material.
     text = re.sub(r"(?m)#.*|^[ \t]*+(mtllib|usemtl|o|g)\b.*", "", read_text(path))
     text = re.sub(r"\\[ \t]*+\n", " ", text.replace("\x1a", ""))
-    rows: dict[str, list[str]] = {"v": [], "vn": [], "f": []}
+    rows: dict[str, list[Any]] = {"v": [], "vn": [], "f": []}
     for keyword, rest in re.findall(r"(?m)^[^\S\n]*+(vn|v|f)\b(.*)", text):
-        if keyword != "f":
-            if len(words := rest.split()) < 3:
-                raise ValueError(f"{quoted(keyword + rest)} does not have an x, a y and a z")
-            rows[keyword].append(" ".join([keyword, *words[:3]]))
-            continue
-        corners = [int(word.partition("/")[0]) for word in rest.split()]
-        corners = [corner + len(rows["v"]) + 1 if corner < 0 else corner for corner in corners]
-        if min(corners, default=1) < 1:
-            raise ValueError("a face has a corner before the first vertex, which is number 1")
-        rows["f"] += _fan("f", corners)
-    if not rows["v"]:
-        return Shape(np.zeros((0, 3)))
-    if rows["f"] or len(rows["vn"]) != len(rows["v"]):
-        del rows["vn"]
-    loaded = load_obj(io.StringIO("\n".join(chain(*rows.values()))), skip_materials=True, maintain_order=True)
-    (mesh,) = loaded["geometry"].values() if rows["f"] else [loaded]
-    return Shape(mesh["vertices"], mesh.get("vertex_normals"), triangles=mesh.get("faces"))
+        if keyword == "f":  # Corners count from 1, or back from the latest vertex.
+            corners = (int(word.partition("/")[0]) for word in rest.split())
+            rows["f"].append([corner + len(rows["v"]) if corner < 0 else corner - 1 for corner in corners])
+        else:
+            rows[keyword].append(f"{keyword} {rest}")
+    triangles = triangulate(rows["f"])
+    normals = _vectors(rows["vn"], first=1) if triangles is None and len(rows["vn"]) == len(rows["v"]) else None
+    return Shape(_vectors(rows["v"], first=1), normals, triangles=triangles)
 
 
 def read_stl(path: Path) -> Shape:

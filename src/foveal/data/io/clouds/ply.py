@@ -18,7 +18,6 @@ from foveal.data.io.clouds.shape import (
     read_cloud_bytes,
     wrong_length,
 )
-from foveal.errors import ConfigError
 from foveal.text import printable
 
 _ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -139,27 +138,12 @@ def _uneven_records(order: str, elements: dict[str, _Element], body: bytes) -> t
 
 
 def write_labelled_ply(points: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> bytes:
-    """A binary PLY file with x y z, red green blue and label.
-
-    Args:
-        points: (n, 3), or more columns, which are dropped. float64 stays float64.
-        labels: (n,) integers, with -1 for none.
-        colours: (n, 3) integers from 0 to 255, one colour for each point.
-    """
-    points, labels, colours = np.asarray(points), np.asarray(labels), np.asarray(colours)
-    if points.ndim != 2 or points.shape[1] < 3 or labels.shape != (len(points),) or colours.shape != (len(points), 3):
-        raise ConfigError(
-            "points, labels and colours must have the shapes (n, 3), (n,) and (n, 3), "
-            f"not {points.shape}, {labels.shape} and {colours.shape}."
-        )
-    for what, values, low, high in (("labels", labels, -1, 2**31 - 1), ("colours", colours, 0, 255)):
-        if values.dtype.kind not in "iu" or (values.size and not low <= int(values.min()) <= int(values.max()) <= high):
-            raise ConfigError(f"{what} must be integers from {low} to {high}.")
+    """A binary PLY file, from `(n, 3)` points and colours and `(n,)` labels. float64 stays float64."""
     real = "double" if points.dtype == np.float64 else "float"
     kinds = {**dict.fromkeys("xyz", real), **dict.fromkeys(("red", "green", "blue"), "uchar"), "label": "int"}
     layout = np.dtype([(field, "<" + _TYPES[kind]) for field, kind in kinds.items()])
     records = np.empty(len(points), layout)
-    for field, column in zip(kinds, (*points.T[:3], *colours.T, labels), strict=True):
+    for field, column in zip(kinds, (*points.T, *colours.T, labels), strict=True):
         records[field] = column
     properties = "".join(f"property {kind} {field}\n" for field, kind in kinds.items())
     header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{properties}end_header\n"

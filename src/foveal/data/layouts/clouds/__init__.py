@@ -34,10 +34,17 @@ from foveal.data.layouts.folders import Placed
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
-__all__ = ["CLOUD_SUFFIXES", "find_clouds", "has_clouds", "load_cloud", "read_clouds", "write_labelled_ply"]
+__all__ = [
+    "CLOUD_SUFFIXES",
+    "find_clouds",
+    "has_clouds",
+    "load_cloud",
+    "parse_lines",
+    "read_clouds",
+    "write_labelled_ply",
+]
 
 MAX_TOTAL_POINTS = 250_000_000
-MAX_MESH_POINTS = 1_000_000
 MAX_GUESSED_PARTS = 64  # Intensities and colours take more values than this.
 _CACHED_BYTES = 2**14  # A smaller file is parsed about as soon as an entry of the cache is read.
 
@@ -57,7 +64,6 @@ def load_cloud(
     The values are (n, 3), or (n, 6) with normals. A point that is not finite is a row of NaN, and a normal that is not
     known is zero. A mesh whose file labels its vertices gives those vertices.
     """
-    _check_mesh_points(mesh_points)
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         return Item(name or printable(path), cloud_values(read_shape(path), mesh_points, printable(path)))
@@ -65,11 +71,6 @@ def load_cloud(
         raise ConfigError(f"A cloud must be a path or a NumPy array, not {type(source).__name__}.")
     name = name or "the array"
     return Item(name, cloud_values(from_array(np.asarray(source), name), mesh_points, name))
-
-
-def _check_mesh_points(count: int) -> None:
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or not 1 <= count <= MAX_MESH_POINTS:
-        raise ConfigError(f"mesh_points must be a whole number from 1 to {MAX_MESH_POINTS:,}, not {count!r}.")
 
 
 def read_clouds(
@@ -80,7 +81,6 @@ def read_clouds(
     console: Console | None = None,
 ) -> Dataset:
     """Read a folder of clouds and meshes, or one file. Every item has normals or none has, and likewise labels."""
-    _check_mesh_points(mesh_points)
     source = Path(os.path.expanduser(path))
     notes: list[str] = []
     if os.path.isfile(source):
@@ -215,21 +215,18 @@ def _index_parts(
 
 
 def _with_sidecar(shape: Shape, cloud: Path, sidecars: list[Path]) -> Shape:
-    name = printable(sidecars[0])
+    file, name = sidecars[0], printable(sidecars[0])
     if len(sidecars) > 1:
         raise DatasetError(f"{cloud} has several files of labels: {format_names(sidecars)}. Keep one.")
-    if not sidecars[0].is_file():
-        raise DatasetError(f"{name} is not a file, or is a link to nothing. Restore it, or remove it.")
-    if sidecars[0].suffix.lower() == ".npy":
-        with reading(sidecars[0]):
-            labels = read_array(sidecars[0])
+    with reading(file):
+        if file.suffix.lower() == ".npy" and file.is_file():
+            labels = read_array(file)
+        else:
+            lines = content_lines(read_text(file))
+            lines = lines[1:] if lines and lines[0].strip('"').lower() in ("label", "class", "part") else lines
+            labels = np.loadtxt(lines, ndmin=1) if lines else np.zeros(0)
         if labels.dtype.kind not in "fiub" or labels.size != max(labels.shape, default=0):
-            raise DatasetError(f"{name} holds {labels.dtype} of shape {labels.shape}. Save an integer for each point.")
-    else:
-        lines = content_lines(read_text(sidecars[0]))
-        lines = lines[1:] if lines and lines[0].strip('"').lower() in ("label", "class", "part") else lines
-        with reading(sidecars[0]):
-            labels = parse_lines(lines, width=len(lines[0].split()) if len(lines) == 1 else 1)
+            raise ValueError(f"it holds {labels.dtype} of shape {labels.shape}, and not an integer for each point")
     if labels.size != len(shape.points):
         what = "points" if shape.triangles is None else "vertices"
         raise DatasetError(

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode_start, read_lines, read_start, read_text
 from foveal.data.layouts.common import add_note, detector
 from foveal.data.layouts.folders import Folder, Names, Placed, arrange
+from foveal.data.layouts.splits import NameIndex
 from foveal.errors import DatasetError
 from foveal.text import format_names, normalise, printable, quoted
 
@@ -171,13 +172,14 @@ def named_file(found: CloudFiles, name: str) -> Path | None:
 
 def arrange_clouds(root: Path, found: CloudFiles, notes: list[str]) -> tuple[str, list[Placed]]:
     """The layout in words, and the clouds that belong to it."""
-    layout, clouds = arrange(Folder(root, _informative_folders(root, found.clouds)), notes)
+    folders = _informative_folders(root, found.clouds)
+    layout, clouds = arrange(Folder(root, folders), notes)
     if "split" in layout:
         outside, drop = [cloud.path for cloud in clouds if not cloud.split], layout.startswith("split")
         add_note(notes, "Left out" if drop else "Took for training", outside, "file", "in no split folder")
         clouds = [cloud for cloud in clouds if cloud.split or not drop]
     elif lists := _lists(found, notes):
-        layout, clouds = f"{layout} with split lists", _apply_lists(clouds, lists, notes)
+        layout, clouds = f"{layout} with split lists", _apply_lists(clouds, folders, lists, notes)
     clouds = _all_or_no_classes(clouds, notes)
     categories = named_file(found, "synsetoffset2category.txt")
     return layout, _renamed(clouds, categories, notes) if categories else clouds
@@ -237,36 +239,22 @@ def _list_lines(path: Path) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
-def _apply_lists(entries: list[Placed], lists: dict[Path, tuple[str, list[str]]], notes: list[str]) -> list[Placed]:
-    by_stem = defaultdict(list)
-    for entry in entries:
-        by_stem[normalise(entry.path.stem).lower()].append(entry)
+def _apply_lists(
+    clouds: list[Placed], folders: dict[Path, Names], lists: dict[Path, tuple[str, list[str]]], notes: list[str]
+) -> list[Placed]:
+    index = NameIndex({path: [*names, path.stem] for path, names in folders.items()})
     splits: dict[Path, str] = {}
     missing = []
     for source, (split, lines) in lists.items():
         for line in lines:
-            listed = PurePosixPath(normalise(line).lower().replace("\\", "/"))
-            matches = by_stem.get(listed.stem if listed.suffix in CLOUD_SUFFIXES else listed.name, [])
-            if len(matches) > 1:
-                matches = [e for e in matches if (e.label or "").lower() in listed.parts[:-1]] or matches
-            if len(matches) > 1:
-                raise DatasetError(
-                    f"{source}: {quoted(line)} could be {format_names((e.path for e in matches), 3)}. "
-                    "Write it as class/name, and keep one file of that name."
-                )
-            if not matches:
-                missing.append(line)
-            elif splits.setdefault(matches[0].path, split) != split:
-                raise DatasetError(
-                    f"{source}: {quoted(line)} is also listed for {splits[matches[0].path]}. Keep it in one list."
-                )
+            match index.named(line.rpartition(".")[0] if line.lower().endswith(CLOUD_SUFFIXES) else line):
+                case []:
+                    missing.append(line)
+                case [path, *others] if others or splits.setdefault(path, split) != split:
+                    fault = f"could be {path} or {others[0]}" if others else f"is also listed for {splits[path]}"
+                    raise DatasetError(f"{source}: {quoted(line)} {fault}. List each cloud once, as class/name.")
     if not splits:
-        raise DatasetError(
-            f"No line of {format_names(lists)} names a cloud that is there. Write one name on each line, or "
-            "remove the lists."
-        )
+        raise DatasetError(f"No line of {format_names(lists)} names a cloud that is there. Correct or remove them.")
     add_note(notes, "Found no file for", missing, "name", "in the split lists")
-    add_note(
-        notes, "Left out", [entry.path for entry in entries if entry.path not in splits], "file", "in no split list"
-    )
-    return [entry._replace(split=splits[entry.path]) for entry in entries if entry.path in splits]
+    add_note(notes, "Left out", [path for path in folders if path not in splits], "file", "in no split list")
+    return [cloud._replace(split=splits[cloud.path]) for cloud in clouds if cloud.path in splits]

@@ -73,30 +73,20 @@ def _labels(images: Path, count: int) -> list[str]:
 
 def _array(path: Path, *, axes: int) -> np.ndarray:
     """The contents decide whether it is gzipped, since browsers unpack a file and keep its name."""
-    name = printable(path)
     try:
         with open(path, "rb") as raw, gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw as file:
             header = file.read(4 + 4 * axes)
             if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
-                raise DatasetError(
-                    f"{name} is not an IDX file of {'images' if axes > 1 else 'labels'}. Fetch it again."
-                )
+                raise ValueError(f"it is not an IDX file of {'images' if axes > 1 else 'labels'}")
             shape = np.frombuffer(header, ">u4", offset=4).tolist()
-            if not 0 < (size := math.prod(shape)) <= MAX_BYTES:
-                raise DatasetError(
-                    f"{name} says that it holds {' × '.join(map(str, shape))} bytes. Give a file of 1 byte to "
-                    f"{MAX_BYTES // 2**30} GiB."
+            if not 0 < (size := math.prod(shape)) <= MAX_BYTES or shape[0] > MAX_IMAGES or size / shape[0] > MAX_PIXELS:
+                raise ValueError(
+                    f"it says that it holds {' × '.join(map(str, shape))} bytes, which is none, or over the limit of "
+                    f"{MAX_BYTES >> 30} GiB, {MAX_IMAGES:,} images or {MAX_PIXELS:,} pixels in one"
                 )
-            if shape[0] > MAX_IMAGES or math.prod(shape[1:]) > MAX_PIXELS:
-                raise DatasetError(
-                    f"{name} is over the limit of {MAX_IMAGES:,} images, or of {MAX_PIXELS:,} pixels in one. "
-                    "Give a smaller file."
-                )
-            content = file.read(size + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise DatasetError(
-            f"Cannot read {name}: {getattr(error, 'strerror', None) or error}. Fetch it again."
-        ) from error
-    if len(content) != size:
-        raise DatasetError(f"{name} is {'shorter' if len(content) < size else 'longer'} than it says. Fetch it again.")
+            if len(content := file.read(size + 1)) != size:
+                raise ValueError(f"it is {'shorter' if len(content) < size else 'longer'} than it says")
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DatasetError(f"Cannot read {printable(path)}: {cause}. Fetch it again.") from error
     return np.frombuffer(content, np.uint8).reshape(shape)
