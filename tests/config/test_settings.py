@@ -32,6 +32,11 @@ def test_a_config_file_however_it_was_saved(tmp_path, content):
     assert settings(tmp_path / "run.yaml") == settings(epochs=3, lr=0.001, optim={"name": "adamw", "accumulate": 2})
 
 
+def test_a_config_file_is_decoded_as_data_files_are(tmp_path):
+    (tmp_path / "run.yaml").write_bytes("target: температура воздуха\n".encode("cp1251"))
+    assert settings(tmp_path / "run.yaml").target == "температура воздуха"
+
+
 def test_flags_override_the_file_setting_by_setting(tmp_path):
     (tmp_path / "run.yaml").write_text(CLEAN, encoding="utf-8")
     flags = (

@@ -14,10 +14,12 @@ from tiny_jobs import job
 import foveal
 from foveal.data import cache
 from foveal.data.dataset import Record
+from foveal.data.io.encodings import Conventions, following
 from foveal.data.layouts.clouds import read_clouds
 from foveal.data.modalities.frozen import FrozenEncoder
 from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.preprocess import Preprocessing
+from foveal.errors import DatasetError
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -81,6 +83,14 @@ def test_a_cloud_is_cached_with_its_labels_but_not_for_a_prediction(tmp_path, ho
         assert found.target.tolist() == [label - 1 for label in labels]
     read_clouds(path, mesh_points=7)
     assert len(list(home.rglob("*.safetensors"))) == 2
+
+
+def test_a_cached_cloud_is_read_again_in_another_encoding(tmp_path, home):
+    (path := tmp_path / "a.xyz").write_bytes(b"# \xe9\n" + b"1.5 2 3\n4 5 6.5\n" * 2000)
+    with cache.opened():
+        read_clouds(path)
+        with following(Conventions("utf-8")), pytest.raises(DatasetError, match="not text in utf-8"):
+            read_clouds(path)
 
 
 def test_a_file_that_changes_while_it_is_decoded_is_not_cached(tmp_path, home):

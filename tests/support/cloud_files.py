@@ -52,6 +52,7 @@ CLOUDS = {
     "reordered.csv": "id,z,y,x\n" + rows(POINTS[:, ::-1], ",", before="p,"),
     "units.csv": "x,y,z\nm,m,m\n" + rows(POINTS, ",").replace("-6", "\u22126"),
     "pandas.csv": ",0,1,2\n" + rows(POINTS, ",", before="7,"),
+    "accounts.csv": "```csv\n" + rows(POINTS, ",").replace("-1.25", "(1.25)").replace("-6", "6-") + "```\n",
     "commented.txt": "# z y x\n" + rows(POINTS[:, ::-1]),
     "colours.xyz": rows(POINTS, after=" 255 128 0"),
     "scans.pts": "3\n" + rows(POINTS[:3], after=" -90 1 2 3") + "1\n" + rows(POINTS[3:], after=" -90 1 2 3"),

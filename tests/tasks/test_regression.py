@@ -229,7 +229,7 @@ def test_a_run_can_start_from_another(tmp_path, trained):
         ({"zinc": [1.0] * 30}, {}, "the same in every training row"),
         ({"zinc": ["high"] * 30}, {}, "--target takes numbers"),
         ({"zinc": [1, 2, 3] + [None] * 27}, {}, "3 rows for training"),
-        ({"x": [1.0] * 29 + ["1.o"]}, {}, "30, column 'x'"),
+        ({"x": [1.0] * 29 + ["1.o"]}, {}, "column 'x': '1.o'"),
         ({"x": [1.0] * 29 + [1e300]}, {}, "over the limit"),
         ({"split": ["train"] * 29 + ["tset"]}, {}, "'tset' is not a split"),
     ],

@@ -1,13 +1,14 @@
 """Settings from a YAML or JSON file, or a recipe. A file is inert data, whose values mean what they do after a flag."""
 
-import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from foveal.charsets import detect_encoding, stated_encoding
 from foveal.config.checking import from_dict, unknown_name
 from foveal.config.parser import parse_settings
 from foveal.config.training import SECTIONS, TrainConfig, overlay
@@ -56,14 +57,11 @@ def _read(path: Path) -> str:
         raise ConfigError(f"{error.strerror}. Check the path and its permissions.") from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"it is over the limit of {MAX_BYTES:,} bytes for a config file. Give a smaller one.")
-    for encoding in (json.detect_encoding(raw), "cp1252"):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
+    with suppress(UnicodeError):
+        text = raw.decode(stated_encoding(raw) or detect_encoding(raw))
         if "\0" not in text:  # YAML allows neither tabs nor no-break spaces, and editors put in both.
             return text.replace("\ufeff", "").expandtabs(2).replace("\xa0", " ")
-    raise ConfigError("it is not text in UTF-8, UTF-16 or Windows-1252. If it should be, save it as UTF-8 text.")
+    raise ConfigError("it is not text in any one encoding. If it should be, save it as UTF-8 text.")
 
 
 def _compose(text: str) -> yaml.Node | None:

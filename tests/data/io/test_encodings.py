@@ -50,7 +50,7 @@ def test_the_encoding_is_found_after_a_long_start_in_ascii(tmp_path):
 
 def test_damaged_utf8_is_not_taken_for_another_encoding(tmp_path):
     (path := tmp_path / "a").write_bytes("кошка\nсобака\n".encode() + b"caf\xe9\n")
-    with pytest.raises(DatasetError, match=r"not text in UTF-8 throughout.*--encoding"):
+    with pytest.raises(DatasetError, match=r"not text in utf-8 throughout.*--encoding"):
         read_text(path)
 
 

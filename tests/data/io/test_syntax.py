@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.data.io import text
-from foveal.data.io.delimited import first_rows, parse_rows, raw_rows
+from foveal.data.io.delimited import first_rows, parse_rows
 from foveal.data.io.structured import parse_json, parse_json_lines, read_yaml
 from foveal.data.io.text import read_lines, read_text
 from foveal.errors import DatasetError
@@ -30,16 +30,16 @@ def test_quotes_are_markup_only_around_a_whole_cell():
     rows = parse_rows("a", '"Stop" sign,5" disk, "a,\nb" \n\nx,', ",")
     assert list(rows) == [(1, ['"Stop" sign', '5" disk', "a,\nb"]), (4, ["x", ""])]
     assert list(parse_rows("a", ' "a b" \t c  \n 1\xa0000  2\n', " ")) == [(1, ["a b", "c"]), (2, ["1\xa0000", "2"])]
-    assert list(raw_rows("a", '"a\t b"\n', "\t", quotes=False)) == [(1, ['"a', ' b"'])]
+    assert list(parse_rows("a", '"a\t b"\n', "\t", quotes=False)) == [(1, ['"a', 'b"'])]
 
 
 def test_an_open_quote_or_too_many_cells_are_errors_except_in_a_probe():
     with pytest.raises(DatasetError, match="a, line 2: a quote is left open"):
         list(parse_rows("a", 'x,y\n1,"b\n2,"c"\n', ","))
     for line in ("1,2,3", '"1",2,3'):
-        with pytest.raises(DatasetError, match="line 1 is over the limit of 2 columns"):
+        with pytest.raises(DatasetError, match="a is over the limit of 2 columns"):
             list(parse_rows("a", line, ",", max_columns=2))
-    assert first_rows('x,y\n1,"b', ",", 5) == [(1, ["x", "y"]), (2, ["1", '"b'])]
+    assert first_rows('x,y\n1,"b', ",", 5) == [(1, ["x", "y"])]
 
 
 def test_json_keeps_numbers_as_written_unless_asked():

@@ -100,20 +100,23 @@ SAME = {
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "trailing delimiters under the header only": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "thousands": GERMAN.replace("12810", "12.810").replace("1022", "1\u202f022"),
+    "markdown fence": f"```csv\n{CLEAN}```\n",
     "typographic minus": CLEAN.replace("-1.5", "−1.5"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
     "write.csv": '"",' + HEADER + "\n" + "".join(f'"{n}",{row}\n' for n, row in enumerate(BODY.splitlines())),
     "aligned": CLEAN.replace("2.25,", "2.25\tNA ").replace(",", "   ").replace("Old Mill", ' "Old Mill"'),
 }
 NOTED = {
-    "title": ("Zinc by site, day and x\nExported,2024\n\n" + CLEAN, "lines 1, 2"),
-    "title that is a column's name": ("zinc;;;\n" + GERMAN, "line 1"),
+    "title": ("Zinc by site, day and x\nExported,2024\n\n" + CLEAN, "2 lines above"),
+    "title that is a column's name": ("zinc;;;\n" + GERMAN, "1 line above"),
     "units": (f"{HEADER}\n,,m,mg/kg\n{BODY}", "line 2"),
     "dashes for no unit": (f"{HEADER}\n,,-,-\n{BODY}", "line 2"),
     "totals": (CLEAN + "Total,,3.75,13832.5\n", "line 5"),
     "footnotes": (CLEAN + "\nSource: a survey, 2024\n* provisional,,,\n", "lines 6, 7"),
     "comment": (CLEAN.replace("Café", "# checked, twice\nCafé"), "line 4"),
     "joined files": ("Soil\n" + CLEAN.replace("Café", f"Soil\n{HEADER}\nCafé"), "lines 5, 6"),
+    "negative in brackets": (CLEAN.replace("-1.5", "(1.5)"), "'(1.5)' is read as a negative"),
+    "trailing minus": (CLEAN.replace("-1.5", "1.5-"), "'1.5-' is read as a negative"),
     "short row": (CLEAN.replace("2.25,", "2.25"), "line 3"),
     "thousands commas": (CLEAN.replace("1022", '"1,022"'), "'1,022' is read as 1022"),
     "write.table": (
@@ -194,14 +197,11 @@ def test_an_exact_name_wins(read):
     assert (table.numbers("t")[0], table.numbers("T")[0]) == (1, 2)
 
 
-@pytest.mark.parametrize("cell", ["high", "inf", "1e999", "1_000", "<0.5", "12%", "(3)", "10³", "#DIV/0!", "1.2.3"])
-@pytest.mark.parametrize("line", [2, 4])
-def test_a_bad_number_gets_its_line_and_column(read, cell, line):
-    rows = ["x,Zinc", "1,1.5", "2,2.5", "3,3.5"]
-    rows[line - 1] = f"7,{cell}"
-    table = read("\n".join(rows), ["x", "zinc"])
+@pytest.mark.parametrize("cell", ["high", "inf", "1e999", "1_000", "<0.5", "12%", "10³", "#DIV/0!", "1.2.3"])
+def test_a_bad_number_gets_its_column(read, cell):
+    table = read(f"x,Zinc\n1,1.5\n2,2.5\n7,{cell}", ["x", "zinc"])
     assert table.kind("zinc") == "number"
-    with refused(f"t.csv, line {line}, column 'Zinc': {cell!r}", "Write a plain"):
+    with refused(f"t.csv, column 'Zinc': {cell!r}", "Write a plain"):
         table.numbers("zinc")
 
 
@@ -234,14 +234,14 @@ def test_the_whole_file_decides_between_thousands_and_decimals(read, text, value
 
 @pytest.mark.parametrize("text", ["a;b\n1.234;1", "a;b\n1,234;1", 'a,b\n"1,234",1', "a;b;c\n1,234;0,5;0.5", "a\n1,234"])
 def test_thousands_or_decimals_with_no_evidence_are_refused(read, text):
-    with refused("line 2, column 'a'", "1234 or the decimal 1.234"):
+    with refused("column 'a'", "1234 or the decimal 1.234"):
         read(text, ["a"]).numbers("a")
 
 
 def test_two_decimal_marks_in_a_column_are_refused(read):
-    with refused("line 4", "'3.5'", "decimal comma"):
+    with refused("'3.5'", "decimal comma"):
         read("a;b\n1,5;1\n2,5;1\n3.5;1", ["a"]).numbers("a")
-    with refused("row 1", "'1.234'"):
+    with refused("'1.234'"):
         column(1.234, "2,5").numbers("a")
 
 
@@ -305,28 +305,27 @@ def test_one_order_of_day_and_month_holds_for_the_column():
     unclear = column("01/01/2024", "01/02/2024")
     assert unclear.dates("a", day_first=True)[1:] == seconds("2024-02-01")
     assert unclear.dates("a", day_first=False)[1:] == seconds("2024-01-02")
-    with refused("row 2", "'01/02/2024'", "--table.day-first true"):
+    with refused("'01/02/2024'", "--table.day-first true"):
         unclear.dates("a")
-    with refused("row 2", "'02/13/2024'", "'13/02/2024'"):
+    with refused("'02/13/2024'", "'13/02/2024'"):
         column("13/02/2024", "02/13/2024").dates("a")
-    with refused("row 1", "--table.day-first is false"):
+    with refused("--table.day-first false"):
         column("13/02/2024").dates("a", day_first=False)
 
 
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
-        *((cell, "not a date") for cell in ("soon", "2023-02-29", "2024-01-15 25:00")),
+        *((cell, "not a date") for cell in ("soon", "45306", "2023-02-29", "2024-01-15 25:00")),
         ("2024-01-15 10:00 IST", "different countries"),
         ("2024-01-15 10:00 XYZ", "not known"),
         ("2024-01-15 10:00 Europe/Atlantis", "not known"),
         ("2024-10-27 02:30 Europe/Berlin", "skips or repeats"),
-        ("45306", "count of days"),
         ("2024-01-15 10:00", "no time zone"),
     ],
 )
-def test_a_bad_date_gets_its_row(cell, cause):
-    with refused(f"row 2, column 'a': {cell!r}", cause):
+def test_a_bad_date_gets_its_column(cell, cause):
+    with refused("column 'a'", cause):
         column("2024-01-14T10:00Z", cell).dates("a")
 
 
@@ -390,7 +389,7 @@ def test_other_workbooks(tmp_path):
 def test_a_far_cell_or_an_error_in_a_workbook(book):
     with refused("t.xlsx is over the limit", "cells"):
         read_table(edit_sheet(book(data=CELLS), b'r="D4"', b'r="XFD999999"'), WANTED)
-    with refused("row 3, column 'a': '#DIV/0!'"):
+    with refused("column 'a': '#DIV/0!'"):
         read_table(book(data=[["a"], [1], ["#DIV/0!"], [2]]), ["a"]).numbers("a")
 
 
@@ -418,7 +417,7 @@ def test_rival_sheets_are_refused_unless_hidden(book):
 def test_a_formula_needs_its_saved_result(book):
     rows = [["a", "b"], [0, 2], [3, "=A3*2"]]
     assert_array_equal(read_table(book(data=rows), ["a"]).numbers("a"), [0, 3])
-    with refused("row 3, column 'b'", "no saved result"):
+    with refused("column 'b'", "no saved result"):
         read_table(book(data=rows), ["b"])
     with refused("no saved result"):
         read_table(edit_sheet(book(data=rows), rb"<v ?/>|<v></v>", b"<v>0</v>"), ["b"])
@@ -469,7 +468,7 @@ def test_tables_in_memory():
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [({"a": [1], "b": [1, 2]}, "'b' has 2 values"), ({"a": 1}, "flat"), ({"a": np.eye(2)}, "flat"), ([1], "a list")],
+    [({"a": [1], "b": [1, 2]}, "one length"), ({"a": 1}, "flat"), ({"a": np.eye(2)}, "flat"), ([1], "a list")],
 )
 def test_a_bad_table_in_memory(source, cause):
     with refused(cause):

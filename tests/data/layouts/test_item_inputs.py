@@ -85,7 +85,8 @@ def test_a_typed_point_beside_decimal_commas_is_ambiguous(tmp_path):
         read_table(book(tmp_path / "a.xlsx", [["a", "b"], ["1.022", "0,5"]]), ["a"]).numbers("a")
     with pytest.raises(DatasetError, match="could be 1022 or the decimal"):
         read_table({"a": ["1.022"], "b": ["0,5"]}, ["a"]).numbers("a")
-    assert read_table(book(tmp_path / "a.xlsx", [["a", "b"], [1.022, "0,5"]]), ["a"]).numbers("a") == [1.022]
+    stored = book(tmp_path / "a.xlsx", [["a", "b"], [1.022, "0,5"], [1.5, "2"]])
+    assert read_table(stored, ["a"]).numbers("a").tolist() == [1.022, 1.5]
 
 
 def test_a_table_keeps_long_cells_and_inner_quotes(write):
@@ -168,7 +169,7 @@ def test_time_points_have_fewer_classes_than_series(write, monkeypatch):
 def test_one_entry_adds_a_format_for_measurements_series_and_texts(write, monkeypatch):
     def read(path, wanted, top):
         rows = json.loads(path.read_bytes()[4:])
-        return Grid(path.name, rows, list(range(1, len(rows) + 1)))
+        return Grid(path.name, enumerate(rows, 1))
 
     monkeypatch.setattr(formats, "FORMATS", (formats.Format((".rows",), b"ROWS", read),))
     rows = [["id", "time", "x", "text", "label"], ["1", "0", "5", "Fine", "a"], ["1", "1", "6", "Dull", "a"]]

@@ -86,20 +86,20 @@ def test_labels_may_be_absent_for_prediction_only(tmp_path, text):
     ("text", "message"),
     [
         ("", "no line @data"),
-        ("export const a = 1;\n", "line 1: .* is not a tag"),
+        ("export const a = 1;\n", "no line @data"),
         (HEADER, "no series"),
-        (TINY + "1,2:Up\n", "line 7 has 1 channel, but the file has 2"),
-        (TINY + TINY, "line 8 has a tag after"),
+        (TINY + "1,2:Up\n", "line 7: it has 1 channel, but the file has 2"),
+        (TINY + TINY, "line 8: it has no label"),
         (HEADER + "1,x:Up\n", "line 5: 'x' is not a finite number"),
         (HEADER + "1,inf:Up\n", "not a finite number"),
         (HEADER + "1,1e60:Up\n", "too large"),
         (HEADER + "?,?:Up\n", "no values"),
         (HEADER + "1,2:left\n", "'left' is not among"),
         (HEADER + "(0,1):Up\n", "@timeStamps true"),
-        (STAMPED + "1,2:Up\n", "not a .time,value. pair"),
+        (STAMPED + "1,2:Up\n", "no time"),
         (STAMPED + "(1),(2,3):Up\n", "no time"),
         (STAMPED + ":Up\n", "no values"),
-        ("@equalLength true\n" + TINY, "line 7 has 2 time points"),
+        ("@equalLength true\n" + TINY, "line 7: it has 2 time points"),
         ("@relation a\n@data\n", "ARFF"),
     ],
 )
@@ -149,7 +149,7 @@ def test_human_activity(tmp_path):
     assert_array_equal(first.input.times, [0, 0.03])
     assert_array_equal(first.input.values, [[2, 3, 4] + [NAN] * 9, [NAN] * 9 + [7, 8, 9]])
     assert [data.meta.parts[index] for index in (*first.target, *second.target)] == ["walking", "lying", "standing up"]
-    with pytest.raises(DatasetError, match="line 1: 'running' is not an activity"):
+    with pytest.raises(DatasetError, match="'running' is not a known activity"):
         series(tmp_path / "a.txt", ACTIVITY.replace("walking", "running"))
 
 

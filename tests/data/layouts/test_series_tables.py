@@ -159,7 +159,7 @@ def test_folder_of_splits(tmp_path):
         (LONG.replace("y,", "x,"), "more than one column"),
         (LONG + ",3,1,1,run\n", "line 6 has no 'id'"),
         (LONG + "2,,1,1,run\n", "line 6 has no time"),
-        (LONG + "2,3,1 kg,1,run\n", "line 6, column 'x'"),
+        (LONG + "2,3,1 kg,1,run\n", "column 'x': '1 kg'"),
         (LONG.replace("run", "0.25"), "not a class"),
         ("id,time,x,label,split\na,0,1,u,train\na,1,1,u,later\n", "line 3.*not a split"),
         ("id,time,x,label\na,0,1,u\nb,1,1,u\n", "one time point"),

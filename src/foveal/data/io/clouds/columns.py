@@ -2,6 +2,9 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,23 +14,24 @@ from foveal.data.io.clouds.shape import (
     MAX_CLOUD_BYTES,
     MAX_POINTS,
     Shape,
-    UnevenRows,
-    check_count,
     field_roles,
     from_fields,
     is_whole,
-    parse_lines,
     wrong_length,
 )
-from foveal.data.io.tables.read import preview_table, read_table
+from foveal.data.io.delimited import Row, first_rows, parse_rows, strip_sep_line
+from foveal.data.io.tables.body import data_rows
+from foveal.data.io.tables.grid import Grid, filled, naming
+from foveal.data.io.tables.numbers import ambiguity, decimal_mark, is_fraction, looks_numeric, parse_numbers
+from foveal.data.io.tables.read import numeric_delimiter
 from foveal.data.io.text import check_line_length, check_lines, read_text
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted
 
 MAX_UNNAMED_COLUMNS = 32
-_MAX_PREAMBLE, _MAX_LINE = 50, 4 * 2**20
+_MAX_PREAMBLE, _MAX_LINE, _BATCH_ROWS = 50, 4 * 2**20, 2**14
 _COMMENTS = ("#", "//", "%")
-_GAP = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)|\b(NA|N/A|n/a)\b")  # As spreadsheets and R write one.
+_GAP = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)|-?\b([iI]nf|NA)\b")  # A point with such a coordinate is left out.
 
 
 def npy_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
@@ -111,185 +115,129 @@ def are_normals(columns: np.ndarray) -> bool:
 
 
 class Rows(NamedTuple):
-    lines: list[str]
-    delimiter: str | None
-    width: int
+    """A text, and how its points are laid out."""
+
+    name: str
+    text: str
+    start: int  # The line on which they begin, from 1.
+    delimiter: str
     header: list[str] | None
-    stated: str | None  # The count, on a line of its own above the rows, as in PTS.
+    columns: list[int]  # Those to read.
+    stated: list[int]  # The count above the rows, as in PTS.
 
 
 def read_columns(path: Path) -> Shape:
-    """NumPy reads plain numbers quickly. The table reader takes what a spreadsheet adds, such as a row of units."""
-    try:
-        return _read_plain(path)
-    except UnevenRows:
-        raise
-    except ValueError:
-        top = preview_table(path, ["x", "y", "z"]) if path.suffix.lower() == ".csv" else []
-        if not (roles := field_roles(top[0] if top else [])).keys() >= {"x", "y", "z"}:
-            raise
-    table = read_table(path, list(roles.values()))
-    return from_fields({field: table.numbers(field) for field in roles.values()}, printable(path))
-
-
-def _read_plain(path: Path) -> Shape:
     name, text = printable(path), read_text(path)
     check_lines(name, text)
     check_line_length(name, text, _MAX_LINE)
-    if (values := _bare_numbers(text, name)) is not None:
-        return _unnamed(values, name)
-    rows = find_rows(text, name)
-    if rows.stated is not None:
-        rows = _without_counts(rows)
-    if rows.header is None:
-        _check_width(name, len(rows.lines), rows.width)
-        values = parse_lines(rows.lines, width=rows.width, delimiter=rows.delimiter)
-        shape = _unnamed(values, name)
-        # What follows x y z in a scanner's PTS file is an intensity and a colour.
-        scanned = rows.stated is not None and path.suffix.lower() == ".pts" and shape.normals is None
-        return shape._replace(labels=None, guessed=False) if scanned else shape
-    fields = list(field_roles(rows.header).values())
-    columns = [rows.header.index(field) for field in fields]
-    values = parse_lines(rows.lines, width=rows.width, columns=columns, delimiter=rows.delimiter)
-    return from_fields(dict(zip(fields, values.T, strict=True)), name)
-
-
-def _unnamed(values: np.ndarray, name: str) -> Shape:
-    counting = len(values) >= 16 and values.shape[1] > 3 and values[0, 0] in (0, 1)
-    if counting and (np.diff(values[:, 0]) == 1).all():
+    values = row_values(rows := find_rows(text, name))
+    if rows.header:
+        return from_fields({rows.header[column]: own for column, own in zip(rows.columns, values.T, strict=True)}, name)
+    if len(values) >= 16 and values.shape[1] > 3 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
         raise DatasetError(
             f"The first column of {name} counts the rows, but with no header it would be x. Remove it, or add a first "
             "line that names the columns, such as: id x y z"
         )
-    return from_array(values, name)
-
-
-def _bare_numbers(text: str, name: str) -> np.ndarray | None:
-    """Most files are nothing but numbers, and NumPy alone reads those several times quicker."""
-    lines = text.split("\n")
-    if not _is_row(lines[0]):
-        return None
-    delimiter = "," if "," in lines[0] else None
-    _check_width(name, len(lines), len(_cells(lines[0], _delimiter(lines[0]))))
-    try:
-        values = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
-    except ValueError:
-        return None
-    return None if values[0, :3].tolist() == [0, 1, 2] else values  # Perhaps a header from pandas.
-
-
-def _check_width(name: str, lines: int, width: int) -> None:
-    """A few long lines may be a cloud with a point in each column, which `from_array` says."""
-    if width > MAX_UNNAMED_COLUMNS and lines > 12:
-        raise DatasetError(
-            f"{name} is over the limit of {MAX_UNNAMED_COLUMNS} columns with no header. "
-            "Write a point on each line, and name the columns x, y and z."
-        )
+    shape = from_array(values, name)
+    # What follows x y z in a scanner's PTS file is an intensity and a colour.
+    scanned = rows.stated and path.suffix.lower() == ".pts" and shape.normals is None
+    return shape._replace(labels=None, guessed=False) if scanned else shape
 
 
 def find_rows(text: str, name: str) -> Rows:
-    """Tell the rows of points from the titles, header and count above them, and rewrite them as NumPy reads them."""
-    text = text.replace("\u2212", "-").replace("\xa0", " ").replace("\x1a", "")
-    if any(mark in text for mark in ("#", "NA", "/")):
-        text = _GAP.sub("nan", text)  # Before comments are dropped, or a row that starts with #N/A would pass for one.
-    lines = [line.strip(" ") for line in text.split("\n") if line.strip(' \t,;"')]
-    start = next((at for at, line in enumerate(lines[:_MAX_PREAMBLE]) if _is_row(line)), None)
-    if start is None:
+    """Tell the rows of points from the titles, header and count above them."""
+    text, delimiter = strip_sep_line(text.replace("\xa0", " "))
+    if any(mark in text for mark in ("#", "nf", "NA")):
+        text = _GAP.sub("nan", text)  # Or a row that starts with #N/A would pass for a comment.
+    delimiter = delimiter or numeric_delimiter(text)
+    top = first_rows(text[: 2**16], delimiter, _MAX_PREAMBLE + 2)
+    start = next((at for at, (_, cells) in enumerate(top) if _is_row(cells)), len(top))
+    above, body = top[:start], [cells for _, cells in top[start:] if _is_row(cells)]
+    if delimiter == "\t" and body and all("" in cells[: len(filled(cells))] for cells in body):
+        delimiter, body = " ", list(map(filled, body))  # Tabs that align the columns.
+    width = max((column + 1 for cells in body for column, cell in enumerate(cells) if cell), default=0)
+    for line, cells in reversed(above):
+        written = delimiter.join(cells)
+        is_comment, bare = written.startswith(_COMMENTS), written.lstrip("#/% ")
+        for header in (bare.split(delimiter), re.split(r"[,;|\s]+", bare)):
+            if (roles := field_roles(header)).keys() >= {"x", "y", "z"} and (len(header) == width or not is_comment):
+                return Rows(name, text, line + 1, delimiter, header, list(map(header.index, roles.values())), [])
+    if not body:
         raise DatasetError(f"{name} has no rows of three or more numbers. Write a point on each line, as x y z.")
-    above, body = lines[:start], [line for line in lines[start:] if not line.startswith(_COMMENTS)]
-    delimiter = _delimiter(body[-1] if _is_row(body[-1]) else body[0])
-    body, spare = _plain(body, delimiter)
-    full = len(body[0].split(delimiter))
-    width = full - spare
-    header, count = None, None
-    for line in above:
-        cells = _cells(line.lstrip("#/% "), delimiter)
-        if len(cells) != width:
-            cells = _cells(line.lstrip("#/% "), _delimiter(line))
-        if field_roles(cells).keys() >= {"x", "y", "z"} and (len(cells) == width or not line.startswith(_COMMENTS)):
-            header = cells
-        elif line.startswith(_COMMENTS):
-            continue
-        elif len(cells) == 1 and cells[0].isdigit():
-            count = cells[0]
-        elif header or 2 * sum(is_number(cell.replace(",", ".")) for cell in cells) > len(cells):
-            raise ValueError(f"{quoted(line)} is not a row of three or more numbers")
-        elif line == above[-1] and header is None and len(cells) == width and delimiter:
+    stated = []
+    for line, cells in (row for row in above if not row[1][0].startswith(_COMMENTS)):
+        if len(words := filled(cells)) == 1 and words[0].isdecimal():
+            stated.append(int(words[0]))
+        elif 2 * sum(map(looks_numeric, words)) > len(words):
+            raise ValueError(f"{quoted(' '.join(words))} is not a row of three or more numbers")
+        elif line == above[-1][0] and len(words) == width and delimiter != " ":
             raise DatasetError(f"{name} has the columns {format_names(cells, 8)}. Name the coordinates x, y and z.")
-    width = len(header) if header else width
-    if full - spare <= width < full:
-        body = [line.rsplit(delimiter, full - width)[0] for line in body]
-    if header is None and len(body) > 1 and "." in body[1]:
-        # pandas numbers the columns that have no names, and leaves a gap above its index.
-        first = _cells(body[0], delimiter)
-        if first == [str(column) for column in range(width)]:
-            body = body[1:]
-        elif first == ["nan", *map(str, range(width - 1))]:
-            body, width = [line.partition(delimiter or " ")[2] for line in body[1:]], width - 1
-    return Rows(body, delimiter, width, header, count)
+    if width > MAX_UNNAMED_COLUMNS and text.count("\n") > 12:  # With fewer, `from_array` says to transpose it.
+        raise DatasetError(f"{name} is over the limit of {MAX_UNNAMED_COLUMNS} columns with no header. Add one.")
+    # pandas numbers the columns that have no names, and leaves a gap above its index.
+    index = int(not body[0][0])
+    has_fractions = any(map(is_fraction, body[1] if body[1:] else []))
+    if (index or has_fractions) and body[0][index:width] == list(map(str, range(width - index))):
+        return Rows(name, text, top[start][0] + 1, delimiter, None, list(range(index, width)), stated)
+    return Rows(name, text, top[start][0], delimiter, None, list(range(width)), stated)
 
 
-def _delimiter(text: str) -> str | None:
-    if mark := next((mark for mark in ";|" if mark in text), None):
+def _is_row(cells: list[str]) -> bool:
+    numeric = [looks_numeric(cell) or cell.lower() in ("nan", "na", "n/a") for cell in cells[:50]]
+    # A name may come first, but a title has more words.
+    return sum(numeric) >= 3 and any(numeric[:2]) and not cells[0].startswith(_COMMENTS)
+
+
+def row_values(rows: Rows) -> np.ndarray:
+    """As float64 (points, columns). NumPy reads plain numbers quickly, and the reader of tables takes all else."""
+    width, stated = len(rows.header or ()) or rows.columns[-1] + 1, list(rows.stated)
+    with suppress(ValueError):
+        values = _plain_values(rows, width)
+        if not stated or sum(stated) == len(values):
+            return values
+
+    def points() -> Iterator[Row]:
+        for line, cells in parse_rows(rows.name, rows.text, rows.delimiter):
+            if line < rows.start or cells[0].startswith(_COMMENTS):
+                continue
+            if cells[0].isdecimal() and not any(cells[1:]) and (stated or (not batches and line <= rows.start + 1)):
+                stated.append(int(cells[0]))  # A PTS file may hold several scans, each under its own count.
+            elif len(cells) <= max(rows.columns) and looks_numeric(cells[0]):
+                raise ValueError(f"line {line} has only {len(cells)} of {width} values")
+            else:
+                yield line, cells
+
+    batches: list[np.ndarray] = []
+    grid = Grid(rows.name, points(), rows.delimiter, list(rows.header or map("column {}".format, range(width))))
+    data, mark = data_rows(grid, rows.columns, limited=False), None
+    shift = len(grid.header) - width  # For R's row names.
+    with naming(rows.name):
+        while cells := [row[column + shift] for _, row in islice(data, _BATCH_ROWS) for column in rows.columns]:
+            mark = mark or _decimal_mark(cells)
+            batches.append(parse_numbers(cells, mark or ".").reshape(-1, len(rows.columns)))
+    values = np.concatenate(batches or [np.zeros((0, len(rows.columns)))])
+    if stated and sum(stated) != len(values):
+        raise wrong_length(sum(stated), len(values), "points")
+    return values
+
+
+def _plain_values(rows: Rows, width: int) -> np.ndarray:
+    body, delimiter = rows.text.split("\n", rows.start - 1)[-1], rows.delimiter.strip(" ") or None
+    lines = (body if delimiter == "," or "." in body else body.replace(",", ".")).split("\n")
+    columns = rows.columns if len(rows.columns) < width else None  # With these, NumPy lets uneven rows pass.
+    if body.isspace() or not body or (columns and any(len(line.split(delimiter)) != width for line in lines if line)):
+        raise ValueError("the rows are uneven")
+    values = np.loadtxt(lines, delimiter=delimiter, comments=None, usecols=columns, ndmin=2)
+    if values.shape[1] != len(rows.columns):
+        raise ValueError("the rows do not fit the header")
+    return values if columns else values[:, rows.columns]
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    """Coordinates are rarely grouped in thousands, so a mark that stands alone is a decimal one."""
+    examples = {mark: cell for mark in ".," for cell in islice((cell for cell in cells if mark in cell), 1)}
+    if len(examples) < 2:
+        return next(iter(examples), None)
+    if mark := decimal_mark(cells):
         return mark
-    words = text.split()
-    decimal_commas = len(words) >= 3 and all(re.fullmatch(r"[^,]+(,[^,]+)?", word) for word in words)
-    if "," in text and not decimal_commas:
-        return ","
-    return "\t" if text.count("\t") >= 2 and " " not in text and "\t\t" not in text.strip() else None
-
-
-def _cells(text: str, delimiter: str | None) -> list[str]:
-    return [cell.strip(' \t"') for cell in text.rstrip(f" \t{delimiter or ''}").split(delimiter)]
-
-
-def is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return cell.isascii() and "_" not in cell  # Python reads these, but NumPy does not.
-
-
-def _is_row(text: str) -> bool:
-    if text.startswith(_COMMENTS):
-        return False
-    cells = _cells(text[:2000], _delimiter(text[:2000]))
-    numeric = [is_number(cell.replace(",", ".")) for cell in cells]
-    return sum(numeric) >= 3 and any(numeric[:2])  # A name may come first, but a title has more words.
-
-
-def _plain(lines: list[str], delimiter: str | None) -> tuple[list[str], int]:
-    """With decimal points, no quotes and nan in empty cells; and how many empty cells end every line."""
-    text = "\n".join(lines)
-    if delimiter == "," and '"' in text:
-        text = re.sub(r'"(-?\d+),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", text)
-    elif delimiter != "," and "," in text:
-        if "." in text:
-            line = next(line for line in lines if "," in line)
-            raise ValueError(
-                f"{quoted(line)} has a comma in a file with decimal points, so it could be read in two ways"
-            )
-        text = text.replace(",", ".")
-    texts, spare = text.replace('"', "").split("\n"), 0
-    if delimiter:
-        if delimiter == "\t" and all(text.startswith("\t") for text in texts):
-            texts = [text[1:] for text in texts]
-        spare = min(len(text) - len(text.rstrip(delimiter)) for text in texts)
-        texts = [_filled(text, delimiter) for text in texts]
-    return texts, spare
-
-
-def _filled(text: str, delimiter: str) -> str:
-    if 2 * delimiter not in f"{delimiter}{text}{delimiter}":
-        return text
-    return delimiter.join(cell or "nan" for cell in text.split(delimiter))
-
-
-def _without_counts(rows: Rows) -> Rows:
-    """A PTS file may hold several scans, each under its own count."""
-    counts = [rows.stated or "", *(line for line in rows.lines if line.isdigit())]
-    lines = [line for line in rows.lines if not line.isdigit()]
-    if (stated := sum(check_count(int(count), "points") for count in counts)) != len(lines):
-        raise wrong_length(stated, len(lines), "points")
-    return rows._replace(lines=lines)
+    raise ambiguity(examples[","])

@@ -1,19 +1,13 @@
-"""Tell a file's rows of data from the titles, units, totals and notes around them. All that is left out is noted."""
+"""Tell a table's rows of data from the units, totals and notes around them. All that is left out is noted."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
+from foveal.data.io.delimited import Row
 from foveal.data.io.tables.dates import looks_like_date
-from foveal.data.io.tables.grid import (
-    PREVIEW_ROWS,
-    Columns,
-    Grid,
-    check_size,
-    column_key,
-    filled,
-    find_header,
-    is_absent,
-)
+from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid, check_size, column_key, filled, is_absent
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.errors import DatasetError
 from foveal.text import format_names, quoted
@@ -21,117 +15,116 @@ from foveal.text import format_names, quoted
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
 _FOOTNOTE = re.compile(r"(source|note|quelle)s? ?:", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?!\S+[!?]$|N/A$|NV$)")  # But not a spreadsheet's error, such as #DIV/0!.
+_CURES: dict[str | None, str] = {
+    ",": "Put quotes around cells with a comma, such as a decimal comma, or save the table with semicolons.",
+    " ": "Write NA in empty cells and put quotes around cells with a space, or save the table with commas.",
+}
 
 
-def take_header(grid: Grid, wanted: Sequence[str]) -> list[list[str]]:
-    """Move the header out of the rows, and return the titles that stood above it."""
-    if not grid.rows:
-        raise DatasetError(f"{grid.name} is empty. Give a table with a header and rows.")
-    index, _ = find_header(grid.rows, wanted)
-    titles, grid.header = grid.rows[:index], grid.rows[index]
-    if grid.delimiter == " " and grid.header[0] == "#" and any(grid.header[1:]):
-        grid.header = grid.header[1:]
-    check_size(grid.name, columns=len(grid.header))
-    _wanted_columns(grid, wanted)
-    _leave_out(grid, range(index), "above the header")
-    del grid.rows[0], grid.lines[0]
-    return titles
+def data_rows(grid: Grid, columns: Sequence[int], *, literal: bool = False, limited: bool = True) -> Iterator[Row]:
+    """The rows of data, each as long as the header. The grid's notes are complete once they have all been read.
 
-
-def drop_repeats(grid: Grid, wanted: Sequence[str], titles: list[list[str]]) -> None:
-    """Leave out comments, and the titles and headers in the middle of files that were joined end to end."""
-    columns = _wanted_columns(grid, wanted) or range(len(grid.header))
-    names = {column: column_key(grid.header[column]) for column in columns}
-    known = {tuple(title) for title in titles}
-    starts = {*grid.header, *(title[0] for title in titles)}
-    repeats, comments = [], []
-    for index, row in enumerate(grid.rows):
-        if row[0] in starts:
-            keys = list(map(column_key, row))
-            if tuple(row) in known or all(keys[column : column + 1] == [name] for column, name in names.items()):
-                repeats.append(index)
-            elif set(names.values()) <= set(keys):
-                raise DatasetError(
-                    f"{grid.place(index)}: a second header has the columns in another order. "
-                    "Give all the rows one order, under one header."
-                )
-        elif row[0][:1] == "#" and _is_comment(row, len(grid.header)):
-            comments.append(index)
-    _leave_out(grid, repeats + comments, "as a repeated heading" if not comments else "as a comment or heading")
-
-
-def trim_ends(grid: Grid, wanted: Sequence[str]) -> None:
-    """Leave out a row of units under the header, and the totals and notes under the data."""
-    columns = _wanted_columns(grid, wanted)
-    top = grid.rows[:PREVIEW_ROWS]
-    measured = [column for column in columns if any(_is_value(_cell(row, column)) for row in top)]
-    if not measured or len(grid.header) == 1:
-        return
-    first = grid.rows[0]
-    has_words = not all(is_absent(_cell(first, column)) for column in measured)
-    if not any(map(_is_value, first)) and (has_words or set(filled(first)) == {"-"}):  # A dash is for no unit.
-        _leave_out(grid, [index for index, row in enumerate(grid.rows) if row == first], "as units")
-    end = len(grid.rows)
-    floor = max(1, end - PREVIEW_ROWS)
-    while end > floor and (_is_note(grid, grid.rows[end - 1], measured) or _is_summary(grid.rows, end - 1)):
-        end -= 1
-    _leave_out(grid, range(end, len(grid.rows)), "as totals or notes")
-
-
-def fit_rows(grid: Grid) -> None:
-    """Give each row the header's length, unless its cells may have slipped into the wrong columns."""
-    width = len(grid.header)
-    check_size(grid.name, rows=len(grid.rows), columns=width)
-    named = max(column for column, cell in enumerate(grid.header) if cell) + 1
-    uneven = [index for index, row in enumerate(grid.rows) if len(row) != width]
+    Args:
+        columns: Those that will be read, in which a row of units or a footnote shows.
+        literal: Leave out only repeated headers, since a text may well start with "#" or be "Total".
+        limited: Whether the limits on a table's size hold.
+    """
+    if grid.is_clean:
+        return iter(grid.rows)
+    left_out: dict[str, list[Row]] = defaultdict(list)
+    rows = _without_headings(grid, columns or range(len(grid.header)), left_out, literal)
+    top = list(islice(rows, PREVIEW_ROWS))
+    cells = [row for _, row in top]
+    if not literal and _has_row_names(grid, cells):
+        grid.header.insert(0, "")
+        columns = [column + 1 for column in columns]
+        grid.notes.append(f"{grid.name} has one more cell in each row than in its header. The first is a row name.")
+    rows = chain(top, rows)
+    measured = [] if literal else [at for at in columns if any(_is_value(_cell(row, at)) for row in cells)]
+    if measured and len(grid.header) > 1:
+        rows = _without_ends(grid, rows, cells, measured, left_out)
     # Where the last column can be empty, a comma too many need not push anything off the end.
-    slack = uneven and grid.delimiter == "," and any(len(row) == width and not row[-1] for row in grid.rows)
-    short = []
-    for index in uneven:
-        row = grid.rows[index]
-        if grid.delimiter == " " or (len(row) > width and (any(row[named:]) or (slack and row[width - 1]))):
-            raise DatasetError(f"{grid.place(index)} has {len(row)} cells, but the header has {width}. {_cure(grid)}")
-        if len(row) < named:
-            short.append(grid.lines[index])
-        row[width:] = []
-        row += [""] * (width - len(row))
-    if short and grid.delimiter:
+    slack = grid.delimiter == "," and any(len(row) == len(grid.header) and not row[-1] for row in cells)
+    return _fitted(grid, rows, left_out, slack and not literal, limited)
+
+
+def _without_headings(
+    grid: Grid, columns: Sequence[int], left_out: dict[str, list[Row]], literal: bool
+) -> Iterator[Row]:
+    """Without comments, and the titles and headers in the middle of files that were joined end to end."""
+    header, titles = list(grid.header), [] if literal else grid.titles
+    names = {column: column_key(header[column]) for column in columns}
+    starts = set() if literal and len(header) == 1 else {*header, *(title[0] for title in titles)}
+    for row in grid.rows:
+        cells = row[1]
+        if cells[0] in starts:
+            keys = list(map(column_key, cells))
+            if cells in titles or all(_cell(keys, column) == name for column, name in names.items()):
+                left_out["as a repeated heading"].append(row)
+                continue
+            if not literal and set(names.values()) <= set(keys):
+                raise DatasetError(f"{grid.place(row[0])}: a second header has the columns in another order. Use one.")
+        elif cells[0][:1] == "#" and not literal and _is_comment(cells, len(header)):
+            left_out["as a comment"].append(row)
+            continue
+        yield row
+
+
+def _without_ends(
+    grid: Grid, rows: Iterable[Row], top: list[list[str]], measured: list[int], left_out: dict[str, list[Row]]
+) -> Iterator[Row]:
+    """Without a row of units under the header, and the totals and notes under the data."""
+    has_words = not all(is_absent(_cell(top[0], column)) for column in measured)
+    is_units = not any(map(_is_value, top[0])) and (has_words or set(filled(top[0])) == {"-"})  # A dash: no unit.
+    last: deque[Row] = deque()
+    for row in rows:
+        if is_units and row[1] == top[0]:
+            left_out["as units"].append(row)
+            continue
+        last.append(row)
+        if len(last) > PREVIEW_ROWS:
+            yield last.popleft()
+    while len(last) > 1 and (_is_note(grid, last[-1][1], measured) or _is_summary(last)):
+        left_out["as totals or notes"].insert(0, last.pop())
+    yield from last
+
+
+def _fitted(
+    grid: Grid, rows: Iterable[Row], left_out: dict[str, list[Row]], slack: bool, limited: bool
+) -> Iterator[Row]:
+    """Give each row the header's length, unless its cells may have slipped into the wrong columns."""
+    width, short, count = len(grid.header), [], 0
+    named = max((column + 1 for column, cell in enumerate(grid.header) if cell), default=width)
+    for count, (line, cells) in enumerate(rows, 1):
+        if limited and count % 1024 == 0:
+            check_size(grid.name, rows=count, columns=width)
+        if len(cells) != width:
+            if grid.delimiter == " " or (len(cells) > width and (any(cells[named:]) or (slack and cells[width - 1]))):
+                cure = _CURES.get(grid.delimiter, "Name every column, and put quotes around cells with the separator.")
+                raise DatasetError(f"{grid.place(line)} has {len(cells)} cells, but the header has {width}. {cure}")
+            if len(cells) < named and grid.delimiter:
+                short.append(line)
+            cells = cells[:width] + [""] * (width - len(cells))
+        yield line, cells
+    check_size(grid.name, rows=count * limited, columns=width)
+    for reason, gone in left_out.items():
+        lines, sample = format_names(line for line, _ in gone), quoted(" ".join(filled(gone[0][1])))
+        grid.notes.append(f"Left out {grid.unit}{'s' * (len(gone) > 1)} {lines} of {grid.name}, {reason}: {sample}.")
+    if short:
         grid.notes.append(
-            f"{grid.name} has fewer cells than columns on {_numbered(grid, short)}. The last columns count as empty."
+            f"{grid.name} has fewer cells than columns on line {format_names(short)}. The last columns count as empty."
         )
-    used = width
-    while used > named and not any(row[used - 1] for row in grid.rows):
-        used -= 1
-    if used < width:
-        for row in (grid.header, *grid.rows):
-            del row[used:]
 
 
-def _wanted_columns(grid: Grid, wanted: Sequence[str]) -> list[int]:
-    return list(map(Columns(grid.name, grid.header).one, wanted))
-
-
-def _cure(grid: Grid) -> str:
-    if grid.delimiter == ",":
-        return "Put quotes around cells with a comma, such as a decimal comma, or save the table with semicolons."
-    if grid.delimiter == " ":
-        return "Write NA in empty cells and put quotes around cells with a space, or save the table with commas."
-    return f"Name every column, and put quotes around cells that hold {grid.delimiter!r}."
-
-
-def _leave_out(grid: Grid, indices: Collection[int], reason: str) -> None:
-    if not indices:
-        return
-    gone = set(indices)
-    lines = _numbered(grid, [grid.lines[index] for index in sorted(gone)])
-    sample = quoted(" ".join(filled(grid.rows[min(gone)])))
-    grid.notes.append(f"Left out {lines} of {grid.name}, {reason}: {sample}.")
-    grid.rows = [row for index, row in enumerate(grid.rows) if index not in gone]
-    grid.lines = [line for index, line in enumerate(grid.lines) if index not in gone]
-
-
-def _numbered(grid: Grid, lines: list[int]) -> str:
-    return f"{grid.unit}{'s' * (len(lines) > 1)} {format_names(lines)}"
+def _has_row_names(grid: Grid, rows: list[list[str]]) -> bool:
+    """R's write.table starts each row with a name, quoted or counting from 1, that has no cell in the header."""
+    if any(len(row) != len(grid.header) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    names = [row[0] for row in rows]
+    if grid.starts_quoted:
+        return len(set(names)) == len(names)
+    # Between commas, the extra cell may as well come from a decimal comma.
+    return grid.delimiter not in (",", None) and names == [str(count + 1) for count in range(len(names))]
 
 
 def _cell(row: list[str], column: int) -> str:
@@ -157,7 +150,7 @@ def _is_note(grid: Grid, row: list[str], measured: list[int]) -> bool:
     return prose and not any(_is_value(_cell(row, column)) for column in measured)
 
 
-def _is_summary(rows: list[list[str]], index: int) -> bool:
-    """Whether a row is labelled "Total" or the like, as no row above it is."""
-    column, label = next((column, cell) for column, cell in enumerate(rows[index]) if cell)
-    return bool(_SUMMARY.fullmatch(label)) and all(_cell(row, column) != label for row in rows[:index])
+def _is_summary(rows: deque[Row]) -> bool:
+    """Whether the last row is labelled "Total" or the like, as no row above it is."""
+    column, label = next((column, cell) for column, cell in enumerate(rows[-1][1]) if cell)
+    return bool(_SUMMARY.fullmatch(label)) and sum(_cell(cells, column) == label for _, cells in rows) == 1

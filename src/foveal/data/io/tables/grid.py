@@ -1,53 +1,63 @@
-"""The cells of a table as text, the limits on its size, and how its header and columns are found."""
+"""The cells of a table as text, the limits on its size, and how its delimiter, header and columns are found."""
 
 import difflib
-import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
-from pathlib import Path
 
-from foveal.data.io.delimited import MAX_COLUMNS
+from foveal.data.io.delimited import MAX_COLUMNS, Row
 from foveal.data.io.encodings import CONVENTIONS
-from foveal.data.io.text import read_text
 from foveal.errors import DatasetError
 from foveal.text import composed, format_names, printable, quoted
 
 MAX_ROWS = 5_000_000
 MAX_CELLS = 20_000_000
+PREVIEW_ROWS = 1000
 
+# These stand for cells that are an error only in a column that is read.
+UNCALCULATED, NESTED = "\0formula", "\0nested"
+UNUSABLE = {
+    UNCALCULATED: "a formula with no saved result. Open the workbook in a spreadsheet program, and save it",
+    NESTED: "a list or an object. Give one string or number, or choose another column",
+}
 _MISSING = frozenset(
     ("", "na", "n/a", "n.a.", "#n/a", "#nv", "<na>", "nan", "nat", "null", "-", "--", "–", "—", "?", ".")
 )
-PREVIEW_ROWS = 1000
 
 
 @dataclass
 class Grid:
+    """A table in any format, as it is written."""
+
     name: str
-    rows: list[list[str]]
-    lines: list[int]
-    delimiter: str | None = None  # None for a workbook and for columns in memory.
+    rows: Iterable[Row]  # To be read once, since they are cut as they are asked for.
+    delimiter: str | None = None  # None unless it is delimited text.
     header: list[str] = field(default_factory=list)
+    titles: list[list[str]] = field(default_factory=list)  # The rows above the header.
     notes: list[str] = field(default_factory=list)
-    uncalculated: set[tuple[int, int]] = field(default_factory=set)  # Line and column of formulas with no result.
-    typed: set[int] = field(default_factory=set)  # With no delimiter: the columns that have a "." in a text.
+    starts_quoted: bool = False  # Whether its rows start with a quote.
+    is_clean: bool = False  # Whether it can hold nothing but rows of data, as in memory.
 
     @property
     def unit(self) -> str:
         return "line" if self.delimiter else "row"
 
-    def place(self, index: int) -> str:
-        return f"{self.name}, {self.unit} {self.lines[index]}"
+    def place(self, line: int) -> str:
+        return f"{self.name}, {self.unit} {line}"
 
 
-class BadCell(Exception):
-    """A cell that cannot be read. The table adds where it is."""
+class BadCell(DatasetError):
+    """A cell that cannot be read. `naming` adds where it is."""
 
-    def __init__(self, cell: str, problem: str) -> None:
-        super().__init__(cell, problem)
-        self.cell, self.problem = cell, problem
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadCell as bad:
+        raise DatasetError(f"{place}: {bad}") from None
 
 
 def check_size(name: str, *, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
@@ -59,23 +69,6 @@ def check_size(name: str, *, rows: int = 0, columns: int = 0, cells: int = 0) ->
     for size, limit, noun in sizes:
         if size > limit:
             raise DatasetError(f"{name} is over the limit of {limit:,} {noun} for a table. Give a part of it.")
-
-
-def read_rows_text(path: Path, *, quotes: bool = False) -> str:
-    """The text of a file with a row on each line. With `quotes`, a line break between them ends no row."""
-    if (text := read_text(path)).count("\n") - 1 > MAX_ROWS:
-        check_size(printable(path), rows=(re.sub(r'"[^"]*"', "", text) if quotes else text).count("\n") - 1)
-    return text
-
-
-def check_cells(name: str, text: str, delimiter: str) -> None:
-    """Before they are cut, and so with any delimiter inside quotes counted too."""
-    if delimiter != " ":
-        check_size(name, cells=text.count(delimiter) + text.count("\n"))
-    elif len(text) > 2 * MAX_CELLS:
-        cells = 0
-        for start in range(0, len(text), 2**20):
-            check_size(name, cells=(cells := cells + len(text[start : start + 2**20].split())))
 
 
 def is_missing(cell: str) -> bool:
@@ -97,24 +90,24 @@ def as_text(value: object) -> str:
         return "" if value != value else str(value).removesuffix(".0")
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else printable(value).strip()
     if isinstance(value, date):
         text = text.removesuffix(" 00:00:00")
     return "" if text in ("NaT", "<NA>") else text
 
 
-def is_typed(value: object) -> bool:
-    """Whether a stored value is a text whose point, unlike that of a stored number, may stand between thousands."""
-    return isinstance(value, str) and "." in value
+def stored_rows(rows: Iterable[Iterable[object]], first: int = 1) -> Iterator[Row]:
+    """Those that hold anything, numbered from `first`."""
+    return ((line, cells) for line, row in enumerate(rows, first) if any(cells := list(map(as_text, row))))
 
 
 def column_key(name: str) -> str:
     """One key for "Land Use", "land_use" and, as NumPy starts a header, "# landuse"."""
-    return "".join(composed(name, "NFKC").casefold().replace("_", "").split()).lstrip("#") or name
+    return "".join(composed(name[:200], "NFKC").casefold().replace("_", "").split()).lstrip("#") or name
 
 
 def usual_width(rows: Sequence[list[str]]) -> int:
-    return statistics.median_high(len(filled(row)) for row in rows[:PREVIEW_ROWS])
+    return statistics.median_high(len(filled(row)) for row in rows)
 
 
 def find_header(rows: Sequence[list[str]], wanted: Sequence[str]) -> tuple[int, int]:
@@ -122,7 +115,7 @@ def find_header(rows: Sequence[list[str]], wanted: Sequence[str]) -> tuple[int, 
     keys, width = set(map(column_key, wanted)), usual_width(rows)
     wide = width - 1 if width > 2 else width
     best, found = (-1, False, False), 0
-    for index, row in enumerate(rows[:PREVIEW_ROWS]):
+    for index, row in enumerate(rows):
         score = len(keys.intersection(map(column_key, row))), not row[0].startswith("#"), len(filled(row)) >= wide
         if score > best:
             best, found = score, index
@@ -167,7 +160,7 @@ def format_header(header: Sequence[str]) -> str:
 
 
 def _instead(header: Sequence[str], name: str) -> str:
-    spellings = {column_key(cell[:200]): quoted(cell) for cell in filled(header)}
+    spellings = {column_key(cell): quoted(cell) for cell in filled(header)}
     longer = [other for other in spellings if other.startswith(column_key(name))]
     if near := difflib.get_close_matches(column_key(name), spellings, 3) or longer[:3]:
         return f"Did you mean {' or '.join(spellings[other] for other in near)}?"

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from foveal.data.io.tables.grid import BadCell, is_absent
-from foveal.text import composed, normalise
+from foveal.text import composed, normalise, quoted
 
 _VOTES = 1000
 _FORMS = {
@@ -20,16 +20,14 @@ _FORMS = {
 _AMBIGUOUS = re.compile(r"[-+−–]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[<>≤≥~($€£¥ +-]*([\d.,' ]*\d) ?[-)%€$£°]?")
 _DECIMAL = re.compile(r"[-+]?\d{1,15}[.,]\d{0,30}([eE][-+]?\d\d?)?")
-_MARK_NAMES = {".": "point", ",": "comma"}
+_ACCOUNTING = re.compile(r"\((\d[^()]*)\)|(\d[^-]*)-")  # Negative numbers, as in (1.25) and 1.25-.
 
 
 def _plain(cell: str) -> str:
-    """With ASCII digits, spaces and signs."""
-    if cell.isascii():
-        return cell
-    if any(character in cell for character in "⁰¹²³⁴⁵⁶⁷⁸⁹"):  # NFKC would turn 10³ into 103.
-        return cell
-    return composed(cell, "NFKC").replace("−", "-").replace("–", "-").replace("’", "'")
+    """With ASCII digits and spaces, and any sign in front."""
+    if not cell.isascii() and not set(cell) & set("⁰¹²³⁴⁵⁶⁷⁸⁹"):  # NFKC would turn 10³ into 103.
+        cell = composed(cell, "NFKC").replace("−", "-").replace("–", "-").replace("’", "'")
+    return f"-{negative[1] or negative[2]}" if (negative := _ACCOUNTING.fullmatch(cell)) else cell
 
 
 def _marks(cell: str) -> list[str]:
@@ -60,58 +58,48 @@ def is_fraction(cell: str) -> bool:
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark of most cells that can be read in one way only, as 1,5 can and 1,500 cannot."""
-    readings = (_marks(cell) for cell in cells if ("." in cell or "," in cell) and not _AMBIGUOUS.fullmatch(cell))
+    readings = (_marks(cell) for cell in cells if ("." in cell or "," in cell) and not is_ambiguous(cell))
     votes = Counter(islice((marks[0] for marks in readings if len(marks) == 1), _VOTES))
     return votes.most_common(1)[0][0] if votes else None
 
 
-def ambiguous_number(cells: Iterable[str], mark: str) -> str | None:
-    """The first cell in which `mark` could stand before decimals or between thousands."""
-    return next((cell for cell in cells if mark in cell and _AMBIGUOUS.fullmatch(cell)), None)
+def is_ambiguous(cell: str) -> bool:
+    """Whether its one mark could stand before decimals or between thousands."""
+    return bool(_AMBIGUOUS.fullmatch(cell.strip("()-")))
 
 
 def ambiguity(cell: str) -> BadCell:
     decimal, whole = cell.replace(",", "."), cell.replace(",", "").replace(".", "")
     return BadCell(
-        cell,
-        f"could be {whole} or the decimal {decimal}, and the other numbers do not show which. "
-        f"Write it as {whole} or as {cell}0, and the rest of the column likewise.",
+        f"{quoted(cell)} could be {whole} or the decimal {decimal}, and the other numbers do not show which. "
+        f"Write it as {whole} or as {cell}0, and the rest of the column likewise."
     )
 
 
-def parse_numbers(cells: Sequence[str], mark: str) -> np.ndarray:
-    if mark == ".":  # Most columns need nothing but float, which is many times quicker than the patterns.
-        with suppress(ValueError):
-            plain = np.fromiter(map(float, cells), np.float64, len(cells))
-            if not np.isinf(plain).any() and "_" not in "".join(cells):
+def parse_numbers(cells: Sequence[str], mark: str = ".") -> np.ndarray:
+    """As float64, with NaN where one is missing."""
+    joined = "\0".join(cells)
+    if "_" not in joined and (mark == "." or "." not in joined):
+        with suppress(ValueError):  # Most columns need nothing but this, which is many times quicker than the patterns.
+            plain = np.array(cells if mark == "." else joined.replace(",", ".").split("\0"), np.float64)
+            if not np.isinf(plain).any():
                 return plain
-    values = []
-    for cell in cells:
-        try:
-            value = float(cell if mark == "." else cell.replace(".", "?").replace(",", "."))
-        except ValueError:
-            value = _parse(cell, mark)
-        if math.isinf(value) or "_" in cell:
-            raise _not_a_number(cell)
-        values.append(value)
-    return np.array(values, dtype=np.float64)
+    return np.fromiter((_parse(cell, mark) for cell in cells), np.float64, len(cells))
 
 
 def _parse(cell: str, mark: str) -> float:
-    if is_absent(cell):
-        return math.nan
-    plain = _plain(cell)
-    if _FORMS[mark].fullmatch(plain):
-        other = "," if mark == "." else "."
-        return float(plain.replace(other, "").replace(" ", "").replace("'", "").replace(",", "."))
-    if _marks(cell):
+    other = "," if mark == "." else "."
+    try:
+        value = float("" if other in cell or "_" in cell else cell.replace(",", "."))
+    except ValueError:
+        if is_absent(cell := cell.strip()):
+            return math.nan
+        fits = _FORMS[mark].fullmatch(plain := _plain(cell))
+        value = float(re.sub(f"[{other} ']", "", plain).replace(",", ".")) if fits else math.inf
+    if math.isinf(value):
+        kind = "point" if mark == "." else "comma"
         raise BadCell(
-            cell, f"does not fit the decimal {_MARK_NAMES[mark]} of the other numbers. Write them all in one way."
+            f"{quoted(cell)} is not a finite number with a decimal {kind}. "
+            f"Write a plain one such as -12{mark}5, with no unit, or leave the cell empty."
         )
-    raise _not_a_number(cell)
-
-
-def _not_a_number(cell: str) -> BadCell:
-    return BadCell(
-        cell, "is not a finite number. Write a plain one such as -12.5, with no unit, or leave the cell empty."
-    )
+    return value

@@ -1,10 +1,11 @@
 """Tables in Parquet files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid, as_text, check_size, is_typed
+from foveal.data.io.delimited import Row
+from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid, as_text, check_size, stored_rows
 from foveal.errors import DatasetError
 from foveal.text import printable
 
@@ -12,34 +13,31 @@ MAX_UNPACKED_BYTES = 2**30
 
 
 def read_parquet(path: Path, wanted: Sequence[str], top: bool) -> Grid:
+    rows = _rows(path, printable(path))
+    return Grid(printable(path), rows, header=next(rows)[1])
+
+
+def _rows(path: Path, name: str) -> Iterator[Row]:
     """The names of the columns are row 0."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    name = printable(path)
     try:
         with open(path, "rb") as stream, ParquetFile(stream) as file:
             # pandas stores an index with no name, which is no data.
             header = [column for column in file.schema_arrow.names if not column.startswith("__index_level_")]
             check_size(name, rows=file.metadata.num_rows, columns=len(header))
             _check_bytes(name, sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups)))
-            grid, size, line = Grid(name, [header] * any(header), [0] * any(header)), 0, 0
+            yield 0, list(map(as_text, header))
+            size, line = 0, 1
             for batch in file.iter_batches(PREVIEW_ROWS, columns=header):
                 _check_bytes(name, size := size + batch.nbytes)  # A text is stored once, however many cells hold it.
-                columns = [_values(column) for column in batch.columns]
-                grid.typed.update(place for place, values in enumerate(columns) if any(map(is_typed, values)))
-                for cells in zip(*columns, strict=True):
-                    line += 1
-                    if any(row := list(map(as_text, cells))):
-                        grid.rows.append(row)
-                        grid.lines.append(line)
-                if top:
-                    break
+                yield from stored_rows(zip(*map(_values, batch.columns), strict=True), line)
+                line += len(batch)
     except DatasetError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise DatasetError(f"{name} is damaged, or is not Parquet: {str(error)[:200]} Write it again.") from error
-    return grid
 
 
 def _values(column: Any) -> list[Any]:

@@ -1,36 +1,49 @@
-"""Read a table from delimited text, a workbook, Parquet or columns in memory."""
+"""The one reader of tables: delimited text, workbooks, Parquet and columns in memory.
+
+`open_table` finds the format, the delimiter and the header. `data_rows` leaves out what is no data, and `Table` holds
+the rest by column.
+"""
 
 import os
 import re
+import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from foveal.data.io.bulk import without_collection
-from foveal.data.io.delimited import DELIMITERS, Row, first_rows, parse_rows, strip_sep_line
-from foveal.data.io.tables.body import drop_repeats, fit_rows, take_header, trim_ends
+from foveal.data.io.delimited import (
+    DELIMITERS,
+    ONE_COLUMN,
+    PREVIEW_CHARACTERS,
+    QUOTED,
+    first_rows,
+    is_quoted,
+    parse_rows,
+    strip_sep_line,
+    until_error,
+)
 from foveal.data.io.tables.grid import (
     PREVIEW_ROWS,
     Grid,
     as_text,
-    check_cells,
     check_size,
+    filled,
     find_header,
-    is_typed,
-    read_rows_text,
+    stored_rows,
     usual_width,
 )
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.data.io.tables.parquet import read_parquet
 from foveal.data.io.tables.table import Table
 from foveal.data.io.tables.workbook import read_workbook
-from foveal.data.io.text import read_head, read_start
+from foveal.data.io.text import read_head, read_start, read_text
 from foveal.errors import DatasetError
-from foveal.text import counted, printable
+from foveal.text import counted, printable, quoted
 
-_PREVIEW_CHARACTERS = 2**18
 _NAME = "the table"
 
 
@@ -38,7 +51,7 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...]
     start: bytes  # Of every such file. The contents decide, since many programs export text under the name .xls.
     read: Callable[[Path, Sequence[str], bool], Grid]
-    """From a path, the likely names of columns, and whether the first rows will do. The header is one of the rows."""
+    """From a path, the likely names of columns, and whether the first rows will do."""
 
 
 FORMATS = (
@@ -53,24 +66,8 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", *BINARY_SUFFIXES)
 _ARCHIVES = (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z")
 _FOREIGN = (
     *(".numbers", ".xlsb", ".arrow", ".feather", ".pkl", ".pickle", ".pdf", ".docx"),
-    *(".geojson", ".shp", ".dbf", ".gpkg"),
+    *(".json", ".jsonl", ".geojson", ".shp", ".dbf", ".gpkg"),
 )
-
-
-def read_binary_table(path: Path, wanted: Sequence[str], *, top: bool = False) -> Grid | None:
-    """The cells of a file in one of `FORMATS`, or None if it may be text."""
-    name, suffix, start = printable(path), path.suffix.lower(), read_start(path, 16)
-    if suffix in _ARCHIVES:
-        raise DatasetError(f"{name} is compressed, or an archive. Unpack it, and give what is inside.")
-    if suffix in _FOREIGN and suffix not in TABLE_SUFFIXES:
-        raise _unsupported(path)
-    if re.match(rb"PAR1[ -~\t\r\n]{4}", start):  # A header that starts with this name.
-        return None
-    return next((each.read(path, wanted, top) for each in FORMATS if start.startswith(each.start)), None)
-
-
-def _unsupported(path: Path) -> DatasetError:
-    return DatasetError(f"{path}: {path.suffix} files cannot be read. Save the table as .csv, .xlsx or .parquet.")
 
 
 @without_collection()
@@ -82,96 +79,102 @@ def read_table(source: Any, wanted: Sequence[str]) -> Table:
         wanted: Besides being checked, these names single out the header row, the delimiter and the worksheet.
     """
     is_path = isinstance(source, str | os.PathLike)
-    return Table(_read_file(Path(source), wanted) if is_path else _read_memory(source), wanted)
+    return Table(open_table(Path(source), wanted) if is_path else _from_memory(source), wanted)
 
 
-def preview_table(path: Path, wanted: Sequence[str]) -> list[list[str]]:
-    """A file's header and the first rows under it, to learn its columns by. It need not have all the names `wanted`."""
-    rows = (read_binary_table(path, wanted, top=True) or _preview_delimited(path, wanted)).rows
-    return rows[find_header(rows, wanted)[0] :] if rows else []
+def open_table(path: Path, wanted: Sequence[str], *, literal: bool = False, top: bool = False) -> Grid:
+    """A file's header, and the rows under it as they are written. It need not have all the names `wanted`.
 
-
-def _read_file(path: Path, wanted: Sequence[str]) -> Grid:
-    if path.suffix.lower() in (".json", ".jsonl"):
-        raise _unsupported(path)
-    if (grid := read_binary_table(path, wanted)) is None:
-        return _read_delimited(path, wanted)
-    drop_repeats(grid, wanted, take_header(grid, wanted))
-    trim_ends(grid, wanted)
-    fit_rows(grid)
+    Args:
+        literal: For cells of prose, which spaces never separate, and whose quotes may be part of it.
+        top: Only the first rows are wanted, as far as they can be read.
+    """
+    name, suffix, start = printable(path), path.suffix.lower(), read_start(path, 16)
+    if suffix in _ARCHIVES:
+        raise DatasetError(f"{name} is compressed, or an archive. Unpack it, and give what is inside.")
+    if suffix in _FOREIGN and suffix not in TABLE_SUFFIXES:
+        raise DatasetError(f"{name}: {path.suffix} files cannot be read. Save the table as .csv, .xlsx or .parquet.")
+    binary = next((each for each in FORMATS if start.startswith(each.start)), None)
+    if binary and not re.match(rb"PAR1[ -~\t\r\n]{4}", start):  # A header may start with this name.
+        grid = binary.read(path, wanted, top)
+    else:
+        grid = _from_text(name, read_head(path, PREVIEW_CHARACTERS) if top else read_text(path), wanted, literal)
+    if top:
+        grid.rows = list(islice(until_error(grid.rows), PREVIEW_ROWS))
+    if not grid.header:
+        _take_header(grid, wanted)
     return grid
 
 
-def _read_delimited(path: Path, wanted: Sequence[str]) -> Grid:
-    name = printable(path)
-    text, stated = strip_sep_line(read_rows_text(path, quotes=True))
-    top = text[:_PREVIEW_CHARACTERS]
-    delimiter = stated or max(DELIMITERS, key=lambda mark: _fit(first_rows(top, mark, PREVIEW_ROWS), mark, wanted))
-    check_cells(name, text, delimiter)
-    grid = Grid(name, [], [], delimiter)
-    for line, row in parse_rows(name, text, delimiter):
-        grid.lines.append(line)
-        grid.rows.append(row)
-    titles = take_header(grid, wanted)
-    if '"' in text:
-        _check_quotes(grid, delimiter)
-    drop_repeats(grid, wanted, titles)
-    if _has_row_names(grid, text):
-        grid.header.insert(0, "")
-        grid.notes.append(
-            f"{name} has one more cell in each row than in its header. The first is taken for a row name."
-        )
-    trim_ends(grid, wanted)
-    fit_rows(grid)
+def _take_header(grid: Grid, wanted: Sequence[str]) -> None:
+    rows = iter(grid.rows)
+    top = list(islice(rows, PREVIEW_ROWS))
+    if not (written := [row for row in top if any(row[1])]):
+        raise DatasetError(f"{grid.name} is empty. Give a table with a header and rows.")
+    index, _ = find_header([cells for _, cells in written], wanted)
+    start, grid.header = written[index]
+    if grid.delimiter == " " and grid.header[0] == "#" and any(grid.header[1:]):  # As NumPy starts a header.
+        grid.header = grid.header[1:]
+    grid.titles, grid.rows = [cells for _, cells in written[:index]], chain((x for x in top if x[0] > start), rows)
+    if index:
+        sample = quoted(" ".join(filled(grid.titles[0])))
+        grid.notes.append(f"Left out {counted(index, grid.unit)} above the header of {grid.name}: {sample}.")
+
+
+def _from_text(name: str, text: str, wanted: Sequence[str], literal: bool) -> Grid:
+    text, stated = strip_sep_line(text)
+    start = text[: PREVIEW_CHARACTERS if literal else 2**18]
+    marks = stated or (DELIMITERS.strip(" ") if literal else DELIMITERS)
+    fits = {mark: _fit(start, mark, wanted) for mark in marks if mark in start or mark == marks[0]}
+    delimiter = max(fits, key=fits.__getitem__)
+    if literal and fits[delimiter][-1] == 1:
+        text, delimiter = text.rstrip(), ONE_COLUMN
+    grid = Grid(name, [], delimiter, starts_quoted=text[-(2**18) :].rstrip().rpartition("\n")[2].startswith('"'))
+    as_written = literal and delimiter == "\t" and _has_no_markup(text, fits[delimiter][-1])
+    if as_written:
+        grid.notes.append(f"The quotes in {name} are taken as part of its texts, and each line as a row.")
+    grid.rows = parse_rows(name, text, delimiter, quotes=not as_written)
     return grid
 
 
-def _preview_delimited(path: Path, wanted: Sequence[str]) -> Grid:
-    """The first rows, with the header among them."""
-    text, stated = strip_sep_line(read_head(path, _PREVIEW_CHARACTERS))
-    readings = {mark: first_rows(text, mark, PREVIEW_ROWS) for mark in stated or DELIMITERS}
-    # The names are only likely ones, which the words of a title may be too.
-    dividing = [mark for mark, rows in readings.items() if rows and usual_width([row for _, row in rows]) > 1]
-    delimiter = max(dividing or readings, key=lambda mark: _fit(readings[mark], mark, wanted))
-    rows = readings[delimiter]
-    return Grid(printable(path), [cells for _, cells in rows], [line for line, _ in rows], delimiter)
+def _fit(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, float, int]:
+    """How well a delimiter sets the wanted names apart and keeps the rows even, and then the width of the header.
 
-
-def _fit(top: list[Row], delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, bool]:
-    """How well a delimiter sets the wanted names apart. Spaces also occur inside cells, so they are the last resort."""
-    if not (rows := [row for _, row in top]):
-        return 0, False, False
+    A sniffer knows no names, and so is misled by titles, prose, decimal commas and single columns.
+    """
+    if not (rows := [cells for _, cells in first_rows(text, delimiter, PREVIEW_ROWS)]):
+        return 0, False, 0, 1
     index, matches = find_header(rows, wanted)
-    named, width = len(rows[index]), usual_width(rows)
-    divides = named > 1 and width > 1
-    return matches, divides and delimiter != " ", divides and abs(named - width) <= 1
+    width, body = len(rows[index]), rows[index:]
+    even = sum(len(cells) > 1 and abs(len(cells) - width) <= (delimiter == " ") for cells in body) / len(body)
+    if delimiter == " ":  # Spaces also occur inside cells and titles, so they are the last resort.
+        return matches * (even > 0.5), False, even, width
+    return matches, width > 1 and usual_width(body) > 1, even, width
 
 
-def _check_quotes(grid: Grid, delimiter: str) -> None:
-    """A cell may hold line breaks, but one that holds a row's worth of cells, with numbers, has swallowed that row."""
-    for index, row in enumerate(grid.rows):
-        if index + 1 < len(grid.rows) and grid.lines[index + 1] == grid.lines[index] + 1:
-            continue
-        for cell in row:
-            if "\n" in cell and cell.count(delimiter) >= len(grid.header) - 1:
-                later = cell.partition("\n")[2].replace("\n", delimiter).split(delimiter)
-                if any(looks_numeric(part.strip()) for part in later):
-                    raise DatasetError(f"{grid.place(index)}: a quote is left open. Close it, or remove it.")
+def _has_no_markup(text: str, width: int) -> bool:
+    """In a TSV such as GLUE's, quotes are part of the texts. Read as markup, one that opens a text swallows rows."""
+
+    def uneven(*, quotes: bool) -> int:
+        return sum(len(cells) != width for _, cells in until_error(parse_rows("", text, "\t", quotes=quotes)))
+
+    cells = (found[0] for found in re.finditer(rf" *+{QUOTED} *+(?![^\t\n])|[^\t\n]+", text) if '"' in found[0])
+    strays = (not is_quoted(cell) or ("\n" in cell and '""' not in cell.strip()[1:-1]) for cell in cells)
+    return '"' in text and any(strays) and uneven(quotes=False) <= uneven(quotes=True)
 
 
-def _has_row_names(grid: Grid, text: str) -> bool:
-    """R's write.table starts each row with a name, quoted or counting from 1, that has no cell in the header."""
-    rows = grid.rows
-    if any(len(row) != len(grid.header) + 1 for row in rows) or not any(row[-1] for row in rows):
-        return False
-    names = [row[0] for row in rows]
-    if text.split("\n", grid.lines[0])[grid.lines[0] - 1].startswith('"'):
-        return len(set(names)) == len(names)
-    # Between commas, the extra cell may as well come from a decimal comma.
-    return grid.delimiter != "," and names == [str(count + 1) for count in range(len(names))]
+def numeric_delimiter(text: str) -> str:
+    """For rows of numbers that may have no header: the delimiter that leaves fewest cells that are no number."""
+
+    def fit(delimiter: str) -> float:
+        rows = [cells[:50] for _, cells in first_rows(text[: 2**16], delimiter, 60)[-20:] if len(cells) > 1]
+        fractions = [sum(map(looks_numeric, cells)) / len(filled(cells) or cells) for cells in rows]
+        return statistics.median_high([fraction for fraction in fractions if fraction] or [0])
+
+    return max((mark for mark in DELIMITERS if mark == " " or mark in text[: 2**16]), key=fit)
 
 
-def _read_memory(source: Any) -> Grid:
+def _from_memory(source: Any) -> Grid:
     """Read a mapping of columns, or a DataFrame, whose index counts as a column if it has a name."""
     if isinstance(source, Mapping):
         columns = list(source.items())
@@ -183,30 +186,17 @@ def _read_memory(source: Any) -> Grid:
             f"A table cannot be read from a {type(source).__name__}. "
             "Give a path, a pandas DataFrame, or a dict from column names to values."
         )
-    if not columns:
-        raise DatasetError("The table has no columns. Give one sequence of values for each.")
-    first, leading = columns[0]
-    for name, values in columns:
-        if isinstance(values, str | bytes | Mapping | set) or not _is_flat(values):
-            raise DatasetError(f"The table's column {name!r} is not a flat sequence. Give one value for each row.")
-        if len(values) != len(leading):
-            raise DatasetError(
-                f"The table's column {name!r} has {counted(len(values), 'value')}, but {first!r} has "
-                f"{len(leading):,}. Give one value for each row."
-            )
-    check_size(_NAME, rows=len(leading), columns=len(columns))
-    stored = [_plain(values) for _, values in columns]
-    rows = list(map(list, zip(*(map(as_text, values) for values in stored), strict=True)))
-    lines = [line for line, row in enumerate(rows, 1) if any(row)]
-    grid = Grid(_NAME, list(filter(any, rows)), lines, header=[as_text(name) for name, _ in columns])
-    grid.typed = {column for column, values in enumerate(stored) if any(map(is_typed, values))}
-    if len(lines) < len(rows):
-        grid.notes.append(f"Left out {counted(len(rows) - len(lines), 'empty row')} of {_NAME}.")
-    return grid
+    flat = all(_is_flat(values) for _, values in columns)
+    if not flat or len({len(values) for _, values in columns}) != 1:
+        raise DatasetError("The table's columns are not flat sequences of one length. Give one value for each row.")
+    check_size(_NAME, rows=len(columns[0][1]), columns=len(columns))
+    rows = stored_rows(zip(*(_plain(values) for _, values in columns), strict=True))
+    return Grid(_NAME, rows, header=[as_text(name) for name, _ in columns], is_clean=True)
 
 
 def _is_flat(values: Any) -> bool:
-    return isinstance(values, Collection) and getattr(values, "ndim", 1) == 1
+    is_sequence = isinstance(values, Collection) and not isinstance(values, str | bytes | Mapping | set)
+    return is_sequence and getattr(values, "ndim", 1) == 1
 
 
 def _plain(values: Any) -> Collection[Any]:

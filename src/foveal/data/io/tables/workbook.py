@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid, as_text, check_size, column_key, find_header, is_typed
+from foveal.data.io.delimited import Row
+from foveal.data.io.tables.grid import (
+    PREVIEW_ROWS,
+    UNCALCULATED,
+    Grid,
+    check_size,
+    column_key,
+    find_header,
+    stored_rows,
+)
 from foveal.data.io.text import read_bytes
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable
@@ -43,9 +52,9 @@ def _read_sheet(name: str, raw: bytes, wanted: Sequence[str], top: bool) -> Grid
         scores, best = {}, None
         for title in titles:
             sheet = book.get_sheet_by_name(title.name, load_merged_cells=False)
-            rows = _grid(name, sheet, top=True).rows if len(titles) > 1 else []
+            first = [cells for _, cells in _rows(name, sheet, top=True)] if len(titles) > 1 else []
             is_shown = title.visible == SheetVisibleEnum.Visible  # A hidden sheet loses a tie.
-            scores[title.name] = find_header(rows, wanted)[1] if rows else -1, len(rows) > 1, is_shown
+            scores[title.name] = find_header(first, wanted)[1] if first else -1, len(first) > 1, is_shown
             if best is None or scores[title.name] > scores[best.name]:
                 best = sheet
     if best is None:
@@ -56,12 +65,17 @@ def _read_sheet(name: str, raw: bytes, wanted: Sequence[str], top: bool) -> Grid
             f"{name} has these columns on more than one sheet: {format_names(map(repr, rivals))}. "
             "Hide the others, or save the one to use as a file of its own."
         )
-    grid = _grid(name if len(titles) == 1 else f"{name} (sheet {best.name!r})", best, top=top)
-    if len(titles) > 1:
-        grid.notes.append(f"Read the sheet {best.name!r} of {name}, and none of the others.")
+    rows = _rows(name, best, top=top)
     if not top and "xl/workbook.xml" in members:
-        grid.uncalculated = _uncalculated(members, best.name)
-    return grid
+        by_line = dict(rows)
+        for line, column in _uncalculated(members, best.name):
+            if cells := by_line.get(line):
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = UNCALCULATED
+    if len(titles) == 1:
+        return Grid(name, rows)
+    note = f"Read the sheet {best.name!r} of {name}, and none of the others."
+    return Grid(f"{name} (sheet {best.name!r})", rows, notes=[note])
 
 
 def _unpacked(name: str, raw: bytes) -> dict[str, bytes]:
@@ -107,20 +121,14 @@ def _column(letters: bytes) -> int:
     return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters.upper())))
 
 
-def _grid(name: str, sheet: Any, *, top: bool) -> Grid:
+def _rows(name: str, sheet: Any, *, top: bool) -> list[Row]:
     last_row, last_column = sheet.end or (0, 0)
     check_size(name, rows=last_row, columns=last_column + 1)
-    grid, characters = Grid(name, [], []), 0
     stored = sheet.to_python(skip_empty_area=False, nrows=PREVIEW_ROWS if top else None, preserve_errors=True)
-    for line, cells in enumerate(stored, 1):
-        # An error, such as #DIV/0!, has its text as its value.
-        if any(row := [as_text(getattr(cell, "value", cell)) for cell in cells]):
-            grid.rows.append(row)
-            grid.lines.append(line)
-            grid.typed.update(column for column, cell in enumerate(cells) if is_typed(cell))
-            # A text is stored once, however many cells hold it.
-            _check_bytes(name, characters := characters + sum(map(len, row)))
-    return grid
+    # An error, such as #DIV/0!, has its text as its value.
+    rows = list(stored_rows([getattr(cell, "value", cell) for cell in cells] for cells in stored))
+    _check_bytes(name, sum(len(cell) for _, cells in rows for cell in cells))  # A text is stored once for many cells.
+    return rows
 
 
 def _uncalculated(members: dict[str, bytes], title: str) -> set[tuple[int, int]]:

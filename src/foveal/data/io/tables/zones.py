@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from foveal.data.io.tables.grid import BadCell
+from foveal.text import quoted
 
 _NAMES = (  # Hours ahead of UTC, and their abbreviations.
     *((0, "z ut utc gmt wet"), (1, "bst cet met mez wat west"), (2, "cest mest mesz eet cat sast")),
@@ -40,7 +41,9 @@ def offsets(zone: str, local: np.ndarray, others: Collection[str], cell: str) ->
     if "/" in zone and (written := re.search(re.escape(zone), cell, re.IGNORECASE)):
         return _offsets_by_rules(written[0], local, cell)
     problem = "that means different things in different countries" if zone in _SHARED else "that is not known"
-    raise BadCell(cell, f"has a time zone {problem}. Write its offset or its place, as in +05:30 or Asia/Kolkata.")
+    raise BadCell(
+        f"{quoted(cell)} has a time zone {problem}. Write its offset or its place, as in +05:30 or Asia/Kolkata."
+    )
 
 
 def _offsets_by_rules(name: str, local: np.ndarray, cell: str) -> np.ndarray:
@@ -49,14 +52,15 @@ def _offsets_by_rules(name: str, local: np.ndarray, cell: str) -> np.ndarray:
     try:
         zone = zoneinfo.ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise BadCell(cell, "has a time zone that is not known. Write one like Europe/Berlin, or +01:00.") from None
+        raise BadCell(
+            f"{quoted(cell)} has a time zone that is not known. Write one like Europe/Berlin, or +01:00."
+        ) from None
     times = pd.DatetimeIndex(np.floor(local).astype("int64").astype("datetime64[s]"))
     try:
         in_utc = times.tz_localize(zone, ambiguous="infer").tz_convert(None)
     except Exception as error:  # Its type is pytz's before pandas 3.
         raise BadCell(
-            cell,
-            f"is in a column with a time that a change of clocks skips or repeats: {str(error).partition(', try')[0]}. "
+            f"a change of clocks in {name} skips or repeats a time: {str(error).partition(', try')[0]}. "
             "Write the offsets, as in +01:00.",
         ) from None
     return np.asarray((times - in_utc).total_seconds())

@@ -15,6 +15,7 @@ from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
 from foveal.data.io.clouds.ply import write_labelled_ply
 from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_lines, reading
+from foveal.data.io.encodings import CONVENTIONS
 from foveal.data.io.images.decoding import unreadable_error
 from foveal.data.io.text import read_lines, read_text
 from foveal.data.items import MAX_PARTS, Item, ItemMeta
@@ -148,8 +149,8 @@ def _load(entry: Placed, sidecars: list[Path] | None, mesh_points: int) -> _Clou
         return [values, np.array(shape.guessed), *ids]
 
     slow = os.path.isfile(entry.path) and os.path.getsize(entry.path) >= _CACHED_BYTES and entry.path.suffix != ".npy"
-    files = [entry.path, *(sidecars or ())]
-    values, guessed, *ids = cache.current().of_files("clouds", files, mesh_points, decode) if slow else decode()
+    files, settings = [entry.path, *(sidecars or ())], [mesh_points, *CONVENTIONS.get()]
+    values, guessed, *ids = cache.current().of_files("clouds", files, settings, decode) if slow else decode()
     return _Cloud(entry, values, ids[0] if ids else None, bool(guessed))
 
 

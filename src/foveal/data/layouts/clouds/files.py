@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.data.io.clouds import CLOUD_FORMATS, CLOUD_SUFFIXES
-from foveal.data.io.clouds.columns import Rows, are_normals, find_rows, npy_header
-from foveal.data.io.clouds.shape import field_roles, is_whole, parse_lines
+from foveal.data.io.clouds.columns import Rows, are_normals, find_rows, npy_header, row_values
+from foveal.data.io.clouds.shape import field_roles, is_whole
 from foveal.data.io.files import is_hidden, is_image_name, list_folder, sample_folders
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import decode_start, read_lines, read_start, read_text
@@ -128,18 +128,18 @@ def _is_surely_cloud(path: Path) -> bool:
             return path.suffix.lower() != ".csv" and len(field_roles(names)) == len(names)
         if path.suffix.lower() == ".pts":
             return True
-        values = parse_lines(rows.lines, width=rows.width, delimiter=rows.delimiter)
+        values = row_values(rows)
     except ValueError:
         return False
-    if len(values) < 4 or not 3 <= rows.width <= 10:
+    if len(values) < 4 or not 3 <= len(rows.columns) <= 10:
         return False
-    if rows.width >= 6 and are_normals(values[:, 3:6]):
+    if len(rows.columns) >= 6 and are_normals(values[:, 3:6]):
         return True
     steps = np.diff(values[:, 0])
     timed = (steps > 0).all() and np.ptp(steps) < 0.1 * steps.mean()
     classed = is_whole(values[:, 0]) and not is_whole(values[:, 1:3].ravel())  # As in YOLO's and UCR's rows.
-    coloured = rows.width in (6, 7) and bool(((values[:, 4:6] >= 0) & (values[:, 4:6] <= 255)).all())
-    return path.suffix.lower() == ".txt" and not timed and not classed and (rows.width <= 4 or coloured)
+    coloured = len(rows.columns) in (6, 7) and bool(((values[:, 4:6] >= 0) & (values[:, 4:6] <= 255)).all())
+    return path.suffix.lower() == ".txt" and not timed and not classed and (len(rows.columns) <= 4 or coloured)
 
 
 def pair_sidecars(root: Path, clouds: list[Path], sidecars: list[Path]) -> dict[Path, list[Path]]:

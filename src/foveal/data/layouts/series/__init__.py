@@ -15,7 +15,7 @@ from foveal.data.items import ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts import Layout
 from foveal.data.layouts.series.files import find_series_files, has_series, reader_for
-from foveal.data.layouts.series.long_form import ROLE_FLAGS, SeriesColumns, choose_roles, preview_rows, read_long_form
+from foveal.data.layouts.series.long_form import ROLE_FLAGS, SeriesColumns, choose_roles, preview, read_long_form
 from foveal.errors import ConfigError, DatasetError, FovealError
 from foveal.text import counted, format_names
 
@@ -105,11 +105,12 @@ def series_columns(path: str | os.PathLike[str]) -> dict[str, str] | None:
         file = next(iter(find_series_files(Path(path))[0].values()))
         if file.suffix.lower() not in TABLE_SUFFIXES or reader_for(file):
             return None
-        header, *rows = preview_rows(file, SeriesColumns({})) or [[]]
+        top = preview(file, SeriesColumns({}))
+        header = top.header
         roles, _ = choose_roles("", header, SeriesColumns({"group": "none"}))
     except (FovealError, OSError, ValueError):
         return None
-    rows = [row for row in rows if len(row) >= len(header)]
+    rows = [row for _, row in top.rows if len(row) >= len(header)]
     ids, times, labels = ({row[header.index(roles[role])] for row in rows} for role in ("id", "time", "target"))
     # In a table sorted by time, the first rows may all be of different series.
     recurs = len(ids) < len(rows) or (len(times) == 1 and len(rows) > PREVIEW_ROWS // 2)

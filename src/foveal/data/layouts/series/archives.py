@@ -7,47 +7,44 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from foveal.data.dataset import Dataset, Record
-from foveal.data.io.delimited import MAX_COLUMNS, Row, raw_rows, strip_sep_line, unquoted
+from foveal.data.io.delimited import MAX_COLUMNS, Row, parse_rows, strip_sep_line, until_error
 from foveal.data.io.tables.dates import looks_like_date, parse_dates
-from foveal.data.io.tables.grid import is_absent, is_missing
+from foveal.data.io.tables.grid import BadCell, check_size, is_absent, is_missing, naming
 from foveal.data.io.tables.numbers import (
     ambiguity,
-    ambiguous_number,
     decimal_mark,
+    is_ambiguous,
     is_fraction,
     looks_numeric,
     parse_numbers,
 )
-from foveal.data.io.text import numbered_lines
+from foveal.data.io.tables.read import numeric_delimiter
+from foveal.data.io.text import check_line_length, numbered_lines, read_text
 from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.layouts.series.long_form import SeriesColumns
 from foveal.data.layouts.series.values import (
-    MAX_SERIES_LINE,
     channel_values,
-    check_times,
     check_values,
     exact_times,
     label_of,
-    naming_cells,
     note_averaged,
-    read_series_text,
     to_grid,
     without_padding,
 )
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, printable, quoted
 
+MAX_LINE = 16 * 2**20  # Characters.
+
 _COMMENTS = ("#", "%")
 _TAG = re.compile(
     r"@(problemname|timestamps|missing|univariate|dimensions?|equallength|serieslength|(class|target)label|data)(\s|$)",
     re.IGNORECASE,
 )
-_SWITCHES = ("timestamps", "univariate", "equallength", "classlabel", "targetlabel")
 _PAIR = re.compile(r"\(([^()]*)\)")
 _BETWEEN_CHANNELS = re.compile(r":(?![^():]*(?::[^():]*){0,3}\))")  # Not the colons of a time of day in brackets.
 ARCHIVE_NAME = re.compile(r".+_(TRAIN|TEST|VAL)")
@@ -56,10 +53,10 @@ _UNIT_RANGE = re.compile(r"0\b|1\.?0*$")
 _SHORTEST = 12  # A row of a point cloud, with colours, normals and a part, or of a box has fewer numbers.
 
 
-class _Header(NamedTuple):
-    on: set[str]  # The switches that are true.
-    classes: dict[str, str]  # By their lower-case spelling, since aeon ignores case.
-    channels: int | None
+def _read_text(path: Path) -> str:
+    check_line_length(name := printable(path), text := read_text(path), MAX_LINE)
+    check_size(name, rows=text.count("\n") - 1)
+    return text
 
 
 def is_ts(path: Path, start: str, expected: bool) -> bool:
@@ -68,150 +65,107 @@ def is_ts(path: Path, start: str, expected: bool) -> bool:
 
 
 def read_ts(path: Path, wanted: SeriesColumns) -> Dataset:
-    name, labelled = printable(path), wanted.labelled
-    numbered = numbered_lines(name, read_series_text(path))
-    lines = ((f"{name}, line {number}", line) for number, line in numbered if not line.startswith(_COMMENTS))
-    header = _read_header(name, lines, labelled)
-    stamped = "timestamps" in header.on
+    name, file = printable(path), printable(path.name)
+    lines = (row for row in numbered_lines(name, _read_text(path)) if not row[1].startswith(_COMMENTS))
+    tags = _read_tags(name, lines)
+    on = {tag for tag, words in tags.items() if words and words[0].lower() == "true"}
+    if wanted.labelled and ("targetlabel" in on or "classlabel" not in on):
+        raise DatasetError(f"{name} has no labels of classes, and series can only be classified. Add @classLabel true.")
+    check_classes(name, len(tags["classlabel"]) - 1)
+    listed = list(filter(None, map(label_of, tags["classlabel"][1:])))
+    classes = {label.lower(): label for label in listed} | {label: label for label in listed}  # aeon ignores case.
+    stated = "".join(tags.get("dimensions") or tags.get("dimension") or ["1"] * ("univariate" in on))
+    channels = int(stated) if re.fullmatch(r"[0-9]{1,9}", stated) else 0
     records: list[Record] = []
-    channels, length, size, repeats = header.channels, 0, 0, 0
-    file = printable(path.name)
-    for place, line in lines:
-        if line.startswith("@"):
-            raise DatasetError(f"{place} has a tag after @data. Keep one header, at the top of the file.")
-        fields = _BETWEEN_CHANNELS.split(line, MAX_COLUMNS + 1) if stamped else line.split(":", MAX_COLUMNS + 1)
-        if len(fields) > MAX_COLUMNS + 1:
-            raise DatasetError(f"{place} is over the limit of {MAX_COLUMNS:,} channels. Put a comma between values.")
-        label = _take_label(place, fields, header, labelled)
-        channels = channels or len(fields)
-        if len(fields) != channels:
-            raise DatasetError(
-                f"{place} has {counted(len(fields), 'channel')}, but the file has {channels}. "
-                "Put a colon between channels and one before the label, and check @dimensions and @classLabel."
+    length, size, repeats = 0, 0, 0
+    for number, line in lines:
+        fields = (
+            _BETWEEN_CHANNELS.split(line, MAX_COLUMNS + 1) if "timestamps" in on else line.split(":", MAX_COLUMNS + 1)
+        )
+        with naming(place := f"{name}, line {number}"):
+            if "targetlabel" in on:
+                del fields[max(1, len(fields) - 1) :]
+            label = (
+                _take_label(fields, classes, wanted.labelled) if "classlabel" in on and "targetlabel" not in on else ""
             )
-        with naming_cells(place):
-            if stamped:
+            if len(fields) > MAX_COLUMNS:
+                raise BadCell(f"it is over the limit of {MAX_COLUMNS:,} channels. Put a comma between values.")
+            if len(fields) != (channels := channels or len(fields)):
+                raise BadCell(
+                    f"it has {counted(len(fields), 'channel')}, but the file has {channels}. "
+                    "Put a colon between channels and one before the label, and check @dimensions."
+                )
+            if "timestamps" in on:
                 stamps, columns = _read_pairs(place, fields, wanted.day_first)
                 times, points = np.unique(stamps, return_inverse=True)
+            elif "(" in fields[0]:
+                raise BadCell("it has (time,value) pairs. Write @timeStamps true in the header.")
             else:
-                columns = [_read_values(place, field) for field in fields]
+                columns = [parse_numbers(field.split(",")) for field in fields]
                 times, points = None, np.concatenate([np.arange(len(column)) for column in columns])
-        count = int(points.max(initial=0)) + 1
-        length = length or count
-        if "equallength" in header.on and not stamped and count != length:
-            raise DatasetError(
-                f"{place} has {counted(count, 'time point')}, but the first series has {length:,}. "
-                "Complete the line, or write @equalLength false."
-            )
-        size += count * channels
-        check_values(name, size)
+            count = int(points.max(initial=0)) + 1
+            if count != (length := length or count) and "equallength" in on and times is None:
+                raise BadCell(
+                    f"it has {count:,} time points, not {length:,}. Complete it, or write @equalLength false."
+                )
+        check_values(name, size := size + count * channels)
         owners = np.repeat(np.arange(channels), list(map(len, columns)))
-        values, duplicates = to_grid(
-            points, owners, np.concatenate([channel_values(x, place) for x in columns]), (count, channels)
-        )
-        repeats += duplicates
-        values = without_padding(values, place)
-        times = None if times is None else times[: len(values)]
-        records.append(Record(Item(f"{file}#{len(records) + 1}", values, times), label or ""))
+        readings = np.concatenate([channel_values(column, place) for column in columns])
+        values, duplicates = to_grid(points, owners, readings, (count, channels))
+        values, repeats = without_padding(values, place), repeats + duplicates
+        item = Item(f"{file}#{len(records) + 1}", values, None if times is None else times[: len(values)])
+        records.append(Record(item, label))
     if not records:
         raise DatasetError(f"{name} has no series after @data. Add some, one on each line.")
-    names = [str(channel) for channel in range(records[0].input.values.shape[1])]
-    return Dataset(path, ".ts", {"train": records}, note_averaged(name, repeats), meta=ItemMeta(names))
+    meta = ItemMeta([str(channel) for channel in range(channels)])
+    return Dataset(path, ".ts", {"train": records}, note_averaged(name, repeats), meta=meta)
 
 
-def _read_header(name: str, lines: Iterator[tuple[str, str]], labelled: bool) -> _Header:
-    on, classes, channels = {"classlabel"}, {}, None
-    for place, line in lines:
-        if not line.startswith("@"):
-            raise DatasetError(
-                f"{place}: {quoted(line)} is not a tag. A .ts file of series starts with tags such as "
-                "@classLabel true a b, and has its series after the line @data."
-            )
+def _read_tags(name: str, lines: Iterator[tuple[int, str]]) -> dict[str, list[str]]:
+    """The words after each tag, up to @data."""
+    tags = {"classlabel": ["true"]}
+    for _, line in lines:
         tag, *words = line.split()
-        key, first = tag[1:].lower(), "".join(words[:1]).lower()
-        if key == "data":
-            if words:
-                raise DatasetError(f"{place} has more than @data. Start the series on the next line.")
-            break
-        if key in ("relation", "attribute"):
+        if tag.lower() == "@data" and not words:
+            return tags
+        if tag.lower() in ("@relation", "@attribute"):
             raise DatasetError(f"{name} is an ARFF file. Give the .ts form of the data, which the archive also has.")
-        if key in _SWITCHES:
-            if first not in ("true", "false"):
-                raise DatasetError(f"{place}: {quoted(tag)} needs true or false after it.")
-            (on.add if first == "true" else on.discard)(key)
-        if key == "classlabel":
-            check_classes(name, len(words) - 1)
-            classes = {label.lower(): label for label in map(label_of, words[1:]) if label}
-            classes |= {label: label for label in map(label_of, words[1:]) if label}
-        elif key in ("dimension", "dimensions"):
-            if not re.fullmatch(r"[1-9][0-9]{0,8}", first):
-                raise DatasetError(f"{place}: {quoted(tag)} needs the number of channels after it.")
-            channels = int(first)
-    else:
-        raise DatasetError(f"{name} has no line @data. A .ts file has tags, then @data, then a series on each line.")
-    if labelled and "targetlabel" in on:
-        raise DatasetError(
-            f"{name} has a number to predict for each series (@targetLabel true), but series can only be classified. "
-            "Give a file with @classLabel true."
-        )
-    if labelled and "classlabel" not in on:
-        raise DatasetError(f"{name} has no labels (@classLabel false), so it serves for prediction only. Add labels.")
-    return _Header(on, classes, channels or (1 if "univariate" in on else None))
+        if not tag.startswith("@") or tag.lower() == "@data":
+            break
+        tags[tag[1:].lower()] = words
+    raise DatasetError(
+        f"{name} has no line @data under its tags. A .ts file has tags such as @classLabel true a b, then @data, and "
+        "then a series on each line."
+    )
 
 
-def _take_label(place: str, fields: list[str], header: _Header, labelled: bool) -> str | None:
+def _take_label(fields: list[str], classes: dict[str, str], labelled: bool) -> str:
     """Remove the label from the end of the fields."""
-    if "targetlabel" in header.on:
-        del fields[max(1, len(fields) - 1) :]
-        return None
-    if "classlabel" not in header.on:
-        return None
-    last = fields[-1]
-    has_label = len(fields) > 1 and (label_of(last) in header.classes or "," not in last)
-    label = label_of(fields.pop()) if has_label else None
-    if label is None:
-        if labelled:
-            raise DatasetError(f"{place} has no label. End the line with a colon and the class.")
-        return None
-    known = header.classes.get(label) or header.classes.get(label.lower())
+    has_label = len(fields) > 1 and (label_of(fields[-1]) in classes or "," not in fields[-1])
+    label = (label_of(fields.pop()) if has_label else None) or ""
+    known = classes.get(label) or classes.get(label.lower())
+    if labelled and not label:
+        raise BadCell("it has no label. End the line with a colon and the class.")
     # The tag has no way to list a name with a space, other than as its words.
-    if labelled and header.classes and not known and not all(word in header.classes for word in label.split()):
-        raise DatasetError(
-            f"{place}: the label {quoted(label)} is not among those of @classLabel, "
-            f"{format_names(dict.fromkeys(header.classes.values()), 12)}. Correct it, or add it there."
-        )
+    if labelled and classes and not known and not all(word in classes for word in label.split()):
+        listed = format_names(dict.fromkeys(classes.values()), 12)
+        raise BadCell(f"the label {quoted(label)} is not among those of @classLabel, {listed}. Correct it, or add it.")
     return known or label
-
-
-def _read_values(place: str, field: str) -> np.ndarray:
-    if "(" in field:
-        raise DatasetError(f"{place} has (time,value) pairs. Write @timeStamps true in the header.")
-    return parse_numbers([cell.strip() for cell in field.split(",")], ".")
 
 
 def _read_pairs(place: str, fields: list[str], day_first: bool | None) -> tuple[np.ndarray, list[np.ndarray]]:
     """The times of all the readings, and the values of each channel."""
-    stamps: list[str] = []
-    columns = []
-    for field in fields:
-        pairs = [pair.rpartition(",") for pair in _PAIR.findall(field)]
-        if not is_missing(rest := _PAIR.sub("", field).strip(", \t")):
-            raise DatasetError(
-                f"{place}: {quoted(rest)} is not a (time,value) pair. Write it as one, or write @timeStamps false."
-            )
-        stamps += [stamp.strip() for stamp, _, _ in pairs]
-        columns.append(parse_numbers([value.strip() for _, _, value in pairs], "."))
-    dated = stamps and looks_like_date(stamps[0])
-    times = parse_dates(stamps, day_first) if dated else parse_numbers(stamps, ".")
-    if np.isnan(times).any():
-        raise DatasetError(f"{place} has a value with no time. Write each as (time,value).")
-    check_times(times, place)
-    return times if dated else exact_times(times, stamps), columns
+    pairs = [[pair.rpartition(",") for pair in _PAIR.findall(field)] for field in fields]
+    stamps = [stamp.strip() for channel in pairs for stamp, _, _ in channel]
+    times = parse_dates(stamps, day_first) if stamps and looks_like_date(stamps[0]) else parse_numbers(stamps)
+    if np.isnan(times).any() or not all(is_missing(_PAIR.sub("", field).strip(", \t")) for field in fields):
+        raise BadCell("it has a value with no time. Write each as (time,value), or write @timeStamps false.")
+    return exact_times(times, lambda: stamps, place), [parse_numbers([pair[2] for pair in own]) for own in pairs]
 
 
 def is_ucr(path: Path, start: str, expected: bool) -> bool:
     start, delimiter = _with_delimiter(start)
-    rows = [row[:101] for _, row in islice(_rows("", start, delimiter), 20)]
+    rows = [row[:101] for _, row in islice(until_error(_rows("", start, delimiter)), 20)]
     if not _has_no_header(rows):
         return False
     if expected:
@@ -241,52 +195,34 @@ def _has_no_header(rows: list[list[str]]) -> bool:
     return not any(looks_numeric(row[0]) for row in rows[1:])
 
 
-def _rows(name: str, text: str, delimiter: str, *, cells: int | None = None) -> Iterator[Row]:
-    """The rows that hold anything, or only their first `cells`."""
-    quotes = '"' in text
-    for line, written in raw_rows(name, text, delimiter, quotes=quotes, max_columns=MAX_SERIES_LINE):
-        if any(map(str.strip, written)) and not written[0].lstrip().startswith("#"):
-            yield line, list(map(unquoted if quotes else str.strip, written[:cells]))
+def _rows(name: str, text: str, delimiter: str) -> Iterator[Row]:
+    return (row for row in parse_rows(name, text, delimiter, max_columns=MAX_LINE) if not row[1][0].startswith("#"))
 
 
 def _with_delimiter(text: str) -> tuple[str, str]:
     text, stated = strip_sep_line(text)
-    lines = (line for _, line in numbered_lines("", text[: 2**20]) if line.strip(",;\t ") and line[0] != "#")
-    return text, stated or _delimiter(next(lines, ""))
-
-
-def _delimiter(line: str) -> str:
-    """Commas come late, since they may be decimal ones, as in "1 0,5 0,7"."""
-    if mark := next((mark for mark in "\t;|" if mark in line), None):
-        return mark
-    words = line.split()
-    spaced = len(words) > 2 and all(word.count(",") <= 1 and word.strip(",") == word for word in words)
-    return "," if "," in line and not spaced else " "
+    return text, stated or numeric_delimiter(text)
 
 
 def read_ucr(path: Path, wanted: SeriesColumns) -> Dataset:
-    name, file, labelled = printable(path), printable(path.name), wanted.labelled
-    text, delimiter = _with_delimiter(read_series_text(path))
-    mark = decimal_mark(cell for _, row in _rows(name, text[: 2**20], delimiter) for cell in row)
-    firsts = _rows(name, text, delimiter, cells=1)
-    fraction = next(((number, row[0]) for number, row in firsts if is_fraction(row[0])), None)
-    if fraction and labelled:
-        raise DatasetError(
-            f"{name}, line {fraction[0]} starts with {quoted(fraction[1])}, which is not a class. "
-            "Start each line with its label, a name or a whole number."
-        )
+    name, file = printable(path), printable(path.name)
+    text, delimiter = _with_delimiter(_read_text(path))
+    mark = decimal_mark(cell for _, row in until_error(_rows(name, text[: 2**20], delimiter)) for cell in row)
+    # Series that come for prediction may have no labels, which shows in a first value that is not whole.
+    bare = not wanted.labelled and any(is_fraction(row[0]) for _, row in _rows(name, text, delimiter))
     records: list[Record] = []
     for number, row in _rows(name, text, delimiter):
-        place = f"{name}, line {number}"
-        label = None if fraction else label_of(row.pop(0))
-        if labelled and label is None:
-            raise DatasetError(f"{place} has no label. Start the line with its class.")
-        with naming_cells(place):
-            if mark is None and (ambiguous := ambiguous_number(row, ",")):
-                raise ambiguity(ambiguous)
-            values = channel_values(parse_numbers(row, mark or "."), place)
-        records.append(Record(Item(f"{file}#{len(records) + 1}", without_padding(values[:, None], place)), label or ""))
+        with naming(place := f"{name}, line {number}"):
+            first = "" if bare else row.pop(0)
+            if wanted.labelled and (is_fraction(first) or not label_of(first)):
+                raise BadCell(
+                    f"{quoted(first)} is not a class. Start the line with its label, a name or a whole number."
+                )
+            if mark is None and (unclear := next((cell for cell in row if "," in cell and is_ambiguous(cell)), None)):
+                raise ambiguity(unclear)
+            values = without_padding(channel_values(parse_numbers(row, mark or "."), place)[:, None], place)
+        records.append(Record(Item(f"{file}#{len(records) + 1}", values), label_of(first) or ""))
     if not records:
         raise DatasetError(f"{name} has no series. Write a label and the values of a series on each line.")
-    notes = [] if labelled else [f"The first column of {name} is taken for {'values' if fraction else 'labels'}."]
+    notes = [] if wanted.labelled else [f"The first column of {name} is taken for {'values' if bare else 'labels'}."]
     return Dataset(path, "UCR text", {"train": records}, notes, meta=ItemMeta(["0"]))

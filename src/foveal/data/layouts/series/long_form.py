@@ -12,18 +12,16 @@ import numpy as np
 from foveal.data.dataset import Dataset, Record
 from foveal.data.io.delimited import MAX_COLUMNS
 from foveal.data.io.tables.dates import parse_dates
-from foveal.data.io.tables.grid import Columns, column_key, filled, format_header, has_column
-from foveal.data.io.tables.numbers import ambiguous_number, as_label, is_fraction, looks_numeric
-from foveal.data.io.tables.read import preview_table, read_table
+from foveal.data.io.tables.grid import Columns, Grid, column_key, filled, format_header, has_column, naming
+from foveal.data.io.tables.numbers import as_label, is_ambiguous, is_fraction, looks_numeric
+from foveal.data.io.tables.read import open_table, read_table
 from foveal.data.io.tables.table import Table
 from foveal.data.items import Item, ItemMeta, check_classes
 from foveal.data.layouts.series.values import (
     channel_values,
-    check_times,
     check_values,
     exact_times,
     in_natural_order,
-    naming_cells,
     note_averaged,
     to_grid,
 )
@@ -137,9 +135,8 @@ def _any_of(columns: list[str]) -> str:
     return " or ".join(map(quoted, columns[:5]))
 
 
-def preview_rows(path: Path, wanted: SeriesColumns) -> list[list[str]]:
-    """A table's header and first rows."""
-    return preview_table(path, [*wanted.named.values(), *_USUAL_NAMES])
+def preview(path: Path, wanted: SeriesColumns) -> Grid:
+    return open_table(path, [*wanted.named.values(), *_USUAL_NAMES], top=True)
 
 
 class _Readings(NamedTuple):
@@ -150,11 +147,7 @@ class _Readings(NamedTuple):
 
 def _read_series_table(path: Path, wanted: SeriesColumns) -> tuple[Table, dict[str, str]]:
     """The table, and the column of each role."""
-    name = printable(path)
-    rows = preview_rows(path, wanted)
-    header = rows[0] if rows else read_table(path, []).header
-    if header[0] == "#" and rows[1:] and len(header) > len(rows[1]):  # As NumPy starts a header.
-        header = header[1:]
+    name, header = printable(path), preview(path, wanted).header
     names = Columns(name, header)
     if all(map(looks_numeric, filled(header))) and not any(map(names.all, wanted.named.values())):
         raise DatasetError(
@@ -176,11 +169,9 @@ def _read_names(table: Table, column: str, *, blank: bool = False) -> list[str]:
     texts = table.texts(column)
     if not blank and "" in texts:
         raise DatasetError(f"{table.place(texts.index(''))} has no {column!r}. Fill it in on every row.")
-    spellings = {text: as_label(text) for text in set(texts)}
-    if any(map(str.isdigit, spellings)):  # Beside 999, 1,000 is not 1.
-        spellings |= {
-            text: text for text in spellings if ambiguous_number([text], ",") or ambiguous_number([text], ".")
-        }
+    distinct = set(texts)
+    has_whole = any(map(str.isdigit, distinct))  # Beside 999, 1,000 is not 1.
+    spellings = {text: text if has_whole and is_ambiguous(text) else as_label(text) for text in distinct}
     return [spellings[text] for text in texts]
 
 
@@ -205,8 +196,7 @@ def _read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray
         times = table.dates(column, day_first=day_first) if kind == "date" else table.numbers(column)
     if (blank := np.isnan(times)).any():
         raise DatasetError(f"{table.place(int(blank.argmax()))} has no time. Fill it in, or remove the row.")
-    check_times(times, table.name)
-    return exact_times(times, table.texts(column)) if kind == "number" else times
+    return exact_times(times, lambda: table.texts(column), table.name)
 
 
 def _day_order(table: Table, column: str) -> bool | None:
@@ -223,7 +213,7 @@ def _day_order(table: Table, column: str) -> bool | None:
 
 def _read_clocks(table: Table, column: str, day_first: bool | None) -> np.ndarray:
     """Times of day, with their days if another column has them."""
-    with naming_cells(f"{table.name}, column {column!r}"):
+    with naming(f"{table.name}, column {column!r}"):
         times = parse_dates([text and f"1 Jan 1970 {text}" for text in table.texts(column)], None)
     if days := [name for name in table.header if column_key(name) in ("date", "day") and table.kind(name) == "date"]:
         table.notes.append(f"The times in {table.name} are those of {column!r} on the days of {days[0]!r}.")
@@ -271,7 +261,7 @@ def _choose_features(table: Table, free: list[str], target: str | None) -> list[
             left_out.setdefault("as counts or codes, going by their names", []).append(name)
         elif table.kind(name) != "number":
             left_out.setdefault("as texts or dates", []).append(name)
-        elif not any(table.texts(name)):
+        elif table.is_empty(name):
             left_out.setdefault("as empty", []).append(name)
         else:
             features.append(name)
@@ -325,7 +315,12 @@ def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, no
     classes: dict[str, int] = {}
     group, dated, day_first = wanted.named.get("group"), False, wanted.day_first
     for split, file in files.items():
-        if splits and split == "test" and wanted.labelled and _lacks_labels(file, wanted):
+        if (
+            splits
+            and split == "test"
+            and wanted.labelled
+            and not has_column(preview(file, wanted).header, wanted.named["target"])
+        ):
             notes.append(f"Left out {file}, which has no column {wanted.named['target']!r} of labels.")
             continue
         table, roles = _read_series_table(file, wanted)
@@ -348,11 +343,6 @@ def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, no
     meta = ItemMeta(wanted.features or [], in_natural_order(set(classes)), columns, dated, day_first)
     data = Dataset(path, "long-form table" + "s" * (len(files) > 1), splits, notes, meta=meta)
     return _with_labels(data, classes, wanted.labelled)
-
-
-def _lacks_labels(path: Path, wanted: SeriesColumns) -> bool:
-    rows = preview_rows(path, wanted)
-    return bool(rows and not has_column(rows[0], wanted.named["target"]))
 
 
 def _read_table(

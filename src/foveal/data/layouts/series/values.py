@@ -1,31 +1,21 @@
 """What the readers of series share: numbers, labels, and readings laid out by time."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from foveal.data.io.tables.grid import BadCell, is_missing, read_rows_text
+from foveal.data.io.tables.grid import is_missing
 from foveal.data.io.tables.numbers import as_label
-from foveal.data.io.text import check_line_length
 from foveal.errors import DatasetError
-from foveal.text import printable, quoted
 
 MAX_VALUES = 2**27
 """In a file, gaps included. Channels read at different times take far more room in memory than on disk."""
 
-MAX_SERIES_LINE = 16 * 2**20  # Characters.
 _LARGEST = 3.40282356e38  # It still rounds to float32's largest, which is a common code for a gap.
 MAX_TIME = 1e100
 _MAX_ROUNDING = 1e-6  # Of a channel's range.
-
-
-def read_series_text(path: Path) -> str:
-    """Of a file with a whole series, or a reading, on each line."""
-    check_line_length(printable(path), text := read_rows_text(path), MAX_SERIES_LINE)
-    return text
 
 
 def check_values(name: str, count: int) -> None:
@@ -33,15 +23,6 @@ def check_values(name: str, count: int) -> None:
         raise DatasetError(
             f"{name} is over the limit of {MAX_VALUES:,} values (time points times channels). Give a part of it."
         )
-
-
-@contextmanager
-def naming_cells(place: str) -> Iterator[None]:
-    """Say where a bad cell is."""
-    try:
-        yield
-    except BadCell as bad:
-        raise DatasetError(f"{place}: {quoted(bad.cell.strip())} {bad.problem}") from None
 
 
 def channel_values(values: np.ndarray, place: str) -> np.ndarray:
@@ -61,17 +42,14 @@ def narrowed(values: np.ndarray) -> np.ndarray:
     return wide if np.any(np.isfinite(error) & (error > _MAX_ROUNDING * np.where(spread > 0, spread, 1))) else narrow
 
 
-def exact_times(times: np.ndarray, cells: Sequence[str]) -> np.ndarray:
+def exact_times(times: np.ndarray, cells: Callable[[], Sequence[str]], place: str) -> np.ndarray:
     """As int64 if they are whole numbers that float64 has rounded, such as Unix times in nanoseconds."""
-    if len(times) and times.max() > 2**53 and all(re.fullmatch(r"\s*[0-9]{1,19}\s*", cell) for cell in cells):
-        with suppress(OverflowError):
-            return np.array(list(map(int, cells)), np.int64)
-    return times
-
-
-def check_times(times: np.ndarray, place: str) -> None:
     if (large := np.abs(times) > MAX_TIME).any():
         raise DatasetError(f"{place}: the time {times[large][0]:g} is over the limit of {MAX_TIME:g}. Correct it.")
+    if len(times) and times.max() > 2**53:
+        with suppress(OverflowError, ValueError):
+            return np.array(list(map(int, cells())), np.int64)
+    return times
 
 
 def label_of(cell: str) -> str | None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.bulk import without_collection
-from foveal.data.io.tables.grid import is_missing
+from foveal.data.io.tables.body import data_rows
+from foveal.data.io.tables.grid import UNUSABLE, Grid, is_missing
 from foveal.data.io.tables.numbers import as_label
 from foveal.data.io.text import read_text
 from foveal.data.items import ItemMeta, check_classes
@@ -28,12 +29,10 @@ from foveal.data.layouts.texts.encoding import (
 from foveal.data.layouts.texts.files import TextFile, has_texts, is_plain, split_tables, text_files, unwrapped
 from foveal.data.layouts.texts.listops import write_listops
 from foveal.data.layouts.texts.tables import (
-    NESTED,
     SAMPLE_ROWS,
     TextColumns,
-    TextTable,
     label_column,
-    open_table,
+    open_texts,
     text_columns,
 )
 from foveal.data.split_names import not_a_split, split_of
@@ -132,10 +131,10 @@ class _Reader:
         self.encoder.choose_unit([])
 
     def read_table(self, path: Path, split: str | None) -> str:
-        table = open_table(path, self.wanted)
-        if table.layout == "LRA retrieval" and self.encoder.fits_length:  # The benchmark's rule. Whole, they take 8 GB.
+        layout, table = open_texts(path, self.wanted)
+        if layout == "LRA retrieval" and self.encoder.fits_length:  # The benchmark's rule. Whole, they take 8 GB.
             self.encoder.length, self.encoder.fits_length = 4096, False
-        rows = iter(table.rows)
+        rows = data_rows(table, [], literal=True)
         top = list(islice(rows, SAMPLE_ROWS))
         listops = any(is_listops(cell) for _, cells in top for cell in cells)
         texts = text_columns(table.name, table.header, self.wanted, listops=listops)
@@ -144,8 +143,8 @@ class _Reader:
         target = label_column(table.name, table.header, self.wanted, texts, needed=not optional)
         if self.labelled and target is None:
             self.notes.append(f"Left out {table.name}, which has no column {self.wanted.target!r} of labels.")
-            return table.layout
-        self._adopt_columns(table, texts, target)
+            return layout
+        self._adopt_columns(layout, table, texts, target)
         self.encoder.choose_unit(cells[texts[0]] for _, cells in top)
         used = [*texts, *([] if target is None else [target])]
         others = {column: name for column, name in enumerate(table.header) if column not in used}
@@ -153,11 +152,11 @@ class _Reader:
         file, classes = normalise(path.name), set()
         for line, cells in chain(top, rows):
             for column in used:
-                if cells[column] == NESTED or (line, column) in table.uncalculated:
-                    raise _unusable(table, line, column, cells[column])
-            if self.labelled and table.layout == "ListOps" and cells[0] and not is_expression(cells[0]):
+                if cells[column][:1] == "\0" and (problem := UNUSABLE.get(cells[column])):
+                    raise DatasetError(f"{table.place(line)}: {quoted(table.header[column])} holds {problem}.")
+            if self.labelled and layout == "ListOps" and cells[0] and not is_expression(cells[0]):
                 raise DatasetError(
-                    f"{table.name}, line {line}: {quoted(cells[0])} is not a whole ListOps expression, such as "
+                    f"{table.place(line)}: {quoted(cells[0])} is not a whole ListOps expression, such as "
                     "[MAX 2 9 ]. Correct the line, or remove it."
                 )
             label = None if target is None else _label(cells[target])
@@ -166,20 +165,20 @@ class _Reader:
                 check_classes(table.name, len(classes))
             own = split if by is None else split_of(cells[by])
             if by is not None and own is None and label and all(cells[column] for column in texts):
-                raise not_a_split(f"{table.name}, {table.unit} {line}, column {quoted(table.header[by])}", cells[by])
+                raise not_a_split(f"{table.place(line)}, column {quoted(table.header[by])}", cells[by])
             self._add(own or "train", f"{file}:{line}", [cells[column] for column in texts], label)
         self.notes += table.notes
         if not top:
             self.notes.append(f"{table.name} has no rows under its header.")
-        return table.layout
+        return layout
 
-    def _adopt_columns(self, table: TextTable, texts: list[int], target: int | None) -> None:
+    def _adopt_columns(self, layout: str, table: Grid, texts: list[int], target: int | None) -> None:
         columns = [table.header[column] for column in texts]
         label = self.wanted.target if target is None else table.header[target]
         guesses = [] if self.wanted.columns else [f"texts from {' and '.join(map(repr, columns))} (--text.columns)"]
         if self.wanted.target is None and label is not None:
             guesses.append(f"labels from {label!r} (--target)")
-        if guesses and table.layout not in ("ListOps", "LRA retrieval"):
+        if guesses and layout not in ("ListOps", "LRA retrieval"):
             self.notes.append(f"Took the {' and the '.join(guesses)}.")
         if not self.splits:
             self.wanted = TextColumns(label, columns)
@@ -198,15 +197,6 @@ def _label(cell: str) -> str | None:
     if not cell or (is_missing(cell) and any(map(str.isalpha, cell))):
         return None
     return normalise(cell) if "," in cell else as_label(cell)  # A comma may join two classes.
-
-
-def _unusable(table: TextTable, line: int, column: int, cell: str) -> DatasetError:
-    problem = (
-        "a list or an object. Give one string or number, or choose another field with --text.columns or --target"
-        if cell == NESTED
-        else "a formula with no saved result. Open the workbook in a spreadsheet program, and save it"
-    )
-    return DatasetError(f"{table.name}, {table.unit} {line}: {quoted(table.header[column])} holds {problem}.")
 
 
 def _read(job: Job) -> Dataset:

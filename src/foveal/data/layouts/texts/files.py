@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,20 +18,19 @@ from foveal.data.io.files import (
     sample_folders,
     subfolders,
 )
-from foveal.data.io.tables.grid import column_key, has_column, is_missing
+from foveal.data.io.tables.grid import NESTED, column_key, has_column, is_missing
 from foveal.data.io.tables.numbers import looks_numeric
 from foveal.data.io.text import read_head
 from foveal.data.layouts.common import add_note, detector
 from foveal.data.layouts.folders import Folder, arrange
 from foveal.data.layouts.texts.encoding import is_listops
 from foveal.data.layouts.texts.tables import (
-    NESTED,
     SAMPLE_ROWS,
     TEXT_SUFFIXES,
     TextColumns,
     likely_labels,
     likely_texts,
-    open_table,
+    open_texts,
 )
 from foveal.data.split_names import split_of, words_in
 from foveal.errors import DatasetError
@@ -52,21 +50,18 @@ def has_texts(path: Path) -> bool:
 
 
 def _is_table_of_texts(path: Path) -> bool:
-    table = open_table(path, TextColumns(), preview=True)
-    if table.layout in ("ListOps", "LRA retrieval"):
+    layout, table = open_texts(path, TextColumns(), top=True)
+    if layout in ("ListOps", "LRA retrieval"):
         return True
-    rows = []
-    with suppress(DatasetError):  # Reading reports a bad row better than a wrong guess at the kind of data would.
-        for _, cells in islice(table.rows, SAMPLE_ROWS):
-            rows.append(cells)
-    columns = dict(zip(table.header, zip(*rows, strict=False), strict=False))
+    rows = [cells for _, cells in islice(table.rows, SAMPLE_ROWS)]
+    columns = dict(zip(table.header, zip_longest(*rows, fillvalue=""), strict=False))
     listops = any(is_listops(cell) for cells in rows for cell in cells)
     texts = likely_texts(table.header, listops=listops)
     if not texts or not likely_labels(table.header) or _IMAGE_COLUMNS & set(map(column_key, table.header)):
         return False
     if any(_most([is_image_name(cell) for cell in cells]) for cells in columns.values()):
         return False
-    return not rows or any(_most([_is_text(cell) for cell in columns[names[0]]]) for names in texts)
+    return not rows or any(_most([_is_text(cell) for cell in columns.get(names[0], ())]) for names in texts)
 
 
 def _has_class_folders(root: Path) -> bool:
@@ -113,7 +108,7 @@ def is_plain(path: Path, wanted: TextColumns) -> bool:
     if not is_txt(path):
         return False
     try:
-        table = open_table(path, wanted, preview=True)
+        _, table = open_texts(path, wanted, top=True)
     except DatasetError:
         return True
     header = table.header
