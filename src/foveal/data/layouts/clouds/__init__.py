@@ -11,10 +11,10 @@ import numpy as np
 from foveal.console import Console
 from foveal.data import cache
 from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
-from foveal.data.io.clouds import CLOUD_SUFFIXES, cloud_values, read_shape
+from foveal.data.io.clouds import cloud_values, read_shape
 from foveal.data.io.clouds.columns import from_array, read_array
 from foveal.data.io.clouds.ply import write_labelled_ply
-from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, parse_lines, reading
+from foveal.data.io.clouds.shape import Shape, content_lines, is_whole, reading
 from foveal.data.io.encodings import CONVENTIONS
 from foveal.data.io.images.decoding import unreadable_error
 from foveal.data.io.text import read_lines, read_text
@@ -35,15 +35,7 @@ from foveal.data.layouts.folders import Placed
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
-__all__ = [
-    "CLOUD_SUFFIXES",
-    "find_clouds",
-    "has_clouds",
-    "load_cloud",
-    "parse_lines",
-    "read_clouds",
-    "write_labelled_ply",
-]
+__all__ = ["find_clouds", "has_clouds", "load_cloud", "read_clouds", "write_labelled_ply"]
 
 MAX_TOTAL_POINTS = 250_000_000
 MAX_GUESSED_PARTS = 64  # Intensities and colours take more values than this.

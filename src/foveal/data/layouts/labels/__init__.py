@@ -13,12 +13,8 @@ from foveal.data.layouts.folders import Folder, arrange
 from foveal.data.layouts.labels.lists import read_list, read_lists_in
 from foveal.data.layouts.masks.pairing import masks_among
 from foveal.data.layouts.tree import folded
-from foveal.data.split_names import split_named as split_named
-from foveal.data.split_names import splits_in as splits_in
 from foveal.errors import DatasetError
 from foveal.text import counted
-from foveal.text import format_names as format_names
-from foveal.text import normalise as normalise
 
 _EXPECTED = "Put the images in one folder per class, or list their paths and labels in a labels.csv."
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")

@@ -18,17 +18,17 @@ from foveal.data.layouts.common import add_note
 from foveal.data.layouts.shards.dataset import ShardDataset, TrainingStream
 from foveal.data.layouts.shards.finding import is_shards, shards_name, split_shards
 from foveal.data.layouts.shards.index import index_preview, index_shards, is_unlabelled, with_copies_merged
-from foveal.data.layouts.shards.labels import Labels, Unusable, detect_labels, number_of, require_usable
+from foveal.data.layouts.shards.labels import Labels, detect_labels, number_of, require_usable
 from foveal.data.layouts.shards.preview import HoldOut, Preview, evenly_spaced, preview_shards, signature
 from foveal.data.layouts.shards.selection import select_shards
 from foveal.data.layouts.shards.sidecars import class_names_beside, indexed_count, read_class_names
-from foveal.data.layouts.shards.streams import Fetcher, redacted
+from foveal.data.layouts.shards.streams import redacted
 from foveal.data.splits import notes_on_classes
 from foveal.errors import ConfigError, DatasetError
 from foveal.registry import ADAPTERS
 from foveal.text import counted, format_names
 
-__all__ = ["LAYOUT", "Fetcher", "Unusable", "is_shards"]
+__all__ = ["LAYOUT", "is_shards"]
 
 _MAX_HELD_OUT = 50_000  # Unless --input.val-fraction asks for more.
 _FALLBACKS = 32
