@@ -1,8 +1,8 @@
-"""What every cloud format is read into, and the checks and parsing that the formats share."""
+"""What every cloud format is read into, and the checks that the formats share."""
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from foveal.data.io.text import decode, read_bytes
 from foveal.errors import DatasetError
-from foveal.text import composed, format_names, printable, quoted
+from foveal.text import composed, format_names, printable
 
 MAX_POINTS = 50_000_000
 MAX_CLOUD_BYTES = 2**30
@@ -120,18 +120,3 @@ def is_whole(values: np.ndarray) -> bool:
 def content_lines(text: str) -> list[str]:
     """Without comments and blank lines."""
     return [content for line in text.split("\n") if (content := line.partition("#")[0].replace("\x1a", "").strip())]
-
-
-class UnevenRows(ValueError):
-    """A row lost or gained a cell, so its values would land in the wrong columns."""
-
-
-def parse_lines(
-    lines: Sequence[str], *, width: int, columns: Sequence[int] | None = None, delimiter: str | None = None
-) -> np.ndarray:
-    """As float64 (lines, columns). Each line must have `width` cells."""
-    if (odd := next((line for line in lines if len(line.split(delimiter)) != width), None)) is not None:
-        raise UnevenRows(f"{quoted(odd)} should have {width} values, not {len(odd.split(delimiter))}")
-    if not lines:
-        return np.zeros((0, len(columns or range(width))))
-    return np.loadtxt(lines, delimiter=delimiter, usecols=columns, comments=None, ndmin=2)
