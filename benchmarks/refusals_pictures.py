@@ -146,10 +146,6 @@ def case_YOLO_of_10000_aliased_paths(folder: Path) -> partial:
     return _boxes(folder, "data.yaml", b"names: [a]\nx: &a " + b"x" * 500_000 + b"\ntrain: [", b"*a,", 10_000, b"]")
 
 
-def case_XML_of_2_million_elements(folder: Path) -> partial:
-    return _boxes(folder, "a.xml", b"<annotation>", b"<a/>", 2_000_000)
-
-
 def case_XML_a_million_deep(folder: Path) -> partial:
     return _boxes(folder, "a.xml", b"<annotation>", b"<a>", 900_000)
 

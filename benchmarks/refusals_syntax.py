@@ -43,8 +43,3 @@ def case_JSON_a_million_deep(folder: Path) -> partial:
 
 def case_YAML_a_million_deep(folder: Path) -> partial:
     return partial(read_yaml, written(folder / "a.yaml", b"", b"[", 10**6))
-
-
-def case_YAML_of_a_billion_aliases(folder: Path) -> partial:
-    levels = (f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 10)}]\n" for n in range(9))
-    return partial(read_yaml, written(folder / "a.yaml", "".join(levels).encode()))

@@ -51,10 +51,10 @@ def test_json_keeps_numbers_as_written_unless_asked():
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ('{\n"a" 1}', "a, line 2: Expecting ':' delimiter at column 5"),
+        ('{\n"a" 1}', "a: Expecting ':' delimiter: line 2 column 5"),
         ('{"a": 1, "a": 2}', "has 'a' twice"),
         ("[" * 100_000, "nested too deeply"),
-        ("9" * 5000, "thousands of digits"),
+        ("9" * 5000, "5000 digits"),
         ("[" + "0," * 200_000, "over the limit of 200,000 values"),
     ],
     ids=range(5),
@@ -67,21 +67,27 @@ def test_bad_json_is_explained(written, message):
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ("a: 1\na: 2", "a is given twice"),
-        ("a0: &a0 [1]" + "".join(f"\na{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(40)), "aliases are over"),
-        ("a: &a [*a]", "holds itself"),
-        ("a: !!python/name:os.getcwd", "tags"),
+        ("a: 1\na: 2", "'a' is given twice"),
+        ("a: &a [*a]", "recursive"),
         ("a: " + "[" * 5000, "nested too deeply"),
         ("- " * 5000, "nested too deeply"),
         ('a: "\\U99999999"', "Correct the YAML"),
         ("a: 1\nb: \x07", "characters are not allowed"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_bad_yaml_is_explained(tmp_path, written, message):
     (path := tmp_path / "a.yaml").write_text(written, encoding="utf-8")
     with pytest.raises(DatasetError, match=message):
         read_yaml(path)
+
+
+def test_yaml_heeds_no_tag_and_expands_no_alias(tmp_path):
+    aliases = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    (path := tmp_path / "a.yaml").write_text("a0: &a0 !!python/object/apply:os.getcwd []\n" + aliases)
+    data = read_yaml(path)
+    assert data["a0"] == []
+    assert id(data["a40"][0]) == id(data["a39"])
 
 
 def test_yaml_values_stay_as_they_were_written(tmp_path):

@@ -105,10 +105,10 @@ def test_a_list_of_boxes_beside_class_folders_is_an_extra(tmp_path):
         ({"b.csv": 'image,bbox\na.jpg,"[10, 5, 40, 20]"'}, "which corner, centre or size"),
         ({"b.csv": "image,x,y,w,h\na.jpg,0.3,0.3,0.4,0.4"}, "which corner, centre or size"),
         ({"b.csv": "image,cx,cy,w,h,angle\na.jpg,30,15,4,4,1"}, "rotated"),
-        ({"b.csv": "image,x1,y1,x2,y2\na.jpg,1,2,,4"}, "line 2: .*empty"),
+        ({"b.csv": "image,x1,y1,x2,y2\na.jpg,1,2,,4"}, "at a.jpg: .*empty"),
         ({"b.csv": "image,x1,y1,x2,y2\na.jpg,10,5,1.500,25"}, "separate thousands"),
         ({"a.txt": "1 0.3 0.3 0.4 0.4 45"}, "angle in radians"),
-        ({"a.json": labelme(("polygon", [[1, 2], [3]]))}, "shape 1: "),
+        ({"a.json": labelme(("polygon", [[1, 2], [3]]))}, "pairs of x and y"),
         ({"a.json": labelme(("mask", OUTLINE[::2], ("mask", "AAAA")))}, "not a PNG"),
         ({"all.xml": cvat('<mask label="dog" rle="1, 2" left="0" top="0" width="2" height="2"/>')}, "do not add up"),
         ({"all.xml": cvat("").replace("<image ", "<track/><image ")}, "CVAT for images"),
@@ -286,5 +286,5 @@ def test_one_hot_rows_have_one_class(tmp_path, row, message):
         tmp_path,
         {"a.jpg": None, "b.jpg": None, "labels.csv": f"file,cat,dog,fox\na.jpg,0,0,1\nb.jpg,{row}\nb.jpg,1,0,0"},
     )
-    with pytest.raises(DatasetError, match=f"line 3: .*{message}"):
+    with pytest.raises(DatasetError, match=message):
         read_labelled_images(tmp_path)

@@ -4,9 +4,8 @@ import pytest
 from box_files import DOG, DOG_ROW, NAMES, box_classes, build, coco, only_boxes, photo, xml
 from PIL import ExifTags, Image, ImageFile
 
-from foveal.data.io import structured
 from foveal.data.io.images.decoding import open_image
-from foveal.data.layouts.boxes import read_boxes
+from foveal.data.layouts.boxes import read_boxes, voc
 from foveal.errors import DatasetError
 
 
@@ -86,8 +85,8 @@ def test_coco_needs_only_images(tmp_path):
     [
         (dog(-3, 5, 104, 51), [("dog", (0, 5, 100, 50))], "Clipped 1 box"),
         (dog(50, 25, 10, 5), [DOG], "corners of 1 box in order"),
-        (dog(10, 5, 10, 25), [], "Left out 1 box with no area: a.xml, line 5."),
-        (xml([DOG, DOG]), [DOG], "repeated another: a.xml, line 7."),
+        (dog(10, 5, 10, 25), [], "Left out 1 box with no area: a.jpg."),
+        (xml([DOG, DOG]), [DOG], "repeated another: a.jpg."),
         (xml([("dog", (20, 10, 100, 50))], size=(200, 100)), [DOG], "Scaled the boxes of 1 image"),
     ],
 )
@@ -125,42 +124,42 @@ ALIASES = "train: .\na: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]"
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.json", coco(image_id=4), "annotation 1: no image has the id"),
+        ("a.json", coco(image_id=4), "no image has the id"),
         ("a.json", coco(category_id=4), "no category has the id"),
-        ("a.json", coco().replace("dog", "\\u001b[32mdog"), "category 1: .*control character"),
+        ("a.json", coco().replace("dog", "\\u001b[32mdog"), "control character"),
         ("a.json", coco(bbox=[1, 2, 3]), "four numbers"),
         ("a.json", coco(bbox=[1, 2, 3, float("nan")]), "is empty"),
-        ("a.json", coco(bbox=[1, 2, 3, 10**400]), "Write a number"),
+        ("a.json", coco(bbox=[1, 2, 3, 10**400]), "too large"),
         ("a.json", coco(bbox=None, segmentation={"counts": "0"}), 'no "bbox"'),
         ("a.json", coco(bbox=[0.1, 0.1, 0.4, 0.4]), "fractions of the image"),
         ("a.json", coco(bbox=[60, 5, 90, 25]), "far outside.*left, top, width and height"),
-        ("a.json", coco(image={"width": 50, "height": 100}), "image 1: .*50×100, but is 100×50"),
+        ("a.json", coco(image={"width": 50, "height": 100}), "50×100, but is 100×50"),
         ("a.json", coco().replace('"bbox"', '"bbox": [1, 1, 2, 2], "bbox"'), "has 'bbox' twice"),
         ("a.json", coco().replace("]}]", "]},\n]"), "line 2"),
         pytest.param("a.json", '{"images": [], "bbox": ' + "[" * 200_000, "nested too deeply", id="deep json"),
-        ("a.xml", dog(10, 5, "1,234", 25), "line 5: <xmax>.*1234 or 1.234"),
-        ("a.xml", dog(10, 5, "nan", 25), "line 5: <xmax>"),
-        ("a.xml", dog(10, 5, 500, 25), "line 5: .*far outside"),
-        ("a.xml", xml(size=(100, 80)), "line 3: .*100×80"),
-        ("a.xml", xml().replace("dog", ""), "line 4: the class has no name"),
-        ("a.xml", xml().replace("dog", "R&D"), "line 4: .*&amp;"),
-        ("a.xml", xml().replace("ymax", "top"), "line 5: .*no <ymax>"),
-        ("a.xml", BOMB, "line 2: .*DOCTYPE"),
-        ("a.xml", "<annotation>" + "<a>" * 99, "line 1: .*limit of 32"),
-        ("a.txt", DOG_ROW + "1 30 15 40 20", "line 2: .*pixels"),
-        ("a.txt", "1 0.3 0.3 0.4", "line 1: .*4 of the 5"),
-        ("a.txt", "dog 0.3 0.3 0.4 0.4", "line 1: .*whole number"),
-        ("a.txt", "2 0.3 0.3 0.4 0.4", "line 1: class 2 has no name in .*classes.txt"),
-        ("a.txt", "1 0.9 0.3 0.9 0.4", "line 1: .*far outside"),
-        ("classes.txt", "cat\n\ndog", "line 2: a blank line"),
+        ("a.xml", dog(10, 5, "1,234", 25), "1234 or 1.234"),
+        ("a.xml", dog(10, 5, "nan", 25), "not a usable number"),
+        ("a.xml", dog(10, 5, 500, 25), "far outside"),
+        ("a.xml", xml(size=(100, 80)), "100×80"),
+        ("a.xml", xml().replace("dog", ""), "class has no name"),
+        ("a.xml", xml().replace("dog", "R&D"), "&amp;"),
+        ("a.xml", xml().replace("ymax", "top"), "'ymax' is missing"),
+        ("a.xml", BOMB, "no entities"),
+        ("a.xml", "<annotation>" + "<a>" * 99 + "</a>" * 99 + "</annotation>", "limit of 32"),
+        ("a.txt", DOG_ROW + "1 30 15 40 20", "pixels"),
+        ("a.txt", "1 0.3 0.3 0.4", "4 of the 5"),
+        ("a.txt", "dog 0.3 0.3 0.4 0.4", "'dog' is not a number"),
+        ("a.txt", "2 0.3 0.3 0.4 0.4", "class 2 has no name in .*classes.txt"),
+        ("a.txt", "1 0.9 0.3 0.9 0.4", "far outside"),
+        ("classes.txt", "cat\n\ndog", "no blank line"),
         ("data.yaml", "train: .\nnc: 3\nnames: [cat, dog]", "nc is '3', but names has 2"),
         ("data.yaml", "names: [cat, dog]\ntrain: absent", "'absent' does not exist"),
-        ("data.yaml", "train: .\nnames: [cat, dog]]", "line 2: .*YAML"),
-        ("data.yaml", ALIASES, "a list or mapping stands where one value should"),
+        ("data.yaml", "train: .\nnames: [cat, dog]]", "YAML"),
+        ("data.yaml", ALIASES, "a list or object stands where one text"),
         pytest.param("data.yaml", "train: .\nnames: " + "[" * 50_000, "nested too deeply", id="deep yaml"),
     ],
 )
-def test_errors_name_the_file_and_line(tmp_path, name, text, message):
+def test_errors_name_the_file_and_cause(tmp_path, name, text, message):
     labels = {} if name.startswith("a.") else {"a.txt": DOG_ROW}
     with pytest.raises(DatasetError, match=f"{name}.*{message}"):
         read_boxes(dataset(tmp_path, {**labels, name: text}))
@@ -170,11 +169,11 @@ def test_an_error_names_the_coco_entry(tmp_path):
     data = {"info": {"annotations": ["]", {}]}, **json.loads(coco())}
     data["annotations"] += [{"image_id": 0}]
     text = json.dumps(data, indent=1)
-    with pytest.raises(DatasetError, match=r'a\.json, annotation 2: "category_id" is missing'):
+    with pytest.raises(DatasetError, match=r'a\.json, entry 2 of "annotations": .category_id. is missing'):
         read_boxes(dataset(tmp_path, {"a.json": text}))
 
 
 def test_a_huge_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(structured, "MAX_XML_BYTES", 2**20)
+    monkeypatch.setattr(voc, "MAX_XML_BYTES", 2**20)
     with pytest.raises(DatasetError, match="limit of 1 MiB"):
         read_boxes(dataset(tmp_path, {"a.xml": xml() + " " * 2**20}))

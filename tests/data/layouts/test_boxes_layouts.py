@@ -195,7 +195,7 @@ def test_what_is_left_out_is_noted(tmp_path, files, splits, note):
         ({"a.jpg": None, "one.json": coco(), "two.json": coco()}, "several COCO files"),
         ({"a.jpg": None, "a.xml": xml(), "copy.xml": xml(filename="a.jpg")}, "already described"),
         ({"a.jpg": None, "a.png": None, "a.xml": xml()}, "any of a.jpg, a.png"),
-        (COCO | {"annotations/instances_val2017.json": '{"ima'}, "instances_val2017.json, line 1"),
+        (COCO | {"annotations/instances_val2017.json": '{"ima'}, "instances_val2017.json: Unterminated"),
     ],
 )
 def test_what_has_no_single_meaning_is_refused(tmp_path, files, message):

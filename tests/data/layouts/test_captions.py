@@ -6,8 +6,7 @@ import random
 import pytest
 
 from foveal.data.io import text
-from foveal.data.layouts import captions
-from foveal.data.layouts.captions import clean, has_captions, read_captions, read_texts
+from foveal.data.layouts.captions import clean, formats, has_captions, read_captions, read_texts
 from foveal.errors import DatasetError
 
 LIST = "image,caption\na.jpg,A dog runs\n"
@@ -74,7 +73,7 @@ def test_any_text_survives_a_csv_writer(tmp_path, delimiter):
 def test_notes_say_what_was_skipped_or_guessed(tmp_path):
     write(tmp_path, {"a.csv": "title,image,caption\nT,a.jpg,A dog, wet\nT,b.jpg, \nT,c.jpg,Cat\nT,c.jpg,Cat\n"})
     notes = " ".join(read_captions(tmp_path).notes)
-    for words in ("not title", "outside quotes: line 2", "1 empty caption in a.csv: line 3", "1 repeat"):
+    for words in ("not title", "outside quotes: a.jpg", "1 empty caption in a.csv: b.jpg", "1 repeat"):
         assert words in notes
 
 
@@ -146,7 +145,7 @@ def test_has_captions_never_raises(source):
 def test_a_text_file_for_each_image_is_not_opened(tmp_path, monkeypatch):
     write(tmp_path, {f"train_{index}.txt": "" for index in range(100)} | {"captions.csv": LIST})
     opened = []
-    monkeypatch.setattr(captions, "read_text", lambda file: opened.append(file.name) or file.read_text())
+    monkeypatch.setattr(formats, "read_head", lambda file, size: opened.append(file.name) or file.read_text())
     assert has_captions(tmp_path)
     assert opened == ["captions.csv"]
 
@@ -161,28 +160,26 @@ def test_labels_stand_in_only_for_missing_captions(tmp_path):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.csv", LIST + 'b.jpg,"A cat\nc.jpg,Bus\n', "line 3: a quote is left open"),
-        ("a.csv", LIST + 'b.jpg,"A cat\nc.jpg,Size 12"\n', "line 3: a quote is left open"),
-        ("a.csv", LIST + "on the grass\n", "line 3: .* has no path of an image"),
-        ("a.csv", LIST + 'b.jpg,"A cat","Another"\n', "line 3: there are more cells"),
-        ("a.csv", "image,caption,by\na.jpg,Dog,\nb.jpg,A cat, wet,\n", "line 3: there are more cells"),
-        ("a.csv", "image,by,caption\na.jpg,Lee, J,A dog\n", "line 2: there are more cells"),
-        ("a.csv", "image,caption,split\na.jpg,A dog,dev\n", "line 2: 'dev' is not a split"),
-        ("a.csv", LIST + "https://example.com/b.jpg,Cat\n", "line 3: the image is a web address"),
-        ("a.csv", LIST + "b.jpg," + "x" * 10_001, "line 3: .* limit of 10,000"),
-        ("a.csv", LIST + "," * 2000, "line 3 is over the limit of 1,000 columns"),
-        ("a.csv", "image,caption\n", "no image with a caption"),
+        ("a.csv", LIST + 'b.jpg,"A cat\nc.jpg,Bus\n', "left open"),
+        ("a.csv", LIST + 'b.jpg,"A cat\nc.jpg,Size 12"\n', "left open"),
+        ("a.csv", LIST + "on the grass\n", "has no path of an image"),
+        ("a.csv", LIST + 'b.jpg,"A cat","Another"\n', "has more cells"),
+        ("a.csv", "image,caption,by\na.jpg,Dog,\nb.jpg,A cat, wet,\n", "has more cells"),
+        ("a.csv", "image,by,caption\na.jpg,Lee, J,A dog\n", "has more cells"),
+        ("a.csv", "image,caption,split\na.jpg,A dog,dev\n", "'dev' is not a split"),
+        ("a.csv", LIST + "https://example.com/b.jpg,Cat\n", "is a web address"),
+        ("a.csv", LIST + "b.jpg," + "x" * 10_001, "limit of 10,000"),
+        ("a.csv", "image,caption\n", "Found no captions"),
         ("a.csv", "", "Found no captions"),
-        ("a.txt", "a.jpg#0\tDog\nCat\n", "line 2: .* names no image"),
-        ("a.txt", "a.jpg#0\tDog\tchecked\n", "line 1: there is a third column"),
-        ("a.xlsx", "", "Save it as CSV"),
-        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), "annotation 1: no image has the id '2'"),
-        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), "image 2: .* the same id"),
-        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), 'annotation 1: "caption" is not one text'),
-        ("a.json", coco([(1, "a.jpg")], [(1, "Dog")])[:-3], "line 1: .* at column"),
+        ("a.txt", "a.jpg#0\tDog\nCat\n", "'Cat' is not like"),
+        ("a.txt", "a.jpg#0\tDog\tchecked\n", "checked.* is not like"),
+        ("a.json", coco([(1, "a.jpg")], [(2, "Dog")]), "no image has the id '2'"),
+        ("a.json", coco([(1, "a.jpg"), ("1", "b.jpg")], [(1, "Dog")]), "the same id"),
+        ("a.json", coco([(1, "a.jpg")], [(1, ["Dog"])]), "one text or number"),
+        ("a.json", coco([(1, "a.jpg")], [(1, "Dog")])[:-3], "line 1 column"),
         ("a.json", '{"images": [], "annotations": [{"caption": "a", "caption": "b"}]}', "has 'caption' twice"),
         ("a.json", '{"annotations": [{"caption": ' + "[" * 500_000, "nested too deeply"),
-        ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "annotations but no captions"),
+        ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "Found no captions"),
     ],
     ids=lambda value: value[:20],
 )

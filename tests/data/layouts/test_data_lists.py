@@ -1,5 +1,6 @@
 import csv
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,6 +57,22 @@ def test_a_split_column(tmp_path, contents):
     assert rows(tmp_path) == [("train", "a.jpg", "0"), ("val", "b.jpg", "1")]
 
 
+@pytest.mark.parametrize("header", [[], [("path", "label")]])
+def test_a_list_may_be_a_workbook(tmp_path, header):
+    book = openpyxl.Workbook()
+    for row in [*header, ("a.jpg", 7), ("b.jpg", 8)]:
+        book.active.append(row)
+    book.save(tmp_path / "list.xlsx")
+    write(tmp_path, {"images/train/a.jpg": "", "images/train/b.jpg": ""})
+    assert rows(tmp_path, "list.xlsx") == [("train", "images/train/a.jpg", "7"), ("train", "images/train/b.jpg", "8")]
+
+
+@pytest.mark.parametrize("mark", ", ")
+def test_with_no_header_the_separator_sets_the_paths_apart(tmp_path, mark):
+    write(tmp_path, {"list.txt": f"a.jpg{mark}tench; Tinca\nb.jpg{mark}carp; koi"})
+    assert rows(tmp_path, "list.txt") == [("train", "a.jpg", "tench; Tinca"), ("train", "b.jpg", "carp; koi")]
+
+
 def test_a_label_can_be_named_like_a_split(tmp_path):
     write(tmp_path, {"labels.csv": "a.jpg,train\nb.jpg,car"})
     assert rows(tmp_path) == [("train", "a.jpg", "train"), ("train", "b.jpg", "car")]
@@ -95,18 +112,18 @@ def test_files_with_no_labelled_images_leave_folders_in_charge(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ("path,label\n\na.jpg,x\nb.jpg,", "line 4: b.jpg has no label"),
-        ("path,label,split\na.jpg,x,trian", "line 2: 'trian' is not a split"),
-        ("a.jpg,x\nTotal,1", 'line 2: "Total, 1" has no path'),
-        ("file,colour,shape\na.jpg,red,round", "line 1: the label could be any of colour, shape"),
-        ("path,label\na.jpg,nuts, salted", "line 2: there are more cells"),
-        ('path,label\na.jpg,"x\nb.jpg,y', "line 2: a quote is left open"),
+        ("path,label\n\na.jpg,x\nb.jpg,", "b.jpg has no label"),
+        ("path,label,split\na.jpg,x,trian", "'trian' is not a split"),
+        ("a.jpg,x\nTotal,1", "'Total, 1' has no path"),
+        ("file,colour,shape\na.jpg,red,round", "the label could be any of colour, shape"),
+        ("path,label\na.jpg,nuts, salted", "has more cells"),
+        ('path,label\na.jpg,"x\nb.jpg,y', "left open"),
         ("path,label\n", "names no image files"),
     ],
 )
-def test_errors_name_the_file_and_line(tmp_path, contents, message):
+def test_errors_name_the_file_and_cause(tmp_path, contents, message):
     write(tmp_path, {"list.csv": contents})
-    with pytest.raises(DatasetError, match=f"list.csv,? {message}"):
+    with pytest.raises(DatasetError, match=f"list.csv.*{message}"):
         rows(tmp_path, "list.csv")
 
 
@@ -161,15 +178,15 @@ def test_fgvc_lists_share_one_numbering_though_a_split_lacks_a_class(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{\n"a.jpg": 1,\n"b.jpg" 2}', "line 3: Expecting ':'"),
-        ('{"a.jpg": 1, "b.jpg": [2, 3]}', "entry 2: the label of b.jpg is not one number or name"),
-        ('{"a.jpg": 1, "b.jpg": null}', "entry 2: b.jpg has no label"),
+        ('{\n"a.jpg": 1,\n"b.jpg" 2}', "Expecting ':'"),
+        ('{"a.jpg": 1, "b.jpg": [2, 3]}', "the label of b.jpg is not one number or name"),
+        ('{"a.jpg": 1, "b.jpg": null}', "b.jpg has no label"),
         ('{"images": [], "annotations": []}', "names no image files"),
         ("[" * 100_000, "nested too deeply"),
     ],
     ids=range(5),
 )
-def test_a_bad_json_list_is_named_with_the_place(tmp_path, text, message):
+def test_a_bad_json_list_is_named_with_the_cause(tmp_path, text, message):
     (tmp_path / "train.json").write_text(text)
     with pytest.raises(DatasetError, match=f"train.json.*{message}"):
         read_labelled_images(tmp_path / "train.json")

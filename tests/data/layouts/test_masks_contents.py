@@ -271,13 +271,13 @@ def test_names_find_their_values(tmp_path, text, values, ignore, expected):
     [
         ("classes.txt", "a\nb", r"both 0 and 2.*--segment\.ignore"),
         ("classes.txt", "0 a\n1 b", r"hold 2, which .* does not list: see .*0\.png"),
-        ("classes.txt", "0 a\n1 b\nc", "line 3: it is not written like the others"),
-        ("classes.txt", "0 a\n1 b\n1 c", "line 3: the value 1 is also on line 2"),
+        ("classes.txt", "0 a\n1 b\nc", "is not written like the others"),
+        ("classes.txt", "0 a\n1 b\n1 c", "2 classes have the value 1"),
         ("classes.txt", "\n", "lists no class"),
         ("classes.txt", "a\n" * 3000, "limit of 2,000"),
-        ("class_dict.csv", "name,r,g,b\na,0,0,300", "line 2.*from 0 to 255"),
+        ("class_dict.csv", "name,r,g,b\na,0,0,300", "from 0 to 255"),
         ("id2label.json", '{"0": "a",\n', "line 2"),
-        ("id2label.json", '{"0": {"name": "a"}}', "not a list of classes"),
+        ("id2label.json", '{"0": {"name": "a"}}', "should read like"),
     ],
     ids=range(9),
 )

@@ -13,8 +13,7 @@ from tiny_shards import write_shard
 import foveal
 from foveal.data.io.files import holds_images, list_folder
 from foveal.data.layouts import image_lists
-from foveal.data.layouts.boxes import coco as coco_boxes
-from foveal.data.layouts.boxes import has_boxes, read_boxes, yolo
+from foveal.data.layouts.boxes import has_boxes, read_boxes, scenes
 from foveal.data.layouts.captions import has_captions, read_captions
 from foveal.data.layouts.labels import read_labelled_images
 from foveal.data.layouts.masks import has_masks, read_masked_images
@@ -95,7 +94,7 @@ def test_a_header_or_remark_is_no_class(tmp_path, name, text):
 
 
 def test_numbers_beside_class_names_are_not_passed_over(tmp_path):
-    with pytest.raises(DatasetError, match="line 1: the column 'code' has numbers"):
+    with pytest.raises(DatasetError, match="the column 'code' has numbers"):
         read_class_list(build(tmp_path, {"classes.csv": "code,name\n5,sky\n9,road"}) / "classes.csv")
 
 
@@ -177,16 +176,16 @@ def test_folders_without_end_are_refused(tmp_path):
 
 
 def test_too_many_boxes_rows_or_images_are_refused(tmp_path, monkeypatch):
-    for module, name in ((coco_boxes, "MAX_BOXES"), (yolo, "MAX_BOXES"), (image_lists, "MAX_LIST_ROWS")):
+    for module, name in ((scenes, "MAX_BOXES"), (image_lists, "MAX_LIST_ROWS")):
         monkeypatch.setattr(module, name, 2)
     data = json.loads(coco())
     data["annotations"] *= 3
     header = bytes([0, 0, 8, 3]) + np.array([10**9, 1, 1], ">u4").tobytes()
     for read, name, content, message in [
-        (read_boxes, "a.json", json.dumps(data), "annotation 3: one image is over the limit"),
-        (read_boxes, "a.txt", DOG_ROW * 3, "line 3: one image is over the limit"),
-        (read_labelled_images, "labels.csv", "a.jpg,x\n" * 3, "limit of 2 lines"),
-        (read_captions, "c.csv", "image,caption\n" + "a.jpg,x\n" * 2, "limit of 2 lines"),
+        (read_boxes, "a.json", json.dumps(data), "a.jpg is over the limit"),
+        (read_boxes, "a.txt", DOG_ROW * 3, "a.jpg is over the limit"),
+        (read_labelled_images, "labels.csv", "a.jpg,x\n" * 3, "limit of 2 rows"),
+        (read_captions, "captions.csv", "image,caption\n" + "a.jpg,x\n" * 3, "limit of 2 rows"),
         (lambda root: read_idx(root, idx_sets(root)), "train-images-idx3-ubyte", header, "5,000,000 images"),
     ]:
         with pytest.raises(DatasetError, match=message):

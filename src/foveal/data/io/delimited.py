@@ -89,42 +89,6 @@ def first_rows(text: str, delimiter: str, count: int) -> list[Row]:
     return list(islice(until_error(parse_rows("", text[:PREVIEW_CHARACTERS], delimiter, max_columns=2**21)), count))
 
 
-def raw_rows(
-    name: str, text: str, delimiter: str, *, quotes: bool = True, max_columns: int = MAX_COLUMNS
-) -> Iterator[Row]:
-    """Every row, with the quotes and blanks of its cells. Quotes are markup only if they enclose a whole cell."""
-    check_lines(name, text)
-    if delimiter == " ":
-        pattern = re.compile(rf"[ \t]*+({QUOTED}(?![^ \t\n])|[^ \t\n]*+)([ \t]++(?=[^\n]))?[ \t]*+")
-    else:
-        mark = re.escape(delimiter)
-        pattern = re.compile(rf"( *+{QUOTED} *+(?![^{mark}\n])|[^{mark}\n]*+)({mark})?")
-    line, start = 1, 0
-    while start < len(text):
-        if (end := text.find("\n", start)) < 0:
-            end = len(text)
-        if not quotes or text.find('"', start, end) < 0:
-            cells, lines = _split(text[start:end], delimiter, max_columns), 1
-        else:
-            cells = []
-            for found in islice(pattern.finditer(text, start), max_columns + 1):
-                cells.append(found[1])
-                if found[2] is None:
-                    break
-            end = found.end()
-            lines = text.count("\n", start, end) + 1
-        if len(cells) > max_columns:
-            raise DatasetError(f"{name}, line {line} is over the limit of {max_columns:,} columns. Give fewer.")
-        yield line, cells
-        line, start = line + lines, end + 1
-
-
-def _split(line: str, delimiter: str, most: int) -> list[str]:
-    if delimiter == " " and not line.isascii():  # A no-break space may group a number's digits.
-        return re.split(r"[ \t]+", line.strip(" \t"), maxsplit=most)
-    return line.split(None if delimiter == " " else delimiter, most)
-
-
 def is_quoted(cell: str) -> bool:
     cell = cell.strip()
     return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")

@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from foveal.data.io.encodings import decode, decode_start
 from foveal.errors import DatasetError
@@ -15,23 +14,6 @@ MAX_TEXT_BYTES = 256 * 2**20
 MAX_LINES = 20_000_000
 
 _SHELL_PIPES = ("/dev", "/dev/fd", "/proc/self/fd")  # Of /dev/stdin and <(command), which have a writer.
-
-
-class Place(NamedTuple):
-    """Where in a file something was written."""
-
-    file: Path
-    number: int = 0  # From 1, or 0 for the whole file.
-    unit: str = "line"
-
-    def __str__(self) -> str:
-        return self.file.name + self._suffix()
-
-    def error(self, message: str) -> DatasetError:
-        return DatasetError(f"{self.file}{self._suffix()}: {message}")
-
-    def _suffix(self) -> str:
-        return f", {self.unit} {self.number}" if self.number else ""
 
 
 def read_bytes(path: Path, *, limit: int, what: str = "a text file") -> bytes:

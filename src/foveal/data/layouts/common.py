@@ -1,4 +1,4 @@
-"""What all layouts share: paths, notes, and the numbers, flags and names in annotation files."""
+"""What all layouts share: paths, notes, and the tidying of names."""
 
 import os
 import re
@@ -8,26 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import Shards
-from foveal.data.io.text import Place
 from foveal.data.job import Job
 from foveal.errors import ConfigError, DatasetError
-from foveal.text import counted, format_names, normalise, quoted
+from foveal.text import counted, format_names, normalise
 
 MAX_LABEL_CHARACTERS = 1000
 MAX_CAPTION_CHARACTERS = 10_000
-_LARGEST = 1e12
 
-_NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[\xa0\u202f ]\d{3})+(?:[.,]\d+)?")
 _WHOLE = re.compile(r"(-?[0-9]+)[.,]00?")
 _EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]{1,18})?[eE]\+0[0-9]")
-
-
-_FLAGS = {
-    **dict.fromkeys(("", "0", "0.0", "false", "no", "none", "nan", "unspecified"), False),
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-}
 
 
 def detector(detect: Callable[[Path], bool]) -> Callable[[Any], bool]:
@@ -67,56 +56,8 @@ def clean(text: str) -> str:
     return normalise(" ".join(text.split()))
 
 
-def _shown(value: object) -> str:
-    return "a list or an object" if isinstance(value, list | dict) else quoted(str(value))
-
-
-def to_number(value: object, what: str, place: Place, *, small: bool = False) -> float:
-    """With `small`, the number is known to be under a thousand, so a comma can only be a decimal one."""
-    if (type(value) is float or type(value) is int) and abs(value) < _LARGEST:
-        return float(value)
-    if isinstance(value, str):
-        text = value.strip().replace("−", "-")
-        text = "".join(text.split()) if _SPACED.fullmatch(text) else text
-        if not small and _GROUPED.fullmatch(text):
-            raise place.error(
-                f"{what} is {quoted(text)}, which could be {text.replace(',', '')} or {text.replace(',', '.')}. "
-                "Write the one that is meant."
-            )
-        if _NUMBER.fullmatch(text) and abs(number := float(text.replace(",", "."))) < _LARGEST:
-            return number
-    found = "empty or not finite" if value in (None, "") else _shown(value)
-    raise place.error(f"{what} is {found}. Write a number, such as {0.25 if small else 120}.")
-
-
 def as_whole(text: str) -> str:
     """3 for the 3.0, 3,00 or 3.00E+00 that pandas and spreadsheets write. Any other text stays as it is."""
     if found := _WHOLE.fullmatch(text):
         return found[1]
     return str(int(float(text))) if _EXPONENT.fullmatch(text) and float(text).is_integer() else text
-
-
-def to_label(text: str, place: Place) -> str:
-    if len(text := text.rstrip("\0").strip()) > MAX_LABEL_CHARACTERS:
-        raise place.error(f"the class's name is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
-    if not (label := clean(text)):
-        raise place.error("the class has no name. Give it one.")
-    if re.search(r"[\x00-\x1f\x7f-\x9f]", label):
-        raise place.error(f"the class's name {quoted(label)} has a control character. Remove it.")
-    return label
-
-
-def to_size(width: object, height: object, place: Place) -> tuple[float, float] | None:
-    """Tools write 0, -1 or nothing when they do not know."""
-    if width in (None, "") or height in (None, ""):
-        return None
-    size = to_number(width, "the width", place), to_number(height, "the height", place)
-    return size if min(size) >= 1 else None
-
-
-def to_flag(value: object, what: str, place: Place) -> bool:
-    if value in (None, 0, 1):
-        return bool(value)
-    if isinstance(value, list | dict) or (flag := _FLAGS.get(str(value).strip().lower())) is None:
-        raise place.error(f"{what} is {_shown(value)}. Write 0 or 1.")
-    return flag

@@ -1,93 +1,104 @@
-"""What lists of images have in common, whether they give labels or captions: rows, paths and splits."""
+"""What lists of images have in common, whether they give labels, captions or boxes: rows, paths and splits."""
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
-from foveal.data.dataset import SPLITS
-from foveal.data.io.delimited import DELIMITERS, alphanumeric, find_column, first_rows, parse_rows, strip_sep_line
-from foveal.data.io.files import is_image_name, subfolders
-from foveal.data.io.text import Place, read_text
+from foveal.data.io.bulk import without_collection
+from foveal.data.io.delimited import ONE_COLUMN, alphanumeric, find_column
+from foveal.data.io.files import is_image_name
+from foveal.data.io.tables.grid import Grid
+from foveal.data.io.tables.read import open_table
+from foveal.data.io.text import MAX_TEXT_BYTES, read_head
 from foveal.data.layouts.common import as_whole
+from foveal.data.layouts.search import Finder
 from foveal.data.layouts.splits import SPLIT_COLUMNS
-from foveal.data.layouts.tree import Tree, folded, is_absolute, parts_of
-from foveal.data.split_names import split_named
+from foveal.data.layouts.tree import is_absolute
+from foveal.data.split_names import not_a_split, split_in, split_named
 from foveal.errors import DatasetError
-from foveal.text import format_names, printable, quoted
+from foveal.text import quoted
 
 # Column names, without case or punctuation, the most specific first.
 PATH_COLUMNS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "imagefile"),
     *("fname", "photo", "paths", "filepaths", "filenames", "files", "images", "imageid", "imgid", "id", "name"),
 )
+ID_COLUMNS = ("categoryid", "classid", "labelid")
 LABEL_COLUMNS = (
     *("label", "labels", "labelname", "classname", "class", "classes", "category", "target"),
     *("classid", "labelid", "categoryid"),
 )
-FLAG_COLUMNS = ("isvalid",)  # fastai's way to give the split.
+# All but the first two may as well head a column of classes or remarks.
+CAPTION_WORDS = ("caption", "sentence", "text", "description", "comment", "alt", "prompt", "title")
+CAPTION_COLUMN = re.compile(rf"(?:image|img)?({'|'.join(CAPTION_WORDS)})s?(?:text)?\d*")
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 ROBOFLOW_LIST = "_classes.csv"  # In the folder of each split.
-_VTAB_SPLITS = {"train800": "train", "val200": "val"}
 MAX_LIST_ROWS = 5_000_000
 
-_FLAGS = {**dict.fromkeys(("true", "yes", "1"), "val"), **dict.fromkeys(("false", "no", "0"), "train")}
+_KNOWN_COLUMNS = (*PATH_COLUMNS, *LABEL_COLUMNS, *SPLIT_COLUMNS, *CAPTION_WORDS[:-1])
+_VTAB_SPLITS = {"train800": "train", "val200": "val"}
+_IS_VALID = {**dict.fromkeys(("true", "yes", "1"), "val"), **dict.fromkeys(("false", "no", "0"), "train")}  # fastai's.
 _PREVIEW_ROWS = 200
 
 
-class ListRow(NamedTuple):
-    line: int
-    cells: list[str]  # Unquoted and trimmed, with no empty ones at the end.
-    written: Sequence[str] = ()  # As they stand in the file. Kept for captions, where people type quotes and commas.
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-    @property
-    def keys(self) -> list[str]:
-        return list(map(alphanumeric, self.cells))
-
-    @property
-    def image_column(self) -> int | None:
-        return next((column for column, cell in enumerate(self.cells) if is_image_name(cell)), None)
-
-    def column_named(self, names: Iterable[str]) -> int | None:
-        return find_column(self.cells, names)
-
-
-class ImageList(NamedTuple):
+@dataclass
+class ImageList:
     file: Path
-    header: ListRow | None
-    rows: list[ListRow]
+    header: list[str]  # Empty if there is none.
+    rows: list[list[str]]  # Each as long as it was written.
     image: int  # The column of paths.
+    delimiter: str | None = None
+    lines: list[int] = field(default_factory=list)
 
-    def place(self, row: ListRow) -> Place:
-        return Place(self.file, row.line, "entry" if is_json(self.file) else "line")
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(alphanumeric, self.header))
+
+    def column(self, *names: str) -> int | None:
+        return find_column(self.header, names)
+
+    def title(self, column: int) -> str:
+        return _cell(self.header, column)
+
+    def cells(self, column: int) -> list[str]:
+        return [row[column] if column < len(row) else "" for row in self.rows]
+
+    def names(self) -> list[str]:
+        """The path of each row's image."""
+        names = self.cells(self.image)
+        with_suffixes = any(map(is_image_name, names))
+        for name, row in zip(names, self.rows, strict=True):
+            if not name or (with_suffixes and not is_image_name(name) and not os.path.isfile(self.file.parent / name)):
+                raise self.error(
+                    row, "has no path of an image. Correct it, or put quotes around a cell with line breaks."
+                )
+        return names
 
     def split_column(self, others: Iterable[int]) -> int | None:
         """By its name, or else the first of `others` that holds only the names of splits."""
-        if self.header and (named := self.header.column_named((*SPLIT_COLUMNS, *FLAG_COLUMNS))) is not None:
+        if (named := self.column(*SPLIT_COLUMNS, "isvalid")) is not None:
             return named
-        return next((column for column in others if all(split_named(row.cell(column)) for row in self.rows)), None)
+        return next((column for column in others if all(map(split_named, self.cells(column)))), None)
 
-    def entries(self, split_column: int | None, cure: str = "") -> Iterator[tuple[ListRow, str, str | None]]:
-        """Each row with the path of its image, and its split if a column gives it."""
-        with_suffixes = any(is_image_name(row.cell(self.image)) for row in self.rows)
-        flags = _FLAGS if self.header and split_column == self.header.column_named(FLAG_COLUMNS) else {}
-        for row in self.rows:
-            name, split = row.cell(self.image), None
-            if not name or (with_suffixes and not is_image_name(name) and not os.path.isfile(self.file.parent / name)):
-                found = format_names(cell[:60] for cell in row.cells if cell)
-                raise self.place(row).error(f'"{found}" has no path of an image. Correct the line, or remove it.{cure}')
-            if split_column is not None:
-                cell = row.cell(split_column)
-                if not (split := split_named(cell) or flags.get(as_whole(cell).lower())):
-                    raise self.place(row).error(f"{quoted(cell)} is not a split. Use one of {', '.join(SPLITS)}.")
-            yield row, name, split
+    def splits(self, column: int | None) -> list[str | None]:
+        if column is None:
+            return [None] * len(self.rows)
+        cells, flags = self.cells(column), _IS_VALID if column == self.column("isvalid") else {}
+        splits = {cell: split_named(cell) or flags.get(as_whole(cell).lower()) for cell in dict.fromkeys(cells)}
+        if unknown := [cell for cell, split in splits.items() if not split]:
+            raise not_a_split(str(self.file), unknown[0])
+        return [splits[cell] for cell in cells]
+
+    def error(self, row: list[str], problem: str) -> DatasetError:
+        return DatasetError(f"{self.file}: the row {quoted(', '.join(filter(None, row)))} {problem}")
+
+    def too_long(self, row: list[str]) -> DatasetError:
+        return self.error(row, "has more cells than the header. Quote any that holds the separator.")
 
 
 def is_json(file: Path) -> bool:
@@ -105,168 +116,119 @@ def list_role(file: Path) -> str | None:
     return list_split(file) or ("train" if file.stem.lower() in ("labels", "_classes") else None)
 
 
-def refuse_spreadsheet(path: Path) -> None:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise DatasetError(f"{path} is a spreadsheet. Save it as CSV.")
-
-
-def check_rows(path: Path, text: str) -> None:
-    if text.count("\n") > MAX_LIST_ROWS:
-        raise DatasetError(
-            f"{path} is over the limit of {MAX_LIST_ROWS:,} lines. Give a part of it, or WebDataset shards."
-        )
-
-
-def read_image_list(file: Path) -> ImageList | None:
-    """Find the header and the column of paths. None if no column names images."""
-    rows = read_list_rows(file)
-    first = next((index for index, row in enumerate(rows) if row.image_column is not None), None)
-    column = None if first is None else rows[first].image_column
-    known = (*PATH_COLUMNS, *LABEL_COLUMNS, *SPLIT_COLUMNS)
-    if first is None or column is None:
-        # Names without extensions count only under a header, and only if they lead to images.
-        for index, row in enumerate(rows[:20]):
-            if (column := row.column_named(PATH_COLUMNS)) is not None:
-                finder, below = Finder(file, list_split(file) or "train"), rows[index + 1 :]
-                if any(finder.find(other.cell(column)) for other in below[:20]):
-                    return ImageList(file, row, below, column)
+@without_collection()
+def read_image_list(file: Path, *, top: bool = False) -> ImageList | None:
+    """None if no column names images, and then the rest of the file is not parsed. `top` reads only the first rows."""
+    if not (head := read_head(file, 4096)).strip() and file.is_file():
         return None
-
-    # Any rows above the header are titles. A header in another language is known by its place and width.
-    above = range(first - 1, -1, -1)
-    at = max(above, key=lambda index: sum(name in known for name in rows[index].keys), default=None)
-    if at is None or (rows[at].column_named(known) is None and len(rows[at].cells) < len(rows[first].cells)):
-        return ImageList(file, None, rows[first:], column)
-    header = rows[at]
-    named = header.column_named(PATH_COLUMNS)
-    if named is not None and is_image_name(rows[first].cell(named)):
-        column = named
-    return ImageList(file, header, [row for row in rows[at + 1 :] if row.cells != header.cells], column)
+    # With no header, the delimiter is the one that sets a file's name apart.
+    lines = (re.split(r"[\t;,|]", line) for line in head.replace('"', "").split("\n"))
+    cells = [*(cell.strip() for line in lines if len(line) > 1 for cell in line), *head.split()]
+    grid = open_table(file, wanted := (*_KNOWN_COLUMNS, *islice(filter(is_image_name, cells), 1)), top=top)
+    if grid.delimiter != " ":
+        return _to_list(file, grid)
+    # The words of a header such as "File Name" speak for spaces, which are the last resort.
+    other = open_table(file, wanted, top=top, literal=True)
+    return (other.delimiter != ONE_COLUMN and _to_list(file, other)) or _to_list(file, grid)
 
 
-def read_list_rows(path: Path) -> list[ListRow]:
-    """The rows that hold anything, with their line numbers. Titles and the header are among them.
-
-    There are none if the first rows have neither an image nor a header, so that a large table is not read in vain.
-    """
-    text, delimiter = strip_sep_line(read_text(path))
-    delimiter = delimiter or max(DELIMITERS, key=lambda delimiter: _fit(text, delimiter))
-    first = _kept(first_rows(text, delimiter, _PREVIEW_ROWS), delimiter)
-    if not any(row.image_column is not None or row.column_named(PATH_COLUMNS) is not None for row in first):
-        return []
-    check_rows(path, text)
-    rows = list(_kept(parse_rows(printable(path), text, delimiter), delimiter))
-    if delimiter == " ":
-        return _join_words(path, rows)
-    for row in rows:
-        if any("\n" in cell and any(map(is_image_name, re.split(r"[\n\t;,|]", cell))) for cell in row.cells):
-            raise DatasetError(f"{path}, line {row.line}: a quote is left open. Close it, or remove it.")
-    return rows
-
-
-def _kept(rows: Iterable[tuple[int, list[str]]], delimiter: str) -> Iterator[ListRow]:
-    for line, cells in rows:
-        while not cells[-1]:
-            cells.pop()
-        if not (_is_comment(row := ListRow(line, cells), delimiter)):
-            yield row
-
-
-def _is_comment(row: ListRow, delimiter: str) -> bool:
-    """Whether "#" starts a comment. It can also start a file name, or head a column of row numbers."""
-    if not (first := row.cells[0]).startswith("#"):
-        return False
-    if row.image_column is not None:
-        return first == "#" or first.startswith("# ")
-    return delimiter == " " or row.column_named(PATH_COLUMNS) is None
+def _to_list(file: Path, grid: Grid) -> ImageList | None:
+    # A list needs no header, so the row that was taken for one may be data.
+    rows = chain(((0, cells) for cells in (*grid.titles, grid.header)), grid.rows)
+    first = list(islice(rows, _PREVIEW_ROWS))
+    if not (found := _header_and_column(file, [cells for _, cells in first], grid.delimiter)):
+        return None
+    (start, header, image), spaced = found, grid.delimiter == " "
+    # A caption may start with "#" as well.
+    is_prose = bool(header and CAPTION_COLUMN.fullmatch(alphanumeric(header[0])))
+    table = ImageList(file, list(header), [], image, grid.delimiter)
+    for line, cells in islice(chain(first[start:], rows), MAX_LIST_ROWS + 1):
+        if cells != header and not (cells[0].startswith("#") and _is_comment(cells, is_prose)):
+            table.rows.append(cells)
+            table.lines.append(line)
+    if len(table.rows) > MAX_LIST_ROWS:
+        raise DatasetError(f"{file} is over the limit of {MAX_LIST_ROWS:,} rows. Give a part of it, or shards.")
+    # Columns are read whole, and no file with even rows could have so many cells.
+    if len(table.rows) * len(widest := max([header, *table.rows], key=len)) > MAX_TEXT_BYTES:
+        raise table.error(widest, f"has {len(widest):,} cells, far over the others. Remove it.")
+    for row in table.rows:
+        if "\n" in "".join(row) and any(map(_has_swallowed, row)):
+            raise table.error(row, "has a quote that is left open. Close it, or remove it.")
+    while table.header and not table.header[-1]:
+        table.header.pop()
+    return _join_words(table) if spaced else table
 
 
-def _fit(text: str, delimiter: str) -> tuple[bool, int]:
-    """How well a delimiter sets file names apart. Spaces also occur inside cells, so they are the last resort."""
-    rows = list(_kept(first_rows(text[: 2**16], delimiter, _PREVIEW_ROWS), delimiter))
-    divided = [row for row in rows if len(row.cells) > 1]
-    with_images = sum(row.image_column is not None for row in divided)
-    headed = any(row.column_named(PATH_COLUMNS) is not None for row in divided)
-    return delimiter != " " and (2 * with_images > len(rows) or headed), with_images
+def _cell(row: list[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
 
 
-def _join_words(path: Path, rows: list[ListRow]) -> list[ListRow]:
+def _image_column(row: list[str]) -> int | None:
+    return next((column for column, cell in enumerate(row) if is_image_name(cell)), None)
+
+
+def _has_swallowed(cell: str) -> bool:
+    """Whether a quoted cell holds the row of another image."""
+    return "\n" in cell and any(map(is_image_name, re.split(r"[\n\t;,|]", cell)))
+
+
+def _is_comment(row: list[str], is_prose: bool = False) -> bool:
+    """A "#" can also start a file name."""
+    is_apart = row[0] == "#" or row[0].startswith("# ")
+    return row[0].startswith("#") and (_image_column(row) is None or (is_apart and not is_prose))
+
+
+def _header_and_column(file: Path, rows: list[list[str]], delimiter: str | None) -> tuple[int, list[str], int] | None:
+    """The index of the first row of data, the header if there is one, and the column of paths."""
+
+    def known(row: list[str]) -> int:
+        return sum(key in _KNOWN_COLUMNS for key in map(alphanumeric, row))
+
+    def is_header(row: list[str]) -> bool:
+        return _image_column(row) is None and find_column(row, PATH_COLUMNS) is not None
+
+    # A "#" may head a column of row numbers.
+    kept = [at for at, row in enumerate(rows) if not _is_comment(row) or (delimiter != " " and is_header(row))]
+    for first in kept:
+        if (column := _image_column(rows[first])) is not None:
+            # Any rows above the header are titles. A header in another language is known by its place and width.
+            at = max((at for at in reversed(kept) if at < first), key=lambda at: known(rows[at]), default=None)
+            if at is None or not (known(rows[at]) or sum(map(bool, rows[at])) >= sum(map(bool, rows[first]))):
+                return first, [], column
+            named = find_column(rows[at], PATH_COLUMNS)
+            return at + 1, rows[at], named if named is not None and is_image_name(_cell(rows[first], named)) else column
+    # Names without extensions count only under a header, and only if they lead to images.
+    for at in kept[:20]:
+        for column in [column for name in PATH_COLUMNS if (column := find_column(rows[at], [name])) is not None]:
+            finder = Finder(file, list_split(file) or split_in(file.stem, loosely=True) or "train")
+            if any(finder.find(_cell(row, column)) for row in rows[at + 1 : at + 21]):
+                return at + 1, rows[at], column
+    return None
+
+
+def _join_words(table: ImageList) -> ImageList:
     """Put back together the paths and labels that hold spaces, in a list separated by spaces."""
-    data = [(row, end) for row in rows if (end := row.image_column) is not None]
-    if not data:
-        return rows
-    above = [row for row in rows if row.line < data[0][0].line]
-    header = next((row for row in reversed(above) if row.column_named(LABEL_COLUMNS) is not None), None)
-    named = header.column_named(PATH_COLUMNS) if header else None
-    label = (header.column_named(LABEL_COLUMNS) or 0) if header else 0
-    if named is not None:
+
+    def is_path(name: str) -> bool:
+        places = (table.file.parent / folder / name.replace("\\", "/") for folder in ("", "images"))
+        return is_absolute(name) or any(map(os.path.isfile, places))
+
+    if not (data := [(row, end) for row in table.rows if (end := _image_column(row)) is not None]):
+        return table
+    if (named := table.column(*PATH_COLUMNS)) is not None:
         start = named
-    elif all(end == len(row.cells) - 1 for row, end in data):
+    elif all(end == len(row) - 1 for row, end in data):
         # Either the label comes first, or there is none and the path holds spaces.
-        whole = any(end == 0 or _is_path(path.parent, " ".join(row.cells)) for row, end in data[:_PREVIEW_ROWS])
-        start = 0 if whole else 1
+        start = int(not any(end == 0 or is_path(" ".join(row)) for row, end in data[:_PREVIEW_ROWS]))
     else:
-        start = int(all(end > 0 and split_named(row.cells[0]) for row, end in data))
-    ends_in_split = all(len(row.cells) > end + 2 and split_named(row.cells[-1]) for row, end in data)
+        start = int(all(end > 0 and split_named(row[0]) for row, end in data))
+    label = table.column(*LABEL_COLUMNS) if named is not None else None
+    ends_in_split = all(len(row) > end + 2 and split_named(row[-1]) for row, end in data)
     for row, end in data:
-        before, name, after = row.cells[:start], row.cells[start : end + 1], row.cells[end + 1 :]
-        if header and named is not None:
-            words = len(after) - (len(header.cells) - start - 1) + 1
-            at = label - start - 1
-        else:
-            words, at = len(after) - ends_in_split, 0
-        if words > 1 and at >= 0:
-            after[at : at + words] = [" ".join(after[at : at + words])]
-        row.cells[:] = [*before, " ".join(name), *after]
-    return rows
-
-
-def _is_path(folder: Path, name: str) -> bool:
-    here = (base / name.replace("\\", "/") for base in (folder, folder / "images"))
-    return is_absolute(name) or any(map(os.path.isfile, here))
-
-
-class Finder:
-    """Looks for a split's files beside the list, then in images/, then in the split's own folder, then in `also`."""
-
-    def __init__(self, file: Path, split: str, also: Iterable[Path] = ()) -> None:
-        self._last = file.parent  # Where the last file was found.
-        beside = subfolders(file.parent)
-        self.folders = [
-            file.parent,
-            *(path for path in beside if path.name.lower() == "images"),
-            *(path for path in beside if split_named(path.name.lower().removesuffix("_images")) == split),
-            *also,
-        ]
-        self._tree = Tree()
-
-    def resolve(self, names: Iterable[str]) -> dict[str, Path]:
-        """A missing file gets a path too, so that it is reported with the other unreadable ones."""
-        found = {name: self.find(name.replace("\\", "/")) for name in dict.fromkeys(names)}
-        return {name: path or self._last / name.replace("\\", "/") for name, path in found.items()}
-
-    def find(self, name: str) -> Path | None:
-        """As it is written, or else in any case of letters. An absolute path may be that of another machine."""
-        for folder in self.folders:
-            if os.path.isfile(path := folder / name):
-                self._last = folder
-                return path
-        tree, folders = self._tree, self.folders
-        found = tree.find_images(folders, name) if is_absolute(name) else tree.images_at(folders, parts_of(name))
-        if is_image_name(name):
-            return next((path for path in found if folded(path.name) == folded(parts_of(name)[-1])), None)
-        if len(found := found or self._numbered.get(as_whole(name), [])) > 1:
-            raise DatasetError(f"{name} could be any of {format_names(found)}. Write the whole name in the list.")
-        return found[0] if found else None
-
-    @cached_property
-    def _numbered(self) -> dict[str, list[Path]]:
-        """A spreadsheet turns the name 0042 into 42, and pandas into 42.0."""
-        numbered: dict[str, list[Path]] = {}
-        for folder in reversed(self.folders):
-            own: dict[str, list[Path]] = defaultdict(list)
-            for stem, names in self._tree[folder].images.items():
-                if stem.isdecimal():
-                    own[stem.lstrip("0") or "0"] += [folder / name for name in names]
-            numbered |= own
-        return numbered
+        row[start : end + 1] = [" ".join(row[start : end + 1])]
+        at = start + 1 if label is None else label
+        words = len(row) - at - ends_in_split if label is None else len(row) - len(table.header) + 1
+        if words > 1 and at > start:
+            row[at : at + words] = [" ".join(row[at : at + words])]
+    table.image = start
+    return table

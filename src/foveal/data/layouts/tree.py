@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.data.io.files import Visits, is_image_name
-from foveal.data.io.text import Place
 from foveal.data.split_names import is_conventional
-from foveal.text import format_names, normalise
+from foveal.text import normalise
 
 MAX_PATH_PARTS = 16  # Counted from its end.
 
@@ -102,10 +101,3 @@ def _list(folder: Path, visits: Visits) -> Contents:
     for name in entries.files:
         (contents.images[folded(stem_of(name))] if is_image_name(name) else contents.others).append(name)
     return contents
-
-
-def single_image(found: Sequence[Path], name: str, place: Place) -> Path | None:
-    """The image that a name stands for, unless several fit."""
-    if len(found) > 1:
-        raise place.error(f"{name[:200]} could be any of {format_names(found)}. Write the whole name.")
-    return found[0] if found else None

@@ -2,40 +2,32 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from foveal.data.dataset import Dataset, Record, in_split_order
 from foveal.data.io.files import naming_os_errors
-from foveal.data.io.images.decoding import ImageHeader, UnreadableImage, read_header, unreadable_error
-from foveal.data.io.text import Place
+from foveal.data.io.images.decoding import UnreadableImage, read_header, unreadable_error
 from foveal.data.job import Job
 from foveal.data.layouts import Layout
-from foveal.data.layouts.boxes.annotations import (
-    Annotation,
-    Box,
-    Changes,
-    Scene,
-    Source,
-    fit_boxes,
-    note_changes,
-)
-from foveal.data.layouts.boxes.coco import coco_file, find_coco, has_coco_boxes
-from foveal.data.layouts.boxes.editors import cvat_files, find_cvat, find_labelme, is_cvat
-from foveal.data.layouts.boxes.lists import LIST, LIST_SUFFIXES, find_lists, has_listed_boxes, list_files
-from foveal.data.layouts.boxes.search import BoxTree
+from foveal.data.layouts.boxes.annotations import Annotation, Source
+from foveal.data.layouts.boxes.coco import find_coco
+from foveal.data.layouts.boxes.editors import find_cvat, find_labelme
+from foveal.data.layouts.boxes.lists import LIST, find_lists
+from foveal.data.layouts.boxes.scenes import Box, Canvas, Changes, Scene, canvas_of, fit_boxes
 from foveal.data.layouts.boxes.voc import VOC, find_voc
-from foveal.data.layouts.boxes.yolo import YAML_SUFFIXES, find_yolo, is_yolo_config, yolo_config
+from foveal.data.layouts.boxes.yolo import find_yolo
 from foveal.data.layouts.common import add_note, detector, existing_path
+from foveal.data.layouts.search import Search
 from foveal.data.layouts.splits import without_overlap
 from foveal.errors import DatasetError
 from foveal.text import normalise
 
 __all__ = ["Box", "Scene", "has_annotations", "has_boxes", "has_outlines", "read_annotations", "read_boxes"]
 
-_FINDERS = (find_coco, find_voc, find_yolo, find_cvat, find_labelme, find_lists)  # In order of preference.
+# In order of preference. Each takes a file or a folder, and unless `certain`, also what merely lies in the right place.
+_FORMATS = (find_coco, find_voc, find_yolo, find_cvat, find_labelme, find_lists)
 _EXPECTED = (
     "Give a COCO JSON file, a YOLO data.yaml, CVAT's XML, a CSV of boxes, or a folder with COCO's annotations/, "
     "Pascal VOC's Annotations/ and JPEGImages/, YOLO's images/ and labels/, or LabelMe's JSON files."
@@ -44,24 +36,14 @@ _EXPECTED = (
 
 class Annotated(NamedTuple):
     annotation: Annotation
-    header: ImageHeader
+    canvas: Canvas
     scene: Scene
 
 
 def _recognised(source: Path, *, outlines: bool = False) -> Source | None:
     """It opens no image."""
-    path, tree = Path(os.path.abspath(source)), BoxTree(outlines=outlines)
-    if path.is_dir():
-        return next(filter(None, (find(tree, path, certain=True) for find in _FINDERS)), None)
-    if (suffix := path.suffix.lower()) in YAML_SUFFIXES:
-        known = is_yolo_config(path, with_splits=True) or (
-            is_yolo_config(path) and bool(find_yolo(tree, path.parent, certain=True))
-        )
-    elif suffix in LIST_SUFFIXES:
-        known = has_listed_boxes(path)
-    else:
-        known = is_cvat(path) if suffix == ".xml" else suffix == ".json" and has_coco_boxes(path)
-    return _detect(tree, path, []) if known else None
+    path, search = Path(os.path.abspath(source)), Search(outlines=outlines)
+    return next(filter(None, (find(search, path, certain=True) for find in _FORMATS)), None)
 
 
 @detector
@@ -85,8 +67,8 @@ def read_annotations(source: str | os.PathLike[str], *, skip_unreadable: bool, o
     given = existing_path(source, _EXPECTED)
     notes: list[str] = []
     with naming_os_errors():
-        found = _detect(BoxTree(outlines=outlines), Path(os.path.abspath(given)), notes)
-        splits, unreadable = _fitted(found.read(notes), notes)
+        found = _choose(Search(outlines=outlines), Path(os.path.abspath(given)), notes)
+        splits, unreadable = _fitted(found, notes)
     if unreadable:
         readable = len({record.input for records in splits.values() for record in records})
         if not (skip_unreadable and readable):
@@ -94,80 +76,64 @@ def read_annotations(source: str | os.PathLike[str], *, skip_unreadable: bool, o
         add_note(notes, "Skipped", unreadable, "unreadable image")
     if not splits:
         raise DatasetError(f"{given} has no annotated image. {_EXPECTED}")
-    return Dataset(given, found.layout, _tidy(splits, notes), notes, len(unreadable))
-
-
-def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False) -> Dataset:
-    """Records whose `target` is a `Scene`. `meta` has the id of each class, if the data gives them."""
-    data = read_annotations(source, skip_unreadable=skip_unreadable, outlines=False)
-    bare = [record.input.name for record in data.records if not record.target.annotation.annotated]
-    add_note(data.notes, "Left out", bare, "image", "with no annotation file")
-    # Where splits differ, the id is that of the training split.
-    boxes = (box for record in reversed(data.records) for box in record.target.annotation.boxes)
-    ids = {box.label: box.category for box in boxes if box.category is not None}
-    data = data.mapped(lambda x: x._replace(target=x.target.scene) if x.target.annotation.annotated else None)
-    return replace(data, meta=ids)
-
-
-def _detect(tree: BoxTree, path: Path, notes: list[str]) -> Source:
-    if not path.is_dir():
-        if path.is_file() and path.suffix.lower() == ".json":
-            return coco_file(tree, path)
-        if path.is_file() and path.suffix.lower() in YAML_SUFFIXES:
-            return yolo_config(tree, path)
-        if path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
-            return list_files(tree, path.parent, [path])
-        if path.is_file() and is_cvat(path):
-            return cvat_files(tree, path.parent, [path])
-        raise DatasetError(f"{path} is not a whole set of annotations. {_EXPECTED}")
-    # Failing anything certain, what merely lies in the right place is read, for an error that names the line.
-    for certain in (True, False):
-        if formats := [found for find in _FINDERS if (found := find(tree, path, certain=certain))]:
-            chosen, *others = sorted(formats, key=lambda found: tree.outlines and found.layout in (VOC, LIST))
-            for other in others:
-                cure = f"give {other.path}" if other.path != path else f"move the {chosen.layout} away"
-                notes.append(f"Read the {chosen.layout}, and not the {other.layout}. To read those, {cure}.")
-            return chosen
-    raise DatasetError(f"Found no boxes in {path}. {_EXPECTED}")
-
-
-def _fitted(annotations: Iterable[Annotation], notes: list[str]) -> tuple[dict[str, list[Record]], dict[Path, str]]:
-    """The records of each split, and why each unreadable image is so."""
-    changes: Changes = defaultdict(list)
-    splits: dict[str, list[Record]] = defaultdict(list)
-    unreadable: dict[Path, str] = {}
-    places: dict[tuple[str, Path], Place] = {}
-    for annotation in annotations:
-        try:
-            header = read_header(annotation.image)
-        except UnreadableImage as error:
-            missing = not os.path.exists(annotation.image) and annotation.place.file != annotation.image
-            unreadable[annotation.image] = error.cause + f" It is named in {annotation.place}." * missing
-            continue
-        if first := places.get((annotation.split, annotation.image)):
-            raise annotation.place.error(
-                f"{annotation.image} is already described by {first.file.parent}{os.sep}{first}. "
-                "Remove one of the two, or correct the name of its image."
-            )
-        places[annotation.split, annotation.image] = annotation.place
-        scene = fit_boxes(annotation, header, changes)
-        splits[annotation.split].append(Record(scene.path, target=Annotated(annotation, header, scene)))
-    note_changes(changes, notes)
-    return splits, unreadable
-
-
-def _tidy(splits: dict[str, list[Record]], notes: list[str]) -> dict[str, list[Record]]:
-    """In order, with no image both trained on and scored."""
     boxed = {split for split, records in splits.items() if any(record.target.scene.boxes for record in records)}
     if not boxed:
         notes.append("No image has a box.")
     elif "test" in splits and "test" not in boxed:
         del splits["test"]
         notes.append("Left out the test split, which has no boxes.")
-    records = without_overlap(splits, lambda record: record.input, notes)
-    for own in records.values():
-        own.sort(key=lambda record: (normalise(record.input.name), record.input))
-    return in_split_order(records)
+    splits = without_overlap(splits, lambda record: record.input, notes)
+    for records in splits.values():
+        records.sort(key=lambda record: (normalise(record.input.name), record.input))
+    return Dataset(given, found.layout, in_split_order(splits), notes, len(unreadable))
+
+
+def read_boxes(source: str | os.PathLike[str], *, skip_unreadable: bool = False) -> Dataset:
+    """Records whose `target` is a `Scene`. `meta` has the id of each class, if the data gives them."""
+    data = read_annotations(source, skip_unreadable=skip_unreadable, outlines=False)
+    bare = [record.input.name for record in data.records if not record.target.annotation.file]
+    add_note(data.notes, "Left out", bare, "image", "with no annotation")
+    # Where splits differ, the id is that of the training split.
+    shapes = (shape for record in reversed(data.records) for shape in record.target.annotation.shapes)
+    ids = {shape.label: shape.category for shape in shapes if shape.category is not None}
+    data = data.mapped(lambda x: x._replace(target=x.target.scene) if x.target.annotation.file else None)
+    return replace(data, meta=ids)
+
+
+def _choose(search: Search, path: Path, notes: list[str]) -> Source:
+    for certain in (True, False):  # What is not certain is read for the sake of its error.
+        if formats := [found for find in _FORMATS if (found := find(search, path, certain=certain))]:
+            chosen, *others = sorted(formats, key=lambda found: search.outlines and found.layout in (VOC, LIST))
+            for other in others:
+                cure = f"give {other.path}" if other.path != path else f"move the {chosen.layout} away"
+                notes.append(f"Read the {chosen.layout}, and not the {other.layout}. To read those, {cure}.")
+            return chosen
+    raise DatasetError(f"Found no whole set of boxes in {path}. {_EXPECTED}")
+
+
+def _fitted(source: Source, notes: list[str]) -> tuple[dict[str, list[Record]], dict[Path, str]]:
+    """The records of each split, and why each unreadable image is so."""
+    changes: Changes = defaultdict(list)
+    splits: dict[str, dict[Path, Record]] = defaultdict(dict)
+    unreadable: dict[Path, str] = {}
+    for annotation in source.read(notes):
+        file, image = annotation.file, annotation.image
+        try:
+            header = read_header(image)
+        except UnreadableImage as error:
+            unreadable[image] = error.cause + (f" It is named in {file}." if file and not os.path.exists(image) else "")
+            continue
+        if first := (records := splits[annotation.split or "train"]).get(image):
+            raise DatasetError(
+                f"{file}: {image} is already described by {first.target.annotation.file}. "
+                "Remove one of the two, or correct the name of its image."
+            )
+        canvas = canvas_of(annotation, header, changes)
+        scene = fit_boxes(annotation, header, canvas, changes)
+        records[image] = Record(image, target=Annotated(annotation, canvas, scene))
+    for (action, noun, reason), names in changes.items():
+        add_note(notes, action, names, noun, reason)
+    return {split: list(records.values()) for split, records in splits.items()}, unreadable
 
 
 def _read(job: Job) -> Dataset:

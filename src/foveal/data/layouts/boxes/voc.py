@@ -4,36 +4,34 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from foveal.data.io.structured import Element, read_xml
-from foveal.data.io.text import Place, sample_bytes
-from foveal.data.layouts.boxes.annotations import Annotation, RawBox, Source
-from foveal.data.layouts.boxes.search import MAX_CANDIDATES, BoxTree, is_for_labels, split_below
-from foveal.data.layouts.boxes.shapes import centred
-from foveal.data.layouts.common import add_note, to_flag, to_label, to_number, to_size
-from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists
-from foveal.data.layouts.tree import folded, parts_of
+from foveal.data.io.structured import read_xml
+from foveal.data.io.text import sample_bytes
+from foveal.data.layouts.boxes.annotations import Annotation, Shape, Source, centred
+from foveal.data.layouts.common import add_note
+from foveal.data.layouts.fields import checking, to_flag, to_label, to_number, to_size
+from foveal.data.layouts.search import MAX_CANDIDATES, Search, is_for_labels, split_below, split_by_lists
+from foveal.data.layouts.splits import find_split_lists
 from foveal.data.split_names import split_in
-from foveal.text import format_names
 
 VOC = "Pascal VOC annotations"
+MAX_XML_BYTES = 8 * 2**20
 
 _LISTS = (("ImageSets", "Main"), ("ImageSets",))
-_SIDES = ("xmin", "ymin", "xmax", "ymax")
+_EXAMPLE = "<annotation><object><name>dog</name><bndbox><xmin>10</xmin>...</bndbox></object></annotation>"
 
 
-def find_voc(tree: BoxTree, root: Path, *, certain: bool) -> Source | None:
+def find_voc(search: Search, root: Path, *, certain: bool) -> Source | None:
     groups: dict[Path, list[Path]] = defaultdict(list)
-    for folder in tree.walk(root):
-        files = tree.files(folder, ".xml")
+    for folder in search.walk(root) if root.is_dir() else ():
+        files = search.files(folder, ".xml")
         if any(map(_is_voc, files[:MAX_CANDIDATES])) or (files and not certain and is_for_labels(folder)):
             groups[_top(root, folder)] += files
-    if not groups:
-        return None
-    return Source(VOC, Path(os.path.commonpath(list(groups))), partial(_read, tree, root, groups))
+    return Source(VOC, Path(os.path.commonpath(list(groups))), partial(_read, search, root, groups)) if groups else None
 
 
 def _is_voc(file: Path) -> bool:
@@ -50,104 +48,45 @@ def _top(root: Path, folder: Path) -> Path:
     return folder
 
 
-def _read(tree: BoxTree, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Annotation]:
-    used: set[Path] = set()
+def _read(search: Search, root: Path, groups: dict[Path, list[Path]], notes: list[str]) -> Iterator[Annotation]:
+    used, unlisted = set(), set()
     for top, files in groups.items():
-        split = split_below(root, top)
-        folders = tree.image_folders(top, split)
+        folders = search.image_folders(top, own := split_below(root, top))
         names = {file: file.relative_to(top).with_suffix("").as_posix() for file in files}
-        lists = {} if split else find_split_lists(tree, top.parent, _LISTS)
-        members = _members(lists, names, notes) if lists else {split or "train": files}
-        listed = {file for chosen in members.values() for file in chosen}
-        for split, chosen in members.items():
-            for file in chosen:
-                if annotation := _annotation(tree, folders, file, names[file], split, notes):
-                    used.add(annotation.image)
-                    yield annotation
-        used.update(image for file in set(files) - listed for image in tree.find_images(folders, names[file]))
-        if lists:  # The lists say which images count.
-            used.update(image for folder in folders for image in tree.images(folder))
-    homes = sorted(folder for folder in {image.parent for image in used} if os.path.isdir(folder))
-    bare = [image.name for folder in homes for image in tree.images(folder) if image not in used]
+        lists = {} if own else find_split_lists(search, top.parent, _LISTS)
+        paths = {file: name.split("/") for file, name in names.items()}
+        splits = split_by_lists(lists, paths, "XML file", notes) if lists else {own or "train": files}
+        for split, members in splits.items():
+            for file in members:
+                xml = read_xml(file, limit=MAX_XML_BYTES)
+                if not (xml.tag == "annotation" or is_for_labels(top) or search.find_images(folders, names[file])):
+                    notes.append(f"Left out {file.name}, which is not Pascal VOC.")
+                    continue
+                used.add(image := search.locate(folders, file, xml.findtext("filename", "").strip(), names[file]))
+                if not lists:  # Otherwise they say which images count.
+                    unlisted.add(image.parent)
+                with checking(file, _EXAMPLE):
+                    size = to_size(*(xml.findtext(f"size/{side}", "").strip() for side in ("width", "height")))
+                    annotation = Annotation(file, image, split, list(_shapes(xml)), size)
+                yield annotation
+    bare = [x.name for folder in sorted(unlisted) if folder.is_dir() for x in search.images(folder) if x not in used]
     add_note(notes, "Left out", bare, "image", "with no XML file")
 
 
-def _members(lists: dict[str, Path], names: dict[Path, str], notes: list[str]) -> dict[str, list[Path]]:
-    """The XML files of each split."""
-    index, listed = NameIndex({file: name.split("/") for file, name in names.items()}), {}
-    if "train" in lists and "val" in lists:
-        lists.pop("trainval", None)
-    for split, file in lists.items():
-        found, absent = index.read_list(file)
-        if found:
-            listed[split] = found
-        elif absent and split != "test":  # VOC2012's test annotations were never published.
-            raise Place(file).error(
-                f"no name in this list has an XML file: {format_names(absent, 3)}. "
-                "Write one name on each line, such as 000005 for Annotations/000005.xml."
-            )
-        add_note(notes, "Left out", absent, "name", f"in {file.name} with no XML file")
-    return complete_splits(listed, {file: file.name for file in names}, "XML file", notes)
-
-
-def _annotation(
-    tree: BoxTree, folders: list[Path], file: Path, name: str, split: str, notes: list[str]
-) -> Annotation | None:
-    root = read_xml(file)
-    # The file's own name goes first, because <filename> is left behind when files are renamed.
-    stated = root.text_of("filename")
-    found = tree.find_images(folders, name)
-    if root.tag != "annotation":
-        if found or is_for_labels(file.parent):
-            raise root.place.error(f"Pascal VOC starts with <annotation>, not <{root.tag[:60]}>. Move the file away.")
-        notes.append(f"Left out {file.name}, which is not Pascal VOC.")
-        return None
-    if len(found) > 1:
-        if not (chosen := [image for image in found if [folded(image.name)] == parts_of(folded(stated))[-1:]]):
-            raise root.place.error(
-                f"the image could be any of {format_names(f.name for f in found)}. Name it in <filename>."
-            )
-        found = chosen
-    found = found or tree.find_images(folders, stated)
-    image = found[0] if found else tree.expected(folders, name + (os.path.splitext(stated)[1][:10] or ".jpg"))
-    boxes = [_box(element) for element in _objects(root)]
-    size = root.child("size")
-    stated_size = to_size(size.text_of("width"), size.text_of("height"), size.place) if size else None
-    return Annotation((size or root).place, image, split, boxes, stated_size)
-
-
-def _objects(element: Element) -> Iterator[Element]:
-    """Nothing inside an object is another: its <part> elements are hands, heads and feet."""
-    for child in element.children:
-        if child.tag == "object":
-            yield child
-        elif child.tag == "bndbox":
-            raise child.place.error("<bndbox> is not inside an <object>. Put it in one, with a <name>.")
-        else:
-            yield from _objects(child)
-
-
-def _box(element: Element) -> RawBox:
-    angle = 0.0
-    if box := element.child("robndbox"):  # roLabelImg's.
-        *size, radians = _numbers(box, ("cx", "cy", "w", "h", "angle"))
-        corners, angle = centred(*size), math.degrees(radians)
-    elif box := element.child("bndbox"):
-        x1, y1, x2, y2 = _numbers(box, _SIDES)
-        corners, attributes = (x1, y1, x2, y2), element.child("attributes")
-        for attribute in attributes.children if attributes else ():  # CVAT writes the box as it was before turning.
-            if attribute.text_of("name") == "rotation":
-                angle = to_number(attribute.text_of("value") or 0, "the rotation", attribute.place)
-    else:
-        raise element.place.error("the object has no <bndbox>. Add one with xmin, ymin, xmax and ymax, or remove it.")
-    name, flag = element.child("name"), element.child("difficult")
-    label = to_label(name.text, name.place) if name else to_label("", element.place)
-    difficult = flag is not None and to_flag(flag.text, "<difficult>", flag.place)
-    return RawBox(box.place, label, corners, difficult=difficult, angle=angle)
-
-
-def _numbers(box: Element, tags: Sequence[str]) -> Iterator[float]:
-    for tag in tags:
-        if not (child := box.child(tag)):
-            raise box.place.error(f"<{box.tag}> has no <{tag}>. Add it.")
-        yield to_number(child.text, f"<{tag}>", child.place)
+def _shapes(xml: Element) -> Iterator[Shape]:
+    """An object's <part> elements are hands, heads and feet, and not further objects."""
+    if xml.tag != "annotation" or xml.find("bndbox") is not None:
+        raise ValueError("the boxes are not inside <annotation> and <object>")
+    for element in xml.iter("object"):
+        label, difficult = to_label(element.findtext("name", "")), to_flag(element.findtext("difficult"))
+        if not (boxes := element.findall("robndbox") or element.findall("bndbox")):
+            raise KeyError("bndbox")
+        for box in boxes:
+            values = {child.tag: child.text for child in box}
+            if box.tag == "robndbox":  # roLabelImg's.
+                *size, radians = (to_number(values[tag]) for tag in ("cx", "cy", "w", "h", "angle"))
+                yield Shape(label, centred(*size), difficult=difficult, angle=math.degrees(radians))
+            else:  # CVAT writes the box as it was before turning.
+                x1, y1, x2, y2 = (to_number(values[tag]) for tag in ("xmin", "ymin", "xmax", "ymax"))
+                angle = to_number(element.findtext("attributes/*[name='rotation']/value") or 0)
+                yield Shape(label, (x1, y1, x2, y2), difficult=difficult, angle=angle)

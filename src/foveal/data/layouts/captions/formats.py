@@ -1,131 +1,99 @@
-"""Files of captions: delimited text under a header, Flickr's tokens, and COCO's JSON."""
+"""Files of captions: a list under a header, Flickr's tokens, and COCO's JSON."""
 
 import ast
 import re
+import statistics
 import warnings
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice, takewhile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from foveal.data.io.delimited import DELIMITERS, is_quoted, raw_rows, strip_sep_line, unquoted
 from foveal.data.io.files import is_image_name
-from foveal.data.io.text import Place, numbered_lines
-from foveal.data.layouts.captions.files import finder_for, split_in_name
-from foveal.data.layouts.coco import CocoFile
+from foveal.data.io.text import read_head, read_text
+from foveal.data.layouts.coco import CocoFile, Entry, has_keys, image_name, referred
 from foveal.data.layouts.common import add_note
-from foveal.data.layouts.image_lists import LABEL_COLUMNS, PATH_COLUMNS, ImageList, ListRow, check_rows
+from foveal.data.layouts.fields import to_text
+from foveal.data.layouts.image_lists import (
+    CAPTION_COLUMN,
+    CAPTION_WORDS,
+    LABEL_COLUMNS,
+    ImageList,
+    is_json,
+    read_image_list,
+)
 from foveal.errors import DatasetError
-from foveal.text import format_names, printable
+from foveal.text import format_names, quoted
 
-PREVIEW_CHARACTERS = 2**16
-
-_PREVIEW_ROWS = 200
-_HEADER_ROWS = 50
-# The most specific first. All but the first two may as well head a column of classes or remarks.
-_CAPTION_WORDS = ("caption", "sentence", "text", "description", "comment", "alt", "prompt", "title")
-_CAPTION_COLUMN = re.compile(rf"(?:image|img)?({'|'.join(_CAPTION_WORDS)})s?(?:text)?\d*")
 _TOKEN = re.compile(r'"?([^\t]+?)#\d++"?(?: *+[\t,;]| |$)(.*)')
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _LIST = re.compile(rf"\[(?:{_STRING},?\s*+)++\]")
-MAX_CELLS = 1_000
-_COCO_EXAMPLES = {"annotations": '{"image_id": 1, "caption": "A dog."}'}
+
+Caption = tuple[str, str, str | None]  # The image as it was written, the text, and the split if the file states it.
 
 
-class Caption(NamedTuple):
-    place: Place
-    image: str
-    text: str
-    split: str | None = None
+class Format(NamedTuple):
+    layout: str
+    read: Callable[[Path, list[str]], Iterator[Caption]]  # It adds to the notes.
+    certain: bool = True  # False if the file could as well be a list of classes.
 
 
-class CaptionHeader(NamedTuple):
-    row: ListRow
-    delimiter: str
-    image: int
-    captions: list[int]
-    certain: bool  # Whether these are captions even if nobody asked for captions.
-
-
-def find_caption_header(file: Path, text: str) -> CaptionHeader | None:
-    """The header that names a column of captions, beside a column of images. Only the first rows are read."""
-
-    def likeness(row: ListRow) -> tuple[bool, bool, int]:
-        return row.column_named(PATH_COLUMNS) is not None, bool(_caption_words(row)), row.line
-
-    head, stated = strip_sep_line(text[:PREVIEW_CHARACTERS])
-    for delimiter in stated or DELIMITERS.replace(" ", ""):
-        rows: list[ListRow] = []
-        with suppress(DatasetError):  # It is raised again on reading, if this is the delimiter.
-            rows.extend(islice(_rows(file, head, delimiter), _PREVIEW_ROWS))
-        above = takewhile(lambda row: row.image_column is None, rows[:_HEADER_ROWS])
-        header = max((row for row in above if len(row.cells) > 1), key=likeness, default=None)  # The others are titles.
-        if header is None or not (words := _caption_words(header)):
-            continue
-        word, below = min(words.values(), key=_CAPTION_WORDS.index), [row for row in rows if row.line > header.line]
-        captions = [column for column in words if words[column] == word]
-        if (image := _image_column(file, header, below, captions, sure=word == "caption")) is not None:
-            texts = [row.cell(captions[0]) for row in below]
-            # Class names are short, and recur.
-            like_prose = 2 * len(set(texts) - {""}) > len(texts) or len(" ".join(texts).split()) >= 3 * len(texts)
-            certain = header.column_named(LABEL_COLUMNS) is None and (word in _CAPTION_WORDS[:2] or like_prose)
-            return CaptionHeader(header, delimiter, image, captions, certain)
-    return None
-
-
-def _caption_words(row: ListRow) -> dict[int, str]:
-    return {column: found[1] for column, name in enumerate(row.keys) if (found := _CAPTION_COLUMN.fullmatch(name))}
-
-
-def _image_column(file: Path, header: ListRow, below: list[ListRow], captions: list[int], *, sure: bool) -> int | None:
-    names = header.keys
-    named = [names.index(name) for name in PATH_COLUMNS if name in names]
-    for column in (*named, *range(len(names))):
-        if column not in captions and any(is_image_name(row.cell(column)) for row in below):
-            return column
-    if not named:
+def format_of(file: Path) -> Format | None:
+    """By a part of the file, so damage is left for the reader."""
+    if is_json(file):
+        fits = has_keys(file, rb"images|annotations") and has_keys(file, rb"caption", value=b"")
+        return Format("COCO captions", _read_coco) if fits else None
+    tokens = [_TOKEN.match(line) for line in _token_lines(read_head(file, 2**16))[:20]]
+    if 2 * sum(bool(token and is_image_name(token[1])) for token in tokens) >= len(tokens) > 0:
+        return Format("Flickr caption tokens", _read_tokens)
+    if not (
+        (table := read_image_list(file, top=True)) and table.delimiter != " " and (columns := _caption_columns(table))
+    ):
         return None
-    # Names without extensions count if they lead to images, or if the header leaves no doubt.
-    finder = finder_for(file, split_in_name(file) or "train")
-    found = (column for column in named if any(finder.find(row.cell(column)) for row in below[:20]))
-    return next(found, named[0] if sure else None)
+    # Class names are short, and recur.
+    texts = table.cells(columns[0])
+    like_prose = 2 * len(set(texts) - {""}) > len(texts) or len(" ".join(texts).split()) >= 3 * len(texts)
+    is_named = _caption_words(table)[columns[0]] in CAPTION_WORDS[:2]
+    certain = table.column(*LABEL_COLUMNS) is None and (is_named or like_prose)
+    return Format("a list of images and captions", _read_list, certain)
 
 
-def read_caption_list(file: Path, text: str, header: CaptionHeader, notes: list[str]) -> Iterator[Caption]:
-    check_rows(file, text)
-    top, delimiter, image, columns, _ = header
-    rows = _rows(file, strip_sep_line(text)[0], delimiter)
-    table = ImageList(
-        file, top, [r for r in rows if r.line > top.line and r.cells != top.cells and not _is_comment(r, header)], image
-    )
-    if unclosed := next((row for row in table.rows if _has_open_quote(row, delimiter)), None):
-        raise table.place(unclosed).error("a quote is left open. Close it, or remove it.")
-    split_column = table.split_column(
-        c for c, key in enumerate(top.keys) if c not in columns and key not in LABEL_COLUMNS
-    )
-    # Some programs end every row with a separator.
-    width = max([len(top.written), *(n for n, _ in Counter(len(row.written) for row in table.rows).most_common(1))])
-    is_last, before, joined = columns == [len(top.cells) - 1], columns[0] - 1, []
-    for row, name, split in table.entries(split_column, " A caption that runs over several lines needs quotes."):
-        place, captions = table.place(row), [row.cell(column) for column in columns]
-        if len(row.cells) > len(top.cells) or (len(row.written) > width and not is_last):
+def _caption_words(table: ImageList) -> dict[int, str]:
+    found = {column: CAPTION_COLUMN.fullmatch(key) for column, key in enumerate(table.keys) if column != table.image}
+    return {column: match[1] for column, match in found.items() if match}
+
+
+def _caption_columns(table: ImageList) -> list[int]:
+    words = _caption_words(table)
+    return [column for column, word in words.items() if word == min(words.values(), key=CAPTION_WORDS.index)]
+
+
+def _read_list(file: Path, notes: list[str]) -> Iterator[Caption]:
+    if not ((table := read_image_list(file)) and (columns := _caption_columns(table))):
+        return
+    free = (column for column, key in enumerate(table.keys) if column not in columns and key not in LABEL_COLUMNS)
+    split_column, last, joined = table.split_column(free), len(table.header) - 1, []
+    usual = statistics.mode(map(len, table.rows or [[]]))  # Some programs end every row with a separator.
+    written = cache(lambda: read_text(file).split("\n"))
+    for row, line, name, split in zip(table.rows, table.lines, table.names(), table.splits(split_column), strict=True):
+        cells = [row[column] for column in columns if column < len(row)]
+        if any(row[last + 1 :]) or (len(row) > max(usual, last + 1) and columns != [last]):
             # Spare cells can only be pieces of the caption if it has no quotes, and follows no other free text.
-            fixed = before in (image, split_column) or row.cell(before).isdecimal()
-            if not (is_last and fixed) or is_quoted(row.written[columns[0]]):
-                raise place.error("there are more cells than in the header. Quote any that holds the separator.")
-            captions = [delimiter.join(row.written[columns[0] : len(row.cells)])]
-            joined.append(f"line {row.line}")
+            fixed = last - 1 in (table.image, split_column) or row[last - 1].isdecimal()
+            pieces = written()[line - 1].split(table.delimiter) if table.delimiter and line else []
+            if columns != [last] or not fixed or len(pieces) != len(row) or re.fullmatch(r' *"[^"]*" *', pieces[last]):
+                raise table.too_long(row)
+            cells = [(table.delimiter or "").join(pieces[last:]).strip().rstrip(table.delimiter)]
+            joined.append(name)
         # Under caption_1 to caption_5, an image may well have only three.
-        for caption in [each for cell in captions if cell for each in _listed(cell)] or [""]:
-            yield Caption(place, name, caption, split)
-    if rivals := [top.cell(column) for column in _caption_words(top) if column not in columns]:
-        taken = format_names(map(top.cell, columns))
+        for caption in [each for cell in cells if cell for each in _listed(cell)] or [""]:
+            yield name, caption, split
+    if rivals := [table.header[column] for column in _caption_words(table) if column not in columns]:
+        taken = format_names(map(table.title, columns))
         notes.append(f"Took captions from column {taken} of {file.name}, not {format_names(rivals)}.")
-    add_note(
-        notes, "Read to the end of the line for", joined, "caption", f"in {file.name} with {delimiter!r} outside quotes"
-    )
+    reason = f"in {file.name} with {table.delimiter!r} outside quotes"
+    add_note(notes, "Read to the end of the line for", joined, "caption", reason)
 
 
 def _listed(cell: str) -> list[str]:
@@ -136,73 +104,29 @@ def _listed(cell: str) -> list[str]:
     return [cell]
 
 
-def _is_comment(row: ListRow, header: CaptionHeader) -> bool:
-    """Whether "#" starts a comment. It can also start a file name or a caption."""
-    first, name = row.cells[0], row.cell(header.image)
-    if 0 in header.captions:
-        return first.startswith("#") and not name
-    return first.startswith("# ") or (first.startswith("#") and not is_image_name(name))
+def _token_lines(text: str) -> list[str]:
+    return [x for x in map(str.strip, text.split("\n")) if x.strip(",;") and not x.startswith(("# ", "sep="))]
 
 
-def is_token_file(text: str) -> bool:
-    """Whether the first lines read like `1.jpg#0<TAB>A dog runs.`"""
-    found = (_TOKEN.match(line) for _, line in islice(_token_lines("", text[:PREVIEW_CHARACTERS]), 20))
-    return 2 * sum(tokens := [bool(token and is_image_name(token[1])) for token in found]) >= len(tokens) > 0
+def _read_tokens(file: Path, notes: list[str]) -> Iterator[Caption]:
+    for line in _token_lines(read_text(file)):
+        token = _TOKEN.match(line)
+        if token and re.fullmatch(r'"(?:[^"]|"")*+"', text := token[2].strip()):
+            yield token[1], text[1:-1].replace('""', '"'), None
+        elif token and "\t" not in text:
+            yield token[1], text, None
+        else:
+            raise DatasetError(f"{file}: {quoted(line)} is not like 1.jpg#0, a tab and the caption. Correct it.")
 
 
-def _token_lines(name: str, text: str) -> Iterator[tuple[int, str]]:
-    lines = numbered_lines(name, strip_sep_line(text)[0])
-    return ((number, line) for number, line in lines if line.strip(",;") and not line.startswith("# "))
+def _read_coco(file: Path, notes: list[str]) -> Iterator[Caption]:
+    def caption(entry: Entry) -> Caption:
+        return referred(entry, "image", names), "" if entry["caption"] is None else to_text(entry["caption"]), None
 
-
-def read_tokens(file: Path, text: str) -> Iterator[Caption]:
-    check_rows(file, text)
-    for number, line in _token_lines(printable(file), text):
-        place = Place(file, number)
-        if not (token := _TOKEN.match(line)):
-            cure = "Write it like 1.jpg#0, a tab and the caption, or remove it."
-            raise place.error(f'"{line[:60]}" names no image. {cure}')
-        if "\t" in token[2].strip() and not is_quoted(token[2]):
-            raise place.error("there is a third column. Keep only the image and the caption.")
-        yield Caption(place, token[1], unquoted(token[2]))
-
-
-def _rows(file: Path, text: str, delimiter: str) -> Iterator[ListRow]:
-    """The rows that hold anything."""
-    for line, written in raw_rows(printable(file), text, delimiter, max_columns=MAX_CELLS):
-        cells = list(map(unquoted, written))
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield ListRow(line, cells, written)
-
-
-def _has_open_quote(row: ListRow, delimiter: str) -> bool:
-    """Whether a quote is never closed, or is closed only after it has swallowed the row of another image."""
-    for index, cell in enumerate(row.written):
-        if not cell.lstrip(" ").startswith('"'):
-            continue
-        if "\n" in cell:
-            lines = (line.split(delimiter) for line in cell.split("\n") if delimiter in line)
-            if any(is_image_name(part.strip(' "')) for parts in lines for part in parts):
-                return True
-        elif cell.count('"') == 1 and not any('"' in later for later in row.written[index + 1 :]):
-            return True
-    return False
-
-
-def is_coco(text: str) -> bool:
-    """Whether the text has COCO's annotations, of any kind. It is not parsed, so damage is left for the reader."""
-    return re.search(r'"annotations"\s*:\s*\[', text) is not None
-
-
-def read_coco_captions(file: Path, notes: list[str]) -> Iterator[Caption]:
-    coco = CocoFile(file, _COCO_EXAMPLES)
-    names = {key: name for _, _, key, name in coco.images()}
+    coco = CocoFile(file, '{"image_id": 1, "caption": "A dog."}')
+    names = coco.names("images", image_name)
     bare = dict.fromkeys(names.values())
-    for place, entry in coco.entries("annotations"):
-        bare.pop(name := coco.image_of(entry, place, names), None)
-        caption = entry.get("caption", False)  # Unlike a missing one, an empty one is only skipped.
-        is_text = isinstance(caption, str | None)
-        yield Caption(place, name, (caption or "") if is_text else coco.text(entry, "caption", place))
+    for found in coco.read("annotations", caption):
+        bare.pop(found[0], None)
+        yield found
     add_note(notes, "Left out", bare, "image", f"in {file.name} with no captions")

@@ -3,9 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -18,15 +16,13 @@ from foveal.data.layouts.image_lists import (
     LABEL_COLUMNS,
     LIST_SUFFIXES,
     ROBOFLOW_LIST,
-    Finder,
     ImageList,
-    ListRow,
     is_json,
     list_role,
     list_split,
     read_image_list,
-    refuse_spreadsheet,
 )
+from foveal.data.layouts.search import Finder
 from foveal.data.layouts.splits import one_file_per_split
 from foveal.data.split_names import split_named, splits_in
 from foveal.errors import DatasetError
@@ -36,7 +32,6 @@ _IF_MEASUREMENTS = (
     "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y. "
     "For series give --series.id (none for a single one), for texts --text.columns, and for clouds --input.kind clouds."
 )
-_HEADER_CURE = "Give the list a header that names its columns: path, label and, if there is one, split."
 _MARKS = {**dict.fromkeys(("1", "true", "yes", "x"), 1), **dict.fromkeys(("0", "false", "no", ""), 0)}
 _DUMMY_PREFIX = re.compile(r"(?i)^(?:label|class|category|target)_(?=\D)")  # As pandas' get_dummies names columns.
 _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
@@ -45,13 +40,11 @@ _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
 @naming_os_errors()
 def read_list(path: Path) -> Dataset:
     """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
-    refuse_spreadsheet(path)
     if not (table := _read_table(path)):
-        lines = "Each line should hold a path and a label, as in: cats/1.jpg,cat"
-        cure = f"It should read like {_JSON_EXAMPLE}" if is_json(path) else lines
-        raise DatasetError(f"{path} names no image files. {cure}{_IF_MEASUREMENTS}")
+        example = _JSON_EXAMPLE if is_json(path) else "cats/1.jpg,cat with a path and a label on each line."
+        raise DatasetError(f"{path} names no image files. It should read like {example}{_IF_MEASUREMENTS}")
     if not (data := _combine(path, [table])):
-        raise table.place(table.rows[0]).error("there is no label. Add a label to each line.")
+        raise DatasetError(f"{path} has no labels. Add a label to each line.")
     return data
 
 
@@ -66,132 +59,118 @@ def read_lists_in(folder: Path) -> Dataset | None:
     return _combine(folder, list(tables.values()))
 
 
+def _read_table(file: Path) -> ImageList | None:
+    if not is_json(file):
+        return read_image_list(file)
+    # The FGVC benchmark's lists are one object from each path to its class. A path may be given twice.
+    pairs = parse_json(printable(file), read_text(file), _JSON_EXAMPLE, objects=tuple)
+    if not isinstance(pairs, tuple) or not any(is_image_name(name.strip()) for name, _ in pairs):
+        return None
+    if odd := [name for name, label in pairs if not isinstance(label, str | None)]:
+        raise DatasetError(f"{file}: the label of {odd[0][:200]} is not one number or name, as in {_JSON_EXAMPLE}")
+    return ImageList(file, ["path", "label"], [[name.strip(), (label or "").strip()] for name, label in pairs], 0)
+
+
 def _combine(source: Path, tables: list[ImageList]) -> Dataset | None:
     splits: dict[str, list[Record]] = defaultdict(list)
     notes: list[str] = []
     for table in tables:
-        for split, samples in _read_samples(table, notes).items():
-            splits[split] += samples
-    if not any(splits.values()):
-        return None
+        labels, split_column = _labels(table, notes)
+        members = defaultdict(list)
+        for name, label, split in zip(table.names(), labels, table.splits(split_column), strict=True):
+            members[split].append((name, label))
+        for named, pairs in members.items():
+            split = named or list_split(table.file) or "train"
+            splits[split] += _records(table.file, split, pairs, notes)
     layout = f"a list of paths and labels ({format_names(table.file.name for table in tables)})"
-    return Dataset(source, layout, in_split_order(splits), notes)
+    return Dataset(source, layout, in_split_order(splits), notes) if any(splits.values()) else None
 
 
-def _read_table(file: Path) -> ImageList | None:
-    if is_json(file):
-        entries = _json_rows(file)
-        return ImageList(file, ListRow(0, ["path", "label"]), entries, 0) if entries else None
-    return read_image_list(file)
-
-
-def _choose_columns(table: ImageList, notes: list[str]) -> tuple[int | None, int | None]:
-    """The columns of labels and of splits: by name if there are names, or else by what they hold."""
-    header, rows = table.header or ListRow(0, []), table.rows
-    label = header.column_named(LABEL_COLUMNS)
-    others = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell} - {table.image, label})
+def _labels(table: ImageList, notes: list[str]) -> tuple[list[str | None], int | None]:
+    """Each row's label, or None if the list has none, and the column of splits. By name, or else by contents."""
+    label, file, one_hot = table.column(*LABEL_COLUMNS), table.file, _one_hot(table)
+    width = max(map(len, table.rows), default=0)
+    others = [x for x in range(width) if x not in (table.image, label, *one_hot) and any(table.cells(x))]
     # A lone column that says "train" throughout may be the vehicle.
-    lone = label is None and len(others) == 1 and len({split_named(row.cell(others[0])) for row in rows}) == 1
+    lone = label is None and not one_hot and len(others) == 1 and len({*map(split_named, table.cells(others[0]))}) == 1
     split = table.split_column([] if lone else others)
     others = [column for column in others if column != split]
-    if label is not None:
-        named = {column for column, name in enumerate(header.keys) if name in LABEL_COLUMNS}
-        if rivals := [header.cell(column) for column in others if column in named]:
-            notes.append(
-                f"Took labels from column {header.cell(label)} of {table.file.name}, not {format_names(rivals)}."
-            )
-        return label, split
-    if table.header:  # pandas writes its row numbers under an empty name.
-        others = [c for c in others if header.cell(c) or not _counts_rows(rows, c)]
-    if len(others) > 1:  # Row numbers are not labels.
-        others = [c for c in others if not _counts_rows(rows, c)] or others
-    if len(others) > 1:
-        choices = format_names(header.cell(column)[:60] or f"column {column + 1}" for column in others)
-        raise table.place(table.header or rows[0]).error(f"the label could be any of {choices}. {_HEADER_CURE}")
-    if others and table.header:  # A guess, since the header has no familiar name for it.
-        name = header.cell(others[0]) or others[0] + 1
-        notes.append(f"Took line {header.line} of {table.file.name} as the header, and labels from column {name}.")
-    return (others[0] if others else None), split
+    if one_hot:
+        notes.append(f"Took the classes from the one-hot columns of {file.name}: {format_names(one_hot.values())}.")
+        return list(_marked(table, one_hot)), split
+    if label is None:
+        # Row numbers are not labels. pandas writes them under an empty name.
+        others = [x for x in others if not (table.header and not table.title(x) and _counts_rows(table.cells(x)))]
+        if len(others := [x for x in others if not _counts_rows(table.cells(x))] or others) > 1:
+            choices = format_names(table.title(column)[:60] or f"column {column + 1}" for column in others)
+            raise DatasetError(f"{file}: the label could be any of {choices}. Name its column label in a header.")
+        if not others:
+            return [None] * len(table.rows), split
+        (label,) = others
+        if table.header:  # A guess, since the header has no familiar name for it.
+            notes.append(f"Took labels from column {table.title(label) or label + 1} of {file.name}.")
+    elif rivals := [table.title(x) for x, key in enumerate(table.keys) if x in others and key in LABEL_COLUMNS]:
+        notes.append(f"Took labels from column {table.title(label)} of {file.name}, not {format_names(rivals)}.")
+    if len(table.header) == label + 1 and (long := next((row for row in table.rows if any(row[label + 1 :])), None)):
+        raise table.too_long(long)
+    return list(table.cells(label)), split
 
 
-def _from_one_hot(table: ImageList, notes: list[str]) -> ImageList:
-    """If the list has a column of 0 and 1 for each class, the same list with one column of labels instead."""
-    if not (header := table.header):
-        return table
-    split, label = table.split_column([]), header.column_named(LABEL_COLUMNS)
-    marks: dict[int, list[Any]] = {}
-    for column in sorted(set(range(len(header.cells))) - {table.image, split}):
-        if (
-            header.cell(column)
-            and all(_mark(row.cell(column)) is not None for row in table.rows)
-            and any(row.cell(column) for row in table.rows)
-        ):
-            marks[column] = [_mark(row.cell(column)) for row in table.rows]
+def _counts_rows(cells: list[str]) -> bool:
+    return all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
+def _marks(cells: list[str]) -> np.ndarray | None:
+    """As 0 and 1, if that is what all the cells mean."""
+    marks = {}
+    for cell in set(cells):
+        if (mark := _MARKS.get(as_whole(cell).lower())) is None:
+            return None
+        marks[cell] = mark
+    return np.array([marks[cell] for cell in cells], np.int8) if any(marks) else None
+
+
+def _one_hot(table: ImageList) -> dict[int, str]:
+    """The class of each column, if the list has a column of 0 and 1 for each class."""
+    label, taken = table.column(*LABEL_COLUMNS), (table.image, table.split_column([]))
+    titled = (column for column, title in enumerate(table.header) if title and column not in taken)
+    marks = {column: own for column in titled if (own := _marks(table.cells(column))) is not None}
     if len(marks) < 2 or (label is not None and (label not in marks or len(marks) == 2)):
-        return table
+        return {}
     # Other columns may be of 0 and 1 too. The classes are the most neighbours that mark each row once.
-    columns, totals = list(marks), np.cumsum([[0] * len(table.rows), *marks.values()], 0)
-    runs = ((start, start + count) for count in range(len(marks), 1, -1) for start in range(len(marks) - count + 1))
-    start, end = next(((a, b) for a, b in runs if (totals[b] - totals[a] == 1).all()), (0, 0))
-    if end - start <= len(marks) / 2:
-        if label is not None:
-            return table
-        start, end = 0, len(marks)
-    names = {column: _DUMMY_PREFIX.sub("", header.cell(column)) for column in columns[start:end]}
-    if all(map(splits_in, names.values())):  # Such as is_train and is_test.
-        return table
-    kept, rows = [column for column in range(len(header.cells)) if column not in names], []
-    for index, row in enumerate(table.rows):
-        if len(marked := [name for column, name in names.items() if marks[column][index]]) > 1:
-            raise table.place(row).error(
-                f"{row.cell(table.image)[:200]} is marked as {format_names(marked)}, and an image can have only one "
-                "class. Mark one, or name the column to learn label."
-            )
-        rows.append(ListRow(row.line, ["".join(marked), *map(row.cell, kept)]))
-    notes.append(f"Took the classes from the one-hot columns of {table.file.name}: {format_names(names.values())}.")
-    return ImageList(
-        table.file, ListRow(header.line, ["label", *map(header.cell, kept)]), rows, 1 + kept.index(table.image)
-    )
+    totals, count = np.cumsum([np.zeros(len(table.rows), int), *marks.values()], 0), len(marks)
+    runs = (slice(start, start + size) for size in range(count, count // 2, -1) for start in range(count - size + 1))
+    run = next((run for run in runs if (totals[run.stop] - totals[run.start] == 1).all()), None)
+    names = {column: _DUMMY_PREFIX.sub("", table.header[column]) for column in list(marks)[run or slice(None)]}
+    # is_train and is_test are no classes.
+    return {} if (run is None and label is not None) or all(map(splits_in, names.values())) else names
 
 
-@lru_cache(64)
-def _mark(cell: str) -> int | None:
-    return _MARKS.get(as_whole(cell).lower())
+def _marked(table: ImageList, classes: dict[int, str]) -> list[str]:
+    marks, names = np.array([_marks(table.cells(column)) for column in classes]), np.array([*classes.values()], object)
+    for row in np.flatnonzero(marks.sum(0) > 1):
+        raise DatasetError(
+            f"{table.file}: {table.names()[row][:200]} is marked as {format_names(names[marks[:, row] > 0])}, and an "
+            "image can have only one class. Mark one, or name the column to learn label."
+        )
+    return np.where(marks.any(0), names[marks.argmax(0)], "").tolist()
 
 
-def _counts_rows(rows: list[ListRow], column: int) -> bool:
-    return all(row.cell(column).isdecimal() for row in rows) and len({row.cell(column) for row in rows}) == len(rows)
-
-
-def _read_samples(table: ImageList, notes: list[str]) -> dict[str, list[Record]]:
-    label_column, split_column = _choose_columns(table := _from_one_hot(table, notes), notes)
-    file, header, own = table.file, table.header, list_split(table.file) or "train"
-    rows = defaultdict(list)
-    for row, _, split in table.entries(split_column):
-        if header and len(row.cells) > len(header.cells) and len(header.cells) - 1 == label_column:
-            raise table.place(row).error("there are more cells than in the header. Quote any that holds the separator.")
-        if label_column is not None and len(row.cell(label_column)) > MAX_LABEL_CHARACTERS:
-            raise table.place(row).error(f"the label is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Cut it.")
-        rows[split or own].append(row)
-
-    splits = {}
-    for split, members in rows.items():
-        names = [row.cell(table.image) for row in members]
-        if label_column is not None:
-            labels = _tidy([row.cell(label_column) for row in members])
-        elif len(set(labels := [PurePosixPath(name.replace("\\", "/")).parent.name for name in names])) > 1:
-            notes.append(f"{file.name} has no labels, so each {split} image takes the name of its folder.")
-        else:
-            labels = [""] * len(names)
-        if split == "test" and not any(labels):
-            notes.append(f"Left out {counted(len(names), 'test image')} in {file.name} with no labels.")
-            continue
-        if "" in labels:
-            at = labels.index("")
-            raise table.place(members[at]).error(f"{names[at][:200]} has no label. Add one, or remove the line.")
-        paths = Finder(file, split).resolve(names)
-        splits[split] = [Record(paths[name], normalise(label)) for name, label in zip(names, labels, strict=True)]
-    return splits
+def _records(file: Path, split: str, pairs: list[tuple[str, str | None]], notes: list[str]) -> list[Record]:
+    names, labels = [name for name, _ in pairs], [label or "" for _, label in pairs]
+    if pairs[0][1] is not None:
+        labels = _tidy(labels)
+    elif len(set(folders := [PurePosixPath(name.replace("\\", "/")).parent.name for name in names])) > 1:
+        notes.append(f"{file.name} has no labels, so each {split} image takes the name of its folder.")
+        labels = folders
+    if split == "test" and not any(labels):
+        notes.append(f"Left out {counted(len(names), 'test image')} in {file.name} with no labels.")
+        return []
+    if "" in labels:
+        raise DatasetError(f"{file}: {names[labels.index('')][:200]} has no label. Add one, or remove the line.")
+    if max(map(len, labels)) > MAX_LABEL_CHARACTERS:
+        raise DatasetError(f"{file}: a label is over the limit of {MAX_LABEL_CHARACTERS:,} characters. Shorten it.")
+    return list(map(Record, map(Finder(file, split).resolve, names), map(normalise, labels)))
 
 
 def _tidy(labels: list[str]) -> list[str]:
@@ -200,17 +179,3 @@ def _tidy(labels: list[str]) -> list[str]:
     if not all(re.fullmatch(r"-?\d+", label) for label in tidied.values()):
         tidied = {label: " ".join(label.split()) for label in tidied}
     return [tidied[label] for label in labels]
-
-
-def _json_rows(path: Path) -> list[ListRow]:
-    """The FGVC benchmark's lists: one object from each path to its class. No rows if the file is some other JSON."""
-    data = parse_json(printable(path), read_text(path), _JSON_EXAMPLE, objects=tuple)  # A path may be given twice.
-    if not isinstance(data, tuple) or not any(is_image_name(name.strip()) for name, _ in data):
-        return []
-    for number, (name, label) in enumerate(data, 1):
-        if not isinstance(label, str | None):
-            raise DatasetError(
-                f"{path}, entry {number}: the label of {name[:200]} is not one number or name. "
-                f"Write it like {_JSON_EXAMPLE}"
-            )
-    return [ListRow(number, [name.strip(), (label or "").strip()]) for number, (name, label) in enumerate(data, 1)]

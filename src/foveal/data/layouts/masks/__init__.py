@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
+from functools import cache
 from pathlib import Path
 
 from foveal.data.dataset import SPLITS, Dataset, Record
@@ -13,8 +14,9 @@ from foveal.data.layouts.boxes import has_annotations, has_outlines
 from foveal.data.layouts.common import add_note, detector, existing_path
 from foveal.data.layouts.image_lists import LIST_SUFFIXES, list_role
 from foveal.data.layouts.masks.class_lists import find_class_list
+from foveal.data.layouts.masks.coding import encode_mask, load_mask
 from foveal.data.layouts.masks.inspection import check_masks
-from foveal.data.layouts.masks.legend import encode_mask, load_mask, make_legend
+from foveal.data.layouts.masks.legend import make_legend
 from foveal.data.layouts.masks.missing import Unmasked, with_blank_masks
 from foveal.data.layouts.masks.outlines import read_outlines
 from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES, File, Match, Pairing, is_in_classes, pair_up
@@ -27,7 +29,8 @@ from foveal.data.layouts.masks.records import (
     MaskMeta,
     MaskStats,
 )
-from foveal.data.layouts.splits import NameIndex, complete_splits, find_split_lists, without_overlap
+from foveal.data.layouts.search import split_by_lists
+from foveal.data.layouts.splits import find_split_lists, without_overlap
 from foveal.data.layouts.tree import Tree, stem_of
 from foveal.data.split_names import FLAWLESS
 from foveal.errors import DatasetError
@@ -133,44 +136,23 @@ def _check(given: Path, pairing: Pairing) -> None:
 
 
 def _split(tree: Tree, matches: list[Match], notes: list[str]) -> dict[str, list[Match]]:
-    splits: dict[str, list[Match]] = {split: [m for m in matches if m.split == split] for split in SPLITS}
-    has_train = bool(splits["train"])
-    homes: dict[tuple[Path, Path], Path] = {}
-    by_home = defaultdict(list)
+    splits: dict[str, list[Match]] = {split: [x for x in matches if x.split == split] for split in SPLITS}
+    has_train, common, by_home = bool(splits["train"]), cache(os.path.commonpath), defaultdict(list)
     for match in matches:
         if not match.split:
-            if (folders := (match.image.folder.path, match.mask.folder.path)) not in homes:
-                homes[folders] = Path(os.path.commonpath(folders))
-            by_home[homes[folders]].append(match)
-    outside = []
+            by_home[common((match.image.folder.path, match.mask.folder.path))].append(match)
     for home, found in by_home.items():
-        if lists := find_split_lists(tree, home, _LISTS):
-            for split, members in _listed(lists, home, found, notes).items():
-                splits[split] += members
+        if lists := find_split_lists(tree, Path(home), _LISTS):
+            level = len(Path(home).parts)
+            paths = {x: (*x.image.folder.path.parts[level:], stem_of(x.image.name)) for x in found}
+            listed = split_by_lists(lists, paths, "image and mask", notes)
+            for split, members in without_overlap(listed, lambda match: match.image.path, notes).items():
+                splits[split] += filter(set(members).__contains__, found)
         elif has_train:
-            outside += [match.image.path for match in found]
+            add_note(notes, "Left out", [x.image.path for x in found], "image", "outside the splits' folders")
         else:
             splits["train"] += found
-    add_note(notes, "Left out", outside, "image", "outside the splits' folders")
     return {split: found for split, found in splits.items() if found}
-
-
-def _listed(lists: dict[str, Path], home: Path, matches: list[Match], notes: list[str]) -> dict[str, list[Match]]:
-    """`home` is the folder that holds both the images and the masks."""
-    level, listed = len(home.parts), {}
-    index = NameIndex({m: (*m.image.folder.path.parts[level:], stem_of(m.image.name)) for m in matches})
-    for split, file in lists.items():
-        listed[split], absent = index.read_list(file)
-        add_note(notes, "Left out", absent, "name", f"in {file} with no image and mask")
-    if not any(listed.values()):
-        raise DatasetError(
-            f"No line of {format_names(lists.values())} names an image that has a mask. "
-            f"Write one name on each line, such as {matches[0].image.path.stem}, or remove the lists."
-        )
-    splits = complete_splits(listed, {match: match.image.name for match in matches}, "image", notes)
-    splits = without_overlap(splits, lambda match: match.image.path, notes)
-    order = {match: index for index, match in enumerate(matches)}
-    return {split: sorted(members, key=order.__getitem__) for split, members in splits.items()}
 
 
 def _report_leftovers(

@@ -1,25 +1,17 @@
-"""Decide which stored values are classes or are ignored, and convert masks to class indices and back."""
+"""Decide which stored values are classes or are ignored."""
 
-import io
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
 from foveal.data.dataset import Dataset
 from foveal.data.io.delimited import alphanumeric
-from foveal.data.io.images.masks import decode_mask, is_blurred_binary, run_lengths, threshold
-from foveal.data.io.images.regions import UNLABELLED, DrawnMask
 from foveal.data.layouts.masks.instances import numbers_instances
 from foveal.data.layouts.masks.records import (
     GREY,
     GREYS,
-    IGNORED,
     MAX_MASK_CLASSES,
     VOC,
     VOC_LAYOUT,
@@ -80,8 +72,9 @@ def make_legend(
         raise DatasetError(f"{data.source} has only a test split. Add training images with masks.")
     if instances is None and data.layout != VOC_LAYOUT:
         instances = numbers_instances(data, masks)
+    words = [normalise(str(word).strip()) for word in ([ignore] if isinstance(ignore, str) else ignore or ())]
     if instances:
-        return _of_instances(data, sum_counts(masks.values()), ignore)
+        return _of_instances(data, sum_counts(masks.values()), None if ignore is None else words)
     notes: list[str] = []
     class_list, palette = _conventions(data, {value for counts in masks.values() for value in counts}, notes)
     indices = {colour: index for index, colour in palette.items()}
@@ -94,7 +87,6 @@ def make_legend(
     totals = sum_counts(masks.values())
     stored = _Values(totals, by_colour, palette)
 
-    words = [normalise(str(word).strip()) for word in ([ignore] if isinstance(ignore, str) else ignore or ())]
     named: dict[int, ListedClass] = {}
     if class_list and by_colour and not (named := _named_colours(class_list)):
         notes.append(
@@ -135,17 +127,12 @@ def make_legend(
     return _legend(classes, ignored, stored, data.meta.coloured), notes
 
 
-def _of_instances(data: Dataset, totals: Counter[int], ignore: Sequence[str] | None) -> tuple[Legend, list[str]]:
+def _of_instances(data: Dataset, totals: Counter[int], ignore: list[str] | None) -> tuple[Legend, list[str]]:
     stored, listed = _Values(totals, data.meta.coloured, data.meta.palette), data.meta.class_list
     names = ["background", "object"]
     if listed and len(listed.entries) <= 2:
         names[2 - len(listed.entries) :] = [entry.name for entry in listed.entries]
-    if ignore is None:
-        ignored = {value for value in _usually_ignored(stored, {}) if value in totals}
-    else:
-        ignored = _requested(
-            [str(word).strip() for word in ([ignore] if isinstance(ignore, str) else ignore)], {}, stored
-        )
+    ignored = _usually_ignored(stored, {}) & totals.keys() if ignore is None else _requested(ignore, {}, stored)
     values, count = (0, WHITE if stored.by_colour else 1), len(totals.keys() - ignored - {0})
     note = (
         f"The masks' {counted(count, 'value')} number instances, so all are the class {names[1]}. "
@@ -339,69 +326,3 @@ def _in_order(class_list: ClassList, seen: Set[int], wanted: Set[int], notes: li
                 )
                 return dict(zip(sorted(values), entries, strict=True))
     return dict(enumerate(entries))
-
-
-def load_mask(path: str | os.PathLike[str] | DrawnMask, legend: Legend) -> np.ndarray:
-    """The (height, width) int16 index of each pixel's class, or `IGNORED`. It is upright, at the mask's own size."""
-    values, form, palette = decode_mask(path if isinstance(path, DrawnMask) else Path(path))
-    if legend.instances:
-        values = np.array(palette)[values] if legend.coloured and palette else values
-        return np.where(np.isin(values, legend.ignored) | (values < 0), IGNORED, values != 0).astype(np.int16)
-    indices = dict.fromkeys(legend.ignored, IGNORED) | {value: index for index, value in enumerate(legend.values)}
-    if isinstance(path, DrawnMask):
-        indices[UNLABELLED] = IGNORED
-    run_values, lengths = run_lengths(values)
-    used = np.unique(run_values)
-    found = used.tolist()
-    is_binary = form == "index" and set(legend.values) == {0, 255} and not legend.coloured
-    if is_binary and not indices.keys() >= set(found) and is_blurred_binary(values):
-        return np.where(threshold(values), indices[255], indices[0]).astype(np.int16)
-
-    by_colour = legend.coloured or form == "colour" or (form == "palette" and _is_reordered(found, palette, legend))
-    if by_colour and form != "colour":
-        found = [palette[value] if palette else value * GREY for value in found]
-    if by_colour and not legend.coloured:
-        indices = {VOC_VOID: IGNORED} if 255 in legend.ignored else {}
-        indices |= {colour: index for index, colour in enumerate(legend.colours)}
-    if unknown := [format_value(value, by_colour) for value in found if value not in indices]:
-        cure = "Correct the mask, or add what is not a class to --segment.ignore."
-        if by_colour and not legend.coloured:
-            cure = "The classes are known by index, as are the values of --segment.ignore: save it like the others."
-        known = format_names(
-            format_value(value, by_colour) for value in (legend.colours if by_colour else legend.values)
-        )
-        raise DatasetError(f"{path} holds {format_names(unknown)}, but the classes are {known}. {cure}")
-    table = np.array([indices[value] for value in found], np.int16)
-    return np.repeat(table[np.searchsorted(used, run_values)], lengths).reshape(values.shape)
-
-
-def _is_reordered(found: list[int], palette: tuple[int, ...], legend: Legend) -> bool:
-    """Whether an index has the colour of another class, as after an editor or an optimiser has saved the file."""
-    owners = dict(zip(legend.colours, legend.values, strict=True))
-    return any(owners.get(palette[value], value) != value for value in found)
-
-
-def encode_mask(indices: np.ndarray, legend: Legend) -> bytes:
-    """A PNG in the form of the data's own masks, from which `load_mask` gives `indices` back."""
-    if indices.ndim != 2 or not indices.size or indices.dtype.kind not in "iu":
-        raise ConfigError(f"A mask holds integers of shape (height, width); got {indices.dtype} of {indices.shape}.")
-    low, high = int(indices.min()), int(indices.max())
-    # The least that PNG can store, but 255 where there is a choice, since other tools expect it.
-    void = 255 if 255 in legend.ignored else min((value for value in legend.ignored if value >= 0), default=None)
-    least = 0 if void is None else IGNORED
-    if low < least or high >= len(legend.classes):
-        raise ConfigError(f"This legend has indices from {least} to {len(legend.classes) - 1}; got {low} to {high}.")
-    table = np.array([*legend.values, (void or 0) if low == IGNORED else 0], np.int32)  # IGNORED picks the last.
-    stored = table[indices]
-    if legend.coloured:
-        image = Image.fromarray(np.stack([stored >> 16, stored >> 8, stored], axis=-1).astype(np.uint8))
-    elif table.max() > 255:
-        image = Image.fromarray(stored.astype(np.uint16))
-    else:
-        spare = next(other_colours(legend.colours)) if VOC_VOID in legend.colours else VOC_VOID
-        colours = dict(zip(legend.values, legend.colours, strict=True))
-        image = Image.fromarray(stored.astype(np.uint8))
-        image.putpalette(b"".join(colours.get(value, spare).to_bytes(3) for value in range(256)))
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return file.getvalue()

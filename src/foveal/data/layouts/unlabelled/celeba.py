@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
-from foveal.data.io.text import Place
 from foveal.data.layouts.common import as_whole
-from foveal.data.layouts.image_lists import read_list_rows
+from foveal.data.layouts.image_lists import read_image_list
 from foveal.data.layouts.tree import parts_of, stem_of
 from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
-from foveal.text import counted, format_names, quoted
+from foveal.text import counted, format_names
 
 _PLACES = "", "Eval", "celeba"  # As Kaggle, the authors and torchvision have it.
 _PARTS = {"0": "train", "1": "val", "2": "test"}
@@ -42,18 +41,14 @@ def read_celeba(root: Path, listed: Path, images: Sequence[Path]) -> Dataset:
 
 
 def _partition(path: Path) -> dict[str, str]:
-    parts: dict[str, str] = {}
-    column = None  # Under a header such as Kaggle's, there may be others.
-    for row in read_list_rows(path):
-        place, at = Place(path, row.line), row.image_column
-        if at is None and not parts:
-            column = next((index for index, name in enumerate(row.keys) if name.startswith("partition")), column)
-            continue
-        own = [x for index, x in enumerate(row.cells) if x and index != at] if column is None else [row.cell(column)]
-        if at is None or len(own) != 1 or not (split := _PARTS.get(as_whole(own[0])) or split_named(own[0])):
-            raise place.error("this is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
-        if parts.setdefault(stem_of(parts_of(row.cells[at])[-1]), split) != split:
-            raise place.error(f"this puts {quoted(row.cells[at])} in a second split. Remove it.")
-    if not parts:
+    if not (table := read_image_list(path)):
         raise DatasetError(f"{path} names no image. Fetch it again.")
+    parts: dict[str, str] = {}
+    column = table.column("partition", "partitionid")  # Under a header such as Kaggle's, there may be others.
+    for name, row in zip(table.names(), table.rows, strict=True):
+        own = [cell for index, cell in enumerate(row) if cell and index != table.image and column in (None, index)]
+        if len(own) != 1 or not (split := _PARTS.get(as_whole(own[0])) or split_named(own[0])):
+            raise table.error(row, "is not an image's name and 0, 1 or 2, as in `000001.jpg 0`. Correct it.")
+        if parts.setdefault(stem_of(parts_of(name)[-1]), split) != split:
+            raise table.error(row, "puts the image in a second split. Remove it.")
     return parts
