@@ -128,6 +128,7 @@ def test_coco_from_its_root_its_annotations_or_one_file(tmp_path, images, monkey
         {"train.json": '{"caption/a.jpg": 0, "b.jpg": "caption"}'},
         {"train800.txt": "images/a.jpg 0\nimages/b.jpg 1\n"},
         {"soil.csv": "id,x,y,zinc,comment\n1,0,0,3,taken after heavy rain\n"},
+        {"soil.csv": "id,comment\n1,taken after heavy rain\n", "figures/1.png": ""},
         {"captions.csv": b"\x00\x81\x00\x00\xff"},
     ],
 )

@@ -91,11 +91,14 @@ class Search(Tree):
         near = (file for folder in self.walk(path) for file in self.files(folder, *suffixes)[:MAX_CANDIDATES])
         return list(filter(fits, near))
 
-    def image_folders(self, folder: Path, split: str | None, stem: str = "") -> list[Path]:
-        """Where the images of the annotations in `folder` may be, the likeliest first. `stem` is their file's."""
+    def image_folders(self, folder: Path, split: str | None, stem: str = "", *, far: bool = True) -> list[Path]:
+        """Where the images of the annotations in `folder` may be, the likeliest first. `stem` is their file's.
+
+        `far` allows folders whose names say nothing of it: the one above, or the only one that has images.
+        """
         bases = [folder]
         few = self.children(folder)[:MAX_CANDIDATES]
-        if is_for_labels(folder) or not any(self[near].images or is_for_images(near) for near in (folder, *few)):
+        if is_for_labels(folder) or (far and not any(self[x].images or is_for_images(x) for x in (folder, *few))):
             bases.append(folder.parent)
             if is_for_labels(folder.parent):
                 bases.append(folder.parent.parent)
@@ -110,7 +113,7 @@ class Search(Tree):
         own = self._with_images(own) or (self._with_images(named) if split else [])
         folders = [*([folder] if self[folder].images else []), *own, *shared, *bases]
         folders += [child for child in inside if not split_in(child.name)]
-        if not any(self[place].images for place in folders):
+        if far and not any(self[place].images for place in folders):
             for base in bases:
                 others = self.children(base)
                 if len(others) <= MAX_CANDIDATES and len(filled := self._with_images(others)) == 1:
@@ -142,8 +145,8 @@ class Search(Tree):
 class Finder:
     """Finds the images of a list. Unlike `Search.locate` it takes no namesake, since a folder may be the class."""
 
-    def __init__(self, file: Path, split: str) -> None:
-        self._file, self._split, self._search = file, split, Search()
+    def __init__(self, file: Path, split: str, *, far: bool = False) -> None:
+        self._file, self._split, self._far, self._search = file, split, far, Search()
         self._last = file.parent  # Where the last image was found.
         self._paths: dict[str, Path] = {}
 
@@ -154,9 +157,8 @@ class Finder:
         beside = subfolders(home)
         own = [x for x in beside if x.name.lower() == "images"]
         own += [x for x in beside if split_named(x.name.lower().removesuffix("_images")) == self._split]
-        others = self._search.image_folders(
-            Path(os.path.abspath(home)) if home.name in ("", "..") else home, self._split, stem
-        )
+        whole = Path(os.path.abspath(home)) if home.name in ("", "..") else home
+        others = self._search.image_folders(whole, self._split, stem, far=self._far)
         others += [
             x for x in beside if not split_in(x.name) and (x.name in stem or re.search("(?i)images$|^flicke?r", x.name))
         ]

@@ -108,7 +108,8 @@ def _choose(search: Search, path: Path, notes: list[str]) -> Source:
                 cure = f"give {other.path}" if other.path != path else f"move the {chosen.layout} away"
                 notes.append(f"Read the {chosen.layout}, and not the {other.layout}. To read those, {cure}.")
             return chosen
-    raise DatasetError(f"Found no whole set of boxes in {path}. {_EXPECTED}")
+    problem = f"Found no boxes in {path}" if path.is_dir() else f"{path} is not a whole set of annotations"
+    raise DatasetError(f"{problem}. {_EXPECTED}")
 
 
 def _fitted(source: Source, notes: list[str]) -> tuple[dict[str, list[Record]], dict[Path, str]]:

@@ -106,7 +106,7 @@ def _read_file(file: Path, own: str | None, notes: list[str]) -> list[Annotation
     rows = zip(
         table.names(), table.splits(table.split_column([])), sizes, boxes, labels, cells(*ID_COLUMNS), strict=True
     )
-    finder = cache(partial(Finder, file))
+    finder = cache(partial(Finder, file, far=True))
     annotations: dict[tuple[str, Path], Annotation] = {}
     for name, split, size, box, label, category in rows:
         split = split or own or split_in(name.replace("\\", "/").partition("/")[0]) or "train"

@@ -11,6 +11,7 @@ from pathlib import Path
 from foveal.data.dataset import SPLITS, Dataset, Record, in_split_order
 from foveal.data.io.delimited import find_column
 from foveal.data.io.files import entries_of, holds_images, is_image_name, naming_os_errors, subfolders
+from foveal.data.io.tables.read import BINARY_SUFFIXES
 from foveal.data.io.text import read_head, read_lines
 from foveal.data.layouts import Layout
 from foveal.data.layouts.captions.formats import Format, format_of
@@ -35,8 +36,9 @@ _EXPECTED = "Give a CSV file with the header image,caption and a line for each p
 @detector
 def has_captions(path: Path) -> bool:
     """Whether a file or folder holds captions rather than classes. It opens no image."""
-    if not path.is_dir():
-        return bool(path.is_file() and (found := format_of(path)) and found.certain)
+    if not path.is_dir():  # A workbook is slow to open, and nearly always holds measurements.
+        is_text = path.is_file() and path.suffix.lower() not in BINARY_SUFFIXES
+        return bool(is_text and (found := format_of(path)) and found.certain)
     folder, files = _search(path)
     # As for classes, a list with the name of a split takes precedence over the folders beside it.
     roles = {file: role for file in files if file.parent == folder and (role := list_role(file))}
