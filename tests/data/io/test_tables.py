@@ -184,6 +184,7 @@ def test_data_is_not_mistaken_for_notes(read, text):
         ("site,day,x,zinc\n1,2024-01-15,1,2,5\n2,2024-01-16,2,3,5\n", ["line 2 has 5 cells"]),
         ("site day x zinc\nA 2024-01-15 1 2\nB 2024-01-16    3\n", ["line 3 has 3 cells", "Write NA"]),
         (CLEAN.replace("Old", '"Old'), ["line 3: a quote is left open"]),
+        (CLEAN.replace("Old", '"Old').replace("Café", 'Café"'), ["a quote is left open"]),
         (CLEAN + "site,day,zinc,x\nA,2024-01-15,1,2\n", ["line 5: a second header"]),
     ],
 )

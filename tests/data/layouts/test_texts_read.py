@@ -181,7 +181,7 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "words,label\na,b", "'words', 'label'. Name one with --text.columns"),
-        ("a.csv", "body,abstract,label\na,b,c", r"more than one column .*\(body, abstract\)"),
+        ("a.csv", "body,abstract,label\na,b,c", r"could be 'body' or 'abstract'"),
         ("a.csv", "text,stars\na,b", "'text', 'stars'. Name one with --target"),
         ("a.csv", "text,text,label\na,b,c", "more than one column named"),
         ("a.csv", "text,label\na,b\nyes, and,c", "line 3 has 3 cells"),

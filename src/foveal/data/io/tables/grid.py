@@ -150,6 +150,13 @@ class Columns:
         raise DatasetError(f"{self._table} has {problem}" + (f" The name comes from {flag}." if flag else ""))
 
 
+def unclear_column(table: str, header: Sequence[str], found: Sequence[str], purpose: str, flag: str) -> DatasetError:
+    """For a column that was sought by its usual names, of which the header has none, or the several `found`."""
+    hint = f"It could be {' or '.join(map(quoted, found[:5]))}" if found else f"Its columns are {format_header(header)}"
+    cure = "" if found else ", or add a header if those are data"
+    return DatasetError(f"Cannot tell which column of {table} {purpose}. {hint}. Name one with {flag}{cure}.")
+
+
 def has_column(header: Sequence[str], name: str) -> bool:
     return column_key(name) in map(column_key, header)
 

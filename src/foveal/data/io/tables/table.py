@@ -51,6 +51,8 @@ class Table:
         self._cells = [pa.chunked_array(chunks) for chunks in zip(*batches, strict=True)]
         while len(self.header) > 1 and not self.header[-1] and not self._first(len(self.header) - 1, "."):
             del self.header[-1], self._cells[-1]  # They come from delimiters at the ends of the lines.
+        if grid.delimiter:
+            self._check_quotes(grid.delimiter)
         self._columns = Columns(self.name, self.header)
         self._marks: dict[int, str | None] = {}
         self._kinds: dict[int, Kind] = {}
@@ -114,6 +116,14 @@ class Table:
     def place(self, row: int, name: str | None = None) -> str:
         """For a message: the file, the line and perhaps the column."""
         return self._grid.place(self.lines[row]) + ("" if name is None else f", column {quoted(name)}")
+
+    def _check_quotes(self, delimiter: str) -> None:
+        """A cell may hold line breaks, but one that holds whole rows of cells, with numbers, has swallowed them."""
+        for column in range(len(self.header)):
+            for cell in self._matching(column, "\n"):
+                parts = cell.replace("\n", delimiter).split(delimiter)
+                if len(parts) == cell.count("\n") * len(self.header) + 1 and any(map(looks_numeric, parts)):
+                    raise DatasetError(f"{self._place(column)}: a quote is left open in {quoted(cell)}. Remove it.")
 
     def _place(self, column: int) -> str:
         return f"{self.name}, column {quoted(self.header[column])}"

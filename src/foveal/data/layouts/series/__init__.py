@@ -15,7 +15,8 @@ from foveal.data.items import ItemMeta
 from foveal.data.job import Job
 from foveal.data.layouts import Layout
 from foveal.data.layouts.series.files import find_series_files, has_series, reader_for
-from foveal.data.layouts.series.long_form import ROLE_FLAGS, SeriesColumns, choose_roles, preview, read_long_form
+from foveal.data.layouts.series.long_form import read_long_form
+from foveal.data.layouts.series.roles import ROLE_FLAGS, SeriesColumns, choose_roles, preview
 from foveal.errors import ConfigError, DatasetError, FovealError
 from foveal.text import counted, format_names
 

@@ -11,7 +11,7 @@ from foveal.data.io.tables.grid import Grid
 from foveal.data.io.tables.table import Table
 from foveal.data.io.text import read_text
 from foveal.data.items import Item, ItemMeta
-from foveal.data.layouts.series.long_form import SeriesColumns
+from foveal.data.layouts.series.roles import SeriesColumns
 from foveal.data.layouts.series.values import channel_values, to_grid
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted

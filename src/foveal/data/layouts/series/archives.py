@@ -25,7 +25,7 @@ from foveal.data.io.tables.numbers import (
 from foveal.data.io.tables.read import numeric_delimiter
 from foveal.data.io.text import check_line_length, numbered_lines, read_text
 from foveal.data.items import Item, ItemMeta, check_classes
-from foveal.data.layouts.series.long_form import SeriesColumns
+from foveal.data.layouts.series.roles import SeriesColumns
 from foveal.data.layouts.series.values import (
     channel_values,
     check_values,

@@ -12,7 +12,7 @@ from foveal.data.io.text import read_head
 from foveal.data.layouts.common import detector
 from foveal.data.layouts.series.activity import is_activity, read_activity
 from foveal.data.layouts.series.archives import ARCHIVE_NAME, is_ts, is_ucr, read_ts, read_ucr
-from foveal.data.layouts.series.long_form import SeriesColumns
+from foveal.data.layouts.series.roles import SeriesColumns
 from foveal.data.split_names import split_of
 from foveal.errors import DatasetError
 from foveal.text import format_names

@@ -1,22 +1,21 @@
-"""Series in tables with a row per time point or per reading, and the role of each column."""
+"""Series in tables with a row per time point, or per reading."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from foveal.data.dataset import Dataset, Record
-from foveal.data.io.delimited import MAX_COLUMNS
 from foveal.data.io.tables.dates import parse_dates
-from foveal.data.io.tables.grid import Columns, Grid, column_key, filled, format_header, has_column, naming
+from foveal.data.io.tables.grid import Columns, check_size, column_key, filled, format_header, has_column, naming
 from foveal.data.io.tables.numbers import as_label, is_ambiguous, is_fraction, looks_numeric
-from foveal.data.io.tables.read import open_table, read_table
+from foveal.data.io.tables.read import read_table
 from foveal.data.io.tables.table import Table
 from foveal.data.items import Item, ItemMeta, check_classes
+from foveal.data.layouts.series.roles import NONE, ROLE_FLAGS, SeriesColumns, choose_roles, is_bookkeeping, preview
 from foveal.data.layouts.series.values import (
     channel_values,
     check_values,
@@ -25,118 +24,14 @@ from foveal.data.layouts.series.values import (
     note_averaged,
     to_grid,
 )
-from foveal.data.layouts.splits import SPLIT_COLUMNS, find_split_column, read_split_column
-from foveal.errors import ConfigError, DatasetError
+from foveal.data.layouts.splits import find_split_column, read_split_column
+from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted
 
-NONE = "none"
-ROLE_FLAGS = {"target": "--target", "time": "--series.time", "id": "--series.id", "group": "--series.group"}
 _BLANK, _MIXED = -1, -2
-
-
-def _numbered(nouns: str) -> set[str]:
-    return {noun + end for noun in nouns.split() for end in ("", "id", "no", "nr", "number", "name", "index", "idx")}
-
-
-_PEOPLE = _numbered("subject participant patient person user")
-_SERIES = _numbered("series timeseries sequence seq recording record case instance trial run session window segment")
-# Each role has ranks of names. The first rank that occurs decides, and two names of one rank are ambiguous.
-_USUAL = {
-    "target": [{"label", "labels", "target", "class", "classlabel"}, {"activity", "gesture", "category", "state"}],
-    "time": [
-        {"time", "timestamp", "datetime", "timestep", "timepoint", "timeindex", "timeidx", "readingid"},
-        {"t", "date", "ds", "step", "frame", "tick", "seconds", "elapsed", "cycle"},
-    ],
-    "id": [_SERIES | {"uniqueid", "sampleid", "itemid"}, {"id"}, _PEOPLE],
-    "group": [_PEOPLE | {"group", "groupid"}],
-}
-_CHANNEL_NAMES = {"channel", "dimid", "dimension", "variable", "sensor", "signal", "feature", "parameter", "kind"}
+_NUMBERED_CHANNELS = {"channel", "dimid", "dimension"}
+_NAMED_CHANNELS = {"variable", "sensor", "signal", "feature", "parameter", "kind"}
 _VALUES = {"value", "values", "reading"}
-_PURPOSES = {"target": "holds the labels", "time": "holds the times", "id": "tells the series apart"}
-_WITHOUT = {"time": ", or none if the rows are in order", "id": ", or none if the file is one series"}
-_UNIT = re.compile(r"\s*[(\[].*|[ _](s|secs?|seconds|ms|us|ns|min|minutes|h|hours|days|utc)$", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"(?i:|unnamed.*|index|idx|row|fold|.*[ _.-]id)|.*[a-z]I[dD]")
-
-_USUAL_NAMES = sorted({name for ranks in _USUAL.values() for rank in ranks for name in rank})
-
-
-@dataclass(frozen=True)
-class SeriesColumns:
-    """The columns that the user named, by role, and how to read them."""
-
-    named: dict[str, str]
-    features: list[str] | None = None
-    day_first: bool | None = None
-    labelled: bool = True
-
-
-def _usual_columns(header: Sequence[str], role: str) -> list[str]:
-    """The columns whose names suit a role best."""
-    ranks = ([name for name in filled(header) if _plain(name) in rank] for rank in _USUAL[role])
-    return next(filter(None, ranks), [])
-
-
-def choose_roles(name: str, header: list[str], wanted: SeriesColumns) -> tuple[dict[str, str], list[str]]:
-    """The column of each role that has one, as the header has it, and the roles that were guessed."""
-    roles: dict[str, str] = {}
-    settled, names = set(), Columns(name, header)
-    for role, column in wanted.named.items():
-        if not names.all(column) and column.lower() == NONE and role != "target":
-            settled.add(role)
-        elif names.all(column) or wanted.labelled or role == "time":
-            roles[role] = header[names.one(column, ROLE_FLAGS[role])]
-        elif role != "id":  # An id under another name is still sought, or its series would be merged.
-            settled.add(role)
-    features = set(map(column_key, wanted.features or ()))
-    for role, column in roles.items():
-        # A series may well be a group of its own.
-        rivals = [ROLE_FLAGS[other] for other in roles if roles[other] == column and {role, other} - {"id", "group"}]
-        if rivals := [flag for flag in rivals if flag != ROLE_FLAGS[role]] + ["--features"] * (
-            column_key(column) in features
-        ):
-            raise ConfigError(
-                f"{ROLE_FLAGS[role]} and {rivals[0]} both name {column!r}. Give each a column of its own."
-            )
-    guessed = []
-    for role in [role for role in ROLE_FLAGS if role not in roles and role not in settled]:
-        found = _usual_columns(
-            [column for column in header if column not in roles.values() and column_key(column) not in features], role
-        )
-        if len(found) == 1:
-            roles[role] = found[0]
-            guessed.append(role)
-        elif role == "group":
-            if found and wanted.labelled:
-                raise DatasetError(f"{name}: {_any_of(found)} could group the series. Pass --series.group with one.")
-        elif role == "time" or wanted.labelled or (role == "id" and found):
-            hint = f"It could be {_any_of(found)}" if found else f"Its columns are {format_header(header)}"
-            raise DatasetError(
-                f"Cannot tell which column of {name} {_PURPOSES[role]}. {hint}. "
-                f"Pass {ROLE_FLAGS[role]} with its name{_WITHOUT.get(role, '')}."
-            )
-    return roles, guessed
-
-
-def _is_bookkeeping(column: str, target: str | None) -> bool:
-    """Whether its name marks it as a count or a code, which as a channel could give the label away."""
-    plain = _plain(column)
-    stems = {"label", "class", "target", _plain(target or "label")}
-    codes = {stem + end for stem in stems for end in ("", "id", "code", "index", "idx", "num", "encoded")}
-    names = (codes, _USUAL["target"][0], _USUAL["time"][0], *_USUAL["id"], *_USUAL["group"], SPLIT_COLUMNS)
-    return any(plain in rank for rank in names) or bool(_BOOKKEEPING.fullmatch(column))
-
-
-def _plain(column: str) -> str:
-    """Such as "time" for "Time (s)" and "time_ms"."""
-    return re.sub(r"[-.]", "", column_key(_UNIT.sub("", column[:200]) or column))
-
-
-def _any_of(columns: list[str]) -> str:
-    return " or ".join(map(quoted, columns[:5]))
-
-
-def preview(path: Path, wanted: SeriesColumns) -> Grid:
-    return open_table(path, [*wanted.named.values(), *_USUAL_NAMES], top=True)
 
 
 class _Readings(NamedTuple):
@@ -145,7 +40,43 @@ class _Readings(NamedTuple):
     values: np.ndarray  # (rows, k).
 
 
-def _read_series_table(path: Path, wanted: SeriesColumns) -> tuple[Table, dict[str, str]]:
+def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, notes: list[str]) -> Dataset:
+    """The first file decides the columns of the others."""
+    splits: dict[str, list[Record]] = {}
+    classes: dict[str, int] = {}
+    group, dated, day_first = wanted.named.get("group"), False, wanted.day_first
+    for split, file in files.items():
+        if (
+            splits
+            and split == "test"
+            and wanted.labelled
+            and not has_column(preview(file, wanted).header, wanted.named["target"])
+        ):
+            notes.append(f"Left out {file}, which has no column {wanted.named['target']!r} of labels.")
+            continue
+        table, roles = _open(file, wanted)
+        fixed = None if list(files) == ["train"] else split  # Only a table by itself is divided by its split column.
+        readings = _read_channels(table, roles, wanted)
+        splits |= _records(table, roles, wanted, readings, classes, fixed, printable(file.name))
+        if "time" in roles and (dated := table.kind(roles["time"]) == "date") and day_first is None:
+            day_first = _day_order(table, roles["time"])
+        if wanted.named.get("id", NONE) != NONE and "id" not in roles:
+            notes.append(
+                f"{table.name} has no column {wanted.named['id']!r}, so it is read as one series. If it holds "
+                "several, pass --series.id with their column."
+            )
+        named = {"id": NONE, "time": NONE, "group": NONE} | wanted.named | roles
+        wanted = replace(wanted, named=named, features=readings.names)
+        notes += table.notes
+    columns = {"target": None, **wanted.named, "features": wanted.features}
+    if columns["group"] == NONE and group is None:
+        columns["group"] = None
+    meta = ItemMeta(wanted.features or [], in_natural_order(set(classes)), columns, dated, day_first)
+    data = Dataset(path, "long-form table" + "s" * (len(files) > 1), splits, notes, meta=meta)
+    return _with_labels(data, classes, wanted.labelled)
+
+
+def _open(path: Path, wanted: SeriesColumns) -> tuple[Table, dict[str, str]]:
     """The table, and the column of each role."""
     name, header = printable(path), preview(path, wanted).header
     names = Columns(name, header)
@@ -175,23 +106,45 @@ def _read_names(table: Table, column: str, *, blank: bool = False) -> list[str]:
     return [spellings[text] for text in texts]
 
 
-def _read_labels(table: Table, column: str, labelled: bool) -> list[str]:
-    labels = _read_names(table, column, blank=True)
-    fractions = set(filter(is_fraction, distinct := set(labels)))
-    if labelled and fractions:
-        row = next(row for row, label in enumerate(labels) if label in fractions)
-        raise DatasetError(
-            f"{table.place(row, column)}: {quoted(labels[row])} is not a class, and series can only be "
-            "classified. Pass --target with a column of names or whole numbers."
-        )
-    check_classes(table.name, len(distinct - {""}) if labelled else 0)
-    return labels
+def _split_column(table: Table, roles: dict[str, str]) -> str | None:
+    return find_split_column({name: name for name in table.header if name not in roles.values()}, table.texts)
+
+
+def _gather(
+    table: Table, roles: dict[str, str], split: str | None, file: str
+) -> dict[tuple[str, str, str], np.ndarray]:
+    """The rows of each series, by its split, group and name, in an order that does not depend on that of the rows."""
+    import pandas as pd
+
+    column = None if split else _split_column(table, roles)
+    keys = {
+        "split": read_split_column(table, column) if column else split or "train",
+        "group": _read_names(table, roles["group"]) if "group" in roles else "",
+        "id": _read_names(table, roles["id"]) if "id" in roles else file,
+    }
+    rows = pd.DataFrame(keys, range(len(table)), dtype=object).groupby(list(keys), sort=False).indices
+    series = {(group, name) for _, group, name in rows}
+    if len(rows) > len(series):
+        table.notes.append(f"Some ids of {table.name} occur in more than one split, and give a series in each.")
+    if len(series) > len({name for _, name in series}):  # Trials are often numbered afresh for each person.
+        table.notes.append(f"Each {roles['group']!r} of {table.name} has series of its own, though their ids recur.")
+        rows = {(part, group, f"{group}/{name}"): own for (part, group, name), own in rows.items()}
+    rank = {name: index for index, name in enumerate(in_natural_order({name for _, _, name in rows}))}
+    return dict(sorted(rows.items(), key=lambda series: (rank[series[0][2]], series[1][0])))
 
 
 def _read_times(table: Table, column: str, day_first: bool | None) -> np.ndarray:
     kind = table.kind(column)
     if kind == "text" and any(":" in text for text in table.texts(column)[:100]):
-        times = _read_clocks(table, column, day_first)
+        with naming(f"{table.name}, column {column!r}"):
+            times = parse_dates([text and f"1 Jan 1970 {text}" for text in table.texts(column)], None)
+        if days := [
+            name for name in table.header if column_key(name) in ("date", "day") and table.kind(name) == "date"
+        ]:
+            table.notes.append(f"The times in {table.name} are those of {column!r} on the days of {days[0]!r}.")
+            times += table.dates(days[0], day_first=day_first)
+        else:
+            table.notes.append(f"{table.name} has times of day and no dates, so no series is taken to pass midnight.")
     else:
         times = table.dates(column, day_first=day_first) if kind == "date" else table.numbers(column)
     if (blank := np.isnan(times)).any():
@@ -211,160 +164,97 @@ def _day_order(table: Table, column: str) -> bool | None:
     return possible[0] if len(possible) == 1 else None
 
 
-def _read_clocks(table: Table, column: str, day_first: bool | None) -> np.ndarray:
-    """Times of day, with their days if another column has them."""
-    with naming(f"{table.name}, column {column!r}"):
-        times = parse_dates([text and f"1 Jan 1970 {text}" for text in table.texts(column)], None)
-    if days := [name for name in table.header if column_key(name) in ("date", "day") and table.kind(name) == "date"]:
-        table.notes.append(f"The times in {table.name} are those of {column!r} on the days of {days[0]!r}.")
-        return times + table.dates(days[0], day_first=day_first)
-    table.notes.append(f"{table.name} has times of day and no dates, so no series is taken to pass midnight.")
-    return times
-
-
-def _read_channels(table: Table, free: list[str], wanted: SeriesColumns, target: str | None) -> _Readings:
-    """From the columns `free`, which have no other role."""
-    features = wanted.features
-    name_columns = [name for name in free if column_key(name) in _CHANNEL_NAMES]
-    value_columns = [name for name in free if column_key(name) in _VALUES]
-    name_columns = [
-        name
-        for name in name_columns
-        if table.kind(name) == "text" or column_key(name) in ("channel", "dimid", "dimension")
+def _read_channels(table: Table, roles: dict[str, str], wanted: SeriesColumns) -> _Readings:
+    """From the columns that have no other role."""
+    taken, features = {*roles.values(), _split_column(table, roles)}, wanted.features
+    free = {name: column_key(name) for name in table.header if name not in taken}
+    owners = [
+        x
+        for x, key in free.items()
+        if key in _NUMBERED_CHANNELS or (key in _NAMED_CHANNELS and table.kind(x) == "text")
     ]
-    if name_columns and value_columns and not (features and all(map(table.has, features))):
-        if len(name_columns) > 1 or len(value_columns) > 1:
+    values = [name for name, key in free.items() if key in _VALUES]
+    if owners and values and not (features and all(map(table.has, features))):
+        if len(owners + values) > 2:
             raise DatasetError(
                 f"{table.name} has several columns that could name a channel or hold its value: "
-                f"{format_names(map(quoted, name_columns + value_columns))}. Keep one of each."
+                f"{format_header(owners + values)}. Keep one of each."
             )
-        if others := [name for name in free if name and name not in name_columns + value_columns]:
-            table.notes.append(f"Left out these columns of {table.name}: {format_names(map(quoted, others))}.")
-        return _read_tidy(table, name_columns[0], value_columns[0], features)
+        _note_unused(table, "columns", [name for name in filled(free) if name not in owners + values])
+        return _read_tidy(table, owners[0], values[0], features)
     if features is None:
-        features = _choose_features(table, free, target)
+        measured = [name for name in free if not is_bookkeeping(name, roles.get("target"))]
+        if not (features := [name for name in measured if table.kind(name) == "number" and not table.is_empty(name)]):
+            raise DatasetError(
+                f"{table.name} has no column of numbers to take for a channel. Its columns are "
+                f"{format_header(table.header)}. Pass --features with the channels."
+            )
+        _note_unused(table, "columns of codes, texts, dates or nothing", [x for x in free if x not in features])
         cure = " Pass --features to choose others." if wanted.labelled else ""
         table.notes.append(f"The channels of {table.name} are {format_names(features, 12)}.{cure}")
-    allowed = set(free)
-    for name in features:
-        if table.spelling(name) not in allowed:
-            raise DatasetError(f"{name!r} has another role in {table.name}. Leave it out of --features.")
-    values = np.stack([channel_values(table.numbers(name), f"{table.name}, column {name!r}") for name in features], 1)
-    return _Readings(features, np.broadcast_to(np.arange(len(features)), values.shape), values)
-
-
-def _choose_features(table: Table, free: list[str], target: str | None) -> list[str]:
-    left_out: dict[str, list[str]] = {}
-    features = []
-    for name in free:
-        if _is_bookkeeping(name, target):
-            left_out.setdefault("as counts or codes, going by their names", []).append(name)
-        elif table.kind(name) != "number":
-            left_out.setdefault("as texts or dates", []).append(name)
-        elif table.is_empty(name):
-            left_out.setdefault("as empty", []).append(name)
-        else:
-            features.append(name)
-    if not features:
-        raise DatasetError(
-            f"{table.name} has no column of numbers to take for a channel. Its columns are "
-            f"{format_header(table.header)}. Pass --features with the channels."
-        )
-    for reason, names in left_out.items():
-        table.notes.append(f"Left out columns of {table.name}, {reason}: {format_names(map(quoted, names))}.")
-    return features
+    if busy := next((name for name in features if table.spelling(name) in taken), None):
+        raise DatasetError(f"{busy!r} has another role in {table.name}. Leave it out of --features.")
+    grid = np.stack([channel_values(table.numbers(name), f"{table.name}, column {name!r}") for name in features], 1)
+    return _Readings(features, np.broadcast_to(np.arange(len(features)), grid.shape), grid)
 
 
 def _read_tidy(table: Table, name_column: str, value_column: str, features: list[str] | None) -> _Readings:
     owners = _read_names(table, name_column)
     present = in_natural_order(set(owners))
     names = features or present
-    if len(names) > MAX_COLUMNS:
+    check_size(f"{table.name}, with a column for each channel,", columns=len(names))
+    places = Columns(table.name, names)
+    found = {name: next(iter(places.all(name)), -1) for name in present}
+    if not (used := set(found.values()) - {-1}):
         raise DatasetError(
-            f"{table.name} is over the limit of {MAX_COLUMNS:,} channels in {quoted(name_column)}. Choose "
-            "with --features."
-        )
-    indices = {column_key(name): index for index, name in enumerate(names)} | {
-        name: index for index, name in enumerate(names)
-    }
-    found = {name: indices.get(name, indices.get(column_key(name), -1)) for name in present}
-    used = set(found.values())
-    absent = [name for index, name in enumerate(names) if index not in used]
-    if absent == names:
-        raise DatasetError(
-            f"{table.name} has no channel named {format_names(absent)}. Its channels, for --features, are "
+            f"{table.name} has no channel named {format_names(names)}. Its channels, for --features, are "
             f"{format_names(present, 12)}."
         )
     table.notes.append(
         f"In {table.name}, {name_column!r} names the channel of each {value_column!r}: {format_names(names, 12)}."
     )
-    if absent:
+    if absent := [name for index, name in enumerate(names) if index not in used]:
         table.notes.append(f"{table.name} has no readings of {format_names(absent)}, which count as gaps.")
-    if others := [name for name in present if found[name] < 0]:
-        table.notes.append(f"Left out these channels of {table.name}: {format_names(others)}.")
+    _note_unused(table, "channels", [name for name in present if found[name] < 0])
     channels = np.array([found[owner] for owner in owners])
-    values = np.where(
-        channels < 0, np.nan, channel_values(table.numbers(value_column), f"{table.name}, column {value_column!r}")
-    )
-    return _Readings(names, channels[:, None], values[:, None])
+    values = channel_values(table.numbers(value_column), f"{table.name}, column {value_column!r}")
+    return _Readings(names, channels[:, None], np.where(channels < 0, np.nan, values)[:, None])
 
 
-def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, notes: list[str]) -> Dataset:
-    """The first file decides the columns of the others."""
-    splits: dict[str, list[Record]] = {}
-    classes: dict[str, int] = {}
-    group, dated, day_first = wanted.named.get("group"), False, wanted.day_first
-    for split, file in files.items():
-        if (
-            splits
-            and split == "test"
-            and wanted.labelled
-            and not has_column(preview(file, wanted).header, wanted.named["target"])
-        ):
-            notes.append(f"Left out {file}, which has no column {wanted.named['target']!r} of labels.")
-            continue
-        table, roles = _read_series_table(file, wanted)
-        fixed = None if list(files) == ["train"] else split  # Only a table by itself is divided by its split column.
-        found, channels = _read_table(table, roles, wanted, classes, fixed, file)
-        if "time" in roles and (dated := table.kind(roles["time"]) == "date") and day_first is None:
-            day_first = _day_order(table, roles["time"])
-        if wanted.named.get("id", NONE) != NONE and "id" not in roles:
-            notes.append(
-                f"{table.name} has no column {wanted.named['id']!r}, so it is read as one series. If it holds "
-                "several, pass --series.id with their column."
-            )
-        named = {"id": NONE, "time": NONE, "group": NONE} | wanted.named | roles
-        wanted = replace(wanted, named=named, features=channels)
-        splits |= found
-        notes += table.notes
-    columns = {"target": None, **wanted.named, "features": wanted.features}
-    if columns["group"] == NONE and group is None:
-        columns["group"] = None
-    meta = ItemMeta(wanted.features or [], in_natural_order(set(classes)), columns, dated, day_first)
-    data = Dataset(path, "long-form table" + "s" * (len(files) > 1), splits, notes, meta=meta)
-    return _with_labels(data, classes, wanted.labelled)
+def _note_unused(table: Table, what: str, names: list[str]) -> None:
+    if names:
+        table.notes.append(f"Left out these {what} in {table.name}: {format_names(map(quoted, names))}.")
 
 
-def _read_table(
-    table: Table, roles: dict[str, str], wanted: SeriesColumns, classes: dict[str, int], split: str | None, path: Path
-) -> tuple[dict[str, list[Record]], list[str]]:
-    """The series of each split, and the names of the channels. New labels are added to `classes`."""
-    free = [name for name in table.header if name not in roles.values()]
-    splits = [split or "train"] * len(table)
-    if column := find_split_column({name: name for name in free}, table.texts):
-        free.remove(column)
-        stated = read_split_column(table, column)
-        splits = splits if split else stated
-    readings = _read_channels(table, free, wanted, roles.get("target"))
+def _read_labels(table: Table, column: str | None, labelled: bool, classes: dict[str, int]) -> np.ndarray:
+    """As indices into `classes`, to which new labels are added."""
+    labels = _read_names(table, column, blank=True) if column else [""] * len(table)
+    distinct = filled(dict.fromkeys(labels))
+    if labelled and (fraction := next(filter(is_fraction, distinct), None)):
+        raise DatasetError(
+            f"{table.name}, column {column!r}: {quoted(fraction)} is not a class, and series can only be classified. "
+            "Pass --target with a column of names or whole numbers."
+        )
+    check_classes(table.name, len(distinct) * labelled)
+    return np.array([classes.setdefault(label, len(classes)) if label else _BLANK for label in labels])
+
+
+def _records(
+    table: Table,
+    roles: dict[str, str],
+    wanted: SeriesColumns,
+    readings: _Readings,
+    classes: dict[str, int],
+    split: str | None,
+    file: str,
+) -> dict[str, list[Record]]:
     times = _read_times(table, roles["time"], wanted.day_first) if "time" in roles else None
     if times is None and readings.values.shape[1] < len(readings.names):
         raise DatasetError(f"{table.name} has a row per channel, which needs times. Pass --series.time with a column.")
-    names = _read_labels(table, roles["target"], wanted.labelled) if "target" in roles else [""] * len(table)
-    codes = np.array([classes.setdefault(name, len(classes)) if name else _BLANK for name in names])
-
+    codes = _read_labels(table, roles.get("target"), wanted.labelled, classes)
     found: dict[str, list[Record]] = {}
     empty, size, length, repeats, mixed = [], 0, 0, 0, 0
-    for (part, group, name), rows in _gather(table, roles, splits, printable(path.name)).items():
+    for (part, group, name), rows in _gather(table, roles, split, file).items():
         moments, points = np.unique(rows if times is None else times[rows], return_inverse=True)
         size += len(moments) * len(readings.names)
         check_values(table.name, size)
@@ -398,28 +288,7 @@ def _read_table(
         table.notes.append(f"{table.name} has different labels at one time ({mixed:,} times). These count as blank.")
     if empty:
         table.notes.append(f"Left out series of {table.name} with {lack}: {format_names(empty)}.")
-    return found, readings.names
-
-
-def _gather(
-    table: Table, roles: dict[str, str], splits: list[str], file: str
-) -> dict[tuple[str, str, str], np.ndarray]:
-    """The rows of each series, by its split, group and name, in an order that does not depend on that of the rows."""
-    ids = _read_names(table, roles["id"]) if "id" in roles else [file] * len(table)
-    groups = _read_names(table, roles["group"]) if "group" in roles else [""] * len(table)
-    rows: dict[tuple[str, str, str], list[int]] = {}
-    for row, series in enumerate(zip(splits, groups, ids, strict=True)):
-        rows.setdefault(series, []).append(row)
-    distinct = len(set(ids))
-    # Trials are often numbered afresh for each person.
-    recurs = len({(group, name) for _, group, name in rows}) > distinct
-    if recurs:
-        table.notes.append(f"Each {roles['group']!r} of {table.name} has series of its own, though their ids recur.")
-    if len(rows) > len({series[1:] for series in rows}):
-        table.notes.append(f"Some ids of {table.name} occur in more than one split, and give a series in each.")
-    named = {(split, group, f"{group}/{name}" if recurs else name): at for (split, group, name), at in rows.items()}
-    rank = {name: index for index, name in enumerate(in_natural_order({name for _, _, name in named}))}
-    return {series: np.array(named[series]) for series in sorted(named, key=lambda series: rank[series[2]])}
+    return found
 
 
 def _label_points(points: np.ndarray, codes: np.ndarray, length: int) -> np.ndarray:

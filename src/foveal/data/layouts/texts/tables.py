@@ -13,7 +13,7 @@ from foveal.data.io.delimited import PREVIEW_CHARACTERS, Row, unquoted
 from foveal.data.io.encodings import decode_start, likely_encoding
 from foveal.data.io.files import naming_os_errors
 from foveal.data.io.structured import first_entries, parse_json, parse_json_lines
-from foveal.data.io.tables.grid import NESTED, Columns, Grid, check_size, column_key, filled, format_header, has_column
+from foveal.data.io.tables.grid import NESTED, Columns, Grid, check_size, column_key, filled, has_column, unclear_column
 from foveal.data.io.tables.read import TABLE_SUFFIXES, open_table
 from foveal.data.io.text import read_start, read_text
 from foveal.data.layouts.texts.encoding import is_listops
@@ -91,7 +91,7 @@ def text_columns(name: str, header: Sequence[str], wanted: TextColumns, *, listo
     others = [cell for cell in filled(header) if wanted.target is None or column_key(cell) != column_key(wanted.target)]
     found = likely_texts(others, listops=listops)
     if len(found) != 1:
-        raise _unclear(name, header, "text", [" with ".join(names) for names in found], "--text.columns")
+        raise unclear_column(name, header, [" with ".join(x) for x in found], "holds the texts", "--text.columns")
     return [Columns(name, header).one(column) for column in found[0]]
 
 
@@ -105,16 +105,8 @@ def label_column(
     if len(found) == 1:
         return Columns(name, header).one(found[0])
     if needed:
-        raise _unclear(name, header, "label", found, "--target")
+        raise unclear_column(name, header, found, "holds the labels", "--target")
     return None
-
-
-def _unclear(name: str, header: Sequence[str], what: str, found: list[str], flag: str) -> DatasetError:
-    problem = (
-        f"more than one column that may hold the {what} ({format_names(found)})" if found else f"no usual {what} column"
-    )
-    cure = "" if found else ", or add a header if those are data"
-    return DatasetError(f"{name} has {problem}. Its columns are {format_header(header)}. Name one with {flag}{cure}.")
 
 
 def open_texts(path: Path, wanted: TextColumns, *, top: bool = False) -> tuple[str, Grid]:
