@@ -193,6 +193,10 @@ def test_a_bad_layout_names_its_cause(read, text, parts):
         read(text)
 
 
+def test_a_single_column_may_hold_spaces(read):
+    assert read("time\n2024-01-15 10:00\n", ["time"]).dates("time") == seconds("2024-01-15 10:00")
+
+
 def test_an_exact_name_wins(read):
     table = read("t,T\n1,2\n", ["t", "T"])
     assert (table.numbers("t")[0], table.numbers("T")[0]) == (1, 2)

@@ -83,13 +83,13 @@ def read_ts(path: Path, wanted: SeriesColumns) -> Dataset:
             _BETWEEN_CHANNELS.split(line, MAX_COLUMNS + 1) if "timestamps" in on else line.split(":", MAX_COLUMNS + 1)
         )
         with naming(place := f"{name}, line {number}"):
+            if len(fields) > MAX_COLUMNS + 1:
+                raise BadCell(f"it is over the limit of {MAX_COLUMNS:,} channels. Put a comma between values.")
             if "targetlabel" in on:
                 del fields[max(1, len(fields) - 1) :]
             label = (
                 _take_label(fields, classes, wanted.labelled) if "classlabel" in on and "targetlabel" not in on else ""
             )
-            if len(fields) > MAX_COLUMNS:
-                raise BadCell(f"it is over the limit of {MAX_COLUMNS:,} channels. Put a comma between values.")
             if len(fields) != (channels := channels or len(fields)):
                 raise BadCell(
                     f"it has {counted(len(fields), 'channel')}, but the file has {channels}. "

@@ -135,6 +135,7 @@ def _open_json(path: Path, head: str, top: bool) -> tuple[str, Grid]:
         entries = first_entries(text, SAMPLE_ROWS) if top else parse_json(name, text, f"[{_EXAMPLE}]")
         records = dict(enumerate(entries, 1))
     else:
+        check_size(name, rows=text.count("\n") - 1)
         records = dict(islice(parse_json_lines(name, text, _EXAMPLE), SAMPLE_ROWS if top else None))
     if not any(records.values()) or not all(isinstance(record, dict) for record in records.values()):
         raise DatasetError(f"{name} is empty, or holds more than objects. Write each text like {_EXAMPLE}")
