@@ -1,6 +1,7 @@
 """The cells of a table as text, the limits on its size, and how its delimiter, header and columns are found."""
 
 import difflib
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,13 @@ def check_size(name: str, *, rows: int = 0, columns: int = 0, cells: int = 0) ->
     for size, limit, noun in sizes:
         if size > limit:
             raise DatasetError(f"{name} is over the limit of {limit:,} {noun} for a table. Give a part of it.")
+
+
+def check_text_size(name: str, text: str, delimiter: str, width: int) -> None:
+    """Before the cells are cut. Line breaks and delimiters inside the cells of a long text do not count."""
+    if (lines := text.count("\n") - 1) > MAX_ROWS:
+        lines = re.sub(r'"[^"]*"', "", text).count("\n") - 1
+    check_size(name, rows=lines, cells=min(text.count(delimiter), lines * width))
 
 
 def is_missing(cell: str) -> bool:

@@ -27,11 +27,11 @@ from foveal.data.io.delimited import (
     until_error,
 )
 from foveal.data.io.tables.grid import (
-    MAX_ROWS,
     PREVIEW_ROWS,
     Grid,
     as_text,
     check_size,
+    check_text_size,
     filled,
     find_header,
     stored_rows,
@@ -128,9 +128,7 @@ def _from_text(name: str, text: str, wanted: Sequence[str], literal: bool) -> Gr
     marks = stated or (DELIMITERS.strip(" ") if literal else DELIMITERS)
     fits = {mark: _fit(start, mark, wanted) for mark in marks if mark in start or mark == marks[0]}
     delimiter = max(fits, key=fits.__getitem__)
-    if (lines := text.count("\n") - 1) > MAX_ROWS:  # A line break between quotes ends no row.
-        lines = re.sub(r'"[^"]*"', "", text).count("\n") - 1
-    check_size(name, rows=lines, cells=min(text.count(delimiter), lines * fits[delimiter][-1]))
+    check_text_size(name, text, delimiter, fits[delimiter][-1])
     if literal and fits[delimiter][-1] == 1:
         text, delimiter = text.rstrip(), ONE_COLUMN
     grid = Grid(name, [], delimiter, starts_quoted=text[-(2**18) :].rstrip().rpartition("\n")[2].startswith('"'))
@@ -150,10 +148,11 @@ def _fit(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, bool, f
         return 0, False, 0, 1
     index, matches = find_header(rows, wanted)
     width, body = len(rows[index]), rows[index:]
-    even = sum(len(cells) > 1 and abs(len(cells) - width) <= (delimiter == " ") for cells in body) / len(body)
+    divides = width > 1 and usual_width(body) > 1
+    even = sum(len(cells) == width > 1 for cells in body) / len(rows)
     if delimiter == " ":  # Spaces also occur inside cells and titles, so they are the last resort.
-        return (matches, False, even, width) if even > 0.5 and width > 1 else (0, False, 0, 1)
-    return matches, width > 1 and usual_width(body) > 1, even, width
+        return (matches, False, even, width) if divides else (0, False, 0, 1)
+    return matches, divides, even, width
 
 
 def _has_no_markup(text: str, width: int) -> bool:
