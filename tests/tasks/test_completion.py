@@ -220,7 +220,7 @@ def test_mnist_is_not_transposed_and_needs_no_labels(tmp_path, capsys):
         ({IMAGES: "<html>Not found</html>"}, "not an IDX file of images"),
         ({IMAGES: b"\0\0\x08\x03" + b"\xff" * 12}, "2 GiB"),
         ({IMAGES: stand_ins.idx(np.ones((2, 4, 4))), "train-labels-idx1-ubyte": stand_ins.idx(np.ones(3))}, "3 labels"),
-        ({"list_eval_partition.txt": "1.jpg 0\n2.jpg 3\n"}, "line 2"),
+        ({"list_eval_partition.txt": "1.jpg 0\n2.jpg 3\n"}, "2.jpg, 3"),
         ({"list_eval_partition.txt": "1.jpg 0\n1.jpg 2\n"}, "second split"),
         ({"list_eval_partition.txt": "1.jpg 0\n"}, "Unpack img_align_celeba.zip"),
         ({"list_eval_partition.csv": "image_id,partition\n"}, "names no image"),
