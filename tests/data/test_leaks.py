@@ -22,6 +22,7 @@ from foveal.data.job import Job
 from foveal.data.modalities.images import Images
 from foveal.data.modalities.series import Series
 from foveal.data.modalities.tables.repeats import find_rounded, same_places
+from foveal.data.modalities.texts import Texts
 from foveal.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -228,3 +229,22 @@ def test_folds_hold_out_each_input_once_and_resume(tmp_path):
     assert sorted(np.concatenate(held)) == sorted(map(digest_of, data.glob("*/*")))
     with pytest.raises(foveal.FovealError, match="Lower --folds"):
         foveal.train(data, out=tmp_path / "many", folds=13, **IMAGES)
+
+
+def test_images_are_known_after_turning_grey(tmp_path):
+    data = split(Images, [Record(saved(tmp_path / f"{x}.png", scene(x)), "a") for x in range(10)], tmp_path)
+    grey = [Record(saved(tmp_path / f"grey/{x}.png", scene(x).convert("L")), "a") for x in range(20)]
+    records = split(Images, grey, tmp_path).records
+    found = Images.recognise(records, run_of(Images, data))
+    assert {int(x.input.stem) for x in records if x.digest in found} == set(range(10))
+
+
+def test_texts_are_known_in_another_case_and_punctuation(tmp_path):
+    def texts(template):
+        items = [Item(str(x), np.frombuffer(template.format(x).encode(), np.uint8)) for x in range(10)]
+        return split(Texts, [Record(item, "a") for item in items], tmp_path)
+
+    run = run_of(Texts, texts("It’s “fine”, {}!"))
+    found = Texts.recognise(texts("IT 'S  fine {}").records, run)
+    assert (len(found), list(found.values()).count("train")) == (10, len(run["train"]))
+    assert not Texts.recognise(texts("It’s not “fine”, {}!").records, run)

@@ -21,6 +21,7 @@ _MAX_EARLIER_DIGESTS, _MAX_EARLIER_INDEX = 2_000_000, 32 * 2**20
 _MARGIN = 2  # A copy is this many times nearer to its original than to any unrelated input.
 _DISTANCES_AT_ONCE = 2**22
 _ARRAYS = {"sketches": (2, "f"), "groups": (1, "i"), "blocks": (1, "u"), "width": (1, "i"), "rows": (2, "f")}
+_ARRAYS |= {"train_texts": (1, "u"), "val_texts": (1, "u")}
 
 Run = Mapping[str, Any]
 Index = dict[str, np.ndarray]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from hashlib import blake2b
 from zlib import crc32
 
 import numpy as np
@@ -10,12 +11,15 @@ import numpy as np
 from foveal.data.dataset import Dataset, Record
 from foveal.data.items import Item
 from foveal.data.splits import Duplicates, components, too_large
+from foveal.text import composed
 
 _SIZE, _KEYS = 32, 6  # Hashes in a signature; and of those, how many serve to find candidates.
 _SIMILARITIES = 0.6, 0.8, 1.0  # A group that grows too large at one is tried again at the next.
 _MIN_LARGE = 12  # A larger group, with over a hundredth of the data, is a template and not copies.
 _SPARE_BITS, _MAX_WIDTH, _SAMPLE, _CHUNK = 7, 16, 500, 2**14
 _EMPTY = np.iinfo(np.uint32).max
+_PUNCTUATION = bytes.maketrans(b".,;:!?'\"`", b" " * 9)  # Of prose. Brackets and signs may be the meaning.
+_TYPOGRAPHIC = re.compile("[‘’‚“”„«»、。]")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # In these scripts a character counts as a word.
 
 
@@ -44,6 +48,19 @@ def _hashed_words(utf8: np.ndarray) -> np.ndarray:
     if not text.isascii():
         text = " ".join(_UNSPACED.sub(r" \g<0> ", text).split())
     return np.fromiter(map(crc32, text.encode().split()), np.uint32)
+
+
+def wording(records: Sequence[Record]) -> np.ndarray:
+    """For texts in bytes, hashes that letter case, white space and punctuation do not change."""
+
+    def words(utf8: np.ndarray) -> bytes:
+        text = utf8.tobytes().decode(errors="ignore")
+        if not text.isascii():
+            text = _TYPOGRAPHIC.sub(" ", composed(text, "NFKC"))
+        return b" ".join(text.casefold().encode().translate(_PUNCTUATION).split()) or utf8.tobytes()
+
+    texts = ((words(text) for text in (x.input.values, x.input.second) if text is not None) for x in records)
+    return np.frombuffer(b"".join(blake2b(b"\xff".join(own), digest_size=8).digest() for own in texts), "<u8")
 
 
 def _shingle_width(texts: list[np.ndarray]) -> int:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal
@@ -12,13 +13,14 @@ import numpy as np
 from PIL import Image
 
 from foveal.config import TrainConfig, from_dict
+from foveal.data import seen
 from foveal.data.dataset import Dataset, Record
 from foveal.data.items import Item, ItemMeta
 from foveal.data.job import Job, TrainingJob
 from foveal.data.layouts.texts import MIN_FITTED_LENGTH, decoded, text_items
 from foveal.data.modalities.items import ItemModality, NamedItems, hashed
 from foveal.data.modalities.items.item_set import Coded
-from foveal.data.modalities.text_copies import find_copies, with_signatures
+from foveal.data.modalities.text_copies import find_copies, with_signatures, wording
 from foveal.data.splits import Duplicates
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
@@ -129,6 +131,20 @@ class Texts(ItemModality):
     @classmethod
     def duplicates(cls, records: Sequence[Record], *, related: bool = True) -> Duplicates:
         return find_copies(records)
+
+    @classmethod
+    def index(cls, data: Dataset) -> seen.Index:
+        """Symbols need none, since their digests ignore white space and their case has meaning."""
+        return {} if data.meta.channels else {f"{side}_texts": wording(data.splits[side]) for side in ("train", "val")}
+
+    @classmethod
+    def recognise(cls, records: Sequence[Record], run: seen.Run) -> seen.Sides:
+        found, index = super().recognise(records, run), seen.unpack(run)
+        rest = [record for record in records if index and record.digest not in found]
+        hashes = wording(rest)
+        for side in ("val", "train"):
+            found |= {x.digest: side for x in compress(rest, np.isin(hashes, index.get(f"{side}_texts", ())))}
+        return found
 
     @classmethod
     def split(cls, data: Dataset, job: Job) -> Dataset:

@@ -26,7 +26,7 @@ from foveal.data.modalities.images.inspect import inspect_images
 from foveal.data.modalities.images.preprocess import Preprocessing, to_image
 from foveal.data.modalities.images.sources import Inputs, expand
 from foveal.data.modalities.unreadable import Unreadable
-from foveal.data.seen import Sketches
+from foveal.data.seen import Run, Sides, Sketches, unpack
 from foveal.data.splits import Duplicates
 from foveal.models.adapters import holds_backbone
 from foveal.models.build import outline
@@ -67,6 +67,16 @@ class Images(Modality):
 
         usable = [record for record in records if record.stats and record.stats.thumbnail]
         return sketch_images(usable) if usable else None
+
+    @classmethod
+    def recognise(cls, records: Sequence[Record], run: Run) -> Sides:
+        from foveal.data.modalities.images.duplicates import find_grey_copies
+
+        found, index = super().recognise(records, run), unpack(run)
+        rest = cls.sketches([record for record in records if record.digest not in found and "sketches" in index])
+        if rest and rest.vectors.shape[1] == index["sketches"].shape[1]:
+            found |= find_grey_copies(rest, index)
+        return found
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) -> Start:

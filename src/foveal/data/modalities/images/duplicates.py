@@ -1,7 +1,7 @@
 """Find copies of one picture, as after resizing or re-encoding, and the frames of one clip."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 from scipy.fft import dctn
@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 from foveal.data.dataset import Record
 from foveal.data.io.images.inspection import THUMBNAIL_SIDE
-from foveal.data.seen import Sketches
+from foveal.data.seen import Index, Sides, Sketches, find_originals
 from foveal.data.splits import Duplicates, components, too_large
 
 MAX_VERSIONS = 12  # More near-identical pictures than this are a clip or a fixed camera's frames.
@@ -21,6 +21,7 @@ _DETAIL_TOLERANCE = 0.25
 _COLOUR_TOLERANCE = 6.0  # Levels out of 255, over 4×4 blocks.
 _ROUNDING = 6.0  # What whole levels add to the distance between two sketches.
 _COARSE, _COLOURS = 4, 12
+_LUMA = 0.299, 0.587, 0.114  # The grey that JPEG keeps best.
 
 # A clip holds together at one of these relative differences, and gains few pictures at the next larger one.
 _STEPS = 0.6 / 1.5 ** np.arange(8)
@@ -89,6 +90,19 @@ def sketch_images(records: Sequence[Record]) -> Sketches:
     return Sketches([record.digest for record in records], vectors, _OUTLINE_TOLERANCE * strength + _ROUNDING)
 
 
+def find_grey_copies(queries: Sketches, index: Index) -> Sides:
+    colours = queries.vectors[:, -_COLOURS:].reshape(-1, 3, _COLOURS // 3)
+    grey = np.ptp(colours, axis=1).max(1) < 1
+    chosen = Sketches(list(compress(queries.digests, grey)), queries.vectors[grey], queries.tolerances[grey])
+    return find_originals(chosen, index | {"sketches": _in_grey(index["sketches"])})
+
+
+def _in_grey(sketches: np.ndarray) -> np.ndarray:
+    """The sketches that the same pictures would have without their colours."""
+    luma = np.array(_LUMA) @ sketches[:, -_COLOURS:].reshape(len(sketches), 3, _COLOURS // 3)
+    return np.hstack([sketches[:, :-_COLOURS], np.tile(luma, 3).astype(sketches.dtype)])
+
+
 def _sketched(thumbnails: list[bytes]) -> np.ndarray:
     """The outline, the rest of the coarsest 8×8 frequencies, and the colours of the quarters. Folders hold these."""
     rows, columns = np.divmod(np.arange(THUMBNAIL_SIDE**2), THUMBNAIL_SIDE)
@@ -142,7 +156,7 @@ def _describe(thumbnails: list[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     rgb = np.empty((count, 3, side * side), np.float32)
     for index, thumbnail in enumerate(thumbnails):
         rgb[index] = np.frombuffer(thumbnail, np.uint8).reshape(side * side, -1).T
-    grey = 0.299 * rgb[:, 0] + 0.587 * rgb[:, 1] + 0.114 * rgb[:, 2]  # Luma, which JPEG keeps best.
+    grey = _LUMA[0] * rgb[:, 0] + _LUMA[1] * rgb[:, 1] + _LUMA[2] * rgb[:, 2]
     spectrum = dctn(grey.reshape(count, side, side), axes=(1, 2), norm="ortho")
     outline = spectrum[:, :_COARSE, :_COARSE].reshape(count, -1)[:, 1:].copy()
     spectrum[:, :_COARSE, :_COARSE] = 0
