@@ -47,6 +47,7 @@ def coco(images, annotations):
         ',id,picture,caption_1,caption_2\n0,7,x/a.jpg,,"A café, at 1,000 m"\n1,8,b.png,"Stop" sign\n',
         'image_id;caption\nx/a.jpg;A café, at 1,000 m\nb.png;"Stop" sign\nb.png; "Stop"  sign\n',
         'x/a.jpg#0\tA café, at 1,000 m\n\nb.png#12\t"Stop" sign\n',
+        'Our captions\n\nx/a.jpg#0\tA café, at 1,000 m\nb.png#0\t"Stop" sign\n',
         'x/a.jpg#0,"A café, at 1,000 m"\nb.png#0 "Stop" sign\n',
     ],
 )

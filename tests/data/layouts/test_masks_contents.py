@@ -234,6 +234,7 @@ def test_lists_name_the_indices(tmp_path, name, text, encoding):
     [
         ("class_dict.csv", "name,r,g,b\nweed,128,0,0\nVoid,0,0,0\nsugar beet,0,128,0"),
         ("class_dict.csv", "Class,Color\nweed,#800000\nVoid,#000000\nsugar beet,#008000"),
+        ("labelmap.txt", "Field 3\n\nweed:128,0,0::\nvoid:0,0,0::\nsugar beet:0,128,0::"),
         ("labelmap.txt", "# label:color_rgb:parts:actions\nweed:128,0,0::\nvoid:0,0,0::\nsugar beet:0,128,0::"),
         ("label_colors.txt", "128 0 0\tweed\n0 0 0\t\tVoid\n0 128 0\tsugar beet"),
     ],

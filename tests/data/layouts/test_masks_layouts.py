@@ -156,3 +156,13 @@ def test_other_data_has_no_masks(tmp_path, names):
 def test_odd_paths_have_no_masks(tmp_path):
     (touch(tmp_path, "images/1.jpg") / "images" / "loop").symlink_to(tmp_path)
     assert not any(map(has_masks, [tmp_path, tmp_path / "gone", tmp_path / "images" / "1.jpg", "a\0b"]))
+
+
+@pytest.mark.parametrize(("images", "masks"), [(".", "."), ("images", "masks")])
+def test_a_mask_with_only_some_of_the_objects_is_not_trained_on(tmp_path, images, masks):
+    touch(tmp_path, f"{images}/1.png", f"{masks}/1_mask.png", f"{masks}/1_mask_1.png")
+    with pytest.raises(DatasetError, match="Merge them"):
+        read_masked_images(tmp_path)
+    data = read_masked_images(touch(tmp_path, f"{images}/2.png", f"{masks}/2_mask.png"), unmasked="background")
+    assert stems(data) == {"train": ["2"]}
+    assert "a mask for each object" in data.notes[0]

@@ -216,3 +216,9 @@ def test_missing_path(tmp_path):
     assert series_columns(tmp_path / "a.csv") is None
     with pytest.raises(DatasetError, match="does not exist"):
         read_series(tmp_path / "a.ts")
+
+
+@pytest.mark.parametrize("delimiter", "\t ,")
+def test_titles_above_ucr_text_are_skipped(tmp_path, delimiter):
+    rows = "up 1 2 3 4 5 6 7\ndown 7 6 5 4 3 2 1\n".replace(" ", delimiter)
+    assert [x.label for x in series(tmp_path / "A_TRAIN.txt", "Gun trials 2024\n\n" + rows)] == ["up", "down"]

@@ -251,3 +251,25 @@ def test_texts_in_memory():
         assert (found(data), data.splits["train"][0].input.values.dtype) == ([(text, "")], dtype)
     with pytest.raises(DatasetError, match="Text 1"):
         text_items(["a", ("b", "c")], unit="bytes", length=5)
+
+
+def test_one_hot_columns_name_the_classes(tmp_path):
+    path = write(tmp_path / "a.csv", "checked,text,label_news,label_sport\n1,Vote,1,0\n1,Goal,0,1\n0,Race,0,1\n")
+    data = read_texts(path)
+    assert has_texts(path)
+    assert found(data) == [("Vote", "news"), ("Goal", "sport"), ("Race", "sport")]
+    assert found(read_texts(path, **data.meta.columns)) == found(data)
+    with pytest.raises(DatasetError, match="holds the labels"):
+        read_texts(write(path, "text,news,sport\nVote,1,0\nGoal,1,1\n"))
+
+
+@pytest.mark.parametrize(("negative", "splits"), [("0", ["train"]), ("-1", ["train", "test"])])
+def test_a_test_split_with_hidden_labels_is_left_out(tmp_path, negative, splits):
+    write(tmp_path / "train.csv", f"text,label\nGood,1\nBad,{negative}\n")
+    write(tmp_path / "test.csv", "text,label\nFine,-1\n")
+    assert list(read_texts(tmp_path).splits) == splits
+
+
+def test_a_whole_number_is_one_class_however_it_is_written(tmp_path):
+    data = read_texts(write(tmp_path / "a.csv", "text,label\na,1\nb,1E+00\nc,１\nd,1E3\n"))
+    assert [label for _, label in found(data)] == ["1", "1", "1", "1E3"]

@@ -20,6 +20,7 @@ _FORMS = {
 _AMBIGUOUS = re.compile(r"[-+−–]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[<>≤≥~($€£¥ +-]*([\d.,' ]*\d) ?[-)%€$£°]?")
 _DECIMAL = re.compile(r"[-+]?\d{1,15}[.,]\d{0,30}([eE][-+]?\d\d?)?")
+_RESPELLED = re.compile(r"-?\dE[-+]\d\d|[０-９]{1,15}", re.IGNORECASE)  # As in 1E+00, but not a code such as 1E3.
 _ACCOUNTING = re.compile(r"\((\d[^()]*)\)|(\d[^-]*)-")  # Negative numbers, as in (1.25) and 1.25-.
 
 
@@ -46,7 +47,9 @@ def looks_numeric(cell: str) -> bool:
 
 def as_label(cell: str) -> str:
     """One spelling for 1, 1.0 and 1.0000000e+00, since a gap in a column makes pandas write whole numbers so."""
-    if _DECIMAL.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+    if (_DECIMAL.fullmatch(cell) or _RESPELLED.fullmatch(cell)) and (
+        number := float(cell.replace(",", "."))
+    ).is_integer():
         return str(int(number))
     return normalise(cell)
 

@@ -33,6 +33,7 @@ _FORMS = dict.fromkeys(_CORNERS.split(","), "corners") | {
     for point in _POINTS[form].split(",")
 }
 _NAME_COLUMNS = (*(name for name in LABEL_COLUMNS if name not in ID_COLUMNS), "categoryname", "name", "type")
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
 _MISSING = ("", "nan", "na", "null", "none")
 _EXAMPLE = "image,xmin,ymin,xmax,ymax,label. The box may also be left,top,width,height or cx,cy,w,h."
 
@@ -52,7 +53,7 @@ def find_lists(search: Search, path: Path, *, certain: bool) -> Source | None:
 def _has_boxes(file: Path) -> bool:
     """Only a file whose start suggests boxes is read."""
     named = rb"(?i)x[\W_]?(?:min|1|tl|c)|min[\W_]?x|left|cx|cent|bbox|(?<![a-z])x(?![a-z])"
-    if not re.search(named + rb'|\.[a-z]{3,4}"?(?:\W+[\d.]+){4}', sample_bytes(file)):
+    if not re.search(named + rb'|\.[a-z]{3,4}"?(?:\W+[\d.]+(?:e[-+]?\d+)?){4}', sample_bytes(file)):
         return False
     try:
         return bool((table := read_image_list(file, top=True)) and _box_columns(table))
@@ -64,7 +65,7 @@ def _box_columns(table: ImageList) -> tuple[list[int], str] | None:
     """Four, or one that holds all four numbers; and their form, which is one of `_FORMS` or "unnamed"."""
     if not (keys := table.keys):  # As keras-retinanet has them: path, x1, y1, x2, y2, class.
         cells = max((list(filter(None, row)) for row in table.rows[:MAX_CANDIDATES]), key=len)
-        fits = table.image == 0 and len(cells) == 6 and all(re.fullmatch(r"-?\d+(?:[.,]\d+)?", x) for x in cells[1:5])
+        fits = table.image == 0 and len(cells) == 6 and all(map(_NUMBER.fullmatch, cells[1:5]))
         return ([1, 2, 3, 4], "unnamed") if fits else None
     for prefix in ("bbox", "box", ""):
         for names, form in _FORMS.items():

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,7 +106,9 @@ def _listed(cell: str) -> list[str]:
 
 
 def _token_lines(text: str) -> list[str]:
-    return [x for x in map(str.strip, text.split("\n")) if x.strip(",;") and not x.startswith(("# ", "sep="))]
+    """Without comments, and the titles above the first line that may name an image."""
+    lines = (x for x in map(str.strip, text.split("\n")) if x.strip(",;") and not x.startswith(("# ", "sep=")))
+    return list(dropwhile(lambda line: not re.search(r"#\d|\w\.[A-Za-z]{3}", line), lines))
 
 
 def _read_tokens(file: Path, notes: list[str]) -> Iterator[Caption]:

@@ -22,9 +22,10 @@ from foveal.data.layouts.image_lists import (
     list_split,
     read_image_list,
 )
+from foveal.data.layouts.one_hot import class_names, exclusive_columns, to_marks
 from foveal.data.layouts.search import Finder
 from foveal.data.layouts.splits import one_file_per_split
-from foveal.data.split_names import split_named, splits_in
+from foveal.data.split_names import split_named
 from foveal.errors import DatasetError
 from foveal.text import counted, format_names, normalise, printable
 
@@ -32,8 +33,6 @@ _IF_MEASUREMENTS = (
     "\nIf it is a table of measurements, name its columns: --target zinc --coords x,y. "
     "For series give --series.id (none for a single one), for texts --text.columns, and for clouds --input.kind clouds."
 )
-_MARKS = {**dict.fromkeys(("1", "true", "yes", "x"), 1), **dict.fromkeys(("0", "false", "no", ""), 0)}
-_DUMMY_PREFIX = re.compile(r"(?i)^(?:label|class|category|target)_(?=\D)")  # As pandas' get_dummies names columns.
 _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
 
 
@@ -120,34 +119,22 @@ def _counts_rows(cells: list[str]) -> bool:
     return all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
 
 
-def _marks(cells: list[str]) -> np.ndarray | None:
-    """As 0 and 1, if that is what all the cells mean."""
-    marks = {}
-    for cell in set(cells):
-        if (mark := _MARKS.get(as_whole(cell).lower())) is None:
-            return None
-        marks[cell] = mark
-    return np.array([marks[cell] for cell in cells], np.int8) if any(marks) else None
-
-
 def _one_hot(table: ImageList) -> dict[int, str]:
     """The class of each column, if the list has a column of 0 and 1 for each class."""
     label, taken = table.column(*LABEL_COLUMNS), (table.image, table.split_column([]))
     titled = (column for column, title in enumerate(table.header) if title and column not in taken)
-    marks = {column: own for column in titled if (own := _marks(table.cells(column))) is not None}
+    marks = {column: own for column in titled if (own := to_marks(table.cells(column))) is not None}
     if len(marks) < 2 or (label is not None and (label not in marks or len(marks) == 2)):
         return {}
-    # Other columns may be of 0 and 1 too. The classes are the most neighbours that mark each row once.
-    totals, count = np.cumsum([np.zeros(len(table.rows), int), *marks.values()], 0), len(marks)
-    runs = (slice(start, start + size) for size in range(count, count // 2, -1) for start in range(count - size + 1))
-    run = next((run for run in runs if (totals[run.stop] - totals[run.start] == 1).all()), None)
-    names = {column: _DUMMY_PREFIX.sub("", table.header[column]) for column in list(marks)[run or slice(None)]}
-    # is_train and is_test are no classes.
-    return {} if (run is None and label is not None) or all(map(splits_in, names.values())) else names
+    exclusive = exclusive_columns(marks)
+    return class_names(table.header, exclusive or list(marks)) if exclusive or label is None else {}
 
 
 def _marked(table: ImageList, classes: dict[int, str]) -> list[str]:
-    marks, names = np.array([_marks(table.cells(column)) for column in classes]), np.array([*classes.values()], object)
+    marks, names = (
+        np.array([to_marks(table.cells(column)) for column in classes]),
+        np.array([*classes.values()], object),
+    )
     for row in np.flatnonzero(marks.sum(0) > 1):
         raise DatasetError(
             f"{table.file}: {table.names()[row][:200]} is marked as {format_names(names[marks[:, row] > 0])}, and an "

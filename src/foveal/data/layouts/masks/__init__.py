@@ -82,6 +82,8 @@ def read_masked_images(path: str | os.PathLike[str], *, unmasked: Unmasked = "sk
     with naming_os_errors():
         pairing = pair_up(tree, root)
         _check(given, pairing)
+        in_parts = set(pairing.in_parts)
+        pairing.matches = [match for match in pairing.matches if match.image not in in_parts]
         splits = _split(tree, pairing.matches, notes)
         used = [match for split in ("train", "val") for match in splits.get(split, [])] or splits["test"]
         class_list = find_class_list(tree, root, [match.mask.folder.path for match in used], notes)
@@ -121,6 +123,8 @@ def _check(given: Path, pairing: Pairing) -> None:
             f"{mask.path} could be the mask of any of {format_names(image.path for image in images)}. "
             "Remove or rename all but one of them."
         )
+    if pairing.matches and len(pairing.in_parts) == len(pairing.matches):
+        raise DatasetError(f"{pairing.in_parts[0].path} has a mask for each object, as all do. Merge them into one.")
     if pairing.matches:
         uses = Counter(match.image for match in pairing.matches)
         if repeated := [match for match in pairing.matches if uses[match.image] > 1]:
@@ -170,6 +174,7 @@ def _report_leftovers(
             lone = [image for image in lone if image.folder.split != split]
     for files, noun, reason in (
         (lone, "image", "with no mask"),
+        (pairing.in_parts, "image", "with a mask for each object (merge them into one)"),
         (pairing.unpaired_masks, "mask", "with no image"),
         (pairing.spare_masks, "mask", "of a second kind, for images that have one already"),
     ):

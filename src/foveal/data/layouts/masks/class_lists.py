@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import compress
+from itertools import compress, dropwhile
 from pathlib import Path
 
 from foveal.data.io.delimited import alphanumeric, find_column, strip_sep_line
@@ -148,6 +148,8 @@ def _from_lines(text: str) -> list[ListedClass]:
     """The first form that most lines have must be that of all. With none, each line is a name."""
     lines = [line.strip().rstrip(",;").strip() for line in strip_sep_line(text)[0].split("\n")]
     lines = [line for line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+    if lines and re.fullmatch(_FORMS[0], lines[-1][:_LONGEST_LINE]):  # CVAT's colons set a class apart from a title.
+        lines = list(dropwhile(lambda line: " " in line and line.count(":") < 2 and line.count(",") < 2, lines))
     if len(lines) == 1 and not any(re.fullmatch(form, lines[0][:_LONGEST_LINE]) for form in _FORMS):
         return [_entry(_unquoted(name)) for name in re.split("[,;\t]", lines[0])]
     if any(len(line) > _LONGEST_LINE for line in lines):

@@ -127,6 +127,7 @@ class Pairing:
     unpaired_images: list[File] = field(default_factory=list)
     unpaired_masks: list[File] = field(default_factory=list)
     spare_masks: list[File] = field(default_factory=list)  # Further masks of the same images.
+    in_parts: list[File] = field(default_factory=list)  # Images whose objects are spread over several masks.
     ambiguous: list[tuple[File, list[File]]] = field(default_factory=list)  # Masks that fit several images.
 
 
@@ -225,7 +226,18 @@ def _pair(images: list[File], masks: list[File], *, beside: bool) -> Pairing:
             taken.update(match.image for match in kinds[key])
     pairing.matches.sort(key=lambda match: (match.image.folder.path.parts, match.image.stem, match.image.name))
     pairing.unpaired_images = [image for image in images if image not in taken]
+    _set_parts_aside(pairing)
     return pairing
+
+
+def _set_parts_aside(pairing: Pairing) -> None:
+    """Beside 1_mask.png, 1_mask_1.png is no photo. It has a further object, which the first shows as background."""
+    leftovers = [*pairing.unpaired_images, *pairing.unpaired_masks]
+    firsts = {x: (x.folder, _FURTHER_MASK.sub("", x.stem)) for x in leftovers if _FURTHER_MASK.search(x.stem)}
+    parted = {(x.mask.folder, x.mask.stem) for x in pairing.matches} & set(firsts.values())
+    pairing.in_parts = [x.image for x in pairing.matches if (x.mask.folder, x.mask.stem) in parted]
+    pairing.unpaired_images = [x for x in pairing.unpaired_images if firsts.get(x) not in parted]
+    pairing.unpaired_masks = [x for x in pairing.unpaired_masks if firsts.get(x) not in parted]
 
 
 def _in_split(images: list[File], mask: File) -> list[File]:

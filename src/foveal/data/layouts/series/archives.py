@@ -5,7 +5,7 @@ A .ts file, as aeon and sktime write it, starts with tags. Each line of UCR text
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from foveal.data.dataset import Dataset, Record
 from foveal.data.io.delimited import MAX_COLUMNS, Row, parse_rows, strip_sep_line, until_error
 from foveal.data.io.tables.dates import looks_like_date, parse_dates
-from foveal.data.io.tables.grid import BadCell, check_size, is_absent, is_missing, naming
+from foveal.data.io.tables.grid import BadCell, check_size, filled, is_absent, is_missing, naming
 from foveal.data.io.tables.numbers import (
     ambiguity,
     decimal_mark,
@@ -50,6 +50,7 @@ _BETWEEN_CHANNELS = re.compile(r":(?![^():]*(?::[^():]*){0,3}\))")  # Not the co
 ARCHIVE_NAME = re.compile(r".+_(TRAIN|TEST|VAL)")
 
 _UNIT_RANGE = re.compile(r"0\b|1\.?0*$")
+_MOST_TITLES = 5
 _SHORTEST = 12  # A row of a point cloud, with colours, normals and a part, or of a box has fewer numbers.
 
 
@@ -196,7 +197,15 @@ def _has_no_header(rows: list[list[str]]) -> bool:
 
 
 def _rows(name: str, text: str, delimiter: str) -> Iterator[Row]:
-    return (row for row in parse_rows(name, text, delimiter, max_columns=MAX_LINE) if not row[1][0].startswith("#"))
+    rows = (row for row in parse_rows(name, text, delimiter, max_columns=MAX_LINE) if not row[1][0].startswith("#"))
+    top = list(islice(rows, _MOST_TITLES + 1))
+    width = max((len(filled(cells)) for _, cells in top), default=0)
+    yield from chain(dropwhile(lambda row: _is_title(filled(row[1]), width), top), rows)
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    """Mostly words, and far narrower than the series, unlike a header."""
+    return 2 * len(cells) < width and 2 * sum(looks_numeric(cell) or is_absent(cell) for cell in cells) < len(cells)
 
 
 def _with_delimiter(text: str) -> tuple[str, str]:

@@ -34,6 +34,7 @@ from foveal.data.layouts.texts.tables import (
     label_column,
     open_texts,
     text_columns,
+    with_one_hot_labels,
 )
 from foveal.data.split_names import not_a_split, split_of
 from foveal.errors import DatasetError
@@ -73,6 +74,7 @@ def read_texts(
     else:
         layout = reader.read_table(path, None)
 
+    reader.drop_hidden_labels()
     splits, notes = in_split_order(reader.splits), reader.notes
     for reason, names in reader.left_out.items():
         add_note(notes, "Left out", names, "item", f"with {reason}")
@@ -135,6 +137,7 @@ class _Reader:
         if layout == "LRA retrieval" and self.encoder.fits_length:  # The benchmark's rule. Whole, they take 8 GB.
             self.encoder.length, self.encoder.fits_length = 4096, False
         rows = data_rows(table, [], literal=True)
+        rows = with_one_hot_labels(table, rows, self.wanted) if self.labelled else rows
         top = list(islice(rows, SAMPLE_ROWS))
         listops = any(is_listops(cell) for _, cells in top for cell in cells)
         texts = text_columns(table.name, table.header, self.wanted, listops=listops)
@@ -171,6 +174,12 @@ class _Reader:
         if not top:
             self.notes.append(f"{table.name} has no rows under its header.")
         return layout
+
+    def drop_hidden_labels(self) -> None:
+        """Hugging Face's data sets, such as GLUE, give -1 to the test texts whose labels are kept secret."""
+        labels = {split: {record.label for record in records} for split, records in self.splits.items()}
+        if self.labelled and labels.get("test") == {"-1"} and "-1" not in labels.get("train", {"-1"}):
+            self.left_out["the label -1, which hides the class"] = [record.name for record in self.splits.pop("test")]
 
     def _adopt_columns(self, layout: str, table: Grid, texts: list[int], target: int | None) -> None:
         columns = [table.header[column] for column in texts]

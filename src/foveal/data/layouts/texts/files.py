@@ -31,6 +31,7 @@ from foveal.data.layouts.texts.tables import (
     likely_labels,
     likely_texts,
     open_texts,
+    with_one_hot_labels,
 )
 from foveal.data.split_names import split_of, words_in
 from foveal.errors import DatasetError
@@ -53,7 +54,7 @@ def _is_table_of_texts(path: Path) -> bool:
     layout, table = open_texts(path, TextColumns(), top=True)
     if layout in ("ListOps", "LRA retrieval"):
         return True
-    rows = [cells for _, cells in islice(table.rows, SAMPLE_ROWS)]
+    rows = [cells for _, cells in islice(with_one_hot_labels(table, table.rows, TextColumns()), SAMPLE_ROWS)]
     columns = dict(zip(table.header, zip_longest(*rows, fillvalue=""), strict=False))
     listops = any(is_listops(cell) for cells in rows for cell in cells)
     texts = likely_texts(table.header, listops=listops)
