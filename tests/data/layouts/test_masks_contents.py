@@ -233,6 +233,7 @@ def test_lists_name_the_indices(tmp_path, name, text, encoding):
     ("name", "text"),
     [
         ("class_dict.csv", "name,r,g,b\nweed,128,0,0\nVoid,0,0,0\nsugar beet,0,128,0"),
+        ("class_dict.csv", "name,r,g,b\nweed,128,0,0\nVoid,0,0,0\nsugar beet,0,128,0\nTotal,128,128,0"),
         ("class_dict.csv", "Class,Color\nweed,#800000\nVoid,#000000\nsugar beet,#008000"),
         ("labelmap.txt", "Field 3\n\nweed:128,0,0::\nvoid:0,0,0::\nsugar beet:0,128,0::"),
         ("labelmap.txt", "# label:color_rgb:parts:actions\nweed:128,0,0::\nvoid:0,0,0::\nsugar beet:0,128,0::"),

@@ -128,6 +128,8 @@ def _from_table(path: Path) -> list[ListedClass] | None:
     grid = open_table(path, _COLUMNS)
     rows = [cells for cells in [*grid.titles, grid.header, *(cells for _, cells in grid.rows)][at:] if cells != header]
     rows = [cells + [""] * (len(header) - len(cells)) for cells in rows if cells[0][:1] != "#" or any(cells[1:])]
+    if not is_plain and len(rows) > 2 and alphanumeric(rows[-1][name]) == "total":  # A spreadsheet's sums.
+        del rows[-1]
     last = len(header) - 1
     for cells in rows:
         if last in (name, *colour[-1:]):  # It may hold the delimiter unquoted.
