@@ -73,6 +73,8 @@ class TrainConfig:
             of the others, in folds/ of its folder.
         bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
+        scale: Read each image in tiles, at this fraction of its own resolution. Default: chosen from the data, and
+            ordinary photos are shrunk whole.
         batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
         lr: The peak learning rate. Default: by the optimizer and the model.
         seed: Seeds the initial weights, the held-out split, the data order and the augmentation.
@@ -106,6 +108,7 @@ class TrainConfig:
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
     )
+    scale: float | None = within(2**-8, 4, default=None, scope=image_tasks("classify", "segment"), common=True)
     batch_size: int | None = within(1, 2**20, default=None, common=True)
     lr: float | None = within(0, default=None, open_ends=True, common=True)
     seed: int = within(0, 2**32 - 1, default=0)

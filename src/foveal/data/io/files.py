@@ -20,7 +20,7 @@ RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", 
 # Photos that cannot be decoded count as images too, so that they are named as unreadable and never dropped unseen.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
-    *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".jxl", ".dcm", *HEIC_SUFFIXES, *RAW_SUFFIXES),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".svs", ".btf", ".jp2", ".jxl", ".dcm", *HEIC_SUFFIXES, *RAW_SUFFIXES),
 )
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _MODEL_FILES = {".lock"}, {"resume.safetensors"}, {"config.json", "model.safetensors"}

@@ -26,10 +26,13 @@ ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 MAX_JPEG_PIXELS = 300_000_000  # The largest phone and medium-format photos have 200 million.
 MAX_PIXELS = 175_000_000  # Pillow's other readers stop just above this, unless its global limit is changed.
 MAX_VALUES = 4 * MAX_PIXELS  # In all the bands of an image.
+MAX_TIFF_PIXELS = 2**37  # For reading by region. The largest slides have a quarter as many.
 MAX_NAMED = 200  # Of the faulty files in one message.
 
 # Pillow knows many more formats, and starts Ghostscript for one of them.
 _FORMATS = ("PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", *(["AVIF"] if importlib.util.find_spec("PIL._avif") else []))
+_OVERVIEW_SIDE = 1024
+_TOO_LARGE = "Shrink it. Classifiers, segmenters and `find` read a larger one by region if it is a tiled TIFF."
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _UPRIGHT = {
@@ -52,7 +55,7 @@ class UnreadableImage(DatasetError):
 
 class Decoded(NamedTuple):
     stored: Image.Image | Raster  # A Pillow image if it is an ordinary 8-bit picture.
-    height: int  # Of the upright original, which is larger than `stored` if a JPEG was decoded small.
+    height: int  # Of the upright original, which is larger than `stored` if that was decoded small.
     width: int
     profile: bytes | None = None  # A colour profile that has yet to be applied.
 
@@ -107,7 +110,7 @@ def open_image(
 ) -> Image.Image:
     """Decode a file, Pillow image or HW / HWC array into a new upright image of mode "L" or "RGB".
 
-    With `at_least` (height, width), a JPEG file may be decoded smaller, but never below twice that size.
+    With `at_least` (height, width), a JPEG or a huge TIFF may be decoded smaller, but never below twice that size.
     """
     return decode(source, at_least=at_least).image
 
@@ -140,18 +143,20 @@ def decode_file(
     packed = io.BytesIO(path.read()) if isinstance(path, Member) else None
     name = (path.name if isinstance(path, Member) else os.fspath(path)).lower()
     with reading(path), packed or open_file(path) as file:
-        if not legacy and _is_tiff(file, name):
+        if not legacy and is_tiff(file, name):
             from foveal.data.io.images.tiff import read_tiff
 
-            if tiff := read_tiff(file, _check_size):
-                return _from_raster(*tiff)
+            if at_least and not packed and (overview := _overview(file, at_least)):
+                return overview
+            if tiff := read_tiff(file, check_size):
+                return from_raster(*tiff)
             file.seek(0)
         image = identify(file, name)
         # A JPEG's or a HEIC's further pictures are previews and depth maps, and a TIFF's have been looked at.
         if not legacy and image.format not in ("TIFF", "HEIF") and getattr(image, "is_animated", False):
             raise DatasetError(f"it is an animation of {getattr(image, 'n_frames', 0):,} frames. Save each as a file.")
         if not legacy and (raster := _deep_colour(image, file)):
-            return _from_raster(raster, orientation_of(image), image.info.get("icc_profile"))
+            return from_raster(raster, orientation_of(image), image.info.get("icc_profile"))
         width, height = image.size
         if at_least and image.format == "JPEG":
             least = at_least if orientation_of(image) in SIDEWAYS else at_least[::-1]
@@ -164,11 +169,22 @@ def decode_file(
         return decoded._replace(height=height, width=width)
 
 
+def _overview(file: BinaryIO, at_least: tuple[int, int]) -> Decoded | None:
+    """Of a TIFF that is too large to be read whole."""
+    from foveal.data.io.images.tiff_regions import open_regions
+
+    if not (regions := open_regions(file, MAX_PIXELS, MAX_VALUES)):
+        return None
+    check_size(regions.width, regions.height, regions.bands, limit=MAX_TIFF_PIXELS)
+    decoded = from_raster(regions.overview(max(_OVERVIEW_SIDE, 2 * max(at_least))), 1, regions.profile)
+    return decoded._replace(height=regions.height, width=regions.width)
+
+
 def name_of(source: ImageSource) -> object:
     return source if isinstance(source, str | os.PathLike) else getattr(source, "filename", "") or "the image"
 
 
-def _is_tiff(file: BinaryIO, name: str) -> bool:
+def is_tiff(file: BinaryIO, name: str) -> bool:
     start = file.read(4)
     file.seek(0)
     return start in _TIFF_STARTS and not name.endswith(RAW_SUFFIXES)
@@ -230,7 +246,7 @@ def _cause(error: Exception) -> str:
         case UnidentifiedImageError():
             return "it is not a JPEG, PNG, WebP, BMP, TIFF or GIF that can be decoded. Convert it to PNG, or remove it."
         case Image.DecompressionBombError():
-            return f"it is over the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+            return f"it is over the limit of {MAX_PIXELS:,} pixels. {_TOO_LARGE}"
         case MemoryError():
             return "it does not fit in memory. Shrink it, or cut it into tiles."
     return f"it is damaged or cut short ({str(error)[:200]}). Copy or export it again."
@@ -255,7 +271,7 @@ def identify(file: BinaryIO, name: str) -> Image.Image:
             if start[4:] not in _HEIC_BRANDS and not name.endswith(HEIC_SUFFIXES):
                 raise
             image, limit = _open_heic(file), MAX_JPEG_PIXELS
-    _check_size(*image.size, limit=limit)
+    check_size(*image.size, limit=limit)
     return image
 
 
@@ -270,12 +286,12 @@ def _open_heic(file: BinaryIO) -> Image.Image:
     return HeifImageFile(file)
 
 
-def _check_size(width: int, height: int, bands: int = 1, *, limit: int = MAX_PIXELS) -> None:
+def check_size(width: int, height: int, bands: int = 1, *, limit: int = MAX_PIXELS) -> None:
     if not width * height:
         raise DatasetError("it has no pixels. Check the crop that made it.")
-    if width * height > limit or width * height * bands > MAX_VALUES:
+    if width * height > limit or width * height * bands > max(limit, MAX_VALUES):
         most = f"{limit:,} pixels" if width * height > limit else f"{MAX_VALUES:,} values, with its {bands:,} bands"
-        raise DatasetError(f"at {width}×{height} it is over the limit of {most}. Shrink it, or cut it into tiles.")
+        raise DatasetError(f"at {width}×{height} it is over the limit of {most}. {_TOO_LARGE}")
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -286,10 +302,10 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _from_pillow(image: Image.Image, legacy: bool) -> Decoded:
-    _check_size(*image.size, limit=MAX_VALUES)
+    check_size(*image.size, limit=MAX_VALUES)
     orientation, profile = orientation_of(image), None if legacy else image.info.get("icc_profile")
     if image.mode in DEEP_MODES and not legacy:
-        return _from_raster(Raster.of(np.asarray(image)), orientation, None)
+        return from_raster(Raster.of(np.asarray(image)), orientation, None)
     image = image.copy()  # It leaves behind the reader, its closed file and any further frames.
     if image.mode == "CMYK":
         image, profile = to_srgb(image, profile), None
@@ -303,7 +319,7 @@ def _from_pillow(image: Image.Image, legacy: bool) -> Decoded:
     return Decoded(image, image.height, image.width, profile if isinstance(profile, bytes) else None)
 
 
-def _from_raster(raster: Raster, orientation: int, profile: bytes | None) -> Decoded:
+def from_raster(raster: Raster, orientation: int, profile: bytes | None) -> Decoded:
     def upright(values: Any) -> Any:
         if values is None:
             return None
@@ -350,11 +366,11 @@ class ImageHeader(NamedTuple):
 def read_header(path: Path) -> ImageHeader:
     """Raises `UnreadableImage`. Damage that lies past the header goes unseen."""
     with reading(path), open_file(path) as file:
-        if _is_tiff(file, path.name.lower()):
+        if is_tiff(file, path.name.lower()):
             from foveal.data.io.images.tiff import read_size
 
             width, height, orientation = read_size(file)
-            _check_size(width, height)
+            check_size(width, height, limit=MAX_TIFF_PIXELS)
         else:
             image = identify(file, path.name.lower())
             width, height = image.size

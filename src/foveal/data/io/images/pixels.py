@@ -39,6 +39,11 @@ class Raster(NamedTuple):
         missing = None if self.missing is None else self.missing[..., bands]
         return Raster(self.values[..., bands], missing, self.alpha)
 
+    def hiding(self, hidden: np.ndarray) -> "Raster":
+        """With no values where `hidden`, which is (height, width, 1)."""
+        hidden = np.broadcast_to(hidden, self.values.shape)
+        return self._replace(missing=hidden if self.missing is None else hidden | self.missing)
+
     def with_alpha_as_band(self) -> "Raster":
         if self.alpha is None:
             return self

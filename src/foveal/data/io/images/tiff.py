@@ -28,52 +28,71 @@ class Tiff(NamedTuple):
 
 def read_tiff(file: BinaryIO, check_size: Callable[[int, int, int], None]) -> Tiff | None:
     """None for an ordinary picture, which is Pillow's to read. `check_size` gets the width, height and bands."""
-    with _opened(file) as tiff:
-        page = tiff.pages.first
-        source, axes = _image_of(tiff)
-        nodata = _nodata(page)
-        others = (x.aspage() for x in tiff.pages[1:] if source is page)
+    with open_tiff(file) as tiff:
+        (source, axes), page = image_of(tiff), tiff.pages.first
+        others, colours = (x.aspage() for x in tiff.pages[1:] if source is page), colours_of(page)
         mask = next((x for x in others if x.is_mask and x.shape == (page.imagelength, page.imagewidth)), None)
-        jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG  # Decoded as RGB.
-        rgb = page.photometric == PHOTOMETRIC.RGB or jpeg
-        colours, grey = 3 if rgb else 1, page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
         plain = page.samplesperpixel == colours and page.sampleformat == 1 and page.compression in _PILLOW_COMPRESSIONS
-        plain = plain and nodata is None and mask is None
-        if source is page and (not (rgb or grey) or (np.max(page.bitspersample) <= 8 and plain)):
+        plain = plain and _nodata(page) is None and mask is None and not _is_slide(tiff)
+        if source is page and (not colours or (np.max(page.bitspersample) <= 8 and plain)):
             return None
 
         height, width = (source.shape[axes.index(axis)] for axis in "YX")
         check_size(width, height, math.prod(source.shape) // max(1, height * width))
         values = np.moveaxis(source.asarray(maxworkers=1), [axes.index("Y"), axes.index("X")], [0, 1])
-        values = _as_intensities(values.reshape(height, width, -1), page, inverts=nodata is None)
-        alpha = source is page and page.samplesperpixel == colours + 1 and _is_alpha(values[..., -1], page)
-        if alpha and page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and values.dtype.kind == "u":
-            top, opacity = np.iinfo(values.dtype).max, values[..., -1:].clip(min=1)
-            values[..., :-1] = (values[..., :-1] * float(top) / opacity).clip(max=top)
-        raster = Raster.of(values, nodata=nodata, alpha=alpha, rgb=rgb)
-        if mask is not None:
-            hidden = np.broadcast_to(mask.asarray()[..., None] == 0, raster.values.shape)
-            raster = raster._replace(missing=hidden if raster.missing is None else hidden | raster.missing)
-        return Tiff(raster, int(page.tags.valueof(_ORIENTATION, 1)), page.tags.valueof(_PROFILE))
+        raster = raster_of(values.reshape(height, width, -1), page, alpha=None if source is page else False)
+        raster = raster if mask is None else raster.hiding(mask.asarray()[..., None] == 0)
+        return Tiff(raster, orientation_of(page), profile_of(page))
+
+
+def raster_of(values: np.ndarray, page: Any, *, alpha: bool | None) -> Raster:
+    """From (height, width, bands) as they are stored. With `alpha` None, they decide whether the last band is that."""
+    nodata, colours = _nodata(page), colours_of(page)
+    values = _as_intensities(values, page, inverts=nodata is None)
+    if alpha is None:
+        alpha = page.samplesperpixel == colours + 1 and is_alpha(values[..., -1], page)
+    if alpha and page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and values.dtype.kind == "u":
+        top, opacity = np.iinfo(values.dtype).max, values[..., -1:].clip(min=1)
+        values[..., :-1] = (values[..., :-1] * float(top) / opacity).clip(max=top)
+    return Raster.of(values, nodata=nodata, alpha=alpha, rgb=colours == 3)
+
+
+def colours_of(page: Any) -> int:
+    """3 for RGB, 1 for grey, and 0 for a palette, CMYK and the like."""
+    jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG  # Decoded as RGB.
+    if page.photometric == PHOTOMETRIC.RGB or jpeg:
+        return 3
+    return int(page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE))
+
+
+def orientation_of(page: Any) -> int:
+    return int(page.tags.valueof(_ORIENTATION, 1))
+
+
+def profile_of(page: Any) -> bytes | None:
+    profile: bytes | None = page.tags.valueof(_PROFILE)
+    return profile
 
 
 def read_size(file: BinaryIO) -> tuple[int, int, int]:
     """The stored width and height, and the orientation."""
-    with _opened(file) as tiff:
-        source, axes = _image_of(tiff)
+    with open_tiff(file) as tiff:
+        source, axes = image_of(tiff)
         width, height = (source.shape[axes.index(axis)] for axis in "XY")
-        return width, height, int(tiff.pages.first.tags.valueof(_ORIENTATION, 1))
+        return width, height, orientation_of(tiff.pages.first)
 
 
-def _opened(file: BinaryIO) -> Any:
+def open_tiff(file: BinaryIO) -> Any:
     file.seek(0)
     # OME's metadata can name other files, which are not ours to open.
     return tifffile.TiffFile(file, _multifile=False)
 
 
-def _image_of(tiff: Any) -> tuple[Any, str]:
+def image_of(tiff: Any) -> tuple[Any, str]:
     """The page, or the series of pages, that is the whole image, and its axes."""
     first = tiff.pages.first
+    if _is_slide(tiff):  # Its other pages are its pyramid, and pictures of the glass and its label.
+        return first, first.axes
     count = 1 + sum(not _is_preview(page.aspage(), first) for page in tiff.pages[1:])
     count = max(count, (tiff.imagej_metadata or {}).get("images", 1))  # ImageJ may list only the first.
     if count == 1:
@@ -92,6 +111,10 @@ def _image_of(tiff: Any) -> tuple[Any, str]:
         f"it has {count:,} pages, which are not marked as the channels of one image. Save each page as a file, or "
         "mark them: in ImageJ as a hyperstack of channels, or in tifffile with metadata={'axes': 'CYX'}."
     )
+
+
+def _is_slide(tiff: Any) -> bool:
+    return bool(tiff.is_svs and tiff.pages.first.axes == "YXS")
 
 
 def _is_preview(page: Any, first: Any) -> bool:
@@ -120,7 +143,7 @@ def _as_intensities(values: np.ndarray, page: Any, *, inverts: bool) -> np.ndarr
     return values
 
 
-def _is_alpha(band: np.ndarray, page: Any) -> bool:
+def is_alpha(band: np.ndarray, page: Any) -> bool:
     """GDAL and tifffile mark any fourth band as alpha by default, so the mark alone does not settle it."""
     opaque = np.iinfo(band.dtype).max if band.dtype.kind in "iu" else 1
     if not page.extrasamples or page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED:
