@@ -60,6 +60,13 @@ CASES = {
     "prompts": Case("classify", "images", *STRIPES, PIXELS),
     "lora": Case("classify", "images", *STRIPES, PIXELS),
     "probe": Case("classify", "images", *STRIPES, PIXELS),
+    "tiles": Case(
+        "classify",
+        "images",
+        "sheets/test/*/*",
+        "sheets/train/*/*",
+        {"model.tiles.pt2": "pixels", "model.aggregator.pt2": "features"},
+    ),
     "shards": Case("classify", "images", STRIPES[0], "shards/train-*", PIXELS),
     "clouds": Case("classify", "clouds", "clouds/test/*/*", "clouds/train/*/*", {"model.pt2": "points"}),
     "series": Case("classify", "series", "series/*_TEST.ts", "series/*_TRAIN.ts", {"model.pt2": "values"}),
@@ -220,10 +227,11 @@ def test_explain_draws_an_input_or_says_what_does(case, capsys, tmp_path):
         with pytest.raises(ModelError, match="foveal find" if case.task == "detect" else "foveal predict"):
             predictor.explain(source)
         return
-    drawn = predictor.explain(source, **{} if case.task == "regress" else {"layer": -1})
-    assert all(isinstance(x, Image.Image) for x in ([drawn] if case.task == "regress" else drawn.values()))
+    is_one = case.name in ("regress", "tiles")
+    drawn = predictor.explain(source, **{} if is_one else {"layer": -1})
+    assert all(isinstance(x, Image.Image) for x in ([drawn] if is_one else drawn.values()))
     paths = call(capsys, "explain", case.run.folder, source, "--out", tmp_path).out.splitlines()
-    assert len(paths) == {"regress": 1, "activity": 3}.get(case.name, 3 if "backbone" in case.options else 2)
+    assert len(paths) == (1 if is_one else 3 if case.name == "activity" or "backbone" in case.options else 2)
     assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in paths)
 
 
@@ -235,8 +243,9 @@ def test_an_export_agrees_with_its_model_and_describes_itself(case, tmp_path):
     assert {name: own["inputs"][0]["name"] for name, own in facts.items()} == case.exported
     assert all(file.error < 1e-4 and file.path.stat().st_size for file in files)
     if case.task in ("classify", "segment"):
-        assert facts["model.pt2"]["classes"] == foveal.load(case.run).classes
-        assert facts["model.pt2"]["preprocessing"] == read(case.run, "config.json")["preprocessing"]
+        for own in facts.values():
+            assert own["classes"] == foveal.load(case.run).classes
+            assert own["preprocessing"] == read(case.run, "config.json")["preprocessing"]
 
 
 def test_a_published_folder_predicts_the_same_names_no_path_and_starts_another_run(case, no_charts, capsys, tmp_path):

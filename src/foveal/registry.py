@@ -66,6 +66,7 @@ MODALITIES = Registry(
     "modality",
     {
         "images": "data.modalities.images:Images",
+        "tiles": "data.modalities.tiles:Tiles",
         "clouds": "data.modalities.clouds:Clouds",
         "series": "data.modalities.series:Series",
         "text": "data.modalities.texts:Texts",

@@ -22,7 +22,7 @@ def each_step(act):
     steps = count(1)
 
     def hook(optimizer, *_):
-        if not isinstance(optimizer, torch.optim.LBFGS):  # That fits a linear probe.
+        if "share" in optimizer.param_groups[0]:  # The others fit a probe or a selector of tiles.
             act(next(steps), optimizer)
 
     return register_optimizer_step_pre_hook(hook)

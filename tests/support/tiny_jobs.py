@@ -7,6 +7,7 @@ from tiny_fields import ROLES, field, write
 from tiny_items import write_activity, write_clouds, write_masks, write_series, write_table, write_texts
 from tiny_scenes import SMALL, tiny_owl, write_scenes
 from tiny_shards import write_shards
+from tiny_sheets import write_sheets
 from tiny_vits import from_transformers
 
 _THIN = {"arch.embed_dim": 16, "arch.depth": 2, "batch_size": 8, **TRAINED}
@@ -24,6 +25,12 @@ def _adapted(root, method):
 def _masks_on_a_backbone(root):
     from_transformers("Dinov2").save_pretrained(root / "backbone")
     return {"data": write_masks(root / "masks"), "backbone": root / "backbone", "batch_size": 8}
+
+
+def _in_tiles(root):
+    from_transformers("Dinov2").save_pretrained(root / "backbone")
+    options = {"backbone": root / "backbone", "scale": 0.5, "image_size": 16, "batch_size": 8, **TRAINED}
+    return {"data": write_sheets(root / "sheets"), **options}
 
 
 def _captions(root):
@@ -50,6 +57,7 @@ JOBS = {
     "prompts": lambda root: _adapted(root, "lspt") | {"batch_size": 8, "adapt.refit": True},
     "lora": lambda root: _adapted(root, "lora") | {"batch_size": 8, "adapt.fallback": False},
     "probe": lambda root: _adapted(root, "linear"),
+    "tiles": _in_tiles,
     "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", "augment.flip": True, **_THIN},
     "segment_probe": _masks_on_a_backbone,
     "segment_lora": lambda root: _masks_on_a_backbone(root) | {"model": "lora", "adapt.fallback": False},

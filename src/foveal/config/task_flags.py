@@ -18,6 +18,7 @@ TASK_FLAGS = [
     ("predict", "--query", "TEXT", "For captions: a text for which to rank the images."),
     ("predict", "--threshold", "X", "For boxes: the least score, from 0 to 1. Default: the model's own."),
     ("predict", "--share", "X", "For completion: read only this random fraction of each image's pixels."),
+    (_READERS, "--budget", "X", "For images in tiles: read only this fraction of them, chosen from a coarse view."),
     ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),
     ("explain", "--row", "N", "Which series, text or row of the file, counted from 1. Default: 1."),
     ("explain", "--layer", "N", "Counted from 0, and -1 is the last. Default: every layer."),

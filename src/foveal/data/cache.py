@@ -97,7 +97,7 @@ class Cache:
         self._user = os.getuid() if hasattr(os, "getuid") else None
         self.folder = default_folder() / ("user" if self._user is None else f"user-{self._user}")
         self._limit, self._credit, self._began = limit, 0.0, time.time() - _CLOCK_SLACK
-        self.writable = self._limit > 0
+        self.is_on = self.writable = self._limit > 0
 
     def of_files(self, kind: Kind, files: Sequence[Any], settings: Any, compute: Callable[[], Arrays]) -> Arrays:
         """What `compute` makes of these files. `settings` are all else that decides it. No arrays make no entry."""

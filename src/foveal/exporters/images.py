@@ -126,13 +126,15 @@ def _of_pixels(
         axes={"pixels": axes},
         outputs=outputs,
         facts=facts,
-        notes=_NOTES | _pixels_note(facts["preprocessing"]["decoding"]) if facts else {},
+        notes=_NOTES | pixel_notes(facts["preprocessing"]["decoding"]) if facts else {},
     )
 
 
-def _pixels_note(decoding: dict[str, Any]) -> dict[str, str]:
+def pixel_notes(decoding: dict[str, Any]) -> dict[str, str]:
     steps = scaling_in_words(decoding)
-    return {"pixels": f"{_NOTES['pixels']} Before that, by `preprocessing.decoding`: {steps}"} if steps else {}
+    return {
+        "pixels": f"{_NOTES['pixels']} Before that, by `preprocessing.decoding`: {steps}" if steps else _NOTES["pixels"]
+    }
 
 
 def _text_graph(model: Matcher, encoder: TextEncoder) -> Graph:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from PIL import Image
 
@@ -34,6 +34,7 @@ def classification_report(
     inputs: Sequence[Sample],
     augmented: Sequence[Sample],
     adaptation: Adaptation | None = None,
+    tiles: Mapping[str, Any] | None = None,
     noun: str = "image",
     **header: Unpack[Header],
 ) -> str:
@@ -53,6 +54,7 @@ def classification_report(
         adaptation=adaptation,
         adapter=adapter,
         probe=adaptation["probe"] if adaptation and adapter and not adapter.frozen else None,
+        tiles=tiles,
         noun=noun,
         mistakes=mistakes,
         inputs=_few(inputs),

@@ -18,13 +18,14 @@ from foveal.registry import LAYOUTS, MODALITIES, TASKS
 from foveal.tasks.contents import layouts_in, require_data
 from foveal.text import printable
 
+_ONLY_SAVED = "query", "tensors", "tiles"  # A folder may name these, but no flag.
 _SECTIONS = {"cloud": "clouds", "series": "series", "text": "text"}
 
 
 def choose(job: TrainingJob) -> tuple[Layout, str | None]:
     """The layout, and the task unless only reading the data shows it."""
     config, path = job.config, job.path if isinstance(job.source, str | PathLike) else None
-    tasks, modalities = [x for x in TASKS if x != "query"], [x for x in MODALITIES if x != "tensors"]  # Only saved.
+    tasks, modalities = [x for x in TASKS if x not in _ONLY_SAVED], [x for x in MODALITIES if x not in _ONLY_SAVED]
     for setting, name, known in (("task", config.task, tasks), ("input.kind", config.input.kind, modalities)):
         if name and name not in known:
             raise ConfigError(f"{setting} must be one of {', '.join(known)}; got {name!r:.60}.")
@@ -105,7 +106,7 @@ def _modality(job: TrainingJob, path: Path | None, task: str | None) -> str | No
         return None
     found = {layout.modality: layout.holds for layout in (layouts_in(path, images=False) if path else ())}
     named = [x for section, x in _SECTIONS.items() if any(y is not None for y in job.asked.get(section, {}).values())]
-    if job.init and "kind" in job.init.config and not found:
+    if job.init and job.init.config.get("kind", "tiles") != "tiles" and not found:
         named.append(job.init.modality)
     if model := ITEM_MODELS.get((config.model or "").lower()):
         named += model.kinds

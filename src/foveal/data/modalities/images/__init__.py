@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any, Self
+from statistics import median
+from typing import Any, ClassVar, Self
 
 import torch
 from PIL import Image
@@ -35,12 +36,13 @@ from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.storage.restoring import SavedFolder
 from foveal.text import counted
 
-_CALIBRATION_IMAGES = 16
+_CALIBRATION_IMAGES, _MUCH_SHRUNK = 16, 4
 _FITS = {"pad": "whole frame, padded if need be", "stretch": "whole frame, stretched", "crop": "centre crop"}
 
 
 class Images(Modality):
-    name, noun, load_options = "images", "image", ("backbone", "image_size")
+    name, noun = "images", "image"
+    load_options: ClassVar[tuple[str, ...]] = "backbone", "image_size"
     heads = "classify", "segment"
     exporter = "exporters.images:graphs"
     preprocessing: Preprocessing
@@ -118,9 +120,12 @@ class Images(Modality):
         frame, stride = self.preprocessing, getattr(model, "tower", model).stride
         window = window_size(frame, self.config.augment.window, stride)
         tokens = -(-frame.height // stride) * -(-frame.width // stride)
+        areas = [record.stats.height * record.stats.width for record in train.records if record.stats]
+        shrunk = math.sqrt(median(areas or [0]) / frame.height / frame.width)
         return {
             "Input": f"{frame.height} high × {frame.width} wide, {frame.decoding.in_words(frame.channels)}, "
-            + _FITS[frame.fit],
+            + _FITS[frame.fit]
+            + f", shrunk {shrunk:.0f} times" * (shrunk >= _MUCH_SHRUNK),
             "Model": f"{counted(tokens, 'token')} at stride {stride}",
             "Training": f"random windows of {window[0]} × {window[1]}" if window else "",
         }
@@ -133,7 +138,7 @@ class Images(Modality):
         room, cropped = config.input.cache_gb * 1e9, config.augment.crop or config.augment.offset_crop
         # A random crop needs the original. With a backbone the test images are read twice: the probe has a score too.
         for split, wanted in (("val", True), ("train", not cropped), ("test", config.backbone and not cropped)):
-            if wanted and split in sets and (room := room - sets[split].nbytes) >= 0:
+            if wanted and split in sets and (room := room - sets[split].nbytes) >= 0 and sets[split].cache is None:
                 with console.counting(f"Loading {split} images", len(sets[split])) as advance:
                     sets[split].keep_in_memory(advance)
         if config.augment.offset_crop:

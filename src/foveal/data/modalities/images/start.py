@@ -150,18 +150,18 @@ def resume(job: TrainingJob) -> tuple[Any, ...]:
 
 
 def _tower_spec(saved: SavedFolder) -> dict[str, Any]:
-    if saved.modality != "images" or "preprocessing" not in saved.config:
+    if saved.modality not in ("images", "tiles") or "preprocessing" not in saved.config:
         held = saved.task if saved.modality in ("images", "table", "tensors") else saved.modality
         raise ModelError(f"{saved.path} holds {held!r}, not an image classifier. Give another folder.")
     return saved.spec()
 
 
 def restore(saved: SavedFolder, backbone: Source | None = None, *, blank: bool = False) -> tuple[Any, Preprocessing]:
-    """On the CPU, in evaluation mode. Of a matcher or a segmenter, the model is the image tower.
+    """On the CPU, in evaluation mode. Of a matcher, a segmenter or a model of tiles, the model is the image tower.
 
     A `blank` model has any frozen backbone's shape but not its weights, so that need not be at hand.
     """
-    spec, towered = _tower_spec(saved), TASKS[saved.task].head != "classify"
+    spec, towered = _tower_spec(saved), TASKS[saved.task].head != "classify" or saved.modality == "tiles"
     classes = [] if towered else saved.names("classes")
     with saved.reading():
         preprocessing = Preprocessing.restored(saved.config["preprocessing"])

@@ -1,0 +1,1 @@
+"""A classifier of large images, which reads the patch features of all their tiles."""

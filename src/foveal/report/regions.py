@@ -1,0 +1,51 @@
+"""A large image under one heat map, above its decisive regions at full resolution."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from foveal.report.boxes import DrawnBox, with_boxes
+from foveal.report.colours import MUTED
+from foveal.report.fonts import draw_text, shortened
+from foveal.report.layout import GAP, WIDTH, grid, stacked
+
+CROP_SIDE, CROPS = 296, 4
+
+_HOT, _UNREAD, _BOX = (255, 70, 0), (70, 110, 190), "#0072b2"
+_MOST_OPAQUE, _UNREAD_OPACITY = 0.75, 0.3
+
+
+def heated(picture: Image.Image, heat: np.ndarray, boxes: Sequence[Sequence[float]]) -> Image.Image:
+    """`heat` is from 0 to 1, or NaN where nothing was read. `boxes` are in the picture's pixels, and get numbers."""
+    picture = picture.convert("RGB")
+    for colour, opacity, method in (
+        (_UNREAD, np.isnan(heat) * _UNREAD_OPACITY, Image.Resampling.NEAREST),
+        (_HOT, _tinted(np.nan_to_num(heat)), Image.Resampling.BILINEAR),
+    ):
+        picture.paste(colour, mask=Image.fromarray((255 * opacity).astype(np.uint8)).resize(picture.size, method))
+    # A little outside, so that the line hides nothing of a small region.
+    wider = ([x + (5 if side > 1 else -5) for side, x in enumerate(box)] for box in boxes)
+    return with_boxes(picture, [DrawnBox(box, _BOX, str(number)) for number, box in enumerate(wider, 1)][::-1])
+
+
+def _tinted(heat: np.ndarray) -> np.ndarray:
+    return _MOST_OPAQUE * heat
+
+
+def evidence_figure(
+    overview: Image.Image, crops: Sequence[tuple[Image.Image, float, float]], label: str, caption: str, *, unread: bool
+) -> Image.Image:
+    """Each crop comes with its score, and the fraction of the original's resolution that it has."""
+    key = Image.new("RGB", (WIDTH, 40 + GAP), "white")
+    ramp = Image.fromarray((255 * _tinted(np.linspace(0, 1, 200))).astype(np.uint8)[None].repeat(14, 0))
+    key.paste("grey", (24, 14, 224, 28))
+    key.paste(_HOT, (24, 14, 224, 28), ramp)
+    text = f"1   The probability of {shortened(label, 14, 400)}, going by this place alone."
+    for left, words in ((6, "0"), (232, text + " Blue tiles were blank, or not read." * unread)):
+        draw_text(ImageDraw.Draw(key), (left, 12), words, MUTED, 14)
+    tiles = [
+        (crop.convert("RGB"), f"{number}: {'full resolution' if scale >= 1 else f'scale {scale:.2g}'}", f"{score:.2f}")
+        for number, (crop, score, scale) in enumerate(crops, 1)
+    ]
+    return stacked([overview, key, grid(tiles, columns=CROPS, min_width=CROP_SIDE)], caption)

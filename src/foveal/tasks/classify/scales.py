@@ -1,0 +1,113 @@
+"""Choose the scale at which images are read, by cross-validating a cheap probe on some of the training split."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.data.dataset import Dataset, Record
+from foveal.data.job import TrainingJob
+from foveal.data.modalities import Modality
+from foveal.data.modalities.tiles import typical_size
+from foveal.models.pretrained.probe import Features
+from foveal.models.tiles.probe import Fitted, fit_pooled
+from foveal.parallel import world
+from foveal.tasks.classify.metrics import one_of_each
+
+_FOLDS = 5
+# A scale is affordable if it gives an image no more than the first, or the whole data no more than the second.
+_IMAGE_TOKENS, _ALL_TOKENS, _GPU_FACTOR = 2**14, 2_000_000, 16
+_TOKENS_A_MINUTE = 60_000  # Of --minutes. Two cores read about twice as many.
+_FIRST_STEP = 1.9  # The coarsest scale that is tried shows at least this much more than the shrunk image.
+_TRIAL_TOKENS, _FEWEST, _MOST = 100_000, 64, 160  # At that scale, and so many images.
+_MANY_CLASSES = 8  # With more, a probe that works at all is taken to show that these are photos of objects.
+# Losses, as fractions of that of guessing.
+_SOLVED, _USELESS = 0.15, 0.75
+_CLEARLY_BETTER, _CLEARLY_WORSE = 0.7, 1.25
+
+
+class Result(NamedTuple):
+    scale: float | None  # None for the shrunk image.
+    loss: float
+    precision: float  # Average precision, over the classes.
+
+    def in_words(self) -> str:
+        return f"{f'scale {self.scale:g}' if self.scale else 'shrunk'} {self.loss:.3f} (AP {self.precision:.3f})"
+
+
+class Trial:
+    """`rows` are the training images that are tried, and `scales` the affordable ones, from coarse to fine."""
+
+    def __init__(self, job: TrainingJob, data: Dataset, modality: Modality, stride: int, shrunk: float) -> None:
+        self.console, self.classes, train = job.console, list(data.counts("train")), data.splits["train"]
+        factor, minutes = 1 if job.device.type == "cpu" else _GPU_FACTOR, job.config.minutes
+        total = sum(record.stats.height * record.stats.width for record in data.records) / stride**2
+        each = math.prod(typical_size(train)) / stride**2
+        most = factor * max(_IMAGE_TOKENS / each, _ALL_TOKENS / total)
+        most = min(most, factor * minutes * _TOKENS_A_MINUTE / total) if minutes else most
+        every = [scale for power in range(8, -1, -1) if (scale := 2.0**-power) >= min(1, _FIRST_STEP * shrunk)]
+        self.scales = [scale for scale in every if scale**2 <= most] or every[:1]
+        self.is_affordable, self.results = self.scales[0] ** 2 <= most, list[Result]()
+        targets = torch.tensor([self.classes.index(record.label) for record in train])
+        count = max(_FEWEST, _FOLDS * len(self.classes), min(_MOST, round(_TRIAL_TOKENS / each / self.scales[0] ** 2)))
+        self.rows = one_of_each(targets, count).sort().values
+        self.targets, self.folds = targets[self.rows], folds_of([train[row] for row in self.rows], job, modality)
+
+    @classmethod
+    def of(cls, job: TrainingJob, data: Dataset, modality: Modality, stride: int, shrunk: float) -> Self | None:
+        """None if there are too few images to tell, or too little time."""
+        trial = cls(job, data, modality, stride, shrunk)
+        return trial if trial.is_affordable and trial.folds.max() > 1 else None
+
+    def is_worthwhile(self, shrunk: Features) -> bool:
+        """From the features of the shrunk training images."""
+        loss = self._add(
+            None, fit_pooled(Features(shrunk.values[self.rows], self.targets), self.folds, len(self.classes))
+        )
+        return loss > (_USELESS if len(self.classes) > _MANY_CLASSES else _SOLVED)
+
+    def run(self, fit: Callable[[float], Fitted]) -> float | None:
+        """Go from coarse to fine for as long as that helps, or nothing has worked yet. None is the shrunk image."""
+        chosen = shrunk = self.results[0] if self.results else None
+        if shrunk:
+            self.console.say(f"Cross-validated loss: {shrunk.in_words()}.")
+        for scale in self.scales:
+            loss, result = self._add(scale, fit(scale)), self.results[-1]
+            self.console.say(f"Cross-validated loss: {result.in_words()}.")
+            # So few images cannot tell two close losses apart, and then the finer scale is the safer.
+            if not chosen or result.loss < chosen.loss * (_CLEARLY_WORSE if chosen.scale else _CLEARLY_BETTER):
+                chosen = result
+            is_lost = chosen.loss > _USELESS * math.log(len(self.classes))
+            promises = chosen is result or (shrunk and chosen is shrunk and result.loss < shrunk.loss)
+            if loss < _SOLVED or not (promises or is_lost):
+                break
+        assert chosen
+        return chosen.scale
+
+    def in_words(self) -> str:
+        return f"Cross-validated loss on {len(self.rows):,} images: {', '.join(x.in_words() for x in self.results)}."
+
+    def _add(self, scale: float | None, fitted: Fitted) -> float:
+        """Every process goes by the main one's figures."""
+        from sklearn.metrics import average_precision_score
+
+        truth = F.one_hot(self.targets, len(self.classes)).numpy()
+        figures = [fitted.loss, float(average_precision_score(truth, fitted.held_out.log_softmax(1).numpy()))]
+        self.results.append(Result(scale, *world.current().all_gather(figures)[0]))
+        return self.results[-1].loss / math.log(len(self.classes))
+
+
+def folds_of(records: Sequence[Record], job: TrainingJob, modality: Modality) -> Tensor:
+    """Each class's groups are dealt out in turn. There are no more folds than the rarest class has groups."""
+    groups = sorted(modality.grouping(job).of(records)[0].items())
+    sizes = Counter(label for _, group in groups for label in {record.label for record in group})
+    count, dealt, folds = min(_FOLDS, *sizes.values()), Counter[str](), dict[str, int]()
+    for _, group in groups:
+        label = min(sorted(record.label for record in group), key=sizes.__getitem__)
+        folds |= {record.name: dealt[label] % count for record in group}
+        dealt[label] += 1
+    return torch.tensor([folds[record.name] for record in records])
