@@ -143,7 +143,7 @@ def test_with_no_flags_a_small_sign_is_read_in_tiles_and_a_photo_whole(train, tm
     data = write_sheets(tmp_path / "sheets", 12, 2, (96, 128))
     run = train(tmp_path / "tiled", data, **unset)
     assert read(run, "config.json")["tiles"]["aggregators"] == ["abmil", "bixt"]
-    assert run.scores["test"]["accuracy"] == 1
+    assert run.scores["test"]["accuracy"] == read(run, "scores.json")["aggregators"]["test"]["bixt"]["auc"] == 1
 
     for path in data.glob("*/spot/*"):  # Now the whole image shows its class.
         Image.fromarray(np.asarray(Image.open(path)) // np.uint8([1, 3, 3])).save(path)

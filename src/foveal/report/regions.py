@@ -21,7 +21,7 @@ def heated(picture: Image.Image, heat: np.ndarray, boxes: Sequence[Sequence[floa
     picture = picture.convert("RGB")
     for colour, opacity, method in (
         (_UNREAD, np.isnan(heat) * _UNREAD_OPACITY, Image.Resampling.NEAREST),
-        (_HOT, _tinted(np.nan_to_num(heat)), Image.Resampling.BILINEAR),
+        (_HOT, _MOST_OPAQUE * np.nan_to_num(heat), Image.Resampling.BILINEAR),
     ):
         picture.paste(colour, mask=Image.fromarray((255 * opacity).astype(np.uint8)).resize(picture.size, method))
     # A little outside, so that the line hides nothing of a small region.
@@ -29,16 +29,12 @@ def heated(picture: Image.Image, heat: np.ndarray, boxes: Sequence[Sequence[floa
     return with_boxes(picture, [DrawnBox(box, _BOX, str(number)) for number, box in enumerate(wider, 1)][::-1])
 
 
-def _tinted(heat: np.ndarray) -> np.ndarray:
-    return _MOST_OPAQUE * heat
-
-
 def evidence_figure(
     overview: Image.Image, crops: Sequence[tuple[Image.Image, float, float]], label: str, caption: str, *, unread: bool
 ) -> Image.Image:
     """Each crop comes with its score, and the fraction of the original's resolution that it has."""
     key = Image.new("RGB", (WIDTH, 40 + GAP), "white")
-    ramp = Image.fromarray((255 * _tinted(np.linspace(0, 1, 200))).astype(np.uint8)[None].repeat(14, 0))
+    ramp = Image.fromarray((255 * np.linspace(0, _MOST_OPAQUE, 200)).astype(np.uint8)[None].repeat(14, 0))
     key.paste("grey", (24, 14, 224, 28))
     key.paste(_HOT, (24, 14, 224, 28), ramp)
     text = f"1   The probability of {shortened(label, 14, 400)}, going by this place alone."
@@ -48,4 +44,10 @@ def evidence_figure(
         (crop.convert("RGB"), f"{number}: {'full resolution' if scale >= 1 else f'scale {scale:.2g}'}", f"{score:.2f}")
         for number, (crop, score, scale) in enumerate(crops, 1)
     ]
-    return stacked([overview, key, grid(tiles, columns=CROPS, min_width=CROP_SIDE)], caption)
+    if overview.width + 2 * (CROP_SIDE + GAP) > WIDTH:
+        return stacked([overview, key, grid(tiles, columns=CROPS, min_width=CROP_SIDE)], caption)
+    beside = grid(tiles, columns=2, min_width=CROP_SIDE)
+    both = Image.new("RGB", (WIDTH, max(overview.height, beside.height)), "white")
+    both.paste(overview)
+    both.paste(beside, (overview.width + GAP, 0))
+    return stacked([both, key], caption)

@@ -22,7 +22,7 @@ _CORESET, _CORESET_WIDTH, _CORESET_SOURCE = 192, 128, 4096
 _SEED_IMAGES = 40  # Of the class, and of the others.
 _ROUNDS, _POSITIVES, _HARD, _EASY, _PENALTY = 2, 3, 16, 20, 300.0
 _MEAN_PENALTY = 10.0
-_WORTH_A_DETECTOR = 0.8  # The last class gets one only if it brings the loss down to this fraction.
+_CLEARLY = 0.8  # A detector for the last class, or a wider pooling, must bring the loss down to this fraction.
 
 
 class Fitted(NamedTuple):
@@ -66,15 +66,17 @@ def fit_probe(bags: Sequence[Tensor], means: Tensor, targets: Tensor, folds: Ten
     best = torch.stack(
         [scores[torch.arange(len(bags)), :, folds.clamp(max=len(trained) - 1)] for _, scores in found], 2
     )
-    candidates = [fit_pooled(Features(means, targets), folds, num_classes)]
+    candidates = []
     for top in TOPS:
         pooled = best[:, :top].nanmean(1)
         every = _calibrated(pooled, targets, torch.ones(num_classes))
         fewer = min((_calibrated(pooled, targets, 1 - row) for row in torch.eye(num_classes)), key=lambda x: x[2])
-        gain, offset, loss = every if every[2] < _WORTH_A_DETECTOR * fewer[2] else fewer
+        gain, offset, loss = every if every[2] < _CLEARLY * fewer[2] else fewer
         if gain.any():
             candidates.append(Fitted(weight * gain[:, None], bias * gain + offset, top, pooled * gain + offset, loss))
-    return min(candidates, key=lambda fitted: fitted.loss)
+    candidates.append(fit_pooled(Features(means, targets), folds, num_classes))
+    # Pooling fewer patches holds up better when an image is larger than those of training.
+    return min(enumerate(candidates), key=lambda pair: pair[1].loss / _CLEARLY ** pair[0])[1]
 
 
 @torch.no_grad()

@@ -75,6 +75,20 @@ def score(found: Predictions, labels: Sequence[str]) -> ClassificationScores:
     }
 
 
+def ranking_scores(logits: Tensor, targets: Tensor) -> tuple[float, float] | None:
+    """The area under the ROC curve and the average precision, each class against the rest. None with one class."""
+    from sklearn.metrics import average_precision_score, roc_auc_score  # Slow to import.
+
+    present = [label for label in targets.unique().tolist() if label < logits.shape[1]]
+    if len(present) < 2 or not logits.isfinite().all():
+        return None
+    truth, found = (
+        (targets[:, None] == torch.tensor(present)).numpy(),
+        logits.double().log_softmax(1)[:, present].numpy(),
+    )
+    return float(roc_auc_score(truth, found)), float(average_precision_score(truth, found))
+
+
 def one_of_each(targets: Tensor, most: int) -> Tensor:
     """The indices of one of each class in turn, so that a rare class shows too."""
     targets, order = targets.sort(stable=True)

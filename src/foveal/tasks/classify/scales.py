@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.data.dataset import Dataset, Record
@@ -16,7 +15,7 @@ from foveal.data.modalities.tiles import typical_size
 from foveal.models.pretrained.probe import Features
 from foveal.models.tiles.probe import Fitted, fit_pooled
 from foveal.parallel import world
-from foveal.tasks.classify.metrics import one_of_each
+from foveal.tasks.classify.metrics import one_of_each, ranking_scores
 
 _FOLDS = 5
 # A scale is affordable if it gives an image no more than the first, or the whole data no more than the second.
@@ -26,7 +25,7 @@ _FIRST_STEP = 1.9  # The coarsest scale that is tried shows at least this much m
 _TRIAL_TOKENS, _FEWEST, _MOST = 100_000, 64, 160  # At that scale, and so many images.
 _MANY_CLASSES = 8  # With more, a probe that works at all is taken to show that these are photos of objects.
 # Losses, as fractions of that of guessing.
-_SOLVED, _USELESS = 0.15, 0.75
+_PERFECT, _SOLVED, _USELESS = 0.08, 0.15, 0.75
 _CLEARLY_BETTER, _CLEARLY_WORSE = 0.7, 1.25
 
 
@@ -83,20 +82,22 @@ class Trial:
                 chosen = result
             is_lost = chosen.loss > _USELESS * math.log(len(self.classes))
             promises = chosen is result or (shrunk and chosen is shrunk and result.loss < shrunk.loss)
-            if loss < _SOLVED or not (promises or is_lost):
+            if loss < _PERFECT or not (promises or is_lost):
                 break
         assert chosen
         return chosen.scale
 
     def in_words(self) -> str:
-        return f"Cross-validated loss on {len(self.rows):,} images: {', '.join(x.in_words() for x in self.results)}."
+        tried = ", ".join(result.in_words() for result in self.results)
+        is_cut_short = self.results[-1].scale == self.scales[-1] < 1
+        return (
+            f"Cross-validated loss on {len(self.rows):,} images: {tried}."
+            + " Finer scales need --scale." * is_cut_short
+        )
 
     def _add(self, scale: float | None, fitted: Fitted) -> float:
         """Every process goes by the main one's figures."""
-        from sklearn.metrics import average_precision_score
-
-        truth = F.one_hot(self.targets, len(self.classes)).numpy()
-        figures = [fitted.loss, float(average_precision_score(truth, fitted.held_out.log_softmax(1).numpy()))]
+        figures = [fitted.loss, (ranking_scores(fitted.held_out, self.targets) or (0.0, 0.0))[1]]
         self.results.append(Result(scale, *world.current().all_gather(figures)[0]))
         return self.results[-1].loss / math.log(len(self.classes))
 

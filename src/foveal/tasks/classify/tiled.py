@@ -55,6 +55,7 @@ class TiledClassification(BaseClassification):
     """The aggregators train side by side on the same features, and each validation chooses between them."""
 
     model: TileClassifier
+    compared_scores: dict[str, Any]  # By split and aggregator.
     earlier: Any = None  # The model of --init, if it has these classes and aggregators.
 
     @property
@@ -176,7 +177,7 @@ class TiledClassification(BaseClassification):
         if not self.trains:
             return None
         console.say(f"Top-k probe: validation mean recall {self.headline(scores)}.")
-        return Baseline(model, self.summary(scores), takes_ties=True)
+        return Baseline(model, scores, takes_ties=True)
 
     def closing_steps(self) -> float:
         return (
@@ -192,17 +193,20 @@ class TiledClassification(BaseClassification):
             name: criterion(settings, own, batch.targets) / len(names) for name, own in zip(names, logits, strict=True)
         }
 
-    def _each(self, model: TileClassifier, split: str, names: Sequence[str]) -> dict[str, Any]:
+    def _each(self, model: TileClassifier, split: str, names: Sequence[str], *, auc: bool = False) -> dict[str, Any]:
         """The scores of each of these aggregators."""
-        images, everyone = self.splits[split], world.current()
+        images, everyone, scores = self.splits[split], world.current(), dict[str, Any]()
         logits = everyone.all_cat(list(images.logits(model, everyone.part(len(images)), names=names)))
-        found = (metrics.predictions_of(own.log_softmax(1), images.targets) for own in logits.unbind(1))
-        return {name: metrics.score(own, images.labels) for name, own in zip(names, found, strict=True)}
+        for name, own in zip(names, logits.unbind(1), strict=True):
+            predictions = metrics.predictions_of(own.log_softmax(1), images.targets)
+            scores[name] = self.summary(metrics.score(predictions, images.labels))
+            scores[name] |= {"auc": (metrics.ranking_scores(own, images.targets) or [None])[0]} if auc else {}
+        return scores
 
     def validate(self, model: Any) -> dict[str, float]:
         scores = self._each(model, "val", model.names[1:])
         model.aggregator = best = max(scores, key=lambda name: self.rank(scores[name]))
-        return self.summary(scores[best])
+        return dict(scores[best])
 
     def rank_against_baseline(self, scores: Scores) -> tuple[float, ...]:
         """Over many epochs one more image comes out right by luck. So the loss must be no worse than the probe's."""
@@ -210,11 +214,8 @@ class TiledClassification(BaseClassification):
 
     def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
         """The test scores are for the report, and steer nothing."""
-        self.compared_scores = {
-            split: {name: self.summary(own) for name, own in self._each(self.model, split, self.model.names).items()}
-            for split in self.splits
-            if split != "train"
-        }
+        held_out = (split for split in self.splits if split != "train")
+        self.compared_scores = {x: self._each(self.model, x, self.model.names, auc=True) for x in held_out}
         found = self.compared_scores["val"]
         words = (f"{_NAMES[x]} {self.headline(found[x])} (loss {found[x]['loss']:.3f})" for x in found)
         self.job.console.say(f"Validation mean recall: {', '.join(words)}.")

@@ -6,7 +6,7 @@ from PIL import Image
 from foveal.data.modalities.images.large import LargeImage
 from foveal.data.modalities.tiles.regions import Evidence
 
-_OVERVIEW_HEIGHT, _AROUND = 900, 1.2
+_OVERVIEW_HEIGHT, _AROUND = 780, 1.2
 
 
 def heat_map(image: LargeImage, evidence: Evidence, side: int, regions: int) -> Image.Image:

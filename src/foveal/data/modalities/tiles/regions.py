@@ -11,6 +11,7 @@ from foveal.models.tiles.aggregators import TopKProbe
 
 _REGIONS, _REACH = 5, 6  # A region reaches this many patches from its peak.
 _OUTLINE = 0.3  # Its box holds the patches that lie within this fraction of the way from the peak to the median.
+_LEAST_SCORE = 0.05  # Of any region but the first.
 _HEAT_SIDE = 512
 
 
@@ -48,4 +49,5 @@ def find_evidence(probe: TopKProbe, bag: Bag, image_logits: Tensor) -> Evidence:
     row, column = (bag.places * shape // sides).T
     heat = torch.full((int(shape.prod()),), torch.nan)
     heat.scatter_reduce_(0, row * shape[1] + column, margins.sigmoid(), "amax", include_self=False)
-    return Evidence(label, sorted(regions, key=lambda x: -x.score), heat.view(*shape.tolist()).numpy())
+    first, *others = sorted(regions, key=lambda x: -x.score)
+    return Evidence(label, [first, *(x for x in others if x.score >= _LEAST_SCORE)], heat.view(*shape.tolist()).numpy())
