@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from conftest import assert_near
 from hypothesis import given, settings
@@ -104,6 +105,29 @@ def test_a_large_image_gives_every_thing_once_at_every_size(model):
     (found,) = foveal.find(RED, painted((2000, 1500), things), model)
     assert len(found) == len(things) > 250
     torch.testing.assert_close(rows(found.boxes.tolist()), rows(things), atol=3, rtol=0)
+
+
+def test_a_huge_tiff_is_searched_by_region_without_its_blank_views(model, tmp_path, monkeypatch):
+    things = [(40, 50, 80, 90), (1900, 1300, 1960, 1350)]
+    tifffile.imwrite(
+        path := tmp_path / "a.tif", np.array(painted((2400, 1800), things)), tile=(256, 256), compression=8
+    )
+    example = foveal.Example(path, things[1])
+    (whole,), calls = foveal.find(example, path, model), model.backbone.calls
+    for name, value in (("preprocessing._WHOLE_PIXELS", 10**6), ("find.DRAWN_SIDE", 600)):
+        monkeypatch.setattr(f"foveal.tasks.detect.{name}", value)
+    monkeypatch.setattr("foveal.data.io.images.decoding.identify", None)  # So that it cannot be decoded whole.
+    (found,) = foveal.find(example, path, model)
+    assert model.backbone.calls - calls < calls / 2
+    torch.testing.assert_close(rows(found.boxes.tolist()), rows(whole.boxes.tolist()), atol=2, rtol=0)
+    drawn = np.asarray(found.draw())
+    assert (len(found), drawn.shape) == (2, (450, 600, 3))
+    assert drawn[330, 474].all()  # The second box's white outline.
+
+    with tifffile.TiffFile(path) as file:
+        offset = file.pages.first.dataoffsets[-1]
+    (damaged := tmp_path / "b.tif").write_bytes(path.read_bytes()[:offset] + bytes(4096))
+    assert [len(x) for x in foveal.find(RED, [damaged, path], model, skip_unreadable=True)] == [2]
 
 
 def test_a_decoder_goes_on_past_its_number_of_queries():

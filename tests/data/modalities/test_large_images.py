@@ -73,6 +73,15 @@ def read(source, box, size, chosen=None, channels=3):
     return to_pixels(window.image).permute(1, 2, 0).numpy().astype(float), window.missing
 
 
+def test_a_window_is_the_same_when_it_is_read_in_parts(tmp_path, monkeypatch):
+    geotiff(path := tmp_path / "a.tif", mask=np.arange(HEIGHT)[:, None].repeat(WIDTH, 1) > 50)
+    whole = read(path, (8, 0, 520, 400), (384, 300))
+    monkeypatch.setattr(large, "_READ_VALUES", 100_000)
+    pixels, missing = read(path, (8, 0, 520, 400), (384, 300))
+    assert np.abs(pixels - whole[0]).max() <= 1
+    assert np.array_equal(missing, whole[1])
+
+
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_window_is_that_of_the_whole_image(kind, tmp_path):
     WRITERS[kind](path := tmp_path / "a.tif")

@@ -3,11 +3,11 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from torchvision.ops import nms
 from foveal.config import checked
 from foveal.console import Console
 from foveal.data.io.images.decoding import ImageSource, decode, open_image
+from foveal.data.modalities.images.bands import Decoding
+from foveal.data.modalities.images.large import LargeImage, blank_colour
 from foveal.data.modalities.images.sources import Inputs, Named, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.devices import choose_device
@@ -27,7 +29,18 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import untrained
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
-from foveal.tasks.detect.preprocessing import DEFAULT_TILE, Framing, View, check_tile, opener, views
+from foveal.tasks.detect.preprocessing import (
+    DEFAULT_TILE,
+    DRAWN_SIDE,
+    Framing,
+    View,
+    check_tile,
+    decoding_of,
+    is_huge,
+    opened,
+    size_if_by_region,
+    views,
+)
 from foveal.tasks.detect.search import Boxes, concatenated, merged, probabilities, search_view
 from foveal.tasks.opening import open_task
 from foveal.text import printable
@@ -63,23 +76,31 @@ class Found:
     counts: dict[str, int]  # For every label that was asked for.
     category_ids: Mapping[str, int | str] = field(default_factory=dict, kw_only=True)  # From the model's training data.
     _file: Any = field(default=None, repr=False)  # `input` is only for show: it spells out bytes that are no text.
-    _open: Callable[[ImageSource], Image.Image] = field(default=open_image, repr=False)
+    _decoding: Decoding | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def draw(self, image: ImageSource | None = None) -> Image.Image:
-        """The image with its boxes. Give it again if it was not a file."""
+        """The image with its boxes. Give it again if it was not a file. A huge one is drawn 4,096 pixels long."""
         from foveal.report.boxes import PALETTE, DrawnBox, with_boxes  # Slow to import.
 
         if image is None and self._file is None:
             raise ConfigError("This image was not a file, so it was not kept. Give it again: found.draw(image).")
+        picture, scale = _picture(self._file if image is None else image, self._decoding)
         colours = {label: PALETTE[index % len(PALETTE)] for index, label in enumerate(self.counts)}
         boxes = [
             DrawnBox(box, colours[label], f"{label} {score:.2f}" if len(colours) > 1 else f"{score:.2f}")
-            for box, score, label in zip(self.boxes.tolist(), self.scores.tolist(), self.labels, strict=True)
+            for box, score, label in zip((self.boxes * scale).tolist(), self.scores.tolist(), self.labels, strict=True)
         ]
-        return with_boxes(self._open(self._file if image is None else image), boxes[::-1])
+        return with_boxes(picture, boxes[::-1], DRAWN_SIDE if is_huge(picture.size) else None)
+
+
+def _picture(source: ImageSource, decoding: Decoding | None) -> tuple[Image.Image, float]:
+    """With its size as a fraction of the original's."""
+    with opened(source, decoding) if decoding else nullcontext(open_image(source)) as image:
+        picture = image.picture(side=DRAWN_SIDE) if isinstance(image, LargeImage) else image
+        return picture, max(picture.size) / max(image.size)
 
 
 def find(
@@ -129,9 +150,8 @@ def finds(
     checked_examples, sources, console = _checked(examples), expand(images), Console(quiet)
     detector, own_tile = _detector(model, backbone, device)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
-    shown = [(label, opener(detector)(source), box) for label, source, box in checked_examples]
     with detector.searching():
-        labels, embeddings = _embeddings(detector, shown)
+        labels, embeddings = _embeddings(detector, checked_examples)
     yield from search_images(detector, labels, embeddings, sources, threshold, tile, skip_unreadable, console)
 
 
@@ -154,47 +174,72 @@ def search_images(
     """`labels` has that of each embedding."""
     min_logit = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
     framing, unreadable = Framing.of(detector), Unreadable(skip_unreadable, Console())
-    read = opener(detector)
-
-    def pieces() -> Iterator[tuple[Any, tuple[int, int], View, Tensor, int]]:
-        """Each view's pixels, and how many views its image has."""
-        for name, source, image in unreadable.each(sources, lambda _, source: read(source)):
-            own = views(*image.size, tile)
-            origin = name, source if isinstance(source, str | os.PathLike) else None
-            yield from ((origin, image.size, view, framing.target(image, view.window), len(own)) for view in own)
-
-    stream, parts = pieces(), []
+    decoding, parts = decoding_of(detector), list[list[Boxes]]()
+    nothing = [Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32))] * len(labels)
+    stream = _pieces(sources, decoding, framing, tile, unreadable)
     progress = console.counting("Searching", len(sources)) if isinstance(sources, list) else nullcontext(lambda _: None)
     with progress as advance:
         while batch := list(islice(stream, _VIEWS_AT_ONCE)):
+            shown = [piece.pixels for piece in batch if piece.pixels is not None]
             with detector.searching():
-                patches = detector.backbone([piece[3] for piece in batch], [detector.min_side()] * len(batch))
-                encoded = zip(batch, (PaddedImages.of([x]) for x in patches), strict=True)
-                found = [search_view(detector, x, piece[2], embeddings, min_logit) for piece, x in encoded]
-            for (origin, size, _, _, count), boxes in zip(batch, found, strict=True):
+                patches = detector.backbone(shown, [detector.min_side()] * len(shown)) if shown else ()
+                encoded = (PaddedImages.of([x]) for x in patches)
+                found = [
+                    nothing if x.pixels is None else search_view(detector, next(encoded), x.view, embeddings, min_logit)
+                    for x in batch
+                ]
+            for piece, boxes in zip(batch, found, strict=True):
+                del parts[piece.number :]  # Those of the image before, which may have failed halfway.
                 parts.append(boxes)
-                advance(1 / count)
-                if len(parts) == count:
-                    yield replace(_result(origin, size, parts, labels, detector), _open=read)
-                    parts = []
+                advance(1 / piece.views)
+                if len(parts) == piece.views:
+                    yield replace(_result(piece.origin, piece.size, parts, labels, detector), _decoding=decoding)
     if unreadable.failures and len(unreadable.failures) == unreadable.count:
         raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
     unreadable.report()
+
+
+class _Piece(NamedTuple):
+    origin: tuple[Any, Any]  # The image's name and its file.
+    size: tuple[int, int]
+    view: View
+    pixels: Tensor | None  # None if there is nothing to see.
+    number: int  # Among the image's views.
+    views: int
+
+
+def _pieces(
+    sources: Iterable[Named], decoding: Decoding, framing: Framing, tile: int, unreadable: Unreadable
+) -> Iterator[_Piece]:
+    """An image that is read by region may prove to be damaged after some of its views."""
+    for name, source in sources:
+        origin, failure = (name, source if isinstance(source, str | os.PathLike) else None), None
+        try:
+            with opened(source, decoding) as image:
+                for number, view in enumerate(own := views(*image.size, tile)):
+                    pixels = framing.target(image, view.window)
+                    is_blank = isinstance(image, LargeImage) and blank_colour(pixels.permute(2, 0, 1)) is not None
+                    yield _Piece(origin, image.size, view, None if is_blank else pixels, number, len(own))
+        except DatasetError as error:
+            failure = error
+        unreadable.passed(failure)
 
 
 def _checked(examples: Example | Iterable[Example]) -> list[tuple[str, ImageSource, list[float] | None]]:
     given = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
     if not given or not all(isinstance(x, Example) and isinstance(x.label, str) for x in given):
         raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
-    opened = []
+    found = []
     for number, example in enumerate(given, 1):
         if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
             raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
         for name, source in expand([example.image]):
-            image, name = decode(source, any_array=True), name if isinstance(name, str) else f"example {number}"
-            box = None if example.box is None else _checked_box(example.box, (image.width, image.height), name)
-            opened.append((example.label, source, box))
-    return opened
+            size = size_if_by_region(source) or ((image := decode(source, any_array=True)).width, image.height)
+            name = name if isinstance(name, str) else f"example {number}"
+            found.append(
+                (example.label, source, None if example.box is None else _checked_box(example.box, size, name))
+            )
+    return found
 
 
 def _checked_box(box: Any, size: tuple[int, int], name: str) -> list[float] | None:
@@ -235,12 +280,13 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
 
 
 def _embeddings(
-    model: IADETR, shown: list[tuple[str, Image.Image, list[float] | None]]
+    model: IADETR, shown: list[tuple[str, ImageSource, list[float] | None]]
 ) -> tuple[list[str], ExampleEmbedding]:
     """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
     by_label, framing, device = defaultdict(list), Framing.of(model), model.backbone.mean.device
-    for label, image, box in shown:
-        inputs = ((PaddedImages.of([x], framing.stride), torch.tensor([y])) for x, y in framing.example(image, box))
+    for label, source, box in shown:
+        with opened(source, decoding_of(model)) as image:
+            inputs = [(PaddedImages.of([x], framing.stride), torch.tensor([y])) for x, y in framing.example(image, box)]
         variants = [model.embed_examples(pixels.to(device), corners.to(device)) for pixels, corners in inputs]
         by_label[label].append(concatenated(variants).mean())
     pairs = [

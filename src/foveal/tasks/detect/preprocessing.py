@@ -1,9 +1,12 @@
 """How an image becomes a detector's input: overlapping tiles at several scales, each resized to whole patches."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +16,9 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.config import from_dict
-from foveal.data.io.images.decoding import ImageSource
-from foveal.data.modalities.images.bands import Decoding
+from foveal.data.io.images.decoding import ImageSource, is_tiff_file, read_header
+from foveal.data.modalities.images.bands import Bands, Decoding
+from foveal.data.modalities.images.large import LargeImage
 from foveal.errors import ConfigError
 
 Corners = tuple[float, float, float, float]
@@ -24,6 +28,10 @@ _GREY = 128, 128, 128
 DEFAULT_TILE, SMALLEST_TILE = 640, 128
 _TILED_ABOVE, _MAX_SCALE_STEP, _OVERLAP = 1.5, 2.6, 0.24
 _EDGE = 0.01  # A box this near an inner edge, as a fraction of the tile, is taken to be cut by it.
+_WHOLE_PIXELS = 2**26  # A TIFF with more is read by region, and any image with more is drawn smaller.
+DRAWN_SIDE = 4096
+
+Searched = Image.Image | LargeImage
 
 
 class ExampleInput(NamedTuple):
@@ -57,21 +65,26 @@ class Framing:
         scale = min(scale, (self.largest or math.inf) * self.stride / max(width, height)) / self.stride
         return max(1, round(width * scale)) * self.stride, max(1, round(height * scale)) * self.stride
 
-    def target(self, image: Image.Image, window: Sequence[float] | None = None, side: int | None = None) -> Tensor:
+    def target(self, image: Searched, window: Sequence[float] | None = None, side: int | None = None) -> Tensor:
         """Of the whole image, or of a window on it."""
+        if isinstance(image, LargeImage):
+            box = whole_pixels(window or (0, 0, *image.size), image.size)
+            part = image.read(box, self.size(box[2] - box[0], box[3] - box[1], side)).image
+            return _tensor(part.picture() if isinstance(part, Bands) else part)
         if window is not None:
             image = image.crop(whole_pixels(window, image.size))
         return _tensor(image.resize(self.size(*image.size, side), Image.Resampling.BICUBIC, reducing_gap=3))
 
-    def example(self, image: Image.Image, box: Sequence[float] | None = None) -> list[ExampleInput]:
+    def example(self, image: Searched, box: Sequence[float] | None = None) -> list[ExampleInput]:
         """Its variants, whose embeddings are averaged. With no box, the image is a crop of the thing."""
         if not self.context:
             return [ExampleInput(self.target(image, box, self.example_side), WHOLE)]
         if box is None:  # A small crop does better on a margin, and a large one when it fills OWL-ViT's whole input.
             full = self.largest * self.stride if self.largest else self.side
+            crop = image.picture(side=DRAWN_SIDE) if isinstance(image, LargeImage) else image
             return [
-                self._with_margin(image),
-                ExampleInput(_tensor(image.resize((full, full), Image.Resampling.BICUBIC)), WHOLE),
+                self._with_margin(crop),
+                ExampleInput(_tensor(crop.resize((full, full), Image.Resampling.BICUBIC)), WHOLE),
             ]
         # In a large photo a small thing would fall between the patches, so only its surroundings are shown.
         reach = max(self.side, 4 * max(box[2] - box[0], box[3] - box[1]))
@@ -95,9 +108,38 @@ class Framing:
 
 def opener(model: Any) -> Callable[[ImageSource], Image.Image]:
     """What reads an image for this detector: in 8 bits, with its bands and on its scale."""
+    return partial(decoding_of(model).picture, channels=3)
+
+
+def decoding_of(model: Any) -> Decoding:
     decoding = from_dict(Decoding, model.decoding, "decoding.")
     decoding.require_channels(3)
-    return partial(decoding.picture, channels=3)
+    return decoding
+
+
+def is_huge(size: Sequence[int]) -> bool:
+    return size[0] * size[1] > _WHOLE_PIXELS
+
+
+def size_if_by_region(source: ImageSource) -> tuple[int, int] | None:
+    """The width and height of a huge TIFF."""
+    if (
+        isinstance(source, str | os.PathLike)
+        and is_tiff_file(source)
+        and is_huge(size := read_header(Path(source))[:2])
+    ):
+        return size
+    return None
+
+
+@contextmanager
+def opened(source: ImageSource, decoding: Decoding) -> Iterator[Searched]:
+    """As `opener` gives it, except that a huge TIFF is read by region."""
+    if size_if_by_region(source):
+        with LargeImage(source, decoding, 3) as image:
+            yield image
+    else:
+        yield decoding.picture(source, 3)
 
 
 def whole_pixels(box: Sequence[float], size: tuple[int, int]) -> tuple[int, int, int, int]:

@@ -190,6 +190,13 @@ def is_tiff(file: BinaryIO, name: str) -> bool:
     return start in _TIFF_STARTS and not name.endswith(RAW_SUFFIXES)
 
 
+def is_tiff_file(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    with reading(source), open_file(source) as file:
+        return is_tiff(file, os.fspath(source).lower())
+
+
 def _deep_colour(image: Image.Image, file: BinaryIO) -> Raster | None:
     """A PNG or PPM of which Pillow would keep only 8 bits."""
     if image.format not in ("PNG", "PPM") or image.mode in DEEP_MODES or not getattr(image, "tile", None):

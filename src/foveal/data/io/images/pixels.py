@@ -1,5 +1,6 @@
 """Pixel formats: values of any depth in any number of bands, and the 8-bit grey or RGB picture of each."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,11 @@ def shown_bands(count: int) -> list[int]:
     return [0] if count == 1 else [0, 1, min(2, count - 1)]
 
 
+def in_every_band(flags: np.ndarray) -> np.ndarray:
+    """As `flags.all(2)`, which takes ten times as long over a few bands."""
+    return reduce(np.logical_and, flags.transpose(2, 0, 1))
+
+
 def _missing(values: np.ndarray, nodata: float | None) -> np.ndarray | None:
     if values.dtype.kind == "u" and nodata is None:
         return None
@@ -89,7 +95,7 @@ def _missing(values: np.ndarray, nodata: float | None) -> np.ndarray | None:
         with np.errstate(over="ignore"):
             stated = values == (values.dtype.type(nodata) if values.dtype.kind == "f" else nodata)
         # One band of a real colour is often 0 or 255.
-        missing |= stated.all(2, keepdims=True) if nodata == 0 or values.dtype == np.uint8 else stated
+        missing |= in_every_band(stated)[..., None] if nodata == 0 or values.dtype == np.uint8 else stated
     elif (lowest := float(values.min(where=~missing, initial=0))) in _FILL_VALUES:
         # Cutting a scene into tiles often loses the tag. A measurement would have others near it.
         filled = values == lowest

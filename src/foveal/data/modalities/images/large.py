@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Shaped
 from PIL import Image
+from torch import Tensor
 
 from foveal.data.io.images.decoding import (
     MAX_TIFF_PIXELS,
@@ -20,17 +22,27 @@ from foveal.data.io.images.decoding import (
     read_header,
     reading,
 )
-from foveal.data.io.images.pixels import Raster
+from foveal.data.io.images.pixels import Raster, in_every_band
 from foveal.data.modalities.images.bands import Bands, Decoding
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom.
 
 _WHOLE_PIXELS = 2**22  # A TIFF with more is read by region.
+_BLANK_LEVELS = 4  # Out of 255: the widest range of a channel in a blank tile.
+_READ_VALUES = 2**26  # In all bands. A window that needs more is read in parts.
 
 
 class Window(NamedTuple):
     image: Image.Image | Bands  # In the model's channels.
     missing: np.ndarray | None  # (height, width): True where no band has a value.
+
+
+def blank_colour(pixels: Shaped[Tensor, "c h w"]) -> tuple[int, ...] | None:
+    """Roughly the one colour of a tile that shows nothing."""
+    if (pixels[:, 0].amax(1) - pixels[:, 0].amin(1) > _BLANK_LEVELS).any():  # The first row settles most tiles.
+        return None
+    low, high = pixels.amin((1, 2)), pixels.amax((1, 2))
+    return None if (high - low > _BLANK_LEVELS).any() else tuple((low // _BLANK_LEVELS).int().tolist())
 
 
 class LargeImage:
@@ -78,6 +90,8 @@ class LargeImage:
 
     def read(self, box: Box, size: tuple[int, int]) -> Window:
         """A box of the original's pixels, resized to a width and height. Neighbouring windows join with no seam."""
+        if self._regions and size[1] > 1 and self._values_read(box, size) > _READ_VALUES:
+            return self._in_halves(box, size)
         if self._regions:
             with reading(self.source):
                 raster, box = self._regions.read(box, min((box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1]))
@@ -104,7 +118,27 @@ class LargeImage:
         image = self.read(box, (max(1, round(width * scale)), max(1, round(height * scale)))).image
         return image.picture() if isinstance(image, Bands) else image
 
+    def _values_read(self, box: Box, size: tuple[int, int]) -> float:
+        """At most. Without a pyramid, up to 8 by 8 pixels are read for each that is wanted."""
+        assert self._regions
+        return min((box[2] - box[0]) * (box[3] - box[1]), 64 * size[0] * size[1]) * self._regions.bands
+
+    def _in_halves(self, box: Box, size: tuple[int, int]) -> Window:
+        rows = size[1] // 2
+        middle = box[1] + (box[3] - box[1]) * rows / size[1]
+        upper = self.read((*box[:3], middle), (size[0], rows))
+        lower = self.read((box[0], middle, *box[2:]), (size[0], size[1] - rows))
+        holes = [np.zeros(x.image.size[::-1], bool) if x.missing is None else x.missing for x in (upper, lower)]
+        planes = zip(
+            *(x.image.planes if isinstance(x.image, Bands) else [x.image] for x in (upper, lower)), strict=True
+        )
+        joined = tuple(Image.fromarray(np.concatenate([np.asarray(half) for half in pair])) for pair in planes)
+        image = Bands(joined) if isinstance(upper.image, Bands) else joined[0]
+        return Window(image, None if upper.missing is None and lower.missing is None else np.concatenate(holes))
+
     def _converted(self, decoded: Decoded) -> Window:
         stored = decoded.stored
-        missing: Any = stored.missing.all(2) if isinstance(stored, Raster) and stored.missing is not None else None
+        missing: Any = (
+            in_every_band(stored.missing) if isinstance(stored, Raster) and stored.missing is not None else None
+        )
         return Window(self._decoding.convert(decoded, self._channels, self.source), missing)
