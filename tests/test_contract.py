@@ -75,6 +75,7 @@ CASES = {
     "segment": Case("segment", "images", *MASKS, PIXELS),
     "segment_probe": Case("segment", "images", *MASKS, PIXELS),
     "segment_lora": Case("segment", "images", *MASKS, PIXELS),
+    "segment_tiles": Case("segment", "images", *MASKS, PIXELS),
     "parts": Case("segment", "clouds", "p/test/*/*", "p/train/*/*", {"model.pt2": "points"}),
     "activity": Case("segment", "series", "activity.csv", "activity.csv", {"model.pt2": "values"}),
     "match": Case(

@@ -29,6 +29,24 @@ def write_masks(root):
     return root
 
 
+def write_scenes_with_masks(root, counts=(("train", 3), ("test", 3)), size=(70, 90)):
+    """Images that are several tiles across, of red and green squares on noise."""
+    random = np.random.default_rng(0)
+    for split, count in counts:
+        for folder in ("images", "masks"):
+            (root / split / folder).mkdir(parents=True)
+        for index in range(count):
+            height, width = size[0] + 7 * (index % 3), size[1] - 5 * (index % 3)
+            cells = random.integers(3, size=(height // 11 + 1, width // 11 + 1), dtype=np.uint8)
+            mask = cells.repeat(11, 0).repeat(11, 1)[:height, :width]
+            pixels = np.array([[60, 60, 60], [200, 0, 0], [0, 200, 0]])[mask] + random.integers(0, 50, (*mask.shape, 3))
+            mask[0] = 255
+            Image.fromarray(pixels.astype(np.uint8)).save(root / split / "images" / f"{index}.png")
+            Image.fromarray(mask).save(root / split / "masks" / f"{index}.png")
+    (root / "classes.txt").write_text("floor\n<b>red\n=green\n")
+    return root
+
+
 def write_clouds(root, *, parts=False):
     """Rods and discs, or with `parts` clouds whose points are labelled by their side. Sizes and units vary."""
     random = np.random.default_rng(0)

@@ -4,7 +4,15 @@ import torch
 from conftest import TINY, TRAINED, write_stripes
 from tiny_captions import write_encoder
 from tiny_fields import ROLES, field, write
-from tiny_items import write_activity, write_clouds, write_masks, write_series, write_table, write_texts
+from tiny_items import (
+    write_activity,
+    write_clouds,
+    write_masks,
+    write_scenes_with_masks,
+    write_series,
+    write_table,
+    write_texts,
+)
 from tiny_scenes import SMALL, tiny_owl, write_scenes
 from tiny_shards import write_shards
 from tiny_sheets import write_sheets
@@ -31,6 +39,12 @@ def _in_tiles(root):
     from_transformers("Dinov2").save_pretrained(root / "backbone")
     options = {"backbone": root / "backbone", "scale": 0.5, "image_size": 16, "batch_size": 8, **TRAINED}
     return {"data": write_sheets(root / "sheets"), **options}
+
+
+def _scenes(root):
+    from_transformers("Dinov2").save_pretrained(root / "backbone")
+    data = write_scenes_with_masks(root / "masks", size=(100, 110))
+    return {"data": data, "backbone": root / "backbone", "batch_size": 8, "scale": 0.5, "image_size": 16}
 
 
 def _captions(root):
@@ -61,6 +75,7 @@ JOBS = {
     "segment": lambda root: {"data": write_masks(root / "masks"), "model": "bixt", "augment.flip": True, **_THIN},
     "segment_probe": _masks_on_a_backbone,
     "segment_lora": lambda root: _masks_on_a_backbone(root) | {"model": "lora", "adapt.fallback": False},
+    "segment_tiles": _scenes,
     "match": _captions,
     "detect": _boxes,
     "regress": lambda root: (

@@ -18,10 +18,10 @@ _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
 _LABELLED_POINTS = ".ply", ".pcd", ".xyz", ".pts", ".seg", ".labels", ".npy", ".npz"
 
 
-def _write(path: Path, content: bytes) -> None:
-    from foveal.storage.files import write_bytes  # It loads torch.
+def _write(path: Path, content: bytes | Path) -> None:
+    from foveal.storage.files import copy_file, write_bytes  # It loads torch.
 
-    write_bytes(path, content)
+    write_bytes(path, content) if isinstance(content, bytes) else copy_file(path, content)
 
 
 def write_listing(path: Path, content: bytes) -> None:
@@ -40,7 +40,7 @@ def write_picture(path: Path, content: bytes) -> None:
     _write(path, provenance.signed(content))
 
 
-def write_with_preview(path: Path, content: bytes, preview: Path, picture: bytes) -> None:
+def write_with_preview(path: Path, content: bytes | Path, preview: Path, picture: bytes) -> None:
     """In this order, a kill never leaves a file without the preview that vouches for it."""
     path.unlink(missing_ok=True)
     _write(preview, provenance.signed(picture, content))

@@ -200,6 +200,7 @@ def _folder_and_listing(out: str) -> tuple[Path, str | None]:
 def _write_files(result: Result, names: Mirror) -> Result:
     files = {key: value for key, value in result.items() if isinstance(value, File)}
     file, preview = files.values()
+    assert isinstance(preview.content, bytes)
     paths = names.take(result["input"], file.ending, preview.ending)
     write_with_preview(paths[0], file.content, paths[1], preview.content)
     return {**result, **dict(zip(files, map(str, paths), strict=True))}

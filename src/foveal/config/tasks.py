@@ -97,6 +97,8 @@ class Segment:
         zoom: Scale training images up by at most this factor, or down by its square root.
         width: The fpn head's channels. Default: 48 to 256, by the classes.
         detail: Let the fpn head see the pixels too, which the paper's does not. Default: true.
+        windows: The most windows to train on, of images that are read in tiles. Default: 600, or 4,000 on a GPU, or
+            fewer to suit --minutes.
     """
 
     head: Literal["linear", "fpn", "tree"] | None = None
@@ -107,6 +109,7 @@ class Segment:
     zoom: float = within(1, 8, default=1.4, scope=image_tasks("segment"))
     width: int | None = within(1, 4096, default=None, scope=image_tasks("segment"))
     detail: bool | None = setting(None, scope=image_tasks("segment"))
+    windows: int | None = within(1, 10**7, default=None, scope=image_tasks("segment"))
 
 
 @dataclass(frozen=True)

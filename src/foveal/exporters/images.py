@@ -25,6 +25,15 @@ _NOTES = {
     "attention_mask": "1 for a real token, and 0 for padding.",
     "text_features": "The text encoder's pooled output, as a unit vector.",
 }
+_TILES = (
+    "Tiles of the size in `preprocessing`, from the image resized by `tiling.scale` (bicubic). Along each axis, as few "
+    "as overlap by at least `tiling.overlap` of a tile are spread evenly from end to end. A smaller image is padded "
+    "with 128 at the right and bottom. Each is"
+)
+_BLEND = (
+    "Where tiles overlap, take the weighted mean. Along each axis a pixel's weight is its distance from the tile's "
+    "nearer edge, divided by `tiling.overlap` of a tile, and at most 1; multiply the two. Then resize to the image."
+)
 
 
 class _ImageEmbedding(nn.Module):
@@ -74,7 +83,12 @@ def graphs(task: Task, length: int | None = None, **facts: Any) -> dict[str, Gra
 
 
 def segmenter_graphs(task: Task, length: int | None) -> dict[str, Graph]:
-    return graphs(task, **{"legend": task.model.legend} if task.model.legend else {})
+    facts = {"legend": task.model.legend, "tiling": task.model.tiling}
+    (graph,) = graphs(task, **{key: value for key, value in facts.items() if value}).values()
+    if not task.model.tiling:
+        return {"": graph}
+    pixels = graph.notes["pixels"].replace("Images, fitted to the size in `preprocessing`,", _TILES)
+    return {"": replace(graph, notes=graph.notes | {"pixels": pixels, "logits": f"{graph.notes['logits']} {_BLEND}"})}
 
 
 def matcher_graphs(task: Any, length: int | None) -> dict[str, Graph]:

@@ -46,6 +46,7 @@ class Segmenter(BackboneModel):
         self._spec |= {"residual": True} if residual else {}
         self.num_classes, self.stride = num_classes, tower.stride
         self.legend: dict[str, Any] | None = None  # Of the folder that it came from, for `foveal.save`.
+        self.tiling: dict[str, Any] | None = None  # Likewise, if it reads images in tiles.
         self.head: Any = LinearDecoder(tower.num_features, num_classes)
         if head == "fpn":
             sizes = {"stride": tower.stride, "width": width, "detail_chans": tower.in_chans * detail}

@@ -91,6 +91,11 @@ def _replacing(path: Path, renaming: AbstractContextManager[None] | None) -> Ite
                 remove_temporary(path)
 
 
+def copy_file(path: Path, source: Path) -> None:
+    with _replacing(path, None) as partial:
+        shutil.copyfile(source, partial)
+
+
 def write_bytes(path: Path, content: bytes, *, renaming: AbstractContextManager[None] | None = None) -> None:
     """`renaming` is a context around the step that replaces the file."""
     if world.current().is_main:

@@ -23,7 +23,7 @@ def _digest(content: bytes | Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16].encode()
 
 
-def signed(picture: bytes, of: bytes = b"") -> bytes:
+def signed(picture: bytes, of: bytes | Path = b"") -> bytes:
     """A PNG or JPEG file with a last comment: the digests of the file that it shows, and of all its bytes so far."""
     text = b"foveal %b " % _digest(of)
     if picture.startswith(b"\xff\xd8"):

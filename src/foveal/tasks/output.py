@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.text import figure, tabbed
@@ -43,7 +44,7 @@ class File(NamedTuple):
     """A value of a result, which is written beside the others and replaced by its path."""
 
     ending: str  # After the input's stem. A preview's is one of `storage.provenance.PREVIEWS`.
-    content: bytes
+    content: bytes | Path  # Or a temporary file that holds it, until the next result is drawn.
 
 
 class ClassTable(NamedTuple):

@@ -9,9 +9,9 @@ class Segmentation(BaseSegmentation):
     @classmethod
     def on(cls, modality: type[Modality]) -> type[Task]:
         if modality.name == "images":
-            from foveal.tasks.segment.pixels import PixelSegmentation
+            from foveal.tasks.segment.images import ImageSegmentation
 
-            return PixelSegmentation
+            return ImageSegmentation
         from foveal.tasks.segment.elements import ElementSegmentation
 
         return ElementSegmentation

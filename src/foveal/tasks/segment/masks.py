@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from foveal.config import checked, from_dict
 from foveal.data.dataset import Dataset, Record
+from foveal.data.io.images.mask_regions import mask_bands
 from foveal.data.io.images.regions import DrawnMask
 from foveal.data.job import Job
-from foveal.data.layouts.masks import Legend, MaskStats, check_masks, load_mask, make_legend
+from foveal.data.layouts.masks import Legend, MaskStats, check_masks, class_indices, make_legend
 from foveal.data.layouts.masks.records import ListedClass, MaskMeta
 from foveal.errors import DatasetError
 from foveal.storage.restoring import SavedFolder
@@ -54,7 +55,8 @@ def inspect_masks(data: Dataset, job: Job, legend: Legend | None = None) -> Data
     known = {*legend.values, *legend.ignored}
     for mask, own in facts.items():
         if not (legend.instances or known.issuperset(own.counts)):
-            load_mask(mask, legend)  # It says what is wrong: now, rather than when the work is done.
+            for band in mask_bands(mask):
+                class_indices(band, legend, mask)  # It says what is wrong: now, rather than when the work is done.
     splits = {split: kept for split, own in data.splits.items() if (kept := [x for x in own if x.target in facts])}
     return replace(data.noting(*found.notes, *notes), splits=splits, meta=Masks(legend, facts))
 

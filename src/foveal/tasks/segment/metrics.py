@@ -43,6 +43,10 @@ def losses(logits: Tensor, targets: Tensor, overlap: float) -> dict[str, Tensor]
 def class_fractions(mask: np.ndarray, classes: Sequence[str]) -> dict[str, float]:
     """Of the classes that a mask holds, largest first."""
     counts = torch.from_numpy(mask[mask >= 0].astype(np.int32)).bincount(minlength=len(classes)).tolist()
+    return fractions_of(counts, classes)
+
+
+def fractions_of(counts: Sequence[int], classes: Sequence[str]) -> dict[str, float]:
     return {
         classes[i]: round(counts[i] / sum(counts), 6)
         for i in np.argsort(np.negative(counts), kind="stable")
@@ -60,13 +64,19 @@ class ConfusionMatrix:
         self._shapes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
     def add(self, index: int, predicted: Tensor, targets: Tensor, category: str | None = None) -> None:
+        self.add_matrix(index, self.matrix_of(predicted, targets), category)
+
+    def matrix_of(self, predicted: Tensor, targets: Tensor) -> Tensor:
         size, real = len(self.labels), targets.flatten() >= 0
         codes = (targets.flatten().int() * size + predicted.flatten().int())[real]
-        matrix = codes.bincount(minlength=size * size).view(size, size)
+        return codes.bincount(minlength=size * size).view(size, size)
+
+    def add_matrix(self, index: int, matrix: Tensor, category: str | None = None) -> None:
+        """That of one whole input."""
         self.matrix += matrix
         self._count += 1
-        if len(codes):
-            self.accuracies[index] = int(matrix.trace()) / len(codes)
+        if total := int(matrix.sum()):
+            self.accuracies[index] = int(matrix.trace()) / total
         if category is not None:
             self._shapes[category].append((matrix.diagonal().clone(), matrix.sum(1), matrix.sum(0)))
 

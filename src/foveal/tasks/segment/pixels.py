@@ -46,7 +46,7 @@ from foveal.tasks.segment.base import AUGMENTED, MAX_PROBED, BaseSegmentation, d
 from foveal.tasks.segment.masks import inspect_masks, saved_legend
 from foveal.text import counted
 
-_SIDE = 480  # Of the report's pictures.
+REPORT_SIDE = 480  # Of the report's pictures.
 _MAX_CACHED = 1000  # Images for the linear probe, if their features are at hand.
 
 
@@ -54,6 +54,8 @@ class PixelSegmentation(BaseSegmentation):
     unit, min_steps, methods = "pixel", 20, ("overlay",)
     exporter = "exporters.images:segmenter_graphs"
     subject = "images with masks"
+
+    watched: MaskSet  # What is validated on during training.
 
     def __init__(self, model: Segmenter, modality: Any, legend: Legend) -> None:
         super().__init__(model, modality, legend.classes)
@@ -72,13 +74,21 @@ class PixelSegmentation(BaseSegmentation):
 
     @classmethod
     def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        """It only inspects: what is held out depends on whether the images are read in tiles."""
         splits.require_training(data, modality.noun)
-        data = modality.split(inspect_masks(modality.inspect(data, job), job), job)
-        advice = "If the images are tiles of a few scenes, or frames far apart in a video, name those with --group."
-        return data if "val" in (data.given or ()) or job.config.group else data.noting(advice)
+        return inspect_masks(modality.inspect(data, job), job)
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        advice = "If the images are tiles of a few scenes, or frames far apart in a video, name those with --group."
+        data = modality.split(data, job).noting(*[advice] * ("val" not in data.splits and not job.config.group))
+        task = cls.with_model(job, data, modality)
+        task.bind(job, data, {split: task._load(data, split) for split in data.splits})
+        task.counts, task.watched = data.meta.counts(data.splits["train"]), task.splits["val"]
+        return task
+
+    @classmethod
+    def with_model(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
         start, legend = modality.create(job, data, [""], "segment"), data.meta.legend
         if job.resumed:
             task = cls(build_segmenter(start.model, job.state["segmenter"]), start.modality, legend)
@@ -87,8 +97,8 @@ class PixelSegmentation(BaseSegmentation):
             task = cls(model, start.modality, legend)
             task.config = replace(task.config, segment=replace(task.config.segment, head=model.describe()["head"]))
             task.start = start._replace(model=model.tower, new_head=new_head)
-        task.counts, task.adapting = data.meta.counts(data.splits["train"]), isinstance(start.model, AdaptedModel)
-        return task.bind(job, data, {split: task._load(data, split) for split in data.splits})
+        task.adapting = isinstance(start.model, AdaptedModel)
+        return task
 
     def _load(self, data: Dataset, split: str) -> MaskSet:
         return MaskSet(data.splits[split], self.legend, self.modality.preprocessing)
@@ -103,7 +113,7 @@ class PixelSegmentation(BaseSegmentation):
 
     def setup(self) -> None:
         """The caches are filled as far as there is room."""
-        model, console, train, val = self.model, self.job.console, self.splits["train"], self.splits["val"]
+        model, console, train, val = self.model, self.job.console, self.splits["train"], self.watched
         room = self.config.input.cache_gb * 1e9
         for split, images in (("train", train), ("val", val)):
             if (room := room - images.nbytes - 2 * images.shape.numel() / images.shape[1] * (images is train)) >= 0:
@@ -120,7 +130,7 @@ class PixelSegmentation(BaseSegmentation):
 
     @torch.no_grad()
     def _cache_features(self, shape: tuple[int, int, int]) -> None:
-        train, val, model = self.splits["train"], self.splits["val"], self.model.eval()
+        train, val, model = self.splits["train"], self.watched, self.model.eval()
         like, example = next(model.parameters()), random_image(train.shape)
         encode = FrozenEncoder(model.tower.trunk, lambda x: torch.stack(model.encode(x.to(like)), 1), example)
         with self.job.console.counting("Features of the images", len(train) + len(val)) as advance:
@@ -183,8 +193,8 @@ class PixelSegmentation(BaseSegmentation):
     def draw(self, inputs: MaskSet, index: int) -> tuple[Any, Any, Any]:
         from foveal.report.masks import overlay
 
-        image = inputs.preprocessing.picture(inputs.records[index].input, (_SIDE, _SIDE))
-        image = ImageOps.contain(image, (_SIDE, _SIDE)) if max(image.size) > _SIDE else image
+        image = inputs.preprocessing.picture(inputs.records[index].input, (REPORT_SIDE, REPORT_SIDE))
+        image = ImageOps.contain(image, (REPORT_SIDE, REPORT_SIDE)) if max(image.size) > REPORT_SIDE else image
         truth = Image.fromarray(inputs.mask(index).astype(np.int32)).resize(image.size, Image.Resampling.NEAREST)
         ((_, coarse),) = decoding.each_coarse(self.model, inputs, torch.tensor([index]))
         predicted = decoding.mask_of(self.model, coarse, inputs.preprocessing, image.size[::-1])
@@ -194,7 +204,7 @@ class PixelSegmentation(BaseSegmentation):
         from foveal.report.masks import overlay
 
         size, pictures = self.batches.size, []
-        height, width = (max(1, round(side * min(1, _SIDE / max(size)))) for side in size)
+        height, width = (max(1, round(side * min(1, REPORT_SIDE / max(size)))) for side in size)
         places = F.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=False).flatten(1, 2)
         for index in range(min(AUGMENTED, len(self.splits["train"]))):
             pixels, targets = self.batches.augmented(torch.tensor([index]), places)
@@ -240,7 +250,7 @@ class PixelSegmentation(BaseSegmentation):
 
     def masks(self, inputs: Inputs, skip_unreadable: bool) -> Iterator[tuple[ImageSource, dict[str, Any]]]:
         preprocessing, unreadable = self.modality.preprocessing, Unreadable(skip_unreadable, console := Console())
-        opened = unreadable.each(_without_masks(inputs, console), lambda _, x: preprocessing.open_with_size(x))
+        opened = unreadable.each(without_masks(inputs, console), lambda _, x: preprocessing.open_with_size(x))
         for name, source, (image, size) in opened:
             coarse = decoding.coarse_logits(
                 self.model, preprocessing.normalise(to_pixels(preprocessing.resize(image))[None])
@@ -258,9 +268,12 @@ class PixelSegmentation(BaseSegmentation):
 
     def overlay(self, image: ImageSource, mask: np.ndarray) -> Image.Image:
         """The image tinted by a mask of it, above a legend."""
+        return self.tinted(self.modality.preprocessing.picture(image), mask)
+
+    def tinted(self, picture: Image.Image, mask: np.ndarray) -> Image.Image:
         from foveal.report.masks import overlay, with_legend
 
-        picture, colours = self.modality.preprocessing.picture(image), self.colours
+        colours = self.colours
         fits = isinstance(mask, np.ndarray) and mask.shape == picture.size[::-1] and mask.dtype.kind in "iu"
         if not fits or not -1 <= mask.min() <= mask.max() < len(colours):
             raise ConfigError(f"mask must hold indices into classes, with the image's shape {picture.size[::-1]}.")
@@ -271,11 +284,15 @@ class PixelSegmentation(BaseSegmentation):
         """`unmasked` replaces the run's `segment.unmasked`."""
         job, segment = evaluation.job, from_dict(Segment, {"unmasked": unmasked or self.config.segment.unmasked})
         data = self.layout(evaluation).read(replace(job, config=replace(job.config, segment=segment)))
-        chosen = self.select(evaluation, data)
+        data = self.with_masks(self.select(evaluation, data), evaluation)
+        return self.score(self.model, self._load(data, "all"), evaluation.job.console).scores
+
+    def with_masks(self, chosen: Dataset, evaluation: Evaluation) -> Dataset:
+        """The records whose masks can be used."""
         data = inspect_masks(chosen, evaluation.job, self.legend)
         evaluation.note(*data.notes)
         evaluation.skipped += len(chosen.records) - len(data.records)
-        return self.score(self.model, self._load(data, "all"), evaluation.job.console).scores
+        return data
 
 
 def _new_segmenter(start: Start, legend: Legend, init: SavedFolder | None) -> tuple[Segmenter, bool]:
@@ -309,7 +326,7 @@ def _init_from_probe(probe: Segmenter, head: Any) -> None:
         head.fc.bias.zero_()
 
 
-def _without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:
+def without_masks(inputs: Inputs, console: Console) -> Iterable[Named]:
     """A data set's folder holds its masks as images too."""
     given = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     masks = set()

@@ -31,7 +31,7 @@ def decode_mask(path: Path | DrawnMask) -> StoredMask:
         return StoredMask(path.draw(), path.form, path.palette)
     with reading(path), open_file(path) as file:
         if path.suffix.lower() == ".npy":
-            return _from_array(_load_array(path))
+            return from_array(_load_array(path))
         return _from_image(identify(file, path.name.lower()))
 
 
@@ -62,10 +62,10 @@ def _from_image(image: Image.Image) -> StoredMask:
     if image.mode == "1":
         image = image.convert("L")
     elif image.mode in ("LA", "RGBA"):
-        return _from_array(_without_alpha(np.asarray(image)))
+        return from_array(_without_alpha(np.asarray(image)))
     elif len(image.getbands()) > 1 and image.mode != "RGB":
         image = image.convert("RGB")
-    return _from_array(np.asarray(image))
+    return from_array(np.asarray(image))
 
 
 def _from_jpeg(image: Image.Image) -> StoredMask:
@@ -81,7 +81,11 @@ def _from_jpeg(image: Image.Image) -> StoredMask:
 
 def _from_palette(image: Image.Image) -> StoredMask:
     indices = np.asarray(image.getchannel(0) if image.mode == "PA" else image)
-    channels = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
+    return from_indices(indices, np.array(image.getpalette() or [], np.uint8).reshape(-1, 3))
+
+
+def from_indices(indices: np.ndarray, channels: np.ndarray) -> StoredMask:
+    """`channels` has the red, green and blue of each index."""
     # A ramp of greys says nothing, and nor does a palette that is too short for its pixels.
     if indices.max() >= len(channels) or (channels == np.arange(len(channels))[:, None]).all():
         return StoredMask(indices, "index")
@@ -113,7 +117,7 @@ def _load_array(path: Path) -> np.ndarray:
     return array.astype(np.uint8) if array.dtype.kind == "b" else array
 
 
-def _from_array(array: np.ndarray) -> StoredMask:
+def from_array(array: np.ndarray) -> StoredMask:
     if array.ndim == 3 and array.shape[2] in (1, 3) and array.size:
         if all(np.array_equal(array[..., 0], array[..., channel]) for channel in range(1, array.shape[2])):
             array = array[..., 0]

@@ -20,7 +20,7 @@ _SAMPLE_SIDE = 512
 _GEO_TAGS = 33550, 33922, 34264, 34735, 34736, 34737
 
 
-class _Level:
+class Level:
     """One resolution, as (height, width, bands)."""
 
     def __init__(self, source: Any, axes: str, file: BinaryIO) -> None:
@@ -59,9 +59,9 @@ class TiffRegions:
         page = opened.pages.first
         self._page, self._is_one_page, self.profile = page, source is page, tiff.profile_of(page)
         smaller = [x.keyframe if source is page else x for x in opened.series[0].levels[1:]]
-        self._levels = [_Level(x, axes, file) for x in (source, *smaller) if len(x.shape) == len(axes)]
+        self._levels = [Level(x, axes, file) for x in (source, *smaller) if len(x.shape) == len(axes)]
         masks = (x.aspage() for x in opened.pages[1:] if source is page)
-        self._masks = {x.shape: _Level(x, x.axes, file) for x in masks if x.is_mask and x.ndim == 2}
+        self._masks = {x.shape: Level(x, x.axes, file) for x in masks if x.is_mask and x.ndim == 2}
         full = self._levels[0]
         if (full.height, full.width) in self._masks:
             self._levels = [x for x in self._levels if (x.height, x.width) in self._masks]
@@ -94,7 +94,7 @@ class TiffRegions:
         step = slice(None, None, max(1, math.isqrt(enough[-1].height * enough[-1].width) // side))
         return self._raster(enough[-1], step, step)
 
-    def _raster(self, level: _Level, rows: slice, columns: slice) -> Raster:
+    def _raster(self, level: Level, rows: slice, columns: slice) -> Raster:
         mask = self._masks.get((level.height, level.width))
         hidden = None if mask is None else mask.read(rows, columns) == 0
         raster = tiff.raster_of(level.read(rows, columns), self._page, alpha=self._has_alpha)

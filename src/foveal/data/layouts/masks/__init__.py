@@ -14,7 +14,7 @@ from foveal.data.layouts.boxes import has_annotations, has_outlines
 from foveal.data.layouts.common import add_note, detector, existing_path
 from foveal.data.layouts.image_lists import LIST_SUFFIXES, list_role
 from foveal.data.layouts.masks.class_lists import find_class_list
-from foveal.data.layouts.masks.coding import encode_mask, load_mask
+from foveal.data.layouts.masks.coding import class_indices, encode_mask, load_mask, tiff_values
 from foveal.data.layouts.masks.inspection import check_masks
 from foveal.data.layouts.masks.legend import make_legend
 from foveal.data.layouts.masks.missing import Unmasked, with_blank_masks
@@ -41,11 +41,13 @@ __all__ = [
     "Legend",
     "MaskStats",
     "check_masks",
+    "class_indices",
     "encode_mask",
     "has_masks",
     "load_mask",
     "make_legend",
     "read_masked_images",
+    "tiff_values",
 ]
 
 _LISTS = (("ImageSets", "Segmentation"), ("splits",), (), ("annotations",))

@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from foveal.data.io.images.masks import decode_mask, is_blurred_binary, run_lengths, threshold
+from foveal.data.io.images.masks import (
+    MAX_MASK_VALUE,
+    StoredMask,
+    decode_mask,
+    is_blurred_binary,
+    run_lengths,
+    threshold,
+)
 from foveal.data.io.images.regions import UNLABELLED, DrawnMask
 from foveal.data.layouts.masks.records import (
     GREY,
@@ -23,7 +30,13 @@ from foveal.text import format_names
 
 def load_mask(path: str | os.PathLike[str] | DrawnMask, legend: Legend) -> np.ndarray:
     """The (height, width) int16 index of each pixel's class, or `IGNORED`. It is upright, at the mask's own size."""
-    values, form, palette = decode_mask(path if isinstance(path, DrawnMask) else Path(path))
+    source = path if isinstance(path, DrawnMask) else Path(path)
+    return class_indices(decode_mask(source), legend, source)
+
+
+def class_indices(stored: StoredMask, legend: Legend, path: Path | DrawnMask) -> np.ndarray:
+    """Of the mask at `path`, or of a region of it."""
+    values, form, palette = stored
     if legend.instances:
         values = np.array(palette)[values] if legend.coloured and palette else values
         return np.where(np.isin(values, legend.ignored) | (values < 0), IGNORED, values != 0).astype(np.int16)
@@ -59,6 +72,19 @@ def _is_reordered(found: list[int], palette: tuple[int, ...], legend: Legend) ->
     """Whether an index has the colour of another class, as after an editor or an optimiser has saved the file."""
     owners = dict(zip(legend.colours, legend.values, strict=True))
     return any(owners.get(palette[value], value) != value for value in found)
+
+
+def tiff_values(legend: Legend) -> tuple[list[int], list[int]]:
+    """The value and the colour of each class in a mask of one band, and last those of nodata.
+
+    Classes that are known by colour are numbered in order, since a GIS wants one band, and the palette identifies them.
+    """
+    values = list(range(len(legend.classes)) if legend.coloured else legend.values)
+    colours = list(legend.values if legend.coloured else legend.colours)
+    ignored = [] if legend.coloured else sorted((x for x in legend.ignored if x >= 0), key=lambda x: (x != 255, x))
+    nodata = next(x for x in (*ignored, *range(255, -1, -1), MAX_MASK_VALUE, -1) if x not in values)
+    void = [x for x in (*legend.ignored * legend.coloured, VOC_VOID) if x >= 0 and x not in colours]
+    return [*values, nodata], [*colours, void[0] if void else next(other_colours(colours))]
 
 
 def encode_mask(indices: np.ndarray, legend: Legend) -> bytes:

@@ -13,7 +13,8 @@ import numpy as np
 from foveal.data.dataset import Dataset, Record
 from foveal.data.io.bulk import in_threads
 from foveal.data.io.images.decoding import UnreadableImage, read_header, unreadable_error
-from foveal.data.io.images.masks import DARK, LIGHT, decode_mask, is_blurred_binary, run_lengths, solid_values
+from foveal.data.io.images.mask_regions import mask_bands
+from foveal.data.io.images.masks import DARK, LIGHT, StoredMask, is_blurred_binary, run_lengths, solid_values
 from foveal.data.layouts.common import add_note
 from foveal.data.layouts.masks.pairing import JPEG_SUFFIXES
 from foveal.data.layouts.masks.records import (
@@ -119,23 +120,42 @@ def check_masks(
 def _inspect(path: Path, image_height: int, image_width: int) -> _Mask | str:
     """The mask's statistics, or why it cannot be used."""
     try:
-        values, form, palette = decode_mask(path)
+        bands = [_measure(band) for band in mask_bands(path)]
     except UnreadableImage as error:
         return error.cause
-    height, width = values.shape
+    height, width = sum(band.stats.height for band in bands), bands[0].stats.width
     # The smaller of the two may have had each side rounded by up to a pixel.
     skew = abs(height * image_width - width * image_height)
     is_sideways = height != width and (height, width) == (image_width, image_height)
     if is_sideways or skew >= max(height, width, image_height, image_width):
         cure = "Turn it to fit the image as a viewer shows it." if is_sideways else "Export it at the image's size."
         return f"it is {width}×{height}, but its image is {image_width}×{image_height}. {cure}"
+    if not all(band.stats.counts for band in bands):
+        return _TOO_MANY_VALUES
+    mask = bands[0] if len(bands) == 1 else _joined(bands)
+    return _TOO_MANY_VALUES if len(mask.stats.counts) > MAX_MASK_CLASSES + 1 else mask
+
+
+def _joined(bands: list[_Mask]) -> _Mask:
+    if any(band.form == "colour" for band in bands):  # A band of it that is all grey was taken for indices.
+        bands = list(map(_by_colour, bands))
+    counts = dict(sorted(sum_counts(band.stats.counts for band in bands).items()))
+    digest = hashlib.sha256("".join(band.stats.digest for band in bands).encode()).hexdigest()[:16]
+    stats = MaskStats(sum(band.stats.height for band in bands), bands[0].stats.width, digest, counts)
+    return bands[0]._replace(stats=stats, solid=set().union(*(band.solid for band in bands)), blurred_binary=False)
+
+
+def _measure(stored: StoredMask) -> _Mask:
+    """With no counts if it has too many values."""
+    (values, form, palette), (height, width) = stored, stored.values.shape
+    uncounted = _Mask(MaskStats(height, width, "", {}), form, palette, set(), False)
     # Among many pixels a sample shows a photo, whose runs would take gigabytes.
     if values.size > 16 * _SAMPLED and len(np.unique(values.flat[:: values.size // _SAMPLED])) > MAX_MASK_CLASSES + 1:
-        return _TOO_MANY_VALUES
+        return uncounted
     run_values, lengths = run_lengths(values)
     used, places = np.unique(run_values, return_inverse=True)
     if len(used) > MAX_MASK_CLASSES + 1:
-        return _TOO_MANY_VALUES
+        return uncounted
     counts = dict(zip(used.tolist(), np.bincount(places, lengths).astype(np.int64).tolist(), strict=True))
     digest = hashlib.sha256(f"{height} {width} {[palette[value] for value in counts if palette]}".encode())
     digest.update(run_values.astype("<i4").tobytes() + lengths.astype("<i8").tobytes())

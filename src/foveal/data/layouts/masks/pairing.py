@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from foveal.data.io.images.decoding import UnreadableImage
-from foveal.data.io.images.masks import decode_mask, run_lengths
+from foveal.data.io.images.mask_regions import mask_overview
+from foveal.data.io.images.masks import run_lengths
 from foveal.data.layouts.masks.sampling import small_mask, spread
 from foveal.data.layouts.tree import Tree, folded
 from foveal.data.split_names import SPLIT_NAMES, split_named
@@ -281,7 +282,7 @@ def _look_like_masks(paths: Sequence[Path]) -> bool:
     flat = 0
     for path in paths:
         with suppress(UnreadableImage):
-            values = decode_mask(path).values
+            values = mask_overview(path).values
             counts = np.sort(np.unique(small_mask(values), return_counts=True)[1])
             flat += int(len(run_lengths(values)[1]) <= 0.3 * values.size and counts[-32:].sum() >= 0.9 * counts.sum())
     return 4 * flat >= 3 * len(paths)

@@ -10,7 +10,8 @@ from PIL import Image
 
 from foveal.data.dataset import Record
 from foveal.data.io.images.decoding import UnreadableImage, open_image
-from foveal.data.io.images.masks import StoredMask, decode_mask
+from foveal.data.io.images.mask_regions import mask_overview
+from foveal.data.io.images.masks import StoredMask
 
 T = TypeVar("T")
 
@@ -36,4 +37,4 @@ def sample(records: Sequence[Record]) -> Iterator[tuple[np.ndarray, StoredMask]]
     """Small images with their whole masks. What is unreadable is reported when all are inspected."""
     for record in spread(records):
         with suppress(UnreadableImage):
-            yield small_image(record.input), decode_mask(record.target)
+            yield small_image(record.input), mask_overview(record.target)

@@ -16,6 +16,7 @@ from foveal.text import counted
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _FITTED_IMAGES, _FITTED_PIXELS = 200, 2**16
+_OVERVIEW = 512, 512  # What is enough of a TIFF that is too large to decode whole.
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.005, 0.02  # At each end.
 _STRAY = 0.02  # Deep files that are a smaller fraction of a set of photos are read as pictures.
 _KNEE, _MAX_EXCESS = 0.25, 1000.0  # Of the compression outside the range, in widths of the range.
@@ -217,7 +218,7 @@ def fit_decoding(
 
 def _limits(decoding: Decoding, source: ImageSource, channels: int) -> tuple[bool, bool, np.ndarray]:
     """Whether it holds integers, or floats from 0 to 1; and each channel's least, low, high and greatest value."""
-    decoded = decode(source, any_array=True)
+    decoded = decode(source, at_least=_OVERVIEW, any_array=True)
     with reading(name_of(source)):
         raster = decoding.select(decoded, channels)
     limits = np.full((4, channels), np.nan)
@@ -246,7 +247,7 @@ def check_images(records: Sequence[Record], decoding: Decoding, channels: int) -
     if decoding.is_plain(channels) and set(kinds) <= {(None, False)}:
         return []
     for record in kinds.values():
-        decoding.convert(decoding.decode(record.input, channels), channels, record.input)
+        decoding.convert(decoding.decode(record.input, channels, _OVERVIEW), channels, record.input)
     notes, stats = [], [record.stats for record in records if record.stats]
     if not decoding.bands and (count := sum((own.bands or 0) > channels for own in stats)):
         notes.append(f"Only the colours are read of {counted(count, 'image')} with more bands.")

@@ -17,7 +17,6 @@ from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.report.attention import attention_figure, focus_figure, prompt_figure
 
 
-@torch.no_grad()
 def explain(
     model: Classifier,
     preprocessing: Preprocessing,
@@ -26,10 +25,21 @@ def explain(
     finite: Callable[[Tensor], Tensor],
 ) -> dict[int, Image.Image]:
     """`finite` refuses an answer with NaN, which has no picture."""
-    inputs, shown = (
-        preprocessing.normalise(preprocessing.load(image)[None]).to(next(model.parameters())),
-        preprocessing.enlarged(image, 512),
-    )
+    pixels, shown = preprocessing.load(image), preprocessing.enlarged(image, 512)
+    return explain_pixels(model, preprocessing, pixels, shown, layer, finite)
+
+
+@torch.no_grad()
+def explain_pixels(
+    model: Classifier,
+    preprocessing: Preprocessing,
+    pixels: Tensor,
+    shown: Image.Image,
+    layer: int | None,
+    finite: Callable[[Tensor], Tensor],
+) -> dict[int, Image.Image]:
+    """`pixels` are the model's input before it is normalised, and `shown` is their picture."""
+    inputs = preprocessing.normalise(pixels[None]).to(next(model.parameters()))
     if isinstance(model, DefocusClassifier):
         finite(model(inputs))
         captions = captions_of(len(model.trunk.blocks), layer)
