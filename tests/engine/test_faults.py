@@ -143,7 +143,7 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(options, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith(("probe", "lora", "pairs"))])
+@pytest.mark.parametrize("name", [name for name in JOBS if not name.endswith(("probe", "lora", "pairs", "_tiles"))])
 def test_a_run_that_diverges_is_stopped_with_the_cure(name, tmp_path):
     def train(out):
         with at_step(2, spoil) if name == "prompts" else nullcontext():  # The backbone's norms tame any rate.

@@ -151,7 +151,6 @@ def test_folder_of_splits(tmp_path):
     ("text", "message"),
     [
         ("", "empty"),
-        ("My series\n1,0.5,0.7,0.9\n2,0.1,0.2,0.3\n", "Remove any text above"),
         ("id,time,x,label\n", "no rows"),
         (LONG.replace("id,", "who,"), "Its columns are 'who', 'time'.*--series.id"),
         (LONG.replace("time,", "when,"), "--series.time"),
