@@ -2,6 +2,7 @@
 
 python benchmarks/scan_speed.py scan      time and memory of the op; about 5 minutes
 python benchmarks/scan_speed.py model     defocus_mamba_small on either scan; about 2 minutes
+python benchmarks/scan_speed.py drop-in   transformers' MambaModel on its own scan and on `selective_scan_fn`
 
 The op has batch 1 and 768 channels of 16 states, and the peers' results are checked against ours. The backward pass of
 transformers' loop is quadratic, and is left out at 3,137 tokens. Memory is what a call adds to a new process.
@@ -131,12 +132,33 @@ def model_rows() -> Iterator[list[str]]:
         yield [name, *(f"{seconds * 1e3:,.0f}" for seconds in times.values()), f"{advantage(times):.2f}×"]
 
 
+@torch.no_grad()
+def drop_in_rows() -> Iterator[list[str]]:
+    """Inference, with 4 layers of width 384."""
+
+    def scan(*arguments, use_mambapy=None, use_associative_scan=None, **options):
+        return foveal.ops.selective_scan_fn(*arguments, **options)
+
+    model = modeling_mamba.MambaModel(modeling_mamba.MambaConfig(vocab_size=256, hidden_size=384, num_hidden_layers=4))
+    for length in (197, 3137):
+
+        def theirs(ids=torch.randint(256, (1, length))):  # noqa: B008
+            return model.eval()(ids).last_hidden_state
+
+        ours = patch.object(modeling_mamba, "mamba_selective_scan", scan)(theirs)
+        torch.testing.assert_close(ours(), theirs(), rtol=0, atol=1e-3)
+        times = median_seconds({"foveal": ours, "transformers": theirs}, rounds=3)
+        yield [f"{length:,}", *(f"{seconds * 1e3:,.0f}" for seconds in times.values()), f"{advantage(times):.2f}×"]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=("scan", "model"))
+    parser.add_argument("suite", choices=("scan", "model", "drop-in"))
     suite = parser.parse_args().suite
     start()
     if suite == "scan":
         table(["Case", "Tokens", "foveal", "mambapy", "transformers", "Against the better"], scan_rows())
+    elif suite == "drop-in":
+        table(["Tokens", "On our scan, ms", "On its own, ms", "Speed-up"], drop_in_rows())
     else:
         table(["Case", "foveal ms", "On mambapy's scan, ms", "Speed-up"], model_rows())
