@@ -47,6 +47,8 @@ def _run(words: Sequence[str], *, ours: bool) -> None:
 
     if ours:
         process.keep_heap()
+    if ours and name in ("predict", "find", "explain"):
+        process.collect_seldom()
     with memory.explained(_LESS_MEMORY):
         RUN[name](**arguments)
 

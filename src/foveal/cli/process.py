@@ -1,6 +1,8 @@
 """The command's own process: its standard streams, Ctrl-C, its heap and its rank."""
 
+import atexit
 import ctypes
+import gc
 import io
 import os
 import platform
@@ -57,6 +59,12 @@ def end_at_once_in_imports() -> None:
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job ignores Ctrl-C.
         signal.signal(signal.SIGINT, interrupt)
+
+
+def collect_seldom() -> None:
+    """Imports make a million objects that stay. Looking through them, again and again and at the exit, takes 0.5 s."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def keep_heap() -> None:

@@ -13,6 +13,7 @@ from foveal.errors import ConfigError, ModelError
 from foveal.models.pretrained import inspection, libraries, preprocessing, sources
 from foveal.models.pretrained.convert import convert
 from foveal.models.pretrained.hub import Repository, first_fitting, require_present
+from foveal.models.pretrained.stored import from_stored
 from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.models.pretrained.wrapped import Geometry, Timm, Transformers, Wrapped, blank
 
@@ -167,6 +168,11 @@ def reopen_backbone(saved: Mapping[str, Any], source: Source | None = None) -> B
 
 def read_as(saved: Mapping[str, Any] | None, files: Repository) -> Backbone:
     """With nothing `saved`, as a detector that does not describe its ViT has it: with no pooler, and no rescaling."""
+    if saved and "architecture" in saved:
+        files.config()  # So that a folder which is no model is named as such.
+        if (vit := from_stored(files.weights(), _architecture(saved))) and vit.fingerprint() == saved["fingerprint"]:
+            cfg = preprocessing.completed(saved["pretrained_cfg"], vit.shape.in_chans)
+            return Backbone(vit, files.name, cfg, False, files.revision, saved["fingerprint"])
     model = _opened(files, strict=False)
     if saved:
         return _recognised(saved, _as_saved(saved, _own(model) if "library" in saved else model, files))
