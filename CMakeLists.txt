@@ -17,8 +17,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI csrc/arguments.cpp csrc/module.cpp csrc/module_causal.cpp csrc/processor.cpp
-                    csrc/runtime.cpp)
+nanobind_add_module(_native STABLE_ABI csrc/arguments.cpp csrc/module.cpp csrc/module_causal.cpp
+                    csrc/module_packed.cpp csrc/processor.cpp csrc/runtime.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # GCC's OpenMP on Linux is torch's too, so the two share their threads. Any other would be a second runtime in the
@@ -54,8 +54,8 @@ if(FOVEAL_SANITIZE)
 endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
-set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp frozen_mlp.cpp gated_norm.cpp
-            multiply.cpp scan.cpp table.cpp fused_mlp.cpp fused_mlp_backward.cpp tree.cpp)
+set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp gated_norm.cpp
+            multiply.cpp packed.cpp scan.cpp table.cpp fused_mlp.cpp fused_mlp_backward.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags ${optimise} -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

@@ -42,27 +42,6 @@ struct FusedMlp {
     float eps;
 };
 
-// A (depth, columns) matrix, stored (panel, depth, width). The last panel is padded.
-struct Packed {
-    const float* data = nullptr;
-    Index depth = 0, columns = 0, width = 0;
-};
-
-// y = residual + second(gelu(first(standardise(x)))), with weights that get no gradient. Every width is a multiple of
-// 16. For backward, `first` and `second` are the transposed weights, in the order that the gradient meets them.
-struct FrozenMlp {
-    Index rows;
-    const float* x;
-    Packed first, second;  // The second may be absent.
-    bool norm;
-    float eps;
-    float* slope;  // (rows, first.columns): the GELU's derivative, which forward writes if this is not null.
-};
-
-struct Biases {
-    const float *first, *second;
-};
-
 // Queries (batch, count, dim) that walk down a table (batch, rows, 2 dim) of keys and values. Everything is contiguous.
 struct Tree {
     Index batch, count, dim, heads, rows, branching, levels, axes;
@@ -158,14 +137,55 @@ struct DecayedGrads {
     float* cum_decay;    // Starts as zeros.
 };
 
+enum class Precision { fp32, bf16, int16, int8 };
+enum class Activation { gelu, gelu_tanh, quick_gelu };
+
+constexpr Index GROUP = 384;  // The input channels of a packed layer that share a scale.
+
+struct PackedLinear {
+    Precision precision;
+    bool fused;  // Whether the processor has one instruction for a dot product in this precision.
+    Index in, out;
+    float* data;  // As `pack` leaves it, for its own instruction set.
+};
+
+// scale * (weight . x + bias), with a weight of (out, in). The bias and the scale may be null.
+struct Unpacked {
+    const float *weight, *bias, *scale;
+};
+
+// second(activation(first(norm(x)))). The norm may be absent, and so may the second layer with the activation.
+struct PackedMlp {
+    const float *gain, *shift;
+    float eps;
+    PackedLinear first, second;
+    Activation activation;
+};
+
+// y = residual + mlp(x), on contiguous rows. The residual may be null, and all three may be the same.
+//
+// Frozen weights can pass a gradient. Forward then keeps the GELU's `slope`. Backward is a step from the gradient of y
+// to that of x, whose `mlp` has the transposed weights, and that slope in place of its activation.
+struct Step {
+    const PackedMlp* mlp;
+    const float *x, *residual;
+    float *y, *slope = nullptr;  // The second is (rows, first.out).
+    bool backward = false;
+    const float* normed = nullptr;  // In backward, the input of any norm, whose eps is the `mlp`'s.
+};
+
+// Steps that each row takes in order. One with no `mlp` is skipped.
+struct Chain {
+    Index rows;
+    Step steps[2];
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
     void (*bidirectional_backward)(const Bidirectional&, const BidirectionalGrads&, int threads);
     void (*fused_mlp)(const FusedMlp&, const float* residual, float* y, int threads);
     void (*fused_mlp_backward)(const FusedMlp&, const float* dy, float* dx, const MlpWeights& grads, int threads);
-    void (*frozen_mlp)(const FrozenMlp&, const Biases&, const float* residual, float* y, int threads);
-    void (*frozen_mlp_backward)(const FrozenMlp&, const float* dy, float* dx, int threads);
     void (*tree)(const Tree&, const TreeProjections&, int threads);
     void (*tree_backward)(const TreeGrads&, int threads);
     void (*scan)(const Scan&, const float* first, Matrix y, float* last, int threads);
@@ -176,6 +196,9 @@ struct Kernels {
     void (*gated_norm_backward)(const GatedNorm&, const GatedNormGrads&, int threads);
     void (*decayed)(const Decayed&, int threads);
     void (*decayed_backward)(const Decayed&, const DecayedGrads&, int threads);
+    Index (*packed_size)(const PackedLinear&);
+    void (*pack)(const PackedLinear&, const Unpacked&, int threads);
+    void (*packed)(const Chain*, Index count, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -188,8 +211,6 @@ void bidirectional(const Bidirectional&, int threads);
 void bidirectional_backward(const Bidirectional&, const BidirectionalGrads&, int threads);
 void fused_mlp(const FusedMlp&, const float* residual, float* y, int threads);
 void fused_mlp_backward(const FusedMlp&, const float* dy, float* dx, const MlpWeights& grads, int threads);
-void frozen_mlp(const FrozenMlp&, const Biases&, const float* residual, float* y, int threads);
-void frozen_mlp_backward(const FrozenMlp&, const float* dy, float* dx, int threads);
 void tree(const Tree&, const TreeProjections&, int threads);
 void tree_backward(const TreeGrads&, int threads);
 void scan(const Scan&, const float* first, Matrix y, float* last, int threads);
@@ -200,6 +221,9 @@ void gated_norm(const GatedNorm&, Matrix out, int threads);
 void gated_norm_backward(const GatedNorm&, const GatedNormGrads&, int threads);
 void decayed(const Decayed&, int threads);
 void decayed_backward(const Decayed&, const DecayedGrads&, int threads);
+Index packed_size(const PackedLinear&);
+void pack(const PackedLinear&, const Unpacked&, int threads);
+void packed(const Chain*, Index count, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

@@ -7,7 +7,7 @@ namespace foveal {
 namespace {
 
 // Raise this, and INTERFACE in ops/binary.py, whenever a function or its arguments change.
-constexpr int INTERFACE = 2;
+constexpr int INTERFACE = 3;
 
 Heads heads_of(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
     return heads(tensor, {op.batch, op.heads, rows, op.width}, present);
@@ -81,44 +81,6 @@ void fused_mlp_backward(const std::string& isa, Index threads, const Tensors& t,
     float* dx = dense(t[8], {op.rows, op.in});
     const MlpWeights grads = mlp_weights(&t[9], op, op.weights.gain, op.weights.second);
     run(&Kernels::fused_mlp_backward, isa, threads, op, dy, dx, grads);
-}
-
-Packed packed(const Tensor& tensor, Index depth, Index columns) {
-    const Index width = size(tensor, 3, 2);
-    require(width == 16 || width == 64, "panels of 16 or 64 columns");
-    require(depth % 16 == 0 && columns % 16 == 0, "widths that are multiples of 16");
-    return {dense(tensor, {(columns + width - 1) / width, depth, width}), depth, columns, width};
-}
-
-// `t` starts with x, the two packed weights, and the slope. The layers lead from `in` channels to `out`.
-FrozenMlp frozen_mlp_arguments(const Tensors& t, Index in, Index out, std::optional<float> eps) {
-    const Index rows = size(t[0], 2, 0), middle = t[2] ? size(t[2], 3, 1) : out;
-    require(t[2] || !t[3], "a second layer for a slope");
-    return {rows, dense(t[0], {rows, size(t[0], 2, 1)}), packed(t[1], in, middle),
-            t[2] ? packed(t[2], middle, out) : Packed{}, eps.has_value(), eps.value_or(0.f),
-            dense(t[3], {rows, middle}, t[3].has_value())};
-}
-
-// Then the two biases, the residual and y.
-void frozen_mlp(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
-    check_tensors(t, "rrrwrrrw");
-    const Index out = size(t[7], 2, 1);
-    const FrozenMlp op = frozen_mlp_arguments(t, size(t[0], 2, 1), out, eps);
-    const Biases biases{dense(t[4], {op.first.columns}), dense(t[5], {out}, t[2].has_value())};
-    const float* residual = dense(t[6], {op.rows, out}, t[6].has_value());
-    float* y = dense(t[7], {op.rows, out});
-    run(&Kernels::frozen_mlp, isa, threads, op, biases, residual, y);
-}
-
-// Then the gradients of y and of x.
-void frozen_mlp_backward(const std::string& isa, Index threads, const Tensors& t, std::optional<float> eps) {
-    check_tensors(t, "rrrrrw");
-    require(t[2].has_value() == t[3].has_value(), "the slope for a second layer");
-    const Index in = size(t[0], 2, 1), out = size(t[4], 2, 1);
-    const FrozenMlp op = frozen_mlp_arguments(t, out, in, eps);
-    const float* dy = dense(t[4], {op.rows, out});
-    float* dx = dense(t[5], {op.rows, in});
-    run(&Kernels::frozen_mlp_backward, isa, threads, op, dy, dx);
 }
 
 // `t` starts with the queries, the table and its mask. The sizes may come from a file, so the table must fit them.
@@ -207,7 +169,5 @@ NB_MODULE(_native, module) {
     module.def("tree_layer", foveal::tree_layer);
     module.def("tree_backward", foveal::tree_backward);
     foveal::define_causal(module);
-    const auto isa = nb::arg("isa"), threads = nb::arg("threads"), tensors = nb::arg("tensors");
-    module.def("frozen_mlp", foveal::frozen_mlp, isa, threads, tensors, nb::arg("eps").none());
-    module.def("frozen_mlp_backward", foveal::frozen_mlp_backward, isa, threads, tensors, nb::arg("eps").none());
+    foveal::define_packed(module);
 }

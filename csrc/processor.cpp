@@ -7,7 +7,9 @@
 
 namespace foveal {
 
-Processor this_processor() {
+namespace {
+
+Processor asked() {
     Processor found;
 #ifdef FOVEAL_X86
     const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
@@ -19,7 +21,16 @@ Processor this_processor() {
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
     found.avx2 = has(saved, 0x06) && has(b, bit_AVX2);
     found.avx512 = found.avx2 && has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    found.vnni = found.avx512 && has(c, bit_AVX512VNNI);
+    found.bf16 = found.avx512 && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16);
 #endif
+    return found;
+}
+
+}  // namespace
+
+Processor this_processor() {
+    static const Processor found = asked();  // In a virtual machine each question traps.
     return found;
 }
 

@@ -4,7 +4,7 @@
 namespace foveal {
 
 struct Processor {
-    bool avx2 = false, avx512 = false, amd = false;
+    bool avx2 = false, avx512 = false, vnni = false, bf16 = false, amd = false;
 };
 
 Processor this_processor();

@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <system_error>
 #include <thread>
 
@@ -111,6 +112,13 @@ Pool* pool = new Pool;
 [[maybe_unused]] const int watching_forks = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 #endif
 
+#ifdef FOVEAL_SANITIZE  // A buffer's end and its gaps must be those of this call.
+constexpr Index MOST_KEPT = 0;
+#else
+constexpr Index MOST_KEPT = 16 << 20;
+#endif
+thread_local std::optional<Buffer> kept[2];
+
 Pieces allocate(Index number, Index count) {
     if (count > MAX_SCRATCH / std::max<Index>(number, 1)) throw std::bad_alloc();
     Arena counting;
@@ -123,6 +131,15 @@ Pieces allocate(Index number, Index count) {
 Buffer::Buffer(Index number, Index count) : Pieces(allocate(number, count)) {}
 
 Buffer::~Buffer() { ::operator delete(data, CACHE_LINE); }
+
+Reused::Reused(Use use, Index count) : use_(use) {
+    if (!kept[use] || kept[use]->stride < count) kept[use].emplace(1, count);
+    data = kept[use]->data;
+}
+
+Reused::~Reused() {
+    if (kept[use_]->stride > MOST_KEPT) kept[use_].reset();
+}
 
 void run_parallel(Index items, int threads, Work work, const void* context) {
     Loop loop{items, work, context};

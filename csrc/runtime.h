@@ -62,6 +62,22 @@ public:
     Buffer& operator=(const Buffer&) = delete;
 };
 
+// `count` uninitialised floats that the calling thread keeps for its next call, unless they are very many. Fresh pages
+// cost more than a small layer's arithmetic.
+class Reused {
+public:
+    enum Use { ROWS, BLOCK };  // A thread may hold one of each at a time.
+    float* data;
+
+    Reused(Use use, Index count);
+    ~Reused();
+    Reused(const Reused&) = delete;
+    Reused& operator=(const Reused&) = delete;
+
+private:
+    const Use use_;
+};
+
 using Work = void (*)(const void* context, Index item, int worker);
 
 // Calls work(context, item, worker) for each item, with worker < threads. Free workers take the next item, so a

@@ -30,6 +30,7 @@ constexpr int LANES = 4, REGISTERS = 16;
 
 typedef float Vec __attribute__((vector_size(LANES * 4)));
 typedef std::uint32_t Bits __attribute__((vector_size(LANES * 4)));
+typedef std::int32_t Whole __attribute__((vector_size(LANES * 4)));
 typedef std::uint16_t HalfBits __attribute__((vector_size(LANES * 2)));
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f, HUGE_FLOAT = 1e38f;

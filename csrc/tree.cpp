@@ -10,8 +10,6 @@ constexpr int BLOCK = 32;
 constexpr float ABSENT = -HUGE_FLOAT;
 constexpr Index CACHED_BYTES = 256 << 10;  // A level up to this size is not worth prefetching.
 
-typedef std::int32_t Whole __attribute__((vector_size(LANES * 4)));
-
 struct Scratch {
     // A flag, which comes first, and the projections transposed: (dim, padded(dim)).
     float *has_weights, *query_weight, *out_weight;
@@ -252,7 +250,8 @@ void tree(const Tree& op, const TreeProjections& projections, int threads) {
     const Index blocks = divide_up(op.count, BLOCK), dim = op.dim, wide = padded(dim);
     Arena counting;
     Scratch{counting, op, projections};
-    const Buffer buffer(threads, counting.used);
+    const Reused memory(Reused::ROWS, threads * counting.used);
+    const Pieces buffer{memory.data, counting.used};
     for (int worker = 0; worker < threads; ++worker) *buffer[worker] = 0.f;
 
     parallel_for(op.batch * blocks, threads, [&](Index item, int worker) {

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from untraced import without_tracing
 
 import foveal
 from foveal.errors import DatasetError, ModelError
+from foveal.models import precision
 
 THOROUGH = bool(os.environ.get("FOVEAL_THOROUGH"))
 TEXTS = ["a red square", "a blue square"]
@@ -94,6 +96,13 @@ RESULTS = {
     "regress": ({"mean", "std"}, ["rmse", "coverage_90"]),
     "complete": ({"image", "given", "std", "rmse"}, ["log_likelihood", "unseen_log_likelihood"]),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def however_small():
+    """So that each task checks its precisions. Such narrow layers still run in float32."""
+    with mock.patch.object(precision, "_LEAST_WEIGHTS", 0):
+        yield
 
 
 @pytest.fixture(scope="module", params=JOBS)

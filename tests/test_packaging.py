@@ -21,6 +21,7 @@ def test_the_dependencies_are_what_the_source_imports():
     source = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     imported = {"".join(names) for names in IMPORT.findall(source)} - sys.stdlib_module_names - {"foveal"}
     optional = modules_of(EXTRAS["export"] + EXTRAS["heic"]) | {"triton"}  # torch brings Triton where it runs.
+    optional |= {"openvino"}  # A peer for `foveal bench`.
     assert imported - optional | {"docstring_parser"} == modules_of(REQUIRED)  # jsonargparse uses it.
 
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from foveal import nn, ops
     from foveal.bench.compare import compare
     from foveal.bench.info import info
+    from foveal.engine.optimizing import optimize
     from foveal.engine.predictor import load
     from foveal.engine.saving import save
     from foveal.engine.train import train
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "nn",
     "ops",
+    "optimize",
     "register_trunk",
     "save",
     "train",
@@ -53,6 +55,7 @@ _HOMES = {
     "info": "bench.info",
     "list_models": "models.registry",
     "load": "engine.predictor",
+    "optimize": "engine.optimizing",
     "register_trunk": "models.registry",
     "save": "engine.saving",
     "train": "engine.train",

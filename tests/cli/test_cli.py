@@ -82,7 +82,7 @@ def test_models_info_and_bench(cli, monkeypatch):
         return {name: 1.0 + place for place, name in enumerate(contenders)}
 
     monkeypatch.setattr(bench, "median_seconds", pretend)
-    rows = json.loads(cli("bench", "--model", "bixt", "--image-size", 32, "--json").out)
+    rows = json.loads(cli("bench", "--model", "bixt", "--image-size", 32, "--json", "--no-runtimes").out)
     assert [(row["peer"], row["ratio"]) for row in rows] == [("plain PyTorch", 2)] * 4 + [("reference backend", 2)]
 
 

@@ -263,9 +263,8 @@ def test_a_saved_baseline_predicts_explains_and_exports(beaten, tmp_path):
     assert name == "complete" or predictor.explain(source)
     own = name in ("regress", "complete")  # The others have the form of a trained model, which tests/exporters traces.
     with nullcontext() if own else without_tracing():
-        for format in ("pt2", "onnx")[: 1 + own]:
-            files = foveal.export(run, format=format, out=tmp_path, include_rows=True)
-            assert all(file.error < 1e-4 for file in files)
+        files = foveal.export(run, format="onnx" if own else "pt2", out=tmp_path, include_rows=True)
+    assert all(file.error < 1e-4 for file in files)
     foveal.export(run, format="folder", out=tmp_path / "public", include_rows=True)
     again = foveal.load(tmp_path / "public").predict(source, **{"texts": "a red square"} if name == "match" else {})
     np.testing.assert_equal(again, results)

@@ -33,7 +33,7 @@ def predict(name, inputs, **options):
 def test_only_documented_names_are_public(name):
     own = {"segment": {"overlay"}, "match": {"search"}}.get(name, set())
     public = {key for key in dir(opened(name)) if not key.startswith("_")}
-    assert public == {"model", "task", "kind", "classes", "predict", "evaluate", "explain", *own}
+    assert public == {"model", "task", "kind", "classes", "precision", "predict", "evaluate", "explain", *own}
 
 
 @pytest.mark.parametrize("name", USABLE)

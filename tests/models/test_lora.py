@@ -154,8 +154,9 @@ def test_hooks_on_an_adapted_layer_outlast_merging(images):
 
 
 def test_training_packs_the_frozen_weights_once(images, monkeypatch):
-    model, folded, fold = trained(from_transformers("Dinov2"), targets=EVERY).train(), [], frozen._fold
-    monkeypatch.setattr(frozen, "_fold", lambda *weights: folded.append(weights) or fold(*weights))
+    model, folded, pack = trained(from_transformers("Dinov2"), targets=EVERY).train(), [], frozen.packed.pack
+    monkeypatch.setattr(frozen.native, "MATCHES_BLAS", True)
+    monkeypatch.setattr(frozen.packed, "pack", lambda *given, eps: folded.append(given) or pack(*given, eps=eps))
     take_a_step(model, images)
     assert len(folded) >= 3 * 5
     folded.clear()

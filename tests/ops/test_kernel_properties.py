@@ -6,12 +6,14 @@ from contextlib import suppress
 
 import pytest
 import torch
-from kernel_cases import CASES, Draw, is_real, relaid, results
+from kernel_cases import CASES, Draw, is_real, packed_weights, relaid, results
 from torch.utils.dlpack import to_dlpack
 
 import foveal
 from foveal.errors import ConfigError
-from foveal.ops import native
+from foveal.ops import native, packed
+from foveal.ops.packed import reference as packed_reference
+from foveal.ops.packed.reference import Weights
 
 SANITIZED = bool(os.environ.get("FOVEAL_SANITIZE"))
 ROUNDS = (20 if SANITIZED else 2) * (5 if os.environ.get("FOVEAL_THOROUGH") else 1)
@@ -97,7 +99,7 @@ def called(kernel, tensors, scalars, threads=2):
 
 def test_the_cases_reach_every_kernel(monkeypatch):
     reached = {kernel for name in CASES for kernel, *_ in recorded_calls(name, 0, monkeypatch)}
-    others = {"INTERFACE", "SOURCES", "instruction_sets", "is_amd"}
+    others = {"INTERFACE", "SOURCES", "instruction_sets", "is_amd", "pack"}
     assert reached == {name for name in dir(native.kernels) if not name.startswith("_")} - others
 
 
@@ -182,6 +184,47 @@ def test_indices_are_checked(monkeypatch, name, kernel, index):
         tensors[index].view(-1)[-1] = value
         with pytest.raises(ValueError, match=r"lengths from 1|within the table"):
             called(kernel, tensors, scalars)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
+def test_a_packed_layer_rounds_as_its_reference_does(isa, threads, precision):
+    """Up to the few numbers that lie halfway, which is far less than the precision's own error."""
+    for _, draw in draws(isa, precision, 2 * ROUNDS):
+        threads(draw.choice([1, 3]))
+        widths = [32 + draw.size(draw.choice([70, 800])) for _ in range(draw.choice([2, 3]))]
+        weights, x = packed_weights(draw, *widths), torch.randn(20 + draw.size(200), widths[0])
+        x[:, 3] *= draw.choice([1, 100])
+        options = precision, draw.choice(list(packed_reference.ACTIVATIONS)), 0.01
+        found, wanted = (
+            packed.mlp(layer := packed.pack(weights, *options), x),
+            packed_reference.mlp(x, weights, *options),
+        )
+        error = (wanted - packed_reference.mlp(x, weights, "fp32", *options[1:])).norm()
+        assert error <= {"fp32": 0, "bf16": 0.01, "int16": 0.001, "int8": 0.03}[precision] * wanted.norm()
+        assert (found - wanted).norm() <= 0.4 * error + 1e-5 * wanted.norm()
+        x[1, 5] = math.nan
+        threads(2)
+        some = packed.mlp(layer, x[:7])
+        assert some[1].isnan().all()
+        assert torch.equal(some[2:], found[2:7])
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_no_integer_overflows_where_inputs_and_weights_line_up(isa, precision):
+    rows = torch.cat([torch.randn(20, 384), torch.eye(384)[:4], torch.ones(1, 384), torch.zeros(1, 384)])
+    rows = torch.cat([rows, -rows])
+    found = packed.mlp(packed.pack(Weights(None, None, rows, None, None, None, None), precision), rows)
+    assert ((found - rows @ rows.T).abs() <= 0.02 * rows.norm(dim=1).outer(rows.norm(dim=1))).all()
+
+
+def test_weights_that_do_not_fit_are_refused():
+    good = Weights(*torch.randn(2, 5), torch.randn(7, 5), torch.randn(7), torch.randn(3, 7), *torch.randn(2, 3))
+    for name, x in good._asdict().items():
+        for wrong in (x.double(), x[None], x[..., :-1]):
+            with pytest.raises(ConfigError, match="kernels need"):
+                packed.pack(good._replace(**{name: wrong}), "int8")
+    with pytest.raises(ConfigError, match="widths agree"):
+        packed.block([packed.pack(good, "fp32")] * 4, 1, *torch.randn(2, 1, 4, 5))
 
 
 def test_any_byte_but_zero_in_a_mask_is_true(isa):

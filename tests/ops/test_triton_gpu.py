@@ -1,10 +1,13 @@
 """On a CUDA device, the Triton kernels match the reference in every type, and "auto" comes to trust them."""
 
+import os
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import triton_cases as cases
+from conftest import TINY, randomised, write_stripes
 from torch import bfloat16, float16, float32
 
 import foveal
@@ -56,8 +59,10 @@ def test_bidirectional_attention(sizes, dtype, options):
 def test_the_shapes_that_hoppers_race_could_reach(latents, width, both, dtype, monkeypatch):
     """Enough programs to load the GPU, several times over. The shape that is still refused runs too."""
     monkeypatch.setattr(exchange, "triton_runs", lambda *_: True)
-    first, *others = (cases.check_exchange(CUDA, (16, 6, latents, 2000, width), dtype, both=both) for _ in range(3))
-    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+    check = partial(cases.check_exchange, CUDA, (16, 6, latents, 2000, width), dtype, both=both)
+    first = check()
+    for _ in range(int(os.environ.get("FOVEAL_RACE_ROUNDS", 2))):
+        torch.testing.assert_close(check(), first, rtol=0, atol=0)
 
 
 @every_type
@@ -162,3 +167,24 @@ def test_auto_tries_a_kernel_and_uses_it(name, way, monkeypatch):
 def test_bench(model):
     rows = bench(model=model, image_size=32, batch_size=2, device="cuda")
     assert all(row["ms"] > 0 and row["peer_ms"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_optimized_model_agrees_and_keeps_its_earlier_results(precision):
+    model, batches = randomised(foveal.create_model("bixt", depth=2)).to(CUDA).eval(), torch.randn(4, 2, 3, 32, 32)
+    found = list(map(foveal.optimize(model, precision), batches.to(CUDA)))
+    with torch.no_grad():
+        wanted = torch.stack(list(map(model, batches.to(CUDA))))
+    assert (torch.stack(found) - wanted).norm() <= (0.05 if precision == "bf16" else 1e-3) * wanted.norm()
+
+
+def test_a_run_of_compiled_steps_learns_what_an_eager_one_does(tmp_path):
+    options = {
+        "data": write_stripes(tmp_path / "data", {"across": 25, "down": 25}),
+        "device": "cuda",
+        "precision": "fp32",
+        **TINY,
+    }
+    runs = (foveal.train(out=tmp_path / str(x), **options | {"optim.compile": x}) for x in (False, True))
+    eager, compiled = (run.scores["val"]["loss"] for run in runs)
+    assert compiled == pytest.approx(eager, abs=0.05)

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import torch
 
+from foveal.nn.heads import join_heads, split_heads
+from foveal.ops import packed
 from foveal.ops.bidirectional import attention, bidirectional_attention
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
-from foveal.ops.frozen_mlp import cpu as frozen_cpu
-from foveal.ops.frozen_mlp.reference import frozen_mlp
 from foveal.ops.fused_mlp import cpu as map_cpu
 from foveal.ops.fused_mlp.reference import fused_mlp
 from foveal.ops.gated_norm import gated_norm
+from foveal.ops.packed import reference as packed_reference
+from foveal.ops.packed.frozen import Frozen, frozen_mlp, pack_transposed
+from foveal.ops.packed.reference import Weights
 from foveal.ops.scan import scan
 from foveal.ops.tree import cpu as tree_cpu
 from foveal.ops.tree import tree_attention
@@ -104,20 +107,51 @@ def _fused_mlp(draw):
     return Case(lambda *x: map_cpu.forward(*x, 0.01), inputs, lambda *x: fused_mlp(*x, 0.01), takes_empty=False)
 
 
+def packed_weights(draw, *widths):
+    norm = list(torch.randn(2, widths[0])) if widths[0] > 3 and draw.flip() else [None] * 2
+    second = _linear(widths[2], widths[1]) if len(widths) > 2 else [None] * 2
+    return Weights(*norm, *_linear(widths[1], widths[0]), *second, draw.maybe(torch.randn(widths[-1])))
+
+
 def _frozen_mlp(draw):
-    width, middle, out = (16 * draw.size(draw.choice([5, 27])) for _ in range(3))
-    rows, eps = (draw.count(3), draw.count(110)), draw.maybe(0.01)
-    second = draw.maybe(_linear(out, middle)) or [None] * 2
-    residual = draw.maybe(torch.randn(*rows, middle if second[0] is None else out))
+    widths = [draw.size(draw.choice([70, 800])) for _ in range(draw.choice([2, 3]))]
+    rows, precision = (draw.count(3), draw.count(110)), draw.choice(["fp32", "int16"])
 
-    def kernel(x, first, first_bias, second, second_bias, residual):
-        maps = [None if w is None else frozen_cpu.pack(w) for w in (first, second)]
-        back = [None if w is None or not x.requires_grad else frozen_cpu.pack(w.T) for w in (first, second)]
-        biases = [None if bias is None else bias.contiguous() for bias in (first_bias, second_bias)]
-        return frozen_cpu.forward(x, maps[0], biases[0], maps[1], biases[1], residual, eps, *back)[0]
+    def kernel(x, residual, *given):
+        weights = Weights(*given)
+        layers = packed.pack(weights, precision, eps=0.01), pack_transposed(weights, precision, 0.01)
+        return frozen_mlp(Frozen(weights, 0.01, *layers), x, residual)
 
-    inputs = [torch.randn(*rows, width), *_linear(middle, width), *second, residual]
-    return Case(kernel, inputs, lambda *x: frozen_mlp(*x, eps), constant=(1, 2, 3, 4), takes_empty=False)
+    def plain(x, residual, *given):
+        return packed_reference.mlp(x, Weights(*given), "fp32", eps=0.01) + (0 if residual is None else residual)
+
+    inputs = [torch.randn(*rows, widths[0]), draw.maybe(torch.randn(*rows, widths[-1])), *packed_weights(draw, *widths)]
+    return Case(kernel, inputs, plain, constant=range(2, 9), takes_empty=False)
+
+
+def _block(draw):
+    batch, heads, both, lengths = draw.count(3), draw.size(3), draw.flip(), (draw.size(150), draw.size(1200))
+    width, dims = heads * draw.size(20), (draw.size(40), draw.size(40))
+    sizes = [(dims[0], (1 + both) * width), (width, dims[0]), (dims[0], draw.size(50), dims[0]), (dims[1], 2 * width)]
+    sizes += [(width, dims[1]), (dims[1], draw.size(50), dims[1])] * both
+    layers = [packed_weights(draw, *own) for own in sizes]
+
+    def kernel(latents, tokens, mask):
+        found = packed.block([packed.pack(x, "fp32", eps=0.01) for x in layers], heads, latents, tokens, mask)
+        return found[: 1 + both]
+
+    def plain(latents, tokens, mask):
+        def run(index, x):
+            weights = Weights(*(w if w is None else w.to(x) for w in layers[index]))
+            return packed_reference.mlp(x, weights, "fp32", eps=0.01)
+
+        parts = *split_heads(run(0, latents), 1 + both, heads), *split_heads(run(3, tokens), 2, heads)
+        updates = bidirectional_attention(*parts, mask) if both else [attention(*parts, mask)]
+        sides = [x + run(i, join_heads(y)) for i, x, y in zip((1, 4), (latents, tokens), updates, strict=False)]
+        return [x + run(i, x) for i, x in zip((2, 5), sides, strict=False)]
+
+    inputs = [torch.randn(batch, *own) for own in zip(lengths, dims, strict=True)]
+    return Case(kernel, [*inputs, draw.mask(batch, lengths[1])], plain, constant=(0, 1), takes_empty=False)
 
 
 def _tree_inputs(draw):
@@ -201,6 +235,7 @@ CASES = {
     "one-sided": partial(_attention, False),
     "fused_mlp": _fused_mlp,
     "frozen_mlp": _frozen_mlp,
+    "block": _block,
     "tree": _tree,
     "tree_layer": _tree_layer,
     "scan": _scan,

@@ -126,10 +126,10 @@ def info(as_json: bool = False) -> None:
         to_stdout(f"\n{warning}")
 
 
-def bench(as_json: bool = False, **arguments: Any) -> None:
+def bench(as_json: bool = False, no_runtimes: bool = False, **arguments: Any) -> None:
     from foveal.bench.bench import bench
 
-    rows = bench(**arguments)
+    rows = bench(runtimes=not no_runtimes, **arguments)
     if as_json:
         return print_json(rows)
     cells = [(r["case"], r["peer"], f"{r['peer_ms']:.2f}", f"{r['ms']:.2f}", f"{r['ratio']:.2f}×") for r in rows]

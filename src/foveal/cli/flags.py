@@ -101,6 +101,14 @@ def _device(add: Add) -> None:
     add("--device", "NAME", "cpu, cuda, cuda:1, mps ... Default: CUDA if there is one, or else the CPU.")
 
 
+def _precision(add: Add) -> None:
+    add(
+        "--precision",
+        "NAME",
+        "fp32, bf16, int16 or int8. Default: auto, the fastest that agreed with fp32 in training.",
+    )
+
+
 def _model(add: Add) -> None:
     add("model", "MODEL", "A model folder, or its name on the Hugging Face hub.")
 
@@ -134,6 +142,7 @@ def _eval(add: Add) -> None:
     add("--split", "train|val|test|all", "Default: test, or else the data that it was not trained on.")
     _json(add)
     _skip(add)
+    _precision(add)
     _device(add)
     _loading(add)
 
@@ -145,6 +154,7 @@ def _predict(add: Add) -> None:
     add("--overwrite", None, "Replace earlier results in --out. No other file is ever replaced.")
     _json(add)
     _skip(add)
+    _precision(add)
     _device(add)
     _loading(add)
 
@@ -165,6 +175,7 @@ def _find(add: Add) -> None:
     _skip(add)
     add("--tile", "N", "The smallest tile of a large image, in pixels; 0 for none. Default: 640, or the run's.")
     add("--backbone", "BACKBONE", "Another OWL-ViT, or the model's backbone if it has moved.")
+    _precision(add)
     _device(add)
 
 
@@ -230,6 +241,7 @@ def _bench(add: Add) -> None:
     add("--image-size", "N", "Default: 224.")
     add("--batch-size", "N", "Default: 1, or 64 on a GPU.")
     add("--device", "NAME", "cpu or cuda. Default: cpu.")
+    add("--no-runtimes", None, "Leave out ONNX Runtime and OpenVINO, for which the model is first exported.")
     _json(add)
 
 

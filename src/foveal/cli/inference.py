@@ -32,7 +32,7 @@ from foveal.text import counted, format_names, one_line, plural
 
 _SPLITS = {"test": "Test", "val": "Validation", "train": "Training"}
 _FILE_FLAGS = [flag[2:].replace("-", "_") for _, flag, placeholder, _ in TASK_FLAGS if placeholder == "FILE"]
-_LOADING = "device", "backbone", "image_size", "text_encoder", "encoding"
+_LOADING = "device", "backbone", "image_size", "text_encoder", "encoding", "precision"
 _ONE_INPUT = "Give MODEL and one INPUT, or for a model of texts one --text or pair. See `foveal explain --help`."
 _MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".npy", ".txt", ".tsv", ".xlsx"
 
@@ -88,7 +88,7 @@ class _Model:
         from foveal.tasks.contents import foreign
 
         try:
-            with following(self.task.conventions):
+            with self.task.running(), following(self.task.conventions):
                 yield
         except DatasetError as error:
             if len(self.words) != 1 or not os.path.exists(word := self.words[0]):

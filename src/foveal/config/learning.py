@@ -22,6 +22,7 @@ class Optim:
         clip_norm: Clip the global gradient norm to this; 0 for no clipping.
         accumulate: Gradient accumulation: split each batch into this many micro-batches, to save memory.
         checkpointing: Activation checkpointing: recompute each layer in the backward pass, to save memory.
+        compile: Run the steps through torch.compile, and on a GPU as CUDA graphs. The first steps take minutes.
         warmup: The fraction of training over which the learning rate rises.
         warmup_lr: The learning rate at the start of the warmup.
         min_lr: The learning rate at the end of the cosine decay.
@@ -35,6 +36,7 @@ class Optim:
     clip_norm: float = within(0, default=1.0)
     accumulate: int = within(1, 2**20, default=1, scope=JOBS - tasks("match"), runtime=True)
     checkpointing: bool = setting(False, scope=tasks("classify", "segment", "match"), runtime=True)
+    compile: bool = setting(False, scope=tasks("classify", "segment"), runtime=True)
     warmup: float = within(0, 1, default=0.05)
     warmup_lr: float = within(0, default=1e-6)
     min_lr: float = within(0, default=1e-5)

@@ -79,7 +79,8 @@ class TrainConfig:
         lr: The peak learning rate. Default: by the optimizer and the model.
         seed: Seeds the initial weights, the held-out split, the data order and the augmentation.
         device: cpu, cuda, cuda:1, mps ... auto is CUDA if there is one, or else the CPU.
-        precision: auto is float32 on a CPU, where the fused kernels run, and bf16 or else fp16 on CUDA.
+        precision: auto is bf16 or else fp16 on CUDA. On a CPU it is float32, with int16 for a frozen backbone
+            where that agrees.
         skip_unreadable: Skip and count the files that cannot be read, rather than stop.
         save_every: Seconds between the checkpoints that --resume needs.
         shard: Shard the weights across the processes. Default: from 500 million trainable parameters.

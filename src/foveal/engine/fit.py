@@ -1,7 +1,7 @@
 """The steps of a training run, in their order, for any task on any modality."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,10 @@ from foveal.engine.loop import run_loop, write_metrics
 from foveal.engine.run import Run, finish, on_main_process
 from foveal.engine.state import Progress, State
 from foveal.errors import ConfigError, DatasetError
+from foveal.models.base import evaluating
+from foveal.models.precision import CANDIDATES, agreeing_precisions, fastest, packing_for
+from foveal.nn.frozen import frozen_products_in
+from foveal.ops.packed.reference import Precision
 from foveal.parallel import world
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import folder, publishing
@@ -51,7 +55,8 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
     described = {"task": task.name, **task.describe(task.model), "training": asdict(task.config)}
     publishing.stage(out, described, splits=_record(task), context=task.context(), outdated=publishing.RUN_FILES)
     if task.trains:
-        run_loop(task, state, out, precision)
+        with frozen_products_in(fastest(state.run.get("frozen_precisions", ()))):
+            run_loop(task, state, out, precision)
     caution = _save_best(task, state, out)
     return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution))
 
@@ -112,6 +117,8 @@ def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
         progress.allowed = max(allowed - task.closing_seconds, allowed / 2)
     job.state.update(task.describe(task.model), settings=asdict(config), data=fingerprint)
     job.state.update(version=seen.VERSION, earlier=list(job.earlier))
+    if task.trains and task.adapting:
+        job.state["frozen_precisions"] = _agreeing(task, ["int16"])
     if config.folds and not config.input.fold:
         # The other folds settle their own defaults, so they get only what was asked for.
         given = dict(flatten(asdict(from_dict(TrainConfig, job.asked))))
@@ -125,6 +132,11 @@ def _begin(task: Task, fingerprint: str, out: Path, started: float) -> State:
     return state
 
 
+def _agreeing(task: Task, candidates: Sequence[Precision]) -> list[Precision]:
+    with evaluating(task.model):
+        return world.current().on_main_process(lambda: agreeing_precisions(task.model, task.sample_outputs, candidates))
+
+
 def _save_best(task: Task, state: State, out: Path) -> str | None:
     """The trained model or the baseline, whichever validates better. Returns a caution if it is the baseline."""
     task.model.eval().load_own_state(state.best or state.weights)
@@ -133,8 +145,14 @@ def _save_best(task: Task, state: State, out: Path) -> str | None:
     if theirs and baseline.wins(state, task, ours, theirs):
         caution, task.model = baseline.caution(task, theirs, ours), task.baseline_model().eval()
         task.model.load_own_state(state.baseline)
+    task.model.merge()
+    precisions = _agreeing(task, CANDIDATES)
+    task.packing = packing_for(task.model, "auto", precisions)
+    if (precision := task.packing.precision) != "fp32":
+        task.job.console.say(f"It predicts in {precision}, which agrees with float32 on validation data.")
     task.calibrate()
-    publishing.amend(out, task.describe(task.model) | {folder.BASELINE_OF: task.config.model if caution else None})
+    found = {folder.BASELINE_OF: task.config.model if caution else None, folder.PRECISIONS: precisions or None}
+    publishing.amend(out, task.describe(task.model) | found)
     publishing.write_weights(out, task.model.own_state())
     return caution
 
@@ -145,7 +163,8 @@ def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str],
     task.data = data = task.data.after_training(task.job.state)
     for note in data.notes[told:]:
         console.say(f"Note: {note}")
-    outcomes = {split: task.score(task.model, x, console) for split, x in task.splits.items() if split != "train"}
+    with task.running():
+        outcomes = {split: task.score(task.model, x, console) for split, x in task.splits.items() if split != "train"}
     scores = {split: outcome.scores for split, outcome in outcomes.items()}
     if not task.trains:
         write_metrics(out, [{"step": 0} | {f"val_{name}": x for name, x in task.summary(scores["val"]).items()}])

@@ -89,6 +89,8 @@ class Loop:
         if self.backs_off and not state.best:
             state.best = snapshot(model)
         self.model, self.replica = model, replica(model, accelerator, device, self.world)
+        if config.optim.compile:
+            self.replica.compile(accumulates=config.optim.accumulate > 1)
         optimizer = create_optimizer(self.replica.learner, config.optim, own_rates(config))
         self.parts: tuple[Any, ...] = optimizer, accelerator.scaler, device
         torch.manual_seed(config.seed + 1)  # However many numbers building the model has drawn.
@@ -148,6 +150,8 @@ class Loop:
         size = sum(count for count, _ in pieces)
         parts = [part for count, own in pieces for part in self._micro_batches(count, own)]
         total: Any = 0
+        if settings.compile:
+            torch.compiler.cudagraph_mark_step_begin()
         for hand, part in parts:
             held = rows.use_rank_rows(hand if self.world.size > 1 else None)
             with held, nullcontext() if hand is parts[-1][0] else replica.accumulating():

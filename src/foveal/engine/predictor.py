@@ -15,7 +15,6 @@ from foveal.data.evaluation import Evaluation
 from foveal.data.io.encodings import following
 from foveal.data.job import Job
 from foveal.errors import ConfigError
-from foveal.models.base import evaluating
 from foveal.storage.record import read_record
 from foveal.tasks.base import Task
 from foveal.tasks.opening import open_task
@@ -29,17 +28,19 @@ def load(
     image_size: int | tuple[int, int] | None = None,
     text_encoder: str | os.PathLike[str] | None = None,
     encoding: str | None = None,
+    precision: str = "auto",
 ) -> Any:
     """Open a model folder, or one on the Hugging Face hub by its name, such as "owner/model", as a `Predictor`.
 
     `backbone` and `text_encoder` say where those are, if not where the folder names them. With `image_size`, images
     are read at that size in place of the trained one, and a De-focus model follows its transfer rule. `encoding` is
-    that of every text file that the predictor is given.
+    that of every text file that the predictor is given. `precision` is as for `foveal.optimize`, where "auto" is the
+    fastest that agreed with float32 on the model's validation inputs.
     """
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"foveal.load takes a model folder, a run or a name on the hub, not a {type(path).__name__}.")
     options = {"backbone": backbone, "image_size": image_size, "text_encoder": text_encoder}
-    return Predictor(open_task(path, device, encoding=encoding, **options))
+    return Predictor(open_task(path, device, encoding=encoding, precision=precision, **options))
 
 
 class Predictor:
@@ -50,6 +51,7 @@ class Predictor:
         task: The task's name.
         kind: The name of the modality that it reads.
         classes: The names of the model's classes, if it has any.
+        precision: That in which it predicts. Calling `model` itself is always float32.
     """
 
     def __init__(self, task: Task) -> None:
@@ -76,6 +78,10 @@ class Predictor:
         self._task.classes = names
 
     @property
+    def precision(self) -> str:
+        return self._task.packing.precision
+
+    @property
     def predict(self) -> Callable[..., list[dict[str, Any]]]:
         return self._method("predict")
 
@@ -94,7 +100,7 @@ class Predictor:
     def _method(self, name: str) -> Callable[..., Any]:
         @wraps(method := getattr(self._task, name))
         def call(*arguments: Any, **options: Any) -> Any:
-            with evaluating(self.model), following(self._task.conventions):
+            with self._task.running(), following(self._task.conventions):
                 result = method(*arguments, **options)
                 return list(result) if isinstance(result, Iterator) else result
 
@@ -105,7 +111,7 @@ class Predictor:
     ) -> dict[str, Any]:
         """Score data whose answers are known: by default its test split, or else what the model was not trained on."""
         task = self._task
-        with ExitStack() as resources, cache.opened(), evaluating(task.model), following(task.conventions):
+        with ExitStack() as resources, cache.opened(), task.running(), following(task.conventions):
             config = task.modality.reading({"skip_unreadable": skip_unreadable})
             record = read_record(self._path)
             job = Job(data, config, Console(quiet), resources=resources, legacy="version" not in record)

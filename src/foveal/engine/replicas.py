@@ -64,6 +64,10 @@ class Replica:
     def _with_autocast(self, model: nn.Module) -> nn.Module:
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
+    def compile(self, *, accumulates: bool) -> None:
+        """A CUDA graph would overwrite the gradients of the batch's part before."""
+        self.stepping = torch.compile(self.stepping, mode=None if accumulates else "reduce-overhead")
+
     def accumulating(self) -> AbstractContextManager:
         """Around every part of a batch but the last."""
         return self.stepping.no_sync() if self.world.size > 1 else nullcontext()

@@ -26,6 +26,7 @@ from foveal.engine.run import Run, on_main_process, read_run
 from foveal.engine.state import State
 from foveal.engine.trackers import check_trackers
 from foveal.errors import ConfigError, ModelError
+from foveal.models.precision import exact
 from foveal.parallel.world import current
 from foveal.registry import MODALITIES
 from foveal.storage import exports, files, folder, provenance, publishing
@@ -182,5 +183,6 @@ def _start(
     # The caller's random numbers are left as they were.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(config.seed)
-        with following(Conventions(config.encoding, missing=given_words(config.missing))):
+        conventions = Conventions(config.encoding, missing=given_words(config.missing))
+        with following(conventions), exact(config.precision == "fp32"):
             return fit(job, out, state, precision, started)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.trunk import Trunk, drop_path_rates
 from foveal.nn.bidirectional import BiCrossAttention
-from foveal.nn.fused import is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.heads import attend, join_heads, split_heads
 from foveal.nn.init import linear
+from foveal.nn.packing import Packing, complete, current_packing
+from foveal.nn.stock import is_stock
 from foveal.nn.sublayers import (
     CrossAttention,
     FeedForward,
@@ -21,10 +24,14 @@ from foveal.nn.sublayers import (
     add_projected,
     can_chunk,
     mean_weights,
+    packed_update,
 )
+from foveal.ops import packed
 from foveal.ops.bidirectional import bidirectional_attention
 from foveal.ops.bidirectional.chunks import attend_in_chunks
 from foveal.types import Tokens
+
+_MOST_TOKENS = 2**14  # For a block in one call. More go a chunk at a time, which takes a third of the memory.
 
 
 class BidirectionalExchange(nn.Module):
@@ -57,6 +64,19 @@ class BidirectionalExchange(nn.Module):
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
         return mean_weights(self._split_latents(latents)[0], self._split_tokens(tokens)[0], mask)
+
+    def packed(self, packing: Packing, mlp: FeedForward) -> list[packed.Layer | None]:
+        """With the latents' MLP, as `ops.packed.block` takes them."""
+        if not (self._fuses() and is_stock(self.token_ffn, FeedForward)):
+            return [None]
+        return [
+            packing.layer(self.attn.rv_latents, norm=self.norm_latents),
+            packed_update(packing, self.residual, self.attn.proj_latents),
+            mlp.packed(packing),
+            packing.layer(self.attn.rv_tokens, norm=self.norm_tokens),
+            packed_update(packing, self.residual_tokens, self.attn.proj_tokens),
+            self.token_ffn.packed(packing),
+        ]
 
     def _fuses(self) -> bool:
         """Whether the fused path may bypass `attn.forward`."""
@@ -118,14 +138,34 @@ class Block(nn.Module):
         self.refine = LocalRefinement(sizes) if refine and self.two_sided else None
 
     def forward(self, latents: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        if self.two_sided:
-            latents, features = self.cross(latents, tokens.features, tokens.mask)
-        else:
-            latents, features = self.cross(latents, tokens.features, tokens.mask), tokens.features
-        latents = self.self_ffn(self.self_attn(self.cross_ffn(latents)))
+        latents, features = self._attend(latents, tokens.features, tokens.mask)
         if self.refine is not None:
             features = self.refine(tokens._replace(features=features))
         return latents, features
+
+    def _attend(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        packing = current_packing(tokens)
+        if (
+            packing
+            and tokens.shape[1] <= _MOST_TOKENS
+            and (layers := packing.kept(self, lambda: self._packed(packing)))
+        ):
+            latents, tokens = packed.block(layers[:-4], self.self_attn.num_heads, latents, tokens, mask)
+            return packed.block(layers[-4:], self.self_attn.num_heads, latents, latents)[0], tokens
+        if self.two_sided:
+            latents, tokens = self.cross(latents, tokens, mask)
+        else:
+            latents = self.cross(latents, tokens, mask)
+        return self.self_ffn(self.self_attn(self.cross_ffn(latents))), tokens
+
+    def _packed(self, packing: Packing) -> list[packed.Layer] | None:
+        cross: Any = self.cross
+        kinds = BidirectionalExchange if self.two_sided else CrossAttention, FeedForward, SelfAttention, FeedForward
+        if not all(map(is_stock, (cross, self.cross_ffn, self.self_attn, self.self_ffn), kinds)):
+            return None
+        if getattr(cross, "attn", cross).num_heads != self.self_attn.num_heads:
+            return None
+        return complete(*cross.packed(packing, self.cross_ffn), *self.self_attn.packed(packing, self.self_ffn))
 
     def freeze_latents(self) -> None:
         """Freeze the latent side of a last layer whose latents are unused, or DDP would wait for its gradients."""

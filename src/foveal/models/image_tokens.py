@@ -1,6 +1,7 @@
 """Images to tokens, as in BiXT: an embedding of patches plus an encoding of their positions."""
 
 import math
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -13,10 +14,12 @@ from foveal.nn.batchwise import BatchNorm2d
 from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_linear
 from foveal.nn.inputs import check_type, require_tensor
+from foveal.nn.packing import current_packing
 from foveal.ops.exported import is_exporting, statically_equal
 from foveal.types import Tokens
 
 AXIS_CHANNELS = 32
+_KEPT_TOKENS = 2**12  # With more, encoding the positions again takes no noticeable share of the time.
 
 
 def check_images(images: Tensor, channels: int, layer: nn.Module | None = None, *, min_side: int = 1) -> None:
@@ -126,5 +129,8 @@ class ImageTokenizer(nn.Module):
         feature_map = self.embed(channels_last(images))
         grid = feature_map.shape[2], feature_map.shape[3]
         features = feature_map.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
-        positions = grid_positions(*grid, images.device).to(images.dtype)[None]
+        encode = grid_positions
+        if (packing := current_packing(images)) and grid[0] * grid[1] <= _KEPT_TOKENS:
+            encode = packing.kept(self, lambda: lru_cache(1)(grid_positions))
+        positions = encode(*grid, images.device).to(images.dtype)[None]
         return Tokens(project(positions, self.position, residual=features), grid=grid)

@@ -16,11 +16,12 @@ from foveal.models.baselines import Perceiver, Transformer
 from foveal.models.bixt import BiXT
 from foveal.models.options import split_options
 from foveal.nn.fingerprints import fingerprint, unchecked
-from foveal.nn.fused import is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence
 from foveal.nn.options import MAX_BRANCHING
 from foveal.nn.padding import zero_padding
+from foveal.nn.stock import is_stock
 from foveal.nn.sublayers import GatedFeedForward, Sizes
 from foveal.nn.tree import TreeCrossAttention, check_builder
 from foveal.nn.tree_levels import Aggregation

@@ -5,12 +5,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, split_heads
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence
 from foveal.nn.options import checks_options
 from foveal.nn.padding import zero_padding
+from foveal.nn.stock import is_stock
 from foveal.ops.bidirectional import bidirectional_attention, reference
 from foveal.ops.bidirectional.reference import Exchange
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.fingerprints import checked_producer
-from foveal.nn.fused import is_hooked
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.padding import real_first, reordered, zero_padding
 from foveal.nn.positions import lossless, position_range
+from foveal.nn.stock import is_hooked
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]

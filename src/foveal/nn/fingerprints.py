@@ -30,8 +30,13 @@ _identities: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # Unlike a
 def digest(x: Tensor) -> bytes:
     """A hash of every byte of `x`."""
     x = x.contiguous() if x.is_cpu else x.detach().cpu().contiguous()
-    # Not through NumPy, after which the tensor's storage could never be resized.
-    return xxhash.xxh3_64_digest((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
+    # Not through NumPy, after which the storage could never be resized, nor `data_ptr`, which counts as a write.
+    start = torch._C._data_address(x) + x.storage_offset() * x.itemsize  # type: ignore[attr-defined]
+    return xxhash.xxh3_64_digest((ctypes.c_char * x.nbytes).from_address(start))
+
+
+def are_checked() -> bool:
+    return not torch.compiler.is_compiling() and _checks.enabled and not is_transformed()
 
 
 def fingerprint(module: nn.Module, *settings: float) -> str | None:
@@ -39,7 +44,7 @@ def fingerprint(module: nn.Module, *settings: float) -> str | None:
 
     It reads the weights on each call, since torch counts no write through `.data`. None if they cannot be read.
     """
-    if torch.compiler.is_compiling() or not _checks.enabled or is_transformed():
+    if not are_checked():
         return None
     parts, modules = [repr(settings).encode()], [module]
     for part in modules:  # Several times as quick as `state_dict`.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import is_hooked
+from foveal.nn.stock import is_hooked
 from foveal.ops.backend import autocast_dtype, is_transformed
 
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
 from foveal.nn.fingerprints import Producer
-from foveal.nn.fused import project, stock_parameters
+from foveal.nn.fused import project
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
 from foveal.nn.positions import phases
+from foveal.nn.stock import stock_parameters
 from foveal.ops.backend import no_autocast, upcast
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.gated_norm import gated_norm

@@ -1,6 +1,7 @@
 """The pre-norm residual sublayers that trunks are made of. Each returns its input plus an update."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +9,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.fused import is_all_stock, is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
+from foveal.nn.packing import Packing
 from foveal.nn.padding import zero_padding
+from foveal.nn.stock import is_all_stock, is_stock
 from foveal.ops.bidirectional import reference
 from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
+from foveal.ops.packed import Layer
 from foveal.parallel import rows
 from foveal.types import Tokens
 
@@ -72,6 +76,13 @@ def add_projected(residual: nn.Module, x: Tensor, y: Tensor, first: nn.Module, *
     return residual(x, project(y, first, residual=None, **more))
 
 
+def packed_update(packing: Packing, residual: Any, first: nn.Module, **more: Any) -> Layer | None:
+    """The layer whose result `residual` would add."""
+    if not is_stock(residual, Residual) or (residual.training and residual.drop_path):
+        return None
+    return packing.layer(first, scale=residual.gamma, **more)
+
+
 class FeedForward(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -81,6 +92,9 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Float[Tensor, "b n d"]) -> Float[Tensor, "b n d"]:
         return add_projected(self.residual, x, x, self.fc1, norm=self.norm, second=self.fc2)
+
+    def packed(self, packing: Packing) -> Layer | None:
+        return packed_update(packing, self.residual, self.fc1, norm=self.norm, second=self.fc2)
 
 
 class GatedFeedForward(nn.Module):
@@ -98,7 +112,7 @@ class GatedFeedForward(nn.Module):
 class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.num_heads = sizes.num_heads
+        self.dim, self.num_heads = sizes.dim, sizes.num_heads
         self.norm = sizes.norm()
         self.qkv, self.proj = linear(sizes.dim, 3 * sizes.dim), linear(sizes.dim, sizes.dim)
         self.residual = Residual(sizes)
@@ -106,6 +120,12 @@ class SelfAttention(nn.Module):
     def forward(self, x: Float[Tensor, "b n d"], mask: Bool[Tensor, "b n"] | None = None) -> Float[Tensor, "b n d"]:
         q, k, v = self._split(x)
         return add_projected(self.residual, x, join_heads(attend(q, k, v, mask)), self.proj)
+
+    def packed(self, packing: Packing, mlp: FeedForward) -> list[Layer | None]:
+        """With the MLP that follows, as `ops.packed.block` takes them."""
+        dim = self.dim
+        q, kv = (packing.layer(self.qkv, norm=self.norm, outputs=x) for x in (range(dim), range(dim, 3 * dim)))
+        return [q, packed_update(packing, self.residual, self.proj), mlp.packed(packing), kv]
 
     def attention_map(self, x: Tensor, mask: Tensor | None) -> Float[Tensor, "b 1 n"]:
         """The attention that each token receives, averaged over the real tokens."""
@@ -138,6 +158,10 @@ class CrossAttention(nn.Module):
             keys, values = self._keys_values(tokens)
             update = attend(queries, keys, values, mask)
         return add_projected(self.residual, latents, join_heads(update), self.proj)
+
+    def packed(self, packing: Packing, mlp: FeedForward) -> list[Layer | None]:
+        q, kv = packing.layer(self.q, norm=self.norm_latents), packing.layer(self.kv, norm=self.norm_tokens)
+        return [q, packed_update(packing, self.residual, self.proj), mlp.packed(packing), kv]
 
     def attention_map(self, latents: Tensor, tokens: Tensor, mask: Tensor | None) -> Float[Tensor, "b m n"]:
         return mean_weights(self._queries(latents), self._keys_values(tokens)[0], mask)

@@ -8,17 +8,19 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError
 from foveal.nn.fingerprints import differ, fingerprint, unchecked
-from foveal.nn.fused import is_stock, project, stock_parameters
+from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, wide_dtype
 from foveal.nn.init import linear
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
 from foveal.nn.options import checks_options
 from foveal.nn.padding import zero_padding
 from foveal.nn.positions import difference, lossless
+from foveal.nn.stock import is_stock, stock_parameters
 from foveal.nn.tree_file import Builder
 from foveal.nn.tree_levels import Aggregation, Aggregator, filled_table, grow, joined_table, keys_values
 from foveal.nn.tree_memory import Nodes, Patch, TreeMemory
 from foveal.nn.tree_policy import TreeSample, gumbel_factors, path_statistics
+from foveal.nn.versions import memo_of
 from foveal.ops.backend import is_transformed
 from foveal.ops.tree import cpu, reference, runs_on_kernel, tree_attention
 from foveal.ops.tree.dense import attend_to_leaves, weights_over_leaves
@@ -114,8 +116,13 @@ class TreeCrossAttention(nn.Module):
         coords: Float[Tensor, "b m axes"] | None = None,
     ) -> Float[Tensor, "b m dim"]:
         """Take the likeliest path. A tensor for `memory` is built first, so `tree(x, x)` is self-attention."""
-        flat, tree, geometry = self._prepare(queries, memory, coords)
+        memo = memo_of(self) if isinstance(memory, TreeMemory) else {}
+        flat, tree, geometry = self._prepare(queries, memory, coords, memo)
         if geometry is None and (fused_weights := self._fusable_weights(flat, tree)):
+            if not (
+                self.training or torch.is_grad_enabled() or torch.compiler.is_compiling()
+            ):  # Copies, since a kernel's use counts as a change.
+                fused_weights = memo.get("fused") or memo.setdefault("fused", tuple(x.clone() for x in fused_weights))
             out = cpu.fused_layer(flat, tree, self.num_heads, *fused_weights)
         else:
             result = tree_attention(self.q(flat), tree, self.num_heads, geometry)
@@ -224,7 +231,7 @@ class TreeCrossAttention(nn.Module):
         return fused_weights if fits else ()
 
     def _prepare(
-        self, queries: Tensor, memory: Any, coords: Tensor | None
+        self, queries: Tensor, memory: Any, coords: Tensor | None, memo: dict[str, Any] | None = None
     ) -> tuple[Tensor, Tree, QueryGeometry | None]:
         """One context may serve a whole batch of queries, which then become one sample."""
         check_sequence("queries", queries, self.dim, self._modules["q"])
@@ -244,7 +251,7 @@ class TreeCrossAttention(nn.Module):
             )
         elif coords is not None:
             raise ConfigError("The queries' coords are read only with distance_bias=True. Give build the context's.")
-        self._check_builder(memory)
+        self._check_builder(memory, memo)
         return queries if batch == queries.shape[0] else queries.flatten(0, 1)[None], tree, geometry
 
     def _built(self, context: Tensor, queries: Tensor, coords: Tensor | None) -> tuple[TreeMemory, Tensor | None]:
@@ -264,9 +271,10 @@ class TreeCrossAttention(nn.Module):
             raise ConfigError(f"The memory is on {tree.table.device}. Move it with memory.to('{like.device}').")
         return tree
 
-    def _check_builder(self, memory: TreeMemory) -> None:
+    def _check_builder(self, memory: TreeMemory, memo: dict[str, Any] | None = None) -> None:
         if not torch.compiler.is_compiling() and (built := memory._builder.layer):
-            check_builder(built, fingerprint(self, self.num_heads), "layer")
+            memo, key = {} if memo is None else memo, f"with {self.num_heads} heads"
+            check_builder(built, memo.get(key) or memo.setdefault(key, fingerprint(self, self.num_heads)), "layer")
 
     def _check_context(self, name: str, x: Tensor, mask: Tensor | None) -> None:
         if isinstance(mask, Tensor) and mask.ndim > 2:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,13 +50,13 @@ def num_partial_sums(most: int) -> int:
     return max(1, min(most, 4 * torch.get_num_threads()))
 
 
-def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: float | None) -> None:
+def call(kernel: str, tensors: Sequence[Tensor | None], *scalars: Any) -> Any:
     """Run a kernel, which writes into some of `tensors`. The module files in csrc/ give their order."""
     if kernels is None:
         raise BackendError(LOAD_ERROR)
     try:
         capsules = [None if x is None else to_dlpack(x) for x in tensors]
-        getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
+        return getattr(kernels, kernel)(instruction_set(), torch.get_num_threads(), capsules, *scalars)
     except (ValueError, BufferError) as error:
         # Checking only after a failure keeps the usual call fast. Outputs are our own, so they are never copied here.
         if any(map(_is_misaligned, tensors)):

@@ -49,6 +49,11 @@ class Op:
         return (self._with_autograd if requires_grad and torch.is_grad_enabled() else self._kernel)(*arguments)
 
 
+def is_plain(x: Tensor) -> bool:
+    """Whether a kernel that is no torch op may read it: nothing watches torch's calls, and it is ordinary memory."""
+    return (type(x) is nn.Parameter or _is_plain(x)) and not x.is_neg() and not torch._C._len_torch_dispatch_stack()
+
+
 def _is_plain(x: Tensor) -> bool:
     """A batched gradient has no memory, and nor has the gradient that `sgn` returns."""
     return type(x) is Tensor and torch._C._has_storage(x) and not x._is_zerotensor()

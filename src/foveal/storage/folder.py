@@ -22,6 +22,7 @@ METRICS, SCORES, SPLITS, REPORT = "metrics.jsonl", "scores.json", "splits.json",
 RESUME, LOGS = "resume.safetensors", "logs"
 MAX_CONFIG_BYTES = 2**26
 BASELINE_OF = "baseline_of"  # In the config.json of a saved baseline: the model that it beat.
+PRECISIONS = "precisions"  # In config.json: those below float32 that agreed with it on the validation inputs.
 PUBLISHED = "published"  # The entry of config.json that marks a folder from `export --format folder`.
 _IF_MEANT = f'If the change is meant, delete the line with "checksum" in {CONFIG}.'
 

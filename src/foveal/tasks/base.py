@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
@@ -19,8 +20,10 @@ from foveal.data.job import TrainingJob
 from foveal.data.layouts import Layout
 from foveal.data.modalities import Modality, Start
 from foveal.errors import ConfigError, ModelError
-from foveal.models.base import count_parameters
+from foveal.models.base import count_parameters, evaluating
+from foveal.models.precision import Outputs
 from foveal.models.pretrained.adapted import AdaptedModel
+from foveal.nn.packing import Packing
 from foveal.storage.folder import BASELINE_OF
 from foveal.tasks.choosing import layout_for
 from foveal.tasks.output import ClassTable, Predictions, Result
@@ -97,6 +100,17 @@ class Task:
 
     def __init__(self, model: Any, modality: Any, classes: Sequence[str] = ()) -> None:
         self.model, self.modality, self.classes = model, modality, list(classes)
+        self.packing = Packing(model)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The model as it predicts: in evaluation mode, and from packed weights that follow any change to it."""
+        if self.packing.model is not self.model:
+            self.packing = Packing(self.model, self.packing.precision)
+        with evaluating(self.model):
+            self.packing.refresh()
+            with self.packing.running():
+                yield
 
     @property
     def config(self) -> TrainConfig:
@@ -261,6 +275,10 @@ class Task:
     def baseline_model(self) -> Any:
         """With weights that are yet to be fitted or loaded."""
         raise NotImplementedError
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        """Of at most so many validation inputs, from no cache, to check lower precisions on. None keeps float32."""
+        return None
 
     def calibrate(self) -> None:
         """Fit the winner's thresholds or intervals to the validation data."""

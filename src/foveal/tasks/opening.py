@@ -11,6 +11,7 @@ from foveal.data.missing import given_words
 from foveal.devices import choose_device
 from foveal.errors import ConfigError
 from foveal.models.base import Model
+from foveal.models.precision import checked_precision, packing_for
 from foveal.registry import MODALITIES, TASKS
 from foveal.storage import folder
 from foveal.storage.hub import model_folder
@@ -19,10 +20,15 @@ from foveal.tasks.base import Task
 
 
 def open_task(
-    source: str | os.PathLike[str], device: str = "auto", *, encoding: str | None = None, **options: Any
+    source: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    encoding: str | None = None,
+    precision: str = "auto",
+    **options: Any,
 ) -> Task:
     """Ready to predict. `options` are those of `foveal.load`."""
-    path, place = model_folder(source), choose_device(str(device))
+    asked, path, place = checked_precision(precision), model_folder(source), choose_device(str(device))
     saved = SavedFolder(path)
     modality = MODALITIES[saved.modality]
     kind = TASKS[saved.task].on(modality)
@@ -35,9 +41,12 @@ def open_task(
     with saved.reading():
         training = checked(saved.config.get("training") or {}, dict[str, Any], "training")
         trained = from_dict(TrainConfig, {key: training.get(key) for key in ("encoding", "missing")}, "training.")
+        agreeing = checked(saved.config.get(folder.PRECISIONS, ()), tuple[str, ...], folder.PRECISIONS)
     task.conventions = Conventions(codec_name(encoding), None, given_words(trained.missing)).expecting(trained.encoding)
     task.model.merge()
     task.model.to(place)
+    # The evidence is of the size that the model was validated at.
+    task.packing = packing_for(task.model, asked, () if "image_size" in options else agreeing)
     if (path / folder.RESUME).exists():
         warnings.warn(f"A run in {path} has not finished. This is the best model saved there so far.", stacklevel=3)
     return task

@@ -7,8 +7,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.nn.causal import CausalMixer
-from foveal.nn.fused import is_all_stock, is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.init import normal_linear
+from foveal.nn.stock import is_all_stock, is_stock
 
 
 class MixerInput(NamedTuple):

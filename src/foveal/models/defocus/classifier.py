@@ -17,9 +17,9 @@ from foveal.models.defocus.trunk import DefocusTrunk, TrunkState
 from foveal.models.image_tokens import check_images
 from foveal.models.intermediates import Intermediates
 from foveal.nn.fingerprints import Producer, checked_producer, unchecked
-from foveal.nn.fused import is_stock
 from foveal.nn.init import normal_linear
 from foveal.nn.inputs import check_sequence, require_tensor
+from foveal.nn.stock import is_stock
 from foveal.types import Encoding
 
 

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.models.image_tokens import AXIS_CHANNELS, sinusoids
 from foveal.models.items.convolutions import FilterBank, pooled
-from foveal.nn.fused import is_stock, project
+from foveal.nn.fused import project
 from foveal.nn.init import lecun_linear
 from foveal.nn.inputs import check_type, is_readable, require_tensor
 from foveal.nn.padding import Mask, zero_padding
 from foveal.nn.positions import finest_dtype, lossless, phases, position_range
+from foveal.nn.stock import is_stock
 from foveal.types import Tokens
 
 _EXACT, _BUCKETS = 16, 64  # Positions in a text: exact at first, and then four buckets to a doubling.

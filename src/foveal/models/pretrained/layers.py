@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.models.pretrained.sources import shared_hooks
-from foveal.nn.fused import is_hooked, is_stock
+from foveal.nn.stock import is_hooked, is_stock
 from foveal.nn.versions import version
 from foveal.ops.backend import is_transformed
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -17,19 +17,21 @@ from foveal.nn.frozen import FrozenMLP
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.inputs import check_type
 from foveal.nn.options import check_sizes
+from foveal.nn.packing import Packing, complete, current_packing
+from foveal.ops import packed
 from foveal.ops.exported import statically_equal
+from foveal.ops.packed import reference
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 # A backbone's own pooled feature: the class token; the patches' mean, with the last norm after it or before it; the
 # mean of the class and distillation tokens; or BERT's dense layer on the class token.
 Pooler = Literal["cls", "mean_then_norm", "norm_then_mean", "distilled", "dense"]
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **reference.ACTIVATIONS,
     "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
 }
+_KEPT_GRIDS = 4  # Sizes of image whose positions are kept under a packing.
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Block(nn.Module):
         bias: Float[Tensor, "1 n"] | None = None,
     ) -> Float[Tensor, "b m d"]:
         """`context` is the whole sequence, `x` the tokens in it whose outputs are wanted, and `bias` adds to scores."""
+        packing = current_packing(x) if temperature is None and bias is None else None
+        if packing and (layers := self._packed(packing)):
+            return packed.block(layers, self.num_heads, x, context)[0]
         queries, keys, values = self._heads(x, context, temperature)
         # Our kernel computes in float32, so torch's own is the better one for narrower types.
         if queries.dtype == torch.float32 and bias is None:
@@ -97,6 +102,17 @@ class Block(nn.Module):
         """Averaged over heads."""
         queries, keys, _ = self._heads(x, context, temperature)
         return (queries @ keys.mT * queries.shape[3] ** -0.5 + (0 if bias is None else bias)).softmax(3).mean(1)
+
+    def _packed(self, packing: Packing) -> list[packed.Layer] | None:
+        if self.activation == "swiglu":
+            return None
+        mlp: Any = {"norm": self.norm2, "second": current(self.fc2), "activation": self.activation}
+        return complete(
+            packing.layer(current(self.query), norm=self.norm1),
+            packing.layer(current(self.proj), scale=self.scale1),
+            packing.layer(current(self.fc1), scale=self.scale2, **mlp),
+            packing.layer(current(self.key_value), norm=self.norm1),
+        )
 
     def _heads(self, x: Tensor, context: Tensor, temperature: Tensor | None) -> tuple[Tensor, ...]:
         queries = self._fused["query"](x, current(self.query), norm=self.norm1)
@@ -135,17 +151,24 @@ class ViT(nn.Module):
         grid, side = self.grid_of(images), self.shape.patch_size
         whole = images.narrow(2, 0, grid[0] * side).narrow(3, 0, grid[1] * side)
         patches = whole.unflatten(3, (grid[1], side)).unflatten(2, (grid[0], side)).permute(0, 2, 4, 1, 3, 5).flatten(3)
-        positions: Tensor = self.positions
         if corner:
-            positions = positions[: grid[0], : grid[1]]
-        elif not statically_equal(grid, self.shape.grid):
-            planes = positions.permute(2, 0, 1)[None].to(torch.promote_types(positions.dtype, torch.float32))
-            planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
-            positions = planes[0].permute(1, 2, 0).to(positions.dtype)
+            positions = self.positions[: grid[0], : grid[1]]
+        elif packing := current_packing(images):
+            resized = packing.kept(self, lambda: lru_cache(_KEPT_GRIDS)(self._positions), self.positions)
+            positions = resized(grid)
+        else:
+            positions = self._positions(grid)
         prefix = (self.prefix + self.prefix_positions).expand(images.shape[0], -1, -1)
         check_type("images", patches := patches.to(positions.dtype), self.patch_embed)
         patches = self.patch_embed(patches) + positions
         return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
+
+    def _positions(self, grid: tuple[int, int]) -> Float[Tensor, "rows columns d"]:
+        if statically_equal(grid, self.shape.grid):
+            return self.positions
+        planes = self.positions.permute(2, 0, 1)[None].to(torch.promote_types(self.positions.dtype, torch.float32))
+        planes = F.interpolate(planes, grid, mode="bicubic", antialias=self.shape.antialias)
+        return planes[0].permute(1, 2, 0).to(self.positions.dtype)
 
     def pool(self, tokens: Float[Tensor, "b tokens d"]) -> Float[Tensor, "b d"]:
         """The poolers that are no plain read-out, of the prefix after the last norm."""

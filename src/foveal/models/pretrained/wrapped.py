@@ -17,8 +17,9 @@ from foveal.models.pretrained import injection, libraries
 from foveal.models.pretrained.fingerprints import unordered_digest
 from foveal.models.pretrained.hub import Repository
 from foveal.models.pretrained.layers import adapted_layers
-from foveal.nn.fused import is_hooked
 from foveal.nn.options import check_sizes
+from foveal.nn.packing import packed_linears
+from foveal.nn.stock import is_hooked
 
 _LAST_NORMS = "norm", "fc_norm", "layernorm", "post_layernorm", "pooler.layernorm"
 
@@ -111,7 +112,7 @@ class Wrapped(nn.Module):
         images = images.to(next(self.parameters()).dtype)
         if (size := self._size_for(images)) != tuple(images.shape[2:]):
             images = F.interpolate(images, size, mode="bilinear", antialias=True)
-        with injection.stepping(step):
+        with injection.stepping(step), packed_linears():
             return self.run(images)
 
     def grid_of(self, images: Tensor) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from foveal.data.job import TrainingJob
 from foveal.data.modalities import InputSet, Modality
 from foveal.errors import DatasetError, ModelError
 from foveal.models.defocus.classifier import loss_terms
+from foveal.models.precision import Outputs
 from foveal.parallel import world
 from foveal.registry import LAYOUTS
 from foveal.tasks.base import Baseline, Metric, Outcome, Scores, from_one, headline_split
@@ -148,6 +149,10 @@ class BaseClassification(ProbedTask):
                 self.refitted, scores = self.model, fitted
                 self.job.console.say(f"Head fitted again: validation mean recall {self.headline(scores)}.")
         return scores, baseline
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        val = self.splits["val"]
+        return Outputs(torch.cat(list(val.logits(self.model, slice(0, len(val), -(-len(val) // count))))), True)
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         adaptation = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -34,6 +35,7 @@ from foveal.data.modalities.tiles.regions import Evidence, find_evidence
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.build import build
+from foveal.models.precision import Outputs
 from foveal.models.pretrained.backbones import Backbone, load_backbone
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.tiles.classifier import PROBE, TileClassifier, build_tile_classifier
@@ -220,6 +222,12 @@ class TiledClassification(BaseClassification):
         words = (f"{_NAMES[x]} {self.headline(found[x])} (loss {found[x]['loss']:.3f})" for x in found)
         self.job.console.say(f"Validation mean recall: {', '.join(words)}.")
         return scores, baseline
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        """The features of tiles, since a few patches in thousands decide the answer."""
+        val = self.splits["val"]
+        tiles = torch.stack([val.middle_tile(index) for index in range(min(len(val), count // 4))])
+        return Outputs(val.reader.encode(tiles).flatten(0, 1))
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         results = {"adaptation": None, "aggregator": self.model.aggregator, "aggregators": self.compared_scores}

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import untrained
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
+from foveal.models.precision import checked_precision, packing_for
+from foveal.nn.packing import Packing
 from foveal.tasks.detect.preprocessing import (
     DEFAULT_TILE,
     DRAWN_SIDE,
@@ -112,6 +115,7 @@ def find(
     tile: int | None = None,
     backbone: str | os.PathLike[str] | None = None,
     device: str | None = None,
+    precision: str | None = None,
     skip_unreadable: bool = False,
     quiet: bool = True,
 ) -> list[Found]:
@@ -125,11 +129,12 @@ def find(
         tile: The smallest tile, in pixels, in which a large image is searched; 0 for none. Default: 640.
         backbone: Another OWL-ViT, or where the folder's backbone now is.
         device: Where to load the model. Default: the best.
+        precision: As for `foveal.optimize`. Default: a loaded model's own, or else float32.
         skip_unreadable: Leave out images that cannot be read, which are otherwise an error at the end.
         quiet: Show no progress.
     """
     options: Any = {"tile": tile, "backbone": backbone, "device": device, "skip_unreadable": skip_unreadable}
-    return list(finds(examples, images, model, threshold, quiet=quiet, **options))
+    return list(finds(examples, images, model, threshold, precision=precision, quiet=quiet, **options))
 
 
 def finds(
@@ -141,6 +146,7 @@ def finds(
     tile: int | None = None,
     backbone: Any = None,
     device: str | None = None,
+    precision: str | None = None,
     skip_unreadable: bool = False,
     quiet: bool = False,
 ) -> Iterator[Found]:
@@ -148,11 +154,16 @@ def finds(
     threshold, tile = checked_threshold(threshold), checked(tile, int | None, "tile")
     check_tile(DEFAULT_TILE if tile is None else tile)
     checked_examples, sources, console = _checked(examples), expand(images), Console(quiet)
-    detector, own_tile = _detector(model, backbone, device)
+    asked = checked_precision(precision or "auto")
+    detector, own_tile, packing = _detector(model, backbone, device)
+    packing = packing if packing and not precision else packing_for(detector, asked)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
     with detector.searching():
-        labels, embeddings = _embeddings(detector, checked_examples)
-    yield from search_images(detector, labels, embeddings, sources, threshold, tile, skip_unreadable, console)
+        packing.refresh()
+        with packing.running():
+            labels, embeddings = _embeddings(detector, checked_examples)
+    results = search_images(detector, labels, embeddings, sources, threshold, tile, skip_unreadable, console)
+    yield from iter(packing.running()(partial(next, results, None)), None)
 
 
 def checked_threshold(threshold: Any) -> float | None:
@@ -262,21 +273,21 @@ def _checked_box(box: Any, size: tuple[int, int], name: str) -> list[float] | No
     return None if (inside[2] - inside[0]) * (inside[3] - inside[1]) == size[0] * size[1] else inside
 
 
-def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, int]:
+def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, int, Packing | None]:
     if model is None:
-        return untrained(backbone).to(choose_device(device or "auto")), DEFAULT_TILE
+        return untrained(backbone).to(choose_device(device or "auto")), DEFAULT_TILE, None
     task: Any
     if isinstance(model, str | os.PathLike):
         task = open_task(model, device or "auto", backbone=backbone)
     elif backbone is not None or device is not None:
         raise ConfigError("This model is loaded already. Leave out backbone and device, or give its folder.")
     elif isinstance(model, IADETR):
-        return model, DEFAULT_TILE
+        return model, DEFAULT_TILE, None
     elif (task := getattr(model, "_task", None)) is None:
         raise ConfigError(f"find needs a detector, and this is of type {type(model).__name__}. {_GIVE_A_DETECTOR}")
     if not isinstance(task.model, IADETR):
         raise ConfigError(f"find needs a detector, and this is a model for {task.name!r}. {_GIVE_A_DETECTOR}")
-    return task.model, task.config.detect.tile
+    return task.model, task.config.detect.tile, task.packing if task.packing.model is task.model else None
 
 
 def _embeddings(

@@ -24,6 +24,7 @@ from foveal.data.modalities.images.image_set import ImageSet
 from foveal.data.modalities.images.sources import Inputs
 from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.matcher import Matcher
+from foveal.models.precision import Outputs
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.pretrained.text import DEFAULT_TEXT_ENCODER, TextEncoder, saved_pipeline
 from foveal.nn.fingerprints import fingerprint
@@ -201,6 +202,11 @@ class Matching(Task):
             batches = (advance(len(batch)) or batch for batch in inputs.inputs(world.current().part(len(inputs))))
             embeddings = metrics.embed(model, batches, inputs.captions)
         return Outcome(metrics.score(*embeddings, inputs.captions.pairs), embeddings)
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        images, like = self.splits["val"].images, self.model.head.text_mean
+        batches = images.inputs(slice(0, len(images), -(-len(images) * 2 // count)))
+        return Outputs(torch.cat([self.model.embed_images(batch.to(like)) for batch in batches]))
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         from foveal.report.matching import Example, matching_report

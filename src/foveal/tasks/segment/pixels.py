@@ -30,6 +30,7 @@ from foveal.data.modalities.images.preprocess import to_image, to_pixels
 from foveal.data.modalities.images.sources import Inputs, Named, expand
 from foveal.data.modalities.unreadable import Unreadable
 from foveal.errors import ConfigError, DatasetError
+from foveal.models.precision import Outputs
 from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.registry import dense_options
 from foveal.models.segmenter import Segmenter, build_segmenter, made_dense
@@ -171,6 +172,12 @@ class PixelSegmentation(BaseSegmentation):
                 parts.append((headless.sampled(planes[None].cpu(), places.flip(1)[None], size)[0], mask[drawn].long()))
                 advance(everyone.size)
         return parts
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        images = self.watched
+        chosen = torch.arange(0, len(images), -(-len(images) * 8 // count)).split(1)
+        logits = (decoding.coarse_logits(self.model, images.preprocessing.normalise(images.pixels(x))) for x in chosen)
+        return Outputs(torch.cat([x[0].flatten(1).T for x in logits]))
 
     def describe(self, model: Segmenter) -> dict[str, Any]:
         return super().describe(model.tower) | {"segmenter": model.describe(), "legend": asdict(self.legend)}

@@ -11,73 +11,9 @@ from torch.testing import assert_close
 import foveal
 from foveal.nn import frozen, versions
 from foveal.nn.frozen import FrozenMLP
-from foveal.ops.frozen_mlp import cpu, reference
+from foveal.ops import packed
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def case(rows, widths, residual):
-    """x, the plain weights, and the residual."""
-    weights = [None] * 4
-    for index, (into, out) in enumerate(zip(widths, widths[1:], strict=False)):  # noqa: RUF007
-        weights[2 * index : 2 * index + 2] = torch.randn(out, into) / into**0.5, torch.randn(out)
-    x = (torch.randn(rows, widths[0]) * 2 + 1).requires_grad_()
-    return x, weights, torch.randn(rows, widths[-1], requires_grad=True) if residual else None
-
-
-def arguments(x, weights, residual, eps):
-    first, first_bias, second, second_bias = weights
-    packed = [
-        None if w is None else cpu.pack(w) for w in (first, second, first.T, None if second is None else second.T)
-    ]
-    return x, packed[0], first_bias, packed[1], second_bias, residual, eps, *packed[2:]
-
-
-@pytest.mark.parametrize("rows", [1, 7, 97, 200])
-@pytest.mark.parametrize("widths", [(16, 16), (400, 816), (48, 80, 32), (400, 784, 416)])
-@pytest.mark.parametrize(("eps", "residual"), [(None, True), (1e-6, False), (1e-12, True)])
-def test_the_kernel_matches_the_reference(isa, rows, widths, eps, residual):
-    x, weights, residual = case(rows, widths, residual)
-    ours, expected = (
-        cpu.forward(*arguments(x, weights, residual, eps))[0],
-        reference.frozen_mlp(x, *weights, residual, eps),
-    )
-    assert_close(ours, expected, **CLOSE)
-    inputs, grad = [x] if residual is None else [x, residual], torch.randn_like(ours)
-    assert_close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(expected, inputs, grad), **CLOSE)
-
-
-def test_threads_and_the_width_of_panels_change_nothing(isa, threads, monkeypatch):
-    x, weights, residual = case(301, (48, 80, 48), True)
-    results = []
-    for count, packed_for in ((1, "avx2"), (3, "avx512")):
-        threads(count)
-        with monkeypatch.context() as patch:
-            patch.setattr(cpu.native, "instruction_set", lambda name=packed_for: name)
-            given = arguments(x, weights, residual, 1e-6)
-        y = cpu.forward(*given)[0]
-        results.append((y, *torch.autograd.grad(y.square().sum(), x)))
-    assert_close(*results, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("widths", [(16, 32), (16, 48, 16)])
-def test_opcheck_and_second_derivatives(widths):
-    x, weights, residual = case(5, widths, True)
-    torch.library.opcheck(cpu.forward.registered, arguments(x, weights, residual, 1e-6))
-
-    def curvature(y):
-        return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square().sum(), x)
-
-    ours = curvature(cpu.forward(*arguments(x, weights, residual, 1e-6))[0])
-    assert_close(ours, curvature(reference.frozen_mlp(x, *weights, residual, 1e-6)), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("place", [0, 1, 2, 3, 4, 5])
-def test_the_kernel_refuses_tensors_that_do_not_fit(place):
-    given = list(arguments(*case(5, (32, 48, 32), True), 1e-6))
-    given[place] = given[place][..., :8].contiguous()
-    with pytest.raises(ValueError, match="kernels need"):
-        cpu.forward(*given)
 
 
 class Step(nn.Module):
@@ -178,15 +114,37 @@ def test_unchanged_matrices_are_not_read_or_moved(monkeypatch):
 
 
 def test_weights_are_packed_once(monkeypatch):
-    step, x, packs, pack = Step(32), torch.randn(9, 32, requires_grad=True), [], cpu.pack
+    step, x, packs, call = Step(32), torch.randn(9, 32, requires_grad=True), [], packed.native.call
     monkeypatch.setattr(frozen.native, "MATCHES_BLAS", True)
-    monkeypatch.setattr(cpu, "pack", lambda weight: packs.append(weight.shape) or pack(weight))
+    monkeypatch.setattr(
+        packed.native, "call", lambda name, *rest: packs.extend([name] * (name == "pack")) or call(name, *rest)
+    )
     with foveal.use_backend("reference"):
         step(x)
     assert not packs
     for _ in range(3):
         step(x).sum().backward()
-    assert packs == [(48, 32), (32, 48), (32, 48), (48, 32)]
+    assert len(packs) == 2
+
+
+def test_second_derivatives_and_batched_gradients():
+    step, x = Step(20), torch.randn(5, 20, requires_grad=True)
+
+    def curvature(y):
+        return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square().sum(), x)
+
+    assert_close(curvature(step(x)), curvature(step.plain(x)), rtol=1e-3, atol=1e-3)
+    grads = torch.randn(3, 5, 20)
+    assert_close(*(torch.autograd.grad(f(x), x, grads, is_grads_batched=True) for f in (step, step.plain)), **CLOSE)
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-12])
+def test_gradients_of_any_size_keep_their_digits_in_int16(size):
+    step, x, grad = Step(96), torch.randn(20, 96, requires_grad=True), torch.randn(20, 96) * size
+    with frozen.frozen_products_in("int16"):
+        y = step(x)
+    (found,), (wanted,) = (torch.autograd.grad(own, x, grad) for own in (y, step.plain(x)))
+    assert 1e-6 < ((found - wanted) / size).norm() / (wanted / size).norm() < 1e-3
 
 
 def test_a_thawed_weight_gets_its_gradient():

@@ -1,1 +1,0 @@
-"""The fused MLP for frozen weights, which can be folded and packed once."""
