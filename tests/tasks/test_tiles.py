@@ -87,10 +87,9 @@ def test_a_tiff_that_is_read_by_region_gives_what_its_pixels_do(predictor, layou
     tifffile.imwrite(tmp_path / "a.tif", pixels, compression="zlib", **layout)
     monkeypatch.setattr(large, "_WHOLE_PIXELS", 100)
     for budget in (1, 0.3):
-        assert (
-            predictor.predict(tmp_path / "a.tif", budget=budget)[0] | {"input": 0}
-            == (predictor.predict(pixels, budget=budget)[0])
-        )
+        found, wanted = predictor.predict([tmp_path / "a.tif", pixels], budget=budget)
+        assert found["score"] == pytest.approx(wanted["score"], abs=0.02)  # Regions are shrunk by another filter.
+        assert (found["regions"][0]["box"], found["tiles_read"]) == (wanted["regions"][0]["box"], wanted["tiles_read"])
 
 
 def test_of_an_image_with_too_many_patches_the_decisive_ones_are_kept(predictor, monkeypatch):
@@ -169,3 +168,21 @@ def test_a_label_that_the_whole_surface_shows_is_learnt_from_one_image_each(trai
 def test_what_cannot_go_with_tiles_is_refused(train, tmp_path, options, words):
     with pytest.raises(ConfigError, match=words):
         train(tmp_path, **options)
+
+
+def test_each_patch_is_averaged_with_the_one_over_it_in_a_view_of_half_the_size(predictor):
+    pixels, model, given = sheet(3, True, (64, 96))[0], predictor.model, []
+    with model.register_forward_pre_hook(lambda _, inputs: given.append(inputs)):
+        predictor.predict(pixels)
+
+    @torch.no_grad()
+    def features(image):
+        mean, std = (255 * torch.tensor(model.tower.pretrained_cfg[key]) for key in ("mean", "std"))
+        tiles = ((torch.tensor(np.asarray(image)) - mean) / std).unfold(0, 16, 16).unfold(1, 16, 16)
+        found = model.encode(tiles.flatten(0, 1)).view(*tiles.shape[:2], 4, 4, -1)
+        return found.transpose(1, 2).flatten(0, 1).flatten(1, 2)
+
+    wider = features(Image.fromarray(pixels).resize((48, 32), Image.Resampling.BICUBIC))
+    wanted = (features(pixels) + wider.repeat_interleave(2, 0).repeat_interleave(2, 1)) / 2
+    found, places = given[0][0][0], (given[0][1][0] * torch.tensor([16, 24])).long()
+    torch.testing.assert_close(found, wanted[*places.T], rtol=0, atol=0.02)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from foveal.exporters.graph import Graph, logits_note
 from foveal.exporters.images import pixel_notes
-from foveal.models.tiles.classifier import TileClassifier
+from foveal.models.tiles.classifier import CONTEXT, TileClassifier
 
 _STEPS = [
     "Along a side of s pixels, the upright image has n = max(1, round(s × `scale` / `stride`)) patches. Resize it to "
@@ -18,7 +18,9 @@ _STEPS = [
     "of them, whose first patches are evenly spaced from 0 to n - t, and rounded. Pad a smaller image with level 128.",
     "Leave out each tile in which no channel's levels, from 0 to 255, span more than `blank`. Encode the others.",
     "Where two tiles overlap, the first has the patches before the middle of the overlap, rounded down, and the second "
-    "the rest. Give the aggregator every patch once, and none of the padding.",
+    "the rest. Keep every patch once, and none of the padding.",
+    f"Encode the image in the same way at `scale` / {CONTEXT}, leaving out no tile. The features that the aggregator "
+    "takes are the mean of each patch's own and those of the patch there that holds its centre.",
 ]
 _NOTES = {
     "features": "The features of patches. A tile's come row by row.",

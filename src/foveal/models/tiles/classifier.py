@@ -20,6 +20,9 @@ PROBE = "topk"
 # For --model: the aggregators that are trained beside the probe. bixt alone also names a model of whole images.
 TILE_MODELS = {"tiles": tuple(AGGREGATORS), PROBE: (), **{name: (name,) for name in AGGREGATORS}}
 
+# Each patch is averaged with a view this many times smaller, since a sign that one scale misses may show at the next.
+CONTEXT = 2
+
 _MAX_TOP = 4096
 _HALF_RANGE = 6e4
 

@@ -17,10 +17,10 @@ from foveal.models.pretrained.probe import Features, fit_heads
 
 TOPS = 3, 24  # The patches that are pooled for a small sign, and for a larger one.
 
-_SAMPLE, _SHRINKAGE = 25_000, 0.05
+_SAMPLE, _SHRINKAGE = 25_000, 0.5
 _CORESET, _CORESET_WIDTH, _CORESET_SOURCE = 192, 128, 4096
 _SEED_IMAGES = 40  # Of the class, and of the others.
-_ROUNDS, _POSITIVES, _HARD, _EASY, _PENALTY = 2, 3, 16, 20, 300.0
+_ROUNDS, _POSITIVES, _HARD, _EASY, _PENALTY = 2, 3, 16, 20, 3000.0
 _MEAN_PENALTY = 10.0
 _CLEARLY = 0.8  # A detector for the last class, or a wider pooling, must bring the loss down to this fraction.
 

@@ -27,6 +27,7 @@ _MANY_CLASSES = 8  # With more, a probe that works at all is taken to show that 
 # Losses, as fractions of that of guessing.
 _PERFECT, _SOLVED, _USELESS = 0.08, 0.15, 0.75
 _CLEARLY_BETTER, _CLEARLY_WORSE = 0.7, 1.25
+_CHANCE = 0.04  # What one image more or less that goes wrong adds to the loss.
 
 
 class Result(NamedTuple):
@@ -78,7 +79,9 @@ class Trial:
             loss, result = self._add(scale, fit(scale)), self.results[-1]
             self.console.say(f"Cross-validated loss: {result.in_words()}.")
             # So few images cannot tell two close losses apart, and then the finer scale is the safer.
-            if not chosen or result.loss < chosen.loss * (_CLEARLY_WORSE if chosen.scale else _CLEARLY_BETTER):
+            if not chosen or result.loss < (
+                chosen.loss * _CLEARLY_WORSE + _CHANCE if chosen.scale else chosen.loss * _CLEARLY_BETTER
+            ):
                 chosen = result
             is_lost = chosen.loss > _USELESS * math.log(len(self.classes))
             promises = chosen is result or (shrunk and chosen is shrunk and result.loss < shrunk.loss)

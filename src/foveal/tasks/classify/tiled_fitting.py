@@ -44,7 +44,7 @@ def fit_selector(model: TileClassifier, train: TileSet, val: TileSet, console: C
         for own, images, indices in zip(views, (train, val), rows, strict=True):
             for index in indices:
                 with reader.open(images.records[index].input) as image:
-                    coarse = reader.read(image, reader.grid(image.size, coarse=True), unusualness)
+                    coarse = reader.coarse_view(image, unusualness)
                 bag, target = images.bag(index), int(images.targets[index])
                 evidence = probe.evidence(probe(bag.features.to(probe.weight))).float().cpu()
                 coarse = images.shelf.put(coarse) if images.shelf else coarse

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import islice
 from statistics import median
 from typing import Any, Self
 
@@ -108,12 +107,7 @@ class Tiles(Images):
 
     def draw(self, inputs: Any, index: int, *, enlarged: bool = False) -> Image.Image:
         """One tile from the middle of the image, as the backbone reads it."""
-        with inputs.reader.open(inputs.records[index].input) as image:
-            grid = inputs.reader.grid(image.size)
-            middle = np.zeros(grid.shape, bool)
-            middle[grid.shape[0] // 2, grid.shape[1] // 2] = True
-            ((*_, pixels),) = islice(grid.read(image, -1, middle), 1)
-        return to_image(pixels)
+        return to_image(inputs.middle_tile(index))
 
     def draw_augmented(self, batches: Any, indices: Sequence[int]) -> list[Image.Image]:
         return []

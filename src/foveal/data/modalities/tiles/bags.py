@@ -1,9 +1,9 @@
 """The patch features of whole images. "Bag" is the word of multiple-instance learning."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from foveal.data import cache
 from foveal.data.batches import ShuffledBatches
 from foveal.data.dataset import Record
 from foveal.data.io.images.decoding import ImageSource
@@ -23,7 +22,7 @@ from foveal.data.modalities.frozen import FrozenEncoder
 from foveal.data.modalities.images.large import LargeImage
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.data.modalities.tiles.grid import Grid
-from foveal.models.tiles.classifier import TileClassifier
+from foveal.models.tiles.classifier import CONTEXT, TileClassifier
 from foveal.models.tiles.selector import COARSE, Glimpse
 from foveal.parallel import world
 
@@ -32,6 +31,7 @@ MAX_PATCHES = 2**16  # In a bag. Of a larger image each tile gives its share, so
 _BATCH_PATCHES, _GPU_BATCH_PATCHES = 2**11, 2**15
 
 Saliency = Callable[[Tensor], Tensor]
+Encoded = tuple[int, int, Tensor]  # A tile's row and column, and its own patches: (rows, columns, d).
 
 
 class Bag(NamedTuple):
@@ -55,8 +55,12 @@ class TileReader:
     def open(self, source: ImageSource, scale: float | None = None) -> LargeImage:
         return LargeImage(source, self.frame.decoding, self.frame.channels, scale or self.model.scale)
 
-    def grid(self, size: tuple[int, int], *, coarse: bool = False) -> Grid:
-        return Grid(size, self.model.scale / (COARSE if coarse else 1), self.frame, self.model.stride)
+    def grid(self, size: tuple[int, int], shrinking: int = 1) -> Grid:
+        return Grid(size, self.model.scale / shrinking, self.frame, self.model.stride)
+
+    def coarse_view(self, image: LargeImage, saliency: Saliency) -> Bag:
+        grid = self.grid(image.size, COARSE)
+        return _gathered(grid, self._encoded(image, grid, None, self.model.blank), saliency)
 
     def bag(self, image: LargeImage, budget: float = 1.0) -> Bag:
         """For a fitted model. With a `budget`, of the fraction of the tiles that its selector ranks highest."""
@@ -73,7 +77,7 @@ class TileReader:
         selector = self.model.head.selector
         scores = torch.rand(grid.tiles, generator=torch.Generator().manual_seed(0))
         if self.model.head.probe.top is not None:
-            glimpse = self.glimpse(self.read(image, self.grid(image.size, coarse=True), self._coarse_saliency), grid)
+            glimpse = self.glimpse(self.coarse_view(image, self._coarse_saliency), grid)
             found = selector(Glimpse(glimpse.features.to(selector.saliency.weight), glimpse.places.to(self._device)))
             scores = (scores - 1e4).index_put((_indices(glimpse, grid),), found[0].float().cpu())
         return scores.argsort(descending=True, stable=True).numpy()
@@ -87,48 +91,44 @@ class TileReader:
         places = torch.stack([shown // grid.shape[1], shown % grid.shape[1]], 1)
         return Glimpse(coarse.features[order[first // len(corners)]].float(), places)
 
-    @torch.no_grad()
     def read(self, image: LargeImage, grid: Grid, saliency: Saliency | None, chosen: np.ndarray | None = None) -> Bag:
-        """If not all patches can be kept, half are each tile's most salient and the rest are drawn at random."""
-        share = max(1, MAX_PATCHES // grid.tiles) if grid.patches > MAX_PATCHES else grid.patches
-        features, places, total, count = [], [], torch.zeros((), dtype=torch.float64), 0
-        for row, column, tile in self._encoded(image, grid, chosen):
-            rows, columns = grid.rows.own(row), grid.columns.own(column)
-            own = tile[rows - grid.rows.starts[row]][:, columns - grid.columns.starts[column]].flatten(0, 1)
-            total, count, kept = total + own.sum(0, dtype=torch.float64), count + len(own), torch.arange(len(own))
-            if len(own) > share:
-                draws = torch.rand(len(own), generator=torch.Generator().manual_seed(row * grid.shape[1] + column))
-                if saliency:
-                    draws[saliency(own).topk(-(-share // 2)).indices] = 2
-                kept = draws.topk(share).indices
-            features.append(own[kept])
-            places.append(torch.cartesian_prod(rows, columns)[kept])
-        return Bag(torch.cat(features), torch.cat(places), (total / count).float(), grid, len(features))
+        return _gathered(grid, self._in_context(image, grid, chosen), saliency)
 
-    def _encoded(self, image: LargeImage, grid: Grid, chosen: np.ndarray | None) -> Iterator[tuple[int, int, Tensor]]:
+    def _in_context(self, image: LargeImage, grid: Grid, chosen: np.ndarray | None) -> Iterator[Encoded]:
+        """Each patch is averaged with the one over it in a smaller view. Only the current rows of that are kept."""
+        wider, held = self.grid(image.size, CONTEXT), dict[tuple[int, int], Tensor]()
+        for row, group in groupby(self._encoded(image, grid, chosen, self.model.blank), lambda tile: tile[0]):
+            tiles, down = list(group), wider.rows.over(grid.rows, row)
+            across = {column: wider.columns.over(grid.columns, column) for _, column, _ in tiles}
+            held, lacking = {key: x for key, x in held.items() if key[0] in down}, np.zeros(wider.shape, bool)
+            for key in {(y, x) for y in down for own in across.values() for x in own} - held.keys():
+                lacking[key] = True
+            held |= {(y, x): patches for y, x, patches in self._encoded(image, wider, lacking, -1)}
+            for _, column, patches in tiles:
+                parts = ([held[y, x][ys][:, xs] for x, xs in across[column].items()] for y, ys in down.items())
+                yield row, column, patches / 2 + torch.cat([torch.cat(part, 1) for part in parts]) / 2
+
+    def _encoded(self, image: LargeImage, grid: Grid, chosen: np.ndarray | None, blank: float) -> Iterator[Encoded]:
         """If all tiles are blank, the first is read after all, so that there is an answer."""
         most = _BATCH_PATCHES if self._device.type == "cpu" else _GPU_BATCH_PATCHES
-        size, tiles = max(1, most // (grid.rows.tile * grid.columns.tile)), grid.read(image, self.model.blank, chosen)
+        size, tiles = max(1, most // (grid.rows.tile * grid.columns.tile)), grid.read(image, blank, chosen)
         batch = list(islice(tiles, size)) or list(islice(grid.read(image, -1, chosen), 1))
         while batch:
             features = self._encode(torch.stack([pixels for *_, pixels in batch]), torch.float16)
-            for (row, column, _), own in zip(batch, features, strict=True):
-                yield row, column, own.unflatten(0, (grid.rows.tile, grid.columns.tile))
+            for (row, column, _), own in zip(batch, features.unflatten(1, (grid.rows.tile, -1)), strict=True):
+                rows, columns = grid.rows.own(row), grid.columns.own(column)
+                yield row, column, own[rows - grid.rows.starts[row]][:, columns - grid.columns.starts[column]]
             batch = list(islice(tiles, size))
 
+    def encode(self, pixels: Tensor) -> Float[Tensor, "tiles patches d"]:
+        like = self.model.head.probe.weight
+        return self.model.encode(self.frame.normalise(pixels.to(like.device)).to(like.dtype))
+
     @cached_property
-    def _encode(self) -> Callable[[Tensor, torch.dtype], Tensor]:
-        frame, like = self.frame, self.model.head.probe.weight
-
-        def encode(pixels: Tensor) -> Tensor:
-            return self.model.encode(frame.normalise(pixels.to(like.device)).to(like.dtype))
-
-        if not cache.current().is_on:
-            return lambda pixels, dtype: encode(pixels).to("cpu", dtype)
-        example = 255 * torch.rand(
-            1, frame.channels, frame.height, frame.width, generator=torch.Generator().manual_seed(0)
-        )
-        return FrozenEncoder(self.model.tower.trunk, encode, example)
+    def _encode(self) -> FrozenEncoder:
+        shape = 1, self.frame.channels, self.frame.height, self.frame.width
+        example = 255 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return FrozenEncoder(self.model.tower.trunk, self.encode, example)
 
     @property
     def _device(self) -> torch.device:
@@ -137,6 +137,24 @@ class TileReader:
     def _coarse_saliency(self, features: Tensor) -> Tensor:
         layer = self.model.head.selector.saliency
         return layer(features.to(layer.weight))[:, 0].cpu()
+
+
+@torch.no_grad()
+def _gathered(grid: Grid, tiles: Iterable[Encoded], saliency: Saliency | None) -> Bag:
+    """If not all patches can be kept, half are each tile's most salient and the rest are drawn at random."""
+    share = max(1, MAX_PATCHES // grid.tiles) if grid.patches > MAX_PATCHES else grid.patches
+    features, places, total, count = [], [], torch.zeros((), dtype=torch.float64), 0
+    for row, column, patches in tiles:
+        own = patches.flatten(0, 1)
+        total, count, kept = total + own.sum(0, dtype=torch.float64), count + len(own), torch.arange(len(own))
+        if len(own) > share:
+            draws = torch.rand(len(own), generator=torch.Generator().manual_seed(row * grid.shape[1] + column))
+            if saliency:
+                draws[saliency(own).topk(-(-share // 2)).indices] = 2
+            kept = draws.topk(share).indices
+        features.append(own[kept])
+        places.append(torch.cartesian_prod(grid.rows.own(row), grid.columns.own(column))[kept])
+    return Bag(torch.cat(features), torch.cat(places), (total / count).float(), grid, len(features))
 
 
 def _indices(glimpse: Glimpse, grid: Grid) -> Tensor:
@@ -201,6 +219,13 @@ class TileSet(InputSet):
         if self.shelf:
             self.held[index] = bag = self.shelf.put(bag)
         return bag
+
+    def middle_tile(self, index: int) -> Tensor:
+        with self.reader.open(self.records[index].input) as image:
+            grid = self.reader.grid(image.size)
+            middle = np.zeros(grid.shape, bool)
+            middle[grid.shape[0] // 2, grid.shape[1] // 2] = True
+            return next(grid.read(image, -1, middle))[2]
 
     def bags(self, indices: Sequence[int], advance: Callable[[], None]) -> list[Bag]:
         """Each process begins at another place, and finds the others' work in the cache."""

@@ -40,6 +40,12 @@ class Axis:
         """Which tile has each place, from 0 to 1 along the image."""
         return torch.bucketize(fractions * self.patches, torch.from_numpy(self.bounds[1:-1]), right=True)
 
+    def over(self, finer: "Axis", index: int) -> dict[int, Tensor]:
+        """The patches here that hold the centres of a finer tile's: by tile, their places among its own."""
+        patches = (2 * finer.own(index) + 1) * self.patches // (2 * finer.patches)
+        tiles = torch.bucketize(patches, torch.from_numpy(self.bounds[1:-1]), right=True)
+        return {tile: patches[tiles == tile] - self.bounds[tile] for tile in tiles.unique().tolist()}
+
     def pixel(self, patch: float) -> float:
         return patch * self.pixels / self.patches
 
