@@ -1,4 +1,4 @@
-"""The Triton kernels beside their peers, then whole models under each backend, on a CUDA device. About 70 seconds.
+"""The Triton kernels beside their peers, then whole models under each backend, on a CUDA device.
 
     python benchmarks/gpu.py [SECTION ...]
 
@@ -33,6 +33,7 @@ from foveal.ops.self_test import largest_error
 
 DRY = "--dry-run" in sys.argv
 DEVICE = torch.device("cpu" if DRY else "cuda")
+COMPILED = "compiled"  # In place of a backend: `foveal.optimize`, and a step as under --optim.compile.
 NAMES = {bfloat16: "bf16", float32: "fp32"}
 
 
@@ -269,23 +270,35 @@ def model_calls(name: str, stride: int, batch: int, backend: str | None) -> tupl
     images, labels = draw(batch, 3, side, side), torch.arange(batch, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
+    compiled = backend == COMPILED
+    called = torch.compile(model, mode="reduce-overhead", disable=DRY) if compiled else model
+
     def logits(training: bool) -> Tensor:
         if model.training != training:
             model.train(training)
-        with foveal.use_backend(backend) if backend else nullcontext(), torch.autocast(DEVICE.type, bfloat16):
-            return model(images)
+        chosen = foveal.use_backend(backend) if backend and not compiled else nullcontext()
+        with chosen, torch.autocast(DEVICE.type, bfloat16):
+            return called(images)
 
     def step() -> None:
         F.cross_entropy(logits(True), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return torch.no_grad()(partial(logits, False)), step
+    if not compiled:
+        return torch.no_grad()(partial(logits, False)), step
+    calls = partial(foveal.optimize(model, "bf16"), images), step
+    for call in calls * 3:  # A CUDA graph is recorded in the second call, and first replayed in the third.
+        call()
+    return calls
 
 
 def contestants(section: str) -> Iterator[tuple[str, int, int, str | None]]:
     name, peer, sizes = MODELS[section]
     for stride, batch in sizes:
+        if section.startswith(COMPILED):
+            yield name, stride, batch, COMPILED
+            continue
         yield from ((name, stride, batch, backend) for backend in ("auto", "triton", "reference"))
         yield from [(peer, stride, batch, None)] if peer else []
 
@@ -308,6 +321,8 @@ MODELS = {  # Ours, its peer, and each stride with its batch size.
     "bixt": ("bixt_ti_l64_p16", "deit_tiny_patch16_224", [(16, 64), (4, 64)]),
     "vit": ("defocus_vit_small", "deit_small_patch16_224", [(16, 64)]),
     "mamba": ("defocus_mamba_small", None, [(16, 64)]),
+    f"{COMPILED}-bixt": ("bixt_ti_l64_p16", None, [(16, 64)]),
+    f"{COMPILED}-deit": ("deit_tiny_patch16_224", None, [(16, 64)]),
 }
 
 
@@ -337,10 +352,10 @@ def prepare(section: str) -> None:
     torch.manual_seed(0)
     if section in KERNELS:
         errors(section)
-    for name, stride, _, backend in contestants(section) if section in MODELS else ():
+    for name, stride, batch, backend in contestants(section) if section in MODELS else ():
         try:
             if backend != "reference":
-                model_calls(name, stride, 2, backend)[1]()
+                model_calls(name, stride, batch if backend == COMPILED else 2, backend)[1]()
         except Exception as error:
             print(f"{name} under {backend}: {failure(error)}", flush=True)
     release()

@@ -46,7 +46,7 @@ def kernels() -> Iterator[Kernel]:
     first, rest = ffn(384)
     nn.ModuleList([first, *rest.values()]).requires_grad_(False)
     call = partial(FrozenMLP(), first=first, **rest)
-    yield Kernel("Frozen map, FFN of 384", call, [randn(16, 267, 384)], 16 * 16 * 267 * 384**2, 2)
+    yield Kernel("Frozen MLP, FFN of 384", call, [randn(16, 267, 384)], 16 * 16 * 267 * 384**2, 2)
     inputs = [*randn(3, 4, 6, 785, 64), torch.rand(4, 6, 785).cumsum(2) / 100]
     yield Kernel("Decayed attention, 785 tokens", decayed_attention, inputs, 4 * 24 * 785 * 786 / 2 * 64, 3)
     wide, narrow = (4, 3137, 768), (4, 3137, 16)

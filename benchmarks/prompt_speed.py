@@ -1,7 +1,7 @@
 """A training step and inference with prompts, beside plain VPT on the stock transformers model. About two minutes.
 
 The backbone is dinov2-small with 10 prompts, and a step is forward, backward and AdamW. Most of it is the frozen linear
-layers, which already run near torch's best speed, so the lead is small.
+layers, which already run near torch's best speed, so the lead is small. `foveal train` runs them in int16.
 """
 
 from collections.abc import Callable, Iterator
@@ -63,6 +63,7 @@ def steps(models: dict[str, nn.Module]) -> Iterator[list[str]]:
     for dtype, side, batch in [*cases, (torch.bfloat16, *((224, 16) if frozen.has_fast_bfloat16() else (112, 1)))]:
         images = torch.randn(batch, 3, side, side)
         contenders = {name: stepper(model.train(), images, dtype) for name, model in models.items()}
+        contenders["int16"] = frozen.frozen_products_in("int16")(contenders["vpt_deep"])
         if dtype == torch.bfloat16:
             contenders = {name: partial(forcing_bfloat16, step) for name, step in contenders.items()}
         peer, *ours = median_seconds(contenders, seconds=3, rounds=3).values()
@@ -90,7 +91,7 @@ if __name__ == "__main__":
     }
     models = {"Plain VPT": PlainVPT(vit), **ours}
     trained = dict(list(models.items())[:3])
-    table(["Step", "Batch", *(f"{name}, s" for name in trained)], steps(trained))
+    table(["Step", "Batch", *(f"{name}, s" for name in trained), "vpt_deep in int16, s"], steps(trained))
     table(
         ["Inference", *(f"{name}, ms" for name in models), "lspt / vpt_deep", "lspt / vpt_shallow"], inference(models)
     )

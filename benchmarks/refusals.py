@@ -77,7 +77,9 @@ def main(words: list[str]) -> int:
         misses += not found.refused
         message = found.message.replace(f"{folder}/", "").partition(". ")[0][:120]
         figures = f"{found.seconds:.2f} | {found.processor_seconds:.2f} | {found.peak_bytes / 1e6:.0f}"
-        print(f"| {name.replace('_', ' ')} | {figures} | {'' if found.refused else '**Missed.** '}{message} |", flush=True)
+        print(
+            f"| {name.replace('_', ' ')} | {figures} | {'' if found.refused else '**Missed.** '}{message} |", flush=True
+        )
     return bool(misses)
 
 

@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foveal.bench.runtimes import installed_runtimes
 from foveal.bench.timing import median_seconds
 from foveal.config import checked
 from foveal.devices import choose_device, choose_precision
+from foveal.engine.optimizing import optimize
 from foveal.errors import ConfigError
+from foveal.models.precision import CANDIDATES, fastest
 from foveal.models.registry import create_model, find_model
 from foveal.nn.options import checked_size
 from foveal.ops.backend import use_backend
@@ -86,12 +89,18 @@ def time_scan(
 
 
 def bench(
-    *, model: str = "bixt_ti_l64_p16s4", image_size: int = 224, batch_size: int | None = None, device: str = "cpu"
+    *,
+    model: str = "bixt_ti_l64_p16s4",
+    image_size: int = 224,
+    batch_size: int | None = None,
+    device: str = "cpu",
+    runtimes: bool = True,
 ) -> list[dict[str, Any]]:
     """Time BiXT's op, or for Mamba the scan, and a model's inference.
 
     On a CPU, in float32, with a batch of 1 by default. On a GPU, in the precision that `train` would choose, with a
-    batch of 64 by default, which the op takes too.
+    batch of 64 by default, which the op takes too. The model is optimized, and with `runtimes` its peers on a CPU are
+    ONNX Runtime and OpenVINO, if they are installed.
     """
     where = choose_device(device)
     if checked(model, str, "model").lower() not in ADAPTERS:
@@ -101,7 +110,7 @@ def bench(
     if not 1 <= batch_size * image_size**2 <= _MOST_PIXELS:
         raise ConfigError(f"batch_size must be at least 1, and give at most {_MOST_PIXELS:,} pixels; got {batch_size}.")
     try:
-        cases = _cases(model, image_size, batch_size, where)
+        cases = _cases(model, image_size, batch_size, where, runtimes)
     except torch.OutOfMemoryError:
         raise ConfigError(f"A batch of {batch_size} does not fit on {where}. Choose a smaller batch_size.") from None
 
@@ -115,7 +124,9 @@ def bench(
     return rows
 
 
-def _cases(model: str, image_size: int, batch_size: int, device: torch.device) -> dict[str, dict[str, float]]:
+def _cases(
+    model: str, image_size: int, batch_size: int, device: torch.device, runtimes: bool
+) -> dict[str, dict[str, float]]:
     on_cpu = device.type == "cpu"
     dtype = torch.float32 if on_cpu else _DTYPES[choose_precision("auto", device)]
     network, images = (
@@ -131,10 +142,17 @@ def _cases(model: str, image_size: int, batch_size: int, device: torch.device) -
         for backward in (False, True)
         for tokens in lengths
     }
-    with torch.inference_mode(), nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
-        contenders = {
-            "foveal": lambda: network(images),
-            "reference backend": use_backend("reference")(lambda: network(images)),
-        }
-        cases[f"{model}, {batch_size} × {image_size}²"] = median_seconds(contenders, device=device)
-    return cases
+    halved = "bf16" if dtype == torch.bfloat16 else "fp32"
+    precisions: Any = ("fp32", *[x for x in CANDIDATES if fastest([x]) == x]) if on_cpu else (halved,)
+    ours = {name: optimize(network, name) for name in precisions}
+    peers = installed_runtimes(network, images) if on_cpu and runtimes else {}
+    mixed = nullcontext() if on_cpu else torch.autocast(device.type, dtype)
+
+    def reference(images: Tensor) -> Tensor:
+        with torch.no_grad(), use_backend("reference"), mixed:
+            return network(images)
+
+    contenders: Any = {**ours, **peers, "reference backend": reference}
+    times = median_seconds({name: partial(run, images) for name, run in contenders.items()}, device=device)
+    theirs = {name: seconds for name, seconds in times.items() if name not in ours}
+    return cases | {f"{model}, {batch_size} × {image_size}², {x}": {"foveal": times[x], **theirs} for x in ours}
