@@ -37,6 +37,8 @@ class Raster(NamedTuple):
         return self.values.shape[1], self.values.shape[0]
 
     def selected(self, bands: list[int]) -> "Raster":
+        if list(bands) == list(range(self.values.shape[2])):  # Pillow would read the copy slowly.
+            return self
         missing = None if self.missing is None else self.missing[..., bands]
         return Raster(self.values[..., bands], missing, self.alpha)
 
