@@ -15,7 +15,7 @@ def cell(section: str, row: tuple[str, ...], column: str) -> float:
     lines = re.search(rf"^#+ {re.escape(section)}\n.*?((?:^\|[^\n]*\n)+)", PAGE, re.MULTILINE | re.DOTALL)[1]
     header, _, *rows = ([x.strip() for x in line.strip("|").split("|")] for line in lines.splitlines())
     found = next(cells for cells in rows if tuple(cells[: len(row)]) == row)
-    return float(re.match(r"[\d,.]+", found[header.index(column)])[0].replace(",", ""))
+    return float(re.search(r"[\d,.]+", found[header.index(column)])[0].replace(",", ""))
 
 
 def throughput(tokens: str, peer: str) -> float:
@@ -23,13 +23,20 @@ def throughput(tokens: str, peer: str) -> float:
 
 
 def speed_ups(row: str, *sizes: str) -> dict[str, float]:
-    return {size: cell("Speed", (row, size), "Speed-up") for size in sizes}
+    return {size: cell("Kernels", (row, size), "Speed-up") for size in sizes}
 
 
 def groups() -> dict[str, dict[str, float]]:
+    models = "BiXT-Ti/4, 1", "BiXT-Ti/16, 1", "DINOv2-S with prompts, 8"
+
+    def leads(column: str) -> dict[str, float]:
+        return {x.split()[0].rstrip(","): cell("Against the runtimes", (x,), column) for x in models}
+
     return {
+        "Inference, best accurate precision\nagainst ONNX Runtime or OpenVINO": leads("Lead at best"),
+        "Inference in float32\nagainst ONNX Runtime or OpenVINO": leads("Lead in fp32"),
         "Tree Cross Attention\nagainst fused attention": speed_ups(
-            "Tree Cross Attention", "256 tokens", "4,096 tokens", "65,536 tokens"
+            "Tree Cross Attention ³", "256 tokens", "4,096 tokens", "65,536 tokens"
         ),
         "Selective scan\nagainst mambapy or transformers": speed_ups("Selective scan", "197 tokens", "3,137 tokens"),
         "Bi-directional attention\nagainst plain or fused PyTorch": speed_ups(
@@ -39,13 +46,13 @@ def groups() -> dict[str, dict[str, float]]:
         "BiXT-Ti\nagainst Swin-T, which merges tokens": {
             f"{n} tokens": throughput(n, "Swin-T") for n in ("196", "9,216")
         },
-        "VPT training step\nagainst stock transformers": speed_ups("VPT-deep, a training step", "16 × 224²"),
+        "VPT training step\nagainst stock transformers": speed_ups("VPT-deep, a training step ³", "16 × 224²"),
     }
 
 
 def draw(ratios: dict[str, dict[str, float]]) -> Figure:
-    figure = Figure((8.6, 5.1), dpi=90)
-    axes, y = figure.add_axes((0.47, 0.11, 0.51, 0.81)), 0.0
+    figure = Figure((8.6, 6.9), dpi=90)
+    axes, y = figure.add_axes((0.47, 0.08, 0.51, 0.86)), 0.0
     beside = {"transform": axes.get_yaxis_transform(), "va": "center", "color": INK, "size": 9.5}
     for name, cases in ratios.items():
         ours, peer = name.split("\n")
@@ -67,8 +74,8 @@ def draw(ratios: dict[str, dict[str, float]]) -> Figure:
     axes.spines[["top", "right", "left"]].set_visible(False)
     figure.text(
         0.011,
-        0.955,
-        "Float32 on two cores of a Xeon, or for the tree an EPYC; forward passes, but for the last",
+        0.965,
+        "Two cores of an EPYC or a Xeon; forward passes in float32, but for the first and the last",
         color=INK,
     )
     return figure

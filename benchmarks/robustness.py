@@ -32,7 +32,7 @@ def runs(data: Path, out: Path, shots: int, seed: int, model: str | None) -> tup
     with probing_once():
         linear = foveal.train(source, out=out / f"linear-{seed}", model="linear", **settings)
         return foveal.train(
-            source, out=out / f"{model or 'default'}-{seed}", model=model, epochs=epochs, **settings
+            source, out=out / f"{model or 'default'}-{seed}", model=model or "vpt_deep", epochs=epochs, **settings
         ), linear
 
 
