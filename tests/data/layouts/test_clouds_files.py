@@ -208,3 +208,19 @@ def test_arrays_are_copied():
     item = load_cloud(BOTH, name="mine")
     assert item.name == "mine"
     assert not np.shares_memory(item.values, BOTH)
+
+
+@pytest.mark.parametrize(
+    ("header", "end"),
+    [
+        ("id,x,y,z", "Total,9,9,9\n"),
+        ("id,x,y,z", 'Sum,9,9,9\n"Mean",1,1,1\n\n'),
+        ("id,x,y,z", "# 7,9,9,9\n"),
+        (",0E+00,1,2", ""),
+        (",0.0,1.0,2.0", ""),
+        (",０,１,２", ""),
+    ],
+)
+def test_totals_and_headers_are_no_points(write, header, end):
+    body = "".join(f"{at},{x},{y},{z}\n" for at, (x, y, z) in enumerate(POINTS))
+    np.testing.assert_allclose(load_cloud(write("a.csv", f"{header}\n{body}{end}")).values, POINTS, atol=1e-6)

@@ -276,12 +276,13 @@ def test_names_find_their_values(tmp_path, text, values, ignore, expected):
         ("classes.txt", "0 a\n1 b\nc", "is not written like the others"),
         ("classes.txt", "0 a\n1 b\n1 c", "2 classes have the value 1"),
         ("classes.txt", "\n", "lists no class"),
+        ("classes.csv", "name,remarks\n", "lists 0 classes"),
         ("classes.txt", "a\n" * 3000, "limit of 2,000"),
         ("class_dict.csv", "name,r,g,b\na,0,0,300", "from 0 to 255"),
         ("id2label.json", '{"0": "a",\n', "line 2"),
         ("id2label.json", '{"0": {"name": "a"}}', "should read like"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_faulty_lists_are_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

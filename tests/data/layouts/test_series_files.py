@@ -140,8 +140,9 @@ def test_ucr_text_with_no_labels(tmp_path):
         read_series(tmp_path / "a.tsv")
 
 
-def test_human_activity(tmp_path):
-    data = read_series(write(tmp_path / "ConfLongDemo_JSI.txt", ACTIVITY).parent)
+@pytest.mark.parametrize("text", [ACTIVITY, "Recorded in May\n\n" + ACTIVITY.replace(",", ";")])
+def test_human_activity(tmp_path, text):
+    data = read_series(write(tmp_path / "ConfLongDemo_JSI.txt", text).parent)
     first, second = data.splits["train"]
     assert has_series(tmp_path)
     assert (len(data.meta.channels), len(data.meta.parts)) == (12, 7)

@@ -1,12 +1,17 @@
 """Labels that are written as a column of 0 and 1 for each class."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, islice, starmap, zip_longest
 
 import numpy as np
 
+from foveal.data.io.delimited import Row
+from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid
 from foveal.data.layouts.common import as_whole
 from foveal.data.split_names import splits_in
+from foveal.errors import DatasetError
+from foveal.text import format_names
 
 _MARKS = {**dict.fromkeys(("1", "true", "yes", "x"), 1), **dict.fromkeys(("0", "false", "no", ""), 0)}
 _DUMMY_PREFIX = re.compile(r"(?i)^(?:label|class|category|target)_(?=\D)")  # As pandas' get_dummies names columns.
@@ -35,3 +40,29 @@ def class_names(header: Sequence[str], columns: Sequence[int]) -> dict[int, str]
     """By column. is_train and is_test are no classes."""
     names = {column: _DUMMY_PREFIX.sub("", header[column]) for column in columns}
     return {} if all(map(splits_in, names.values())) else names
+
+
+def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
+    """If the table has a column for each class, the column "label" takes their place in its header and rows."""
+    rows, header = iter(rows), table.header
+    top = list(islice(rows, PREVIEW_ROWS))
+    columns = zip(header, zip_longest(*(cells for _, cells in top if cells != header), fillvalue=""), strict=False)
+    marks = {at: own for at, (name, cells) in enumerate(columns) if name and (own := to_marks(cells)) is not None}
+    if not (classes := class_names(header, exclusive_columns(marks))):
+        return chain(top, rows)
+
+    def merged(cells: list[str], label: str) -> list[str]:
+        return [label if at in classes else x for at, x in enumerate(cells) if at not in classes or at == min(classes)]
+
+    def labelled(line: int, cells: list[str]) -> Row:
+        if cells == header:
+            return line, merged(header, "label")
+        cells = cells + [""] * (max(classes) + 1 - len(cells))
+        own = to_marks([cells[column] for column in classes]) if any(cells[x] for x in classes) else np.zeros(0)
+        if own is None or own.sum() > 1:
+            raise DatasetError(f"{table.place(line)} does not mark just one class with a 1. Correct it, or remove it.")
+        return line, merged(cells, "".join(compress(classes.values(), own)))
+
+    table.header = merged(header, "label")
+    table.notes.append(f"Took the classes from the one-hot columns of {table.name}: {format_names(classes.values())}.")
+    return starmap(labelled, chain(top, rows))

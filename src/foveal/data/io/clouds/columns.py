@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -19,10 +20,10 @@ from foveal.data.io.clouds.shape import (
     is_whole,
     wrong_length,
 )
-from foveal.data.io.delimited import Row, first_rows, parse_rows, strip_sep_line
-from foveal.data.io.tables.body import data_rows
+from foveal.data.io.delimited import Row, first_rows, parse_rows, strip_sep_line, unquoted
+from foveal.data.io.tables.body import SUMMARY, data_rows
 from foveal.data.io.tables.grid import Grid, filled, naming
-from foveal.data.io.tables.numbers import ambiguity, decimal_mark, is_fraction, looks_numeric, parse_numbers
+from foveal.data.io.tables.numbers import ambiguity, as_label, decimal_mark, is_fraction, looks_numeric, parse_numbers
 from foveal.data.io.tables.read import numeric_delimiter
 from foveal.data.io.text import check_line_length, check_lines, read_text
 from foveal.errors import DatasetError
@@ -31,6 +32,7 @@ from foveal.text import format_names, printable, quoted
 MAX_UNNAMED_COLUMNS = 32
 _MAX_PREAMBLE, _MAX_LINE, _BATCH_ROWS = 50, 4 * 2**20, 2**14
 _COMMENTS = ("#", "//", "%")
+_COMMENTED = re.compile(r"^(# |//|%)", re.MULTILINE)
 _GAP = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,6}!)|-?\b([iI]nf|NA)\b")  # A point with such a coordinate is left out.
 
 
@@ -177,7 +179,8 @@ def find_rows(text: str, name: str) -> Rows:
     # pandas numbers the columns that have no names, and leaves a gap above its index.
     index = int(not body[0][0])
     has_fractions = any(map(is_fraction, body[1] if body[1:] else []))
-    if (index or has_fractions) and body[0][index:width] == list(map(str, range(width - index))):
+    numbers = [as_label(normalize("NFKC", cell)) for cell in body[0][index:width]] if index else body[0][:width]
+    if (index or has_fractions) and numbers == list(map(str, range(width - index))):
         return Rows(name, text, top[start][0] + 1, delimiter, None, list(range(index, width)), stated)
     return Rows(name, text, top[start][0], delimiter, None, list(range(width)), stated)
 
@@ -227,6 +230,10 @@ def _plain_values(rows: Rows, width: int) -> np.ndarray:
     columns = rows.columns if len(rows.columns) < width else None  # With these, NumPy lets uneven rows pass.
     if body.isspace() or not body or (columns and any(len(line.split(delimiter)) != width for line in lines if line)):
         raise ValueError("the rows are uneven")
+    # In a column that is not read, NumPy would not stumble over these.
+    last = body.rstrip().rpartition("\n")[2].split(delimiter)
+    if columns and (any(SUMMARY.fullmatch(unquoted(cell)) for cell in last) or _COMMENTED.search(body)):
+        raise ValueError("some rows are no points")
     values = np.loadtxt(lines, delimiter=delimiter, comments=None, usecols=columns, ndmin=2)
     if values.shape[1] != len(rows.columns):
         raise ValueError("the rows do not fit the header")

@@ -12,7 +12,7 @@ from foveal.data.io.tables.numbers import looks_numeric
 from foveal.errors import DatasetError
 from foveal.text import format_names, quoted
 
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
+SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt):?", re.IGNORECASE)
 _FOOTNOTE = re.compile(r"(source|note|quelle)s? ?:", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?!\S+[!?]$|N/A$|NV$)")  # But not a spreadsheet's error, such as #DIV/0!.
 _CURES: dict[str | None, str] = {
@@ -153,4 +153,4 @@ def _is_note(grid: Grid, row: list[str], measured: list[int]) -> bool:
 def _is_summary(rows: deque[Row]) -> bool:
     """Whether the last row is labelled "Total" or the like, as no row above it is."""
     column, label = next((column, cell) for column, cell in enumerate(rows[-1][1]) if cell)
-    return bool(_SUMMARY.fullmatch(label)) and sum(_cell(cells, column) == label for _, cells in rows) == 1
+    return bool(SUMMARY.fullmatch(label)) and sum(_cell(cells, column) == label for _, cells in rows) == 1

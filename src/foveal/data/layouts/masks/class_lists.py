@@ -123,7 +123,10 @@ def _from_table(path: Path) -> list[ListedClass] | None:
     if name is None or header[0].startswith("# ") or any(map(str.isdecimal, header)):
         return None
     is_plain, is_data = value is None and not colour, len(top) == 1 or (len(header) == 1 and at > 0)
-    if is_plain and (path.suffix.lower() != ".csv" or grid.delimiter == " " or is_data):
+    is_csv = path.suffix.lower() == ".csv"
+    if is_csv and len(top) == 1 and keys[0] in _COLUMNS:
+        return []  # A header alone, and not a line of names.
+    if is_plain and (not is_csv or grid.delimiter == " " or is_data):
         return None
     grid = open_table(path, _COLUMNS)
     rows = [cells for cells in [*grid.titles, grid.header, *(cells for _, cells in grid.rows)][at:] if cells != header]

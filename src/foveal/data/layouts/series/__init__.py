@@ -16,7 +16,7 @@ from foveal.data.job import Job
 from foveal.data.layouts import Layout
 from foveal.data.layouts.series.files import find_series_files, has_series, reader_for
 from foveal.data.layouts.series.long_form import read_long_form
-from foveal.data.layouts.series.roles import ROLE_FLAGS, SeriesColumns, choose_roles, preview
+from foveal.data.layouts.series.roles import ROLE_FLAGS, SeriesColumns, choose_roles, open_series
 from foveal.errors import ConfigError, DatasetError, FovealError
 from foveal.text import counted, format_names
 
@@ -106,12 +106,12 @@ def series_columns(path: str | os.PathLike[str]) -> dict[str, str] | None:
         file = next(iter(find_series_files(Path(path))[0].values()))
         if file.suffix.lower() not in TABLE_SUFFIXES or reader_for(file):
             return None
-        top = preview(file, SeriesColumns({}))
+        top = open_series(file, SeriesColumns({}), top=True)
         header = top.header
+        rows = [row for _, row in top.rows if len(row) >= len(header)]
         roles, _ = choose_roles("", header, SeriesColumns({"group": "none"}))
     except (FovealError, OSError, ValueError):
         return None
-    rows = [row for _, row in top.rows if len(row) >= len(header)]
     ids, times, labels = ({row[header.index(roles[role])] for row in rows} for role in ("id", "time", "target"))
     # In a table sorted by time, the first rows may all be of different series.
     recurs = len(ids) < len(rows) or (len(times) == 1 and len(rows) > PREVIEW_ROWS // 2)

@@ -7,7 +7,7 @@ import numpy as np
 
 from foveal.data.dataset import Dataset, Record
 from foveal.data.io.delimited import parse_rows
-from foveal.data.io.tables.grid import Grid
+from foveal.data.io.tables.grid import Grid, filled
 from foveal.data.io.tables.table import Table
 from foveal.data.io.text import read_text
 from foveal.data.items import Item, ItemMeta
@@ -16,7 +16,9 @@ from foveal.data.layouts.series.values import channel_values, to_grid
 from foveal.errors import DatasetError
 from foveal.text import format_names, printable, quoted
 
-_ROW_START = re.compile(r"[A-Z]\d\d, ?\d{3}-\d{3}-\d{3}-\d{3},")
+_ROW_START = re.compile(r"""(?m)^ *"?[A-Za-z]\d\d"? *([,;\t|]) *"?\d{3}-\d{3}-\d{3}-\d{3}"? *\1""")
+
+_HEADER = "recording", "tag", "ticks", "date", "x", "y", "z", "activity"
 
 _TICKS_PER_STEP, _STEPS_PER_SECOND = 100_000, 100  # Ticks of 100 ns, and steps of 10 ms.
 _TAGS = {
@@ -39,13 +41,18 @@ _CLASS_INDEX = {activity: index for index, merged in enumerate(_CLASSES.values()
 
 
 def is_activity(path: Path, start: str, expected: bool) -> bool:
-    return bool(_ROW_START.match(start.lstrip()))
+    """Under a title too, but a header makes it an ordinary table."""
+    first = _ROW_START.search(start[:2000])
+    above = start[: first.start()].split("\n") if first else []
+    return bool(first and all(len(filled(line.split(first[1]))) < len(_HEADER) for line in above))
 
 
 def read_activity(path: Path, wanted: SeriesColumns) -> Dataset:
-    name = printable(path)
-    header = ["recording", "tag", "ticks", "date", "x", "y", "z", "activity"]
-    table = Table(Grid(name, parse_rows(name, read_text(path), ","), ",", header), [])
+    name, text = printable(path), read_text(path)
+    first = _ROW_START.search(text)
+    assert first
+    rows = parse_rows(name, "\n" * text.count("\n", 0, first.start()) + text[first.start() :], first[1])
+    table = Table(Grid(name, rows, first[1], list(_HEADER)), ["x", "y", "z"])
     ticks = table.texts("ticks")
     if not all(re.fullmatch(r"[0-9]{1,18}", cell) for cell in ticks):
         raise DatasetError(f"{name} has ticks that are no whole numbers. Use the file as published: Excel rounds them.")
@@ -65,7 +72,9 @@ def read_activity(path: Path, wanted: SeriesColumns) -> Dataset:
         )
     channels = [f"{tag}_{axis}" for tag in _TAGS.values() for axis in "xyz"]
     note = "As in the Human Activity benchmark, times are rounded to 10 ms and the 11 activities are merged into 7."
-    return Dataset(path, "Human Activity", {"train": records}, [note], meta=ItemMeta(channels, list(_CLASSES)))
+    return Dataset(
+        path, "Human Activity", {"train": records}, [*table.notes, note], meta=ItemMeta(channels, list(_CLASSES))
+    )
 
 
 def _indices(table: Table, column: str, known: dict[str, int]) -> np.ndarray:

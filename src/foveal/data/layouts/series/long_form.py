@@ -12,10 +12,10 @@ from foveal.data.dataset import Dataset, Record
 from foveal.data.io.tables.dates import parse_dates
 from foveal.data.io.tables.grid import Columns, check_size, column_key, filled, format_header, has_column, naming
 from foveal.data.io.tables.numbers import as_label, is_ambiguous, is_fraction, looks_numeric
-from foveal.data.io.tables.read import read_table
 from foveal.data.io.tables.table import Table
 from foveal.data.items import Item, ItemMeta, check_classes
-from foveal.data.layouts.series.roles import NONE, ROLE_FLAGS, SeriesColumns, choose_roles, is_bookkeeping, preview
+from foveal.data.layouts.one_hot import exclusive_columns, to_marks
+from foveal.data.layouts.series.roles import NONE, ROLE_FLAGS, SeriesColumns, choose_roles, is_bookkeeping, open_series
 from foveal.data.layouts.series.values import (
     channel_values,
     check_values,
@@ -50,7 +50,7 @@ def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, no
             splits
             and split == "test"
             and wanted.labelled
-            and not has_column(preview(file, wanted).header, wanted.named["target"])
+            and not has_column(open_series(file, wanted, top=True).header, wanted.named["target"])
         ):
             notes.append(f"Left out {file}, which has no column {wanted.named['target']!r} of labels.")
             continue
@@ -78,7 +78,8 @@ def read_long_form(path: Path, files: dict[str, Path], wanted: SeriesColumns, no
 
 def _open(path: Path, wanted: SeriesColumns) -> tuple[Table, dict[str, str]]:
     """The table, and the column of each role."""
-    name, header = printable(path), preview(path, wanted).header
+    grid = open_series(path, wanted)
+    name, header = grid.name, grid.header
     names = Columns(name, header)
     if all(map(looks_numeric, filled(header))) and not any(map(names.all, wanted.named.values())):
         raise DatasetError(
@@ -88,7 +89,7 @@ def _open(path: Path, wanted: SeriesColumns) -> tuple[Table, dict[str, str]]:
     roles, guessed = choose_roles(name, header, wanted)
     # A row of units or totals shows in the columns of values.
     values = [column for column in wanted.features or filled(header) if len(names.all(column)) == 1]
-    table = read_table(path, list(dict.fromkeys([*roles.values(), *values])))
+    table = Table(grid, list(dict.fromkeys([*roles.values(), *values])))
     if guessed:
         choices = ", ".join(f"{ROLE_FLAGS[role]} {quoted(roles[role])}" for role in guessed)
         table.notes.append(f"Chose columns of {name} by their names: {choices}. Pass these flags to choose others.")
@@ -184,6 +185,8 @@ def _read_channels(table: Table, roles: dict[str, str], wanted: SeriesColumns) -
         return _read_tidy(table, owners[0], values[0], features)
     if features is None:
         measured = [name for name in free if not is_bookkeeping(name, roles.get("target"))]
+        given_away = _spelling_labels(table, measured, roles["target"]) if "target" in roles else []
+        measured = [name for name in measured if name not in given_away]
         if not (features := [name for name in measured if table.kind(name) == "number" and not table.is_empty(name)]):
             raise DatasetError(
                 f"{table.name} has no column of numbers to take for a channel. Its columns are "
@@ -196,6 +199,16 @@ def _read_channels(table: Table, roles: dict[str, str], wanted: SeriesColumns) -
         raise DatasetError(f"{busy!r} has another role in {table.name}. Leave it out of --features.")
     grid = np.stack([channel_values(table.numbers(name), f"{table.name}, column {name!r}") for name in features], 1)
     return _Readings(features, np.broadcast_to(np.arange(len(features)), grid.shape), grid)
+
+
+def _spelling_labels(table: Table, columns: list[str], target: str) -> list[str]:
+    """Those that are the labels again, one-hot."""
+    marks = {at: own for at, name in enumerate(columns) if (own := to_marks(table.texts(name))) is not None}
+    if not (hot := exclusive_columns(marks)):
+        return []
+    labels = table.texts(target)
+    pairs = set(zip(labels, np.argmax([marks[at] for at in hot], 0).tolist(), strict=True))
+    return [columns[at] for at in hot] if len(pairs) == len(set(labels)) == len({at for _, at in pairs}) > 1 else []
 
 
 def _read_tidy(table: Table, name_column: str, value_column: str, features: list[str] | None) -> _Readings:

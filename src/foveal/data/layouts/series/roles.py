@@ -6,6 +6,7 @@ from pathlib import Path
 
 from foveal.data.io.tables.grid import Columns, Grid, column_key, filled, unclear_column
 from foveal.data.io.tables.read import open_table
+from foveal.data.layouts.one_hot import as_one_label
 from foveal.data.layouts.splits import SPLIT_COLUMNS
 from foveal.errors import ConfigError
 
@@ -49,9 +50,13 @@ class SeriesColumns:
     labelled: bool = True
 
 
-def preview(path: Path, wanted: SeriesColumns) -> Grid:
+def open_series(path: Path, wanted: SeriesColumns, *, top: bool = False) -> Grid:
     usual = (name for ranks in _USUAL.values() for rank in ranks for name in rank)
-    return open_table(path, [*wanted.named.values(), *usual], top=True)
+    grid = open_table(path, [*wanted.named.values(), *usual, *(wanted.features or ())], top=top)
+    has_labels = any(_plain(cell) in rank for rank in _USUAL["target"] for cell in grid.header)
+    if wanted.labelled and not has_labels and wanted.named.get("target", "label") == "label":
+        grid.rows = as_one_label(grid, grid.rows)
+    return grid
 
 
 def choose_roles(name: str, header: list[str], wanted: SeriesColumns) -> tuple[dict[str, str], list[str]]:

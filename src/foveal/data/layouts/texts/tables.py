@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, islice, starmap, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from foveal.data.io.files import naming_os_errors
 from foveal.data.io.structured import first_entries, parse_json, parse_json_lines
 from foveal.data.io.tables.grid import (
     NESTED,
-    PREVIEW_ROWS,
     Columns,
     Grid,
     check_size,
@@ -26,7 +25,7 @@ from foveal.data.io.tables.grid import (
 )
 from foveal.data.io.tables.read import TABLE_SUFFIXES, open_table
 from foveal.data.io.text import read_start, read_text
-from foveal.data.layouts.one_hot import class_names, exclusive_columns, to_marks
+from foveal.data.layouts.one_hot import as_one_label
 from foveal.data.layouts.texts.encoding import is_listops
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import format_names, printable
@@ -121,25 +120,8 @@ def label_column(
 
 
 def with_one_hot_labels(table: Grid, rows: Iterable[Row], wanted: TextColumns) -> Iterator[Row]:
-    """If the table has no column of labels but one for each class, its header and rows gain the column "label"."""
-    rows = iter(rows)
-    if likely_labels(table.header) or wanted.target not in (None, "label"):
-        return rows
-    top = list(islice(rows, PREVIEW_ROWS))
-    columns = zip(table.header, zip_longest(*(cells for _, cells in top), fillvalue=""), strict=False)
-    marks = {at: own for at, (name, cells) in enumerate(columns) if name and (own := to_marks(cells)) is not None}
-    if not (classes := class_names(table.header, exclusive_columns(marks))):
-        return chain(top, rows)
-    table.header = [*table.header, "label"]
-    table.notes.append(f"Took the classes from the one-hot columns of {table.name}: {format_names(classes.values())}.")
-
-    def labelled(line: int, cells: list[str]) -> Row:
-        own = to_marks([cells[column] if column < len(cells) else "" for column in classes])
-        if own is None or own.sum() > 1:
-            raise DatasetError(f"{table.place(line)} does not mark just one class with a 1. Correct it, or remove it.")
-        return line, [*cells, "".join(compress(classes.values(), own))]
-
-    return starmap(labelled, chain(top, rows))
+    is_labelled = likely_labels(table.header) or wanted.target not in (None, "label")
+    return iter(rows) if is_labelled else as_one_label(table, rows)
 
 
 def open_texts(path: Path, wanted: TextColumns, *, top: bool = False) -> tuple[str, Grid]:
