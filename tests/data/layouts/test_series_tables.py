@@ -40,7 +40,7 @@ def check_long(data):
     [
         LONG,
         LONG.replace(",", ";").replace(".", ","),
-        ONE_HOT,
+        ONE_HOT + "Total,,,,2,2\n",
         ONE_HOT.replace("\n10,0,", "\nid,time,x,y,run,walk\n10,0,"),
         "id,time,x,y,a,b,label\n10,1,5.5,6,0,1,walk\n2,0.5,3,,1,0,run\n10,0,7,8,0,1,walk\n2,0,1,2,1,0,run\n",
         "Trial of 3 May\n\n" + LONG.replace("label\n", "label\n,s,g,g,\n"),

@@ -46,7 +46,7 @@ def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
     """If the table has a column for each class, the column "label" takes their place in its header and rows."""
     rows, header = iter(rows), table.header
     top = list(islice(rows, PREVIEW_ROWS))
-    columns = zip(header, zip_longest(*(cells for _, cells in top if cells != header), fillvalue=""), strict=False)
+    columns = zip(header, zip_longest(*(cells for _, cells in top), fillvalue=""), strict=False)
     marks = {at: own for at, (name, cells) in enumerate(columns) if name and (own := to_marks(cells)) is not None}
     if not (classes := class_names(header, exclusive_columns(marks))):
         return chain(top, rows)
@@ -55,8 +55,6 @@ def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
         return [label if at in classes else x for at, x in enumerate(cells) if at not in classes or at == min(classes)]
 
     def labelled(line: int, cells: list[str]) -> Row:
-        if cells == header:
-            return line, merged(header, "label")
         cells = cells + [""] * (max(classes) + 1 - len(cells))
         own = to_marks([cells[column] for column in classes]) if any(cells[x] for x in classes) else np.zeros(0)
         if own is None or own.sum() > 1:

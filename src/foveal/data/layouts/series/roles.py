@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.data.io.tables.body import data_rows
 from foveal.data.io.tables.grid import Columns, Grid, column_key, filled, unclear_column
 from foveal.data.io.tables.read import open_table
 from foveal.data.layouts.one_hot import as_one_label
@@ -55,7 +56,7 @@ def open_series(path: Path, wanted: SeriesColumns, *, top: bool = False) -> Grid
     grid = open_table(path, [*wanted.named.values(), *usual, *(wanted.features or ())], top=top)
     has_labels = any(_plain(cell) in rank for rank in _USUAL["target"] for cell in grid.header)
     if wanted.labelled and not has_labels and wanted.named.get("target", "label") == "label":
-        grid.rows = as_one_label(grid, grid.rows)
+        grid.rows, grid.is_clean = as_one_label(grid, data_rows(grid, range(len(grid.header)))), True
     return grid
 
 
