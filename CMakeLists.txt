@@ -54,8 +54,9 @@ if(FOVEAL_SANITIZE)
 endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
-set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp gated_norm.cpp
-            multiply.cpp packed.cpp scan.cpp table.cpp fused_mlp.cpp fused_mlp_backward.cpp tree.cpp)
+set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp fused_mlp.cpp
+            fused_mlp_backward.cpp gated_norm.cpp multiply.cpp packed.cpp packed_attention.cpp packed_product.cpp
+            refine.cpp scan.cpp table.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags ${optimise} -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

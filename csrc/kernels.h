@@ -144,7 +144,8 @@ constexpr Index GROUP = 384;  // The input channels of a packed layer that share
 
 struct PackedLinear {
     Precision precision;
-    bool fused;  // Whether the processor has one instruction for a dot product in this precision.
+    bool fused;   // Whether the processor has one instruction for a dot product in this precision.
+    bool paired;  // Whether Winograd's inner product is to be used where it can.
     Index in, out;
     float* data;  // As `pack` leaves it, for its own instruction set.
 };
@@ -180,6 +181,21 @@ struct Chain {
     Step steps[2];
 };
 
+// softmax(q . k / sqrt(width)) . v, with both products in int16. The width is at most GROUP.
+struct PackedAttention {
+    bool fused, paired;
+    Index batch, heads, queries, keys, width;
+    Heads q, k, v, out;  // float32, with contiguous rows.
+};
+
+// y = x + conv(norm(gelu(conv(norm(x))))), with depthwise 3 × 3 convolutions. Both are (batch, rows, columns, dim).
+struct Refine {
+    Index batch, rows, columns, dim;
+    const float *x, *weights;  // The second is (2, 12, dim): each norm's gain and shift, and then a bias and nine taps.
+    float eps[2];
+    float* y;
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
@@ -199,6 +215,8 @@ struct Kernels {
     Index (*packed_size)(const PackedLinear&);
     void (*pack)(const PackedLinear&, const Unpacked&, int threads);
     void (*packed)(const Chain*, Index count, int threads);
+    void (*packed_attention)(const PackedAttention&, int threads);
+    void (*refine)(const Refine&, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -224,6 +242,8 @@ void decayed_backward(const Decayed&, const DecayedGrads&, int threads);
 Index packed_size(const PackedLinear&);
 void pack(const PackedLinear&, const Unpacked&, int threads);
 void packed(const Chain*, Index count, int threads);
+void packed_attention(const PackedAttention&, int threads);
+void refine(const Refine&, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

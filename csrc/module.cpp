@@ -7,7 +7,7 @@ namespace foveal {
 namespace {
 
 // Raise this, and INTERFACE in ops/binary.py, whenever a function or its arguments change.
-constexpr int INTERFACE = 3;
+constexpr int INTERFACE = 4;
 
 Heads heads_of(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
     return heads(tensor, {op.batch, op.heads, rows, op.width}, present);

@@ -8,7 +8,8 @@ namespace foveal {
 namespace {
 
 constexpr Index ROWS_A_THREAD = 1024;  // A block takes so many rows at once, in whole samples, to stay in the cache.
-constexpr Index MANY_QUERIES = 96;     // From here on, the kernel that tiles the queries too is the faster.
+constexpr Index MANY_QUERIES = 96;     // From here on, the kernels that tile the queries too are the faster.
+constexpr Index PAIRED_WIDTH = 96;     // Narrower inputs gain little, and may be raw values of very unequal sizes.
 
 template <class Enum>
 Enum named(const std::string& name, std::initializer_list<const char*> names, const char* what) {
@@ -43,7 +44,7 @@ public:
             const Tensor &weight = t[2 + 2 * index], &bias = t[3 + 2 * index];
             const Unpacked given{dense(weight, {to, from}), dense(bias, {to}, bias.has_value()),
                                  last ? scale : nullptr};
-            PackedLinear layer{kind, fused, from, to, nullptr};
+            PackedLinear layer{kind, fused, this_processor().spare_adders && from >= PAIRED_WIDTH, from, to, nullptr};
             layer.data = weights_[index].emplace(1, table.packed_size(layer)).data;
             run(&Kernels::pack, isa, threads, layer, given);
             return layer;
@@ -173,6 +174,7 @@ void packed_block(const std::string&, Index wanted, const Tensors& t, const std:
     const Heads offered = both ? split(latents.projected + width, m, 2 * width) : Heads{};
     const Heads to_latents = split(latents.attended, m, width);
     const Heads to_tokens = both ? split(tokens.attended, n, width) : Heads{};
+    const bool is_rounded = layers[0]->mlp.first.precision != Precision::fp32;
 
     for (Index sample = 0; sample < batch; sample += group) {
         const Index count = std::min(group, batch - sample);
@@ -181,12 +183,25 @@ void packed_block(const std::string&, Index wanted, const Tensors& t, const std:
         if (both || mask || m < MANY_QUERIES)
             table.bidirectional({count, heads, m, n, d, queries, offered, keys, values,
                                  mask ? mask + sample * n : nullptr, to_latents, to_tokens, log_sum}, threads);
+        else if (is_rounded && d <= GROUP)
+            table.packed_attention({this_processor().vnni, this_processor().spare_adders, count, heads, m, n, d,
+                                    queries, keys, values, to_latents}, threads);
         else
             table.decayed({count, heads, m, n, d, queries, keys, values, to_latents, nullptr, nullptr, false, log_sum},
                           threads);
         const Chain after[] = {both ? tokens.after(sample, count) : Chain{}, latents.after(sample, count)};
         table.packed(after + !both, 1 + both, threads);
     }
+}
+
+// x, the weights and y.
+void refine(const std::string& isa, Index threads, const Tensors& t, float first_eps, float second_eps) {
+    check_tensors(t, "rrw");
+    const Index batch = size(t[0], 4, 0), rows = size(t[0], 4, 1), columns = size(t[0], 4, 2), dim = size(t[0], 4, 3);
+    const Shape shape = {batch, rows, columns, dim};
+    run(&Kernels::refine, isa, threads,
+        Refine{batch, rows, columns, dim, dense(t[0], shape), dense(t[1], {2, 12, dim}), {first_eps, second_eps},
+               dense(t[2], shape)});
 }
 
 }  // namespace
@@ -196,6 +211,7 @@ void define_packed(nb::module_& module) {
     module.def("packed_mlp", packed_mlp);
     module.def("packed_mlp_backward", packed_mlp_backward);
     module.def("packed_block", packed_block);
+    module.def("refine", refine);
 }
 
 }  // namespace foveal

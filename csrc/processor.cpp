@@ -16,6 +16,7 @@ Processor asked() {
     unsigned a = 0, b = 0, c = 0, d = 0;
     found.amd = __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
     if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return found;
+    found.spare_adders = found.amd && (a >> 8 & 0xf) + (a >> 20 & 0xff) >= 0x19;  // The family.
     unsigned saved;  // The registers that the operating system keeps for a thread.
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;

@@ -71,7 +71,9 @@ def test_a_block_is_one_call_for_each_attention_and_is_packed_once(name, calls, 
     (fast := foveal.optimize(model))(images)
     monkeypatch.setattr(native, "call", lambda kernel, *rest: names.append(kernel) or call(kernel, *rest))
     fast(images)
-    assert [x for x in names if x != "packed_mlp"] == ["packed_block"] * (calls if name == "bixt" else model.depth)
+    assert [x for x in names if x not in ("packed_mlp", "refine")] == ["packed_block"] * (
+        calls if name == "bixt" else model.depth
+    )
 
 
 def test_padding_hooks_and_other_methods():
@@ -178,6 +180,10 @@ def test_a_predictor_follows_its_model(tmp_path):
         lambda: None,
         lambda: block.cross_ffn.fc2.weight.data.mul_(3),
         lambda: block.self_attn.qkv.bias.data.add_(1),
+        lambda: block.refine.conv2.weight.data.mul_(3),
+        lambda: predictor.model.tokenizer.embed[1].running_mean.add_(1),
+        lambda: setattr(predictor.model.tokenizer.embed[4], "running_var", torch.full((32,), 9.0)),
+        lambda: predictor.model.tokenizer.position.weight.data.mul_(3),
         lambda: block.self_ffn.register_forward_hook(lambda *call: -call[2]),
         lambda: setattr(block.cross.attn, "proj_tokens", nn.Identity()),
         lambda: setattr(predictor, "model", randomised(model)),

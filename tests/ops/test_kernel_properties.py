@@ -217,6 +217,35 @@ def test_no_integer_overflows_where_inputs_and_weights_line_up(isa, precision):
     assert ((found - rows @ rows.T).abs() <= 0.02 * rows.norm(dim=1).outer(rows.norm(dim=1))).all()
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e-18, 1, 1e18, 1e30])
+def test_float32_stays_exact_at_any_size_and_beside_outliers(isa, size):
+    torch.manual_seed(0)
+    x, weight = torch.randn(23, 500) * size, torch.randn(40, 500) / 1000
+    x[1] = weight[2] = 0
+    x[::2, [7, 135]] *= 1000  # Partners in Winograd's inner product.
+    weight[::3, 300] *= 1000
+    found = packed.mlp(packed.pack(Weights(None, None, weight, None, None, None, None), "fp32"), x)
+    x, weight = x.double(), weight.double()
+    assert ((found - x @ weight.T).abs() <= 1e-6 * x.norm(dim=1).outer(weight.norm(dim=1))).all()
+
+
+def test_rounded_attention_gives_the_results_of_float32(isa, threads):
+    for _, draw in draws(isa, "attention", ROUNDS):
+        heads, lengths = draw.size(3), (95 + draw.size(200), draw.size(900))
+        width = heads * (4 + draw.size(70))
+        layers = [packed_weights(draw, *x) for x in ((30, width), (width, 30), (30, 20, 30), (30, 2 * width))]
+        latents, tokens = (torch.randn(2, length, 30) * draw.choice([1, 3]) for length in lengths)
+        rounded, exact = ([packed.pack(x, name, eps=0.01) for x in layers] for name in ("int16", "fp32"))
+        threads(draw.choice([1, 5]))
+        found, wanted = (packed.block(x, heads, latents, tokens)[0] for x in (rounded, exact))
+        assert (found - wanted).norm() <= 1e-3 * (wanted - latents).norm()
+        tokens[0, -1] = math.nan
+        threads(2)
+        spoilt = packed.block(rounded, heads, latents, tokens)[0]
+        assert spoilt[0].isnan().all()
+        assert torch.equal(spoilt[1], found[1])
+
+
 def test_weights_that_do_not_fit_are_refused():
     good = Weights(*torch.randn(2, 5), torch.randn(7, 5), torch.randn(7), torch.randn(3, 7), *torch.randn(2, 3))
     for name, x in good._asdict().items():

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops import packed
@@ -129,6 +130,26 @@ def _frozen_mlp(draw):
     return Case(kernel, inputs, plain, constant=range(2, 9), takes_empty=False)
 
 
+def _refine(draw):
+    shape = draw.count(3), draw.size(40), draw.size(9), 3 + draw.size(40)
+
+    def plain(x, weights):
+        y = x
+        for stage, (gain, shift, bias, *taps) in enumerate(weights):
+            y = F.layer_norm(F.gelu(y) if stage else y, shape[3:], gain, shift, (0.01, 0.1)[stage]).permute(0, 3, 1, 2)
+            y = F.conv2d(y, torch.stack(taps, 1).view(-1, 1, 3, 3), bias, padding=1, groups=shape[3]).permute(
+                0, 2, 3, 1
+            )
+        return x + y
+
+    def kernel(x, weights):
+        return packed.refine(x, weights.contiguous(), (0.01, 0.1))
+
+    return Case(
+        kernel, [torch.randn(shape), torch.randn(2, 12, shape[3]) / 2], plain, constant=(0, 1), takes_empty=False
+    )
+
+
 def _block(draw):
     batch, heads, both, lengths = draw.count(3), draw.size(3), draw.flip(), (draw.size(150), draw.size(1200))
     width, dims = heads * draw.size(20), (draw.size(40), draw.size(40))
@@ -236,6 +257,7 @@ CASES = {
     "fused_mlp": _fused_mlp,
     "frozen_mlp": _frozen_mlp,
     "block": _block,
+    "refine": _refine,
     "tree": _tree,
     "tree_layer": _tree_layer,
     "scan": _scan,

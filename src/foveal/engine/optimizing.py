@@ -74,6 +74,7 @@ class Optimized(nn.Module):
         super().__init__()
         self._packing = packing
         self._compiled: dict[str, Callable[..., Any]] = {}
+        self._is_cuda = any(x.is_cuda for x in packing.model.parameters())
         self.eval()
 
     @property
@@ -86,7 +87,7 @@ class Optimized(nn.Module):
     def _run(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         model = self._packing.model
         with torch.no_grad():
-            if not any(x.is_cuda for x in tree_leaves((arguments, options)) if isinstance(x, Tensor)):
+            if not self._is_cuda:
                 with self._packing.running(), _foreign_linears(model):
                     return getattr(model, method)(*arguments, **options)
             if method not in self._compiled:

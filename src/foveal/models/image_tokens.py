@@ -1,13 +1,16 @@
 """Images to tokens, as in BiXT: an embedding of patches plus an encoding of their positions."""
 
 import math
-from functools import lru_cache
-from typing import Literal
+from collections.abc import Callable
+from functools import lru_cache, partial, reduce
+from itertools import cycle
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from foveal.errors import ConfigError
 from foveal.nn.batchwise import BatchNorm2d
@@ -15,6 +18,7 @@ from foveal.nn.fused import project
 from foveal.nn.init import convolution, lecun_linear
 from foveal.nn.inputs import check_type, require_tensor
 from foveal.nn.packing import current_packing
+from foveal.nn.stock import is_stock
 from foveal.ops.exported import is_exporting, statically_equal
 from foveal.types import Tokens
 
@@ -126,11 +130,28 @@ class ImageTokenizer(nn.Module):
 
     def forward(self, images: Float[Tensor, "b c h w"]) -> Tokens:
         check_images(images, self.in_chans, self.position)
-        feature_map = self.embed(channels_last(images))
+        packing = current_packing(images)
+        embed = packing.kept(self.embed, lambda: _folded(self.embed), self.embed) if packing else self.embed
+        feature_map = embed(channels_last(images))
         grid = feature_map.shape[2], feature_map.shape[3]
         features = feature_map.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
-        encode = grid_positions
-        if (packing := current_packing(images)) and grid[0] * grid[1] <= _KEPT_TOKENS:
-            encode = packing.kept(self, lambda: lru_cache(1)(grid_positions))
-        positions = encode(*grid, images.device).to(images.dtype)[None]
+        if packing and grid[0] * grid[1] <= _KEPT_TOKENS and is_stock(self.position, nn.Linear):
+            encode = packing.kept(self, lambda: lru_cache(1)(self._positions), self.position)
+            return Tokens(features + encode(*grid), grid=grid)
+        positions = grid_positions(*grid, images.device).to(images.dtype)[None]
         return Tokens(project(positions, self.position, residual=features), grid=grid)
+
+    def _positions(self, rows: int, columns: int) -> Float[Tensor, "n d"]:
+        return self.position(grid_positions(rows, columns, self.position.weight.device))
+
+
+def _folded(embed: nn.Module) -> Callable[[Tensor], Tensor]:
+    """A stock `conv_embedding` with each BatchNorm inside its convolution. Anything else stays as it is."""
+    layers: list[Any] = list(embed) if is_stock(embed, nn.Sequential) else []  # type: ignore[call-overload]
+    if len(layers) % 3 != 2 or not all(map(is_stock, layers, cycle((nn.Conv2d, BatchNorm2d, nn.GELU)))):
+        return embed
+    if any(x.training or x.running_mean is None for x in layers[1::3]):
+        return embed
+    for at in reversed(range(0, len(layers), 3)):
+        layers[at : at + 2] = [fuse_conv_bn_eval(*layers[at : at + 2]).to(memory_format=torch.channels_last)]
+    return partial(reduce, lambda x, layer: layer.forward(x), layers)

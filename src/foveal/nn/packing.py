@@ -47,7 +47,8 @@ class Packing:
         """Forget everything if the model has changed. That takes about a millisecond to tell, so callers say when."""
         modules = list(self.model.modules())
         structure = [
-            (x, x.training, is_hooked(x), vars(x).get("eps"), *map(id, x._parameters.values())) for x in modules
+            (x, x.training, is_hooked(x), vars(x).get("eps"), *map(id, (x._parameters | x._buffers).values()))
+            for x in modules
         ]
         if structure != self._structure or any(version(x) != known for x, known in list(self._versions.items())):
             self._structure, self._kept, self._versions = structure, {}, {}
@@ -65,15 +66,16 @@ class Packing:
         finally:
             _running.packing = previous
 
-    def kept(self, key: Hashable, make: Callable[[], Kept], *sources: Tensor | None) -> Kept:
+    def kept(self, key: Hashable, make: Callable[[], Kept], *sources: Tensor | nn.Module | None) -> Kept:
         """What `make` gave for `key`, for as long as the model's structure and these weights stay the same."""
         kept = self._kept
         if key not in kept:
             with torch.inference_mode(False), torch.no_grad():
                 kept[key] = make()
             for source in sources:
-                if source is not None and source not in self._versions:
-                    self._versions[source] = version(source)
+                for tensor in (*source.parameters(), *source.buffers()) if isinstance(source, nn.Module) else [source]:
+                    if tensor is not None and tensor not in self._versions:
+                        self._versions[tensor] = version(tensor)
         return kept[key]
 
     def layer(
@@ -96,10 +98,7 @@ class Packing:
             weights = Weights(*a, b[0], b[1], *c, scale)
             return self._packed(weights, activation, 0.0 if norm is None else norm.eps, outputs)  # type: ignore[arg-type]
 
-        sources = () if (key := (first, norm, second, id(scale), activation, outputs)) in self._kept else key[:3]
-        return self.kept(
-            key, make, scale, *(x for module in sources if module is not None for x in module.parameters())
-        )
+        return self.kept((first, norm, second, id(scale), activation, outputs), make, scale, first, norm, second)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> packed.Layer | None:
         """None unless these are the model's own parameters, as opposed to something computed from them."""
@@ -108,8 +107,22 @@ class Packing:
         weights = Weights(None, None, weight, bias, None, None, None)
         return self.kept((id(weight), id(bias)), lambda: self._packed(weights), weight, bias)
 
+    def embedding(self, layer: nn.Module) -> packed.Layer | None:
+        """For pixels, whose detail would drown in their mean in fewer than 16 bits."""
+
+        def make() -> packed.Layer | None:
+            weight, bias = stock_parameters(layer, nn.Linear, zero_bias=True) or (None, None)
+            return None if weight is None else self._packed(Weights(None, None, weight, bias, *[None] * 3), fine=True)
+
+        return self.kept(layer, make, layer)
+
     def _packed(
-        self, weights: Weights, activation: Activation = "gelu", eps: float = 0.0, outputs: range | None = None
+        self,
+        weights: Weights,
+        activation: Activation = "gelu",
+        eps: float = 0.0,
+        outputs: range | None = None,
+        fine: bool = False,
     ) -> packed.Layer | None:
         given = [x for x in weights if x is not None]
         if not all(x.dtype == torch.float32 and x.is_cpu and x.numel() and x.layout == torch.strided for x in given):
@@ -120,7 +133,8 @@ class Packing:
             rows = slice(outputs.start, outputs.stop)
             weights = weights._replace(first=weights.first[rows], first_bias=weights.first_bias[rows])
         is_wide = all(min(x.shape) >= _NARROWEST for x in given if x.ndim == 2)
-        return packed.pack(weights, self.precision if is_wide else "fp32", activation, eps)
+        precision = "fp32" if not is_wide or self.precision == "fp32" else "int16" if fine else self.precision
+        return packed.pack(weights, precision, activation, eps)
 
 
 def running_packing() -> Packing | None:

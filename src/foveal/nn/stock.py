@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 _PLAIN = nn.Parameter, Tensor
-_TORCH_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Dropout)}
+_TORCH_FORWARDS = {
+    kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Conv2d, nn.GELU, nn.Dropout)
+}
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -12,12 +12,12 @@ from foveal.errors import ConfigError
 from foveal.nn.fused import project
 from foveal.nn.heads import attend, check_heads, join_heads, split_heads
 from foveal.nn.init import convolution, linear
-from foveal.nn.packing import Packing
+from foveal.nn.packing import Packing, current_packing
 from foveal.nn.padding import zero_padding
-from foveal.nn.stock import is_all_stock, is_stock
+from foveal.nn.stock import is_all_stock, is_stock, stock_parameters
 from foveal.ops.bidirectional import reference
 from foveal.ops.bidirectional.chunks import attend_in_chunks, worth_chunking
-from foveal.ops.packed import Layer
+from foveal.ops.packed import Layer, refine
 from foveal.parallel import rows
 from foveal.types import Tokens
 
@@ -189,6 +189,9 @@ class LocalRefinement(nn.Module):
         x, grid = tokens.features, tokens.grid
         if grid is None:
             raise ConfigError("Token refinement needs tokens on a grid. Set Tokens.grid, or build with refine=False.")
+        packing = current_packing(x) if tokens.mask is None else None
+        if packing and (weights := packing.kept(self, self._stacked, self)) is not None:
+            return refine(x.unflatten(1, grid), weights, (self.norm.eps, self.inner_norm.eps)).flatten(1, 2)
 
         def convolve(conv: nn.Module, y: Tensor) -> Tensor:
             # Masked tokens count as the zeros beyond the grid's edge do.
@@ -197,3 +200,18 @@ class LocalRefinement(nn.Module):
 
         hidden = self.inner_norm(F.gelu(convolve(self.conv1, self.norm(x))))
         return self.residual(x, convolve(self.conv2, hidden))
+
+    def _stacked(self) -> Float[Tensor, "2 12 d"] | None:
+        """None unless the kernel computes what the modules would."""
+        residual, stages = self.residual, []
+        if not is_stock(residual, Residual) or (residual.training and residual.drop_path):
+            return None
+        for norm, conv, gamma in ((self.norm, self.conv1, None), (self.inner_norm, self.conv2, residual.gamma)):
+            own: Any = stock_parameters(norm, nn.LayerNorm), stock_parameters(conv, nn.Conv2d)
+            if not all(own) or own[1][0].shape[1:] != (1, 3, 3) or own[1][0].dtype != torch.float32:
+                return None
+            if (conv.padding, conv.dilation, conv.stride, conv.padding_mode) != ((1, 1),) * 3 + ("zeros",):
+                return None
+            taps = torch.cat([own[1][1][None], own[1][0].flatten(1).T])
+            stages.append(torch.cat([torch.stack(own[0]), taps if gamma is None else taps * gamma]))
+        return torch.stack(stages)

@@ -151,16 +151,18 @@ class ViT(nn.Module):
         grid, side = self.grid_of(images), self.shape.patch_size
         whole = images.narrow(2, 0, grid[0] * side).narrow(3, 0, grid[1] * side)
         patches = whole.unflatten(3, (grid[1], side)).unflatten(2, (grid[0], side)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+        packing = current_packing(images)
         if corner:
             positions = self.positions[: grid[0], : grid[1]]
-        elif packing := current_packing(images):
+        elif packing:
             resized = packing.kept(self, lambda: lru_cache(_KEPT_GRIDS)(self._positions), self.positions)
             positions = resized(grid)
         else:
             positions = self._positions(grid)
         prefix = (self.prefix + self.prefix_positions).expand(images.shape[0], -1, -1)
         check_type("images", patches := patches.to(positions.dtype), self.patch_embed)
-        patches = self.patch_embed(patches) + positions
+        layer = packing and packing.embedding(self.patch_embed)
+        patches = (packed.mlp(layer, patches) if layer else self.patch_embed(patches)) + positions
         return self.norm_pre(torch.cat([prefix, patches.flatten(1, 2)], 1))
 
     def _positions(self, grid: tuple[int, int]) -> Float[Tensor, "rows columns d"]:

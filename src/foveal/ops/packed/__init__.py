@@ -49,3 +49,12 @@ def block(
     tensors = [*native.contiguous(latents, tokens, mask), *results]
     native.call("packed_block", tensors, [layer.kernel for layer in layers], num_heads)
     return results[0], tokens if results[1] is None else results[1]
+
+
+def refine(
+    x: Float[Tensor, "b rows columns d"], weights: Float[Tensor, "2 12 d"], eps: tuple[float, float]
+) -> Float[Tensor, "b rows columns d"]:
+    """x + conv(norm(gelu(conv(norm(x))))). For each stage, `weights` has a gain, a shift, a bias and nine taps."""
+    y = x.new_empty(x.shape)
+    native.call("refine", [x.contiguous(), weights, y], *eps)
+    return y

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
-_GROUP, _LENGTH, _ROTATED, _SIGNS = 384, 32700, 64, 0xC4ACBB9A7E1D30B5
+_GROUP, _LENGTH, _LARGEST, _ROTATED, _SIGNS = 384, 32700, 16383, 64, 0xC4ACBB9A7E1D30B5
 
 
 class Weights(NamedTuple):
@@ -58,7 +58,7 @@ def _rounded(rows: Float[Tensor, "*rows d"], precision: Precision, are_weights: 
     if precision == "bf16":
         return rows.bfloat16().to(rows.dtype)
     if precision == "int16":  # Rows of this length have dot products that fit 32 bits, whatever their outliers.
-        unit = rows.norm(dim=-1, keepdim=True) / _LENGTH
+        unit = (rows.norm(dim=-1, keepdim=True) / _LENGTH).maximum(rows.abs().amax(-1, keepdim=True) / _LARGEST)
     else:
         rows = _rotated(rows)
         # AVX2 adds the products of two channels in 16 bits.

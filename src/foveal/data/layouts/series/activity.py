@@ -49,10 +49,10 @@ def is_activity(path: Path, start: str, expected: bool) -> bool:
 
 def read_activity(path: Path, wanted: SeriesColumns) -> Dataset:
     name, text = printable(path), read_text(path)
-    first = _ROW_START.search(text)
-    assert first
-    rows = parse_rows(name, "\n" * text.count("\n", 0, first.start()) + text[first.start() :], first[1])
-    table = Table(Grid(name, rows, first[1], list(_HEADER)), ["x", "y", "z"])
+    top = _ROW_START.search(text)
+    assert top
+    lines = parse_rows(name, "\n" * text.count("\n", 0, top.start()) + text[top.start() :], top[1])
+    table = Table(Grid(name, lines, top[1], list(_HEADER)), ["x", "y", "z"])
     ticks = table.texts("ticks")
     if not all(re.fullmatch(r"[0-9]{1,18}", cell) for cell in ticks):
         raise DatasetError(f"{name} has ticks that are no whole numbers. Use the file as published: Excel rounds them.")
