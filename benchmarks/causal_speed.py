@@ -1,6 +1,6 @@
 """What the De-focus filters cost, and whether a stream stays flat. Needs Linux.
 
-python benchmarks/causal_speed.py filters   each family with and without decay and rotation; about 3 minutes
+python benchmarks/causal_speed.py filters   each family with and without decay and rotation; about 1 minute
 python benchmarks/causal_speed.py stream    time and memory from 1,000 to 100,000 tokens; about 1 minute
 """
 
@@ -30,9 +30,11 @@ def filter_rows() -> Iterator[list[str]]:
     for case, off in WITHOUT.items():
         make = partial(foveal.create_model, case.partition(",")[0], depth=DEPTH)
         models, row = {"with": make().eval(), "without": make(**off).eval()}, [case]
-        for run in (torch.no_grad()(lambda model: model(images)), lambda model: model(images).sum().backward()):
-            calls = {name: partial(run, model) for name, model in models.items()}
-            runs = [median_seconds(calls, seconds=0, rounds=3) for _ in range(7)]
+        fast = {name: foveal.optimize(model, "fp32") for name, model in models.items()}
+        infer = torch.no_grad()(lambda model: model(images))
+        for run, own in ((infer, fast), (infer, models), (lambda model: model(images).sum().backward(), models)):
+            calls = {name: partial(run, model) for name, model in own.items()}
+            runs = [median_seconds(calls, seconds=0, rounds=15 if own is fast else 3) for _ in range(7)]
             costs = sorted(times["with"] / times["without"] - 1 for times in runs)
             row.append(f"{costs[3]:+.1%} ({costs[1]:+.1%} to {costs[-2]:+.1%})")
         yield row
@@ -69,6 +71,6 @@ if __name__ == "__main__":
     suite = parser.parse_args().suite
     start()
     if suite == "filters":
-        table(["Model", "Inference", "Forward + backward"], filter_rows())
+        table(["Model", "Optimized, as in `predict`", "Eager inference", "Forward + backward"], filter_rows())
     else:
         table(["Model", "Tokens read", "µs a token, singly", "In hundreds", "State, KB", "Process, MB"], stream_rows())

@@ -2,6 +2,7 @@
 //
 // Scores are stored (key, query) with the queries across the lanes, so the softmax needs no sums over lanes. The decay
 // comes from the difference of two cumulative decays, never from their separate exponentials, which would overflow.
+// Forward splits it at a point between the keys and the queries, where both factors are at most 1.
 #include "multiply.h"
 #include "runtime.h"
 
@@ -135,7 +136,22 @@ void attend(const Queries& at, const Scratch& scratch) {
             const Vec own = at.cum_decays(c), before = top[c / LANES];
             Vec highest = before, sum{};
             float* score = scores + c;
-            for (Index s = 0; s < keys; ++s, score += QUERIES) {
+            Index s = 0;
+            if (at.cum_decay) {
+                const Vec real = lane_numbers() < float(at.count - c) ? own : splat(own[0]), least = -max_lanes(-real);
+                const Vec after = exp2((least - real) * LOG2_E) * (at.scale * LOG2_E);
+                for (const Index end = smaller(keys, at.token + c + 1 - key); s + LANES <= end;) {
+                    const Vec gaps = load(at.cum_decay + key + s) - least;
+                    if (!(max_lanes(gaps)[0] <= 0.f)) break;
+                    alignas(64) float earlier[LANES];
+                    store(earlier, exp2(gaps * LOG2_E));
+                    for (int i = 0; i < LANES; ++i, ++s, score += QUERIES) {
+                        const Vec logit = load(score) * after * earlier[i];
+                        store(score, logit), highest = max(logit, highest);
+                    }
+                }
+            }
+            for (; s < keys; ++s, score += QUERIES) {
                 const Vec logit = at.masked(load(score) * at.factor(own, key + s) * LOG2_E, -HUGE_FLOAT, c, key + s);
                 store(score, logit), highest = max(logit, highest);
             }

@@ -31,7 +31,8 @@ SMALL = {"embed_dim": 64, "depth": 2, "num_classes": 5}
 MODELS = {
     "bixt": lambda: foveal.create_model("bixt", **SMALL),
     "scaled": lambda: foveal.create_model("bixt", init_values=0.5, refine=True, drop_path_rate=0.5, **SMALL),
-    **{x: lambda x=x: foveal.create_model(x, **SMALL) for x in ("sequential", "transformer", "defocus_mamba")},
+    **{x: lambda x=x: foveal.create_model(x, **SMALL) for x in ("sequential", "transformer")},
+    **{x: lambda x=x: foveal.create_model(x, **SMALL) for x in ("defocus_mamba", "defocus_vit", "defocus_retnet")},
     **{x: lambda x=x: foveal.add_prompts(from_transformers("Dinov2"), x) for x in ("vpt_deep", "gapt", "lspt", "lora")},
     "foreign": lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 64), nn.ReLU(), nn.Linear(64, 5, bias=False)),
 }
@@ -74,6 +75,18 @@ def test_a_block_is_one_call_for_each_attention_and_is_packed_once(name, calls, 
     assert [x for x in names if x not in ("packed_mlp", "refine")] == ["packed_block"] * (
         calls if name == "bixt" else model.depth
     )
+
+
+@pytest.mark.parametrize("name", ["defocus_mamba", "defocus_vit", "defocus_retnet"])
+@pytest.mark.parametrize("decay", ["learned", "data"])
+def test_a_causal_models_tables_follow_the_size_and_the_stream(name, decay):
+    model = randomised(foveal.create_model(name, decay=decay, patch_size=4, **SMALL)).eval()
+    fast = foveal.optimize(model, "fp32")
+    with torch.no_grad():
+        for images in (torch.randn(2, 3, side, 36) for side in (40, 8, 8, 40)):
+            assert error(fast(images), model(images)) < 1e-4
+        streamed, _ = fast.step(images[:, :, 20:], fast.feed(images[:, :, :20]))
+        assert error(streamed, model(images)) < 1e-4
 
 
 def test_padding_hooks_and_other_methods():

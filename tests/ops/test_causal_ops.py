@@ -16,7 +16,7 @@ from foveal.ops.decayed import cpu as decayed_cpu
 from foveal.ops.decayed import decayed_attention
 from foveal.ops.gated_norm import cpu as norm_cpu
 from foveal.ops.gated_norm import gated_norm
-from foveal.ops.retention import retention
+from foveal.ops.retention import Decays, retention
 from foveal.ops.scan import cpu as scan_cpu
 from foveal.ops.scan import scan
 
@@ -237,7 +237,7 @@ def test_chunked_retention_is_the_recurrence(length, rate, has_state):
 
     ticks = None if rate is None else torch.rand(1, 3, length) * rate
     tensors = [*torch.randn(3, 2, 3, length, 4), ticks, torch.randn(2, 3, 4, 4) if has_state else None]
-    assert_matches(retention, tensors, recurrent, 2e-4)
+    assert_matches(lambda q, k, v, steps, state: retention(q, k, v, Decays.of(steps), state), tensors, recurrent, 2e-4)
 
 
 def op_cases():

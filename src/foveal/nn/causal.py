@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Real
@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from foveal.errors import ConfigError
 from foveal.nn.fingerprints import checked_producer
 from foveal.nn.inputs import check_sequence, is_readable, require_tensor
+from foveal.nn.packing import current_packing
 from foveal.nn.padding import real_first, reordered, zero_padding
 from foveal.nn.positions import lossless, position_range
 from foveal.nn.stock import is_hooked
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
+Table = TypeVar("Table")
+
+_KEPT_POSITIONS = 2**12  # With more, the tables would take more memory than they save time.
 
 
 class _Streams(threading.local):
@@ -100,6 +104,17 @@ class CausalMixer(nn.Module):
         if len(states) == 1:
             raise ConfigError(f"{type(self).__name__}.forward was never reached, so there is no stream. Call it.")
         return y, states[-1]
+
+    def _table(self, make: Callable[[Tensor], Table], x: Tensor, positions: Tensor) -> Table:
+        """What a method makes of the positions and the weights alone. A packing keeps its last result."""
+        if not (packing := current_packing(x)) or positions.numel() > _KEPT_POSITIONS:
+            return make(positions)
+        key = positions.numpy().tobytes(), positions.shape, positions.dtype, self.rope_scale, self.delta_scale
+        last = packing.kept((self, make.__name__), lambda: [(None, None)], self)
+        known, table = last[0]
+        if known != key:
+            last[0] = key, (table := make(positions))
+        return table
 
     def _scales(self) -> tuple[float, float]:
         return float(self.rope_scale), float(self.delta_scale)

@@ -1,6 +1,7 @@
 """De-focus attention and retention (Tao et al., 2024). The authors released neither; these follow their formulas."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +10,19 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from foveal.errors import ConfigError
-from foveal.nn.causal import CausalMixer, Decay, Rope
+from foveal.nn.causal import CausalMixer, Decay, Rope, Table
 from foveal.nn.fingerprints import Producer
 from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, wide_dtype
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
+from foveal.nn.packing import current_packing
 from foveal.nn.positions import difference, phases
+from foveal.nn.stock import is_stock
 from foveal.ops.backend import can_use_kernel, no_autocast, upcast
 from foveal.ops.decayed import decayed_attention, reference
 from foveal.ops.gated_norm import gated_norm
-from foveal.ops.retention import decay_matrix, retention
+from foveal.ops.retention import Decays, decay_matrix, retention
 
 
 class AttentionState(NamedTuple):
@@ -86,11 +89,27 @@ class BandPass(CausalMixer):
 
     def _project(self, x: Tensor, positions: Tensor) -> list[Tensor]:
         """The queries and keys, rotated, then the values and any gate; each (b, h, l, d)."""
-        parts = list(project(x, self.in_proj).unflatten(-1, (-1, self.num_heads, self.head_dim)).unbind(2))
-        if self.rope != "none":
+        projected = project(x, self.in_proj).unflatten(-1, (-1, self.num_heads, self.head_dim))
+        parts = list(projected.unbind(2))
+        if self.rope != "none" and current_packing(x) and is_stock(self.in_proj, nn.Linear):  # No one else holds it.
+            pairs = torch.view_as_complex(projected[:, :, :2].unflatten(-1, (-1, 2)))
+            pairs.mul_(self._table(self._rotation, x, positions))
+        elif self.rope != "none":
             angles = phases(positions[..., None, None], self.freq, wide_dtype(x), self.rope_scale)
             parts[:2] = rotate(angles, *parts[:2])
         return [part.transpose(1, 2) for part in parts]
+
+    def _rotation(self, positions: Tensor) -> Tensor:
+        angles = phases(positions[..., None, None, None], self.freq, torch.float32, self.rope_scale)
+        return torch.complex(angles.cos(), angles.sin())
+
+    def _from_decay(self, convert: Callable[[Tensor | None], Table], x: Tensor, positions: Tensor) -> Table:
+        """Unless the tokens set their own steps, that is a table."""
+
+        def make(positions: Tensor) -> Table:
+            return convert(self._step_decay(x, positions))
+
+        return make(positions) if self.decay == "data" else self._table(make, x, positions)
 
     def _step_decay(self, x: Tensor, positions: Tensor) -> Float[Tensor, "#b h l"] | None:
         """The negative log of the decay between each token and the one before."""
@@ -155,8 +174,7 @@ class DefocusAttention(BandPass):
         return state.keys.shape[1::2] == (self.num_heads, self.head_dim) and has_decay == (state.cum_decay is not None)
 
     def _cum_decay(self, x: Tensor, positions: Tensor) -> Tensor | None:
-        step_decay = self._step_decay(x, positions)
-        return None if step_decay is None else step_decay.cumsum(2)
+        return self._from_decay(lambda steps: None if steps is None else steps.cumsum(2), x, positions)
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
         (q, k, _), cum_decay = map(upcast, self._project(x, positions)), self._cum_decay(x, positions)
@@ -193,7 +211,7 @@ class DefocusRetention(BandPass):
         self, x: Tensor, positions: Tensor, state: RetentionState | None, *, lengths: Tensor | None, streaming: bool
     ) -> tuple[Tensor, RetentionState]:
         q, k, v, gate = self._project(x, positions)
-        y, hidden = retention(q, k, v, self._step_decay(x, positions), state and state.hidden)
+        y, hidden = retention(q, k, v, self._from_decay(Decays.of, x, positions), state and state.hidden)
         y = project(gated_norm(join_heads(y), join_heads(gate), group=self.head_dim), self.out_proj)
         return y, RetentionState(hidden, (state.position if state else 0) + x.shape[1])
 

@@ -11,6 +11,7 @@ from foveal.errors import ConfigError
 from foveal.nn.causal import CausalMixer, Decay, Rope
 from foveal.nn.fingerprints import Producer
 from foveal.nn.fused import project
+from foveal.nn.heads import wide_dtype
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
 from foveal.nn.positions import phases
@@ -136,13 +137,23 @@ class DefocusMamba(CausalMixer):
         delta = project(rank, self.dt_proj) if self.decay == "data" else self.dt_bias.expand_as(u)
         pair = upcast(pair).unflatten(-1, (2, self.state_size))
         if self.rope != "none":
-            # The two members of a pair have different frequencies, as in the authors' code. That is no true rotation.
-            angles = phases(positions[..., None, None], self.freq, pair.dtype, self.rope_scale)
-            rotated = torch.stack([-pair[..., 1::2], pair[..., ::2]], -1).flatten(-2)
-            pair = (pair * angles.cos()).addcmul(rotated, angles.sin())
-        A = pair.new_zeros(len(self.D), self.state_size) if self.decay == "none" else -upcast(self.A_log).exp()
+            cos, sin = self._table(self._rotation, u, positions)
+            pair = (pair * cos).addcmul(torch.stack([pair[..., 1::2], pair[..., ::2]], -1).flatten(-2), sin)
         B, C = pair.unbind(2)
-        return delta, A, B, C
+        return delta, self._table(self._rates, u, positions[:, :0]), B, C
+
+    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The two members of a pair have different frequencies, as in the authors' code. That is no true rotation."""
+        angles = phases(positions[..., None, None], self.freq, wide_dtype(self.freq), self.rope_scale)
+        sin = angles.sin()
+        return angles.cos(), torch.stack([-sin[..., ::2], sin[..., 1::2]], -1).flatten(-2)
+
+    def _rates(self, _: Tensor) -> Float[Tensor, "e n"]:
+        return (
+            upcast(self.D).new_zeros(len(self.D), self.state_size)
+            if self.decay == "none"
+            else -upcast(self.A_log).exp()
+        )
 
     def _weights(self, x: Tensor, positions: Tensor, lengths: Tensor | None, start: int) -> Tensor:
         """The magnitude of the scan's weights, averaged over each group of channels, without convolution or gate."""

@@ -1,6 +1,6 @@
 """Retention in chunks. It is batched matmuls on any device, so it has no kernel of its own."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,39 +19,55 @@ def decay_matrix(cum_decay: Float[Tensor, "*b n"], start: int = 0) -> Float[Tens
     return gaps.tril(start).exp().tril(start)  # Masked before the exponential too, which would overflow.
 
 
+def _chunk_sizes(length: int) -> tuple[int, int]:
+    count = max(1, (length + CHUNK - 1) // CHUNK)
+    return count, max(1, (length + count - 1) // count)
+
+
+def _chunked(x: Tensor) -> Float[Tensor, "b h count size d"]:
+    """Padding adds nothing to the state, and does not decay it."""
+    count, size = _chunk_sizes(x.shape[2])
+    extra = count * size - x.shape[2]
+    return (F.pad(x, (0, 0, 0, extra)) if extra else x).unflatten(2, (count, size)).contiguous()
+
+
+class Decays(NamedTuple):
+    """The factors within each chunk. Export has chunks of its own, and reads only the steps."""
+
+    steps: Float[Tensor, "#b h l"]
+    between: Any = None  # From each token to each later one.
+    from_start: Any = None
+    to_end: Any = None
+
+    @classmethod
+    def of(cls, steps: Tensor | None) -> "Decays | None":
+        if steps is None or is_exporting():
+            return None if steps is None else cls(steps)
+        summed = _chunked(steps[..., None]).cumsum(3)  # It restarts in each chunk, to keep its precision.
+        return cls(steps, decay_matrix(summed[..., 0]), (-summed).exp(), (summed - summed[..., -1:, :]).exp())
+
+
 def retention(
     q: Float[Tensor, "b h l d"],
     k: Float[Tensor, "b h l d"],
     v: Float[Tensor, "b h l d"],
-    step_decay: Float[Tensor, "#b h l"] | None,
+    decays: Decays | None,
     state: Float[Tensor, "b h d d"] | None = None,
 ) -> tuple[Float[Tensor, "b h l d"], Float[Tensor, "b h d d"]]:
-    """Z = exp(-step_decay[t]) · Z + k[t] v[t]ᵀ / √d, and y[t] = Zᵀ q[t].
+    """Z = exp(-steps[t]) · Z + k[t] v[t]ᵀ / √d, and y[t] = Zᵀ q[t].
 
     Returns y and the last Z, in at least float32.
     """
     if is_exporting():
-        return _of_any_length(q, k, v, q.new_zeros(1, *q.shape[1:3]) if step_decay is None else step_decay, state)
+        return _of_any_length(q, k, v, q.new_zeros(1, *q.shape[1:3]) if decays is None else decays.steps, state)
     length, width = q.shape[2:]
-    count = max(1, (length + CHUNK - 1) // CHUNK)
-    size = max(1, (length + count - 1) // count)
-    extra = count * size - length  # Padding adds nothing to the state, and does not decay it.
-
-    def chunked(x: Tensor) -> Tensor:
-        return (F.pad(x, (0, 0, 0, extra)) if extra else x).unflatten(2, (count, size)).contiguous()
-
     with no_autocast(q):
-        q, k, v = chunked(upcast(q)), chunked(upcast(k) * width**-0.5), chunked(upcast(v))
-        scores, decay = q @ k.mT, None
-        if step_decay is None:
+        q, k, v = _chunked(upcast(q)), _chunked(upcast(k) * width**-0.5), _chunked(upcast(v))
+        count, scores, decay = q.shape[2], q @ k.mT, None if decays is None else decays.from_start
+        if decays is None:
             y, sums = scores.tril() @ v, k.mT @ v
         else:
-            cum_decay = chunked(step_decay[..., None]).cumsum(3)  # It restarts in each chunk, to keep its precision.
-            decay = (-cum_decay).exp()
-            y, sums = (
-                (scores * decay_matrix(cum_decay[..., 0])) @ v,
-                (k * (cum_decay - cum_decay[..., -1:, :]).exp()).mT @ v,
-            )
+            y, sums = (scores * decays.between) @ v, (k * decays.to_end).mT @ v
         if state is None and count == 1:
             return y.flatten(2, 3)[:, :, :length], sums[:, :, 0]
 
