@@ -15,7 +15,7 @@ from foveal.text import name_part
 
 LISTINGS = ".csv", ".jsonl", ".json"
 _OF_A_MODEL = "config.json", "scores.json", "splits.json", "metrics.jsonl"
-_LABELLED_POINTS = ".ply", ".pcd", ".xyz", ".pts", ".seg", ".labels", ".npy", ".npz"
+_LABELLED_POINTS = ".ply", ".las", ".laz", ".pcd", ".xyz", ".pts", ".seg", ".labels", ".npy", ".npz"
 
 
 def _write(path: Path, content: bytes | Path) -> None:

@@ -34,7 +34,7 @@ _SPLITS = {"test": "Test", "val": "Validation", "train": "Training"}
 _FILE_FLAGS = [flag[2:].replace("-", "_") for _, flag, placeholder, _ in TASK_FLAGS if placeholder == "FILE"]
 _LOADING = "device", "backbone", "image_size", "text_encoder", "encoding", "precision"
 _ONE_INPUT = "Give MODEL and one INPUT, or for a model of texts one --text or pair. See `foveal explain --help`."
-_MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".npy", ".txt", ".tsv", ".xlsx"
+_MEANT_AS_A_FILE = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".ply", ".las", ".laz", ".npy", ".txt", ".tsv", ".xlsx"
 
 
 class _Model:

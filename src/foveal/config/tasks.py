@@ -121,6 +121,8 @@ class Cloud:
             part segmentation.
         mesh_points: Points sampled from a mesh.
         normals: Read normals too. Default: if every training file has them.
+        scans: Read the clouds as sites with z up: at their own scale, in blocks of neighbours. Default: for a label on
+            each point of LAS files, or of large and flat clouds.
         rotate: Rotate shapes about one axis, by right angles about all axes, or freely.
         stretch: Scale each axis by up to this fraction.
         noise: The standard deviation of each point's jitter, as a fraction of the shape's radius.
@@ -129,6 +131,7 @@ class Cloud:
     points: int | None = within(2, 2**20, default=None)
     mesh_points: int = within(2, 10**6, default=2048)
     normals: bool | None = None
+    scans: bool | None = None
     rotate: Literal["none", "x", "y", "z", "right", "any"] = "none"
     stretch: float = within(0, 0.9, default=0.2)
     noise: float = within(0, 1, default=0.005)

@@ -1,6 +1,7 @@
 """Point clouds, series and texts: inputs of any length, as the `input` of a record."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Item(NamedTuple):
     values: np.ndarray  # A cloud's (n, 3), (n, 6) with normals; a series' (n, channels) with NaN gaps; a text's (n,).
     times: np.ndarray | None = None  # A series' own, (n,), rising, float64 or int64. None for only an order.
     second: np.ndarray | None = None  # The other text of a pair.
+    path: Path | None = None  # A cloud's file, if its labels may be written into a copy.
 
     def __str__(self) -> str:
         return self.name

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -122,15 +123,28 @@ class ElementSegmentation(BaseSegmentation):
         return Predictions((self._with_names(result) for _, result in labelled), _stretches, _time_points, "series")
 
     def _with_cloud(self, item: Any, result: dict[str, Any]) -> dict[str, Any]:
+        from foveal.data.io.clouds.scans import with_classes
         from foveal.data.layouts.clouds import write_labelled_ply
         from foveal.report.clouds import cloud_picture
         from foveal.report.masks import with_legend
 
         points, labels, colours = item.values[:, :3], result["mask"], distinct_colours(len(self.classes))
-        cloud = write_labelled_ply(points, labels, np.asarray(as_rgb([*colours, 0x808080]))[labels])
+        path, codes = item.path or Path(), self._codes()
+        if path.suffix.lower() in (".las", ".laz") and codes.max() < 256:
+            cloud = File(path.suffix.lower(), with_classes(path, codes[labels]))
+        else:
+            cloud = File(".ply", write_labelled_ply(points, labels, np.asarray(as_rgb([*colours, 0x808080]))[labels]))
         legend = list(result["shares"]), [colours[self.classes.index(name)] for name in result["shares"]]
-        picture = with_legend(cloud_picture(points, labels, colours, side=640), *legend)
-        return result | {"mask": File(".ply", cloud), "overlay": File("-overlay.png", picture_file(picture))}
+        picture = with_legend(
+            cloud_picture(points, labels, colours, side=640, up=self.modality.preprocessing.up), *legend
+        )
+        return result | {"mask": cloud, "overlay": File("-overlay.png", picture_file(picture))}
+
+    def _codes(self) -> np.ndarray:
+        """The number that each class had in the training files, or else its index."""
+        known = {name: code for code, _, name in (x.partition(" ") for x in self.modality.columns.get("codes") or ())}
+        codes = [known.get(name, name) for name in self.classes]
+        return np.array(codes, int) if all(map(str.isdecimal, codes)) else np.arange(len(codes))
 
     def _with_names(self, result: dict[str, Any]) -> dict[str, Any]:
         times = result["times"].tolist() if "times" in result else range(len(result["mask"]))

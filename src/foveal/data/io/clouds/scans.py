@@ -1,4 +1,4 @@
-"""What scanners write: PCD files through pypcd4, and LAS and LAZ files through laspy."""
+"""What scanners write: PCD files through pypcd4, and LAS and LAZ files through laspy, which also get labels."""
 
 import io
 import re
@@ -13,6 +13,7 @@ from foveal.data.io.clouds.shape import (
     content_lines,
     from_fields,
     read_cloud_bytes,
+    reading,
     wrong_length,
 )
 from foveal.data.io.text import read_bytes
@@ -82,3 +83,18 @@ def read_las(path: Path) -> Shape:
     if classes.any():  # Class 0 alone means "never classified". Beside others it is often "everything else".
         fields["classification"] = np.where(np.array(points["withheld"], bool), -1, classes)
     return from_fields(fields, printable(path))
+
+
+def with_classes(path: Path, codes: np.ndarray) -> bytes:
+    """The LAS or LAZ file with a class from 0 to 255 for each point, and all else as it is."""
+    import laspy
+
+    with reading(path):
+        scan = laspy.read(path, laz_backend=laspy.LazBackend.Lazrs)
+        if len(scan.points) != len(codes):
+            raise wrong_length(len(codes), len(scan.points), "points")
+        if scan.point_format.id < 6 and codes.max() > 31:  # The older formats have five bits for it.
+            scan = laspy.convert(scan, point_format_id=(6, 6, 7, 7, 9, 10)[scan.point_format.id], file_version="1.4")
+        scan.classification = codes.astype(np.uint8)
+        scan.write(out := io.BytesIO(), path.suffix.lower() == ".laz", laspy.LazBackend.Lazrs)
+    return out.getvalue()

@@ -59,7 +59,7 @@ def load_cloud(
     """
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
-        return Item(name or printable(path), cloud_values(read_shape(path), mesh_points, printable(path)))
+        return Item(name or printable(path), cloud_values(read_shape(path), mesh_points, printable(path)), path=path)
     if not isinstance(source, np.ndarray):
         raise ConfigError(f"A cloud must be a path or a NumPy array, not {type(source).__name__}.")
     name = name or "the array"
@@ -89,13 +89,15 @@ def read_clouds(
         clouds = _load_all(root, entries, found.sidecars, mesh_points, skip_unreadable, advance, notes)
     skipped = len(entries) - len(clouds)
     clouds = _agree_on_normals(_check_guessed_labels(clouds, notes), notes)
-    parts, clouds = _index_parts(clouds, found, source, notes)
+    codes, clouds = _index_parts(clouds, found, source, notes)
     splits: dict[str, list[Record]] = {split: [] for split in SPLITS}
     for entry, values, labels, _ in clouds:
         splits[entry.split or "train"].append(Record(Item(printable(entry.path), values), entry.label or "", labels))
     if clouds[0].entry.label is None:
         layout = layout.replace("class/", "").replace("/class", "").replace("class folders", "a folder of clouds")
-    return Dataset(source, layout, in_split_order(splits), notes, skipped, ItemMeta(parts=parts))
+    named = tuple(f"{code} {name}" for name, code in codes.items() if name != str(code))
+    meta = ItemMeta(parts=list(codes), columns={"codes": named} if named else {})
+    return Dataset(source, layout, in_split_order(splits), notes, skipped, meta)
 
 
 def _load_all(
@@ -171,8 +173,8 @@ def _agree_on_normals(clouds: list[_Cloud], notes: list[str]) -> list[_Cloud]:
 
 def _index_parts(
     clouds: list[_Cloud], found: CloudFiles, source: Path, notes: list[str]
-) -> tuple[list[str], list[_Cloud]]:
-    """The names of the parts that occur, and the clouds with indices into them in place of their own numbers."""
+) -> tuple[dict[str, int], list[_Cloud]]:
+    """The files' number for each part that occurs, and the clouds with indices into those in place of their numbers."""
     listed = named_file(found, "parts.txt")
     # ShapeNetPart's first release, with its points_label/ or train_label/, numbers each category's parts from 1.
     per_class = not listed and any(name.endswith("_label") for path in found.sidecars for name in path.parts[-3:-1])
@@ -189,7 +191,7 @@ def _index_parts(
     # One folder around clouds whose points have labels is a wrapper, not a class.
     classed = len({cloud.entry.label for cloud in clouds}) > 1
     if len(seen) <= classed:  # A LAS file has a class for each point, even if they are all "unclassified".
-        return [], [cloud._replace(ids=None) for cloud in clouds]
+        return {}, [cloud._replace(ids=None) for cloud in clouds]
     words = _part_names(listed, sorted(number for _, number in seen), notes) if listed else {}
     names = {(scope, n): words.get(n, f"{scope}/{n}" if scope else str(n)) for scope, n in sorted(seen)}
     index = {name: at for at, name in enumerate(dict.fromkeys(names.values()))}
@@ -204,7 +206,7 @@ def _index_parts(
                 cloud._replace(ids=labels, entry=cloud.entry if classed else cloud.entry._replace(label=None))
             )
     add_note(notes, "Only the class is known of" if classed else "Left out", bare, "file", "with no labelled point")
-    return list(index), indexed
+    return {name: min(n for (_, n), own in names.items() if own == name) for name in index}, indexed
 
 
 def _with_sidecar(shape: Shape, cloud: Path, sidecars: list[Path]) -> Shape:

@@ -22,13 +22,15 @@ class Coded(NamedTuple):
     times: np.ndarray | None = None  # In typical steps, from 0.
     second: np.ndarray | None = None
     places: np.ndarray | None = None  # Which of the item's elements these are, unless all in their order.
+    movable: bool = False  # Whether the first three columns are a place, which a part takes from its own centre.
 
     @property
     def length(self) -> int:
         return max(len(self.values), 0 if self.second is None else len(self.second))
 
     def part(self, chosen: slice | np.ndarray) -> "Coded":
-        return Coded(self.values[chosen], None if self.times is None else self.times[chosen], self.second)
+        times = None if self.times is None else self.times[chosen]
+        return self._replace(values=self.values[chosen], times=times, places=None)
 
 
 class Padded(NamedTuple):
@@ -169,4 +171,7 @@ class ItemSet(InputSet):
 
 
 def from_zero(sample: Coded) -> Coded:
+    if sample.movable:
+        places, others = np.hsplit(sample.values, [3])
+        return sample._replace(values=np.hstack([(places - places.mean(0, float)).astype(np.float32), others]))
     return sample if sample.times is None else sample._replace(times=sample.times - sample.times[0])

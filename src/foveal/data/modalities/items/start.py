@@ -23,7 +23,12 @@ _DECIDED = {"num_classes": "the data", "in_chans": "the data", "vocab_size": "th
 _DECIDED |= {"name": "--model", "length": "--text.length", "kind": "--input.kind", "task": "--task"}
 _DECIDED |= {"pretrained": "--init"}
 _NAMES = tuple[str, ...] | str | None
-_COLUMNS = {"columns": _NAMES, "features": _NAMES, "unit": Literal["bytes", "symbols"] | None}  # Others are one name.
+_COLUMNS = {
+    "columns": _NAMES,
+    "features": _NAMES,
+    "codes": _NAMES,
+    "unit": Literal["bytes", "symbols"] | None,
+}  # Others are one name.
 
 
 def check_names(job: TrainingJob, modality: str, tokenizer: str) -> None:
@@ -59,6 +64,8 @@ def begin(
         if modality.tokens and head == "classify" and small:
             ratio = max(1, median(len(item.values) for item in items)) / modality.tokens
             options.setdefault("stride", min(16, 2 ** max(0, round(math.log2(ratio)))))
+        if modality.tokenizer == "clouds" and coding.overlap:  # Sines of every height would cost more than the trunk.
+            options.setdefault("tokenizer", "linear")
         decided: Any = {"kind": modality.tokenizer, "task": head, "num_classes": len(classes)}
         model = create_model(name, **decided, **coding.model_options, **options)
 
