@@ -66,7 +66,7 @@ def draw(ratios: dict[str, dict[str, float]]) -> Figure:
             axes.text(max(ratio, 1) * 1.08, y, text, va="center", color=INK, size=9.5, weight="bold")
             y += 1
         y += 0.9
-    axes.set(xscale="log", xlim=(0.3, 600), ylim=(y - 1.1, -0.8), yticks=[])
+    axes.set(xscale="log", xlim=(0.3, 1000), ylim=(y - 1.1, -0.8), yticks=[])
     axes.set_xticks([1, 10, 100], ["1×", "10×", "100×"])
     axes.set_xlabel("foveal's speed over the peer's (log scale)", color=INK)
     axes.minorticks_off()
