@@ -15,7 +15,10 @@ import foveal
 from foveal.cli import main
 from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
+from foveal.models import precision
 from foveal.models.detector.backbones import DetectorBackbone
+from foveal.nn import packing
+from foveal.ops import native
 from foveal.tasks.detect.episodes import draw_queries
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -38,6 +41,16 @@ def run(train, tmp_path_factory):
 
 def same_weights(*runs):
     torch.testing.assert_close(*(load_file(run.folder / "model.safetensors") for run in runs), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not native.MATCHES_BLAS, reason="integers are slower here")
+def test_a_backbone_runs_in_the_precision_that_agrees(train, run, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(packing, "_NARROWEST", 1)
+    rounded = train(tmp_path / "rounded")
+    assert foveal.load(rounded, device="cpu").precision != "fp32" == foveal.load(run, device="cpu").precision
+    found, wanted = (x.scores["test"]["untrained"]["ap50"] for x in (rounded, run))
+    assert found == pytest.approx(wanted, abs=0.02)
 
 
 def test_a_run_is_scored_reported_and_used(run, scenes, capsys):

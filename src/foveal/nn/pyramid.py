@@ -41,7 +41,7 @@ class FeaturePyramid(nn.Module):
 
     def forward(self, x: Float[Tensor, "b dim h w"]) -> dict[str, Tensor]:
         maps = {str(index): level(x) for index, level in enumerate(self.levels)}
-        return maps | {"pool": maps["3"][..., ::2, ::2]}
+        return maps | {"pool": [*maps.values()][-1][..., ::2, ::2]}
 
 
 def _doubled(in_channels: int, out_channels: int) -> nn.Module:

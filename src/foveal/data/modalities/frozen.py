@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from foveal.data import cache
 from foveal.models.precision import Outputs, agreeing_precisions, packing_for
 from foveal.nn.fingerprints import fingerprint
-from foveal.nn.packing import running_packing
+from foveal.nn.packing import Packing, running_packing
 
 
 def model_key(model: nn.Module) -> str:
@@ -25,19 +25,23 @@ def model_key(model: nn.Module) -> str:
     return cache.key(fingerprint(model), str(model), rounding, (x := running_packing()) and x.precision)
 
 
+def frozen_packing(model: nn.Module, features: Callable[[], Tensor]) -> Packing:
+    """A saved model keeps its own. In training it is int16 if that agrees, which is about as exact as a cache."""
+    return running_packing() or packing_for(
+        model, "auto", agreeing_precisions(model, lambda _: Outputs(features().flatten(0, -2)), ["int16"])
+    )
+
+
 class FrozenEncoder:
     """Calls `encode`, which runs `model`, for the batches that are not cached.
 
-    An entry is a whole batch, since an input's features may be rounded otherwise among other inputs. A saved model
-    keeps its precision. In training it is int16 if that agrees, which is about as exact as the features are stored.
+    An entry is a whole batch, since an input's features may be rounded otherwise among other inputs.
     """
 
     def __init__(self, model: nn.Module, encode: Callable[[Any], Tensor], example: Any, *settings: Any) -> None:
         """The features of `example`, a batch of one, go into the key: they show hooks, options and kernels."""
         self._encode, self._cache, running = encode, cache.current(), running_packing()
-        self._packing = running or packing_for(
-            model, "auto", agreeing_precisions(model, lambda _: Outputs(encode(example).flatten(0, -2)), ["int16"])
-        )
+        self._packing = frozen_packing(model, lambda: encode(example))
         if self._cache.is_on or not running:
             self._key = cache.key(model_key(model), self._packing.precision, _to_array(self._timed(example)), *settings)
 

@@ -14,7 +14,7 @@ from foveal.console import Console
 from foveal.data import cache as disk
 from foveal.data.io.images.decoding import decoder_settings
 from foveal.data.layouts.boxes import Scene
-from foveal.data.modalities.frozen import model_key
+from foveal.data.modalities.frozen import frozen_packing, model_key
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
@@ -31,7 +31,11 @@ class FeatureCache:
 
     def __init__(self, backbone: DetectorBackbone, memory_gb: float = 2.0) -> None:
         self.backbone, self.disk, self.room = backbone, disk.current(), memory_gb * 2**30
-        self.key = disk.key(backbone.cache_key(), model_key(backbone))
+        side, generator = backbone.stride * min(8, backbone.max_grid_size or 8), torch.Generator().manual_seed(0)
+        noise = torch.randint(256, (side, side, 3), generator=generator, dtype=torch.uint8)
+        self._packing = frozen_packing(backbone, lambda: backbone([noise], [0])[0])
+        with self._packing.running():
+            self.key = disk.key(backbone.cache_key(), model_key(backbone))
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}
 
@@ -42,7 +46,8 @@ class FeatureCache:
         self._latest = {name: features for name in names if (features := self.get(name)) is not None}
         for name, image, side in zip(names, images, sides, strict=True):
             if name not in self._latest:
-                (features,) = self.backbone([image], [side])  # Alone, or its rounding would depend on what is cached.
+                with self._packing.running():  # Alone, or its rounding would depend on what is cached.
+                    (features,) = self.backbone([image], [side])
                 self._latest[name] = self._hold(name, features.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
                 self.disk.write("features", name, [self._latest[name].numpy()])
         return names

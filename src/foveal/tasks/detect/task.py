@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import chain
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
 
 from foveal.config import Detect, TrainConfig, checked, from_dict
@@ -25,6 +26,7 @@ from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import build_detector, untrained
 from foveal.models.detector.iadetr import IADETR
+from foveal.models.precision import Outputs
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split, refuse_image_options
 from foveal.tasks.detect import start
@@ -194,6 +196,13 @@ class Detection(Task):
             searcher(model, own.features), own.scenes, own.queries, Console(quiet=True), control=False
         )
         return {"ap50": summary(matches, self.data.meta.seen)["ap50"] or 0.0}
+
+    def sample_outputs(self, count: int) -> Outputs | None:
+        """The backbone's features, from which all else follows. An image has many patches, so a few will do."""
+        scenes, pixels = self._selection.scenes, ExampleFeatures(self.model, self.config.detect.tile, None)
+        images = [pixels.target(x, pixels.views(x)[0]) for x in scenes[:: -(-len(scenes) * 8 // count)]]
+        features = self.model.backbone(images, [self.model.min_side()] * len(images))
+        return Outputs(torch.cat([x.flatten(0, 1) for x in features]))
 
     def score(self, model: Any, inputs: QuerySet, console: Console) -> Outcome:
         """On OWL-ViT, each score has that of the same backbone with no training beside it."""
