@@ -1,6 +1,8 @@
 """The paper's image completion, on Fashion-MNIST: from 3 to 196 random pixels, predict others. Also draws pictures."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,21 @@ from torch import Tensor
 
 SIDE, MOST, LEAST_STD = 28, 196, 0.05
 PLACES = torch.cartesian_prod(*[torch.linspace(-1, 1, SIDE)] * 2)
+PIXELS = PLACES * (SIDE - 1) / 2
 CODES = place_code(2 * PLACES, octaves=4)
 SIZES = {"context_dim": CODES.shape[1] + 1, "query_dim": CODES.shape[1], "out_dim": 2, "embed_dim": 32, "depth": 2}
-MODELS = {"retreever": {}, "perceiver_io": {"num_latents": 9}, "cross_attention": {}}  # The tree reads 9 nodes.
+MODELS = {
+    "retreever": ("retreever", {}),
+    "retreever-attached": ("retreever", {"aggregation": "mean"}),  # So the summaries' gradient reaches the encoder.
+    "retreever-nearby": ("retreever", {"aggregation": "mean", "distance_bias": True}),
+    "perceiver_io": ("perceiver_io", {"num_latents": 9}),  # As many as the nodes that the tree reads.
+    "cross_attention": ("cross_attention", {}),
+}
 
 
 def problem(images: Tensor, known: Tensor, asked: Tensor) -> Problem:
     given, wanted = (images.gather(1, pixels)[..., None] / 255 - 0.5 for pixels in (known, asked))
-    return Problem(torch.cat([CODES[known], given * 4], 2), CODES[asked], wanted, PLACES[known], PLACES[asked])
+    return Problem(torch.cat([CODES[known], given * 4], 2), CODES[asked], wanted, PIXELS[known], PIXELS[asked])
 
 
 def draw(images: Tensor, generator: torch.Generator | None = None) -> Problem:
@@ -59,15 +68,16 @@ def rows(given: Any) -> Iterator[list[Any]]:
         "image": truth,
         f"{MOST} pixels given": truth.where(torch.zeros_like(shown).scatter(1, known, 1) > 0, torch.nan),
     }
-    for name in given.models:
-        model, steps, _ = train(
-            name,
-            {**SIZES, **MODELS[name]},
-            lambda: draw(images[torch.randint(len(images), (8,))]),
+    for name, seed in product(given.models, given.seeds):
+        model, _, minutes = train(
+            MODELS[name][0],
+            SIZES | MODELS[name][1],
+            lambda _: draw(images[torch.randint(len(images), (given.batch,))]),
             loss,
-            minutes=given.minutes,
-            rate=5e-3,
-            policy=PAPER,
+            steps=given.steps,
+            rate=given.rate,
+            seed=seed,
+            policy=replace(PAPER, policy_weight=given.policy_weight, baseline=given.baseline),
             validate=lambda model: likelihood(model, validation),
             checks=2,
         )
@@ -77,14 +87,20 @@ def rows(given: Any) -> Iterator[list[Any]]:
         if name == "retreever":
             pictures["its deviation"] = answer.stddev * 3 - 0.5
         for label in readings(name, model):
-            yield [label, f"{likelihood(model, test):.2f}", steps, *costs(model, whole)]
+            scores = (f"{likelihood(model, x):.3f}" for x in (validation, test[:4000]))
+            yield [label, seed, *scores, f"{minutes:.1f}", *costs(model, whole)]
     picture(pictures, given.picture)
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__, 1.5, list(MODELS))
+    parser = arguments(__doc__, list(MODELS))
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--rate", type=float, default=5e-3)
+    parser.add_argument("--policy-weight", type=float, default=1.0, help="Of REINFORCE's loss. The paper's is 1.")
+    parser.add_argument("--baseline", choices=("none", "mean", "full"), default="full", help="The paper has none.")
     parser.add_argument("--data", type=Path, default=DEBIAN, help="The folder of IDX files.")
     parser.add_argument("--picture", type=Path, default=Path("completion.png"))
     given = parser.parse_args()
     start(given.threads)
-    table(["Model", "Log-likelihood", "Steps", *COSTS], rows(given))
+    table(["Model", "Seed", "Validation", "Test log-likelihood", "Minutes", *COSTS], rows(given))

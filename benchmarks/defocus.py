@@ -1,89 +1,180 @@
-"""Plain causal models beside De-focus ones, and drop path beside its alternatives, at equal steps.
+"""De-focus's ablation, its transfer to 1.5 times the side, and its use under a detector, from scratch on real photos.
 
-python benchmarks/defocus.py FASHION     about 3 minutes a row on one thread; FASHION comes from fashion_folder.py
+python benchmarks/defocus.py ablation GROCERIES25    about 1.5 minutes a row and seed on one thread
+python benchmarks/defocus.py detector GROCERIES25    from the models that the ablation kept; about 3 minutes each
 
-It takes 9,000 training and 4,000 test images at 24², and models of width 64 with 4 layers, for 5 epochs. A plain model
-has a position embedding, a constant drop path rate of 0.1 and no auxiliary loss; its ViT has neither decay nor
-rotation, its RetNet fixed ones, and its Mamba no rotation.
+GROCERIES25 is in Pascal VOC's layout, with one class in each photo. The models read 196 patches, as the paper's do, and
+are 48 wide and 8 deep. They train on random resized crops. A plain model has a position embedding, a constant drop path
+rate of 0.1 and no auxiliary loss; its ViT has neither decay nor rotation, and its Mamba no rotation.
+
+The detector is torchvision's Faster R-CNN on `foveal.dense_backbone`, with small heads.
 """
 
 import argparse
+import copy
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import torch
-from common import start, table, write_list
+import torch.nn.functional as F
+from common import start, table
+from photos import Photos, accuracy, cropped, fit
+from torch import Tensor
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.rpn import AnchorGenerator
+from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 import foveal
-from foveal.data.modalities.images.preprocess import Preprocessing
-from foveal.models.defocus.trunk import DefocusTrunk
+from foveal.config import Optim
+from foveal.data.layouts.boxes import read_boxes
+from foveal.engine.optimizers import create_optimizer
+from foveal.models.defocus.classifier import loss_terms
 
-TRAIN, TEST, EPOCHS = 1000, 400, 5  # Images of each class.
-# More tokens and layers than the default, for attention to have room to focus. 1.5 times the side is whole patches.
-SIDE, SIZES = 24, {"embed_dim": 64, "depth": 4, "patch_size": 4}
-# A plain model gets what it usually has: a position embedding and a small, constant drop path rate.
-PLAIN = {"aux_loss": "none", "pos_embed": True, "drop_path_rate": 0.1, "drop_path_start": None}
-UNFILTERED = {**PLAIN, "decay": "none", "rope": "none"}
-PAPER = {"drop_path_start": 0.1, "drop_path_rate": 0.7}
-ROWS = {
-    "Mamba, plain": ("defocus_mamba", {**PLAIN, "rope": "none"}),
+SIDE, LARGER, RATE, LEAST_AREA = 112, 168, 5e-3, 0.25
+SIZES = {"embed_dim": 48, "depth": 8, "patch_size": 8, "img_size": SIDE, "drop_path_start": 0.1, "drop_path_rate": 0.7}
+CONSTANT = {"drop_path_rate": 0.1, "drop_path_start": None}
+PLAIN = {"aux_loss": "none", "pos_embed": True, "rope": "none", **CONSTANT}
+ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "Mamba, De-focus": ("defocus_mamba", {}),
-    "ViT, plain causal": ("defocus_vit", UNFILTERED),
-    "ViT, De-focus": ("defocus_vit", {}),
-    "RetNet, plain": ("defocus_retnet", {**PLAIN, "decay": "fixed", "rope": "fixed"}),
-    "RetNet, De-focus": ("defocus_retnet", {}),
-    "Non-causal ViT, plain": ("defocus_vit", {**UNFILTERED, "causal": False}),
-    "Non-causal ViT, De-focus": ("defocus_vit", {"causal": False}),
-    "Mamba, nothing dropped": ("defocus_mamba", {"drop_path_rate": 0.0}),
-    "Mamba, drop path 0.1 to 0.7": ("defocus_mamba", PAPER),
-    "Mamba, spatial dropout 0.1 to 0.7": ("defocus_mamba", {**PAPER, "drop": "spatial"}),
-    "Mamba, DropBlock 0.1 to 0.7": ("defocus_mamba", {**PAPER, "drop": "block"}),
-    # Half, which is what the others drop on average over the blocks.
-    "Mamba, token dropping 0.05 to 0.35": (
-        "defocus_mamba",
-        {"drop": "tokens", "drop_path_start": 0.05, "drop_path_rate": 0.35},
-    ),
-    "Mamba, pooled auxiliary loss": ("defocus_mamba", {"aux_loss": "pooled"}),
+    "Mamba, plain": ("defocus_mamba", PLAIN),
+    "Mamba, no decay": ("defocus_mamba", {"decay": "none"}),
+    "Mamba, no rotation": ("defocus_mamba", {"rope": "none"}),
+    "Mamba, drop path 0.1": ("defocus_mamba", CONSTANT),
+    "Mamba, no auxiliary loss": ("defocus_mamba", {"aux_loss": "none"}),
+    "ViT, De-focus": ("defocus_vit", {"num_heads": 3}),
+    "ViT, plain causal": ("defocus_vit", {**PLAIN, "decay": "none", "num_heads": 3}),
+    "ViT, plain non-causal": ("defocus_vit", {**PLAIN, "decay": "none", "num_heads": 3, "causal": False}),
 }
 
 
-def over_focus(run: Path, samples: list[Path]) -> list[str]:
-    """Of the later half of the layers, where the paper sees it."""
-    model = foveal.load(run).model
-    frame, depth = Preprocessing.from_timm(model.pretrained_cfg), len(model.trunk.blocks)
-    images = frame.normalise(torch.stack([frame.load(path) for path in samples]))
-    layers = model.focus_maps(images, layers=range(depth // 2, depth)).values()
-    names = "attention", "receptive_field", "gradient"
-    return [f"{torch.cat([focus.over_focus[name] for focus in layers]).mean():.2f}" for name in names]
+def read(data: Path, side: int) -> list[tuple[Photos, list[Tensor]]]:
+    """The training and the test split, each with its boxes as fractions."""
+    splits = read_boxes(data).splits
+    classes, found = sorted({x.label for record in splits["train"] for x in record.target.boxes}), []
+    for scenes in ([record.target for record in splits[name]] for name in ("train", "test")):
+        photos = Photos.read([(x.path, classes.index(x.boxes[0].label)) for x in scenes], side)
+        found.append((photos, [torch.tensor([box.corners for box in x.boxes]).float() / x.width for x in scenes]))
+    return found
 
 
-def rows(data: Path, out: Path, only: str) -> Iterator[list[str]]:
-    parts = [(folder, folder.parent.name) for folder in sorted(data.glob("t*/*/"))]
-    images = [
-        (x, split) for folder, split in parts for x in sorted(folder.iterdir())[: TEST if split == "test" else TRAIN]
-    ]
-    for index, (name, (model, arch)) in enumerate(ROWS.items()):
-        if not re.search(only, name):
+def train(model: Any, photos: Photos, side: int, epochs: float, rate: float, *, scheduled: bool = True) -> Any:
+    def loss(indices: Tensor, done: float) -> Tensor:
+        model.set_progress(done if scheduled else 0)
+        pixels, targets = cropped(photos.pixels[indices], side, LEAST_AREA), photos.targets[indices]
+        if not model.has_auxiliary:
+            return F.cross_entropy(model(pixels), targets)
+        return torch.add(*loss_terms(model(pixels, auxiliary=True), targets, F.cross_entropy))
+
+    fit(model, create_optimizer(model, Optim()), loss, count=len(photos.targets), epochs=epochs, batch=32, rate=rate)
+    return model
+
+
+def ablation(given: argparse.Namespace) -> Iterator[list[Any]]:
+    (photos, _), (test, _) = read(given.data, LARGER)
+    for seed, (name, (family, options)) in product(given.seeds, ROWS.items()):
+        if not re.search(given.only, name):
             continue
-        listing = write_list(out / f"{index}.csv", images)
-        settings = {"model": model, "arch": SIZES | arch, "epochs": EPOCHS, "image_size": SIDE, "batch_size": 64}
-        run = foveal.train(listing, out=out / str(index), overwrite=True, adapt={"fallback": False}, **settings)
-        scores = [run.scores["test"], foveal.load(run, image_size=SIDE * 3 // 2).evaluate(listing)]
-        with patch.object(DefocusTrunk, "rescale", lambda *_: {}):
-            scores.append(foveal.load(run, image_size=SIDE * 3 // 2).evaluate(listing))
-        samples = [path for path, split in images if split == "test"][:: TEST // 4]
-        yield [name, *(f"{score['accuracy'] * 100:.1f}" for score in scores), *over_focus(run.folder, samples)]
+        torch.manual_seed(seed)
+        model = foveal.create_model(family, num_classes=int(photos.targets.max()) + 1, **SIZES | options)
+        foveal.save(train(model, photos, SIDE, given.epochs, RATE), given.out / f"{name} {seed}", overwrite=True)
+        scores = [accuracy(model, x, SIDE) for x in (photos[::5], test)]
+        if "De-focus" in name or "non-causal" in name:
+            (larger := copy.deepcopy(model)).set_input_size(LARGER)
+            (tiled := copy.deepcopy(larger)).trunk.tile = model.tokenizer.grid(SIDE, SIDE)
+            scores += [accuracy(x, test, LARGER) for x in (model, larger, tiled)]
+            scores.append(accuracy(train(larger, photos, LARGER, 1, RATE / 10, scheduled=False), test, LARGER))
+        yield [name, seed, *(f"{x:.1f}" for x in scores)]
+
+
+def faster_rcnn(classifier: Any) -> FasterRCNN:
+    backbone = foveal.dense_backbone(classifier, out_channels=32)
+    backbone.trunk.drop_schedule.progress = 0
+    del backbone.pyramid.levels[:2]
+    return FasterRCNN(
+        backbone,
+        min_size=SIDE,
+        max_size=SIDE,
+        image_mean=[0.0] * 3,
+        image_std=[1.0] * 3,
+        size_divisible=8,
+        rpn_anchor_generator=AnchorGenerator(((16, 28), (40, 56), (72, 96)), ((0.5, 1.0, 2.0),) * 3),
+        **{
+            f"rpn_{key}_top_n_{mode}": n
+            for key, n in (("pre_nms", 100), ("post_nms", 40))
+            for mode in ("train", "test")
+        },
+        box_roi_pool=MultiScaleRoIAlign(["0"], 4, 2),
+        box_head=TwoMLPHead(32 * 4**2, 128),
+        box_predictor=FastRCNNPredictor(128, classifier.num_classes + 1),
+        box_batch_size_per_image=32,
+        box_score_thresh=0.005,
+    )
+
+
+def ap50(found: list[dict[str, Tensor]], truths: list[Tensor]) -> float:
+    """Over all points, as in VOC since 2010."""
+    ranked = []
+    for own, truth in zip(found, truths, strict=True):
+        free = torch.ones(len(truth) + 1, dtype=torch.bool)
+        for score, overlaps in zip(own["scores"], F.pad(box_iou(own["boxes"], truth), (0, 1)), strict=True):
+            best, at = overlaps.max(0)
+            ranked.append((-float(score), hit := bool(best >= 0.5 and free[at])))
+            free[at] &= not hit
+    hits = torch.tensor([hit for _, hit in sorted(ranked)] or [False])
+    precision = (hits.cumsum(0) / torch.arange(1, len(hits) + 1)).flip(0).cummax(0).values.flip(0)
+    return 100 * float(precision[hits].sum()) / sum(map(len, truths))
+
+
+def detector(given: argparse.Namespace) -> Iterator[list[Any]]:
+    (photos, boxes), (test, truths) = read(given.data, SIDE)
+    truths = [x * SIDE for x in truths]
+    for seed, name in product(given.seeds, ("Mamba, De-focus", "Mamba, plain")):
+        torch.manual_seed(seed)
+        model = faster_rcnn(foveal.load(given.out / f"{name} {seed}").model)
+
+        def loss(indices: Tensor, _: float, model: Any = model) -> Tensor:
+            pixels, mirrored = photos.pixels[indices], bool(torch.randint(2, ()))
+            own = [
+                SIDE * ((torch.tensor([1, 0, 1, 0]) - boxes[i][:, [2, 1, 0, 3]]).abs() if mirrored else boxes[i])
+                for i in indices
+            ]
+            targets = [
+                {"boxes": x, "labels": 1 + y.expand(len(x))} for x, y in zip(own, photos.targets[indices], strict=True)
+            ]
+            return sum(model(list(pixels.flip(3) if mirrored else pixels), targets).values())
+
+        fit(model, create_optimizer(model, Optim()), loss, count=len(boxes), epochs=given.epochs, batch=16, rate=RATE)
+        with torch.no_grad():
+            found = [x for part in test.pixels.split(32) for x in model(list(part))]
+        each = [
+            ap50(
+                [{key: x[own["labels"] == kind + 1] for key, x in own.items()} for own in found],
+                [x[: len(x) * int(target == kind)] for x, target in zip(truths, test.targets, strict=True)],
+            )
+            for kind in test.targets.unique()
+        ]
+        yield [name, seed, f"{sum(each) / len(each):.1f}"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=("ablation", "detector"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/defocus"))
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--epochs", type=float, default=20)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", default="", help="Only the rows that match this pattern.")
-    given = parser.parse_args()
-    start(given.threads)
-    header = ["Model", "Test %", "At 1.5×", "Without the rule", "Attention", "Receptive field", "Gradient"]
-    table(header, rows(given.data, given.out, given.only))
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    start(arguments.threads)
+    if arguments.suite == "ablation":
+        table(
+            ["Model", "Seed", "Training %", "Test %", "At 1.5×", "With the rule", "And tiles", "After an epoch"],
+            ablation(arguments),
+        )
+    else:
+        table(["Backbone", "Seed", "AP50"], detector(arguments))

@@ -73,10 +73,11 @@ def rows(given: Any) -> Iterator[list[Any]]:
         model, steps, _ = train(
             name,
             {**SIZES, **MODELS[name]},
-            lambda: draw("rbf", 24)[0],
+            lambda _: draw("rbf", 24)[0],
             loss,
             minutes=given.minutes,
             rate=2e-3,
+            seed=given.seeds[0],
             policy=PAPER,
             validate=lambda model: likelihoods(model, "rbf", 100, seed=1).mean().item(),
             checks=6,
@@ -87,7 +88,8 @@ def rows(given: Any) -> Iterator[list[Any]]:
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__, 30, list(MODELS))
+    parser = arguments(__doc__, list(MODELS))
+    parser.add_argument("--minutes", type=float, default=30, help="Of training, for each model.")
     parser.add_argument("--test-batches", type=int, default=3000)
     given = parser.parse_args()
     start(given.threads)

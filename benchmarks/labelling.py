@@ -4,7 +4,8 @@ python benchmarks/labelling.py ground ISPRS    about 8 minutes on one thread; IS
 python benchmarks/labelling.py steps           about 4 minutes; seglearn ships the recordings
 
 Both run `foveal train` with no flags. The ground's error is read from the LAZ files that `foveal predict` writes. The
-cloth simulation filter (Zhang and co-authors, 2016) gets its best settings on the training scans. Gradient boosting
+cloth simulation filter (Zhang and co-authors, 2016) gets its best settings on the training scans,
+and their low outliers are removed for it. Gradient boosting
 reads the heights that foveal gives each point, and so shows what BiXT adds to them.
 
 Each of seglearn's recordings is of one exercise. So a series here is one person's recordings of one arm, joined in a
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ import laspy
 import numpy as np
 import pandas as pd
 from common import start, table
+from scipy.interpolate import RegularGridInterpolator
+from scipy.spatial import KDTree
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.metrics import jaccard_score
 
@@ -36,6 +40,8 @@ GROUND, WINDOW = 2, 200
 
 
 def trained(data: Path, given: argparse.Namespace) -> tuple[Path, str]:
+    if given.reuse:
+        return given.out / given.suite, ""
     began = time.perf_counter()
     run = foveal.train(data, out=given.out / given.suite, overwrite=True, device="cpu", seed=given.seed)
     return run.folder, f"{(time.perf_counter() - began) / 60:.1f}"
@@ -45,15 +51,24 @@ def is_ground(path: Path) -> np.ndarray:
     return np.asarray(laspy.read(path).classification) == GROUND
 
 
-def cloth(path: Path, resolution: float, rigidness: int, threshold: float) -> np.ndarray:
+@cache
+def above_cloth(path: Path, resolution: float, rigidness: int) -> np.ndarray:
+    """Each point's distance from the settled cloth, so that a threshold can be chosen without simulating again."""
     import CSF
 
     points, method = laspy.read(path).xyz, CSF.CSF()
-    own = method.params
-    own.cloth_resolution, own.rigidness, own.class_threshold, own.bSloopSmooth = resolution, rigidness, threshold, True
-    method.setPointCloud(points - points.min(0))
-    method.do_filtering(ground := CSF.VecInt(), CSF.VecInt(), exportCloth=False)
-    return np.isin(np.arange(len(points)), list(ground))
+    method.params.cloth_resolution, method.params.rigidness, method.params.bSloopSmooth = resolution, rigidness, True
+    points -= points.min(0)
+    _, near = KDTree(points[:, :2]).query(points[:, :2], 24)
+    method.setPointCloud(points[points[:, 2] > np.quantile(points[near, 2], 0.2, axis=1) - 3])  # Without low outliers.
+    nodes = np.reshape(method.do_cloth_export(), (-1, 3))
+    xs, ys = np.unique(nodes[:, 0]), np.unique(nodes[:, 1])
+    surface = nodes[np.lexsort((nodes[:, 1], nodes[:, 0])), 2].reshape(len(xs), len(ys))
+    return np.abs(points[:, 2] - RegularGridInterpolator((xs, ys), surface, bounds_error=False)(points[:, :2]))
+
+
+def cloth(path: Path, resolution: float, rigidness: int, threshold: float) -> np.ndarray:
+    return above_cloth(path, resolution, rigidness) < threshold
 
 
 def ground(given: argparse.Namespace) -> Iterator[list[Any]]:
@@ -81,9 +96,15 @@ def ground(given: argparse.Namespace) -> Iterator[list[Any]]:
     trees.fit(np.concatenate(list(map(heights, train))), np.concatenate(list(map(is_ground, train))))
     yield row("Gradient boosting on its heights", lambda scan: trees.predict(heights(scan)))
 
-    grid = product((0.5, 1.0), (1, 2, 3), (0.5, 1.0))
+    grid = list(product((1.0,), (1, 2, 3), (0.3, 0.5, 1.0, 1.5)))
     best = min(grid, key=lambda own: errors(lambda scan: cloth(scan, *own), train)[-1])
     yield row(f"Cloth simulation, {best}", lambda scan: cloth(scan, *best))
+
+    def luckiest(scan: Path) -> np.ndarray:
+        tried = (cloth(scan, *own) for own in [*grid, *product((0.5,), (1,), (0.3, 0.5, 1.0, 1.5))])
+        return min(tried, key=lambda found: np.mean(found != is_ground(scan)))
+
+    yield row("The same, tuned on each test scan itself", luckiest)
 
 
 def recordings() -> pd.DataFrame:
@@ -120,6 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("suite", choices=("ground", "steps"))
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/labelling"))
+    parser.add_argument("--reuse", action="store_true", help="The model that is in --out.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()

@@ -1,10 +1,11 @@
-"""What the benchmarks of ReTreever share: a timed training loop, and the costs of building and asking."""
+"""What the benchmarks of ReTreever share: a training loop, and the costs of building and asking."""
 
 import argparse
 import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -30,10 +31,10 @@ class Problem(NamedTuple):
     query_coords: Tensor | None = None
 
 
-def arguments(doc: str, minutes: float, models: list[str]) -> argparse.ArgumentParser:
+def arguments(doc: str, models: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=minutes, help="Of training, for each model.")
     parser.add_argument("--models", nargs="+", choices=models, default=models)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--threads", type=int, default=2)
     return parser
 
@@ -61,29 +62,34 @@ def gaussian(out: Tensor, least: float) -> torch.distributions.Normal:
 def train(
     name: str,
     options: dict[str, Any],
-    draw: Callable[[], Problem],
+    draw: Callable[[float], Problem],
     loss: Callable[[Tensor, Tensor], Tensor],
     *,
-    minutes: float,
+    steps: int | None = None,
+    minutes: float = torch.inf,
     rate: float,
+    seed: int = 0,
+    optimizer_name: str = "muon",
     policy: Policy,
     reward: Callable[[Tensor, Tensor], Tensor] | None = None,
     validate: Callable[[Any], float],
     enough: float = torch.inf,
     checks: int = 15,
 ) -> tuple[Any, int, float]:
-    """Train on fresh problems until the time is up or validation gives `enough`.
+    """Train on fresh problems for so many steps or minutes, or until validation gives `enough`.
 
-    Returns the best model on validation, the steps and the minutes.
+    `draw` is told the fraction that is done. Returns the best model on validation, the steps and the minutes.
     """
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = foveal.create_model(name, **options)
-    optimizer, began, steps, checked = create_optimizer(model, OPTIM), clock(), 0, 0
-    best = -torch.inf, {}
-    while (done := (clock() - began) / 60 / minutes) < 1:
+    optimizer, began = create_optimizer(model, replace(OPTIM, name=optimizer_name)), clock()
+    best, most, steps, checked = (-torch.inf, {}), steps or torch.inf, 0, 0
+    while (done := max(steps / most, (clock() - began) / 60 / minutes)) < 1:
         if int(done * checks) > checked:
             checked, score = int(done * checks), validate(model.eval())
-            print(f"{name}: {done * minutes:.1f} minutes, {steps} steps, validation {score:.4f}", file=sys.stderr)
+            print(
+                f"{name}: {(clock() - began) / 60:.1f} minutes, {steps} steps, validation {score:.4f}", file=sys.stderr
+            )
             best = max(best, (score, deepcopy(model.state_dict())), key=itemgetter(0))
             if score >= enough:
                 break
@@ -91,7 +97,7 @@ def train(
             group["lr"] = learning_rate(done, rate, OPTIM)
         if not model.training:
             model.train()
-        problem, steps = draw(), steps + 1
+        problem, steps = draw(done), steps + 1
         given = answers(model, problem, full=policy.full_weight > 0, gumbel=policy.gumbel)
 
         def against_targets(score: Any, targets: Tensor = problem.targets) -> Any:
