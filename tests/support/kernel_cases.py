@@ -135,7 +135,7 @@ def _refine(draw):
 
     def plain(x, weights):
         y = x
-        for stage, (gain, shift, bias, *taps) in enumerate(weights):
+        for stage, (gain, shift, bias, *taps) in enumerate(weights.chunk(2)):
             y = F.layer_norm(F.gelu(y) if stage else y, shape[3:], gain, shift, (0.01, 0.1)[stage]).permute(0, 3, 1, 2)
             y = F.conv2d(y, torch.stack(taps, 1).view(-1, 1, 3, 3), bias, padding=1, groups=shape[3]).permute(
                 0, 2, 3, 1
@@ -143,11 +143,9 @@ def _refine(draw):
         return x + y
 
     def kernel(x, weights):
-        return packed.refine(x, weights.contiguous(), (0.01, 0.1))
+        return packed.refine(x, weights.contiguous().view(2, 12, -1), (0.01, 0.1))
 
-    return Case(
-        kernel, [torch.randn(shape), torch.randn(2, 12, shape[3]) / 2], plain, constant=(0, 1), takes_empty=False
-    )
+    return Case(kernel, [torch.randn(shape), torch.randn(24, shape[3]) / 2], plain, constant=(0, 1), takes_empty=False)
 
 
 def _block(draw):
