@@ -1,7 +1,7 @@
 """The paper's copy task: give back N/2 symbols in reverse. Training stops early at 99.9% on validation data.
 
-The context has N/2 tokens, and there is no encoder. The published figures have --minutes 3 for N = 256, and 6 for 512.
-There a step has only a few sequences, which may be why the attention does not form.
+The context has N/2 tokens, and there is no encoder. The published figures have --models tree --seeds 0 1 2, with
+--steps 1600 for N = 512, and --steps 2500 --batch 4 for 1,024. At 512, --grow 0 solves it too.
 """
 
 import math

@@ -1,6 +1,6 @@
 """De-focus's ablation, its transfer to 1.5 times the side, and its use under a detector, from scratch on real photos.
 
-python benchmarks/defocus.py ablation GROCERIES25    about 1.5 minutes a row and seed on one thread
+python benchmarks/defocus.py ablation GROCERIES25    about 3 minutes a row and seed on one thread
 python benchmarks/defocus.py detector GROCERIES25    from the models that the ablation kept; about 3 minutes each
 
 GROCERIES25 is in Pascal VOC's layout, with one class in each photo. The models read 196 patches, as the paper's do, and
@@ -165,7 +165,7 @@ if __name__ == "__main__":
     parser.add_argument("suite", choices=("ablation", "detector"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/defocus"))
-    parser.add_argument("--epochs", type=float, default=20)
+    parser.add_argument("--epochs", type=float, default=20, help="The published detectors have 8.")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", default="", help="Only the rows that match this pattern.")
     parser.add_argument("--threads", type=int, default=2)

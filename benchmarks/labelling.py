@@ -1,7 +1,7 @@
 """A label for each point of a lidar scan, and for each time step of a recording. Needs the `benchmark` extra.
 
-python benchmarks/labelling.py ground ISPRS    about 8 minutes on one thread; ISPRS has {train,test}/*.laz
-python benchmarks/labelling.py steps           about 4 minutes; seglearn ships the recordings
+python benchmarks/labelling.py ground ISPRS    about 10 minutes on one thread; ISPRS has {train,test}/*.laz
+python benchmarks/labelling.py steps           about 6 minutes; seglearn ships the recordings
 
 Both run `foveal train` with no flags. The ground's error is read from the LAZ files that `foveal predict` writes. The
 cloth simulation filter (Zhang and co-authors, 2016) gets its best settings on the training scans,

@@ -1,6 +1,6 @@
 """LSPT beside VPT and GaPT on MAE ViT-B, with its ablation and other readings of its wiring.
 
-python benchmarks/lspt.py GROCERY     about 3 minutes a row on one thread; GROCERY has {train,test}/CLASS/
+python benchmarks/lspt.py GROCERY     5 to 15 minutes a row on one thread; GROCERY has {train,test}/CLASS/
 
 It takes the 31 kinds of cartons. As in the papers, the prompts start at random, the LSTM has the backbone's width, the
 head reads the mean of the patches and the prompts, and each method gets the same search for its rate: short runs on

@@ -1,4 +1,4 @@
-"""Masked language modelling on bytes: the loss against the tokens that a masked byte reads. About 8 minutes.
+"""Masked language modelling on bytes: the loss against the tokens that a masked byte reads. About 15 minutes.
 
 The text is Python's language reference, which `pydoc` ships, unless --text names a file. Its last tenth is the test
 split, and the twentieth before that validates. A window has 256 bytes, of which 15% are masked.
