@@ -110,7 +110,7 @@ class CausalMixer(nn.Module):
         if not (packing := current_packing(x)) or positions.numel() > _KEPT_POSITIONS:
             return make(positions)
         key = positions.numpy().tobytes(), positions.shape, positions.dtype, self.rope_scale, self.delta_scale
-        last = packing.kept((self, make.__name__), lambda: [(None, None)], self)
+        last: list[Any] = packing.kept((self, make.__name__), lambda: [(None, None)], self)
         known, table = last[0]
         if known != key:
             last[0] = key, (table := make(positions))

@@ -99,7 +99,7 @@ def _change_texts(splits: dict[str, list[Record]], change: Callable[[np.ndarray]
     """In place, so that the texts are never in memory twice."""
     for records in splits.values():
         for index, record in enumerate(records):
-            name, values, _, second = record.input
+            name, values, second = record.input.name, record.input.values, record.input.second
             item = Item(name, change(values), second=None if second is None else change(second))
             records[index] = record._replace(input=item)
 
