@@ -50,12 +50,13 @@ def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
     marks = {at: own for at, (name, cells) in enumerate(columns) if name and (own := to_marks(cells)) is not None}
     if not (classes := class_names(header, exclusive_columns(marks))):
         return chain(top, rows)
+    first, last = min(classes), max(classes)
 
     def merged(cells: list[str], label: str) -> list[str]:
-        return [label if at in classes else x for at, x in enumerate(cells) if at not in classes or at == min(classes)]
+        return [label if at in classes else x for at, x in enumerate(cells) if at not in classes or at == first]
 
     def labelled(line: int, cells: list[str]) -> Row:
-        cells = cells + [""] * (max(classes) + 1 - len(cells))
+        cells = cells + [""] * (last + 1 - len(cells))
         own = to_marks([cells[column] for column in classes]) if any(cells[x] for x in classes) else np.zeros(0)
         if own is None or own.sum() > 1:
             raise DatasetError(f"{table.place(line)} does not mark just one class with a 1. Correct it, or remove it.")
