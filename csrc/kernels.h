@@ -163,6 +163,12 @@ struct PackedMlp {
     Activation activation;
 };
 
+// Of the queries and the keys, which lie side by side from column `start`: y[c] = y[c] * cos[c] + y[c ^ 1] * sin[c].
+struct Rotation {
+    const float* table;  // (period, 2, width): the cosines and the signed sines, which repeat after so many rows.
+    Index period, width, start;
+};
+
 // y = residual + mlp(x), on contiguous rows. The residual may be null, and all three may be the same.
 //
 // Frozen weights can pass a gradient. Forward then keeps the GELU's `slope`. Backward is a step from the gradient of y
@@ -173,6 +179,7 @@ struct Step {
     float *y, *slope = nullptr;  // The second is (rows, first.out).
     bool backward = false;
     const float* normed = nullptr;  // In backward, the input of any norm, whose eps is the `mlp`'s.
+    Rotation rotation{};            // Of y, if it has a table.
 };
 
 // Steps that each row takes in order. One with no `mlp` is skipped.

@@ -93,6 +93,17 @@ void packed_mlp(const std::string&, Index threads, const Tensors& t, const nb::c
               dense(t[3], {rows, layer.out()}), dense(t[2], {rows, layer.mlp.first.out}, t[2].has_value())});
 }
 
+// x, the table of a rotation, and y.
+void packed_rotated(const std::string&, Index threads, const Tensors& t, const nb::capsule& capsule, Index start) {
+    check_tensors(t, "rrw");
+    const Layer& layer = layer_in(capsule);
+    const Index rows = size(t[0], 2, 0), period = size(t[1], 3, 0), width = size(t[1], 3, 2);
+    require(period >= 1 && width % 2 == 0 && start >= 0 && start <= layer.out() - 2 * width, "pairs within the result");
+    Step step{&layer.mlp, dense(t[0], {rows, layer.in()}), nullptr, dense(t[2], {rows, layer.out()})};
+    step.rotation = {dense(t[1], {period, 2, width}), period, width, start};
+    run_step(layer, threads, rows, step);
+}
+
 // The gradient of y, x if it met a norm, the slope, and the gradient of x.
 void packed_mlp_backward(const std::string&, Index threads, const Tensors& t, const nb::capsule& capsule) {
     check_tensors(t, "rrrw");
@@ -209,6 +220,7 @@ void refine(const std::string& isa, Index threads, const Tensors& t, float first
 void define_packed(nb::module_& module) {
     module.def("pack", pack);
     module.def("packed_mlp", packed_mlp);
+    module.def("packed_rotated", packed_rotated);
     module.def("packed_mlp_backward", packed_mlp_backward);
     module.def("packed_block", packed_block);
     module.def("refine", refine);

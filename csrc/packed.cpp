@@ -3,6 +3,8 @@
 // A job takes a block of rows through a whole chain of layers, so that they stay in its core's cache. A layer's input
 // goes by in groups of channels, each with a scale for every row. Norms, activations and sums are float32 throughout.
 // A row's result depends on that row alone: not on the batch, nor on the number of threads.
+#include <initializer_list>
+
 #include "moments.h"
 #include "packed_product.h"
 #include "runtime.h"
@@ -66,6 +68,19 @@ void activate(const Step& step, float* row, Index channels, Index at) {
     else each([](Vec x) { return x * sigmoid(x * (x * x * 0.0713548163f + 1.5957691216f)); });
 }
 
+void rotate(const Rotation& rotation, Index index, float* row) {
+    using Pairs = std::uint64_t __attribute__((vector_size(sizeof(Vec))));
+    const Index width = rotation.width;
+    const float* table = rotation.table + index % rotation.period * 2 * width;
+    each_vector(width, [=, first = row + rotation.start](Index c, Index n) {
+        const Vec cos = load(table + c, n), sin = load(table + width + c, n);
+        for (float* own : {first + c, first + width + c}) {
+            const Vec x = load(own, n);
+            store(own, x * cos + (Vec)((Pairs)x << 32 | (Pairs)x >> 32) * sin, n);
+        }
+    });
+}
+
 // `scratch` has the hidden layer's group, and then the input's.
 void run_step(const Step& step, Index start, Index count, Inputs* scratch) {
     const PackedMlp& mlp = *step.mlp;
@@ -90,6 +105,7 @@ void run_step(const Step& step, Index start, Index count, Inputs* scratch) {
     }
     for (Index r = 0; step.normed && r < count; ++r)
         through_norm(step.normed + (start + r) * width, y.row(r), width, mlp.eps);
+    for (Index r = 0; step.rotation.table && r < count; ++r) rotate(step.rotation, start + r, y.row(r));
 }
 
 // Blocks of about equal height, as many for each thread.

@@ -89,6 +89,19 @@ def test_a_causal_models_tables_follow_the_size_and_the_stream(name, decay):
         assert error(streamed, model(images)) < 1e-4
 
 
+@with_avx2
+@pytest.mark.parametrize("name", ["defocus_mamba", "defocus_vit", "defocus_retnet"])
+@pytest.mark.parametrize("width", [24, 72])
+def test_the_rotation_is_part_of_the_projections_kernel(name, width, monkeypatch):
+    heads = {"state_size": width // 4} if name == "defocus_mamba" else {"num_heads": 2}
+    model = randomised(foveal.create_model(name, **SMALL | {"embed_dim": width} | heads)).eval()
+    images, names, call = torch.randn(3, 3, 32, 48), [], native.call
+    monkeypatch.setattr(native, "call", lambda kernel, *rest: names.append(kernel) or call(kernel, *rest))
+    with torch.no_grad():
+        assert error(foveal.optimize(model, "fp32")(images), model(images)) < 1e-4
+    assert names.count("packed_rotated") == SMALL["depth"]
+
+
 def test_padding_hooks_and_other_methods():
     model, images = made()
     model.trunk.blocks[0].self_ffn.fc1.register_forward_hook(lambda *call: call[2] * 2)

@@ -15,6 +15,7 @@ from foveal.nn.packing import current_packing
 from foveal.nn.padding import real_first, reordered, zero_padding
 from foveal.nn.positions import lossless, position_range
 from foveal.nn.stock import is_hooked
+from foveal.ops import packed
 
 Decay = Literal["none", "fixed", "learned", "data"]
 Rope = Literal["none", "fixed", "learned"]
@@ -115,6 +116,16 @@ class CausalMixer(nn.Module):
         if known != key:
             last[0] = key, (table := make(positions))
         return table
+
+    def _project_rotated(self, x: Tensor, linear: nn.Module, positions: Tensor, start: int = 0) -> Tensor | None:
+        """Under a packing, one kernel projects and rotates the queries and the keys. Otherwise None."""
+        if self.rope == "none" or not (packing := current_packing(x)) or not (layer := packing.layer(linear)):
+            return None
+        return packed.rotated(layer, x, self._table(self._rotation, x, positions), start)
+
+    def _rotation(self, positions: Tensor) -> Float[Tensor, "#b l 2 d"]:
+        """Each channel's cosine, and the signed sine for the other channel of its pair."""
+        raise NotImplementedError
 
     def _scales(self) -> tuple[float, float]:
         return float(self.rope_scale), float(self.delta_scale)

@@ -16,9 +16,7 @@ from foveal.nn.fused import project
 from foveal.nn.heads import check_heads, join_heads, wide_dtype
 from foveal.nn.init import normal_linear
 from foveal.nn.options import checks_options
-from foveal.nn.packing import current_packing
 from foveal.nn.positions import difference, phases
-from foveal.nn.stock import is_stock
 from foveal.ops.backend import can_use_kernel, no_autocast, upcast
 from foveal.ops.decayed import decayed_attention, reference
 from foveal.ops.gated_norm import gated_norm
@@ -44,9 +42,7 @@ def rotate(angles: Float[Tensor, "#b l h pairs"], *vectors: Float[Tensor, "b l h
     cos, sin = angles.cos(), angles.sin()
     pairs = [upcast(x).unflatten(-1, (x.shape[-1] // 2, 2)) for x in vectors]
     if can_use_kernel(angles, torch.float32) and not torch.compiler.is_compiling() and pairs[0].numel():
-        rotation = torch.complex(
-            cos, sin
-        )  # One pass in place of five. Compilers and exporters have no complex numbers.
+        rotation = torch.complex(cos, sin)  # One pass, not five. Compilers and exporters have no complex numbers.
         return [torch.view_as_real(torch.view_as_complex(x) * rotation).flatten(-2) for x in pairs]
     halves = (x.unbind(-1) for x in pairs)
     return [torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2) for even, odd in halves]
@@ -89,19 +85,18 @@ class BandPass(CausalMixer):
 
     def _project(self, x: Tensor, positions: Tensor) -> list[Tensor]:
         """The queries and keys, rotated, then the values and any gate; each (b, h, l, d)."""
-        projected = project(x, self.in_proj).unflatten(-1, (-1, self.num_heads, self.head_dim))
-        parts = list(projected.unbind(2))
-        if self.rope != "none" and current_packing(x) and is_stock(self.in_proj, nn.Linear):  # No one else holds it.
-            pairs = torch.view_as_complex(projected[:, :, :2].unflatten(-1, (-1, 2)))
-            pairs.mul_(self._table(self._rotation, x, positions))
-        elif self.rope != "none":
+        rotated = self._project_rotated(x, self.in_proj, positions)
+        projected = project(x, self.in_proj) if rotated is None else rotated
+        parts = list(projected.unflatten(-1, (-1, self.num_heads, self.head_dim)).unbind(2))
+        if self.rope != "none" and rotated is None:
             angles = phases(positions[..., None, None], self.freq, wide_dtype(x), self.rope_scale)
             parts[:2] = rotate(angles, *parts[:2])
         return [part.transpose(1, 2) for part in parts]
 
     def _rotation(self, positions: Tensor) -> Tensor:
-        angles = phases(positions[..., None, None, None], self.freq, torch.float32, self.rope_scale)
-        return torch.complex(angles.cos(), angles.sin())
+        angles = phases(positions[..., None, None], self.freq.flatten(), torch.float32, self.rope_scale)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.stack([torch.cat([cos, -sin], 2), torch.cat([cos, sin], 2)], -1).flatten(-2)
 
     def _from_decay(self, convert: Callable[[Tensor | None], Table], x: Tensor, positions: Tensor) -> Table:
         """Unless the tokens set their own steps, that is a table."""

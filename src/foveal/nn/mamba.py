@@ -133,20 +133,22 @@ class DefocusMamba(CausalMixer):
 
     def _selection(self, u: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The step before its softplus, the decay rates, the keys and the queries."""
-        rank, pair = project(u, self.x_proj).split([self.dt_rank, 2 * self.state_size], -1)
+        rotated = self._project_rotated(u, self.x_proj, positions, self.dt_rank)
+        projected = project(u, self.x_proj) if rotated is None else rotated
+        rank, pair = projected.split([self.dt_rank, 2 * self.state_size], -1)
         delta = project(rank, self.dt_proj) if self.decay == "data" else self.dt_bias.expand_as(u)
         pair = upcast(pair).unflatten(-1, (2, self.state_size))
-        if self.rope != "none":
-            cos, sin = self._table(self._rotation, u, positions)
+        if self.rope != "none" and rotated is None:
+            cos, sin = self._table(self._rotation, u, positions).split(1, 2)
             pair = (pair * cos).addcmul(torch.stack([pair[..., 1::2], pair[..., ::2]], -1).flatten(-2), sin)
         B, C = pair.unbind(2)
         return delta, self._table(self._rates, u, positions[:, :0]), B, C
 
-    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _rotation(self, positions: Tensor) -> Tensor:
         """The two members of a pair have different frequencies, as in the authors' code. That is no true rotation."""
         angles = phases(positions[..., None, None], self.freq, wide_dtype(self.freq), self.rope_scale)
         sin = angles.sin()
-        return angles.cos(), torch.stack([-sin[..., ::2], sin[..., 1::2]], -1).flatten(-2)
+        return torch.cat([angles.cos(), torch.stack([-sin[..., ::2], sin[..., 1::2]], -1).flatten(-2)], 2)
 
     def _rates(self, _: Tensor) -> Float[Tensor, "e n"]:
         return (

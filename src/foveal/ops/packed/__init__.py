@@ -33,6 +33,16 @@ def mlp(layer: Layer, x: Float[Tensor, "*rows d_in"], residual: Tensor | None = 
     return y if fused or residual is None else residual + y
 
 
+def rotated(layer: Layer, x: Float[Tensor, "b l d_in"], table: Float[Tensor, "#b l 2 d"], start: int = 0) -> Tensor:
+    """The layer's result, in which the queries and the keys, `d` channels each from `start`, have been rotated.
+
+    `table` has the cosine that multiplies each channel, and the signed sine that multiplies the other of its pair.
+    """
+    y = x.new_empty((*x.shape[:-1], layer.width))
+    native.call("packed_rotated", [native.rows(x), table.flatten(0, 1), native.rows(y)], layer.kernel, start)
+    return y
+
+
 def block(
     layers: Sequence[Layer],
     num_heads: int,
