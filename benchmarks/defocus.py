@@ -21,12 +21,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from common import start, table
-from photos import Photos, accuracy, cropped, fit
+from photos import Photos, accuracy, ap50, cropped, fit
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import AnchorGenerator
-from torchvision.ops import MultiScaleRoIAlign, box_iou
+from torchvision.ops import MultiScaleRoIAlign
 
 import foveal
 from foveal.config import Optim
@@ -40,12 +40,13 @@ CONSTANT = {"drop_path_rate": 0.1, "drop_path_start": None}
 PLAIN = {"aux_loss": "none", "pos_embed": True, "rope": "none", **CONSTANT}
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "Mamba, De-focus": ("defocus_mamba", {}),
-    "Mamba, plain": ("defocus_mamba", PLAIN),
-    "Mamba, no decay": ("defocus_mamba", {"decay": "none"}),
-    "Mamba, no rotation": ("defocus_mamba", {"rope": "none"}),
     "Mamba, drop path 0.1": ("defocus_mamba", CONSTANT),
-    "Mamba, no auxiliary loss": ("defocus_mamba", {"aux_loss": "none"}),
+    "Mamba, 0.1 and no decay": ("defocus_mamba", {**CONSTANT, "decay": "none"}),
+    "Mamba, 0.1 and no rotation": ("defocus_mamba", {**CONSTANT, "rope": "none"}),
+    "Mamba, 0.1 and no auxiliary loss": ("defocus_mamba", {**CONSTANT, "aux_loss": "none"}),
+    "Mamba, plain": ("defocus_mamba", PLAIN),
     "ViT, De-focus": ("defocus_vit", {"num_heads": 3}),
+    "ViT, drop path 0.1": ("defocus_vit", {**CONSTANT, "num_heads": 3}),
     "ViT, plain causal": ("defocus_vit", {**PLAIN, "decay": "none", "num_heads": 3}),
     "ViT, plain non-causal": ("defocus_vit", {**PLAIN, "decay": "none", "num_heads": 3, "causal": False}),
 }
@@ -74,6 +75,7 @@ def train(model: Any, photos: Photos, side: int, epochs: float, rate: float, *, 
 
 
 def ablation(given: argparse.Namespace) -> Iterator[list[Any]]:
+    """The other parts are removed at a drop path rate of 0.1, since the paper's keeps so short a run from learning."""
     (photos, _), (test, _) = read(given.data, LARGER)
     for seed, (name, (family, options)) in product(given.seeds, ROWS.items()):
         if not re.search(given.only, name):
@@ -82,7 +84,7 @@ def ablation(given: argparse.Namespace) -> Iterator[list[Any]]:
         model = foveal.create_model(family, num_classes=int(photos.targets.max()) + 1, **SIZES | options)
         foveal.save(train(model, photos, SIDE, given.epochs, RATE), given.out / f"{name} {seed}", overwrite=True)
         scores = [accuracy(model, x, SIDE) for x in (photos[::5], test)]
-        if "De-focus" in name or "non-causal" in name:
+        if "De-focus" in name or "drop path" in name:
             (larger := copy.deepcopy(model)).set_input_size(LARGER)
             (tiled := copy.deepcopy(larger)).trunk.tile = model.tokenizer.grid(SIDE, SIDE)
             scores += [accuracy(x, test, LARGER) for x in (model, larger, tiled)]
@@ -115,24 +117,10 @@ def faster_rcnn(classifier: Any) -> FasterRCNN:
     )
 
 
-def ap50(found: list[dict[str, Tensor]], truths: list[Tensor]) -> float:
-    """Over all points, as in VOC since 2010."""
-    ranked = []
-    for own, truth in zip(found, truths, strict=True):
-        free = torch.ones(len(truth) + 1, dtype=torch.bool)
-        for score, overlaps in zip(own["scores"], F.pad(box_iou(own["boxes"], truth), (0, 1)), strict=True):
-            best, at = overlaps.max(0)
-            ranked.append((-float(score), hit := bool(best >= 0.5 and free[at])))
-            free[at] &= not hit
-    hits = torch.tensor([hit for _, hit in sorted(ranked)] or [False])
-    precision = (hits.cumsum(0) / torch.arange(1, len(hits) + 1)).flip(0).cummax(0).values.flip(0)
-    return 100 * float(precision[hits].sum()) / sum(map(len, truths))
-
-
 def detector(given: argparse.Namespace) -> Iterator[list[Any]]:
     (photos, boxes), (test, truths) = read(given.data, SIDE)
     truths = [x * SIDE for x in truths]
-    for seed, name in product(given.seeds, ("Mamba, De-focus", "Mamba, plain")):
+    for seed, name in product(given.seeds, ("Mamba, drop path 0.1", "Mamba, plain")):
         torch.manual_seed(seed)
         model = faster_rcnn(foveal.load(given.out / f"{name} {seed}").model)
 

@@ -2,7 +2,6 @@
 
 python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 20 minutes the first time
 python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
-python benchmarks/find_training.py decoder GROCERIES25    the paper's detector on a frozen DINOv2, under each fusion
 python benchmarks/find_training.py costs                  their parameters, MACs and time
 
 Six of the 25 classes are unseen, and all six are asked of all 500 test images. Longer training does not move their
@@ -11,7 +10,6 @@ or lost.
 """
 
 import argparse
-import json
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -35,7 +33,6 @@ from foveal.tasks.detect.metrics import match_scenes, searcher, summary
 from foveal.tasks.detect.search import one_search
 
 UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
-DINO = "facebook/dinov2-small"
 FUSIONS = "indirect", "double", "misaligned"
 KEYS = [f"{kind}_{score}" for kind in ("unseen", "seen") for score in ("ap50", "wrong_example_ap50")]
 COLUMNS = "Unseen", "Wrong example", "Seen", "Wrong example"
@@ -69,19 +66,6 @@ def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
         answer = searcher(model, ExampleFeatures(model, 0, FeatureCache(model.backbone)))
         scores = summary(match_scenes(answer, scenes, asked, console, control=True), ())
         yield [kind, "yes" if similarity else "no", *(f"{100 * scores[key]:.1f}" for key in KEYS[:2])]
-
-
-def decoder(given: argparse.Namespace) -> Iterator[list[str]]:
-    """Here the decoder has to find the boxes, and to tell which are like the example: it is given no similarities."""
-    for kind in given.fusions:
-        settings = {
-            "backbone": given.backbone or DINO,
-            "arch": {"fusion": kind, "similarity": False},
-            "seed": given.seed,
-        }
-        scores, _ = trained(given, kind, epochs=given.epochs, detect={"draws": 2, "absent": 2}, **settings)
-        seconds = json.loads((given.out / kind / "scores.json").read_text(encoding="utf-8"))["seconds"]
-        yield [kind, *cells(scores), f"{seconds:.0f}"]
 
 
 def kept_bytes(call: Callable[[], object]) -> int:
@@ -123,13 +107,11 @@ def costs() -> Iterator[list[str]]:
 @opened()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=("default", "fusion", "decoder", "costs"))
+    parser.add_argument("suite", choices=("default", "fusion", "costs"))
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--backbone", help="For the default suite.")
     parser.add_argument("--minutes", type=float, help="Likewise.")
     parser.add_argument("--seed", type=int, default=0, help="Likewise.")
-    parser.add_argument("--epochs", type=int, default=4, help="For the decoder suite.")
-    parser.add_argument("--fusions", nargs="+", choices=FUSIONS, default=FUSIONS, help="Likewise.")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/finding"))
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
@@ -138,8 +120,6 @@ def main() -> None:
         table(["Model", "Pixels", "Parameters", "MMACs", "ms", "Kept for training, MB"], costs())
     elif given.suite == "fusion":
         table(["Fusion", "Similarities", *COLUMNS[:2]], fusion(given))
-    elif given.suite == "decoder":
-        table(["Fusion", *COLUMNS, "Training, s"], decoder(given))
     else:
         table(["Model", *COLUMNS, "Minutes"], default(given))
 

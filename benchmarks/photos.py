@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
+from torchvision.ops import box_iou
 
 from foveal.config import Optim
 from foveal.engine.optimizers import learning_rate
@@ -72,3 +73,17 @@ def fit(
 def accuracy(model: Any, photos: Photos, side: int) -> float:
     parts = (F.interpolate(part, side, mode="bilinear", antialias=True) for part in photos.pixels.split(32))
     return 100 * (torch.cat([model(part).argmax(1) for part in parts]) == photos.targets).float().mean().item()
+
+
+def ap50(found: list[dict[str, Tensor]], truths: list[Tensor]) -> float:
+    """Over all points, as in VOC since 2010."""
+    ranked = []
+    for own, truth in zip(found, truths, strict=True):
+        free = torch.ones(len(truth) + 1, dtype=torch.bool)
+        for score, overlaps in zip(own["scores"], F.pad(box_iou(own["boxes"], truth), (0, 1)), strict=True):
+            best, at = overlaps.max(0)
+            ranked.append((-float(score), hit := bool(best >= 0.5 and free[at])))
+            free[at] &= not hit
+    hits = torch.tensor([hit for _, hit in sorted(ranked)] or [False])
+    precision = (hits.cumsum(0) / torch.arange(1, len(hits) + 1)).flip(0).cummax(0).values.flip(0)
+    return 100 * float(precision[hits].sum()) / sum(map(len, truths))
