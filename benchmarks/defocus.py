@@ -43,6 +43,7 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "Mamba, drop path 0.1": ("defocus_mamba", CONSTANT),
     "Mamba, 0.1 and no decay": ("defocus_mamba", {**CONSTANT, "decay": "none"}),
     "Mamba, 0.1 and no rotation": ("defocus_mamba", {**CONSTANT, "rope": "none"}),
+    "Mamba, 0.1 and a true rotation": ("defocus_mamba", CONSTANT),
     "Mamba, 0.1 and no auxiliary loss": ("defocus_mamba", {**CONSTANT, "aux_loss": "none"}),
     "Mamba, plain": ("defocus_mamba", PLAIN),
     "ViT, De-focus": ("defocus_vit", {"num_heads": 3}),
@@ -82,9 +83,12 @@ def ablation(given: argparse.Namespace) -> Iterator[list[Any]]:
             continue
         torch.manual_seed(seed)
         model = foveal.create_model(family, num_classes=int(photos.targets.max()) + 1, **SIZES | options)
+        for key, weight in model.named_parameters() if "true rotation" in name else ():
+            if key.endswith(("freq", "A_log")):  # The members of a pair start alike, as in the paper's formula.
+                weight.data[..., 1::2] = weight.data[..., ::2]
         foveal.save(train(model, photos, SIDE, given.epochs, RATE), given.out / f"{name} {seed}", overwrite=True)
         scores = [accuracy(model, x, SIDE) for x in (photos[::5], test)]
-        if "De-focus" in name or "drop path" in name:
+        if "drop path" in name:
             (larger := copy.deepcopy(model)).set_input_size(LARGER)
             (tiled := copy.deepcopy(larger)).trunk.tile = model.tokenizer.grid(SIDE, SIDE)
             scores += [accuracy(x, test, LARGER) for x in (model, larger, tiled)]

@@ -5,6 +5,7 @@ CPU. This one stacks the matrices of each shape, and keeps to float32 there.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.optim.adamw import adamw
 
 from foveal.parallel import shards
 
-_MOMENTUM = 0.95
+_MOMENTUM, _SLOW = 0.95, 0.03
 _QUINTIC = 3.4445, -4.7750, 2.0315
 
 
@@ -31,16 +32,24 @@ def orthogonalise(matrices: Float[Tensor, "k rows columns"]) -> Float[Tensor, "k
 
 
 class Muon(torch.optim.Optimizer):
-    """Groups with `orthogonal` set take orthogonalised Nesterov steps. The others take AdamW's."""
+    """Groups with `orthogonal` set take orthogonalised Nesterov steps. The others take AdamW's.
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float = 1e-3) -> None:
+    The `slow` parameters take a small share of their steps. They have no group of their own, since a checkpoint numbers
+    its moments by the groups' order.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float = 1e-3, slow: Sequence[Tensor] = ()) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0, "orthogonal": False})
+        self.slow = slow
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        starts = [p.clone() for p in self.slow]
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
             (self._orthogonal if group["orthogonal"] else self._adamw)(parameters, group["lr"], group["weight_decay"])
+        for p, start in zip(self.slow, starts, strict=True):
+            p.lerp_(start, 1 - _SLOW)
 
     def _moments(self, parameters: list[Any], name: str) -> list[Tensor]:
         for p in parameters:

@@ -48,7 +48,8 @@ def create_optimizer(model: nn.Module, settings: Optim, shares: Mapping[str, flo
     if settings.name == "lamb":  # timm gives no trust ratio to parameters that do not decay.
         return Lamb(groups, eps=1e-8, trust_clip=True, max_grad_norm=None)
     if settings.name == "muon":
-        return Muon(groups)
+        # A step in a rotation's frequency turns the nth token n times as far: at Muon's rates, a radian of noise.
+        return Muon(groups, slow=[p for name, p in model.named_parameters() if name.endswith(".freq")])
     return torch.optim.AdamW(groups, fused=True)
 
 
