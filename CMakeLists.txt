@@ -18,7 +18,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI csrc/arguments.cpp csrc/module.cpp csrc/module_causal.cpp
-                    csrc/module_packed.cpp csrc/processor.cpp csrc/runtime.cpp)
+                    csrc/module_kriging.cpp csrc/module_packed.cpp csrc/processor.cpp csrc/runtime.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # GCC's OpenMP on Linux is torch's too, so the two share their threads. Any other would be a second runtime in the
@@ -55,8 +55,8 @@ endif()
 
 # Every kernel is written once, and compiled once per instruction set into a namespace of that name.
 set(kernels bidirectional.cpp bidirectional_backward.cpp causal_conv.cpp decayed.cpp fused_mlp.cpp
-            fused_mlp_backward.cpp gated_norm.cpp multiply.cpp packed.cpp packed_attention.cpp packed_product.cpp
-            refine.cpp scan.cpp table.cpp tree.cpp)
+            fused_mlp_backward.cpp gated_norm.cpp kriging.cpp multiply.cpp packed.cpp packed_attention.cpp
+            packed_product.cpp refine.cpp scan.cpp table.cpp tree.cpp)
 list(TRANSFORM kernels PREPEND csrc/)
 function(add_instruction_set name)
   set(flags ${optimise} -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})

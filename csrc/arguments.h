@@ -61,6 +61,7 @@ void run(Entry Kernels::* entry, const std::string& isa, Index threads, const Ar
 }
 
 void define_causal(nb::module_& module);
+void define_kriging(nb::module_& module);
 void define_packed(nb::module_& module);
 
 }  // namespace foveal

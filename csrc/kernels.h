@@ -203,6 +203,31 @@ struct Refine {
     float* y;
 };
 
+constexpr Index MOST_READ = 256;
+
+// As `retrieve` in ops/kriging/reference.py.
+struct Retrieval {
+    Index nodes, axes, read, count, rounds;
+    const float *centres, *radii;
+    const Index *first_children, *spans, *top;
+    const float* queries;
+    const Index* leaves;  // This and the next may be null.
+    const float* holes;
+    Index* found;
+};
+
+// As its `solve`.
+struct Kriging {
+    Index count, scales, read, axes, unlike;
+    const float *points, *nodes, *settings;
+    float* solved;
+};
+
+struct KrigingGrads {
+    const float* solved = nullptr;  // Null in the forward pass.
+    float *points = nullptr, *nodes = nullptr, *settings = nullptr;
+};
+
 struct Kernels {
     const char* name;
     void (*bidirectional)(const Bidirectional&, int threads);
@@ -224,6 +249,8 @@ struct Kernels {
     void (*packed)(const Chain*, Index count, int threads);
     void (*packed_attention)(const PackedAttention&, int threads);
     void (*refine)(const Refine&, int threads);
+    void (*retrieve)(const Retrieval&, int threads);
+    void (*kriging)(const Kriging&, const KrigingGrads&, int threads);
 };
 
 namespace baseline { extern const Kernels table; }
@@ -251,6 +278,8 @@ void pack(const PackedLinear&, const Unpacked&, int threads);
 void packed(const Chain*, Index count, int threads);
 void packed_attention(const PackedAttention&, int threads);
 void refine(const Refine&, int threads);
+void retrieve(const Retrieval&, int threads);
+void kriging(const Kriging&, const KrigingGrads&, int threads);
 }  // namespace FOVEAL_ISA
 #endif
 

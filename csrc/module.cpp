@@ -7,7 +7,7 @@ namespace foveal {
 namespace {
 
 // Raise this, and INTERFACE in ops/binary.py, whenever a function or its arguments change.
-constexpr int INTERFACE = 4;
+constexpr int INTERFACE = 5;
 
 Heads heads_of(const Tensor& tensor, const Bidirectional& op, Index rows, bool present = true) {
     return heads(tensor, {op.batch, op.heads, rows, op.width}, present);
@@ -169,5 +169,6 @@ NB_MODULE(_native, module) {
     module.def("tree_layer", foveal::tree_layer);
     module.def("tree_backward", foveal::tree_backward);
     foveal::define_causal(module);
+    foveal::define_kriging(module);
     foveal::define_packed(module);
 }

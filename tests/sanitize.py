@@ -60,7 +60,8 @@ def main():
         "OMP_WAIT_POLICY": "PASSIVE",
     }
     # A finding ends the process, and pytest's usual capture would take its report along.
-    tests = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "tests/ops/test_kernel_properties.py", *rest]
+    files = "tests/ops/test_kernel_properties.py", "tests/ops/test_kriging_op.py"
+    tests = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *files, *rest]
     sys.exit(subprocess.run(tests, cwd=ROOT, env=environment).returncode)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -111,6 +111,17 @@ class SegmentationScores(TypedDict):
     confusions: list[Confusion]  # Commonest first.
 
 
+class DistanceScores(TypedDict):
+    """Scores on the rows within a band of distances from the measurements."""
+
+    nearest: float  # In the coordinates' unit if they share one, or else in gaps between neighbouring measurements.
+    farthest: float
+    count: int
+    rmse: float
+    crps: float
+    coverage_90: float
+
+
 class RegressionScores(TypedDict):
     """Scores on one split, in the user's units."""
 
@@ -118,8 +129,10 @@ class RegressionScores(TypedDict):
     rmse: float
     mae: float
     r2: float | None  # None if the values are all the same.
+    crps: float  # The continuous ranked probability score: an absolute error for distributions.
     log_likelihood: float  # Of a row, on average.
     coverage_90: float  # The share of values within their 90% intervals.
+    by_distance: NotRequired[list[DistanceScores]]
 
 
 class Adaptation(TypedDict):

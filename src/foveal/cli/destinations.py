@@ -31,6 +31,17 @@ def write_listing(path: Path, content: bytes) -> None:
     _write(path, content)
 
 
+def fill_listing(path: Path, fill: Callable[[Path], int]) -> int:
+    """Likewise, for one that is too large to hold."""
+    from foveal.storage.files import replacing
+
+    with replacing(path) as partial:
+        count = fill(partial)
+        require_replaceable(path)
+        _write(provenance.receipt_of(path), provenance.receipt(partial, *[path] * path.exists()))
+    return count
+
+
 def write_receipt(path: Path) -> None:
     """For a result that is written already."""
     _write(provenance.receipt_of(path), provenance.receipt(path))

@@ -17,6 +17,7 @@ from foveal.cli.destinations import (
     Mirror,
     check_file,
     check_folder,
+    fill_listing,
     is_among,
     require_new,
     write_listing,
@@ -160,7 +161,7 @@ def predict(
 ) -> None:
     opened = _Model(model, inputs, flags)
     sources, options = opened.parse(inputs, flags, opened.task.predict, opened.task.predictions)
-    if not sources:
+    if not sources and "grid" not in options:
         others = "".join(f", or --{key}" for key in opened.input_flags)
         raise ConfigError(
             f"After the model, give the files or folders to predict on{others}. See `foveal predict --help`."
@@ -168,13 +169,19 @@ def predict(
     with opened.reading():
         found = opened.task.predictions(sources, **options)
         folder, out = _folder_and_listing(out or found.folder) if found.folder else (None, out)
+        writers = {} if as_json else found.writers
+        if found.only_written and (as_json or out is None):
+            raise ConfigError(f"These results go to a file. Give --out NAME{next(iter(found.writers))}, and no --json.")
         if out is not None:
-            check_file(out, LISTINGS[as_json:], [*inputs, *(flags[key] for key in _FILE_FLAGS if key in flags)])
+            endings = [*writers] if found.only_written else [*dict.fromkeys([*LISTINGS[as_json:], *writers])]
+            check_file(out, endings, [*inputs, *(flags[key] for key in _FILE_FLAGS if key in flags)])
         if folder is not None:
             names = Mirror(folder, inputs, overwrite=overwrite, is_truth=_truth_of(opened.task.origin))
             found = found._replace(results=(_write_files(result, names) for result in found.results))
         if out is not None:
             require_new(out, overwrite=overwrite)
+        if out is not None and (fill := writers.get(Path(out).suffix.lower())):
+            return to_stderr(f"Wrote {counted(fill_listing(Path(out), fill), found.noun)} to {out}.")
         _deliver(found, out, folder, as_json)
 
 

@@ -24,6 +24,8 @@ TASK_FLAGS = [
     ("explain", "--layer", "N", "Counted from 0, and -1 is the last. Default: every layer."),
     (_READERS, "--encoding", "NAME", "That of every text file, such as cp1251. Default: recognised for each file."),
     (_READERS, "--context", "FILE", "For a table: the context rows to predict from. Default: the saved ones."),
+    ("predict", "--grid", "STEP", "For a table: write a map with cells of this side to --out map.tif."),
+    ("predict", "--crs", "EPSG:N", "That map's reference system. Default: EPSG:4326 for degrees, or else none."),
     (_READERS, "--table.day-first", "true|false", "Whether 01/02/2024 is in February, if no date shows it."),
     (_READERS, "--target", "COL", "This file's column of labels. Default: as in training."),
     (_READERS, "--series.id", "COL", "This file's column of series' names. Default: as in training."),

@@ -75,7 +75,7 @@ class TrainConfig:
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         scale: Read each image in tiles, at this fraction of its own resolution. Default: chosen from the data, and
             ordinary photos are shrunk whole.
-        batch_size: Inputs, or samples of a table, in each step. Default: by the size of the data.
+        batch_size: Inputs in each step, or for retreever samples of a table. Default: by the size of the data.
         lr: The peak learning rate. Default: by the optimizer and the model.
         seed: Seeds the initial weights, the held-out split, the data order and the augmentation.
         device: cpu, cuda, cuda:1, mps ... auto is CUDA if there is one, or else the CPU.

@@ -40,6 +40,8 @@ def publish(out: Path, state: State, task: Task, trained: Scores) -> None:
 def caution(task: Task, baseline: Scores, trained: Scores) -> str:
     """What a user is told when the baseline was saved."""
     score, theirs, ours = task.metric.name, task.headline(baseline), task.headline(trained)
+    if other := task.deciding:
+        score, theirs, ours = other.name, other.show(baseline[other.key]), other.show(trained[other.key])
     found = f"its {score} is {theirs}, and that of the trained model's kept epoch {ours}"
     if theirs == ours:
         found = f"the {score} of both is {ours}, and nothing shows the trained model to be better"

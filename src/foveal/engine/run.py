@@ -21,6 +21,7 @@ class Run:
     neighbours: dict[str, Any] | None = None  # The RMSE of tuned nearest neighbours by split, of a table.
     baseline_saved: bool = False  # Whether the folder holds the baseline, which validated better.
     folds: list[dict[str, Any]] | None = None  # With `folds`, each one's validation scores.
+    kriging: dict[str, Any] | None = None  # The RMSE of stationary local kriging by split, of a table.
 
     @property
     def report(self) -> Path:
@@ -61,4 +62,5 @@ def _as_run(out: Path, record: Mapping[str, Any]) -> Run:
         record.get("caution"),
         record.get("neighbours"),
         record.get("baseline_saved", False),
+        kriging=record.get("kriging"),
     )

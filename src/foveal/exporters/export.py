@@ -18,6 +18,7 @@ from foveal.exporters.graph import Graph
 from foveal.exporters.published import publish
 from foveal.models.defocus.dense import DenseBackbone
 from foveal.models.items.model import ItemModel
+from foveal.models.kriging import Kriging
 from foveal.models.matcher import Matcher
 from foveal.models.neighbours import PixelNeighbours, TableNeighbours
 from foveal.models.pretrained.backbones import Source
@@ -33,6 +34,7 @@ _MODULES: dict[type, str] = {
     ItemModel: "exporters.items:graphs_of_model",
     Matcher: "exporters.images:graphs_of_matcher",
     DenseBackbone: "exporters.images:graphs_of_backbone",
+    Kriging: "exporters.tables:graphs_of_model",
     SpatialRegressor: "exporters.tables:graphs_of_model",
     TableNeighbours: "exporters.tables:graphs_of_model",
     PixelNeighbours: "exporters.queries:graphs_of_model",

@@ -11,10 +11,15 @@ from foveal.data.modalities.tables.points import OCTAVES, RADIUS, Columns, Scali
 from foveal.errors import ConfigError
 from foveal.exporters import queries
 from foveal.exporters.graph import Graph
+from foveal.models.kriging import Kriging
+from foveal.models.kriging import tree as kriging_trees
 from foveal.models.neighbours import TableNeighbours
 from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
+from foveal.ops.kriging import retrieve
+from foveal.ops.kriging.reference import Geometry
 from foveal.ops.tree.reference import Tree
+from foveal.tasks.regress.estimates import NAMES, Units
 from foveal.tasks.regress.estimator import FULL_EXTRAPOLATION, Estimator
 from foveal.types import Points
 
@@ -25,7 +30,9 @@ _NOTES = {
         "`categories`, from 0. An empty cell, a number in the column's `missing`, or any other text, is NaN."
     ),
     "target_mean": "Of `target`, in its units. NaN where a coordinate is NaN.",
-    "target_std": "The calibrated standard deviation. The mean ± 1.645 of it is a 90% interval.",
+    "target_std": "The calibrated standard deviation. With two outputs, the mean ± 1.645 of it is a 90% interval.",
+    "target_lower": "The lower end of the 90% interval, which is not symmetric.",
+    "target_upper": "Its upper end.",
 }
 _NUMBER, _GAP = -1, -2  # What an input of the model says of its column, if not whether it holds a certain category.
 _FAR = 1e30  # Finite in float32.
@@ -95,6 +102,21 @@ class _Trees(nn.Module):
         return self.model.ask_batched(queries, TreeMemory(tree, self.model.core.attn.branching, origin=self.origin))
 
 
+class _Kriged(nn.Module):
+    def __init__(self, model: Kriging, memories: list[kriging_trees.Tree]) -> None:
+        super().__init__()
+        (centres, radii, first_children, _, top, self.rounds), contents, _ = memories[0]
+        self.model, self.contents, self.centres, self.radii = model, *map(nn.Buffer, (contents, centres, radii))
+        self.first_children, self.top = nn.Buffer(first_children), nn.Buffer(top)
+
+    def forward(self, queries: Points) -> list[Tensor]:
+        for_training: Any = None
+        geometry = Geometry(self.centres, self.radii, self.first_children, for_training, self.top, self.rounds)
+        tree, places = kriging_trees.Tree(geometry, self.contents, for_training), self.model.places(queries)
+        nodes = self.model.read(tree, places, retrieve(geometry, places))
+        return [x[None] for x in self.model.estimate(nodes, queries.features[0])]
+
+
 class _Neighbours(nn.Module):
     """No standard operator searches a k-d tree, so each query is compared with every row."""
 
@@ -112,24 +134,23 @@ class _Estimates(nn.Module):
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
-        kind = _Neighbours if isinstance(estimator.model, TableNeighbours) else _Trees
+        kind: Any = {Kriging: _Kriged, TableNeighbours: _Neighbours}.get(type(estimator.model), _Trees)
         self.ask = kind(estimator.model, estimator.memories)
         self.encoding = _Encoding(estimator.columns, estimator.scaling)
         self.sphere, self.usual = estimator.columns.sphere, nn.Buffer(_float64(estimator.context.coords.min(0)))
-        self.low, self.high = nn.Buffer(_float64(estimator._low)), nn.Buffer(_float64(estimator._high))
+        self.low, self.high = nn.Buffer(_float64(estimator.low)), nn.Buffer(_float64(estimator.high))
         self.reach = nn.Buffer((self.high - self.low).maximum(self.encoding.coord_scales) * FULL_EXTRAPOLATION)
-        self.centre, self.scale = (
-            nn.Buffer(_float64([x])) for x in (estimator.scaling.centre, estimator.scaling.scale)
-        )
+        self.units = Units(estimator.scaling)
+        self.names = NAMES if self.units.is_log else NAMES[:2]
 
-    def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self: Any, coords: Tensor, features: Tensor | None = None) -> tuple[Tensor, ...]:
         empty = coords.isnan()
         coords, unplaced = coords.where(~empty, self.usual), empty.any(1)
         coords = _on_sphere(coords, self.sphere) if self.sphere else coords
         mean, std = (x[0] for x in self.ask(self.encoding(coords, features)))
         beyond = ((self.low - coords).maximum(coords - self.high) / self.reach).float().amax(1)
-        mean, std = (x.masked_fill(unplaced, torch.nan).double() for x in (mean, std.maximum(beyond.clamp(max=1))))
-        return mean * self.scale + self.centre, std * self.scale
+        figures = self.units(mean, std.maximum(beyond.clamp(max=1)))[: len(self.names)]
+        return tuple(x.masked_fill(unplaced, torch.nan) for x in figures)
 
 
 def graphs(task: Any, length: int | None) -> dict[str, Graph]:
@@ -150,11 +171,11 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
 
     inputs, uses_tree = rows(7), task.model.uses_tree
     graph = Graph(
-        module=_Estimates(estimator),
+        module=(module := _Estimates(estimator)),
         inputs=inputs,
         checks=rows(queries.CHECKED_QUERIES if uses_tree else 64),
         axes={name: {0: "batch"} for name in inputs},
-        outputs=("target_mean", "target_std"),  # Plain "mean" would clash with a name of the converter's.
+        outputs=tuple(f"target_{x}" for x in module.names),  # Plain "mean" would clash with a name of the converter's.
         facts={
             "task": "regress",
             "target": columns.target.name,

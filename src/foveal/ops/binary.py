@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch  # Before the kernels, so that they share its OpenMP pool.
 
-INTERFACE = 4  # As in csrc/module.cpp.
+INTERFACE = 5  # As in csrc/module.cpp.
 
 _NAME = "foveal._native"
 _SOURCES = Path(__file__).parents[3] / "csrc"  # In a checkout.

@@ -1,7 +1,7 @@
 """The report of a run on a table."""
 
 from collections.abc import Iterator, Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,23 +17,25 @@ from foveal.report.scatter import Coordinate, PredictionGrid, colour_bar, dot_si
 
 _OUTLIERS = 10
 _MAX_MARKED = 2000  # More dots would hide the map.
-_Z90 = float(ndtri(0.95))
 
 
-def regression_report(*, neighbours: Mapping[str, float], view: PredictionGrid, **header: Unpack[Header]) -> str:
+def regression_report(
+    *, neighbours: Mapping[str, float], kriging: Mapping[str, float], view: PredictionGrid, **header: Unpack[Header]
+) -> str:
     """`view` holds the rows of the split that the page is about."""
-    answered = np.isfinite(view.held_out).all(1) & (view.held_out[:, -1] > 0)
-    view = view._replace(held_out=view.held_out[answered], lines=np.asarray(view.lines)[answered].tolist())
+    answered = np.isfinite(view.held_out).all(1) & (view.held_out[:, -2] > 0)
+    view = view._replace(held_out=view.held_out[answered], lines=view.lines[answered])
     return render(
         "regression.html",
         header,
         likelihood_panels(header["history"]),
         neighbours=neighbours[shown_split(header)],
+        kriging=kriging[shown_split(header)],
         view=view,
         hidden=[(axis.name, _format_coordinate(axis, x)) for axis, x in view.hidden],
         unanswered=int((~answered).sum()),
         maps=_charts(_maps(view) if len(view.axes) == 2 else _series(view)),
-        checks=_charts(_checks(view)) if answered.any() else [],
+        checks=_charts(_checks(view, header["scores"])) if answered.any() else [],
         outliers=_outliers(view),
     )
 
@@ -71,13 +73,13 @@ def _maps(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
 
 
 def _series(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
-    context, held, (mean, std) = thinned(view.context), thinned(view.held_out), _with_gaps(view.grid)
+    context, held, (mean, std, lower, upper) = thinned(view.context), thinned(view.held_out), _with_gaps(view.grid)
     plots = {
         title: _plot(2.7)
         for title in ("Predicted, with its 90% interval", "Standard deviation", "Measured minus predicted")
     }
     line, std_plot, errors = plots.values()
-    line.fill_between(view.ticks[0], mean - _Z90 * std, mean + _Z90 * std, color=BLUE, alpha=0.2, lw=0)
+    line.fill_between(view.ticks[0], lower, upper, color=BLUE, alpha=0.2, lw=0)
     dots(line, context, s=dot_size(len(context)) / 2, color=ORANGE)
     line.plot(view.ticks[0], mean, color=BLUE, lw=1)
     std_plot.plot(view.ticks[0], std, color=BLUE, lw=1)
@@ -94,8 +96,8 @@ def _with_gaps(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _checks(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
-    values, mean, std = thinned(view.held_out).T[-3:]
+def _checks(view: PredictionGrid, scores: Mapping[str, Any]) -> Iterator[tuple[str, Axes]]:
+    values, mean, _, z = thinned(view.held_out).T[-4:]
     plot = _plot(2.9)
     plot.scatter(mean, values, s=dot_size(len(mean)), color=BLUE, lw=0, alpha=0.6)
     ends = (*plot.get_xlim(), *plot.get_ylim())  # The same on both sides, so that the line is the diagonal.
@@ -106,23 +108,37 @@ def _checks(view: PredictionGrid) -> Iterator[tuple[str, Axes]]:
 
     plot, levels = _plot(2.9), np.linspace(0, 0.99, 100)
     plot.plot((0, 1), (0, 1), color=MUTED, lw=0.8)
-    plot.plot(levels, (np.abs(values - mean) / std <= ndtri(0.5 + levels / 2)[:, None]).mean(1), color=BLUE)
+    plot.plot(levels, (np.abs(z) <= ndtri(0.5 + levels / 2)[:, None]).mean(1), color=BLUE)
     plot.set_xlabel("interval")
     label(plot, [], "rows within it")
     for side in (plot.xaxis, plot.yaxis):
         side.set_major_formatter(PercentFormatter(1))
     yield "Coverage of the intervals", plot
 
+    bands = {split: own["by_distance"] for split, own in scores.items() if own["by_distance"][1:]}
+    for key, title in (("rmse", "RMSE"), ("coverage_90", "Within the 90% interval")) if bands else ():
+        plot = _plot(2.9)
+        for (split, own), colour in zip(bands.items(), (BLUE, ORANGE), strict=False):
+            middles = [(x["nearest"] + x["farthest"]) / 2 for x in own]
+            plot.plot(middles, [x[key] for x in own], "o-", color=colour, ms=4, label=split)
+        plot.set(xlim=(0, None), ylim=(0, None), xlabel="distance to the nearest measurement")
+        label(plot, [])
+        if key != "rmse":
+            plot.axhline(0.9, color=MUTED, lw=0.8)
+            plot.set_ylim(0.5 * (min(x[key] for own in bands.values() for x in own) > 0.5), 1.02)
+            plot.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        plot.legend(frameon=False)
+        yield f"{title}, by distance", plot
+
 
 def _outliers(view: PredictionGrid) -> list[list[str]]:
     """The held-out rows with the largest errors, in predicted standard deviations."""
-    values, mean, std = view.held_out.T[-3:]
-    z, rows = (values - mean) / std, []
+    z, rows = view.held_out[:, -1], []
     for index in np.abs(z).argsort()[::-1][:_OUTLIERS]:
         row = view.held_out[index]
         coordinates = [_format_coordinate(axis, x) for axis, x in zip(view.axes, row, strict=False)]
         rows.append(
-            [str(view.lines[index]), *coordinates, *(number(x, within=row[-1]) for x in row[-3:]), f"{z[index]:+.1f}"]
+            [str(view.lines[index]), *coordinates, *(number(x, within=row[-2]) for x in row[-4:-1]), f"{z[index]:+.1f}"]
         )
     return rows
 

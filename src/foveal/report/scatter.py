@@ -33,12 +33,13 @@ class PredictionGrid(NamedTuple):
     target: str
     axes: Sequence[Coordinate]
     ticks: Sequence[np.ndarray]  # The grid's coordinates along each axis.
-    grid: np.ndarray  # The mean and the standard deviation; each (rows, columns), or (columns,).
+    grid: np.ndarray  # The mean, the standard deviation and the interval's ends; each (rows, columns), or (columns,).
     context: np.ndarray  # The coordinates, then the value.
-    held_out: np.ndarray  # The coordinates, then the value, the mean and the standard deviation.
-    lines: Sequence[int]  # The held-out rows' line numbers in their file.
+    held_out: np.ndarray  # The coordinates, then the value, the mean, the standard deviation and the z-score.
+    lines: np.ndarray  # The held-out rows' line numbers in their file.
     hidden: Sequence[tuple[Coordinate, float]]  # The other coordinates, and where the grid has them.
     featured: bool
+    distances_in: str | None = None  # The coordinate in whose unit distances are, unless they are in gaps.
 
 
 class TreePath(NamedTuple):
@@ -48,8 +49,7 @@ class TreePath(NamedTuple):
     query: np.ndarray  # The drawn coordinates, the mean and the standard deviation.
     depths: np.ndarray  # For each row of the context, for how many steps it stayed in the query's subtree.
     weights: np.ndarray
-    most_read: int
-    trees: int  # 0 for nearest neighbours, whose one step is to the rows that they average.
+    method: str  # In words.
     hidden: Sequence[Coordinate]
 
 
@@ -142,14 +142,8 @@ def draw_tree_path(path: TreePath) -> Image.Image:
         plot.set_adjustable("datalim")
         label(plot, path.axes, path.target if len(path.axes) == 1 else None)
     mean, std = path.query[-2:]
-    method = (
-        f"The query reads at most {path.most_read} nodes of this tree, the first of {path.trees}.\n"
-        "It opens the blue rows, and reads the grey ones as summaries."
-        if path.trees
-        else "The model is nearest neighbours.\nIt takes a weighted mean of the blue rows."
-    )
     figure.suptitle(
-        f"{drawable(path.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. {method}"
+        f"{drawable(path.target, 'The value')} at the star: {number(mean, within=std)} ± {number(std)}. {path.method}"
         + "".join(
             f" {drawable(axis.name, 'A coordinate')} is not drawn, so rows hide each other." for axis in path.hidden[:1]
         ),

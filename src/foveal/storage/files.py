@@ -74,7 +74,7 @@ def _scratch_folder(path: Path) -> Path:
 
 
 @contextmanager
-def _replacing(path: Path, renaming: AbstractContextManager[None] | None) -> Iterator[Path]:
+def replacing(path: Path, renaming: AbstractContextManager[None] | None = None) -> Iterator[Path]:
     """Gives an empty file to fill, which then replaces `path`."""
     partial = _temporary_path(path)
     with writing(path):
@@ -92,14 +92,14 @@ def _replacing(path: Path, renaming: AbstractContextManager[None] | None) -> Ite
 
 
 def copy_file(path: Path, source: Path) -> None:
-    with _replacing(path, None) as partial:
+    with replacing(path) as partial:
         shutil.copyfile(source, partial)
 
 
 def write_bytes(path: Path, content: bytes, *, renaming: AbstractContextManager[None] | None = None) -> None:
     """`renaming` is a context around the step that replaces the file."""
     if world.current().is_main:
-        with _replacing(path, renaming) as partial:
+        with replacing(path, renaming) as partial:
             partial.write_bytes(content)
 
 
@@ -140,7 +140,7 @@ def write_tensors(
         x = x.detach().cpu().contiguous()
         own[key] = x.clone() if (storage := x.untyped_storage().data_ptr()) in storages else x  # Tied weights.
         storages.add(storage)
-    with _replacing(path, renaming) as partial:
+    with replacing(path, renaming) as partial:
         # safetensors writes under a random name that only its owner may read. In a folder, a kill's remains are found.
         (scratch := _scratch_folder(path)).mkdir()
         try:

@@ -263,6 +263,11 @@ class Task:
         """A baseline with nothing pretrained in it must win on the metric itself: in a tie the trained model stays."""
         return self.rank(scores)[: None if self.adapting else 1]
 
+    @property
+    def deciding(self) -> Metric | None:
+        """The score by which the baseline competes, if that is not `metric`."""
+        return None
+
     def headline(self, scores: Scores) -> str:
         return self.metric.show(scores[self.metric.key])
 

@@ -13,6 +13,7 @@ from foveal.data.layouts.unlabelled.idx import idx_sets
 from foveal.errors import ConfigError
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.items.catalogue import ITEM_MODELS
+from foveal.models.kriging import KRIGING
 from foveal.models.retreever import QUERY_MODELS
 from foveal.registry import LAYOUTS, MODALITIES, TASKS
 from foveal.tasks.contents import layouts_in, require_data
@@ -34,7 +35,7 @@ def choose(job: TrainingJob) -> tuple[Layout, str | None]:
     if path:
         require_data(path)
     task = config.task or ("complete" if _completes(job, path) else None)
-    tabular = config.coords or task == "regress" or (config.model or "").lower() in QUERY_MODELS
+    tabular = config.coords or task == "regress" or (config.model or "").lower() in (KRIGING, *QUERY_MODELS)
     modality = config.input.kind or (None if tabular else _modality(job, path, task))
     if modality in (None, "images"):
         if config.target and task in ("classify", "segment") and not modality:

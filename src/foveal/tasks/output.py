@@ -38,6 +38,9 @@ class Predictions(NamedTuple):
     noun: str = "prediction"
     folder: str | None = None  # The default for --out, if each result has two `File`s: the prediction and a preview.
     coco: Callable[[Sequence[Result]], Result] | None = None  # For an --out that ends in coco.json.
+    # By the ending of --out: each fills a file without keeping the results, and says how many it wrote.
+    writers: Mapping[str, Callable[[Path], int]] = {}
+    only_written: bool = False  # Whether nothing but those can deliver them.
 
 
 class File(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from foveal.parallel import world
 from foveal.tasks.complete.coding import CompletionBatch, PixelCoding
-from foveal.tasks.regress.estimator import Z90
+from foveal.tasks.regress.estimates import Z90
 
 _BATCH = 16  # The paper's. Each batch has its own number of given pixels, so the size is a part of the protocol.
 _MIN_BATCHES = 32  # A small split is gone through again, or its score would be that of one or two such numbers.

@@ -1,4 +1,4 @@
-"""The tables that a saved model is given, as queries or as measurements to answer from, and those that it returns."""
+"""The tables that a saved model is given, as queries or as measurements to answer from."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,8 +11,7 @@ from foveal.config import checked
 from foveal.data.io.tables import Table, read_table
 from foveal.data.modalities.tables.measurements import left_out
 from foveal.data.modalities.tables.points import Columns, Rows
-from foveal.errors import ConfigError, DatasetError
-from foveal.tasks.output import Result, csv_file
+from foveal.errors import DatasetError
 from foveal.tasks.regress.estimator import Estimator
 from foveal.text import counted, format_names
 
@@ -71,26 +70,3 @@ def as_columns(source: Any) -> Any:
 def warn(*notes: str) -> None:
     for note in notes:
         warnings.warn(note, stacklevel=5)
-
-
-def mean_and_std(result: Result) -> list[str]:
-    """The mean has as many places as the standard deviation's six digits reach."""
-    if result["mean"] is None:
-        return ["", ""]
-    std = float(f"{result['std']:.6g}")
-    places = 5 - int(f"{std:e}".partition("e")[2] or 0)
-    return [f"{round(result['mean'], places):.15g}", f"{std:.15g}"]
-
-
-def answered_csv(answered: Sequence[tuple[Table, Sequence[Result]]]) -> bytes:
-    """The query table as it came, in its own dialect, with two more columns."""
-    first, names = answered[0][0], ("mean", "std")
-    while any(map(first.has, names)):
-        names = f"predicted_{names[0]}", f"predicted_{names[1]}"
-    rows = [[*first.header, *names]]
-    for table, results in answered:
-        if (table.header, table.decimal_comma) != (first.header, first.decimal_comma):
-            raise ConfigError(f"{table.name} is laid out unlike {first.name}. Give each its own --out, or use .jsonl.")
-        for row, result in zip(table.rows, results, strict=True):
-            rows.append([*row, *(x.replace(".", ",") if table.decimal_comma else x for x in mean_and_std(result))])
-    return csv_file(rows, first.delimiter.replace(" ", "\t"))

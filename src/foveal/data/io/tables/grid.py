@@ -3,10 +3,11 @@
 import difflib
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
+from typing import Any
 
 from foveal.data.io.delimited import MAX_COLUMNS, Row
 from foveal.data.io.encodings import CONVENTIONS
@@ -40,6 +41,7 @@ class Grid:
     notes: list[str] = field(default_factory=list)
     starts_quoted: bool = False  # Whether its rows start with a quote.
     is_clean: bool = False  # Whether it can hold nothing but rows of data, as in memory.
+    stored: Callable[[], Any] | None = None  # Reads it as an Arrow table, if the file has types of its own.
 
     @property
     def unit(self) -> str:

@@ -13,8 +13,19 @@ MAX_UNPACKED_BYTES = 2**30
 
 
 def read_parquet(path: Path, wanted: Sequence[str], top: bool) -> Grid:
+    def stored() -> Any:
+        from pyarrow.parquet import ParquetFile
+
+        with open(path, "rb") as stream, ParquetFile(stream) as file:
+            return file.read(_names(file)).replace_schema_metadata()
+
     rows = _rows(path, printable(path))
-    return Grid(printable(path), rows, header=next(rows)[1])
+    return Grid(printable(path), rows, header=next(rows)[1], stored=stored)
+
+
+def _names(file: Any) -> list[str]:
+    """pandas stores an index with no name, which is no data."""
+    return [column for column in file.schema_arrow.names if not column.startswith("__index_level_")]
 
 
 def _rows(path: Path, name: str) -> Iterator[Row]:
@@ -24,8 +35,7 @@ def _rows(path: Path, name: str) -> Iterator[Row]:
 
     try:
         with open(path, "rb") as stream, ParquetFile(stream) as file:
-            # pandas stores an index with no name, which is no data.
-            header = [column for column in file.schema_arrow.names if not column.startswith("__index_level_")]
+            header = _names(file)
             check_size(name, rows=file.metadata.num_rows, columns=len(header))
             _check_bytes(name, sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups)))
             yield 0, list(map(as_text, header))

@@ -1,6 +1,7 @@
 """A table whose columns are read on request, as numbers, dates or texts."""
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -40,11 +41,11 @@ class Table:
 
         rows = data_rows(grid, list(map(Columns(grid.name, grid.header).one, wanted)))
         self._grid, self.name, self.header, self.notes = grid, grid.name, grid.header, grid.notes
-        self.lines: list[int] = []
+        self.lines = array("q")
         batches = []
         while batch := list(islice(rows, max(64, _BATCH_CELLS // len(self.header)))):
             lines, cells = zip(*batch, strict=True)
-            self.lines += lines
+            self.lines.extend(lines)
             batches.append([pa.array(column, pa.string()) for column in zip(*cells, strict=True)])
         if not batches:
             raise DatasetError(f"{self.name} has a header but no rows of data. Add some.")
@@ -62,11 +63,28 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
-    @property
-    def rows(self) -> list[list[str]]:
-        """The cells of each row, for writing it out again."""
-        columns = (column.to_pylist() for column in self._cells)
-        return [["" if cell in UNUSABLE else cell for cell in row] for row in zip(*columns, strict=True)]
+    def batches(self) -> Iterator[list[list[str]]]:
+        """The cells of each row, a few rows at a time, for writing them out again."""
+        for chunks in zip(*(column.chunks for column in self._cells), strict=True):
+            columns = (chunk.to_pylist() for chunk in chunks)
+            yield [["" if cell in UNUSABLE else cell for cell in row] for row in zip(*columns, strict=True)]
+
+    def as_arrow(self, typed: Sequence[str], *, day_first: bool | None = None) -> Any:
+        """Its rows as they are stored, or else as texts but for the columns `typed`. So an ID of 007 stays one."""
+        import pyarrow as pa
+        from pyarrow import compute
+
+        if self._grid.stored:
+            return self._grid.stored().take(np.array(self.lines) - 1)
+        empty = pa.array(["", *UNUSABLE])
+        columns = [compute.if_else(compute.is_in(cells, empty), None, cells) for cells in self._cells]
+        for name in typed:
+            if self.kind(name) == "number":
+                columns[self._column(name)] = pa.array(self.numbers(name), from_pandas=True)
+            elif self.kind(name) == "date":
+                micros = pa.array((self.dates(name, day_first=day_first) * 1e6).round(), from_pandas=True)
+                columns[self._column(name)] = micros.cast("int64", safe=False).cast(pa.timestamp("us"))
+        return pa.table(columns, self.header)
 
     @cached_property
     def delimiter(self) -> str:

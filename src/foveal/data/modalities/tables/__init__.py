@@ -70,7 +70,8 @@ class Tables(Modality):
         return measure(data, job, job.config.input.val_fraction if chosen else None)
 
     def describe(self) -> dict[str, Any]:
-        return {"columns": {key: x for key, x in asdict(self.preprocessing).items() if key != "sphere" or x}}
+        own, unset = asdict(self.preprocessing), {"sphere": None, "positive": False, "shift": None}
+        return {"columns": {key: x for key, x in own.items() if key not in unset or x is not unset[key]}}
 
     def parse_inputs(self, words: Sequence[str]) -> list[Any]:
         """Files, and the rows that queries such as x=1.5,y=2 stand for. With spaces for its commas, it is one query."""

@@ -1,8 +1,7 @@
 """A table of measurements: its columns' kinds and scales, its usable rows, and its splits."""
 
-import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,24 +11,24 @@ from foveal.data import groups, seen
 from foveal.data.dataset import Dataset
 from foveal.data.io.tables import Table, read_table
 from foveal.data.job import Job
-from foveal.data.layouts.splits import read_split_column
 from foveal.data.missing import bounds_of, find_codes, given_codes, is_code, note_on_codes
+from foveal.data.modalities.tables.gaps import sample_of
 from foveal.data.modalities.tables.points import (
     MAX_CATEGORIES,
     Column,
     Columns,
     Rows,
     Sphere,
+    degrees,
     median_spacing,
 )
-from foveal.data.split_names import split_of
-from foveal.data.splits import refuse_folds, require_folds
+from foveal.data.modalities.tables.splitting import given_splits, split_rows
+from foveal.data.splits import refuse_folds
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names
 
-MIN_ROWS = 10
-_SPLIT = "split"
-_LONGITUDES, _LATITUDES = {"lon", "lng", "long", "longitude", "longitudes"}, {"lat", "latitude", "latitudes"}
+_VAL_FRACTION = 0.2
+_SKEWED, _SHIFTS = 1.25, np.array([0, 0.03, 0.1, 0.3, 1])  # The latter are shares of the median.
 # Degrees. Within these a region is nearly flat, and two axes serve a tree better than three.
 _FLAT_LATITUDE, _FLAT_LONGITUDE, _FLAT_WIDTH = 45, 170, 45
 
@@ -76,8 +75,8 @@ def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements
     draft = Columns(kinds[0], tuple(kinds[1 : 1 + len(coords)]), tuple(kinds[1 + len(coords) :]), day_first=day_first)
     rows = draft.read(table)
     notes: list[str] = []
-    val_fraction = val_fraction or (0.2 if rows.complete.sum() < 1000 else 0.1)
-    named = _given_splits(table, rows)
+    val_fraction = val_fraction or _VAL_FRACTION
+    named = given_splits(table, rows)
     if (rule := config.group) and rule != groups.NONE:
         if not table.has(rule):
             raise ConfigError(
@@ -87,13 +86,22 @@ def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements
         notes += groups.notes_on_shared({split: [cells[row] for row in own] for split, own in named.items()})
     if "val" in named:
         refuse_folds(config)
+    if config.table.queries and ("val" in named or config.folds or config.group):
+        raise ConfigError(
+            "--table.queries chooses the validation rows. Leave out it, or --group, --folds and val rows."
+        )
     draft = replace(draft, sphere=None if job.legacy else _sphere(draft, rows.coords[named["train"]]))
     rough = _fitted(draft, rows.take(named["train"]), table, []) if job.earlier or "val" not in named else draft
     earlier = trained_earlier(rough, rows, job.earlier)
-    splits = named if "val" in named else _split(table, rough, rows, named, earlier, val_fraction, job, notes)
+    splits = named if "val" in named else split_rows(table, rough, rows, named, earlier, val_fraction, job, notes)
     columns = _fitted(draft, rows.take(splits["train"]), table, notes)
+    columns = columns if job.legacy else _with_warp(columns, rows.values[splits["train"]])
     columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
-    if config.group in (None, groups.NONE) and (sites := columns.sites(rows.take(splits["train"]))) is not None:
+    if (
+        config.group in (None, groups.NONE)
+        and not config.table.queries
+        and (sites := columns.sites(rows.take(splits["train"]))) is not None
+    ):
         notes.append(
             f"The rows come from {sites.max() + 1:,} sites, and those held out come from the same. So the scores and "
             "the intervals' coverage hold at these sites, and say little of a new one. --group with their "
@@ -149,18 +157,27 @@ def trained_earlier(columns: Columns, rows: Rows, runs: Sequence[seen.Run]) -> n
 
 
 def _sphere(draft: Columns, coords: np.ndarray) -> Sphere | None:
-    """If the names and the values of two coordinates are those of degrees, and the region is not flat."""
-    words = [set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", c.name).lower())) for c in draft.coords]
-    found = [
-        [index for index, own in enumerate(words) if own & names and draft.coords[index].kind == "number"]
-        for names in (_LONGITUDES, _LATITUDES)
-    ]
-    if list(map(len, found)) != [1, 1] or found[0] == found[1]:
+    """If two coordinates are degrees, and the region is not flat."""
+    if not (sphere := degrees(draft.coords, coords)):
         return None
-    longitudes, latitudes = coords[:, found[0][0]], coords[:, found[1][0]]
-    east, north = np.abs(longitudes).max(), np.abs(latitudes).max()
-    is_flat = north <= _FLAT_LATITUDE and east <= _FLAT_LONGITUDE and np.ptp(longitudes) <= _FLAT_WIDTH
-    return None if is_flat or east > 360 or north > 90 else Sphere(found[0][0], found[1][0])
+    longitudes, north = coords[:, sphere.longitude], np.abs(coords[:, sphere.latitude]).max()
+    is_flat = north <= _FLAT_LATITUDE and np.abs(longitudes).max() <= _FLAT_LONGITUDE
+    return None if is_flat and np.ptp(longitudes) <= _FLAT_WIDTH else sphere
+
+
+def _with_warp(columns: Columns, values: np.ndarray) -> Columns:
+    """A positive target with a long tail is modelled by its logarithm, with the shift that makes it most symmetric."""
+
+    def skewness(x: np.ndarray) -> float:
+        return float((((x - x.mean()) / x.std()) ** 3).mean()) if x.std() else 0.0
+
+    if values.min() < 0:
+        return columns
+    columns, shifts = replace(columns, positive=True), _SHIFTS[int(values.min() == 0) :] * np.median(values[values > 0])
+    if (plain := skewness(values := sample_of(values))) < _SKEWED:
+        return columns
+    least, shift = min((abs(skewness(np.log(values + shift))), float(shift)) for shift in shifts)
+    return replace(columns, shift=shift) if least < plain / 2 else columns
 
 
 def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
@@ -169,13 +186,6 @@ def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:
     return [f"Left out {counted(len(lines), 'row')} of {table.name} with {what}: line {format_names(lines)}."] * bool(
         lines
     )
-
-
-def named_splits(table: Table) -> np.ndarray | None:
-    """Each row's split, if a column of that name gives them. An empty cell means training."""
-    if not (table.has(_SPLIT) and any(map(split_of, set(table.texts(_SPLIT))))):
-        return None
-    return np.array(read_split_column(table, _SPLIT, blank="train"))
 
 
 def _day_order(table: Table, columns: Columns, rows: Rows) -> bool | None:
@@ -202,80 +212,6 @@ def _check_kinds(table: Table, target: Column, coords: list[Column]) -> None:
             raise DatasetError(
                 f"{table.name}, column {column.name!r} holds {column.kind}s, such as {example[:40]!r}. {need}."
             )
-
-
-def _given_splits(table: Table, rows: Rows) -> dict[str, np.ndarray]:
-    named = named_splits(table)
-    named = np.full(len(table), "train") if named is None else named
-    splits = {name: np.flatnonzero(rows.complete & (named == name)) for name in ("train", "val", "test")}
-    if len(train := splits["train"]) < MIN_ROWS:
-        raise DatasetError(
-            f"{table.name} has {counted(len(train), 'row')} for training with every coordinate and the target. "
-            f"Give at least {MIN_ROWS}."
-        )
-    return {name: indices for name, indices in splits.items() if len(indices)}
-
-
-def _split(
-    table: Table,
-    columns: Columns,
-    rows: Rows,
-    given: dict[str, np.ndarray],
-    earlier: np.ndarray,
-    fraction: float,
-    job: Job,
-    notes: list[str],
-) -> dict[str, np.ndarray]:
-    """Hold out whole groups, and if possible none that --init was trained on."""
-    train = given["train"]
-    group = _groups(table, columns, rows, train, groups.NONE if job.legacy else job.config.group, notes)
-    count = group.max() + 1
-    wanted = min(max(2, round(fraction * count)), count - 4) if count >= MIN_ROWS else max(1, round(fraction * count))
-    order = np.random.default_rng(job.config.seed).permutation(count).argsort()
-    if folds := job.config.folds:
-        require_folds(job.config, count)
-        order = order[(job.config.input.fold or 1) - 1 :: folds]
-        wanted = len(order)
-    elif len(clean := order[~np.isin(order, group[earlier[train]])]) >= 2:
-        order = clean
-    held = np.isin(group, order[: min(wanted, count - 1)])
-    if (~held).sum() < 4 or held.sum() < 2:
-        raise DatasetError(f"The groups of {table.name} leave too few rows to train and validate on. Add some.")
-    return {"train": train[~held], "val": train[held]} | {name: given[name] for name in given.keys() - {"train"}}
-
-
-def _groups(
-    table: Table, columns: Columns, rows: Rows, train: np.ndarray, rule: str | None, notes: list[str]
-) -> np.ndarray:
-    """A number for each training row. Copies of a row stay together, or one would give the other away."""
-    copies = _numbered(rows.take(train).keys())
-    if (distinct := copies.max() + 1) < MIN_ROWS:
-        raise DatasetError(f"{table.name} has only {counted(distinct, 'different row')}. Give {MIN_ROWS} or more.")
-    if rule == groups.NONE:
-        return copies
-    if rule:
-        cells = table.texts(rule)
-        named = _numbered(cells[row] or own for row, own in zip(train.tolist(), copies.tolist(), strict=True))
-        if not named.any():
-            raise DatasetError(f"{table.name} has only one {rule!r}, so none can be held out. Leave out --group.")
-        return named
-    places = columns.place_numbers(rows.take(train))
-    if (count := places.max() + 1) < MIN_ROWS:
-        notes.append(
-            f"The rows come from only {counted(count, 'place')}, and those held out come from the same. So the scores "
-            "say little of a new one."
-        )
-        return copies
-    if count >= distinct:
-        return copies
-    notes.append(f"The rows come from {count:,} places, and each place is on one side of the validation split.")
-    return places
-
-
-def _numbered(keys: Iterable[Hashable]) -> np.ndarray:
-    """In the order in which they first occur."""
-    firsts: dict[Hashable, int] = {}
-    return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
 
 
 def _fitted(draft: Columns, train: Rows, table: Table, notes: list[str]) -> Columns:

@@ -1,16 +1,18 @@
 """Measurements at places or times: from a table's columns to numbers, and from those to a model's units."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 
 from foveal.data.io.tables import Table
 from foveal.data.missing import without_codes
-from foveal.data.modalities.tables.repeats import find_rounded, same_places
+from foveal.data.modalities.tables.gaps import search_tree
+from foveal.data.modalities.tables.repeats import distinct_rows, find_rounded, same_places
 from foveal.errors import DatasetError
 from foveal.types import Points
 
@@ -20,6 +22,7 @@ OCTAVES = 5
 RADIUS = 180 / np.pi
 _ROUNDING = 0.005  # Of the gap between neighbours, and of the target's standard deviation.
 _MIN_ROWS_FOR_SCALE = 10
+_LONGITUDES, _LATITUDES = {"lon", "lng", "long", "longitude", "longitudes"}, {"lat", "latitude", "latitudes"}
 _MAX_FLOAT32_GAPS = 2**22
 
 
@@ -67,9 +70,9 @@ class Rows(NamedTuple):
         """The coordinates, and then the value."""
         return np.column_stack([self.coords, self.values])
 
-    def keys(self) -> list[bytes]:
-        """Equal for equal rows."""
-        return [row.tobytes() for row in np.nan_to_num(np.column_stack(self), nan=np.inf) + 0.0]
+    def keys(self) -> np.ndarray:
+        """Every column. They are equal, also in their bytes, for equal rows."""
+        return np.nan_to_num(np.column_stack(self), copy=False, nan=np.inf) + 0.0
 
 
 class Scaling(NamedTuple):
@@ -79,6 +82,13 @@ class Scaling(NamedTuple):
     centre: float
     scale: float
     far: bool = False  # Whether its places lie so far apart that float32 would blur neighbours.
+    shift: float | None = None  # With one, the centre and the scale are those of log(value + shift).
+    floor: float = -np.inf  # No estimate is lower.
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        if self.shift is not None:  # A new value may be one that has no logarithm.
+            values = np.log(np.maximum(values + self.shift, (self.floor + self.shift) * 1e-3))
+        return (values - self.centre) / self.scale
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,8 @@ class Columns:
     absolute: bool = False  # Whether the coordinates are features too, for models that know no distances.
     day_first: bool | None = None
     sphere: Sphere | None = None
+    positive: bool = False  # Whether estimates stay above 0 if no measurement is below it.
+    shift: float | None = None  # If the target is also skewed, so that the model reads log(value + shift).
 
     @property
     def axes(self) -> tuple[Column, ...]:
@@ -103,6 +115,17 @@ class Columns:
     @property
     def scales(self) -> np.ndarray:
         return np.array([column.scale for column in self.axes])
+
+    @property
+    def spacing(self) -> float | None:
+        """The usual gap between neighbours, if the coordinates share a unit."""
+        shared = len({(column.scale, column.kind) for column in self.axes}) == 1 and self.axes[0].kind == "number"
+        return self.gap * self.axes[0].scale if shared else None
+
+    def in_gaps(self, coords: np.ndarray) -> np.ndarray:
+        return ((self.places(coords) - [column.centre for column in self.axes]) / (self.scales * self.gap)).clip(
+            -1e12, 1e12
+        )
 
     def places(self, coords: np.ndarray) -> np.ndarray:
         """Where the rows are, in a space whose distances are Euclidean. On the sphere a unit is a degree of arc."""
@@ -128,8 +151,8 @@ class Columns:
         plain = [column.kind == "number" for column in self.coords]
         if all(plain) or not any(plain):
             return None
-        places, sites = np.unique(rows.coords[:, plain], axis=0, return_inverse=True)
-        return sites.ravel() if 2 < len(places) <= len(sites) / 2 else None
+        places, sites = distinct_rows(rows.coords[:, plain])
+        return sites if 2 < len(places) <= len(sites) / 2 else None
 
     def place_numbers(self, rows: Rows) -> np.ndarray:
         """Equal for rows at one place and time, and in no way set by the order of the rows."""
@@ -160,8 +183,10 @@ class Columns:
 
     def find(self, rows: Rows, among: Rows) -> np.ndarray:
         """Where each row is among the others, or -1. A copy that was rounded on its way through a file counts too."""
-        exact = {key: index for index, key in enumerate(among.keys())}
-        found = np.array([exact.get(key, -1) for key in rows.keys()])  # noqa: SIM118
+        count, numbers = len(among.values), distinct_rows(np.concatenate([among.keys(), rows.keys()]))[1]
+        last = np.full(numbers.max() + 1, -1)
+        np.maximum.at(last, numbers[:count], np.arange(count))
+        found = last[numbers[count:]]
         if (rest := (found < 0) & rows.complete).any():
             found[rest] = self.find_measured(rows.take(rest), among.measured)
         return found
@@ -173,12 +198,15 @@ class Columns:
 
     def scaling(self, context: Rows) -> Scaling:
         """A context brings its own mean and standard deviation, so new measurements need not resemble the old."""
-        centre, std = float(context.values.mean()), float(context.values.std())
-        scale = max(std, 1e-12 * (abs(centre) or self.target.scale))
-        scale = scale if len(context.values) >= _MIN_ROWS_FOR_SCALE else self.target.scale
+        values, least = context.values, float(context.values.min())
+        floor = least / 2 if self.positive and least >= 0 else -np.inf
+        shift = self.shift if self.shift is not None and floor + self.shift > 0 else None
+        values, usual = (values, self.target.scale) if shift is None else (np.log(values + shift), 1.0)
+        centre, std = float(values.mean()), float(values.std())
+        scale = max(std, 1e-12 * (abs(centre) or usual)) if len(values) >= _MIN_ROWS_FOR_SCALE else usual
         places = self.places(context.coords)
         gaps = np.ptp(places, axis=0) / (self.scales * self.gap)
-        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS))
+        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS), shift, floor)
 
     def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
@@ -195,15 +223,39 @@ class Columns:
             parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
         # A wild coordinate is merely far away: its square must stay finite in float32.
         coords = ((places - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
-        arrays = coords, np.concatenate(parts, 1), (rows.values - scaling.centre) / scaling.scale
+        arrays = coords, np.concatenate(parts, 1), scaling.standardised(rows.values)
         types = np.float64 if scaling.far else np.float32, np.float32, np.float32
         return Points(*(torch.from_numpy(x.astype(dtype))[None] for x, dtype in zip(arrays, types, strict=True)))
 
 
+def named_pair(columns: Sequence[Column], *names: set[str]) -> list[int]:
+    """The columns of numbers that have a word of each set in their names, if there is one for each."""
+    words = [set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", c.name).lower())) for c in columns]
+    found = [[at for at, own in enumerate(words) if own & x and columns[at].kind == "number"] for x in names]
+    return [*found[0], *found[1]] if list(map(len, found)) == [1, 1] and found[0] != found[1] else []
+
+
+def degrees(columns: Sequence[Column], coords: np.ndarray) -> Sphere | None:
+    """If the names and the values of two coordinates are those of a longitude and a latitude."""
+    pair = named_pair(columns, _LONGITUDES, _LATITUDES)
+    return Sphere(*pair) if pair and (np.abs(coords[:, pair]) <= [360, 90]).all() else None
+
+
+def unwrapped(coords: np.ndarray, sphere: Sphere | None) -> np.ndarray:
+    """With longitudes in one piece, if the rows lie on both sides of the date line, or of 0° on a scale up to 360."""
+    if not sphere:
+        return coords
+    given, coords = coords[:, sphere.longitude], coords.copy()
+    # The margin keeps rows from all round the world as they are.
+    options = given, (given + 180) % 360 - 180, given % 360
+    coords[:, sphere.longitude] = min(options, key=lambda x: np.ptp(x) + 30 * (x is not given))
+    return coords
+
+
 def median_spacing(places: np.ndarray) -> float:
     """The median distance from a place to the nearest other one."""
-    places = np.unique(places, axis=0)
+    places = places[distinct_rows(places)[0]]
     if len(places) < 2:
         return 1.0
-    distances = KDTree(places).query(places[:: max(1, len(places) // 2000)], [2])[0]
+    distances = search_tree(places).query(places[:: max(1, len(places) // 2000)], [2])[0]
     return max(float(np.median(distances)), 1e-9)
