@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -314,7 +315,7 @@ def test_a_probe_of_an_untrained_encoder_loses_a_tie(stripes, tmp_path, capsys):
     assert (run.scores["val"]["mean_recall"], run.baseline_saved) == (1, False)
 
 
-def test_saved_neighbours_have_honest_intervals_and_take_another_context(tmp_path):
+def test_saved_local_kriging_has_honest_intervals_and_takes_another_context(tmp_path):
     options = {"epochs": 1, "lr": 1e-9, "batch_size": 1, "table.rows": 16, "table.trees": 1, "quiet": True, **ROLES}
     predictor = foveal.load(foveal.train(write(tmp_path / "table.csv", field(2000)), out=tmp_path / "run", **options))
     scores = predictor.evaluate(fresh := field(2000, seed=1), quiet=True)
@@ -337,7 +338,9 @@ def test_exported_neighbours_choose_alike_among_equally_near_rows(tmp_path):
     table = {"x": x, "y": y, "zinc": 10 * x + np.random.default_rng(1).normal(size=300)}
     options = {"epochs": 1, "lr": 1e-9, "batch_size": 1, "table.trees": 1, "quiet": True, **ROLES}
     run = foveal.train(write(tmp_path / "table.csv", table), out=tmp_path / "run", **options)
-    (file,) = foveal.export(run, format="onnx")
+    predictor = foveal.load(run)
+    predictor.model = foveal.load(Path(__file__).parents[1] / "format_1/models/regress_neighbours").model
+    (file,) = foveal.export(predictor, format="onnx")
     found = onnxruntime.InferenceSession(file.path).run(None, {"coords": np.column_stack([x, y])})
-    wanted = [[row[key] for row in foveal.load(run).predict(table)] for key in ("mean", "std")]
+    wanted = [[row[key] for row in predictor.predict(table)] for key in ("mean", "std")]
     np.testing.assert_allclose(found, wanted, atol=1e-3)

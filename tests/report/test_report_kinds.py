@@ -104,15 +104,16 @@ def regress(x, header, axes=None):
         target=NAME,
         axes=axes,
         ticks=[np.arange(3.0)] * len(axes),
-        grid=np.full((2, *[3] * len(axes)), x, float),
+        grid=np.full((4, *[3] * len(axes)), x, float),
         context=np.c_[places, [5, 5]],
-        held_out=np.c_[places, np.array([[5, x, x], [5, 5, 1 if len(axes) > 1 else x]], float)],
-        lines=[2, 3],
+        held_out=np.c_[places, np.array([[5, x, x, x], [5, 5, 1 if len(axes) > 1 else x, 0]], float)],
+        lines=np.array([2, 3]),
         hidden=[(Coordinate(2, NAME, True, 1), -3e10)],
         featured=False,
     )
-    scores = dict.fromkeys(("rmse", "mae", "r2", "coverage_90"), x) | {"count": 2}
-    return regression_report(**header, scores={"val": scores}, neighbours={"val": x}, view=view)
+    scores = dict.fromkeys(("rmse", "mae", "r2", "crps", "coverage_90"), x) | {"count": 2}
+    scores["by_distance"] = [scores | {"nearest": 0, "farthest": 1}]
+    return regression_report(**header, scores={"val": scores}, neighbours={"val": x}, kriging={"val": x}, view=view)
 
 
 def forecast(x, header):
@@ -163,9 +164,7 @@ def test_the_users_matplotlib_settings_neither_count_nor_change():
 
 def test_a_walk_with_no_finite_answer_is_drawn():
     axes, rows = [Coordinate(0, MARKUP, True, 1), Coordinate(1, NAME, False, 2)], np.ones((1, 3))
-    walk = TreePath(
-        MARKUP, axes, rows, np.array([1, 1, np.nan, np.inf]), np.ones(1), np.array([np.nan]), 1, 1, axes[1:]
-    )
+    walk = TreePath(MARKUP, axes, rows, np.array([1, 1, np.nan, np.inf]), np.ones(1), np.array([np.nan]), "", axes[1:])
     with matplotlib.rc_context(USERS_STYLE):
         assert max(draw_tree_path(walk).size) < 2000
 

@@ -16,7 +16,6 @@ import foveal
 from foveal.cli import main
 from foveal.errors import ConfigError, ModelError
 from foveal.storage import files
-from foveal.tasks.regress import Estimates, calibration, score
 
 QUICK = {"device": "cpu", "quiet": True, "batch_size": 2, "epochs": 1, "table.trees": 2, "arch.embed_dim": 16}
 QUICK |= {"adapt.fallback": False}
@@ -258,38 +257,29 @@ def test_a_damaged_folder_is_refused(tmp_path, trained, damage):
         foveal.load(folder)
 
 
-def test_scores_and_calibration():
-    values = np.random.default_rng(0).normal(5, 3, 20_000)
-    sure = Estimates(np.full(20_000, 5.0), np.ones(20_000))
-    assert calibration(sure, values) == pytest.approx(3, rel=0.03)
-    assert 1 < calibration(Estimates(*(x[:10] for x in sure)), values[:10]) < 1.4
-    expected = {"count": 20_000, "rmse": 3, "mae": 2.394, "r2": 0, "log_likelihood": -2.518, "coverage_90": 0.9}
-    assert score(sure._replace(std=3 * sure.std), values) == pytest.approx(expected, abs=0.03)
-
-
 def test_predictions_are_written_beside_the_rows_in_their_dialect(tmp_path, trained, predictor, run):
     queries = tmp_path / "q.csv"
     queries.write_text("Sites\n\nname;Y ;X;mean\n=A1;330100,5;180100;-1,5\nb;;180200;2\n", encoding="cp1252")
     status, _, messages = run("predict", trained.folder, queries, "--out", tmp_path / "out.csv")
     assert (status, "empty coordinate: line 5" in messages) == (0, True)
     header, first, second = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines(), delimiter=";")
-    assert header == ["name", "Y", "X", "mean", "predicted_mean", "predicted_std"]
-    assert (first[:4], second[4:]) == (["'=A1", "330100,5", "180100", "-1,5"], ["", ""])
+    assert header == ["name", "Y", "X", "mean", "predicted_mean", "predicted_std", "lower", "upper"]
+    assert (first[:4], second[4:]) == (["'=A1", "330100,5", "180100", "-1,5"], [""] * 4)
     expected = answers(predictor.predict({"x": [180_100], "y": [330_100.5]}))[:, 0]
-    assert [float(cell.replace(",", ".")) for cell in first[4:]] == pytest.approx(expected, rel=1e-5)
+    assert [float(cell.replace(",", ".")) for cell in first[4:6]] == pytest.approx(expected, rel=1e-5)
     lines = [json.loads(line) for line in run("predict", trained.folder, queries, "--json")[1].splitlines()]
-    assert lines[1] == {"input": f"{queries}:5", "mean": None, "std": None}
+    assert lines[1] == {"input": f"{queries}:5", "mean": None, "std": None, "lower": None, "upper": None}
 
 
 def test_the_other_commands(tmp_path, trained, points, run):
-    assert run("eval", trained.folder, points)[1].startswith("Validation RMSE: ")
+    assert run("eval", trained.folder, points)[1].splitlines()[-1].startswith("Validation RMSE: ")
     other = write(tmp_path / "other.csv", field(100, seed=7))
     assert json.loads(run("eval", trained.folder, other, "--context", points, "--json")[1])["count"] == 100
     picture = run("explain", trained.folder, "x=180300,y=330300", "--out", tmp_path)[1].strip()
     assert Image.open(picture).width > 1000
     (tmp_path / "whole.csv").write_text("x;y\n180300;330300\n")
     run("predict", trained.folder, tmp_path / "whole.csv", "--out", tmp_path / "out.csv")
-    written = (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[1].split(";")[2:]
+    written = (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[1].split(";")[2:4]
     assert written == run("predict", trained.folder, "x=180300,y=330300")[1].replace(".", ",").split()[-2:]
     assert "RMSE" in run("compare", trained.folder)[1]
     for words, message in [

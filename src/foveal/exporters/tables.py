@@ -16,7 +16,6 @@ from foveal.models.kriging import tree as kriging_trees
 from foveal.models.neighbours import TableNeighbours
 from foveal.models.regressor import SpatialRegressor
 from foveal.nn.tree_memory import TreeMemory
-from foveal.ops.kriging import retrieve
 from foveal.ops.kriging.reference import Geometry
 from foveal.ops.tree.reference import Tree
 from foveal.tasks.regress.estimates import NAMES, Units
@@ -35,6 +34,7 @@ _NOTES = {
     "target_upper": "Its upper end.",
 }
 _NUMBER, _GAP = -1, -2  # What an input of the model says of its column, if not whether it holds a certain category.
+_GEOMETRY = Geometry._fields[:-1]  # Its tensors.
 _FAR = 1e30  # Finite in float32.
 
 
@@ -105,15 +105,15 @@ class _Trees(nn.Module):
 class _Kriged(nn.Module):
     def __init__(self, model: Kriging, memories: list[kriging_trees.Tree]) -> None:
         super().__init__()
-        (centres, radii, first_children, _, top, self.rounds), contents, _ = memories[0]
-        self.model, self.contents, self.centres, self.radii = model, *map(nn.Buffer, (contents, centres, radii))
-        self.first_children, self.top = nn.Buffer(first_children), nn.Buffer(top)
+        geometry, contents, _, self.reach = memories[0]
+        self.model, self.contents, self.rounds = model, nn.Buffer(contents), geometry.rounds
+        for name in _GEOMETRY:
+            self.register_buffer(name, getattr(geometry, name))
 
     def forward(self, queries: Points) -> list[Tensor]:
-        for_training: Any = None
-        geometry = Geometry(self.centres, self.radii, self.first_children, for_training, self.top, self.rounds)
-        tree, places = kriging_trees.Tree(geometry, self.contents, for_training), self.model.places(queries)
-        nodes = self.model.read(tree, places, retrieve(geometry, places))
+        parts: Any = {name: getattr(self, name) for name in _GEOMETRY}
+        tree = kriging_trees.Tree(Geometry(**parts, rounds=self.rounds), self.contents, torch.empty(0), self.reach)
+        _, nodes = self.model.find(tree, self.model.places(queries))
         return [x[None] for x in self.model.estimate(nodes, queries.features[0])]
 
 

@@ -67,6 +67,7 @@ class Kriging(Model):
         self.attention = LocalAttention(options["width"], inputs) if options["width"] else None
         self.least_density = nn.Buffer(torch.zeros(len(_DENSITY_SCALES)))
         self.metric = nn.Buffer(torch.ones(axes))  # Multiplies the coordinates, for the search.
+        self.nudge = nn.Buffer(0.01 * torch.arange(1.0, axes + 1).sin(), persistent=False)
         self.calibration = nn.Buffer(torch.ones(KNOTS))
 
     def places(self, points: Points) -> Float[Tensor, "m axes"]:
@@ -92,6 +93,11 @@ class Kriging(Model):
         logs = (squares[:, None] / widths).log() * self.axes - nodes.offsets.square().sum(2)[:, None] / widths
         sums = ((logs / 2).exp() * (nodes.counts * nodes.present)[:, None]).sum(2)
         return ((sums[:, 1:] - sums[:, :1]) / (2 * math.pi * squares[1:])).log1p() * _DENSITY_GAIN
+
+    def find(self, tree: Tree, places: Tensor) -> tuple[Int[Tensor, "m k"], Nodes]:
+        """It searches from a little way off, so that on a grid every runtime keeps the same of equally near nodes."""
+        places = places.clamp(-tree.reach, tree.reach)
+        return (found := retrieve(tree.geometry, places + self.nudge)), self.read(tree, places, found)
 
     def read(self, tree: Tree, places: Tensor, found: Int[Tensor, "m k"]) -> Nodes:
         contents = F.embedding(found, tree.contents)
@@ -128,7 +134,7 @@ class Kriging(Model):
     def reading(self, queries: Points, tree: Tree) -> Iterator[tuple[Nodes, Tensor]]:
         """The nodes and the features of a few queries at a time."""
         for own in zip(self.places(queries).split(_CHUNK), queries.features[0].split(_CHUNK), strict=True):
-            yield self.read(tree, own[0], retrieve(tree.geometry, own[0])), own[1]
+            yield self.find(tree, own[0])[1], own[1]
 
     def ask(self, queries: Points, memories: Sequence[Tree]) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
         both, at = self.calibration.new_empty(2, 1, queries.coords.shape[1]), 0

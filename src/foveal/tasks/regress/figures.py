@@ -12,7 +12,6 @@ from foveal.errors import ModelError
 from foveal.models.kriging import Kriging
 from foveal.models.kriging.tree import Tree
 from foveal.models.neighbours import TableNeighbours
-from foveal.ops.kriging import retrieve
 from foveal.report.scatter import Coordinate, PredictionGrid, TreePath
 from foveal.tasks.regress.estimates import Estimates
 from foveal.tasks.regress.estimator import Estimator
@@ -96,9 +95,8 @@ def tree_path(estimator: Estimator, query: Rows) -> TreePath:
 
 def _kriged(model: Kriging, tree: Tree, query: Points) -> tuple[Tensor, Tensor, int]:
     """Each row's share of the absolute weights, how finely it is read, and the number of nodes."""
-    places = model.places(query)
-    found = retrieve(tree.geometry, places)
-    shares = model(model.read(tree, places, found), query.features[0]).weights[0].abs()
+    found, nodes = model.find(tree, model.places(query))
+    shares = model(nodes, query.features[0]).weights[0].abs()
     weights, depths = torch.zeros(len(tree.leaves)), torch.zeros(len(tree.leaves), dtype=torch.long)
     spans = tree.geometry.spans[found[0]]
     starts, counts = spans[:, 0].tolist(), spans.diff()[:, 0].tolist()

@@ -69,4 +69,4 @@ def as_columns(source: Any) -> Any:
 
 def warn(*notes: str) -> None:
     for note in notes:
-        warnings.warn(note, stacklevel=5)
+        warnings.warn(note, stacklevel=6)
