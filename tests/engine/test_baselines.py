@@ -209,7 +209,7 @@ def test_a_collapsed_detector_gives_way_to_the_untrained_search(scenes, owl, tmp
 # By job: an input to predict, and the baseline's name.
 PROBE, NEIGHBOURS = "the linear probe of the untrained encoder", "tuned nearest neighbours"
 BEATEN = {
-    "regress": ("table.csv", NEIGHBOURS),
+    "regress": ("table.csv", "stationary local kriging"),
     "complete": ("ramps/*", NEIGHBOURS),
     "match": ("test-*.png", "the closed-form linear map"),
     "classify": ("stripes/down/*", PROBE),
@@ -231,6 +231,8 @@ def hopeless(name, root):
             ramp = np.add.outer(np.arange(12) * index, np.arange(12) * (12 - index)) + 9 * index
             Image.fromarray(ramp.astype(np.uint8)).save(root / "ramps" / f"{index}.png")
         options["data"] = root / "ramps"
+    if name == "regress":  # Kriging would start as its baseline.
+        options |= {"table.trees": 1, "batch_size": 2}
     if name == "match":
         from_transformers("Dinov2").save_pretrained(root / "backbone")
         del options["arch"]
@@ -253,7 +255,7 @@ def test_a_saved_baseline_is_named_and_scored(beaten, capsys):
     found = foveal.load(run).evaluate(options["data"], split="val", quiet=True)
     numbers = {key: x for key, x in run.scores["val"].items() if isinstance(x, float)}
     assert {key: found[key] for key in numbers} == pytest.approx(numbers, rel=1e-4)
-    assert run.neighbours == ({"val": found["rmse"]} if name == "regress" else None)
+    assert run.kriging == ({"val": found["rmse"]} if name == "regress" else None)
     assert "(baseline saved)" in call(capsys, "compare", run.folder).out
 
 
@@ -262,7 +264,7 @@ def test_a_saved_baseline_predicts_explains_and_exports(beaten, tmp_path):
     predictor = foveal.load(run)
     results = predictor.predict(source, **{"texts": "a red square"} if name == "match" else {})
     assert name == "complete" or predictor.explain(source)
-    own = name in ("regress", "complete")  # The others have the form of a trained model, which tests/exporters traces.
+    own = name == "complete"  # The others have the form of a trained model, which tests/exporters traces.
     with nullcontext() if own else without_tracing():
         files = foveal.export(run, format="onnx" if own else "pt2", out=tmp_path, include_rows=True)
     assert all(file.error < 1e-4 for file in files)
@@ -293,8 +295,8 @@ def test_a_baseline_leaves_the_training_as_it_was(beaten, tmp_path):
     alone = foveal.train(out=tmp_path, **options | {"adapt.fallback": False})
     assert not alone.baseline_saved
     assert [row | {"seconds": 0} for row in history(alone)] == [row | {"seconds": 0} for row in history(run)]
-    assert alone.neighbours == run.neighbours
-    assert not alone.neighbours or "nearest neighbours win" in alone.caution
+    assert (alone.neighbours, alone.kriging) == (run.neighbours, run.kriging)
+    assert not alone.neighbours or "on validation data: RMSE" in alone.caution
 
 
 def test_two_processes_fit_the_baseline_that_one_does(tmp_path):

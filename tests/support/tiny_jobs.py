@@ -79,7 +79,7 @@ JOBS = {
     "match": _captions,
     "detect": _boxes,
     "regress": lambda root: (
-        {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 2, "table.trees": 1} | TRAINED
+        {"data": write(root / "table.csv", field(80)), **ROLES, "batch_size": 8, "arch.nodes": 16} | TRAINED
     ),
     "complete": lambda root: (
         {"data": _stripes(root), "task": "complete", "arch.embed_dim": 16, "batch_size": 8} | TRAINED

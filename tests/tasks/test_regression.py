@@ -75,7 +75,7 @@ def test_it_is_less_sure_far_from_the_measurements(predictor):
 
 def test_the_training_table_is_scored_on_its_held_out_rows(predictor, trained, points):
     scores = predictor.evaluate(points)
-    assert scores == pytest.approx({"split": "val", "skipped": 0, "seen_in_training": 0, **trained.scores["val"]})
+    assert scores == {"split": "val", "skipped": 0, "seen_in_training": 0, **trained.scores["val"]}
     with pytest.warns(UserWarning, match="see their own target"):
         assert predictor.evaluate(points, split="train")["seen_in_training"] == 240
 

@@ -52,7 +52,8 @@ class TrainConfig:
     """What to train, and for how long.
 
     Args:
-        model: A name from `foveal models`, or for large images tiles, topk or abmil. Default: one that suits the data.
+        model: A name from `foveal models`; for large images tiles, topk or abmil; or for a table kriging. Default: one
+            that suits the data.
         backbone: A pretrained model's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder or hub name to start from. Its head is replaced if the classes differ.

@@ -39,7 +39,7 @@ def assert_clean(table):
     assert_array_equal(table.dates("day"), seconds("2024-01-15", "2024-02-03", "2024-03-28"))
     assert_array_equal(table.numbers("x"), [-1.5, 2.25, 3])
     assert_array_equal(table.numbers("zinc"), [1022, np.nan, 12810.5])
-    assert {len(row) for row in table.rows} == {len(table.header)}
+    assert {len(row) for rows in table.batches() for row in rows} == {len(table.header)}
 
 
 def refused(*parts):
@@ -149,7 +149,7 @@ def test_encodings(read, encoding):
 
 def test_rows_lines_and_dialect_are_kept_for_writing(read):
     table = read('Title\n\n X ;Note;\n1,5;"two\nlines";\n\n2;;\n', ["x"])
-    assert (table.header, table.rows, table.lines) == (["X", "Note"], [["1,5", "two\nlines"], ["2", ""]], [4, 7])
+    assert (table.header, *table.batches(), list(table.lines)) == (["X", "Note"], [["1,5", "two\nlines"], ["2", ""]], [4, 7])
     assert (table.delimiter, table.decimal_comma, len(table), table.spelling("x")) == (";", True, 2, "X")
     assert table.has("note")
     assert not table.has("y")
@@ -356,7 +356,7 @@ def test_a_workbook(book):
     rows = [["Soil survey"], [], *([None, *row] for row in CELLS), [None, "Total", None, "=SUM(D4:D6)"]]
     table = read_table(book(about=[["zinc"], ["A metal"]], data=rows, blank=[]), WANTED)
     assert_clean(table)
-    assert (table.lines, table.rows[0]) == ([4, 5, 6], ["", "Åby", "2024-01-15", "-1.5", "1022"])
+    assert (list(table.lines), next(table.batches())[0]) == ([4, 5, 6], ["", "Åby", "2024-01-15", "-1.5", "1022"])
     assert (table.delimiter, table.decimal_comma) == (",", False)
     assert "sheet 'data'" in table.notes[0]
 
@@ -404,7 +404,7 @@ def test_parquet(tmp_path, monkeypatch):
     for source in (frame, frame.set_index("day"), frame.astype({"site": "category", "x": "float32"}), zoned):
         source.to_parquet(path := tmp_path / "t.parquet")
         assert_clean(table := read_table(path, WANTED))
-        assert (sorted(table.header), table.lines) == (sorted(WANTED), [1, 2, 3])
+        assert (sorted(table.header), list(table.lines)) == (sorted(WANTED), [1, 2, 3])
     monkeypatch.setattr(grid, "MAX_ROWS", 2)
     with refused("t.parquet is over the limit of 2 rows"):
         read_table(path, WANTED)
