@@ -9,7 +9,7 @@ namespace {
 
 // These and the next are those of ops/kriging/reference.py.
 constexpr Index BRANCHING = 4, AT_ONCE = 8;
-constexpr float OF_DISTANCE = 0.8f, OF_NEAREST = 0.55f, FAR = 1e15f;
+constexpr float OF_DISTANCE = 0.8f, OF_NEAREST = 0.7f, FAR = 1e15f;
 constexpr float OWN_JITTER = 1e-4f, SHARED_JITTER = 1e-6f;
 constexpr Index ROOM = MOST_READ + BRANCHING * AT_ONCE + LANES, QUERIES_A_JOB = 64;
 enum { NOISE, SHARE, PRESENT, UNLIKENESS };

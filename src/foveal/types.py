@@ -114,7 +114,7 @@ class SegmentationScores(TypedDict):
 class DistanceScores(TypedDict):
     """Scores on the rows within a band of distances from the measurements."""
 
-    nearest: float  # In the coordinates' unit if they share one, or else in gaps between neighbouring measurements.
+    nearest: float
     farthest: float
     count: int
     rmse: float
@@ -133,6 +133,7 @@ class RegressionScores(TypedDict):
     log_likelihood: float  # Of a row, on average.
     coverage_90: float  # The share of values within their 90% intervals.
     by_distance: NotRequired[list[DistanceScores]]
+    distances_in: NotRequired[str]  # Their unit.
 
 
 class Adaptation(TypedDict):

@@ -113,6 +113,7 @@ def regress(x, header, axes=None):
     )
     scores = dict.fromkeys(("rmse", "mae", "r2", "crps", "coverage_90"), x) | {"count": 2}
     scores["by_distance"] = [scores | {"nearest": 0, "farthest": 1}]
+    scores["distances_in"] = "days"
     return regression_report(**header, scores={"val": scores}, neighbours={"val": x}, kriging={"val": x}, view=view)
 
 

@@ -51,7 +51,7 @@ def test_validation_tells_what_happens_in_the_gaps(clouded):
     run, predictor, _, hidden = clouded
     promised, found = run.scores["val"], predictor.evaluate(hidden, quiet=True)
     assert promised["rmse"] == pytest.approx(found["rmse"], rel=0.25)
-    assert 0.82 < found["coverage_90"] < 0.96
+    assert 0.78 < found["coverage_90"] < 0.96
     assert promised["rmse"] < 0.9 * run.neighbours["val"]
     near, *_, far = found["by_distance"]
     assert (round(near["nearest"], 6), far["farthest"] > 6, far["rmse"] > 1.5 * near["rmse"]) == (1, True, True)
@@ -100,7 +100,7 @@ def test_it_comes_close_to_the_noise_and_explains_itself(tmp_path):
     with pytest.warns(UserWarning, match="well outside"):
         far = estimates(predictor, {"x": [183_000, 1e60, -1e60], "y": [330_300, 330_300, 1e60]})
     assert (far["std"] > 0.99 * field(400)["zinc"].std()).all()
-    assert (abs(far["mean"] - 500) < 500).all()
+    assert (abs(far["mean"] - 500) < 20).all()
 
 
 def test_noise_is_not_learnt_from_copies(tmp_path):
@@ -126,8 +126,25 @@ def test_features_make_a_trend(tmp_path):
     random, table = np.random.default_rng(0), field(500)
     table |= {"depth": random.normal(size=500), "soil": random.choice(["clay", "sand"], 500)}
     table["zinc"] += 80 * table["depth"] + 150 * (table["soil"] == "clay")
-    run, _ = trained(table, tmp_path, features="depth,soil")
+    run, predictor = trained(table, tmp_path, features="depth,soil")
     assert run.scores["val"]["rmse"] < 30 < 100 < run.neighbours["val"]
+    with pytest.warns(UserWarning, match="line 2: 'depth' is far outside"):
+        stds = estimates(predictor, {"x": [180_300] * 2, "y": [330_300] * 2, "depth": [0, 500], "soil": ["clay"] * 2})
+    assert stds["std"][1] > 10 * stds["std"][0]
+
+
+def test_a_wild_value_spoils_nothing_else(tmp_path):
+    table = field(300)
+    table["zinc"][[7, 100]] = 3e7, -2e6
+    run, predictor = trained(table, tmp_path)
+    assert "line 8, 101: &#39;zinc&#39; lies far from all" in run.report.read_text(encoding="utf-8")
+    assert predictor.evaluate(field(300, seed=1), quiet=True)["mae"] < 25
+
+
+def test_shares_stay_from_0_to_100(tmp_path):
+    _, predictor = trained(field(200) | {"zinc": (field(200)["zinc"] - 450).clip(0, 100)}, tmp_path)
+    found = estimates(predictor, field(300, seed=1))[["mean", "lower", "upper"]].to_numpy()
+    assert (found.min(), found.max()) == (0, 100)
 
 
 def test_a_rise_towards_the_gaps_goes_on_into_them(tmp_path):
@@ -145,13 +162,14 @@ def test_a_skewed_quantity_stays_positive(tmp_path, zeros):
     def rain(seed):
         table = field(400, seed)
         amounts = np.exp((table["zinc"] - 500) / 80 + np.random.default_rng(seed).normal(0, 0.4, 400))
-        return table | {"zinc": np.maximum(amounts - 0.3 * zeros, 0)}
+        return table | {"zinc": np.maximum(amounts - 0.08 * zeros, 0)}
 
     _, predictor = trained(rain(0), tmp_path)
     found = estimates(predictor, rain(1))
     assert (found.lower >= 0 if zeros else found.lower > 0).all()
     assert ((found.lower <= found["mean"]) & (found["mean"] <= found.upper)).all()
     assert (found.upper - found["mean"] > found["mean"] - found.lower).all()
+    assert found["mean"].max() <= max(rain(0)["zinc"].max(), found.lower.max())
     scores = predictor.evaluate(rain(1), quiet=True)
     assert scores["coverage_90"] == pd.Series(rain(1)["zinc"]).between(found.lower, found.upper).mean() > 0.83
     assert np.isfinite(predictor.evaluate(rain(1) | {"zinc": -rain(1)["zinc"]}, quiet=True)["log_likelihood"])

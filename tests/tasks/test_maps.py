@@ -75,6 +75,8 @@ def test_a_map_of_degrees_crosses_the_date_line_on_a_given_day(tmp_path, capsys)
         ("--grid 1e-300 --out map.tif", "over the limit"),
         ("--grid 5000 --out map.tif", "Give a smaller step"),
         ("--grid 5 --crs Mercator --out map.tif", "EPSG code"),
+        ("--grid 5 --crs 4326 --out map.tif", "is in degrees"),
+        ("--out map.tif", "add --grid"),
         ("x=1,y=2 --crs EPSG:28992", "Add --grid"),
     ],
 )

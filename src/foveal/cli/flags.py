@@ -150,7 +150,12 @@ def _eval(add: Add) -> None:
 def _predict(add: Add) -> None:
     _model(add)
     add("inputs", "INPUT", "Files, folders, patterns such as new/*.jpg, or for a table a query: x=1.5,y=2.", nargs="*")
-    add("--out", "PATH", "A .csv, .jsonl or .json file. Masks and images go in a folder: masks/ or completed/.")
+    add(
+        "--out",
+        "PATH",
+        "A .csv, .jsonl or .json file; for a table also .parquet, or .tif with --grid. Masks and images go in a "
+        "folder: masks/ or completed/.",
+    )
     add("--overwrite", None, "Replace earlier results in --out. No other file is ever replaced.")
     _json(add)
     _skip(add)

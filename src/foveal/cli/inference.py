@@ -161,6 +161,8 @@ def predict(
 ) -> None:
     opened = _Model(model, inputs, flags)
     sources, options = opened.parse(inputs, flags, opened.task.predict, opened.task.predictions)
+    if str(out).lower().endswith((".tif", ".tiff")) and "grid" in {*_keywords(opened.task.predictions)} - {*options}:
+        raise ConfigError(f"For a map in {out}, add --grid STEP: a cell's side, in the units of the coordinates.")
     if not sources and "grid" not in options:
         others = "".join(f", or --{key}" for key in opened.input_flags)
         raise ConfigError(

@@ -15,12 +15,14 @@ class Tabular:
         day_first: Whether 01/02/2024 is in February. Needed only if no date shows it.
         queries: A table of the places that you will ask about. The validation rows lie as far from the others as
             these do. Default: the test rows, or else the gaps within the data's extent.
+        log: Whether the model reads the target's logarithm. Default: if it is positive and skewed, with few zeros.
         rows: For retreever: the most rows in one training sample. From a larger table, a sample is a neighbourhood.
         trees: For retreever: how many differently rotated trees a prediction averages. At most 2 with one coordinate.
     """
 
     day_first: bool | None = setting(None, scope=modalities("table", "series"))
     queries: str | None = setting(None, metavar="FILE")
+    log: bool | None = setting(None)
     rows: int = within(4, default=4096)
     trees: int = within(1, 64, default=4)
 

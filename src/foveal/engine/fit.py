@@ -170,6 +170,7 @@ def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str],
         write_metrics(out, [{"step": 0} | {f"val_{name}": x for name, x in task.summary(scores["val"]).items()}])
     results: dict[str, Any] = {"scores": scores, "caution": caution, "baseline_saved": caution is not None}
     results |= task.results(outcomes)
+    results["caution"] = " ".join(filter(None, [results["caution"], results.pop("outdone", None)])) or None
     if caution:
         facts = {
             "Saved model": task.baseline_name,

@@ -105,16 +105,16 @@ class _Trees(nn.Module):
 class _Kriged(nn.Module):
     def __init__(self, model: Kriging, memories: list[kriging_trees.Tree]) -> None:
         super().__init__()
-        geometry, contents, _, self.reach = memories[0]
+        geometry, contents, _, self.radius = memories[0]
         self.model, self.contents, self.rounds = model, nn.Buffer(contents), geometry.rounds
         for name in _GEOMETRY:
             self.register_buffer(name, getattr(geometry, name))
 
     def forward(self, queries: Points) -> list[Tensor]:
         parts: Any = {name: getattr(self, name) for name in _GEOMETRY}
-        tree = kriging_trees.Tree(Geometry(**parts, rounds=self.rounds), self.contents, torch.empty(0), self.reach)
+        tree = kriging_trees.Tree(Geometry(**parts, rounds=self.rounds), self.contents, torch.empty(0), self.radius)
         _, nodes = self.model.find(tree, self.model.places(queries))
-        return [x[None] for x in self.model.estimate(nodes, queries.features[0])]
+        return [x[None] for x in self.model.estimate(nodes, queries.features[0], tree)]
 
 
 class _Neighbours(nn.Module):

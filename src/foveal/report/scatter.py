@@ -39,7 +39,6 @@ class PredictionGrid(NamedTuple):
     lines: np.ndarray  # The held-out rows' line numbers in their file.
     hidden: Sequence[tuple[Coordinate, float]]  # The other coordinates, and where the grid has them.
     featured: bool
-    distances_in: str | None = None  # The coordinate in whose unit distances are, unless they are in gaps.
 
 
 class TreePath(NamedTuple):

@@ -289,7 +289,7 @@ class Task:
         """Fit the winner's thresholds or intervals to the validation data."""
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
-        """Its entries of scores.json. "caution" is shown to the user."""
+        """Its entries of scores.json. "caution" is shown to the user, and "outdone" after it or the baseline's."""
         return self.modality.results(self.splits["train"])
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:

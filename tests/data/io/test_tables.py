@@ -149,7 +149,11 @@ def test_encodings(read, encoding):
 
 def test_rows_lines_and_dialect_are_kept_for_writing(read):
     table = read('Title\n\n X ;Note;\n1,5;"two\nlines";\n\n2;;\n', ["x"])
-    assert (table.header, *table.batches(), list(table.lines)) == (["X", "Note"], [["1,5", "two\nlines"], ["2", ""]], [4, 7])
+    assert (table.header, *table.batches(), list(table.lines)) == (
+        ["X", "Note"],
+        [["1,5", "two\nlines"], ["2", ""]],
+        [4, 7],
+    )
     assert (table.delimiter, table.decimal_comma, len(table), table.spelling("x")) == (";", True, 2, "X")
     assert table.has("note")
     assert not table.has("y")

@@ -46,7 +46,7 @@ class Kriging(Model):
     How densely a place is surrounded by measurements is a feature too, since where they are often depends on the value:
     clouds form over warm ground, and samples are taken where the ore is (Pati, Reich and Dunson, 2011). It is computed
     from the context, unless the rows bring it as their last features. No measurement has the density of a gap, and a
-    network would be guessing there. So it reads no less than `least_density`, and only the linear trend goes on.
+    network would be guessing there. So it reads every feature within `known`, and only the linear trend goes on.
     """
 
     task, uses_tree = "regress", True
@@ -65,10 +65,15 @@ class Kriging(Model):
         self.variogram, self.slopes = Variogram(axes), nn.Parameter(torch.zeros(inputs), not options["width"])
         self.slope_spread = nn.Parameter(torch.zeros(len(_DENSITY_SCALES)))  # Of the density's, from place to place.
         self.attention = LocalAttention(options["width"], inputs) if options["width"] else None
-        self.least_density = nn.Buffer(torch.zeros(len(_DENSITY_SCALES)))
+        self.known = nn.Buffer(torch.zeros(2, inputs))  # The least and the greatest of each.
         self.metric = nn.Buffer(torch.ones(axes))  # Multiplies the coordinates, for the search.
         self.nudge = nn.Buffer(0.01 * torch.arange(1.0, axes + 1).sin(), persistent=False)
         self.calibration = nn.Buffer(torch.ones(KNOTS))
+
+    def penalty(self) -> Tensor:
+        """The negative log of a Gaussian prior. That of the density's slopes is narrow, since they reach so far."""
+        wide, narrow = torch.cat([self.slopes[: self.features], self.slope_spread]), self.slopes[self.features :]
+        return self.variogram.penalty() + 2 * wide.square().sum() + 100 * narrow.square().sum()
 
     def places(self, points: Points) -> Float[Tensor, "m axes"]:
         return (points.coords[0] * self.metric).clamp(-1e12, 1e12)
@@ -96,7 +101,7 @@ class Kriging(Model):
 
     def find(self, tree: Tree, places: Tensor) -> tuple[Int[Tensor, "m k"], Nodes]:
         """It searches from a little way off, so that on a grid every runtime keeps the same of equally near nodes."""
-        places = places.clamp(-tree.reach, tree.reach)
+        places = places.clamp(-100 * tree.radius, 100 * tree.radius)  # Or the nodes would round to one place.
         return (found := retrieve(tree.geometry, places + self.nudge)), self.read(tree, places, found)
 
     def read(self, tree: Tree, places: Tensor, found: Int[Tensor, "m k"]) -> Nodes:
@@ -112,24 +117,29 @@ class Kriging(Model):
             if features.shape[1] == self.features:
                 features = torch.cat([features, self._densities(nodes)], 1)
             every = torch.cat([features[:, None], nodes.features], 1)
-            given, densities = every.tensor_split([self.features], 2)
+            densities = every[..., self.features :]
             trend = (every * self.slopes).sum(2)
             drift = (densities[:, 1:] - densities[:, :1]) * (4 * self.slope_spread - 3).exp()
             if not self.attention:
                 weights, std = self.variogram(nodes, drift)
                 return Kriged(trend[:, 0] + (weights * (nodes.values - trend[:, 1:])).sum(1), std, weights)
-            known = torch.cat([given, densities.maximum(self.least_density)], 2)
-            curved, embedded = self.attention.trend(known).tensor_split([1], 2)
+            curved, embedded = self.attention.trend(every.clamp(*self.known)).tensor_split([1], 2)
             own, theirs = (trend + curved[..., 0]).tensor_split([1], 1)
             adjustment, around = self.attention(nodes, residuals := nodes.values - theirs, embedded)
             weights, std = self.variogram(nodes, drift, adjustment)
             residual = (weights * residuals).sum(1)
             return Kriged(*self.attention.correct(around, weights, residual, own[:, 0] + residual, std), weights)
 
-    def estimate(self, nodes: Nodes, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the calibrated standard deviation."""
-        mean, std, _ = self(nodes, features)
-        return mean, std * (knot_shares(gaps_of(nodes)) * self.calibration).sum(1)
+    def estimate(self, nodes: Nodes, features: Tensor, tree: Tree) -> tuple[Tensor, Tensor]:
+        """The mean and the calibrated standard deviation. From afar, they become those of the context."""
+        (mean, std, _), gaps = self(nodes, features), gaps_of(nodes)
+        std = std * (knot_shares(gaps) * self.calibration).sum(1)
+        mean = mean / std.clamp(min=1).square()  # Beyond 1, the context's own mean is the surer guess.
+        if count := self.features:  # A trend beyond the known features is as unsure as it is large.
+            beyond = features[:, :count] - features[:, :count].clamp(*self.known[:, :count])
+            std = (std.square() + (beyond * self.slopes[:count]).square().sum(1)).sqrt()
+        afar = (gaps / tree.radius - 1).clamp(0, 1)
+        return mean * (1 - afar), std + afar * (1 - std)
 
     def reading(self, queries: Points, tree: Tree) -> Iterator[tuple[Nodes, Tensor]]:
         """The nodes and the features of a few queries at a time."""
@@ -139,7 +149,7 @@ class Kriging(Model):
     def ask(self, queries: Points, memories: Sequence[Tree]) -> tuple[Float[Tensor, "1 m"], Float[Tensor, "1 m"]]:
         both, at = self.calibration.new_empty(2, 1, queries.coords.shape[1]), 0
         for nodes, features in self.reading(queries, memories[0]) if both.numel() else ():
-            both[:, 0, at : (at := at + len(features))] = torch.stack(self.estimate(nodes, features))
+            both[:, 0, at : (at := at + len(features))] = torch.stack(self.estimate(nodes, features, memories[0]))
         return both[0], both[1]
 
     @torch.no_grad()

@@ -19,7 +19,7 @@ class Tree(NamedTuple):
     geometry: Geometry
     contents: Float[Tensor, "nodes columns"]
     leaves: Int[Tensor, " rows"]  # Each row's place among the leaves.
-    reach: float  # From further out than this along an axis, its nodes would round to one place.
+    radius: float  # Of all rows, around the origin; but at least a few gaps.
 
     def leaf(self, rows: Tensor) -> tuple[Float[Tensor, "m axes"], Float[Tensor, "m columns"]]:
         """The places and the contents of these rows."""
@@ -60,5 +60,5 @@ def build(coords: Float[Tensor, "n axes"], values: Tensor, features: Tensor, ord
     centres, radii, children, spans, contents = (torch.cat(parts) for parts in zip(*levels, strict=True))
     top = F.pad(first + numbers[: len(level[0])], (0, min(most_read, len(order)) - len(level[0])))
     centres, rounds = centres.masked_fill_(contents[:, COUNT, None] == 0, FAR), (len(levels) + 2) * (len(levels) > 2)
-    reach = 100 * (1 + float(coords.abs().max()))
-    return Tree(Geometry(centres, radii, children, spans, top, rounds), contents, order.argsort(), reach)
+    radius = max(8.0, float(coords.norm(dim=1).max()))
+    return Tree(Geometry(centres, radii, children, spans, top, rounds), contents, order.argsort(), radius)

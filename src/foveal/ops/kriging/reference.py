@@ -14,7 +14,7 @@ FAR = 1e15  # Where empty nodes lie. No query may be further out than a thousand
 _AT_ONCE = 8  # Nodes that a query may open in one round.
 # A node opens if its radius exceeds the first share of its distance, less the second of the nearest row's. So the rim
 # of a gap is read finely all round. The first is under 1, so that no summary hides a row beside the query.
-_OF_DISTANCE, _OF_NEAREST = 0.8, 0.55
+_OF_DISTANCE, _OF_NEAREST = 0.8, 0.7
 # What keeps the matrix positive definite in float32: shares of each diagonal entry, and of the largest.
 _OWN_JITTER, _SHARED_JITTER = 1e-4, 1e-6
 

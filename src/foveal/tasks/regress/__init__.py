@@ -20,6 +20,7 @@ from foveal.data.modalities.tables.batches import PointBatches
 from foveal.data.modalities.tables.gaps import sample_of
 from foveal.data.modalities.tables.measurements import Measurements
 from foveal.data.modalities.tables.points import Rows
+from foveal.data.modalities.tables.repeats import distinct_rows
 from foveal.models.base import count_parameters
 from foveal.models.kriging import KRIGING, Kriging
 from foveal.models.neighbours import NEIGHBOURS, TableNeighbours
@@ -243,7 +244,13 @@ class Regression(Answering):
         (context, rows), model = self._sampled("val", _MAX_TUNED), self.model
         z = (estimator := self._estimator(model, context))(rows).z(rows.values)
         if isinstance(model, Kriging):
-            kriging.calibrate(model, estimator.encode(rows), estimator.memories[0], z)
+            kriging.calibrate(
+                model,
+                estimator.encode(rows),
+                estimator.memories[0],
+                z,
+                len(distinct_rows(sample_of(context.coords))[0]),
+            )
         else:
             model.calibration.fill_(calibration(z))
 
@@ -254,11 +261,11 @@ class Regression(Answering):
             for name, peer in peers.items()
         }
         own, best = outcomes["val"].scores, min(peers, key=lambda name: found[name]["val"])
-        is_baseline = "baseline" in self.job.state and self.model.describe() == self._rival()
-        if found[best]["val"] < own["rmse"] and own["count"] <= _MAX_COMPARED and not is_baseline:
+        is_itself = best == "kriging" and self.model.describe() == self.local.describe()
+        if found[best]["val"] < own["rmse"] and own["count"] <= _MAX_COMPARED and not is_itself:
             who = "Tuned nearest neighbours win" if best == "neighbours" else "Stationary local kriging wins"
             errors = f"RMSE {figure(found[best]['val'])} against {figure(own['rmse'])}"
-            found["caution"] = f"{who} on validation data: {errors}, on {counted(own['count'], 'row')}."
+            found["outdone"] = f"{who} on validation data: {errors}, on {counted(own['count'], 'row')}."
         return found
 
     @classmethod

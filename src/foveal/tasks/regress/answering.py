@@ -78,7 +78,8 @@ class Answering(Task):
         """On the saved context, it is built once for each state of the weights."""
         if context is not None:
             rows = queries.read_measurements(context, queries.with_day_order(self.columns, day_first))[1]
-            return Estimator(self.model, self.columns, rows.take(rows.complete))
+            queries.warn_if_unlike(rows := rows.take(rows.complete), self.columns)
+            return Estimator(self.model, self.columns, rows)
         weights, built = fingerprint(self.model), self._built
         if built is None or built[0] != weights or built[1].model is not self.model:
             built = self._built = weights, Estimator(self.model, self.columns, self.rows)
@@ -200,7 +201,11 @@ class Answering(Task):
             ]
             for x in scores["by_distance"]
         ]
-        return ClassTable(["Distance to the data", "Rows", "RMSE", "Within 90%"], rows) if rows[1:] else None
+        return (
+            ClassTable([f"Distance to the data, in {scores['distances_in']}", "Rows", "RMSE", "Within 90%"], rows)
+            if rows[1:]
+            else None
+        )
 
     def explain(self, query: Any, *, row: int = 1, context: Any = None, day_first: bool | None = None) -> Image.Image:
         """A picture of the rows that one row of a table reads, and of their weights. `row` counts from 1."""

@@ -25,19 +25,29 @@ class Units(nn.Module):
     def __init__(self, scaling: Scaling) -> None:
         super().__init__()
         self.is_log = scaling.shift is not None
-        numbers = scaling.centre, scaling.scale, scaling.shift or 0, scaling.floor, Z90
+        numbers = (
+            scaling.centre,
+            scaling.scale,
+            scaling.shift or 0,
+            scaling.floor,
+            scaling.ceiling,
+            scaling.usual[1],
+            Z90,
+        )
         self.numbers = nn.Buffer(torch.tensor(numbers, dtype=torch.float64)[:, None])
 
     def forward(self: Any, mean: Tensor, std: Tensor) -> list[Tensor]:
-        centre, scale, shift, floor, reach = self.numbers.unbind()
+        centre, scale, shift, floor, ceiling, greatest, reach = self.numbers.unbind()
         mean, std = mean.double() * scale + centre, std.double() * scale
         lower, upper = mean - reach * std, mean + reach * std
         if self.is_log:
-            std = std.minimum(2 * reach)  # Beyond that a log-normal's mean would lie above its interval.
+            std = std.minimum(scale).minimum(2 * reach)  # Where it is unsure, a log-normal's mean runs away.
             logs = mean + std.square() / 2, lower, upper
             mean, lower, upper = (x.clamp(max=_LARGEST_LOG).exp() for x in logs)
             mean, std, lower, upper = mean - shift, mean * (std.square().exp() - 1).sqrt(), lower - shift, upper - shift
-        return [mean.maximum(floor), std, lower.maximum(floor), upper.maximum(floor)]
+            mean = mean.minimum(greatest).maximum(lower)
+        mean, lower, upper = (x.maximum(floor).minimum(ceiling) for x in (mean, lower, upper))
+        return [mean, std, lower, upper]
 
 
 class Estimates(NamedTuple):

@@ -67,5 +67,6 @@ class Estimator:
     def scores(self, rows: Rows, estimates: Estimates) -> RegressionScores:
         """Of complete rows: in all, and by their distance from the context."""
         scores, gaps = score(estimates, rows.values), self._search.query(self.columns.in_gaps(rows.coords))[0]
-        scores["by_distance"] = by_distance(estimates, rows.values, gaps, self.columns.spacing or 1)
+        scores["by_distance"] = by_distance(estimates, rows.values, gaps, self.columns.spacing[0])
+        scores["distances_in"] = self.columns.spacing[1]
         return scores

@@ -58,7 +58,6 @@ def prediction_grid(estimator: Estimator, held_out: Rows, estimates: Estimates, 
         lines=lines,
         hidden=[(axis, middle[axis.column]) for axis in hidden],
         featured=bool(estimator.columns.features),
-        distances_in=axes[0].name if estimator.columns.spacing else None,
     )
 
 

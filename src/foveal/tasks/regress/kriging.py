@@ -53,7 +53,7 @@ class HoleBatches:
         # The query lies anywhere from the middle of its hole to near the rim.
         apart, directions = 2 * gaps * random.random(size), random.normal(size=(size, self.model.axes))
         centres = directions * (apart / np.linalg.norm(directions, axis=1))[:, None]
-        radii = np.where((gaps > 0) | self._has_copy[rows], gaps + apart + _PLACE, -np.inf)
+        radii = np.where((kinds < 1 - _ALONE) | self._has_copy[rows], gaps + apart + _PLACE, -np.inf)
         return Batch(torch.from_numpy(np.column_stack([centres, radii])).float(), torch.from_numpy(rows))
 
     def starting_at(self, step: int, workers: int = 0) -> Generator[Batch, None, None]:
@@ -80,8 +80,9 @@ def fit_local(model: Kriging, batches: HoleBatches, aim: Callable[[], None]) -> 
         _descend(model, batches)
         if last or not model.stretch():
             break
-    densities = batches.tree.leaf(torch.arange(batches.count))[1][:, FEATURES + model.features :]
-    model.least_density.copy_(densities.kthvalue(1 + int(_UNUSUAL * batches.count), 0).values)
+    features = batches.tree.leaf(torch.arange(batches.count))[1][:, FEATURES:]
+    model.known.copy_(torch.stack(features.aminmax(dim=0)))
+    model.known[0, model.features :] = features[:, model.features :].kthvalue(1 + int(_UNUSUAL * batches.count), 0)[0]
 
 
 @torch.enable_grad()
@@ -96,21 +97,21 @@ def _descend(model: Kriging, batches: HoleBatches) -> None:
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = _FIT_RATE * min(1, (step + 1) / 4) * (1 - step / steps)
         own, _ = losses(model, *batches.read(batches[step]))
-        (
-            own.mean()
-            + (variogram.penalty() + 2 * torch.cat([model.slopes, model.slope_spread]).square().sum()) / batches.count
-        ).backward()
+        (own.mean() + model.penalty() / batches.count).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
         optimizer.step()
         optimizer.zero_grad()
 
 
-def calibrate(model: Kriging, asked: Points, tree: Tree, z: np.ndarray) -> None:
-    """One factor for all distances, and then one for each. Errors within a gap's width of each other count as one."""
-    gaps, places = model.gaps(asked, tree).cpu(), model.places(asked).cpu().numpy()
+def calibrate(model: Kriging, asked: Points, tree: Tree, z: np.ndarray, places: int) -> None:
+    """One factor for all distances, and then one for each. Errors within a gap's width of each other count as one.
+
+    A variogram that was fitted to few `places` is itself unsure, which widens them all, much as Student's t does.
+    """
+    gaps, where = model.gaps(asked, tree).cpu(), model.places(asked).cpu().numpy()
     shares, counts, overall = knot_shares(gaps).numpy(), np.zeros(KNOTS), calibration(z)
     for knot in np.flatnonzero(shares.any(0)):
         own = shares[:, knot] > 0
-        counts[knot] = min(shares[:, knot].sum(), len(distinct_rows(places[own] // 2.0 ** (knot + 1))[0]))
+        counts[knot] = min(shares[:, knot].sum(), len(distinct_rows(where[own] // 2.0 ** (knot + 1))[0]))
     factors = [calibration(z / overall, x, n) if n else 1 for x, n in zip(shares.T, counts, strict=True)]
-    model.calibration.copy_(overall * torch.tensor(factors))
+    model.calibration.copy_(overall * (1 + 4 / places) * torch.tensor(factors))

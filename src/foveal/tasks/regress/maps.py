@@ -19,7 +19,8 @@ from foveal.tasks.regress.queries import warn
 from foveal.text import format_names, printable
 
 MAX_CELLS = 10**9
-_TILE, _WGS84 = 256, 4326
+_TILE = 256
+_WGS84, _WEB_MERCATOR, _PROJECTED = 4326, 3857, 20_100  # The codes from the last, such as UTM's, are of projections.
 _EAST, _NORTH = {"x", "east", "easting"}, {"y", "north", "northing"}
 
 
@@ -39,7 +40,12 @@ class Map:
         if len(self.axes) < 2:
             raise ConfigError("A map needs two coordinates that are numbers. Give a table of queries, not --grid.")
         self.step, self.sphere = _step(step), degrees(columns.coords, context.coords)
-        self.epsg = _epsg(crs, is_geographic=bool(self.sphere))
+        self.epsg = _epsg(crs) or (_WGS84 if self.sphere else None)
+        self.is_geographic = bool(self.sphere) or self.epsg == _WGS84
+        if self.epsg == _WGS84 and (np.abs(context.coords[:, self.axes]) > [360, 90]).any():
+            raise ConfigError(f"{crs} is in degrees, and the coordinates are not. Give --crs their own system.")
+        if self.sphere and self.epsg and (self.epsg == _WEB_MERCATOR or self.epsg >= _PROJECTED):
+            raise ConfigError(f"{crs} is a projection, but the coordinates are degrees. A map is not reprojected.")
         self.rows = self._nearest_of(columns, source)
         placed = self.rows if self.rows.placed.all() else context
         self.places = unwrapped(placed.coords, self.sphere)[:, self.axes]
@@ -102,7 +108,7 @@ class Map:
 
         keys = {1025: 1}  # A pixel is an area.
         if self.epsg:
-            keys |= {1024: 2, 2048: self.epsg} if self.sphere else {1024: 1, 3072: self.epsg}
+            keys |= {1024: 2, 2048: self.epsg} if self.is_geographic else {1024: 1, 3072: self.epsg}
         directory = [1, 1, 0, len(keys), *(x for key in sorted(keys) for x in (key, 0, 1, keys[key]))]
         corner = self.west - self.step / 2, self.north + self.step / 2
         target = escape(escape(printable(self.estimator.columns.target.name)))  # GDAL unescapes it twice.
@@ -143,9 +149,9 @@ def _step(given: Any) -> float:
     return step
 
 
-def _epsg(crs: str | None, *, is_geographic: bool) -> int | None:
+def _epsg(crs: str | None) -> int | None:
     if crs is None:
-        return _WGS84 if is_geographic else None
+        return None
     if not (found := re.fullmatch(r"(?i)(?:epsg:)?(\d{4,5})", str(crs).strip())) or not 1024 <= int(found[1]) < 32767:
         raise ConfigError(f"--crs takes an EPSG code, as in EPSG:28992; got {crs}.")
     return int(found[1])

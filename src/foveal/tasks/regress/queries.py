@@ -10,12 +10,13 @@ import numpy as np
 from foveal.config import checked
 from foveal.data.io.tables import Table, read_table
 from foveal.data.modalities.tables.measurements import left_out
-from foveal.data.modalities.tables.points import Columns, Rows
+from foveal.data.modalities.tables.points import Columns, Rows, median_spacing
 from foveal.errors import DatasetError
 from foveal.tasks.regress.estimator import Estimator
 from foveal.text import counted, format_names
 
 _MARGIN = 0.1  # Of the measurements' extent along an axis.
+_UNLIKE = 50
 
 
 def with_day_order(columns: Columns, day_first: bool | None) -> Columns:
@@ -49,6 +50,22 @@ def warn_if_outside(name: str, lines: Sequence[int], rows: Rows, estimator: Esti
             f"{name}, line {format_names(outside)}: well outside the measurements, where the mean and the standard "
             "deviation are guesses. Check the units."
         )
+    columns, known = estimator.columns, estimator.context
+    if columns.sphere and (wrong := np.flatnonzero(np.abs(rows.coords[:, columns.sphere.latitude]) > 90)).size:
+        warn(f"{name}, line {format_names(lines[at] for at in wrong)}: a latitude beyond 90°. Are the columns swapped?")
+    for column, own, theirs in zip(columns.features, rows.features.T, known.features.T, strict=True):
+        low, high = np.fmin.reduce(theirs), np.fmax.reduce(theirs)
+        if column.kind == "number" and (far := np.flatnonzero(abs(own - (low + high) / 2) > 1.5 * (high - low))).size:
+            warn(
+                f"{name}, line {format_names(lines[at] for at in far)}: {column.name!r} is far outside the "
+                f"measurements' {low:g} to {high:g}, so the estimate is a guess. Check the units."
+            )
+
+
+def warn_if_unlike(context: Rows, columns: Columns) -> None:
+    ratio = median_spacing(columns.in_gaps(context.coords))
+    if not 1 / _UNLIKE < ratio < _UNLIKE:
+        warn(f"The context's rows lie {ratio:.2g} times as far apart as those that were trained on. Check the units.")
 
 
 def _unknown_categories(table: Table, columns: Columns) -> Iterable[str]:

@@ -39,7 +39,7 @@ def start(job: TrainingJob, init: Answering | None, data: Measurements) -> tuple
         if _roles(columns) != _roles(init.columns):
             names = format_names(init.columns.inputs, 20)
             raise ConfigError(f"--init reads {names}. Name those in --coords and --features.")
-        own: Any = {key: getattr(columns, key) for key in ("target", "day_first", "positive", "shift")}
+        own: Any = {key: getattr(columns, key) for key in ("target", "day_first", "bounded", "shift")}
         columns = (data := data.with_columns(replace(init.columns, **own))).columns
     model: Any
     count, sizes = len(data.splits["train"]), {"axes": len(columns.axes), "features": columns.num_features}
@@ -65,7 +65,7 @@ def start(job: TrainingJob, init: Answering | None, data: Measurements) -> tuple
 
 def _name(job: TrainingJob, inherited: str | None) -> str:
     """A setting that only ReTreever and its baselines have asks for ReTreever."""
-    ours = {"table.day_first", "table.queries", *(f"arch.{key}" for key in OPTIONS)}
+    ours = {"table.day_first", "table.queries", "table.log", *(f"arch.{key}" for key in OPTIONS)}
     asked = (key for key, value in flatten(job.asked) if value is not None and key not in ours)
     theirs = [key for key in asked if key.startswith(("table.", "policy.", "arch."))]
     name = (job.config.model or inherited or ("retreever" if theirs else KRIGING)).lower()

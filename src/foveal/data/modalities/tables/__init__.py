@@ -70,7 +70,7 @@ class Tables(Modality):
         return measure(data, job, job.config.input.val_fraction if chosen else None)
 
     def describe(self) -> dict[str, Any]:
-        own, unset = asdict(self.preprocessing), {"sphere": None, "positive": False, "shift": None}
+        own, unset = asdict(self.preprocessing), {"sphere": None, "bounded": False, "shift": None}
         return {"columns": {key: x for key, x in own.items() if key not in unset or x is not unset[key]}}
 
     def parse_inputs(self, words: Sequence[str]) -> list[Any]:

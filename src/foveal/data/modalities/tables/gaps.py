@@ -5,7 +5,7 @@ from scipy.spatial import KDTree
 
 _DRAWN, _DIRECTIONS = 20_000, 64
 _LEAST_DRAWN = 20  # Fewer than these in any gap are chance.
-_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4  # The farthest shares of the distances, which are matched in turn.
+_SHARES = 1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4  # The farthest shares of the distances, matched in turn.
 _RADIUS, _YIELD, _ROUNDS = 1.6, 0.25, 6  # A hole's radius over the distance it is for; the most of it that is so far.
 _LARGEST_HOLE = 1 / 3  # Of the validation rows.
 

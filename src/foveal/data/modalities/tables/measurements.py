@@ -27,7 +27,7 @@ from foveal.data.splits import refuse_folds
 from foveal.errors import ConfigError, DatasetError
 from foveal.text import counted, format_names
 
-_VAL_FRACTION = 0.2
+_VAL_FRACTION, _FEW_ZEROS = 0.2, 0.05
 _SKEWED, _SHIFTS = 1.25, np.array([0, 0.03, 0.1, 0.3, 1])  # The latter are shares of the median.
 # Degrees. Within these a region is nearly flat, and two axes serve a tree better than three.
 _FLAT_LATITUDE, _FLAT_LONGITUDE, _FLAT_WIDTH = 45, 170, 45
@@ -95,7 +95,8 @@ def measure(data: Dataset, job: Job, val_fraction: float | None) -> Measurements
     earlier = trained_earlier(rough, rows, job.earlier)
     splits = named if "val" in named else split_rows(table, rough, rows, named, earlier, val_fraction, job, notes)
     columns = _fitted(draft, rows.take(splits["train"]), table, notes)
-    columns = columns if job.legacy else _with_warp(columns, rows.values[splits["train"]])
+    columns = columns if job.legacy else _with_warp(columns, rows.values[splits["train"]], config.table.log)
+    notes += _on_wild_values(table, rows, columns, rows.take(np.concatenate([splits["train"], splits["val"]])))
     columns = replace(columns, day_first=_day_order(table, columns, rows) if day_first is None else day_first)
     if (
         config.group in (None, groups.NONE)
@@ -165,19 +166,32 @@ def _sphere(draft: Columns, coords: np.ndarray) -> Sphere | None:
     return None if is_flat and np.ptp(longitudes) <= _FLAT_WIDTH else sphere
 
 
-def _with_warp(columns: Columns, values: np.ndarray) -> Columns:
+def _with_warp(columns: Columns, values: np.ndarray, log: bool | None) -> Columns:
     """A positive target with a long tail is modelled by its logarithm, with the shift that makes it most symmetric."""
 
     def skewness(x: np.ndarray) -> float:
         return float((((x - x.mean()) / x.std()) ** 3).mean()) if x.std() else 0.0
 
-    if values.min() < 0:
+    columns, lowest = replace(columns, bounded=True), values.min()
+    if log and lowest < 0:
+        raise ConfigError(f"{columns.target.name!r} goes down to {lowest:g}, so it has no logarithm. Drop --table.log.")
+    plain = skewness(values := sample_of(values))
+    if not (log or (log is None and lowest >= 0 and plain >= _SKEWED and (values == 0).mean() <= _FEW_ZEROS)):
         return columns
-    columns, shifts = replace(columns, positive=True), _SHIFTS[int(values.min() == 0) :] * np.median(values[values > 0])
-    if (plain := skewness(values := sample_of(values))) < _SKEWED:
-        return columns
+    shifts = _SHIFTS[int(lowest == 0) :] * np.median(values[values > 0])
     least, shift = min((abs(skewness(np.log(values + shift))), float(shift)) for shift in shifts)
-    return replace(columns, shift=shift) if least < plain / 2 else columns
+    return replace(columns, shift=shift) if log or least < plain / 2 else columns
+
+
+def _on_wild_values(table: Table, rows: Rows, columns: Columns, context: Rows) -> list[str]:
+    low, high = columns.scaling(context).usual
+    cut = context.values[(context.values < low) | (context.values > high)]
+    wild = np.flatnonzero(rows.complete & np.isin(rows.values, cut))
+    return [
+        f"{table.name}, line {format_names(table.lines[at] for at in wild)}: {columns.target.name!r} lies far from all "
+        f"other rows, as {rows.values[at]:g} does. The model takes it for the nearest of {low:g} to {high:g}."
+        for at in wild[:1]
+    ]
 
 
 def left_out(table: Table, rows: Rows, columns: Columns) -> list[str]:

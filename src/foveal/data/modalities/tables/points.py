@@ -21,7 +21,7 @@ _LARGEST = 1e100  # So that squares stay finite.
 OCTAVES = 5
 RADIUS = 180 / np.pi
 _ROUNDING = 0.005  # Of the gap between neighbours, and of the target's standard deviation.
-_MIN_ROWS_FOR_SCALE = 10
+_MIN_ROWS_FOR_SCALE, _WILD = 10, 10.5
 _LONGITUDES, _LATITUDES = {"lon", "lng", "long", "longitude", "longitudes"}, {"lat", "latitude", "latitudes"}
 _MAX_FLOAT32_GAPS = 2**22
 
@@ -83,7 +83,9 @@ class Scaling(NamedTuple):
     scale: float
     far: bool = False  # Whether its places lie so far apart that float32 would blur neighbours.
     shift: float | None = None  # With one, the centre and the scale are those of log(value + shift).
-    floor: float = -np.inf  # No estimate is lower.
+    floor: float = -np.inf  # No estimate is lower,
+    ceiling: float = np.inf  # or higher.
+    usual: tuple[float, float] = -np.inf, np.inf  # The context's values count as no lower or higher than these.
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
         if self.shift is not None:  # A new value may be one that has no logarithm.
@@ -102,8 +104,8 @@ class Columns:
     absolute: bool = False  # Whether the coordinates are features too, for models that know no distances.
     day_first: bool | None = None
     sphere: Sphere | None = None
-    positive: bool = False  # Whether estimates stay above 0 if no measurement is below it.
-    shift: float | None = None  # If the target is also skewed, so that the model reads log(value + shift).
+    bounded: bool = False  # Whether estimates keep to the context's natural bounds, and its wild values are cut.
+    shift: float | None = None  # If the target is skewed, so that the model reads log(value + shift).
 
     @property
     def axes(self) -> tuple[Column, ...]:
@@ -117,10 +119,12 @@ class Columns:
         return np.array([column.scale for column in self.axes])
 
     @property
-    def spacing(self) -> float | None:
-        """The usual gap between neighbours, if the coordinates share a unit."""
-        shared = len({(column.scale, column.kind) for column in self.axes}) == 1 and self.axes[0].kind == "number"
-        return self.gap * self.axes[0].scale if shared else None
+    def spacing(self) -> tuple[float, str]:
+        """The median distance from a place to its nearest neighbour, and the unit in which users see distances."""
+        if len({(column.scale, column.kind) for column in self.axes}) > 1:
+            return 1.0, "usual gaps between neighbours"
+        size = self.gap * self.axes[0].scale
+        return (size / 86_400, "days") if self.axes[0].kind == "date" else (size, "the coordinates' unit")
 
     def in_gaps(self, coords: np.ndarray) -> np.ndarray:
         return ((self.places(coords) - [column.centre for column in self.axes]) / (self.scales * self.gap)).clip(
@@ -198,15 +202,18 @@ class Columns:
 
     def scaling(self, context: Rows) -> Scaling:
         """A context brings its own mean and standard deviation, so new measurements need not resemble the old."""
-        values, least = context.values, float(context.values.min())
-        floor = least / 2 if self.positive and least >= 0 else -np.inf
-        shift = self.shift if self.shift is not None and floor + self.shift > 0 else None
-        values, usual = (values, self.target.scale) if shift is None else (np.log(values + shift), 1.0)
+        values, limits = context.values, [-np.inf, np.inf]
+        if self.bounded and (least := float(values.min())) >= 0:
+            limits = [least / 2, next((top for top in (1, 100) if 0.995 * top <= values.max() <= top), np.inf)]
+        shift = self.shift if self.shift is not None and limits[0] + self.shift > 0 else None
+        usual = _without_wild(values, shift) if self.bounded else (-np.inf, np.inf)
+        values = values.clip(*usual)
+        values, unit = (values, self.target.scale) if shift is None else (np.log(values + shift), 1.0)
         centre, std = float(values.mean()), float(values.std())
-        scale = max(std, 1e-12 * (abs(centre) or usual)) if len(values) >= _MIN_ROWS_FOR_SCALE else usual
+        scale = max(std, 1e-12 * (abs(centre) or unit)) if len(values) >= _MIN_ROWS_FOR_SCALE else unit
         places = self.places(context.coords)
         gaps = np.ptp(places, axis=0) / (self.scales * self.gap)
-        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS), shift, floor)
+        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS), shift, *limits, usual)
 
     def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
@@ -223,9 +230,19 @@ class Columns:
             parts += [np.arcsinh(place), np.sin(angles), np.cos(angles)]
         # A wild coordinate is merely far away: its square must stay finite in float32.
         coords = ((places - scaling.origin) / (scales * self.gap)).clip(-1e12, 1e12)
-        arrays = coords, np.concatenate(parts, 1), scaling.standardised(rows.values)
+        arrays = coords, np.concatenate(parts, 1), scaling.standardised(rows.values.clip(*scaling.usual))
         types = np.float64 if scaling.far else np.float32, np.float32, np.float32
         return Points(*(torch.from_numpy(x.astype(dtype))[None] for x, dtype in zip(arrays, types, strict=True)))
+
+
+def _without_wild(values: np.ndarray, shift: float | None) -> tuple[float, float]:
+    """The least and the greatest, but for any that lie ten times the range of the rest beyond it."""
+    even, few = values if shift is None else np.log(values + shift), 1 + len(values) // 200
+    if len(values) < 2 * _MIN_ROWS_FOR_SCALE:
+        return float(values.min()), float(values.max())
+    low, high = np.partition(even, [few, -1 - few])[[few, -1 - few]]
+    tame = values[np.abs(even - (low + high) / 2) <= (_WILD * (high - low) or np.inf)]
+    return float(tame.min()), float(tame.max())
 
 
 def named_pair(columns: Sequence[Column], *names: set[str]) -> list[int]:

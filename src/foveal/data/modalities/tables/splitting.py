@@ -101,12 +101,12 @@ def _in_gaps(
     held = gaps.hold_out(tree, wanted, order, count)
     if len(wanted):
         found = gaps.search_tree(np.delete(tree.data, held, 0)).query(tree.data[gaps.sample_of(held)])[0]
-        unit = columns.spacing or 1
+        unit, name = columns.spacing
         ours, theirs = (np.percentile(x, [50, 90]) * unit for x in (found, wanted))
         notes.append(
-            f"Half of the validation rows lie within {ours[0]:.3g}{'' if columns.spacing else ' usual gaps'} of a "
-            f"training row, and a tenth beyond {ours[1]:.3g}. For {asked[0] if asked else 'the gaps in the data'} that "
-            f"is {theirs[0]:.3g} and {theirs[1]:.3g}."
+            f"In {name}, half of the validation rows lie within {ours[0]:.3g} of a training row, and a tenth beyond "
+            f"{ours[1]:.3g}. For {asked[0] if asked else 'the gaps in the data'} that is {theirs[0]:.3g} and "
+            f"{theirs[1]:.3g}."
             + " Expect larger errors there than validation shows." * bool(theirs[1] > 2 * ours[1])
             + " To validate for other places, give them in --table.queries." * bool(not asked and ours[1] > 3 * unit)
         )
