@@ -220,7 +220,7 @@ class Loop:
             scores = self._scores()
         self._require_finite(scores)
         best = progress.best_scores()
-        if not best or self.config.input.train_on_val or self.task.rank(scores) > self.task.rank(best):
+        if not best or self.config.input.train_on_val or self.task.replaces(scores, best):
             progress.best_step, self.state.best = progress.step, snapshot(self.model)
             self._publish(scores)
         row = {"step": progress.step, "epoch": progress.step / self.batches.steps_per_epoch}

@@ -259,6 +259,10 @@ class Task:
         """Of two models, the one with the greater rank is kept. Small splits often tie, and then the loss decides."""
         return scores[self.metric.key] * (1 if self.metric.higher_is_better else -1), -scores.get("loss", 0.0)
 
+    def replaces(self, latest: Scores, best: Scores) -> bool:
+        """Whether the latest epoch is kept in place of the best so far."""
+        return self.rank(latest) > self.rank(best)
+
     def rank_against_baseline(self, scores: Scores) -> tuple[float, ...]:
         """A baseline with nothing pretrained in it must win on the metric itself: in a tie the trained model stays."""
         return self.rank(scores)[: None if self.adapting else 1]

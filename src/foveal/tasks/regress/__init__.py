@@ -38,6 +38,7 @@ _MAX_WATCHED, _MAX_TUNED, _MAX_COMPARED = (
     20_000,
     100_000,
 )  # Held-out rows: each epoch, to choose by, and for peers.
+_CLOSE = 0.03  # In log-likelihood.
 _MAX_REMEMBERED = 250_000  # Rows of --init.
 
 
@@ -225,6 +226,10 @@ class Regression(Answering):
 
     def rank(self, scores: Scores) -> tuple[float, ...]:
         return (-scores["loss"],)
+
+    def replaces(self, latest: Scores, best: Scores) -> bool:
+        """A few holes cannot tell close epochs apart, and kriging's later ones are usually better."""
+        return latest["loss"] < best["loss"] + _CLOSE * isinstance(self.model, Kriging)
 
     @property
     def deciding(self) -> Metric:

@@ -44,7 +44,7 @@ def start(job: TrainingJob, init: Answering | None, data: Measurements) -> tuple
     model: Any
     count, sizes = len(data.splits["train"]), {"axes": len(columns.axes), "features": columns.num_features}
     if name == KRIGING:
-        model, epochs, batch = Kriging(name, config.arch, **sizes), 12 if columns.features else 8, _QUERIES_A_STEP
+        model, epochs, batch = Kriging(name, config.arch, **sizes), 16, _QUERIES_A_STEP
     else:
         model, epochs = (
             SpatialRegressor(name, config.arch, **sizes, trees=config.table.trees),
