@@ -93,7 +93,7 @@ RESULTS = {
     "segment": ({"mask", "shares"}, ["miou", "accuracy"]),
     "match": ({"label", "score", "top"}, ["mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"]),
     "detect": ({"boxes", "scores", "labels"}, ["seen_ap50", "unseen_ap50"]),
-    "regress": ({"mean", "std", "lower", "upper"}, ["rmse", "crps", "coverage_90"]),
+    "regress": ({"mean", "std", "lower", "upper"}, ["rmse", "coverage_90"]),
     "complete": ({"image", "given", "std", "rmse"}, ["log_likelihood", "unseen_log_likelihood"]),
 }
 

@@ -120,7 +120,18 @@ def test_captions_labels_and_columns_stay_text(cli):
     with open("odd.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([["x", "y", "soil", "depth", "=1+1"], [1100, 3200, "sand", -0.5, "@cmd"]])
     cli("predict", "runs/regress", "odd.csv", "--out", "answered.csv")
-    assert cells("answered.csv")[4:12] == ["'=1+1", "mean", "std", "1100", "3200", "sand", "-0.5", "'@cmd"]
+    assert cells("answered.csv")[4:14] == [
+        "'=1+1",
+        "mean",
+        "std",
+        "lower",
+        "upper",
+        "1100",
+        "3200",
+        "sand",
+        "-0.5",
+        "'@cmd",
+    ]
 
 
 def test_training_and_scoring_show_names_as_text(cli):

@@ -232,6 +232,7 @@ def hopeless(name, root):
             Image.fromarray(ramp.astype(np.uint8)).save(root / "ramps" / f"{index}.png")
         options["data"] = root / "ramps"
     if name == "regress":  # Kriging would start as its baseline.
+        del options["arch.nodes"]
         options |= {"table.trees": 1, "batch_size": 2}
     if name == "match":
         from_transformers("Dinov2").save_pretrained(root / "backbone")

@@ -8,13 +8,8 @@ from torch.testing import assert_close
 import foveal
 from foveal.errors import ConfigError
 from foveal.models.kriging import tree as trees
-from foveal.ops import kriging, native
+from foveal.ops import kriging
 from foveal.ops.kriging import reference
-
-
-@pytest.fixture(params=native.INSTRUCTION_SETS)
-def each_instruction_set(request, monkeypatch):
-    monkeypatch.setenv("FOVEAL_ISA", request.param)
 
 
 def systems(count, read, axes, unlike):
@@ -44,7 +39,7 @@ def test_the_weights_are_those_of_the_textbooks_system():
     np.testing.assert_allclose([*found / found.sum(), 1 / found.sum()], [*wanted[:-1], wanted @ right], atol=1e-3)
 
 
-@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 0), (17, 48, 2, 4), (35, 7, 9, 1)])
 def test_the_solve_and_its_gradients_match_the_reference(sizes):
     results, cotangent = [], torch.randn(sizes[:2])
@@ -55,7 +50,7 @@ def test_the_solve_and_its_gradients_match_the_reference(sizes):
         assert_close(found, wanted.float(), rtol=1e-3, atol=1e-4 * max(1, float(wanted.detach().abs().max())))
 
 
-@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize(("count", "axes"), [(1, 1), (20, 2), (700, 1), (5000, 2), (3001, 5)])
 @pytest.mark.parametrize("holed", [False, True])
 def test_a_query_reads_no_row_twice_and_none_in_its_hole(count, axes, holed):
@@ -86,7 +81,7 @@ def test_a_summary_has_the_moments_of_its_rows():
         assert_close(tree.geometry.radii[node], (own - own.mean(0)).norm(dim=1).max(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.usefixtures("isa")
 def test_wild_arguments_touch_no_other_memory():
     coords, (geometry, *_) = tree_of(500, 2)
     wild = geometry._replace(first_children=torch.randint(-9, 2000, geometry.radii.shape), rounds=64)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from foveal.models.kriging import tree as kriging_trees
 from foveal.nn.heads import join_heads, split_heads
-from foveal.ops import packed
+from foveal.ops import kriging, packed
 from foveal.ops.bidirectional import attention, bidirectional_attention
 from foveal.ops.causal_conv import causal_conv
 from foveal.ops.decayed import decayed_attention
@@ -128,6 +129,41 @@ def _frozen_mlp(draw):
 
     inputs = [torch.randn(*rows, widths[0]), draw.maybe(torch.randn(*rows, widths[-1])), *packed_weights(draw, *widths)]
     return Case(kernel, inputs, plain, constant=range(2, 9), takes_empty=False)
+
+
+def _rotated(draw):
+    pairs, start, batch, length = draw.size(24), draw.size(9) - 1, draw.count(3), draw.count(70)
+    weights = packed_weights(draw, width := draw.size(40), start + 4 * pairs + draw.size(9) - 1)
+
+    def kernel(x, table):
+        return packed.rotated(packed.pack(weights, "fp32", eps=0.01), x, table.contiguous(), start)
+
+    def plain(x, table):
+        y = packed_reference.mlp(x, Weights(*(w if w is None else w.to(x) for w in weights)), "fp32", eps=0.01)
+        both = y[..., start : start + 4 * pairs].unflatten(2, (2, pairs, 2))
+        cos, sin = table.unflatten(3, (pairs, 2)).split(1, 2)
+        both.copy_(both * cos + both.flip(4) * sin)
+        return y
+
+    inputs = [torch.randn(batch, length, width), torch.randn(batch, length, 2, 2 * pairs)]
+    return Case(kernel, inputs, plain, constant=(0, 1), takes_empty=False)
+
+
+def _retrieve(draw):
+    coords, count = 10 * torch.randn(draw.size(900), draw.size(3)), draw.count(20)
+    tree = kriging_trees.build(coords, coords[:, 0], coords[:, :0], kriging_trees.leaf_order(coords), draw.size(70))
+    holes = draw.maybe([torch.randint(len(coords), (count,)), 3 * torch.randn(count, coords.shape[1] + 1)])
+
+    def read(queries, *holes):
+        return tree.contents[kriging.retrieve(tree.geometry, queries, kriging.Holes(*holes) if holes else None)].sum(1)
+
+    return Case(read, [10 * torch.randn(count, coords.shape[1]), *(holes or ())], constant=(0, 2))
+
+
+def _kriging(draw):
+    count, scales, read = draw.count(35), draw.size(3), draw.size(50)
+    shapes = (scales, read, 1 + draw.size(4)), (read, 2 + draw.size(4)), (scales, 2)
+    return Case(kriging.solve, [0.2 + 0.8 * torch.rand(count, *shape) for shape in shapes])
 
 
 def _refine(draw):
@@ -255,7 +291,10 @@ CASES = {
     "fused_mlp": _fused_mlp,
     "frozen_mlp": _frozen_mlp,
     "block": _block,
+    "rotated": _rotated,
     "refine": _refine,
+    "retrieve": _retrieve,
+    "kriging": _kriging,
     "tree": _tree,
     "tree_layer": _tree_layer,
     "scan": _scan,

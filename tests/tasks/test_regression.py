@@ -163,7 +163,7 @@ def test_a_test_split_steers_nothing_and_stays_out_of_the_context(tmp_path):
         weights.append([(run.folder / name).read_bytes() for name in ("model.safetensors", "context.safetensors")])
     assert weights[0] == weights[1]
     scores = foveal.load(run, device="cpu").evaluate(columns)
-    assert scores == pytest.approx({"split": "test", "skipped": 0, "seen_in_training": 0, **run.scores["test"]})
+    assert scores == {"split": "test", "skipped": 0, "seen_in_training": 0, **run.scores["test"]}
     assert scores["count"] == 20
 
 

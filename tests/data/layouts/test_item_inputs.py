@@ -91,7 +91,7 @@ def test_a_typed_point_beside_decimal_commas_is_ambiguous(tmp_path):
 
 def test_a_table_keeps_long_cells_and_inner_quotes(write):
     table = read_table(write("a.csv", f'a,b\n"Stop" sign,{"x" * 200_000}\n'), ["a", "b"])
-    assert table.rows == [['"Stop" sign', "x" * 200_000]]
+    assert next(table.batches()) == [['"Stop" sign', "x" * 200_000]]
     assert gc.isenabled()
 
 

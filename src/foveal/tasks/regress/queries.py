@@ -51,11 +51,13 @@ def warn_if_outside(name: str, lines: Sequence[int], rows: Rows, estimator: Esti
             "deviation are guesses. Check the units."
         )
     columns, known = estimator.columns, estimator.context
-    if columns.sphere and (wrong := np.flatnonzero(np.abs(rows.coords[:, columns.sphere.latitude]) > 90)).size:
+    if columns.sphere and (wrong := np.flatnonzero(np.abs(rows.coords[:, columns.sphere.latitude]) > 90).tolist()):
         warn(f"{name}, line {format_names(lines[at] for at in wrong)}: a latitude beyond 90°. Are the columns swapped?")
     for column, own, theirs in zip(columns.features, rows.features.T, known.features.T, strict=True):
         low, high = np.fmin.reduce(theirs), np.fmax.reduce(theirs)
-        if column.kind == "number" and (far := np.flatnonzero(abs(own - (low + high) / 2) > 1.5 * (high - low))).size:
+        if column.kind == "number" and (
+            far := np.flatnonzero(abs(own - (low + high) / 2) > 1.5 * (high - low)).tolist()
+        ):
             warn(
                 f"{name}, line {format_names(lines[at] for at in far)}: {column.name!r} is far outside the "
                 f"measurements' {low:g} to {high:g}, so the estimate is a guess. Check the units."

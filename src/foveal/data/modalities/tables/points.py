@@ -202,10 +202,10 @@ class Columns:
 
     def scaling(self, context: Rows) -> Scaling:
         """A context brings its own mean and standard deviation, so new measurements need not resemble the old."""
-        values, limits = context.values, [-np.inf, np.inf]
+        values, floor, ceiling = context.values, -np.inf, np.inf
         if self.bounded and (least := float(values.min())) >= 0:
-            limits = [least / 2, next((top for top in (1, 100) if 0.995 * top <= values.max() <= top), np.inf)]
-        shift = self.shift if self.shift is not None and limits[0] + self.shift > 0 else None
+            floor, ceiling = least / 2, next((top for top in (1, 100) if 0.995 * top <= values.max() <= top), np.inf)
+        shift = self.shift if self.shift is not None and floor + self.shift > 0 else None
         usual = _without_wild(values, shift) if self.bounded else (-np.inf, np.inf)
         values = values.clip(*usual)
         values, unit = (values, self.target.scale) if shift is None else (np.log(values + shift), 1.0)
@@ -213,7 +213,9 @@ class Columns:
         scale = max(std, 1e-12 * (abs(centre) or unit)) if len(values) >= _MIN_ROWS_FOR_SCALE else unit
         places = self.places(context.coords)
         gaps = np.ptp(places, axis=0) / (self.scales * self.gap)
-        return Scaling(places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS), shift, *limits, usual)
+        return Scaling(
+            places.mean(0), centre, scale, bool(gaps.max() > _MAX_FLOAT32_GAPS), shift, floor, ceiling, usual
+        )
 
     def encode(self, rows: Rows, scaling: Scaling) -> Points:
         """One sample. The rows must all be placed."""
