@@ -33,13 +33,13 @@ class Photos(NamedTuple):
         return Photos(*(x[chosen] for x in self))
 
 
-def cropped(pixels: Tensor, side: int, least_area: float) -> Tensor:
-    """A random resized crop, mirrored half the time."""
+def cropped(pixels: Tensor, side: int, least_area: float, *, mirror: bool = True) -> Tensor:
+    """A random resized crop, by default mirrored half the time."""
     count = len(pixels)
     area, ratio = torch.empty(count).uniform_(least_area, 1), (4 / 3) ** torch.empty(count).uniform_(-1, 1)
     sizes = torch.stack([area * ratio, area / ratio], 1).sqrt().clamp(max=1)
     shifts = (1 - sizes) * torch.empty(count, 2).uniform_(-1, 1)
-    sizes[:, 0] *= 2 * torch.randint(2, (count,)) - 1
+    sizes[:, 0] *= 2 * torch.randint(2, (count,)) - 1 if mirror else 1
     grid = F.affine_grid(torch.cat([sizes.diag_embed(), shifts[..., None]], 2), [count, 3, side, side], False)
     return F.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
 

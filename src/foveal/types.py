@@ -64,6 +64,21 @@ class ClassScore(TypedDict):
     precision: float | None
     recall: float | None
     f1: float | None
+    auc: float | None  # With `ap`, of this class against the rest.
+    ap: float | None
+
+
+class ThresholdScore(TypedDict):
+    """How a threshold from --recall does."""
+
+    label: str
+    target: float
+    threshold: float
+    cases: int
+    caught: int
+    least_recall: float  # With 95% confidence, by Clopper and Pearson.
+    others: int
+    false_alarms: int
 
 
 class Confusion(TypedDict):
@@ -78,9 +93,14 @@ class ClassificationScores(TypedDict):
     """Scores on one split. `classes` lists every class of the model, in the model's order."""
 
     count: int
-    accuracy: float
+    accuracy: float  # With several labels, the fraction of inputs that get just theirs.
     accuracy_interval: list[float]  # Wilson, 95%.
     mean_recall: float  # Over the classes that the split holds.
+    auc: float | None  # With `ap`, the mean over those classes. Of two classes, the rarer one's.
+    ap: float | None
+    ece: float  # The expected calibration error, in 15 equal bins.
+    f1: NotRequired[float]  # With several labels, the mean over the classes.
+    thresholds: NotRequired[list[ThresholdScore]]
     loss: float
     classes: list[ClassScore]
     confusions: list[Confusion]  # Commonest first.

@@ -57,8 +57,8 @@ def test_each_method_learns_and_opens_as_it_was_scored(train, stripes, method):
     page = run.report.read_text(encoding="utf-8")
     assert f"{adaptation['parameters']['trained']:,}" in page
     assert ("Linear probe" in page) == (run.probe is not None) == (method != "linear")
-    assert ("Selection ratios" in page, "reconstruction" in page) == (method == "gapt", method == "lspt")
-    assert list(predictor.explain(next(stripes.glob("test/*/*")))) == [0, 1, 2]
+    assert (adaptation["selection"] is not None, "reconstruction" in page) == (method == "gapt", method == "lspt")
+    assert list(predictor.explain(next(stripes.glob("test/*/*")), attention=True)) == [0, 1, 2]
 
 
 def test_a_time_budget_covers_the_probe_and_the_training(train):
@@ -68,7 +68,10 @@ def test_a_time_budget_covers_the_probe_and_the_training(train):
 
 
 def test_the_probe_beside_a_result_is_the_linear_model(train):
-    probe, linear = train("a", model="finetune", lr=1e-2).probe, train("b", model="linear").scores
+    probe, linear = (
+        train("a", model="finetune", lr=1e-2).probe,
+        record(train("b", model="linear"))["adaptation"]["probe"],
+    )
     assert [probe[split]["loss"] for split in probe] == pytest.approx([linear[s]["loss"] for s in linear], abs=1e-4)
 
 
@@ -145,7 +148,8 @@ def test_init_keeps_loras_factors_and_its_probe_is_the_plain_backbones(train):
     before, after = ({key: x for key, x in weights(run).items() if ".lora_" in key} for run in (first, second))
     assert all(x.any() for x in before.values())
     assert_close(after, before)
-    assert second.probe["val"]["loss"] == pytest.approx(train("linear", model="linear").scores["val"]["loss"], abs=1e-4)
+    plain = record(train("linear", model="linear"))["adaptation"]["probe"]
+    assert second.probe["val"]["loss"] == pytest.approx(plain["val"]["loss"], abs=1e-4)
     with pytest.raises(ConfigError, match="do not fit the model"):
         train("other", init=first.folder, backbone=None, arch={"targets": "query,key"})
 

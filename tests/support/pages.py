@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.report.classification import classification_report
+from foveal.report.verdict import Verdict
 
 
 class Page(HTMLParser):
@@ -78,7 +79,9 @@ HISTORY = [
 def report(**changes):
     empty = {name: [] for name in ("notes", "history", "mistakes", "inputs", "augmented")}
     defaults = {"title": "pets", "facts": {}, "best_step": 20, "scores": {"val": PETS}, "train_counts": {}}
-    return classification_report(**empty | defaults | changes)
+    scores = (given := empty | defaults | changes)["scores"]
+    wrong = sum(confusion["count"] for confusion in scores.get("test", scores["val"])["confusions"])
+    return classification_report(verdict=Verdict([], []), wrong=wrong, **given)
 
 
 def noise(width, height):

@@ -8,13 +8,17 @@ from foveal.tasks.classify.metrics import Predictions, predictions_of, score, wi
 
 def test_scores_agree_with_scikit_learn():
     targets, predicted = torch.randint(4, (200,)), torch.randint(4, (200,))
-    scores = score(Predictions(targets, predicted, torch.rand(200), torch.ones(200)), list("abcde"))
+    scores = score(
+        Predictions(targets, predicted, torch.rand(200), torch.ones(200), torch.zeros(200, 0)), list("abcde")
+    )
     assert scores["accuracy"] == metrics.accuracy_score(targets, predicted)
     assert scores["mean_recall"] == pytest.approx(metrics.balanced_accuracy_score(targets, predicted))
     expected = metrics.precision_recall_fscore_support(targets, predicted)
     for key, values in zip(("precision", "recall", "f1", "count"), expected, strict=True):
         assert [row[key] for row in scores["classes"][:4]] == pytest.approx(values)
-    assert scores["classes"][4] == {"label": "e", "count": 0, "precision": None, "recall": None, "f1": None}
+    assert scores["classes"][4] == {"label": "e", "count": 0} | dict.fromkeys(
+        ("precision", "recall", "f1", "auc", "ap")
+    )
     matrix = metrics.confusion_matrix(targets, predicted)
     cells = {("abcd"[i], "abcd"[j]): matrix[i, j] for i in range(4) for j in range(4) if i != j}
     assert {(cell["label"], cell["predicted"]): cell["count"] for cell in scores["confusions"]} == cells

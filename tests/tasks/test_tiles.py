@@ -121,7 +121,7 @@ def test_the_command_lists_the_first_region_and_goes_on_past_a_bad_file(run, roo
     assert call(capsys, "predict", run.folder, path).out.split()[-4:] == list(map(str, box))
     bad.write_bytes(b"II*\0" + bytes(20))
     call(capsys, "predict", run.folder, bad, path, "--skip-unreadable", "--out", tmp_path / "a.csv")
-    assert (tmp_path / "a.csv").read_text("utf-8-sig").split()[0] == "input,label,score,x1,y1,x2,y2"
+    assert (tmp_path / "a.csv").read_text("utf-8-sig").split()[0] == "input,label,score,x1,y1,x2,y2,familiar"
     with pytest.raises(DatasetError, match=r"bad\.tif"):
         foveal.load(run).predict(bad)
 

@@ -48,9 +48,10 @@ def _print_run(run: Run) -> None:
     print_scores(task, split, run.scores[split])
     if baseline := task.format_baseline(run, split):
         to_stdout(baseline)
-    if found := [fold[task.metric.key] for fold in run.folds or () if fold.get(task.metric.key) is not None]:
-        mean, spread = (task.metric.show(x) for x in (fmean(found), stdev(found) if found[1:] else 0.0))
-        to_stdout(f"Validation {task.metric.name} over {len(found)} folds: {mean} ± {spread}")
+    metric = task.metric_of(run.scores[split])
+    if found := [fold[metric.key] for fold in run.folds or () if fold.get(metric.key) is not None]:
+        mean, spread = (metric.show(x) for x in (fmean(found), stdev(found) if found[1:] else 0.0))
+        to_stdout(f"Validation {metric.name} over {len(found)} folds: {mean} ± {spread}")
     to_stdout(f"Model:  {run.folder}\nReport: {run.report}")
 
 

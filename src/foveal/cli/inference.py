@@ -244,6 +244,8 @@ def explain(
 ) -> None:
     if len(inputs) > 1 or not (inputs or flags):
         raise ConfigError(_ONE_INPUT)
+    if out.lower().endswith(_MEANT_AS_A_FILE) and not os.path.isdir(out):
+        raise ConfigError(f"--out must be a folder, in which the pictures are named after the input; got {out}.")
     check_folder(Path(out))
     opened = _Model(model, inputs, flags)
     sources, options = opened.parse(inputs, flags, opened.task.explain, opened.modality.explain)
@@ -251,12 +253,17 @@ def explain(
         raise ConfigError(_ONE_INPUT)
     with opened.reading():
         drawn = opened.predictor.explain(sources[0], **options)
-        pictures = {f"-layer{i}.png": x for i, x in drawn.items()} if isinstance(drawn, Mapping) else {".png": drawn}
+        pictures = {".png": drawn}
+        if isinstance(drawn, Mapping):
+            pictures = {f"-{'layer' * isinstance(key, int)}{key}.png": x for key, x in drawn.items()}
         if opened.task.explains_label and opened.predictor.classes:
             chosen = next(iter(pictures.values())).info.get("result")  # Where a file may hold several inputs.
             result = chosen or opened.predictor.predict(sources)[0]
             which = f" for {one_line(result['input'])}" if chosen and inputs else ""
-            to_stderr(f"Predicted {one_line(result['label'])} ({result['score']:.3f}){which}.")
+            named = zip(result.get("labels", [result["label"]]), result.get("scores", [result["score"]]), strict=True)
+            to_stderr(f"Predicted {', '.join(f'{one_line(x)} ({y:.3f})' for x, y in named) or 'no label'}{which}.")
+            if result.get("familiar") is False:
+                to_stderr("Warning: It is unlike the training data, so do not trust the label.")
     files = {ending: picture_file(picture) for ending, picture in pictures.items()}
     stem = _free(Path(out), opened.modality.figure_name(sources[0], options.get("row", 1)), files, inputs, overwrite)
     for ending, content in files.items():

@@ -123,6 +123,7 @@ class Adapt:
         calibrate: Initialize the prompts from patch tokens of the data, and scale them to each block.
         start_from_probe: Initialize the head from the fitted linear probe.
         refit: After training, refit the head by logistic regression, and keep it if it validates better.
+        views: Fit the linear probe also on this many turned, zoomed and recoloured copies of each training image.
         head_lr: The head's peak learning rate. Default: by the number of classes, or --lr with sgd.
         unit_lr: The same for LSPT's recurrent unit and GaPT's temperatures. Default: by the method, or --lr with sgd.
     """
@@ -133,6 +134,7 @@ class Adapt:
     calibrate: bool = True
     start_from_probe: bool = setting(True, scope=image_tasks("classify", "segment"))
     refit: bool = setting(True, scope=image_tasks("classify"))
+    views: int = within(0, 100, default=0, scope=image_tasks("classify"))
     head_lr: float | None = within(0, default=None)
     unit_lr: float | None = within(0, default=None)
 

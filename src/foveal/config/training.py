@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  (`_section` gives a field with a factory, so no default is shared.)
 
 import codecs
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
@@ -47,6 +48,21 @@ def _band_numbers(given: Any) -> tuple[int, ...] | None:
     return tuple(map(int, words))
 
 
+def _recalls(given: Any) -> tuple[str, ...] | None:
+    """Each as CLASS=X. A class's name may hold commas, and X may be a percentage."""
+    if isinstance(given, dict):
+        given = [f"{name}={recall}" for name, recall in given.items()]
+    found = {}
+    for word in re.split(r"(?<=[\d%]),(?=[^=]*=)", given) if isinstance(given, str) else given or ():
+        parts = re.fullmatch(r"\s*(.*\S)\s*=\s*(\d{0,3}\.?\d{1,9}) ?(%?)\s*", word)
+        if not parts or not 0 < (recall := round(float(parts[2]) / (100 if parts[3] else 1), 12)) <= 1:
+            raise ConfigError(
+                f"recall must be a class and a fraction above 0 and at most 1, as in crack=0.99; got {word!r:.60}."
+            )
+        found[parts[1]] = recall
+    return tuple(f"{name}={recall}" for name, recall in found.items()) or None
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """What to train, and for how long.
@@ -54,7 +70,8 @@ class TrainConfig:
     Args:
         model: A name from `foveal models`; for large images tiles, topk or abmil; or for a table kriging. Default: one
             that suits the data.
-        backbone: A pretrained model's hub name or folder. Default: facebook/dinov2-small, or OWL-ViT for boxes.
+        backbone: A pretrained model's hub name or folder. Default: facebook/dinov2-small; for labelled photos SigLIP 2
+            if that is better and there is time; for boxes OWL-ViT.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder or hub name to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.
@@ -71,7 +88,9 @@ class TrainConfig:
             expression matches in a path. Default: clips, overlapping windows and repeated places. With none,
             only copies do.
         folds: Cross-validate. The model validates on the first of this many folds, and one more is trained for each
-            of the others, in folds/ of its folder.
+            of the others, in folds/ of its folder. For labels, it lists those that are probably wrong.
+        recall: Save a threshold that catches this fraction of a class, as in crack=0.99, and say what that costs.
+        multi_label: Whether an input can have several labels, as in cat;dog. Default: as the labels suggest.
         bands: The bands of each image to read, counted from 1, as in 4,3,2. Default: all.
         image_size: A side, or height and width, as in 96x128. Default: by the images.
         scale: Read each image in tiles, at this fraction of its own resolution. Default: chosen from the data, and
@@ -106,6 +125,10 @@ class TrainConfig:
     unseen: tuple[str, ...] | str | None = setting(None, scope=tasks("detect", "complete"), metavar="CLASS,...")
     group: str | None = setting(None, metavar="COL|folder|REGEX")
     folds: int | None = within(2, 100, default=None, metavar="K")
+    recall: tuple[str, ...] | str | dict[str, Any] | None = setting(
+        None, scope=tasks("classify"), metavar="CLASS=X,..."
+    )
+    multi_label: bool | None = setting(None, scope=tasks("classify"))
     bands: tuple[int, ...] | str | int | None = setting(None, scope=modalities("images"), metavar="N,...")
     image_size: int | tuple[int, int] | None = within(
         1, 8192, default=None, scope=modalities("images"), metavar="SIZE", common=True
@@ -143,6 +166,9 @@ class TrainConfig:
         object.__setattr__(self, "encoding", codec_name(self.encoding))
         _split_lists(self, "missing", "coords", "features", "unseen", "trackers")
         object.__setattr__(self, "bands", _band_numbers(self.bands))
+        object.__setattr__(self, "recall", _recalls(self.recall))
+        if self.recall and self.input.train_on_val:
+            raise ConfigError("recall needs data that is not trained on. Leave out --input.train-on-val.")
         _split_lists(self.segment, "ignore")
         _split_lists(self.text, "columns")
         if self.epochs is not None and self.minutes is not None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from foveal.text import printable
 
 SPLITS = "train", "val", "test"
+NO_LABELS = "(none)"
 
 
 class Record(NamedTuple):
@@ -42,6 +43,7 @@ class Dataset:
     meta: Any = None  # What the files say about all records, such as the names of channels.
     task: str | None = None  # The one that the annotations are for, if only reading them shows it.
     given: dict[str, list[Record]] | None = None  # The data's own splits, once `splits` has those of a run.
+    multi_label: bool = False  # Whether each label is a set of classes, as `joined` writes it.
 
     def __post_init__(self) -> None:
         # File names in these may hold any bytes, and both are printed and saved as JSON.
@@ -63,6 +65,10 @@ class Dataset:
     def counts(self, split: str) -> dict[str, int]:
         """Of each class, in the order in which a model keeps its classes."""
         return dict(sorted(Counter(record.label for record in self.splits[split]).items()))
+
+    def class_counts(self, split: str) -> dict[str, int]:
+        """Likewise. An input with several labels counts for each."""
+        return count_names(self.splits[split]) if self.multi_label else self.counts(split)
 
     def digests(self, split: str) -> list[str]:
         return [record.digest for record in self.splits[split]]
@@ -95,6 +101,19 @@ class Dataset:
         """Without the records that become None."""
         splits = {split: list(filter(None, map(change, records))) for split, records in self.splits.items()}
         return replace(self, splits=in_split_order(splits))
+
+
+def joined(names: Iterable[str]) -> str:
+    """Several classes as one label."""
+    return ";".join(sorted({name.replace(";", ",") for name in names})) or NO_LABELS
+
+
+def names_in(label: str) -> list[str]:
+    return [] if label == NO_LABELS else label.split(";")
+
+
+def count_names(records: Iterable[Record]) -> dict[str, int]:
+    return dict(sorted(Counter(name for record in records for name in names_in(record.label)).items()))
 
 
 def in_split_order(splits: Mapping[str, list[Record]]) -> dict[str, list[Record]]:

@@ -1,7 +1,7 @@
 """The steps of a training run, in their order, for any task on any modality."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,16 @@ from foveal.nn.frozen import frozen_products_in
 from foveal.ops.packed.reference import Precision
 from foveal.parallel import world
 from foveal.registry import MODALITIES, TASKS
-from foveal.storage import folder, publishing
+from foveal.storage import files, folder, publishing
 from foveal.tasks.base import Task
 from foveal.tasks.choosing import choose, require_task
 from foveal.text import plural
 
+# Trains the other folds with these settings, but for any that were written since this time. Gives their scores.json.
+OtherFolds = Callable[[Mapping[str, Any], float], list[dict[str, Any]]]
 
-def fit(job: TrainingJob, out: Path, state: State | None, precision: str, started: float) -> Run:
+
+def fit(job: TrainingJob, out: Path, state: State | None, precision: str, started: float, folds: OtherFolds) -> Run:
     """`state` is that of a run which resumes. `started` is when the time budget began."""
     task = create_task(job)
     job, fingerprint = task.job, task.fingerprint("train", "val")
@@ -57,8 +60,14 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
     if task.trains:
         with frozen_products_in(fastest(state.run.get("frozen_precisions", ()))):
             run_loop(task, state, out, precision)
-    caution = _save_best(task, state, out)
-    return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution))
+    if "folds" in state.run and "folds_since" not in state.run:  # Older ones are left from a run that was overwritten.
+        state.run["folds_since"] = world.current().on_main_process(lambda: (out / folder.RESUME).stat().st_mtime)
+        state.write(out / folder.RESUME)
+    caution, others = _save_best(task, state, out), []
+    if "folds" in state.run:
+        task.cross_validate(others := folds(state.run["folds"], state.run["folds_since"]))
+        _publish(task, out, {})
+    return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution, others))
 
 
 def create_task(job: TrainingJob) -> Task:
@@ -151,13 +160,18 @@ def _save_best(task: Task, state: State, out: Path) -> str | None:
     if (precision := task.packing.precision) != "fp32":
         task.job.console.say(f"It predicts in {precision}, which agrees with float32 on validation data.")
     task.calibrate()
-    found = {folder.BASELINE_OF: task.config.model if caution else None, folder.PRECISIONS: precisions or None}
-    publishing.amend(out, task.describe(task.model) | found)
-    publishing.write_weights(out, task.model.own_state())
+    _publish(task, out, {folder.BASELINE_OF: caution and task.config.model, folder.PRECISIONS: precisions or None})
     return caution
 
 
-def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str], caution: str | None) -> Run:
+def _publish(task: Task, out: Path, entries: Mapping[str, Any]) -> None:
+    publishing.amend(out, {**task.describe(task.model), **entries})
+    publishing.write_weights(out, task.model.own_state())
+
+
+def _report(
+    task: Task, progress: Progress, out: Path, facts: Mapping[str, str], caution: str | None, folds: Sequence[Any]
+) -> Run:
     """Score the model as it was saved, so that `eval` gives the same figures. This is the test split's only use."""
     console, told = task.job.console, len(task.data.notes)
     task.data = data = task.data.after_training(task.job.state)
@@ -176,8 +190,10 @@ def _report(task: Task, progress: Progress, out: Path, facts: Mapping[str, str],
             "Saved model": task.baseline_name,
             **{name.replace("Model", "Trained model"): x for name, x in facts.items()},
         }
-    if "folds" in task.job.state:
-        results["fold_settings"] = task.job.state["folds"]
+    if folds:
+        results["folds"] = [scores["val"], *(fold["scores"]["val"] for fold in folds)]
+    for name, content in task.files().items():
+        files.write_bytes(out / name, content)
     header = page_facts(task, progress, facts) | {key: results[key] for key in ("scores", "caution", "baseline_saved")}
     source = {"name": data.name, "fingerprint": task.fingerprint("train", "val", "test")}
     return finish(out, progress, task.report(header, outcomes, results), data=source, skipped=data.skipped, **results)

@@ -62,5 +62,6 @@ def _as_run(out: Path, record: Mapping[str, Any]) -> Run:
         record.get("caution"),
         record.get("neighbours"),
         record.get("baseline_saved", False),
-        kriging=record.get("kriging"),
+        record.get("folds"),
+        record.get("kriging"),
     )

@@ -3,7 +3,7 @@
 import time
 import warnings
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from foveal.config import TrainConfig, checked, from_dict, overlay, resolve
+from foveal.config import TrainConfig, from_dict, overlay, resolve
 from foveal.config.resolve import resumed
 from foveal.console import Console
 from foveal.data import cache, seen
@@ -71,32 +71,25 @@ def train(
     if overwrite and may_restart():
         raise ConfigError("With --max-restarts, --overwrite would wipe the run at each restart. Use --resume.")
 
-    with processes() as world:
-        run = _train(data, out, asked, started, quiet=quiet, resume=resume, overwrite=overwrite)
-        if not (settings := world.on_main_process(lambda: _fold_settings(out))):
-            return run
-        folds, settings = [run.scores["val"]], overlay(settings, asked)
-        for number in range(2, settings["folds"] + 1):
-            Console(quiet or not world.is_main).say(f"Fold {number} of {settings['folds']}:")
-            place = out / "folds" / str(number)
-            goes_on = resume and world.on_main_process(partial(_is_later, place, out))
-            own = asked if goes_on else overlay(settings, {"input.fold": number})
-            replaces = (overwrite or resume) and not goes_on
-            fold = _train(data, place, own, time.monotonic(), quiet=quiet, resume=goes_on, overwrite=replaces)
-            folds.append(fold.scores["val"])
-        return replace(run, folds=folds)
+    with processes():
+        return _train(data, out, asked, started, quiet=quiet, resume=resume, overwrite=overwrite)
 
 
-def _fold_settings(out: Path) -> dict[str, Any] | None:
-    with files.reading(out / folder.SCORES):
-        saved = files.read_json(out / folder.SCORES).get("fold_settings")
-        return saved and resolve.requested(None, saved | {"folds": checked(saved["folds"], int, "folds")})
+def _other_folds(data: Any, out: Path, asked: Any, quiet: bool, settings: Any, since: float) -> list[dict[str, Any]]:
+    world, found, settings = current(), [], overlay(resolve.requested(None, dict(settings)), asked)
+    for number in range(2, settings["folds"] + 1):
+        Console(quiet or not world.is_main).say(f"Fold {number} of {settings['folds']}:")
+        place = out / folder.FOLDS / str(number)
+        goes_on = world.on_main_process(partial(_is_written_since, place, since))
+        own = asked if goes_on else overlay(settings, {"input.fold": number})
+        _train(data, place, own, time.monotonic(), quiet=quiet, resume=goes_on, overwrite=not goes_on)
+        found.append(world.on_main_process(partial(files.read_json, place / folder.SCORES)))
+    return found
 
 
-def _is_later(fold: Path, out: Path) -> bool:
-    """Folds follow their finished run, so an older one is left from a run that was overwritten."""
-    written = (fold / name for name in (folder.RESUME, folder.SCORES))
-    return any(path.exists() and path.stat().st_mtime >= (out / folder.SCORES).stat().st_mtime for path in written)
+def _is_written_since(run: Path, since: float) -> bool:
+    written = (run / name for name in (folder.RESUME, folder.SCORES))
+    return any(path.exists() and path.stat().st_mtime >= since for path in written)
 
 
 def _train(
@@ -156,6 +149,7 @@ def _runs_behind(init: SavedFolder | None) -> list[seen.Run]:
 def _start(
     data: Any, out: Path, asked: dict[str, Any], state: State | None, console: Console, started: float, stack: ExitStack
 ) -> Run:
+    given = asked
     config = resolve.resumed(state.run["settings"], asked, out) if state else from_dict(TrainConfig, asked)
     init = SavedFolder(model_folder(config.init)) if config.init and not state else None
     if init and (inherited := MODALITIES[init.modality].inherited(init, config)):
@@ -164,6 +158,7 @@ def _start(
     check_trackers(config.trackers or ())
     if isinstance(data, str | PathLike):
         provenance.disown(Path(data).expanduser())
+    folds = partial(_other_folds, data, out, given, console.quiet)
     device, size = own_device(config.device), current().size
     precision = choose_precision(config.precision, device)
     job = TrainingJob(
@@ -185,4 +180,4 @@ def _start(
         torch.manual_seed(config.seed)
         conventions = Conventions(config.encoding, missing=given_words(config.missing))
         with following(conventions), exact(config.precision == "fp32"):
-            return fit(job, out, state, precision, started)
+            return fit(job, out, state, precision, started, folds)

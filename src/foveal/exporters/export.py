@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -123,6 +124,8 @@ def graphs_of(model: Any, length: int | None = None) -> dict[str, Graph]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # For the inputs of the check.
         graphs: dict[str, Graph] = make(source, length)
+    facts = source.export_facts() if isinstance(source, Task) else {}
+    graphs = {key: replace(graph, facts=graph.facts | facts) for key, graph in graphs.items()}
     if length is not None and all(graph.facts.get("fixed_length") != length for graph in graphs.values()):
         raise ConfigError("length is for a tree whose data did not fix one, and this model has none. Leave it out.")
     return graphs

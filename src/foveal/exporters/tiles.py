@@ -25,7 +25,6 @@ _STEPS = [
 _NOTES = {
     "features": "The features of patches. A tile's come row by row.",
     "coords": "The y and x of each patch's centre, as fractions of the image's height and width.",
-    "logits": logits_note("axis 1", True),
     "patch_logits": "The top-k probe's logits for each patch, from which the heat map and the regions are made.",
 }
 
@@ -59,7 +58,9 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
     ]
     shared: Any = {
         "facts": facts,
-        "notes": _NOTES | {"pixels": pixel_notes(facts["preprocessing"]["decoding"])["pixels"]},
+        "notes": _NOTES
+        | {"logits": logits_note("axis 1", task.softmax)}
+        | {"pixels": pixel_notes(facts["preprocessing"]["decoding"])["pixels"]},
     }
     return {
         "tiles": Graph(

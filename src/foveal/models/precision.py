@@ -25,7 +25,7 @@ _FIRST_INPUTS, _MOST_INPUTS = 32, 256
 _TOLERANCE = 0.01  # Of the outputs' error, against how much they differ from input to input.
 _TYPICAL_SPREAD = 0.3  # That, as a fraction of their size, where there is only one input.
 # Beyond the tolerance, logits still agree if so many inputs show that few top classes would change at twice the error.
-_FEWEST_DECISIONS, _MOST_CHANGED, _SAFETY = 200, 0.005, 2.0
+FEWEST_DECISIONS, _MOST_CHANGED, _SAFETY = 200, 0.005, 2.0
 
 _is_exact: ContextVar[bool] = ContextVar("exact", default=False)
 
@@ -100,7 +100,7 @@ def agrees(expected: Callable[[int], Outputs | None], found: Callable[[int], Out
             return False
         if len(right) < count:
             break
-    return len(right) >= _FEWEST_DECISIONS
+    return len(right) >= FEWEST_DECISIONS
 
 
 def _changed(logits: Tensor, errors: Tensor) -> float:

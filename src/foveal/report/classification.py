@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
 from typing import Any, NamedTuple, Unpack
 
 from PIL import Image
@@ -9,8 +10,11 @@ from PIL import Image
 from foveal.registry import ADAPTERS
 from foveal.report.curves import LOSS, Panel
 from foveal.report.page import Header, render, shown_split
+from foveal.report.plots import Chart
+from foveal.report.verdict import Verdict
 from foveal.types import Adaptation, ClassificationScores
 
+_PRECISION = Panel("Validation scores", {"val_ap": "average precision", "val_accuracy": "all right"}, percent=True)
 PANELS = LOSS, Panel("Validation scores", {"val_accuracy": "accuracy", "val_mean_recall": "mean recall"}, percent=True)
 _STRIP_PIXELS = 2**20
 MAX_WHOLE = 100  # Beyond this many classes the cells are too small to read, and too many to send.
@@ -30,7 +34,15 @@ class Sample(NamedTuple):
 def classification_report(
     *,
     train_counts: Mapping[str, int],
+    verdict: Verdict,
+    wrong: int,
     mistakes: Sequence[Sample],
+    thresholds: Sequence[tuple[str, str]] = (),
+    curves: Sequence[Chart] = (),
+    calibration: Chart | None = None,
+    folds: Sequence[ClassificationScores] | None = None,
+    doubted: int = 0,
+    doubts: Sequence[Sample] = (),
     inputs: Sequence[Sample],
     augmented: Sequence[Sample],
     adaptation: Adaptation | None = None,
@@ -40,16 +52,28 @@ def classification_report(
 ) -> str:
     """`mistakes` come worst first. `inputs` and `augmented` are at the model's resolution.
 
+    `thresholds` each say where and how one does. `doubts` are the first of `doubted` labels.
     `noun` is what an input is: "image", "shape", "series" or "text".
     """
     scores = header["scores"][shown_split(header)]
+    several = "f1" in scores
     adapter = ADAPTERS[adaptation["method"]] if adaptation else None
     return render(
         "classification.html",
         header,
-        PANELS,
-        wrong=sum(confusion["count"] for confusion in scores["confusions"]),
-        matrix=confusion_rows(scores),
+        (LOSS, _PRECISION) if several else PANELS,
+        several=several,
+        verdict=verdict,
+        wrong=wrong,
+        thresholds=thresholds,
+        curves=curves,
+        calibration=calibration,
+        folds=folds
+        and {key: _spread([x[key] for x in folds]) for key in ("accuracy", "mean_recall", "auc", "ap", "ece")},
+        fold_count=len(folds or ()),
+        doubted=doubted,
+        doubts=doubts,
+        matrix=[] if several else confusion_rows(scores),
         train_counts=train_counts,
         adaptation=adaptation,
         adapter=adapter,
@@ -60,6 +84,12 @@ def classification_report(
         inputs=_few(inputs),
         augmented=_few(augmented),
     )
+
+
+def _spread(values: Sequence[Any]) -> tuple[float, ...]:
+    """The mean, the standard deviation, the least and the greatest."""
+    known = [x for x in values if x is not None]
+    return (fmean(known), stdev(known), min(known), max(known)) if len(known) > 1 else ()
 
 
 def _few(pictures: Sequence[Sample]) -> Sequence[Sample]:

@@ -77,7 +77,7 @@ def plot(history: History, panel: Panel, *, best_step: int) -> Figure | None:
         spare = 0.05 * (high - low) or 1
         axes.set_ylim(low - spare * (1 if low else 0.5), high + spare)
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:,g}" if abs(value) > spare / 100 else "0")
-    _style(axes)
+    style(axes, "epoch")
     return figure
 
 
@@ -85,10 +85,10 @@ def _column(history: History, key: str) -> np.ndarray:
     return np.array([row.get(key) for row in history], dtype=float)  # None becomes NaN.
 
 
-def _style(axes: Axes) -> None:
+def style(axes: Axes, label: str) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,g}")
-    axes.set_xlabel("epoch")
+    axes.set_xlabel(label)
     axes.tick_params(length=0, pad=4)
     axes.grid(axis="y", color=RULE, lw=0.7)
     axes.set_axisbelow(True)

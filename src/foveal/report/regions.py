@@ -1,4 +1,4 @@
-"""A large image under one heat map, above its decisive regions at full resolution."""
+"""An image under one heat map of the evidence. A large one is above its decisive regions at full resolution."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ CROP_SIDE, CROPS = 296, 4
 
 _HOT, _UNREAD, _BOX = (255, 70, 0), (70, 110, 190), "#0072b2"
 _MOST_OPAQUE, _UNREAD_OPACITY = 0.75, 0.3
+_SIDE, _LEAST_FALL = 520, 0.2
 
 
 def heated(picture: Image.Image, heat: np.ndarray, boxes: Sequence[Sequence[float]]) -> Image.Image:
@@ -27,6 +28,22 @@ def heated(picture: Image.Image, heat: np.ndarray, boxes: Sequence[Sequence[floa
     # A little outside, so that the line hides nothing of a small region.
     wider = ([x + (5 if side > 1 else -5) for side, x in enumerate(box)] for box in boxes)
     return with_boxes(picture, [DrawnBox(box, _BOX, str(number)) for number, box in enumerate(wider, 1)][::-1])
+
+
+def evidence_map(picture: Image.Image, falls: np.ndarray, label: str, caption: str) -> Image.Image:
+    """`falls` are those of the log-odds. Colour runs up to the greatest, or to a fall that matters if that is less."""
+    scale = _SIDE / max(picture.size)
+    picture = picture.convert("RGB").resize([max(1, round(x * scale)) for x in picture.size], Image.Resampling.BICUBIC)
+    level = falls.clip(0) / max(float(falls.max()), _LEAST_FALL)
+    tiles = [(picture, "as the model sees it", ""), (heated(picture, level**1.5, []), "evidence", "")]
+    words = (
+        f"Blurring the reddest place lowers the odds of {shortened(label, 14, 400)} by {-np.expm1(-falls.max()):.0%}."
+    )
+    if falls.max() < _LEAST_FALL:
+        words = f"No one place decides: the evidence for {shortened(label, 14, 400)} is spread over the image."
+    key = Image.new("RGB", (820, 24), "white")
+    draw_text(ImageDraw.Draw(key), (0, 2), words, MUTED, 14)
+    return stacked([grid(tiles, columns=2, min_width=150), key], caption)
 
 
 def evidence_figure(

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 CONFIG, WEIGHTS, CONTEXT = "config.json", "model.safetensors", "context.safetensors"
 METRICS, SCORES, SPLITS, REPORT = "metrics.jsonl", "scores.json", "splits.json", "report.html"
-RESUME, LOGS = "resume.safetensors", "logs"
+RESUME, LOGS, FOLDS, OUT_OF_FOLD = "resume.safetensors", "logs", "folds", "out_of_fold.csv"
 MAX_CONFIG_BYTES = 2**26
 BASELINE_OF = "baseline_of"  # In the config.json of a saved baseline: the model that it beat.
 PRECISIONS = "precisions"  # In config.json: those below float32 that agreed with it on the validation inputs.

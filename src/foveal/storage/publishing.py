@@ -17,7 +17,7 @@ from foveal.parallel import world
 from foveal.storage import exports, files, folder
 from foveal.storage.folder import CONFIG, CONTEXT, METRICS, REPORT, RESUME, SCORES, SPLITS, WEIGHTS, staged, steps_saved
 
-RUN_FILES = SCORES, REPORT, METRICS, SPLITS, CONTEXT
+RUN_FILES = SCORES, REPORT, METRICS, SPLITS, CONTEXT, folder.OUT_OF_FOLD
 _STAGED = (RESUME, *RUN_FILES, CONFIG)  # The description moves last, since it shows that others may still wait.
 _EARLIER = f".{RESUME}.earlier"  # A stopped run's state, while the run that overwrites it has no model yet.
 _DIGEST = re.compile("[0-9a-f]{16,}")

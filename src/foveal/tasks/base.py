@@ -149,7 +149,7 @@ class Task:
     @classmethod
     def outputs(cls, data: Dataset) -> list[str]:
         """The names of the head's outputs, which become `classes`."""
-        return list(data.counts("train"))
+        return list(data.class_counts("train"))
 
     @classmethod
     def initial(cls, job: TrainingJob, modality: type[Modality]) -> tuple[TrainingJob, Self | None]:
@@ -292,9 +292,16 @@ class Task:
     def calibrate(self) -> None:
         """Fit the winner's thresholds or intervals to the validation data."""
 
+    def cross_validate(self, others: Sequence[Mapping[str, Any]]) -> None:
+        """With --folds, after `calibrate`: take in the scores.json of each other fold."""
+
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         """Its entries of scores.json. "caution" is shown to the user, and "outdone" after it or the baseline's."""
         return self.modality.results(self.splits["train"])
+
+    def files(self) -> dict[str, bytes]:
+        """Any more for the model folder, by name."""
+        return {}
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
         """An HTML page. `header` is a `foveal.report.page.Header`."""
@@ -318,6 +325,10 @@ class Task:
         """Around a model from Python. The last arguments are those of `foveal.save`."""
         own, known = modality.from_model(model, image_size)
         return cls(model, own, class_names(known if classes is None else classes, model.num_classes))
+
+    def export_facts(self) -> dict[str, Any]:
+        """What an export's description needs, beside the logits, for the answers that `predict` gives."""
+        return {}
 
     def outline(self) -> Any:
         """The layers that `restore` would build from the description, for which nothing is read or downloaded."""
@@ -366,6 +377,11 @@ class Task:
         return results
 
     # On the command line
+
+    @classmethod
+    def metric_of(cls, scores: Mapping[str, Any]) -> Metric:
+        """That of the model which had these scores."""
+        return cls.metric
 
     @classmethod
     def format_scores(cls, scores: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveal.models.last_layer import last_layer
 from foveal.models.pretrained.probe import Features, fit_heads
 from foveal.parallel import world
 from foveal.tasks.base import Baseline, Task
@@ -35,10 +36,9 @@ class ProbedTask(Task):
     @torch.no_grad()
     def fit_probe(self, model: Any) -> Baseline | None:
         """In place. None if there is nothing to fit."""
-        layers = [x for x in model.named_modules() if isinstance(x[1], nn.Linear | nn.Conv2d)]
-        name, layer = ([x for x in layers if x[0].partition(".")[0] == "head"] or layers or [("", None)])[-1]
-        if layer is None or layer.bias is None or len(layer.bias) != len(self.classes):
+        if not (found := last_layer(model, len(self.classes))):
             return None
+        name, layer = found
         model.set_submodule(name, nn.Identity())  # So that the model gives the features which that layer reads.
         parts = self.sample_features(model.eval())
         model.set_submodule(name, layer)

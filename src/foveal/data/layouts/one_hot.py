@@ -6,6 +6,7 @@ from itertools import chain, compress, islice, starmap, zip_longest
 
 import numpy as np
 
+from foveal.data.dataset import joined
 from foveal.data.io.delimited import Row
 from foveal.data.io.tables.grid import PREVIEW_ROWS, Grid
 from foveal.data.layouts.common import as_whole
@@ -42,13 +43,17 @@ def class_names(header: Sequence[str], columns: Sequence[int]) -> dict[int, str]
     return {} if all(map(splits_in, names.values())) else names
 
 
-def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
-    """If the table has a column for each class, the column "label" takes their place in its header and rows."""
+def as_one_label(table: Grid, rows: Iterable[Row], *, several: bool = False) -> Iterator[Row]:
+    """If the table has a column for each class, the column "label" takes their place in its header and rows.
+
+    With `several`, the columns of 0 and 1 can be nothing but classes, and so a row may mark any number of them.
+    """
     rows, header = iter(rows), table.header
     top = list(islice(rows, PREVIEW_ROWS))
     columns = zip(header, zip_longest(*(cells for _, cells in top), fillvalue=""), strict=False)
     marks = {at: own for at, (name, cells) in enumerate(columns) if name and (own := to_marks(cells)) is not None}
-    if not (classes := class_names(header, exclusive_columns(marks))):
+    several = several and len(marks) > 1 and not exclusive_columns(marks)
+    if not (classes := class_names(header, list(marks) if several else exclusive_columns(marks))):
         return chain(top, rows)
     first, last = min(classes), max(classes)
 
@@ -58,6 +63,8 @@ def as_one_label(table: Grid, rows: Iterable[Row]) -> Iterator[Row]:
     def labelled(line: int, cells: list[str]) -> Row:
         cells = cells + [""] * (last + 1 - len(cells))
         own = to_marks([cells[column] for column in classes]) if any(cells[x] for x in classes) else np.zeros(0)
+        if several and own is not None:
+            return line, merged(cells, joined(compress(classes.values(), own)))
         if own is None or own.sum() > 1:
             raise DatasetError(f"{table.place(line)} does not mark just one class with a 1. Correct it, or remove it.")
         return line, merged(cells, "".join(compress(classes.values(), own)))

@@ -213,6 +213,10 @@ class Modality:
     def draw_augmented(self, batches: Any, indices: Sequence[int]) -> list[Any]:
         return []
 
+    def evidence(self, task: Any, source: Any) -> Any:
+        """A picture of what speaks for a classifier's answer. With None, `explain` draws."""
+        return None
+
     def explain(self, task: Any, source: Any) -> Any:
         raise NotImplementedError
 

@@ -65,7 +65,10 @@ class LoRALinear(AdaptedLinear):
 
 @dataclass
 class LoRA(Adapter):
-    """`targets` are any of `TARGETS`, as a list or with commas between them. `dropout` acts on the update's input."""
+    """`targets` are any of `TARGETS`, as a list or with commas between them. `dropout` acts on the update's input.
+
+    The first `skip` blocks stay as they are, and so need no backward pass.
+    """
 
     lr: ClassVar = 2e-3
 
@@ -73,6 +76,7 @@ class LoRA(Adapter):
     alpha: float = 16.0
     targets: tuple[str, ...] | str = "query,value"
     dropout: float = 0.0
+    skip: int = 0
 
     def __post_init__(self) -> None:
         named = self.targets.split(",") if isinstance(self.targets, str) else self.targets
@@ -88,7 +92,13 @@ class LoRA(Adapter):
             raise ConfigError(f"dropout must be at least 0 and below 1; got {self.dropout}.")
 
     def adapt(self, vit: ViT | Wrapped) -> ViT | Wrapped:
-        layers = {layer: _rows(name, layer) for name, layer in vit.named_modules() if isinstance(layer, nn.Linear)}
+        if not 0 <= self.skip < max(1, vit.shape.depth):
+            raise ConfigError(
+                f"skip must be from 0 to {max(0, vit.shape.depth - 1)} for this backbone; got {self.skip}."
+            )
+        skipped = {layer for block in vit.blocks[: self.skip] for layer in block.modules()}
+        linear = ((name, x) for name, x in vit.named_modules() if isinstance(x, nn.Linear) and x not in skipped)
+        layers = {layer: _rows(name, layer) for name, layer in linear}
         present = [target for target in TARGETS if any(target in rows for rows in layers.values())]
         if missing := [target for target in self.targets if target not in present]:
             other = f"Give --arch.targets (targets= in Python) {','.join(present)}, or use" if present else "Use"

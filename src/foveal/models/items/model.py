@@ -70,15 +70,16 @@ class ItemModel(Model):
         return [self._by_element(weights, values, mask) for weights in maps]
 
     def influence(
-        self, values: Tensor, mask: Tensor | None = None, times: Tensor | None = None
+        self, values: Tensor, mask: Tensor | None = None, times: Tensor | None = None, *, label: int | None = None
     ) -> Float[Tensor, "b 1 n"]:
-        """The gradient norm of the highest logits at each token, as a fraction of the total. Works for any trunk."""
+        """The gradient norm of `label`'s logit, or the highest, at each token, as a fraction of the total."""
         tokens = self.tokens(values, mask, times)
         with torch.enable_grad():
             features = tokens.features.detach().requires_grad_()
             logits = self.head(self.trunk(tokens._replace(features=features))).out
-            sizes = torch.autograd.grad(logits.max(-1).values.sum(), features)[0].norm(dim=2)
-        return self._by_element(torch.nn.functional.normalize(sizes, 1, 1)[:, None], values, mask)
+            chosen = logits.max(-1).values if label is None else logits[..., label]
+            sizes = torch.autograd.grad(chosen.sum(), features)[0].norm(dim=2)
+        return self._by_element(torch.nn.functional.normalize(sizes.detach(), 1, 1)[:, None], values, mask)
 
     def _by_element(self, weights: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         weights = weights.repeat_interleave(self.stride, 2)[..., : values.shape[1 + self.pair]]

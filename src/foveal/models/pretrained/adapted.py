@@ -65,10 +65,12 @@ class AdaptedModel(Classifier):
         pool: Pool = "cls",
         head_norm: bool = False,
         trained_patches: int = 0,
+        taps: tuple[int, ...] = (),
     ) -> None:
         vit, cfg = adapter.adapt(backbone.vit), dict(backbone.pretrained_cfg)
         device = next(vit.parameters()).device
-        trunk = PretrainedTrunk(vit, adapter.prompts(vit), pool=pool, trained_patches=trained_patches).to(device)
+        trunk = PretrainedTrunk(vit, adapter.prompts(vit), pool=pool, trained_patches=trained_patches, taps=taps)
+        trunk.to(device)
         channels = spec.get("in_chans", vit.shape.in_chans)
         check_sizes({"in_chans": channels})
         if channels != cfg["input_size"][0]:
@@ -102,7 +104,7 @@ class AdaptedModel(Classifier):
         return [torch.stack(bands[start : start + width], 1) for start in range(0, slots, width)]
 
     def forward_features(self, images: Float[Tensor, "b c h w"]) -> Tensor:
-        """The class token and any registers, the prompts, then the patches. A ConvNet gives its last feature map."""
+        """The class token and any registers, the prompts, the patches, then any taps. A ConvNet gives its last map."""
         return _joined([self.trunk.sequence(group) for group in self._groups(images)], self._feature_axis)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
@@ -190,6 +192,7 @@ class AdaptedModel(Classifier):
     def probe(self, **options: Any) -> "AdaptedModel":
         """A linear probe that shares this model's backbone, with a head that is yet to be fitted or loaded."""
         options["pool"] = "patch_mean" if self.global_pool == "prompt_mean" else self.global_pool
+        options["taps"] = self.trunk.taps
         with torch.random.fork_rng(devices=[]):
             return _assemble(self.backbone(), {**self.describe(), "name": self.adapter.baseline, "options": options})
 

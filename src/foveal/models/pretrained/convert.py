@@ -4,6 +4,7 @@ Layers are found by their order, since transformers renames them between release
 given the features of the original.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,13 @@ from torch import Tensor, nn
 
 from foveal.models.pretrained.vit import Activation, Architecture, Pooler, ViT
 
-_TRANSFORMERS_TYPES = "dinov2", "dinov2_with_registers", "vit", "vit_mae", "vit_msn", "deit", "clip_vision_model"
+_TRANSFORMERS_TYPES = (
+    *("dinov2", "dinov2_with_registers", "vit", "vit_mae", "vit_msn", "deit"),
+    *("clip_vision_model", "siglip_vision_model"),
+)
+# For the start of each name in our attention pooling, SigLIP's.
+_SIGLIP_POOLER = {"qkv.": "attention.in_proj_", "proj.": "attention.out_proj.", "norm.": "layernorm."}
+_SIGLIP_POOLER |= {"fc1.": "mlp.fc1.", "fc2.": "mlp.fc2."}
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu", "GELU"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "GELUTanh"), "gelu_tanh"),
@@ -34,6 +41,8 @@ def convert(model: Any, saved: Architecture | None = None) -> ViT | None:
             shape = replace(shape, pooler=saved.pooler, late_norm=saved.late_norm)
         if shape.pooler == "dense":
             weights |= {"pooler.weight": model.pooler.dense.weight, "pooler.bias": model.pooler.dense.bias}
+        if shape.pooler == "attention":
+            weights |= attention_pooler(dict(getattr(model, "vision_model", model).named_parameters()))
         weights |= {f"blocks.{i}.{key}": w for i, block in enumerate(blocks) for key, w in _block(block).items()}
         with torch.device("meta"):
             vit = ViT(shape)
@@ -43,16 +52,26 @@ def convert(model: Any, saved: Architecture | None = None) -> ViT | None:
     return vit.requires_grad_(False).eval()
 
 
+def attention_pooler(siglip: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Our weights, from those of SigLIP's image tower."""
+    names = ((ours + kind, theirs + kind) for ours, theirs in _SIGLIP_POOLER.items() for kind in ("weight", "bias"))
+    return {f"pooler.{ours}": siglip[f"head.{theirs}"] for ours, theirs in (("latent", "probe"), *names)}
+
+
 def _from_transformers(model: Any) -> tuple[Architecture, dict[str, Tensor], Any]:
     config = model.config
     _require(config.model_type in _TRANSFORMERS_TYPES, f"its type is {config.model_type}")
     model = getattr(model, "vision_model", model)
     embeddings, blocks = model.embeddings, next(m for m in model.modules() if isinstance(m, nn.ModuleList))
-    if config.model_type == "clip_vision_model":
+    pooler: Pooler = "cls" if getattr(model, "pooler", None) is None else "dense"
+    if config.model_type.endswith("vision_model"):
         grid, positions = (config.image_size // config.patch_size,) * 2, embeddings.position_embedding.weight
-        prefix = embeddings.class_embedding[None]
+        is_clip = config.model_type.startswith("clip")
+        prefix = embeddings.class_embedding[None] if is_clip else positions[:0]
         shape, weights = _stem(embeddings.patch_embedding, prefix, positions, grid, model.post_layernorm, blocks)
-        shape, weights = replace(shape, pre_norm=True, late_norm=True), weights | _norm("norm_pre", model.pre_layrnorm)
+        shape = replace(shape, pre_norm=is_clip, late_norm=is_clip, class_token=is_clip)
+        weights |= _norm("norm_pre", model.pre_layrnorm) if is_clip else {}
+        pooler = "cls" if is_clip else "attention" if model.use_head else "norm_then_mean"
     else:
         kinds = "cls_token", "distillation_token", "register_tokens"
         prefix = torch.cat([getattr(embeddings, kind)[0] for kind in kinds if hasattr(embeddings, kind)])
@@ -64,7 +83,7 @@ def _from_transformers(model: Any) -> tuple[Architecture, dict[str, Tensor], Any
         num_heads=config.num_attention_heads,
         antialias=config.model_type == "dinov2_with_registers",
         activation=_ACTIVATIONS["SiLU" if getattr(config, "use_swiglu_ffn", False) else config.hidden_act],
-        pooler="cls" if getattr(model, "pooler", None) is None else "dense",
+        pooler=pooler,
     )
     return shape, weights, blocks
 

@@ -19,7 +19,7 @@ _LEAST_CURVATURE = 1e-2  # Of a bias, which has next to none if its class is abs
 
 class Features(NamedTuple):
     values: Tensor  # (images, width)
-    targets: Tensor
+    targets: Tensor  # Each one's class, or for several labels (images, classes) of marks.
 
 
 class Head(NamedTuple):
@@ -44,6 +44,8 @@ class Head(NamedTuple):
     def softened(self, train: Features) -> "Head":
         """The same answers, less sure. A probe is sure of every training image, which would leave nothing to learn."""
         logits, scales = self(train.values), torch.logspace(-2, 0, 41)
+        if train.targets.ndim == 2:
+            return self._replace(weight=self.weight / 2, bias=self.bias * 0.7)
         losses = torch.stack([F.cross_entropy(logits * x, train.targets, label_smoothing=0.1) for x in scales])
         scale = 0.7 * scales[losses.argmin()]
         return self._replace(weight=self.weight * scale, bias=self.bias * scale)
@@ -86,13 +88,18 @@ def fit_heads(
     """A head for each penalty. Each fit starts from the one before."""
     mean, std = _statistics(train.values)
     x = (train.values - mean).div_(std)
-    basis = _whitener(x, train.targets, whitening) if whitening else torch.eye(x.shape[1])
+    several = train.targets.ndim == 2
+    groups = torch.zeros(len(x), dtype=torch.long) if several else train.targets
+    basis = _whitener(x, groups, whitening) if whitening else torch.eye(x.shape[1])
     # The penalty is the same along any axes, and along the principal ones the Hessian is close to its diagonal.
     basis = basis @ torch.linalg.eigh((basis.T @ (x.T @ x) @ basis).double())[1].float()
-    counts = train.targets.bincount(minlength=num_classes)
-    sample_weights = len(x) / counts.count_nonzero() / counts[train.targets] if balance else torch.ones(len(x))
+    counts = groups.bincount()
+    sample_weights = len(x) / counts.count_nonzero() / counts[groups] if balance else torch.ones(len(x))
     parts = zip(*(part.split(_CHUNK) for part in (x, train.targets, sample_weights)), strict=True)
-    chunks = [_Chunk(F.pad(own @ basis, (0, 1), value=1.0), targets[None], weights) for own, targets, weights in parts]
+    chunks = [
+        _Chunk(F.pad(own @ basis, (0, 1), value=1.0), targets.T.float() if several else targets[None], weights)
+        for own, targets, weights in parts
+    ]
     weight, heads = torch.zeros(num_classes, len(basis) + 1), []  # The last column is the bias, which has no penalty.
     for penalty in penalties:
         for _ in range(_ROUNDS):
@@ -105,15 +112,23 @@ def fit_heads(
 
 class _Chunk(NamedTuple):
     x: Tensor  # (samples, width + 1)
-    targets: Tensor  # (1, samples)
+    targets: Tensor  # (1, samples) of classes, or (classes, samples) of marks as floats.
     sample_weights: Tensor
 
     def forward(self, weight: Tensor) -> tuple[float, Tensor]:
         """The sum of the losses, and the probabilities as (classes, samples), which vectorises for a few classes."""
+        if self.targets.is_floating_point():
+            losses = F.binary_cross_entropy_with_logits(logits := weight @ self.x.T, self.targets, reduction="none")
+            return float(losses.sum(dtype=torch.float64)), logits.clamp_(min=-40).sigmoid_()
         logs = (weight @ self.x.T).log_softmax(0)
         loss = -float((logs.gather(0, self.targets) * self.sample_weights).sum(dtype=torch.float64))
         # Smaller probabilities would be subnormal numbers, which a CPU multiplies many times as slowly.
         return loss, logs.clamp_(min=-40).exp_()
+
+    def errors(self, probabilities: Tensor) -> Tensor:
+        if self.targets.is_floating_point():
+            return probabilities.sub_(self.targets)
+        return probabilities.scatter_add_(0, self.targets, -torch.ones(self.targets.shape)).mul_(self.sample_weights)
 
 
 def _improve(start: Tensor, chunks: list[_Chunk], penalties: Tensor) -> tuple[Tensor, bool]:
@@ -139,8 +154,7 @@ def _improve(start: Tensor, chunks: list[_Chunk], penalties: Tensor) -> tuple[Te
         for chunk in chunks:
             loss, probabilities = chunk.forward(weight)
             total += loss
-            errors = probabilities.scatter_add_(0, chunk.targets, -torch.ones(chunk.targets.shape))
-            gradient.addmm_(errors.mul_(chunk.sample_weights), chunk.x)
+            gradient.addmm_(chunk.errors(probabilities), chunk.x)
         step.grad = gradient * scale
         return total - before
 

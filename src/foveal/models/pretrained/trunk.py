@@ -60,10 +60,18 @@ class PretrainedTrunk(nn.Module):
 
     Prompts compete with the patches for attention, so a larger image would dilute them. With `trained_patches`, each
     prompt counts once for every that many patches.
+
+    The mean patch after each block in `taps` joins the pooled feature, for the texture that the last block has lost.
     """
 
     def __init__(
-        self, vit: ViT | Wrapped, prompts: ShallowPrompts | None, *, pool: Pool, trained_patches: int = 0
+        self,
+        vit: ViT | Wrapped,
+        prompts: ShallowPrompts | None,
+        *,
+        pool: Pool,
+        trained_patches: int = 0,
+        taps: Sequence[int] = (),
     ) -> None:
         super().__init__()
         shape = vit.shape
@@ -77,6 +85,9 @@ class PretrainedTrunk(nn.Module):
             cure = "Leave out pool" if self.layout == "none" else "Use patch_mean"
             raise ConfigError(f"pool {pool} has no such token to read in this model. {cure}.")
         self.width = getattr(shape, "pooled_dim", shape.embed_dim) if self.pool == "backbone" else shape.embed_dim
+        if not all(0 <= block < shape.depth - 1 for block in taps):
+            raise ConfigError(f"taps must be blocks from 0 up to, and without, the last of {shape.depth}; got {taps}.")
+        self.taps, self.width = tuple(taps), self.width + len(taps) * shape.embed_dim
         # Whether the last norm comes before the pooling. A mean comes first, unless the backbone's own comes second.
         means = self.pool.endswith("mean")
         self._norm_first = shape.pooler == "norm_then_mean" if means else not shape.late_norm
@@ -93,27 +104,30 @@ class PretrainedTrunk(nn.Module):
         """`layers` names blocks whose raw output patches to return too; -1 is the last.
 
         The model's other calls come through here as well, so that hooks see them. If only the `pooled` feature is
-        wanted, the last block skips the other tokens. For a `sequence`, the summary is what goes before the patches.
+        wanted, the last block skips the other tokens. For a `sequence`, the summary is what goes before the patches,
+        and the layers are the taps' means.
         """
         depth, start = self.vit.shape.depth, self.num_prefix
         chosen, inputs = chosen_layers(layers, depth), {}
 
         def keep(given: BlockInput) -> None:
-            if given.block - 1 in chosen:
+            if given.block - 1 in (*chosen, *self.taps):
                 inputs[given.block - 1] = given.tokens[:, start:]
             if watch is not None:
                 watch(given)
 
-        method, watcher = self.prompts if self.num_prompts and prompted else None, keep if chosen or watch else None
+        method = self.prompts if self.num_prompts and prompted else None
+        watcher = keep if chosen or watch or self.taps else None
         if isinstance(self.vit, ViT):
             last = self._run_fused(images, method, watcher, self.pool if wanted == "pooled" else None)
         else:
             last = self._run_wrapped(images, method, watcher)
+        means = [F.layer_norm(inputs[block], inputs[block].shape[2:]).mean(1, True) for block in self.taps]
         if wanted == "sequence":
             tokens = self._tokens(last, self._norm_first)
             front = torch.cat([tokens[:, :start], self._normed(last.prompts, self._norm_first)], 1)
-            return Encoding(front, Tokens(tokens[:, start:], grid=last.grid))
-        summary = self._summary(last)[:, None]
+            return Encoding(front, Tokens(tokens[:, start:], grid=last.grid), tuple(means))
+        summary = torch.cat([self._summary(last)[:, None], *means], 2) if means else self._summary(last)[:, None]
         if wanted == "pooled":
             return Encoding(summary, Tokens(summary[:, :0]))
         patches = Tokens(self._tokens(last, not self.vit.shape.late_norm)[:, start:], grid=last.grid)
@@ -126,12 +140,12 @@ class PretrainedTrunk(nn.Module):
         return (self(images) if hooked else self(images, wanted="pooled")).pooled
 
     def sequence(self, images: Float[Tensor, "b c h w"]) -> Any:
-        """Prefix, prompts, patches; or feature maps, as their library has them."""
+        """Prefix, prompts, patches, the taps' means; or feature maps, as their library has them."""
         if self.layout == "none":
             return self.vit(images).features
-        front, patches, _ = self(images, wanted="sequence")
+        front, patches, means = self(images, wanted="sequence")
         if self.layout == "NLC":
-            return torch.cat([front, patches.features], 1)
+            return torch.cat([front, patches.features, *means], 1)
         maps = patches.features.unflatten(1, patches.grid)
         return maps if self.layout == "NHWC" else maps.permute(0, 3, 1, 2)
 
@@ -140,10 +154,13 @@ class PretrainedTrunk(nn.Module):
             return self.vit.pool(features) if self.pool == "backbone" else self._flat(features).mean(1)
         check_sequence("features", features, self.vit.shape.embed_dim, self.vit.norm)
         start, end = self.num_prefix, self.num_prefix + self.num_prompts
+        features, means = features.split([features.shape[1] - len(self.taps), len(self.taps)], 1)
         if self.pool == "backbone":
-            return self.vit.pool(torch.cat([features[:, :start], features[:, end:]], 1))
-        pooled = self._mean(features[:, :1], features[:, end:], features[:, start:end])
-        return self._normed(pooled, not self._norm_first)
+            pooled = self.vit.pool(torch.cat([features[:, :start], features[:, end:]], 1))
+        else:
+            pooled = self._mean(features[:, :1], features[:, end:], features[:, start:end])
+            pooled = self._normed(pooled, not self._norm_first)
+        return torch.cat([pooled, means.flatten(1)], 1) if self.taps else pooled
 
     def attention_maps(self, images: Float[Tensor, "b c h w"]) -> list[Float[Tensor, "b m rows columns"]]:
         """For each block, the attention that the class token and then each prompt pays to the patches."""
@@ -189,7 +206,7 @@ class PretrainedTrunk(nn.Module):
 
     def _summary(self, last: BlockOutput) -> Float[Tensor, "b d"]:
         if self.pool == "backbone":
-            return self.vit.pool(self.vit.norm(last.tokens[:, :2])) if last.own is None else last.own.pooled
+            return self.vit.pool(self.vit.norm(last.tokens)) if last.own is None else last.own.pooled
         early = self._norm_first and self.pool != "cls"  # For one token the order makes no difference.
         tokens, prompts = self._normed(last.tokens, early), self._normed(last.prompts, early)
         return self._normed(self._mean(tokens[:, :1], tokens[:, self.num_prefix :], prompts), not early)
@@ -228,11 +245,11 @@ class PretrainedTrunk(nn.Module):
             x, count = context, tokens.shape[1]
             if index < depth - 1:
                 x = context if method and method.reads_output else tokens
-            elif reading in ("cls", "backbone"):
+            elif reading == "cls" or (reading == "backbone" and self.vit.shape.pooler != "attention"):
                 count = 1 if reading == "cls" else self.num_prefix
                 x = tokens[:, :count]
-            elif reading in ("patch_mean", "prompt_mean"):
-                x, count = (tokens, count) if reading == "patch_mean" else (carry.prompts, 0)
+            elif reading in ("backbone", "patch_mean", "prompt_mean"):
+                x, count = (carry.prompts, 0) if reading == "prompt_mean" else (tokens, count)
             arguments = x, context, *scoring
             x = checkpoint(block, *arguments) if self.grad_checkpointing and x.requires_grad else block(*arguments)
             tokens, output = (x, x[:, :0]) if count == x.shape[1] else x.split([count, x.shape[1] - count], 1)

@@ -24,8 +24,8 @@ from foveal.ops.packed import reference
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 # A backbone's own pooled feature: the class token; the patches' mean, with the last norm after it or before it; the
-# mean of the class and distillation tokens; or BERT's dense layer on the class token.
-Pooler = Literal["cls", "mean_then_norm", "norm_then_mean", "distilled", "dense"]
+# mean of the class and distillation tokens; BERT's dense layer on the class token; or SigLIP's attention to all tokens.
+Pooler = Literal["cls", "mean_then_norm", "norm_then_mean", "distilled", "dense", "attention"]
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **reference.ACTIVATIONS,
@@ -121,6 +121,26 @@ class Block(nn.Module):
         return *split_heads(queries, 1, self.num_heads), *split_heads(keys_values, 2, self.num_heads)
 
 
+class AttentionPool(nn.Module):
+    """One learned query reads the tokens, and an MLP adds to what it found."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        dim, self.num_heads, self.activation = shape.embed_dim, shape.num_heads, shape.activation
+        self.latent, self.qkv = nn.Parameter(torch.zeros(1, 1, dim)), nn.Linear(dim, 3 * dim)
+        self.proj, self.norm = nn.Linear(dim, dim), nn.LayerNorm(dim, shape.eps)
+        self.fc1, self.fc2 = nn.Linear(dim, shape.hidden_dim), nn.Linear(shape.hidden_dim, dim)
+
+    def forward(self, tokens: Float[Tensor, "b n d"]) -> Float[Tensor, "b d"]:
+        """With one query, the key and value projections can go round the tokens. The keys' bias cancels."""
+        weights, biases = (x.unflatten(0, (3, self.num_heads, -1)) for x in (self.qkv.weight, self.qkv.bias))
+        query = (weights[0] * self.latent).sum(2) + biases[0]
+        direction = (query[..., None] * weights[1]).sum(1) * query.shape[1] ** -0.5
+        read = (direction @ tokens.mT).softmax(2) @ tokens
+        x = self.proj((torch.einsum("bhd,hwd->bhw", read, weights[2]) + biases[2]).flatten(1))
+        return x + self.fc2(ACTIVATIONS[self.activation](self.fc1(self.norm(x))))
+
+
 class ViT(nn.Module):
     """The weights and the embedding step. `PretrainedTrunk` runs the blocks."""
 
@@ -134,8 +154,8 @@ class ViT(nn.Module):
         self.norm_pre = nn.LayerNorm(dim, shape.eps) if shape.pre_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
         self.norm = nn.LayerNorm(dim, shape.eps)
-        if shape.pooler == "dense":
-            self.pooler = nn.Linear(dim, dim)
+        if shape.pooler in ("dense", "attention"):
+            self.pooler = nn.Linear(dim, dim) if shape.pooler == "dense" else AttentionPool(shape)
 
     def grid_of(self, images: Tensor) -> tuple[int, int]:
         """As in the backbones' own convolution, pixels beyond the last whole patch are left out."""
@@ -173,7 +193,9 @@ class ViT(nn.Module):
         return planes[0].permute(1, 2, 0).to(self.positions.dtype)
 
     def pool(self, tokens: Float[Tensor, "b tokens d"]) -> Float[Tensor, "b d"]:
-        """The poolers that are no plain read-out, of the prefix after the last norm."""
+        """The poolers that are no plain read-out, of the tokens after the last norm."""
+        if self.shape.pooler == "attention":
+            return self.pooler(tokens)
         return self.pooler(tokens[:, 0]).tanh() if self.shape.pooler == "dense" else tokens[:, :2].mean(1)
 
     def fingerprint(self) -> str:

@@ -29,6 +29,7 @@ _HALF_RANGE = 6e4
 
 class _Head(nn.Module):
     chosen: Tensor
+    calibration: tuple[float, ...] = ()  # A factor for the logits, and then an offset for each.
 
     def __init__(self, width: int, num_classes: int, names: Sequence[str], top: int | None) -> None:
         super().__init__()
@@ -41,7 +42,8 @@ class _Head(nn.Module):
         mask = torch.ones_like(features[..., 0], dtype=torch.bool) if mask is None else mask
         logits, tokens = probe(features), Tokens(F.layer_norm(features, features.shape[2:]), mask, coords)
         found = (probe.pool(logits, mask) if x == PROBE else self.aggregators[x](tokens, logits, probe) for x in names)
-        return torch.stack(list(found), 1)
+        logits = torch.stack(list(found), 1)
+        return logits * self.calibration[0] + logits.new_tensor(self.calibration[1:]) if self.calibration else logits
 
 
 class TileClassifier(BackboneModel):
@@ -52,6 +54,7 @@ class TileClassifier(BackboneModel):
         blank: A tile whose levels, from 0 to 255, span no more than this is not read.
         aggregators: Those beside the probe.
         top: How many patches the probe pools; None for all.
+        calibration: A factor for the logits, and then an offset for each class.
     """
 
     task, kind = "classify", "tiles"
@@ -66,16 +69,20 @@ class TileClassifier(BackboneModel):
         blank: float = 0.0,
         aggregators: tuple[str, ...] = (),
         top: int | None = None,
+        calibration: tuple[float, ...] = (),
     ) -> None:
         tower.require_grid("reading in tiles")
         if not (2**-8 <= scale <= 4 and set(aggregators) <= AGGREGATORS.keys() and (top is None or 0 < top < _MAX_TOP)):
             raise ConfigError(
                 f"No model reads tiles at scale {scale}, with the aggregators {aggregators} and top {top}."
             )
+        if len(calibration) not in (0, 1 + num_classes):
+            raise ConfigError(f"calibration needs a factor and {num_classes} offsets; got {len(calibration)} numbers.")
         super().__init__(tower, {"num_classes": num_classes, "aggregators": list(aggregators)})
         self.num_classes, self.stride, self.scale, self.blank = num_classes, tower.stride, scale, blank
         self.names = PROBE, *aggregators
         self.head = _Head(tower.num_features, num_classes, aggregators, top).to(next(tower.parameters()))
+        self.head.calibration = calibration
 
     @property
     def aggregator(self) -> str:
@@ -87,7 +94,8 @@ class TileClassifier(BackboneModel):
         self.head.chosen.fill_(self.names.index(name))
 
     def describe(self) -> dict[str, Any]:
-        return self._spec | {"scale": self.scale, "blank": self.blank, "top": self.head.probe.top}
+        fitted = {"top": self.head.probe.top, "calibration": self.head.calibration}
+        return self._spec | {"scale": self.scale, "blank": self.blank} | fitted
 
     def train(self, mode: bool = True) -> "TileClassifier":
         super().train(mode)

@@ -58,10 +58,14 @@ class Whitening(NamedTuple):
 
 @torch.no_grad()
 def fit_probe(bags: Sequence[Tensor], means: Tensor, targets: Tensor, folds: Tensor, num_classes: int) -> Fitted:
-    """The pooling with the least loss across `folds`. A bag has an image's patches, and `means` their exact means."""
+    """The pooling with the least loss across `folds`. A bag has an image's patches, and `means` their exact means.
+
+    `targets` are classes, or for several labels a mark for each class.
+    """
     whiten, trained = Whitening.of(bags), _training_sets(folds)
     coresets = [_coreset(bag, whiten) for bag in bags]
-    found = [_fit_detectors(bags, coresets, whiten, targets == label, trained) for label in range(num_classes)]
+    marks = targets if targets.ndim == 2 else targets[:, None] == torch.arange(num_classes)
+    found = [_fit_detectors(bags, coresets, whiten, positive, trained) for positive in marks.T]
     weight, bias = whiten.undone(torch.stack([layers[-1] for layers, _ in found]))
     best = torch.stack(
         [scores[torch.arange(len(bags)), :, folds.clamp(max=len(trained) - 1)] for _, scores in found], 2
@@ -70,7 +74,8 @@ def fit_probe(bags: Sequence[Tensor], means: Tensor, targets: Tensor, folds: Ten
     for top in TOPS:
         pooled = best[:, :top].nanmean(1)
         every = _calibrated(pooled, targets, torch.ones(num_classes))
-        fewer = min((_calibrated(pooled, targets, 1 - row) for row in torch.eye(num_classes)), key=lambda x: x[2])
+        others = (_calibrated(pooled, targets, 1 - row) for row in torch.eye(num_classes) if targets.ndim == 1)
+        fewer = min(others, key=lambda x: x[2], default=every)
         gain, offset, loss = every if every[2] < _CLEARLY * fewer[2] else fewer
         if gain.any():
             candidates.append(Fitted(weight * gain[:, None], bias * gain + offset, top, pooled * gain + offset, loss))
@@ -87,7 +92,8 @@ def fit_pooled(train: Features, folds: Tensor, num_classes: int) -> Fitted:
         part = Features(train.values[rows], train.targets[rows])
         (head,) = fit_heads(part, num_classes, balance=True, penalties=(_MEAN_PENALTY,))
         own = folds.clamp(max=len(trained) - 1) == fold
-        held_out[own] = head(train.values[own]).log_softmax(1).clamp(min=-30)
+        logits = head(train.values[own])
+        held_out[own] = (logits if train.targets.ndim == 2 else logits.log_softmax(1)).clamp(-30, 30)
     gain, offset, loss = _calibrated(held_out, train.targets, torch.ones(num_classes), shared=True)
     weight = head.weight / head.std
     bias = head.bias - weight @ head.mean
@@ -191,6 +197,10 @@ def _calibrated(scores: Tensor, targets: Tensor, used: Tensor, *, shared: bool =
     As in Platt's scaling the targets are smoothed by the counts, so that a few images that separate well give no
     certainty. The loss is that of the true targets.
     """
+    if targets.ndim == 2:  # Each class against its absence, which has no look of its own.
+        pairs = zip(F.pad(scores.T[..., None], (1, 0)), targets.T.long(), strict=True)
+        gains, offsets, losses = zip(*(_calibrated(*pair, torch.arange(2.0)) for pair in pairs), strict=True)
+        return torch.stack(gains)[:, 1], torch.stack(offsets).diff()[:, 0], sum(losses) / len(losses)
     classes = scores.shape[1]
     counts = targets.bincount(minlength=classes).float()
     weights = 1 / counts[targets] / counts.count_nonzero()

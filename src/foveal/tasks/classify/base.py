@@ -1,69 +1,92 @@
-"""Classification on any modality."""
+"""Training a classifier on any modality."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.config import Optim
+from foveal.config import Optim, overlay
 from foveal.console import Console
-from foveal.data import splits
+from foveal.data import label_sets, splits
 from foveal.data.dataset import Dataset
-from foveal.data.evaluation import Evaluation
+from foveal.data.items import check_classes
 from foveal.data.job import TrainingJob
-from foveal.data.modalities import InputSet, Modality
-from foveal.errors import DatasetError, ModelError
+from foveal.data.modalities import Modality
+from foveal.data.modalities.images.views import Views
+from foveal.errors import ConfigError
 from foveal.models.defocus.classifier import loss_terms
-from foveal.models.precision import Outputs
-from foveal.parallel import world
-from foveal.registry import LAYOUTS
-from foveal.tasks.base import Baseline, Metric, Outcome, Scores, from_one, headline_split
+from foveal.models.precision import FEWEST_DECISIONS, Outputs, packing_for
+from foveal.tasks.base import Baseline, Outcome, Scores, headline_split
 from foveal.tasks.classify import metrics, probe
-from foveal.tasks.output import ClassTable
-from foveal.tasks.probing import ProbedTask, evenly
-from foveal.text import percent, printable
+from foveal.tasks.classify.answering import marks_of
+from foveal.tasks.classify.decisions import Rule
+from foveal.tasks.classify.finishing import MAX_DESCRIBED, Finishing
+from foveal.tasks.probing import evenly
+from foveal.text import counted, format_names, printable
 
-_MISTAKES, _EXAMPLES, _INSPECTED = 24, 12, 64
+_INSPECTED = 64
 _MAX_PROBED = 1000  # Training inputs, for the probe of a model with no backbone.
 _FEWEST_FOR_LOSS = 10  # Validation inputs. The loss on fewer is too much chance to prefer a model to the probe.
 
 
-class BaseClassification(ProbedTask):
-    name = annotations = head = "classify"
-    softmax = True
-    metric = Metric("mean_recall", "mean recall", ".1%")
-    logged = "loss", "accuracy", "mean_recall"
-    compared = Metric("accuracy", "accuracy", ".1%"), metric
-    explains_label = True
-
-    labels: list[str]  # The model's classes, then any that occur only outside training.
+class BaseClassification(Finishing):
     probed: Mapping[str, probe.Features] = {}  # The linear probe's features of any splits, if they are at hand.
     refitted: Any = None  # The model, if its head was fitted again.
+    extracted: Mapping[str, Tensor] = {}  # The training split's features: the "probe"'s, and the "trained" model's.
 
     @classmethod
     def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
+        asked = job.config.multi_label
+        if not job.resumed:
+            job.state["multi_label"] = label_sets.has_sets(data) if asked is None else asked
+        if several := job.state.get("multi_label"):
+            data = label_sets.as_sets(data)
         data = modality.inspect(data, job)
         splits.require_training(data, modality.noun)
-        splits.require_two_classes(data, data.counts("train"))
-        notes = splits.notes_on_classes({split: data.counts(split) for split in data.splits}, modality.noun)
-        return modality.split(data, job).noting(*notes)
+        if not several:
+            splits.require_two_classes(data, data.counts("train"))
+            notes = splits.notes_on_classes({split: data.counts(split) for split in data.splits}, modality.noun)
+            return modality.split(data, job).noting(*notes)
+        counts = {split: data.class_counts(split) for split in data.splits}
+        splits.require_two_classes(data, counts["train"])
+        check_classes(printable(data.source), len(counts["train"]), each=True)
+        notes = splits.notes_on_labels(sorted(set().union(*counts.values())))
+        if unknown := sorted(set().union(*counts.values()) - counts["train"].keys()):
+            notes.append(f"These classes are not in the training split, and are not scored: {format_names(unknown)}.")
+        if asked is None:
+            example = max(data.classes, key=lambda label: ";" in label)
+            notes.append(f"Took labels such as {example} for several classes. If each is one, add --multi-label false.")
+        return label_sets.split_by_rarest(data, lambda own: modality.split(own, job)).noting(*notes)
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
-        task = super().create(job, data, modality)
-        task.labels = task.splits["train"].labels
+        task = super().create(with_own_defaults(job, data), data, modality)
         task.trains = not (task.adapting and task.model.adapter.frozen)
-        job.state.setdefault("by_accuracy", job.asked.get("input", {}).get("balance") is False)
         return task
 
+    def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
+        super().bind(job, data, splits).follow(Rule(data.multi_label))
+        job.state.setdefault("by_accuracy", job.asked.get("input", {}).get("balance") is False)
+        self.recalls()  # So that a wrong name is refused before any work.
+        return self
+
     def facts(self) -> dict[str, str]:
-        return super().facts() | ({} if self.trains else {"Training": "logistic regression on cached features"})
+        views = f" of each image and {counted(count, 'view')} of it" if (count := self.config.adapt.views) else ""
+        facts = super().facts() | (
+            {} if self.trains else {"Training": f"logistic regression on cached features{views}"}
+        )
+        return facts | ({"Backbone": self.job.state["backbones"]} if "backbones" in self.job.state else {})
+
+    def classes_in_words(self) -> str:
+        return super().classes_in_words() + ", several to an input," * self.rule.multi_label
 
     def seen(self) -> dict[str, Any]:
-        return self.modality.seen(self.data) | {"untrained": self.labels[len(self.classes) :]}
+        names = dict.fromkeys(name for split in self.data.splits for name in self.data.class_counts(split))
+        return self.modality.seen(self.data) | {"untrained": sorted(names.keys() - set(self.classes))}
 
     def initialize(self) -> Baseline | None:
         """The probe's test score is taken now, while the backbone is surely as it came. It steers nothing."""
@@ -71,9 +94,14 @@ class BaseClassification(ProbedTask):
             return super().initialize()
         model, config, console = self.model, self.config, self.job.console
         linear = self.baseline_model() if self.trains else model
-        lacking = {split: images for split, images in self.splits.items() if split not in self.probed}
+        # A probe that is the model gets its test score at the end.
+        lacking = {x: own for x, own in self.splits.items() if x not in self.probed and (self.trains or x != "test")}
+        if config.adapt.views:
+            lacking["views"] = Views(self.splits["train"], config.adapt.views, config.augment, config.seed)
         features = {**self.probed, **probe.extract(linear, lacking, "Features for the linear probe", console)}
-        head = self._fit_head(features)
+        views, features = features.pop("views", None), self._with_truth(features)
+        self.extracted = {"probe": features["train"].values}
+        head = self._fit_head(features, views)
         if self.start.earlier_probe and not config.input.train_on_val:
             earlier = probe.Head.of(self.start.earlier_probe, features["train"])
             head = max(head, earlier, key=lambda x: self.rank(self._head_scores(x, features["val"])))
@@ -81,7 +109,7 @@ class BaseClassification(ProbedTask):
         self.job.state["probe"] = scores = {x: self._head_scores(head, features[x]) for x in features if x != "train"}
         if not self.trains:
             return None
-        console.say(f"Linear probe: validation mean recall {self.headline(scores['val'])}.")
+        console.say(f"Linear probe: validation {self.metric.name} {self.headline(scores['val'])}.")
         if self.start.new_head and config.adapt.start_from_probe:
             head.softened(features["train"]).install(model)
         self.modality.calibrate(self.start, self.splits["train"])
@@ -95,165 +123,125 @@ class BaseClassification(ProbedTask):
         part, count = evenly(len(train), _MAX_PROBED)
         with self.job.console.counting("Features for the linear probe", count) as advance:
             features = list(train.logits(headless, part, advance))
-        return [(torch.cat(features), train.targets[part])] if features else []
+        return [(torch.cat(features), self.truth(train)[part])] if features else []
 
-    def _fit_head(self, features: Mapping[str, probe.Features]) -> probe.Head:
-        validation = set(map(id, self.splits["val"].records))
+    def _with_truth(self, features: Mapping[str, probe.Features]) -> dict[str, probe.Features]:
+        return {split: x._replace(targets=self.truth(self.splits[split])) for split, x in features.items()}
+
+    def _fit_head(self, features: Mapping[str, probe.Features], views: probe.Features | None = None) -> probe.Head:
+        validation, train = set(map(id, self.splits["val"].records)), features["train"]
         apart = torch.tensor([id(record) not in validation for record in self.splits["train"].records])
+        if views:
+            rows = torch.arange(len(apart) + len(views.values)) % len(apart)
+            train, apart = probe.Features(torch.cat([train.values, views.values]), train.targets[rows]), apart[rows]
+            features = {**features, "train": train}
         options: Any = {"num_classes": len(self.classes), "balance": bool(self.config.input.balance)}
         return probe.best_head(features, apart, lambda x: self.rank(self._head_scores(x, features["val"])), **options)
 
     def _head_scores(self, head: probe.Head, features: probe.Features) -> Any:
-        return metrics.score(
-            metrics.predictions_of(head(features.values).log_softmax(1), features.targets), self.labels
-        )
+        found = metrics.predictions_of(head(features.values), features.targets)
+        return metrics.score(found, self.scored_labels(self.splits["val"]))
 
     def closing_steps(self) -> float:
-        refit = ("train", "val") if self.adapting and self.config.adapt.refit else ()
-        return super().closing_steps() + sum(self.modality.scoring_steps(self.splits[x], self.batches) for x in refit)
+        """Calibration reads the validation split again, and familiarity the training split unless a refit has."""
+        train, val = (self.modality.scoring_steps(self.splits[x], self.batches) for x in ("train", "val"))
+        if self.adapting and self.config.adapt.refit:
+            return super().closing_steps() + train + 2 * val
+        return super().closing_steps() + val + train * min(1, MAX_DESCRIBED / len(self.splits["train"]))
+
+    @cached_property
+    def _marks(self) -> Tensor:
+        return marks_of(self.splits["train"].labels, self.classes).float().to(self.job.device)
+
+    def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not self.rule.multi_label:
+            return criterion(self.config.optim, logits, targets)
+        marks = self._marks[targets] if targets.ndim == 1 else targets @ self._marks[: targets.shape[1]]  # Mixup's.
+        return F.binary_cross_entropy_with_logits(logits.float(), marks) * len(self.classes) ** 0.5
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
-        settings = self.config.optim
+        name = "bce" if self.rule.multi_label else self.config.optim.loss
         if not getattr(self.model, "has_auxiliary", False):
-            return {settings.loss: criterion(settings, model(*batch.args), batch.targets)}
-        own, auxiliary = loss_terms(model(*batch.args, auxiliary=True), batch.targets, partial(criterion, settings))
-        return {settings.loss: own, "auxiliary": auxiliary}
-
-    def score(self, model: Any, inputs: InputSet, console: Console) -> Outcome:
-        part, parts = world.current().part(len(inputs)), []
-        with console.counting("Scoring", len(inputs)) as advance:
-            targets = inputs.targets[part]
-            for logits in inputs.logits(model, part, advance):
-                parts.append(metrics.predictions_of(logits.log_softmax(1), targets[: len(logits)]))
-                targets = targets[len(logits) :]
-        predictions = metrics.gathered(parts)
-        return Outcome(metrics.score(predictions, inputs.labels), predictions)
+            return {name: self.criterion(model(*batch.args), batch.targets)}
+        own, auxiliary = loss_terms(model(*batch.args, auxiliary=True), batch.targets, self.criterion)
+        return {name: own, "auxiliary": auxiliary}
 
     def validate(self, model: Any) -> dict[str, float]:
         if self.adapting:
             probe.refresh_statistics(model, self.splits["train"])
-        return super().validate(model)
+        found = self.predictions_on(model, val := self.splits["val"], Console(quiet=True))
+        return self.summary(metrics.score(found, self.scored_labels(val)))
+
+    def summary(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        return {key: scores[key] or 0.0 for key in ("loss", "accuracy", "mean_recall", *["ap"] * self.rule.multi_label)}
 
     def rank(self, scores: Scores) -> tuple[float, ...]:
         """Accuracy rewards ignoring a rare class, so it counts only if the user has turned balancing off."""
-        return scores["accuracy" if self.job.state["by_accuracy"] else "mean_recall"], -scores["loss"]
+        by_accuracy = self.job.state["by_accuracy"] and not self.rule.multi_label
+        return scores["accuracy" if by_accuracy else self.metric.key] or 0.0, -scores["loss"]
 
     def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
         """The trained head has seen only windows and changing features. One that is fitted now sees whole frames."""
         if self.adapting and self.trains and self.config.adapt.refit:
             sets = {split: self.splits[split] for split in ("train", "val")}
-            features = probe.extract(self.model, sets, "Fitting the head again", self.job.console)
+            self.model.merge()
+            with packing_for(self.model, "auto", self.job.state.get("frozen_precisions", ())).running():
+                features = self._with_truth(probe.extract(self.model, sets, "Fitting the head again", self.job.console))
+            self.extracted = {**self.extracted, "trained": features["train"].values}
             fitted = self.summary(self._head_scores(head := self._fit_head(features), features["val"]))
             if self.config.input.train_on_val or self.rank(fitted) > self.rank(scores):
                 head.install(self.model)
                 self.refitted, scores = self.model, fitted
-                self.job.console.say(f"Head fitted again: validation mean recall {self.headline(scores)}.")
+                self.job.console.say(f"Head fitted again: validation {self.metric.name} {self.headline(scores)}.")
         return scores, baseline
 
     def sample_outputs(self, count: int) -> Outputs | None:
         val = self.splits["val"]
-        return Outputs(torch.cat(list(val.logits(self.model, slice(0, len(val), -(-len(val) // count))))), True)
+        logits = torch.cat(list(val.logits(self.model, slice(0, len(val), -(-len(val) // count)))))
+        if self.rule.multi_label:
+            return Outputs(logits)
+        return Outputs(logits - logits.mean(1, keepdim=True), len(val) >= FEWEST_DECISIONS)  # Fewer could show nothing.
+
+    @torch.no_grad()
+    def training_features(self) -> Tensor:
+        """A backbone is slow, and the probe or the refit has read the training images already."""
+        if not self.adapting:
+            return super().training_features()
+        train, is_probe = self.splits["train"], not self.trains or self.model is not self.start.model
+        if (values := self.extracted.get("probe" if is_probe else "trained")) is None:
+            if not is_probe:
+                return super().training_features()
+            values = probe.extract(self.model, {"": train}, "Describing the inputs", self.job.console)[""].values
+        values = values[:: -(-len(values) // MAX_DESCRIBED)]
+        return self.model.fc_norm(values.to(next(self.model.parameters()))).float().cpu()
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         adaptation = None
         if self.adapting:
             adaptation = self.model.adaptation(self.splits["val"].spread(_INSPECTED))
             adaptation |= {"refitted": self.refitted is self.model, "probe": self.job.state["probe"]}
-        return super().results(outcomes) | {"adaptation": adaptation}
+        return self.modality.results(self.splits["train"]) | super().results(outcomes) | {"adaptation": adaptation}
 
     def report(self, header: Any, outcomes: Mapping[str, Outcome], results: Mapping[str, Any]) -> str:
-        from foveal.report.classification import Sample, classification_report
+        from foveal.tasks.classify.reporting import report
 
-        split, train, draw = headline_split(outcomes), self.splits["train"], self.modality.draw
-        shown, found = self.splits[split], outcomes[split].details
-
-        def card(picture: Any, inputs: InputSet, index: int, *prediction: Any) -> Sample:
-            return Sample(picture, self.data.relative(inputs.records[index]), inputs.records[index].label, *prediction)
-
-        examples = metrics.one_of_each(train.targets, _EXAMPLES).tolist()
-        augmented = self.modality.draw_augmented(self.batches, examples) if self.trains else []
-        return classification_report(
-            **header,
-            noun=self.modality.noun,
-            train_counts=self.data.counts("train"),
-            adaptation=results["adaptation"],
-            mistakes=[
-                card(self.draw_mistake(shown, i), shown, i, self.labels[found.predicted[i]], float(found.confidence[i]))
-                for i in metrics.worst_mistakes(found, _MISTAKES)
-            ],
-            inputs=[card(draw(train, i), train, i) for i in examples],
-            augmented=[card(picture, train, i) for picture, i in zip(augmented, examples, strict=False)],
-            **self.sections(outcomes),
-        )
+        return report(self, header, outcomes[headline_split(outcomes)], headline_split(outcomes), results)
 
     def draw_mistake(self, inputs: Any, index: int) -> Any:
         return self.modality.draw(inputs, index, enlarged=True)
 
-    def sections(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    def sections(self, outcome: Outcome, split: str) -> dict[str, Any]:
         """More for the report."""
         return {}
 
-    def predict(self, inputs: Any, *, top_k: int = 1, skip_unreadable: bool = False) -> Iterator[dict[str, Any]]:
-        """Label files, folders, or inputs in memory: Pillow images, NumPy arrays, or texts and pairs of them.
 
-        Each result has `input` (the path, or the place in `inputs`), `label` and `score`, which is the model's
-        probability. With `top_k` above 1, `top` lists that many labels and scores. A text model reads a string as a
-        text, and a `Path` as a file.
-        """
-        self._require_head()
-        top_k = from_one(top_k, "top_k")
-        for names, part in self.modality.read_inputs(inputs, skip_unreadable, Console()):
-            yield from self.answers(names, part, top_k)
-
-    def answers(self, names: Sequence[Any], inputs: InputSet, top_k: int = 1) -> list[dict[str, Any]]:
-        logits = torch.cat(list(inputs.logits(self.model)))
-        return self.ranked(names, logits.log_softmax(1).exp(), self.classes, top_k)
-
-    def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
-        data, labels = self.labelled(evaluation)
-        return self.score(self.model, self.modality.load(data, "all", labels), evaluation.job.console).scores
-
-    def labelled(self, evaluation: Evaluation) -> tuple[Dataset, list[str]]:
-        """What is to be scored, and all its labels."""
-        self._require_head()
-        try:
-            data = self.select(evaluation)
-            return data, evaluation.labels(self.classes, data.classes, data.source)
-        except DatasetError as error:
-            if self.modality.name != "images" or not LAYOUTS["captions"].detect(evaluation.job.source):
-                raise
-            raise DatasetError(
-                f"{printable(evaluation.job.source)} holds captions, and {self.origin} is a classifier. "
-                "Give it labelled images."
-            ) from error
-
-    @classmethod
-    def format_scores(cls, scores: Mapping[str, Any]) -> str:
-        low, high = scores["accuracy_interval"]
-        return (
-            f"accuracy: {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}, n = {scores['count']:,}); "
-            f"mean recall {scores['mean_recall']:.1%}"
-        )
-
-    @classmethod
-    def format_baseline(cls, run: Any, split: str) -> str | None:
-        if not run.probe or run.baseline_saved:
-            return None
-        return "Linear probe:  {accuracy:.1%} on the same images; mean recall {mean_recall:.1%}".format(
-            **run.probe[split]
-        )
-
-    @classmethod
-    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable:
-        met = (x for x in scores["classes"] if x["count"] or x["precision"] is not None)
-        rows = ((x["label"], f"{x['count']:,}", *map(percent, (x["recall"], x["precision"], x["f1"]))) for x in met)
-        return ClassTable(("class", "count", "recall", "precision", "F1"), rows)
-
-    def _require_head(self) -> None:
-        if not self.classes or not getattr(self.model, "global_pool", True):
-            raise ModelError(
-                f"{self.origin} has no classifier head. Give it one with `foveal train DATA --init {self.origin}`."
-            )
+def with_own_defaults(job: TrainingJob, data: Dataset) -> TrainingJob:
+    """Combinations of labels are not drawn equally often: that would favour the oddest inputs."""
+    if job.config.multi_label and not data.multi_label:
+        raise ConfigError(f"--multi-label does not apply to {data.layout}. List the files and their labels.")
+    if not data.multi_label or job.resumed:
+        return job
+    return replace(job, asked=overlay({"input": {"balance": False}}, job.asked))
 
 
 def criterion(settings: Optim, logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A label for each image, which is shrunk whole unless tiles do clearly better."""
+"""A label for each image, by a small backbone on the shrunk image, unless tiles or a larger backbone do better."""
 
 import math
 from typing import Any
@@ -10,14 +10,20 @@ from foveal.data.dataset import Dataset
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.shards.dataset import ShardDataset
 from foveal.data.modalities import Modality
+from foveal.data.modalities.images.defaults import default_model
 from foveal.data.modalities.tiles import Tiles, typical_size
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, ModelError
 from foveal.models.tiles.classifier import TILE_MODELS
-from foveal.tasks.classify import probe, scales
+from foveal.models.tiles.probe import fit_pooled
+from foveal.parallel import world
+from foveal.registry import ADAPTERS
+from foveal.tasks.classify import probe, recipe, scales
 from foveal.tasks.classify.base import BaseClassification
 from foveal.tasks.classify.tiled import TiledClassification
 
 _LEAST_SHRINKING = 4  # Along a side. Below this, tiles are not tried.
+_FEWEST, _SHOTS = 160, 5  # The images on which backbones are compared: in all, or for each class if that is more.
+_PERFECT = 0.04  # A loss that leaves a larger backbone nothing to gain.
 # Whoever gives one of these has a model of whole images in mind.
 _FOR_WHOLE_IMAGES = "arch.", "augment.", "adapt.", "input.fit"
 
@@ -44,34 +50,64 @@ class ImageClassification(BaseClassification):
             if isinstance(data, ShardDataset):
                 raise ConfigError("Shards cannot be read in tiles. Unpack them, or leave out --scale and --model.")
             return TiledClassification.create(job, data, Tiles)
-        task = super().create(job, data, modality)
+        is_open = recipe.is_open(job) and not isinstance(data, ShardDataset)
+        is_open = is_open and default_model(data.splits["train"], job.config) in ADAPTERS
+        task = super().create(recipe.small(job, data) if is_open else job, data, modality)
+        return task._tiled_if_better(job) or (is_open and task._larger_if_better(job)) or task
+
+    def _probed(self) -> probe.Features:
+        """The run needs these features in any case, so a trial that fails loses no time here."""
+        if not self.probed:
+            self.modality.cache(self.splits, self.job.console)
+            linear, sets = self.model.to(self.job.device).probe(), {"train": self.splits["train"]}
+            self.probed = probe.extract(linear, sets, "Features for the linear probe", self.job.console)
+        return self.probed["train"]
+
+    def _tiled_if_better(self, job: TrainingJob) -> TiledClassification | None:
         given = job.config.model or job.config.image_size or job.init or _settings_for_whole_images(job)
-        if (
-            given
-            or job.resumed
-            or isinstance(data, ShardDataset)
-            or not task.adapting
-            or task.model.trunk.layout == "none"
-        ):
-            return task
-        frame, train = task.modality.preprocessing, task.splits["train"]
-        shrunk = math.sqrt(frame.height * frame.width / math.prod(typical_size(train.records)))
-        if shrunk * _LEAST_SHRINKING > 1 or not (
-            trial := scales.Trial.of(job, data, task.modality, task.model.stride, shrunk)
-        ):
-            return task
-        # The run needs these features in any case, so ordinary photos lose no time here.
-        task.modality.cache(task.splits, job.console)
-        linear = task.model.to(job.device).probe()
-        task.probed = probe.extract(linear, {"train": train}, "Features for the linear probe", job.console)
-        if trial.is_worthwhile(task.probed["train"]):
+        if given or job.resumed or isinstance(self.data, ShardDataset) or not self.adapting:
+            return None
+        frame, data = self.modality.preprocessing, self.data
+        shrunk = math.sqrt(frame.height * frame.width / math.prod(typical_size(data.splits["train"])))
+        if shrunk * _LEAST_SHRINKING > 1 or self.model.trunk.layout == "none":
+            return None
+        trial = scales.Trial.of(job, data, self.modality, self.model.stride, shrunk)
+        if not (trial and trial.is_worthwhile(self._probed())):
+            return None
+        with torch.random.fork_rng(devices=[]):
+            tiled = TiledClassification.after_trial(job, data, self.model.probe().backbone(), trial)
+        self.data = data.noting(
+            f"Tiles did not clearly beat the shrunk image. {trial.in_words()} --scale reads them regardless."
+        )
+        return tiled
+
+    def _larger_if_better(self, job: TrainingJob) -> "ImageClassification | None":
+        """Better is a lower loss of the linear probe, cross-validated on a few training images of each class."""
+        if not (planned := recipe.large(job, self.data, self.model.passes)):
+            return None
+        rows, folds = scales.spread_in_folds(job, self.data, self.modality, max(_FEWEST, _SHOTS * len(self.classes)))
+
+        def loss_of(task: ImageClassification) -> float:
+            features = probe.Features(task._probed().values[rows], task.truth(task.splits["train"])[rows])
+            return world.current().all_gather(fit_pooled(features, folds, len(self.classes)).loss)[0]
+
+        can_tell = bool(folds.max() > 0)
+        if can_tell and (own := loss_of(self)) < _PERFECT and len(rows) >= _FEWEST:
+            return None
+        job.console.say("Trying a larger backbone. Its first use downloads 1.4 GB, and --backbone names another.")
+        try:
             with torch.random.fork_rng(devices=[]):
-                if tiled := TiledClassification.after_trial(job, data, linear.backbone(), trial):
-                    return tiled
-            task.data = data.noting(
-                f"Tiles did not clearly beat the shrunk image. {trial.in_words()} --scale reads them regardless."
+                larger = super().create(planned, self.data, type(self.modality))
+        except ModelError as error:
+            self.data = self.data.noting(
+                f"The larger backbone, which is often better, was not tried. {error.__cause__}"
             )
-        return task
+            return None
+        if can_tell:
+            theirs = loss_of(larger)
+            found = f"{self.config.backbone} {own:.3f}, {larger.config.backbone} {theirs:.3f}"
+            job.state["backbones"] = f"Cross-validated loss on {len(rows):,} images: {found}"
+        return larger if not can_tell or theirs < own else None
 
 
 def _asks_for_tiles(job: TrainingJob) -> bool:

@@ -2,20 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from foveal.data.dataset import Dataset, Record
+from foveal.data.dataset import Dataset
 from foveal.data.job import TrainingJob
+from foveal.data.label_sets import by_rarest
 from foveal.data.modalities import Modality
 from foveal.data.modalities.tiles import typical_size
 from foveal.models.pretrained.probe import Features
 from foveal.models.tiles.probe import Fitted, fit_pooled
 from foveal.parallel import world
-from foveal.tasks.classify.metrics import one_of_each, ranking_scores
+from foveal.tasks.classify.answering import marks_of
+from foveal.tasks.classify.metrics import one_of_each, predictions_of, ranking_scores
 
 _FOLDS = 5
 # A scale is affordable if it gives an image no more than the first, or the whole data no more than the second.
@@ -43,7 +46,7 @@ class Trial:
     """`rows` are the training images that are tried, and `scales` the affordable ones, from coarse to fine."""
 
     def __init__(self, job: TrainingJob, data: Dataset, modality: Modality, stride: int, shrunk: float) -> None:
-        self.console, self.classes, train = job.console, list(data.counts("train")), data.splits["train"]
+        self.console, self.classes, train = job.console, list(data.class_counts("train")), data.splits["train"]
         factor, minutes = 1 if job.device.type == "cpu" else _GPU_FACTOR, job.config.minutes
         total = sum(record.stats.height * record.stats.width for record in data.records) / stride**2
         each = math.prod(typical_size(train)) / stride**2
@@ -52,10 +55,13 @@ class Trial:
         every = [scale for power in range(8, -1, -1) if (scale := 2.0**-power) >= min(1, _FIRST_STEP * shrunk)]
         self.scales = [scale for scale in every if scale**2 <= most] or every[:1]
         self.is_affordable, self.results = self.scales[0] ** 2 <= most, list[Result]()
-        targets = torch.tensor([self.classes.index(record.label) for record in train])
         count = max(_FEWEST, _FOLDS * len(self.classes), min(_MOST, round(_TRIAL_TOKENS / each / self.scales[0] ** 2)))
-        self.rows = one_of_each(targets, count).sort().values
-        self.targets, self.folds = targets[self.rows], folds_of([train[row] for row in self.rows], job, modality)
+        self.rows, self.folds = spread_in_folds(job, data, modality, count)
+        labels, self.guessing = [train[row].label for row in self.rows], math.log(len(self.classes))
+        if data.multi_label:
+            self.targets, self.guessing = marks_of(labels, self.classes), math.log(2)
+        else:
+            self.targets = torch.tensor(list(map(self.classes.index, labels)))
 
     @classmethod
     def of(cls, job: TrainingJob, data: Dataset, modality: Modality, stride: int, shrunk: float) -> Self | None:
@@ -83,7 +89,7 @@ class Trial:
                 chosen.loss * _CLEARLY_WORSE + _CHANCE if chosen.scale else chosen.loss * _CLEARLY_BETTER
             ):
                 chosen = result
-            is_lost = chosen.loss > _USELESS * math.log(len(self.classes))
+            is_lost = chosen.loss > _USELESS * self.guessing
             promises = chosen is result or (shrunk and chosen is shrunk and result.loss < shrunk.loss)
             if loss < _PERFECT or not (promises or is_lost):
                 break
@@ -100,18 +106,28 @@ class Trial:
 
     def _add(self, scale: float | None, fitted: Fitted) -> float:
         """Every process goes by the main one's figures."""
-        figures = [fitted.loss, (ranking_scores(fitted.held_out, self.targets) or (0.0, 0.0))[1]]
+        ranking = ranking_scores(predictions_of(fitted.held_out, self.targets))
+        figures = [fitted.loss, fmean([precision for _, precision in ranking.values()] or [0.0])]
         self.results.append(Result(scale, *world.current().all_gather(figures)[0]))
-        return self.results[-1].loss / math.log(len(self.classes))
+        return self.results[-1].loss / self.guessing
 
 
-def folds_of(records: Sequence[Record], job: TrainingJob, modality: Modality) -> Tensor:
-    """Each class's groups are dealt out in turn. There are no more folds than the rarest class has groups."""
+def spread_in_folds(job: TrainingJob, data: Dataset, modality: Modality, most: int) -> tuple[Tensor, Tensor]:
+    """Some training rows, evenly from the classes, and the fold of each.
+
+    Each class's groups are dealt out in turn. There are no more folds than the rarest class has groups.
+    """
+    train = data.splits["train"]
+    train = list(map(by_rarest(train), train)) if data.multi_label else train
+    places = {label: place for place, label in enumerate(sorted({record.label for record in train}))}
+    rows = one_of_each(torch.tensor([places[record.label] for record in train]), most).sort().values
+    records = [train[row] for row in rows]
     groups = sorted(modality.grouping(job).of(records)[0].items())
     sizes = Counter(label for _, group in groups for label in {record.label for record in group})
-    count, dealt, folds = min(_FOLDS, *sizes.values()), Counter[str](), dict[str, int]()
+    count = min(_FOLDS, *[max(sizes.values())] if data.multi_label else sizes.values())
+    dealt, folds = Counter[str](), dict[str, int]()
     for _, group in groups:
         label = min(sorted(record.label for record in group), key=sizes.__getitem__)
         folds |= {record.name: dealt[label] % count for record in group}
         dealt[label] += 1
-    return torch.tensor([folds[record.name] for record in records])
+    return rows, torch.tensor([folds[record.name] for record in records])

@@ -40,10 +40,11 @@ from foveal.models.pretrained.backbones import Backbone, load_backbone
 from foveal.models.pretrained.hub import DEFAULT_BACKBONE
 from foveal.models.tiles.classifier import PROBE, TileClassifier, build_tile_classifier
 from foveal.parallel import world
-from foveal.tasks.base import Baseline, Outcome, Scores, from_one, headline_split
+from foveal.tasks.base import Baseline, Outcome, Scores, from_one
 from foveal.tasks.classify import metrics, scales, tiled_fitting
-from foveal.tasks.classify.base import BaseClassification, criterion
-from foveal.tasks.output import Predictions, Result, result_line, results_csv
+from foveal.tasks.classify.base import BaseClassification, with_own_defaults
+from foveal.tasks.classify.calibration import Calibration
+from foveal.tasks.output import Result
 from foveal.text import counted, printable
 
 _NAMES = {PROBE: "top-k pooling", "abmil": "gated attention", "bixt": "BiXT"}
@@ -66,6 +67,7 @@ class TiledClassification(BaseClassification):
 
     @classmethod
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
+        job = with_own_defaults(job, data)
         if job.resumed:
             model = build_tile_classifier(build(job.state["model"], job.config.backbone), job.state["tiles"])
             return cls._bound(job, data, Tiles(Preprocessing.restored(job.state["preprocessing"]), job.config), model)
@@ -90,6 +92,7 @@ class TiledClassification(BaseClassification):
     @classmethod
     def after_trial(cls, job: TrainingJob, data: Dataset, backbone: Backbone, trial: scales.Trial) -> Self | None:
         """None if the shrunk image does as well."""
+        job = with_own_defaults(job, data)
         return cls._tried(job, data, *Tiles.begin(job, data, backbone, None), trial)
 
     @classmethod
@@ -100,9 +103,9 @@ class TiledClassification(BaseClassification):
 
         def fit(scale: float) -> Any:
             reader = TileReader(model, tiles.at_scale(scale, model, records).preprocessing)
-            train = TileSet(records, trial.classes, reader, shelf, fitting=True)
-            held[scale] = train.held
-            return tiled_fitting.fitted_probe(train, trial.rows, trial.folds, f"Trying scale {scale:g}", job.console)
+            train = TileSet(records, data.classes, reader, shelf, fitting=True)
+            held[scale], title = train.held, f"Trying scale {scale:g}"
+            return tiled_fitting.fitted_probe(train, trial.rows, trial.targets, trial.folds, title, job.console)
 
         if not (scale := trial.run(fit)):
             return None
@@ -116,7 +119,7 @@ class TiledClassification(BaseClassification):
     def _bound(cls, job: TrainingJob, data: Dataset, tiles: Tiles, model: TileClassifier) -> Self:
         """With the remaining settings decided, and the splits."""
         task, config, train = cls(model, tiles, cls.outputs(data)), tiles.config, data.splits["train"]
-        task.labels, task.trains = list(dict.fromkeys([*task.classes, *data.classes])), len(model.names) > 1
+        labels, task.trains = list(dict.fromkeys([*data.counts("train"), *data.classes])), len(model.names) > 1
         if not job.resumed:
             tokens = min(MAX_PATCHES, tiles.typical_grid(model, train).patches)
             epochs = max(1, min(_MOST_EPOCHS, round(_TRAINED_TOKENS / tokens / len(train))))
@@ -127,10 +130,9 @@ class TiledClassification(BaseClassification):
                 lr=config.lr or 5e-4,
                 optim=from_dict(TrainConfig, overlay({"optim": {"name": "adamw"}}, job.asked)).optim,
             )
-        job.state.setdefault("by_accuracy", job.asked.get("input", {}).get("balance") is False)
         reader, shelf = TileReader(model, tiles.preprocessing), _shelf(job)
         splits = {
-            name: TileSet(own, task.labels, reader, shelf, fitting=name == "train") for name, own in data.splits.items()
+            name: TileSet(own, labels, reader, shelf, fitting=name == "train") for name, own in data.splits.items()
         }
         return task.bind(job, data, splits)
 
@@ -160,25 +162,25 @@ class TiledClassification(BaseClassification):
 
     def initialize(self) -> Baseline | None:
         model, train, console = self.model, self.splits["train"], self.job.console
-        rows = metrics.one_of_each(train.targets, _MAX_PROBED).sort().values
-        folds = scales.folds_of([train.records[row] for row in rows], self.job, self.modality)
-        tiled_fitting.install(
-            tiled_fitting.fitted_probe(train, rows, folds, "Fitting the probe", console), model.head.probe
-        )
+        rows, folds = scales.spread_in_folds(self.job, self.data, self.modality, _MAX_PROBED)
+        fitted = tiled_fitting.fitted_probe(train, rows, self.truth(train)[rows], folds, "Fitting the probe", console)
+        tiled_fitting.install(fitted, model.head.probe)
         self._read("val")
         scores = self._each(model, "val", [PROBE])[PROBE]
+        if self.earlier:
+            self.earlier.head.calibration = ()
         if self.earlier and self.rank(
             theirs := self._each(self.earlier.to(self.job.device), "val", [PROBE])[PROBE]
         ) > self.rank(scores):
             model.head.load_state_dict(self.earlier.head.state_dict())
             model.head.probe.top, model.aggregator, self.splits["val"].held = self.earlier.head.probe.top, PROBE, {}
             scores = theirs
-        tiled_fitting.fit_selector(model, train, self.splits["val"], console)
+        tiled_fitting.fit_selector(model, train, self.splits["val"], self.marks, console)
         self._read("val", "test")
         self.job.state["probe_loss"] = scores["loss"]
         if not self.trains:
             return None
-        console.say(f"Top-k probe: validation mean recall {self.headline(scores)}.")
+        console.say(f"Top-k probe: validation {self.metric.name} {self.headline(scores)}.")
         return Baseline(model, scores, takes_ties=True)
 
     def closing_steps(self) -> float:
@@ -189,20 +191,18 @@ class TiledClassification(BaseClassification):
         )
 
     def loss(self, model: nn.Module, batch: BagBatch, progress: float) -> dict[str, Tensor]:
-        names, settings = self.model.names[1:], self.config.optim
+        names = self.model.names[1:]
         logits = model(batch.features, batch.coords, batch.mask, names).unbind(1)
-        return {
-            name: criterion(settings, own, batch.targets) / len(names) for name, own in zip(names, logits, strict=True)
-        }
+        return {name: self.criterion(own, batch.targets) / len(names) for name, own in zip(names, logits, strict=True)}
 
     def _each(self, model: TileClassifier, split: str, names: Sequence[str], *, auc: bool = False) -> dict[str, Any]:
         """The scores of each of these aggregators."""
         images, everyone, scores = self.splits[split], world.current(), dict[str, Any]()
         logits = everyone.all_cat(list(images.logits(model, everyone.part(len(images)), names=names)))
         for name, own in zip(names, logits.unbind(1), strict=True):
-            predictions = metrics.predictions_of(own.log_softmax(1), images.targets)
-            scores[name] = self.summary(metrics.score(predictions, images.labels))
-            scores[name] |= {"auc": (metrics.ranking_scores(own, images.targets) or [None])[0]} if auc else {}
+            predictions = metrics.predictions_of(own, self.truth(images))
+            found = metrics.score(predictions, self.scored_labels(images), self.rule if auc else None)
+            scores[name] = self.summary(found) | ({"auc": found["auc"]} if auc else {})
         return scores
 
     def validate(self, model: Any) -> dict[str, float]:
@@ -220,8 +220,26 @@ class TiledClassification(BaseClassification):
         self.compared_scores = {x: self._each(self.model, x, self.model.names, auc=True) for x in held_out}
         found = self.compared_scores["val"]
         words = (f"{_NAMES[x]} {self.headline(found[x])} (loss {found[x]['loss']:.3f})" for x in found)
-        self.job.console.say(f"Validation mean recall: {', '.join(words)}.")
+        self.job.console.say(f"Validation {self.metric.name}: {', '.join(words)}.")
         return scores, baseline
+
+    @property
+    def is_balanced(self) -> bool:
+        """The probe always is, and the aggregators start from it."""
+        return True
+
+    def last_layer(self) -> tuple[str, Any]:
+        return "head.probe", self.model.head.probe
+
+    def rescale(self, calibration: Calibration) -> bool:
+        self.model.head.calibration = calibration.scale, *calibration.offsets.tolist()
+        return True
+
+    def read(self, inputs: Any, part: slice = slice(None), advance: Any = lambda _: None) -> Iterator[Tensor]:
+        """An image is known by its mean patch."""
+        for bag in map(inputs.bag, range(len(inputs))[part]):
+            yield torch.cat([logits_of(self.model, bag), bag.mean[None].float()], 1)
+            advance(1)
 
     def sample_outputs(self, count: int) -> Outputs | None:
         """The features of tiles, since a few patches in thousands decide the answer."""
@@ -230,7 +248,7 @@ class TiledClassification(BaseClassification):
         return Outputs(val.reader.encode(tiles).flatten(0, 1))
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
-        results = {"adaptation": None, "aggregator": self.model.aggregator, "aggregators": self.compared_scores}
+        results = super().results(outcomes) | {"aggregator": self.model.aggregator, "aggregators": self.compared_scores}
         if self.trains and self.model.aggregator == PROBE:
             results["caution"] = (
                 "The saved model is the top-k probe, since no trained aggregator beat it on validation data in both "
@@ -240,16 +258,14 @@ class TiledClassification(BaseClassification):
 
     def draw_mistake(self, inputs: Any, index: int) -> Any:
         with inputs.reader.open(inputs.records[index].input) as image:
-            return heat_map(image, self._answer(inputs.bag(index))[1], 480, 1)
+            return heat_map(image, self._evidence(inputs.bag(index)), 480, 1)
 
-    def sections(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    def sections(self, outcome: Outcome, split: str) -> dict[str, Any]:
         """The surest right answers of the classes that have a look, in turn."""
-        images, found = self.splits[split := headline_split(outcomes)], outcomes[split].details
-        order = found.confidence.argsort(descending=True, stable=True)
-        order = order[
-            ((found.targets == found.predicted) & self.model.head.probe.is_visible.cpu()[found.predicted])[order]
-        ]
-        shown = order[metrics.one_of_each(found.targets[order], _SHOWN)].tolist()
+        images, found = self.splits[split], outcome.details
+        order = found.confidence.argsort(descending=not self.rule.multi_label, stable=True)
+        order = order[(~found.is_wrong & (self.marks(images) & self.model.head.probe.is_visible.cpu()).any(1))[order]]
+        shown = order[metrics.one_of_each(images.targets[order], _SHOWN)].tolist()
         figures = [
             self._figure(images.records[i].input, self.data.relative(images.records[i]), images.bag(i)) for i in shown
         ]
@@ -280,25 +296,25 @@ class TiledClassification(BaseClassification):
         with (reader := TileReader(self.model, self.modality.preprocessing)).open(source) as image:
             return reader.bag(image, budget)
 
-    def _answer(self, bag: Bag) -> tuple[Tensor, Evidence]:
-        logits = self.finite(logits_of(self.model, bag))
-        return logits.softmax(1), find_evidence(self.model.head.probe, bag, logits[0])
+    def _evidence(self, bag: Bag, logits: Tensor | None = None) -> Evidence:
+        """By the image's own logits, unless others are given."""
+        logits = self.finite(logits_of(self.model, bag))[0] if logits is None else logits
+        return find_evidence(self.model.head.probe, bag, logits, alone=self.rule.multi_label)
 
     def _result(self, name: Any, bag: Bag, top_k: int = 1) -> dict[str, Any]:
-        scores, evidence = self._answer(bag)
-        regions = [{**region._asdict(), "label": self.classes[evidence.label]} for region in evidence.regions]
-        (result,) = self.ranked([name], scores, self.classes, top_k)
+        (result,) = self.answers_from([name], logits := logits_of(self.model, bag), bag.mean[None].float(), top_k)
+        named = (torch.tensor([float(x == label) for x in self.classes]) for label in result.get("labels", ()))
+        found = {x.label: x.regions for x in (self._evidence(bag, own) for own in [*named] or [logits[0]])}
+        regions = [{**x._asdict(), "label": self.classes[label]} for label, own in found.items() for x in own]
+        regions.sort(key=lambda region: -region["score"])
         return result | {"regions": regions, "tiles": bag.grid.tiles, "tiles_read": bag.tiles_read}
 
-    def predictions(self, inputs: Any, **options: Any) -> Predictions:
+    def flat(self, result: Result) -> dict[str, Any]:
         """A line or a row has the first region alone."""
-
-        def flat(result: Result) -> dict[str, Any]:
-            box = dict(zip(("x1", "y1", "x2", "y2"), result["regions"][0]["box"], strict=True))
-            return {key: x for key, x in result.items() if key not in ("regions", "tiles", "tiles_read")} | box
-
-        results = self.predict(inputs, **options)
-        return Predictions(results, lambda x: result_line(flat(x)), lambda done: results_csv(list(map(flat, done))))
+        box = dict(zip(("x1", "y1", "x2", "y2"), result["regions"][0]["box"], strict=True))
+        own = {key: x for key, x in super().flat(result).items() if key not in ("regions", "tiles", "tiles_read")}
+        last = {"familiar": own.pop("familiar")} if "familiar" in own else {}
+        return own | box | last
 
     def evaluate(self, evaluation: Evaluation, *, budget: float = 1.0) -> Mapping[str, Any]:
         """`budget` is as for `predict`."""
@@ -313,12 +329,12 @@ class TiledClassification(BaseClassification):
         ((name, source),) = sources
         bag = self._bag(source, _checked_budget(budget))
         figure = self._figure(source, printable(Path(name).name) if isinstance(name, str) else "The image", bag)
-        figure.info["result"] = self._result(name, bag)
+        figure.info.update(result=self._result(name, bag), peak=self._evidence(bag).peak)
         return figure
 
     def _figure(self, source: ImageSource, name: str, bag: Bag) -> Image.Image:
-        scores, evidence = self._answer(bag)
-        caption = f"{name}: {self.classes[int(scores.argmax())]} ({float(scores.max()):.2f})"
+        result, evidence = self._result(name, bag), self._evidence(bag)
+        caption = f"{name}: {result['label']} ({result['score']:.2f})"
         with TileReader(self.model, self.modality.preprocessing).open(source, 1.0) as image:
             return draw_evidence(image, evidence, self.classes[evidence.label], caption)
 

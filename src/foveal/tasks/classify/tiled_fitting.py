@@ -1,6 +1,6 @@
 """What is fitted before the aggregators train: the top-k probe, and the selector that learns from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,17 +14,20 @@ from foveal.models.tiles.probe import Fitted, Whitening, fit_detector, fit_probe
 from foveal.models.tiles.selector import Lesson
 from foveal.tasks.classify.metrics import one_of_each
 
+Marks = Callable[[TileSet], Tensor]  # Whether each image has each class.
+
 _TAUGHT_IMAGES = 80  # Of each split.
 _PEAKS, _HARD, _EASY, _ROUNDS = 3, 16, 32, 2
 _BACKGROUND_WEIGHT = 0.2  # Of an image whose class has no look of its own, and so nothing that must be found.
 
 
-def fitted_probe(train: TileSet, rows: Tensor, folds: Tensor, title: str, console: Console) -> Fitted:
+def fitted_probe(train: TileSet, rows: Tensor, truth: Tensor, folds: Tensor, title: str, console: Console) -> Fitted:
+    """`truth` and `folds` are those of these `rows`."""
     with console.counting(title, len(rows)) as advance:
         bags = train.bags(rows.tolist(), advance)
     if not (means := torch.stack([bag.mean for bag in bags])).isfinite().all():
         raise ModelError("The backbone gives features that are not finite. Restore it from a copy.")
-    return fit_probe([bag.features for bag in bags], means, train.targets[rows], folds, train.reader.model.num_classes)
+    return fit_probe([bag.features for bag in bags], means, truth, folds, train.reader.model.num_classes)
 
 
 def install(fitted: Fitted, probe: TopKProbe) -> None:
@@ -33,7 +36,7 @@ def install(fitted: Fitted, probe: TopKProbe) -> None:
 
 
 @torch.no_grad()
-def fit_selector(model: TileClassifier, train: TileSet, val: TileSet, console: Console) -> None:
+def fit_selector(model: TileClassifier, train: TileSet, val: TileSet, marks: Marks, console: Console) -> None:
     """The probe's evidence in the full images is the only teacher."""
     probe, selector, reader = model.head.probe, model.head.selector, train.reader
     if probe.top is None:
@@ -42,13 +45,14 @@ def fit_selector(model: TileClassifier, train: TileSet, val: TileSet, console: C
     rows = [one_of_each(images.targets, _TAUGHT_IMAGES).tolist() for images in (train, val)]
     with console.counting("Coarse views", sum(map(len, rows))) as advance:
         for own, images, indices in zip(views, (train, val), rows, strict=True):
+            shows = (marks(images) & probe.is_visible.cpu()).any(1)
             for index in indices:
                 with reader.open(images.records[index].input) as image:
                     coarse = reader.coarse_view(image, unusualness)
-                bag, target = images.bag(index), int(images.targets[index])
+                bag = images.bag(index)
                 evidence = probe.evidence(probe(bag.features.to(probe.weight))).float().cpu()
                 coarse = images.shelf.put(coarse) if images.shelf else coarse
-                own.append((bag, coarse, evidence, target < model.num_classes and bool(probe.is_visible[target])))
+                own.append((bag, coarse, evidence, bool(shows[index])))
                 advance()
     weight, bias = _saliency(views[0])
     selector.saliency.load_state_dict({"weight": weight, "bias": bias})

@@ -20,7 +20,7 @@ _EXPECTED = "Put the images in one folder per class, or list their paths and lab
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 
 
-def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
+def read_labelled_images(path: str | os.PathLike[str], several: bool | None = None) -> Dataset:
     """Read `class/`, `split/class/` or `class/split/` folders, or a list of paths and labels. Nothing is decoded."""
     source = existing_path(path, "Give the folder or file that holds the data.")
     if not source.is_dir():
@@ -28,13 +28,13 @@ def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
             raise DatasetError(f"{source} is a single image. {_EXPECTED}")
         if source.suffix.lower() in _ARCHIVES:
             raise DatasetError(f"{source} is an archive. Unpack it, and give the folder.")
-        return read_list(source)
+        return read_list(source, several)
 
     listing = list_folder(source)
     masks = masks_among(listing.images, source)
     top = Folder.of(source, (image for image in listing.images if image not in masks), strict=True)
     notes: list[str] = []
-    if listed := _lists_in(top):
+    if listed := _lists_in(top, several):
         # On Windows and macOS a list may spell a path in another case.
         used = {folded(os.path.abspath(record.input)) for record in listed.records}
         unlisted = [image for image in top.places if folded(os.path.abspath(image)) not in used]
@@ -57,11 +57,11 @@ def read_labelled_images(path: str | os.PathLike[str]) -> Dataset:
     return Dataset(source, layout, in_split_order(splits), notes)
 
 
-def _lists_in(folder: Folder) -> Dataset | None:
+def _lists_in(folder: Folder, several: bool | None) -> Dataset | None:
     """Those of this folder, or of the one that it wraps."""
-    if (listed := read_lists_in(folder.path)) or not (inner := folder.only_child) or inner.split:
+    if (listed := read_lists_in(folder.path, several)) or not (inner := folder.only_child) or inner.split:
         return listed
-    return _lists_in(inner) if folder.is_wrapper else read_lists_in(inner.path)
+    return _lists_in(inner, several) if folder.is_wrapper else read_lists_in(inner.path, several)
 
 
 def _empty_folders(listing: Listing) -> list[Path]:
@@ -70,4 +70,6 @@ def _empty_folders(listing: Listing) -> list[Path]:
     return [folder for folder in listing.folders if folder.parts not in used and folder.parts[:-1] in used]
 
 
-LAYOUT = Layout("classes", None, lambda job: read_labelled_images(unsharded(job)), tentative=True)
+LAYOUT = Layout(
+    "classes", None, lambda job: read_labelled_images(unsharded(job), job.config.multi_label), tentative=True
+)

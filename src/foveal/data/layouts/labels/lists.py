@@ -4,13 +4,15 @@ import os
 import re
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
-from foveal.data.dataset import Dataset, Record, in_split_order
+from foveal.data.dataset import NO_LABELS, Dataset, Record, in_split_order, joined
 from foveal.data.io.files import is_image_name, naming_os_errors, subfolders
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import read_text
+from foveal.data.label_sets import are_sets
 from foveal.data.layouts.common import MAX_LABEL_CHARACTERS, as_whole
 from foveal.data.layouts.image_lists import (
     LABEL_COLUMNS,
@@ -37,25 +39,25 @@ _JSON_EXAMPLE = '{"cats/1.jpg": 0, "dogs/7.jpg": 1}'
 
 
 @naming_os_errors()
-def read_list(path: Path) -> Dataset:
+def read_list(path: Path, several: bool | None = None) -> Dataset:
     """Read one list. With no split column, a list named for a split is that split, and any other is "train"."""
     if not (table := _read_table(path)):
         example = _JSON_EXAMPLE if is_json(path) else "cats/1.jpg,cat with a path and a label on each line."
         raise DatasetError(f"{path} names no image files. It should read like {example}{_IF_MEASUREMENTS}")
-    if not (data := _combine(path, [table])):
+    if not (data := _combine(path, [table], several)):
         raise DatasetError(f"{path} has no labels. Add a label to each line.")
     return data
 
 
 @naming_os_errors()
-def read_lists_in(folder: Path) -> Dataset | None:
+def read_lists_in(folder: Path, several: bool | None = None) -> Dataset | None:
     """Read a folder's labels.csv, or its train.csv, val.csv and test.csv. None if it has no such list of images."""
     paths = sorted(folder / name for name in os.listdir(folder) if name.lower().endswith(LIST_SUFFIXES))
     paths += [split / ROBOFLOW_LIST for split in subfolders(folder) if split_named(split.name)]
     # A labels.txt often holds only the class names. It gives no table, and is ignored like any other file.
     tables = {path: table for path in paths if list_role(path) and path.is_file() and (table := _read_table(path))}
     one_file_per_split(folder, ((list_role(path), path) for path in tables), "lists", [])
-    return _combine(folder, list(tables.values()))
+    return _combine(folder, list(tables.values()), several)
 
 
 def _read_table(file: Path) -> ImageList | None:
@@ -65,27 +67,33 @@ def _read_table(file: Path) -> ImageList | None:
     pairs = parse_json(printable(file), read_text(file), _JSON_EXAMPLE, objects=tuple)
     if not isinstance(pairs, tuple) or not any(is_image_name(name.strip()) for name, _ in pairs):
         return None
+    pairs = [
+        (name, joined(x) if isinstance(x, list) and all(isinstance(y, str) for y in x) else x) for name, x in pairs
+    ]
     if odd := [name for name, label in pairs if not isinstance(label, str | None)]:
-        raise DatasetError(f"{file}: the label of {odd[0][:200]} is not one number or name, as in {_JSON_EXAMPLE}")
+        raise DatasetError(f"{file}: the label of {odd[0][:200]} is no number, name or list, as in {_JSON_EXAMPLE}")
     return ImageList(file, ["path", "label"], [[name.strip(), (label or "").strip()] for name, label in pairs], 0)
 
 
-def _combine(source: Path, tables: list[ImageList]) -> Dataset | None:
+def _combine(source: Path, tables: list[ImageList], several: bool | None) -> Dataset | None:
+    """`several` is --multi-label. Where an image may have several labels, it may also have none."""
     splits: dict[str, list[Record]] = defaultdict(list)
     notes: list[str] = []
-    for table in tables:
-        labels, split_column = _labels(table, notes)
+    read = [(table, *_labels(table, notes, several)) for table in tables]
+    if several is None:
+        several = are_sets({label for _, labels, _ in read for label in labels if label})
+    for table, labels, split_column in read:
         members = defaultdict(list)
         for name, label, split in zip(table.names(), labels, table.splits(split_column), strict=True):
             members[split].append((name, label))
         for named, pairs in members.items():
             split = named or list_split(table.file) or "train"
-            splits[split] += _records(table.file, split, pairs, notes)
+            splits[split] += _records(table.file, split, pairs, notes, several)
     layout = f"a list of paths and labels ({format_names(table.file.name for table in tables)})"
     return Dataset(source, layout, in_split_order(splits), notes) if any(splits.values()) else None
 
 
-def _labels(table: ImageList, notes: list[str]) -> tuple[list[str | None], int | None]:
+def _labels(table: ImageList, notes: list[str], several: bool | None) -> tuple[list[str | None], int | None]:
     """Each row's label, or None if the list has none, and the column of splits. By name, or else by contents."""
     label, file, one_hot = table.column(*LABEL_COLUMNS), table.file, _one_hot(table)
     width = max(map(len, table.rows), default=0)
@@ -96,7 +104,7 @@ def _labels(table: ImageList, notes: list[str]) -> tuple[list[str | None], int |
     others = [column for column in others if column != split]
     if one_hot:
         notes.append(f"Took the classes from the one-hot columns of {file.name}: {format_names(one_hot.values())}.")
-        return list(_marked(table, one_hot)), split
+        return list(_marked(table, one_hot, several)), split
     if label is None:
         # Row numbers are not labels. pandas writes them under an empty name.
         others = [x for x in others if not (table.header and not table.title(x) and _counts_rows(table.cells(x)))]
@@ -130,20 +138,19 @@ def _one_hot(table: ImageList) -> dict[int, str]:
     return class_names(table.header, exclusive or list(marks)) if exclusive or label is None else {}
 
 
-def _marked(table: ImageList, classes: dict[int, str]) -> list[str]:
-    marks, names = (
-        np.array([to_marks(table.cells(column)) for column in classes]),
-        np.array([*classes.values()], object),
-    )
-    for row in np.flatnonzero(marks.sum(0) > 1):
+def _marked(table: ImageList, classes: dict[int, str], several: bool | None) -> list[str]:
+    marks, names = np.array([to_marks(table.cells(x)) for x in classes], bool), np.array([*classes.values()], object)
+    if not len(rows := np.flatnonzero(marks.sum(0) > 1)):
+        return np.where(marks.any(0), names[marks.argmax(0)], "").tolist()
+    if several is False:
         raise DatasetError(
-            f"{table.file}: {table.names()[row][:200]} is marked as {format_names(names[marks[:, row] > 0])}, and an "
-            "image can have only one class. Mark one, or name the column to learn label."
+            f"{table.file}: {table.names()[rows[0]][:200]} is marked as {format_names(names[marks[:, rows[0]]])}, and "
+            "here an image has only one class. Mark one, or train with --multi-label true."
         )
-    return np.where(marks.any(0), names[marks.argmax(0)], "").tolist()
+    return [joined(names[row]) if row.any() else "" for row in marks.T]
 
 
-def _records(file: Path, split: str, pairs: list[tuple[str, str | None]], notes: list[str]) -> list[Record]:
+def _records(file: Path, split: str, pairs: list[tuple[str, Any]], notes: list[str], several: bool) -> list[Record]:
     names, labels = [name for name, _ in pairs], [label or "" for _, label in pairs]
     if pairs[0][1] is not None:
         labels = _tidy(labels)
@@ -153,6 +160,8 @@ def _records(file: Path, split: str, pairs: list[tuple[str, str | None]], notes:
     if split == "test" and not any(labels):
         notes.append(f"Left out {counted(len(names), 'test image')} in {file.name} with no labels.")
         return []
+    if several and any(labels):
+        labels = [label or NO_LABELS for label in labels]
     if "" in labels:
         raise DatasetError(f"{file}: {names[labels.index('')][:200]} has no label. Add one, or remove the line.")
     if max(map(len, labels)) > MAX_LABEL_CHARACTERS:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from foveal.data.dataset import joined
 from foveal.data.io.delimited import PREVIEW_CHARACTERS, Row, unquoted
 from foveal.data.io.encodings import decode_start, likely_encoding
 from foveal.data.io.files import naming_os_errors
@@ -121,7 +122,7 @@ def label_column(
 
 def with_one_hot_labels(table: Grid, rows: Iterable[Row], wanted: TextColumns) -> Iterator[Row]:
     is_labelled = likely_labels(table.header) or wanted.target not in (None, "label")
-    return iter(rows) if is_labelled else as_one_label(table, rows)
+    return iter(rows) if is_labelled else as_one_label(table, rows, several=True)
 
 
 def open_texts(path: Path, wanted: TextColumns, *, top: bool = False) -> tuple[str, Grid]:
@@ -131,7 +132,8 @@ def open_texts(path: Path, wanted: TextColumns, *, top: bool = False) -> tuple[s
     name, start = printable(path), read_start(path, PREVIEW_CHARACTERS)
     head = decode_start(start)
     if path.suffix.lower() in JSON_SUFFIXES or head.lstrip().startswith('{"'):
-        return _open_json(path, (head.rpartition("\n")[0] if len(start) == PREVIEW_CHARACTERS else "") or head, top)
+        whole_lines = head.rpartition("\n")[0] if len(start) == PREVIEW_CHARACTERS else ""
+        return _open_json(path, whole_lines or head, top, wanted.target)
     # Long Range Arena's files are too large to hold as text, so they are streamed.
     header, *lines = head.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
     rows = _lra_rows(path, likely_encoding(start))
@@ -143,7 +145,7 @@ def open_texts(path: Path, wanted: TextColumns, *, top: bool = False) -> tuple[s
     return "table", open_table(path, wanted.likely, literal=True, top=top)
 
 
-def _open_json(path: Path, head: str, top: bool) -> tuple[str, Grid]:
+def _open_json(path: Path, head: str, top: bool, target: str | None) -> tuple[str, Grid]:
     """An object on each line, or one list of objects."""
     name, text = printable(path), head if top else read_text(path)
     if is_list := head.lstrip().startswith("["):
@@ -156,11 +158,14 @@ def _open_json(path: Path, head: str, top: bool) -> tuple[str, Grid]:
         raise DatasetError(f"{name} is empty, or holds more than objects. Write each text like {_EXAMPLE}")
     fields = list(dict.fromkeys(field for record in records.values() for field in record))
     check_size(name, rows=len(records), columns=len(fields))
-    rows = ((number, [_cell(record.get(field)) for field in fields]) for number, record in records.items())
+    labels = {field for field in fields if column_key(field) in (*_LABELS, "tags", column_key(target or "label"))}
+    rows = ((number, [_cell(record.get(x), x in labels) for x in fields]) for number, record in records.items())
     return "JSON" if is_list else "JSON Lines", Grid(name, rows, header=list(map(printable, fields)), is_clean=True)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, is_label: bool) -> str:
+    if is_label and isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return joined(filter(None, map(str.strip, value)))
     if isinstance(value, list | dict):
         return NESTED
     return json.dumps(value) if isinstance(value, bool) else (value or "").strip()

@@ -200,6 +200,11 @@ class Images(Modality):
     def draw_augmented(self, batches: TrainingBatches, indices: Sequence[int]) -> list[Image.Image]:
         return [to_image(pixels) for pixels in batches.augmented(torch.tensor(indices))]
 
+    def evidence(self, task: Any, image: ImageSource) -> Image.Image:
+        from foveal.data.modalities.images.evidence import evidence
+
+        return evidence(task, image)
+
     def explain(self, task: Any, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at. -1 is the last layer.
 

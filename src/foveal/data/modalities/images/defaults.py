@@ -61,6 +61,9 @@ def with_defaults(name: str, asked: Mapping[str, Any], backbone: Backbone | None
     elif backbone.is_mae and not segmenting:  # Its class token was never trained to sum up the image.
         # A mean that takes in the prompts weighs them more in a window than in the whole image.
         defaults = overlay(defaults, {"arch.pool": "patch_prompt_mean" if paper else "patch_mean"})
+    if backbone and given.task == "classify" and not (given.model or given.backbone or paper):
+        depth = backbone.vit.shape.depth
+        defaults = overlay(defaults, {"arch.taps": sorted({depth * n // 4 - 1 for n in (2, 3)} - {-1})})
     return overlay(overlay(defaults, asked), {"model": name})
 
 

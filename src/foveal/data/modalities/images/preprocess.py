@@ -107,6 +107,16 @@ class Preprocessing:
         height, width = max(1, round(height * scale)), max(1, round(width * scale))
         return (self.height - height) // 2, (self.width - width) // 2, height, width
 
+    def in_original(self, y: float, x: float, height: int, width: int) -> list[int]:
+        """The x and y, in an image of this size, of a place in the input."""
+        top, left, rows, columns = map(float, self.placement(height, width))
+        if self.fit == "crop":
+            scale = max(self.width / width, self.height / height) / self.crop_share
+            rows, columns = height * scale, width * scale
+            top, left = (self.height - rows) / 2, (self.width - columns) / 2
+        places = ((x - left) / columns, width), ((y - top) / rows, height)
+        return [min(max(0, int(fraction * side)), side - 1) for fraction, side in places]
+
     def load(self, source: ImageSource) -> Shaped[Tensor, "c h w"]:
         """On a scale of 0 to 255, in `dtype`."""
         return to_pixels(self.resize(self.open(source)))

@@ -63,7 +63,7 @@ def begin(job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) ->
             f"The adapt settings are for a backbone, and {name} has none. Leave out adapt.{min(needless)}."
         )
     unused = [key for key in ("epochs", "minutes", "lr", "batch_size") if key in asked]
-    if frozen and head == "classify" and unused:
+    if frozen and head == "classify" and unused and job.config.model == given.model:  # Not if the time chose it.
         console.say(f"Note: The linear probe is fitted exactly, so {' and '.join(unused)} will make no difference.")
 
     if has_deep_pixels(records):  # Their brightness is a measurement.
@@ -87,7 +87,7 @@ def begin(job: TrainingJob, data: Dataset, classes: Sequence[str], head: str) ->
     if not old or old.pretrained_cfg["label_names"] != list(classes):
         return config, preprocessing, model, True, new
     probe = isinstance(old, AdaptedModel) and not old.adapter_size() and isinstance(old.fc_norm, torch.nn.Identity)
-    fits = probe and old.global_pool == model.global_pool
+    fits = probe and (old.global_pool, old.embed_dim) == (model.global_pool, model.embed_dim)
     return config, preprocessing, model, new, new, old.head if fits else None
 
 

@@ -347,21 +347,34 @@ class ItemModality(Modality):
     def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
         raise NotImplementedError
 
+    def evidence(self, task: Any, source: Any, *, row: int = 1) -> Image.Image:
+        """By how strongly each element sways the predicted class."""
+        sample, inputs, result, part = self._explained(task, source, row)
+        weights = task.finite(task.model.influence(*inputs, label=task.classes.index(result["label"])))
+        caption = f"What sways the answer {result['label']} ({result['score']:.2f}){part}"
+        picture = self.attention_picture(sample, weights.float().cpu().numpy(), caption, "gradient")
+        picture.info["result"] = result
+        return picture
+
+    def _explained(self, task: Any, source: Any, row: int) -> tuple[Coded, Any, dict[str, Any], str]:
+        """As much of the input as the model reads at once, its tensors, its result, and how much that is in words."""
+        name, items = self._row(source, checked(row, int, "row"))
+        (result,), length = task.answers([name], items), items.coded[0].length
+        sample, device = items.sample(items.views(0)[0]), next(task.model.parameters()).device
+        inputs = [x if x is None else x.to(device) for x in padded([sample]).args]
+        return sample, inputs, result, f", {sample.length:,} of {length:,} points" if sample.length < length else ""
+
     @torch.no_grad()
     def explain(self, task: Any, source: Any, *, row: int = 1, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at, in the `row`-th input of `source`, as far as it reads at once.
 
         -1 is the last layer, and a tree head counts as one. `info["result"]` holds what `predict` gives.
         """
-        name, items = self._row(source, checked(row, int, "row"))
-        model, (result,), length = task.model, task.answers([name], items), items.coded[0].length
-        sample, device = items.sample(items.views(0)[0]), next(model.parameters()).device
-        inputs: Any = [x if x is None else x.to(device) for x in padded([sample]).args]
-        part = f", {sample.length:,} of {length:,} points" if sample.length < length else ""
+        (sample, inputs, result, part), model = self._explained(task, source, row), task.model
         if hasattr(model.trunk, "attention_maps"):
             maps = [(weights, "latent") for weights in model.attention_maps(*inputs)]
             if isinstance(model.head, TreeHead):
-                chosen = torch.linspace(0, sample.length - 1, min(_QUERIES, sample.length)).long().to(device)
+                chosen = torch.linspace(0, sample.length - 1, min(_QUERIES, sample.length)).long().to(inputs[0].device)
                 maps.append((model.head.attention_map(model.trunk(model.tokens(*inputs)).tokens, chosen), "query"))
             captions = {
                 i: x + ": the tree head" * (maps[i][1] == "query") for i, x in captions_of(len(maps), layer).items()

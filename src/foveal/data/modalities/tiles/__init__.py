@@ -49,7 +49,7 @@ class Tiles(Images):
             config, model=name, bands=plain.bands, input=plain.input, backbone=tower.describe()["backbone"]["name"]
         )
         config = replace(config, image_size=config.image_size or backbone.fixed_size)
-        model = TileClassifier(tower, len(data.counts("train")), aggregators=TILE_MODELS[name])
+        model = TileClassifier(tower, len(data.class_counts("train")), aggregators=TILE_MODELS[name])
         return cls(frame, config), model.to(job.device).eval()
 
     def at_scale(self, scale: float, model: TileClassifier, records: Sequence[Record]) -> Self:

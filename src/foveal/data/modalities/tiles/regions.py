@@ -24,15 +24,19 @@ class Evidence(NamedTuple):
     label: int
     regions: list[Region]  # The most decisive first.
     heat: np.ndarray  # Such a probability for each patch, or the greatest for each few. NaN where none was read.
+    peak: list[int]  # The x and y of the strongest patch's centre.
 
 
 @torch.no_grad()
-def find_evidence(probe: TopKProbe, bag: Bag, image_logits: Tensor) -> Evidence:
-    """For the likeliest class that has a look of its own: in a sound part, for the defect that comes nearest."""
+def find_evidence(probe: TopKProbe, bag: Bag, image_logits: Tensor, *, alone: bool = False) -> Evidence:
+    """For the likeliest class that has a look of its own: in a sound part, for the defect that comes nearest.
+
+    With several labels a class stands `alone`, and has no rivals.
+    """
     logits = probe(bag.features.to(probe.weight)).float().cpu()
     label = int(image_logits.where(probe.is_visible.cpu(), -torch.inf).argmax())
     rivals = logits if probe.top is None else probe.pool(logits[None], torch.ones(1, len(logits), dtype=torch.bool))
-    margins = logits[:, label] - rivals.index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
+    margins = logits[:, label] - (0 if alone else rivals.index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1))
 
     regions, left, usual = list[Region](), torch.ones(len(margins), dtype=torch.bool), margins.median()
     while left.any() and len(regions) < _REGIONS:
@@ -50,4 +54,9 @@ def find_evidence(probe: TopKProbe, bag: Bag, image_logits: Tensor) -> Evidence:
     heat = torch.full((int(shape.prod()),), torch.nan)
     heat.scatter_reduce_(0, row * shape[1] + column, margins.sigmoid(), "amax", include_self=False)
     first, *others = sorted(regions, key=lambda x: -x.score)
-    return Evidence(label, [first, *(x for x in others if x.score >= _LEAST_SCORE)], heat.view(*shape.tolist()).numpy())
+    left_edge, top, right, bottom = bag.grid.box(
+        *(place := bag.places[margins.argmax()]).tolist(), *(place + 1).tolist()
+    )
+    regions = [first, *(x for x in others if x.score >= _LEAST_SCORE)]
+    centre = [round((left_edge + right) / 2), round((top + bottom) / 2)]
+    return Evidence(label, regions, heat.view(*shape.tolist()).numpy(), centre)
