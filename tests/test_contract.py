@@ -241,6 +241,9 @@ def test_explain_draws_an_input_or_says_what_does(case, capsys, tmp_path):
     drawn = predictor.explain(source, **{} if is_one else {"layer": -1})
     assert all(isinstance(x, Image.Image) for x in ([drawn] if is_one else drawn.values()))
     paths = call(capsys, "explain", case.run.folder, source, "--out", tmp_path).out.splitlines()
+    if case.task == "classify" and not is_one:
+        assert [path.rpartition("-")[2] for path in paths] == ["evidence.png"]
+        paths = call(capsys, "explain", case.run.folder, source, "--attention", "--out", tmp_path).out.splitlines()
     assert len(paths) == (1 if is_one else 3 if case.name == "activity" or "backbone" in case.options else 2)
     assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in paths)
 

@@ -62,7 +62,7 @@ def test_eval_counts_the_images_that_chose_the_model(cli, run, stripes, tmp_path
 
 
 def test_explain_prints_its_pictures(cli, run, stripes):
-    paths = cli("explain", run.folder, stripes / "test" / "down" / "1-0.png", "--out", "x").out.split()
+    paths = cli("explain", run.folder, stripes / "test" / "down" / "1-0.png", "--attention", "--out", "x").out.split()
     assert [path[2:] for path in paths] == ["down-1-0-layer0.png", "down-1-0-layer1.png"]
     with Image.open(paths[0]) as picture:
         assert picture.width > 400

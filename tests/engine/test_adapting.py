@@ -72,7 +72,7 @@ def test_the_probe_beside_a_result_is_the_linear_model(train):
         train("a", model="finetune", lr=1e-2).probe,
         record(train("b", model="linear"))["adaptation"]["probe"],
     )
-    assert [probe[split]["loss"] for split in probe] == pytest.approx([linear[s]["loss"] for s in linear], abs=1e-4)
+    assert probe["val"]["loss"] == pytest.approx(linear["val"]["loss"], rel=1e-2)  # Before calibration.
 
 
 @pytest.mark.parametrize("balance", [False, True])

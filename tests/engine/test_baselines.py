@@ -281,7 +281,8 @@ def test_a_saved_baseline_starts_a_run_of_the_model_that_it_beat(beaten, tmp_pat
     assert not more.baseline_saved
     assert read(more.folder, "config.json")["model"]["name"] == read(run.folder, "config.json")["baseline_of"]
     if BEATEN[name][1] == PROBE:  # It goes on from the probe's head.
-        assert_close(*([x for key, x in weights(y).items() if "head." in key and "weight" in key] for y in (more, run)))
+        heads = ([x for key, x in weights(y).items() if "head." in key and "weight" in key] for y in (more, run))
+        assert_close(*([x / x.norm() for x in head] for head in heads))  # Calibration scales it.
 
 
 def test_a_stopped_run_resumes_to_the_same_baseline(beaten, tmp_path):

@@ -45,7 +45,7 @@ def test_evaluate_matches_classes_by_name(run, stripes, tmp_path):
 
 def test_explain_draws_the_layers_asked_for(run, stripes):
     predictor, path = foveal.load(run), stripes / "test" / "down" / "1-0.png"
-    sheets = predictor.explain(path)
+    sheets = predictor.explain(path, attention=True)
     assert list(sheets) == [0, 1]
     assert predictor.explain(path, layer=-1) == {1: sheets[1]}
     with pytest.raises(ConfigError, match="layers 0 to 1"):

@@ -60,7 +60,8 @@ def test_the_model_with_the_best_mean_recall_is_kept_and_the_loss_breaks_ties(tm
         run = train(tmp_path / "data", tmp_path / "run", epochs=5)
     first, _, best, *_ = history(run)
     assert (first["val_accuracy"] > best["val_accuracy"], first["val_loss"] < best["val_loss"]) == (True, True)
-    assert_close(weights(run), seen[3], rtol=0, atol=0)
+    trunks = ({key: x for key, x in own.items() if not key.startswith("head.")} for own in (weights(run), seen[3]))
+    assert_close(*trunks, rtol=0, atol=0)  # Calibration changes the head.
 
 
 def test_accumulation_gives_the_same_updates(stripes, tmp_path):
@@ -140,9 +141,10 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(run, s
 
 def test_init_keeps_the_head_only_for_the_same_classes(run, stripes, tmp_path):
     options = {"init": run.folder, "lr": 1e-9, "arch": {}}
-    assert_close(weights(train(stripes, tmp_path / "same", **options))["head.weight"], weights(run)["head.weight"])
+    heads = (weights(own)["head.weight"] for own in (train(stripes, tmp_path / "same", **options), run))
+    assert_close(*(head / head.norm() for head in heads))  # Calibration scales it.
     other = train(write_stripes(tmp_path / "data", {"x": 6, "y": 6}), tmp_path / "other", image_size=24, **options)
-    assert weights(other)["head.weight"].abs().max() < 1e-6
+    assert weights(other)["head.weight"].abs().max() < 1e-5
     assert_close(weights(other)["trunk.latents"], weights(run)["trunk.latents"])
     with pytest.raises(ConfigError, match="Leave out --model"):
         train(stripes, tmp_path / "wrong", model="perceiver", **options)

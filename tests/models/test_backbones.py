@@ -62,7 +62,7 @@ def test_prompts_in_a_library_model_are_exported_and_explained(tmp_path):
     model, images = foveal.add_prompts(backbone, "gapt", num_classes=3).eval(), torch.randn(5, 3, 16, 16)
     (file,) = foveal.export(foveal.save(model, tmp_path / "model"), format="pt2")
     assert_close(torch.export.load(file.path).module()(images), model(images), **CLOSE)
-    assert list(foveal.load(tmp_path / "model").explain(Image.new("RGB", (16, 16)))) == [0]
+    assert list(foveal.load(tmp_path / "model").explain(Image.new("RGB", (16, 16)), attention=True)) == [0]
 
 
 def test_a_convolutional_net_has_no_prompts_and_no_maps():
@@ -176,3 +176,21 @@ def test_a_hook_that_only_watches_is_called_and_one_that_is_gone_is_missed(tmp_p
 def test_what_is_no_image_encoder_is_refused(make):
     with pytest.raises(ModelError, match=r"cannot be a backbone.*Use a timm model"):
         foveal.add_prompts(make())
+
+
+@pytest.mark.parametrize("name", ["dinov2", "siglip", "beit"])
+def test_taps_add_the_mean_patch_of_earlier_blocks(name):
+    source, images = BACKBONES[name](), torch.randn(2, 3, 16, 16)
+    plain, tapped = (foveal.add_prompts(source, "linear", num_classes=0, taps=taps).eval() for taps in ((), (0,)))
+    (patches,) = plain.trunk(images, layers=[0]).layers
+    wanted = torch.cat([plain(images), torch.nn.functional.layer_norm(patches, patches.shape[2:]).mean(1)], 1)
+    torch.testing.assert_close(tapped(images), wanted)
+    torch.testing.assert_close(tapped.forward_head(tapped.forward_features(images)), wanted)
+    with pytest.raises(foveal.FovealError, match="taps must be blocks"):
+        foveal.add_prompts(source, "linear", taps=(plain.depth - 1,))
+
+
+@pytest.mark.parametrize("name", ["dinov2", "beit"])
+def test_lora_can_skip_the_first_blocks(name):
+    sizes = [foveal.add_prompts(BACKBONES[name](), "lora", skip=skip) for skip in (0, 1)]
+    assert sizes[1].adapter_size() * sizes[0].depth == sizes[0].adapter_size() * (sizes[0].depth - 1)

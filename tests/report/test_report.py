@@ -65,7 +65,7 @@ def test_the_test_split_leads_when_there_is_one():
 def test_81_classes_are_shown_whole():
     matrix = np.random.default_rng(0).integers(3, size=(81, 81))
     rows = Page(report(scores={"val": make_scores([f"c{i}" for i in range(81)], matrix)})).rows["confusion"]
-    assert [[int(cell or 0) for cell in row[1:]] for row in rows[1:82]] == matrix.tolist()
+    assert [[int(cell or 0) for cell in row[1:]] for row in rows[-81:]] == matrix.tolist()
 
 
 def test_1000_classes_give_an_excerpt_that_accounts_for_every_image():

@@ -22,6 +22,7 @@ from foveal.report.regression import regression_report
 from foveal.report.scatter import Coordinate, PredictionGrid, TreePath, draw_tree_path, drawable
 from foveal.report.segmentation import Comparison, segmentation_report
 from foveal.report.series import series_attention
+from foveal.report.verdict import Verdict
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -39,6 +40,8 @@ def classify(x, header):
     counts = {"backbone": 1, "trained": 1, "method": 1, "head": 0}
     adaptation = {"backbone": NAME, "method": "gapt", "parameters": counts, "refitted": False, "forgetting": x}
     return classification_report(
+        verdict=Verdict([NAME], [NAME]),
+        wrong=1,
         **header,
         scores={"val": scores, "test": scores},
         train_counts={NAME: 1},

@@ -18,6 +18,8 @@ FAST = {
     "mae": lambda: from_transformers("ViTMAE", "ForPreTraining", decoder_hidden_size=16, decoder_num_hidden_layers=1),
     "deit": lambda: from_transformers("DeiT", "ForImageClassificationWithTeacher"),
     "clip": lambda: two_towers("CLIP"),
+    "siglip": lambda: two_towers("Siglip"),
+    "siglip classifier": lambda: two_towers("Siglip", "ForImageClassification"),
     "clip tower": lambda: from_transformers("CLIPVision", "ModelWithProjection"),
     "timm": lambda: from_timm(**ANY_SIZE),
     "timm with registers": lambda: from_timm("vit_small_patch14_reg4_dinov2", **ANY_SIZE),
@@ -29,8 +31,6 @@ FAST = {
 }
 WITH_TOKENS = {
     "dinov3": lambda: from_transformers("DINOv3ViT", num_register_tokens=2),
-    "siglip": lambda: two_towers("Siglip"),
-    "siglip classifier": lambda: two_towers("Siglip", "ForImageClassification"),
     "siglip2": lambda: two_towers("Siglip2"),
     "beit": lambda: from_transformers("Beit", use_relative_position_bias=True),
     "timm siglip": lambda: from_timm("vit_base_patch16_siglip_224", **ANY_SIZE),

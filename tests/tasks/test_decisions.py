@@ -212,29 +212,33 @@ def test_a_run_that_stops_in_a_later_fold_resumes_to_the_same_end(tmp_path):
         assert (resumed.folder / name).read_bytes() == (whole.folder / name).read_bytes()
 
 
-def spotted(random, spot):
-    pixels = random.integers(60, 120, (32, 64), dtype=np.uint8)
-    if spot:
-        pixels[spot[1] - 3 : spot[1] + 3, spot[0] - 3 : spot[0] + 3] = 255
-    return pixels
+class Brightest(torch.nn.Module):
+    """The brighter an image's brightest place, the more worn it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(1, 2)
+        self.head.load_state_dict({"weight": torch.tensor([[0.0], [3]]), "bias": torch.zeros(2)})
+
+    def forward(self, images):
+        return self.head(torch.nn.functional.avg_pool2d(images.mean(1), 3, 1).amax((1, 2))[:, None])
 
 
-@pytest.mark.usefixtures("no_charts")
-def test_the_evidence_peaks_on_what_decides(probe, tmp_path, capsys):
-    random = np.random.default_rng(0)
-    for index in range(120):
-        (folder := tmp_path / "data" / ("plain", "spot")[index % 2]).mkdir(parents=True, exist_ok=True)
-        spot = index % 2 and (random.integers(4, 60), random.integers(4, 28))
-        Image.fromarray(spotted(random, spot)).save(folder / f"{index}.png")
-    options = probe | {"image_size": 48, "arch": {"pool": "patch_mean"}}  # So the image is shrunk and padded.
-    predictor = foveal.load(run := foveal.train(tmp_path / "data", out=tmp_path / "run", **options))
-    for spot in ((8, 8), (50, 24), (30, 16)):
-        info = predictor.explain(pixels := spotted(random, spot))["evidence"].info
+@pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
+def test_the_evidence_peaks_on_what_decides(stripes, probe, tmp_path, fit):
+    predictor = foveal.load(foveal.train(stripes, out=tmp_path, input={"fit": fit}, **probe | {"image_size": 64}))
+    predictor.model = Brightest()
+    for x, y in ((36, 14), (90, 60), (60, 40)):
+        pixels = np.random.default_rng(0).integers(60, 120, (80, 120), dtype=np.uint8)
+        pixels[y - 3 : y + 3, x - 3 : x + 3] = 255
+        info = predictor.explain(pixels)["evidence"].info
         assert info["result"] == predictor.predict(pixels)[0]
-        assert (info["result"]["label"], info["peak"]) == ("spot", pytest.approx(spot, abs=7))
-    for flags, endings in (((), ["evidence"]), (("--attention",), ["layer0", "layer1", "layer2"])):
-        printed = call(capsys, "explain", run.folder, tmp_path / "data/spot/1.png", "--out", tmp_path / "e", *flags)
-        assert [line.removesuffix(".png").rpartition("-")[2] for line in printed.out.splitlines()] == endings
+        assert info["peak"] == pytest.approx([x, y], abs=6)
+
+
+def test_training_on_from_a_model_does_not_add_the_shares_twice(plain, parts, tmp_path):
+    again = foveal.train(parts, out=tmp_path, init=plain.folder, input={"val_fraction": 0.3}, quiet=True)
+    assert answers(again, parts)[0] == pytest.approx(answers(plain, parts)[0], abs=1e-3)
 
 
 def test_the_report_leads_with_the_verdict(plain):

@@ -244,9 +244,9 @@ def explain(
 ) -> None:
     if len(inputs) > 1 or not (inputs or flags):
         raise ConfigError(_ONE_INPUT)
+    check_folder(Path(out))
     if out.lower().endswith(_MEANT_AS_A_FILE) and not os.path.isdir(out):
         raise ConfigError(f"--out must be a folder, in which the pictures are named after the input; got {out}.")
-    check_folder(Path(out))
     opened = _Model(model, inputs, flags)
     sources, options = opened.parse(inputs, flags, opened.task.explain, opened.modality.explain)
     if len(sources) != 1:

@@ -1,5 +1,6 @@
 """An image under one heat map of the evidence. A large one is above its decisive regions at full resolution."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,8 +37,9 @@ def evidence_map(picture: Image.Image, falls: np.ndarray, label: str, caption: s
     picture = picture.convert("RGB").resize([max(1, round(x * scale)) for x in picture.size], Image.Resampling.BICUBIC)
     level = falls.clip(0) / max(float(falls.max()), _LEAST_FALL)
     tiles = [(picture, "as the model sees it", ""), (heated(picture, level**1.5, []), "evidence", "")]
+    factor = math.exp(min(float(falls.max()), 20))
     words = (
-        f"Blurring the reddest place lowers the odds of {shortened(label, 14, 400)} by {-np.expm1(-falls.max()):.0%}."
+        f"The reddest place makes the odds of {shortened(label, 14, 400)} {factor:,.{int(factor < 10)}f} times as high."
     )
     if falls.max() < _LEAST_FALL:
         words = f"No one place decides: the evidence for {shortened(label, 14, 400)} is spread over the image."

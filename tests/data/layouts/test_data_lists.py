@@ -179,7 +179,7 @@ def test_fgvc_lists_share_one_numbering_though_a_split_lacks_a_class(tmp_path):
     ("text", "message"),
     [
         ('{\n"a.jpg": 1,\n"b.jpg" 2}', "Expecting ':'"),
-        ('{"a.jpg": 1, "b.jpg": [2, 3]}', "the label of b.jpg is not one number or name"),
+        ('{"a.jpg": 1, "b.jpg": [2, [3]]}', "the label of b.jpg is no number, name or list"),
         ('{"a.jpg": 1, "b.jpg": null}', "b.jpg has no label"),
         ('{"images": [], "annotations": []}', "names no image files"),
         ("[" * 100_000, "nested too deeply"),

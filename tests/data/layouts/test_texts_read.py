@@ -188,7 +188,7 @@ def test_retrieval_pairs_are_decoded(tmp_path, monkeypatch):
         ("a.csv", 'label,text\n1,"open\n0,next', "line 2: a quote is left open"),
         ("a.csv", "text,label,split\na,b,fold1", "line 2, column 'split': 'fold1'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": ', "line 2"),
-        ("a.jsonl", '{"text": "a", "label": [1]}', "'label' holds a list"),
+        ("a.jsonl", '{"text": "a", "label": [[1]]}', "'label' holds a list"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
         ("a.tsv", "1.0\tA\tB\tb'one'\tb'cut sho", "line 1 .* whole bytes literals"),
         ("a.tsv", "1.0\tA\tB\tb'one'\tb'\\x4'", "whole bytes literals"),
@@ -259,8 +259,8 @@ def test_one_hot_columns_name_the_classes(tmp_path):
     assert has_texts(path)
     assert found(data) == [("Vote", "news"), ("Goal", "sport"), ("Race", "sport")]
     assert found(read_texts(path, **data.meta.columns)) == found(data)
-    with pytest.raises(DatasetError, match="holds the labels"):
-        read_texts(write(path, "text,news,sport\nVote,1,0\nGoal,1,1\n"))
+    several = read_texts(write(path, "text,news,sport\nVote,1,0\nGoal,1,1\nRain,0,0\n"))
+    assert found(several) == [("Vote", "news"), ("Goal", "news;sport"), ("Rain", "(none)")]
 
 
 @pytest.mark.parametrize(("negative", "splits"), [("0", ["train"]), ("-1", ["train", "test"])])

@@ -60,9 +60,8 @@ class Classifying(ProbedTask):
     @classmethod
     def restore(cls, saved: SavedFolder, modality: type[Modality], **options: Any) -> Self:
         task = super().restore(saved, modality, **options)
+        task.follow(saved_rule(saved, len(task.classes)))
         with saved.reading():
-            task.follow(from_dict(Rule, saved.config.get("decisions", {}), "decisions."))
-            task.rule.require_classes(len(task.classes))
             if packed := checked(saved.config.get("familiarity"), str | None, "familiarity"):
                 task.familiarity = Familiarity.unpacked(packed)
         if found := task.last_layer():  # For `foveal.save`. A new head starts without it.
@@ -241,6 +240,12 @@ class Classifying(ProbedTask):
             raise ModelError(
                 f"{self.origin} has no classifier head. Give it one with `foveal train DATA --init {self.origin}`."
             )
+
+
+def saved_rule(saved: SavedFolder, num_classes: int) -> Rule:
+    with saved.reading():
+        (rule := from_dict(Rule, saved.config.get("decisions", {}), "decisions.")).require_classes(num_classes)
+    return rule
 
 
 def marks_of(labels: Sequence[str], classes: Sequence[str]) -> Tensor:

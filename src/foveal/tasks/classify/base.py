@@ -19,10 +19,12 @@ from foveal.data.modalities import Modality
 from foveal.data.modalities.images.views import Views
 from foveal.errors import ConfigError
 from foveal.models.defocus.classifier import loss_terms
+from foveal.models.last_layer import rescale
 from foveal.models.precision import FEWEST_DECISIONS, Outputs, packing_for
+from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, Outcome, Scores, headline_split
 from foveal.tasks.classify import metrics, probe
-from foveal.tasks.classify.answering import marks_of
+from foveal.tasks.classify.answering import marks_of, saved_rule
 from foveal.tasks.classify.decisions import Rule
 from foveal.tasks.classify.finishing import MAX_DESCRIBED, Finishing
 from foveal.tasks.probing import evenly
@@ -66,7 +68,15 @@ class BaseClassification(Finishing):
     def create(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Self:
         task = super().create(with_own_defaults(job, data), data, modality)
         task.trains = not (task.adapting and task.model.adapter.frozen)
+        if job.init and job.init.config.get("classes") == task.classes:
+            task._forget_shares(job.init)
         return task
+
+    def _forget_shares(self, init: SavedFolder) -> None:
+        """Its head goes on training with the classes drawn equally often, and is calibrated again afterwards."""
+        own = None if self.start.new_head else self.last_layer()
+        for layer in filter(None, (self.start.earlier_probe, own and own[1])):
+            rescale(layer, 1.0, -torch.tensor(saved_rule(init, len(self.classes)).offsets or 0.0))
 
     def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
         super().bind(job, data, splits).follow(Rule(data.multi_label))

@@ -23,7 +23,8 @@ from foveal.tasks.classify.tiled import TiledClassification
 
 _LEAST_SHRINKING = 4  # Along a side. Below this, tiles are not tried.
 _FEWEST, _SHOTS = 160, 5  # The images on which backbones are compared: in all, or for each class if that is more.
-_PERFECT = 0.04  # A loss that leaves a larger backbone nothing to gain.
+_PERFECT = 0.08  # A loss that leaves a larger backbone nothing to gain.
+_TRAINED = 0.9, 0.03  # The factor and the amount by which training is expected to lower the small one's.
 # Whoever gives one of these has a model of whole images in mind.
 _FOR_WHOLE_IMAGES = "arch.", "augment.", "adapt.", "input.fit"
 
@@ -82,7 +83,7 @@ class ImageClassification(BaseClassification):
         return tiled
 
     def _larger_if_better(self, job: TrainingJob) -> "ImageClassification | None":
-        """Better is a lower loss of the linear probe, cross-validated on a few training images of each class."""
+        """Better is a clearly lower loss of the linear probe, cross-validated on a few training images of each class."""
         if not (planned := recipe.large(job, self.data, self.model.passes)):
             return None
         rows, folds = scales.spread_in_folds(job, self.data, self.modality, max(_FEWEST, _SHOTS * len(self.classes)))
@@ -107,7 +108,7 @@ class ImageClassification(BaseClassification):
             theirs = loss_of(larger)
             found = f"{self.config.backbone} {own:.3f}, {larger.config.backbone} {theirs:.3f}"
             job.state["backbones"] = f"Cross-validated loss on {len(rows):,} images: {found}"
-        return larger if not can_tell or theirs < own else None
+        return larger if not can_tell or theirs < own * _TRAINED[0] - _TRAINED[1] else None
 
 
 def _asks_for_tiles(job: TrainingJob) -> bool:

@@ -142,10 +142,10 @@ def _marked(table: ImageList, classes: dict[int, str], several: bool | None) -> 
     marks, names = np.array([to_marks(table.cells(x)) for x in classes], bool), np.array([*classes.values()], object)
     if not len(rows := np.flatnonzero(marks.sum(0) > 1)):
         return np.where(marks.any(0), names[marks.argmax(0)], "").tolist()
-    if several is False:
+    if several is False or (several is None and len(rows) < max(2, len(table.rows) / 100)):  # So few are slips.
         raise DatasetError(
-            f"{table.file}: {table.names()[rows[0]][:200]} is marked as {format_names(names[marks[:, rows[0]]])}, and "
-            "here an image has only one class. Mark one, or train with --multi-label true."
+            f"{table.file}: {table.names()[rows[0]][:200]} is marked as {format_names(names[marks[:, rows[0]]])}, "
+            "though an image is to have only one class. Mark one, or train with --multi-label true."
         )
     return [joined(names[row]) if row.any() else "" for row in marks.T]
 

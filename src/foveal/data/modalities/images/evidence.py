@@ -4,6 +4,7 @@ It asks nothing of a model but its answers, so it holds for any backbone, and sh
 """
 
 import math
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,15 @@ from torch import Tensor
 from foveal.data.dataset import Record
 from foveal.data.io.images.decoding import ImageSource
 from foveal.data.modalities.images.image_set import ImageSet
-from foveal.data.modalities.images.sources import expand
-from foveal.errors import DatasetError
 from foveal.report.regions import evidence_map
-from foveal.text import counted, printable
+from foveal.text import printable
 
 _CELLS, _SPAN, _SHOWN_SIDE = 9, 2, 600  # Along the side of a square image; and along that of a window.
 
 
-def evidence(task: Any, image: ImageSource) -> Image.Image:
-    """`info` has the "result" of `predict`, the "evidence" for each cell of the input, and the "peak" in the image."""
-    if len(sources := list(expand(image))) != 1:
-        raise DatasetError(f"Give one image to explain, not {counted(len(sources), 'image')}.")
-    ((name, source),), frame = sources, task.modality.preprocessing
+def evidence(task: Any, source: ImageSource) -> Image.Image:
+    """`info` has the "result" of `predict`, the "evidence" for each pixel of the input, and the "peak" in the image."""
+    name, frame = printable(source) if isinstance(source, str | PathLike) else 0, task.modality.preprocessing
     whole, (height, width) = ImageSet([Record(source)], None, frame), frame.open_with_size(source)[1]
     whole.cache = frame.load(source)[None]
     (result,) = task.answers([name], whole)
@@ -42,17 +39,16 @@ def evidence(task: Any, image: ImageSource) -> Image.Image:
         return logits[:, label] - rivals
 
     falls = occlusion(whole.cache[0].float(), log_odds)
-    sides = torch.tensor([frame.height, frame.width])
-    centre = (torch.stack(torch.unravel_index(falls.argmax(), falls.shape)) + 0.5) / torch.tensor(falls.shape) * sides
+    y, x = divmod(int(falls.argmax()), frame.width)
     title = printable(Path(name).name) if isinstance(name, str) else "The image"
     shown = frame.enlarged(source, _SHOWN_SIDE)
     figure = evidence_map(shown, falls.numpy(), result["label"], f"{title}: {result['label']} ({result['score']:.2f})")
-    figure.info.update(result=result, evidence=falls.numpy(), peak=frame.in_original(*centre.tolist(), height, width))
+    figure.info.update(result=result, evidence=falls.numpy(), peak=frame.in_original(y + 0.5, x + 0.5, height, width))
     return figure
 
 
-def occlusion(pixels: Float[Tensor, "c h w"], log_odds: Any) -> Float[Tensor, "rows columns"]:
-    """For each cell, the mean fall in `log_odds` over the windows that hide it."""
+def occlusion(pixels: Float[Tensor, "c h w"], log_odds: Any) -> Float[Tensor, "h w"]:
+    """For each place, the mean fall in `log_odds` over the windows that hide it, beyond what any blur costs."""
     size = pixels.shape[1:]
     rows, columns = (max(1, min(side // 2, round(_CELLS * side / math.sqrt(math.prod(size))), 40)) for side in size)
     coarse = F.interpolate(pixels[None], (-(-rows // 3), -(-columns // 3)), mode="bilinear", antialias=True)
@@ -61,4 +57,5 @@ def occlusion(pixels: Float[Tensor, "c h w"], log_odds: Any) -> Float[Tensor, "r
     windows = F.max_pool2d(torch.eye(math.prod(places)).view(-1, 1, *places), _SPAN, 1)
     hidden = (pixels.lerp(blurred, F.interpolate(part, size, mode="bilinear")) for part in windows.split(16))
     falls = log_odds(pixels[None]) - torch.cat([log_odds(part) for part in hidden])
-    return F.avg_pool2d(falls.view(1, *places), _SPAN, 1)[0]
+    cells = F.avg_pool2d(falls.view(1, 1, *places), _SPAN, 1)
+    return F.interpolate(cells - cells.median().clamp(min=0), size, mode="bicubic")[0, 0]
