@@ -17,13 +17,14 @@ from foveal.models.tiles.classifier import TILE_MODELS
 from foveal.models.tiles.probe import fit_pooled
 from foveal.parallel import world
 from foveal.registry import ADAPTERS
-from foveal.tasks.classify import probe, recipe, scales
+from foveal.tasks.classify import metrics, probe, recipe, scales
 from foveal.tasks.classify.base import BaseClassification
+from foveal.tasks.classify.calibration import fit_calibration
 from foveal.tasks.classify.tiled import TiledClassification
 
 _LEAST_SHRINKING = 4  # Along a side. Below this, tiles are not tried.
 _FEWEST, _SHOTS = 160, 5  # The images on which backbones are compared: in all, or for each class if that is more.
-_PERFECT = 0.08  # A loss that leaves a larger backbone nothing to gain.
+_PERFECT = 0.06  # A loss that leaves a larger backbone nothing to gain.
 _TRAINED = 0.9, 0.03  # The factor and the amount by which training is expected to lower the small one's.
 # Whoever gives one of these has a model of whole images in mind.
 _FOR_WHOLE_IMAGES = "arch.", "augment.", "adapt.", "input.fit"
@@ -83,17 +84,23 @@ class ImageClassification(BaseClassification):
         return tiled
 
     def _larger_if_better(self, job: TrainingJob) -> "ImageClassification | None":
-        """Better is a clearly lower loss of the linear probe, cross-validated on a few training images of each class."""
+        """Better is a clearly lower loss of the linear probe, cross-validated on a few images of each class."""
         if not (planned := recipe.large(job, self.data, self.model.passes)):
             return None
         rows, folds = scales.spread_in_folds(job, self.data, self.modality, max(_FEWEST, _SHOTS * len(self.classes)))
 
-        def loss_of(task: ImageClassification) -> float:
+        def tried(task: ImageClassification) -> tuple[float, float]:
+            """The loss, and the task's metric. Every process goes by the main one's."""
             features = probe.Features(task._probed().values[rows], task.truth(task.splits["train"])[rows])
-            return world.current().all_gather(fit_pooled(features, folds, len(self.classes)).loss)[0]
+            logits = fit_pooled(features, folds, len(self.classes)).held_out
+            calibration = fit_calibration(logits, features.targets, self.shares(), balanced=False)
+            scores = task.summary(
+                metrics.score(metrics.predictions_of(calibration(logits), features.targets), self.classes)
+            )
+            return world.current().all_gather([scores["loss"], scores[self.metric.key]])[0]
 
         can_tell = bool(folds.max() > 0)
-        if can_tell and (own := loss_of(self)) < _PERFECT and len(rows) >= _FEWEST:
+        if can_tell and (own := tried(self))[0] < _PERFECT and len(rows) >= _FEWEST:
             return None
         job.console.say("Trying a larger backbone. Its first use downloads 1.4 GB, and --backbone names another.")
         try:
@@ -104,11 +111,15 @@ class ImageClassification(BaseClassification):
                 f"The larger backbone, which is often better, was not tried. {error.__cause__}"
             )
             return None
-        if can_tell:
-            theirs = loss_of(larger)
-            found = f"{self.config.backbone} {own:.3f}, {larger.config.backbone} {theirs:.3f}"
-            job.state["backbones"] = f"Cross-validated loss on {len(rows):,} images: {found}"
-        return larger if not can_tell or theirs < own * _TRAINED[0] - _TRAINED[1] else None
+        if not can_tell:
+            return larger
+        theirs = tried(larger)
+        job.state["backbones"] = (
+            f"Cross-validated on {len(rows):,} training images, a linear probe has a {self.metric.name} of {own[1]:.1%} "
+            f"(loss {own[0]:.2f}) on {self.config.backbone}, and {theirs[1]:.1%} ({theirs[0]:.2f}) on "
+            f"{larger.config.backbone}"
+        )
+        return larger if theirs[0] < own[0] * _TRAINED[0] - _TRAINED[1] else None
 
 
 def _asks_for_tiles(job: TrainingJob) -> bool:

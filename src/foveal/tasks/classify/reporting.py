@@ -34,11 +34,14 @@ def report(task: "BaseClassification", header: Any, outcome: Outcome, split: str
     augmented = task.modality.draw_augmented(task.batches, examples) if task.trains else []
     stated, true = found.claims()
     sure = None if several else (int((stated >= _SURE).sum()), int(true[stated >= _SURE].sum()))
-    facts = {"counts": task.data.class_counts("train"), "noun": noun, "sure": sure, "doubted": len(task.doubts)}
+    facts: Any = {"counts": task.data.class_counts("train"), "noun": noun, "sure": sure, "doubted": len(task.doubts)}
+    judged = verdict(header, results, baseline=_baseline(task, results, split), **facts)
+    if not task.trains and "backbones" in task.job.state:  # The small backbone was then its rival.
+        judged.summary.append(f"{task.job.state['backbones']}, which this model uses.")
     return classification_report(
         **header,
         noun=noun,
-        verdict=verdict(header, results, baseline=_baseline(task, results, split), **facts),
+        verdict=judged,
         train_counts=facts["counts"],
         adaptation=results["adaptation"],
         wrong=int(found.is_wrong.sum()),
