@@ -124,6 +124,7 @@ def test_the_saved_threshold_decides_and_its_cost_is_told(strict, plain, parts, 
     [
         ({"recall": "warn=0.9"}, "Did you mean worn"),
         ({"recall": "worn=99"}, "as in crack=0.99"),
+        ({"recall": "worn=0.9,worn=0.5"}, "twice"),
         ({"recall": "0.99"}, "as in crack=0.99"),
         ({"recall": {"worn": 0}}, "above 0"),
         ({"recall": "worn=0.9", "input": {"train_on_val": True}}, "not trained on"),
@@ -194,6 +195,9 @@ def test_folds_list_the_wrong_labels_and_set_the_threshold_from_every_case(probe
     (told,) = read(run, "scores.json")["thresholds"]
     assert (told["cases"], told["caught"]) == (41, sum(x["label"] == x["predicted"] == "down" for x in rows))
     assert read(run, "config.json")["decisions"]["thresholds"][1] == told["threshold"]
+    for number, fold in enumerate(run.folds, 1):
+        assert fold["accuracy"] == np.mean([x["label"] == x["predicted"] for x in rows if x["fold"] == str(number)])
+    assert all(row["likelier"] not in ("", row["label"]) for row in rows[:3])
     assert "down/wrong0-1.png" in Page(run.report.read_text()).text
     again = foveal.train(data, out=run.folder, overwrite=True, **probe)
     assert not (again.folder / "out_of_fold.csv").exists()
@@ -259,3 +263,23 @@ def test_the_report_warns_of_a_model_that_only_guesses(probe, tmp_path):
         Image.fromarray(random.integers(256, size=(16, 16), dtype=np.uint8)).save(folder / f"{index}.png")
     run = foveal.train(tmp_path / "data", out=tmp_path / "run", **probe)
     assert "Do not use it yet" in run.report.read_text()
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_a_threshold_needs_no_case_in_every_fold_and_outlives_init(probe, tmp_path):
+    data = write_stripes(tmp_path / "data", {"ok": 20, "crack": 2})
+    (config := tmp_path / "run.yaml").write_text("recall:\n  crack: 99%\nfolds: 4\n")
+    run = foveal.train(data, out=tmp_path / "run", config=config, **probe)
+    assert [(x["label"], x["cases"]) for x in read(run, "scores.json")["thresholds"]] == [("crack", 2)]
+    assert foveal.train(data, out=run.folder, recall={"crack": 0.99}, resume=True, quiet=True).folds == run.folds
+    more = foveal.train(data, out=tmp_path / "more", init=run.folder, quiet=True)
+    assert [x["target"] for x in more.scores["val"]["thresholds"]] == [0.99]
+
+
+def test_explain_takes_another_class(plain, parts):
+    predictor, image = foveal.load(plain), parts / "test/good/1.png"
+    good, worn = (predictor.explain(image, label=name)["evidence"].info for name in ("good", "worn"))
+    assert good["result"] == worn["result"] == predictor.predict(image)[0]
+    assert np.ptp(good["evidence"] + worn["evidence"]) < 1e-3 < np.ptp(good["evidence"])
+    with pytest.raises(ConfigError, match="Did you mean worn"):
+        predictor.explain(image, label="warn")

@@ -83,7 +83,7 @@ def test_predictions_and_scores_are_of_each_class(run, root):
         ("label", lambda i: ['"' + ", ".join(NAMES[i]) + '"']),
         ("labels", lambda i: [f'"{NAMES[i]}"']),
         (",".join(COLOURS), lambda i: [",".join(map(str, MARKS[i].astype(int)))]),
-        ("label", lambda i: NAMES[i] or ["(none)"]),
+        ("label", lambda i: NAMES[i] or [""]),
     ],
     ids=["bars", "commas", "python", "one-hot", "a row each"],
 )
@@ -178,3 +178,14 @@ def test_texts_have_them(tmp_path, form):
     assert predictor.classes == COLOURS
     assert predictor.evaluate(data, quiet=True)["ap"] == pytest.approx(run.scores["val"]["ap"])
     assert sorted(predictor.predict("@ %" * 4 + " item 7")[0]["labels"]) == ["blue", "red"]
+
+
+def test_numbered_columns_init_and_compare_keep_them(run, root, probe, tmp_path):
+    data = listed(root / "wide.csv", "label1,label2,label3", lambda i: [",".join((NAMES[i] + [""] * 3)[:3])])
+    with pytest.raises(DatasetError, match="add --multi-label true"):
+        foveal.train(data, out=tmp_path / "wide", **probe)
+    wide = foveal.train(data, out=tmp_path / "wide", multi_label=True, arch={"pool": "patch_mean"}, **probe)
+    assert [row["ap"] for row in foveal.compare([run, wide])] == [run.scores["test"]["ap"]] * 2
+    singles = listed(root / "singles.csv", "label", lambda i: NAMES[i] if len(NAMES[i]) == 1 else [])
+    more = foveal.train(singles, out=tmp_path / "more", init=run.folder, quiet=True)
+    assert (foveal.load(more).classes, "f1" in more.scores["test"]) == (COLOURS, True)

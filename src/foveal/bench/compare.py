@@ -51,6 +51,8 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
     firsts = [members[0].settings for members in groups.values()]
     if len(tasks := {settings["task"] for settings in firsts}) > 1:
         raise ConfigError(f"These runs have different tasks: {', '.join(sorted(tasks))}. Compare each kind apart.")
+    if len({tuple(members[0].scores) for members in groups.values()}) > 1:
+        raise ConfigError("Some of these runs give an input several labels, and some one. Compare each kind apart.")
     differing = {key for a in firsts for key in a if any(a[key] != b.get(key) for b in firsts)}
     differing -= {"seed", "model", "arch.img_size"}
     # Each method has a recipe of its own, which would bury the settings that tell two of its runs apart.
@@ -60,8 +62,10 @@ def compare(runs: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[d
 
 def metrics_of(run: Path) -> tuple[Metric, ...]:
     """The scores by which it is compared."""
-    task = TASKS[folder.read_config(run)["task"]]
-    return task.compared or (task.metric,)
+    task, record = TASKS[folder.read_config(run)["task"]], files.read_json(run / folder.SCORES)
+    with files.reading(run / folder.SCORES):
+        own = task.metric_of(record["scores"]["val"])
+    return tuple(own if metric == task.metric else metric for metric in task.compared) or (own,)
 
 
 def _differs_within_a_model(key: str, settings: list[dict[str, Any]]) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import foveal
 from foveal.cli.output import print_json, print_table, to_stderr, to_stdout
+from foveal.config.resolve import shown
 from foveal.text import format_names, one_line
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def _cells(row: Mapping[str, Any], metrics: Sequence[Metric]) -> dict[str, str]:
     marks = ["(baseline saved)" if beaten == count else f"(baseline saved in {beaten} of {count})"] * bool(beaten)
     return {
         "run": row["runs"][0] + (f" +{len(row['runs']) - 1}" if row["runs"][1:] else ""),
-        "model": " ".join([row["model"], *(f"{key}={value}" for key, value in row["settings"].items()), *marks]),
+        "model": " ".join([row["model"], *(f"{key}={shown(value)}" for key, value in row["settings"].items()), *marks]),
         "data": f"{row['data']['name']} {row['split']}",
         "seed": ",".join(map(str, row["seeds"])),
         **{x.name: _score(x, row[x.key], row[f"{x.key}_std"]) for x in metrics},

@@ -116,6 +116,8 @@ def _dotted(mapping: yaml.MappingNode, section: str = "") -> Iterator[tuple[str,
 
 
 def _text(key: str, node: yaml.Node) -> Any:
+    if key == "recall" and isinstance(node, yaml.MappingNode):
+        return [f"{name.value}={value.value}" for name, value in node.value]
     if isinstance(node, yaml.MappingNode):
         problem = unknown_name("section", key, _SECTIONS, listed=False)
         raise ConfigError(f"{problem} Check the name and the indentation.")

@@ -13,7 +13,7 @@ from foveal.config.training import SCOPES, SETTINGS, TrainConfig, flatten, overl
 from foveal.errors import ConfigError
 from foveal.registry import ADAPTERS
 
-__all__ = ["flatten", "requested", "require_applicable", "resumed", "what_is_learnt"]
+__all__ = ["flatten", "requested", "require_applicable", "resumed", "shown", "what_is_learnt"]
 
 _RUNTIME = {key for key, field in SETTINGS.items() if field.metadata.get("runtime")}
 _MOVABLE = {"backbone", "text_encoder"}  # Their fingerprints show whether they are the same.
@@ -27,8 +27,8 @@ def requested(config: str | PathLike[str] | None, options: Mapping[str, Any]) ->
     if "num_prompts" in base.get("arch", {}) and name in ADAPTERS and not ADAPTERS[name].uses_prompts:
         del base["arch"]["num_prompts"]  # So that a protocol can run its baselines.
     asked = overlay(base, given)
-    from_dict(TrainConfig, asked)
-    return asked
+    recall = from_dict(TrainConfig, asked).recall
+    return asked | ({"recall": recall} if "recall" in asked else {})  # As a dict it would pass for a section.
 
 
 def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> TrainConfig:
@@ -40,9 +40,9 @@ def resumed(saved: Mapping[str, Any], asked: Mapping[str, Any], out: Path) -> Tr
         if key in _RUNTIME or key in _MOVABLE:
             changes[key] = value
         elif new[key] is not None and _comparable(key, new[key]) != _comparable(key, old.get(key)):
-            was = f"without {key}" if old.get(key) is None else f"with {key} {old[key]}"
+            was = f"without {key}" if old.get(key) is None else f"with {key} {shown(old[key])}"
             raise ConfigError(
-                f"{out} was started {was}, so it cannot resume with {key} {new[key]}. Leave that out, "
+                f"{out} was started {was}, so it cannot resume with {key} {shown(new[key])}. Leave that out, "
                 f"or start a new run from its model with --init {out} and another --out."
             )
     return from_dict(TrainConfig, overlay(saved, changes))
@@ -69,3 +69,10 @@ def what_is_learnt(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _comparable(key: str, value: Any) -> Any:
     return (value, value) if key == "image_size" and isinstance(value, int) else value
+
+
+def shown(value: Any) -> str:
+    """A setting's value, as its flag takes it."""
+    if isinstance(value, tuple | list) and all(isinstance(x, str) for x in value):
+        return ",".join(value)
+    return f"{value:.10g}" if isinstance(value, float) and not value.is_integer() else str(value)

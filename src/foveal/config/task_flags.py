@@ -21,6 +21,7 @@ TASK_FLAGS = [
     (_READERS, "--budget", "X", "For images in tiles: read only this fraction of them, chosen from a coarse view."),
     ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),
     ("explain", "--row", "N", "Which series, text or row of the file, counted from 1. Default: 1."),
+    ("explain", "--label", "CLASS", "For a classifier: draw the evidence for this class. Default: the predicted one."),
     ("explain", "--attention", None, "For a classifier: draw every layer's attention, in place of the evidence."),
     ("explain", "--layer", "N", "Draw the attention of this layer alone. Counted from 0, and -1 is the last."),
     (_READERS, "--encoding", "NAME", "That of every text file, such as cp1251. Default: recognised for each file."),

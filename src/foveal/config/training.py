@@ -52,14 +52,15 @@ def _recalls(given: Any) -> tuple[str, ...] | None:
     """Each as CLASS=X. A class's name may hold commas, and X may be a percentage."""
     if isinstance(given, dict):
         given = [f"{name}={recall}" for name, recall in given.items()]
-    found = {}
+    found: dict[str, float] = {}
     for word in re.split(r"(?<=[\d%]),(?=[^=]*=)", given) if isinstance(given, str) else given or ():
         parts = re.fullmatch(r"\s*(.*\S)\s*=\s*(\d{0,3}\.?\d{1,9}) ?(%?)\s*", word)
         if not parts or not 0 < (recall := round(float(parts[2]) / (100 if parts[3] else 1), 12)) <= 1:
             raise ConfigError(
                 f"recall must be a class and a fraction above 0 and at most 1, as in crack=0.99; got {word!r:.60}."
             )
-        found[parts[1]] = recall
+        if found.setdefault(parts[1], recall) != recall:
+            raise ConfigError(f"recall is given twice for {parts[1]!r:.60}. Keep one.")
     return tuple(f"{name}={recall}" for name, recall in found.items()) or None
 
 

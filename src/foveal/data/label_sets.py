@@ -34,22 +34,27 @@ def are_sets(cells: Collection[str]) -> bool:
 
 def has_sets(data: Dataset) -> bool:
     """Also where a list gives an input one row for each of its labels."""
-    labels = _by_name(data.splits.get("train", ()))
-    repeated = sum(len(own) > 1 for own in labels.values())
-    return repeated >= max(3, _REPEATED * len(labels)) or are_sets(data.classes)
+    return is_repeated(_named(data.splits.get("train", ()))) or are_sets(data.classes)
+
+
+def is_repeated(rows: Iterable[tuple[str, str]]) -> bool:
+    """Whether many of these names of inputs come with different labels."""
+    labels = _by_name(rows)
+    return sum(len(own) > 1 for own in labels.values()) >= max(3, _REPEATED * len(labels))
 
 
 def as_sets(data: Dataset, known: Collection[str] = ()) -> Dataset:
     """With one record for each input. A label among the `known` classes is one name, whatever is in it."""
     cells = set(data.classes) - {NO_LABELS, *known}
     separator = _separator(cells)
-    if separator == " " and any(len(own) > 1 for own in _by_name(data.records).values()):
-        separator = ";"
+    words = [word for cell in cells for word in cell.split()]
+    if separator == " " and (len(set(words)) == len(words) or is_repeated(_named(data.records))):
+        separator = ";"  # The spaces are within names.
     names = {cell: _parts(cell, separator) for cell in cells} | {name: [name] for name in known}
     names[NO_LABELS] = []
 
     def merged(records: Sequence[Record]) -> list[Record]:
-        labels, first = _by_name(records), {record.name: record for record in records}
+        labels, first = _by_name(_named(records)), {record.name: record for record in records}
         return [x._replace(label=joined(n for cell in labels[key] for n in names[cell])) for key, x in first.items()]
 
     return replace(data, splits={split: merged(records) for split, records in data.splits.items()}, multi_label=True)
@@ -67,10 +72,14 @@ def split_by_rarest(data: Dataset, split: Callable[[Dataset], Dataset]) -> Datas
     return replace(found.mapped(lambda x: x._replace(label=labels[x.name, x.digest])), given=data.splits)
 
 
-def _by_name(records: Iterable[Record]) -> dict[str, set[str]]:
+def _named(records: Iterable[Record]) -> Iterable[tuple[str, str]]:
+    return ((record.name, record.label) for record in records)
+
+
+def _by_name(rows: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
     labels = defaultdict(set)
-    for record in records:
-        labels[record.name].add(record.label)
+    for name, label in rows:
+        labels[name].add(label)
     return labels
 
 

@@ -65,7 +65,7 @@ def fit(job: TrainingJob, out: Path, state: State | None, precision: str, starte
         state.write(out / folder.RESUME)
     caution, others = _save_best(task, state, out), []
     if "folds" in state.run:
-        task.cross_validate(others := folds(state.run["folds"], state.run["folds_since"]))
+        others = task.cross_validate(folds(state.run["folds"], state.run["folds_since"]))
         _publish(task, out, {})
     return on_main_process(out, lambda: _report(task, state.progress, out, facts, caution, others))
 
@@ -191,7 +191,7 @@ def _report(
             **{name.replace("Model", "Trained model"): x for name, x in facts.items()},
         }
     if folds:
-        results["folds"] = [scores["val"], *(fold["scores"]["val"] for fold in folds)]
+        results["folds"] = [scores["val"], *folds]
     for name, content in task.files().items():
         files.write_bytes(out / name, content)
     header = page_facts(task, progress, facts) | {key: results[key] for key in ("scores", "caution", "baseline_saved")}

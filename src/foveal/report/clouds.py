@@ -38,7 +38,9 @@ def cloud_picture(
     return _render(view, paint * (0.65 + 0.35 * view.closeness[:, None]), side, WASH)
 
 
-def cloud_attention(points: np.ndarray, weights: np.ndarray, *, caption: str, up: Up = "y") -> Image.Image:
+def cloud_attention(
+    points: np.ndarray, weights: np.ndarray, *, caption: str, up: Up = "y", rows: str = "latent"
+) -> Image.Image:
     """Show the cloud, the mean of `weights` (latents, n) on it, and then each of the first 16 latents."""
     relative = relative_attention(weights, len(points))
     count, mean = len(relative), relative.mean(0)
@@ -52,7 +54,7 @@ def cloud_attention(points: np.ndarray, weights: np.ndarray, *, caption: str, up
         # What is attended to shows through whatever stands in front of it.
         return _render(view, _OPACITY * heat(level) + (1 - _OPACITY) * grey, side, INK, lift=level * (level > 0.5))
 
-    name = "attention" if count == 1 else f"mean of {count} latents"
+    name = rows if rows == "gradient" else "attention" if count == 1 else f"mean of {count} latents"
     overview = [
         (cloud_picture(points, side=420, up=up), "points", f"{len(points):,}"),
         (tile(mean, 420), name, f"peak {peak_text(mean)}"),

@@ -90,7 +90,7 @@ def legend(opacity: float, where: str = "on a tile") -> Image.Image:
     draw, letters = ImageDraw.Draw(block), font(13)
     draw.text((0, 30), "0", MUTED, letters)
     draw.text((200, 30), f"peak or {MIN_FULL_SCALE:g}×", MUTED, letters, anchor="ra")
-    draw.text((224, 10), f"The number {where} is its peak, as a multiple of uniform attention (1×).", MUTED, letters)
+    draw.text((224, 10), f"The number {where} is its peak, as a multiple of an even spread (1×).", MUTED, letters)
     draw.text(
         (224, 30), f"Colour runs from zero to that peak, or to {MIN_FULL_SCALE:g}× if the peak is less.", MUTED, letters
     )

@@ -36,7 +36,7 @@ def evidence_map(picture: Image.Image, falls: np.ndarray, label: str, caption: s
     scale = _SIDE / max(picture.size)
     picture = picture.convert("RGB").resize([max(1, round(x * scale)) for x in picture.size], Image.Resampling.BICUBIC)
     level = falls.clip(0) / max(float(falls.max()), _LEAST_FALL)
-    tiles = [(picture, "as the model sees it", ""), (heated(picture, level**1.5, []), "evidence", "")]
+    tiles = [(picture, "as the model sees it", ""), (heated(picture.convert("L"), level**1.5, []), "evidence", "")]
     factor = math.exp(min(float(falls.max()), 20))
     words = (
         f"The reddest place makes the odds of {shortened(label, 14, 400)} {factor:,.{int(factor < 10)}f} times as high."

@@ -25,7 +25,9 @@ class _Glyph(NamedTuple):
     level: float
 
 
-def text_attention(parts: Sequence[tuple[Sequence[str], np.ndarray]], *, caption: str) -> Image.Image:
+def text_attention(
+    parts: Sequence[tuple[Sequence[str], np.ndarray]], *, caption: str, rows: str = "latent"
+) -> Image.Image:
     """Show each text, shaded by the mean of its weights (latents, n), above a heat map of each latent.
 
     A text is n pieces, one for each byte or symbol. A character of several bytes is one piece, with "" for its other
@@ -43,11 +45,12 @@ def text_attention(parts: Sequence[tuple[Sequence[str], np.ndarray]], *, caption
         stop = min(len(pieces), start + MAX_ELEMENTS)
         if stop - start < len(pieces):
             name += f", elements {start:,} to {stop - 1:,} of {len(pieces):,}"
-        name += ", shaded by " + (f"the mean of {len(relative)} latents" if len(relative) > 1 else "attention")
+        alone = "the gradient" if rows == "gradient" else "attention"
+        name += ", shaded by " + (f"the mean of {len(relative)} latents" if len(relative) > 1 else alone)
         axis = Axis.of(len(pieces))
         blocks += [
             _page(_cells(pieces[start:stop], levels(mean)[start:stop]), name, f"peak {peak_text(mean)}"),
-            heat_strip(relative, axis.positions, "latent", axis.ticks()),
+            heat_strip(relative, axis.positions, rows, axis.ticks()),
         ]
     return stacked([*blocks, legend(1, "beside a row"), _shade_legend()], caption)
 

@@ -72,7 +72,10 @@ def _doubts(header: Header, results: Mapping[str, Any], noun: str, doubted: int)
     """What the figures themselves cannot show."""
     val, test, nouns = header["scores"]["val"], header["scores"].get("test"), plural(noun)
     if doubted:
-        yield f"Check the {counted(doubted, 'label')} under “Labels to check”, correct the wrong ones, and train again."
+        yield (
+            f"Check the {counted(doubted, 'label')} under “Labels to check”, correct the wrong ones, and train again."
+            + " One wrong label can drag a threshold far down." * ("thresholds" in results)
+        )
     if not test:
         yield f"Try it on {nouns} from another day or place, with foveal eval."
     elif not header.get("trained_on_val") and val["accuracy_interval"][0] > test["accuracy_interval"][1]:
@@ -98,6 +101,13 @@ def _doubts(header: Header, results: Mapping[str, Any], noun: str, doubted: int)
 
 
 def _improvements(scores: Mapping[str, Any], counts: Mapping[str, int], nouns: str) -> Iterator[str]:
+    if costly := [x for x in scores.get("thresholds", ()) if x["false_alarms"] > x["others"] / 10]:
+        for own in costly:  # Most mistakes are then the threshold's, and say nothing of the classes.
+            yield (
+                f"The threshold for {own['label']} raises a false alarm on {own['false_alarms']:,} of the "
+                f"{own['others']:,} other {nouns}. If that is too many, ask for a lower recall, or add hard cases."
+            )
+        return
     weak = sorted((x for x in scores["classes"] if x["count"] > 2 and x["recall"] < _WEAK), key=lambda x: x["recall"])
     if weak:
         names = format_names((f"{x['label']} ({round(x['recall'] * x['count'])} of {x['count']})" for x in weak), 3)

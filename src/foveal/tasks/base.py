@@ -292,8 +292,9 @@ class Task:
     def calibrate(self) -> None:
         """Fit the winner's thresholds or intervals to the validation data."""
 
-    def cross_validate(self, others: Sequence[Mapping[str, Any]]) -> None:
-        """With --folds, after `calibrate`: take in the scores.json of each other fold."""
+    def cross_validate(self, others: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """With --folds, after `calibrate`: the validation scores of the other folds, from the scores.json of each."""
+        return [fold["scores"]["val"] for fold in others]
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         """Its entries of scores.json. "caution" is shown to the user, and "outdone" after it or the baseline's."""

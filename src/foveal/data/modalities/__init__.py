@@ -213,7 +213,7 @@ class Modality:
     def draw_augmented(self, batches: Any, indices: Sequence[int]) -> list[Any]:
         return []
 
-    def evidence(self, task: Any, source: Any) -> Any:
+    def evidence(self, task: Any, source: Any, *, label: str | None = None) -> Any:
         """A picture of what speaks for a classifier's answer. With None, `explain` draws."""
         return None
 

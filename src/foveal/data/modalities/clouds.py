@@ -242,7 +242,7 @@ class Clouds(ItemModality):
     def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
         from foveal.report.clouds import cloud_attention
 
-        return cloud_attention(sample.values[:, :3], weights[0], caption=caption, up=self.preprocessing.up)
+        return cloud_attention(sample.values[:, :3], weights[0], caption=caption, up=self.preprocessing.up, rows=rows)
 
 
 def _files(place: int, source: Any) -> list[tuple[Any, Any]]:

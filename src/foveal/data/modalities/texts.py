@@ -232,7 +232,7 @@ class Texts(ItemModality):
 
         texts = zip((text for text in (sample.values, sample.second) if text is not None), weights, strict=True)
         parts = [(self._pieces(text) or [""], own[:, : max(1, len(text))]) for text, own in texts]
-        return text_attention(parts, caption=caption)
+        return text_attention(parts, caption=caption, rows=rows)
 
     def _pieces(self, text: np.ndarray) -> list[str]:
         coding = self.preprocessing

@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from foveal.config import checked, from_dict
+from foveal.config import checked, from_dict, unknown_name
 from foveal.console import Console
 from foveal.data import label_sets
-from foveal.data.dataset import Dataset, names_in
+from foveal.data.dataset import NO_LABELS, Dataset, names_in
 from foveal.data.evaluation import Evaluation
 from foveal.data.modalities import InputSet, Modality
-from foveal.errors import DatasetError, ModelError
+from foveal.errors import ConfigError, DatasetError, ModelError
 from foveal.models.last_layer import WithFeatures, last_layer
 from foveal.parallel import world
 from foveal.registry import LAYOUTS
@@ -145,12 +145,15 @@ class Classifying(ProbedTask):
         def results() -> Iterator[Result]:
             count, strange = 0, []
             for count, result in enumerate(self.predict(inputs, **options), 1):  # noqa: B007
-                strange += [one_line(result["input"])] * (result.get("familiar") is False)
+                name = result["input"]
+                strange += [f"number {name + 1}" if isinstance(name, int) else one_line(name)] * (
+                    result.get("familiar") is False
+                )
                 yield result
             if strange:
                 Console().say(
-                    f"Warning: Unlike the training data, so do not trust the label: {len(strange):,} of "
-                    f'{counted(count, self.modality.noun)} ({format_names(strange)}). --json and --out say "familiar".'
+                    f"Warning: Do not trust the label of what is unlike the training data: {len(strange):,} of "
+                    f"{counted(count, self.modality.noun)}, {format_names(strange)}. --json and --out mark each."
                 )
 
         def line(result: Result) -> str:
@@ -162,19 +165,35 @@ class Classifying(ProbedTask):
         """For a line or a row. Several labels take the place of the one."""
         if "labels" not in result:
             return dict(result)
-        both = {"labels": ";".join(result["labels"]), "scores": ";".join(f"{x:.3f}" for x in result["scores"])}
+        both = {
+            "labels": ";".join(result["labels"]) or NO_LABELS,
+            "scores": ";".join(f"{x:.3f}" for x in result["scores"]),
+        }
         rest = {key: x for key, x in result.items() if key not in ("label", "score", *both)}
         return {"input": result["input"]} | both | rest
 
-    def explain(self, *source: Any, layer: int | None = None, attention: bool = False, **options: Any) -> Any:
-        """One map of the evidence for the predicted class, under the key "evidence".
+    def explain(
+        self, *source: Any, label: str | None = None, layer: int | None = None, attention: bool = False, **options: Any
+    ) -> Any:
+        """One map of the evidence for the predicted class, or for `label`, under the key "evidence".
 
         With `attention` or a `layer`, pictures by layer of what the model attends to. -1 is the last layer.
         """
         is_usual = layer is None and not checked(attention, bool, "attention") and self.classes and self._pools
-        if is_usual and (picture := self.modality.evidence(self, *source, **options)):
+        if is_usual and (picture := self.modality.evidence(self, *source, label=label, **options)):
             return {"evidence": picture}
+        if label is not None:
+            raise ConfigError("A map of attention is the same for every class. Leave out --label.")
         return self.modality.explain(self, *source, **options | ({} if layer is None else {"layer": layer}))
+
+    def to_explain(self, answer: Callable[[int], dict[str, Any]], label: str | None) -> tuple[Any, int, str]:
+        """What `predict` gives, the class whose evidence is wanted, and its name and score. `answer` takes `top_k`."""
+        if label is not None and checked(label, str, "label") not in self.classes:
+            raise ConfigError(f"--label: {unknown_name('class', label, self.classes)}")
+        top = (result := answer(max(2, len(self.classes)))).pop("top")
+        name, score = next(x.values() for x in top if label in (None, x["label"]))
+        is_named = name in result.get("labels", [result["label"]])
+        return result, self.classes.index(name), f"{name} ({score:.2f}{'' if is_named else ', not predicted'})"
 
     def evaluate(self, evaluation: Evaluation) -> Mapping[str, Any]:
         data, labels = self.labelled(evaluation)

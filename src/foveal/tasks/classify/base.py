@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.config import Optim, overlay
+from foveal.config.resolve import shown
 from foveal.console import Console
 from foveal.data import label_sets, splits
-from foveal.data.dataset import Dataset
+from foveal.data.dataset import Dataset, names_in
 from foveal.data.items import check_classes
 from foveal.data.job import TrainingJob
 from foveal.data.modalities import Modality
@@ -21,7 +22,6 @@ from foveal.errors import ConfigError
 from foveal.models.defocus.classifier import loss_terms
 from foveal.models.last_layer import rescale
 from foveal.models.precision import FEWEST_DECISIONS, Outputs, packing_for
-from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, Outcome, Scores, headline_split
 from foveal.tasks.classify import metrics, probe
 from foveal.tasks.classify.answering import marks_of, saved_rule
@@ -42,11 +42,13 @@ class BaseClassification(Finishing):
 
     @classmethod
     def split(cls, job: TrainingJob, data: Dataset, modality: type[Modality]) -> Dataset:
-        asked = job.config.multi_label
+        asked, rule, known = job.config.multi_label, *_rule_of_init(job)
         if not job.resumed:
-            job.state["multi_label"] = label_sets.has_sets(data) if asked is None else asked
+            is_continued = rule.multi_label and set(data.classes) <= set(known)
+            job.state["multi_label"] = (is_continued or label_sets.has_sets(data)) if asked is None else asked
+            job.state["whole_labels"] = sorted(set(known) & set(data.classes)) if rule.multi_label else []
         if several := job.state.get("multi_label"):
-            data = label_sets.as_sets(data)
+            data = label_sets.as_sets(data, job.state["whole_labels"])
         data = modality.inspect(data, job)
         splits.require_training(data, modality.noun)
         if not several:
@@ -60,8 +62,8 @@ class BaseClassification(Finishing):
         if unknown := sorted(set().union(*counts.values()) - counts["train"].keys()):
             notes.append(f"These classes are not in the training split, and are not scored: {format_names(unknown)}.")
         if asked is None:
-            example = max(data.classes, key=lambda label: ";" in label)
-            notes.append(f"Took labels such as {example} for several classes. If each is one, add --multi-label false.")
+            example = " and ".join(names_in(max(data.classes, key=lambda label: ";" in label))[:3])
+            notes.append(f"An input may have several classes, such as {example}. If not, add --multi-label false.")
         return label_sets.split_by_rarest(data, lambda own: modality.split(own, job)).noting(*notes)
 
     @classmethod
@@ -69,18 +71,22 @@ class BaseClassification(Finishing):
         task = super().create(with_own_defaults(job, data), data, modality)
         task.trains = not (task.adapting and task.model.adapter.frozen)
         if job.init and job.init.config.get("classes") == task.classes:
-            task._forget_shares(job.init)
+            task._forget_shares(_rule_of_init(job)[0])
         return task
 
-    def _forget_shares(self, init: SavedFolder) -> None:
+    def _forget_shares(self, rule: Rule) -> None:
         """Its head goes on training with the classes drawn equally often, and is calibrated again afterwards."""
         own = None if self.start.new_head else self.last_layer()
         for layer in filter(None, (self.start.earlier_probe, own and own[1])):
-            rescale(layer, 1.0, -torch.tensor(saved_rule(init, len(self.classes)).offsets or 0.0))
+            rescale(layer, 1.0, -torch.tensor(rule.offsets or 0.0))
 
     def bind(self, job: TrainingJob, data: Dataset, splits: dict[str, Any]) -> Self:
         super().bind(job, data, splits).follow(Rule(data.multi_label))
         job.state.setdefault("by_accuracy", job.asked.get("input", {}).get("balance") is False)
+        rule, known = _rule_of_init(job)
+        if rule.thresholded and known == self.classes and not (self.config.recall or self.config.input.train_on_val):
+            self.config = replace(self.config, recall=tuple(f"{known[i]}={rule.recalls[i]}" for i in rule.thresholded))
+            self.data = data.noting(f"As for --init's model, --recall is {shown(self.config.recall)}.")
         self.recalls()  # So that a wrong name is refused before any work.
         return self
 
@@ -243,6 +249,13 @@ class BaseClassification(Finishing):
     def sections(self, outcome: Outcome, split: str) -> dict[str, Any]:
         """More for the report."""
         return {}
+
+
+def _rule_of_init(job: TrainingJob) -> tuple[Rule, list[str]]:
+    """With its classes."""
+    if not job.init or "decisions" not in job.init.config:
+        return Rule(), []
+    return saved_rule(job.init, len(classes := job.init.names("classes"))), classes
 
 
 def with_own_defaults(job: TrainingJob, data: Dataset) -> TrainingJob:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from foveal.text import counted, one_line, plural
+from foveal.text import counted, one_line
 from foveal.types import ThresholdScore
 
 _CONFIDENCE = 0.95
@@ -60,7 +60,8 @@ class Rule:
         return leads.argmax(1).where(is_due, merits.where(thresholds == 0, -math.inf).argmax(1))
 
     def meeting(self, recalls: Mapping[int, float], probabilities: Tensor, truth: Bool[Tensor, "n classes"]) -> "Rule":
-        """With a threshold for each of these classes, from held-out predictions."""
+        """With a threshold for each of these classes, from held-out predictions, if those have a case of it."""
+        recalls = {index: recall for index, recall in recalls.items() if truth[:, index].any()}
         classes = range(truth.shape[1] * bool(recalls))
         found = (threshold_for(recalls[i], probabilities[:, i], truth[:, i]) if i in recalls else 0.0 for i in classes)
         return replace(self, thresholds=tuple(found), recalls=tuple(recalls.get(i, 0.0) for i in classes))
@@ -119,14 +120,13 @@ def threshold_scores(rule: Rule, named: Tensor, truth: Tensor, classes: Sequence
 def threshold_in_words(score: Mapping[str, Any], noun: str) -> str:
     """What it catches, what that costs, and how sure that is."""
     target, cases, others, alarms = (score[key] for key in ("target", "cases", "others", "false_alarms"))
-    words = (
-        f"{one_line(score['label'])} is named from a score of {score['threshold']:.6g}, for a recall of "
-        f"{100 * target:g}%. That catches {score['caught']:,} of {cases:,}, with {counted(alarms, 'false alarm')} "
-        f"among {others:,} other {plural(noun)}{f' ({alarms / others:.1%})' if others else ''}."
-    )
+    words = f"{one_line(score['label'])} is named from a score of {score['threshold']:.6g}, for a recall of "
+    cost = f"{counted(alarms, 'false alarm')} among {counted(others, f'other {noun}')}"
+    cost += f" ({alarms / others:.1%})" if others else ""
     if not cases:
-        return words
-    words += f" With 95% confidence the recall is at least {math.floor(1000 * score['least_recall']) / 10:g}%"
+        return f"{words}{100 * target:g}%. There is no case here, and {cost}."
+    words += f"{100 * target:g}%. That catches {score['caught']:,} of {cases:,}, with {cost}."
+    words += f" With 95% confidence the recall is at least {score['least_recall']:.1%}"
     if score["least_recall"] >= target:
         return f"{words}."
     if target < 1 and cases < (needed := math.ceil(math.log(1 - _CONFIDENCE) / math.log(target))):

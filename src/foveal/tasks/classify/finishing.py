@@ -1,6 +1,8 @@
 """What follows a classifier's training: calibration, thresholds, familiarity, and the results of other folds."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -40,7 +42,7 @@ class Finishing(Classifying):
             if (known := name if name in self.classes else folded.get(name.casefold())) is None:
                 raise ConfigError(f"--recall: {unknown_name('class', name, self.classes)}")
             found[index := self.classes.index(known)] = float(recall)
-            if not self.marks(self.splits["val"])[:, index].any():
+            if not self.config.folds and not self.marks(self.splits["val"])[:, index].any():
                 raise ConfigError(
                     f"--recall: no validation {self.modality.noun} is {known}, so nothing can show its threshold. Add "
                     f"more {plural(self.modality.noun)} of it."
@@ -105,18 +107,19 @@ class Finishing(Classifying):
 
     def _tell(self, named: Tensor, truth: Tensor) -> None:
         self.chosen_on = threshold_scores(self.rule, named, truth, self.classes)
-        where = "Over all folds" if self.held_out_rows else "On validation data"
-        for found in self.chosen_on if self.held_out_rows or not self.config.folds else ():
-            more = " --folds 5 would use every case." * (
-                not self.config.folds and found["least_recall"] < found["target"]
-            )
-            self.job.console.say(f"{where}, {threshold_in_words(found, self.modality.noun)}{more}")
+        if self.held_out_rows or ("test" in self.splits and not self.config.folds):  # Or the result says the same.
+            where = "Over all folds" if self.held_out_rows else "On validation data"
+            for found in self.chosen_on:
+                self.job.console.say(f"{where}, {threshold_in_words(found, self.modality.noun)}")
+        if not self.config.folds and any(found["least_recall"] < found["target"] for found in self.chosen_on):
+            self.job.console.say("Note: With --folds 5, every training case would count towards a threshold.")
 
     def held_out_json(self, found: metrics.Predictions) -> dict[str, Any]:
-        return folds.to_json(self.splits["val"].records, found, self.classes, self.rule)
+        return folds.to_json(self.splits["val"].records, found, self.classes, self.rule, [*self.recalls()])
 
-    def cross_validate(self, others: Sequence[Mapping[str, Any]]) -> None:
-        """Any thresholds are set again, now from every case."""
+    def cross_validate(self, others: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """Any thresholds are set again, now from every case, and each fold is scored by those."""
+        scored = super().cross_validate(others)
         with self.running():
             own = self.held_out_json(self.predictions_on(self.model, self.splits["val"], Console(quiet=True)))
         records = [record for split in ("train", "val") for record in self.splits[split].records]
@@ -131,14 +134,23 @@ class Finishing(Classifying):
                 logits, truth if self.rule.multi_label else truth.byte().argmax(1), self.rule
             )
             self._tell(found.marks(self.rule.thresholded)[1], truth[:, self.rule.thresholded])
-            if not self.rule.multi_label:  # So that the listed predictions are those of the saved rule.
-                named = zip(rows, found.predicted.tolist(), strict=True)
-                self.held_out_rows = [row._replace(predicted=[self.classes[index]]) for row, index in named]
+            named = found.marks(range(len(self.classes)))[1].tolist()
+            self.held_out_rows = [
+                row._replace(predicted=list(compress(self.classes, said)))
+                for row, said in zip(rows, named, strict=True)
+            ]
+            for number, theirs in enumerate(scored, 2):
+                if (inside := torch.tensor([row.fold == number for row in rows])).any():
+                    again = metrics.score(metrics.Predictions(*(x[inside] for x in found)), self.classes, self.rule)
+                    scored[number - 2] = {**again, **{key: theirs[key] for key in ("auc", "ap", "loss")}}
+            for index in recalls.keys() - set(self.rule.thresholded):
+                warnings.warn(f"No fold could spare {self.classes[index]}, so it has no threshold.", stacklevel=2)
         self.job.console.say(
             f"Probably wrong: {counted(len(self.doubts), 'label')} of {len(rows):,}. {OUT_OF_FOLD} lists them first."
             if self.doubts
             else f"No label looks wrong. {OUT_OF_FOLD} has the predictions."
         )
+        return scored
 
     def _names(self, record: Record) -> list[str]:
         return names_in(record.label) if self.rule.multi_label else [record.label]

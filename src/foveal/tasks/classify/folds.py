@@ -23,14 +23,16 @@ class HeldOut(NamedTuple):
     scores: Mapping[str, float]  # A class that is absent has next to none.
 
 
-def to_json(records: Sequence[Record], found: Predictions, classes: Sequence[str], rule: Rule) -> dict[str, Any]:
-    """By the input's digest: its predicted classes, and the scores that matter."""
+def to_json(
+    records: Sequence[Record], found: Predictions, classes: Sequence[str], rule: Rule, wanted: list[int]
+) -> Any:
+    """By the input's digest: its predicted classes, and the scores that matter, among them the `wanted` classes'."""
     truth, named = found.marks(range(found.logs.shape[1]))
     probabilities, rows = rule.probabilities(found.logs), {}
     kept = (truth | named).scatter_(1, found.logs.topk(min(_LIKELIEST, found.logs.shape[1])).indices, True)
-    kept[:, rule.thresholded] = True
-    for record, said, wanted, own in zip(records, named, kept, probabilities, strict=True):
-        rows[record.digest] = [classes[i] for i in _where(said)], {classes[i]: float(own[i]) for i in _where(wanted)}
+    kept[:, wanted] = True
+    for record, said, known, own in zip(records, named, kept, probabilities, strict=True):
+        rows[record.digest] = [classes[i] for i in _where(said)], {classes[i]: float(own[i]) for i in _where(known)}
     return rows
 
 
@@ -73,10 +75,15 @@ def as_table(rows: Sequence[HeldOut], names: Sequence[str], doubts: Collection[i
         own = names_in(record.label) if multi_label else [record.label]
         least = (round(min(scores.get(name, 0.0) for name in x), 6) if x else "" for x in (predicted, own))
         said = joined(predicted) if multi_label else predicted[0]
-        return names[index], record.label, said, *least, index in doubts, fold
+        likelier = _likelier(scores, multi_label) if index in doubts else ""
+        return names[index], record.label, said, *least, index in doubts, likelier, fold
 
-    header = "input", "label", "predicted", "score", "label_score", "probably_wrong", "fold"
+    header = "input", "label", "predicted", "score", "label_score", "probably_wrong", "likelier", "fold"
     return [header, *map(cells, dict.fromkeys([*doubts, *sorted(range(len(rows)), key=names.__getitem__)]))]
+
+
+def _likelier(scores: Mapping[str, float], multi_label: bool) -> str:
+    return joined(name for name, x in scores.items() if x > 0.5) if multi_label else max(scores, key=scores.__getitem__)
 
 
 def _where(marks: Tensor) -> list[int]:

@@ -115,7 +115,7 @@ class ImageClassification(BaseClassification):
             return larger
         theirs = tried(larger)
         job.state["backbones"] = (
-            f"Cross-validated on {len(rows):,} training images, a linear probe has a {self.metric.name} of {own[1]:.1%} "
+            f"Cross-validated on {len(rows):,} images, a linear probe has a {self.metric.name} of {own[1]:.1%} "
             f"(loss {own[0]:.2f}) on {self.config.backbone}, and {theirs[1]:.1%} ({theirs[0]:.2f}) on "
             f"{larger.config.backbone}"
         )

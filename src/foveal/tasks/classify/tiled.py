@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -322,21 +323,22 @@ class TiledClassification(BaseClassification):
         images = TileSet(data.splits["all"], labels, TileReader(self.model, self.modality.preprocessing), budget=budget)
         return self.score(self.model, images, evaluation.job.console).scores
 
-    def explain(self, image: ImageSource, *, budget: float = 1.0) -> Image.Image:  # type: ignore[override]
+    def explain(self, image: ImageSource, *, budget: float = 1.0, label: str | None = None) -> Image.Image:  # type: ignore[override]
         """One heat map on the image, above its decisive regions at full resolution. `info["result"]` is `predict`'s."""
         if len(sources := list(expand(image))) != 1:
             raise DatasetError(f"Give one image to explain, not {counted(len(sources), 'image')}.")
         ((name, source),) = sources
         bag = self._bag(source, _checked_budget(budget))
-        figure = self._figure(source, printable(Path(name).name) if isinstance(name, str) else "The image", bag)
-        figure.info.update(result=self._result(name, bag), peak=self._evidence(bag).peak)
-        return figure
+        return self._figure(source, name, bag, label)
 
-    def _figure(self, source: ImageSource, name: str, bag: Bag) -> Image.Image:
-        result, evidence = self._result(name, bag), self._evidence(bag)
-        caption = f"{name}: {result['label']} ({result['score']:.2f})"
+    def _figure(self, source: ImageSource, name: Any, bag: Bag, label: str | None = None) -> Image.Image:
+        result, index, words = self.to_explain(partial(self._result, name, bag), label)
+        evidence = self._evidence(bag, None if label is None else 1.0 * (torch.arange(len(self.classes)) == index))
+        title = printable(Path(name).name) if isinstance(name, str) else "The image"
         with TileReader(self.model, self.modality.preprocessing).open(source, 1.0) as image:
-            return draw_evidence(image, evidence, self.classes[evidence.label], caption)
+            figure = draw_evidence(image, evidence, self.classes[evidence.label], f"{title}: {words}")
+        figure.info.update(result=result, peak=evidence.peak)
+        return figure
 
     def inference(self, length: int) -> Any:
         """Of one tile."""

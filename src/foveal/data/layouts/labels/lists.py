@@ -12,7 +12,7 @@ from foveal.data.dataset import NO_LABELS, Dataset, Record, in_split_order, join
 from foveal.data.io.files import is_image_name, naming_os_errors, subfolders
 from foveal.data.io.structured import parse_json
 from foveal.data.io.text import read_text
-from foveal.data.label_sets import are_sets
+from foveal.data.label_sets import are_sets, is_repeated
 from foveal.data.layouts.common import MAX_LABEL_CHARACTERS, as_whole
 from foveal.data.layouts.image_lists import (
     LABEL_COLUMNS,
@@ -81,7 +81,8 @@ def _combine(source: Path, tables: list[ImageList], several: bool | None) -> Dat
     notes: list[str] = []
     read = [(table, *_labels(table, notes, several)) for table in tables]
     if several is None:
-        several = are_sets({label for _, labels, _ in read for label in labels if label})
+        rows = [(x, y) for table, labels, _ in read for x, y in zip(table.cells(table.image), labels, strict=True) if y]
+        several = are_sets({label for _, label in rows}) or is_repeated(rows)
     for table, labels, split_column in read:
         members = defaultdict(list)
         for name, label, split in zip(table.names(), labels, table.splits(split_column), strict=True):
@@ -105,12 +106,18 @@ def _labels(table: ImageList, notes: list[str], several: bool | None) -> tuple[l
     if one_hot:
         notes.append(f"Took the classes from the one-hot columns of {file.name}: {format_names(one_hot.values())}.")
         return list(_marked(table, one_hot, several)), split
+    numbered = [x for x, key in enumerate(table.keys) if re.fullmatch(r"(label|class|tag|category)\d+", key)]
+    if label is None and len(numbered) > 1 and several:
+        return [joined(filter(None, row)) for row in zip(*map(table.cells, numbered), strict=True)], split
     if label is None:
         # Row numbers are not labels. pandas writes them under an empty name.
         others = [x for x in others if not (table.header and not table.title(x) and _counts_rows(table.cells(x)))]
         if len(others := [x for x in others if not _counts_rows(table.cells(x))] or others) > 1:
             choices = format_names(table.title(column)[:60] or f"column {column + 1}" for column in others)
-            raise DatasetError(f"{file}: the label could be any of {choices}. Name its column label in a header.")
+            raise DatasetError(
+                f"{file}: the label could be any of {choices}. Name its column label in a header."
+                + " If all are labels, add --multi-label true." * (len(numbered) > 1)
+            )
         if not others:
             return [None] * len(table.rows), split
         (label,) = others

@@ -200,10 +200,10 @@ class Images(Modality):
     def draw_augmented(self, batches: TrainingBatches, indices: Sequence[int]) -> list[Image.Image]:
         return [to_image(pixels) for pixels in batches.augmented(torch.tensor(indices))]
 
-    def evidence(self, task: Any, image: ImageSource) -> Image.Image:
+    def evidence(self, task: Any, image: ImageSource, *, label: str | None = None) -> Image.Image:
         from foveal.data.modalities.images.evidence import evidence
 
-        return evidence(task, image)
+        return evidence(task, image, label)
 
     def explain(self, task: Any, image: ImageSource, *, layer: int | None = None) -> dict[int, Image.Image]:
         """Pictures by layer of what the model looks at. -1 is the last layer.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from foveal.config import LEARNING_RATES, TrainConfig, from_dict, overlay
-from foveal.data.dataset import Record
+from foveal.data.dataset import Record, count_names
 from foveal.data.modalities.images.bands import count_bands, fit_decoding, inherited_bands
 from foveal.data.modalities.images.preprocess import Preprocessing
 from foveal.errors import ConfigError
@@ -168,7 +168,7 @@ def _for_backbone(
     epochs = config.epochs or max(1, min(20, round(seen / count - _REFIT_EPOCHS * (classifying and adapt.refit))))
     batch_size = min(count, config.batch_size or (8 if count < 500 else 16))
     config = replace(config, epochs=None if config.minutes else epochs, image_size=size, batch_size=batch_size)
-    return ADAPTERS[str(config.model)].with_learning_rates(config, len({record.label for record in records}))
+    return ADAPTERS[str(config.model)].with_learning_rates(config, len(count_names(records)))
 
 
 def _natural_size(records: list[Record], least: int, most: int) -> tuple[int, int]:

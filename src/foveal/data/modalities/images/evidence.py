@@ -23,13 +23,12 @@ from foveal.text import printable
 _CELLS, _SPAN, _SHOWN_SIDE = 9, 2, 600  # Along the side of a square image; and along that of a window.
 
 
-def evidence(task: Any, source: ImageSource) -> Image.Image:
+def evidence(task: Any, source: ImageSource, wanted: str | None) -> Image.Image:
     """`info` has the "result" of `predict`, the "evidence" for each pixel of the input, and the "peak" in the image."""
     name, frame = printable(source) if isinstance(source, str | PathLike) else 0, task.modality.preprocessing
     whole, (height, width) = ImageSet([Record(source)], None, frame), frame.open_with_size(source)[1]
     whole.cache = frame.load(source)[None]
-    (result,) = task.answers([name], whole)
-    label = task.classes.index(result["label"])
+    result, label, words = task.to_explain(lambda top_k: task.answers([name], whole, top_k)[0], wanted)
 
     def log_odds(pixels: Tensor) -> Tensor:
         copies = ImageSet([Record(source)] * len(pixels), None, frame)
@@ -42,7 +41,7 @@ def evidence(task: Any, source: ImageSource) -> Image.Image:
     y, x = divmod(int(falls.argmax()), frame.width)
     title = printable(Path(name).name) if isinstance(name, str) else "The image"
     shown = frame.enlarged(source, _SHOWN_SIDE)
-    figure = evidence_map(shown, falls.numpy(), result["label"], f"{title}: {result['label']} ({result['score']:.2f})")
+    figure = evidence_map(shown, falls.numpy(), task.classes[label], f"{title}: {words}")
     figure.info.update(result=result, evidence=falls.numpy(), peak=frame.in_original(y + 0.5, x + 0.5, height, width))
     return figure
 

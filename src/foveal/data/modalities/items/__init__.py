@@ -347,22 +347,22 @@ class ItemModality(Modality):
     def attention_picture(self, sample: Coded, weights: np.ndarray, caption: str, rows: str) -> Image.Image:
         raise NotImplementedError
 
-    def evidence(self, task: Any, source: Any, *, row: int = 1) -> Image.Image:
-        """By how strongly each element sways the predicted class."""
-        sample, inputs, result, part = self._explained(task, source, row)
-        weights = task.finite(task.model.influence(*inputs, label=task.classes.index(result["label"])))
-        caption = f"What sways the answer {result['label']} ({result['score']:.2f}){part}"
-        picture = self.attention_picture(sample, weights.float().cpu().numpy(), caption, "gradient")
+    def evidence(self, task: Any, source: Any, *, label: str | None = None, row: int = 1) -> Image.Image:
+        """By how strongly each element sways the class."""
+        sample, inputs, answer, part = self._explained(task, source, row)
+        result, index, words = task.to_explain(answer, label)
+        weights = task.finite(task.model.influence(*inputs, label=index)).float().cpu().numpy()
+        picture = self.attention_picture(sample, weights, f"What sways the answer {words}{part}", "gradient")
         picture.info["result"] = result
         return picture
 
-    def _explained(self, task: Any, source: Any, row: int) -> tuple[Coded, Any, dict[str, Any], str]:
-        """As much of the input as the model reads at once, its tensors, its result, and how much that is in words."""
+    def _explained(self, task: Any, source: Any, row: int) -> tuple[Coded, Any, Any, str]:
+        """As much as the model reads at once, its tensors, what gives its result, and its length in words."""
         name, items = self._row(source, checked(row, int, "row"))
-        (result,), length = task.answers([name], items), items.coded[0].length
-        sample, device = items.sample(items.views(0)[0]), next(task.model.parameters()).device
-        inputs = [x if x is None else x.to(device) for x in padded([sample]).args]
-        return sample, inputs, result, f", {sample.length:,} of {length:,} points" if sample.length < length else ""
+        sample, length = items.sample(items.views(0)[0]), items.coded[0].length
+        inputs = [x if x is None else x.to(next(task.model.parameters()).device) for x in padded([sample]).args]
+        part = f", {sample.length:,} of {length:,} points" if sample.length < length else ""
+        return sample, inputs, lambda *top_k: task.answers([name], items, *top_k)[0], part
 
     @torch.no_grad()
     def explain(self, task: Any, source: Any, *, row: int = 1, layer: int | None = None) -> dict[int, Image.Image]:
@@ -370,7 +370,8 @@ class ItemModality(Modality):
 
         -1 is the last layer, and a tree head counts as one. `info["result"]` holds what `predict` gives.
         """
-        (sample, inputs, result, part), model = self._explained(task, source, row), task.model
+        sample, inputs, answer, part = self._explained(task, source, row)
+        model, result = task.model, answer()
         if hasattr(model.trunk, "attention_maps"):
             maps = [(weights, "latent") for weights in model.attention_maps(*inputs)]
             if isinstance(model.head, TreeHead):
