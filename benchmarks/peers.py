@@ -30,8 +30,8 @@ from foveal.nn.frozen import has_fast_bfloat16
 BATCH = 16
 # The model, the side that it is scored at, the side that it trains at, and the learning rate.
 PEERS = {
-    "peft LoRA, DINOv2-S": ("facebook/dinov2-small", 168, 126, 1e-3),
-    "peft LoRA, SigLIP 2 B": ("google/siglip2-base-patch16-224", 224, 224, 1e-3),
+    "peft LoRA, DINOv2-S": ("facebook/dinov2-small", 168, 126, 3e-3),
+    "peft LoRA, SigLIP 2 B": ("google/siglip2-base-patch16-224", 224, 224, 3e-3),
     "timm, DINOv2-S": ("vit_small_patch14_dinov2.lvd142m", 168, 126, 3e-5),
     "timm, ConvNeXt-T": ("convnext_tiny.fb_in22k", 192, 160, 3e-4),
 }

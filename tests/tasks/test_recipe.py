@@ -43,7 +43,7 @@ def test_the_larger_backbone_is_probed_where_it_is_better(train):
     run, chosen = train()
     assert (chosen, run.scores["val"]["accuracy"]) == ((True, "linear"), 1)
     assert read(run, "config.json")["training"]["adapt"]["views"] == 4
-    assert "Cross-validated loss on 24 images" in run.report.read_text()
+    assert "Cross-validated on 24 images" in run.report.read_text()
 
 
 def test_prompts_are_trained_on_the_small_one_where_that_is_better(train):
@@ -56,7 +56,7 @@ def test_a_short_time_or_a_method_in_mind_keeps_the_small_one(train, options):
 
 
 def test_time_to_spare_goes_to_lora(train, monkeypatch):
-    monkeypatch.setattr("foveal.tasks.classify.recipe._GFLOPS", dict.fromkeys(("avx512", "avx2", "baseline"), 1e5))
+    monkeypatch.setattr("foveal.tasks.classify.recipe._gflops", lambda _: 1e5)
     run, chosen = train(minutes=0.02)
     assert chosen == (True, "lora")
     assert foveal.train("photos", minutes=0.02, resume=True, quiet=True).scores == run.scores
