@@ -1,6 +1,5 @@
 """Accuracy on a pretrained backbone, through `foveal train`. Needs the `benchmark` extra.
 
-python benchmarks/adapt.py default GROCERY     the command with no flags; about 8 minutes
 python benchmarks/adapt.py methods GROCERY     every method and peft's LoRA; about 15 minutes
 python benchmarks/adapt.py fewshot STEEL       the same on 5 images a class, 3 times; about 12 minutes
 python benchmarks/adapt.py variants GROCERY    LSPT's parts and variants, on the cartons; about 12 minutes
@@ -20,9 +19,6 @@ import argparse
 import json
 import random
 import re
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -138,30 +134,17 @@ def rows(suite: str, data: Path, out: Path, only: str) -> Iterator[list[str]]:
                 yield row(name, [train(cartons, out / str(index), epochs=3, **settings, **UNWEIGHTED)])
 
 
-def default(data: Path, out: Path, python: str = sys.executable) -> None:
-    began = time.perf_counter()
-    subprocess.run([python, "-m", "foveal", "train", data, "--out", out, "--overwrite"], check=True)
-    size = (out / "model.safetensors").stat().st_size
-    print(f"{(time.perf_counter() - began) / 60:.1f} minutes in all; the adapter has {size / 1e6:.2f} MB")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=("default", "methods", "fewshot", "variants", "backbones"))
+    parser.add_argument("suite", choices=("methods", "fewshot", "variants", "backbones"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", default="", help="Only the rows that match this pattern.")
-    parser.add_argument("--against", metavar="PYTHON", help="For default: also time the foveal that this Python has.")
     given = parser.parse_args()
     start(given.threads)
-    if given.suite == "default":
-        default(given.data, given.out / "default")
-        if given.against:
-            default(given.data, given.out / "against", given.against)
-    else:
-        header = ["Method", "Test %", "Validation %", "Trained, without the head", "Training, s", "Forgetting"]
-        # The two suites on the cartons are about accuracy alone, and may share the machine.
-        kept = [index for index in range(len(header)) if index != 4 or given.suite in ("methods", "fewshot")]
-        cells = rows(given.suite, given.data, given.out / given.suite, given.only)
-        table([header[index] for index in kept], ([line[index] for index in kept] for line in cells))
+    header = ["Method", "Test %", "Validation %", "Trained, without the head", "Training, s", "Forgetting"]
+    # The two suites on the cartons are about accuracy alone, and may share the machine.
+    kept = [index for index in range(len(header)) if index != 4 or given.suite in ("methods", "fewshot")]
+    cells = rows(given.suite, given.data, given.out / given.suite, given.only)
+    table([header[index] for index in kept], ([line[index] for index in kept] for line in cells))

@@ -84,8 +84,10 @@ def _by_name(rows: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
 
 
 def _separator(cells: Collection[str]) -> str:
-    usual = "," if any(map(_LIST.fullmatch, cells)) else " "
-    return next((sign for sign in ";|," if any(sign in cell for cell in cells)), usual)
+    counts = {sign: sum(sign in cell for cell in cells) for sign in ";|"}
+    if any(counts.values()):
+        return max(counts, key=counts.__getitem__)
+    return "," if any("," in cell or _LIST.fullmatch(cell) for cell in cells) else " "
 
 
 def _parts(cell: str, separator: str) -> list[str]:

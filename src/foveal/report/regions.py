@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from foveal.report.boxes import DrawnBox, with_boxes
 from foveal.report.colours import MUTED
-from foveal.report.fonts import draw_text, shortened
+from foveal.report.fonts import draw_text, shortened, text_width
 from foveal.report.layout import GAP, WIDTH, grid, stacked
 
 CROP_SIDE, CROPS = 296, 4
@@ -52,12 +52,13 @@ def evidence_figure(
     overview: Image.Image, crops: Sequence[tuple[Image.Image, float, float]], label: str, caption: str, *, unread: bool
 ) -> Image.Image:
     """Each crop comes with its score, and the fraction of the original's resolution that it has."""
-    key = Image.new("RGB", (WIDTH, 40 + GAP), "white")
+    text = f"1   The probability of {shortened(label, 14, 400)}, going by this place alone."
+    text += " Blue tiles were blank, or not read." * unread
+    key = Image.new("RGB", (236 + math.ceil(text_width(text, 14)), 40 + GAP), "white")
     ramp = Image.fromarray((255 * np.linspace(0, _MOST_OPAQUE, 200)).astype(np.uint8)[None].repeat(14, 0))
     key.paste("grey", (24, 14, 224, 28))
     key.paste(_HOT, (24, 14, 224, 28), ramp)
-    text = f"1   The probability of {shortened(label, 14, 400)}, going by this place alone."
-    for left, words in ((6, "0"), (232, text + " Blue tiles were blank, or not read." * unread)):
+    for left, words in ((6, "0"), (232, text)):
         draw_text(ImageDraw.Draw(key), (left, 12), words, MUTED, 14)
     tiles = [
         (crop.convert("RGB"), f"{number}: {'full resolution' if scale >= 1 else f'scale {scale:.2g}'}", f"{score:.2f}")
@@ -66,7 +67,7 @@ def evidence_figure(
     if overview.width + 2 * (CROP_SIDE + GAP) > WIDTH:
         return stacked([overview, key, grid(tiles, columns=CROPS, min_width=CROP_SIDE)], caption)
     beside = grid(tiles, columns=2, min_width=CROP_SIDE)
-    both = Image.new("RGB", (WIDTH, max(overview.height, beside.height)), "white")
+    both = Image.new("RGB", (overview.width + GAP + beside.width, max(overview.height, beside.height)), "white")
     both.paste(overview)
     both.paste(beside, (overview.width + GAP, 0))
     return stacked([both, key], caption)

@@ -44,6 +44,11 @@ def verdict(
             f"others like them expect {percent(low)} to {percent(high)}. Always saying the commonest class gets "
             f"{percent(guess)}."
         ]
+    for own in scores.get("thresholds", ()):
+        summary.append(
+            f"It catches {own['label']} {own['caught']:,} times out of {own['cases']:,}, with "
+            f"{counted(own['false_alarms'], 'false alarm')}."
+        )
     if baseline:
         summary.append(_against(baseline, header["scores"], "ap" if several else "mean_recall"))
     steps = list(_doubts(header, results, noun, doubted))

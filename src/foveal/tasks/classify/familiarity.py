@@ -16,7 +16,8 @@ from torch import Tensor
 
 _AXES = 16
 # The limits are the greatest of these multiples: of the held-out median, of any class's, and of the 98th percentile.
-_MEDIAN, _CLASS_MEDIAN, _PERCENTILE = torch.tensor([2.5, 8.0]), 1.25, 1.1
+_MEDIAN, _CLASS_MEDIAN, _PERCENTILE = torch.tensor([2.5, 8.0]), 2.2, 1.1
+_PRIOR_COUNT = 4  # A class's median is drawn towards the common one, as if by so many inputs.
 
 
 class Familiarity(NamedTuple):
@@ -35,8 +36,9 @@ class Familiarity(NamedTuple):
         spreads = sizes[:count].clamp(min=1e-3 * float(sizes[0])) / len(train) ** 0.5
         found = cls(mean, axes[:count].half().float(), spreads, torch.zeros(2))
         distances = found.distances(held_out)
-        medians = torch.stack([distances[classes == own].quantile(0.5, 0) for own in classes.unique()])
-        bounds = _MEDIAN * distances.quantile(0.5, 0), _CLASS_MEDIAN * medians.amax(0)
+        usual, parts = distances.quantile(0.5, 0), (distances[classes == own] for own in classes.unique())
+        medians = torch.stack([usual.lerp(x.quantile(0.5, 0), len(x) / (len(x) + _PRIOR_COUNT)) for x in parts])
+        bounds = _MEDIAN * usual, _CLASS_MEDIAN * medians.amax(0)
         limits = torch.stack([*bounds, _PERCENTILE * distances.quantile(0.98, 0)]).amax(0)
         # Whatever a few held-out inputs say, the training inputs themselves are familiar.
         limits = limits.maximum(_PERCENTILE * found.distances(train).quantile(0.99, 0))
