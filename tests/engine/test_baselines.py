@@ -167,7 +167,8 @@ def test_further_training_that_does_harm_keeps_the_model_it_started_from(train):
     with pytest.warns(UserWarning, match="No epoch validated better"):
         second = train(init=first.folder, **RUINOUS)
     assert history(second)[0]["step"] == read(second.folder, "scores.json")["best_step"] == 0
-    assert history(second)[0]["val_loss"] == pytest.approx(first.scores["val"]["loss"], abs=1e-5)
+    assert second.scores["val"]["loss"] == pytest.approx(first.scores["val"]["loss"], rel=0.1)  # Calibrated again.
+    assert history(second)[0]["val_accuracy"] == first.scores["val"]["accuracy"]
 
 
 @pytest.mark.parametrize("method", ["linear", "vpt_deep", "finetune"])

@@ -351,7 +351,7 @@ def test_another_resolution_applies_the_transfer_rule(trained, stripes, tmp_path
 
 def test_explain_draws_each_layer_with_its_scores(trained, stripes, tmp_path, capsys):
     image = next((stripes / "test").glob("*/*.png"))
-    assert main(["explain", str(trained.folder), str(image), "--out", str(tmp_path)]) == 0
+    assert main(["explain", str(trained.folder), str(image), "--attention", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr()
     assert [Path(line).exists() for line in printed.out.splitlines()] == [True, True]
     assert printed.err.count("over-focus: attention 0.") == 2

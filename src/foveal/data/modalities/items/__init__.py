@@ -362,7 +362,7 @@ class ItemModality(Modality):
         sample, length = items.sample(items.views(0)[0]), items.coded[0].length
         inputs = [x if x is None else x.to(next(task.model.parameters()).device) for x in padded([sample]).args]
         part = f", {sample.length:,} of {length:,} points" if sample.length < length else ""
-        return sample, inputs, lambda *top_k: task.answers([name], items, *top_k)[0], part
+        return sample, inputs, lambda *top_k: next(iter(task.answers([name], items, *top_k))), part
 
     @torch.no_grad()
     def explain(self, task: Any, source: Any, *, row: int = 1, layer: int | None = None) -> dict[int, Image.Image]:
