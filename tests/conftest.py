@@ -148,3 +148,13 @@ def squares(tmp_path_factory):
     from tiny_captions import write_squares
 
     return write_squares(tmp_path_factory.mktemp("squares"))
+
+
+@pytest.fixture(scope="session")
+def probe(tmp_path_factory):
+    """The settings of a linear probe on a tiny backbone."""
+    from tiny_vits import from_transformers
+
+    torch.manual_seed(0)
+    from_transformers("Dinov2").save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
+    return {"model": "linear", "backbone": folder, "image_size": 16, "device": "cpu", "quiet": True}

@@ -15,19 +15,11 @@ from PIL import Image
 from run_folders import read
 from scipy.stats import binomtest
 from sklearn import metrics
-from tiny_vits import from_transformers
 
 import foveal
 from foveal.errors import ConfigError, ModelError
 from foveal.tasks.classify.calibration import fit_calibration
 from foveal.tasks.classify.decisions import Rule, threshold_for
-
-
-@pytest.fixture(scope="module")
-def probe(tmp_path_factory):
-    torch.manual_seed(0)
-    from_transformers("Dinov2").save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
-    return {"model": "linear", "backbone": folder, "image_size": 16, "device": "cpu", "quiet": True}
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,11 @@ from itertools import compress
 
 import numpy as np
 import pytest
-import torch
 from command_line import call
 from conftest import TINY
 from item_jobs import QUICK
 from PIL import Image
 from sklearn import metrics
-from tiny_vits import from_transformers
 
 import foveal
 from foveal.data.label_sets import are_sets
@@ -47,13 +45,6 @@ def root(tmp_path_factory):
         picture(marks, random).save(root / f"{index}.png")
     listed(root / "all.csv", "labels", lambda i: [";".join(NAMES[i])])
     return root
-
-
-@pytest.fixture(scope="module")
-def probe(tmp_path_factory):
-    torch.manual_seed(0)
-    from_transformers("Dinov2").save_pretrained(folder := tmp_path_factory.mktemp("backbone"))
-    return {"model": "linear", "backbone": folder, "image_size": 16, "device": "cpu", "quiet": True}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """The backbone, the image size and the method for photos, as far as the device and the time allow a choice.
 
-On a small DINOv2, prompts are trained. SigLIP 2 takes five times as long for an image, but on photos of things its
+On a small DINOv2, prompts are trained. SigLIP 2 takes four times as long for an image, but on photos of things its
 linear probe alone is far better than that, and on textures and aerial views often worse. So both are cross-validated.
 """
 
