@@ -1,16 +1,16 @@
 """Untrained `find` beside transformers' image-guided OWL-ViT, on the same episodes and with the same NMS.
 
-python benchmarks/find_accuracy.py ANNOTATIONS [--split val]     about 15 minutes for 100 images, the first time
+python benchmarks/find_accuracy.py ANNOTATIONS [--split val]     about 5 minutes for 100 images, the first time
 
-An image is asked for its classes and one absent class, with five draws of examples. Settings were chosen on training
-images of COCO and of the seen groceries. Reading a crop in two ways was added after a first scoring, so that row is not
-a clean test.
+An image is asked for its classes and one absent class, with five draws of examples, or else for every class. F1 is the
+mean over the examples: at the default threshold, and at each one's own best. The peer has no default that suits raw
+scores. find_calibration.py says where the settings were chosen.
 """
 
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import stdev
+from statistics import fmean, stdev
 
 import numpy as np
 import torch
@@ -20,12 +20,22 @@ from owl_peer import Peer
 from foveal.console import Console
 from foveal.data.cache import default_folder, opened
 from foveal.data.layouts.boxes import Scene, read_boxes
+from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.build import untrained
-from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
+from foveal.models.detector.catalogue import DEFAULT_OWL
+from foveal.models.detector.iadetr import IADETR
 from foveal.tasks.detect.episodes import Instance, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
-from foveal.tasks.detect.metrics import MAX_DETECTIONS, Searcher, examples_in, match_scenes, searcher, summary
-from foveal.tasks.detect.search import Boxes, merged
+from foveal.tasks.detect.metrics import (
+    MAX_DETECTIONS,
+    MatchesByKey,
+    Searcher,
+    examples_in,
+    match_scenes,
+    searcher,
+    summary,
+)
+from foveal.tasks.detect.search import Boxes, logit_of, merged
 
 
 def peer_answers(peer: Peer, overlap: float) -> Searcher:
@@ -39,24 +49,43 @@ def peer_answers(peer: Peer, overlap: float) -> Searcher:
     return answer
 
 
+def f1_scores(matches: MatchesByKey, threshold: float | None) -> str:
+    usual, best = [], []
+    for own in (own for (_, _, is_right), own in matches.items() if is_right and sum(x.true for x in own)):
+        scores, correct = (np.concatenate(side) for side in list(zip(*own, strict=True))[1:])
+        hits = np.append(0, correct[np.argsort(-scores)].cumsum())
+        curve = 2 * hits / (np.arange(len(hits)) + sum(x.true for x in own))
+        usual.append(curve[(scores >= logit_of(threshold or 0)).sum()])
+        best.append(curve.max())
+    if threshold is None:
+        return f"- / {fmean(best):.3f}"
+    return f"{fmean(usual):.3f} / {fmean(best):.3f} = {fmean(usual) / fmean(best):.1%}"
+
+
 def rows(given: argparse.Namespace) -> Iterator[list[str]]:
-    data, model, console = read_boxes(given.data), untrained(image_size=given.image_size).eval(), Console()
+    data, console = read_boxes(given.data), Console()
+    both, alone = (untrained(name, image_size=given.image_size).eval() for name in (None, DEFAULT_OWL))
     scenes = [record.target for record in data.splits[given.split or next(iter(data.splits))]]
     classes = sorted({box.label for record in data.records for box in record.target.boxes})
     protocols = [draw_queries(scenes, [classes], draws=5, absent=n) for n in (1, len(classes))]
-    answers = {}
-    for name, crops in (("foveal, image and box", False), ("foveal, crop alone", True)):
+
+    def ours(model: IADETR, crops: bool) -> Searcher:
         features = ExampleFeatures(model, 0, FeatureCache(model.backbone), crops=crops)
         features.prepare("Encoding", scenes, examples_in(protocols[1]), console)
-        answers[name] = searcher(model, features)
-    answers["transformers, crop"] = peer_answers(Peer(given.peer_cache), model.nms)
-    for name, answer in answers.items():
-        usual, every = (
-            summary(match_scenes(answer, scenes, x, console, control=x is protocols[0]), ()) for x in protocols
-        )
-        spread = stdev(usual["ap50_by_draw"])
+        return searcher(model, features)
+
+    for name, make in {
+        "foveal, image and box": lambda: ours(both, False),
+        "foveal with OWL-ViT alone, image and box": lambda: ours(alone, False),
+        "foveal, crop": lambda: ours(both, True),
+        "transformers, crop": lambda: peer_answers(Peer(given.peer_cache), both.nms),
+    }.items():
+        answer = make()
+        matches = [match_scenes(answer, scenes, x, console, control=x is protocols[0]) for x in protocols]
+        usual, every = (summary(x, ()) for x in matches)
         others = (f"{100 * score:.1f}" for score in (usual["wrong_example_ap50"], every["ap50"]))
-        yield [name, f"{100 * usual['ap50']:.1f} ± {100 * spread:.1f}", *others]
+        f1 = (f1_scores(x, both.threshold if name.startswith("foveal") else None) for x in matches)
+        yield [name, f"{100 * usual['ap50']:.1f} ± {100 * stdev(usual['ap50_by_draw']):.1f}", *others, *f1]
 
 
 @opened()
@@ -69,7 +98,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     start(given.threads)
-    table(["Example", "AP50", "Wrong example", "Every class asked"], rows(given))
+    table(
+        ["Example", "AP50", "Wrong example", "Every class asked", "F1 / best", "The same, every class asked"],
+        rows(given),
+    )
 
 
 if __name__ == "__main__":

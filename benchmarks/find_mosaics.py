@@ -10,28 +10,16 @@ import random
 from pathlib import Path
 
 from common import start, table
-from PIL import Image
+from find_scenes import mosaic
 
 from foveal.console import Console
 from foveal.data.cache import opened
-from foveal.data.layouts.boxes import Scene, read_boxes
+from foveal.data.layouts.boxes import read_boxes
 from foveal.models.detector.build import untrained
 from foveal.tasks.detect.episodes import Query, clear_instances, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import examples_in, match_scenes, searcher, summary
 from foveal.tasks.detect.preprocessing import DEFAULT_TILE
-
-
-def mosaic(scenes: list[Scene], across: int, file: Path) -> Scene:
-    side, boxes = scenes[0].width, []
-    picture = Image.new("RGB", (across * side,) * 2)
-    for index, scene in enumerate(scenes):
-        corner = index % across * side, index // across * side
-        picture.paste(Image.open(scene.path), corner)
-        boxes += [x._replace(corners=tuple(v + corner[i % 2] for i, v in enumerate(x.corners))) for x in scene.boxes]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(file)
-    return Scene(file, *picture.size, tuple(boxes))
 
 
 @opened()

@@ -18,8 +18,8 @@ from torchvision.ops import nms
 
 import foveal
 from foveal.data.io.images.decoding import find_images
+from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.build import untrained
-from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 
 BOX, TURN = [20, 20, 200, 200], 20
 

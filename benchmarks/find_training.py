@@ -1,15 +1,18 @@
 """What training adds on unseen classes, and indirect attention beside its two baselines.
 
-python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 20 minutes the first time
+python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 10 minutes the first time
 python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
 python benchmarks/find_training.py costs                  their parameters, MACs and time
 
-Six of the 25 classes are unseen, and all six are asked of all 500 test images. Longer training does not move their
-score. A metric trained by gradient, the backbone's earlier layers and scoring against the known classes gained little
-or lost.
+Six of the 25 classes are unseen, and all six are asked of all 500 test images. Each holds one class, so they are also
+asked of mixed shelves: the same images in mosaics of four. For the peer, give --backbone google/owlvit-base-patch32
+--mosaics 0. Settings were chosen with six other classes held out, on training images. Longer training does not move the
+unseen score. A metric trained by gradient, SigLIP's earlier layers, and hiding the tokens' classes from the decoder by
+random signs gained little or lost.
 """
 
 import argparse
+import random
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -18,21 +21,21 @@ from typing import Any
 
 import torch
 from common import start, table
+from find_scenes import UNSEEN, mosaic, scenes_in
 
 import foveal
 from foveal.bench.costs import count_parameters, macs_of
 from foveal.bench.timing import median_seconds
 from foveal.console import Console
 from foveal.data.cache import opened
-from foveal.data.layouts.boxes import read_boxes
 from foveal.models.detector.backbones import DetectorBackbone
-from foveal.models.detector.catalogue import CHANNELS
+from foveal.models.detector.build import untrained
+from foveal.models.detector.catalogue import CHANNELS, SECOND_CHANNELS
 from foveal.tasks.detect.episodes import draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import match_scenes, searcher, summary
 from foveal.tasks.detect.search import one_search
 
-UNSEEN = "cereal", "coffee", "jam", "milk", "pasta", "water"
 FUSIONS = "indirect", "double", "misaligned"
 KEYS = [f"{kind}_{score}" for kind in ("unseen", "seen") for score in ("ap50", "wrong_example_ap50")]
 COLUMNS = "Unseen", "Wrong example", "Seen", "Wrong example"
@@ -49,15 +52,31 @@ def trained(given: argparse.Namespace, name: str, **settings: Any) -> tuple[dict
 
 
 def default(given: argparse.Namespace) -> Iterator[list[str]]:
-    scores, minutes = trained(given, "default", backbone=given.backbone, minutes=given.minutes, seed=given.seed)
+    """The last row is the same model without the decoder's logit: its boxes, scored by the fitted similarities."""
+    options = {"backbone": given.backbone, "minutes": given.minutes, "seed": given.seed}
+    scores, minutes = trained(given, "default", detect={"mosaics": given.mosaics}, **options)
+    model, test = foveal.load(given.out / "default", device="cpu").model, scenes_in(given.data, "test")
+    order, features = random.Random(0).sample(test, len(test)), ExampleFeatures(model, 0, FeatureCache(model.backbone))
+    mixed = [mosaic(order[at : at + 4], 2, given.out / "mixed" / f"{at}.png") for at in range(0, len(order) - 3, 4)]
+
+    def ap50(detector: Any, scenes: list[Any], labels: Any = UNSEEN) -> str:
+        asked = draw_queries(scenes, [labels], draws=5, absent=8)
+        matches = match_scenes(searcher(detector, features), scenes, asked, Console(quiet=True), control=False)
+        return f"{100 * summary(matches, ())['ap50']:.1f}"
+
     if "untrained" in scores:
-        yield ["Untrained", *cells(scores["untrained"]), "-"]
-    yield ["Trained", *cells(scores), minutes]
+        yield ["Untrained", *cells(scores["untrained"]), ap50(untrained(model.backbone).eval(), mixed), "-", "-"]
+    predicted = f"{scores['map50']:.3f} / {scores['count_error']:.3f}"
+    yield ["Trained", *cells(scores), ap50(model, mixed), predicted, minutes]
+    for weight in model.decoder.layers[-1].head_score.parameters():
+        weight.data[0] = 0
+    unseen, seen = ap50(model, test), ap50(model, test, model.classes)
+    yield ["Plain similarity", unseen, "-", seen, "-", ap50(model, mixed), "-", "-"]
 
 
 def fusion(given: argparse.Namespace) -> Iterator[list[str]]:
     """The runs' own scoring is cut short, and the unseen classes are then scored as in the default suite."""
-    scenes, console = [record.target for record in read_boxes(given.data).splits["test"]], Console()
+    scenes, console = scenes_in(given.data, "test"), Console()
     asked = draw_queries(scenes, [UNSEEN], draws=5, absent=len(UNSEEN))
     for similarity, kind in product((False, True), FUSIONS):
         name, arch = f"{kind}-{similarity}", {"fusion": kind, "similarity": similarity}
@@ -91,7 +110,8 @@ class Blank(DetectorBackbone):
 
 def costs() -> Iterator[list[str]]:
     for name, kind, sides in (("iadetr", "owl", (448, 768)), ("iadetr_swin_s", "pretrained", (512, 1024))):
-        eye = Blank(torch.nn.Identity(), {"kind": kind}, 32, CHANNELS[name], {"mean": [0], "std": [1]})
+        spec = {"kind": kind} | ({"second": {"channels": SECOND_CHANNELS}} if kind == "owl" else {})
+        eye = Blank(torch.nn.Identity(), spec, 32, CHANNELS[name], {"mean": [0], "std": [1]})
         models = {x: foveal.create_model(name, backbone=eye, fusion=x).eval() for x in FUSIONS}
         searches = {f"{x} {n}": one_search(model, n, backbone=False) for x, model in models.items() for n in sides}
         with torch.no_grad():
@@ -111,6 +131,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--backbone", help="For the default suite.")
     parser.add_argument("--minutes", type=float, help="Likewise.")
+    parser.add_argument("--mosaics", type=int, help="Likewise.")
     parser.add_argument("--seed", type=int, default=0, help="Likewise.")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/finding"))
     parser.add_argument("--threads", type=int, default=2)
@@ -121,7 +142,7 @@ def main() -> None:
     elif given.suite == "fusion":
         table(["Fusion", "Similarities", *COLUMNS[:2]], fusion(given))
     else:
-        table(["Model", *COLUMNS, "Minutes"], default(given))
+        table(["Model", *COLUMNS, "Unseen, mixed shelves", "predict: mAP50 / count error", "Minutes"], default(given))
 
 
 if __name__ == "__main__":

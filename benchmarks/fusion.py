@@ -31,7 +31,8 @@ import foveal
 from foveal.config import Optim
 from foveal.data.layouts.boxes import read_boxes
 from foveal.engine.optimizers import create_optimizer
-from foveal.models.detector.backbones import PaddedImages, open_detector_backbone
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.opening import open_detector_backbone
 from foveal.nn.frozen import frozen_products_in
 from foveal.tasks.detect.losses import GroundTruth, detection_losses
 

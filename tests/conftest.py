@@ -129,6 +129,14 @@ def owl(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """A tiny OWL-ViT and a tiny SigLIP."""
+    from tiny_scenes import tiny_pair
+
+    return tiny_pair(tmp_path_factory.mktemp("pair"))
+
+
+@pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     from tiny_scenes import write_scenes
 

@@ -83,7 +83,13 @@ CASES = {
     "match": Case(
         "match", "images", STRIPES[0], "captions.csv", {"model.image.pt2": "pixels", "model.text.pt2": "input_ids"}
     ),
-    "detect": Case("detect", "images", "scenes/JPEGImages/*", "scenes/JPEGImages/0.png", {"model.pt2": "target"}),
+    "detect": Case(
+        "detect",
+        "images",
+        "scenes/JPEGImages/*",
+        "scenes/JPEGImages/0.png",
+        {"model.pt2": "target", "model.predict.pt2": "target"},
+    ),
     "regress": Case("regress", "table", "table.csv", "table.csv", {"model.pt2": "coords"}),
     "complete": Case("complete", "images", *STRIPES, {"model.build.pt2": "context", "model.query.pt2": "queries"}),
 }
@@ -92,7 +98,7 @@ RESULTS = {
     "classify": ({"label", "score"}, ["accuracy", "mean_recall"]),
     "segment": ({"mask", "shares"}, ["miou", "accuracy"]),
     "match": ({"label", "score", "top"}, ["mean_recall", "image_to_text_recall_at_10", "text_to_image_recall_at_10"]),
-    "detect": ({"boxes", "scores", "labels"}, ["seen_ap50", "unseen_ap50"]),
+    "detect": ({"boxes", "scores", "labels"}, ["map50", "seen_ap50", "unseen_ap50"]),
     "regress": ({"mean", "std", "lower", "upper"}, ["rmse", "coverage_90"]),
     "complete": ({"image", "given", "std", "rmse"}, ["log_likelihood", "unseen_log_likelihood"]),
 }
@@ -233,11 +239,11 @@ def test_an_input_is_predicted_alike_alone_among_others_and_by_the_command(case,
 
 def test_explain_draws_an_input_or_says_what_does(case, capsys, tmp_path):
     predictor, source = foveal.load(case.run, device="cpu"), case.sources[0]
-    if case.task in ("detect", "complete"):
-        with pytest.raises(ModelError, match="foveal find" if case.task == "detect" else "foveal predict"):
+    if case.task == "complete":
+        with pytest.raises(ModelError, match="foveal predict"):
             predictor.explain(source)
         return
-    is_one = case.name in ("regress", "tiles")
+    is_one = case.name in ("regress", "tiles", "detect")
     drawn = predictor.explain(source, **{} if is_one else {"layer": -1})
     assert all(isinstance(x, Image.Image) for x in ([drawn] if is_one else drawn.values()))
     paths = call(capsys, "explain", case.run.folder, source, "--out", tmp_path).out.splitlines()

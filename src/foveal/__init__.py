@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from foveal.models.pretrained.adapted import add_prompts
     from foveal.models.registry import create_model, list_models, register_trunk
     from foveal.ops.backend import use_backend
-    from foveal.tasks.detect.find import Example, find
+    from foveal.tasks.detect.examples import Example
+    from foveal.tasks.detect.find import find
 
 __all__ = [
     "Example",
@@ -44,7 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Example": "tasks.detect.find",
+    "Example": "tasks.detect.examples",
     "add_prompts": "models.pretrained.adapted",
     "compare": "bench.compare",
     "create_model": "models.registry",

@@ -197,14 +197,14 @@ def test_a_series_description_holds_its_coding(tmp_path):
     np.testing.assert_allclose(rows, calls[0][0][0], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["owl_alone", "owl", "iadetr", "double"])
+@pytest.mark.parametrize("name", ["untrained", "owl_alone", "owl", "iadetr", "double"])
 @torch.no_grad()
 def test_a_detectors_graph_and_its_description_give_what_find_does(name):
     model, box = case(name)[0].eval(), (10, 5, 40, 30)
     target, example = (Image.fromarray(torch.randint(256, (45, n, 3), dtype=torch.uint8).numpy()) for n in (70, 50))
     graph = graphs_of(model)[""]
     framing = Framing(**graph.facts["framing"])
-    (shown,) = framing.example(example, box)
+    shown, *_ = framing.example(example, box)
     inputs = [*PaddedImages.of([framing.target(target)]), *PaddedImages.of([shown.pixels])]
     inputs += [torch.tensor([shown.box])] * ("box" in graph.inputs)
     threshold, pages = 1e-6, []

@@ -1,21 +1,24 @@
 import itertools
 import math
+import shutil
 
 import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import transformers
 from conftest import assert_near, randomised
 from tiny_scenes import SMALL, tiny_owl
-from tiny_vits import from_transformers
+from tiny_vits import from_transformers, two_towers
 from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
 import foveal
 from foveal.errors import ConfigError, ModelError
-from foveal.models.detector.backbones import PaddedImages, open_detector_backbone
+from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import outline_detector, untrained
 from foveal.models.detector.decoder import BoxBias
+from foveal.models.detector.opening import open_detector_backbone
 from foveal.tasks.detect.losses import (
     GroundTruth,
     contrastive_loss,
@@ -77,9 +80,49 @@ def test_a_smaller_image_keeps_the_boxes_of_its_cells_in_pixels(owl):
     assert_near(part * torch.tensor([40, 24, 40, 24]), whole[:3, :5] * 64)
 
 
-@pytest.mark.parametrize("fusion", ["indirect", "double", "misaligned"])
-def test_a_new_decoder_on_owl_vit_changes_nothing(owl, fusion):
-    inputs = episodes(8)
+@torch.no_grad()
+def test_the_second_backbone_is_siglips_tower(pair):
+    theirs = transformers.SiglipVisionModel.from_pretrained(pair.split("+", 1)[1]).eval()
+    image = torch.randint(256, (16, 16, 3), dtype=torch.uint8)
+    tokens = theirs(image.permute(2, 0, 1)[None] / 127.5 - 1).last_hidden_state[0]
+    doubled = image.repeat_interleave(2, 0).repeat_interleave(2, 1)  # OWL-ViT's patches are twice as wide.
+    found = open_detector_backbone(pair)([doubled], [0])[0][..., :32].flatten(0, 1)
+    assert_near(found, tokens / (tokens.abs() + 0.01).sqrt(), 1e-3)
+
+
+def test_either_backbone_of_a_pair_may_move_and_neither_may_change(pair, owl, tmp_path):
+    first, second = (shutil.copytree(x, tmp_path / name) for x, name in zip(pair.split("+", 1), "ab", strict=True))
+    folder = foveal.save(small(f"{first}+{second}", "owl"), tmp_path / "model")
+    moved = second.rename(tmp_path / "c")
+    with pytest.raises(ModelError, match="which is gone"):
+        foveal.load(folder)
+    for given in (moved, pair):
+        assert foveal.load(folder, backbone=given).model.backbone.second_channels == 32
+    foveal.export(foveal.load(folder, backbone=pair), out=tmp_path / "published", format="folder")
+    assert "second" in foveal.load(tmp_path / "published").model.backbone.name
+    two_towers("Siglip").save_pretrained(moved)
+    with pytest.raises(ModelError, match="other weights"):
+        foveal.load(folder, backbone=moved)
+    for given, error, message in (
+        (f"{owl}+{owl}", ModelError, "must be a SigLIP"),
+        (f"{moved}+{moved}", ConfigError, "Only OWL"),
+    ):
+        with pytest.raises(error, match=message):
+            untrained(given)
+
+
+def test_the_default_goes_on_without_a_second_backbone_that_cannot_be_had(owl, tmp_path, monkeypatch):
+    given = f"{owl}+{tmp_path}"
+    with pytest.raises(ModelError, match=r"no config\.json"):
+        untrained(given)
+    monkeypatch.setattr("foveal.models.detector.opening.DEFAULT_PAIR", given)
+    with pytest.warns(UserWarning, match="OWL-ViT works alone"):
+        assert untrained(given).backbone.name == str(owl)
+
+
+@pytest.mark.parametrize(("fusion", "both"), [("indirect", True), ("double", False), ("misaligned", True)])
+def test_a_new_decoder_on_owl_vit_changes_nothing(owl, pair, fusion, both):
+    inputs, owl = episodes(8), pair if both else owl
     found, plain = (
         small(owl, "owl", fusion=fusion, num_queries=4).eval()(*inputs).layers[-1],
         untrained(owl)(*inputs).layers[-1],
@@ -92,8 +135,8 @@ def test_a_new_decoder_on_owl_vit_changes_nothing(owl, fusion):
 @pytest.mark.parametrize(
     ("backbone", "fusion"), list(itertools.product(["owl", "bixt"], ["indirect", "double", "misaligned"]))
 )
-def test_an_answer_depends_on_the_example_and_never_on_the_batch(owl, backbone, fusion):
-    model = small(owl, backbone, fusion=fusion, similarity=fusion == "double")
+def test_an_answer_depends_on_the_example_and_never_on_the_batch(pair, backbone, fusion):
+    model = small(pair, backbone, fusion=fusion, similarity=fusion == "double")
     model, (targets, examples, boxes) = randomised(model).eval(), episodes(8)
     together = model(targets, examples, boxes).layers[-1]
     for index in (0, 1):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import foveal
 from foveal.errors import ModelError
-from foveal.models.detector.backbones import open_detector_backbone
+from foveal.models.detector.opening import open_detector_backbone
 from foveal.models.pretrained.text import TextEncoder
 
 KEYWORDS = {"num_heads": 2, "stride": 4}

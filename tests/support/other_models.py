@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 import foveal
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.owl import OWL_MEAN, OWL_STD, OwlTower
-from foveal.models.pretrained.vit import Architecture
+from foveal.models.detector.siglip import SiglipTower
+from foveal.models.pretrained.vit import Architecture, ViT
 from foveal.models.regressor import SpatialRegressor
 from foveal.types import Points
 
@@ -47,18 +48,21 @@ def field(name, **options):
     return model, (points(14), points(5))
 
 
-def owl_eye():
+def owl_eye(second):
     shape = Architecture(16, 1, 2, 32, 8, grid=(8, 8), pre_norm=True, layer_scale=False, activation="quick_gelu")
-    return DetectorBackbone(
-        OwlTower(shape, 16), {"kind": "owl", "name": "tiny"}, 8, 22, {"mean": OWL_MEAN, "std": OWL_STD}
-    )
+    tower, spec = OwlTower(shape, 16), {"kind": "owl", "name": "tiny"}
+    if second:
+        tower.second = SiglipTower(ViT(Architecture(8, 1, 2, 16, 4, grid=(3, 3), class_token=False, num_prefix=0)))
+        spec["second"] = {"name": "tiny", "channels": 8}
+    return DetectorBackbone(tower, spec, 8, 22 + 8 * second, {"mean": OWL_MEAN, "std": OWL_STD})
 
 
 def detector(backbone, **options):
     def pictures(*grids):
         return PaddedImages.of([torch.randint(256, (8 * r, 8 * c, 3), dtype=torch.uint8) for r, c in grids], 8)
 
-    eye = owl_eye() if backbone == "owl" else foveal.create_model(backbone, num_classes=0, **TINY)
+    is_owl = backbone in ("owl", "pair")
+    eye = owl_eye(backbone == "pair") if is_owl else foveal.create_model(backbone, num_classes=0, **TINY)
     sizes = {"num_heads": 2, "num_queries": 6, "bias_dim": 8, "example_size": 16, "image_size": 32}
     model = foveal.create_model("iadetr", backbone=eye, **TINY | sizes | options)
     boxes = torch.tensor([[0.1, 0.2, 0.7, 0.9], [0.0, 0.0, 1.0, 1.0]])
@@ -85,8 +89,9 @@ MODELS = {
     "field": lambda: field("retreever", branching=4, aggregation="mean"),
     "flat_field": lambda: field("cross_attention"),
     "indirect": indirect,
-    "owl_alone": lambda: detector("owl", depth=0),
-    "owl": lambda: detector("owl"),
+    "untrained": lambda: detector("pair", depth=0),
+    "owl_alone": lambda: detector("owl"),
+    "owl": lambda: detector("pair"),
     "iadetr": lambda: detector("bixt", extra_queries=3),
     "double": lambda: detector("bixt", fusion="double", proposals=False),
 }

@@ -13,7 +13,7 @@ from tiny_items import (
     write_table,
     write_texts,
 )
-from tiny_scenes import SMALL, tiny_owl, write_scenes
+from tiny_scenes import SMALL, tiny_pair, write_scenes
 from tiny_shards import write_shards
 from tiny_sheets import write_sheets
 from tiny_vits import from_transformers
@@ -54,8 +54,7 @@ def _captions(root):
 
 
 def _boxes(root):
-    tiny_owl(root / "owl")
-    options = {"backbone": root / "owl", "arch": SMALL, "image_size": 48, "detect": {"episodes": 1, "draws": 1}}
+    options = {"backbone": tiny_pair(root), "arch": SMALL, "image_size": 48, "detect": {"episodes": 1, "draws": 1}}
     return {"data": write_scenes(root / "scenes"), "batch_size": 8, **options}
 
 

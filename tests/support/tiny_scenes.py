@@ -5,6 +5,7 @@ import torch
 import transformers
 from box_files import xml
 from PIL import Image
+from tiny_vits import two_towers
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "<b>=yellow": (230, 230, 20)}
 SMALL = {"embed_dim": 16, "depth": 2, "num_heads": 2, "num_queries": 6, "bias_dim": 8, "example_size": 16}
@@ -24,6 +25,13 @@ def tiny_owl(folder):
         model.box_head.dense2.bias[2:] = 1.1  # Its boxes are then about as large as the rectangles.
     model.save_pretrained(folder)
     return model
+
+
+def tiny_pair(root):
+    """Saves an OWL-ViT and a SigLIP, and gives them as --backbone does."""
+    tiny_owl(root / "owl")
+    two_towers("Siglip").save_pretrained(root / "sig+lip")
+    return f"{root / 'owl'}+{root / 'sig+lip'}"
 
 
 def write_scenes(root, count=24):

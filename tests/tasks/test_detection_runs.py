@@ -1,7 +1,9 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from box_files import box_classes, build, coco
@@ -9,17 +11,23 @@ from interruptions import first_batches, prepare
 from PIL import Image
 from safetensors.torch import load_file
 from tiny_scenes import COLOURS, SMALL
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, nms
 
 import foveal
 from foveal.cli import main
-from foveal.data.layouts.boxes import read_boxes
+from foveal.data.layouts.boxes import Box, Scene, read_boxes
 from foveal.errors import ConfigError, DatasetError
+from foveal.exporters.export import graphs_of
 from foveal.models import precision
-from foveal.models.detector.backbones import DetectorBackbone
+from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.nn import packing
 from foveal.ops import native
+from foveal.tasks.detect.counting import best_rules
 from foveal.tasks.detect.episodes import draw_queries
+from foveal.tasks.detect.metrics import average_precision, match_image, true_boxes
+from foveal.tasks.detect.mosaics import Mosaics, needed
+from foveal.tasks.detect.preprocessing import Framing
+from foveal.tasks.detect.search import Boxes
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -27,9 +35,9 @@ QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "qui
 
 
 @pytest.fixture(scope="module")
-def train(scenes, owl):
+def train(scenes, pair):
     def run(out, data=scenes, **options):
-        return foveal.train(data, out=out, **{"backbone": owl, "unseen": "Blue", "epochs": 2, **QUICK, **options})
+        return foveal.train(data, out=out, **{"backbone": pair, "unseen": "Blue", "epochs": 2, **QUICK, **options})
 
     return run
 
@@ -78,6 +86,80 @@ def test_a_run_is_scored_reported_and_used(run, scenes, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (set(result["counts"]), "category_ids" in result) == ({"<b>=yellow", "green", "red"}, False)
     assert result["count"] == len(result["boxes"]) > 0
+
+
+def test_the_counts_and_map50_are_those_of_predict(run, scenes):
+    predictor, scores = foveal.load(run), run.scores["test"]
+    truth = [record.target for record in read_boxes(scenes).splits["test"]]
+    usual, every = (predictor.predict([x.path for x in truth], threshold=x) for x in (None, 0))
+    rows, errors = scores["trained_classes"], 0
+    for row in rows:
+        true = [true_boxes(scene, row["label"]) for scene in truth]
+        errors += sum(abs(x["counts"][row["label"]] - len(own)) for x, own in zip(usual, true, strict=True))
+        assert all(
+            s >= row["threshold"]
+            for x in usual
+            for s, y in zip(x["scores"], x["labels"], strict=True)
+            if y == row["label"]
+        )
+        matches = []
+        for x, own in zip(every, true, strict=True):
+            mine = np.array(x["labels"]) == row["label"]
+            matches.append(match_image(np.float32(x["boxes"])[mine], np.float32(x["scores"])[mine], own, own[:0]))
+        assert row["ap50"] == pytest.approx(average_precision(matches), abs=0.02)
+    assert scores["count_error"] == errors / sum(row["boxes"] for row in rows)
+    assert scores["map50"] == pytest.approx(np.mean([row["ap50"] for row in rows]))
+    drawn, plain = (np.array(predictor.explain(truth[0].path, threshold=x)) for x in (0, 1))
+    assert np.array_equal(plain, Image.open(truth[0].path))
+    assert not np.array_equal(drawn, plain)
+    with pytest.raises(ConfigError, match="Leave out --layer"):
+        predictor.explain(truth[0].path, layer=0)
+
+
+@torch.no_grad()
+def test_the_exported_prediction_and_its_description_give_what_predict_does(run, scenes):
+    predictor, image = foveal.load(run, device="cpu"), Image.open(scenes / "JPEGImages" / "0.png")
+    graph, pages = graphs_of(predictor)["predict"], []
+    target = PaddedImages.of([Framing(**graph.facts["framing"]).target(image)])
+    while not pages or pages[-1][3] >= 0.02:
+        pages.append(graph.module(*target, torch.tensor([len(pages)])))
+    boxes, scores = (torch.cat([page[index] for page in pages], 1) for index in (0, 1))
+    kept = [x[own[x] >= 0.05] for x, own in zip(map(nms, boxes, scores, graph.facts["overlaps"]), scores, strict=True)]
+    boxes, scores = (torch.cat([own[x] for own, x in zip(side, kept, strict=True)]) for side in (boxes, scores))
+    (result,) = predictor.predict(image, threshold=0.05)
+    assert scores[nms(boxes, scores, 0.8)].tolist() == pytest.approx(result["scores"], abs=0.01)
+    assert result["count"]
+
+
+def test_each_class_gets_the_rule_that_counts_it():
+    """Cells touch, and score low. A coin has a second, shifted box, and a false alarm that scores higher than cells."""
+    cells, coin = np.float32([[x, 0, x + 20, 20] for x in (0, 8, 16)]), np.float32([[50, 50, 70, 70]])
+    truth = [Box(label, tuple(x)) for label, own in (("cell", cells), ("coin", coin)) for x in own.tolist()]
+    coins = Boxes(np.concatenate([coin, coin + np.float32([8, 0, 8, 0]), coin + 30]), np.float32([3, 2.9, 0]))
+    found = [(Scene(Path("a"), 100, 100, tuple(truth)), [[Boxes(cells, np.float32([-1, -1.1, -1.2])), coins]])] * 40
+    _, rules = best_rules(["cell", "coin"], found, 0.3)
+    assert rules["cell"].threshold < 0.23 < 0.5 < rules["coin"].threshold < 0.95
+    assert rules["coin"].overlap < 0.42 < rules["cell"].overlap
+
+
+def test_images_of_one_class_each_are_mixed_into_mosaics(scenes, pair, tmp_path):
+    pure = shutil.copytree(scenes, tmp_path / "pure")
+    for path in pure.glob("Annotations/*"):
+        path.write_text(re.sub(r"</object>.*</object>", "</object>", path.read_text(), flags=re.DOTALL))
+    for path in pure.glob("JPEGImages/*"):
+        (image := Image.open(path)).resize((2 * image.width, 2 * image.height), Image.NEAREST).save(path)
+    for path in pure.glob("Annotations/*"):
+        path.write_text(re.sub(r"(min|max|width|height)>(\d+)", lambda x: f"{x[1]}>{2 * int(x[2])}", path.read_text()))
+    usual, own = ([record.target for record in read_boxes(data).splits["train"]] for data in (scenes, pure))
+    assert (needed(usual), needed(own)) == (0, len(own) // 2)
+    (batch,) = first_batches(1, pure, **QUICK | {"backbone": pair, "batch_size": 32, "detect.absent_share": 0})
+    assert set((batch.kinds >= 0).sum(1).tolist()) == {1, 4}
+    mosaics = Mosaics(own, 9)
+    for scene in mosaics.scenes():
+        picture = mosaics.opened(Image.open, scene.path)
+        assert (picture.size, len(scene.boxes)) == ((scene.width, scene.height), 4)
+        for label, (x1, y1, x2, y2), *_ in scene.boxes:
+            assert picture.getpixel((x1 + 4, y1 + 4)) == picture.getpixel((x2 - 4, y2 - 4)) == COLOURS[label]
 
 
 def test_the_format_makes_no_difference_and_no_image_is_encoded_twice(train, scenes, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from scipy import ndimage
 from tiny_scenes import SMALL
+from torchvision import ops
 
 import foveal
 from foveal.cli import main
@@ -23,6 +25,7 @@ from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.build import untrained
+from foveal.tasks.detect.overlaps import nms
 from foveal.tasks.detect.preprocessing import Framing, views
 
 
@@ -99,6 +102,56 @@ def test_examples_are_encoded_once_and_an_absent_thing_gives_nothing(model):
     assert_near(foveal.find(RED, images[1], model)[0].scores, results[1].scores)
 
 
+def test_more_examples_lose_nothing(model):
+    image = painted((160, 96), [(8, 8, 40, 40)], [(64, 48, 96, 80)])
+    unlike = [foveal.Example(x.image, x.box) for x in (RED, BLUE)]
+    one, again, both = (foveal.find(x, image, model, 0.99)[0] for x in (unlike[:1], unlike[:1] * 3, unlike))
+    assert (len(one), len(again), len(both)) == (1, 1, 2)  # Their mean alone would find neither.
+    assert_near(again.scores, one.scores)
+
+
+def test_a_negative_example_removes_what_is_more_like_it(model):
+    image = painted((160, 96), [(8, 8, 40, 40)], [(64, 48, 96, 80)])
+    wanted = [foveal.Example(RED.image, RED.box, label=label) for label in "ab"]
+
+    def found(examples, **options):
+        unwanted = [foveal.Example(BLUE.image, negative=True, **options)] * bool(options)
+        (result,) = foveal.find(examples + unwanted, image, model, 1e-7)
+        return [x for x, box in zip(result.labels, result.boxes, strict=True) if box[0] > 60 and box[2] - box[0] > 20]
+
+    assert (found(wanted[:1]), found(wanted[:1], label="object")) == (["a"], [])
+    assert (found(wanted, label="a"), found(wanted, label="b"), found(wanted, label="jam")) == (["b"], ["a"], [])
+    plain, corrected = (foveal.find([RED, *x], image, model)[0] for x in ([], [replace(BLUE, negative=True)]))
+    assert (corrected.counts, corrected.scores.tolist()) == ({"red": 1}, plain.scores.tolist())
+
+
+def test_a_second_search_of_files_runs_no_backbone_and_sees_a_changed_file(pair, tmp_path, monkeypatch):
+    for name, box in (("a", (8, 8, 40, 40)), ("b", (20, 4, 60, 30))):
+        painted((64, 48), [box]).save(tmp_path / f"{name}.png")
+    example, passes, real = foveal.Example(tmp_path / "a.png", (8, 8, 40, 40)), [], DetectorBackbone.patch_features
+    monkeypatch.setattr(DetectorBackbone, "patch_features", lambda *x: passes.append(1) or real(*x))
+
+    def search(images=tmp_path):
+        passes.clear()
+        return [x.scores.tolist() for x in foveal.find(example, images, threshold=0, backbone=pair)], len(passes)
+
+    first, _ = search()
+    assert search() == (first, 0)
+    assert search(Image.open(tmp_path / "b.png")) == search(Image.open(tmp_path / "b.png")) == (first[1:], 1)
+    painted((64, 48), blue=[(20, 4, 60, 30)]).save(tmp_path / "b.png")
+    changed, count = search()
+    assert (changed[0], count) == (first[0], 1)
+    assert changed[1] != first[1]
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(0, 700), st.sampled_from([0.0, 0.3, 0.8, 1.0]))
+def test_suppression_is_torchvisions(count, overlap):
+    random = np.random.default_rng(count)
+    boxes, scores = random.uniform(0, 60, (count, 2, 2)).cumsum(1).reshape(-1, 4), random.random(count)
+    assert nms(boxes, scores, overlap).tolist() == ops.nms(*map(torch.tensor, (boxes, scores)), overlap).tolist()
+
+
 def test_a_large_image_gives_every_thing_once_at_every_size(model):
     things = [(x, y, x + 24, y + 30) for x in range(20, 1900, 70) for y in range(20, 700, 70)]
     things += [(100, 800, 380, 1100), (700, 760, 1900, 1450)]
@@ -167,6 +220,8 @@ def test_any_shape_becomes_whole_cells_that_the_backbone_has_places_for(width, h
         ({"examples": foveal.Example(RED.image, (50, 50, 20, 20))}, "not its size"),
         ({"examples": foveal.Example(RED.image, (0, 0, 200, 20))}, "90 wide and 70 high"),
         ({"examples": foveal.Example(RED.image, (0.1, 0.1, 0.9, 0.9))}, "not fractions"),
+        ({"examples": replace(RED, negative=True)}, "Every example is negative"),
+        ({"examples": replace(RED, negative="no")}, "negative"),
         ({"threshold": 30}, "from 0 to 1"),
         ({"tile": 8}, "at least 128"),
         ({"model": torch.nn.Identity()}, "needs a detector"),
@@ -223,6 +278,15 @@ def test_every_output_has_the_same_boxes_and_counts(command, capsys):
         [],
     ]
     assert (command("--out", "found.json"), command("--draw", "photos/x"), command("--out", "a.xml")) == (2, 2, 2)
+
+
+def test_the_not_flag(command, capsys):
+    painted((128, 96), blue=[(8, 8, 40, 40)]).save("photos/b/1.png")
+    for more, is_found in (([], True), (["--not", "photos/b/1.png:8,8,40,40"], False)):
+        assert command("--json", "--threshold", "1e-7", *more) == 0
+        assert ([8, 8, 40, 40] in json.loads(capsys.readouterr().out.splitlines()[1])["boxes"]) == is_found
+    assert command("--not", "red.png:1,2") == 2
+    assert "--not red.png:1,2 needs four numbers" in capsys.readouterr().err
 
 
 def test_an_unreadable_image_does_not_cost_the_others(command, model, capsys):

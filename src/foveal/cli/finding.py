@@ -29,11 +29,12 @@ from foveal.tasks.output import Result, picture_file
 from foveal.text import counted, printable, stem_of
 
 if TYPE_CHECKING:
-    from foveal.tasks.detect.find import Example
+    from foveal.tasks.detect.examples import Example
 
 
-def example_from(text: str) -> Example:
+def example_from(text: str, *, negative: bool = False) -> Example:
     """[LABEL=]FILE[:X1,Y1,X2,Y2]. A file whose own name has = or : is taken as it is."""
+    flag = "--not" if negative else "--example"
 
     def exists(path: str) -> bool:
         return os.path.lexists(os.path.expanduser(path))
@@ -43,15 +44,15 @@ def example_from(text: str) -> Example:
     if colon and not exists(text) and (exists(start) or not re.search(r"[/\\]|\.[A-Za-z]", end)):
         rest, numbers = start, re.split(r"[,;\s]+", end.strip(" []()"))
         if len(numbers) != 4 or not all(re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", number) for number in numbers):
-            raise ConfigError(f"--example {text} needs four numbers after its colon: FILE:X1,Y1,X2,Y2, in pixels.")
+            raise ConfigError(f"{flag} {text} needs four numbers after its colon: FILE:X1,Y1,X2,Y2, in pixels.")
         box = [float(number) for number in numbers]
     label, equals, path = rest.partition("=")
     try:
         if equals and label.strip() and not exists(rest):
-            return foveal.Example(values.path(path), box, label=printable(label.strip()))
-        return foveal.Example(values.path(rest), box)
+            return foveal.Example(values.path(path), box, label=printable(label.strip()), negative=negative)
+        return foveal.Example(values.path(rest), box, negative=negative)
     except ArgumentTypeError:
-        raise ConfigError(f"--example {text} names no file. Give [LABEL=]FILE[:X1,Y1,X2,Y2].") from None
+        raise ConfigError(f"{flag} {text} names no file. Give [LABEL=]FILE[:X1,Y1,X2,Y2].") from None
 
 
 def find(
@@ -68,7 +69,7 @@ def find(
     if out is not None:
         check_file(out, LISTINGS, images)
         require_new(out, overwrite=overwrite)
-    examples = [example_from(text) for text in example]
+    examples = [example_from(x) for x in example] + [example_from(x, negative=True) for x in options.pop("not", ())]
     names = None if draw is None else _picture_names(Path(draw), images, examples, overwrite)
     from foveal.tasks.detect.find import finds
 

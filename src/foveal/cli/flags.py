@@ -171,7 +171,11 @@ def _find(add: Add) -> None:
         "each. Those with one label, or with none, are one class."
     )
     add("--example", "[LABEL=]FILE[:X1,Y1,X2,Y2]", example, action="append", required=True)
-    add("--model", "MODEL", "A trained detector. Default: OWL-ViT's image encoder, with no training.")
+    unwanted = (
+        "Likewise of something that is not wanted: as any label, or as the one given. Give the flag once for each."
+    )
+    add("--not", "[LABEL=]FILE[:X1,Y1,X2,Y2]", unwanted, action="append")
+    add("--model", "MODEL", "A trained detector. Default: OWL-ViT and SigLIP, with no training.")
     add("--threshold", "X", "The minimum score, from 0 to 1. Default: the model's own.")
     add("--draw", "DIR", "Write each image with its boxes into this folder.")
     add("--out", "FILE", "Write the results to a .csv, .jsonl, .json or .coco.json file.")
@@ -179,7 +183,7 @@ def _find(add: Add) -> None:
     _json(add)
     _skip(add)
     add("--tile", "N", "The smallest tile of a large image, in pixels; 0 for none. Default: 640, or the run's.")
-    add("--backbone", "BACKBONE", "Another OWL-ViT, or the model's backbone if it has moved.")
+    add("--backbone", "BACKBONE", "An OWL-ViT alone, or OWL+SIGLIP; or the model's backbone if it has moved.")
     _precision(add)
     _device(add)
 

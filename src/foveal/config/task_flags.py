@@ -16,7 +16,7 @@ TASK_FLAGS = [
     ("predict", "--text", "TEXT", "A text to classify, or to rank for each image. Give the flag once for each."),
     ("predict", "--texts", "FILE", "For captions: texts to rank, one on each line or in a caption file."),
     ("predict", "--query", "TEXT", "For captions: a text for which to rank the images."),
-    ("predict", "--threshold", "X", "For boxes: the least score, from 0 to 1. Default: the model's own."),
+    ("predict explain", "--threshold", "X", "For boxes: the least score, from 0 to 1. Default: the model's own."),
     ("predict", "--share", "X", "For completion: read only this random fraction of each image's pixels."),
     (_READERS, "--budget", "X", "For images in tiles: read only this fraction of them, chosen from a coarse view."),
     ("explain", "--text", "TEXT", "A text, in place of INPUT. Give the flag twice for a pair."),

@@ -64,6 +64,7 @@ class Detect:
         episodes: Episodes for each image in an epoch. Default: 4 on a frozen backbone, and otherwise 1.
         absent_share: The fraction of training episodes that ask for a class which is not there.
         examples: On a frozen backbone, the most boxes of a class that serve as examples in training.
+        mosaics: Training scenes to compose of four images each. Default: on OWL-ViT, up to 400 if most hold one class.
         pretrain: The paper's first stage: find a random crop of the image itself, with a contrastive loss.
         loss: matched is the paper's; graded scores every box by its IoU. Default: graded on OWL-ViT.
         backbone_share: The fraction of training in which the backbone trains too. Default: 0, or 1 if it is untrained.
@@ -78,6 +79,7 @@ class Detect:
     episodes: int | None = within(1, default=None)
     absent_share: float = within(0, 0.9, default=0.5)
     examples: int = within(1, default=200)
+    mosaics: int | None = within(0, 100_000, default=None)
     pretrain: bool = False
     loss: Literal["matched", "graded"] | None = None
     backbone_share: float | None = within(0, 1, default=None)

@@ -1,5 +1,6 @@
 """The graph of a detector: from a target and an example to boxes and scores, before any is suppressed."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -9,9 +10,13 @@ from torch import Tensor, nn
 from foveal.data.modalities.images.bands import scaling_in_words
 from foveal.exporters.graph import Graph
 from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
+from foveal.models.detector.likeness import enlarged
+from foveal.models.detector.proposals import ABSENT_LOGIT
+from foveal.models.detector.prototypes import box_features, probed
 from foveal.tasks.detect.preprocessing import Framing
+from foveal.tasks.detect.sought import CANDIDATE, READING_ON, SAME_OBJECT
 
 _SIZE = "The height and width that each {} fills, in pixels. Both are multiples of `framing.stride`."
 _NOTES = {
@@ -23,6 +28,7 @@ _NOTES = {
     "page": "0 for the best proposals, 1 for the next best, and so on.",
     "boxes": "x1, y1, x2, y2, as fractions of the target. Multiply them by the original's width and height.",
     "scores": "For each box, from 0 to 1. A row with 0 holds no box.",
+    "more": "How likely the next page is to hold anything.",
     "logits": "The scores before the sigmoid. Rank by these, since scores tie near 1.",
 }
 _CHECKED_PATCHES = 9  # Along a side.
@@ -40,10 +46,29 @@ class _Search(nn.Module):
         """`more` is the box on OWL-ViT, and then the page if there are any. Other backbones read no box."""
         model, stride = self.model, self.model.backbone.stride
         box: Any = more[0] if model.on_owl else None
-        embedding = model.embed_examples(PaddedImages(example, example_size // stride), box)
+        shown = [(PaddedImages(example, example_size // stride), box)]
+        if Framing.of(model).copies:
+            shown.append((enlarged(*shown[0], stride, model.backbone.max_grid_size), box))
+        embedding = model.embed_shown(shown)
         patches = model.encode_images(PaddedImages(target, target_size // stride))
         found = model.search(patches, embedding, more[-1] if self.paged else 0).layers[-1]
         return cxcywh_to_xyxy(found.boxes), found.logits[..., 0].sigmoid(), found.logits[..., 0]
+
+
+class _Predict(_Search):
+    def forward(self, target: Tensor, target_size: Tensor, *page: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        model, own = self.model, self.model.prototypes
+        assert own
+        patches = model.encode_images(PaddedImages(target, target_size // model.backbone.stride))
+        found = model.search(patches, own.embeddings, *page).layers[-1]
+        boxes, logits = cxcywh_to_xyxy(found.boxes), found.logits[..., 0]
+        more = logits[:, logits.shape[1] * 3 // 4 :].amax().sigmoid()[None]
+        if own.probes is not None:
+            distinct = boxes if model.decoder else boxes[:1]
+            features = box_features(model.backbone, patches, distinct.flatten(0, 1)[None])[0]
+            logits = logits.where(logits >= math.log(CANDIDATE / (1 - CANDIDATE)), ABSENT_LOGIT)
+            logits = probed(own.probes, logits, features.unflatten(0, distinct.shape[:2]))
+        return boxes, logits.sigmoid(), logits, *[more] * self.paged
 
 
 def graphs(task: Any, length: int | None) -> dict[str, Graph]:
@@ -71,9 +96,35 @@ def graphs(task: Any, length: int | None) -> dict[str, Graph]:
         facts["decoding"] = model.decoding
         facts["steps"].insert(0, f"By `decoding`: {scaling} Then round and clip to 0 to 255.")
     outputs = "boxes", "scores", "logits"
-    return {
-        "": Graph(module=module, inputs=inputs, checks=checks, axes=axes, outputs=outputs, facts=facts, notes=notes)
+    search = Graph(module=module, inputs=inputs, checks=checks, axes=axes, outputs=outputs, facts=facts, notes=notes)
+    return {"": search} | ({"predict": _predicting(search, model)} if model.prototypes else {})
+
+
+def _predicting(search: Graph, model: IADETR) -> Graph:
+    """For one image at a time, since its batch is the classes."""
+    assert model.prototypes
+    module, names = _Predict(model), [name for name in search.inputs if name.startswith(("target", "page"))]
+    inputs, checks = ({name: own[name][:1] for name in names} for own in (search.inputs, search.checks))
+    rules = model.prototypes.rule_of_each(model.nms)
+    steps = [step for step in search.facts["steps"] if "example" not in step and "`threshold`" not in step][:-1]
+    steps += [f"Start with page 0. While `more` reaches {READING_ON}, add the next."] * module.paged
+    steps += [
+        "Row c of an output is for class c of `classes`. Keep its boxes that have an area and whose scores reach its "
+        "entry in `thresholds`.",
+        "From the highest score down, drop each box whose intersection over union with a kept one of its class is "
+        f"above its entry in `overlaps`. Then do the same among all the classes, above {SAME_OBJECT}.",
+    ]
+    facts = {key: x for key, x in search.facts.items() if key not in ("threshold", "nms")} | {
+        "classes": list(rules),
+        "category_ids": [model.category_ids.get(label) for label in rules],
+        "thresholds": [rule.threshold for rule in rules.values()],
+        "overlaps": [rule.overlap for rule in rules.values()],
+        "steps": steps,
     }
+    outputs = *search.outputs, *["more"] * module.paged
+    axes = {"target": sizes} if (sizes := {at: x for at, x in search.axes["target"].items() if at}) else {}
+    notes = search.notes | {"target": search.notes["target"].replace("images to search", "image, in a batch of one")}
+    return Graph(module=module, inputs=inputs, checks=checks, axes=axes, outputs=outputs, facts=facts, notes=notes)
 
 
 def _inputs(module: _Search, batch: int, grids: list[Any]) -> dict[str, Tensor]:

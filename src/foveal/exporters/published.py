@@ -43,7 +43,7 @@ def publish(model: Task | nn.Module, out: Path, *, overwrite: bool) -> Path:
         raise ConfigError("A published folder keeps the trained size. Leave out --image-size, and give it to predict.")
     if folder.identity(model.origin) != model.identity:
         raise ModelError(f"The model in {model.origin} has been replaced since it was opened. Export it again.")
-    return _publish(model.origin, model.model, dict(model.options), out, overwrite)
+    return _publish(model.origin, model.model, model.places(), out, overwrite)
 
 
 def _publish(source: Path, module: Any, moved: dict[str, Any], out: Path, overwrite: bool) -> Path:

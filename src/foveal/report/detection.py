@@ -30,18 +30,27 @@ class Search(NamedTuple):
     def of(
         cls, label: str, seen: bool, example: Image.Image, box: Sequence[float], results: Iterable[Result]
     ) -> "Search":
-        pictures = [(with_boxes(example, [DrawnBox(box, PALETTE[2])], THUMBNAIL_SIDE), "The example")]
-        for image, true, found, scores, right in results:
-            boxes = [
-                DrawnBox(x, PALETTE[0 if ok else 1], f"{p:.2f}") for x, p, ok in zip(found, scores, right, strict=True)
-            ]
-            text = f"{right.sum()} of {len(true)} found" if len(true) else "Not there"
-            drawn = with_boxes(image, [*(DrawnBox(x, INK) for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
-            pictures.append((drawn, f"{text}, {(~right).sum()} wrong"))
-        return cls(label, seen, [(embed(picture), text) for picture, text in pictures])
+        first = embed(with_boxes(example, [DrawnBox(box, PALETTE[2])], THUMBNAIL_SIDE)), "The example"
+        return cls(label, seen, [first, *(captioned(x, [f"{score:.2f}" for score in x[3]]) for x in results)])
 
 
-def detection_report(*, settings: Detect, searches: Sequence[Search], **header: Unpack[Header]) -> str:
+def captioned(result: Result, texts: Sequence[str]) -> tuple[Embedded, str]:
+    """`texts` are written on the boxes that were found."""
+    image, true, found, _, right = result
+    boxes = [DrawnBox(x, PALETTE[0 if ok else 1], text) for x, text, ok in zip(found, texts, right, strict=True)]
+    drawn = with_boxes(image, [*(DrawnBox(x, INK) for x in true), *boxes[::-1]], THUMBNAIL_SIDE)
+    text = f"{right.sum()} of {len(true)} found" if len(true) else "Not there"
+    return embed(drawn), f"{text}, {(~right).sum()} wrong"
+
+
+def detection_report(
+    *,
+    settings: Detect,
+    searches: Sequence[Search],
+    predicted: Sequence[tuple[Embedded, str]] = (),
+    **header: Unpack[Header],
+) -> str:
     plain = header["scores"][shown_split(header)].get("untrained", {})
     untrained = {row["label"]: row["ap50"] for row in plain.get("classes", ())}
-    return render("detection.html", header, PANELS, settings=settings, searches=searches, untrained=untrained)
+    pictures = {"searches": searches, "predicted": predicted}
+    return render("detection.html", header, PANELS, settings=settings, untrained=untrained, **pictures)

@@ -11,7 +11,7 @@ from typing import Any
 from foveal.models.adapters import holds_backbone
 from foveal.storage import files, folder
 
-_ROLES = "backbone", "text_encoder"
+_ROLES = "backbone", "second", "text_encoder"  # A detector's backbone may have a second within it.
 _NAME = re.compile(rf"\./({'|'.join(_ROLES)})-[0-9a-f]{{8}}")
 _SETTINGS = (
     *("config.json", "preprocessor_config.json", "processor_config.json", "tokenizer_config.json"),

@@ -22,7 +22,7 @@ _SECTION = dict[str, Any]
 _ENTRIES: dict[str, Any] = {
     **dict.fromkeys(("trunk", "kind", "task", "global_pool"), str),
     **dict.fromkeys(("num_classes", "in_chans", "axes", "features", "trees"), int),
-    **dict.fromkeys(("options", "architecture", "pretrained_cfg", "backbone", "model"), _SECTION),
+    **dict.fromkeys(("options", "architecture", "pretrained_cfg", "backbone", "model", "second"), _SECTION),
     "image_size": int | tuple[int, int],
     "tuned": bool,
 }
@@ -102,7 +102,9 @@ def _described(spec: Any, where: str) -> dict[str, Any]:
     entries = {**_ENTRIES, "name": str | None if where.endswith("backbone") else str}
     spec = checked(spec, _SECTION, where)
     found = {key: checked(value, entries.get(key, Any), f"{where}.{key}") for key, value in spec.items()}
-    return found | {key: _described(found[key], f"{where}.{key}") for key in found.keys() & {"backbone", "model"}}
+    return found | {
+        key: _described(found[key], f"{where}.{key}") for key in found.keys() & {"backbone", "model", "second"}
+    }
 
 
 def _check_numbers(key: str, saved: Tensor, own: Tensor) -> None:

@@ -327,6 +327,10 @@ class Task:
         own, known = modality.from_model(model, image_size)
         return cls(model, own, class_names(known if classes is None else classes, model.num_classes))
 
+    def places(self) -> dict[str, Any]:
+        """Where its pretrained parts were read from, by role, if that may not be where its folder says."""
+        return dict(self.options)
+
     def export_facts(self) -> dict[str, Any]:
         """What an export's description needs, beside the logits, for the answers that `predict` gives."""
         return {}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from foveal.nn.packing import Packing, running_packing
 
 def model_key(model: nn.Module) -> str:
     """Equal only for the same layers and weights, where they are also rounded in the same way."""
-    like = next(model.parameters())
+    like = next(chain(model.parameters(), model.buffers()))
     device, backends = like.device.type, torch.backends
     hardware = torch.cuda.get_device_name(like.device) if like.is_cuda else backends.cpu.get_cpu_capability()
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,24 +11,11 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
-from foveal.errors import ConfigError, ModelError
-from foveal.models.build import build, create_classifier
-from foveal.models.catalogue import MODELS
 from foveal.models.classifier import Classifier
-from foveal.models.defocus.classifier import DefocusClassifier
-from foveal.models.defocus.dense import dense_backbone
-from foveal.models.detector.catalogue import DEFAULT_OWL
-from foveal.models.detector.owl import OWL_MEAN, OWL_STD, OwlTower, open_owl
-from foveal.models.pretrained import preprocessing
-from foveal.models.pretrained.adapted import AdaptedModel, add_prompts
-from foveal.models.pretrained.backbones import load_backbone, read_as, vision_config
+from foveal.models.detector.owl import OwlTower
+from foveal.models.pretrained.adapted import AdaptedModel
 from foveal.models.pretrained.fingerprints import unordered_digest
-from foveal.models.pretrained.hub import BACKBONE, Repository, first_fitting, require_present
-from foveal.models.pretrained.libraries import timm_model
-from foveal.models.pretrained.sources import SUPPORTED
-from foveal.nn.fingerprints import fingerprint
 
-_ROLE = BACKBONE._replace(example=DEFAULT_OWL)
 _BATCH_PATCHES = 1600  # On a CPU, enough rows for a matmul to reach full speed.
 
 
@@ -89,9 +74,10 @@ class DetectorBackbone(nn.Module):
         """`real` (b, rows, columns) says which patches OWL-ViT reads. Other backbones read the padding too."""
         net: Any = self.net
         if isinstance(net, OwlTower):
-            output = net(images, real)
-            packed = torch.cat([output.embeddings, output.boxes, output.shift[..., None], output.scale[..., None]], 2)
-            return packed.unflatten(1, net.vit.grid_of(images))
+            output, grid = net(images, real), net.vit.grid_of(images)
+            parts = [output.embeddings, output.boxes, output.shift[..., None], output.scale[..., None]]
+            second = [net.second(images * self.std + self.mean, grid, real)] if net.second else []
+            return torch.cat(second + parts, 2).unflatten(1, grid)
         if isinstance(net, Classifier):
             tokens = net.encode(images).tokens
             return tokens.features.unflatten(1, tokens.grid)
@@ -162,106 +148,25 @@ class DetectorBackbone(nn.Module):
         spec = self.spec
         return self.fingerprint() != spec["fingerprint"] or ("digest" in spec and self.digest() != spec["digest"])
 
-    def cache_key(self) -> str:
-        """A key that is equal only for backbones that give the same features."""
-        how = json.dumps([self.fingerprint(), self.spec.get("backbone"), str(self.net)], sort_keys=True)
-        return hashlib.sha256(f"{fingerprint(self)}{how}".encode()).hexdigest()[:16]
+    def settings_key(self) -> str:
+        """What decides the features, beside the layers and their weights."""
+        return json.dumps([self.fingerprint(), self.spec.get("backbone")], sort_keys=True)
 
     @property
     def is_owl(self) -> bool:
         return self.spec["kind"] == "owl"
 
     @property
+    def name(self) -> str:
+        """As --backbone would give it."""
+        return "+".join(part["name"] for part in (self.spec, self.spec.get("second")) if part)
+
+    @property
+    def second_channels(self) -> int:
+        """How many of the channels, from the first on, are those of OWL-ViT's second backbone."""
+        return self.spec.get("second", {}).get("channels", 0)
+
+    @property
     def max_grid_size(self) -> int | None:
         """The maximum number of patches along a side, if there is one."""
         return self.net.vit.shape.grid[0] if isinstance(self.net, OwlTower) else None
-
-
-def open_detector_backbone(
-    source: str | os.PathLike[str] | nn.Module, read_model: Callable[[str], Classifier] | None = None
-) -> DetectorBackbone:
-    """Open a hub name, a folder, a foveal classifier, or the name of one, which then starts untrained."""
-    if isinstance(source, Classifier):
-        return _of_classifier(source, {"kind": "foveal", "name": source.describe()["name"], "model": source.describe()})
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(
-            f"A detector's backbone is a name, a folder or foveal's own model; got {type(source).__name__}."
-        )
-    name = os.path.expanduser(source)
-    entry = next((entry for known, entry in MODELS.items() if known.lower() == name.lower()), None)
-    if entry and not os.path.isdir(name):
-        return open_detector_backbone(create_classifier(name, entry, 0, {}))
-    files = Repository.locate(name, _ROLE).pinned()
-    if "format_version" in files.config():
-        if read_model is None:
-            raise ConfigError(
-                f"{files.name} is a foveal model folder. Give foveal.load({files.name!r}).model as the backbone."
-            )
-        return open_detector_backbone(read_model(files.name))
-    return _pretrained(files, None)
-
-
-def reopen_detector_backbone(spec: Mapping[str, Any], source: Any = None) -> DetectorBackbone:
-    """Rebuild from `DetectorBackbone.spec`. `source` says where a pretrained backbone now is."""
-    if spec["kind"] == "foveal":
-        return open_detector_backbone(build(spec["model"], source))
-    if source is None:
-        require_present(source := spec["name"])
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"This detector's backbone is given by its name or folder; got {type(source).__name__}.")
-
-    def attempt(files: Repository) -> DetectorBackbone:
-        backbone, key = _pretrained(files.as_saved_in(spec), spec), "digest" if "digest" in spec else "fingerprint"
-        if (found := backbone.digest() if key == "digest" else backbone.fingerprint()) != spec[key]:
-            raise ModelError(
-                f"This detector was trained on {spec['name']} with the fingerprint {spec[key]}, but "
-                f"{backbone.spec['name']} has other weights ({found}). Give the one that it was trained on, "
-                "as --backbone."
-            )
-        return backbone
-
-    return first_fitting(Repository.locate(source, _ROLE).versions(spec.get("revision")), attempt)
-
-
-def _pretrained(files: Repository, saved: Mapping[str, Any] | None) -> DetectorBackbone:
-    """A `saved` detector's backbone is read as it was in training, and its fingerprint then says if it is the same."""
-    config = files.config()
-    spec: dict[str, Any] = {"kind": "pretrained", "name": files.name, "revision": files.revision}
-    with torch.random.fork_rng(devices=[]):
-        if config.get("model_type") == "owlvit":
-            # If the weights are cached, do not use the network for the rest.
-            offline = files.find("model.safetensors", offline=True) is not None
-            stated = saved or preprocessing.stated_by(files, offline=offline)
-            tower = open_owl(files, config, strict=not saved)
-            with files.loading(preprocessing.PREPROCESSOR):
-                mean, std = stated.get("image_mean", OWL_MEAN), stated.get("image_std", OWL_STD)
-                cfg = preprocessing.completed({"mean": mean, "std": std, "crop_pct": 1, "input_size": (1, 1)}, 3)
-            spec |= {"kind": "owl", "image_mean": cfg["mean"], "image_std": cfg["std"]}
-            return DetectorBackbone(tower, spec, tower.vit.shape.patch_size, tower.embedding.out_features + 6, cfg)
-        plain = str(files.alias or config.get("architecture")).startswith(("vit_", "deit"))
-        if "architecture" in config and not plain and "backbone" not in (saved or {}):
-            # A model that gives no feature maps at any size is loaded like a classifier's backbone.
-            with nullcontext() if saved else suppress(ModelError):
-                net = timm_model(files, config, strict=not saved, features_only=True, out_indices=(-1,))
-                with files.loading():
-                    stride, channels = net.feature_info.reduction()[-1], net.feature_info.channels()[-1]
-                    backbone = DetectorBackbone(net, spec, stride, channels, net.pretrained_cfg)
-                    if saved or backbone.patch_features(
-                        torch.zeros(1, len(backbone.mean), 2 * stride, 3 * stride)
-                    ).shape[1:3] == (2, 3):
-                        return backbone
-        elif "architecture" not in config and vision_config(config) is None:
-            raise ModelError(
-                f"{files.name} cannot be a detector's backbone: its type is {config.get('model_type', 'not stated')}. "
-                f"{SUPPORTED.replace('Use ', 'Use OWL-ViT, ')}"
-            )
-        pretrained = read_as(saved.get("backbone"), files) if saved else load_backbone(files)
-        model = add_prompts(pretrained, "linear", num_classes=0)
-        # This says how to load it. Its location is stored once, as the name in `spec`.
-        return _of_classifier(model, spec | {"backbone": model.describe()["backbone"] | {"name": None}})
-
-
-def _of_classifier(model: Classifier, spec: dict[str, Any]) -> DetectorBackbone:
-    model.require_grid("a detector")
-    net = dense_backbone(model, out_channels=None) if isinstance(model, DefocusClassifier) else model
-    return DetectorBackbone(net, spec, model.stride, model.num_features, model.pretrained_cfg)

@@ -8,10 +8,11 @@ from torch import nn
 
 from foveal.config import checked, unknown_name
 from foveal.errors import ConfigError
-from foveal.models.detector.backbones import DetectorBackbone, open_detector_backbone, reopen_detector_backbone
-from foveal.models.detector.catalogue import CHANNELS, DEFAULT_OWL, DETECTORS, ON_OWL
+from foveal.models.detector.backbones import DetectorBackbone
+from foveal.models.detector.catalogue import CHANNELS, DEFAULT_PAIR, DETECTORS, ON_OWL, SECOND_CHANNELS
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.proposals import Prototypes
+from foveal.models.detector.opening import open_detector_backbone, reopen_detector_backbone
+from foveal.models.detector.prototypes import Prototypes
 from foveal.models.options import split_options
 
 
@@ -37,16 +38,17 @@ def create_detector(name: str, backbone: Any = None, **options: Any) -> IADETR:
 def outline_detector(name: str) -> IADETR:
     """The parts that train, with shapes but no weights. Nothing is downloaded."""
     with torch.device("meta"):
-        spec = {"kind": "owl" if name == "iadetr" else "pretrained", "fingerprint": None}
+        spec: dict[str, Any] = {"kind": "pretrained", "fingerprint": None}
+        spec |= {"kind": "owl", "second": {"channels": SECOND_CHANNELS}} if name == "iadetr" else {}
         return create_detector(
             name, DetectorBackbone(nn.Identity(), spec, 32, CHANNELS[name], {"mean": [0], "std": [1]})
         )
 
 
 def untrained(backbone: Any = None, **options: Any) -> IADETR:
-    """OWL-ViT's proposals alone, which is what a new decoder gives too, but for its limit on their number."""
+    """The proposals alone, which is about what a new decoder gives too."""
     if not isinstance(backbone, DetectorBackbone):
-        backbone = open_detector_backbone(DEFAULT_OWL if backbone is None else backbone)
+        backbone = open_detector_backbone(DEFAULT_PAIR if backbone is None else backbone)
     if not backbone.is_owl:
         raise ConfigError(
             f"Only OWL-ViT can search without training, and {backbone.spec['name']} is not one. Leave out "
@@ -60,21 +62,12 @@ def build_detector(spec: Mapping[str, Any], backbone: Any = None) -> IADETR:
     """Build from `IADETR.describe()`, without loading the detector's own weights."""
     if not isinstance(backbone, DetectorBackbone):
         backbone = reopen_detector_backbone(spec["backbone"], backbone)
-    found: dict[str, Any] = {key: backbone.spec[key] for key in ("name", "revision") if key in backbone.spec}
+    found: dict[str, Any] = {key: backbone.spec[key] for key in ("name", "revision", "second") if key in backbone.spec}
     backbone.spec = {**spec["backbone"], **found}
     model = create_detector(spec["name"], backbone, **spec["options"])
     model.threshold = checked(spec["threshold"], float, "threshold")
     ids = checked(spec.get("category_ids", {}), dict[str, Any], "category_ids")
     model.category_ids = {label: checked(x, int | str, "category_ids") for label, x in ids.items()}
     if "prototypes" in spec:
-        kinds: dict[str, Any] = {
-            "labels": tuple[str, ...],
-            "threshold": float,
-            "tokens": tuple[int, ...],
-            "vector": int,
-        }
-        own = checked(spec["prototypes"], dict[str, Any], "prototypes")
-        model.prototypes = Prototypes(**{key: checked(own[key], x, f"prototypes.{key}") for key, x in kinds.items()})
-        if not (0 <= model.prototypes.threshold <= 1 and own["labels"] and len(own["tokens"]) == 3):
-            raise ValueError("its prototypes have no labels, no grid of tokens, or a threshold that is not from 0 to 1")
+        model.prototypes = Prototypes.described(spec["prototypes"], backbone)
     return model

@@ -1,6 +1,7 @@
 """The named detectors: each one's backbone and options."""
 
-DEFAULT_OWL = "google/owlvit-base-patch32"
+DEFAULT_OWL, DEFAULT_SECOND = "google/owlvit-base-patch32", "google/siglip2-base-patch16-224"
+DEFAULT_PAIR = f"{DEFAULT_OWL}+{DEFAULT_SECOND}"
 
 _SMALL = {
     "embed_dim": 128,
@@ -36,8 +37,9 @@ _PAPER = {
 }
 # The paper's backbones were pre-trained in other ways, and are not on the hub. These have their architectures.
 DETECTORS = {
-    "iadetr": (DEFAULT_OWL, _SMALL),
+    "iadetr": (DEFAULT_PAIR, _SMALL),
     "iadetr_swin_s": ("timm/swinv2_small_window16_256.ms_in1k", _PAPER),
     "iadetr_r50": ("timm/resnet50.a1_in1k", _PAPER),
 }
-CHANNELS = {"iadetr": 518, "iadetr_swin_s": 768, "iadetr_r50": 2048}  # The width of those backbones' features.
+SECOND_CHANNELS = 768
+CHANNELS = {"iadetr": 518 + SECOND_CHANNELS, "iadetr_swin_s": 768, "iadetr_r50": 2048}  # Of those backbones.

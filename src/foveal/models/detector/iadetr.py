@@ -1,6 +1,6 @@
 """IA-DETR (Bahaduri et al., 2025): a backbone, a proposal network, and a decoder that refines its boxes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +12,10 @@ from foveal.errors import ConfigError
 from foveal.models.base import Model, evaluating
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.decoder import BoxOutput, Decoder, Fusion, mlp
-from foveal.models.detector.owl_proposals import OwlProposalNetwork, UntrainedProposals
-from foveal.models.detector.proposals import AnchorProposalNetwork, ExampleEmbedding, Page, Prototypes
+from foveal.models.detector.likeness import Likeness, OwlFeatures
+from foveal.models.detector.owl_proposals import OwlProposalNetwork
+from foveal.models.detector.proposals import AnchorProposalNetwork, ExampleEmbedding, Page
+from foveal.models.detector.prototypes import Prototypes
 from foveal.nn.heads import check_heads
 
 _UNTRAINED_THRESHOLD = 0.4  # Near the best F1 on some of COCO's training images, with half of the boxes right.
@@ -70,13 +72,14 @@ class IADETR(Model):
             raise ConfigError("depth must be above 0, since only OWL-ViT proposes boxes without training.")
         if self.on_owl and not proposals:
             raise ConfigError("OWL-ViT's boxes are the proposals. Leave out proposals, or use another backbone.")
-        self.proposal_network: Any = UntrainedProposals()
+        prior = Likeness(backbone.channels - backbone.second_channels - 6, backbone.second_channels)
+        self.proposal_network: Any = prior.to(backbone.mean.device)
         self.decoder = self.head_contrast = None
         if not depth:
             return
         doubles = backbone.stride >= 32 and not self.on_owl
         if self.on_owl:
-            self.proposal_network = OwlProposalNetwork(backbone.channels - 6, embed_dim, similarity=similarity)
+            self.proposal_network = OwlProposalNetwork(prior, embed_dim, similarity=similarity)
         else:
             count = sum(self.groups)
             self.proposal_network = AnchorProposalNetwork(
@@ -119,6 +122,17 @@ class IADETR(Model):
     def embed_examples(self, examples: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
         """Embed the examples once, for any number of searches."""
         return self.proposal_network.embed_examples(self.encode_images(examples, example=True), boxes)
+
+    def embed_shown(self, pictures: Sequence[tuple[PaddedImages, Tensor]], *, crop: bool = False) -> ExampleEmbedding:
+        """From the pictures of an example and its box in each, as `Framing.example` gives them."""
+        encoded = [(self.encode_images(images, example=True), boxes) for images, boxes in pictures]
+        each = [self.embed_examples(*x) for x in encoded[: None if crop else 1]]
+        tokens, vector = (torch.stack(x).mean(0) for x in ([x.tokens.data for x in each], [x.vector for x in each]))
+        if (second := self.backbone.second_channels) and len(encoded) > 1:
+            prior: Likeness = getattr(self.proposal_network, "prior", self.proposal_network)
+            own, copy = (OwlFeatures.of(images, second) for images, _ in encoded)
+            vector = torch.cat([prior.vector(own, encoded[0][1], copy, crop=crop), vector[:, prior.length :]], 1)
+        return ExampleEmbedding(each[0].tokens._replace(data=tokens), vector)
 
     def search(self, targets: PaddedImages, example: ExampleEmbedding, page: Page = 0) -> Detections:
         """Search patch features: one target per example, or one for all.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from foveal.errors import ConfigError, ModelError
 from foveal.models.detector.catalogue import DEFAULT_OWL
+from foveal.models.detector.siglip import SiglipTower
 from foveal.models.pretrained.hub import Repository
 from foveal.models.pretrained.libraries import require_fit
 from foveal.models.pretrained.preprocessing import CLIP_MEAN, CLIP_STD
@@ -39,6 +40,7 @@ class OwlTower(nn.Module):
         self.embedding, self.shift_scale = nn.Linear(dim, class_dim), nn.Linear(dim, 2)
         self.box1, self.box2, self.box3 = nn.Linear(dim, dim), nn.Linear(dim, dim), nn.Linear(dim, 4)
         self._maps = {"box": FrozenMLP(), "embedding": FrozenMLP()}
+        self.second: SiglipTower | None = None  # It is held here so that one fingerprint covers both.
 
     def forward(
         self, images: Float[Tensor, "b 3 h w"], real: Bool[Tensor, "b rows columns"] | None = None
@@ -51,7 +53,7 @@ class OwlTower(nn.Module):
         (rows, columns), full = self.vit.grid_of(images), self.vit.shape.grid
         if rows > full[0] or columns > full[1]:
             raise ConfigError(f"This OWL-ViT has positions for {full[0]} × {full[1]} patches; got {rows} × {columns}.")
-        x = self.vit.embed(images, corner=True)
+        x = self.vit.embed(images, self.vit.positions[:rows, :columns])
         bias: Tensor | None = None
         sizes: Any = rows, columns
         if real is not None:

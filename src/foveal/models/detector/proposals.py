@@ -1,8 +1,7 @@
 """The paper's proposal network: a neck on any backbone's features, and proposals from anchors at four scales."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -42,37 +41,6 @@ class ExampleEmbedding(NamedTuple):
         return ExampleEmbedding(
             PaddedImages(self.tokens.data.mean(0, True), self.tokens.grid_sizes[:1]), self.vector.mean(0, True)
         )
-
-
-class Prototypes(nn.Module):
-    """An embedding of each trained class, with which a detector needs no example. Training fits them at its end."""
-
-    tokens: Tensor
-    grid_sizes: Tensor
-    vector: Tensor
-
-    def __init__(self, labels: Sequence[str], threshold: float, tokens: Sequence[int], vector: int) -> None:
-        """`tokens` and `vector` are the shapes of one class's."""
-        super().__init__()
-        self.labels, self.threshold = list(labels), threshold
-        self.register_buffer("tokens", torch.zeros(len(labels), *tokens))
-        self.register_buffer("grid_sizes", torch.ones(len(labels), 2, dtype=torch.long))
-        self.register_buffer("vector", torch.zeros(len(labels), vector))
-
-    @classmethod
-    def of(cls, labels: Sequence[str], threshold: float, embeddings: ExampleEmbedding) -> "Prototypes":
-        (tokens, grid_sizes), vector = embeddings
-        own = cls(labels, threshold, tokens.shape[1:], vector.shape[1]).to(vector.device)
-        own.load_state_dict({"tokens": tokens, "grid_sizes": grid_sizes, "vector": vector})
-        return own
-
-    @property
-    def embeddings(self) -> ExampleEmbedding:
-        return ExampleEmbedding(PaddedImages(self.tokens, self.grid_sizes), self.vector)
-
-    def describe(self) -> dict[str, Any]:
-        shapes = {"tokens": list(self.tokens.shape[1:]), "vector": self.vector.shape[1]}
-        return {"labels": self.labels, "threshold": self.threshold, **shapes}
 
 
 class Neck(nn.Module):

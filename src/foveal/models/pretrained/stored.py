@@ -27,13 +27,13 @@ _BLOCK: dict[str, list[tuple[str, ...]]] = {
 _PREFIX = "cls_token", "distillation_token", "dist_token", "register_tokens", "reg_token"
 
 
-def from_stored(stored: Mapping[str, Tensor], shape: Architecture) -> ViT | None:
+def from_stored(stored: Mapping[str, Tensor], shape: Architecture, *, copy: bool = True) -> ViT | None:
     """Frozen, in float32. None if the names are not those of timm's ViT, or transformers' ViT, DINOv2 or SigLIP."""
     try:
         weights = _renamed({_bare(key): x for key, x in stored.items()}, shape)
         with torch.device("meta"):
             vit = ViT(shape)
-        vit.load_state_dict({key: x.to(torch.float32, copy=True) for key, x in weights.items()}, assign=True)
+        vit.load_state_dict({key: x.to(torch.float32, copy=copy) for key, x in weights.items()}, assign=True)
     except (LookupError, RuntimeError, StopIteration, ValueError):
         return None
     return vit.requires_grad_(False).eval()

@@ -163,21 +163,19 @@ class ViT(nn.Module):
         check_images(images, self.shape.in_chans, min_side=side)
         return images.shape[2] // side, images.shape[3] // side
 
-    def embed(self, images: Float[Tensor, "b c h w"], *, corner: bool = False) -> Float[Tensor, "b tokens d"]:
+    def embed(self, images: Float[Tensor, "b c h w"], positions: Tensor | None = None) -> Float[Tensor, "b tokens d"]:
         """The prefix, then every patch, row by row. MAE's masking and shuffling have no place here.
 
-        With `corner`, a smaller grid takes the top left of the stored positions, which are otherwise resized.
+        `positions` (..., rows, columns, d) replace the stored ones, which are otherwise resized to the grid.
         """
         grid, side = self.grid_of(images), self.shape.patch_size
         whole = images.narrow(2, 0, grid[0] * side).narrow(3, 0, grid[1] * side)
         patches = whole.unflatten(3, (grid[1], side)).unflatten(2, (grid[0], side)).permute(0, 2, 4, 1, 3, 5).flatten(3)
         packing = current_packing(images)
-        if corner:
-            positions = self.positions[: grid[0], : grid[1]]
-        elif packing:
+        if positions is None and packing:
             resized = packing.kept(self, lambda: lru_cache(_KEPT_GRIDS)(self._positions), self.positions)
             positions = resized(grid)
-        else:
+        elif positions is None:
             positions = self._positions(grid)
         prefix = (self.prefix + self.prefix_positions).expand(images.shape[0], -1, -1)
         check_type("images", patches := patches.to(positions.dtype), self.patch_embed)

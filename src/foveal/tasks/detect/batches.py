@@ -8,25 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.transforms import v2
 
 from foveal.config import TrainConfig
 from foveal.data.batches import RankBatches, SeededBatches
 from foveal.data.layouts.boxes import Box, Scene
-from foveal.models.detector.owl_proposals import xyxy_to_cxcywh
+from foveal.models.detector.boxes import xyxy_to_cxcywh
 from foveal.tasks.detect.episodes import Instance, clear_instances, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures
 from foveal.tasks.detect.preprocessing import View
 
 _SHORTEST = 8  # A random rectangle's side, in pixels.
 _MIN_VISIBLE = 0.7  # The fraction of a box that a tile must hold.
-_DISTORT = v2.Compose(
-    [
-        v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
-        v2.RandomGrayscale(0.2),
-        v2.RandomApply([v2.GaussianBlur(9, (0.1, 2.0))], 0.5),
-    ]
-)
 
 
 class Episodes(NamedTuple):
@@ -79,7 +71,7 @@ class EpisodeBatches(SeededBatches, RankBatches):
             sizes = (examples.grid_sizes * self.features.framing.stride).tolist()
             for image, (height, width), seed in zip(examples.data, sizes, seeds, strict=True):
                 torch.default_generator.manual_seed(seed)
-                image[:height, :width] = _DISTORT(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
+                image[:height, :width] = _distorted(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
         rows = [self._truth(scene, view, x.box) for (scene, view), x in zip(chosen, instances, strict=True)]
         boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*rows, strict=True))
         return Episodes(*targets, *examples, example_boxes, boxes.clamp(min=0), kinds, classes)
@@ -104,7 +96,8 @@ class EpisodeBatches(SeededBatches, RankBatches):
         found = self.pool[label]
         start = int(random.integers(len(found)))
         turned = (found[(start + step) % len(found)] for step in range(len(found)))
-        return next((instance for instance in turned if instance.scene.path != scene.path), found[start])
+        sources, own = self.features.mosaics.sources, self.features.mosaics.sources(scene.path)
+        return next((instance for instance in turned if own.isdisjoint(sources(instance.scene.path))), found[start])
 
     def _truth(self, scene: Scene, view: View, example: Box) -> tuple[Tensor, Tensor, Tensor]:
         """The paper's second stage knows of no other objects than those that match."""
@@ -125,3 +118,10 @@ def _rectangle(view: View, random: np.random.Generator) -> Box:
     size = random.integers(least, np.maximum(least, sides - _SHORTEST), endpoint=True)
     left, top = (low + random.integers(0, sides - size, endpoint=True)).tolist()
     return Box("", (left, top, left + int(size[0]), top + int(size[1])))
+
+
+def _distorted(image: Tensor) -> Tensor:
+    from torchvision.transforms import v2  # Slow to import.
+
+    jitter, blur = v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(9, (0.1, 2.0))
+    return v2.Compose([v2.RandomApply([jitter], 0.8), v2.RandomGrayscale(0.2), v2.RandomApply([blur], 0.5)])(image)

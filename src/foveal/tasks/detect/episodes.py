@@ -31,7 +31,8 @@ class Query(NamedTuple):
     wrong: Instance | None  # Of another class, for the control.
 
 
-def _key(*parts: object) -> int:
+def drawn(*parts: object) -> int:
+    """A key to sort by, which is as good as random."""
     return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode(errors="backslashreplace")).digest())
 
 
@@ -46,7 +47,7 @@ def clear_instances(scenes: Iterable[Scene]) -> dict[str, list[Instance]]:
 
 
 def in_drawn_order(instances: Iterable[Instance], draw: object) -> list[Instance]:
-    return sorted(instances, key=lambda x: _key(draw, x.box.label, x.scene.path.stem, x.pixels))
+    return sorted(instances, key=lambda x: drawn(draw, x.box.label, x.scene.path.stem, x.pixels))
 
 
 def draw_queries(
@@ -72,22 +73,22 @@ def draw_queries(
     queries: list[list[Query]] = [[] for _ in scenes]
     for labels in (sorted(set(group) & pool.keys()) for group in groups):
         for draw in range(draws):
-            drawn = {label: in_drawn_order(pool[label], draw) for label in labels}
+            ordered = {label: in_drawn_order(pool[label], draw) for label in labels}
             turn = 1 + draw % max(1, len(labels) - 1)
             other = dict(zip(labels, labels[turn:] + labels[:turn], strict=True))
             for scene, own in zip(scenes, queries, strict=True):
                 lacking = [label for label in labels if scene.path not in holders[label]]
                 if len(lacking) > absent:
-                    lacking.sort(key=lambda label: _key(draw, label, scene.path.stem))
+                    lacking.sort(key=lambda label: drawn(draw, label, scene.path.stem))
                 skipped = set(lacking[absent:])
                 for label in (label for label in labels if label not in skipped):
-                    if example := _example(drawn[label], scene, own_examples):
-                        wrong = drawn[other[label]][0] if len(labels) > 1 else None
+                    if example := _example(ordered[label], scene, own_examples):
+                        wrong = ordered[other[label]][0] if len(labels) > 1 else None
                         own.append(Query(draw, label, example, wrong))
     return queries
 
 
-def _example(drawn: list[Instance], scene: Scene, own: bool) -> Instance | None:
-    start = _key(scene.path.stem) if own else 0
-    choices = (drawn[(start + step) % len(drawn)] for step in range(len(drawn) if own else 1))
+def _example(ordered: list[Instance], scene: Scene, own: bool) -> Instance | None:
+    start = drawn(scene.path.stem) if own else 0
+    choices = (ordered[(start + step) % len(ordered)] for step in range(len(ordered) if own else 1))
     return next((instance for instance in choices if instance.scene.path != scene.path), None)

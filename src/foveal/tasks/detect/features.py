@@ -1,7 +1,7 @@
 """What a detector sees of annotated images and of their boxes: pixels, or a frozen backbone's cached features."""
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.parallel import world
 from foveal.tasks.detect.episodes import Instance
+from foveal.tasks.detect.mosaics import Mosaics
 from foveal.tasks.detect.preprocessing import WHOLE, Corners, Framing, View, opener, views, whole_pixels
 
 _AT_ONCE = 8
@@ -26,16 +27,20 @@ _AT_ONCE = 8
 _Key = tuple[Path, Sequence[float], int | None]  # An image and a window, or a box and its variant.
 
 
-class FeatureCache:
-    """A frozen backbone's features in float16, named by the pixels that made them, in memory and on disk."""
+def rounded(features: Tensor, dtype: torch.dtype) -> Tensor:
+    return features.clamp(-6e4, 6e4).to(dtype) if dtype == torch.float16 else features.to(dtype)
 
-    def __init__(self, backbone: DetectorBackbone, memory_gb: float = 2.0) -> None:
-        self.backbone, self.disk, self.room = backbone, disk.current(), memory_gb * 2**30
+
+class FeatureCache:
+    """A frozen backbone's features, named by the pixels that made them, in memory and on disk."""
+
+    def __init__(self, backbone: DetectorBackbone, memory_gb: float = 2.0, dtype: torch.dtype = torch.float16) -> None:
+        self.backbone, self.disk, self.room, self.dtype = backbone, disk.current(), memory_gb * 2**30, dtype
         side, generator = backbone.stride * min(8, backbone.max_grid_size or 8), torch.Generator().manual_seed(0)
         noise = torch.randint(256, (side, side, 3), generator=generator, dtype=torch.uint8)
         self._packing = frozen_packing(backbone, lambda: backbone([noise], [0])[0])
         with self._packing.running():
-            self.key = disk.key(backbone.cache_key(), model_key(backbone))
+            self.key = disk.key(backbone.settings_key(), model_key(backbone), dtype)
         self._held: dict[str, Tensor] = {}
         self._latest: dict[str, Tensor] = {}
 
@@ -48,7 +53,7 @@ class FeatureCache:
             if name not in self._latest:
                 with self._packing.running():  # Alone, or its rounding would depend on what is cached.
                     (features,) = self.backbone([image], [side])
-                self._latest[name] = self._hold(name, features.clamp(-6e4, 6e4).to("cpu", torch.float16).contiguous())
+                self._latest[name] = self._hold(name, rounded(features, self.dtype).cpu().contiguous())
                 self.disk.write("features", name, [self._latest[name].numpy()])
         return names
 
@@ -76,15 +81,23 @@ class ExampleFeatures:
     """
 
     def __init__(
-        self, model: IADETR, tile: int, cache: FeatureCache | None, *, crops: bool = False, memory_gb: float = 0.0
+        self,
+        model: IADETR,
+        tile: int,
+        cache: FeatureCache | None,
+        *,
+        crops: bool = False,
+        memory_gb: float = 0.0,
+        mosaics: Mosaics | None = None,
     ) -> None:
         self.model, self.framing, self.tile, self.cache, self.crops = model, Framing.of(model), tile, cache, crops
         self._names: dict[_Key, tuple[str, Corners]] = {}
         self._first_digests: dict[Path, str | None] = {}
-        self.variants = range(2 if crops and model.on_owl else 1)
+        self.variants = range(2 if (crops and model.on_owl) or self.framing.copies else 1)
         self._kept: dict[_Key, tuple[Tensor, Corners]] = {}
         self._room = memory_gb * 1e9
-        self.open = opener(model)
+        self.mosaics = mosaics or Mosaics()
+        self.open = partial(self.mosaics.opened, opener(model))
         self._open = lru_cache(2)(self.open)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,6 +130,12 @@ class ExampleFeatures:
 
     def target(self, scene: Scene, view: View) -> Tensor:
         return self._get((scene.path, view.window, None))[0]
+
+    def encoded(self, scene: Scene) -> Iterator[tuple[View, PaddedImages]]:
+        """The patch features of each view, on the model's device."""
+        for view in self.views(scene):
+            shown = self.stacked([self.target(scene, view)]).to(self.model.backbone.mean.device)
+            yield view, self.model.encode_images(shown)
 
     def examples(self, instances: Iterable[Instance], variant: int = 0) -> tuple[PaddedImages, Tensor]:
         images, boxes = zip(*(self._get((x.scene.path, x.box.corners, variant)) for x in instances), strict=True)

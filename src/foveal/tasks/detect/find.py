@@ -1,25 +1,22 @@
 """Find things in images, from examples of them."""
 
-import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
-from torchvision.ops import nms
 
 from foveal.config import checked
 from foveal.console import Console
-from foveal.data.io.images.decoding import ImageSource, decode, open_image
+from foveal.data import cache
+from foveal.data.io.images.decoding import ImageSource, open_image
 from foveal.data.modalities.images.bands import Decoding
 from foveal.data.modalities.images.large import LargeImage, blank_colour
 from foveal.data.modalities.images.sources import Inputs, Named, expand
@@ -28,42 +25,27 @@ from foveal.devices import choose_device
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.build import untrained
+from foveal.models.detector.catalogue import DEFAULT_OWL, DEFAULT_PAIR
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.proposals import ExampleEmbedding
 from foveal.models.precision import checked_precision, packing_for
 from foveal.nn.packing import Packing
+from foveal.tasks.detect.examples import Encoder, Example, checked_examples, sought_by
+from foveal.tasks.detect.features import FeatureCache, rounded
 from foveal.tasks.detect.preprocessing import (
     DEFAULT_TILE,
     DRAWN_SIDE,
     Framing,
-    View,
     check_tile,
     decoding_of,
     is_huge,
     opened,
-    size_if_by_region,
     views,
 )
-from foveal.tasks.detect.search import Boxes, concatenated, merged, probabilities, search_view
+from foveal.tasks.detect.search import probabilities
+from foveal.tasks.detect.sought import Sought
 from foveal.tasks.opening import open_task
-from foveal.text import printable
 
 _GIVE_A_DETECTOR = "Leave out --model, or train one on boxes."
-_SAME_OBJECT = 0.8  # The IoU above which boxes of two labels are one object.
-_VIEWS_AT_ONCE, _SLACK = 8, 0.05  # A box may stick out of its image by this fraction of its size.
-
-
-@dataclass(frozen=True)
-class Example:
-    """A picture of the thing to find. Without a `box` (x1, y1, x2, y2), the whole picture is the thing.
-
-    A folder stands for the crops in it. Examples with the same `label` are of one kind of thing.
-    """
-
-    image: ImageSource
-    box: Sequence[float] | None = None
-    _: KW_ONLY
-    label: str = "object"
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,15 +103,17 @@ def find(
 ) -> list[Found]:
     """Find the examples' things in files, folders, Pillow images or NumPy arrays. There is a result for each image.
 
+    The features of files are cached, so that a second search of them is quick.
+
     Args:
-        examples: One or more. Each is encoded once.
+        examples: One or more, of which some may be negative. Each is encoded once.
         images: To search.
-        model: A detector's folder, or what `load` or `create_model` gave. Default: OWL-ViT's tower, with no training.
+        model: A detector's folder, or what `load` or `create_model` gave. Default: OWL-ViT and SigLIP, untrained.
         threshold: The least score, from 0 to 1. Default: the model's own.
         tile: The smallest tile, in pixels, in which a large image is searched; 0 for none. Default: 640.
-        backbone: Another OWL-ViT, or where the folder's backbone now is.
+        backbone: An OWL-ViT alone, or OWL+SIGLIP; or where the folder's backbone now is.
         device: Where to load the model. Default: the best.
-        precision: As for `foveal.optimize`. Default: a loaded model's own, or else float32.
+        precision: As for `foveal.optimize`. Default: a loaded model's own, or int16 on the default backbones.
         skip_unreadable: Leave out images that cannot be read, which are otherwise an error at the end.
         quiet: Show no progress.
     """
@@ -153,16 +137,20 @@ def finds(
     """Results as they come. Every argument is checked before a model is loaded."""
     threshold, tile = checked_threshold(threshold), checked(tile, int | None, "tile")
     check_tile(DEFAULT_TILE if tile is None else tile)
-    checked_examples, sources, console = _checked(examples), expand(images), Console(quiet)
+    shown, sources = checked_examples(examples), expand(images)
     asked = checked_precision(precision or "auto")
     detector, own_tile, packing = _detector(model, backbone, device)
-    packing = packing if packing and not precision else packing_for(detector, asked)
+    if precision or not packing:
+        # Checking would take as long as ten images. benchmarks/find_speed.py does it for the defaults.
+        agreeing = ["int16"] if detector.backbone.name in (DEFAULT_PAIR, DEFAULT_OWL) else []
+        packing = packing_for(detector, asked, agreeing)
     tile, threshold = own_tile if tile is None else tile, detector.threshold if threshold is None else threshold
-    with detector.searching():
+    with detector.searching(), cache.opened():
         packing.refresh()
         with packing.running():
-            labels, embeddings = _embeddings(detector, checked_examples)
-    results = search_images(detector, labels, embeddings, sources, threshold, tile, skip_unreadable, console)
+            encode = encoder(detector, exact=packing.precision == "fp32")
+            sought = sought_by(shown, detector, encode, threshold)
+    results = search_images(detector, sought, encode, sources, tile, skip_unreadable, Console(quiet))
     yield from iter(packing.running()(partial(next, results, None)), None)
 
 
@@ -172,105 +160,53 @@ def checked_threshold(threshold: Any) -> float | None:
     return None if value is None else float(value)
 
 
+def encoder(model: IADETR, *, exact: bool) -> Encoder:
+    """Where the cache is open, the features of files are kept in it. Unless `exact`, all are rounded as those are."""
+    dtype, device = torch.float32 if exact else torch.float16, model.backbone.mean.device
+    kept = FeatureCache(model.backbone, 0, dtype) if cache.current().is_on else None
+
+    def encode(source: ImageSource, pixels: Tensor, is_example: bool) -> PaddedImages:
+        side = model.min_side(is_example)
+        if kept and isinstance(source, str | os.PathLike):
+            features: Any = kept.get(*kept.add([pixels], [side]))
+        else:
+            features = rounded(model.backbone([pixels], [side])[0], dtype)
+        return model.encode_images(PaddedImages(features[None], torch.tensor([features.shape[:2]])).to(device))
+
+    return encode
+
+
 def search_images(
-    detector: IADETR,
-    labels: list[str],
-    embeddings: ExampleEmbedding,
+    model: IADETR,
+    sought: Sought,
+    encode: Encoder,
     sources: Iterable[Named],
-    threshold: float,
     tile: int,
     skip_unreadable: bool,
     console: Console,
 ) -> Iterator[Found]:
-    """`labels` has that of each embedding."""
-    min_logit = float(torch.tensor(float(threshold), dtype=torch.float64).logit())
-    framing, unreadable = Framing.of(detector), Unreadable(skip_unreadable, Console())
-    decoding, parts = decoding_of(detector), list[list[Boxes]]()
-    nothing = [Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32))] * len(labels)
-    stream = _pieces(sources, decoding, framing, tile, unreadable)
+    framing, unreadable, decoding = Framing.of(model), Unreadable(skip_unreadable, Console()), decoding_of(model)
+
+    def search(name: Any, source: ImageSource, advance: Callable[[float], object]) -> Found:
+        with opened(source, decoding) as image, model.searching():
+            size, parts = image.size, []
+            for view in (own := views(*size, tile)):
+                pixels = framing.target(image, view.window)
+                is_blank = isinstance(image, LargeImage) and blank_colour(pixels.permute(2, 0, 1)) is not None
+                parts.append(sought.in_view(model, None if is_blank else encode(source, pixels, False), view))
+                advance(1 / len(own))
+        (boxes, logits), labels = sought.answer(parts)
+        corners, scores = torch.from_numpy(boxes), torch.from_numpy(probabilities(logits))
+        counts = dict.fromkeys(sought.rules, 0) | Counter(labels)
+        file = source if isinstance(source, str | os.PathLike) else None
+        return Found(name, *size, corners, scores, labels, counts, file, decoding, category_ids=model.category_ids)
+
     progress = console.counting("Searching", len(sources)) if isinstance(sources, list) else nullcontext(lambda _: None)
     with progress as advance:
-        while batch := list(islice(stream, _VIEWS_AT_ONCE)):
-            shown = [piece.pixels for piece in batch if piece.pixels is not None]
-            with detector.searching():
-                patches = detector.backbone(shown, [detector.min_side()] * len(shown)) if shown else ()
-                encoded = (PaddedImages.of([x]) for x in patches)
-                found = [
-                    nothing if x.pixels is None else search_view(detector, next(encoded), x.view, embeddings, min_logit)
-                    for x in batch
-                ]
-            for piece, boxes in zip(batch, found, strict=True):
-                del parts[piece.number :]  # Those of the image before, which may have failed halfway.
-                parts.append(boxes)
-                advance(1 / piece.views)
-                if len(parts) == piece.views:
-                    yield replace(_result(piece.origin, piece.size, parts, labels, detector), _decoding=decoding)
+        yield from (found for *_, found in unreadable.each(sources, partial(search, advance=advance)))
     if unreadable.failures and len(unreadable.failures) == unreadable.count:
         raise DatasetError("No image can be searched:\n  " + "\n  ".join(unreadable.failures))
     unreadable.report()
-
-
-class _Piece(NamedTuple):
-    origin: tuple[Any, Any]  # The image's name and its file.
-    size: tuple[int, int]
-    view: View
-    pixels: Tensor | None  # None if there is nothing to see.
-    number: int  # Among the image's views.
-    views: int
-
-
-def _pieces(
-    sources: Iterable[Named], decoding: Decoding, framing: Framing, tile: int, unreadable: Unreadable
-) -> Iterator[_Piece]:
-    """An image that is read by region may prove to be damaged after some of its views."""
-    for name, source in sources:
-        origin, failure = (name, source if isinstance(source, str | os.PathLike) else None), None
-        try:
-            with opened(source, decoding) as image:
-                for number, view in enumerate(own := views(*image.size, tile)):
-                    pixels = framing.target(image, view.window)
-                    is_blank = isinstance(image, LargeImage) and blank_colour(pixels.permute(2, 0, 1)) is not None
-                    yield _Piece(origin, image.size, view, None if is_blank else pixels, number, len(own))
-        except DatasetError as error:
-            failure = error
-        unreadable.passed(failure)
-
-
-def _checked(examples: Example | Iterable[Example]) -> list[tuple[str, ImageSource, list[float] | None]]:
-    given = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
-    if not given or not all(isinstance(x, Example) and isinstance(x.label, str) for x in given):
-        raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
-    found = []
-    for number, example in enumerate(given, 1):
-        if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
-            raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
-        for name, source in expand([example.image]):
-            size = size_if_by_region(source) or ((image := decode(source, any_array=True)).width, image.height)
-            name = name if isinstance(name, str) else f"example {number}"
-            found.append(
-                (example.label, source, None if example.box is None else _checked_box(example.box, size, name))
-            )
-    return found
-
-
-def _checked_box(box: Any, size: tuple[int, int], name: str) -> list[float] | None:
-    try:
-        x1, y1, x2, y2 = given = [float(value) for value in box]
-    except (TypeError, ValueError):
-        raise ConfigError(f"The box of {name} must be four numbers, X1,Y1,X2,Y2; got {box!r}.") from None
-    wrong = f"The box {x1:g},{y1:g},{x2:g},{y2:g} of {name}"
-    if not all(map(math.isfinite, given)) or x2 <= x1 or y2 <= y1:
-        raise ConfigError(f"{wrong} has no area. Give its corners, left, top, right and bottom, and not its size.")
-    inside = [min(max(value, 0), size[index % 2]) for index, value in enumerate(given)]
-    if any(abs(a - b) > max(2, _SLACK * size[i % 2]) for i, (a, b) in enumerate(zip(given, inside, strict=True))):
-        raise ConfigError(
-            f"{wrong} lies outside the image, which is {size[0]} wide and {size[1]} high when upright. Give pixels of "
-            "the image as a viewer shows it."
-        )
-    if min(inside[2] - inside[0], inside[3] - inside[1]) < 2:
-        raise ConfigError(f"{wrong} is under 2 pixels across. Give pixels, and not fractions of the image.")
-    # A box round the whole picture makes it a crop.
-    return None if (inside[2] - inside[0]) * (inside[3] - inside[1]) == size[0] * size[1] else inside
 
 
 def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, int, Packing | None]:
@@ -288,44 +224,3 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
     if not isinstance(task.model, IADETR):
         raise ConfigError(f"find needs a detector, and this is a model for {task.name!r}. {_GIVE_A_DETECTOR}")
     return task.model, task.config.detect.tile, task.packing if task.packing.model is task.model else None
-
-
-def _embeddings(
-    model: IADETR, shown: list[tuple[str, ImageSource, list[float] | None]]
-) -> tuple[list[str], ExampleEmbedding]:
-    """On OWL-ViT, a label's examples become their mean. Otherwise each is searched for."""
-    by_label, framing, device = defaultdict(list), Framing.of(model), model.backbone.mean.device
-    for label, source, box in shown:
-        with opened(source, decoding_of(model)) as image:
-            inputs = [(PaddedImages.of([x], framing.stride), torch.tensor([y])) for x, y in framing.example(image, box)]
-        variants = [model.embed_examples(pixels.to(device), corners.to(device)) for pixels, corners in inputs]
-        by_label[label].append(concatenated(variants).mean())
-    pairs = [
-        (label, x) for label, own in by_label.items() for x in ([concatenated(own).mean()] if model.on_owl else own)
-    ]
-    return [label for label, _ in pairs], concatenated([embedding for _, embedding in pairs])
-
-
-def _result(
-    origin: tuple[Any, Any], size: tuple[int, int], parts: list[list[Boxes]], labels: list[str], model: IADETR
-) -> Found:
-    """`origin` is the image's name and its file. `parts` has, for each view, the boxes of each embedding."""
-    labelled = [pair for view in parts for pair in zip(labels, view, strict=True)]
-    by_label = {label: merged((x for own, x in labelled if own == label), model.nms) for label in dict.fromkeys(labels)}
-    boxes, logits = (np.concatenate(side) for side in zip(*by_label.values(), strict=True))
-    names = [label for label, own in by_label.items() for _ in own.logits]
-    # A box that suits several labels goes to its best.
-    order = nms(torch.from_numpy(boxes), torch.from_numpy(logits), _SAME_OBJECT if len(by_label) > 1 else 1.0).numpy()
-    kept = [names[index] for index in order]
-    counts = {label: kept.count(label) for label in by_label}
-    scores = torch.from_numpy(probabilities(logits[order]))
-    return Found(
-        origin[0],
-        *size,
-        torch.from_numpy(boxes[order]),
-        scores,
-        kept,
-        counts,
-        origin[1],
-        category_ids=model.category_ids,
-    )

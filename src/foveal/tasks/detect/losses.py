@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from foveal.models.detector.boxes import cxcywh_to_xyxy, pairwise_iou
 from foveal.models.detector.decoder import BoxOutput
 from foveal.models.detector.iadetr import Detections
-from foveal.models.detector.owl_proposals import cxcywh_to_xyxy, pairwise_iou
 from foveal.parallel import rows
 
 ALPHA, FOCAL, L1, GIOU, CONTRAST, TEMPERATURE = 0.25, 2.0, 5.0, 2.0, 2.0, 0.5
@@ -52,6 +51,8 @@ def match(
     logits: Float[Tensor, "b k kinds"], boxes: Float[Tensor, "b k 4"], truth: GroundTruth
 ) -> Int[Tensor, "3 pairs"]:
     """The sample, the query and the true box of each pair in the cheapest one-to-one matching."""
+    from scipy.optimize import linear_sum_assignment  # Slow to import.
+
     positive, negative = _focal(logits)
     kinds = truth.kinds.clamp(0, logits.shape[2] - 1)[:, None].expand(-1, logits.shape[1], -1)
     found, true = boxes[:, :, None], truth.boxes[:, None]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from torchvision.ops import box_iou
 
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene
@@ -20,6 +19,7 @@ from foveal.models.detector.proposals import ExampleEmbedding
 from foveal.parallel import world
 from foveal.tasks.detect.episodes import Instance, Query
 from foveal.tasks.detect.features import ExampleFeatures
+from foveal.tasks.detect.overlaps import box_iou
 from foveal.tasks.detect.search import Boxes, concatenated, merged, search_view
 
 MIN_IOU = 0.5
@@ -48,7 +48,7 @@ def match_boxes(
     """
     correct = np.zeros(len(found), bool)
     if len(true):
-        ious = box_iou(torch.from_numpy(found), torch.from_numpy(true)).numpy()
+        ious = box_iou(found, true)
         for index in (ious.max(1) >= MIN_IOU).nonzero()[0]:
             if ious[index, best := ious[index].argmax()] >= MIN_IOU:
                 correct[index], ious[:, best] = True, 0
@@ -86,20 +86,17 @@ def score_of_best_f1(matches: Sequence[Matches]) -> float | None:
 @torch.no_grad()
 def embed(model: IADETR, features: ExampleFeatures, example: Instance) -> ExampleEmbedding:
     device, shown = model.backbone.mean.device, (features.examples([example], variant) for variant in features.variants)
-    return concatenated([model.embed_examples(images.to(device), boxes.to(device)) for images, boxes in shown]).mean()
+    return model.embed_shown([(images.to(device), boxes.to(device)) for images, boxes in shown], crop=features.crops)
 
 
-def searcher(
-    model: IADETR, features: ExampleFeatures, embedding: Callable[[Instance], ExampleEmbedding] | None = None
-) -> Searcher:
+def searcher(model: IADETR, features: ExampleFeatures) -> Searcher:
     """For the weights as they are now, since the examples' embeddings are cached."""
-    device, embedding = model.backbone.mean.device, embedding or lru_cache(4096)(partial(embed, model, features))
+    embedding = lru_cache(4096)(partial(embed, model, features))
 
     @torch.no_grad()
     def search(scene: Scene, examples: list[Instance]) -> list[Boxes]:
         embeddings, by_view = concatenated([embedding(example) for example in examples]), []
-        for view in features.views(scene):
-            target = model.encode_images(features.stacked([features.target(scene, view)]).to(device))
+        for view, target in features.encoded(scene):
             by_view.append(search_view(model, target, view, embeddings, -math.inf, MAX_DETECTIONS))
         return [merged(parts, model.nms) for parts in zip(*by_view, strict=True)]
 
@@ -130,6 +127,11 @@ def match_scenes(
                 right = example is query.example
                 matches[query.label, query.draw, right].append(match_image(*found[example], *truth[query.label]))
             advance()
+    return gathered(matches)
+
+
+def gathered(matches: MatchesByKey) -> MatchesByKey:
+    """Those of every process."""
     if world.current().size == 1:
         return matches
     mine = [(key, x.true, x.scores.tolist(), x.correct.tolist()) for key, own in matches.items() for x in own]

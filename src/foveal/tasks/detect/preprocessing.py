@@ -20,6 +20,8 @@ from foveal.data.io.images.decoding import ImageSource, is_tiff_file, read_heade
 from foveal.data.modalities.images.bands import Bands, Decoding
 from foveal.data.modalities.images.large import LargeImage
 from foveal.errors import ConfigError
+from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.likeness import enlarged
 
 Corners = tuple[float, float, float, float]
 WHOLE: Corners = 0.0, 0.0, 1.0, 1.0
@@ -50,11 +52,13 @@ class Framing:
     example_side: int
     context: bool
     largest: int | None = None  # The most patches along a side.
+    copies: bool = False  # Whether an example with a box is also shown enlarged, to calibrate its scores.
 
     @classmethod
     def of(cls, model: Any) -> "Framing":
-        backbone = model.backbone
-        return cls(backbone.stride, model.image_size, model.example_size, model.on_owl, backbone.max_grid_size)
+        backbone, sides = model.backbone, (model.image_size, model.example_size)
+        copies = bool(backbone.second_channels) and model.decoder is None
+        return cls(backbone.stride, *sides, model.on_owl, backbone.max_grid_size, copies)
 
     def size(self, width: float, height: float, side: int | None = None) -> tuple[int, int]:
         scale = (side or self.side) / max(width, height)
@@ -76,7 +80,7 @@ class Framing:
         return _tensor(image.resize(self.size(*image.size, side), Image.Resampling.BICUBIC, reducing_gap=3))
 
     def example(self, image: Searched, box: Sequence[float] | None = None) -> list[ExampleInput]:
-        """Its variants, whose embeddings are averaged. With no box, the image is a crop of the thing."""
+        """The pictures from which it is embedded. With no box, the image is a crop of the thing."""
         if not self.context:
             return [ExampleInput(self.target(image, box, self.example_side), WHOLE)]
         if box is None:  # A small crop does better on a margin, and a large one when it fills OWL-ViT's whole input.
@@ -94,7 +98,11 @@ class Framing:
                 window[axis] = round(min(max((box[axis] + box[axis + 2] - reach) / 2, 0), length - reach))
                 window[axis + 2] = window[axis] + round(reach)
         x1, y1, x2, y2 = ((box[i] - window[i % 2]) / (window[i % 2 + 2] - window[i % 2]) for i in range(4))
-        return [ExampleInput(self.target(image, window), (x1, y1, x2, y2))]
+        own = ExampleInput(self.target(image, window), (x1, y1, x2, y2))
+        if not self.copies:
+            return [own]
+        copy = enlarged(PaddedImages.of([own.pixels], self.stride), torch.tensor([own.box]), self.stride, self.largest)
+        return [own, ExampleInput(copy.data[0].contiguous(), WHOLE)]
 
     def _with_margin(self, crop: Image.Image) -> ExampleInput:
         margin = self.stride if (self.largest or 3) >= 3 else 0

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torchvision.ops import nms
 
 from foveal.models.detector.backbones import PaddedImages
+from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.owl_proposals import cxcywh_to_xyxy
 from foveal.models.detector.proposals import ABSENT_LOGIT, ExampleEmbedding
+from foveal.tasks.detect.overlaps import nms
 from foveal.tasks.detect.preprocessing import WHOLE, View
 
 _EXAMPLES_AT_ONCE, _ACROSS_VIEWS = 32, 0.5
@@ -21,6 +21,12 @@ _EXAMPLES_AT_ONCE, _ACROSS_VIEWS = 32, 0.5
 class Boxes(NamedTuple):
     corners: Float[np.ndarray, "n 4"]
     logits: Float[np.ndarray, " n"]  # Ranked by these, since probabilities tie near 1.
+
+    def lowered(self, by: float) -> "Boxes":
+        return Boxes(self.corners, self.logits - by)
+
+    def reaching(self, logit: float) -> "Boxes":
+        return Boxes(self.corners[kept := self.logits >= logit], self.logits[kept])
 
 
 def concatenated(embeddings: Sequence[ExampleEmbedding]) -> ExampleEmbedding:
@@ -38,16 +44,19 @@ def search_view(
     embeddings: ExampleEmbedding,
     min_logit: float,
     top_k: int | None = None,
+    paging_logit: float | None = None,
 ) -> list[Boxes]:
     """For each example, the boxes in one view whose logits reach `min_logit`, before any is suppressed.
 
     With `top_k`, the best so many. Without, the decoder takes further proposals for as long as it finds things in them.
+    Those are things that reach `paging_logit`, if that is given.
     """
     min_logit = max(min_logit, ABSENT_LOGIT / 2)
     window, results = np.array(view.window, np.float32), []
     size, origin = np.tile(window[2:] - window[:2], 2), np.tile(window[:2], 2)
     for indices in torch.arange(len(embeddings.vector), device=embeddings.vector.device).split(_EXAMPLES_AT_ONCE):
-        logits, boxes = _pages(model, target, embeddings.repeated(indices), min_logit, paging=top_k is None)
+        least = min_logit if paging_logit is None else paging_logit
+        logits, boxes = _pages(model, target, embeddings.repeated(indices), least, paging=top_k is None)
         logits, order = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
         found = cxcywh_to_xyxy(boxes.take_along_dim(order[..., None], 1)).float().cpu().numpy() * size + origin
         for own, scores in zip(found, logits.float().cpu().numpy(), strict=True):
@@ -73,7 +82,7 @@ def merged(parts: Iterable[Boxes], overlap: float) -> Boxes:
     parts = list(parts)
     boxes, logits = (np.concatenate(side) for side in zip(*parts, strict=True))
     overlap = min(overlap, _ACROSS_VIEWS) if len(parts) > 1 else overlap
-    kept = nms(torch.from_numpy(boxes), torch.from_numpy(logits), overlap).numpy()
+    kept = nms(boxes, logits, overlap)
     return Boxes(boxes[kept], logits[kept])
 
 
@@ -90,3 +99,7 @@ def one_search(model: IADETR, side: int, *, backbone: bool = True) -> Callable[[
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     return torch.from_numpy(logits).sigmoid().numpy()
+
+
+def logit_of(probability: float) -> float:
+    return float(torch.tensor(probability, dtype=torch.float64).logit())

@@ -1,6 +1,6 @@
 """The detector that a run starts with, and the choices that its settings leave open."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,24 @@ import torch
 
 from foveal.config import TrainConfig
 from foveal.data.job import TrainingJob
+from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities.images.bands import Decoding
 from foveal.data.modalities.images.start import backbone_of, restore
 from foveal.errors import ConfigError, ModelError
 from foveal.models.classifier import sides
-from foveal.models.detector.backbones import open_detector_backbone, reopen_detector_backbone
 from foveal.models.detector.build import build_detector, check_detector, create_detector
 from foveal.models.detector.catalogue import DETECTORS
 from foveal.models.detector.iadetr import IADETR
+from foveal.models.detector.opening import open_detector_backbone, reopen_detector_backbone
 from foveal.models.detector.owl_proposals import OwlProposalNetwork
 from foveal.models.registry import find_model
 from foveal.registry import ADAPTERS
 from foveal.storage import folder
 from foveal.storage.restoring import SavedFolder, require_local
+from foveal.tasks.detect import mosaics
 from foveal.tasks.detect.episodes import Instance
 from foveal.tasks.detect.features import ExampleFeatures
-from foveal.tasks.detect.preprocessing import opener
+from foveal.tasks.detect.preprocessing import opener, views
 
 _STEPS_ON_OWL, _STEPS, _METRIC_BOXES = 800, 3000, 8000
 
@@ -66,17 +68,21 @@ def first_model(job: TrainingJob) -> tuple[TrainConfig, IADETR, bool]:
     episodes = settings.episodes or (1 if fraction or settings.pretrain else 4)
     loss = settings.loss or ("graded" if model.on_owl else "matched")
     settings = replace(settings, backbone_share=fraction, episodes=episodes, loss=loss)
-    where = backbone if described["kind"] == "foveal" else described["name"]
+    where = backbone if described["kind"] == "foveal" else model.backbone.name
     return replace(config, model=model.describe()["name"], backbone=where, detect=settings), model, new
 
 
-def with_defaults(config: TrainConfig, model: IADETR, views: int) -> TrainConfig:
-    size = config.batch_size or 16
+def with_defaults(config: TrainConfig, model: IADETR, train: Sequence[Scene]) -> TrainConfig:
+    size, settings = config.batch_size or 16, config.detect
+    if (composed := settings.mosaics) is None:
+        composed = mosaics.needed(train) if model.on_owl and not settings.pretrain else 0
+    count = composed + sum(len(views(x.width, x.height, settings.tile)) for x in train)
     steps = _STEPS_ON_OWL if model.on_owl else _STEPS
-    epochs = max(1, min(20 if model.on_owl else 100, round(steps * size / (views * (config.detect.episodes or 1)))))
+    epochs = max(1, min(20 if model.on_owl else 100, round(steps * size / (count * (settings.episodes or 1)))))
     lr = {"muon": 2e-3, "adamw": 1e-3, "lamb": 2e-3, "sgd": 1e-2}[config.optim.name]
     return replace(
         config,
+        detect=replace(settings, mosaics=composed),
         batch_size=size,
         epochs=None if config.minutes else config.epochs or epochs,
         lr=config.lr or lr * (1 if config.model == "iadetr" else 0.2),
@@ -93,7 +99,7 @@ def fit_metric(model: IADETR, features: ExampleFeatures, pool: Mapping[str, list
         encoded = (
             (model.encode_images(images.to(device), example=True), boxes.to(device)) for images, boxes in batches
         )
-        model.proposal_network.metric.fit(encoded, torch.tensor([index for _, index in chosen]))
+        model.proposal_network.fit(encoded, torch.tensor([index for _, index in chosen]))
 
 
 def read_detector(saved: SavedFolder, backbone: Any = None, **options: Any) -> IADETR:
@@ -106,7 +112,10 @@ def read_detector(saved: SavedFolder, backbone: Any = None, **options: Any) -> I
         if (described := spec["backbone"])["kind"] == "foveal":
             backbone = backbone_of(described["model"], backbone)
         else:
-            require_local(described["name"] if backbone is None else None, "--backbone")
+            for part in (described, described.get("second", {})):
+                # One of two may be all that was given.
+                is_given = backbone is not None and ("second" not in described or "+" in str(backbone))
+                require_local(None if is_given else part.get("name"), "--backbone")
             backbone = reopen_detector_backbone(described, backbone)
     with saved.building():
         model = build_detector(spec, backbone)

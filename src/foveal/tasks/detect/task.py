@@ -1,15 +1,15 @@
 """One-shot detection: find in an image the things that are like an example."""
 
-import math
 import os
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from foveal.config import Detect, TrainConfig, checked, from_dict
@@ -17,6 +17,7 @@ from foveal.console import Console
 from foveal.data.batches import workers_for
 from foveal.data.dataset import Dataset
 from foveal.data.evaluation import Evaluation
+from foveal.data.io.images.decoding import ImageSource
 from foveal.data.job import TrainingJob
 from foveal.data.layouts.boxes import Scene
 from foveal.data.modalities import Modality
@@ -29,31 +30,31 @@ from foveal.models.detector.iadetr import IADETR
 from foveal.models.precision import Outputs
 from foveal.storage.restoring import SavedFolder
 from foveal.tasks.base import Baseline, Metric, Outcome, Scores, Task, headline_split, refuse_image_options
-from foveal.tasks.detect import start
+from foveal.tasks.detect import showing, start
 from foveal.tasks.detect.batches import EpisodeBatches
+from foveal.tasks.detect.counting import class_scores
 from foveal.tasks.detect.episodes import Query, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
-from foveal.tasks.detect.find import checked_threshold, search_images
+from foveal.tasks.detect.find import Found, checked_threshold, encoder, search_images
 from foveal.tasks.detect.losses import GroundTruth, detection_losses
 from foveal.tasks.detect.metrics import (
     best_threshold,
     examples_in,
-    match_boxes,
     match_scenes,
     searcher,
     summary,
-    true_boxes,
 )
-from foveal.tasks.detect.preprocessing import check_tile, opener, views
-from foveal.tasks.detect.prototypes import fit_prototypes
+from foveal.tasks.detect.mosaics import Mosaics
+from foveal.tasks.detect.preprocessing import check_tile
+from foveal.tasks.detect.prototypes import PROBED_VIEWS, fit_prototypes
 from foveal.tasks.detect.results import as_predictions, as_record
-from foveal.tasks.detect.search import one_search, probabilities
+from foveal.tasks.detect.search import one_search
+from foveal.tasks.detect.sought import Sought
 from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scenes, without_hard
-from foveal.tasks.output import ClassTable, Predictions
-from foveal.text import counted, format_names, percent, printable
+from foveal.tasks.output import Predictions
+from foveal.text import counted, format_names, printable
 
-_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS, _FEW_BOXES = 500, 2, 3, 5
-_SHOWN = 6  # Seen classes in the report, and as many unseen ones.
+_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS = 500, 2, 3
 
 
 @dataclass
@@ -107,8 +108,7 @@ class Detection(Task):
         model.prototypes, model.category_ids = None, model.category_ids | data.meta.category_ids
         model.prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
         if not job.resumed:
-            count = sum(len(views(x.width, x.height, settings.tile)) for x in scenes_of(data.splits["train"]))
-            config = start.with_defaults(config, model, count)
+            config = start.with_defaults(config, model, scenes_of(data.splits["train"]))
         task = cls(model, modality(None, config), model.classes)
         # The paper's models keep to its schedule.
         task.new, task.adapting = new, model.on_owl or (config.model == "iadetr" and bool(config.init))
@@ -127,7 +127,8 @@ class Detection(Task):
         facts = {"Data": f"{data.layout}; {', '.join(sizes)}", "Seen classes": format_names(data.meta.seen, 12)}
         facts |= {"Unseen classes": format_names(data.meta.unseen, 12)} if data.meta.unseen else {}
         stage = "contrastive pre-training, " * settings.pretrain
-        return facts | {"Model": self.model_in_words(), "Training": stage + self.schedule_in_words()}
+        mosaics = settings.mosaics and f"{counted(settings.mosaics, 'mosaic')} of four images"
+        return facts | {"Model": self.model_in_words(), "Training": stage + self.schedule_in_words(mosaics or None)}
 
     def setup(self) -> None:
         model, config, console, classes = self.model, self.config, self.job.console, self.data.meta
@@ -136,10 +137,12 @@ class Detection(Task):
         if cache and cache.disk.writable:
             console.say(f"Features: kept in {cache.disk.folder}.")
         workers = workers_for(config, self.job.device, cached=False)
-        kept = ExampleFeatures(model, settings.tile, cache, memory_gb=0 if workers else config.input.cache_gb)
+        mosaics, room = Mosaics(train, settings.mosaics or 0), 0 if workers else config.input.cache_gb
+        kept = ExampleFeatures(model, settings.tile, cache, memory_gb=room, mosaics=mosaics)
         # Pre-training's examples are new at every step, so nothing can be kept.
-        features = ExampleFeatures(model, settings.tile, None) if settings.pretrain else kept
-        self.batches = EpisodeBatches(train, features, config)
+        features = ExampleFeatures(model, settings.tile, None, mosaics=mosaics) if settings.pretrain else kept
+        self._train = train + mosaics.scenes()
+        self.batches = EpisodeBatches(self._train, features, config)
         self.batches.workers = 0 if features.cache else workers  # A worker cannot run the backbone.
         for split, records in list(self.data.splits.items())[1:]:
             self.splits[split] = self._query_set(scenes_of(records), settings, kept, train if split == "val" else ())
@@ -148,7 +151,7 @@ class Detection(Task):
         draws = min(settings.draws, _SELECTION_DRAWS)
         queries = draw_queries(scenes, [classes.seen], draws=draws, absent=settings.absent, spare=train)
         self._selection = QuerySet(scenes, queries, kept)
-        features.prepare("Encoding training images", train, chain(*self.batches.pool.values()), console)
+        features.prepare("Encoding training images", self._train, chain(*self.batches.pool.values()), console)
         kept.prepare("Encoding validation images", scenes, examples_in(queries), console)
 
     def _query_set(
@@ -177,10 +180,12 @@ class Detection(Task):
         return {"model": model.describe(), "classes": model.classes, "decoding": model.decoding}
 
     def closing_steps(self) -> float:
-        """Scoring runs about 2 × absent queries on each image in each draw, and one costs a quarter of an episode."""
+        """A query costs a quarter of an episode. An image gets 2 × absent in each draw, and one for each class."""
         settings, classes = self.config.detect, self.data.meta
         each = settings.draws * min(len(classes.seen + classes.unseen), 2 * settings.absent + 2)
-        return sum(len(split.scenes) for split in self.splits.values()) * each / 4 / self.batches.batch_size
+        scored = sum(len(split.scenes) for split in self.splits.values())
+        fitted = min(len(self.batches.views), PROBED_VIEWS) + len(self._selection.scenes)
+        return (scored * each + (scored + fitted) * (len(classes.seen) + 4)) / 4 / self.batches.batch_size
 
     def loss(self, model: nn.Module, batch: Any, progress: float) -> dict[str, Tensor]:
         settings = self.config.detect
@@ -218,7 +223,9 @@ class Detection(Task):
             if plain := self.baseline_model():
                 scores["untrained"] = summary(matches_of(plain), self.classes)
             inputs.outcomes[model] = Outcome(scores, matches)
-        return inputs.outcomes[model]
+        scores, matches = inputs.outcomes[model]
+        trained = class_scores(model, inputs.features, inputs.scenes, console) if model.prototypes else {}
+        return Outcome({"map50": None, "count_error": None, **scores, **trained}, matches)
 
     def finalize(self, scores: Scores, baseline: Scores | None) -> tuple[Scores, Scores | None]:
         """The two compete again, on all of the validation queries."""
@@ -229,7 +236,8 @@ class Detection(Task):
         matches = self.score(self.model, self.splits["val"], self.job.console).details
         self.model.threshold = best_threshold(matches, self.data.meta.seen) or self.model.threshold
         own = self._selection
-        self.model.prototypes = fit_prototypes(self.model, own.features, self.batches.pool, own.scenes, own.queries)
+        options = self.batches.pool, self._train, own.scenes, self.job.console
+        self.model.prototypes = fit_prototypes(self.model, own.features, *options)
 
     def results(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         return {}
@@ -238,33 +246,19 @@ class Detection(Task):
         from foveal.report.detection import detection_report
 
         header["facts"] |= {"Threshold": f"{self.model.threshold:g}"}
-        searches = self._searches(self.splits[headline_split(outcomes)])
-        return detection_report(**header, settings=self.config.detect, searches=searches)
-
-    def _searches(self, split: QuerySet) -> list[Any]:
-        """For classes from across the list, the first images that hold one and one that does not, however they went."""
-        from foveal.report.detection import Search
-
-        search, classes, shown = searcher(self.model, split.features), self.data.meta, list[Any]()
-        first_draw = [(s, x) for s, own in zip(split.scenes, split.queries, strict=True) for x in own if x.draw == 0]
-        for label in chain(*(x[:: max(1, math.ceil(len(x) / _SHOWN))] for x in (classes.unseen, classes.seen))):
-            pairs = [(scene, x.example, true_boxes(scene, label)) for scene, x in first_draw if x.label == label]
-            if not (holding := [pair for pair in pairs if len(pair[2])][:3]):
-                continue
-            example, lacking, results = holding[0][1], [pair for pair in pairs if not len(pair[2])], []
-            for scene, _, true in holding + lacking[len(shown) * 7 % max(1, len(lacking)) :][:1]:
-                found = search(scene, [example])[0]
-                kept = (scores := probabilities(found.logits)) >= self.model.threshold
-                correct = match_boxes(found.corners[kept], true, true_boxes(scene, label, crowds=True))[0]
-                results.append((opener(self.model)(scene.path), true, found.corners[kept], scores[kept], correct))
-            image = opener(self.model)(example.scene.path)
-            shown.append(Search.of(label, label in classes.seen, image, example.box.corners, results))
-        return shown
+        split, meta = self.splits[headline_split(outcomes)], self.data.meta
+        searches = showing.searches(self.model, split.features, split.scenes, split.queries, meta.seen, meta.unseen)
+        predicted = showing.predictions(self.model, split.features, split.scenes)
+        return detection_report(**header, settings=self.config.detect, searches=searches, predicted=predicted)
 
     @classmethod
     def from_model(cls, model: Any, modality: type[Modality], classes: Any, image_size: Any) -> Self:
         refuse_image_options(classes, image_size)
         return cls(model, modality(None, TrainConfig()), model.classes)
+
+    def places(self) -> dict[str, Any]:
+        spec = self.model.backbone.spec
+        return {"backbone": spec["name"], "second": spec["second"]["name"]} if "second" in spec else super().places()
 
     def outline(self) -> IADETR:
         blank = build_detector(self.model.describe(), backbone := self.model.backbone)
@@ -291,9 +285,9 @@ class Detection(Task):
         absent: int | None = None,
         tile: int | None = None,
     ) -> Mapping[str, Any]:
-        """AP50. A class is unseen if the model was not trained on it, or if `unseen` names it.
+        """mAP50 with no example, and AP50 from one. A class is unseen if the model was not trained on it.
 
-        The other options replace the run's `detect` settings.
+        `unseen` names classes that must be. The other options replace the run's `detect` settings.
         """
         changes = {key: x for key, x in {"draws": draws, "absent": absent, "tile": tile}.items() if x is not None}
         settings, job = from_dict(Detect, asdict(self.config.detect) | changes), evaluation.job
@@ -309,36 +303,14 @@ class Detection(Task):
         features = ExampleFeatures(self.model, settings.tile, FeatureCache(self.model.backbone))
         inputs = self._query_set(list(chosen.values()), settings, features, spare)
         scores = self.score(self.model, inputs, job.console).scores
-        if scores["ap50"] is None:
+        if scores["ap50"] is None and scores["map50"] is None:
             raise DatasetError(
                 f"No class is in two of these images of {printable(job.source)}, so none can be scored: its example "
                 "must come from another image. Give more images."
             )
         return scores
 
-    @classmethod
-    def format_scores(cls, scores: Mapping[str, Any]) -> str:
-        lines, classes = [f"AP50, on {counted(scores['count'], 'image')}:"], scores["classes"]
-        for kind in ("seen", "unseen"):
-            if (own := scores[f"{kind}_ap50"]) is not None:
-                others = {
-                    "with no training": scores.get("untrained", {}).get(f"{kind}_ap50"),
-                    "with a wrong example": scores[f"{kind}_wrong_example_ap50"],
-                }
-                beside = "; ".join(f"{value:.1%} {words}" for words, value in others.items() if value is not None)
-                lines.append(f"  {kind} classes: {own:.1%}" + f" ({beside})" * bool(beside))
-        if few := sum(row["boxes"] < _FEW_BOXES for row in classes):
-            lines.append(f"  Of the classes, {few} of {len(classes)} have under {_FEW_BOXES} boxes, so this is rough.")
-        return "\n".join(lines)
-
-    @classmethod
-    def class_table(cls, scores: Mapping[str, Any]) -> ClassTable:
-        seen = {True: "seen", False: "unseen"}
-        rows = (
-            (x["label"], seen[x["seen"]], f"{x['boxes']:,}", percent(x["ap50"]), percent(x["wrong_example_ap50"]))
-            for x in scores["classes"]
-        )
-        return ClassTable(("class", "", "boxes", "AP50", "wrong example"), rows, text_columns=2)
+    format_scores, class_table = staticmethod(showing.format_scores), staticmethod(showing.class_table)
 
     def inference(self, length: int) -> Callable[[], object]:
         """Of one square image, once the example is encoded."""
@@ -352,24 +324,32 @@ class Detection(Task):
         Each result has `input`, `width`, `height`, `count`, `counts`, and for each box by falling score `boxes`,
         `scores`, `labels` and, if the training data had them, `category_ids`.
         """
-        if own := self.model.prototypes:
-            least = own.threshold if (least := checked_threshold(threshold)) is None else least
-            options = least, self.config.detect.tile, skip_unreadable, Console(quiet=True)
-            return map(as_record, search_images(self.model, own.labels, own.embeddings, expand(inputs), *options))
-        raise ModelError(
-            f"{self.origin} finds things from an example of them. Run\n  {self._command(inputs)}\n"
-            "where EXAMPLE is a picture of the thing, or FILE:X1,Y1,X2,Y2 for a box in one. In Python: "
-            "foveal.find(foveal.Example(image, box), images, predictor)."
-        )
+        return map(as_record, self._found(inputs, threshold, skip_unreadable))
 
     def predictions(self, inputs: Inputs, **options: Any) -> Predictions:
         return as_predictions(self.predict(inputs, **options), self.model.category_ids)
 
-    def explain(self, image: Any = (), **_: Any) -> NoReturn:
-        raise ModelError(
-            f"{self.origin} is a detector, and has no maps of attention. To see what it finds, run\n"
-            f"  {self._command(image)} --draw drawn"
-        )
+    def explain(self, image: ImageSource, *, threshold: float | None = None, **others: Any) -> Image.Image:
+        """The image with the boxes that `predict` gives."""
+        if others:
+            raise ConfigError(f"A detector draws its boxes, and no attention. Leave out --{next(iter(others))}.")
+        if isinstance(image, str | os.PathLike) and os.path.isdir(image):
+            raise ConfigError(f"{printable(image)} is a folder, and explain draws one image. Give one of its files.")
+        (found,) = self._found([image], threshold, False, " --draw drawn")
+        return found.draw(image)
+
+    def _found(self, inputs: Inputs, threshold: float | None, skip: bool, more: str = "") -> Iterator[Found]:
+        """`more` is for the command that a model with no prototypes advises."""
+        if not self.model.prototypes:
+            raise ModelError(
+                f"{self.origin} finds things from an example of them. Run\n  {self._command(inputs)}{more}\n"
+                "where EXAMPLE is a picture of the thing, or FILE:X1,Y1,X2,Y2 for a box in one. In Python: "
+                "foveal.find(foveal.Example(image, box), images, predictor)."
+            )
+        sought, least = Sought.trained(self.model), checked_threshold(threshold)
+        sought, encode = sought if least is None else sought.at(least), encoder(self.model, exact=False)
+        options = self.config.detect.tile, skip, Console(quiet=True)
+        return search_images(self.model, sought, encode, expand(inputs), *options)
 
     def _command(self, inputs: Any) -> str:
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
