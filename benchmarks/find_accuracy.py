@@ -24,18 +24,24 @@ from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.build import untrained
 from foveal.models.detector.catalogue import DEFAULT_OWL
 from foveal.models.detector.iadetr import IADETR
-from foveal.tasks.detect.episodes import Instance, draw_queries
+from foveal.tasks.detect.episodes import Instance, Query, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import (
     MAX_DETECTIONS,
+    Matches,
     MatchesByKey,
     Searcher,
     examples_in,
     match_scenes,
+    score_of_best_f1,
     searcher,
     summary,
+    true_boxes,
 )
+from foveal.tasks.detect.overlaps import box_iou
 from foveal.tasks.detect.search import Boxes, logit_of, merged
+
+ANIMALS = "bird", "cat", "cow", "dog", "horse", "sheep"
 
 
 def peer_answers(peer: Peer, overlap: float) -> Searcher:
@@ -62,6 +68,30 @@ def f1_scores(matches: MatchesByKey, threshold: float | None) -> str:
     return f"{fmean(usual):.3f} / {fmean(best):.3f} = {fmean(usual) / fmean(best):.1%}"
 
 
+def with_labels(matches: MatchesByKey) -> str:
+    """The same share for thresholds that labels chose: each image gets the best of all the others."""
+    held_out, best = [], []
+    for own in (own for (_, _, is_right), own in matches.items() if is_right and sum(x.true for x in own)):
+        own = [Matches(x.true, x.scores[:20], x.correct[:20]) for x in own]
+        bars = [score_of_best_f1(own[:at] + own[at + 1 :]) or np.inf for at in range(len(own))]
+        for scores, limits in ((held_out, bars), (best, [score_of_best_f1(own) or np.inf] * len(own))):
+            taken = np.concatenate([x.correct[x.scores >= limit] for x, limit in zip(own, limits, strict=True)])
+            scores.append(2 * taken.sum() / (len(taken) + sum(x.true for x in own)))
+    return f"{fmean(held_out) / fmean(best):.1%}"
+
+
+def large_animals(answer: Searcher, scenes: list[Scene], queries: list[list[Query]], threshold: float) -> str:
+    """How many of those that fill a fifth of their image are found."""
+    hits = []
+    for scene, own in zip(scenes, queries, strict=True):
+        for query in (x for x in own if x.label in ANIMALS):
+            true = true_boxes(scene, query.label)
+            if len(true := true[(true[:, 2:] - true[:, :2]).prod(1) > scene.width * scene.height / 5]):
+                found = answer(scene, [query.example])[0].reaching(logit_of(threshold))
+                hits += list(box_iou(true, found.corners).max(1, initial=0) >= 0.5)
+    return f"{sum(hits)} of {len(hits)}"
+
+
 def rows(given: argparse.Namespace) -> Iterator[list[str]]:
     data, console = read_boxes(given.data), Console()
     both, alone = (untrained(name, image_size=given.image_size).eval() for name in (None, DEFAULT_OWL))
@@ -85,7 +115,9 @@ def rows(given: argparse.Namespace) -> Iterator[list[str]]:
         usual, every = (summary(x, ()) for x in matches)
         others = (f"{100 * score:.1f}" for score in (usual["wrong_example_ap50"], every["ap50"]))
         f1 = (f1_scores(x, both.threshold if name.startswith("foveal") else None) for x in matches)
-        yield [name, f"{100 * usual['ap50']:.1f} ± {100 * stdev(usual['ap50_by_draw']):.1f}", *others, *f1]
+        animals = large_animals(answer, scenes, protocols[0], both.threshold) if name.startswith("foveal") else "-"
+        more = " / ".join(map(with_labels, matches)), animals
+        yield [name, f"{100 * usual['ap50']:.1f} ± {100 * stdev(usual['ap50_by_draw']):.1f}", *others, *f1, *more]
 
 
 @opened()
@@ -99,7 +131,16 @@ def main() -> None:
     given = parser.parse_args()
     start(given.threads)
     table(
-        ["Example", "AP50", "Wrong example", "Every class asked", "F1 / best", "The same, every class asked"],
+        [
+            "Example",
+            "AP50",
+            "Wrong example",
+            "Every class asked",
+            "F1 / best",
+            "The same, every class asked",
+            "Shares with labels",
+            "Large animals",
+        ],
         rows(given),
     )
 

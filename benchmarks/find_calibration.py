@@ -23,7 +23,7 @@ from foveal.data.cache import opened
 from foveal.data.layouts.boxes import Scene
 from foveal.models.detector.build import untrained
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.likeness import OwlFeatures, level
+from foveal.models.detector.likeness import OwlFeatures, level, smallness
 from foveal.tasks.detect.episodes import clear_instances, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import match_boxes, true_boxes
@@ -38,6 +38,7 @@ class Candidates(NamedTuple):
 
     raw: torch.Tensor
     level: torch.Tensor
+    smallness: torch.Tensor
     correct: torch.Tensor
     evidence: torch.Tensor
     spread: torch.Tensor
@@ -63,7 +64,7 @@ def gather(model: IADETR, scenes: list[Scene], *, crops: bool, least: float = 0.
     groups = [[x] for x in examples] + [own[at : at + 3] for own in drawn for at in range(0, len(own), 3)]
     vectors, evidence = (torch.stack([torch.cat([found[x][i] for x in own]).mean(0) for own in groups]) for i in (0, 1))
     raw, levels = torch.full((len(groups), len(scenes), CANDIDATES), -99.0), torch.zeros(len(groups), len(scenes))
-    correct, true = torch.zeros_like(raw), torch.zeros_like(levels)
+    sizes, correct, true = torch.zeros_like(raw), torch.zeros_like(raw), torch.zeros_like(levels)
     for column, scene in enumerate(scenes):
         patches = read(features.stacked([features.target(scene, features.views(scene)[0])]))
         scores, boxes = likeness.raw(patches, vectors), patches.boxes[0] * torch.tensor([scene.width, scene.height] * 2)
@@ -78,35 +79,37 @@ def gather(model: IADETR, scenes: list[Scene], *, crops: bool, least: float = 0.
                 best = best[box_iou(boxes[best], torch.from_numpy(truth[is_small])).amax(1) < 0.3]
             best, truth = best[:CANDIDATES], truth[~is_small]
             raw[row, column, : len(best)], true[row, column] = scores[row, best], len(truth)
+            sizes[row, column, : len(best)] = smallness(patches.boxes[0, best])
             if len(truth):
                 correct[row, column, : len(best)] = torch.tensor(match_boxes(boxes[best].numpy(), truth, truth[:0])[0])
     levels = levels[..., None].expand_as(raw)
     kept = (raw - 0.6 * levels).flatten(1).topk(KEPT).indices
-    columns = [x.flatten(1).gather(1, kept) for x in (raw, levels, correct)]
+    columns = [x.flatten(1).gather(1, kept) for x in (raw, levels, sizes, correct)]
     rest = evidence, likeness.spread(vectors), true.sum(1), true.sum(1) > 3 * (true > 0).sum(1)
     return Candidates(*(x[true.sum(1) >= 2] for x in (*columns, *rest)))
 
 
-def margins(own: Candidates, weights: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+def margins(own: Candidates, weights: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
     """By how much each box clears its bar."""
-    return own.raw - weights[0] * own.level - spread * own.spread - (own.evidence @ weights[1:])[:, None]
+    bar = weights[0] * own.level + (own.evidence @ weights[1:])[:, None]
+    return own.raw - bar - shared[0] * own.spread - shared[1] * own.smallness
 
 
-def fit(sets: dict[str, Candidates], spread: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weights of the level and the evidence, and that of the spread unless it is given."""
+def fit(sets: dict[str, Candidates], given: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights of the level and the evidence, and those of the spread and the smallness unless they are `given`."""
     evidence = torch.cat([x.evidence[:, :3] for x in sets.values()])
     means = torch.cat([torch.cat([x.level[:, :50] for x in sets.values()]).mean()[None], evidence.mean(0)])
     scales, typical = (
         torch.cat([torch.tensor([0.2]), 0.5 / evidence.std(0)]),
         torch.cat([x.raw[:, 8] for x in sets.values()]),
     )
-    free = torch.tensor([2.8, 0, 0, 0, typical.median() - 1, 1], requires_grad=True)
+    free = torch.tensor([2.8, 0, 0, 0, typical.median() - 1, 1, 0], requires_grad=True)
     optimizer = torch.optim.Adam([free])
     for step in range(300):
-        weights = torch.cat([own := free[:4] * scales, free[4:5] - own @ means])
-        by_spread, loss = 5 * free[5] if spread is None else spread, 0.002 * free[1:4].square().sum()
+        shared, loss = free[5:] * torch.tensor([5, 0.2]) if given is None else given, 0.002 * free[1:4].square().sum()
+        weights = torch.cat([own := free[:4] * scales, free[4:5] - own @ means - 3 * shared[1]])
         for name, found in sets.items():
-            taken = ((1.5 if step < 150 else 2.5) * margins(found, weights, by_spread)).sigmoid()
+            taken = ((1.5 if step < 150 else 2.5) * margins(found, weights, shared)).sigmoid()
             f1 = 2 * (taken * found.correct).sum(1) / (taken.sum(1) + found.true)
             miscount = ((taken.sum(1) + 1) / found.true).log().abs()[found.is_common].mean() if name in CROWDED else 0
             loss = loss + WEIGHTS[name] * (COUNTING * miscount - f1.mean())
@@ -114,7 +117,7 @@ def fit(sets: dict[str, Candidates], spread: torch.Tensor | None = None) -> tupl
         loss.backward()
         optimizer.param_groups[0]["lr"] = 0.08 if step < 220 else 0.02
         optimizer.step()
-    return weights.detach(), by_spread.detach()
+    return weights.detach(), shared.detach()
 
 
 def gain(sets: dict[str, tuple[torch.Tensor, torch.Tensor]], at: float) -> float:
@@ -139,14 +142,14 @@ def row(own: Candidates, margin: torch.Tensor) -> list[str]:
 
 def report(sets: dict[tuple[str, bool], Candidates], at: float) -> None:
     """`at` is the default threshold's logit."""
-    boxed, spread = fit({name: sets[name, False] for name in WEIGHTS})
-    weights = torch.stack([boxed, fit({name: sets[name, True] for name in WEIGHTS}, spread)[0]])
-    found = {key: margins(own, weights[int(key[1])], spread) for key, own in sets.items()}
+    boxed, shared = fit({name: sets[name, False] for name in WEIGHTS})
+    weights = torch.stack([boxed, fit({name: sets[name, True] for name in WEIGHTS}, shared)[0]])
+    found = {key: margins(own, weights[int(key[1])], shared) for key, own in sets.items()}
     rows = ([name, "crop" if crop else "box", *row(own, found[name, crop])] for (name, crop), own in sets.items())
     table(["Scenes", "Example", "F1", "At the best threshold", "Share", "Found / true, if crowded"], rows)
     slope = gain({name: (found[name, False], sets[name, False].correct) for name in WEIGHTS}, at)
     weights[:, -1] -= at / slope
-    print(f"_SPREAD, _GAIN = {spread:.2f}, {slope:.2f}")
+    print(f"_SPREAD, _SMALLNESS, _GAIN = {shared[0]:.2f}, {shared[1]:.2f}, {slope:.2f}")
     print("_BOXED, _CROPPED =", ", ".join(str(tuple(round(x, 3) for x in own)) for own in weights.tolist()))
 
 

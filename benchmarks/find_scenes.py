@@ -68,5 +68,6 @@ def development(data: Path, out: Path) -> dict[str, list[Scene]]:
         "groceries": groceries,
         "mixed shelves": [mosaic(mixed[at : at + 4], 2, out / f"{at}.png") for at in range(0, len(mixed) - 3, 4)],
         "crowds": crowds(groceries, photos, out),
-        "cells": scenes_in(data / "bccd", "train", "val"),
+        # Every smear is full of red cells, but in a few none is labelled.
+        "cells": [x for x in scenes_in(data / "bccd", "train", "val") if any(box.label == "RBC" for box in x.boxes)],
     }

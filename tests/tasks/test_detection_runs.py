@@ -121,7 +121,7 @@ def test_the_exported_prediction_and_its_description_give_what_predict_does(run,
     predictor, image = foveal.load(run, device="cpu"), Image.open(scenes / "JPEGImages" / "0.png")
     graph, pages = graphs_of(predictor)["predict"], []
     target = PaddedImages.of([Framing(**graph.facts["framing"]).target(image)])
-    while not pages or pages[-1][3] >= 0.02:
+    while not pages or pages[-1][3] >= 0.005:
         pages.append(graph.module(*target, torch.tensor([len(pages)])))
     boxes, scores = (torch.cat([page[index] for page in pages], 1) for index in (0, 1))
     kept = [x[own[x] >= 0.05] for x, own in zip(map(nms, boxes, scores, graph.facts["overlaps"]), scores, strict=True)]

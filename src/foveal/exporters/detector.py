@@ -14,7 +14,7 @@ from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.likeness import enlarged
 from foveal.models.detector.proposals import ABSENT_LOGIT
-from foveal.models.detector.prototypes import box_features, probed
+from foveal.models.detector.prototypes import box_features, probed, resized
 from foveal.tasks.detect.preprocessing import Framing
 from foveal.tasks.detect.sought import CANDIDATE, READING_ON, SAME_OBJECT
 
@@ -67,7 +67,8 @@ class _Predict(_Search):
             distinct = boxes if model.decoder else boxes[:1]
             features = box_features(model.backbone, patches, distinct.flatten(0, 1)[None])[0]
             logits = logits.where(logits >= math.log(CANDIDATE / (1 - CANDIDATE)), ABSENT_LOGIT)
-            logits = probed(own.probes, logits, features.unflatten(0, distinct.shape[:2]))
+            features = features.unflatten(0, distinct.shape[:2])
+            boxes, logits = resized(own.sizes, boxes, features), probed(own.probes, logits, features)
         return boxes, logits.sigmoid(), logits, *[more] * self.paged
 
 

@@ -17,12 +17,12 @@ _IOU_FRACTION, _CENTRING = 0.8, 0.3
 _COPY_PATCHES = 10  # Along each side of an example's enlarged copy.
 
 # A box's likeness is OWL-ViT's logit plus so many times its region's cosine in the second backbone. Its logit is that,
-# less a bar that rises with the image's level and with the examples' spread and evidence, times a gain.
+# less a bar, times a gain. The bar follows the image's level, the box's size, and the examples' spread and evidence.
 # benchmarks/find_calibration.py fits the bar and the gain. A model folder keeps those that it was trained with.
 _REGION, _SOFTNESS, _USUAL_COPY = 16.0, 2.0, 0.7
-_SPREAD, _GAIN = 5.49, 1.05
+_SPREAD, _SMALLNESS, _GAIN = 5.61, 0.23, 1.00
 # The weights of the level and of `Likeness.evidence`.
-_BOXED, _CROPPED = (0.558, 0.097, 0.541, -0.19, -3.393), (0.356, -0.605, 0.447, -1.28, 4.048)
+_BOXED, _CROPPED = (0.518, 0.125, 0.503, 0.375, -3.56), (0.279, -0.615, 0.444, -1.152, 3.559)
 
 
 def dots(patches: Float[Tensor, "#b n e"], vectors: Float[Tensor, "b k e"]) -> Float[Tensor, "b k n"]:
@@ -93,7 +93,7 @@ class Likeness(nn.Module):
     def __init__(self, width: int, second: int) -> None:
         super().__init__()
         self.width, self.second, self.length = width, second, width + second + 2 * bool(second)
-        self.register_buffer("factors", torch.tensor([_REGION, _SPREAD, _GAIN]) if second else None)
+        self.register_buffer("factors", torch.tensor([_REGION, _SPREAD, _SMALLNESS, _GAIN]) if second else None)
         self.register_buffer("bars", torch.tensor([_BOXED, _CROPPED]) if second else None)
 
     def embed_examples(self, example: PaddedImages, boxes: Float[Tensor, "b 4"]) -> ExampleEmbedding:
@@ -145,10 +145,10 @@ class Likeness(nn.Module):
     def logits(self, patches: OwlFeatures, vector: Float[Tensor, "b any"]) -> Float[Tensor, "b n"]:
         if not self.second:
             return patches.logits(vector[:, : self.width])
-        raw, (_, by_spread, gain) = self.raw(patches, vector), self.factors.unbind()
+        raw, (_, by_spread, by_size, gain) = self.raw(patches, vector), self.factors.unbind()
         by_level, constant = vector[:, self.length - 2 : self.length, None].unbind(1)
         bar = by_level * level(raw, patches.real) + by_spread * self.spread(vector) + constant
-        return (gain * (raw - bar)).where(patches.real, ABSENT_LOGIT)
+        return (gain * (raw - bar - by_size * smallness(patches.boxes))).where(patches.real, ABSENT_LOGIT)
 
     def forward(self, target: PaddedImages, example: ExampleEmbedding) -> BoxOutput:
         patches = OwlFeatures.of(target, self.second)
@@ -159,6 +159,11 @@ class Likeness(nn.Module):
 def level(raw: Float[Tensor, "b n"], real: Bool[Tensor, "#b n"]) -> Float[Tensor, "b 1"]:
     """A soft maximum of an image's likenesses. It is high where everything is somewhat like the example."""
     return _SOFTNESS * ((raw / _SOFTNESS).logsumexp(1, keepdim=True) - real.sum(1, keepdim=True).to(raw.dtype).log())
+
+
+def smallness(boxes: Float[Tensor, "b n 4"]) -> Float[Tensor, "b n"]:
+    """An image has room for many small false alarms, and for few large ones."""
+    return -((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) + 1e-3).log()
 
 
 def enlarged(examples: PaddedImages, boxes: Float[Tensor, "b 4"], stride: int, largest: int | None) -> PaddedImages:

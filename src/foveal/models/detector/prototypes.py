@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from foveal.config import checked
 from foveal.models.detector.backbones import DetectorBackbone, PaddedImages
-from foveal.models.detector.boxes import coverage
+from foveal.models.detector.boxes import coverage, cxcywh_to_xyxy, xyxy_to_cxcywh
 from foveal.models.detector.proposals import ABSENT_LOGIT, ExampleEmbedding
 
-_SHAPES, _EDGE, _SMALLEST = 6, 0.01, 0.005  # The last two are fractions of the image.
+SHAPES = 6  # The last so many of the `box_features`.
+_EDGE, _SMALLEST = 0.01, 0.005  # Fractions of the image.
+_MOST_RESIZED = 0.7  # As a logarithm.
 
 
 class Rule(NamedTuple):
@@ -24,12 +26,13 @@ class Rule(NamedTuple):
 
 
 class Prototypes(nn.Module):
-    """For each class: an embedding to search with, a linear probe that corrects the logits of its boxes, and a rule."""
+    """For each class: an embedding to search with, probes that correct its boxes' logits and sizes, and a rule."""
 
     tokens: Tensor
     grid_sizes: Tensor
     vector: Tensor
     probes: Tensor | None  # A class's weights for the logit, for a constant, and for the `box_features`.
+    sizes: Tensor  # With those: for a constant and for the shape, by which it scales a box's width and height.
 
     def __init__(self, labels: Sequence[str], threshold: float, tokens: Sequence[int], vector: int) -> None:
         """`tokens` and `vector` are the shapes of one class's. `threshold` is for a class with no rule."""
@@ -38,7 +41,8 @@ class Prototypes(nn.Module):
         self.register_buffer("tokens", torch.zeros(len(labels), *tokens))
         self.register_buffer("grid_sizes", torch.ones(len(labels), 2, dtype=torch.long))
         self.register_buffer("vector", torch.zeros(len(labels), vector))
-        self.register_buffer("probes", None)
+        for name in ("probes", "sizes"):
+            self.register_buffer(name, None)
 
     @classmethod
     def of(cls, labels: Sequence[str], threshold: float, embeddings: ExampleEmbedding) -> "Prototypes":
@@ -62,7 +66,8 @@ class Prototypes(nn.Module):
             rule = checked(rule, dict[str, Any], "prototypes.rules")
             own.rules[label] = Rule(*(checked(rule[key], float, f"prototypes.rules.{key}") for key in Rule._fields))
         if checked(spec.get("probes", False), bool, "prototypes.probes"):
-            own.probes = torch.zeros(len(own.labels), 2 + sum(_widths(backbone)) + _SHAPES)
+            own.probes = torch.zeros(len(own.labels), 2 + sum(_widths(backbone)) + SHAPES)
+            own.sizes = torch.zeros(len(own.labels), 1 + SHAPES, 2)
         fractions = [own.threshold, *(x for rule in own.rules.values() for x in rule)]
         if not (all(0 <= x <= 1 for x in fractions) and own.labels and len(spec["tokens"]) == 3):
             raise ValueError("its prototypes have no labels, no grid of tokens, or a threshold that is not from 0 to 1")
@@ -87,6 +92,15 @@ def probed(
 ) -> Float[Tensor, "*batch m"]:
     corrected = logits * (1 + probes[..., :1]) + probes[..., 1:2] + (features @ probes[..., 2:, None])[..., 0]
     return corrected.where(logits > ABSENT_LOGIT / 2, ABSENT_LOGIT)
+
+
+def resized(
+    sizes: Float[Tensor, "*batch weights 2"], boxes: Float[Tensor, "*batch m 4"], features: Float[Tensor, "*#batch m f"]
+) -> Float[Tensor, "*batch m 4"]:
+    """Corners as fractions of the image. OWL-ViT draws small things too large, and labellers have their habits."""
+    factors = (sizes[..., :1, :] + features[..., -SHAPES:] @ sizes[..., 1:, :]).clamp(-_MOST_RESIZED, _MOST_RESIZED)
+    centres, sides = xyxy_to_cxcywh(boxes).chunk(2, -1)
+    return cxcywh_to_xyxy(torch.cat([centres, sides * factors.exp()], -1))
 
 
 def box_features(

@@ -166,6 +166,15 @@ class View(NamedTuple):
     inner: tuple[bool, bool, bool, bool] = (False,) * 4  # Whether the image goes on beyond each edge.
     least: float = 0.0  # A finer scale sees anything smaller than this whole, and better.
 
+    def in_pixels(self, boxes: Float[np.ndarray, "*batch 4"]) -> Float[np.ndarray, "*batch 4"]:
+        """From corners as fractions of the window to corners in the image."""
+        left, top, right, bottom = self.window
+        return boxes * np.array([right - left, bottom - top] * 2, "f4") + np.array([left, top] * 2, "f4")
+
+    def in_fractions(self, boxes: Float[np.ndarray, "*batch 4"]) -> Float[np.ndarray, "*batch 4"]:
+        left, top, right, bottom = self.window
+        return (boxes - np.array([left, top] * 2, "f4")) / np.array([right - left, bottom - top] * 2, "f4")
+
     def keeps(self, boxes: Float[np.ndarray, "n 4"]) -> Bool[np.ndarray, " n"]:
         """Which of its boxes to trust. They are corners in the image's pixels."""
         window = np.array(self.window)

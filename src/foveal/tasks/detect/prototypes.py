@@ -1,4 +1,4 @@
-"""Fitting what `predict` needs: an embedding of each trained class, a probe that corrects its scores, and its rule."""
+"""Fitting what `predict` needs: an embedding of each trained class, probes that correct its boxes, and its rule."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from foveal.console import Console
 from foveal.data.layouts.boxes import Scene
+from foveal.models.detector.boxes import pairwise_iou, xyxy_to_cxcywh
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
-from foveal.models.detector.prototypes import Prototypes, probed
+from foveal.models.detector.prototypes import SHAPES, Prototypes, probed, resized
 from foveal.tasks.detect.counting import best_rules, parts_of
 from foveal.tasks.detect.episodes import Instance, drawn, in_drawn_order
 from foveal.tasks.detect.features import ExampleFeatures
@@ -28,15 +29,17 @@ PROBED_VIEWS = 600  # The most training images or tiles that the probes are fitt
 _FEW_SCENES, _FOLDS = 60, 4  # A smaller validation split is made up with training images, by cross-validation.
 _DUPLICATE, _WRONG_BOXES, _BOXES_EACH = 0.7, 8, 6  # A view gives a class so many boxes, and more for each true one.
 _POOR, _GOOD = 0.4, 0.7  # The IoUs at which a box's target is 0 and 1.
-_DECAY = 0.06
+_NEAR = 0.3  # The IoU from which a box teaches sizes.
+_DECAY, _RIDGE = 0.1, 3.0
 
 
 class Samples(NamedTuple):
     """Candidates for one class."""
 
+    boxes: Tensor
     logits: Tensor
     features: Tensor
-    targets: Tensor
+    nearest: Tensor  # The true box that each overlaps most, or else an empty one.
     scenes: Tensor  # The number of each one's.
 
 
@@ -61,12 +64,12 @@ def fit_prototypes(
             advance()
         samples = [Samples(*map(torch.cat, zip(*each, strict=True))) for each in zip(*by_view, strict=True)]
 
-        def probes(left_out: int) -> Tensor:
+        def probes(left_out: int) -> list[tuple[Tensor, Tensor]]:
             kept = (Samples(*(part[x.scenes % _FOLDS != left_out] for part in x)) for x in samples)
-            return torch.stack([_probe(x) for x in kept]).to(embeddings.vector.device)
+            return [(probe.to(own.vector.device), sizes.to(own.vector.device)) for probe, sizes in map(_probes, kept)]
 
-        own.probes, found = probes(-1), []
-        sought = Sought(embeddings, labels, own.rule_of_each(model.nms), probes=own.probes)
+        sought, found = Sought(embeddings, labels, own.rule_of_each(model.nms), probes=probes(-1)), []
+        own.probes, own.sizes = map(torch.stack, zip(*sought.probes, strict=True))
         for fold, scenes in [(-1, val), *((x, spare[x::_FOLDS]) for x in range(min(_FOLDS, len(spare))))]:
             asked = sought if fold < 0 else replace(sought, probes=probes(fold))
             for scene in scenes:
@@ -106,26 +109,46 @@ def _samples(
     by_view = []
     for view, target in features.encoded(scene):
         by_view.append(row := list[Samples]())
-        for label, (found, described) in zip(own.labels, candidates(model, target, view, own.embeddings), strict=True):
-            (boxes, logits), true = found, true_boxes(scene, label)
-            kept = nms(boxes, logits, _DUPLICATE)[: _WRONG_BOXES + _BOXES_EACH * len(true)]
-            kept = kept[match_boxes(boxes[kept], true, true_boxes(scene, label, crowds=True))[1]]
-            targets = ((box_iou(boxes[kept], true).max(1, initial=0) - _POOR) / (_GOOD - _POOR)).clip(0, 1)
-            parts = logits[kept], described.cpu().numpy()[kept].astype("f2"), targets, np.full_like(kept, number)
+        for label, found in zip(own.labels, candidates(model, target, view, own.embeddings), strict=True):
+            boxes, logits, described = (x.cpu().numpy() for x in found)
+            true, crowds = (view.in_fractions(true_boxes(scene, label, crowds=x)) for x in (False, True))
+            best, rest = np.split(nms(boxes, logits, _DUPLICATE), [_WRONG_BOXES + _BOXES_EACH * len(true)])
+            # A probe that had met none of the poor boxes could give them any score.
+            kept = np.concatenate([best, rest[:: max(1, len(rest) // (_WRONG_BOXES * (1 + bool(len(true)))))]])
+            kept, true = kept[match_boxes(boxes[kept], true, crowds)[1]], np.pad(true, ((1, 0), (0, 0)))
+            nearest = true[box_iou(boxes[kept], true).argmax(1)]
+            parts = boxes[kept], logits[kept], described[kept].astype("f2"), nearest, np.full_like(kept, number)
             row.append(Samples(*map(torch.from_numpy, parts)))
     return by_view
 
 
-def _probe(own: Samples) -> Tensor:
+def _probes(own: Samples) -> tuple[Tensor, Tensor]:
+    """The sizes come first, by ridge regression, since the resized boxes are those to be scored."""
+
+    def overlaps(boxes: Tensor) -> Tensor:
+        return pairwise_iou(boxes[:, None], own.nearest[:, None])[:, 0, 0]
+
+    features, is_near = own.features.float(), overlaps(own.boxes) > _NEAR
+    shapes, (found, true) = (
+        features[is_near, -SHAPES:],
+        (xyxy_to_cxcywh(x[is_near])[:, 2:] for x in (own.boxes, own.nearest)),
+    )
+    mean = shapes.sum(0) / max(len(shapes), 1)
+    x = F.pad(shapes - mean, (1, 0), value=1)
+    sizes = torch.linalg.solve(x.T @ x + _RIDGE * torch.eye(1 + SHAPES), x.T @ (true / found).log())
+    sizes[0] -= mean @ sizes[1:]
+    targets = ((overlaps(resized(sizes, own.boxes, features)) - _POOR) / (_GOOD - _POOR)).clamp(0, 1)
+    return _probe(own.logits, features, targets), sizes
+
+
+def _probe(logits: Tensor, features: Tensor, targets: Tensor) -> Tensor:
     """A logistic regression that starts from the logits, and is pulled back to them."""
-    features = own.features.float()
     mean, weights = features.sum(0) / max(len(features), 1), torch.zeros(2 + features.shape[1], requires_grad=True)
     features, optimizer = features - mean, torch.optim.LBFGS([weights], max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        logits = probed(weights, own.logits, features)
-        total = F.binary_cross_entropy_with_logits(logits, own.targets, reduction="sum")
+        total = F.binary_cross_entropy_with_logits(probed(weights, logits, features), targets, reduction="sum")
         (total := total + weights[:2].square().sum() + _DECAY * weights[2:].square().sum()).backward()
         return total
 

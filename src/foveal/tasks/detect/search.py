@@ -52,13 +52,12 @@ def search_view(
     Those are things that reach `paging_logit`, if that is given.
     """
     min_logit = max(min_logit, ABSENT_LOGIT / 2)
-    window, results = np.array(view.window, np.float32), []
-    size, origin = np.tile(window[2:] - window[:2], 2), np.tile(window[:2], 2)
+    results = []
     for indices in torch.arange(len(embeddings.vector), device=embeddings.vector.device).split(_EXAMPLES_AT_ONCE):
         least = min_logit if paging_logit is None else paging_logit
         logits, boxes = _pages(model, target, embeddings.repeated(indices), least, paging=top_k is None)
         logits, order = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
-        found = cxcywh_to_xyxy(boxes.take_along_dim(order[..., None], 1)).float().cpu().numpy() * size + origin
+        found = view.in_pixels(cxcywh_to_xyxy(boxes.take_along_dim(order[..., None], 1)).float().cpu().numpy())
         for own, scores in zip(found, logits.float().cpu().numpy(), strict=True):
             kept = (scores >= min_logit) & (own[:, 2:] > own[:, :2]).all(1) & view.keeps(own)
             results.append(Boxes(own[kept], scores[kept]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ExampleEmbedding
-from foveal.models.detector.prototypes import Rule, box_features, probed
+from foveal.models.detector.prototypes import Rule, box_features, probed, resized
 from foveal.tasks.detect.overlaps import box_iou, nms
 from foveal.tasks.detect.preprocessing import View
 from foveal.tasks.detect.search import Boxes, logit_of, merged, search_view
@@ -19,9 +20,15 @@ SAME_OBJECT = 0.8  # The IoU above which boxes of two labels are one object.
 _SAME_PLACE = 0.5  # And above which a negative example's box speaks against another.
 _PENALTY = 2.0  # A box's logit falls by so many times a negative example's lead.
 # A prototype's scores, before its probe, that make a box a candidate, and that make the decoder take further proposals.
-CANDIDATE, READING_ON = 0.001, 0.02
+CANDIDATE, READING_ON = 1e-4, 0.005
 
 Parts = Sequence[Sequence[Boxes]]  # For each view of an image, the boxes of each embedding.
+
+
+class Candidates(NamedTuple):
+    boxes: Tensor  # Corners, as fractions of the view.
+    logits: Tensor
+    features: Tensor
 
 
 @dataclass(frozen=True)
@@ -31,13 +38,14 @@ class Sought:
     rules: Mapping[str, Rule]  # By label.
     against: Sequence[Sequence[str]] = ()  # For each negative one, the labels that it speaks against.
     handicaps: Mapping[int, float] = field(default_factory=dict)  # What some rows' logits are lowered by.
-    probes: Tensor | None = None  # Of each, if they are prototypes.
+    probes: Sequence[tuple[Tensor, Tensor]] = ()  # Each one's for logits and for sizes, if they are prototypes.
 
     @classmethod
     def trained(cls, model: IADETR) -> "Sought":
         own = model.prototypes
         assert own
-        return cls(own.embeddings, own.labels, own.rule_of_each(model.nms), probes=own.probes)
+        probes = () if own.probes is None else list(zip(own.probes, own.sizes, strict=True))
+        return cls(own.embeddings, own.labels, own.rule_of_each(model.nms), probes=probes)
 
     def at(self, threshold: float) -> "Sought":
         return replace(self, rules={label: x._replace(threshold=threshold) for label, x in self.rules.items()})
@@ -47,14 +55,13 @@ class Sought:
         if target is None:
             return [Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32))] * len(self.embeddings.vector)
         least = min(rule.threshold for rule in self.rules.values())
-        if self.probes is None:
+        if not self.probes:
             return search_view(model, target, view, self.embeddings, logit_of(least))
-        return [
-            Boxes(x.corners, probed(probe, probe.new_tensor(x.logits), features).cpu().numpy())
-            for probe, (x, features) in zip(
-                self.probes, candidates(model, target, view, self.embeddings, least), strict=True
-            )
-        ]
+        found = []
+        for (probe, sizes), x in zip(self.probes, candidates(model, target, view, self.embeddings, least), strict=True):
+            boxes, logits = resized(sizes, x.boxes, x.features), probed(probe, x.logits, x.features)
+            found.append(Boxes(view.in_pixels(boxes.cpu().numpy()), logits.cpu().numpy()))
+        return found
 
     def answer(self, parts: Parts) -> tuple[Boxes, list[str]]:
         """By falling score, with their labels. A box that suits several labels goes to its best."""
@@ -78,13 +85,12 @@ class Sought:
 
 def candidates(
     model: IADETR, target: PaddedImages, view: View, embeddings: ExampleEmbedding, least: float = 1.0
-) -> Iterator[tuple[Boxes, Tensor]]:
-    """For each prototype, the boxes that its probe sees, and their features. A tiny threshold, `least`, adds some."""
-    window = torch.tensor(view.window, dtype=torch.float32, device=target.data.device)
+) -> Iterator[Candidates]:
+    """For each prototype, the boxes that its probes see. A tiny threshold, `least`, adds some."""
     floor, paging = logit_of(min(least, CANDIDATE)), logit_of(READING_ON)
     for found in search_view(model, target, view, embeddings, floor, paging_logit=paging):
-        boxes = (window.new_tensor(found.corners) - window[:2].repeat(2)) / (window[2:] - window[:2]).repeat(2)
-        yield found, box_features(model.backbone, target, boxes[None])[0]
+        boxes, logits = (torch.from_numpy(x).to(target.data.device) for x in (view.in_fractions(found[0]), found[1]))
+        yield Candidates(boxes, logits, box_features(model.backbone, target, boxes[None])[0])
 
 
 def _lead(rivals: Boxes, box: np.ndarray, logit: float) -> float:
