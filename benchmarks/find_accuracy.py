@@ -27,7 +27,6 @@ from foveal.models.detector.iadetr import IADETR
 from foveal.tasks.detect.episodes import Instance, Query, draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import (
-    MAX_DETECTIONS,
     Matches,
     MatchesByKey,
     Searcher,
@@ -39,7 +38,7 @@ from foveal.tasks.detect.metrics import (
     true_boxes,
 )
 from foveal.tasks.detect.overlaps import box_iou
-from foveal.tasks.detect.search import Boxes, logit_of, merged
+from foveal.tasks.detect.search import MAX_DETECTIONS, Boxes, logit_of, merged
 
 ANIMALS = "bird", "cat", "cow", "dog", "horse", "sheep"
 

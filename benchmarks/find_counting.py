@@ -4,6 +4,10 @@ python benchmarks/find_counting.py BCCD     about 5 minutes
 
 Trained, the figures are `eval`'s, and the mAP50 of only those boxes that `predict` gives at its own thresholds.
 Untrained, ten draws of three red cells from training images are searched for in the test images.
+
+Only some of the red cells are labelled: none in four of the 50 training and validation images, and 3 in a test image.
+Cells in clumps score low, and are the most missed. Counting by the sum of the scores gained 3% in cross-validation, and
+lost F1. A threshold that pulls each image's count towards the usual one gained 10%, but would hide real differences.
 """
 
 import argparse
@@ -77,4 +81,5 @@ if __name__ == "__main__":
     given = parser.parse_args()
     start(given.threads)
     table(["Untrained", "Labelled", "Found", "Within 35%", "Count error"], untrained(given))
-    table(["Trained", "mAP50", "At its thresholds", "Count error"], trained(given))
+    if given.seeds:
+        table(["Trained", "mAP50", "At its thresholds", "Count error"], trained(given))

@@ -28,7 +28,7 @@ from foveal.tasks.detect.metrics import average_precision, true_boxes
 from foveal.tasks.detect.overlaps import box_iou
 from foveal.tasks.detect.search import logit_of
 
-COUNTS, NEGATIVES, FLOOR = (1, 2, 3, 5), (1, 3), 0.001
+COUNTS, NEGATIVES, FLOOR = (1, 2, 3, 5), (1, 3), 0.002
 
 
 @opened()

@@ -1,5 +1,6 @@
 """What training adds on unseen classes, and indirect attention beside its two baselines.
 
+python benchmarks/find_training.py untrained GROCERIES25  the search that it starts from; about 3 minutes
 python benchmarks/find_training.py default GROCERIES25    `foveal train` with no flags; about 10 minutes the first time
 python benchmarks/find_training.py fusion GROCERIES25     six short runs of equal steps; about 15 minutes more
 python benchmarks/find_training.py costs                  their parameters, MACs and time
@@ -15,6 +16,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ from foveal.console import Console
 from foveal.data.cache import opened
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.build import untrained
-from foveal.models.detector.catalogue import CHANNELS, SECOND_CHANNELS
+from foveal.models.detector.catalogue import CHANNELS, DEFAULT_OWL, DEFAULT_PAIR, SECOND_CHANNELS
 from foveal.tasks.detect.episodes import draw_queries
 from foveal.tasks.detect.features import ExampleFeatures, FeatureCache
 from foveal.tasks.detect.metrics import match_scenes, searcher, summary
@@ -51,21 +53,32 @@ def trained(given: argparse.Namespace, name: str, **settings: Any) -> tuple[dict
     return run.scores["test"], f"{(time.perf_counter() - began) / 60:.1f}"
 
 
+def shelves(given: argparse.Namespace) -> tuple[list[Any], list[Any]]:
+    test = scenes_in(given.data, "test")
+    order = random.Random(0).sample(test, len(test))
+    return test, [mosaic(order[at : at + 4], 2, given.out / "mixed" / f"{at}.png") for at in range(0, len(test) - 3, 4)]
+
+
+def ap50_of(features: ExampleFeatures, model: Any, scenes: list[Any], labels: Any = UNSEEN) -> str:
+    asked = draw_queries(scenes, [labels], draws=5, absent=8)
+    matches = match_scenes(searcher(model, features), scenes, asked, Console(quiet=True), control=False)
+    return f"{100 * summary(matches, ())['ap50']:.1f}"
+
+
+def without_training(given: argparse.Namespace) -> Iterator[list[str]]:
+    for name in (DEFAULT_PAIR, DEFAULT_OWL):
+        model = untrained(name).eval()
+        features = ExampleFeatures(model, 0, FeatureCache(model.backbone))
+        yield [name, *(ap50_of(features, model, scenes) for scenes in shelves(given))]
+
+
 def default(given: argparse.Namespace) -> Iterator[list[str]]:
     """The last row is the same model without the decoder's logit: its boxes, scored by the fitted similarities."""
     options = {"backbone": given.backbone, "minutes": given.minutes, "seed": given.seed}
     scores, minutes = trained(given, "default", detect={"mosaics": given.mosaics}, **options)
-    model, test = foveal.load(given.out / "default", device="cpu").model, scenes_in(given.data, "test")
-    order, features = random.Random(0).sample(test, len(test)), ExampleFeatures(model, 0, FeatureCache(model.backbone))
-    mixed = [mosaic(order[at : at + 4], 2, given.out / "mixed" / f"{at}.png") for at in range(0, len(order) - 3, 4)]
-
-    def ap50(detector: Any, scenes: list[Any], labels: Any = UNSEEN) -> str:
-        asked = draw_queries(scenes, [labels], draws=5, absent=8)
-        matches = match_scenes(searcher(detector, features), scenes, asked, Console(quiet=True), control=False)
-        return f"{100 * summary(matches, ())['ap50']:.1f}"
-
-    if "untrained" in scores:
-        yield ["Untrained", *cells(scores["untrained"]), ap50(untrained(model.backbone).eval(), mixed), "-", "-"]
+    model = foveal.load(given.out / "default", device="cpu").model
+    test, mixed = shelves(given)
+    ap50 = partial(ap50_of, ExampleFeatures(model, 0, FeatureCache(model.backbone)))
     predicted = f"{scores['map50']:.3f} / {scores['count_error']:.3f}"
     yield ["Trained", *cells(scores), ap50(model, mixed), predicted, minutes]
     for weight in model.decoder.layers[-1].head_score.parameters():
@@ -127,7 +140,7 @@ def costs() -> Iterator[list[str]]:
 @opened()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=("default", "fusion", "costs"))
+    parser.add_argument("suite", choices=("untrained", "default", "fusion", "costs"))
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--backbone", help="For the default suite.")
     parser.add_argument("--minutes", type=float, help="Likewise.")
@@ -139,6 +152,8 @@ def main() -> None:
     start(given.threads)
     if given.suite == "costs":
         table(["Model", "Pixels", "Parameters", "MMACs", "ms", "Kept for training, MB"], costs())
+    elif given.suite == "untrained":
+        table(["Backbone", "Unseen", "Mixed shelves"], without_training(given))
     elif given.suite == "fusion":
         table(["Fusion", "Similarities", *COLUMNS[:2]], fusion(given))
     else:

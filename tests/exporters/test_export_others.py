@@ -33,6 +33,7 @@ from foveal.models.items.neighbours import farthest, nearest, pool_neighbours
 from foveal.nn import IndirectDecoder
 from foveal.nn.heads import join_heads, split_heads
 from foveal.ops.sorting import stable_order
+from foveal.tasks.detect.overlaps import is_group
 from foveal.tasks.detect.preprocessing import Framing
 from foveal.types import Tokens
 
@@ -216,6 +217,7 @@ def test_a_detectors_graph_and_its_description_give_what_find_does(name):
     kept = (scores >= threshold) & (boxes[:, 2:] > boxes[:, :2]).all(1)
     boxes, scores = boxes[kept] * torch.tensor(target.size).repeat(2), scores[kept]
     kept = nms(boxes, logits[kept], graph.facts["nms"])
+    kept = kept[~is_group(boxes[kept].numpy())] if "three better" in graph.facts["steps"][-1] else kept
     (found,) = foveal.find(foveal.Example(example, box), [target], model, threshold, tile=0)
     assert len(found)
     assert_near(boxes[kept], found.boxes)

@@ -25,7 +25,7 @@ from foveal.data.layouts.boxes import read_boxes
 from foveal.errors import ConfigError, DatasetError
 from foveal.models.detector.backbones import DetectorBackbone
 from foveal.models.detector.build import untrained
-from foveal.tasks.detect.overlaps import nms
+from foveal.tasks.detect.overlaps import is_group, nms
 from foveal.tasks.detect.preprocessing import Framing, views
 
 
@@ -99,7 +99,8 @@ def test_examples_are_encoded_once_and_an_absent_thing_gives_nothing(model):
         (2, {"red": 0, "=blue": 0}),
     ]
     assert (results[2].boxes.shape, results[2].scores.shape, len(results[2])) == ((0, 4), (0,), 0)
-    assert_near(foveal.find(RED, images[1], model)[0].scores, results[1].scores)
+    for same in (model, foveal.optimize(model)):
+        assert_near(foveal.find(RED, images[1], same)[0].scores, results[1].scores)
 
 
 def test_more_examples_lose_nothing(model):
@@ -120,7 +121,9 @@ def test_a_negative_example_removes_what_is_more_like_it(model):
         return [x for x, box in zip(result.labels, result.boxes, strict=True) if box[0] > 60 and box[2] - box[0] > 20]
 
     assert (found(wanted[:1]), found(wanted[:1], label="object")) == (["a"], [])
-    assert (found(wanted, label="a"), found(wanted, label="b"), found(wanted, label="jam")) == (["b"], ["a"], [])
+    assert (found(wanted, label="a"), found(wanted, label="B")) == (["b"], ["a"])
+    with pytest.warns(UserWarning, match="No example has the label jam"):
+        assert found(wanted, label="jam") == []
     plain, corrected = (foveal.find([RED, *x], image, model)[0] for x in ([], [replace(BLUE, negative=True)]))
     assert (corrected.counts, corrected.scores.tolist()) == ({"red": 1}, plain.scores.tolist())
 
@@ -142,6 +145,33 @@ def test_a_second_search_of_files_runs_no_backbone_and_sees_a_changed_file(pair,
     changed, count = search()
     assert (changed[0], count) == (first[0], 1)
     assert changed[1] != first[1]
+
+
+class Places(Blobs):
+    """With a second backbone whose tokens say only where they are, as SigLIP's do where everything looks alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.channels, self.spec["second"] = 9 + 64, {"name": "places", "channels": 64}
+
+    def patch_features(self, images):
+        own = super().patch_features(images)
+        places = torch.randn(*own.shape[1:3], 64, generator=torch.Generator().manual_seed(0))
+        return torch.cat([places.expand(len(own), -1, -1, -1), own], 3)
+
+
+@pytest.mark.parametrize("across", [4, 9])
+def test_a_crowd_of_copies_is_counted_in_full(across):
+    things = [(x, y, x + 20, y + 20) for x in range(10, 34 * across, 34) for y in range(10, 200, 40)]
+    image = painted((320, 240), things, [(5, 210, 25, 230)])
+    assert len(foveal.find(foveal.Example(image, things[0]), image, untrained(Places()))[0]) == len(things)
+
+
+def test_a_box_round_three_better_ones_is_a_group():
+    small, whole = [[x, 0, x + 10, 10] for x in (0, 20, 40)], [0, 0, 60, 20]
+    assert is_group(np.float32([*small, whole])).tolist() == [False] * 3 + [True]
+    assert not is_group(np.float32([*small[:2], whole, small[2]])).any()
+    assert is_group(np.zeros((0, 4))).shape == (0,)
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)
@@ -221,6 +251,7 @@ def test_any_shape_becomes_whole_cells_that_the_backbone_has_places_for(width, h
         ({"examples": foveal.Example(RED.image, (0, 0, 200, 20))}, "90 wide and 70 high"),
         ({"examples": foveal.Example(RED.image, (0.1, 0.1, 0.9, 0.9))}, "not fractions"),
         ({"examples": replace(RED, negative=True)}, "Every example is negative"),
+        ({"examples": [RED, replace(RED, negative=True)]}, "as wanted and as not wanted"),
         ({"examples": replace(RED, negative="no")}, "negative"),
         ({"threshold": 30}, "from 0 to 1"),
         ({"tile": 8}, "at least 128"),

@@ -97,8 +97,10 @@ def _read(path: Path) -> _Finished:
     with files.reading(path / folder.SCORES):
         data = record["data"] | {key: checked(record["data"][key], str, key) for key in ("name", "fingerprint")}
         split = headline_split(record["scores"])
-        # One may be None, where there are no unseen classes.
-        scores = {x.key: checked(record["scores"][split][x.key], float | None, x.key) for x in metrics}
+        # One may be None, as where there are no unseen classes, or absent from an earlier version's scores.
+        scores = {x.key: checked(dict(record["scores"][split]).get(x.key), float | None, x.key) for x in metrics}
+        if all(x is None for x in scores.values()):
+            raise KeyError(metrics[0].key)
         sized = MODALITIES[config.get("kind", "images")].variable_length
         length = checked(record["length"], int, "length") if sized else 0
         epochs = checked(record["epochs"], float, "epochs")

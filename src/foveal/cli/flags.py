@@ -153,7 +153,8 @@ def _predict(add: Add) -> None:
     add(
         "--out",
         "PATH",
-        "A .csv, .jsonl or .json file; for a table also .parquet, or .tif with --grid. Masks and images go in a "
+        "A .csv, .jsonl or .json file; for boxes also .coco.json; for a table .parquet, or .tif with --grid. "
+        "Masks and images go in a "
         "folder: masks/ or completed/.",
     )
     add("--overwrite", None, "Replace earlier results in --out. No other file is ever replaced.")

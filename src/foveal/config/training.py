@@ -72,7 +72,7 @@ class TrainConfig:
         model: A name from `foveal models`; for large images tiles, topk or abmil; or for a table kriging. Default: one
             that suits the data.
         backbone: A pretrained model's hub name or folder. Default: facebook/dinov2-small; for labelled photos SigLIP 2
-            if that is better and there is time; for boxes OWL-ViT.
+            if that is better and there is time; for boxes OWL-ViT with SigLIP, as OWL+SIGLIP.
         text_encoder: For captions: a hub name or folder. Default: sentence-transformers/all-MiniLM-L6-v2.
         init: A model folder or hub name to start from. Its head is replaced if the classes differ.
         epochs: Passes over the training data. Default: by the size of the data.

@@ -1,6 +1,7 @@
 """The graph of a detector: from a target and an example to boxes and scores, before any is suppressed."""
 
 import math
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -107,7 +108,7 @@ def _predicting(search: Graph, model: IADETR) -> Graph:
     module, names = _Predict(model), [name for name in search.inputs if name.startswith(("target", "page"))]
     inputs, checks = ({name: own[name][:1] for name in names} for own in (search.inputs, search.checks))
     rules = model.prototypes.rule_of_each(model.nms)
-    steps = [step for step in search.facts["steps"] if "example" not in step and "`threshold`" not in step][:-1]
+    steps = [step for step in search.facts["steps"] if not re.search("example|`threshold`|drop each", step)]
     steps += [f"Start with page 0. While `more` reaches {READING_ON}, add the next."] * module.paged
     steps += [
         "Row c of an output is for class c of `classes`. Keep its boxes that have an area and whose scores reach its "
@@ -159,6 +160,7 @@ def _steps(framing: Framing, *, paged: bool) -> list[str]:
             "For the upright target, f is `side` over its longer side.",
             "Crop the example to its box. Its f is `example_side` over its longer side.",
         ]
+    grouping = "Then drop each box that holds the centres of three better ones, each under a quarter of its area."
     paging = "Start with page 0. While the last quarter of a page has a box that reaches `threshold`, add the next."
     return [
         resizing,
@@ -166,4 +168,5 @@ def _steps(framing: Framing, *, paged: bool) -> list[str]:
         *[paging] * paged,
         "Keep the boxes that have an area and whose scores reach `threshold`.",
         "From the highest score down, drop each box whose intersection over union with a kept one is above `nms`.",
+        *[grouping] * framing.copies,
     ]

@@ -100,6 +100,16 @@ class IADETR(Model):
             return Detections(layers, found.proposals, found.num_queries)
         return found
 
+    @property
+    def likeness(self) -> Likeness:
+        """On OWL-ViT: the untrained search, which any training corrects."""
+        return getattr(self.proposal_network, "prior", self.proposal_network)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether this is the untrained search on two backbones."""
+        return self.decoder is None and bool(self.backbone.second_channels)
+
     def min_side(self, example: bool = False) -> int:
         """The side of the square to which an image is zero-padded, as in the paper. OWL-ViT needs no padding."""
         return 0 if self.on_owl else self.example_size if example else self.image_size
@@ -129,7 +139,7 @@ class IADETR(Model):
         each = [self.embed_examples(*x) for x in encoded[: None if crop else 1]]
         tokens, vector = (torch.stack(x).mean(0) for x in ([x.tokens.data for x in each], [x.vector for x in each]))
         if (second := self.backbone.second_channels) and len(encoded) > 1:
-            prior: Likeness = getattr(self.proposal_network, "prior", self.proposal_network)
+            prior = self.likeness
             own, copy = (OwlFeatures.of(images, second) for images, _ in encoded)
             vector = torch.cat([prior.vector(own, encoded[0][1], copy, crop=crop), vector[:, prior.length :]], 1)
         return ExampleEmbedding(each[0].tokens._replace(data=tokens), vector)

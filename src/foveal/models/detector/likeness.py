@@ -23,6 +23,7 @@ _REGION, _SOFTNESS, _USUAL_COPY = 16.0, 2.0, 0.7
 _SPREAD, _SMALLNESS, _GAIN = 5.61, 0.23, 1.00
 # The weights of the level and of `Likeness.evidence`.
 _BOXED, _CROPPED = (0.518, 0.125, 0.503, 0.375, -3.56), (0.279, -0.615, 0.444, -1.152, 3.559)
+_TWIN, _TWIN_WIDTH, _TWIN_GAIN, _CROWD = 0.84, 0.015, 12.0, 12  # A near copy's cosine, and how many make a crowd.
 
 
 def dots(patches: Float[Tensor, "#b n e"], vectors: Float[Tensor, "b k e"]) -> Float[Tensor, "b k n"]:
@@ -139,12 +140,14 @@ class Likeness(nn.Module):
         return 1 - self.region(vector).norm(dim=2)
 
     def raw(self, patches: OwlFeatures, vector: Float[Tensor, "b any"]) -> Float[Tensor, "b n"]:
+        if not self.second:
+            return patches.logits(vector[:, : self.width]).float()
         cosines = dots(patches.regions(patches.boxes), F.normalize(self.region(vector), dim=2))[:, 0]
         return (patches.logits(vector[:, : self.width]) + self.factors[0] * cosines).float()
 
     def logits(self, patches: OwlFeatures, vector: Float[Tensor, "b any"]) -> Float[Tensor, "b n"]:
         if not self.second:
-            return patches.logits(vector[:, : self.width])
+            return self.raw(patches, vector)
         raw, (_, by_spread, by_size, gain) = self.raw(patches, vector), self.factors.unbind()
         by_level, constant = vector[:, self.length - 2 : self.length, None].unbind(1)
         bar = by_level * level(raw, patches.real) + by_spread * self.spread(vector) + constant
@@ -153,12 +156,25 @@ class Likeness(nn.Module):
     def forward(self, target: PaddedImages, example: ExampleEmbedding) -> BoxOutput:
         patches = OwlFeatures.of(target, self.second)
         logits = self.logits(patches, example.vector)
+        if self.second:
+            logits = logits.maximum(twins(patches, example.vector[:, : self.width]))
         return BoxOutput(logits[..., None], xyxy_to_cxcywh(patches.boxes).expand(logits.shape[0], -1, -1))
 
 
 def level(raw: Float[Tensor, "b n"], real: Bool[Tensor, "#b n"]) -> Float[Tensor, "b 1"]:
     """A soft maximum of an image's likenesses. It is high where everything is somewhat like the example."""
     return _SOFTNESS * ((raw / _SOFTNESS).logsumexp(1, keepdim=True) - real.sum(1, keepdim=True).to(raw.dtype).log())
+
+
+def twins(patches: OwlFeatures, queries: Float[Tensor, "b e"]) -> Float[Tensor, "b n"]:
+    """Logits by OWL-ViT alone, which are high only for a crowd of near copies of the example.
+
+    There SigLIP's tokens differ mostly by their place, and the level is so high that few would clear the bar.
+    """
+    cosines = dots(F.normalize(patches.embeddings, dim=2), queries[:, None])[:, 0].float().where(patches.real, -1)
+    crowd = ((cosines - _TWIN) / _TWIN_WIDTH).sigmoid().sum(1, keepdim=True) / _CROWD
+    logits = _TWIN_GAIN * (cosines - _TWIN + 2 * _TWIN_WIDTH) + 4 * crowd.clamp(1e-6, 1).log()
+    return logits.where(patches.real, ABSENT_LOGIT)
 
 
 def smallness(boxes: Float[Tensor, "b n 4"]) -> Float[Tensor, "b n"]:

@@ -108,14 +108,19 @@ def _located(source: str | os.PathLike[str]) -> list[Repository]:
     name = os.path.expanduser(source)
     splits = [] if os.path.exists(name) else [at for at, letter in enumerate(name) if letter == "+"]
     for at in splits:
-        with suppress(ModelError) if at != splits[-1] else nullcontext():
-            return [Repository.locate(part, _ROLE) for part in (name[:at], name[at + 1 :])]
+        if 0 < at < len(name) - 1:
+            with suppress(ModelError) if len(splits) > 1 else nullcontext():
+                return [Repository.locate(part, _ROLE) for part in (name[:at], name[at + 1 :])]
+    if splits:
+        raise ModelError(f"The backbone {name} is no folder, nor two backbones as OWL+SIGLIP. Check both names.")
     return [Repository.locate(name, _ROLE)]
 
 
 def _with_second(first: DetectorBackbone, files: Repository) -> DetectorBackbone:
     if not isinstance(first.net, OwlTower):
-        raise ConfigError(f"Only OWL-ViT takes a second backbone, and {first.name} is none. Give --backbone one alone.")
+        raise ConfigError(
+            f"Only OWL-ViT takes a second backbone, and {first.name} is none. Give OWL+SIGLIP in that order."
+        )
     first.net.second = tower = open_siglip(files)
     first.spec["second"] = {"name": files.name, "revision": files.revision, "channels": tower.vit.shape.embed_dim}
     first.channels += first.second_channels

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -21,10 +22,11 @@ from foveal.models.detector.prototypes import Rule
 from foveal.tasks.detect.preprocessing import Framing, decoding_of, opened, size_if_by_region
 from foveal.tasks.detect.search import concatenated
 from foveal.tasks.detect.sought import Sought
-from foveal.text import printable
+from foveal.text import format_names, printable
 
 _SLACK = 0.05  # A box may stick out of its image by this fraction of its size.
-_HANDICAP = 2.0  # Of one example's logits, beside the mean's. With none, each would add its own false alarms.
+# One of n examples has its logits lowered by this times log n. Otherwise each would add its own false alarms.
+_HANDICAP = 1.25
 
 # A picture's patch features, from its source, its pixels, and whether it is an example.
 Encoder = Callable[[ImageSource, Tensor, bool], PaddedImages]
@@ -35,7 +37,7 @@ class Example:
     """A picture of the thing to find. Without a `box` (x1, y1, x2, y2), the whole picture is the thing.
 
     A folder stands for the crops in it. Examples with the same `label` are of one kind of thing. A `negative` one
-    shows what is not wanted: as that label, or as any if it has none that is searched for.
+    shows what is not wanted: as its label, or with the default label as any.
     """
 
     image: ImageSource
@@ -52,7 +54,7 @@ def checked_examples(examples: Example | Iterable[Example]) -> list[Example]:
         raise ConfigError("examples must be one or more foveal.Example(image, box), each with text as its label.")
     if {checked(x.negative, bool, "An example's negative") for x in given} == {True}:
         raise ConfigError("Every example is negative. Give at least one of the thing to find.")
-    found = []
+    found, signs = [], dict[object, bool]()
     for number, example in enumerate(given, 1):
         if example.box is not None and isinstance(example.image, str | os.PathLike) and os.path.isdir(example.image):
             raise ConfigError(f"The example {printable(example.image)} is a folder of crops. Leave out its box.")
@@ -60,7 +62,10 @@ def checked_examples(examples: Example | Iterable[Example]) -> list[Example]:
             size = size_if_by_region(source) or ((image := decode(source, any_array=True)).width, image.height)
             name = name if isinstance(name, str) else f"example {number}"
             box = None if example.box is None else _checked_box(example.box, size, name)
-            found.append(replace(example, image=source, box=box))
+            found.append(own := replace(example, image=source, box=box))
+            shown = (name if isinstance(source, str | os.PathLike) else id(source)), own.label, str(box)
+            if signs.setdefault(shown, own.negative) != own.negative:
+                raise ConfigError(f"The same box of {name} is given as wanted and as not wanted. Leave out one.")
     return found
 
 
@@ -93,11 +98,26 @@ def sought_by(examples: Sequence[Example], model: IADETR, encode: Encoder, thres
         else:
             wanted[example.label].append(_embedded(example, model, encode))
     rows = [(label, x) for label, own in wanted.items() for x in own]
-    handicaps = {row: _HANDICAP for row, (label, _) in enumerate(rows) if len(wanted[label]) > 1 and model.on_owl}
+    handicaps = {row: _HANDICAP * math.log(len(wanted[label])) for row, (label, _) in enumerate(rows) if model.on_owl}
     rows += [(label, concatenated(own).mean()) for label, own in wanted.items() if len(own) > 1 and model.on_owl]
-    against = [[label] if label in wanted.keys() - {Example.label} else list(wanted) for label, _ in unwanted]
+    against = [_meant_by(label, list(wanted)) for label, _ in unwanted]
     embeddings, rules = concatenated([x for _, x in rows + unwanted]), dict.fromkeys(wanted, Rule(threshold, model.nms))
-    return Sought(embeddings, [label for label, _ in rows], rules, against, handicaps)
+    return Sought(embeddings, [label for label, _ in rows], rules, against, handicaps, model.is_calibrated)
+
+
+def _meant_by(label: str, wanted: list[str]) -> list[str]:
+    """The labels that a negative example speaks against."""
+    if label == Example.label:
+        return wanted
+    if meant := [label] * (label in wanted) or [x for x in wanted if x.casefold() == label.casefold()]:
+        return meant
+    if len(wanted) > 1:
+        warnings.warn(
+            f"No example has the label {printable(label)}, so that negative one counts against all of "
+            f"{format_names(wanted)}. Check its spelling.",
+            stacklevel=2,
+        )
+    return wanted
 
 
 def _embedded(example: Example, model: IADETR, encode: Encoder) -> ExampleEmbedding:

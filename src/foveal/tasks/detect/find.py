@@ -108,7 +108,7 @@ def find(
     Args:
         examples: One or more, of which some may be negative. Each is encoded once.
         images: To search.
-        model: A detector's folder, or what `load` or `create_model` gave. Default: OWL-ViT and SigLIP, untrained.
+        model: A detector's folder, or what `load`, `create_model` or `optimize` gave. Default: the untrained search.
         threshold: The least score, from 0 to 1. Default: the model's own.
         tile: The smallest tile, in pixels, in which a large image is searched; 0 for none. Default: 640.
         backbone: An OWL-ViT alone, or OWL+SIGLIP; or where the folder's backbone now is.
@@ -219,6 +219,8 @@ def _detector(model: Any, backbone: Any, device: str | None) -> tuple[IADETR, in
         raise ConfigError("This model is loaded already. Leave out backbone and device, or give its folder.")
     elif isinstance(model, IADETR):
         return model, DEFAULT_TILE, None
+    elif isinstance(packing := getattr(model, "_packing", None), Packing) and isinstance(packing.model, IADETR):
+        return packing.model, DEFAULT_TILE, packing  # From `optimize`.
     elif (task := getattr(model, "_task", None)) is None:
         raise ConfigError(f"find needs a detector, and this is of type {type(model).__name__}. {_GIVE_A_DETECTOR}")
     if not isinstance(task.model, IADETR):

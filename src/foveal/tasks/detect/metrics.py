@@ -20,10 +20,9 @@ from foveal.parallel import world
 from foveal.tasks.detect.episodes import Instance, Query
 from foveal.tasks.detect.features import ExampleFeatures
 from foveal.tasks.detect.overlaps import box_iou
-from foveal.tasks.detect.search import Boxes, concatenated, merged, search_view
+from foveal.tasks.detect.search import MAX_DETECTIONS, Boxes, concatenated, merged, search_view
 
 MIN_IOU = 0.5
-MAX_DETECTIONS = 100
 
 Searcher = Callable[[Scene, list[Instance]], list[Boxes]]  # The boxes in a scene for each example, by falling score.
 # By class, by draw, and whether the example was of the right class.
@@ -98,7 +97,7 @@ def searcher(model: IADETR, features: ExampleFeatures) -> Searcher:
         embeddings, by_view = concatenated([embedding(example) for example in examples]), []
         for view, target in features.encoded(scene):
             by_view.append(search_view(model, target, view, embeddings, -math.inf, MAX_DETECTIONS))
-        return [merged(parts, model.nms) for parts in zip(*by_view, strict=True)]
+        return [merged(parts, model.nms, singly=model.is_calibrated) for parts in zip(*by_view, strict=True)]
 
     return search
 

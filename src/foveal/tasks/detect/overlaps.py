@@ -1,9 +1,10 @@
 """IoU and suppression in NumPy. torchvision has both, but takes longer to import than a cached search takes to run."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 _BLOCK = 256
+_GROUP, _GROUP_AREAS = 3, 4  # A group's box holds so many, and is over so many times as large as each.
 
 
 def box_iou(a: Float[np.ndarray, "m 4"], b: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "m n"]:
@@ -29,3 +30,13 @@ def nms(boxes: Float[np.ndarray, "n 4"], scores: Float[np.ndarray, " n"], overla
                 is_left &= spares[index]
         kept = np.concatenate([kept, block[is_left]])
     return kept
+
+
+def is_group(boxes: Float[np.ndarray, "n 4"]) -> Bool[np.ndarray, " n"]:
+    """Of boxes by falling score: whether each holds three better ones, and so is drawn round a crowd of the things."""
+    found, centres = np.zeros(len(boxes), bool), (boxes[:, :2] + boxes[:, 2:]) / 2
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    for index in (areas > _GROUP_AREAS * np.minimum.accumulate(areas)).nonzero()[0]:
+        is_inside = ((centres[:index] > boxes[index, :2]) & (centres[:index] < boxes[index, 2:])).all(1)
+        found[index] = (is_inside & (_GROUP_AREAS * areas[:index] < areas[index])).sum() >= _GROUP
+    return found

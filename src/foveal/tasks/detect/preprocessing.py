@@ -57,8 +57,7 @@ class Framing:
     @classmethod
     def of(cls, model: Any) -> "Framing":
         backbone, sides = model.backbone, (model.image_size, model.example_size)
-        copies = bool(backbone.second_channels) and model.decoder is None
-        return cls(backbone.stride, *sides, model.on_owl, backbone.max_grid_size, copies)
+        return cls(backbone.stride, *sides, model.on_owl, backbone.max_grid_size, model.is_calibrated)
 
     def size(self, width: float, height: float, side: int | None = None) -> tuple[int, int]:
         scale = (side or self.side) / max(width, height)

@@ -12,18 +12,19 @@ from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.boxes import cxcywh_to_xyxy
 from foveal.models.detector.iadetr import IADETR
 from foveal.models.detector.proposals import ABSENT_LOGIT, ExampleEmbedding
-from foveal.tasks.detect.overlaps import nms
+from foveal.tasks.detect.overlaps import is_group, nms
 from foveal.tasks.detect.preprocessing import WHOLE, View
 
 _EXAMPLES_AT_ONCE, _ACROSS_VIEWS = 32, 0.5
+MAX_DETECTIONS = 100  # In a view, where every score counts.
 
 
 class Boxes(NamedTuple):
     corners: Float[np.ndarray, "n 4"]
     logits: Float[np.ndarray, " n"]  # Ranked by these, since probabilities tie near 1.
 
-    def lowered(self, by: float) -> "Boxes":
-        return Boxes(self.corners, self.logits - by)
+    def lowered(self, by: float | np.ndarray) -> "Boxes":
+        return Boxes(self.corners, (self.logits - by).astype(np.float32))
 
     def reaching(self, logit: float) -> "Boxes":
         return Boxes(self.corners[kept := self.logits >= logit], self.logits[kept])
@@ -76,12 +77,16 @@ def _pages(
     return torch.cat([x.logits[..., 0] for x in answers], 1), torch.cat([x.boxes for x in answers], 1)
 
 
-def merged(parts: Iterable[Boxes], overlap: float) -> Boxes:
-    """By falling score, less those that overlap a better. Views and examples always suppress each other's copies."""
+def merged(parts: Iterable[Boxes], overlap: float, *, singly: bool = False) -> Boxes:
+    """By falling score, less those that overlap a better. Views and examples always suppress each other's copies.
+
+    If `singly`, boxes round several better ones go too.
+    """
     parts = list(parts)
     boxes, logits = (np.concatenate(side) for side in zip(*parts, strict=True))
     overlap = min(overlap, _ACROSS_VIEWS) if len(parts) > 1 else overlap
     kept = nms(boxes, logits, overlap)
+    kept = kept[~is_group(boxes[kept])] if singly else kept
     return Boxes(boxes[kept], logits[kept])
 
 

@@ -35,7 +35,9 @@ def format_scores(scores: Mapping[str, Any]) -> str:
             beside = "; ".join(f"{value:.1%} {words}" for words, value in others.items() if value is not None)
             lines.append(f"  find, {kind} classes: {own:.1%}" + f" ({beside})" * bool(beside))
     if few := sum(row["boxes"] < _FEW_BOXES for row in classes):
-        lines.append(f"  Of the classes, {few} of {len(classes)} have under {_FEW_BOXES} boxes, so this is rough.")
+        lines.append(
+            f"  This is rough: find met under {_FEW_BOXES} boxes for {few} of {counted(len(classes), 'class')}."
+        )
     return "\n".join(lines)
 
 

@@ -1,5 +1,6 @@
 """What a search looks for, and which of the boxes that it meets are its answer."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,19 +11,22 @@ from torch import Tensor
 
 from foveal.models.detector.backbones import PaddedImages
 from foveal.models.detector.iadetr import IADETR
-from foveal.models.detector.proposals import ExampleEmbedding
+from foveal.models.detector.likeness import OwlFeatures
+from foveal.models.detector.proposals import ABSENT_LOGIT, ExampleEmbedding
 from foveal.models.detector.prototypes import Rule, box_features, probed, resized
 from foveal.tasks.detect.overlaps import box_iou, nms
 from foveal.tasks.detect.preprocessing import View
-from foveal.tasks.detect.search import Boxes, logit_of, merged, search_view
+from foveal.tasks.detect.search import MAX_DETECTIONS, Boxes, logit_of, merged, search_view
 
 SAME_OBJECT = 0.8  # The IoU above which boxes of two labels are one object.
-_SAME_PLACE = 0.5  # And above which a negative example's box speaks against another.
-_PENALTY = 2.0  # A box's logit falls by so many times a negative example's lead.
+_SAME_PLACE = 0.5  # And from which another box speaks for the same one.
+# A box's logit falls by a part of a negative example's lead in likeness, and steeply once that lead is clear. A thing
+# that was left unlabelled or boxed badly is often given as a negative, and must not take its whole kind with it.
+_DOUBT, _STEEP, _CLEAR = 0.25, 4.0, 1.5  # The last is for each backbone.
 # A prototype's scores, before its probe, that make a box a candidate, and that make the decoder take further proposals.
 CANDIDATE, READING_ON = 1e-4, 0.005
 
-Parts = Sequence[Sequence[Boxes]]  # For each view of an image, the boxes of each embedding.
+Parts = Sequence[Sequence[Boxes]]  # For each view of an image, the boxes of each wanted embedding.
 
 
 class Candidates(NamedTuple):
@@ -38,6 +42,7 @@ class Sought:
     rules: Mapping[str, Rule]  # By label.
     against: Sequence[Sequence[str]] = ()  # For each negative one, the labels that it speaks against.
     handicaps: Mapping[int, float] = field(default_factory=dict)  # What some rows' logits are lowered by.
+    singly: bool = False  # Whether boxes round crowds are dropped. Training teaches that, but OWL-ViT draws them.
     probes: Sequence[tuple[Tensor, Tensor]] = ()  # Each one's for logits and for sizes, if they are prototypes.
 
     @classmethod
@@ -53,10 +58,13 @@ class Sought:
     def in_view(self, model: IADETR, target: PaddedImages | None, view: View) -> list[Boxes]:
         """There is no `target` if the view is blank."""
         if target is None:
-            return [Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32))] * len(self.embeddings.vector)
+            return [Boxes(np.empty((0, 4), np.float32), np.empty(0, np.float32))] * len(self.labels)
         least = min(rule.threshold for rule in self.rules.values())
         if not self.probes:
-            return search_view(model, target, view, self.embeddings, logit_of(least))
+            wanted = self.embeddings.repeated(torch.arange(len(self.labels)))
+            found = search_view(model, target, view, wanted, logit_of(least))
+            found = [x.lowered(self.handicaps.get(row, 0.0)) for row, x in enumerate(found)]
+            return self._corrected(found, model, target, view) if self.against else found
         found = []
         for (probe, sizes), x in zip(self.probes, candidates(model, target, view, self.embeddings, least), strict=True):
             boxes, logits = resized(sizes, x.boxes, x.features), probed(probe, x.logits, x.features)
@@ -74,13 +82,23 @@ class Sought:
 
     def _boxes_of(self, label: str, parts: Parts) -> Boxes:
         rule, rows = self.rules[label], [row for row, own in enumerate(self.labels) if own == label]
-        least = logit_of(rule.threshold)
-        each = (view[row].lowered(self.handicaps.get(row, 0.0)) for view in parts for row in rows)
-        boxes, logits = merged((x.reaching(least) for x in each), rule.overlap)
-        if rows := [row for row, own in enumerate(self.against, len(self.labels)) if label in own]:
-            rivals = merged((view[row] for view in parts for row in rows), _SAME_PLACE)
-            logits = logits - _PENALTY * np.array([_lead(rivals, *x) for x in zip(boxes, logits, strict=True)], "f4")
-        return Boxes(boxes, logits).reaching(least)
+        each = (view[row].reaching(logit_of(rule.threshold)) for view in parts for row in rows)
+        return merged(each, rule.overlap, singly=self.singly)
+
+    def _corrected(self, found: list[Boxes], model: IADETR, target: PaddedImages, view: View) -> list[Boxes]:
+        """Each box first suppresses its lesser copies, which would otherwise take its place."""
+        alike, corrected = likenesses(model, target, view, self.embeddings), []
+        clear = _CLEAR * (1 + bool(model.backbone.second_channels))
+        for label, own in zip(self.labels, found, strict=True):
+            wanted = [x for x, name in zip(alike, self.labels, strict=False) if name == label]
+            if unwanted := [
+                x for x, names in zip(alike[len(self.labels) :], self.against, strict=True) if label in names
+            ]:
+                own = merged([own], self.rules[label].overlap)
+                lead = np.maximum(_best_at(own.corners, unwanted) - _best_at(own.corners, wanted), 0)
+                own = own.lowered(_DOUBT * lead + _STEEP * np.maximum(lead - clear, 0))
+            corrected.append(own)
+        return corrected
 
 
 def candidates(
@@ -93,6 +111,15 @@ def candidates(
         yield Candidates(boxes, logits, box_features(model.backbone, target, boxes[None])[0])
 
 
-def _lead(rivals: Boxes, box: np.ndarray, logit: float) -> float:
-    is_near = box_iou(box[None], rivals.corners)[0] >= _SAME_PLACE
-    return rivals.logits[is_near].max(initial=logit) - logit
+def likenesses(model: IADETR, target: PaddedImages, view: View, embeddings: ExampleEmbedding) -> list[Boxes]:
+    """On OWL-ViT with no bars, since those would favour a vague example. Other detectors have only their logits."""
+    if not model.on_owl:
+        return search_view(model, target, view, embeddings, -math.inf, MAX_DETECTIONS)
+    patches = OwlFeatures.of(target, model.backbone.second_channels)
+    boxes = view.in_pixels(patches.boxes[0].cpu().numpy())
+    return [Boxes(boxes, x) for x in model.likeness.raw(patches, embeddings.vector).cpu().numpy()]
+
+
+def _best_at(boxes: np.ndarray, searches: Sequence[Boxes]) -> np.ndarray:
+    corners, logits = (np.concatenate(side) for side in zip(*searches, strict=True))
+    return np.where(box_iou(boxes, corners) >= _SAME_PLACE, logits, ABSENT_LOGIT).max(1, initial=ABSENT_LOGIT)

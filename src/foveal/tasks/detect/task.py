@@ -1,4 +1,4 @@
-"""One-shot detection: find in an image the things that are like an example."""
+"""Detection: find in an image the things that are like an example, or that are of a trained class."""
 
 import os
 import shlex
@@ -54,7 +54,7 @@ from foveal.tasks.detect.splits import classes_of, named, scenes_of, split_scene
 from foveal.tasks.output import Predictions
 from foveal.text import counted, format_names, printable
 
-_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS = 500, 2, 3
+_SELECTION_IMAGES, _SELECTION_DRAWS, _NAMED_INPUTS, _ENOUGH = 500, 2, 3, 30
 
 
 @dataclass
@@ -73,9 +73,13 @@ class Detection(Task):
     name = annotations = "detect"
     exporter = "exporters.detector:graphs"
     metric = Metric("ap50", "AP50 on seen classes", ".1%")
-    compared = Metric("seen_ap50", "seen AP50", ".1%"), Metric("unseen_ap50", "unseen AP50", ".1%")
+    compared = (
+        Metric("map50", "mAP50", ".1%"),
+        Metric("seen_ap50", "seen AP50", ".1%"),
+        Metric("unseen_ap50", "unseen AP50", ".1%"),
+    )
     subject = "boxes"
-    baseline_name, loss_starts_high = "the untrained search", False
+    baseline_name, loss_starts_high = "the untrained search with your classes' prototypes", False
     new = False  # Whether the model is not from --init.
 
     @classmethod
@@ -105,6 +109,8 @@ class Detection(Task):
                 f"--init was trained on {format_names(known)}, so that cannot be unseen. Leave it out of --unseen."
             )
         # Those of --init would not fit the new weights.
+        if lost := [x for x in model.prototypes.labels if x not in data.meta.seen] if model.prototypes else []:
+            data = data.noting(f"This data has no {format_names(lost)}, so `predict` will not find that. `find` can.")
         model.prototypes, model.category_ids = None, model.category_ids | data.meta.category_ids
         model.prepare_training(settings.backbone_share or 0.0, contrast=settings.pretrain)
         if not job.resumed:
@@ -233,8 +239,10 @@ class Detection(Task):
         return {"ap50": whole["seen_ap50"] or 0.0}, baseline and {"ap50": whole["untrained"]["seen_ap50"] or 0.0}
 
     def calibrate(self) -> None:
-        matches = self.score(self.model, self.splits["val"], self.job.console).details
-        self.model.threshold = best_threshold(matches, self.data.meta.seen) or self.model.threshold
+        # The untrained search is calibrated already, and on far more than a few images.
+        if not self.model.is_calibrated or len(self._selection.scenes) >= _ENOUGH:
+            matches = self.score(self.model, self.splits["val"], self.job.console).details
+            self.model.threshold = best_threshold(matches, self.data.meta.seen) or self.model.threshold
         own = self._selection
         options = self.batches.pool, self._train, own.scenes, self.job.console
         self.model.prototypes = fit_prototypes(self.model, own.features, *options)
