@@ -83,7 +83,7 @@ def test_a_training_step_stays_on_its_device(name):
     with NoProcessorTensors():
         with NoLists():
             outputs = floats(model(*inputs))
-        if name != "owl_alone":
+        if name != "untrained":
             outputs.sum().backward()
             assert any(x.grad is not None for x in model.parameters())
     assert outputs.is_meta

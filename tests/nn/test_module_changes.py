@@ -41,6 +41,7 @@ UNCALLED = {
     "hierarchy": "trunk.inner",
     "pyramid": "tower|tower.fc_norm|tower.head",
     "iadetr": "backbone.net|backbone.net.fc_norm|backbone.net.head",
+    "owl": "proposal_network.prior",
     "perceiver_io": "attn.aggregator",
     "token_causal": ".*attn_drop",
 }

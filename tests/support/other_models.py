@@ -48,7 +48,7 @@ def field(name, **options):
     return model, (points(14), points(5))
 
 
-def owl_eye(second):
+def owl_eye(second=False):
     shape = Architecture(16, 1, 2, 32, 8, grid=(8, 8), pre_norm=True, layer_scale=False, activation="quick_gelu")
     tower, spec = OwlTower(shape, 16), {"kind": "owl", "name": "tiny"}
     if second:

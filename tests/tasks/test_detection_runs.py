@@ -37,6 +37,7 @@ QUICK = {"arch": SMALL, "image_size": 48, "batch_size": 8, "device": "cpu", "qui
 @pytest.fixture(scope="module")
 def train(scenes, pair):
     def run(out, data=scenes, **options):
+        options = {"adapt.fallback": False} | options
         return foveal.train(data, out=out, **{"backbone": pair, "unseen": "Blue", "epochs": 2, **QUICK, **options})
 
     return run

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -64,16 +65,23 @@ class EpisodeBatches(SeededBatches, RankBatches):
             instances = [self._example(scene, view, random) for scene, view in chosen]
         own = self.micro_batches.rows(self.batch_size).tolist()
         seeds = torch.randint(2**62, (self.batch_size,))[own].tolist()
+        windows = (view.window for _, view in chosen)
+        width, height = np.max([self.features.framing.size(x2 - x1, y2 - y1) for x1, y1, x2, y2 in windows], 0)
         chosen, instances = [chosen[row] for row in own], [instances[row] for row in own]
         targets = self.features.stacked([self.features.target(*place) for place in chosen])
+        # Each process pads as for the whole batch, or its dropout would draw other masks.
+        unit, (rows, columns) = self.features.framing.stride if self.features.cache else 1, targets.data.shape[1:3]
+        targets = targets._replace(
+            data=F.pad(targets.data, (0, 0, 0, width // unit - columns, 0, height // unit - rows))
+        )
         examples, example_boxes = self.features.examples(instances)
         if self.settings.pretrain:
             sizes = (examples.grid_sizes * self.features.framing.stride).tolist()
             for image, (height, width), seed in zip(examples.data, sizes, seeds, strict=True):
                 torch.default_generator.manual_seed(seed)
                 image[:height, :width] = _distorted(image[:height, :width].permute(2, 0, 1)).permute(1, 2, 0)
-        rows = [self._truth(scene, view, x.box) for (scene, view), x in zip(chosen, instances, strict=True)]
-        boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*rows, strict=True))
+        truths = [self._truth(scene, view, x.box) for (scene, view), x in zip(chosen, instances, strict=True)]
+        boxes, kinds, classes = (pad_sequence(list(part), True, -1) for part in zip(*truths, strict=True))
         return Episodes(*targets, *examples, example_boxes, boxes.clamp(min=0), kinds, classes)
 
     def _within(self, scene: Scene, view: View) -> list[Box]:
