@@ -1,7 +1,7 @@
 """A detector's second backbone: SigLIP's image tower (Zhai et al., 2023), with a token for each patch of OWL-ViT's.
 
-One pass serves every box and every example. A pass for each box's crop told mixed products apart a little better, and
-everything else worse, in several times as long.
+One pass serves every box and every example. A pass for each box's crop tells mixed products apart better, and other
+things no better, in several times as long: see benchmarks/find_crops.py.
 """
 
 from collections.abc import Mapping
