@@ -63,7 +63,7 @@ class _Predict(_Search):
         patches = model.encode_images(PaddedImages(target, target_size // model.backbone.stride))
         found = model.search(patches, own.embeddings, *page).layers[-1]
         boxes, logits = cxcywh_to_xyxy(found.boxes), found.logits[..., 0]
-        more = logits[:, logits.shape[1] * 3 // 4 :].amax().sigmoid()[None]
+        more = logits[:, logits.shape[1] * 3 // 4 :].flatten().amax(0, keepdim=True).sigmoid()
         if own.probes is not None:
             distinct = boxes if model.decoder else boxes[:1]
             features = box_features(model.backbone, patches, distinct.flatten(0, 1)[None])[0]

@@ -173,7 +173,7 @@ def twins(patches: OwlFeatures, queries: Float[Tensor, "b e"]) -> Float[Tensor, 
     """
     cosines = dots(F.normalize(patches.embeddings, dim=2), queries[:, None])[:, 0].float().where(patches.real, -1)
     crowd = ((cosines - _TWIN) / _TWIN_WIDTH).sigmoid().sum(1, keepdim=True) / _CROWD
-    logits = _TWIN_GAIN * (cosines - _TWIN + 2 * _TWIN_WIDTH) + 4 * crowd.clamp(1e-6, 1).log()
+    logits = _TWIN_GAIN * (cosines - _TWIN + 2 * _TWIN_WIDTH) + 4 * crowd.clamp(1e-6, 1.0).log()
     return logits.where(patches.real, ABSENT_LOGIT)
 
 
