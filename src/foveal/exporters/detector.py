@@ -17,7 +17,7 @@ from foveal.models.detector.likeness import enlarged
 from foveal.models.detector.proposals import ABSENT_LOGIT
 from foveal.models.detector.prototypes import box_features, probed, resized
 from foveal.tasks.detect.preprocessing import Framing
-from foveal.tasks.detect.sought import CANDIDATE, READING_ON, SAME_OBJECT
+from foveal.tasks.detect.sought import CANDIDATE, SAME_OBJECT, reading_on
 
 _SIZE = "The height and width that each {} fills, in pixels. Both are multiples of `framing.stride`."
 _NOTES = {
@@ -109,7 +109,7 @@ def _predicting(search: Graph, model: IADETR) -> Graph:
     inputs, checks = ({name: own[name][:1] for name in names} for own in (search.inputs, search.checks))
     rules = model.prototypes.rule_of_each(model.nms)
     steps = [step for step in search.facts["steps"] if not re.search("example|`threshold`|drop each", step)]
-    steps += [f"Start with page 0. While `more` reaches {READING_ON}, add the next."] * module.paged
+    steps += [f"Start with page 0. While `more` reaches {reading_on(model)}, add the next."] * module.paged
     steps += [
         "Row c of an output is for class c of `classes`. Keep its boxes that have an area and whose scores reach its "
         "entry in `thresholds`.",

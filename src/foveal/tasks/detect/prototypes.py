@@ -144,7 +144,10 @@ def _probes(own: Samples) -> tuple[Tensor, Tensor]:
 def _probe(logits: Tensor, features: Tensor, targets: Tensor) -> Tensor:
     """A logistic regression that starts from the logits, and is pulled back to them."""
     mean, weights = features.sum(0) / max(len(features), 1), torch.zeros(2 + features.shape[1], requires_grad=True)
-    features, optimizer = features - mean, torch.optim.LBFGS([weights], max_iter=60, line_search_fn="strong_wolfe")
+    features, optimizer = (
+        features - mean,
+        torch.optim.LBFGS([weights], max_iter=60, tolerance_change=1e-3, line_search_fn="strong_wolfe"),
+    )
 
     def loss() -> Tensor:
         optimizer.zero_grad()

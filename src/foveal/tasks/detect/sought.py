@@ -23,8 +23,7 @@ _SAME_PLACE = 0.5  # And from which another box speaks for the same one.
 # A box's logit falls by a part of a negative example's lead in likeness, and steeply once that lead is clear. A thing
 # that was left unlabelled or boxed badly is often given as a negative, and must not take its whole kind with it.
 _DOUBT, _STEEP, _CLEAR = 0.25, 4.0, 1.5  # The last is for each backbone.
-# A prototype's scores, before its probe, that make a box a candidate, and that make the decoder take further proposals.
-CANDIDATE, READING_ON = 1e-4, 0.005
+CANDIDATE = 1e-4  # A prototype's score, before its probe, that makes a box a candidate.
 
 Parts = Sequence[Sequence[Boxes]]  # For each view of an image, the boxes of each wanted embedding.
 
@@ -101,11 +100,16 @@ class Sought:
         return corrected
 
 
+def reading_on(model: IADETR) -> float:
+    """The score at which a prototype takes further proposals. Without OWL-ViT, all start at 0.01."""
+    return 0.005 if model.on_owl else 0.05
+
+
 def candidates(
     model: IADETR, target: PaddedImages, view: View, embeddings: ExampleEmbedding, least: float = 1.0
 ) -> Iterator[Candidates]:
     """For each prototype, the boxes that its probes see. A tiny threshold, `least`, adds some."""
-    floor, paging = logit_of(min(least, CANDIDATE)), logit_of(READING_ON)
+    floor, paging = logit_of(min(least, CANDIDATE)), logit_of(reading_on(model))
     for found in search_view(model, target, view, embeddings, floor, paging_logit=paging):
         boxes, logits = (torch.from_numpy(x).to(target.data.device) for x in (view.in_fractions(found[0]), found[1]))
         yield Candidates(boxes, logits, box_features(model.backbone, target, boxes[None])[0])
